@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.22)
+project(lockstep VERSION 0.1.0 LANGUAGES CXX)
+
+option(LOCKSTEP_TESTS "Build the tests" ON)
+option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
+set(LOCKSTEP_CUDA AUTO CACHE STRING "ON, OFF, or AUTO: on where nvcc and a GPU are both present")
+
+include(cmake/toolchain.cmake)
+include(cmake/cuda.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/targets.cmake)
+
+# In dependency order: a folder links only folders that come before it.
+set(LOCKSTEP_FOLDERS base plan program model sched backend comm worker cluster text api cli)
+foreach(folder IN LISTS LOCKSTEP_FOLDERS)
+  add_subdirectory(src/${folder})
+endforeach()
+
+if(LOCKSTEP_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

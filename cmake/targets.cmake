@@ -1,0 +1,18 @@
+# lockstep_library(name SOURCES ... [USES public dependencies] [PRIVATE private dependencies])
+function(lockstep_library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;USES;PRIVATE" ${ARGN})
+  add_library(lockstep_${name} STATIC ${ARG_SOURCES})
+  target_include_directories(lockstep_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(lockstep_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_PRIVATE})
+endfunction()
+
+# lockstep_test(name SOURCES ... USES ...) builds <name>_test and registers each of its cases.
+function(lockstep_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;USES" ${ARGN})
+  add_executable(${name}_test ${ARG_SOURCES})
+  target_link_libraries(${name}_test PRIVATE ${ARG_USES} lockstep_test_support GTest::gtest_main)
+  # Optimising test bodies triples their compile time and buys nothing.
+  target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+                       WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} PROPERTIES TIMEOUT 600)
+endfunction()

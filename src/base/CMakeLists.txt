@@ -1,0 +1,4 @@
+lockstep_library(base
+  SOURCES dtype.cc error.cc file.cc json.cc log.cc progress_bar.cc shared_memory.cc units.cc wire.cc
+  USES fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
+  PRIVATE spdlog::spdlog PkgConfig::XXHASH)

@@ -1,0 +1,87 @@
+#include "base/dtype.h"
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+template <class Bits, class Decode>
+void convert_from(const void* source, Decode decode, void* destination, DType to, int64_t count) {
+  const auto each = [&](auto encode) {
+    for (int64_t i = 0; i < count; ++i) {
+      Bits bits;
+      std::memcpy(&bits, static_cast<const std::byte*>(source) + i * sizeof(bits), sizeof(bits));
+      const auto value = encode(decode(bits));
+      std::memcpy(static_cast<std::byte*>(destination) + i * sizeof(value), &value, sizeof(value));
+    }
+  };
+  if (to == DType::kF32) {
+    each([](float value) { return value; });
+  } else {
+    LOCKSTEP_CHECK(to == DType::kBF16);
+    each([](float value) { return float_to_bf16(value); });
+  }
+}
+
+float finite_magnitude(int exponent, int mantissa, int mantissa_bits, int bias) {
+  const bool subnormal = exponent == 0;
+  const int significand = subnormal ? mantissa : mantissa + (1 << mantissa_bits);
+  return std::ldexp(static_cast<float>(significand),
+                    (subnormal ? 1 : exponent) - bias - mantissa_bits);
+}
+
+}  // namespace
+
+std::string_view name_of(DType dtype) {
+  switch (dtype) {
+    case DType::kF32:
+      return "float32";
+    case DType::kBF16:
+      return "bfloat16";
+    case DType::kF16:
+      return "float16";
+    case DType::kF8E4M3:
+      return "fp8_e4m3";
+    case DType::kI32:
+      return "int32";
+  }
+  return "unknown";
+}
+
+float f16_to_float(uint16_t bits) {
+  const int exponent = (bits >> 10) & 31;
+  const int mantissa = bits & 1023;
+  if (exponent == 31 && mantissa != 0) return std::numeric_limits<float>::quiet_NaN();
+  const float magnitude = exponent == 31 ? std::numeric_limits<float>::infinity()
+                                         : finite_magnitude(exponent, mantissa, 10, 15);
+  return (bits & 0x8000) != 0 ? -magnitude : magnitude;
+}
+
+float f8e4m3_to_float(uint8_t bits) {
+  if ((bits & 0x7f) == 0x7f) return std::numeric_limits<float>::quiet_NaN();
+  const float magnitude = finite_magnitude((bits >> 3) & 15, bits & 7, 3, 7);
+  return (bits & 0x80) != 0 ? -magnitude : magnitude;
+}
+
+void convert(const void* source, DType from, void* destination, DType to, int64_t count) {
+  if (count == 0) return;
+  if (from == to) {
+    std::memcpy(destination, source, count * size_of(from));
+  } else if (from == DType::kF32) {
+    convert_from<float>(source, [](float value) { return value; }, destination, to, count);
+  } else if (from == DType::kBF16) {
+    convert_from<uint16_t>(
+        source, [](uint16_t bits) { return bf16_to_float(bits); }, destination, to, count);
+  } else if (from == DType::kF16) {
+    convert_from<uint16_t>(source, f16_to_float, destination, to, count);
+  } else {
+    LOCKSTEP_CHECK(from == DType::kF8E4M3);
+    convert_from<uint8_t>(source, f8e4m3_to_float, destination, to, count);
+  }
+}
+
+}  // namespace lockstep

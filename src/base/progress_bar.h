@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/units.h"
+
+namespace lockstep {
+
+// Shows bytes done on standard error: a bar on a terminal, a log line every few seconds elsewhere.
+class ProgressBar {
+ public:
+  explicit ProgressBar(std::string label);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  // Cheap enough to call for every block.
+  void update(int64_t done, int64_t total);
+
+ private:
+  std::string label_;
+  bool terminal_;
+  bool line_open_ = false;
+  Clock::time_point last_shown_ = Clock::now();
+};
+
+}  // namespace lockstep
