@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "backend/batch.h"
+#include "base/units.h"
+#include "plan/layout.h"
+#include "plan/progress.h"
+#include "program/program.h"
+#include "program/weight_sink.h"
+
+namespace lockstep {
+
+struct DeviceInfo {
+  std::string name;
+  int64_t total_bytes = 0;  // On the CPU: the machine's memory, or its container's limit.
+  int64_t free_bytes = 0;
+  int32_t sharers = 1;  // This node's ranks that use the same memory, this one included.
+};
+
+// Runs one rank's Program on one device. Apart from WeightSink, one thread calls it.
+//
+// Start-up: bind, the weights, finish_loading, allocate_pages, and a capture for each bucket.
+// A step: begin_step, then either replay or enqueue for each op, then end_step. Up to
+// Limits::steps_in_flight steps may be ended and not yet collected.
+class Backend : public WeightSink {
+ public:
+  virtual DeviceInfo info() const = 0;
+
+  // Allocates every buffer but the planes, and all scratch memory. Throws an input error that
+  // names the op and the value if the device cannot run the Program. `program` outlives the
+  // backend.
+  virtual void bind(const Program& program, const Limits& limits) = 0;
+  // From here on the backend may keep weights in any form.
+  virtual void finish_loading() = 0;
+  // The planes' contents are unspecified, and may be NaN, until an op stores to them.
+  virtual void allocate_pages(int64_t pages) = 0;
+
+  // `batch` stays unchanged until end_step.
+  virtual void begin_step(const Batch& batch) = 0;
+  // Stamps Progress and runs the op, in order. For Start and Finish it only stamps; the caller then
+  // hands the op to the transport. The caller skips the compute ops that have no rows.
+  virtual void enqueue(int32_t op) = 0;
+  virtual void end_step() = 0;
+  // The output of the oldest step not yet collected, or nothing if that takes longer than `wait`.
+  virtual std::optional<StepOutput> collect(Milliseconds wait) = 0;
+
+  // Records, without running it, what `enqueue_ops` enqueues for the current batch: a decode batch
+  // of `bucket` rows. The graph then serves every such batch, whatever its contexts.
+  virtual void capture(int32_t bucket, const std::function<void()>& enqueue_ops) = 0;
+  virtual void replay(int32_t bucket) = 0;
+
+  // For transports: where a buffer other than a weight lies, and the stream that ops run on (a
+  // cudaStream_t, or null on the CPU).
+  virtual void* address(BufferId buffer) = 0;
+  virtual void* stream() = 0;
+  // Waits for all that is enqueued, then copies out a block of a buffer other than a weight.
+  virtual void read(const Block& block, void* data) = 0;
+
+  // Bytes a second that the device reads from its memory, measured now.
+  virtual double measure_bandwidth() = 0;
+};
+
+struct BackendOptions {
+  int32_t local_rank = 0;  // Among this node's ranks. It picks the GPU, modulo their number.
+  int32_t local_ranks = 1;
+  int32_t threads = 1;           // Of the CPU backend.
+  Progress* progress = nullptr;  // Required; page-aligned, and outlives the backend.
+};
+
+std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options);
+// Throws if this build has no CUDA or this machine no usable GPU.
+std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options);
+bool built_with_cuda();
+
+}  // namespace lockstep

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/ids.h"
+#include "plan/step.h"
+#include "program/buffer.h"
+
+namespace lockstep {
+
+// The new tokens of one request in a step. Padding has length 1 and context 0: it reads no page
+// and its attention output is zero.
+struct Sequence {
+  int32_t first_row = 0;   // Into the batch's tokens.
+  int32_t length = 0;      // New tokens.
+  int32_t context = 0;     // Tokens in the cache, the new ones included.
+  int32_t first_page = 0;  // Into Batch::pages, where ceil(context / page_size) pages follow.
+};
+
+// logit = (logit > 0 ? logit / penalty : logit * penalty) + bias. The bias may be minus infinity.
+struct LogitEdit {
+  Token token = 0;
+  float penalty = 1;
+  float bias = 0;
+};
+
+// One row of logits. To choose its token: apply the edits; at temperature 0 take the largest
+// logit, the lowest id on a tie. Otherwise divide by the temperature and keep the top_k largest,
+// then of those, renormalised, the fewest largest whose probability reaches top_p, then those at
+// least min_p times as likely as the best. A tie with the last one kept is kept too. The token is
+// the kept t with the largest logit - log(-log(random_unit(noise_key, t))).
+struct SampleRow {
+  int32_t token_row = 0;      // The batch token whose hidden state gives the logits.
+  int32_t slot = -1;          // Where KeepTokens stores the token; -1 for nowhere.
+  Token given = kNoToken;     // If set, score this token and choose none.
+  int32_t top_logprobs = -1;  // -1 asks for no logprob at all.
+  float temperature = 0;
+  int32_t top_k = 0;  // 0 keeps all.
+  float top_p = 1;
+  float min_p = 0;
+  uint64_t noise_key = 0;
+  int32_t first_edit = 0;  // Into Batch::edits; ascending tokens, each at most once.
+  int32_t edit_count = 0;
+};
+
+// Everything that a rank's ops read about a step, besides its buffers.
+struct Batch {
+  int64_t step = 0;
+  ShapeClass shape_class = ShapeClass::kMixed;
+  Extents extents;
+
+  // One entry for each of extents.tokens.
+  std::vector<Token> tokens;  // A negative value ~slot stands for last_tokens[slot].
+  std::vector<int32_t> positions;
+  std::vector<int64_t> cache_rows;  // The token's row in every plane; -1 for padding.
+
+  std::vector<Sequence> sequences;  // In row order; those of length 1 come first.
+  std::vector<int32_t> pages;
+
+  std::vector<SampleRow> samples;  // One for each of extents.samples; padding comes last.
+  std::vector<LogitEdit> edits;
+};
+
+struct StepOutput {
+  // One for each of Batch::samples on a rank that runs Sample, and otherwise none. A row with NaN
+  // or plus infinity among its logits gives kNoToken.
+  std::vector<ScoredToken> samples;
+  // For each Experts op, how many of its routed experts got a row.
+  std::vector<int32_t> experts_touched;
+};
+
+}  // namespace lockstep

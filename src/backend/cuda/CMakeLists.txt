@@ -1,0 +1,1 @@
+add_library(lockstep_backend_cuda INTERFACE)

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <span>
+
+#include "backend/batch.h"
+#include "program/program.h"
+
+namespace lockstep::cuda {
+
+// Where a kernel writes its op's index, so that a fault or a stall can be placed.
+struct Stamp {
+  int32_t* target = nullptr;  // Progress::op, as the device sees it.
+  int32_t op = 0;
+};
+
+// The arrays of the current Batch, on the device. Their addresses never change, so a captured
+// graph may keep them. They are complete before the step's first kernel starts.
+struct DeviceBatch {
+  const Token* tokens = nullptr;
+  const int32_t* positions = nullptr;
+  const int64_t* cache_rows = nullptr;
+  const Sequence* sequences = nullptr;
+  const int32_t* pages = nullptr;
+  const SampleRow* samples = nullptr;
+  const LogitEdit* edits = nullptr;
+};
+
+// What the launch of one op may use. Under capture, `batch` is a stand-in of which only the
+// shape class and the extents hold for later replays.
+struct Context {
+  const Program& program;
+  const Limits& limits;
+  const Batch& batch;
+  DeviceBatch device_batch;
+  std::span<void* const> addresses;  // By BufferId; each is aligned to 256 bytes.
+  int64_t pages = 0;                 // In every plane.
+  void* scratch = nullptr;           // Shared by all ops: nothing in it outlives one op.
+  cudaStream_t stream = nullptr;
+  int multiprocessors = 0;
+  Stamp stamp;
+
+  template <class T>
+  T* data(BufferId buffer) const {
+    return buffer.valid() ? static_cast<T*>(addresses[buffer.value]) : nullptr;
+  }
+  int rows(BufferId buffer) const {
+    return static_cast<int>(batch.extents.rows_of(program[buffer]));
+  }
+  int cols(BufferId buffer) const { return static_cast<int>(program[buffer].cols); }
+};
+
+// Throws a system error: "<action>: <CUDA's text>".
+void check(cudaError_t status, const char* action);
+
+}  // namespace lockstep::cuda

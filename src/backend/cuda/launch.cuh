@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include "backend/cuda/context.h"
+
+namespace lockstep::cuda {
+
+using bf16 = __nv_bfloat16;
+
+// Every kernel is launched so that it may start while the one before it still runs, and must call
+// this, on every thread, before it touches anything but weights and the DeviceBatch. It waits for
+// all earlier kernels, lets the next one start, and stamps the op.
+__device__ inline void enter_op(Stamp stamp) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  if ((threadIdx.x | threadIdx.y | blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
+    *static_cast<volatile int32_t*>(stamp.target) = stamp.op;
+  }
+}
+
+struct Geometry {
+  dim3 grid;
+  dim3 block;
+  int shared_bytes = 0;
+};
+
+template <class... Parameters, class... Arguments>
+void launch(const Context& context, void (*kernel)(Parameters...), const Geometry& geometry,
+            const Arguments&... arguments) {
+  if (geometry.shared_bytes > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               geometry.shared_bytes),
+          "cannot reserve a kernel's shared memory");
+  }
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = geometry.grid,
+                                  .blockDim = geometry.block,
+                                  .dynamicSmemBytes = static_cast<size_t>(geometry.shared_bytes),
+                                  .stream = context.stream,
+                                  .attrs = &overlap,
+                                  .numAttrs = 1};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "cannot launch a kernel");
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/units.h"
+#include "plan/layout.h"
+#include "program/ops.h"
+
+namespace lockstep {
+
+// One communication op, with its sizes resolved for a step. `in` and `out` are device addresses.
+struct Collective {
+  op::Pattern pattern = op::Pattern::kAllReduce;
+  GroupId group;
+  DType dtype = DType::kF32;
+  // Elements for each member, and any may be 0. For a gather, an all-gather or a reduce-scatter,
+  // the size of that member's piece: one buffer holds just this rank's piece, and the other all
+  // pieces end to end (the first may lie at its own place within the second). For the rest, the
+  // size of the whole buffer, the same for every member.
+  std::vector<int64_t> counts;
+  const void* in = nullptr;
+  void* out = nullptr;
+};
+
+// Communication on the groups of a Layout. One thread calls it, in the same order on every member
+// of a group. Every member of an all-reduce gets the same bits, which do not depend on timing.
+// A failure or a wait past the deadline throws a peer error that names the group and the peer.
+class Transport {
+ public:
+  using Ticket = int64_t;
+
+  virtual ~Transport() = default;
+
+  // What the other ranks need to reach this one. The leader passes it round.
+  virtual std::string card() = 0;
+  // Creates every connection of this rank's groups; `cards` is indexed by rank.
+  virtual void connect(std::span<const std::string> cards) = 0;
+
+  virtual Ticket start(const Collective& collective) = 0;
+  // Ops that the backend runs after this see the result. On the CPU it sleeps until then.
+  virtual void finish(Ticket ticket) = 0;
+
+  // Throws if the transport has failed in the background.
+  virtual void check() = 0;
+};
+
+struct TransportOptions {
+  RankId rank;
+  Milliseconds deadline{0};  // The longest that any wait may go without progress.
+  // The address by which this node reaches the leader, or is reached as the leader. Empty on one
+  // node.
+  std::string local_address;
+  void* stream = nullptr;   // Backend::stream().
+  bool shares_gpu = false;  // Whether another rank of this node uses the same GPU.
+};
+
+// `layout` outlives the transport.
+std::unique_ptr<Transport> make_ucx_transport(const Layout& layout,
+                                              const TransportOptions& options);
+std::unique_ptr<Transport> make_nccl_transport(const Layout& layout,
+                                               const TransportOptions& options);
+
+}  // namespace lockstep

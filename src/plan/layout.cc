@@ -1,0 +1,94 @@
+#include "plan/layout.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+// Groups are numbered lanes first, then stages, then links between stages.
+int lane_group_count(const Layout& layout) {
+  return layout.lane_width > 1 ? layout.stages() * layout.lanes : 0;
+}
+
+// With one lane, the lane's group is the stage's too.
+int stage_group_count(const Layout& layout) {
+  return layout.lanes > 1 ? layout.stages() : 0;
+}
+
+Group consecutive(std::string purpose, int first, int count) {
+  Group group{.purpose = std::move(purpose)};
+  for (int rank = first; rank < first + count; ++rank) group.members.push_back({rank});
+  return group;
+}
+
+}  // namespace
+
+int Group::index_of(RankId rank) const {
+  const auto found = std::find(members.begin(), members.end(), rank);
+  return found == members.end() ? -1 : static_cast<int>(found - members.begin());
+}
+
+Place Layout::place_of(RankId rank) const {
+  return {.stage = rank.value / stage_width(),
+          .lane = rank.value % stage_width() / lane_width,
+          .index = rank.value % lane_width};
+}
+
+RankId Layout::rank_at(Place place) const {
+  return {place.stage * stage_width() + place.lane * lane_width + place.index};
+}
+
+Range Layout::ranks_of_node(int node) const {
+  return split(world_size(), nodes, node);
+}
+
+int Layout::node_of(RankId rank) const {
+  int node = 0;
+  while (node + 1 < nodes && !ranks_of_node(node).contains(rank.value)) ++node;
+  return node;
+}
+
+bool Layout::samples(RankId rank) const {
+  const Place place = place_of(rank);
+  return place.stage == stages() - 1 && place.index == 0;
+}
+
+GroupId Layout::lane_group(Place place) const {
+  return lane_width > 1 ? GroupId{place.stage * lanes + place.lane} : GroupId{};
+}
+
+GroupId Layout::stage_group(Place place) const {
+  return lanes > 1 ? GroupId{lane_group_count(*this) + place.stage} : lane_group(place);
+}
+
+GroupId Layout::link_to_next_stage(Place place) const {
+  if (place.stage + 1 == stages()) return {};
+  return {lane_group_count(*this) + stage_group_count(*this) + rank_at(place).value};
+}
+
+uint64_t Layout::hash() const {
+  return hash_bytes(wire::encode(*this));
+}
+
+std::vector<Group> make_groups(const Layout& layout) {
+  std::vector<Group> groups;
+  for (int i = 0; i < lane_group_count(layout); ++i) {
+    groups.push_back(consecutive(
+        fmt::format("tensor parallelism of lane {}, stage {}", i % layout.lanes, i / layout.lanes),
+        i * layout.lane_width, layout.lane_width));
+  }
+  const int width = layout.stage_width();
+  for (int stage = 0; stage < stage_group_count(layout); ++stage) {
+    groups.push_back(
+        consecutive(fmt::format("expert exchange of stage {}", stage), stage * width, width));
+  }
+  for (int rank = 0; rank + width < layout.world_size(); ++rank) {
+    groups.push_back({fmt::format("pipeline link from rank {} to rank {}", rank, rank + width),
+                      {{rank}, {rank + width}}});
+  }
+  return groups;
+}
+
+}  // namespace lockstep

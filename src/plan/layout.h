@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/ids.h"
+#include "base/range.h"
+#include "base/wire.h"
+
+namespace lockstep {
+
+enum class Device : uint8_t { kCpu, kCuda };
+
+// The bounds that size buffers and that the scheduler keeps to. Counts are per lane.
+struct Limits {
+  int32_t page_size = 16;       // Tokens in a page.
+  int32_t context_length = 0;   // Prompt and output of one request together.
+  int32_t max_running = 0;      // Slots, and so sequences in one step.
+  int32_t max_step_tokens = 0;  // Tokens in one step; at least max_running.
+  int32_t max_samples = 0;      // Rows of logits in one step; at least max_running.
+  int32_t steps_in_flight = 2;
+
+  LOCKSTEP_WIRE_FIELDS(page_size, context_length, max_running, max_step_tokens, max_samples,
+                       steps_in_flight)
+};
+
+// Ranks that communicate. Every group exists before the first step.
+struct Group {
+  std::string purpose;  // For messages, as in "lane 1 of stage 0".
+  std::vector<RankId> members;
+
+  int size() const { return static_cast<int>(members.size()); }
+  int index_of(RankId rank) const;  // -1 if it is no member.
+
+  LOCKSTEP_WIRE_FIELDS(purpose, members)
+};
+
+// Where a rank sits. Ranks count through `index` first, then `lane`, then `stage`.
+struct Place {
+  int stage = 0;
+  int lane = 0;
+  int index = 0;  // Within its lane and stage. Index 0 of the last stage samples.
+};
+
+// What the launch flags resolve to, once, on the leader. Every rank holds the same value.
+struct Layout {
+  Device device = Device::kCpu;
+  DType activation_dtype = DType::kF32;  // float32 on the CPU, bfloat16 on CUDA.
+  DType cache_dtype = DType::kF32;
+
+  int32_t nodes = 1;
+  int32_t lanes = 1;        // Data-parallel attention groups.
+  int32_t lane_width = 1;   // Tensor-parallel ranks of one lane in one stage.
+  int32_t expert_sets = 1;  // A stage's ranks form this many sets, each with its own experts;
+                            // within a set every expert is sliced.
+  std::vector<Range> stage_layers;
+  std::vector<Group> groups;  // Indexed by GroupId; only those of two ranks or more.
+
+  Limits limits;
+  std::vector<int32_t> graph_buckets;  // Ascending decode batch sizes; empty without graphs.
+
+  int stages() const { return static_cast<int>(stage_layers.size()); }
+  int stage_width() const { return lanes * lane_width; }
+  int world_size() const { return stages() * stage_width(); }
+
+  Place place_of(RankId rank) const;
+  RankId rank_at(Place place) const;
+  Range ranks_of_node(int node) const;
+  int node_of(RankId rank) const;
+  bool samples(RankId rank) const;
+
+  // Each is invalid where the group would hold one rank.
+  GroupId lane_group(Place place) const;
+  GroupId stage_group(Place place) const;
+  GroupId link_to_next_stage(Place place) const;  // This rank, then the one that it feeds.
+
+  uint64_t hash() const;
+
+  LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, nodes, lanes, lane_width, expert_sets,
+                       stage_layers, groups, limits, graph_buckets)
+};
+
+// The groups of `layout`, from its stages, lanes and lane width.
+std::vector<Group> make_groups(const Layout& layout);
+
+}  // namespace lockstep

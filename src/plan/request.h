@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/ids.h"
+#include "base/wire.h"
+
+namespace lockstep {
+
+inline constexpr int kMaxTopLogprobs = 20;
+
+struct TokenValue {
+  Token token = 0;
+  float value = 0;
+
+  LOCKSTEP_WIRE_FIELDS(token, value)
+};
+
+// How one request's tokens are chosen. The front has checked every range.
+struct SamplingParams {
+  float temperature = 1;  // 0 takes the most likely token.
+  int32_t top_k = 0;      // 0 keeps all.
+  float top_p = 1;
+  float min_p = 0;
+  uint64_t seed = 0;  // The front draws one when the client gives none.
+
+  float frequency_penalty = 0;   // Over the output.
+  float presence_penalty = 0;    // Over the output.
+  float repetition_penalty = 1;  // Over prompt and output.
+  std::vector<TokenValue> logit_bias;
+
+  std::vector<Token> stop_tokens;  // End-of-sequence included, unless the client ignores it.
+  int32_t min_tokens = 0;          // Stop tokens cannot be chosen before this many.
+  int32_t top_logprobs = -1;       // Alternatives to report; -1 computes no logprobs at all.
+
+  LOCKSTEP_WIRE_FIELDS(temperature, top_k, top_p, min_p, seed, frequency_penalty, presence_penalty,
+                       repetition_penalty, logit_bias, stop_tokens, min_tokens, top_logprobs)
+};
+
+// One sequence to generate. Text, and so stop strings, are the front's business.
+struct Request {
+  std::vector<Token> prompt;
+  int32_t max_tokens = 0;  // May be 0, to score a prompt only.
+  SamplingParams sampling;
+  // Report the logprob of each prompt token from this position (at least 1) on. It needs
+  // sampling.top_logprobs >= 0.
+  std::optional<int32_t> score_prompt_from;
+};
+
+// Logprobs are those of the model's own logits, before temperature, penalties and filters.
+struct ScoredToken {
+  Token token = 0;  // kNoToken if the logits were not finite.
+  float logprob = 0;
+  std::vector<TokenValue> top;  // Most likely first.
+
+  LOCKSTEP_WIRE_FIELDS(token, logprob, top)
+};
+
+inline constexpr Token kNoToken = -1;
+
+enum class Finish : uint8_t {
+  kStop,  // The last token reported is the stop token.
+  kLength,
+  kCancelled,
+  kFailed,
+};
+
+// What a request gained since its last update. Exactly one update, the last, has `finish`.
+struct RequestUpdate {
+  RequestId id;
+  std::vector<ScoredToken> prompt_scores;  // In order, and all before the first of `tokens`.
+  std::vector<ScoredToken> tokens;
+  std::optional<Finish> finish;
+  std::string error;  // With Finish::kFailed.
+  int32_t cached_tokens = 0;
+  int32_t retractions = 0;  // So far.
+};
+
+// What a cell can take.
+struct RequestLimits {
+  int32_t vocab_size = 0;
+  int32_t context_length = 0;
+  int64_t cache_tokens = 0;  // Of one lane.
+
+  // The most that prompt and output together can hold.
+  int32_t max_length() const;
+};
+
+// Throws an input error, with the value and the remedy, if the request could never be served.
+void check_request(const Request& request, const RequestLimits& limits);
+
+}  // namespace lockstep

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/ids.h"
+#include "base/wire.h"
+#include "plan/request.h"
+
+namespace lockstep {
+
+enum class ShapeClass : uint8_t {
+  kMixed,   // Prompt chunks and decoding rows, in any mix.
+  kDecode,  // One token and one sample for every sequence.
+};
+
+struct LaneRows {
+  int32_t tokens = 0;
+  int32_t samples = 0;  // Rows of logits.
+
+  bool operator==(const LaneRows&) const = default;
+  LOCKSTEP_WIRE_FIELDS(tokens, samples)
+};
+
+// The part of a step that every rank sees, and the only thing that may influence communication.
+struct StepShape {
+  uint32_t epoch = 0;
+  int64_t step = 0;  // Counts from 1 in each epoch.
+  ShapeClass shape_class = ShapeClass::kMixed;
+  // Not 0: replay the graph of this many decoding rows. Every lane is padded to it, idle ones too.
+  int32_t graph_bucket = 0;
+  std::vector<LaneRows> lanes;  // Padding included.
+
+  LOCKSTEP_WIRE_FIELDS(epoch, step, shape_class, graph_bucket, lanes)
+};
+
+// The generation counts how often the page has been handed out, which exposes a stale use.
+struct PageId {
+  int32_t index = 0;
+  uint32_t generation = 0;
+
+  bool operator==(const PageId&) const = default;
+  LOCKSTEP_WIRE_FIELDS(index, generation)
+};
+
+struct Admission {
+  SlotId slot;
+  std::vector<Token> tokens;  // The prompt, and after a retraction the output so far.
+  int32_t prompt_length = 0;
+  SamplingParams sampling;
+
+  LOCKSTEP_WIRE_FIELDS(slot, tokens, prompt_length, sampling)
+};
+
+struct PageAppend {
+  SlotId slot;
+  std::vector<PageId> pages;
+
+  LOCKSTEP_WIRE_FIELDS(slot, pages)
+};
+
+// One sequence's work in a step: `length` tokens from `position` on.
+struct StepRow {
+  SlotId slot;
+  int32_t position = 0;
+  int32_t length = 0;
+  // For a position past the admitted tokens: the token there, or kNoToken while the step that
+  // samples it is still in flight and only the device knows it.
+  Token token = kNoToken;
+  int32_t scores = 0;   // How many prompt tokens to score, ending with the last that the row can.
+  bool sample = false;  // Whether to choose the token that follows.
+
+  LOCKSTEP_WIRE_FIELDS(slot, position, length, token, scores, sample)
+};
+
+// How one lane's tables change for a step, applied in the order of the members.
+struct LaneDelta {
+  std::vector<SlotId> releases;
+  std::vector<Admission> admissions;
+  std::vector<PageAppend> appends;
+  std::vector<StepRow> rows;
+
+  LOCKSTEP_WIRE_FIELDS(releases, admissions, appends, rows)
+};
+
+struct StepPlan {
+  StepShape shape;
+  std::vector<LaneDelta> lanes;
+};
+
+// One lane's answer to a step, from the rank that samples for it. Idle lanes answer too.
+struct StepResult {
+  uint32_t epoch = 0;
+  int64_t step = 0;
+  int32_t lane = 0;
+  std::vector<ScoredToken> samples;      // Row by row: its scores, then its sample. No padding.
+  std::vector<int32_t> experts_touched;  // Of this rank's experts, in each of its MoE layers.
+
+  LOCKSTEP_WIRE_FIELDS(epoch, step, lane, samples, experts_touched)
+};
+
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_library(program SOURCES program.cc USES lockstep_plan)

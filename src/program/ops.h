@@ -1,0 +1,194 @@
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "base/ids.h"
+
+// The ops of a Program. Shapes are written [rows, cols], and sizes that an op does not state come
+// from its buffers. "act" is the layout's activation type. Matrices are bfloat16 on CUDA and keep
+// their stored type on the CPU; sums accumulate in float32. An optional buffer is an invalid id
+// when absent. No op has a width of zero, and none runs on zero rows.
+namespace lockstep::op {
+
+// out = 0. It stands in for the work of a rank whose shard is empty.
+struct Zero {
+  BufferId out;
+};
+
+// out[t] = scale * table[token[t] - first_token], or 0 where another rank holds that row.
+struct Embed {
+  BufferId table;        // [tokens held, hidden]
+  BufferId last_tokens;  // int32 [slots, 1]; see Batch::tokens.
+  BufferId out;          // act [tokens, hidden]
+  int32_t first_token = 0;
+  float scale = 1;
+};
+
+// residual = (accumulate ? residual : 0) + in_scale * in; out = rms_norm(residual) * weight.
+struct AddNorm {
+  BufferId in;        // act [rows, hidden]
+  BufferId residual;  // float32 [rows, hidden]
+  BufferId weight;    // float32 [1, hidden]
+  BufferId out;       // act [rows, hidden]
+  float epsilon = 0;
+  float in_scale = 1;
+  bool accumulate = true;
+};
+
+// out = rms_norm(in[:, :n]) * weight.
+struct Norm {
+  BufferId in;      // act [rows, n or more]
+  BufferId weight;  // float32 [1, n]
+  BufferId out;     // act [rows, n]
+  float epsilon = 0;
+};
+
+// out = in * weight^T.
+struct Linear {
+  BufferId in;      // act [rows, k]
+  BufferId weight;  // [n, k]
+  BufferId out;     // act or float32 [rows, n]
+};
+
+// down * (silu(gate * x) . (up * x)). `width` is a multiple of 8, padded with zeros.
+struct MlpWeights {
+  BufferId gate_up;  // For each expert in turn, [2 * width, hidden]: the gate's rows, then up's.
+  BufferId down;     // For each expert in turn, [hidden, width].
+};
+
+struct Mlp {
+  BufferId in;  // act [rows, hidden]
+  MlpWeights weights;
+  BufferId out;  // act [rows, hidden]
+};
+
+// Pair i turns by float(position) * frequencies[i]; cosine and sine are multiplied by `scale`.
+struct Rope {
+  BufferId frequencies;  // float32 [1, rotated dimensions / 2]
+  float scale = 1;
+  bool adjacent_pairs = false;  // Pair i is (2i, 2i + 1); otherwise (i, i + dimensions / 2).
+};
+
+// Causal grouped-query attention. It normalises each head of q and k if there are weights for
+// it, rotates both, stores k and v in the cache, and attends over the cache.
+struct GqaAttention {
+  BufferId qkv;     // act [tokens, (heads + 2 * kv_heads) * head_dim]; may be overwritten.
+  BufferId q_norm;  // Optional; float32 [1, head_dim]
+  BufferId k_norm;  // Present with q_norm.
+  BufferId cache;   // Plane of 2 * kv_heads * head_dim: every head's key, then every head's value.
+  BufferId out;     // act [tokens, heads * head_dim]
+  Rope rope;
+  int32_t heads = 0;  // A multiple of kv_heads; head h reads h / (heads / kv_heads).
+  int32_t kv_heads = 0;
+  int32_t head_dim = 0;
+  float softmax_scale = 0;
+  float epsilon = 0;
+};
+
+// Causal multi-head latent attention. It caches each token's normalised latent followed by its
+// rotated key, rotates the last rope_dim of each query, and attends over the cache. Whether kv_up
+// is absorbed into queries and outputs, or expands the cache, is the backend's choice.
+struct MlaAttention {
+  BufferId q;        // act [tokens, ...]: heads * (nope_dim + rope_dim) from column 0.
+  BufferId kv;       // act [tokens, ...]: latent_dim + rope_dim from kv_column. May be `q`.
+  BufferId kv_norm;  // float32 [1, latent_dim]
+  BufferId kv_up;    // [heads * (nope_dim + value_dim), latent_dim]: per head, key then value rows.
+  BufferId cache;    // Plane of latent_dim + rope_dim.
+  BufferId out;      // act [tokens, heads * value_dim]. `q` and `kv` may be overwritten.
+  Rope rope;
+  int32_t kv_column = 0;
+  int32_t heads = 0;
+  int32_t nope_dim = 0;
+  int32_t rope_dim = 0;
+  int32_t value_dim = 0;
+  int32_t latent_dim = 0;
+  float softmax_scale = 0;
+  float epsilon = 0;
+};
+
+enum class Scoring : uint8_t { kSoftmax, kSigmoid };
+
+// Chooses each row's experts, in float32. scores = scoring(in * weight^T), and experts are ranked
+// by scores + bias. With several groups of consecutive experts, only the `groups_kept` whose best
+// `group_top` ranks add up highest take part. Ties go to the lower index, and the ids are
+// distinct and in range even if the scores are NaN. The weights are the chosen scores, divided by
+// their sum + 1e-20 if `renormalise`, times `scale`.
+struct Route {
+  BufferId in;       // act [rows, hidden]
+  BufferId weight;   // [experts, hidden]
+  BufferId bias;     // Optional; float32 [1, experts]
+  BufferId experts;  // int32 [rows, top_k], best first.
+  BufferId weights;  // float32 [rows, top_k]
+  Scoring scoring = Scoring::kSoftmax;
+  int32_t groups = 1;
+  int32_t groups_kept = 1;
+  int32_t group_top = 1;  // 1 or 2.
+  bool renormalise = false;
+  float scale = 1;
+};
+
+// out[r] = shared(in[r]) + the sum of weights[r][j] * expert(in[r]) over the chosen experts that
+// this rank holds, which are `count` from `first_expert` on.
+struct Experts {
+  BufferId in;       // act [rows, hidden]
+  BufferId experts;  // From Route.
+  BufferId weights;  // From Route.
+  MlpWeights routed;
+  MlpWeights shared;  // Optional; one MLP, of any width.
+  BufferId out;       // act [rows, hidden]
+  int32_t first_expert = 0;
+  int32_t count = 0;
+};
+
+// out[s] = in[Batch::samples[s].token_row].
+struct PickSamples {
+  BufferId in;   // act [tokens, hidden]
+  BufferId out;  // act [samples, hidden]
+};
+
+// Chooses or scores a token for each of Batch::samples, and reports it in the step's output.
+struct Sample {
+  // float32 [samples, shards * width], but laid out as a gather leaves it:
+  // [shards][samples][width]. Token t is column t % width of shard t / width; those from vocab_size
+  // on are padding. May be overwritten.
+  BufferId logits;
+  BufferId out;  // int32 [samples, 1]; always in range, and 0 where the logits were not finite.
+  int32_t shards = 1;
+  int32_t vocab_size = 0;
+  float logit_scale = 1;  // Part of the model: applied before anything else.
+};
+
+// last_tokens[Batch::samples[s].slot] = in[s], for the samples that have a slot.
+struct KeepTokens {
+  BufferId in;           // int32 [samples, 1]
+  BufferId last_tokens;  // int32 [slots, 1]
+};
+
+enum class Pattern : uint8_t {
+  kAllReduce,  // Sums in place; `in` is `out`.
+  kBroadcast,  // From the group's first member, in place.
+  kGather,     // Every member's `in`, one after another, into the first member's `out`.
+  kTransfer,   // From the first member of a pair to the second, in place.
+  // In these two, each member owns its share of its own lane's rows: split(rows, lane_width,
+  // index).
+  kAllGather,      // Every member's share of `in`, one after another, into `out`.
+  kReduceScatter,  // The sum of the members' `in`; each gets its share, at its place in `out`.
+};
+
+// Begins communication. Its buffers are off limits until the matching Finish.
+struct Start {
+  Pattern pattern = Pattern::kAllReduce;
+  GroupId group;
+  BufferId in;
+  BufferId out;  // Absent on the members of a gather that only send.
+};
+
+struct Finish {
+  int32_t start = 0;  // The index of the Start.
+};
+
+using Any = std::variant<Zero, Embed, AddNorm, Norm, Linear, Mlp, GqaAttention, MlaAttention, Route,
+                         Experts, PickSamples, Sample, KeepTokens, Start, Finish>;
+
+}  // namespace lockstep::op
