@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/engine.h"
+#include "plan/layout.h"
+#include "plan/request.h"
+#include "plan/step.h"
+
+namespace lockstep {
+
+// Decides what every rank of a cell runs, for one epoch. A pure state machine: events in, plans
+// and updates out; no clock, thread, socket or tensor. After any event, the caller sends plans
+// until plan() gives none, and hands on take_updates().
+class Scheduler {
+ public:
+  Scheduler(const Layout& layout, uint32_t epoch, int32_t pages_per_lane);
+
+  // `id` is new, and the request has passed check_request for this many pages.
+  void submit(RequestId id, Request request);
+  // The next update of the request is its last, and nothing that is computed later is reported.
+  // Does nothing if the request has ended.
+  void cancel(RequestId id);
+  // Ends every request with Finish::kFailed.
+  void fail_all(const std::string& message);
+
+  // Nothing if no request can advance, or if Limits::steps_in_flight steps are unanswered.
+  std::optional<StepPlan> plan();
+  // Every lane answers every step, and its own steps in order. Results of other epochs are dropped.
+  // Throws a peer error if the result does not fit the plan.
+  void on_result(StepResult result);
+
+  // What happened since the last call: at most one update for each request.
+  std::vector<RequestUpdate> take_updates();
+
+  int steps_in_flight() const;
+  // No request is alive and no step in flight.
+  bool idle() const;
+  LoadStatus load() const;
+  // Aborts unless every page and slot is accounted for. It runs by itself on going idle.
+  void audit() const;
+};
+
+}  // namespace lockstep
