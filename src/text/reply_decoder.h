@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/ids.h"
+#include "text/reply.h"
+#include "text/reply_format.h"
+#include "text/tokenizer.h"
+
+namespace lockstep {
+
+struct ReplyOptions {
+  std::vector<std::string> stop;    // Empty strings are ignored.
+  bool keep_stop = false;           // Leave the matched stop string in the text.
+  bool skip_special_tokens = true;  // Those that are the format's markup still reach its parsers.
+  ReplyFormat format;
+};
+
+// Turns one sequence's tokens into deltas, for streamed and whole replies alike:
+// tokens -> text -> stop strings -> reasoning -> tool calls. It holds back only what may yet turn
+// out to be part of a character, a stop string or markup.
+class ReplyDecoder {
+ public:
+  // `tokenizer` must outlive the decoder.
+  ReplyDecoder(const Tokenizer& tokenizer, ReplyOptions options);
+  ReplyDecoder(ReplyDecoder&&) noexcept;
+  ReplyDecoder& operator=(ReplyDecoder&&) noexcept;
+  ~ReplyDecoder();
+
+  // Appends to `deltas`, growing its last entry if that is on the same channel. Returns false if
+  // this token completed a stop string: it is then the reply's last, and the caller drops later
+  // tokens with their logprobs. Do not push a stop token unless its text is wanted.
+  bool push(Token token, std::vector<ReplyDelta>& deltas);
+
+  // Releases what was held back. Call it once, however the reply ended.
+  void finish(std::vector<ReplyDelta>& deltas);
+
+  const std::optional<std::string>& matched_stop() const;
+  int32_t reasoning_tokens() const;  // Of those pushed, with the tags.
+
+  // After finish(): the reply has tool calls and each is complete, with a JSON object as its
+  // arguments. Only then is "tool_calls" its finish reason.
+  bool made_tool_calls() const;
+
+ private:
+  class Stages;
+  std::unique_ptr<Stages> stages_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace lockstep {
+
+// When a reply's reasoning begins. It always ends at </think>.
+enum class ReasoningStart : uint8_t {
+  kNever,
+  kAtTag,   // Only if the reply opens with <think>.
+  kAtOnce,  // The prompt opened the block, or the model always reasons; <think> is optional.
+};
+
+enum class ReasoningParser : uint8_t { kNone, kDeepSeekR1, kDeepSeekV3, kQwen3 };
+enum class ToolCallParser : uint8_t { kNone, kDeepSeekV3, kDeepSeekV31, kDeepSeekV32, kHermes };
+
+// The markup to expect in one reply. The default is plain text.
+struct ReplyFormat {
+  ReasoningStart reasoning = ReasoningStart::kNever;
+  ToolCallParser tool_calls = ToolCallParser::kNone;
+};
+
+// These take SGLang's and vLLM's names, and "none". An unknown one is an input error.
+ReasoningParser reasoning_parser_named(std::string_view name);
+ToolCallParser tool_call_parser_named(std::string_view name);
+
+std::string_view name_of(ReasoningParser parser);
+std::string_view name_of(ToolCallParser parser);
+
+}  // namespace lockstep
