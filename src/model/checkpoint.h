@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "base/dtype.h"
+#include "model/model.h"
+#include "model/safetensors.h"
+#include "plan/progress.h"
+#include "program/weight_sink.h"
+
+namespace lockstep {
+
+// The safetensors files of a folder: those that its index lists, or else model.safetensors. Every
+// failure is an input error that names the file or tensor, and the remedy.
+//
+//   const Checkpoint checkpoint(folder);
+//   source.stored_dtype = checkpoint.matrix_dtype();
+//   checkpoint.check(Model(source));
+class Checkpoint {
+ public:
+  // Reads the headers only. Throws if a file is missing, truncated or malformed.
+  explicit Checkpoint(std::string folder);
+
+  // The one type of all matrices, or float32, which holds any of them exactly, if they differ.
+  DType matrix_dtype() const;
+  // A hash of the tensors' names, types and shapes and the files' sizes, to compare nodes by.
+  uint64_t fingerprint() const;
+
+  // Throws unless every tensor that `model` needs is here, with its shape and a type we can read.
+  void check(const Model& model) const;
+
+  // Reads the shard's slices and nothing else, on a few threads and through buffers of a fixed
+  // size. Counts bytes in `progress`.
+  void load(const Shard& shard, WeightSink& sink, Progress& progress, int threads = 4) const;
+
+ private:
+  struct Located {
+    size_t file = 0;  // Into paths_.
+    StoredTensor tensor;
+  };
+
+  const Located& find(const WeightSlice& slice) const;
+
+  std::string folder_;
+  std::vector<std::string> paths_;
+  std::unordered_map<std::string, Located> tensors_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/ids.h"
+#include "base/wire.h"
+#include "model/weights.h"
+#include "plan/layout.h"
+#include "program/program.h"
+
+namespace lockstep {
+
+// All that defines a model but its weights, as JSON text. The leader sends it to every rank.
+struct ModelSource {
+  std::string config;             // config.json, with the overrides applied.
+  std::string generation_config;  // Empty if the model has none.
+  // The type of the checkpoint's matrices, from Checkpoint::matrix_dtype(). With dummy weights it
+  // is absent, and the config's word stands.
+  std::optional<DType> stored_dtype;
+
+  LOCKSTEP_WIRE_FIELDS(config, generation_config, stored_dtype)
+};
+
+// Reads the configs in `folder`. `override_args` is the text of --json-model-override-args, or
+// empty: each of its top-level keys replaces the config's.
+ModelSource read_model_source(const std::string& folder, std::string_view override_args = {});
+
+// What generation_config.json recommends. A request's own values come first.
+struct SamplingDefaults {
+  std::optional<float> temperature;
+  std::optional<int32_t> top_k;  // 0 keeps all.
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+};
+
+struct ModelFacts {
+  std::string family;  // As in "deepseek_v2".
+  int32_t layers = 0;
+  int32_t vocab_size = 0;
+  int32_t hidden = 0;
+  int32_t heads = 0;
+  int32_t experts = 0;  // Routed, in one layer; 0 for a dense model.
+  int32_t experts_per_token = 0;
+  int32_t context_length = 0;
+  DType matrix_dtype = DType::kBF16;  // As stored, and as the CPU holds them.
+  std::vector<Token> end_tokens;      // From both configs; ascending, and all in the vocabulary.
+  SamplingDefaults sampling;
+};
+
+// One rank's part of a model.
+struct Shard {
+  Program program;
+  WeightTable weights;
+};
+
+struct Architecture;
+
+// A validated model. It is immutable, cheap to copy, and touches no file.
+class Model {
+ public:
+  // Throws an input error that names the key, for a bad value or a feature that lockstep lacks.
+  explicit Model(const ModelSource& source);
+
+  const ModelFacts& facts() const;
+
+  // Any count of lanes, ranks in a lane and stages works, whatever the model's widths. The stages
+  // must cover the layers, and expert_sets must divide the ranks of a stage: else an input error.
+  Shard build(const Layout& layout, RankId rank) const;
+  // The shard of a lone CPU rank, whose table holds every tensor whole.
+  Shard build_whole() const;
+
+ private:
+  std::shared_ptr<const Architecture> architecture_;
+};
+
+}  // namespace lockstep

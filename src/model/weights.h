@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/range.h"
+#include "plan/progress.h"
+#include "program/program.h"
+#include "program/weight_sink.h"
+
+namespace lockstep {
+
+// A rectangle of a checkpoint's tensor, and where it goes.
+struct WeightSlice {
+  std::string tensor;
+  std::vector<int64_t> shape;  // Of the whole tensor, as stored.
+  Range rows;                  // Counting through every dimension but the last.
+  Range cols;
+  Block to;
+  float mean = 0;  // Of dummy values.
+  float deviation = 0;
+};
+
+// The same slice of each of several experts, so that a table does not grow with their number.
+// Expert e has its own tensor, named by putting e for the "{}" in `first.tensor`, or else lies
+// `tensor_stride` rows after the one before it in a tensor that they share.
+struct ExpertSlices {
+  WeightSlice first;
+  Range experts;
+  int64_t tensor_stride = 0;
+  int64_t buffer_stride = 0;  // Rows from one expert's block to the next one's.
+};
+
+// Values that follow from the config, such as RoPE frequencies.
+struct ComputedWeight {
+  BufferId buffer;  // float32 [1, values.size()]
+  std::vector<float> values;
+};
+
+// What fills the weight buffers of one rank's Program.
+struct WeightTable {
+  std::vector<WeightSlice> plain;
+  std::vector<ExpertSlices> of_experts;
+  std::vector<ComputedWeight> computed;
+
+  // `plain`, then `of_experts` spelt out.
+  std::vector<WeightSlice> slices() const;
+  void write_computed(WeightSink& sink) const;
+};
+
+// For --load-format dummy. The values depend on tensor names alone, so every layout and device gets
+// the same model. Counts bytes in `progress`.
+void load_dummy_weights(const Program& program, const WeightTable& table, WeightSink& sink,
+                        Progress& progress);
+
+}  // namespace lockstep
