@@ -63,6 +63,8 @@ class Backend : public WeightSink {
 
   // Bytes a second that the device reads from its memory, measured now.
   virtual double measure_bandwidth() = 0;
+  // Whether the steps begun from now on report StepOutput::op_microseconds, if the backend can.
+  virtual void set_profiling(bool /*on*/) {}
 };
 
 struct BackendOptions {

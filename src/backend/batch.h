@@ -68,6 +68,9 @@ struct StepOutput {
   std::vector<ScoredToken> samples;
   // For each Experts op, how many of its routed experts got a row.
   std::vector<int32_t> experts_touched;
+  // While profiling, for each op: the device's time from its beginning to that of the next one, so
+  // that they add up to the step. An op that was skipped, or fused into an earlier one, has 0.
+  std::vector<float> op_microseconds;
 };
 
 }  // namespace lockstep
