@@ -6,6 +6,7 @@
 #include <span>
 
 #include "backend/batch.h"
+#include "plan/layout.h"
 #include "program/program.h"
 
 namespace lockstep::cuda {
@@ -14,6 +15,7 @@ namespace lockstep::cuda {
 struct Stamp {
   int32_t* target = nullptr;  // Progress::op, as the device sees it.
   int32_t op = 0;
+  unsigned long long* began = nullptr;  // For profiles: when the op began, in nanoseconds.
 };
 
 // The arrays of the current Batch, on the device. Their addresses never change, so a captured

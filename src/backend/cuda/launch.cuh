@@ -1,12 +1,9 @@
 #pragma once
 
-#include <cuda_bf16.h>
-
 #include "backend/cuda/context.h"
+#include "backend/cuda/warp.cuh"
 
 namespace lockstep::cuda {
-
-using bf16 = __nv_bfloat16;
 
 // Every kernel is launched so that it may start while the one before it still runs, and must call
 // this, on every thread, before it touches anything but weights and the DeviceBatch. It waits for
@@ -18,6 +15,9 @@ __device__ inline void enter_op(Stamp stamp) {
 #endif
   if ((threadIdx.x | threadIdx.y | blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
     *static_cast<volatile int32_t*>(stamp.target) = stamp.op;
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    atomicMin(stamp.began, now);
   }
 }
 

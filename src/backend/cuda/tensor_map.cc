@@ -1,0 +1,44 @@
+#include "backend/cuda/tensor_map.h"
+
+#include <array>
+
+#include "backend/cuda/context.h"
+#include "base/error.h"
+
+namespace lockstep::cuda {
+namespace {
+
+// Found through the runtime, so that the program also starts on a machine without a driver.
+auto find_encoder() {
+  constexpr unsigned kSinceVersion = 12000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kSinceVersion,
+                                         cudaEnableDefault),
+        "cannot look into the CUDA driver");
+  if (function == nullptr) fail(ErrorKind::kSystem, "the CUDA driver is too old: update it");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+}  // namespace
+
+CUtensorMap make_tensor_map(const void* data, int64_t rows, int64_t cols, int64_t stride,
+                            int tile_rows) {
+  static const auto encode = find_encoder();
+  const std::array sizes = {static_cast<cuuint64_t>(cols), static_cast<cuuint64_t>(rows)};
+  const cuuint64_t stride_bytes = stride * size_of(DType::kBF16);
+  const std::array<cuuint32_t, 2> tile = {kTileCols, static_cast<cuuint32_t>(tile_rows)};
+  const std::array<cuuint32_t, 2> steps = {1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<void*>(data), sizes.data(),
+             &stride_bytes, tile.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    fail(ErrorKind::kSystem, "cannot describe a matrix of {} x {} to the GPU: driver error {}",
+         rows, cols, static_cast<int>(status));
+  }
+  return map;
+}
+
+}  // namespace lockstep::cuda
