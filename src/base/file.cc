@@ -15,6 +15,10 @@ UniqueFd::~UniqueFd() {
   if (fd_ >= 0) close(fd_);
 }
 
+bool file_exists(const std::string& path) {
+  return access(path.c_str(), F_OK) == 0;
+}
+
 std::string read_file(const std::string& path) {
   const std::string action = "cannot read " + path;
   const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));

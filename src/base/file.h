@@ -24,6 +24,9 @@ class UniqueFd {
   int fd_ = -1;
 };
 
+// False for a link that leads nowhere.
+bool file_exists(const std::string& path);
+
 // The whole file. Throws an input error that names it.
 std::string read_file(const std::string& path);
 
