@@ -7,6 +7,7 @@
 
 #include "base/dtype.h"
 #include "model/model.h"
+#include "model/parallel.h"
 #include "model/safetensors.h"
 #include "plan/progress.h"
 #include "program/weight_sink.h"
@@ -24,9 +25,9 @@ class Checkpoint {
   // Reads the headers only. Throws if a file is missing, truncated or malformed.
   explicit Checkpoint(std::string folder);
 
-  // The one type of all matrices, or float32, which holds any of them exactly, if they differ.
+  // The one type of all matrices but the routers. If they differ: float32, which holds any exactly.
   DType matrix_dtype() const;
-  // A hash of the tensors' names, types and shapes and the files' sizes, to compare nodes by.
+  // A hash of the tensors' names, types, shapes and sizes, to compare nodes by.
   uint64_t fingerprint() const;
 
   // Throws unless every tensor that `model` needs is here, with its shape and a type we can read.
@@ -34,7 +35,8 @@ class Checkpoint {
 
   // Reads the shard's slices and nothing else, on a few threads and through buffers of a fixed
   // size. Counts bytes in `progress`.
-  void load(const Shard& shard, WeightSink& sink, Progress& progress, int threads = 4) const;
+  void load(const Shard& shard, WeightSink& sink, Progress& progress,
+            int threads = kLoaderThreads) const;
 
  private:
   struct Located {

@@ -6,11 +6,28 @@
 #include <vector>
 
 #include "base/dtype.h"
+#include "base/file.h"
 
 namespace lockstep {
 
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kWeightsIndexFile = "model.safetensors.index.json";
+
+// An open file of weights, which any number of threads may read. Errors name it and the remedy.
+class WeightFile {
+ public:
+  explicit WeightFile(std::string path);
+
+  const std::string& path() const { return path_; }
+  int fd() const { return fd_.get(); }
+
+  void require_size(int64_t bytes) const;
+  void read(int64_t offset, int64_t bytes, void* data) const;
+
+ private:
+  std::string path_;
+  UniqueFd fd_;
+};
 
 struct StoredTensor {
   std::string name;

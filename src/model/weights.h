@@ -49,8 +49,13 @@ struct WeightTable {
   void write_computed(WeightSink& sink) const;
 };
 
-// For --load-format dummy. The values depend on tensor names alone, so every layout and device gets
-// the same model. Counts bytes in `progress`.
+int64_t bytes_of(const Program& program, const Block& block);
+// Sets `progress` to none of the bytes of `slices`.
+void begin_loading(const Program& program, const std::vector<WeightSlice>& slices,
+                   Progress& progress);
+
+// For --load-format dummy. Values follow from tensor names and shapes, so every layout and device
+// gets the same model. Counts bytes in `progress`.
 void load_dummy_weights(const Program& program, const WeightTable& table, WeightSink& sink,
                         Progress& progress);
 

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "model/model.h"
+#include "model/rope.h"
+#include "program/ops.h"
+
+// A model as data. A family fills it in from the config, and the layer builders read it.
+namespace lockstep {
+
+struct GqaSpec {
+  int32_t kv_heads = 0;
+  int32_t head_dim = 0;
+  bool normalises_heads = false;
+  float softmax_scale = 0;
+  RopeSpec rope;
+};
+
+struct MlaSpec {
+  int32_t query_rank = 0;  // 0 projects the queries straight from the hidden state.
+  int32_t latent_dim = 0;
+  int32_t nope_dim = 0;
+  int32_t rope_dim = 0;
+  int32_t value_dim = 0;
+  float softmax_scale = 0;
+  RopeSpec rope;
+};
+
+// Tensor names are those within a layer.
+struct MoeSpec {
+  std::vector<bool> in_layer;  // Empty for a dense model.
+  int32_t width = 0;
+  int32_t shared_width = 0;  // Of all shared experts together.
+  op::Route routing;         // Without its buffers.
+  std::string router = "mlp.gate.weight";
+  std::string router_bias;  // Empty if there is none.
+  // If these are set, all experts share the tensors [experts, 2 * width, hidden] and
+  // [experts, hidden, width]. Otherwise each is an MLP of its own under "mlp.experts".
+  std::string stacked_gate_up;
+  std::string stacked_down;
+};
+
+struct Architecture {
+  ModelFacts facts;
+  std::variant<GqaSpec, MlaSpec> attention;
+  int32_t dense_width = 0;
+  MoeSpec moe;
+  bool tied_head = false;
+  float epsilon = 0;
+  float embedding_scale = 1;
+  float branch_scale = 1;  // Of what attention and MLPs add to the residual.
+  float logit_scale = 1;
+};
+
+}  // namespace lockstep

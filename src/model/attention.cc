@@ -1,0 +1,174 @@
+#include <cmath>
+
+#include "base/error.h"
+#include "model/layers.h"
+
+namespace lockstep {
+namespace {
+
+// DeepSeek's code and transformers both use this in MLA's own norms, whatever rms_norm_eps is.
+constexpr float kLatentEpsilon = 1e-6F;
+
+struct HeadShare {
+  Range heads;
+  Range kv_heads;
+};
+
+// A rank takes whole key/value heads with their queries. Where ranks outnumber those heads, several
+// keep a copy of the same one and divide its queries.
+HeadShare share_heads(int64_t heads, int64_t kv_heads, int ranks, int index) {
+  const int64_t group = heads / kv_heads;
+  if (ranks <= kv_heads) {
+    const Range held = split(kv_heads, ranks, index);
+    return {scaled(held, group), held};
+  }
+  int64_t kv_head = 0;
+  while (!split(ranks, kv_heads, kv_head).contains(index)) ++kv_head;
+  const Range holders = split(ranks, kv_heads, kv_head);
+  const Range part = split(group, holders.size(), index - holders.begin);
+  return {{kv_head * group + part.begin, kv_head * group + part.end}, {kv_head, kv_head + 1}};
+}
+
+HeadShare share_of(const ShardBuilder& builder) {
+  const int64_t heads = builder.model.facts.heads;
+  const auto* gqa = std::get_if<GqaSpec>(&builder.model.attention);
+  return share_heads(heads, gqa != nullptr ? gqa->kv_heads : heads, builder.layout.lane_width,
+                     builder.place.index);
+}
+
+void project_output(ShardBuilder& builder, Range heads, int64_t value_dim, BufferId in,
+                    BufferId out) {
+  const BufferId weight = builder.output_columns(
+      "self_attn.o_proj.weight", builder.model.facts.heads * value_dim, scaled(heads, value_dim));
+  builder.add("attention.output", op::Linear{in, weight, out});
+}
+
+void attend(ShardBuilder& builder, const GqaSpec& spec, const HeadShare& share, BufferId in,
+            BufferId out) {
+  const ModelFacts& facts = builder.model.facts;
+  const int64_t dim = spec.head_dim;
+  const Range kv_rows = scaled(share.kv_heads, dim);
+  const BufferId qkv =
+      builder.stack("self_attn.qkv", facts.hidden,
+                    {{"self_attn.q_proj.weight", facts.heads * dim, scaled(share.heads, dim)},
+                     {"self_attn.k_proj.weight", spec.kv_heads * dim, kv_rows},
+                     {"self_attn.v_proj.weight", spec.kv_heads * dim, kv_rows}});
+  op::GqaAttention attention{
+      .qkv = builder.project("attention.qkv", in, qkv),
+      .cache = builder.cache(2 * kv_rows.size()),
+      .out = builder.activation("attention.heads", Rows::kTokens, share.heads.size() * dim),
+      .rope = builder.rope(spec.rope),
+      .heads = static_cast<int32_t>(share.heads.size()),
+      .kv_heads = static_cast<int32_t>(share.kv_heads.size()),
+      .head_dim = spec.head_dim,
+      .softmax_scale = spec.softmax_scale,
+      .epsilon = builder.model.epsilon};
+  if (spec.normalises_heads) {
+    attention.q_norm = builder.norm("self_attn.q_norm.weight", dim);
+    attention.k_norm = builder.norm("self_attn.k_norm.weight", dim);
+  }
+  builder.add("attention.attend", attention);
+  project_output(builder, share.heads, dim, attention.out, out);
+}
+
+// From the low-rank form in the first columns of `compressed`.
+BufferId expand_queries(ShardBuilder& builder, int64_t rank, const TensorRows& rows,
+                        BufferId compressed) {
+  const BufferId normed = builder.activation("attention.q_norm", Rows::kTokens, rank);
+  builder.add("attention.q_norm",
+              op::Norm{compressed, builder.norm("self_attn.q_a_layernorm.weight", rank), normed,
+                       kLatentEpsilon});
+  return builder.project("attention.q", normed, builder.stack(rows.tensor, rank, {rows}));
+}
+
+void attend(ShardBuilder& builder, const MlaSpec& spec, const HeadShare& share, BufferId in,
+            BufferId out) {
+  const ModelFacts& facts = builder.model.facts;
+  const auto of_heads = [&](const char* tensor, int64_t dim) {
+    return TensorRows{tensor, facts.heads * dim, scaled(share.heads, dim)};
+  };
+  const auto whole = [](const char* tensor, int64_t rows) {
+    return TensorRows{tensor, rows, {0, rows}};
+  };
+  const bool low_rank = spec.query_rank > 0;
+  const int64_t cached = spec.latent_dim + spec.rope_dim;
+  const TensorRows queries =
+      of_heads(low_rank ? "self_attn.q_b_proj.weight" : "self_attn.q_proj.weight",
+               spec.nope_dim + spec.rope_dim);
+  const TensorRows first = low_rank ? whole("self_attn.q_a_proj.weight", spec.query_rank) : queries;
+  const TensorRows kv_up = of_heads("self_attn.kv_b_proj.weight", spec.nope_dim + spec.value_dim);
+
+  const BufferId fused =
+      builder.project("attention.qkv", in,
+                      builder.stack("self_attn.qkv", facts.hidden,
+                                    {first, whole("self_attn.kv_a_proj_with_mqa.weight", cached)}));
+  const op::MlaAttention attention{
+      .q = low_rank ? expand_queries(builder, spec.query_rank, queries, fused) : fused,
+      .kv = fused,
+      .kv_norm = builder.norm("self_attn.kv_a_layernorm.weight", spec.latent_dim),
+      .kv_up = builder.stack(kv_up.tensor, spec.latent_dim, {kv_up}),
+      .cache = builder.cache(cached),
+      .out =
+          builder.activation("attention.heads", Rows::kTokens, share.heads.size() * spec.value_dim),
+      .rope = builder.rope(spec.rope),
+      .kv_column = static_cast<int32_t>(first.rows.size()),
+      .heads = static_cast<int32_t>(share.heads.size()),
+      .nope_dim = spec.nope_dim,
+      .rope_dim = spec.rope_dim,
+      .value_dim = spec.value_dim,
+      .latent_dim = spec.latent_dim,
+      .softmax_scale = spec.softmax_scale,
+      .epsilon = kLatentEpsilon};
+  builder.add("attention.attend", attention);
+  project_output(builder, share.heads, spec.value_dim, attention.out, out);
+}
+
+int32_t rotated_width(const Config& config, std::string_view key, std::optional<int32_t> fallback) {
+  const int32_t width = config.integer(key, kCount, fallback);
+  if (width == 0 || width % 2 != 0) {
+    config.refuse(key, fmt::format("heads of {} values cannot be rotated in pairs", width));
+  }
+  return width;
+}
+
+}  // namespace
+
+GqaSpec read_gqa(const Config& config, const ModelFacts& facts, int32_t default_head_dim) {
+  GqaSpec spec;
+  spec.kv_heads = config.integer("num_key_value_heads", kCount, facts.heads);
+  if (facts.heads % spec.kv_heads != 0) {
+    config.refuse("num_key_value_heads",
+                  fmt::format("it must divide num_attention_heads, which is {}", facts.heads));
+  }
+  spec.head_dim = rotated_width(config, "head_dim", default_head_dim);
+  spec.softmax_scale = 1 / std::sqrt(static_cast<float>(spec.head_dim));
+  spec.rope = read_rope(config, spec.head_dim);
+  return spec;
+}
+
+MlaSpec read_mla(const Config& config) {
+  MlaSpec spec;
+  spec.query_rank = config.integer("q_lora_rank", {0, kWidth.most}, 0);
+  spec.latent_dim = config.integer("kv_lora_rank", kWidth);
+  spec.nope_dim = config.integer("qk_nope_head_dim", kCount);
+  spec.rope_dim = rotated_width(config, "qk_rope_head_dim", std::nullopt);
+  spec.value_dim = config.integer("v_head_dim", kCount);
+  spec.rope = read_rope(config, spec.rope_dim);
+  spec.rope.adjacent_pairs = config.flag("rope_interleave", true);
+  spec.softmax_scale =
+      spec.rope.yarn_softmax_factor / std::sqrt(static_cast<float>(spec.nope_dim + spec.rope_dim));
+  return spec;
+}
+
+void build_attention(ShardBuilder& builder, BufferId in, BufferId out) {
+  const HeadShare share = share_of(builder);
+  if (share.heads.empty()) {
+    builder.add("attention.zero", op::Zero{out});
+  } else {
+    std::visit([&](const auto& spec) { attend(builder, spec, share, in, out); },
+               builder.model.attention);
+  }
+  builder.sum_over_lane("attention.reduce", out);
+}
+
+}  // namespace lockstep

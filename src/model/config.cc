@@ -1,0 +1,157 @@
+#include "model/config.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kShownLength = 200;
+
+Json parse_object(std::string_view text, std::string_view source) {
+  Json value = parse_json(text, source);
+  if (!value.is_object()) {
+    fail_input("{} must be a JSON object, but is {}", source,
+               dump_json(value).substr(0, kShownLength));
+  }
+  return value;
+}
+
+bool within(const Json& value, Bounds bounds) {
+  return value.is_number() && value.get<double>() >= bounds.least &&
+         value.get<double>() <= bounds.most;
+}
+
+}  // namespace
+
+Config::Config(std::string_view text, std::string file)
+    : object_(std::make_shared<const Json>(parse_object(text, file))), file_(std::move(file)) {}
+
+const Json* Config::find(std::string_view key) const {
+  const auto found = object_->find(std::string(key));
+  return found == object_->end() || found->is_null() ? nullptr : &*found;
+}
+
+const Json& Config::require(std::string_view key) const {
+  const Json* value = find(key);
+  if (value == nullptr) {
+    fail_input("{} lacks {}{}; add it there or with --json-model-override-args", file_, prefix_,
+               key);
+  }
+  return *value;
+}
+
+std::vector<const Json*> Config::items(std::string_view key) const {
+  const Json* value = find(key);
+  if (value == nullptr) return {};
+  if (!value->is_array()) return {value};
+  std::vector<const Json*> items;
+  for (const Json& item : *value) items.push_back(&item);
+  return items;
+}
+
+bool Config::has(std::string_view key) const {
+  return find(key) != nullptr;
+}
+
+int32_t Config::integer(std::string_view key, Bounds bounds,
+                        std::optional<int32_t> fallback) const {
+  if (fallback && !has(key)) return *fallback;
+  const Json& value = require(key);
+  if (!within(value, bounds) || value.get<double>() != std::floor(value.get<double>())) {
+    refuse(key, fmt::format("it must be a whole number from {:.0f} to {:.0f}", bounds.least,
+                            bounds.most));
+  }
+  return value.get<int32_t>();
+}
+
+double Config::number(std::string_view key, Bounds bounds, std::optional<double> fallback) const {
+  if (fallback && !has(key)) return *fallback;
+  const Json& value = require(key);
+  if (!within(value, bounds)) {
+    refuse(key, fmt::format("it must be a number from {} to {}", bounds.least, bounds.most));
+  }
+  return value.get<double>();
+}
+
+bool Config::flag(std::string_view key, bool fallback) const {
+  const Json* value = find(key);
+  if (value == nullptr) return fallback;
+  if (!value->is_boolean()) refuse(key, "it must be true or false");
+  return value->get<bool>();
+}
+
+std::string Config::text(std::string_view key, std::string_view fallback) const {
+  const Json* value = find(key);
+  if (value == nullptr) return std::string(fallback);
+  if (!value->is_string()) refuse(key, "it must be a string");
+  return value->get<std::string>();
+}
+
+std::string Config::choice(std::string_view key,
+                           std::initializer_list<std::string_view> choices) const {
+  std::string chosen = text(key, *choices.begin());
+  std::string list;
+  for (const std::string_view candidate : choices) {
+    if (candidate == chosen) return chosen;
+    list += fmt::format("{}\"{}\"", list.empty() ? "" : ", ", candidate);
+  }
+  refuse(key, "lockstep supports only " + list);
+}
+
+std::vector<int64_t> Config::integers(std::string_view key) const {
+  std::vector<int64_t> values;
+  for (const Json* item : items(key)) {
+    if (!item->is_number_integer()) refuse(key, "it must be a whole number or a list of them");
+    values.push_back(item->get<int64_t>());
+  }
+  return values;
+}
+
+std::vector<std::string> Config::texts(std::string_view key) const {
+  std::vector<std::string> values;
+  for (const Json* item : items(key)) {
+    if (!item->is_string()) refuse(key, "it must be a list of strings");
+    values.push_back(item->get<std::string>());
+  }
+  return values;
+}
+
+Config Config::object(std::string_view key) const {
+  const Json* value = find(key);
+  if (value != nullptr && !value->is_object()) refuse(key, "it must be an object");
+  Config inner = *this;
+  inner.object_ = std::make_shared<const Json>(value != nullptr ? *value : Json::object());
+  inner.prefix_ += fmt::format("{}.", key);
+  return inner;
+}
+
+void Config::refuse(std::string_view key, std::string_view reason) const {
+  const Json* value = find(key);
+  fail_input("{}: {}{} is {}, but {}", file_, prefix_, key,
+             value != nullptr ? dump_json(*value).substr(0, kShownLength) : "not set", reason);
+}
+
+std::string override_config(std::string_view config, const std::string& path,
+                            std::string_view override_args) {
+  Json result = parse_object(config, path);
+  if (override_args.empty()) return dump_json(result);
+  const Json overrides = parse_object(override_args, "--json-model-override-args");
+
+  // transformers 5 renamed these keys. An override in either spelling beats the file's value.
+  if (overrides.contains("torch_dtype")) result.erase("dtype");
+  if (overrides.contains("rope_parameters")) result.erase("rope_scaling");
+  if (result.contains("rope_parameters") && result["rope_parameters"].is_object()) {
+    Json& rope = result["rope_parameters"];
+    const Json theta = rope.value("rope_theta", Json());
+    rope.erase("rope_theta");
+    if (!theta.is_null()) result["rope_theta"] = theta;
+    if (overrides.contains("rope_scaling")) result.erase("rope_parameters");
+  }
+  result.update(overrides);
+  return dump_json(result);
+}
+
+}  // namespace lockstep

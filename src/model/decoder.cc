@@ -1,0 +1,180 @@
+#include <algorithm>
+#include <limits>
+
+#include "model/layers.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kEmbedding = "model.embed_tokens.weight";
+constexpr int64_t kVocabularyUnit = 8;
+
+// One rank's pass through its stage: a pre-norm residual stack between embedding and head.
+class Decoder {
+ public:
+  explicit Decoder(ShardBuilder& builder)
+      : builder_(builder),
+        model_(builder.model),
+        layout_(builder.layout),
+        shard_tokens_(
+            round_up(ceil_div(model_.facts.vocab_size, layout_.lane_width), kVocabularyUnit)),
+        hidden_(builder.activation("hidden", Rows::kTokens, model_.facts.hidden)),
+        residual_(builder.activation("residual", Rows::kTokens, model_.facts.hidden, DType::kF32)),
+        normed_(builder.activation("normed", Rows::kTokens, model_.facts.hidden)) {}
+
+  void build() {
+    const Place place = builder_.place;
+    if (place.stage == 0) {
+      embed();
+    } else {
+      transfer("receive", {place.stage - 1, place.lane, place.index});
+    }
+    const Range layers = layout_.stage_layers[place.stage];
+    for (int64_t index = layers.begin; index < layers.end; ++index) layer(index);
+    builder_.leave_layers();
+    if (place.stage + 1 == layout_.stages()) {
+      sample(logits());
+    } else {
+      transfer("send", place);
+    }
+  }
+
+ private:
+  // Shards are equal, so that logits can be gathered; the last ones may be partly or all padding.
+  BufferId vocabulary_shard(const char* tensor, bool is_head) {
+    const int64_t tokens = model_.facts.vocab_size;
+    const int64_t hidden = model_.facts.hidden;
+    const BufferId buffer = builder_.matrix(tensor, shard_tokens_, hidden);
+    const Range rows{first_token(), std::min(tokens, first_token() + shard_tokens_)};
+    if (rows.begin < tokens) {
+      WeightSlice slice = matrix_slice(tensor, {tokens, hidden}, rows, {0, hidden}, buffer, 0);
+      if (!is_head) slice.deviation = 1;
+      builder_.weights().plain.push_back(std::move(slice));
+    }
+    return buffer;
+  }
+
+  int64_t first_token() const { return builder_.place.index * shard_tokens_; }
+
+  void embed() {
+    embedding_ = vocabulary_shard(kEmbedding, model_.tied_head);
+    builder_.add("embed", op::Embed{embedding_, builder_.last_tokens(), hidden_,
+                                    static_cast<int32_t>(first_token()), model_.embedding_scale});
+    builder_.sum_over_lane("embed.reduce", hidden_);
+  }
+
+  void transfer(const std::string& verb, Place sender) {
+    const GroupId link = layout_.link_to_next_stage(sender);
+    builder_.communicate(verb + ".hidden", op::Pattern::kTransfer, link, hidden_, hidden_);
+    builder_.communicate(verb + ".residual", op::Pattern::kTransfer, link, residual_, residual_);
+  }
+
+  void add_norm(std::string_view name, std::string_view tensor, bool after_embedding = false) {
+    builder_.add(name, op::AddNorm{.in = hidden_,
+                                   .residual = residual_,
+                                   .weight = builder_.norm(tensor, model_.facts.hidden),
+                                   .out = normed_,
+                                   .epsilon = model_.epsilon,
+                                   .in_scale = after_embedding ? 1 : model_.branch_scale,
+                                   .accumulate = !after_embedding});
+  }
+
+  void layer(int64_t index) {
+    builder_.enter_layer(index);
+    add_norm("attention.norm", "input_layernorm.weight", index == 0);
+    build_attention(builder_, normed_, hidden_);
+    const bool sparse = !model_.moe.in_layer.empty() && model_.moe.in_layer[index];
+    add_norm(sparse ? "moe.norm" : "mlp.norm", "post_attention_layernorm.weight");
+    (sparse ? build_moe : build_mlp)(builder_, normed_, hidden_);
+  }
+
+  // Returns the lane's logits, on its first rank only.
+  BufferId logits() {
+    add_norm("head.norm", "model.norm.weight");
+    const BufferId picked = builder_.activation("picked", Rows::kSamples, model_.facts.hidden);
+    builder_.add("head.pick", op::PickSamples{normed_, picked});
+    const BufferId head =
+        model_.tied_head && embedding_.valid()
+            ? embedding_
+            : vocabulary_shard(model_.tied_head ? kEmbedding : "lm_head.weight", true);
+    const BufferId own = builder_.activation("logits", Rows::kSamples, shard_tokens_, DType::kF32);
+    builder_.add("head.logits", op::Linear{picked, head, own});
+    if (layout_.lane_width == 1) return own;
+
+    BufferId all;
+    if (builder_.place.index == 0) {
+      all = builder_.activation("lane_logits", Rows::kSamples, layout_.lane_width * shard_tokens_,
+                                DType::kF32);
+    }
+    builder_.communicate("head.gather", op::Pattern::kGather, layout_.lane_group(builder_.place),
+                         own, all);
+    return all;
+  }
+
+  void sample(BufferId lane_logits) {
+    const BufferId tokens = builder_.activation("sampled", Rows::kSamples, 1, DType::kI32);
+    if (lane_logits.valid()) {
+      builder_.add("sample", op::Sample{lane_logits, tokens, layout_.lane_width,
+                                        model_.facts.vocab_size, model_.logit_scale});
+    }
+    // With several stages, tokens return to the first through the leader.
+    if (layout_.stages() > 1) return;
+    builder_.communicate("sample.broadcast", op::Pattern::kBroadcast,
+                         layout_.lane_group(builder_.place), tokens, tokens);
+    builder_.add("sample.keep", op::KeepTokens{tokens, builder_.last_tokens()});
+  }
+
+  ShardBuilder& builder_;
+  const Architecture& model_;
+  const Layout& layout_;
+  int64_t shard_tokens_;
+  BufferId hidden_;  // The last branch's output, not yet added to the residual.
+  BufferId residual_;
+  BufferId normed_;
+  BufferId embedding_;
+};
+
+void refuse_missing_features(const Config& config) {
+  if (config.has("quantization_config")) {
+    config.refuse("quantization_config",
+                  "lockstep does not run quantised checkpoints; use a bfloat16 one");
+  }
+  for (const char* key : {"attention_bias", "mlp_bias"}) {
+    if (config.flag(key, false)) config.refuse(key, "lockstep's projections have no biases");
+  }
+  const char* full_attention_only = "lockstep has no sliding-window or other local attention";
+  if (config.flag("use_sliding_window", false)) {
+    config.refuse("use_sliding_window", full_attention_only);
+  }
+  if (config.has("sliding_window") && !config.has("use_sliding_window")) {
+    config.refuse("sliding_window", full_attention_only);
+  }
+  for (const std::string& type : config.texts("layer_types")) {
+    if (type != "full_attention") config.refuse("layer_types", full_attention_only);
+  }
+  config.choice("hidden_act", {"silu", "swish"});
+}
+
+}  // namespace
+
+Architecture read_decoder(const Config& config) {
+  refuse_missing_features(config);
+  Architecture model;
+  ModelFacts& facts = model.facts;
+  facts.layers = config.integer("num_hidden_layers", kCount);
+  facts.vocab_size = config.integer("vocab_size", {1, 1 << 24});
+  facts.hidden = config.integer("hidden_size", kWidth);
+  facts.heads = config.integer("num_attention_heads", kCount);
+  facts.context_length =
+      config.integer("max_position_embeddings", {2, std::numeric_limits<int32_t>::max()});
+  model.dense_width = config.integer("intermediate_size", kWidth);
+  model.tied_head = config.flag("tie_word_embeddings", false);
+  model.epsilon = static_cast<float>(config.number("rms_norm_eps", {1e-30, 1}, 1e-6));
+  return model;
+}
+
+void build_decoder(ShardBuilder& builder) {
+  Decoder(builder).build();
+}
+
+}  // namespace lockstep

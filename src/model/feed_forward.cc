@@ -1,0 +1,167 @@
+#include <array>
+
+#include "base/error.h"
+#include "model/layers.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kWidthUnit = 8;  // See op::MlpWeights.
+
+// The part of an MLP's inner width that a rank holds.
+struct InnerShare {
+  int64_t total = 0;
+  Range held;
+
+  int64_t padded() const { return round_up(held.size(), kWidthUnit); }
+};
+
+InnerShare share_width(int64_t width, int ranks, int index) {
+  return {width, split(width, ranks, index)};
+}
+
+op::MlpWeights mlp_buffers(ShardBuilder& builder, const std::string& name, const InnerShare& inner,
+                           int64_t count) {
+  const int64_t hidden = builder.model.facts.hidden;
+  return {builder.matrix(name + ".gate_up", count * 2 * inner.padded(), hidden),
+          builder.matrix(name + ".down", count * hidden, inner.padded())};
+}
+
+// Gate, up and down of the MLP called `name`, bound for the start of `weights`.
+std::array<WeightSlice, 3> mlp_slices(const ShardBuilder& builder, const std::string& name,
+                                      const InnerShare& inner, op::MlpWeights weights) {
+  const int64_t hidden = builder.model.facts.hidden;
+  const std::string prefix = builder.tensor_name(name);
+  return {matrix_slice(prefix + ".gate_proj.weight", {inner.total, hidden}, inner.held, {0, hidden},
+                       weights.gate_up, 0),
+          matrix_slice(prefix + ".up_proj.weight", {inner.total, hidden}, inner.held, {0, hidden},
+                       weights.gate_up, inner.padded()),
+          matrix_slice(prefix + ".down_proj.weight", {hidden, inner.total}, {0, hidden}, inner.held,
+                       weights.down, 0, kDummyBranchGain)};
+}
+
+// Absent if the share is empty.
+op::MlpWeights mlp_weights(ShardBuilder& builder, const std::string& name,
+                           const InnerShare& inner) {
+  if (inner.held.empty()) return {};
+  const op::MlpWeights weights = mlp_buffers(builder, name, inner, 1);
+  for (WeightSlice& slice : mlp_slices(builder, name, inner, weights)) {
+    builder.weights().plain.push_back(std::move(slice));
+  }
+  return weights;
+}
+
+// Points a slice at the rows from `offset` on within each expert's part of a stacked tensor.
+void stack_experts(ExpertSlices& slices, std::string tensor, int64_t experts, int64_t rows_each,
+                   int64_t offset) {
+  WeightSlice& first = slices.first;
+  const int64_t shift = slices.experts.begin * rows_each + offset;
+  first.tensor = std::move(tensor);
+  first.shape = {experts, rows_each, first.shape.back()};
+  first.rows = {first.rows.begin + shift, first.rows.end + shift};
+  slices.tensor_stride = rows_each;
+}
+
+op::MlpWeights expert_weights(ShardBuilder& builder, Range experts, const InnerShare& inner) {
+  const ModelFacts& facts = builder.model.facts;
+  const MoeSpec& moe = builder.model.moe;
+  const op::MlpWeights weights = mlp_buffers(builder, "experts", inner, experts.size());
+  std::array<WeightSlice, 3> first = mlp_slices(builder, "mlp.experts.{}", inner, weights);
+  ExpertSlices gate{std::move(first[0]), experts, 0, 2 * inner.padded()};
+  ExpertSlices up{std::move(first[1]), experts, 0, 2 * inner.padded()};
+  ExpertSlices down{std::move(first[2]), experts, 0, facts.hidden};
+  if (!moe.stacked_gate_up.empty()) {
+    const std::string gate_up = builder.tensor_name(moe.stacked_gate_up);
+    stack_experts(gate, gate_up, facts.experts, 2 * inner.total, 0);
+    stack_experts(up, gate_up, facts.experts, 2 * inner.total, inner.total);
+    stack_experts(down, builder.tensor_name(moe.stacked_down), facts.experts, facts.hidden, 0);
+  }
+  for (ExpertSlices* slices : {&gate, &up, &down}) {
+    builder.weights().of_experts.push_back(std::move(*slices));
+  }
+  return weights;
+}
+
+op::Any mlp_or_zero(BufferId in, op::MlpWeights weights, BufferId out) {
+  if (!weights.gate_up.valid()) return op::Zero{out};
+  return op::Mlp{in, weights, out};
+}
+
+op::Route route(ShardBuilder& builder, Rows rows, BufferId in) {
+  const ModelFacts& facts = builder.model.facts;
+  const MoeSpec& moe = builder.model.moe;
+  op::Route routing = moe.routing;
+  routing.in = in;
+  routing.weight = builder.router(moe.router);
+  if (!moe.router_bias.empty()) routing.bias = builder.bias(moe.router_bias, facts.experts);
+  routing.experts = builder.activation("moe.chosen", rows, facts.experts_per_token, DType::kI32);
+  routing.weights = builder.activation("moe.weights", rows, facts.experts_per_token, DType::kF32);
+  builder.add("moe.route", routing);
+  return routing;
+}
+
+// This rank's term of the sum over its stage.
+void run_experts(ShardBuilder& builder, Rows rows, BufferId in, BufferId out) {
+  const Layout& layout = builder.layout;
+  const MoeSpec& moe = builder.model.moe;
+  const int index = builder.place.lane * layout.lane_width + builder.place.index;
+  const int set_width = layout.stage_width() / layout.expert_sets;
+  const Range experts = split(builder.model.facts.experts, layout.expert_sets, index / set_width);
+  const InnerShare inner = share_width(moe.width, set_width, index % set_width);
+  const op::MlpWeights shared = mlp_weights(
+      builder, "mlp.shared_experts", share_width(moe.shared_width, layout.stage_width(), index));
+  if (experts.empty() || inner.held.empty()) {
+    builder.add("moe.shared", mlp_or_zero(in, shared, out));
+    return;
+  }
+  const op::Route routing = route(builder, rows, in);
+  builder.add("moe.experts", op::Experts{.in = in,
+                                         .experts = routing.experts,
+                                         .weights = routing.weights,
+                                         .routed = expert_weights(builder, experts, inner),
+                                         .shared = shared,
+                                         .out = out,
+                                         .first_expert = static_cast<int32_t>(experts.begin),
+                                         .count = static_cast<int32_t>(experts.size())});
+}
+
+}  // namespace
+
+void read_experts(const Config& config, std::string_view count_key, std::string_view width_key,
+                  Architecture& model) {
+  ModelFacts& facts = model.facts;
+  facts.experts = config.integer(count_key, kCount);
+  facts.experts_per_token = config.integer("num_experts_per_tok", kCount);
+  if (facts.experts_per_token > facts.experts) {
+    config.refuse("num_experts_per_tok", fmt::format("{} is only {}", count_key, facts.experts));
+  }
+  model.moe.width = config.integer(width_key, kWidth);
+  model.moe.in_layer.assign(facts.layers, true);
+}
+
+void build_mlp(ShardBuilder& builder, BufferId in, BufferId out) {
+  const InnerShare inner =
+      share_width(builder.model.dense_width, builder.layout.lane_width, builder.place.index);
+  builder.add("mlp", mlp_or_zero(in, mlp_weights(builder, "mlp", inner), out));
+  builder.sum_over_lane("mlp.reduce", out);
+}
+
+void build_moe(ShardBuilder& builder, BufferId in, BufferId out) {
+  const Layout& layout = builder.layout;
+  if (layout.lanes == 1) {
+    run_experts(builder, Rows::kTokens, in, out);
+    builder.sum_over_lane("moe.combine", out);
+    return;
+  }
+  const int64_t hidden = builder.model.facts.hidden;
+  const BufferId stage_in = builder.activation("moe.in", Rows::kStageTokens, hidden);
+  const BufferId stage_out = builder.activation("moe.out", Rows::kStageTokens, hidden);
+  const GroupId stage = layout.stage_group(builder.place);
+  builder.communicate("moe.dispatch", op::Pattern::kAllGather, stage, in, stage_in);
+  run_experts(builder, Rows::kStageTokens, stage_in, stage_out);
+  builder.communicate("moe.combine", op::Pattern::kReduceScatter, stage, stage_out, out);
+  builder.communicate("moe.share", op::Pattern::kAllGather, layout.lane_group(builder.place), out,
+                      out);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string_view>
+
+#include "model/architecture.h"
+#include "model/config.h"
+#include "model/shard_builder.h"
+
+// What families are made of. Each part has a reader, for the config keys that families share, and a
+// builder. A builder's `in` and `out` are [tokens, hidden], whole on every rank of the lane.
+namespace lockstep {
+
+// Everything but attention and the MLPs.
+Architecture read_decoder(const Config& config);
+void build_decoder(ShardBuilder& builder);
+
+GqaSpec read_gqa(const Config& config, const ModelFacts& facts, int32_t default_head_dim);
+MlaSpec read_mla(const Config& config);
+void build_attention(ShardBuilder& builder, BufferId in, BufferId out);
+
+// Gives every layer experts, whose number and width are under the given keys.
+void read_experts(const Config& config, std::string_view count_key, std::string_view width_key,
+                  Architecture& model);
+void build_mlp(ShardBuilder& builder, BufferId in, BufferId out);
+void build_moe(ShardBuilder& builder, BufferId in, BufferId out);
+
+}  // namespace lockstep

@@ -1,0 +1,146 @@
+#include "model/model.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "model/families/families.h"
+#include "model/layers.h"
+
+namespace lockstep {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  std::string_view architecture;
+  Architecture (*read)(const Config&);
+};
+
+constexpr std::array kFamilies{
+    Family{"deepseek_v2", "DeepseekV2ForCausalLM", read_deepseek_v2},
+    Family{"deepseek_v3", "DeepseekV3ForCausalLM", read_deepseek_v3},
+    Family{"granitemoe", "GraniteMoeForCausalLM", read_granitemoe},
+    Family{"kimi_k2", "DeepseekV3ForCausalLM", read_deepseek_v3},
+    Family{"llama", "LlamaForCausalLM", read_llama},
+    Family{"qwen3", "Qwen3ForCausalLM", read_qwen3},
+    Family{"qwen3_moe", "Qwen3MoeForCausalLM", read_qwen3_moe},
+};
+
+// Either key may be absent, but both must fit: a classifier has its base model's type, and a new
+// model may borrow an older one's architecture name.
+const Family& find_family(const Config& config) {
+  const std::string type = config.text("model_type", "");
+  const std::vector<std::string> names = config.texts("architectures");
+  std::string known;
+  for (const Family& family : kFamilies) {
+    const bool named = std::ranges::count(names, family.architecture) > 0;
+    if (type.empty() ? named : type == family.model_type && (named || names.empty())) return family;
+    known +=
+        fmt::format("{}{} ({})", known.empty() ? "" : ", ", family.architecture, family.model_type);
+  }
+  fail_input("config.json: unknown architecture \"{}\" with model_type \"{}\"; lockstep runs {}",
+             names.empty() ? "" : names.front(), type, known);
+}
+
+DType declared_dtype(const Config& config) {
+  const std::string name = config.choice(config.has("dtype") ? "dtype" : "torch_dtype",
+                                         {"bfloat16", "float16", "float32"});
+  if (name == "float16") return DType::kF16;
+  return name == "float32" ? DType::kF32 : DType::kBF16;
+}
+
+SamplingDefaults read_sampling(const Config& generation) {
+  const auto number = [&](const char* key, Bounds bounds) -> std::optional<float> {
+    if (!generation.has(key)) return std::nullopt;
+    return static_cast<float>(generation.number(key, bounds));
+  };
+  SamplingDefaults defaults{.temperature = number("temperature", {0, kPositive.most}),
+                            .top_p = number("top_p", {kPositive.least, 1}),
+                            .min_p = number("min_p", {0, 1}),
+                            .repetition_penalty = number("repetition_penalty", kPositive)};
+  if (generation.has("top_k")) {
+    defaults.top_k =
+        std::max(0, generation.integer("top_k", {-1, std::numeric_limits<int32_t>::max()}));
+  }
+  return defaults;
+}
+
+// An id beyond the vocabulary, as an override of its size leaves behind, can never be produced.
+std::vector<Token> read_end_tokens(const Config& config, const Config& generation, Range known) {
+  std::vector<Token> tokens;
+  for (const Config* file : {&config, &generation}) {
+    for (const int64_t token : file->integers("eos_token_id")) {
+      if (known.contains(token)) tokens.push_back(static_cast<Token>(token));
+    }
+  }
+  std::sort(tokens.begin(), tokens.end());
+  tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
+  return tokens;
+}
+
+Architecture read_architecture(const ModelSource& source) {
+  const Config config(source.config, "config.json");
+  const Config generation(source.generation_config.empty() ? "{}" : source.generation_config,
+                          "generation_config.json");
+  const Family& family = find_family(config);
+  Architecture model = family.read(config);
+  ModelFacts& facts = model.facts;
+  facts.family = family.model_type;
+  facts.matrix_dtype = source.stored_dtype ? *source.stored_dtype : declared_dtype(config);
+  facts.end_tokens = read_end_tokens(config, generation, {0, facts.vocab_size});
+  facts.sampling = read_sampling(generation);
+  return model;
+}
+
+void check_layout(const Layout& layout, const ModelFacts& facts) {
+  int64_t next = 0;
+  for (const Range layers : layout.stage_layers) {
+    next = layers.begin == next && layers.size() > 0 ? layers.end : -1;
+  }
+  if (next != facts.layers) {
+    fail_input(
+        "the {} pipeline stages must cover the model's {} layers in order, with at least one layer "
+        "each",
+        layout.stages(), facts.layers);
+  }
+  if (layout.expert_sets < 1 || layout.stage_width() % layout.expert_sets != 0) {
+    fail_input("the expert-parallel size, {}, must divide the {} ranks of a stage",
+               layout.expert_sets, layout.stage_width());
+  }
+}
+
+}  // namespace
+
+ModelSource read_model_source(const std::string& folder, std::string_view override_args) {
+  const std::string config = folder + "/config.json";
+  const std::string generation = folder + "/generation_config.json";
+  if (!file_exists(config)) {
+    fail_input("{} has no config.json; give the folder that holds the model's config and weights",
+               folder);
+  }
+  return {.config = override_config(read_file(config), config, override_args),
+          .generation_config = file_exists(generation) ? read_file(generation) : ""};
+}
+
+Model::Model(const ModelSource& source)
+    : architecture_(std::make_shared<const Architecture>(read_architecture(source))) {}
+
+const ModelFacts& Model::facts() const {
+  return architecture_->facts;
+}
+
+Shard Model::build(const Layout& layout, RankId rank) const {
+  check_layout(layout, facts());
+  LOCKSTEP_CHECK(rank.valid() && rank.value < layout.world_size());
+  ShardBuilder builder(*architecture_, layout, rank);
+  build_decoder(builder);
+  return builder.take();
+}
+
+Shard Model::build_whole() const {
+  return build({.stage_layers = {{0, facts().layers}}}, {0});
+}
+
+}  // namespace lockstep

@@ -1,0 +1,154 @@
+#include "model/shard_builder.h"
+
+#include <cmath>
+
+#include "base/error.h"
+
+namespace lockstep {
+
+WeightSlice matrix_slice(std::string tensor, std::vector<int64_t> shape, Range rows, Range cols,
+                         BufferId buffer, int64_t first_row, float dummy_gain) {
+  const float deviation = dummy_gain / std::sqrt(static_cast<float>(shape.back()));
+  return {.tensor = std::move(tensor),
+          .shape = std::move(shape),
+          .rows = rows,
+          .cols = cols,
+          .to = {buffer, first_row, rows.size(), cols.size()},
+          .deviation = deviation};
+}
+
+ShardBuilder::ShardBuilder(const Architecture& architecture, const Layout& cell, RankId rank)
+    : model(architecture),
+      layout(cell),
+      place(cell.place_of(rank)),
+      matrix_dtype_(cell.device == Device::kCuda ? DType::kBF16 : model.facts.matrix_dtype) {
+  shard_.program.rank = rank;
+}
+
+void ShardBuilder::enter_layer(int64_t layer) {
+  scope_ = fmt::format("layers.{}.", layer);
+}
+
+void ShardBuilder::leave_layers() {
+  scope_.clear();
+}
+
+std::string ShardBuilder::tensor_name(std::string_view name) const {
+  return scope_.empty() ? std::string(name) : fmt::format("model.{}{}", scope_, name);
+}
+
+void ShardBuilder::add(std::string_view name, op::Any body) {
+  shard_.program.add(scope_ + std::string(name), body);
+}
+
+void ShardBuilder::communicate(std::string_view name, op::Pattern pattern, GroupId group,
+                               BufferId in, BufferId out) {
+  shard_.program.communicate(scope_ + std::string(name), {pattern, group, in, out});
+}
+
+void ShardBuilder::sum_over_lane(std::string_view name, BufferId buffer) {
+  communicate(name, op::Pattern::kAllReduce, layout.lane_group(place), buffer, buffer);
+}
+
+BufferId ShardBuilder::project(std::string_view name, BufferId in, BufferId weight) {
+  const BufferId out = activation(name, shard_.program[in].rows, shard_.program[weight].capacity);
+  add(name, op::Linear{in, weight, out});
+  return out;
+}
+
+BufferId ShardBuilder::shared(Buffer buffer) {
+  for (const BufferId id : shared_) {
+    const Buffer& known = shard_.program[id];
+    if (known.name != buffer.name) continue;
+    LOCKSTEP_CHECK(known.rows == buffer.rows && known.row_bytes() == buffer.row_bytes());
+    return id;
+  }
+  return shared_.emplace_back(shard_.program.add(std::move(buffer)));
+}
+
+BufferId ShardBuilder::activation(std::string_view name, Rows rows, int64_t cols, DType dtype) {
+  const int64_t lanes = rows == Rows::kStageTokens ? layout.lanes : 1;
+  const int64_t capacity =
+      rows == Rows::kSamples ? layout.limits.max_samples : lanes * layout.limits.max_step_tokens;
+  return shared({std::string(name), Storage::kActivation, dtype, rows, capacity, cols});
+}
+
+BufferId ShardBuilder::activation(std::string_view name, Rows rows, int64_t cols) {
+  return activation(name, rows, cols, layout.activation_dtype);
+}
+
+BufferId ShardBuilder::last_tokens() {
+  return shared(
+      {"last_tokens", Storage::kState, DType::kI32, Rows::kFixed, layout.limits.max_running, 1});
+}
+
+BufferId ShardBuilder::cache(int64_t cols) {
+  return shard_.program.add(
+      {scope_ + "cache", Storage::kPlane, layout.cache_dtype, Rows::kFixed, 0, cols});
+}
+
+op::Rope ShardBuilder::rope(const RopeSpec& spec) {
+  if (!frequencies_.valid()) {
+    frequencies_ = shard_.program.add({"rope.frequencies", Storage::kWeight, DType::kF32,
+                                       Rows::kFixed, 1, std::ssize(spec.frequencies)});
+    weights().computed.push_back({frequencies_, spec.frequencies});
+  }
+  return {frequencies_, spec.scale, spec.adjacent_pairs};
+}
+
+BufferId ShardBuilder::weight(std::string_view name, DType dtype, int64_t rows, int64_t cols) {
+  return shard_.program.add({tensor_name(name), Storage::kWeight, dtype, Rows::kFixed, rows, cols});
+}
+
+BufferId ShardBuilder::matrix(std::string_view name, int64_t rows, int64_t cols) {
+  return weight(name, matrix_dtype_, rows, cols);
+}
+
+BufferId ShardBuilder::stack(std::string_view name, int64_t cols,
+                             std::initializer_list<TensorRows> parts) {
+  const BufferId buffer = matrix(name, 0, cols);
+  int64_t& rows = shard_.program.buffers[buffer.value].capacity;
+  for (const TensorRows& part : parts) {
+    weights().plain.push_back(matrix_slice(tensor_name(part.tensor), {part.total, cols}, part.rows,
+                                           {0, cols}, buffer, rows));
+    rows += part.rows.size();
+  }
+  return buffer;
+}
+
+BufferId ShardBuilder::output_columns(std::string_view tensor, int64_t total, Range cols) {
+  const int64_t hidden = model.facts.hidden;
+  const BufferId buffer = matrix(tensor, hidden, cols.size());
+  weights().plain.push_back(matrix_slice(tensor_name(tensor), {hidden, total}, {0, hidden}, cols,
+                                         buffer, 0, kDummyBranchGain));
+  return buffer;
+}
+
+BufferId ShardBuilder::router(std::string_view tensor) {
+  // Some checkpoints store routers wider than their other matrices, and the CPU is the exact path.
+  const DType dtype = layout.device == Device::kCpu ? DType::kF32 : matrix_dtype_;
+  const int64_t experts = model.facts.experts;
+  const int64_t hidden = model.facts.hidden;
+  const BufferId buffer = weight(tensor, dtype, experts, hidden);
+  weights().plain.push_back(
+      matrix_slice(tensor_name(tensor), {experts, hidden}, {0, experts}, {0, hidden}, buffer, 0));
+  return buffer;
+}
+
+BufferId ShardBuilder::float_vector(std::string_view tensor, int64_t size, float mean,
+                                    float deviation) {
+  const BufferId buffer = weight(tensor, DType::kF32, 1, size);
+  weights().plain.push_back(
+      {tensor_name(tensor), {size}, {0, 1}, {0, size}, {buffer, 0, 1, size}, mean, deviation});
+  return buffer;
+}
+
+BufferId ShardBuilder::norm(std::string_view tensor, int64_t size) {
+  return float_vector(tensor, size, 1, 0.1F);
+}
+
+BufferId ShardBuilder::bias(std::string_view tensor, int64_t size) {
+  return float_vector(tensor, size, 0, 0.01F);
+}
+
+}  // namespace lockstep

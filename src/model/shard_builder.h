@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "model/architecture.h"
+
+namespace lockstep {
+
+// Dummy projections keep the size of their input, but those that end a branch shrink it by this.
+// Tokens then stay distinct through any number of layers, and so spread over the experts.
+inline constexpr float kDummyBranchGain = 0.25F;
+
+// Some rows of a tensor that has `total` of them.
+struct TensorRows {
+  std::string tensor;
+  int64_t total = 0;
+  Range rows;
+};
+
+// The rows or columns of `items`, when each item has `size` of them.
+constexpr Range scaled(Range items, int64_t size) {
+  return {items.begin * size, items.end * size};
+}
+
+// A slice of a matrix that multiplies vectors of length shape.back(), bound for `first_row` on.
+WeightSlice matrix_slice(std::string tensor, std::vector<int64_t> shape, Range rows, Range cols,
+                         BufferId buffer, int64_t first_row, float dummy_gain = 1);
+
+// Collects one rank's buffers, ops and weights. Tensor and op names are given within the current
+// layer, or in full outside any.
+class ShardBuilder {
+ public:
+  ShardBuilder(const Architecture& architecture, const Layout& cell, RankId rank);
+  Shard take() { return std::move(shard_); }
+
+  const Architecture& model;
+  const Layout& layout;
+  const Place place;
+
+  void enter_layer(int64_t layer);
+  void leave_layers();
+  std::string tensor_name(std::string_view name) const;
+  WeightTable& weights() { return shard_.weights; }
+
+  void add(std::string_view name, op::Any body);
+  void communicate(std::string_view name, op::Pattern pattern, GroupId group, BufferId in,
+                   BufferId out);
+  void sum_over_lane(std::string_view name, BufferId buffer);
+  // Adds a Linear op, and returns its output: the activation of the same name.
+  BufferId project(std::string_view name, BufferId in, BufferId weight);
+
+  // Every use of a name, in any layer, gets the same buffer.
+  BufferId activation(std::string_view name, Rows rows, int64_t cols, DType dtype);
+  BufferId activation(std::string_view name, Rows rows, int64_t cols);
+  BufferId last_tokens();
+  BufferId cache(int64_t cols);
+  op::Rope rope(const RopeSpec& spec);
+
+  // A matrix for the caller to fill, through weights().
+  BufferId matrix(std::string_view name, int64_t rows, int64_t cols);
+  // The parts, one below another.
+  BufferId stack(std::string_view name, int64_t cols, std::initializer_list<TensorRows> parts);
+  // Some of the `total` columns of the matrix that ends a branch.
+  BufferId output_columns(std::string_view tensor, int64_t total, Range cols);
+  BufferId router(std::string_view tensor);
+  BufferId norm(std::string_view tensor, int64_t size);
+  BufferId bias(std::string_view tensor, int64_t size);
+
+ private:
+  BufferId shared(Buffer buffer);
+  BufferId weight(std::string_view name, DType dtype, int64_t rows, int64_t cols);
+  BufferId float_vector(std::string_view tensor, int64_t size, float mean, float deviation);
+
+  Shard shard_;
+  DType matrix_dtype_;
+  std::string scope_;  // As in "layers.7.".
+  std::vector<BufferId> shared_;
+  BufferId frequencies_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,68 @@
+#include "model/weights.h"
+
+#include "base/wire.h"
+#include "model/parallel.h"
+
+namespace lockstep {
+namespace {
+
+WeightSlice slice_of_expert(const ExpertSlices& slices, int64_t expert) {
+  WeightSlice slice = slices.first;
+  const int64_t index = expert - slices.experts.begin;
+  if (slices.tensor_stride == 0) {
+    slice.tensor.replace(slice.tensor.find("{}"), 2, std::to_string(expert));
+  }
+  slice.rows.begin += index * slices.tensor_stride;
+  slice.rows.end += index * slices.tensor_stride;
+  slice.to.first_row += index * slices.buffer_stride;
+  return slice;
+}
+
+}  // namespace
+
+std::vector<WeightSlice> WeightTable::slices() const {
+  std::vector<WeightSlice> all = plain;
+  for (const ExpertSlices& family : of_experts) {
+    for (int64_t expert = family.experts.begin; expert < family.experts.end; ++expert) {
+      all.push_back(slice_of_expert(family, expert));
+    }
+  }
+  return all;
+}
+
+void WeightTable::write_computed(WeightSink& sink) const {
+  for (const ComputedWeight& weight : computed) {
+    sink.write({weight.buffer, 0, 1, std::ssize(weight.values)}, weight.values.data());
+  }
+}
+
+int64_t bytes_of(const Program& program, const Block& block) {
+  return block.rows * block.cols * size_of(program[block.buffer].dtype);
+}
+
+void begin_loading(const Program& program, const std::vector<WeightSlice>& slices,
+                   Progress& progress) {
+  int64_t total = 0;
+  for (const WeightSlice& slice : slices) total += bytes_of(program, slice.to);
+  progress.bytes_loaded = 0;
+  progress.bytes_to_load = total;
+}
+
+void load_dummy_weights(const Program& program, const WeightTable& table, WeightSink& sink,
+                        Progress& progress) {
+  const std::vector<WeightSlice> slices = table.slices();
+  begin_loading(program, slices, progress);
+  table.write_computed(sink);
+  run_in_parallel(slices.size(), kLoaderThreads, [&](size_t item, int /*thread*/) {
+    const WeightSlice& slice = slices[item];
+    const int64_t stride = slice.shape.back();
+    sink.fill_random(slice.to, {.key = hash_bytes(slice.tensor),
+                                .first = slice.rows.begin * stride + slice.cols.begin,
+                                .stride = stride,
+                                .mean = slice.mean,
+                                .deviation = slice.deviation});
+    progress.bytes_loaded += bytes_of(program, slice.to);
+  });
+}
+
+}  // namespace lockstep
