@@ -43,6 +43,12 @@ struct PageId {
   LOCKSTEP_WIRE_FIELDS(index, generation)
 };
 
+// Penalties depend on every earlier token, so the rows of such a request always carry theirs.
+inline bool has_penalties(const SamplingParams& sampling) {
+  return sampling.frequency_penalty != 0 || sampling.presence_penalty != 0 ||
+         sampling.repetition_penalty != 1;
+}
+
 struct Admission {
   SlotId slot;
   std::vector<Token> tokens;  // The prompt, and after a retraction the output so far.
@@ -67,8 +73,13 @@ struct StepRow {
   // For a position past the admitted tokens: the token there, or kNoToken while the step that
   // samples it is still in flight and only the device knows it.
   Token token = kNoToken;
-  int32_t scores = 0;   // How many prompt tokens to score, ending with the last that the row can.
-  bool sample = false;  // Whether to choose the token that follows.
+  // How many prompt tokens to score. A token is scored by the logits of the one before it, so the
+  // last of them is at end(), or is the prompt's last if that comes first.
+  int32_t scores = 0;
+  bool sample = false;  // Whether to choose the token at end().
+
+  int32_t end() const { return position + length; }
+  int32_t logit_rows() const { return scores + (sample ? 1 : 0); }
 
   LOCKSTEP_WIRE_FIELDS(slot, position, length, token, scores, sample)
 };

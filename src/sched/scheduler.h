@@ -10,6 +10,7 @@
 #include "plan/layout.h"
 #include "plan/request.h"
 #include "plan/step.h"
+#include "sched/lane.h"
 
 namespace lockstep {
 
@@ -37,12 +38,22 @@ class Scheduler {
   // What happened since the last call: at most one update for each request.
   std::vector<RequestUpdate> take_updates();
 
-  int steps_in_flight() const;
+  int steps_in_flight() const { return static_cast<int>(answers_due_.size()); }
   // No request is alive and no step in flight.
   bool idle() const;
   LoadStatus load() const;
   // Aborts unless every page and slot is accounted for. It runs by itself on going idle.
   void audit() const;
+
+ private:
+  void audit_if_idle() const;
+
+  Limits limits_;
+  std::vector<int32_t> graph_buckets_;
+  uint32_t epoch_;
+  std::vector<Lane> lanes_;
+  int64_t last_step_ = 0;
+  std::deque<int> answers_due_;  // For each step in flight, oldest first: lanes yet to answer.
 };
 
 }  // namespace lockstep

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
+#include <memory>
+#include <vector>
 
 #include "backend/batch.h"
 #include "plan/layout.h"
@@ -13,6 +16,8 @@ class SlotTable {
  public:
   // `pages` is the size of the lane's pool.
   SlotTable(const Layout& layout, RankId rank, int32_t pages);
+  SlotTable(SlotTable&&) noexcept;
+  ~SlotTable();
 
   // Applies the lane's delta and returns the step's batch, which is valid until the next call.
   // Aborts on a delta that no scheduler should send, such as one that uses a stale page.
@@ -20,9 +25,31 @@ class SlotTable {
   // Every rank calls this with the output of each step, in order. Only the result of a rank that
   // samples has samples, and only that one goes to the scheduler.
   StepResult end_step(StepOutput output);
+
+ private:
+  struct Slot;
+  struct OpenStep {
+    uint32_t epoch = 0;
+    int64_t step = 0;
+    size_t samples = 0;  // Without padding.
+  };
+
+  Slot& slot(SlotId id);
+  void apply(const LaneDelta& delta);
+  // Returns the row's first place among the batch's tokens.
+  int32_t add_tokens(const StepRow& row);
+  void add_samples(const StepRow& row, int32_t first_row);
+
+  int32_t page_size_;
+  int32_t lane_;
+  bool samples_;
+  std::vector<std::unique_ptr<Slot>> slots_;  // Null where free.
+  std::vector<uint32_t> generations_;         // The latest seen of each page.
+  std::deque<OpenStep> open_steps_;
+  Batch batch_;
 };
 
-// A batch of this shape that is all padding and touches no page, to capture or warm up with.
+// A batch of this decode shape that is all padding and touches no page, to capture or warm up with.
 Batch padding_batch(const StepShape& shape, int lane);
 
 }  // namespace lockstep

@@ -1,0 +1,72 @@
+#include "sched/job.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace lockstep {
+
+Job::Job(RequestId id, Request request)
+    : id(id),
+      sampling(std::move(request.sampling)),
+      tokens(std::move(request.prompt)),
+      prompt_length(length()),
+      max_length(prompt_length + request.max_tokens),
+      next_score(std::max(1, request.score_prompt_from.value_or(prompt_length))) {}
+
+StepRow Job::next_chunk(LaneRows room) const {
+  const int32_t first_score = std::max(next_score, planned + 1);
+  const auto row_until = [&](int32_t end) {
+    return StepRow{.slot = slot,
+                   .position = planned,
+                   .length = end - planned,
+                   .scores = std::max(0, std::min(end, prompt_length - 1) - first_score + 1),
+                   .sample = end == admitted};
+  };
+  StepRow row = row_until(std::min({planned + room.tokens, admitted, max_planned()}));
+  if (row.scores > room.samples) row = row_until(first_score + room.samples - 1);
+  // The scores fit, but the sample does not.
+  if (row.logit_rows() > room.samples) row = row_until(row.end() - 1);
+  return row;
+}
+
+std::optional<StepRow> Job::next_decode(bool device_keeps_tokens) const {
+  if (prefilling() || planned == max_planned()) return std::nullopt;
+  const bool known = planned < length();
+  if (!known && (!device_keeps_tokens || has_penalties(sampling))) return std::nullopt;
+  return StepRow{.slot = slot,
+                 .position = planned,
+                 .length = 1,
+                 .token = known ? tokens[planned] : kNoToken,
+                 .sample = true};
+}
+
+void Job::accept(std::span<ScoredToken> answer, int32_t scores, RequestUpdate& update) {
+  for (ScoredToken& scored : answer) {
+    const bool is_score = scores-- > 0;
+    const Token token = scored.token;
+    if (token == kNoToken) {
+      update.finish = Finish::kFailed;
+      update.error = fmt::format(
+          "the model's logits for position {} are not finite (NaN or infinity): check the weights, "
+          "or serve them with a wider --dtype",
+          is_score ? next_score : length());
+      return;
+    }
+    if (is_score) {
+      ++next_score;
+      update.prompt_scores.push_back(std::move(scored));
+      continue;
+    }
+    tokens.push_back(token);
+    update.tokens.push_back(std::move(scored));
+    if (std::ranges::find(sampling.stop_tokens, token) != sampling.stop_tokens.end()) {
+      update.finish = Finish::kStop;
+      return;
+    }
+  }
+  if (complete()) update.finish = Finish::kLength;
+}
+
+}  // namespace lockstep

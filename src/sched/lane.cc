@@ -1,0 +1,247 @@
+#include "sched/lane.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "base/error.h"
+#include "base/range.h"
+
+namespace lockstep {
+namespace {
+
+// Admission keeps room for each request to produce half of what it still may, up to this many
+// tokens. Most stop long before max_tokens, so reserving all of it would leave the pool half empty;
+// reserving nothing would retract a request right after paying for its prompt.
+constexpr int32_t kMaxHeadroom = 128;
+
+}  // namespace
+
+Lane::Lane(const Layout& layout, int32_t pages)
+    : limits_(layout.limits), pipelined_(layout.stages() > 1), ledger_(pages) {
+  for (int32_t slot = limits_.max_running; slot-- > 0;) free_slots_.push_back({slot});
+}
+
+void Lane::submit(RequestId id, Request request) {
+  const auto job = waiting_.emplace(waiting_.end(), id, std::move(request));
+  const bool is_new = jobs_.emplace(id, job).second;
+  LOCKSTEP_CHECK(is_new && job->prompt_length > 0);
+  LOCKSTEP_CHECK(pages_for(job->max_length) <= ledger_.total_pages());
+  if (job->complete()) end(job, Finish::kLength);
+}
+
+bool Lane::cancel(RequestId id) {
+  const auto found = jobs_.find(id);
+  if (found == jobs_.end()) return false;
+  end(found->second, Finish::kCancelled);
+  return true;
+}
+
+void Lane::fail_all(const std::string& message) {
+  for (Jobs* jobs : {&running_, &waiting_}) {
+    while (!jobs->empty()) {
+      update_of(jobs->front()).error = message;
+      end(jobs->begin(), Finish::kFailed);
+    }
+  }
+}
+
+LaneRows Lane::fill_step() {
+  add_decodes();
+  add_chunks();
+  admit_waiting();
+  return next_.totals;
+}
+
+LaneDelta Lane::launch() {
+  flights_.push_back(std::exchange(next_, {}));
+  return std::exchange(delta_, {});
+}
+
+void Lane::on_result(StepResult result) {
+  if (flights_.empty() || result.step != last_answered_ + 1) {
+    fail(ErrorKind::kPeer, "lane {} answered step {} out of turn: it owes {} steps after step {}",
+         result.lane, result.step, flights_.size(), last_answered_);
+  }
+  if (std::ssize(result.samples) != flights_.front().totals.samples) {
+    fail(ErrorKind::kPeer, "lane {} answered step {} with {} samples instead of {}", result.lane,
+         result.step, result.samples.size(), flights_.front().totals.samples);
+  }
+  const Flight flight = std::move(flights_.front());
+  flights_.pop_front();
+  ++last_answered_;
+  for (const PageId page : flight.held) ledger_.release(page, Hold::kStep);
+
+  std::span<ScoredToken> rest = result.samples;
+  for (const OwedRow& row : flight.rows) {
+    const std::span<ScoredToken> answer = rest.first(row.logit_rows);
+    rest = rest.subspan(row.logit_rows);
+    const auto found = jobs_.find(row.id);
+    if (found == jobs_.end()) continue;  // It ended while the step was in flight.
+    const auto job = found->second;
+    RequestUpdate& update = update_of(*job);
+    job->accept(answer, row.scores, update);
+    if (update.finish) end(job, *update.finish);
+  }
+}
+
+void Lane::move_updates_to(std::vector<RequestUpdate>& updates) {
+  std::ranges::move(updates_, std::back_inserter(updates));
+  updates_.clear();
+}
+
+void Lane::add_load_to(LoadStatus& load) const {
+  load.running += std::ssize(running_);
+  load.waiting += std::ssize(waiting_);
+  load.used_tokens += int64_t{ledger_.used_pages()} * limits_.page_size;
+  load.cache_tokens += int64_t{ledger_.total_pages()} * limits_.page_size;
+  load.retractions += retractions_;
+}
+
+void Lane::audit() const {
+  std::vector<PageLedger::Claim> claims;
+  std::vector<int> slot_owners(limits_.max_running);
+  for (const SlotId slot : free_slots_) ++slot_owners[slot.value];
+  for (const Job& job : running_) {
+    ++slot_owners[job.slot.value];
+    LOCKSTEP_CHECK(std::ssize(job.pages) == pages_for(std::max(job.planned, job.admitted)));
+    for (const PageId page : job.pages) claims.push_back({page, Hold::kRequest});
+  }
+  for (const Flight& flight : flights_) {
+    for (const PageId page : flight.held) claims.push_back({page, Hold::kStep});
+  }
+  ledger_.audit(claims);
+  LOCKSTEP_CHECK(std::ranges::count(slot_owners, 1) == limits_.max_running);
+  LOCKSTEP_CHECK(jobs_.size() == running_.size() + waiting_.size());
+}
+
+// Decoding rows go first, and always fit: a step has a token and a sample for every slot.
+void Lane::add_decodes() {
+  // In a pipeline a request is in one step at a time, so each step takes only its share of them.
+  const int64_t share =
+      pipelined_ ? ceil_div(std::ssize(running_), limits_.steps_in_flight) : limits_.max_running;
+  int32_t promised = 0;  // Draining pages that older requests are waiting for.
+  for (Job& job : running_) {
+    if (next_.totals.tokens == share) break;
+    const std::optional<StepRow> row = job.next_decode(!pipelined_);
+    if (!row) continue;
+    if (pages_for(row->end()) > std::ssize(job.pages)) {
+      // A victim's pages may only drain, and then a second victim would gain nothing. The youngest
+      // has nobody to take from, and keeps its cache until an older request needs it.
+      while (ledger_.free_pages() == 0 && ledger_.draining_pages() <= promised &&
+             &job != &running_.back()) {
+        retract_youngest();
+      }
+      if (ledger_.free_pages() == 0) {
+        ++promised;
+        continue;
+      }
+      grow(job, row->end());
+    }
+    add_row(job, *row);
+  }
+}
+
+void Lane::add_chunks() {
+  for (Job& job : running_) {
+    if (!job.prefilling()) continue;
+    const StepRow row = job.next_chunk(room());
+    if (row.length > 0) add_row(job, row);
+  }
+}
+
+void Lane::admit_waiting() {
+  if (waiting_.empty()) return;
+  int32_t spare = ledger_.free_pages();
+  for (const Job& job : running_) spare -= pages_expected(job) - std::ssize(job.pages);
+
+  while (!waiting_.empty() && !free_slots_.empty() && room().tokens > 0 && room().samples > 0) {
+    Job& job = waiting_.front();
+    spare -= pages_expected(job);
+    // A retracted request first collects what is in flight for it, so that nothing is repeated.
+    if (spare < 0 || in_flight(job)) return;
+    running_.splice(running_.end(), waiting_, waiting_.begin());
+    job.slot = free_slots_.back();
+    free_slots_.pop_back();
+    job.admitted = job.length();
+    delta_.admissions.push_back({job.slot, job.tokens, job.prompt_length, job.sampling});
+    grow(job, job.admitted);
+    add_row(job, job.next_chunk(room()));
+  }
+}
+
+void Lane::add_row(Job& job, const StepRow& row) {
+  job.planned = row.end();
+  job.last_step = last_answered_ + std::ssize(flights_) + 1;
+  delta_.rows.push_back(row);
+  next_.totals.tokens += row.length;
+  next_.totals.samples += row.logit_rows();
+  if (row.logit_rows() > 0) next_.rows.push_back({job.id, row.scores, row.logit_rows()});
+}
+
+LaneRows Lane::room() const {
+  return {.tokens = limits_.max_step_tokens - next_.totals.tokens,
+          .samples = limits_.max_samples - next_.totals.samples};
+}
+
+int32_t Lane::pages_for(int32_t positions) const {
+  return static_cast<int32_t>(ceil_div(positions, limits_.page_size));
+}
+
+// Never more than the pool, so a request that is alone is admitted.
+int32_t Lane::pages_expected(const Job& job) const {
+  const int32_t positions = std::max(job.length(), job.planned);
+  return pages_for(positions + std::min((job.max_length - positions) / 2, kMaxHeadroom));
+}
+
+void Lane::grow(Job& job, int32_t positions) {
+  PageAppend& append = delta_.appends.emplace_back(PageAppend{.slot = job.slot});
+  while (std::ssize(job.pages) < pages_for(positions)) {
+    job.pages.push_back(ledger_.allocate(Hold::kRequest));
+    append.pages.push_back(job.pages.back());
+  }
+}
+
+void Lane::retract_youngest() {
+  Job& job = running_.back();
+  vacate(job);
+  ++job.retractions;
+  ++retractions_;
+  waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
+}
+
+// Steps take their holds only here, as the request gives up its own. Holding every page for every
+// step would make a step's cost grow with its contexts.
+void Lane::vacate(Job& job) {
+  for (const PageId page : job.pages) {
+    if (in_flight(job)) {
+      ledger_.hold(page, Hold::kStep);
+      flights_[job.last_step - last_answered_ - 1].held.push_back(page);
+    }
+    ledger_.release(page, Hold::kRequest);
+  }
+  job.pages.clear();
+  job.admitted = job.planned = 0;
+  delta_.releases.push_back(job.slot);
+  free_slots_.push_back(std::exchange(job.slot, {}));
+}
+
+void Lane::end(Jobs::iterator job, Finish finish) {
+  update_of(*job).finish = finish;
+  const bool runs = job->slot.valid();
+  if (runs) vacate(*job);
+  jobs_.erase(job->id);
+  (runs ? running_ : waiting_).erase(job);
+}
+
+RequestUpdate& Lane::update_of(Job& job) {
+  if (job.update_index >= updates_.size() || updates_[job.update_index].id != job.id) {
+    job.update_index = updates_.size();
+    updates_.push_back({.id = job.id});
+  }
+  RequestUpdate& update = updates_[job.update_index];
+  update.retractions = job.retractions;
+  return update;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "plan/engine.h"
+#include "plan/layout.h"
+#include "plan/step.h"
+#include "sched/job.h"
+#include "sched/page_ledger.h"
+
+namespace lockstep {
+
+// The requests, slots and pages of one lane, and the choice of its rows in each step.
+//
+// First come, first served: both lists are in order of arrival, and every running request is older
+// than every waiting one. A request gets the pages of its whole prompt on admission, so only
+// decoding rows can run out, and they take from the youngest.
+class Lane {
+ public:
+  Lane(const Layout& layout, int32_t pages);
+  // A copy's index would point into the original's lists.
+  Lane(const Lane&) = delete;
+  Lane(Lane&&) = default;
+
+  void submit(RequestId id, Request request);
+  bool cancel(RequestId id);  // Whether the request was here.
+  void fail_all(const std::string& message);
+
+  // Chooses the rows of the next step and returns their totals. If there are any, launch() must
+  // follow; if there are none, it may.
+  LaneRows fill_step();
+  LaneDelta launch();
+  void on_result(StepResult result);
+  void move_updates_to(std::vector<RequestUpdate>& updates);
+
+  int64_t requests() const { return static_cast<int64_t>(jobs_.size()); }
+  int32_t used_pages() const { return ledger_.used_pages(); }
+  void add_load_to(LoadStatus& load) const;
+  void audit() const;
+
+ private:
+  using Jobs = std::list<Job>;
+
+  struct OwedRow {
+    RequestId id;
+    int32_t scores = 0;
+    int32_t logit_rows = 0;
+  };
+  // A step, from the first row chosen for it until its result.
+  struct Flight {
+    LaneRows totals;
+    std::vector<OwedRow> rows;  // Those with logits.
+    std::vector<PageId> held;   // Under Hold::kStep.
+  };
+
+  void add_decodes();
+  void add_chunks();
+  void admit_waiting();
+  void add_row(Job& job, const StepRow& row);
+  LaneRows room() const;
+
+  int32_t pages_for(int32_t positions) const;
+  int32_t pages_expected(const Job& job) const;
+  void grow(Job& job, int32_t positions);
+  void retract_youngest();
+  void vacate(Job& job);
+  void end(Jobs::iterator job, Finish finish);
+  RequestUpdate& update_of(Job& job);
+  bool in_flight(const Job& job) const { return job.last_step > last_answered_; }
+
+  Limits limits_;
+  bool pipelined_;
+  PageLedger ledger_;
+  std::vector<SlotId> free_slots_;
+
+  Jobs running_;
+  Jobs waiting_;
+  std::unordered_map<RequestId, Jobs::iterator> jobs_;
+
+  LaneDelta delta_;  // Of the next step. Releases gather here between steps.
+  Flight next_;
+  std::deque<Flight> flights_;  // The steps after last_answered_.
+  int64_t last_answered_ = 0;
+
+  std::vector<RequestUpdate> updates_;
+  int64_t retractions_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "plan/step.h"
+
+namespace lockstep {
+
+// What keeps a page from being handed out again.
+enum class Hold : uint8_t {
+  kRequest,  // It is in the page table of a running request.
+  kStep,     // A step in flight uses it for a request that has let it go.
+};
+
+// The sole owner of the holds and the generation of every page of one lane. A page is free when
+// nothing holds it. Any use of an id from an earlier generation aborts.
+class PageLedger {
+ public:
+  struct Claim {
+    PageId page;
+    Hold hold = Hold::kRequest;
+  };
+
+  explicit PageLedger(int32_t pages);
+
+  // A free page, in a new generation and with this one hold.
+  PageId allocate(Hold hold);
+  void hold(PageId page, Hold hold);
+  void release(PageId page, Hold hold);
+
+  int32_t total_pages() const { return static_cast<int32_t>(pages_.size()); }
+  int32_t free_pages() const { return static_cast<int32_t>(free_.size()); }
+  int32_t used_pages() const { return total_pages() - free_pages(); }
+  // Held by steps alone, and so free once those have been answered.
+  int32_t draining_pages() const { return draining_; }
+
+  // Aborts unless `claims` are exactly the holds on record and every other page is free.
+  void audit(std::span<const Claim> claims) const;
+
+ private:
+  struct Page {
+    uint32_t generation = 0;
+    std::array<int32_t, 2> holds{};  // By Hold.
+
+    int32_t& count(Hold hold) { return holds[static_cast<size_t>(hold)]; }
+    int32_t count(Hold hold) const { return holds[static_cast<size_t>(hold)]; }
+    bool free() const { return count(Hold::kRequest) == 0 && count(Hold::kStep) == 0; }
+    bool draining() const { return count(Hold::kRequest) == 0 && count(Hold::kStep) > 0; }
+  };
+
+  const Page& held_page(PageId id) const;
+  void add_holds(int32_t index, Hold hold, int32_t change);
+
+  std::vector<Page> pages_;
+  std::vector<int32_t> free_;  // A stack, so that a lightly used pool touches little memory.
+  int32_t draining_ = 0;
+};
+
+}  // namespace lockstep

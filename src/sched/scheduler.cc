@@ -1,0 +1,114 @@
+#include "sched/scheduler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+bool only_decodes(const LaneDelta& delta) {
+  return std::ranges::all_of(delta.rows, [](const StepRow& row) {
+    return row.length == 1 && row.scores == 0 && row.sample;
+  });
+}
+
+void pad_to_bucket(StepShape& shape, const std::vector<int32_t>& buckets) {
+  const int32_t busiest = std::ranges::max(shape.lanes, {}, &LaneRows::tokens).tokens;
+  const auto bucket = std::ranges::lower_bound(buckets, busiest);
+  if (bucket == buckets.end()) return;
+  shape.graph_bucket = *bucket;
+  std::ranges::fill(shape.lanes, LaneRows{*bucket, *bucket});
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const Layout& layout, uint32_t epoch, int32_t pages_per_lane)
+    : limits_(layout.limits), graph_buckets_(layout.graph_buckets), epoch_(epoch) {
+  LOCKSTEP_CHECK(limits_.max_running > 0 && limits_.steps_in_flight > 0);
+  LOCKSTEP_CHECK(limits_.max_running <= std::min(limits_.max_step_tokens, limits_.max_samples));
+  lanes_.reserve(layout.lanes);
+  for (int lane = 0; lane < layout.lanes; ++lane) lanes_.emplace_back(layout, pages_per_lane);
+}
+
+void Scheduler::submit(RequestId id, Request request) {
+  const auto load_of = [](const Lane& lane) {
+    return std::pair(lane.requests(), lane.used_pages());
+  };
+  std::ranges::min_element(lanes_, {}, load_of)->submit(id, std::move(request));
+}
+
+void Scheduler::cancel(RequestId id) {
+  for (Lane& lane : lanes_) {
+    if (!lane.cancel(id)) continue;
+    audit_if_idle();
+    return;
+  }
+}
+
+void Scheduler::fail_all(const std::string& message) {
+  for (Lane& lane : lanes_) lane.fail_all(message);
+  audit_if_idle();
+}
+
+std::optional<StepPlan> Scheduler::plan() {
+  if (steps_in_flight() == limits_.steps_in_flight) return std::nullopt;
+  StepPlan plan{.shape = {.epoch = epoch_, .step = last_step_ + 1}};
+  for (Lane& lane : lanes_) plan.shape.lanes.push_back(lane.fill_step());
+  if (std::ranges::all_of(plan.shape.lanes, [](LaneRows rows) { return rows.tokens == 0; })) {
+    // Only a step in flight can hold up a lane's oldest request.
+    LOCKSTEP_CHECK(steps_in_flight() > 0 || idle());
+    return std::nullopt;
+  }
+
+  for (Lane& lane : lanes_) plan.lanes.push_back(lane.launch());
+  ++last_step_;
+  answers_due_.push_back(static_cast<int>(lanes_.size()));
+  if (std::ranges::all_of(plan.lanes, only_decodes)) {
+    plan.shape.shape_class = ShapeClass::kDecode;
+    pad_to_bucket(plan.shape, graph_buckets_);
+  }
+  return plan;
+}
+
+void Scheduler::on_result(StepResult result) {
+  if (result.epoch != epoch_) return;
+  if (result.lane < 0 || result.lane >= std::ssize(lanes_)) {
+    fail(ErrorKind::kPeer, "step {} was answered for lane {}, but there are only {} lanes",
+         result.step, result.lane, lanes_.size());
+  }
+  const int64_t age = last_step_ - result.step;
+  Lane& lane = lanes_[result.lane];
+  lane.on_result(std::move(result));
+  --answers_due_[steps_in_flight() - 1 - age];
+  if (answers_due_.front() == 0) answers_due_.pop_front();
+  audit_if_idle();
+}
+
+std::vector<RequestUpdate> Scheduler::take_updates() {
+  std::vector<RequestUpdate> updates;
+  for (Lane& lane : lanes_) lane.move_updates_to(updates);
+  return updates;
+}
+
+bool Scheduler::idle() const {
+  return answers_due_.empty() &&
+         std::ranges::all_of(lanes_, [](const Lane& lane) { return lane.requests() == 0; });
+}
+
+LoadStatus Scheduler::load() const {
+  LoadStatus load;
+  for (const Lane& lane : lanes_) lane.add_load_to(load);
+  return load;
+}
+
+void Scheduler::audit() const {
+  for (const Lane& lane : lanes_) lane.audit();
+}
+
+void Scheduler::audit_if_idle() const {
+  if (idle()) audit();
+}
+
+}  // namespace lockstep

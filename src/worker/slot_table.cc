@@ -1,0 +1,249 @@
+#include "worker/slot_table.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "base/error.h"
+#include "base/random.h"
+#include "base/range.h"
+
+namespace lockstep {
+namespace {
+
+// The tokens whose logits one request changes, kept up to date as its output grows.
+class EditedTokens {
+ public:
+  explicit EditedTokens(const Admission& admission) {
+    const SamplingParams& sampling = admission.sampling;
+    if (sampling.repetition_penalty != 1) {
+      // In ascending order, each insertion is at the end.
+      std::vector<Token> sorted = admission.tokens;
+      std::ranges::sort(sorted);
+      for (const Token token : sorted) entry(token).seen = true;
+    }
+    for (const TokenValue& bias : sampling.logit_bias) entry(bias.token).bias += bias.value;
+    if (sampling.min_tokens > 0) {
+      for (const Token token : sampling.stop_tokens) entry(token).stops = true;
+    }
+    if (has_penalties(sampling)) {
+      for (size_t i = admission.prompt_length; i < admission.tokens.size(); ++i) {
+        count_output(admission.tokens[i]);
+      }
+    }
+  }
+
+  void count_output(Token token) {
+    LOCKSTEP_CHECK(token != kNoToken);
+    Entry& edited = entry(token);
+    edited.seen = true;
+    ++edited.outputs;
+  }
+
+  // The edits for choosing a token after `outputs` others.
+  void append_edits(const SamplingParams& sampling, int32_t outputs,
+                    std::vector<LogitEdit>& edits) const {
+    for (const Entry& edited : entries_) {
+      LogitEdit edit{edited.token, edited.seen ? sampling.repetition_penalty : 1, edited.bias};
+      if (edited.outputs > 0) {
+        edit.bias -= sampling.presence_penalty +
+                     sampling.frequency_penalty * static_cast<float>(edited.outputs);
+      }
+      if (edited.stops && outputs < sampling.min_tokens) {
+        edit.bias = -std::numeric_limits<float>::infinity();
+      }
+      if (edit.penalty != 1 || edit.bias != 0) edits.push_back(edit);
+    }
+  }
+
+ private:
+  struct Entry {
+    Token token = 0;
+    float bias = 0;
+    int32_t outputs = 0;
+    bool seen = false;  // In the prompt or the output.
+    bool stops = false;
+  };
+
+  Entry& entry(Token token) {
+    const auto place = std::ranges::lower_bound(entries_, token, {}, &Entry::token);
+    if (place != entries_.end() && place->token == token) return *place;
+    return *entries_.insert(place, {.token = token});
+  }
+
+  std::vector<Entry> entries_;  // Ascending.
+};
+
+// Empties the batch, but keeps its memory.
+void begin_batch(Batch& batch, const StepShape& shape, int lane) {
+  batch.step = shape.step;
+  batch.shape_class = shape.shape_class;
+  batch.extents = {.tokens = shape.lanes[lane].tokens, .samples = shape.lanes[lane].samples};
+  for (const LaneRows& rows : shape.lanes) batch.extents.stage_tokens += rows.tokens;
+  batch.tokens.clear();
+  batch.positions.clear();
+  batch.cache_rows.clear();
+  batch.sequences.clear();
+  batch.pages.clear();
+  batch.samples.clear();
+  batch.edits.clear();
+}
+
+void pad(Batch& batch) {
+  for (auto row = static_cast<int32_t>(batch.tokens.size()); row < batch.extents.tokens; ++row) {
+    LOCKSTEP_CHECK(batch.shape_class == ShapeClass::kDecode);
+    batch.tokens.push_back(0);
+    batch.positions.push_back(0);
+    batch.cache_rows.push_back(-1);
+    batch.sequences.push_back({.first_row = row, .length = 1});
+    batch.samples.push_back({.token_row = row});
+  }
+  LOCKSTEP_CHECK(std::ssize(batch.tokens) == batch.extents.tokens);
+  LOCKSTEP_CHECK(std::ssize(batch.samples) == batch.extents.samples);
+}
+
+}  // namespace
+
+struct SlotTable::Slot {
+  explicit Slot(const Admission& admission) : request(admission), edited(admission) {}
+
+  Admission request;
+  EditedTokens edited;
+  std::vector<PageId> pages;
+  int32_t cached = 0;  // Positions that earlier rows have stored.
+};
+
+SlotTable::SlotTable(const Layout& layout, RankId rank, int32_t pages)
+    : page_size_(layout.limits.page_size),
+      lane_(layout.place_of(rank).lane),
+      samples_(layout.samples(rank)),
+      slots_(layout.limits.max_running),
+      generations_(pages) {}
+
+SlotTable::SlotTable(SlotTable&&) noexcept = default;
+SlotTable::~SlotTable() = default;
+
+const Batch& SlotTable::begin_step(const StepShape& shape, const LaneDelta& delta) {
+  apply(delta);
+  begin_batch(batch_, shape, lane_);
+  // Sequences of length 1 go first, but samples keep the order of the rows, which is the result's.
+  std::vector<int32_t> first_rows(delta.rows.size());
+  for (const bool single : {true, false}) {
+    for (size_t i = 0; i < delta.rows.size(); ++i) {
+      if ((delta.rows[i].length == 1) == single) first_rows[i] = add_tokens(delta.rows[i]);
+    }
+  }
+  for (size_t i = 0; i < delta.rows.size(); ++i) add_samples(delta.rows[i], first_rows[i]);
+  open_steps_.push_back({shape.epoch, shape.step, samples_ ? batch_.samples.size() : 0});
+  pad(batch_);
+  return batch_;
+}
+
+StepResult SlotTable::end_step(StepOutput output) {
+  LOCKSTEP_CHECK(!open_steps_.empty());
+  const OpenStep open = open_steps_.front();
+  open_steps_.pop_front();
+  LOCKSTEP_CHECK(output.samples.size() >= open.samples);
+  output.samples.resize(open.samples);
+  return {open.epoch, open.step, lane_, std::move(output.samples),
+          std::move(output.experts_touched)};
+}
+
+SlotTable::Slot& SlotTable::slot(SlotId id) {
+  LOCKSTEP_CHECK(id.valid() && id.value < std::ssize(slots_) && slots_[id.value]);
+  return *slots_[id.value];
+}
+
+void SlotTable::apply(const LaneDelta& delta) {
+  for (const SlotId id : delta.releases) {
+    slot(id);
+    slots_[id.value].reset();
+  }
+  for (const Admission& admission : delta.admissions) {
+    const SlotId id = admission.slot;
+    LOCKSTEP_CHECK(id.valid() && id.value < std::ssize(slots_) && !slots_[id.value]);
+    slots_[id.value] = std::make_unique<Slot>(admission);
+  }
+  for (const PageAppend& append : delta.appends) {
+    for (const PageId page : append.pages) {
+      LOCKSTEP_CHECK(page.index >= 0 && page.index < std::ssize(generations_));
+      // Every rank of a lane sees every page that the lane hands out.
+      LOCKSTEP_CHECK(page.generation == generations_[page.index] + 1);
+      generations_[page.index] = page.generation;
+      slot(append.slot).pages.push_back(page);
+    }
+  }
+}
+
+int32_t SlotTable::add_tokens(const StepRow& row) {
+  Slot& state = slot(row.slot);
+  const int64_t pages = ceil_div(row.end(), page_size_);
+  LOCKSTEP_CHECK(row.length > 0 && row.position == state.cached);
+  LOCKSTEP_CHECK(pages <= std::ssize(state.pages));
+  state.cached = row.end();
+
+  const auto first_row = static_cast<int32_t>(batch_.tokens.size());
+  batch_.sequences.push_back(
+      {first_row, row.length, row.end(), static_cast<int32_t>(batch_.pages.size())});
+  for (int64_t i = 0; i < pages; ++i) {
+    const PageId page = state.pages[i];
+    LOCKSTEP_CHECK(page.generation == generations_[page.index]);
+    batch_.pages.push_back(page.index);
+  }
+  for (int32_t position = row.position; position < row.end(); ++position) {
+    const int64_t page = state.pages[position / page_size_].index;
+    batch_.positions.push_back(position);
+    batch_.cache_rows.push_back(page * page_size_ + position % page_size_);
+  }
+
+  const std::vector<Token>& admitted = state.request.tokens;
+  if (row.end() <= std::ssize(admitted)) {
+    batch_.tokens.insert(batch_.tokens.end(), admitted.begin() + row.position,
+                         admitted.begin() + row.end());
+  } else {
+    LOCKSTEP_CHECK(row.length == 1);
+    batch_.tokens.push_back(row.token == kNoToken ? ~row.slot.value : row.token);
+    if (has_penalties(state.request.sampling)) state.edited.count_output(row.token);
+  }
+  return first_row;
+}
+
+void SlotTable::add_samples(const StepRow& row, int32_t first_row) {
+  const Slot& state = slot(row.slot);
+  const Admission& request = state.request;
+  const SamplingParams& sampling = request.sampling;
+  const auto row_before = [&](int32_t position) { return first_row + position - 1 - row.position; };
+
+  const int32_t last_score = std::min(row.end(), request.prompt_length - 1);
+  for (int32_t position = last_score - row.scores + 1; position <= last_score; ++position) {
+    LOCKSTEP_CHECK(position > row.position);
+    batch_.samples.push_back({.token_row = row_before(position),
+                              .given = request.tokens[position],
+                              .top_logprobs = sampling.top_logprobs});
+  }
+  if (!row.sample) return;
+
+  const auto first_edit = static_cast<int32_t>(batch_.edits.size());
+  // Only the rank that samples reads edits, and there can be as many as a prompt has tokens.
+  if (samples_)
+    state.edited.append_edits(sampling, row.end() - request.prompt_length, batch_.edits);
+  batch_.samples.push_back({.token_row = row_before(row.end()),
+                            .slot = row.slot.value,
+                            .top_logprobs = sampling.top_logprobs,
+                            .temperature = sampling.temperature,
+                            .top_k = sampling.top_k,
+                            .top_p = sampling.top_p,
+                            .min_p = sampling.min_p,
+                            .noise_key = sampling_key(sampling.seed, row.end()),
+                            .first_edit = first_edit,
+                            .edit_count = static_cast<int32_t>(batch_.edits.size()) - first_edit});
+}
+
+Batch padding_batch(const StepShape& shape, int lane) {
+  Batch batch;
+  begin_batch(batch, shape, lane);
+  pad(batch);
+  return batch;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_test(sched SOURCES scheduler_test.cc simulation_test.cc USES lockstep_sched lockstep_worker)

@@ -1,0 +1,143 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <vector>
+
+#include "backend/batch.h"
+#include "base/random.h"
+
+// A model whose logits are a hash of its whole context, so that any wrong token, position or page
+// changes the output. FakeDevice runs it on batches, and run_alone straight from a request.
+namespace lockstep::test {
+
+inline constexpr int kVocab = 24;
+using Logits = std::array<float, kVocab>;
+
+inline uint64_t cache_entry(Token token, int32_t position) {
+  return random_bits(token, position);
+}
+
+inline bool is_finite(uint64_t context) {
+  return context % 251 != 0;
+}
+
+inline Logits logits_of(uint64_t context, uint64_t noise_key) {
+  Logits logits;
+  for (int t = 0; t < kVocab; ++t) logits[t] = 4 * random_unit(context ^ noise_key, t) - 2;
+  return logits;
+}
+
+inline float penalised(float logit, float penalty) {
+  return logit > 0 ? logit / penalty : logit * penalty;
+}
+
+inline ScoredToken scored(uint64_t context, Token token) {
+  return {is_finite(context) ? token : kNoToken, -random_unit(context, token)};
+}
+
+inline Token largest(const Logits& logits) {
+  return static_cast<Token>(std::ranges::max_element(logits) - logits.begin());
+}
+
+class FakeDevice {
+ public:
+  FakeDevice(int32_t page_size, int32_t pages, int32_t slots)
+      : page_size_(page_size), cache_(page_size * pages, kPoison), last_tokens_(slots, kNoToken) {}
+
+  void poison(PageId page) {
+    std::fill_n(cache_.begin() + page.index * page_size_, page_size_, kPoison);
+  }
+
+  StepOutput run(const Batch& batch) {
+    for (int row = 0; row < batch.extents.tokens; ++row) {
+      const Token token = batch.tokens[row];
+      if (batch.cache_rows[row] < 0) continue;
+      cache_.at(batch.cache_rows[row]) =
+          cache_entry(token < 0 ? last_tokens_.at(~token) : token, batch.positions[row]);
+    }
+    const std::vector<uint64_t> contexts = attend(batch);
+    StepOutput output;
+    for (const SampleRow& row : batch.samples) {
+      const uint64_t context = contexts.at(row.token_row);
+      Logits logits = logits_of(context, row.noise_key);
+      for (int i = 0; i < row.edit_count; ++i) {
+        const LogitEdit& edit = batch.edits.at(row.first_edit + i);
+        logits.at(edit.token) = penalised(logits.at(edit.token), edit.penalty) + edit.bias;
+      }
+      const Token token = row.given == kNoToken ? largest(logits) : row.given;
+      if (row.slot >= 0) last_tokens_.at(row.slot) = token;
+      output.samples.push_back(scored(context, token));
+    }
+    return output;
+  }
+
+ private:
+  static constexpr uint64_t kPoison = 0xdead;
+
+  std::vector<uint64_t> attend(const Batch& batch) const {
+    std::vector<uint64_t> contexts(batch.extents.tokens);
+    for (const Sequence& sequence : batch.sequences) {
+      const int32_t first_new = sequence.context - sequence.length;
+      uint64_t context = 0;
+      for (int32_t position = 0; position < sequence.context; ++position) {
+        const int32_t page = batch.pages.at(sequence.first_page + position / page_size_);
+        context = mix_bits(context + cache_.at(page * page_size_ + position % page_size_));
+        if (position >= first_new) contexts.at(sequence.first_row + position - first_new) = context;
+      }
+    }
+    return contexts;
+  }
+
+  int32_t page_size_;
+  std::vector<uint64_t> cache_;
+  std::vector<Token> last_tokens_;
+};
+
+inline bool contains(const std::vector<Token>& tokens, Token token) {
+  return std::ranges::find(tokens, token) != tokens.end();
+}
+
+inline Token choose_alone(const Request& request, const std::vector<Token>& tokens,
+                          uint64_t context) {
+  const SamplingParams& sampling = request.sampling;
+  const auto output = tokens.begin() + std::ssize(request.prompt);
+  Logits logits = logits_of(context, sampling_key(sampling.seed, std::ssize(tokens)));
+  for (Token t = 0; t < kVocab; ++t) {
+    float bias = 0;
+    for (const TokenValue& given : sampling.logit_bias) bias += given.token == t ? given.value : 0;
+    const auto count = static_cast<float>(std::count(output, tokens.end(), t));
+    if (count > 0) bias -= sampling.presence_penalty + sampling.frequency_penalty * count;
+    if (contains(sampling.stop_tokens, t) && tokens.end() - output < sampling.min_tokens) {
+      bias = -std::numeric_limits<float>::infinity();
+    }
+    logits[t] = penalised(logits[t], contains(tokens, t) ? sampling.repetition_penalty : 1) + bias;
+  }
+  return largest(logits);
+}
+
+// All that a request should report.
+inline RequestUpdate run_alone(const Request& request) {
+  RequestUpdate all{.finish = Finish::kLength};
+  std::vector<Token> tokens = request.prompt;
+  const auto prompt = static_cast<int32_t>(tokens.size());
+  uint64_t context = 0;
+  for (int32_t next = 1; next < prompt + request.max_tokens; ++next) {
+    context = mix_bits(context + cache_entry(tokens[next - 1], next - 1));
+    if (next < request.score_prompt_from.value_or(prompt)) continue;
+    if (!is_finite(context)) {
+      all.finish = Finish::kFailed;
+      break;
+    }
+    if (next >= prompt) tokens.push_back(choose_alone(request, tokens, context));
+    (next < prompt ? all.prompt_scores : all.tokens).push_back(scored(context, tokens[next]));
+    if (next >= prompt && contains(request.sampling.stop_tokens, tokens[next])) {
+      all.finish = Finish::kStop;
+      break;
+    }
+  }
+  return all;
+}
+
+}  // namespace lockstep::test

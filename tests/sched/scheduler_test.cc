@@ -1,0 +1,234 @@
+#include "sched/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "sched/page_ledger.h"
+#include "support/errors.h"
+
+namespace lockstep {
+namespace {
+
+constexpr uint32_t kEpoch = 3;
+constexpr Token kAnswer = 7;
+
+Layout layout_of(int lanes = 1, int stages = 1) {
+  return {.lanes = lanes,
+          .stage_layers = std::vector<Range>(stages),
+          .limits = {.page_size = 4,
+                     .context_length = 1000,
+                     .max_running = 6,
+                     .max_step_tokens = 16,
+                     .max_samples = 6,
+                     .steps_in_flight = stages + 1}};
+}
+
+Request request_of(int prompt, int max_tokens) {
+  return {.prompt = std::vector<Token>(prompt, 1), .max_tokens = max_tokens};
+}
+
+void answer(Scheduler& scheduler, const StepPlan& plan, Token token = kAnswer) {
+  for (int lane = 0; lane < std::ssize(plan.lanes); ++lane) {
+    StepResult result{kEpoch, plan.shape.step, lane};
+    for (const StepRow& row : plan.lanes[lane].rows) {
+      result.samples.insert(result.samples.end(), row.logit_rows(), {.token = token});
+    }
+    scheduler.on_result(result);
+  }
+}
+
+StepPlan run_step(Scheduler& scheduler) {
+  StepPlan plan = scheduler.plan().value();
+  answer(scheduler, plan);
+  return plan;
+}
+
+std::vector<int> lengths(const StepPlan& plan) {
+  std::vector<int> result;
+  for (const StepRow& row : plan.lanes[0].rows) result.push_back(row.length);
+  return result;
+}
+
+TEST(PageLedger, FreesAPageWhenItsLastHoldGoes) {
+  PageLedger ledger(1);
+  const PageId page = ledger.allocate(Hold::kRequest);
+  ledger.hold(page, Hold::kStep);
+  EXPECT_EQ(ledger.draining_pages(), 0);
+  ledger.release(page, Hold::kRequest);
+  EXPECT_EQ(ledger.draining_pages(), 1);
+  EXPECT_EQ(ledger.free_pages(), 0);
+  ledger.release(page, Hold::kStep);
+  EXPECT_EQ(ledger.draining_pages(), 0);
+  EXPECT_EQ(ledger.allocate(Hold::kRequest), (PageId{page.index, page.generation + 1}));
+  EXPECT_DEATH(ledger.release(page, Hold::kRequest), "generation");
+  EXPECT_DEATH(ledger.audit({}), "claimed");
+}
+
+TEST(Scheduler, MixesDecodingRowsWithChunksInOrderOfArrival) {
+  Scheduler scheduler(layout_of(), kEpoch, 100);
+  EXPECT_FALSE(scheduler.plan());
+  scheduler.submit({0}, request_of(3, 9));
+  scheduler.submit({1}, request_of(30, 9));
+  scheduler.submit({2}, request_of(2, 9));
+  EXPECT_EQ(lengths(run_step(scheduler)), (std::vector{3, 13}));
+  EXPECT_EQ(lengths(run_step(scheduler)), (std::vector{1, 15}));
+  const StepPlan last_chunks = run_step(scheduler);
+  EXPECT_EQ(lengths(last_chunks), (std::vector{1, 2, 2}));
+  EXPECT_EQ(last_chunks.shape.shape_class, ShapeClass::kMixed);
+  EXPECT_EQ(run_step(scheduler).shape.shape_class, ShapeClass::kDecode);
+}
+
+TEST(Scheduler, PlansAheadOfTheDeviceButNotPastMaxTokens) {
+  Scheduler scheduler(layout_of(), kEpoch, 100);
+  scheduler.submit({0}, request_of(3, 3));
+  const StepPlan first = scheduler.plan().value();
+  const StepPlan second = scheduler.plan().value();
+  EXPECT_EQ(second.lanes[0].rows.at(0).token, kNoToken);
+  EXPECT_FALSE(scheduler.plan());
+  answer(scheduler, first);
+  const StepPlan third = scheduler.plan().value();
+  answer(scheduler, second);
+  EXPECT_FALSE(scheduler.plan());
+  answer(scheduler, third);
+  const std::vector<RequestUpdate> updates = scheduler.take_updates();
+  ASSERT_EQ(updates.size(), 1);
+  EXPECT_EQ(updates[0].tokens.size(), 3);
+  EXPECT_EQ(updates[0].finish, Finish::kLength);
+  EXPECT_TRUE(scheduler.idle());
+}
+
+TEST(Scheduler, OnlyARequestWithPenaltiesWaitsForItsToken) {
+  Scheduler scheduler(layout_of(), kEpoch, 100);
+  Request penalised = request_of(3, 9);
+  penalised.sampling.presence_penalty = 1;
+  scheduler.submit({0}, penalised);
+  scheduler.submit({1}, request_of(5, 9));
+  const StepPlan first = scheduler.plan().value();
+  const std::vector<StepRow> ahead = scheduler.plan()->lanes[0].rows;
+  ASSERT_EQ(ahead.size(), 1);
+  EXPECT_EQ(ahead[0].position, 5);
+  answer(scheduler, first);
+  EXPECT_EQ(scheduler.plan()->lanes[0].rows.at(0).token, kAnswer);
+}
+
+TEST(Scheduler, SpreadsDecodingOverThePipeline) {
+  Scheduler scheduler(layout_of(1, 2), kEpoch, 100);
+  for (int id = 0; id < 6; ++id) scheduler.submit({id}, request_of(2, 9));
+  run_step(scheduler);
+  for (int step = 0; step < 3; ++step) {
+    const std::vector<StepRow> rows = scheduler.plan()->lanes[0].rows;
+    ASSERT_EQ(rows.size(), 2);
+    EXPECT_EQ(rows[0].slot.value, 2 * step);
+    EXPECT_EQ(rows[0].token, kAnswer);
+  }
+}
+
+TEST(Scheduler, PadsEveryLaneToTheBucketOfTheBusiest) {
+  Layout layout = layout_of(2);
+  layout.graph_buckets = {1, 3};
+  for (const auto& [requests, bucket] : {std::pair{1, 1}, {3, 3}, {6, 3}, {7, 0}}) {
+    Scheduler scheduler(layout, kEpoch, 100);
+    for (int id = 0; id < requests; ++id) scheduler.submit({id}, request_of(2, 9));
+    EXPECT_EQ(run_step(scheduler).shape.graph_bucket, 0);
+    const StepShape shape = run_step(scheduler).shape;
+    EXPECT_EQ(shape.graph_bucket, bucket);
+    const std::vector<LaneRows> unpadded{{4, 4}, {3, 3}};
+    EXPECT_EQ(shape.lanes, bucket == 0 ? unpadded : std::vector(2, LaneRows{bucket, bucket}));
+  }
+}
+
+TEST(Scheduler, CutsAScoredPromptToTheRowsOfLogits) {
+  Scheduler scheduler(layout_of(), kEpoch, 100);
+  Request request = request_of(15, 1);
+  request.score_prompt_from = 3;
+  scheduler.submit({0}, request);
+  EXPECT_EQ(run_step(scheduler).shape.lanes[0], (LaneRows{8, 6}));
+  EXPECT_EQ(run_step(scheduler).shape.lanes[0], (LaneRows{6, 6}));
+  EXPECT_EQ(run_step(scheduler).shape.lanes[0], (LaneRows{1, 1}));
+  EXPECT_EQ(scheduler.take_updates().at(0).prompt_scores.size(), 12);
+}
+
+TEST(Scheduler, ARequestForNothingEndsWithoutAStep) {
+  Scheduler scheduler(layout_of(), kEpoch, 100);
+  scheduler.submit({0}, request_of(5, 0));
+  EXPECT_EQ(scheduler.take_updates().at(0).finish, Finish::kLength);
+  EXPECT_FALSE(scheduler.plan());
+}
+
+TEST(Scheduler, CountsDrainingPagesBeforeTakingAnotherVictim) {
+  // Four requests fill the pool with a page each, and the oldest is the first to need a second.
+  Scheduler scheduler(layout_of(), kEpoch, 5);
+  scheduler.submit({0}, request_of(3, 3));
+  scheduler.submit({1}, request_of(1, 4));
+  scheduler.submit({2}, request_of(1, 4));
+  scheduler.submit({3}, request_of(5, 4));
+  run_step(scheduler);
+  const StepPlan second = scheduler.plan().value();
+  EXPECT_EQ(scheduler.load().used_tokens, 20);
+
+  const StepPlan third = scheduler.plan().value();
+  EXPECT_EQ(third.lanes[0].releases, std::vector{SlotId{3}});
+  EXPECT_EQ(third.lanes[0].rows.size(), 2);
+  EXPECT_EQ(scheduler.load().used_tokens, 20);
+  answer(scheduler, second);
+  EXPECT_EQ(scheduler.plan()->lanes[0].rows.at(0).slot, SlotId{0});
+  EXPECT_EQ(scheduler.load().retractions, 1);
+}
+
+TEST(Scheduler, FillsThePoolWithoutThrashing) {
+  Layout layout = layout_of();
+  layout.limits.max_running = layout.limits.max_samples = layout.limits.max_step_tokens = 64;
+  Scheduler scheduler(layout, kEpoch, 200);
+  constexpr int kRequests = 200;
+  for (int id = 0; id < kRequests; ++id) scheduler.submit({id}, request_of(40, 10 + id * 7 % 50));
+  std::vector<int64_t> used;
+  while (scheduler.load().waiting > 0) {
+    run_step(scheduler);
+    used.push_back(scheduler.load().used_tokens);
+  }
+  std::ranges::sort(used);
+  EXPECT_GT(used[used.size() / 2], 800 * 80 / 100);
+  EXPECT_LT(scheduler.load().retractions, kRequests / 10);
+}
+
+TEST(Scheduler, ACancelledRequestReportsNothingMoreAndItsPagesDrain) {
+  Scheduler scheduler(layout_of(), kEpoch, 100);
+  scheduler.submit({0}, request_of(5, 9));
+  const StepPlan plan = scheduler.plan().value();
+  scheduler.cancel({0});
+  scheduler.cancel({0});
+  EXPECT_EQ(scheduler.take_updates().at(0).finish, Finish::kCancelled);
+  EXPECT_EQ(scheduler.load().used_tokens, 8);
+  answer(scheduler, plan);
+  EXPECT_TRUE(scheduler.take_updates().empty());
+  EXPECT_EQ(scheduler.load().used_tokens, 0);
+}
+
+TEST(Scheduler, FailAllEndsRunningAndWaitingRequests) {
+  Scheduler scheduler(layout_of(2), kEpoch, 100);
+  for (int id = 0; id < 5; ++id) scheduler.submit({id}, request_of(20, 9));
+  ASSERT_TRUE(scheduler.plan());
+  EXPECT_EQ(scheduler.load().waiting, 3);
+  scheduler.fail_all("rank 1 was lost");
+  const std::vector<RequestUpdate> updates = scheduler.take_updates();
+  EXPECT_EQ(updates.size(), 5);
+  for (const RequestUpdate& update : updates) {
+    EXPECT_EQ(update.finish, Finish::kFailed);
+    EXPECT_EQ(update.error, "rank 1 was lost");
+  }
+}
+
+TEST(Scheduler, RefusesResultsThatDoNotFitThePlan) {
+  Scheduler scheduler(layout_of(), kEpoch, 100);
+  scheduler.submit({0}, request_of(5, 9));
+  ASSERT_TRUE(scheduler.plan());
+  scheduler.on_result({kEpoch - 1, 1, 0, {{}}});
+  EXPECT_EQ(scheduler.steps_in_flight(), 1);
+  EXPECT_TRUE(test::fails_with([&] { scheduler.on_result({kEpoch, 2, 0}); }, {"out of turn"}));
+  EXPECT_TRUE(test::fails_with([&] { scheduler.on_result({kEpoch, 1, 0}); }, {"0 samples"}));
+  EXPECT_TRUE(test::fails_with([&] { scheduler.on_result({kEpoch, 1, 1}); }, {"lane 1"}));
+}
+
+}  // namespace
+}  // namespace lockstep
