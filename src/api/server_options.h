@@ -22,10 +22,13 @@ struct ServerOptions {
   std::string api_key;  // If not empty, every route but /health needs it.
   MetricNames metric_names = MetricNames::kSglang;
   int64_t max_open_sequences = 16384;  // Running and waiting together; one more gets a 429.
+  int64_t max_open_prompt_tokens = int64_t{1} << 27;  // Of those sequences together.
   int64_t max_body_bytes = int64_t{32} << 20;
   Milliseconds client_timeout{75'000};  // For a client that neither sends nor reads when it should.
 
+  // For /get_server_info.
   std::string version;
+  int32_t lanes = 1;
   std::vector<LaunchArgument> arguments;
 };
 

@@ -1,0 +1,72 @@
+#include "api/job_readers.h"
+#include "api/json_writer.h"
+#include "text/text_model.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kMaxTemplateArguments = 256;
+
+bool offers_tools(const Field& choice) {
+  if (!choice.given()) return true;
+  const std::string_view word = choice.is_string() ? *choice.text() : "";
+  if (word != "auto" && word != "none") {
+    choice.reject(
+        "it must be \"auto\" or \"none\"; forcing a call takes structured output, which is not "
+        "supported");
+  }
+  return word == "auto";
+}
+
+// DeepSeek's, Qwen's and OpenAI's ways of asking, in that order.
+std::optional<bool> read_thinking(const Field& body) {
+  const Field type = body["thinking"]["type"];
+  if (const auto word = type.text()) {
+    if (word != "enabled" && word != "disabled") {
+      type.reject("it must be \"enabled\" or \"disabled\"");
+    }
+    return word == "enabled";
+  }
+  if (const auto enabled = body["enable_thinking"].boolean()) return enabled;
+  if (const auto effort = body["reasoning_effort"].text()) return effort != "none";
+  return std::nullopt;
+}
+
+// chat_template_kwargs, on top of what the request's other fields imply.
+std::string template_arguments(const Field& body) {
+  const Field given = body["chat_template_kwargs"];
+  return json_object([&](JsonWriter& json) {
+    const std::optional<bool> thinking = read_thinking(body);
+    if (thinking && !given.any_of({"thinking", "enable_thinking"}).given()) {
+      json.member("thinking", *thinking);
+    }
+    if (const auto effort = body["reasoning_effort"].text())
+      json.member("reasoning_effort", effort);
+    for (const auto& [name, value] : given.members(kMaxTemplateArguments)) {
+      json.key(name);
+      json.raw(value.dump());
+    }
+  });
+}
+
+}  // namespace
+
+RenderedChat render_chat(const Field& body, const Front& front) {
+  const Field messages = body["messages"];
+  if (!messages.item(0).given()) messages.reject("it must be a list of at least one message");
+  const TextModel& text = front.text_for("a chat request");
+  const JsonDocument arguments(template_arguments(body), "chat_template_kwargs");
+  RenderedChat chat;
+  chat.prompt = text.render_chat({
+      .messages = messages.json(),
+      .tools = offers_tools(body["tool_choice"]) ? body["tools"].json() : nullptr,
+      .template_kwargs = arguments.root().json(),
+      .add_generation_prompt = body["add_generation_prompt"].boolean().value_or(true),
+      .continue_final_message = body["continue_final_message"].boolean().value_or(false),
+  });
+  const bool add_special_tokens = body["add_special_tokens"].boolean().value_or(false);
+  chat.tokens = text.tokenizer().encode(chat.prompt.text, add_special_tokens);
+  return chat;
+}
+
+}  // namespace lockstep

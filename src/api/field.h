@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/ids.h"
+#include "base/json_fwd.h"
+
+namespace lockstep {
+
+// An input error that one field of a request caused.
+class FieldError : public Error {
+ public:
+  FieldError(std::string field, const std::string& message)
+      : Error(ErrorKind::kInput, message), field_(std::move(field)) {}
+  const std::string& field() const { return field_; }
+
+ private:
+  std::string field_;
+};
+
+// A place in a JsonDocument, which may hold nothing. It knows its own path, so that whatever it
+// throws names the field, the value and what would do instead. Null counts as not given.
+class Field {
+ public:
+  Field(const Json* value, std::string path) : value_(value), path_(std::move(path)) {}
+
+  const Json* json() const { return value_; }  // Null if the field is missing.
+  const std::string& path() const { return path_; }
+
+  bool given() const;
+  bool is_null() const { return value_ != nullptr && !given(); }
+  bool is_string() const;
+  bool is_list() const;
+  // Whether it is anything but false, 0, "" or a container of nothing but nulls: what clients
+  // send for a feature that they do not use.
+  bool asks_for_something() const;
+
+  Field operator[](std::string_view key) const;
+  // The first of these members that is given, or else the first.
+  Field any_of(std::initializer_list<std::string_view> keys) const;
+  Field item(size_t index) const;  // Of a list; missing beyond its end.
+
+  // These are empty if the field is not given.
+  std::vector<Field> items(size_t most) const;
+  std::vector<std::pair<std::string, Field>> members(size_t most) const;
+  std::vector<Token> tokens() const;
+  std::optional<bool> boolean() const;
+  std::optional<int32_t> integer(int32_t least, int32_t most = INT32_MAX) const;
+  std::optional<uint64_t> bits() const;  // Of any 64-bit integer, signed or not.
+  std::optional<double> number(double least, double most) const;
+  std::optional<std::string_view> text() const;
+
+  std::string dump() const;
+
+  // Throws "<path> is <value>: <remedy>".
+  [[noreturn]] void reject(std::string_view remedy) const;
+
+ private:
+  const Json* value_;
+  std::string path_;
+};
+
+// Owns a parsed JSON object.
+class JsonDocument {
+ public:
+  // Throws an input error that names `source` unless `text` is a JSON object.
+  JsonDocument(std::string_view text, std::string_view source);
+  ~JsonDocument();
+
+  Field root() const { return {root_.get(), ""}; }
+
+ private:
+  std::unique_ptr<const Json> root_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,98 @@
+#include "api/front.h"
+
+#include <unistd.h>
+
+#include <ctime>
+#include <utility>
+
+#include "api/generation.h"
+#include "base/error.h"
+#include "base/random.h"
+#include "text/text_model.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kShuttingDown = "the server is shutting down";
+
+uint64_t fresh_key() {
+  uint64_t key = 0;
+  if (getentropy(&key, sizeof(key)) != 0) fail_errno("cannot get random bytes");
+  return key;
+}
+
+}  // namespace
+
+Front::Front(Engine& engine, ServedModel model, ServerOptions options)
+    : engine_(engine),
+      model_(std::move(model)),
+      options_(std::move(options)),
+      metrics_(options_.metric_names, model_.name),
+      start_time_(std::time(nullptr)),
+      id_key_(fresh_key()) {}
+
+const Tokenizer* Front::tokenizer() const {
+  return model_.text ? &model_.text->tokenizer() : nullptr;
+}
+
+const TextModel& Front::text_for(std::string_view use) const {
+  if (!model_.text) {
+    fail_input(
+        "{} needs a tokenizer, and the server runs with --skip-tokenizer-init: work with token "
+        "ids, or start it without that flag",
+        use);
+  }
+  return *model_.text;
+}
+
+uint64_t Front::draw_seed() {
+  return random_bits(model_.random_seed, seeds_drawn_++);
+}
+
+std::string Front::draw_id() {
+  const uint64_t counter = ids_drawn_.fetch_add(2);
+  return fmt::format("{:016x}{:016x}", random_bits(id_key_, counter),
+                     random_bits(id_key_, counter + 1));
+}
+
+void Front::enter(Generation& generation) {
+  if (engine_.state() == CellState::kFailed) {
+    const std::vector<Incident> incidents = engine_.status().incidents;
+    fail(ErrorKind::kPeer, "the cell has failed: {}",
+         incidents.empty() ? "see the server's log" : incidents.back().message);
+  }
+  const std::lock_guard lock(mutex_);
+  if (closed_) throw Error(ErrorKind::kPeer, kShuttingDown);
+  const int64_t sequences = open_sequences_ + std::ssize(generation.sequences());
+  const int64_t prompt_tokens = open_prompt_tokens_ + generation.prompt_tokens();
+  if (sequences > options_.max_open_sequences || prompt_tokens > options_.max_open_prompt_tokens) {
+    throw Overloaded(fmt::format(
+        "the queue is full: {} sequences with {} prompt tokens are open, and the limits are {} and "
+        "{}; retry when some have ended",
+        open_sequences_, open_prompt_tokens_, options_.max_open_sequences,
+        options_.max_open_prompt_tokens));
+  }
+  open_.insert(&generation);
+  open_sequences_ = sequences;
+  open_prompt_tokens_ = prompt_tokens;
+}
+
+void Front::leave(Generation& generation) {
+  const std::lock_guard lock(mutex_);
+  open_.erase(&generation);
+  open_sequences_ -= std::ssize(generation.sequences());
+  open_prompt_tokens_ -= generation.prompt_tokens();
+}
+
+void Front::abort(std::optional<std::string_view> id) {
+  const std::lock_guard lock(mutex_);
+  for (Generation* generation : open_) generation->abort(id);
+}
+
+void Front::close() {
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  for (Generation* generation : open_) generation->fail(kShuttingDown);
+}
+
+}  // namespace lockstep

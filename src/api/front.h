@@ -1,0 +1,80 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <unordered_set>
+
+#include "api/metrics.h"
+#include "api/served_model.h"
+#include "api/server_options.h"
+#include "base/units.h"
+#include "plan/engine.h"
+
+namespace lockstep {
+
+class Generation;
+class Tokenizer;
+
+// The request is sound, but must come again when others have ended: HTTP 429.
+class Overloaded : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// What all requests to one engine share. Every method may be called from any thread.
+class Front {
+ public:
+  Front(Engine& engine, ServedModel model, ServerOptions options);
+
+  Engine& engine() const { return engine_; }
+  const ServedModel& model() const { return model_; }
+  const ServerOptions& options() const { return options_; }
+  Metrics& metrics() { return metrics_; }
+  int64_t start_time() const { return start_time_; }  // In seconds since 1970.
+
+  const Tokenizer* tokenizer() const;  // Null under --skip-tokenizer-init.
+  // Throws an input error that says that `use` needs a tokenizer, if there is none.
+  const TextModel& text_for(std::string_view use) const;
+
+  uint64_t draw_seed();
+  std::string draw_id();  // 32 hex digits, unrelated to the model's random seed.
+
+  // When the engine last reported on any request.
+  Clock::time_point last_output() const { return last_output_; }
+  void note_output(Clock::time_point now) { last_output_ = now; }
+
+  // A generation holds its place from enter() to leave(). Throws Overloaded if there is no room,
+  // and a peer error if the cell has failed or the front is closed.
+  void enter(Generation& generation);
+  void leave(Generation& generation);
+
+  // Ends the jobs and sequences of that id, or all without one.
+  void abort(std::optional<std::string_view> id);
+
+  // Fails every open generation, and refuses new ones.
+  void close();
+  bool closed() const { return closed_; }
+
+ private:
+  Engine& engine_;
+  ServedModel model_;
+  ServerOptions options_;
+  Metrics metrics_;
+  int64_t start_time_;
+  uint64_t id_key_;
+  std::atomic<uint64_t> ids_drawn_ = 0;
+  std::atomic<uint64_t> seeds_drawn_ = 0;
+  std::atomic<Clock::time_point> last_output_{};
+  std::atomic<bool> closed_ = false;
+
+  std::mutex mutex_;  // Guards the rest.
+  std::unordered_set<Generation*> open_;
+  int64_t open_sequences_ = 0;
+  int64_t open_prompt_tokens_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,209 @@
+#include "api/generation.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "api/front.h"
+
+namespace lockstep {
+
+struct Generation::Arrival {
+  size_t index = 0;  // Of the sequence.
+  Clock::time_point time;
+  RequestUpdate update;
+};
+
+// The engine's sinks share this, and may outlive the generation and its front.
+class Generation::Inbox {
+ public:
+  Inbox(Front& front, std::function<void()> wake) : front_(&front), wake_(std::move(wake)) {}
+
+  void push(size_t index, RequestUpdate update) {
+    const std::lock_guard lock(mutex_);
+    if (front_ == nullptr) return;
+    const Clock::time_point now = Clock::now();
+    if (!update.tokens.empty() || !update.prompt_scores.empty()) front_->note_output(now);
+    arrivals_.push_back({index, now, std::move(update)});
+    if (arrivals_.size() == 1) wake_();
+  }
+
+  std::vector<Arrival> take() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(arrivals_, {});
+  }
+
+  void close() {
+    const std::lock_guard lock(mutex_);
+    front_ = nullptr;
+    wake_ = nullptr;
+  }
+
+ private:
+  std::mutex mutex_;
+  Front* front_;  // Null once closed.
+  std::function<void()> wake_;
+  std::vector<Arrival> arrivals_;
+};
+
+struct Generation::Run {
+  std::atomic<RequestId> engine_id;  // Valid while the engine may still work on it.
+  std::optional<ReplyDecoder> decoder;
+  Clock::time_point first_token;
+  Clock::time_point last_token;
+
+  void cancel(Engine& engine) {
+    if (const RequestId id = engine_id.exchange({}); id.valid()) engine.cancel(id);
+  }
+};
+
+namespace {
+
+double seconds(Clock::duration duration) {
+  return std::chrono::duration<double>(duration).count();
+}
+
+}  // namespace
+
+Generation::Generation(Front& front, std::string id, std::vector<Order> orders,
+                       std::function<void()> wake)
+    : front_(front),
+      id_(std::move(id)),
+      inbox_(std::make_shared<Inbox>(front, std::move(wake))),
+      runs_(orders.size()),
+      unfinished_(orders.size()) {
+  sequences_.reserve(orders.size());
+  for (Order& order : orders) {
+    prompt_tokens_ += std::ssize(order.request.prompt);
+    sequences_.push_back({.order = std::move(order)});
+  }
+  front_.enter(*this);
+  try {
+    submit_all();
+  } catch (...) {
+    release();
+    throw;
+  }
+}
+
+Generation::~Generation() {
+  release();
+}
+
+void Generation::submit_all() {
+  for (size_t i = 0; i < sequences_.size(); ++i) {
+    const Order& order = sequences_[i].order;
+    if (front_.tokenizer() != nullptr) runs_[i].decoder.emplace(*front_.tokenizer(), order.reply);
+    runs_[i].engine_id = front_.engine().submit(
+        order.request,
+        [inbox = inbox_, i](RequestUpdate update) { inbox->push(i, std::move(update)); });
+  }
+}
+
+void Generation::release() {
+  front_.leave(*this);
+  inbox_->close();
+  for (Run& run : runs_) run.cancel(front_.engine());
+}
+
+void Generation::abort(std::optional<std::string_view> id) {
+  for (size_t i = 0; i < sequences_.size(); ++i) {
+    if (id && id != id_ && id != sequences_[i].order.id) continue;
+    // The inbox ends it even if it is not yet submitted; the engine, even if its client is slow.
+    inbox_->push(i, {.finish = Finish::kCancelled});
+    runs_[i].cancel(front_.engine());
+  }
+}
+
+void Generation::fail(const std::string& message) {
+  for (size_t i = 0; i < sequences_.size(); ++i) {
+    inbox_->push(i, {.finish = Finish::kFailed, .error = message});
+  }
+}
+
+std::vector<Gain> Generation::advance() {
+  std::map<size_t, Gain> gains;
+  for (Arrival& arrival : inbox_->take()) {
+    const Sequence& sequence = sequences_[arrival.index];
+    if (sequence.ending || failure_) continue;
+    if (arrival.update.finish == Finish::kFailed) {
+      failure_ = std::move(arrival.update.error);
+      continue;
+    }
+    const Gain empty{.index = arrival.index, .first_token = sequence.tokens.size()};
+    take(arrival, gains.try_emplace(arrival.index, empty).first->second);
+  }
+  std::vector<Gain> visible;
+  for (auto& [index, gain] : gains) {
+    Sequence& sequence = sequences_[index];
+    for (const ReplyDelta& delta : gain.deltas) sequence.reply.append(delta);
+    if (sequence.ending || sequence.tokens.size() > gain.first_token) {
+      visible.push_back(std::move(gain));
+    }
+  }
+  return visible;
+}
+
+void Generation::take(Arrival& arrival, Gain& gain) {
+  RequestUpdate& update = arrival.update;
+  Sequence& sequence = sequences_[gain.index];
+  Run& run = runs_[gain.index];
+  if (update.finish && update.id.valid()) run.engine_id = RequestId();
+  sequence.cached_tokens = std::max(sequence.cached_tokens, update.cached_tokens);
+  sequence.retractions = std::max(sequence.retractions, update.retractions);
+  std::move(update.prompt_scores.begin(), update.prompt_scores.end(),
+            std::back_inserter(sequence.prompt_scores));
+  const bool has_run = !update.tokens.empty() || update.finish == Finish::kLength;
+  if (sequence.tokens.empty() && has_run) front_.metrics().count_prompt(sequence);
+
+  for (ScoredToken& token : update.tokens) {
+    if (sequence.tokens.empty()) {
+      run.first_token = arrival.time;
+      front_.metrics().count_first_token(seconds(arrival.time - start_));
+    } else {
+      front_.metrics().count_later_token(seconds(arrival.time - run.last_token));
+    }
+    run.last_token = arrival.time;
+    if (const auto ending = take_token(std::move(token), gain)) {
+      return end(*ending, arrival.time, gain);
+    }
+  }
+  if (!update.finish) return;
+  end(update.finish == Finish::kCancelled ? Ending::kAborted : Ending::kLength, arrival.time, gain);
+}
+
+std::optional<Ending> Generation::take_token(ScoredToken token, Gain& gain) {
+  Sequence& sequence = sequences_[gain.index];
+  std::optional<ReplyDecoder>& decoder = runs_[gain.index].decoder;
+  const Token id = token.token;
+  sequence.tokens.push_back(std::move(token));
+
+  const std::vector<Token>& stops = sequence.order.request.sampling.stop_tokens;
+  const bool is_stop = std::find(stops.begin(), stops.end(), id) != stops.end();
+  if (decoder && (!is_stop || sequence.order.reply.keep_stop)) {
+    const bool goes_on = decoder->push(id, gain.deltas);
+    sequence.reasoning_tokens = decoder->reasoning_tokens();
+    if (!goes_on) return Ending::kStopString;
+  }
+  return is_stop ? std::optional(Ending::kStopToken) : std::nullopt;
+}
+
+void Generation::end(Ending ending, Clock::time_point time, Gain& gain) {
+  Sequence& sequence = sequences_[gain.index];
+  Run& run = runs_[gain.index];
+  run.cancel(front_.engine());
+  if (run.decoder) {
+    run.decoder->finish(gain.deltas);
+    sequence.matched_stop = run.decoder->matched_stop().value_or("");
+    sequence.reasoning_tokens = run.decoder->reasoning_tokens();
+    sequence.made_tool_calls = run.decoder->made_tool_calls();
+    run.decoder.reset();
+  }
+  sequence.ending = ending;
+  sequence.seconds = seconds(time - start_);
+  --unfinished_;
+  front_.metrics().count_ending(sequence, seconds(run.last_token - run.first_token));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "api/sequence.h"
+#include "base/units.h"
+
+namespace lockstep {
+
+class Front;
+
+// The sequences of one job, from submission to their endings: the one pipeline behind every
+// route. The engine's updates wait in an inbox until the owner takes them with advance().
+class Generation {
+ public:
+  // Submits every order, or throws and leaves none running. `wake` is called from any thread when
+  // there is work for advance(), and never after destruction.
+  Generation(Front& front, std::string id, std::vector<Order> orders, std::function<void()> wake);
+  ~Generation();  // Cancels what still runs.
+  Generation(const Generation&) = delete;
+
+  std::vector<Gain> advance();
+
+  std::span<const Sequence> sequences() const { return sequences_; }
+  int64_t prompt_tokens() const { return prompt_tokens_; }
+  // One failed sequence fails them all.
+  const std::optional<std::string>& failure() const { return failure_; }
+  bool done() const { return unfinished_ == 0 || failure_.has_value(); }
+
+  // Any thread may call these two.
+  void abort(std::optional<std::string_view> id);  // The job's, a sequence's, or none for all.
+  void fail(const std::string& message);
+
+ private:
+  struct Arrival;
+  class Inbox;
+  struct Run;
+
+  void submit_all();
+  void release();
+  void take(Arrival& arrival, Gain& gain);
+  std::optional<Ending> take_token(ScoredToken token, Gain& gain);
+  void end(Ending ending, Clock::time_point time, Gain& gain);
+
+  Front& front_;
+  std::string id_;
+  Clock::time_point start_ = Clock::now();
+  std::shared_ptr<Inbox> inbox_;
+  std::vector<Sequence> sequences_;
+  std::vector<Run> runs_;  // One for each sequence.
+  int64_t prompt_tokens_ = 0;
+  size_t unfinished_ = 0;
+  std::optional<std::string> failure_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,192 @@
+#include "api/info.h"
+
+#include <algorithm>
+
+#include "api/job_readers.h"
+#include "api/json_writer.h"
+#include "api/openai_writer.h"
+#include "text/text_model.h"
+
+namespace lockstep {
+namespace {
+
+const char* state_name(CellState state) {
+  constexpr const char* kNames[] = {"starting", "ready", "stalled", "recovering", "failed"};
+  return kNames[static_cast<size_t>(state)];
+}
+
+void write_sampling_defaults(JsonWriter& json, const SamplingDefaults& defaults) {
+  const auto write = [&](const char* name, const auto& value) {
+    if (value) json.member(name, value);
+  };
+  write("temperature", defaults.temperature);
+  write("top_k", defaults.top_k);
+  write("top_p", defaults.top_p);
+  write("min_p", defaults.min_p);
+  write("repetition_penalty", defaults.repetition_penalty);
+}
+
+void write_argument(JsonWriter& json, const LaunchArgument& argument) {
+  json.key(argument.name);
+  std::visit(
+      [&]<class T>(const T& value) {
+        if constexpr (std::is_same_v<T, std::monostate>) {
+          json.value(nullptr);
+        } else {
+          json.value(value);
+        }
+      },
+      argument.value);
+}
+
+void write_rank(JsonWriter& json, const RankStatus& rank) {
+  json.member("rank", rank.rank.value);
+  json.member("node", rank.node);
+  json.member("host", rank.host);
+  json.member("pid", rank.pid);
+  json.member("phase", name_of(rank.phase));
+  json.member("step", rank.step);
+  json.member("op", rank.op);
+}
+
+void write_incident(JsonWriter& json, const Incident& incident) {
+  json.member("kind", incident.kind);
+  json.list("ranks", [&] {
+    for (const RankId rank : incident.ranks) json.value(rank.value);
+  });
+  json.member("step", incident.step);
+  json.member("op", incident.op);
+  json.member("message", incident.message);
+}
+
+void write_load(JsonWriter& json, const LoadStatus& load) {
+  json.member("running", load.running);
+  json.member("waiting", load.waiting);
+  json.member("used_tokens", load.used_tokens);
+  json.member("cache_tokens", load.cache_tokens);
+  json.member("retractions", load.retractions);
+}
+
+std::optional<std::string_view> unless_empty(std::string_view text) {
+  return text.empty() ? std::nullopt : std::optional(text);
+}
+
+}  // namespace
+
+std::string list_models(const Front& front) {
+  return json_object([&](JsonWriter& json) {
+    json.member("object", "list");
+    json.list("data", [&] {
+      json.object([&] {
+        json.member("id", front.model().name);
+        json.member("object", "model");
+        json.member("created", front.start_time());
+        json.member("owned_by", "lockstep");
+        json.member("root", front.model().path);
+        json.member("parent", nullptr);
+        json.member("max_model_len", front.engine().limits().max_length());
+      });
+    });
+  });
+}
+
+std::string describe_model(const Front& front) {
+  const ServedModel& model = front.model();
+  return json_object([&](JsonWriter& json) {
+    json.member("model_path", model.path);
+    json.member("tokenizer_path", model.tokenizer_path);
+    json.member("is_generation", true);
+    json.object("preferred_sampling_params",
+                [&] { write_sampling_defaults(json, model.sampling); });
+    json.member("weight_version", "default");
+  });
+}
+
+std::string describe_server(const Front& front) {
+  const ServerOptions& options = front.options();
+  const RequestLimits limits = front.engine().limits();
+  return json_object([&](JsonWriter& json) {
+    for (const LaunchArgument& argument : options.arguments) write_argument(json, argument);
+    json.member("version", options.version);
+    json.member("status", state_name(front.engine().state()));
+    json.member("max_total_num_tokens", limits.cache_tokens);
+    json.member("max_req_input_len", limits.max_length() - 1);
+    json.list("internal_states", [&] {
+      for (int32_t lane = 0; lane < options.lanes; ++lane) {
+        json.object([&] {
+          json.member("dp_rank", lane);
+          json.object("memory_usage", [&] { json.member("token_capacity", limits.cache_tokens); });
+        });
+      }
+    });
+  });
+}
+
+std::string describe_cluster(const Front& front) {
+  const CellStatus cell = front.engine().status();
+  return json_object([&](JsonWriter& json) {
+    json.member("state", state_name(cell.state));
+    json.member("epoch", cell.epoch);
+    json.list("ranks", [&] {
+      for (const RankStatus& rank : cell.ranks) json.object([&] { write_rank(json, rank); });
+    });
+    json.list("incidents", [&] {
+      for (const Incident& one : cell.incidents) json.object([&] { write_incident(json, one); });
+    });
+    json.object("load", [&] { write_load(json, cell.load); });
+  });
+}
+
+std::string describe_tokenizer(const Front& front) {
+  const TextInfo& info = front.text_for("/tokenizer_info").info();
+  return json_object([&](JsonWriter& json) {
+    json.member("bos_token", unless_empty(info.bos_token));
+    json.member("eos_token", unless_empty(info.eos_token));
+    json.member("pad_token", unless_empty(info.pad_token));
+    json.member("chat_template", unless_empty(info.chat_template));
+  });
+}
+
+std::string tokenize(const Field& body, const Front& front) {
+  const Tokenizer& tokenizer = front.text_for("/tokenize").tokenizer();
+  const Field prompt = body["prompt"];
+  const bool is_chat = body["messages"].given();
+  if (prompt.given() == is_chat) prompt.reject("give either a prompt or messages");
+  return json_object([&](JsonWriter& json) {
+    std::vector<Token> tokens;
+    if (is_chat) {
+      RenderedChat chat = render_chat(body, front);
+      json.member("prompt", chat.prompt.text);
+      tokens = std::move(chat.tokens);
+    } else {
+      tokens =
+          tokenizer.encode(*prompt.text(), body["add_special_tokens"].boolean().value_or(true));
+    }
+    json.member("count", tokens.size());
+    json.member("max_model_len", front.engine().limits().max_length());
+    json.member("tokens", tokens);
+    if (!body["return_token_strs"].boolean().value_or(false)) return;
+    json.list("token_strs", [&] {
+      for (const Token token : tokens) json.value(token_label(token, &tokenizer));
+    });
+  });
+}
+
+std::string detokenize(const Field& body, const Front& front) {
+  const Tokenizer& tokenizer = front.text_for("/detokenize").tokenizer();
+  const Field field = body["tokens"];
+  if (!field.given()) field.reject("it must be a list of token ids");
+  const std::vector<Token> tokens = field.tokens();
+  const int32_t size = std::max(tokenizer.size(), front.engine().limits().vocab_size);
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    if (tokens[i] < size) continue;
+    field.item(i).reject(
+        fmt::format("that token id is out of range: this model's ids run from 0 to {}", size - 1));
+  }
+  const bool skip_special_tokens = body["skip_special_tokens"].boolean().value_or(false);
+  return json_object([&](JsonWriter& json) {
+    json.member("prompt", tokenizer.decode(tokens, skip_special_tokens));
+  });
+}
+
+}  // namespace lockstep

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "api/field.h"
+#include "api/front.h"
+
+// The JSON of the routes that answer at once.
+namespace lockstep {
+
+std::string list_models(const Front& front);
+std::string describe_model(const Front& front);
+std::string describe_server(const Front& front);
+std::string describe_cluster(const Front& front);
+std::string describe_tokenizer(const Front& front);
+
+std::string tokenize(const Field& body, const Front& front);
+std::string detokenize(const Field& body, const Front& front);
+
+}  // namespace lockstep

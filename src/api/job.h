@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "api/sequence.h"
+
+namespace lockstep {
+
+// Puts sequences into one route's shapes.
+class ReplyWriter {
+ public:
+  virtual ~ReplyWriter() = default;
+
+  virtual void write_events(const Sequence& sequence, const Gain& gain, std::string& events) = 0;
+  virtual void write_last_events(std::span<const Sequence> /*all*/, std::string& /*events*/) {}
+  virtual std::string whole(std::span<const Sequence> all) = 0;
+};
+
+// A request to any of the generating routes, read and checked.
+struct Job {
+  std::string id;  // Aborts all its orders.
+  std::vector<Order> orders;
+  bool stream = false;
+  std::unique_ptr<ReplyWriter> writer;
+};
+
+}  // namespace lockstep

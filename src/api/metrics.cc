@@ -1,0 +1,225 @@
+#include "api/metrics.h"
+
+#include <prometheus/counter.h>
+#include <prometheus/gauge.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+#include <prometheus/text_serializer.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/units.h"
+
+namespace lockstep {
+namespace {
+
+using prometheus::Counter;
+using prometheus::Gauge;
+using prometheus::Histogram;
+
+// An empty name means that those dashboards have no such metric.
+struct Name {
+  std::string sglang;
+  std::string vllm;
+};
+
+Name shared(const std::string& name) {
+  return {"sglang:" + name, "vllm:" + name};
+}
+
+Name own(const std::string& name) {
+  return {"lockstep:" + name, "lockstep:" + name};
+}
+
+// 1, 2 and 5 times each power of ten.
+Histogram::BucketBoundaries buckets(double scale, int decades) {
+  Histogram::BucketBoundaries bounds;
+  for (double power = 1; decades > 0; --decades, power *= 10) {
+    for (const int step : {1, 2, 5}) bounds.push_back(step * power / scale);
+  }
+  return bounds;
+}
+
+// Every metric is kept under either set of names; those without a name are just not shown.
+class Catalogue {
+ public:
+  Catalogue(MetricNames names, const std::string& model_name)
+      : names_(names), labels_{{"model_name", model_name}} {}
+
+  prometheus::Family<Counter>& counters(const Name& name, const char* help) {
+    return family(prometheus::BuildCounter(), name, help);
+  }
+
+  Counter& counter(const Name& name, const char* help) { return counters(name, help).Add({}); }
+
+  Gauge& gauge(const Name& name, const char* help) {
+    return family(prometheus::BuildGauge(), name, help).Add({});
+  }
+
+  Histogram& times(const Name& name, const char* help) {
+    return family(prometheus::BuildHistogram(), name, help).Add({}, buckets(1000, 7));
+  }
+
+  Histogram& lengths(const Name& name, const char* help) {
+    return family(prometheus::BuildHistogram(), name, help).Add({}, buckets(1, 6));
+  }
+
+  std::string text() const { return prometheus::TextSerializer().Serialize(shown_.Collect()); }
+
+ private:
+  template <class Metric>
+  prometheus::Family<Metric>& family(prometheus::detail::Builder<Metric> builder, const Name& name,
+                                     const char* help) {
+    const std::string& chosen = names_ == MetricNames::kSglang ? name.sglang : name.vllm;
+    builder.Help(help).Labels(labels_);
+    if (!chosen.empty()) return builder.Name(chosen).Register(shown_);
+    return builder.Name(name.sglang + name.vllm).Register(hidden_);
+  }
+
+  MetricNames names_;
+  prometheus::Labels labels_;
+  prometheus::Registry shown_;
+  prometheus::Registry hidden_;
+};
+
+// Tokens a second over the last whole window.
+class Throughput {
+ public:
+  double after(int tokens) {
+    constexpr double kWindowSeconds = 2;
+    const std::lock_guard lock(mutex_);
+    if (const double elapsed = seconds_since(start_); elapsed >= kWindowSeconds) {
+      rate_ = tokens_ / elapsed;
+      tokens_ = 0;
+      start_ = Clock::now();
+    }
+    tokens_ += tokens;
+    return rate_;
+  }
+
+ private:
+  std::mutex mutex_;
+  Clock::time_point start_ = Clock::now();
+  int64_t tokens_ = 0;
+  double rate_ = 0;
+};
+
+double ratio(double part, double whole) {
+  return whole > 0 ? part / whole : 0;
+}
+
+void raise_to(Counter& counter, double total) {
+  counter.Increment(std::max(0.0, total - counter.Value()));
+}
+
+}  // namespace
+
+struct Metrics::Instruments {
+  Catalogue all;
+  std::mutex scraping;
+  Throughput throughput;
+
+  Counter& prompt_tokens = all.counter(shared("prompt_tokens_total"), "Prompt tokens.");
+  Counter& generated = all.counter(shared("generation_tokens_total"), "Generated tokens.");
+  Counter& cache_queries =
+      all.counter({"", "vllm:prefix_cache_queries_total"}, "Prompt tokens looked up in the cache.");
+  Counter& cache_hits = all.counter({"sglang:cached_tokens_total", "vllm:prefix_cache_hits_total"},
+                                    "Prompt tokens found in the cache.");
+  prometheus::Family<Counter>& endings = all.counters(
+      {"sglang:num_requests_total", "vllm:request_success_total"}, "Sequences that have ended.");
+  Counter& retractions = all.counter({"lockstep:retractions_total", "vllm:num_preemptions_total"},
+                                     "Sequences sent back to the queue for lack of pages.");
+  Counter& incidents = all.counter(own("incidents_total"), "Faults that the cell has seen.");
+
+  Gauge& running =
+      all.gauge({"sglang:num_running_reqs", "vllm:num_requests_running"}, "Running sequences.");
+  Gauge& waiting =
+      all.gauge({"sglang:num_queue_reqs", "vllm:num_requests_waiting"}, "Waiting sequences.");
+  Gauge& cache_usage = all.gauge({"sglang:token_usage", "vllm:kv_cache_usage_perc"},
+                                 "Share of the KV cache in use, from 0 to 1.");
+  Gauge& used_tokens = all.gauge({"sglang:num_used_tokens", ""}, "Tokens in held pages.");
+  Gauge& rate = all.gauge({"sglang:gen_throughput", ""}, "Generated tokens a second.");
+  Gauge& hit_rate =
+      all.gauge({"sglang:cache_hit_rate", ""}, "Share of prompt tokens found in the cache.");
+  Gauge& ready = all.gauge(own("ready"), "1 while the cell is ready.");
+  Gauge& epoch = all.gauge(own("epoch"), "Rises each time the ranks are started.");
+
+  Histogram& first_token =
+      all.times(shared("time_to_first_token_seconds"), "Time to a sequence's first token.");
+  Histogram& gap = all.times(shared("inter_token_latency_seconds"), "Time between two tokens.");
+  Histogram& latency =
+      all.times(shared("e2e_request_latency_seconds"), "Time to a sequence's end.");
+  Histogram& mean_gap = all.times(
+      {"sglang:time_per_output_token_seconds", "vllm:request_time_per_output_token_seconds"},
+      "A sequence's mean time between tokens.");
+  Histogram& decode_time = all.times({"", "vllm:request_decode_time_seconds"},
+                                     "Time from a sequence's first token to its last.");
+  Histogram& prompt_length =
+      all.lengths({"", "vllm:request_prompt_tokens"}, "A sequence's prompt tokens.");
+  Histogram& output_length =
+      all.lengths({"", "vllm:request_generation_tokens"}, "A sequence's generated tokens.");
+
+  Instruments(MetricNames names, const std::string& model_name) : all(names, model_name) {
+    for (const Ending ending : {Ending::kStopToken, Ending::kLength, Ending::kAborted}) {
+      ended_by(ending);
+    }
+  }
+
+  Counter& ended_by(Ending ending) { return endings.Add({{"finished_reason", name_of(ending)}}); }
+
+  void count_token() {
+    generated.Increment();
+    throughput.after(1);
+  }
+};
+
+Metrics::Metrics(MetricNames names, const std::string& model_name)
+    : instruments_(std::make_unique<Instruments>(names, model_name)) {}
+
+Metrics::~Metrics() = default;
+
+void Metrics::count_prompt(const Sequence& sequence) {
+  instruments_->prompt_tokens.Increment(sequence.prompt().size());
+  instruments_->cache_queries.Increment(sequence.prompt().size());
+  instruments_->cache_hits.Increment(sequence.cached_tokens);
+}
+
+void Metrics::count_first_token(double wait) {
+  instruments_->count_token();
+  instruments_->first_token.Observe(wait);
+}
+
+void Metrics::count_later_token(double gap) {
+  instruments_->count_token();
+  instruments_->gap.Observe(gap);
+}
+
+void Metrics::count_ending(const Sequence& sequence, double decode_time) {
+  Instruments& in = *instruments_;
+  const size_t tokens = sequence.tokens.size();
+  in.ended_by(*sequence.ending).Increment();
+  in.latency.Observe(sequence.seconds);
+  in.decode_time.Observe(decode_time);
+  in.prompt_length.Observe(sequence.prompt().size());
+  in.output_length.Observe(tokens);
+  if (tokens > 1) in.mean_gap.Observe(decode_time / (tokens - 1));
+}
+
+std::string Metrics::scrape(const CellStatus& cell) {
+  Instruments& in = *instruments_;
+  const std::lock_guard lock(in.scraping);
+  raise_to(in.retractions, cell.load.retractions);
+  raise_to(in.incidents, cell.incidents.size());
+  in.running.Set(cell.load.running);
+  in.waiting.Set(cell.load.waiting);
+  in.cache_usage.Set(ratio(cell.load.used_tokens, cell.load.cache_tokens));
+  in.used_tokens.Set(cell.load.used_tokens);
+  in.rate.Set(in.throughput.after(0));
+  in.hit_rate.Set(ratio(in.cache_hits.Value(), in.cache_queries.Value()));
+  in.ready.Set(cell.state == CellState::kReady ? 1 : 0);
+  in.epoch.Set(cell.epoch);
+  return in.all.text();
+}
+
+}  // namespace lockstep

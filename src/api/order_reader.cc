@@ -1,0 +1,227 @@
+#include "api/order_reader.h"
+
+#include <algorithm>
+#include <charconv>
+#include <limits>
+#include <utility>
+
+#include "text/text_model.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int32_t kMaxChoices = 128;
+constexpr size_t kMaxStopStrings = 64;
+constexpr size_t kMaxStopTokens = 256;
+constexpr size_t kMaxBiases = 1024;
+constexpr size_t kMaxShortText = 256;  // Bytes of a stop string or an id.
+// Below this, dividing by the temperature can overflow, and the choice is the greedy one anyway.
+constexpr double kLeastTemperature = 1e-5;
+
+struct Unsupported {
+  std::initializer_list<std::string_view> fields;
+  std::string_view remedy;
+};
+
+const Unsupported kUnsupported[] = {
+    {{"json_schema", "regex", "ebnf", "structural_tag", "structured_outputs", "guided_json",
+      "guided_regex", "guided_choice", "guided_grammar"},
+     "structured output is not supported; leave it out, and describe the format in the prompt"},
+    {{"functions", "function_call"}, "use tools and tool_choice instead"},
+    {{"prompt_logprobs"}, "use /v1/completions with echo and logprobs instead"},
+    {{"token_ids_logprob"}, "it is not supported; use top_logprobs_num instead"},
+    {{"allowed_token_ids", "bad_words"}, "it is not supported; use logit_bias instead"},
+    {{"stop_regex"}, "it is not supported; use stop instead"},
+    {{"chat_template"}, "start the server with --chat-template instead"},
+    {{"image_data", "audio_data", "video_data", "audio", "input_embeds", "prompt_embeds"},
+     "only text and token ids are supported; leave it out"},
+    {{"suffix", "lora_path", "priority", "cache_salt", "use_beam_search", "truncate_prompt_tokens",
+      "custom_logit_processor", "logits_processors", "return_hidden_states", "session_params",
+      "bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "data_parallel_rank",
+      "kv_transfer_params"},
+     "it is not supported; leave it out"},
+};
+
+std::optional<double> read_top_p(const Field& field) {
+  const std::optional<double> top_p = field.number(0, 1);
+  if (top_p == 0.0) field.reject("it must be above 0; for the most likely token, set top_k to 1");
+  return top_p;
+}
+
+std::string read_short_text(const Field& field) {
+  const std::optional<std::string_view> text = field.text();
+  if (!text || text->size() > kMaxShortText) {
+    field.reject(fmt::format("it must be a string of at most {} bytes", kMaxShortText));
+  }
+  return std::string(*text);
+}
+
+std::vector<std::string> read_stop_strings(const Field& field, const Front& front) {
+  if (field.given() && !field.is_string() && !field.is_list()) {
+    field.reject("it must be a string or a list of strings");
+  }
+  std::vector<std::string> stops;
+  for (const Field& stop : field.is_string() ? std::vector{field} : field.items(kMaxStopStrings)) {
+    stops.push_back(read_short_text(stop));
+    if (!stops.back().empty()) front.text_for(field.path());
+  }
+  return stops;
+}
+
+std::vector<Token> read_stop_tokens(const Field& fields, int32_t vocab_size, const Front& front) {
+  std::vector<Token> stops;
+  for (const Field& field : fields["stop_token_ids"].items(kMaxStopTokens)) {
+    if (const auto token = field.integer(0, vocab_size - 1)) stops.push_back(*token);
+  }
+  if (!fields["ignore_eos"].boolean().value_or(false)) {
+    // A model cut down with overrides may have lost the id that its tokenizer ends with.
+    for (const Token eos : front.model().eos_tokens) {
+      if (eos >= 0 && eos < vocab_size) stops.push_back(eos);
+    }
+  }
+  std::sort(stops.begin(), stops.end());
+  stops.erase(std::unique(stops.begin(), stops.end()), stops.end());
+  return stops;
+}
+
+std::vector<TokenValue> read_logit_bias(const Field& field, int32_t vocab_size) {
+  std::vector<TokenValue> biases;
+  for (const auto& [key, bias] : field.members(kMaxBiases)) {
+    Token token = kNoToken;
+    std::from_chars(key.data(), key.data() + key.size(), token);
+    if (token < 0 || token >= vocab_size || key != std::to_string(token)) {
+      bias.reject(fmt::format("its key must be a token id from 0 to {}", vocab_size - 1));
+    }
+    biases.push_back({token, static_cast<float>(bias.number(-100, 100).value_or(0))});
+  }
+  return biases;
+}
+
+SamplingParams read_sampling_params(const Field& fields, const Front& front) {
+  const int32_t vocab_size = front.engine().limits().vocab_size;
+  const SamplingDefaults chosen = read_sampling(fields, front.model().sampling);
+  const double temperature = chosen.temperature.value_or(1);
+  const int32_t top_k = chosen.top_k.value_or(0);
+  SamplingParams params;
+  params.temperature = temperature < kLeastTemperature ? 0 : temperature;
+  params.top_k = top_k < 0 || top_k >= vocab_size ? 0 : top_k;
+  params.top_p = std::max<float>(chosen.top_p.value_or(1), std::numeric_limits<float>::min());
+  params.min_p = chosen.min_p.value_or(0);
+  params.frequency_penalty = fields["frequency_penalty"].number(-2, 2).value_or(0);
+  params.presence_penalty = fields["presence_penalty"].number(-2, 2).value_or(0);
+  params.repetition_penalty = chosen.repetition_penalty.value_or(1);
+  params.logit_bias = read_logit_bias(fields["logit_bias"], vocab_size);
+  params.stop_tokens = read_stop_tokens(fields, vocab_size, front);
+  return params;
+}
+
+template <class T>
+std::optional<T> first_of(std::optional<T> given, std::optional<T> fallback) {
+  return given ? given : fallback;
+}
+
+}  // namespace
+
+SamplingDefaults read_sampling(const Field& object, const SamplingDefaults& fallback) {
+  return {
+      .temperature = first_of(object["temperature"].number(0, 100), fallback.temperature),
+      .top_k = first_of(object["top_k"].integer(-1), fallback.top_k),
+      .top_p = first_of(read_top_p(object["top_p"]), fallback.top_p),
+      .min_p = first_of(object["min_p"].number(0, 1), fallback.min_p),
+      .repetition_penalty =
+          first_of(object["repetition_penalty"].number(0.01, 100), fallback.repetition_penalty),
+  };
+}
+
+void refuse_unsupported(const Field& object) {
+  for (const Unsupported& group : kUnsupported) {
+    for (const std::string_view name : group.fields) {
+      if (const Field field = object[name]; field.asks_for_something()) field.reject(group.remedy);
+    }
+  }
+  const Field format = object["response_format"];
+  if (format["type"].text().value_or("text") != "text") format.reject(kUnsupported[0].remedy);
+}
+
+std::string read_id(const Field& rid, std::string_view prefix, Front& front) {
+  return rid.given() ? read_short_text(rid) : std::string(prefix) + front.draw_id();
+}
+
+Prompts split_prompts(const Field& prompt, const Front& front) {
+  const Field first = prompt.item(0);
+  if (!first.is_string() && !first.is_list()) return {.each = {prompt}};
+  return {.each = prompt.items(front.options().max_open_sequences), .is_batch = true};
+}
+
+std::vector<Token> read_prompt(const Field& prompt, bool add_special_tokens, const Front& front) {
+  if (prompt.is_list()) return prompt.tokens();
+  if (!prompt.is_string()) prompt.reject("it must be a string or a list of token ids");
+  const TextModel& text = front.text_for(fmt::format("the text in {}", prompt.path()));
+  return text.tokenizer().encode(*prompt.text(), add_special_tokens);
+}
+
+Recipe read_recipe(const Field& fields, const Field& max_tokens, int32_t default_max_tokens,
+                   const Front& front) {
+  refuse_unsupported(fields);
+  Recipe recipe;
+  recipe.choices = fields["n"].integer(1, kMaxChoices).value_or(1);
+  if (const Field best_of = fields["best_of"]; best_of.integer(1).value_or(1) > recipe.choices) {
+    best_of.reject("it must not exceed n; ask for n choices with logprobs, and pick one");
+  }
+  // -1 asks for a random seed, as in vLLM and llama.cpp.
+  recipe.seed = fields.any_of({"seed", "sampling_seed"}).bits();
+  if (recipe.seed == UINT64_MAX) recipe.seed.reset();
+  recipe.max_tokens = max_tokens.integer(0);
+  if (!max_tokens.is_null()) recipe.default_max_tokens = default_max_tokens;
+
+  SamplingParams& sampling = recipe.order.request.sampling;
+  sampling = read_sampling_params(fields, front);
+  const Field min_tokens = fields.any_of({"min_tokens", "min_new_tokens"});
+  sampling.min_tokens = min_tokens.integer(0).value_or(0);
+  if (const int32_t most = recipe.max_tokens.value_or(recipe.default_max_tokens);
+      sampling.min_tokens > most) {
+    min_tokens.reject(fmt::format("it must not exceed {}, which is {}", max_tokens.path(), most));
+  }
+
+  ReplyOptions& reply = recipe.order.reply;
+  reply.stop = read_stop_strings(fields["stop"], front);
+  reply.keep_stop =
+      fields.any_of({"no_stop_trim", "include_stop_str_in_output"}).boolean().value_or(false);
+  reply.skip_special_tokens = fields["skip_special_tokens"].boolean().value_or(true);
+  return recipe;
+}
+
+void OrderList::add(const Field& source, std::vector<Token> prompt, const Recipe& recipe) {
+  const RequestLimits limits = front_.engine().limits();
+  const int64_t length = std::ssize(prompt);
+  const int64_t room = std::max<int64_t>(limits.max_length() - length, 1);
+  Order order = recipe.order;
+  Request& request = order.request;
+  request.prompt = std::move(prompt);
+  request.max_tokens =
+      recipe.max_tokens.value_or(std::min<int64_t>(recipe.default_max_tokens, room));
+  if (recipe.score_prompt_from.value_or(INT32_MAX) < length) {
+    request.score_prompt_from = recipe.score_prompt_from;
+  }
+  try {
+    check_request(request, limits);
+  } catch (const Error& error) {
+    throw FieldError(source.path(), fmt::format("{}: {}", source.path(), error.what()));
+  }
+
+  prompt_tokens_ += length * recipe.choices;
+  const int64_t most = front_.options().max_open_sequences;
+  if (std::ssize(orders_) + recipe.choices > most ||
+      prompt_tokens_ > front_.options().max_open_prompt_tokens) {
+    fail_input(
+        "the request is too large: its prompts times n ({}) make more than {} sequences or {} "
+        "prompt tokens; split it",
+        recipe.choices, most, front_.options().max_open_prompt_tokens);
+  }
+  for (int32_t choice = 0; choice < recipe.choices; ++choice) {
+    request.sampling.seed = recipe.seed ? *recipe.seed + choice : front_.draw_seed();
+    orders_.push_back(order);
+  }
+}
+
+}  // namespace lockstep

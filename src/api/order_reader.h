@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api/field.h"
+#include "api/front.h"
+#include "api/job.h"
+
+// The fields that the generating routes have in common. Everything here throws input errors.
+namespace lockstep {
+
+// The sampling fields of `object`, with `fallback`'s where it has none.
+SamplingDefaults read_sampling(const Field& object, const SamplingDefaults& fallback);
+
+// Rejects any member that SGLang, vLLM or OpenAI would honour and we cannot.
+void refuse_unsupported(const Field& object);
+
+// The client's "rid", or else `prefix` and a fresh id.
+std::string read_id(const Field& rid, std::string_view prefix, Front& front);
+
+// One prompt, or a batch: a string, token ids, or a list of either.
+struct Prompts {
+  std::vector<Field> each;
+  bool is_batch = false;
+};
+Prompts split_prompts(const Field& prompt, const Front& front);
+std::vector<Token> read_prompt(const Field& prompt, bool add_special_tokens, const Front& front);
+
+// Everything about a sequence but its prompt.
+struct Recipe {
+  Order order;
+  int32_t choices = 1;
+  std::optional<uint64_t> seed;
+  std::optional<int32_t> max_tokens;       // As the client gave it: too many is then an error.
+  int32_t default_max_tokens = INT32_MAX;  // Otherwise this many, or as many as fit.
+  std::optional<int32_t> score_prompt_from;
+};
+
+// `fields` holds the sampling fields. A null `max_tokens` asks for as many as fit.
+Recipe read_recipe(const Field& fields, const Field& max_tokens, int32_t default_max_tokens,
+                   const Front& front);
+
+// Collects a job's orders, and keeps it within what the front could ever admit.
+class OrderList {
+ public:
+  explicit OrderList(Front& front) : front_(front) {}
+
+  // Adds the recipe's choices of one prompt, which came from `source`.
+  void add(const Field& source, std::vector<Token> prompt, const Recipe& recipe);
+  std::vector<Order> take() { return std::move(orders_); }
+
+ private:
+  Front& front_;
+  std::vector<Order> orders_;
+  int64_t prompt_tokens_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,82 @@
+#include "api/responses.h"
+
+#include <utility>
+
+#include "api/generation.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kUnavailable = 503;
+
+class JobResponse : public PendingResponse {
+ public:
+  JobResponse(Job job, Front& front, Wake wake)
+      : streams_(job.stream),
+        writer_(std::move(job.writer)),
+        generation_(front, std::move(job.id), std::move(job.orders), std::move(wake)) {}
+
+  bool streams() const override { return streams_; }
+
+  bool advance(std::string& events) override {
+    const std::vector<Gain> gains = generation_.advance();
+    if (!streams_) return generation_.done();
+    const std::span<const Sequence> sequences = generation_.sequences();
+    for (const Gain& gain : gains) writer_->write_events(sequences[gain.index], gain, events);
+    if (!generation_.done()) return false;
+    if (const auto& failure = generation_.failure()) {
+      events += "data: " + error_json(kUnavailable, *failure) + "\n\n";
+    } else {
+      writer_->write_last_events(sequences, events);
+    }
+    events += "data: [DONE]\n\n";
+    return true;
+  }
+
+  HttpResponse result() override {
+    if (const auto& failure = generation_.failure()) return error_response(kUnavailable, *failure);
+    return json_response(writer_->whole(generation_.sequences()));
+  }
+
+ private:
+  bool streams_;
+  std::unique_ptr<ReplyWriter> writer_;
+  Generation generation_;
+};
+
+class HealthProbe : public PendingResponse {
+ public:
+  HealthProbe(Front& front, Wake wake)
+      : front_(front),
+        generation_(front, front.draw_id(), {{.request = {.prompt = {0}, .max_tokens = 1}}},
+                    std::move(wake)) {}
+
+  bool streams() const override { return false; }
+
+  bool advance(std::string& /*events*/) override {
+    constexpr double kTimeoutSeconds = 20;
+    generation_.advance();
+    return healthy() || generation_.done() || seconds_since(start_) > kTimeoutSeconds;
+  }
+
+  HttpResponse result() override { return {.status = healthy() ? 200 : kUnavailable}; }
+
+ private:
+  bool healthy() const { return front_.last_output() >= start_; }
+
+  const Front& front_;
+  Clock::time_point start_ = Clock::now();
+  Generation generation_;
+};
+
+}  // namespace
+
+std::unique_ptr<PendingResponse> start_job(Job job, Front& front, Wake wake) {
+  return std::make_unique<JobResponse>(std::move(job), front, std::move(wake));
+}
+
+std::unique_ptr<PendingResponse> start_health_probe(Front& front, Wake wake) {
+  return std::make_unique<HealthProbe>(front, std::move(wake));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,37 @@
+#include "api/sequence.h"
+
+#include "api/json_writer.h"
+
+namespace lockstep {
+
+const char* name_of(Ending ending) {
+  if (ending == Ending::kAborted) return "abort";
+  return ending == Ending::kLength ? "length" : "stop";
+}
+
+std::vector<Token> Sequence::token_ids(size_t first) const {
+  std::vector<Token> ids;
+  ids.reserve(tokens.size() - first);
+  for (size_t i = first; i < tokens.size(); ++i) ids.push_back(tokens[i].token);
+  return ids;
+}
+
+const ScoredToken* Sequence::prompt_score(size_t position) const {
+  const auto first = static_cast<size_t>(order.request.score_prompt_from.value_or(0));
+  if (position < first || position - first >= prompt_scores.size()) return nullptr;
+  return &prompt_scores[position - first];
+}
+
+void write_matched_stop(JsonWriter& json, const Sequence& sequence) {
+  if (sequence.ending == Ending::kStopString) return json.value(sequence.matched_stop);
+  if (sequence.ending == Ending::kStopToken) return json.value(sequence.tokens.back().token);
+  json.value(nullptr);
+}
+
+std::string Gain::content() const {
+  Reply joined;
+  for (const ReplyDelta& delta : deltas) joined.append(delta);
+  return joined.content;
+}
+
+}  // namespace lockstep

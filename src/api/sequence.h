@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/request.h"
+#include "text/reply.h"
+#include "text/reply_decoder.h"
+
+namespace lockstep {
+
+class JsonWriter;
+
+// One choice of one prompt, as the client asked for it.
+struct Order {
+  std::string id;  // Of its prompt, where the route names prompts.
+  Request request;
+  ReplyOptions reply;
+};
+
+enum class Ending : uint8_t { kStopToken, kStopString, kLength, kAborted };
+
+// "stop", "length" or "abort".
+const char* name_of(Ending ending);
+
+// An order and what has come of it so far, cut at its stop string.
+struct Sequence {
+  Order order;
+  std::vector<ScoredToken> prompt_scores;  // From order.request.score_prompt_from on.
+  std::vector<ScoredToken> tokens;         // With the stop token, which `reply` leaves out.
+  Reply reply;                             // Stays empty without a tokenizer.
+  int32_t reasoning_tokens = 0;
+  int32_t cached_tokens = 0;
+  int32_t retractions = 0;
+
+  // These are set at the end.
+  std::optional<Ending> ending;
+  std::string matched_stop;
+  bool made_tool_calls = false;
+  double seconds = 0;
+
+  const std::vector<Token>& prompt() const { return order.request.prompt; }
+  std::vector<Token> token_ids(size_t first = 0) const;
+  // Null for a position that was not scored.
+  const ScoredToken* prompt_score(size_t position) const;
+};
+
+// The stop string or the stop token's id, or null.
+void write_matched_stop(JsonWriter& json, const Sequence& sequence);
+
+// What one sequence has gained since the last look: tokens, its ending, or both.
+struct Gain {
+  size_t index = 0;        // Of the sequence.
+  size_t first_token = 0;  // 0 exactly on its first gain.
+  std::vector<ReplyDelta> deltas;
+
+  std::string content() const;
+};
+
+}  // namespace lockstep
