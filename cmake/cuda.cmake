@@ -34,10 +34,8 @@ if(LOCKSTEP_WITH_CUDA)
   if(NOT CMAKE_CUDA_ARCHITECTURES)
     set(CMAKE_CUDA_ARCHITECTURES 90a-real)
   endif()
-  # CMake before 3.25.2 cannot name C++20 for nvcc, and 3.25 rejects the "a" in 90a when it
-  # probes the compiler, so both go in as plain flags.
-  set(cuda_flags -std=c++20 --expt-relaxed-constexpr
-                 -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+  # CMake 3.25 rejects the "a" in 90a when it probes the compiler, so it goes in as a plain flag.
+  set(cuda_flags --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
   foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
     string(REPLACE "-real" "" architecture ${architecture})
     list(APPEND cuda_flags -gencode=arch=compute_${architecture},code=sm_${architecture})
@@ -47,6 +45,10 @@ if(LOCKSTEP_WITH_CUDA)
     list(APPEND cuda_flags -Werror=all-warnings)
   endif()
   enable_language(CUDA)
+  # CMake before 3.25.2 does not know how to ask nvcc for C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA_STANDARD 20)
   find_package(CUDAToolkit REQUIRED)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 
