@@ -11,9 +11,11 @@
 
 namespace lockstep::cuda {
 
+inline constexpr int kHopper = 9;
+
 // Where a kernel writes its op's index, so that a fault or a stall can be placed.
 struct Stamp {
-  int32_t* target = nullptr;  // Progress::op, as the device sees it.
+  int32_t* target = nullptr;  // Optional: Progress::op, as the device sees it.
   int32_t op = 0;
   unsigned long long* began = nullptr;  // For profiles: when the op began, in nanoseconds.
 };
@@ -42,6 +44,7 @@ struct Context {
   void* scratch = nullptr;           // Shared by all ops: nothing in it outlives one op.
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
+  int generation = 0;  // The major number of the compute capability.
   Stamp stamp;
 
   template <class T>

@@ -31,6 +31,12 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // Arrives once this thread's copy_async() calls so far have finished.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -44,7 +50,8 @@ class Barrier {
     if (try_wait(parity)) return;
     const int64_t start = clock64();
     while (!try_wait(parity)) {
-      if (clock64() - start > kMostCycles) __trap();
+      // A store to null, because with __trap() ptxas ignores grow_registers() and spills.
+      if (clock64() - start > kMostCycles) asm volatile("st.global.u32 [%0], 0;" ::"l"(0ULL));
     }
   }
 

@@ -5,16 +5,24 @@
 
 namespace lockstep::cuda {
 
+// Lets the next kernel take what room is left on the GPU, and fetch its weights, even before this
+// one has entered its op. Worth calling first in a kernel that is short or has few blocks.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Every kernel is launched so that it may start while the one before it still runs, and must call
 // this, on every thread, before it touches anything but weights and the DeviceBatch. It waits for
 // all earlier kernels, lets the next one start, and stamps the op.
 __device__ inline void enter_op(Stamp stamp) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  let_next_kernel_start();
   if ((threadIdx.x | threadIdx.y | blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
-    *static_cast<volatile int32_t*>(stamp.target) = stamp.op;
+    if (stamp.target != nullptr) *static_cast<volatile int32_t*>(stamp.target) = stamp.op;
     unsigned long long now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     atomicMin(stamp.began, now);
@@ -35,6 +43,10 @@ void launch(const Context& context, void (*kernel)(Parameters...), const Geometr
                                geometry.shared_bytes),
           "cannot reserve a kernel's shared memory");
   }
+  // A multiprocessor must drain before it changes its split of L1, so all kernels ask for the same.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "cannot reserve a kernel's shared memory");
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = geometry.grid,
@@ -42,7 +54,7 @@ void launch(const Context& context, void (*kernel)(Parameters...), const Geometr
                                   .dynamicSmemBytes = static_cast<size_t>(geometry.shared_bytes),
                                   .stream = context.stream,
                                   .attrs = &overlap,
-                                  .numAttrs = 1};
+                                  .numAttrs = context.generation >= kHopper ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "cannot launch a kernel");
 }
 

@@ -96,6 +96,16 @@ __device__ inline void copy_async(uint32_t destination, const void* source, bool
                : "memory");
 }
 
+// The same, for data that is not read again: L2 evicts it first.
+__device__ inline void copy_async_once(uint32_t destination, const void* source, bool valid) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
+      "l"(source), "r"(valid ? 16 : 0), "l"(policy)
+      : "memory");
+}
+
 __device__ inline void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
