@@ -9,6 +9,17 @@
 namespace lockstep {
 namespace {
 
+// Rounds to nearest, ties to even.
+uint16_t float_to_f16(float value) {
+  if (std::isnan(value)) return 0x7e00;
+  const int sign = std::signbit(value) ? 0x8000 : 0;
+  const float magnitude = std::fmin(std::fabs(value), 65536.0F);  // Which encodes as infinity.
+  const int exponent = std::ilogb(std::fmax(magnitude, 0x1p-14F));
+  // The significand's leading one, and any carry out of it, add to the exponent field.
+  const auto significand = static_cast<int>(std::nearbyint(std::ldexp(magnitude, 10 - exponent)));
+  return static_cast<uint16_t>(sign | (((exponent + 14) << 10) + significand));
+}
+
 template <class Bits, class Decode>
 void convert_from(const void* source, Decode decode, void* destination, DType to, int64_t count) {
   const auto each = [&](auto encode) {
@@ -21,6 +32,8 @@ void convert_from(const void* source, Decode decode, void* destination, DType to
   };
   if (to == DType::kF32) {
     each([](float value) { return value; });
+  } else if (to == DType::kF16) {
+    each(float_to_f16);
   } else {
     LOCKSTEP_CHECK(to == DType::kBF16);
     each([](float value) { return float_to_bf16(value); });
