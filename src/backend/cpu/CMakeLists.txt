@@ -1,1 +1,1 @@
-add_library(lockstep_backend_cpu INTERFACE)
+lockstep_library(backend_cpu SOURCES cpu_backend.cc USES lockstep_program)

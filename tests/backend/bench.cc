@@ -1,0 +1,283 @@
+#include "backend/bench.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/compare.h"
+#include "base/error.h"
+#include "base/random.h"
+
+namespace lockstep::test {
+namespace {
+
+constexpr int64_t kGuardRows = 40;  // Watched past a step's rows.
+constexpr float kPoisonId = 1 << 23;
+
+std::vector<std::byte> encode(const std::vector<float>& values, DType dtype) {
+  std::vector<std::byte> bytes(values.size() * size_of(dtype));
+  if (dtype == DType::kI32) {
+    std::ranges::copy(values, reinterpret_cast<int32_t*>(bytes.data()));
+  } else {
+    convert(values.data(), DType::kF32, bytes.data(), dtype, std::ssize(values));
+  }
+  return bytes;
+}
+
+void decode(const std::vector<std::byte>& bytes, DType dtype, std::vector<float>& values) {
+  if (dtype == DType::kI32) {
+    std::copy_n(reinterpret_cast<const int32_t*>(bytes.data()), values.size(), values.begin());
+  } else {
+    convert(bytes.data(), dtype, values.data(), DType::kF32, std::ssize(values));
+  }
+}
+
+// Whether an op after the one at `index` adds to the same residual.
+bool written_later(const Program& program, size_t index, BufferId id) {
+  return std::any_of(program.ops.begin() + index + 1, program.ops.end(), [&](const Op& later) {
+    const auto* add = std::get_if<op::AddNorm>(&later.body);
+    return add != nullptr && add->residual == id;
+  });
+}
+
+std::string describe(const Batch& batch) {
+  std::string text = fmt::format("step {}, {} rows, cached+new:", batch.step, batch.extents.tokens);
+  for (size_t i = 0; i < std::min<size_t>(batch.sequences.size(), 10); ++i) {
+    const Sequence& sequence = batch.sequences[i];
+    text += fmt::format(" {}+{}", sequence.context - sequence.length, sequence.length);
+  }
+  return batch.sequences.size() > 10 ? text + " ..." : text;
+}
+
+}  // namespace
+
+Bench::Bench(const Platform& platform, std::string label, const std::vector<Work>& steps)
+    : platform_(platform),
+      label_(std::move(label)),
+      limits_{.page_size = platform.page_size, .context_length = 1, .max_running = 1},
+      program_{.rank = {0}},
+      reference_{.program = program_, .page_size = platform.page_size} {
+  for (const Work& work : steps) pages_ = std::max(pages_, pages_of(work, limits_.page_size) + 2);
+  for (const Work& work : steps) {
+    batches_.push_back(make_batch(work, std::ssize(batches_) + 1, limits_.page_size, pages_));
+    const Extents& extents = batches_.back().extents;
+    limits_.max_running = std::max(limits_.max_running, extents.samples);
+    limits_.max_step_tokens = std::max(limits_.max_step_tokens, extents.tokens);
+    for (const Span& span : work) {
+      limits_.context_length = std::max(limits_.context_length, span.context());
+    }
+  }
+  limits_.max_samples = limits_.max_running;
+}
+
+BufferId Bench::add_buffer(Buffer buffer, Entry entry, float mean, float deviation) {
+  entry.given = {buffer.cols, std::vector<float>(buffer.capacity * buffer.cols, mean)};
+  const uint64_t key = mix_bits(entries_.size() + 1);
+  for (size_t i = 0; deviation != 0 && i < entry.given.values.size(); ++i) {
+    entry.given.values[i] += deviation * random_weight(key, i);
+  }
+  entries_.push_back(std::move(entry));
+  reference_.buffers.emplace_back();
+  return program_.add(std::move(buffer));
+}
+
+BufferId Bench::matrix(int64_t rows, int64_t cols) {
+  return add_buffer({"matrix", Storage::kWeight, platform_.weights, Rows::kFixed, rows, cols}, {},
+                    0, 1 / std::sqrt(static_cast<float>(cols)));
+}
+
+BufferId Bench::vector(int64_t cols, float mean, float deviation) {
+  return add_buffer({"vector", Storage::kWeight, DType::kF32, Rows::kFixed, 1, cols}, {}, mean,
+                    deviation);
+}
+
+op::MlpWeights Bench::mlp(int64_t hidden, int64_t width, int64_t experts) {
+  return {matrix(experts * 2 * width, hidden), matrix(experts * hidden, width)};
+}
+
+op::Rope Bench::rope(int64_t dimensions, float scale, bool adjacent_pairs) {
+  const BufferId frequencies = vector(dimensions / 2);
+  for (int64_t i = 0; i < dimensions / 2; ++i) {
+    (*this)[frequencies][0][i] = static_cast<float>(std::pow(1e4, -2.0 * i / dimensions));
+  }
+  return {frequencies, scale, adjacent_pairs};
+}
+
+BufferId Bench::activation(Role role, std::string name, int64_t cols, const Spec& spec) {
+  const int64_t capacity = spec.rows == Rows::kSamples       ? limits_.max_samples
+                           : spec.rows == Rows::kStageTokens ? 3 * limits_.max_step_tokens
+                                                             : limits_.max_step_tokens;
+  const bool given = role == Role::kInput || role == Role::kUpdated;
+  return add_buffer({std::move(name), Storage::kActivation,
+                     spec.dtype.value_or(platform_.activations), spec.rows, capacity, cols},
+                    {role, spec.roundings}, 0, given ? 1 : 0);
+}
+
+BufferId Bench::input(int64_t cols, Rows rows) {
+  return activation(Role::kInput, "in", cols, {.rows = rows});
+}
+
+BufferId Bench::output(int64_t cols, int roundings, Rows rows) {
+  return activation(Role::kOutput, "out", cols, {.rows = rows, .roundings = roundings});
+}
+
+BufferId Bench::plane(int64_t cols, int roundings) {
+  return add_buffer({"cache", Storage::kPlane, platform_.cache, Rows::kFixed, 0, cols},
+                    {Role::kUpdated, roundings}, 0, 0);
+}
+
+BufferId Bench::last_tokens(int64_t slots) {
+  return add_buffer({"last_tokens", Storage::kState, DType::kI32, Rows::kFixed, slots, 1},
+                    {Role::kUpdated}, 0, 0);
+}
+
+Backend& Bench::backend() {
+  if (backend_) return *backend_;
+  const BackendOptions options{.threads = platform_.threads, .progress = progress_.get()};
+  backend_ =
+      platform_.device == Device::kCpu ? make_cpu_backend(options) : make_cuda_backend(options);
+  backend_->bind(program_, limits_);
+  for (BufferId id{0}; id.value < std::ssize(entries_); ++id.value) {
+    const Storage storage = program_[id].storage;
+    if (storage == Storage::kWeight || storage == Storage::kState)
+      write(id, std::move((*this)[id]));
+  }
+  backend_->finish_loading();
+  backend_->allocate_pages(pages_);
+  return *backend_;
+}
+
+// Gives the device and the reference the same rounded values.
+void Bench::write(BufferId id, Matrix values) {
+  const std::vector<std::byte> bytes = encode(values.values, program_[id].dtype);
+  decode(bytes, program_[id].dtype, values.values);
+  backend_->write({id, 0, values.rows(), values.cols}, bytes.data());
+  reference_[id] = std::move(values);
+}
+
+Matrix Bench::read(BufferId id, int64_t rows) {
+  const Buffer& buffer = program_[id];
+  std::vector<std::byte> bytes(rows * buffer.row_bytes());
+  backend().read({id, 0, rows, buffer.cols}, bytes.data());
+  Matrix matrix{buffer.cols, std::vector<float>(rows * buffer.cols)};
+  decode(bytes, buffer.dtype, matrix.values);
+  return matrix;
+}
+
+int64_t Bench::watched_rows(BufferId id, const Batch& batch) const {
+  const Buffer& buffer = program_[id];
+  if (buffer.storage == Storage::kPlane) return pages_ * limits_.page_size;
+  return std::min(buffer.capacity, batch.extents.rows_of(buffer) + kGuardRows);
+}
+
+Matrix Bench::cached_tokens(BufferId plane, const Batch& batch) const {
+  const int64_t cols = program_[plane].cols;
+  const int64_t page_size = limits_.page_size;
+  Matrix cache{cols, std::vector<float>(watched_rows(plane, batch) * cols, NAN)};
+  const uint64_t key = random_bits(plane.value, batch.step);
+  for (const Sequence& sequence : batch.sequences) {
+    for (int64_t i = 0; i < sequence.context - sequence.length; ++i) {
+      const int64_t row =
+          batch.pages[sequence.first_page + i / page_size] * page_size + i % page_size;
+      for (int64_t c = 0; c < cols; ++c) cache[row][c] = random_weight(key, row * cols + c);
+    }
+  }
+  return cache;
+}
+
+void Bench::prepare(const Batch& batch) {
+  backend();
+  for (BufferId id{0}; id.value < std::ssize(entries_); ++id.value) {
+    const Buffer& buffer = program_[id];
+    if (buffer.storage == Storage::kPlane) write(id, cached_tokens(id, batch));
+    if (buffer.storage != Storage::kActivation) continue;
+    const float poison = buffer.dtype == DType::kI32 ? kPoisonId : NAN;
+    Matrix values{buffer.cols, std::vector<float>(watched_rows(id, batch) * buffer.cols, poison)};
+    const Entry& entry = entries_[id.value];
+    if (entry.role == Role::kInput || entry.role == Role::kUpdated) {
+      std::copy_n(entry.given[0], batch.extents.rows_of(buffer) * buffer.cols, values[0]);
+    }
+    write(id, std::move(values));
+  }
+}
+
+void Bench::enqueue_ops() {
+  for (int32_t i = 0; i < std::ssize(program_.ops); ++i) backend_->enqueue(i);
+}
+
+void Bench::submit(const Batch& batch, bool replay) {
+  backend().begin_step(batch);
+  if (replay) {
+    const int32_t bucket = batch.extents.tokens;
+    if (!std::exchange(captured_, true)) backend_->capture(bucket, [&] { enqueue_ops(); });
+    backend_->replay(bucket);
+  } else {
+    enqueue_ops();
+  }
+  backend_->end_step();
+}
+
+StepOutput Bench::collect() {
+  std::optional<StepOutput> output = backend_->collect(Milliseconds(60'000));
+  if (!output) fail(ErrorKind::kSystem, "{}: the step did not end", label_);
+  return std::move(*output);
+}
+
+void Bench::report(const Batch& batch, const std::string& what, const std::string& problem) const {
+  if (problem.empty()) return;
+  ADD_FAILURE() << label_ << " (" << describe(batch) << ") " << what << ": " << problem;
+}
+
+void Bench::settle(BufferId id, const std::vector<bool>& close_calls, size_t op,
+                   const Batch& batch) {
+  const Buffer& buffer = program_[id];
+  const Entry& entry = entries_[id.value];
+  Matrix& want = reference_[id];
+  if (entry.role == Role::kScratch || written_later(program_, op, id)) {
+    decode(encode(want.values, buffer.dtype), buffer.dtype, want.values);
+    return;
+  }
+  const int64_t rows = watched_rows(id, batch);
+  Matrix got = read(id, rows);
+  const std::string problem =
+      buffer.dtype == DType::kI32
+          ? compare_ids(got, want, rows, close_calls)
+          : compare_values(got, want, rows, {buffer.dtype, platform_.activations, entry.roundings});
+  report(batch, program_.ops[op].name + " -> " + buffer.name, problem);
+  // Wrong ids could send the reference out of bounds.
+  if (problem.empty() || buffer.dtype != DType::kI32) want = std::move(got);
+}
+
+StepOutput Bench::check(const Batch& batch, bool replay) {
+  prepare(batch);
+  submit(batch, replay);
+  StepOutput output = collect();
+
+  reference_.samples.clear();
+  reference_.experts_touched.clear();
+  for (size_t op = 0; op < program_.ops.size(); ++op) {
+    reference_.on_written = [&](BufferId id, const std::vector<bool>& close_calls) {
+      settle(id, close_calls, op, batch);
+    };
+    reference_.run(program_.ops[op].body, batch);
+  }
+  EXPECT_EQ(output.experts_touched, reference_.experts_touched)
+      << label_ << ", " << describe(batch);
+  EXPECT_EQ(output.samples.size(), reference_.samples.size()) << label_ << ", " << describe(batch);
+  int reports = 0;
+  for (size_t s = 0; s < std::min(output.samples.size(), reference_.samples.size()); ++s) {
+    const SampleRow& row = batch.samples[s];
+    const std::string problem = compare_sample(output.samples[s], reference_.samples[s], row);
+    if (problem.empty() || ++reports > 6) continue;
+    report(batch,
+           fmt::format("sample {} (temperature {}, top_k {}, top_p {}, min_p {}, {} edits)", s,
+                       row.temperature, row.top_k, row.top_p, row.min_p, row.edit_count),
+           problem);
+  }
+  return output;
+}
+
+void Bench::check_all(bool replay) {
+  for (const Batch& batch : batches_) check(batch, replay);
+}
+
+}  // namespace lockstep::test

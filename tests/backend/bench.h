@@ -1,0 +1,119 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/reference.h"
+#include "backend/work.h"
+
+namespace lockstep::test {
+
+// A device and the types on it. Every case runs on each.
+struct Platform {
+  std::string name;
+  Device device = Device::kCpu;
+  DType activations = DType::kF32;
+  DType weights = DType::kF32;
+  DType cache = DType::kF32;
+  int32_t page_size = 16;
+  int32_t threads = 1;
+
+  friend std::ostream& operator<<(std::ostream& out, const Platform& p) { return out << p.name; }
+};
+
+// The fixture of the op suite. It skips where the platform is missing.
+class Ops : public ::testing::TestWithParam<Platform> {
+ protected:
+  void SetUp() override;
+  // Only the CPU takes any dimensions.
+  static bool on_cpu() { return GetParam().device == Device::kCpu; }
+};
+
+// Builds a small Program, runs steps of it on a backend and on the reference, and reports where
+// they differ. Before each step it poisons all that the step should not read: outputs, rows past
+// the extents, and cache rows that hold no token. Afterwards it checks that the poison is intact
+// wherever the step should not write.
+class Bench {
+ public:
+  // What an activation is to the test.
+  enum class Role : uint8_t {
+    kInput,    // Random, and the same at the start of every step.
+    kOutput,   // Compared after the last op that writes it.
+    kUpdated,  // Both.
+    kScratch,  // Not compared, since a backend may overwrite it or fuse it away.
+  };
+
+  struct Spec {
+    Rows rows = Rows::kTokens;
+    std::optional<DType> dtype;  // The platform's activation type, unless set.
+    int roundings = 0;           // Of the activation type on the way here; see Tolerance.
+  };
+
+  // `label` names the case in failures. The limits are the least that hold every step.
+  Bench(const Platform& platform, std::string label, const std::vector<Work>& steps);
+
+  // Random weights that keep the size of what they multiply.
+  BufferId matrix(int64_t rows, int64_t cols);
+  BufferId vector(int64_t cols, float mean = 1, float deviation = 0.25F);
+  op::MlpWeights mlp(int64_t hidden, int64_t width, int64_t experts = 1);
+  op::Rope rope(int64_t dimensions, float scale, bool adjacent_pairs);
+
+  BufferId activation(Role role, std::string name, int64_t cols, const Spec& spec);
+  BufferId input(int64_t cols, Rows rows = Rows::kTokens);
+  BufferId output(int64_t cols, int roundings = 0, Rows rows = Rows::kTokens);
+  BufferId plane(int64_t cols, int roundings);
+  BufferId last_tokens(int64_t slots);
+  void add(std::string name, const op::Any& op) { program_.add(std::move(name), op); }
+
+  // The values that a weight or state starts with, or that an input has in each step.
+  Matrix& operator[](BufferId id) { return entries_[id.value].given; }
+  std::vector<Batch>& batches() { return batches_; }
+
+  // Runs every batch, and compares. With `replay`, they all use a graph captured on the first.
+  void check_all(bool replay = false);
+  StepOutput check(const Batch& batch, bool replay = false);
+
+  // The parts of check(), for cases that look at the results themselves.
+  Backend& backend();  // Bound and loaded on first use.
+  void prepare(const Batch& batch);
+  void submit(const Batch& batch, bool replay = false);
+  StepOutput collect();
+  Matrix read(BufferId id, int64_t rows);
+  const Progress& progress() const { return *progress_; }
+
+ private:
+  struct alignas(4096) ProgressPage : Progress {};
+
+  struct Entry {
+    Role role = Role::kInput;
+    int roundings = 0;
+    Matrix given;
+  };
+
+  BufferId add_buffer(Buffer buffer, Entry entry, float mean, float deviation);
+  int64_t watched_rows(BufferId id, const Batch& batch) const;
+  Matrix cached_tokens(BufferId plane, const Batch& batch) const;
+  void write(BufferId id, Matrix values);
+  void enqueue_ops();
+  void settle(BufferId id, const std::vector<bool>& close_calls, size_t op, const Batch& batch);
+  void report(const Batch& batch, const std::string& what, const std::string& problem) const;
+
+  Platform platform_;
+  std::string label_;
+  Limits limits_;
+  int64_t pages_ = 0;
+  std::vector<Batch> batches_;
+  Program program_;
+  std::vector<Entry> entries_;  // One for each buffer.
+  Reference reference_;
+  bool captured_ = false;
+  std::unique_ptr<ProgressPage> progress_ = std::make_unique<ProgressPage>();
+  std::unique_ptr<Backend> backend_;
+};
+
+}  // namespace lockstep::test

@@ -1,0 +1,145 @@
+#include "backend/compare.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+namespace lockstep::test {
+namespace {
+
+// The largest relative error of one rounding, u. Its root mean square is about 0.42 u.
+double unit_roundoff(DType dtype) {
+  return dtype == DType::kBF16 ? 0x1p-8 : dtype == DType::kF16 ? 0x1p-11 : 0x1p-24;
+}
+
+// A float32 sum of k terms strays by about sqrt(k) * 2^-24 of its typical size: 2^-17 at k = 2^14.
+constexpr double kSummationError = 0x1p-17;
+// Rows narrower than this say too little about the size of the terms behind them.
+constexpr int64_t kWideRow = 32;
+
+double root_mean_square(const float* values, int64_t count) {
+  double sum = 0;
+  int64_t numbers = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (std::isnan(values[i])) continue;
+    sum += double{values[i]} * values[i];
+    ++numbers;
+  }
+  return numbers == 0 ? 0 : std::sqrt(sum / numbers);
+}
+
+std::string describe(const std::set<int64_t>& indices) {
+  if (indices.size() <= 12) return fmt::format("{{{}}}", fmt::join(indices, " "));
+  return fmt::format("{} from {} to {}", indices.size(), *indices.begin(), *indices.rbegin());
+}
+
+struct Differences {
+  std::set<int64_t> rows;
+  std::set<int64_t> cols;
+  int64_t count = 0;
+  int64_t nans = 0;
+  int64_t overwritten_nans = 0;
+  double worst_excess = 0;
+  std::string worst = "none";
+
+  void add(int64_t row, int64_t col, float got, float want, double allowed) {
+    ++count;
+    rows.insert(row);
+    cols.insert(col);
+    nans += std::isnan(got) ? 1 : 0;
+    overwritten_nans += std::isnan(want) ? 1 : 0;
+    const double excess = std::abs(got - want) / allowed;
+    if (count > 1 && !(excess > worst_excess)) return;
+    worst_excess = std::isnan(excess) ? 0 : excess;
+    worst = fmt::format("[{}, {}] is {} for {} +- {:.2g}", row, col, got, want, allowed);
+  }
+};
+
+}  // namespace
+
+std::string compare_values(const Matrix& got, const Matrix& want, int64_t rows,
+                           const Tolerance& tolerance) {
+  // Inner roundings add up like noise, in proportion to the row and not to the element. The norm
+  // may be off by 1.4 times what they give on average, and an element by ten times, which is six
+  // deviations in a part of the row (one head, say) that is larger than the rest.
+  const double last = unit_roundoff(tolerance.stored);
+  const double inner = unit_roundoff(tolerance.inner) * std::sqrt(tolerance.roundings);
+  const double allowed_norm = last + 0.6 * inner + kSummationError;
+  const double noise = 4 * (inner + kSummationError);
+  const double least_size = want.cols < kWideRow ? root_mean_square(want[0], rows * want.cols) : 0;
+
+  Differences differences;
+  double squared_error = 0;
+  double squared_norm = 0;
+  for (int64_t r = 0; r < rows; ++r) {
+    const double size = std::max(least_size, root_mean_square(want[r], want.cols));
+    for (int64_t c = 0; c < want.cols; ++c) {
+      if (std::isnan(want[r][c]) && std::isnan(got[r][c])) continue;
+      const double error = std::abs(double{got[r][c]} - want[r][c]);
+      const double allowed = last * std::abs(want[r][c]) + noise * size;
+      if (!(error <= allowed)) differences.add(r, c, got[r][c], want[r][c], allowed);
+      if (std::isnan(error)) continue;
+      squared_error += error * error;
+      squared_norm += double{want[r][c]} * want[r][c];
+    }
+  }
+  const double norm_error = squared_error == 0 ? 0 : std::sqrt(squared_error / squared_norm);
+  if (differences.count == 0 && norm_error <= allowed_norm) return "";
+  return fmt::format(
+      "{} of {} x {} wrong ({} NaN, {} written that should not be), in rows {} and columns {}; "
+      "worst: {}; relative norm error {:.3g}, allowed {:.3g}",
+      differences.count, rows, want.cols, differences.nans, differences.overwritten_nans,
+      describe(differences.rows), describe(differences.cols), differences.worst, norm_error,
+      allowed_norm);
+}
+
+std::string compare_ids(const Matrix& got, const Matrix& want, int64_t rows,
+                        const std::vector<bool>& close_calls) {
+  const int64_t excused = std::ranges::count(close_calls, true);
+  if (excused > 1 + rows / 20) return fmt::format("the case has {} close calls", excused);
+  std::set<int64_t> wrong;
+  for (int64_t r = 0; r < rows; ++r) {
+    if (r < std::ssize(close_calls) && close_calls[r]) continue;
+    if (!std::equal(want[r], want[r] + want.cols, got[r])) wrong.insert(r);
+  }
+  if (wrong.empty()) return "";
+  const int64_t r = *wrong.begin();
+  return fmt::format("wrong in rows {} of {}; row {} is [{}] for [{}]", describe(wrong), rows, r,
+                     fmt::join(got[r], got[r] + got.cols, " "),
+                     fmt::join(want[r], want[r] + want.cols, " "));
+}
+
+std::string compare_sample(const ScoredToken& got, const ExpectedSample& want,
+                           const SampleRow& row) {
+  const auto vocabulary = std::ssize(want.logprobs);
+  const auto known = [&](Token token) { return token >= 0 && token < vocabulary; };
+  const auto near = [](double a, double b) {
+    return a == b || std::abs(a - b) <= 4 * kSummationError * (1 + std::abs(a));
+  };
+  if (got.token != want.token && !(want.close_call && known(got.token))) {
+    return fmt::format("token {} for {}", got.token, want.token);
+  }
+  if (want.token == kNoToken) return "";
+  if (row.top_logprobs >= 0 && !near(got.logprob, want.logprobs[got.token])) {
+    return fmt::format("logprob {} for {}", got.logprob, want.logprobs[got.token]);
+  }
+  std::vector<double> top(std::clamp<int64_t>(row.top_logprobs, 0, vocabulary));
+  if (got.top.size() != top.size()) {
+    return fmt::format("{} alternatives for {}", got.top.size(), top.size());
+  }
+  std::ranges::partial_sort_copy(want.logprobs, top, std::greater());
+  std::set<Token> seen;
+  for (size_t i = 0; i < top.size(); ++i) {
+    const auto [token, logprob] = got.top[i];
+    if (!known(token) || !seen.insert(token).second || !near(logprob, top[i]) ||
+        !near(logprob, want.logprobs[token])) {
+      return fmt::format("alternative {} is token {} at {}, for one at {}", i, token, logprob,
+                         top[i]);
+    }
+  }
+  return "";
+}
+
+}  // namespace lockstep::test

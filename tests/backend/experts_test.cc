@@ -1,0 +1,176 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "backend/bench.h"
+#include "base/random.h"
+
+namespace lockstep::test {
+namespace {
+
+using enum Bench::Role;
+using enum op::Scoring;
+
+struct Router {
+  const char* name = "";
+  int64_t experts = 0;
+  int64_t top_k = 0;
+  bool bias = false;
+  op::Route rule;
+};
+
+std::vector<Router> routers() {
+  return {{"V2-Lite", 64, 6},
+          {"V2", 160, 6, false, {.groups = 8, .groups_kept = 3, .scale = 16}},
+          {"V3",
+           256,
+           8,
+           true,
+           {.scoring = kSigmoid,
+            .groups = 8,
+            .groups_kept = 4,
+            .group_top = 2,
+            .renormalise = true,
+            .scale = 2.5F}},
+          {"K2", 384, 8, true, {.scoring = kSigmoid, .renormalise = true}},
+          {"renormalised softmax", 40, 8, false, {.renormalise = true}},
+          {"all of a few", 3, 3}};
+}
+
+op::Route add_route(Bench& bench, const Router& router, int64_t hidden) {
+  op::Route route = router.rule;
+  route.in = bench.input(hidden);
+  route.weight = bench.matrix(router.experts, hidden);
+  // Low enough to make ranks negative, which must still beat the experts of a dropped group.
+  if (router.bias) route.bias = bench.vector(router.experts, -2, 0.1F);
+  route.experts = bench.activation(kOutput, "experts", router.top_k, {.dtype = DType::kI32});
+  route.weights = bench.activation(kOutput, "weights", router.top_k, {.dtype = DType::kF32});
+  bench.add("route", route);
+  return route;
+}
+
+TEST_P(Ops, Route) {
+  for (const Router& router : routers()) {
+    Bench bench(GetParam(), router.name, steps_of({1, 2, 8, 17, 100, 1030}));
+    add_route(bench, router, on_cpu() ? 37 : 88);
+    bench.check_all();
+    Bench wide(GetParam(), router.name, steps_of({1, 3, 33}));
+    add_route(wide, router, 2048);
+    wide.check_all();
+  }
+}
+
+TEST_P(Ops, RouteBreaksTiesByIndex) {
+  for (const Router& router : routers()) {
+    Bench bench(GetParam(), router.name, steps_of({2, 70}));
+    const op::Route route = add_route(bench, router, 16);
+    // Five kinds of expert with exact logits; in row 0 they are all alike.
+    Matrix& weight = bench[route.weight];
+    std::ranges::fill(weight.values, 0.0F);
+    for (int64_t e = 0; e < router.experts; ++e) weight[e][e % 5] = 1;
+    std::fill_n(bench[route.in][0], 16, 0.0F);
+    if (router.bias) std::ranges::fill(bench[route.bias].values, 0.25F);
+    bench.check_all();
+  }
+}
+
+TEST_P(Ops, RouteGivesValidExpertsForNanScores) {
+  for (const Router& router : routers()) {
+    Bench bench(GetParam(), router.name, steps_of({3}));
+    const op::Route route = add_route(bench, router, 16);
+    bench[route.in][0][3] = NAN;
+    bench[route.in][1][3] = INFINITY;
+    bench[route.weight][1][0] = NAN;
+    bench.prepare(bench.batches()[0]);
+    bench.submit(bench.batches()[0]);
+    bench.collect();
+    const Matrix experts = bench.read(route.experts, 3);
+    for (int64_t r = 0; r < 3; ++r) {
+      const std::set<float> ids(experts[r], experts[r] + router.top_k);
+      EXPECT_TRUE(std::ssize(ids) == router.top_k && *ids.begin() >= 0 &&
+                  *ids.rbegin() < router.experts)
+          << router.name << ", row " << r << ": " << ::testing::PrintToString(ids);
+    }
+  }
+}
+
+struct Mixture {
+  int64_t hidden = 0;
+  int64_t width = 0;
+  int64_t shared_width = 0;
+  int64_t top_k = 0;
+  Range chosen;  // Rows choose among these experts,
+  Range held;    // and the rank holds these.
+  Rows rows = Rows::kTokens;
+};
+
+void add_experts(Bench& bench, const Mixture& m) {
+  // As for an MLP, and each expert's output and its weighted form may be rounded too.
+  const op::Experts op{
+      .in = bench.input(m.hidden, m.rows),
+      .experts = bench.activation(kInput, "experts", m.top_k, {m.rows, DType::kI32}),
+      .weights = bench.activation(kInput, "weights", m.top_k, {m.rows, DType::kF32}),
+      .routed = bench.mlp(m.hidden, m.width, m.held.size()),
+      .shared = m.shared_width > 0 ? bench.mlp(m.hidden, m.shared_width) : op::MlpWeights{},
+      .out = bench.output(m.hidden, 7, m.rows),
+      .first_expert = static_cast<int32_t>(m.held.begin),
+      .count = static_cast<int32_t>(m.held.size())};
+  std::vector<int64_t> ids;
+  for (int64_t e = m.chosen.begin; e < m.chosen.end; ++e) ids.push_back(e);
+  for (int64_t r = 0; r < bench[op.experts].rows(); ++r) {
+    for (int64_t j = 0; j < m.top_k; ++j) {
+      std::swap(ids[j], ids[j + random_bits(r, j) % (ids.size() - j)]);
+      bench[op.experts][r][j] = static_cast<float>(ids[j]);
+      bench[op.weights][r][j] = 0.2F + random_unit(r + 1, j);
+    }
+  }
+  bench.add("experts", op);
+}
+
+void check(const Platform& platform, const Mixture& m, const std::vector<int32_t>& row_counts) {
+  Bench bench(platform,
+              fmt::format("hidden {}, width {}, shared {}, top {} of {}..{}, holding {}..{}",
+                          m.hidden, m.width, m.shared_width, m.top_k, m.chosen.begin, m.chosen.end,
+                          m.held.begin, m.held.end),
+              steps_of(row_counts));
+  add_experts(bench, m);
+  bench.check_all();
+}
+
+TEST_P(Ops, Experts) {
+  check(GetParam(), {72, 88, 176, 2, {0, 8}, {0, 8}},
+        {1, 2, 3, 8, 16, 17, 64, 100, 256, 300, 1030, 5});
+  check(GetParam(), {128, 64, 0, 6, {0, 64}, {0, 64}}, {1, 8, 64, 300});
+  check(GetParam(), {576, 688, 88, 2, {0, 3}, {0, 3}}, {1, 17});
+  if (on_cpu()) check(GetParam(), {13, 8, 24, 3, {0, 5}, {0, 5}}, {1, 7, 100});
+}
+
+TEST_P(Ops, ExpertsAtRealWidths) {
+  check(GetParam(), {2048, 1408, 704, 2, {0, 3}, {0, 2}}, {1, 12});
+}
+
+TEST_P(Ops, ExpertsWithEveryRowOnOne) {
+  check(GetParam(), {64, 88, 0, 1, {5, 6}, {0, 8}}, {1, 17, 300, 1030});
+}
+
+TEST_P(Ops, ExpertsOfOtherRanksAreLeftOut) {
+  check(GetParam(), {64, 88, 0, 8, {0, 256}, {96, 128}}, {1, 3, 64, 300});
+  check(GetParam(), {64, 88, 40, 2, {0, 8}, {6, 8}}, {1, 17, 300});
+  check(GetParam(), {64, 88, 0, 2, {0, 4}, {4, 8}}, {1, 100});
+  check(GetParam(), {64, 88, 40, 2, {4, 8}, {0, 4}}, {1, 100});
+}
+
+TEST_P(Ops, ExpertsServeOtherLanesWhileThisOneIsIdle) {
+  Bench bench(GetParam(), "", {decodes(40), {}, {}});
+  bench.batches()[0].extents.stage_tokens = 120;
+  bench.batches()[1].extents.stage_tokens = 70;
+  bench.batches()[2].extents.stage_tokens = 1;
+  add_experts(bench, {64, 88, 40, 2, {0, 8}, {2, 6}, Rows::kStageTokens});
+  bench.add("zero", op::Zero{bench.output(64, 0, Rows::kStageTokens)});
+  bench.check_all();
+}
+
+}  // namespace
+}  // namespace lockstep::test

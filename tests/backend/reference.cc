@@ -1,0 +1,336 @@
+#include "backend/reference.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "base/range.h"
+
+namespace lockstep::test {
+namespace {
+
+using Vector = std::vector<double>;
+
+Vector widen(const float* values, int64_t count) {
+  return {values, values + count};
+}
+
+void store(const Vector& values, float* to) {
+  std::ranges::copy(values, to);
+}
+
+// Several running sums only to keep the suite quick.
+double dot(const double* a, const float* b, int64_t count) {
+  std::array<double, 4> sums{};
+  int64_t i = 0;
+  for (; i + 4 <= count; i += 4) {
+    for (int j = 0; j < 4; ++j) sums[j] += a[i + j] * b[i + j];
+  }
+  for (; i < count; ++i) sums[0] += a[i] * b[i];
+  return sums[0] + sums[1] + sums[2] + sums[3];
+}
+
+Vector times(const Matrix& weight, int64_t first_row, int64_t rows, const Vector& x) {
+  Vector y(rows);
+  for (int64_t r = 0; r < rows; ++r) y[r] = dot(x.data(), weight[first_row + r], weight.cols);
+  return y;
+}
+
+Vector normalised(Vector x, const Matrix& weight, double epsilon) {
+  const double mean_square = std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / x.size();
+  for (size_t i = 0; i < x.size(); ++i) x[i] *= weight[0][i] / std::sqrt(mean_square + epsilon);
+  return x;
+}
+
+Vector softmax(Vector x) {
+  const double largest = std::ranges::max(x);
+  double sum = 0;
+  for (double& value : x) sum += value = std::exp(value - largest);
+  for (double& value : x) value /= sum;
+  return x;
+}
+
+// The indices of the `count` largest, best first. `close` is set if the order hangs on a gap that
+// float32 may not see; an exact tie is not such a gap.
+std::vector<int> best_of(const Vector& values, int count, bool& close) {
+  std::vector<int> order(values.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](int a, int b) { return values[a] > values[b]; });
+  for (int i = 0; i < count && i + 1 < std::ssize(order); ++i) {
+    const double gap = values[order[i]] - values[order[i + 1]];
+    close |= gap > 0 && gap < 1e-5 * std::abs(values[order[i]]);
+  }
+  order.resize(count);
+  return order;
+}
+
+struct Interpreter {
+  Reference& ref;
+  const Batch& batch;
+
+  int64_t rows(BufferId id) const { return batch.extents.rows_of(ref.program[id]); }
+  Vector row(BufferId id, int64_t r) const { return widen(ref[id][r], ref[id].cols); }
+
+  template <class RowAt>
+  void write(BufferId out, RowAt row_at) const {
+    for (int64_t r = 0; r < rows(out); ++r) store(row_at(r), ref[out][r]);
+    ref.on_written(out, {});
+  }
+
+  void operator()(const op::Zero& op) const {
+    write(op.out, [&](int64_t) { return Vector(ref[op.out].cols); });
+  }
+
+  void operator()(const op::Embed& op) const {
+    write(op.out, [&](int64_t t) {
+      Token token = batch.tokens[t];
+      if (token < 0) token = static_cast<Token>(ref[op.last_tokens][~token][0]);
+      const int64_t held = token - op.first_token;
+      if (held < 0 || held >= ref[op.table].rows()) return Vector(ref[op.out].cols);
+      Vector x = row(op.table, held);
+      for (double& value : x) value *= op.scale;
+      return x;
+    });
+  }
+
+  void operator()(const op::AddNorm& op) const {
+    write(op.residual, [&](int64_t r) {
+      Vector x = row(op.in, r);
+      for (size_t i = 0; i < x.size(); ++i) {
+        x[i] = (op.accumulate ? ref[op.residual][r][i] : 0) + op.in_scale * x[i];
+      }
+      return x;
+    });
+    write(op.out,
+          [&](int64_t r) { return normalised(row(op.residual, r), ref[op.weight], op.epsilon); });
+  }
+
+  void operator()(const op::Norm& op) const {
+    write(op.out, [&](int64_t r) {
+      return normalised(widen(ref[op.in][r], ref[op.out].cols), ref[op.weight], op.epsilon);
+    });
+  }
+
+  void operator()(const op::Linear& op) const {
+    write(op.out,
+          [&](int64_t r) { return times(ref[op.weight], 0, ref[op.out].cols, row(op.in, r)); });
+  }
+
+  Vector mlp(const op::MlpWeights& weights, int64_t expert, const Vector& x) const {
+    const int64_t width = ref[weights.down].cols;
+    Vector gate = times(ref[weights.gate_up], 2 * expert * width, width, x);
+    const Vector up = times(ref[weights.gate_up], (2 * expert + 1) * width, width, x);
+    for (int64_t i = 0; i < width; ++i) gate[i] = gate[i] / (1 + std::exp(-gate[i])) * up[i];
+    return times(ref[weights.down], expert * std::ssize(x), std::ssize(x), gate);
+  }
+
+  void operator()(const op::Mlp& op) const {
+    write(op.out, [&](int64_t r) { return mlp(op.weights, 0, row(op.in, r)); });
+  }
+
+  Vector rotated(Vector x, const op::Rope& rope, int64_t token) const {
+    const Matrix& frequencies = ref[rope.frequencies];
+    for (int64_t i = 0; i < frequencies.cols; ++i) {
+      const double angle = static_cast<float>(batch.positions[token]) * frequencies[0][i];
+      double& first = x[rope.adjacent_pairs ? 2 * i : i];
+      double& second = x[rope.adjacent_pairs ? 2 * i + 1 : i + frequencies.cols];
+      const double turned = rope.scale * (first * std::cos(angle) - second * std::sin(angle));
+      second = rope.scale * (second * std::cos(angle) + first * std::sin(angle));
+      first = turned;
+    }
+    return x;
+  }
+
+  // Attention of one query over the cached tokens up to its own. Zero for padding.
+  Vector attend(const Vector& query, double scale, int64_t token, const Matrix& cache,
+                int64_t key_column, Range value_columns) const {
+    const Sequence& sequence = *std::ranges::find_if(
+        batch.sequences, [&](const Sequence& s) { return token < s.first_row + s.length; });
+    const int64_t visible = sequence.context - (sequence.first_row + sequence.length - 1 - token);
+    const auto cached = [&](int64_t i) {
+      const int64_t page = batch.pages[sequence.first_page + i / ref.page_size];
+      return cache[page * ref.page_size + i % ref.page_size];
+    };
+    Vector out(value_columns.size());
+    if (visible == 0) return out;
+    Vector scores(visible);
+    for (int64_t i = 0; i < visible; ++i) {
+      scores[i] = scale * dot(query.data(), cached(i) + key_column, std::ssize(query));
+    }
+    scores = softmax(scores);
+    for (int64_t i = 0; i < visible; ++i) {
+      const float* value = cached(i) + value_columns.begin;
+      const double share = scores[i];
+      for (size_t j = 0; j < out.size(); ++j) out[j] += share * value[j];
+    }
+    return out;
+  }
+
+  void operator()(const op::GqaAttention& op) const {
+    const int64_t dim = op.head_dim;
+    const auto head = [&](int64_t t, int64_t index, BufferId norm) {
+      const Vector x = widen(ref[op.qkv][t] + index * dim, dim);
+      return rotated(norm.valid() ? normalised(x, ref[norm], op.epsilon) : x, op.rope, t);
+    };
+    for (int64_t t = 0; t < rows(op.out); ++t) {
+      if (batch.cache_rows[t] < 0) continue;
+      float* cached = ref[op.cache][batch.cache_rows[t]];
+      for (int h = 0; h < op.kv_heads; ++h) {
+        store(head(t, op.heads + h, op.k_norm), cached + h * dim);
+      }
+      std::copy_n(ref[op.qkv][t] + (op.heads + op.kv_heads) * dim, op.kv_heads * dim,
+                  cached + op.kv_heads * dim);
+    }
+    ref.on_written(op.cache, {});
+    write(op.out, [&](int64_t t) {
+      Vector out;
+      for (int h = 0; h < op.heads; ++h) {
+        const int64_t key = h / (op.heads / op.kv_heads) * dim;
+        const int64_t value = key + op.kv_heads * dim;
+        const Vector mixed = attend(head(t, h, op.q_norm), op.softmax_scale, t, ref[op.cache], key,
+                                    {value, value + dim});
+        out.insert(out.end(), mixed.begin(), mixed.end());
+      }
+      return out;
+    });
+  }
+
+  // q . (K c) = (K^T q) . c, and likewise for the values, so the cache need not be expanded.
+  Vector latent_head(const op::MlaAttention& op, int64_t t, int64_t h) const {
+    const float* q = ref[op.q][t] + h * (op.nope_dim + op.rope_dim);
+    const int64_t key_row = h * (op.nope_dim + op.value_dim);
+    Vector query(op.latent_dim);
+    for (int64_t i = 0; i < op.nope_dim; ++i) {
+      const float* key_up = ref[op.kv_up][key_row + i];
+      const double factor = q[i];
+      for (size_t j = 0; j < query.size(); ++j) query[j] += factor * key_up[j];
+    }
+    const Vector turned = rotated(widen(q + op.nope_dim, op.rope_dim), op.rope, t);
+    query.insert(query.end(), turned.begin(), turned.end());
+    const Vector latent = attend(query, op.softmax_scale, t, ref[op.cache], 0, {0, op.latent_dim});
+    return times(ref[op.kv_up], key_row + op.nope_dim, op.value_dim, latent);
+  }
+
+  void operator()(const op::MlaAttention& op) const {
+    for (int64_t t = 0; t < rows(op.out); ++t) {
+      if (batch.cache_rows[t] < 0) continue;
+      const float* kv = ref[op.kv][t] + op.kv_column;
+      float* cached = ref[op.cache][batch.cache_rows[t]];
+      store(normalised(widen(kv, op.latent_dim), ref[op.kv_norm], op.epsilon), cached);
+      store(rotated(widen(kv + op.latent_dim, op.rope_dim), op.rope, t), cached + op.latent_dim);
+    }
+    ref.on_written(op.cache, {});
+    write(op.out, [&](int64_t t) {
+      Vector out;
+      for (int h = 0; h < op.heads; ++h) {
+        const Vector head = latent_head(op, t, h);
+        out.insert(out.end(), head.begin(), head.end());
+      }
+      return out;
+    });
+  }
+
+  Vector expert_scores(const op::Route& op, int64_t r) const {
+    Vector scores = times(ref[op.weight], 0, ref[op.weight].rows(), row(op.in, r));
+    if (op.scoring == op::Scoring::kSoftmax) return softmax(scores);
+    for (double& score : scores) score = 1 / (1 + std::exp(-score));
+    return scores;
+  }
+
+  std::vector<int> choose_experts(const op::Route& op, Vector ranks, bool& close) const {
+    if (op.bias.valid()) {
+      for (size_t e = 0; e < ranks.size(); ++e) ranks[e] += ref[op.bias][0][e];
+    }
+    const int64_t size = std::ssize(ranks) / op.groups;
+    Vector merits;
+    for (int g = 0; g < op.groups; ++g) {
+      Vector group(ranks.begin() + g * size, ranks.begin() + (g + 1) * size);
+      std::ranges::sort(group, std::greater());
+      merits.push_back(std::accumulate(group.begin(), group.begin() + op.group_top, 0.0));
+    }
+    Vector open(ranks.size(), -HUGE_VAL);
+    for (const int g : best_of(merits, op.groups_kept, close)) {
+      std::copy_n(ranks.begin() + g * size, size, open.begin() + g * size);
+    }
+    return best_of(open, static_cast<int>(ref[op.experts].cols), close);
+  }
+
+  void operator()(const op::Route& op) const {
+    std::vector<Vector> scores;
+    std::vector<bool> close_calls;
+    for (int64_t r = 0; r < rows(op.in); ++r) {
+      scores.push_back(expert_scores(op, r));
+      bool close = false;
+      std::ranges::copy(choose_experts(op, scores[r], close), ref[op.experts][r]);
+      close_calls.push_back(close);
+    }
+    ref.on_written(op.experts, close_calls);
+    write(op.weights, [&](int64_t r) {
+      Vector weights = row(op.experts, r);
+      for (double& weight : weights) weight = scores[r].at(static_cast<size_t>(weight));
+      const double sum = std::accumulate(weights.begin(), weights.end(), 1e-20);
+      for (double& weight : weights) weight *= op.scale / (op.renormalise ? sum : 1);
+      return weights;
+    });
+  }
+
+  void operator()(const op::Experts& op) const {
+    std::set<int64_t> touched;
+    write(op.out, [&](int64_t r) {
+      const Vector x = row(op.in, r);
+      Vector sum = op.shared.down.valid() ? mlp(op.shared, 0, x) : Vector(x.size());
+      for (int64_t j = 0; j < ref[op.experts].cols; ++j) {
+        const int64_t held = static_cast<int64_t>(ref[op.experts][r][j]) - op.first_expert;
+        if (held < 0 || held >= op.count) continue;
+        touched.insert(held);
+        const Vector y = mlp(op.routed, held, x);
+        for (size_t i = 0; i < y.size(); ++i) sum[i] += ref[op.weights][r][j] * y[i];
+      }
+      return sum;
+    });
+    ref.experts_touched.push_back(static_cast<int32_t>(touched.size()));
+  }
+
+  void operator()(const op::PickSamples& op) const {
+    write(op.out, [&](int64_t s) { return row(op.in, batch.samples[s].token_row); });
+  }
+
+  void operator()(const op::Sample& op) const {
+    const int64_t width = ref[op.logits].cols / op.shards;
+    std::vector<bool> close_calls;
+    for (int64_t s = 0; s < rows(op.out); ++s) {
+      Vector logits(op.vocab_size);
+      for (int64_t t = 0; t < op.vocab_size; ++t) {
+        const int64_t piece = t / width * rows(op.out) + s;
+        logits[t] = double{op.logit_scale} * ref[op.logits].values[piece * width + t % width];
+      }
+      const SampleRow& sample = batch.samples[s];
+      ref.samples.push_back(expected_sample(
+          logits, sample, std::span(batch.edits).subspan(sample.first_edit, sample.edit_count)));
+      ref[op.out][s][0] = static_cast<float>(std::max(ref.samples.back().token, 0));
+      close_calls.push_back(ref.samples.back().close_call);
+    }
+    ref.on_written(op.out, close_calls);
+  }
+
+  void operator()(const op::KeepTokens& op) const {
+    for (int64_t s = 0; s < rows(op.in); ++s) {
+      if (batch.samples[s].slot >= 0)
+        ref[op.last_tokens][batch.samples[s].slot][0] = ref[op.in][s][0];
+    }
+    ref.on_written(op.last_tokens, {});
+  }
+
+  void operator()(const op::Start& /*op*/) const {}
+  void operator()(const op::Finish& /*op*/) const {}
+};
+
+}  // namespace
+
+void Reference::run(const op::Any& op, const Batch& batch) {
+  std::visit(Interpreter{*this, batch}, op);
+}
+
+}  // namespace lockstep::test

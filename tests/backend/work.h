@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backend/batch.h"
+
+namespace lockstep::test {
+
+// One sequence of a step: `length` new tokens after `cached` old ones.
+struct Span {
+  int32_t cached = 0;
+  int32_t length = 1;
+
+  int32_t context() const { return cached + length; }
+};
+
+inline constexpr Span kPadding{.cached = -1, .length = 1};
+
+// The sequences of a step; those of length 1 come first.
+using Work = std::vector<Span>;
+
+// Sequences that decode, on `cached`, `cached + stride`, ... old tokens.
+Work decodes(int32_t count, int32_t cached = 0, int32_t stride = 0);
+
+// A step for each row count: small ones decode, and large ones are a prompt.
+std::vector<Work> steps_of(const std::vector<int32_t>& row_counts);
+
+int64_t pages_of(const Work& work, int32_t page_size);
+
+// Deals pages in random order from [0, pages), and samples each sequence's last token greedily.
+Batch make_batch(const Work& work, int64_t step, int32_t page_size, int64_t pages);
+
+}  // namespace lockstep::test
