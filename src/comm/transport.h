@@ -29,7 +29,9 @@ struct Collective {
 
 // Communication on the groups of a Layout. One thread calls it, in the same order on every member
 // of a group. Every member of an all-reduce gets the same bits, which do not depend on timing.
-// A failure or a wait past the deadline throws a peer error that names the group and the peer.
+// A failure or a wait past the deadline throws a peer error that names the group and the peer;
+// the transport is of no further use then. Its destructor waits for no lost peer, and must run
+// before the buffers of an unfinished collective are freed.
 class Transport {
  public:
   using Ticket = int64_t;
@@ -51,7 +53,7 @@ class Transport {
 
 struct TransportOptions {
   RankId rank;
-  Milliseconds deadline{0};  // The longest that any wait may go without progress.
+  Milliseconds deadline{0};  // The longest that any wait may go without progress; not 0.
   // The address by which this node reaches the leader, or is reached as the leader. Empty on one
   // node.
   std::string local_address;
@@ -59,9 +61,14 @@ struct TransportOptions {
   bool shares_gpu = false;  // Whether another rank of this node uses the same GPU.
 };
 
-// `layout` outlives the transport.
+// `layout` outlives the transport. Both set those of their library's environment variables that the
+// user has not, so no other thread may use the environment meanwhile.
+//
+// For host memory. Sums are float32, and an element's sum does not depend on the message's size.
 std::unique_ptr<Transport> make_ucx_transport(const Layout& layout,
                                               const TransportOptions& options);
+// For the calling thread's current GPU; start() may be captured in a graph. Only the exit of the
+// process frees the communicators. Throws if this build has no CUDA.
 std::unique_ptr<Transport> make_nccl_transport(const Layout& layout,
                                                const TransportOptions& options);
 

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/range.h"
+#include "base/units.h"
+#include "plan/layout.h"
+
+// What the transports share.
+namespace lockstep::comm {
+
+// As in "expert exchange of stage 0 (ranks 0-7)".
+std::string describe(const Group& group);
+
+// The groups that `rank` is in, in the order that every rank agrees on.
+std::vector<GroupId> groups_of(const Layout& layout, RankId rank);
+
+// Where pieces of these sizes lie when put end to end.
+std::vector<Range> end_to_end(std::span<const int64_t> counts);
+
+// Sets an environment variable, unless the user has.
+void set_default(const char* variable, const std::string& value);
+
+// Measures a wait against a deadline. Time in which this process did not run is left out, so that
+// pausing a whole job does not make its ranks blame each other.
+class Patience {
+ public:
+  // The waiter sleeps no longer than this between two calls of exhausted().
+  static constexpr Milliseconds kLongestSleep{100};
+
+  explicit Patience(Milliseconds deadline) : deadline_(deadline) {}
+
+  bool exhausted();
+  void reset() { *this = Patience(deadline_); }
+  Clock::duration waited() const { return waited_; }
+  double deadline_seconds() const { return std::chrono::duration<double>(deadline_).count(); }
+
+ private:
+  Milliseconds deadline_;
+  Clock::time_point last_look_ = Clock::now();
+  Clock::duration waited_{0};
+};
+
+}  // namespace lockstep::comm

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+namespace lockstep::comm {
+
+struct Interface {
+  std::string name;  // As in "eth0".
+  bool ipv6 = false;
+  bool loopback = false;
+};
+
+// The network interface that has this numeric address. An empty address, like any of loopback's,
+// gives loopback over IPv4. Throws an input error if no interface has it.
+Interface interface_with(const std::string& address);
+
+}  // namespace lockstep::comm

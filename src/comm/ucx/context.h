@@ -1,0 +1,23 @@
+#pragma once
+
+#include <ucp/api/ucp.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace lockstep::ucx {
+
+template <class T>
+using Handle = std::unique_ptr<T, void (*)(T*)>;
+
+// A context for tagged messages over shared memory, RDMA, and TCP on the interface that has
+// `local_address`. The user's UCX_* variables take precedence.
+Handle<ucp_context> open_context(const std::string& local_address);
+
+// Throws "<action>: <UCX's text>", with the last error that UCX logged, which often says more.
+void check(ucs_status_t status, std::string_view action, ErrorKind kind = ErrorKind::kSystem);
+
+}  // namespace lockstep::ucx

@@ -1,0 +1,219 @@
+#include <algorithm>
+#include <condition_variable>
+#include <exception>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+#include "comm/common.h"
+#include "comm/transport.h"
+#include "comm/ucx/messenger.h"
+#include "comm/ucx/schedule.h"
+
+namespace lockstep::ucx {
+namespace {
+
+// A collective between start and finish.
+struct Operation {
+  GroupId group;
+  uint32_t sequence = 0;  // Among the collectives of its group.
+  std::vector<float> scratch;
+  std::vector<Round> rounds;
+  size_t round = 0;               // The one under way.
+  std::vector<Message> messages;  // Those of that round that are not done.
+
+  bool done() const { return round == rounds.size(); }
+
+  // The sender is part of the tag because a receive names no endpoint.
+  uint64_t tag(RankId sender) const {
+    return uint64_t{sequence & 0xffffffU} << 40 | static_cast<uint64_t>(group.value) << 20 |
+           static_cast<uint64_t>(sender.value);
+  }
+};
+
+class UcxTransport final : public Transport {
+ public:
+  UcxTransport(const Layout& layout, const TransportOptions& options)
+      : layout_(layout),
+        rank_(options.rank),
+        deadline_(options.deadline),
+        messenger_(options.local_address),
+        card_(messenger_.card()),
+        sequences_(layout.groups.size()) {
+    LOCKSTEP_CHECK(deadline_.count() > 0);
+  }
+
+  std::string card() override { return card_; }
+
+  void connect(std::span<const std::string> cards) override {
+    LOCKSTEP_CHECK(std::ssize(cards) == layout_.world_size());
+    const std::vector<GroupId> groups = comm::groups_of(layout_, rank_);
+    for (const GroupId group : groups) {
+      for (const RankId peer : layout_.groups[group.value].members) {
+        if (peer == rank_) continue;
+        messenger_.connect(peer, cards[peer.value],
+                           layout_.node_of(peer) == layout_.node_of(rank_));
+      }
+    }
+    if (groups.empty()) return;
+    tender_ = std::jthread([this](const std::stop_token& stop) { tend(stop); });
+    // An endpoint connects on its first message, so send one each way between every two members.
+    for (const GroupId group : groups) {
+      const size_t size = layout_.groups[group.value].members.size();
+      std::vector<int32_t> ranks(size);
+      finish(start({op::Pattern::kAllGather, group, DType::kI32, std::vector<int64_t>(size, 1),
+                    &rank_.value, ranks.data()}));
+    }
+  }
+
+  Ticket start(const Collective& collective) override {
+    const Group& group = layout_.groups.at(collective.group.value);
+    LOCKSTEP_CHECK(collective.counts.size() == group.members.size());
+    Ticket ticket = 0;
+    guarded([&] {
+      ticket = next_ticket_++;
+      Operation& operation = operations_[ticket];
+      operation.group = collective.group;
+      operation.sequence = sequences_[collective.group.value]++;
+      operation.scratch = std::exchange(spare_scratch_, {});
+      operation.rounds = schedule(collective, group.index_of(rank_), operation.scratch);
+      in_group(operation, [&] { begin_round(operation); });
+    });
+    return ticket;
+  }
+
+  void finish(Ticket ticket) override {
+    guarded([&] {
+      Operation& operation = operations_.at(ticket);
+      comm::Patience patience(deadline_);
+      while (!operation.done()) {
+        if (advance_all()) {
+          patience.reset();
+        } else if (patience.exhausted()) {
+          in_group(operation, [&] { give_up(operation, patience); });
+        } else {
+          messenger_.sleep();
+        }
+      }
+      if (operation.scratch.size() > spare_scratch_.size()) spare_scratch_.swap(operation.scratch);
+      operations_.erase(ticket);
+    });
+  }
+
+  void check() override {
+    guarded([&] { advance_all(); });
+  }
+
+ private:
+  // Runs `action` with the transport to itself. The first failure stands for all later calls.
+  template <class Action>
+  void guarded(Action action) {
+    const std::scoped_lock lock(mutex_);
+    if (failure_) std::rethrow_exception(failure_);
+    try {
+      action();
+    } catch (const Error&) {
+      failure_ = std::current_exception();
+      throw;
+    }
+  }
+
+  template <class Action>
+  void in_group(const Operation& operation, Action action) const {
+    try {
+      action();
+    } catch (const Error& error) {
+      fail(error.kind(), "{}: {}", comm::describe(layout_.groups[operation.group.value]),
+           error.what());
+    }
+  }
+
+  void begin_round(Operation& operation) {
+    const std::vector<RankId>& members = layout_.groups[operation.group.value].members;
+    const Round& round = operation.rounds[operation.round];
+    for (const Receive& receive : round.receives) {
+      const RankId peer = members[receive.member];
+      operation.messages.push_back(messenger_.receive(peer, operation.tag(peer), receive.data));
+    }
+    for (const Send& send : round.sends) {
+      operation.messages.push_back(
+          messenger_.send(members[send.member], operation.tag(rank_), send.data));
+    }
+  }
+
+  // Returns whether anything moved. Peers may finish their collectives in another order, so a wait
+  // for one advances them all.
+  bool advance_all() {
+    bool moved = messenger_.progress();
+    for (auto& entry : operations_) {
+      in_group(entry.second, [&] { moved |= advance(entry.second); });
+    }
+    return moved;
+  }
+
+  bool advance(Operation& operation) {
+    const size_t first_round = operation.round;
+    while (!operation.done()) {
+      for (Message& message : operation.messages) messenger_.update(message);
+      std::erase_if(operation.messages, std::mem_fn(&Message::done));
+      if (!operation.messages.empty()) break;
+      for (const Sum& sum : operation.rounds[operation.round].sums) sum.run();
+      ++operation.round;
+      if (!operation.done()) begin_round(operation);
+    }
+    return operation.round != first_round;
+  }
+
+  [[noreturn]] void give_up(const Operation& operation, const comm::Patience& patience) const {
+    const Message& message = operation.messages.front();
+    fail(ErrorKind::kPeer, "rank {} waited {:g} s, with no progress, for rank {} to {} {} bytes",
+         rank_.value, patience.deadline_seconds(), message.peer.value,
+         message.incoming ? "send" : "take", message.bytes);
+  }
+
+  // UCX calls a send done once it has a copy, and may hold on to the tail of it while a socket is
+  // full. If this rank then computes, or idles, only this thread gets those bytes to the peer that
+  // waits for them. It polls, slowly, so as to cost the collectives themselves nothing.
+  void tend(const std::stop_token& stop) {
+    constexpr Milliseconds kBusyPause{5};
+    constexpr Milliseconds kIdlePause{250};
+    std::mutex own_mutex;
+    std::unique_lock own_lock(own_mutex);
+    std::condition_variable_any stopping;
+    Milliseconds pause = kBusyPause;
+    Ticket seen = 0;
+    while (!stopping.wait_for(own_lock, stop, pause, [&] { return stop.stop_requested(); })) {
+      const std::unique_lock lock(mutex_, std::try_to_lock);
+      if (lock && failure_) return;
+      const bool busy = !lock || messenger_.progress() || seen != next_ticket_;
+      if (lock) seen = next_ticket_;
+      pause = busy ? kBusyPause : std::min(2 * pause, kIdlePause);
+    }
+  }
+
+  const Layout& layout_;
+  RankId rank_;
+  Milliseconds deadline_;
+
+  std::mutex mutex_;  // Guards all below.
+  Messenger messenger_;
+  std::string card_;
+  std::vector<uint32_t> sequences_;  // By GroupId.
+  Ticket next_ticket_ = 0;
+  std::map<Ticket, Operation> operations_;
+  std::vector<float> spare_scratch_;
+  std::exception_ptr failure_;
+
+  std::jthread tender_;  // Last, so that it stops first.
+};
+
+}  // namespace
+}  // namespace lockstep::ucx
+
+std::unique_ptr<lockstep::Transport> lockstep::make_ucx_transport(const Layout& layout,
+                                                                  const TransportOptions& options) {
+  return std::make_unique<ucx::UcxTransport>(layout, options);
+}
