@@ -1,10 +1,213 @@
+#include <cstring>
+#include <deque>
+#include <map>
+
 #include "backend/backend.h"
+#include "backend/cpu/machine.h"
+#include "backend/cpu/ops.h"
 #include "base/error.h"
+#include "base/random.h"
+
+namespace lockstep::cpu {
+namespace {
+
+// The transport does these.
+void run(Context& /*context*/, const op::Start& /*op*/) {}
+void run(Context& /*context*/, const op::Finish& /*op*/) {}
+
+// Runs each op to its end inside enqueue(), so a step's output is ready at end_step().
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const BackendOptions& options) : options_(options), pool_(options.threads) {}
+
+  DeviceInfo info() const override {
+    DeviceInfo info = describe_machine();
+    info.name += fmt::format(" ({})", kernels_.name);
+    info.sharers = options_.local_ranks;
+    return info;
+  }
+
+  void bind(const Program& program, const Limits& limits) override {
+    context_.emplace(Context{program, limits, kernels_, pool_});
+    context_->memory.resize(program.buffers.size());
+    for (const Op& op : program.ops) prepare_op(op);
+    for (size_t i = 0; i < program.buffers.size(); ++i) {
+      Memory& memory = context_->memory[i];
+      if (!memory.packed) memory.plain = Pages(program.buffers[i].bytes(), Pages::Use::kSparse);
+    }
+    context_->op_scratch.allocate(1);
+    context_->thread_scratch.allocate(pool_.threads());
+  }
+
+  void write(const Block& block, const void* data) override {
+    const int64_t row_bytes = block.cols * size_of(buffer(block).dtype);
+    for (int64_t r = 0; r < block.rows; ++r) {
+      write_row(block, r, static_cast<const std::byte*>(data) + r * row_bytes);
+    }
+  }
+
+  void fill_random(const Block& block, const RandomValues& random) override {
+    const DType dtype = buffer(block).dtype;
+    std::vector<float> values(block.cols);
+    std::vector<std::byte> stored(block.cols * size_of(dtype));
+    for (int64_t r = 0; r < block.rows; ++r) {
+      const int64_t first = random.first + r * random.stride;
+      for (int64_t c = 0; c < block.cols; ++c) {
+        values[c] = random.mean + random.deviation * random_weight(random.key, first + c);
+      }
+      convert(values.data(), DType::kF32, stored.data(), dtype, block.cols);
+      write_row(block, r, stored.data());
+    }
+  }
+
+  void finish_loading() override {
+    for (const Op& op : context_->program.ops) {
+      if (const auto* mla = std::get_if<op::MlaAttention>(&op.body)) {
+        cpu::finish_loading(*context_, *mla);
+      }
+    }
+  }
+
+  void allocate_pages(int64_t pages) override {
+    plane_rows_ = pages * context_->limits.page_size;
+    for (size_t i = 0; i < context_->memory.size(); ++i) {
+      const Buffer& plane = context_->program.buffers[i];
+      if (plane.storage != Storage::kPlane) continue;
+      context_->memory[i].plain = Pages(plane_rows_ * plane.row_bytes(), Pages::Use::kSparse);
+    }
+  }
+
+  void begin_step(const Batch& batch) override {
+    context_->batch = &batch;
+    context_->output = {};
+    if (profiling_) context_->output.op_microseconds.resize(context_->program.ops.size());
+    timed_op_ = kNoOp;
+    options_.progress->op = kNoOp;
+    options_.progress->step = batch.step;
+  }
+
+  void enqueue(int32_t index) override {
+    const op::Any& body = context_->program.ops[index].body;
+    if (recording_ != nullptr) {
+      // A replay cannot call the transport.
+      LOCKSTEP_CHECK(!std::holds_alternative<op::Start>(body));
+      recording_->push_back(index);
+      return;
+    }
+    options_.progress->op = index;
+    time_op(index);
+    std::visit([&](const auto& op) { run(*context_, op); }, body);
+  }
+
+  void end_step() override {
+    time_op(kNoOp);
+    finished_.push_back(std::move(context_->output));
+    context_->batch = nullptr;
+  }
+
+  std::optional<StepOutput> collect(Milliseconds /*wait*/) override {
+    if (finished_.empty()) return std::nullopt;
+    StepOutput output = std::move(finished_.front());
+    finished_.pop_front();
+    return output;
+  }
+
+  // There is no launch cost to save, so a graph is just the list of its ops.
+  void capture(int32_t bucket, const std::function<void()>& enqueue_ops) override {
+    recording_ = &(graphs_[bucket] = {});
+    enqueue_ops();
+    recording_ = nullptr;
+  }
+
+  void replay(int32_t bucket) override {
+    for (const int32_t op : graphs_.at(bucket)) enqueue(op);
+  }
+
+  void* address(BufferId buffer) override { return context_->row(buffer); }
+  void* stream() override { return nullptr; }
+
+  void read(const Block& block, void* data) override {
+    const int64_t row_bytes = block.cols * size_of(buffer(block).dtype);
+    for (int64_t r = 0; r < block.rows; ++r) {
+      std::memcpy(static_cast<std::byte*>(data) + r * row_bytes,
+                  context_->row(block.buffer, block.first_row + r), row_bytes);
+    }
+  }
+
+  double measure_bandwidth() override {
+    // Together the node's ranks read far more than any cache holds.
+    constexpr int64_t kNodeBytes = int64_t{1} << 30;
+    constexpr int64_t kLeastBytes = int64_t{32} << 20;
+    const int64_t node_bytes = std::min(kNodeBytes, info().free_bytes / 2);
+    return measure_read_bandwidth(pool_, kernels_,
+                                  std::max(kLeastBytes, node_bytes / options_.local_ranks));
+  }
+
+  void set_profiling(bool on) override { profiling_ = on; }
+
+ private:
+  void prepare_op(const Op& op) {
+    try {
+      std::visit(
+          [&](const auto& body) {
+            if constexpr (requires { prepare(*context_, body); }) prepare(*context_, body);
+          },
+          op.body);
+    } catch (const Error& error) {
+      fail(error.kind(), "the CPU cannot run {}: {}", op.name, error.what());
+    }
+  }
+
+  // The buffer of a block, which must lie within it.
+  const Buffer& buffer(const Block& block) const {
+    const Buffer& buffer = context_->program[block.buffer];
+    const int64_t rows = buffer.storage == Storage::kPlane ? plane_rows_ : buffer.capacity;
+    LOCKSTEP_CHECK(block.first_row >= 0 && block.first_row + block.rows <= rows &&
+                   block.cols <= buffer.cols);
+    return buffer;
+  }
+
+  void write_row(const Block& block, int64_t r, const std::byte* values) {
+    if (std::optional<PackedMatrix>& packed = context_->memory[block.buffer.value].packed) {
+      packed->set_row(block.first_row + r, values, block.cols);
+    } else {
+      std::memcpy(context_->row(block.buffer, block.first_row + r), values,
+                  block.cols * size_of(context_->program[block.buffer].dtype));
+    }
+  }
+
+  // Ends the time of the op before, and begins that of `next`.
+  void time_op(int32_t next) {
+    std::vector<float>& microseconds = context_->output.op_microseconds;
+    if (microseconds.empty()) return;
+    if (timed_op_ != kNoOp)
+      microseconds[timed_op_] = static_cast<float>(1e6 * seconds_since(op_began_));
+    timed_op_ = next;
+    op_began_ = Clock::now();
+  }
+
+  BackendOptions options_;
+  const Kernels& kernels_ = best_kernels();
+  ThreadPool pool_;
+  std::optional<Context> context_;  // From bind() on.
+  int64_t plane_rows_ = 0;
+  std::deque<StepOutput> finished_;
+
+  std::map<int32_t, std::vector<int32_t>> graphs_;  // By bucket.
+  std::vector<int32_t>* recording_ = nullptr;
+
+  bool profiling_ = false;
+  int32_t timed_op_ = kNoOp;
+  Clock::time_point op_began_;
+};
+
+}  // namespace
+}  // namespace lockstep::cpu
 
 namespace lockstep {
 
-std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& /*options*/) {
-  fail_input("this lockstep has no CPU kernels yet: use --device cuda");
+std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options) {
+  return std::make_unique<cpu::CpuBackend>(options);
 }
 
 }  // namespace lockstep

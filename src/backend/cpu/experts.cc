@@ -1,0 +1,188 @@
+#include <numeric>
+#include <span>
+
+#include "backend/cpu/ops.h"
+
+// An Mlp is run as a mixture with a shared expert and no routed ones.
+namespace lockstep::cpu {
+namespace {
+
+// One expert and the rows that chose it.
+struct Group {
+  const PackedMatrix* gate_up;
+  const PackedMatrix* down;
+  int64_t expert;
+  InRows in;             // Its index, if any, also says which rows of the output they are.
+  const float* weights;  // One for each row; null for ones.
+  OutRows gated;         // silu(gate) * up, for each row.
+  int64_t first_task;    // Of the gating pass.
+
+  int64_t width() const { return down->cols(); }
+};
+
+struct Arrays {
+  Group* groups;
+  int64_t* ends;  // For each expert, where its choices end in the two arrays below.
+  int32_t* rows;  // The choices, sorted by expert and then by row.
+  float* weights;
+  OutRows routed;  // Gated values: a row for each choice,
+  OutRows shared;  // and one for each row of input.
+
+  Arrays(Arena& arena, const Context& context, const op::Experts& op) {
+    const auto cols = [&](BufferId id) { return id.valid() ? context.cols(id) : 0; };
+    const int64_t capacity = context.program[op.in].capacity;
+    const int64_t choices = capacity * cols(op.experts);
+    groups = arena.take<Group>(op.count + 1);
+    ends = arena.take<int64_t>(op.count);
+    rows = arena.take<int32_t>(choices);
+    weights = arena.take(choices);
+    routed = arena.take_rows(choices, cols(op.routed.down));
+    shared = arena.take_rows(capacity, cols(op.shared.down));
+  }
+};
+
+struct Tile : OutRows {
+  explicit Tile(Arena& arena) : OutRows(arena.take_rows(kTaskRows, kMostTaskOutputs)) {}
+};
+
+op::Experts as_mixture(const op::Mlp& op) {
+  return {.in = op.in, .shared = op.weights, .out = op.out};
+}
+
+// A counting sort of the choices that fall on this rank.
+void sort_choices(const Context& context, const op::Experts& op, const Arrays& arrays) {
+  const int64_t top_k = context.cols(op.experts);
+  const int32_t* chosen = context.row<int32_t>(op.experts);
+  const auto for_each_held = [&](auto action) {
+    for (int64_t i = 0; i < context.rows(op.in) * top_k; ++i) {
+      const int64_t held = int64_t{chosen[i]} - op.first_expert;
+      if (Range{0, op.count}.contains(held)) action(i, arrays.ends[held]);
+    }
+  };
+  std::fill_n(arrays.ends, op.count, 0);
+  for_each_held([](int64_t /*choice*/, int64_t& count) { ++count; });
+  std::exclusive_scan(arrays.ends, arrays.ends + op.count, arrays.ends, int64_t{0});
+  for_each_held([&](int64_t choice, int64_t& end) {
+    arrays.rows[end] = static_cast<int32_t>(choice / top_k);
+    arrays.weights[end++] = context.row(op.weights)[choice];
+  });
+}
+
+// The routed experts that got a row, in order, and then the shared one.
+std::span<Group> form_groups(const Context& context, const op::Experts& op) {
+  const auto arrays = context.op_scratch.get<Arrays>(0, context, op);
+  const InRows in = context.in(op.in);
+  size_t count = 0;
+  const auto add = [&](const op::MlpWeights& mlp, int64_t expert, InRows rows, const float* weights,
+                       OutRows gated) {
+    arrays.groups[count++] = {
+        &context.matrix(mlp.gate_up), &context.matrix(mlp.down), expert, rows, weights, gated, 0};
+  };
+  if (op.count > 0) sort_choices(context, op, arrays);
+  for (int64_t e = 0, begin = 0; e < op.count; begin = arrays.ends[e++]) {
+    if (arrays.ends[e] == begin) continue;
+    add(op.routed, e, {in.data, in.stride, arrays.ends[e] - begin, arrays.rows + begin},
+        arrays.weights + begin, {arrays.routed[begin], arrays.routed.stride});
+  }
+  if (op.shared.down.valid()) add(op.shared, 0, in, nullptr, arrays.shared);
+  return {arrays.groups, count};
+}
+
+// Calls `action(rows)` on runs of rows that fit a Tile.
+template <class Action>
+void for_each_tile(const Group& group, Action action) {
+  for (int64_t i = 0; i * kTaskRows < group.in.count; ++i) {
+    action(piece(group.in.count, kTaskRows, i));
+  }
+}
+
+void gate_all(const Context& context, std::span<Group> groups) {
+  int64_t total_width = 0;
+  for (const Group& group : groups) total_width += group.width();
+  const int64_t width = task_outputs(context, total_width);
+  int64_t tasks = 0;
+  for (Group& group : groups) {
+    group.first_task = tasks;
+    tasks += ceil_div(group.width(), width);
+  }
+  context.pool.run(tasks, [&](int64_t task, int thread) {
+    const Group& group = std::ranges::upper_bound(groups, task, {}, &Group::first_task)[-1];
+    const Range outputs = piece(group.width(), width, task - group.first_task);
+    const auto up = context.thread_scratch.get<Tile>(thread);
+    for_each_tile(group, [&](Range rows) {
+      const InRows in = group.in.slice(rows.begin, rows.size());
+      const OutRows gate{group.gated[rows.begin] + outputs.begin, group.gated.stride};
+      context.kernels.multiply(in, group.gate_up->panels(2 * group.expert, outputs), gate, false);
+      context.kernels.multiply(in, group.gate_up->panels(2 * group.expert + 1, outputs), up, false);
+      for (int64_t r = 0; r < in.count; ++r) context.kernels.gate(gate[r], up[r], outputs.size());
+    });
+  });
+}
+
+// Adds a group's share to some columns of the output.
+void project(const Context& context, const Group& group, Range columns, const Tile& tile,
+             const OutRows& out) {
+  for_each_tile(group, [&](Range rows) {
+    context.kernels.multiply({group.gated[rows.begin], group.gated.stride, rows.size()},
+                             group.down->panels(group.expert, columns), tile, /*add=*/false);
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      const float weight = group.weights ? group.weights[r] : 1;
+      const float* share = tile[r - rows.begin];
+      float* sum = out[group.in.index ? group.in.index[r] : r] + columns.begin;
+      for (int64_t c = 0; c < columns.size(); ++c) sum[c] += weight * share[c];
+    }
+  });
+}
+
+// A task owns some columns of every row and adds the experts to them in order, so the sums need no
+// lock and come out the same with any threads and in any batch.
+void project_all(const Context& context, std::span<const Group> groups, BufferId out_id) {
+  const OutRows out = context.out(out_id);
+  const int64_t hidden = context.cols(out_id);
+  const int64_t width = task_outputs(context, hidden);
+  context.pool.run(ceil_div(hidden, width), [&](int64_t task, int thread) {
+    const Range columns = piece(hidden, width, task);
+    for (int64_t r = 0; r < context.rows(out_id); ++r) {
+      std::fill_n(out[r] + columns.begin, columns.size(), 0.0F);
+    }
+    const auto tile = context.thread_scratch.get<Tile>(thread);
+    for (const Group& group : groups) project(context, group, columns, tile, out);
+  });
+}
+
+// Returns how many routed experts got a row.
+int32_t mix(const Context& context, const op::Experts& op) {
+  const std::span<Group> groups = form_groups(context, op);
+  gate_all(context, groups);
+  project_all(context, groups, op.out);
+  return static_cast<int32_t>(groups.size()) - (op.shared.down.valid() ? 1 : 0);
+}
+
+}  // namespace
+
+void prepare(Context& context, const op::Experts& op) {
+  context.require_float32({op.in, op.weights, op.out});
+  const auto pack = [&](const op::MlpWeights& mlp, int64_t count) {
+    if (!mlp.down.valid()) return;
+    context.pack(mlp.gate_up, 2 * count);
+    context.pack(mlp.down, count);
+  };
+  pack(op.routed, op.count);
+  pack(op.shared, 1);
+  context.op_scratch.reserve<Arrays>(context, op);
+  context.thread_scratch.reserve<Tile>();
+}
+
+void run(Context& context, const op::Experts& op) {
+  context.output.experts_touched.push_back(mix(context, op));
+}
+
+void prepare(Context& context, const op::Mlp& op) {
+  prepare(context, as_mixture(op));
+}
+
+void run(Context& context, const op::Mlp& op) {
+  mix(context, as_mixture(op));
+}
+
+}  // namespace lockstep::cpu

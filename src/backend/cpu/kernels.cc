@@ -1,0 +1,129 @@
+#include "backend/cpu/kernels.h"
+
+#include <algorithm>
+#include <cmath>
+
+// Highway compiles this file once for each instruction set that is not disabled. SVE's vectors
+// have no size, so they cannot form the arrays that a tile needs.
+#define HWY_DISABLED_TARGETS                                                                     \
+  (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_BASELINE_TARGETS) | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | \
+   HWY_SVE2_128)
+#define HWY_TARGET_INCLUDE "backend/cpu/kernels.cc"
+#include <hwy/foreach_target.h>
+
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+#include "backend/cpu/multiply-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+namespace {
+
+// Up to a vector's worth of `count` values, and `fill` in the other lanes.
+HWY_INLINE Vec load_some(const float* values, int64_t count, float fill) {
+  if (HWY_LIKELY(count >= kLanes)) return hn::LoadU(Floats(), values);
+  float lanes[kLanes];
+  for (int64_t i = 0; i < kLanes; ++i) lanes[i] = i < count ? values[i] : fill;
+  return hn::LoadU(Floats(), lanes);
+}
+
+float dot(const float* a, const float* b, int64_t count) {
+  constexpr int kChains = 4;
+  Vec sums[kChains];
+  LOCKSTEP_UNROLL for (Vec& sum : sums) sum = hn::Zero(Floats());
+  int64_t i = 0;
+  while (i + kChains * kLanes <= count) {
+    LOCKSTEP_UNROLL for (Vec& sum : sums) {
+      sum = hn::MulAdd(hn::LoadU(Floats(), a + i), hn::LoadU(Floats(), b + i), sum);
+      i += kLanes;
+    }
+  }
+  Vec sum = hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3]));
+  for (; i < count; i += kLanes) {
+    sum = hn::MulAdd(load_some(a + i, count - i, 0), load_some(b + i, count - i, 0), sum);
+  }
+  return sum_of(sum);
+}
+
+float largest(const float* values, int64_t count) {
+  const Vec infinity = hn::Set(Floats(), INFINITY);
+  Vec best = hn::Neg(infinity);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    // Instruction sets disagree on the maximum of a NaN, so none may get that far.
+    const Vec v = load_some(values + i, count - i, -INFINITY);
+    best = hn::Max(best, hn::IfThenElse(hn::Lt(v, infinity), v, infinity));
+  }
+  const float result = hn::GetLane(hn::MaxOfLanes(Floats(), best));
+  return result == INFINITY ? NAN : result;
+}
+
+double exponentiate(const float* in, float shift, float scale, float* out, int64_t count) {
+  // A float32 sum over a whole vocabulary would drop its many small terms.
+  constexpr int64_t kRun = 32 * kLanes;
+  double total = 0;
+  for (int64_t begin = 0; begin < count; begin += kRun) {
+    Vec sum = hn::Zero(Floats());
+    for (int64_t i = begin; i < std::min(count, begin + kRun); i += kLanes) {
+      const Vec x =
+          hn::Mul(hn::Sub(load_some(in + i, count - i, -INFINITY), hn::Set(Floats(), shift)),
+                  hn::Set(Floats(), scale));
+      // Below this the result is subnormal, which is slow to compute with and adds nothing.
+      const Vec floor = hn::Set(Floats(), -87.0F);
+      const Vec y = hn::IfThenZeroElse(hn::Lt(x, floor), hn::Exp(Floats(), hn::Max(x, floor)));
+      store_sums(y, out + i, count - i, /*add=*/false);
+      sum = hn::Add(sum, y);
+    }
+    total += sum_of(sum);
+  }
+  return total;
+}
+
+void gate(float* gate, const float* up, int64_t count) {
+  const Vec limit = hn::Set(Floats(), 80.0F);  // Keeps exp() in range.
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec x = load_some(gate + i, count - i, 0);
+    const Vec decay = hn::Exp(Floats(), hn::Clamp(hn::Neg(x), hn::Neg(limit), limit));
+    const Vec silu = hn::Div(x, hn::Add(hn::Set(Floats(), 1.0F), decay));
+    store_sums(hn::Mul(silu, load_some(up + i, count - i, 0)), gate + i, count - i, /*add=*/false);
+  }
+}
+
+void widen_bf16(const uint16_t* in, float* out, int64_t count) {
+  const hn::RebindToUnsigned<Floats> words;
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const auto bits = hn::PromoteTo(words, hn::LoadU(hn::Rebind<uint16_t, Floats>(), in + i));
+    hn::StoreU(hn::BitCast(Floats(), hn::ShiftLeft<16>(bits)), Floats(), out + i);
+  }
+  for (; i < count; ++i) out[i] = bf16_to_float(in[i]);
+}
+
+const Kernels* kernels() {
+  static const Kernels table{hwy::TargetName(HWY_TARGET),
+                             kPanel,
+                             multiply,
+                             score,
+                             dot,
+                             largest,
+                             exponentiate,
+                             gate,
+                             widen_bf16};
+  return &table;
+}
+
+}  // namespace
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lockstep::cpu {
+
+HWY_EXPORT(kernels);
+
+const Kernels& best_kernels() {
+  return *HWY_DYNAMIC_DISPATCH(kernels)();
+}
+
+}  // namespace lockstep::cpu
+#endif

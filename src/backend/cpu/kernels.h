@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/dtype.h"
+
+// All the code that depends on the instruction set. A kernel runs on the calling thread, and what
+// it computes for a row does not depend on the other rows, down to the last bit.
+namespace lockstep::cpu {
+
+// A multiple of every instruction set's panel width, and so of its vector length.
+inline constexpr int64_t kWidestPanel = 32;
+
+// Rows of float32 to read: row i is at data + (index ? index[i] : i) * stride.
+struct InRows {
+  const float* data = nullptr;
+  int64_t stride = 0;
+  int64_t count = 0;
+  const int32_t* index = nullptr;
+
+  const float* operator[](int64_t i) const { return data + (index ? index[i] : i) * stride; }
+  InRows slice(int64_t first, int64_t rows) const {
+    return index ? InRows{data, stride, rows, index + first}
+                 : InRows{data + first * stride, stride, rows};
+  }
+};
+
+struct OutRows {
+  float* data = nullptr;
+  int64_t stride = 0;
+
+  float* operator[](int64_t i) const { return data + i * stride; }
+};
+
+// A matrix of `outputs` x `depth` weights, cut into panels of Kernels::panel outputs. The weights
+// of one panel at one depth lie together: in order, except that bfloat16 interleaves the two
+// halves, so that one shift and one mask widen a whole vector. Strides count elements.
+struct Panels {
+  const std::byte* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t outputs = 0;  // The last panel is read in full all the same.
+  int64_t depth = 0;
+  int64_t depth_stride = 0;
+  int64_t panel_stride = 0;
+};
+
+struct Kernels {
+  const char* name;
+  int64_t panel;  // Two vectors of float32.
+
+  // out[r][o] = (add ? out[r][o] : 0) + the sum over d of in[r][d] * weights(o, d).
+  void (*multiply)(const InRows& in, const Panels& weights, const OutRows& out, bool add);
+  // out[q][k] = queries[q] . keys[k], without indices. `depth` is whole panels, and `keys` can be
+  // read, and `out` written, up to the next multiple of 4 keys.
+  void (*score)(const InRows& queries, const InRows& keys, int64_t depth, const OutRows& out);
+
+  float (*dot)(const float* a, const float* b, int64_t count);
+  // NaN if any value is NaN or plus infinity.
+  float (*largest)(const float* values, int64_t count);
+  // out = exp((in - shift) * scale), whose sum it returns. No exponent may be positive.
+  double (*exponentiate)(const float* in, float shift, float scale, float* out, int64_t count);
+  // gate = silu(gate) * up
+  void (*gate)(float* gate, const float* up, int64_t count);
+  void (*widen_bf16)(const uint16_t* in, float* out, int64_t count);
+};
+
+// For the best instruction set that this processor has.
+const Kernels& best_kernels();
+
+}  // namespace lockstep::cpu

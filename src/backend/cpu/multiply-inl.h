@@ -1,0 +1,187 @@
+// The matrix kernels. kernels.cc includes this once for each instruction set, hence the odd guard.
+#if defined(LOCKSTEP_MULTIPLY_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LOCKSTEP_MULTIPLY_INL_H
+#undef LOCKSTEP_MULTIPLY_INL_H
+#else
+#define LOCKSTEP_MULTIPLY_INL_H
+#endif
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include <algorithm>
+
+#include "backend/cpu/kernels.h"
+
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define LOCKSTEP_UNROLL _Pragma("GCC unroll 8")
+
+HWY_BEFORE_NAMESPACE();
+namespace lockstep::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Vec = hn::Vec<Floats>;
+
+inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
+inline constexpr int64_t kPanel = 2 * kLanes;
+static_assert(kWidestPanel % kPanel == 0);
+
+// Three quarters of the vector registers hold sums.
+inline constexpr int kSums = HWY_ARCH_ARM_A64 || kLanes == 16 ? 24 : 12;
+inline constexpr int kTileRows = 6;
+// A tile's inputs of this depth stay in the first cache, and a task's weights in the second.
+inline constexpr int64_t kBlockDepth = 1024;
+inline constexpr int64_t kPrefetchBytes = 1024;
+
+HWY_INLINE float sum_of(Vec v) {
+  return hn::GetLane(hn::SumOfLanes(Floats(), v));
+}
+
+HWY_INLINE void load_panel(const float* weights, Vec& low, Vec& high) {
+  low = hn::LoadU(Floats(), weights);
+  high = hn::LoadU(Floats(), weights + kLanes);
+}
+
+HWY_INLINE void load_panel(const hwy::float16_t* weights, Vec& low, Vec& high) {
+  const hn::Rebind<hwy::float16_t, Floats> halves;
+  low = hn::PromoteTo(Floats(), hn::LoadU(halves, weights));
+  high = hn::PromoteTo(Floats(), hn::LoadU(halves, weights + kLanes));
+}
+
+HWY_INLINE void load_panel(const hwy::bfloat16_t* weights, Vec& low, Vec& high) {
+  const hn::RebindToUnsigned<Floats> words;
+  const auto pairs = hn::LoadU(words, reinterpret_cast<const uint32_t*>(weights));
+  low = hn::BitCast(Floats(), hn::ShiftLeft<16>(pairs));
+  high = hn::BitCast(Floats(), hn::And(pairs, hn::Set(words, 0xffff0000U)));
+}
+
+// Stores the first `count` lanes, of which there may be none or more than all.
+HWY_INLINE void store_sums(Vec sums, float* out, int64_t count, bool add) {
+  if (HWY_LIKELY(count >= kLanes)) {
+    hn::StoreU(add ? hn::Add(sums, hn::LoadU(Floats(), out)) : sums, Floats(), out);
+    return;
+  }
+  float lanes[kLanes];
+  hn::StoreU(sums, Floats(), lanes);
+  for (int64_t i = 0; i < count; ++i) out[i] = add ? out[i] + lanes[i] : lanes[i];
+}
+
+// kRows rows times kPanels panels. Each sum runs through the depth in order in a lane of its own,
+// so the shape of the tile has no bearing on the result.
+template <class Weight, int kRows, int kPanels>
+HWY_NOINLINE void multiply_tile(const InRows& in, const Panels& weights, int64_t first_output,
+                                const OutRows& out, bool add) {
+  const float* rows[kRows];
+  Vec sums[kRows][2 * kPanels];
+  LOCKSTEP_UNROLL for (int r = 0; r < kRows; ++r) {
+    rows[r] = in[r];
+    LOCKSTEP_UNROLL for (int v = 0; v < 2 * kPanels; ++v) sums[r][v] = hn::Zero(Floats());
+  }
+  const Weight* at =
+      reinterpret_cast<const Weight*>(weights.data) + first_output / kPanel * weights.panel_stride;
+  for (int64_t d = 0; d < weights.depth; ++d, at += weights.depth_stride) {
+    LOCKSTEP_UNROLL for (int p = 0; p < kPanels; ++p) {
+      const Weight* panel = at + p * weights.panel_stride;
+      hwy::Prefetch(panel + kPrefetchBytes / sizeof(Weight));
+      Vec low;
+      Vec high;
+      load_panel(panel, low, high);
+      LOCKSTEP_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vec x = hn::Set(Floats(), rows[r][d]);
+        sums[r][2 * p] = hn::MulAdd(x, low, sums[r][2 * p]);
+        sums[r][2 * p + 1] = hn::MulAdd(x, high, sums[r][2 * p + 1]);
+      }
+    }
+  }
+  LOCKSTEP_UNROLL for (int r = 0; r < kRows; ++r) {
+    LOCKSTEP_UNROLL for (int v = 0; v < 2 * kPanels; ++v) {
+      const int64_t first = first_output + v * kLanes;
+      store_sums(sums[r][v], out[r] + first, weights.outputs - first, add);
+    }
+  }
+}
+
+// Up to kRows rows times every panel. Fewer rows take more panels at once, which hides the latency
+// of the sums and keeps several streams of weights coming from memory.
+template <class Weight, int kRows = kTileRows>
+void multiply_rows(const InRows& in, const Panels& weights, const OutRows& out, bool add) {
+  if constexpr (kRows > 1) {
+    if (in.count < kRows) return multiply_rows<Weight, kRows - 1>(in, weights, out, add);
+  }
+  constexpr int kPanels = 8 * kRows <= kSums ? 4 : 4 * kRows <= kSums ? 2 : 1;
+  int64_t first = 0;
+  for (; first + (kPanels - 1) * kPanel < weights.outputs; first += kPanels * kPanel) {
+    multiply_tile<Weight, kRows, kPanels>(in, weights, first, out, add);
+  }
+  for (; first < weights.outputs; first += kPanel) {
+    multiply_tile<Weight, kRows, 1>(in, weights, first, out, add);
+  }
+}
+
+template <class Weight>
+void multiply_blocks(InRows in, const Panels& weights, const OutRows& out, bool add) {
+  for (int64_t d = 0; d < weights.depth; d += kBlockDepth) {
+    Panels block = weights;
+    block.data += d * weights.depth_stride * sizeof(Weight);
+    block.depth = std::min(kBlockDepth, weights.depth - d);
+    const InRows inputs{in.data + d, in.stride, in.count, in.index};
+    for (int64_t r = 0; r < in.count; r += kTileRows) {
+      multiply_rows<Weight>(inputs.slice(r, in.count - r), block, {out[r], out.stride},
+                            add || d > 0);
+    }
+  }
+}
+
+inline void multiply(const InRows& in, const Panels& weights, const OutRows& out, bool add) {
+  if (weights.dtype == DType::kBF16) {
+    multiply_blocks<hwy::bfloat16_t>(in, weights, out, add);
+  } else if (weights.dtype == DType::kF16) {
+    multiply_blocks<hwy::float16_t>(in, weights, out, add);
+  } else {
+    multiply_blocks<float>(in, weights, out, add);
+  }
+}
+
+inline constexpr int kTileKeys = 4;
+inline constexpr int kTileQueries = 3;
+
+// Up to kQueries queries times kTileKeys keys.
+template <int kQueries = kTileQueries>
+HWY_INLINE void score_tile(const InRows& queries, const InRows& keys, int64_t depth,
+                           const OutRows& out) {
+  if constexpr (kQueries > 1) {
+    if (queries.count < kQueries) return score_tile<kQueries - 1>(queries, keys, depth, out);
+  }
+  Vec sums[kQueries][kTileKeys];
+  LOCKSTEP_UNROLL for (int q = 0; q < kQueries; ++q) {
+    LOCKSTEP_UNROLL for (int k = 0; k < kTileKeys; ++k) sums[q][k] = hn::Zero(Floats());
+  }
+  for (int64_t d = 0; d < depth; d += kLanes) {
+    LOCKSTEP_UNROLL for (int k = 0; k < kTileKeys; ++k) {
+      const Vec key = hn::LoadU(Floats(), keys.data + k * keys.stride + d);
+      LOCKSTEP_UNROLL for (int q = 0; q < kQueries; ++q) {
+        const Vec query = hn::LoadU(Floats(), queries.data + q * queries.stride + d);
+        sums[q][k] = hn::MulAdd(query, key, sums[q][k]);
+      }
+    }
+  }
+  LOCKSTEP_UNROLL for (int q = 0; q < kQueries; ++q) {
+    LOCKSTEP_UNROLL for (int k = 0; k < kTileKeys; ++k) out[q][k] = sum_of(sums[q][k]);
+  }
+}
+
+inline void score(const InRows& queries, const InRows& keys, int64_t depth, const OutRows& out) {
+  for (int64_t k = 0; k < keys.count; k += kTileKeys) {
+    for (int64_t q = 0; q < queries.count; q += kTileQueries) {
+      score_tile(queries.slice(q, queries.count - q), keys.slice(k, kTileKeys), depth,
+                 {out[q] + k, out.stride});
+    }
+  }
+}
+
+}  // namespace lockstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "backend/cpu/context.h"
+#include "program/ops.h"
+
+// The compute ops on the CPU. While binding, prepare() checks an op's types, has its matrices
+// packed and reserves its scratch. In a step, run() returns when the op is done.
+namespace lockstep::cpu {
+
+// row_ops.cc
+void prepare(Context& context, const op::Embed& op);
+void prepare(Context& context, const op::AddNorm& op);
+void prepare(Context& context, const op::Norm& op);
+void run(Context& context, const op::Zero& op);
+void run(Context& context, const op::Embed& op);
+void run(Context& context, const op::AddNorm& op);
+void run(Context& context, const op::Norm& op);
+void run(Context& context, const op::PickSamples& op);
+void run(Context& context, const op::KeepTokens& op);
+// `out` may be `in`.
+void rms_norm(const Context& context, const float* in, BufferId weight, float epsilon, float* out);
+
+// linear.cc
+void prepare(Context& context, const op::Linear& op);
+void run(Context& context, const op::Linear& op);
+void multiply(const Context& context, const InRows& in, const PackedMatrix& weight,
+              const OutRows& out);
+// The part of a product that one task takes: its weights stay in cache while its rows pass.
+inline constexpr int64_t kTaskRows = 96;
+inline constexpr int64_t kMostTaskOutputs = 4 * kWidestPanel;
+int64_t task_outputs(const Context& context, int64_t outputs);
+
+// experts.cc
+void prepare(Context& context, const op::Mlp& op);
+void prepare(Context& context, const op::Experts& op);
+void run(Context& context, const op::Mlp& op);
+void run(Context& context, const op::Experts& op);
+
+// route.cc
+void prepare(Context& context, const op::Route& op);
+void run(Context& context, const op::Route& op);
+
+// attention.cc
+void prepare(Context& context, const op::GqaAttention& op);
+void prepare(Context& context, const op::MlaAttention& op);
+void finish_loading(Context& context, const op::MlaAttention& op);
+void run(Context& context, const op::GqaAttention& op);
+void run(Context& context, const op::MlaAttention& op);
+
+// sample.cc
+void prepare(Context& context, const op::Sample& op);
+void run(Context& context, const op::Sample& op);
+
+}  // namespace lockstep::cpu

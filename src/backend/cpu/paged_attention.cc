@@ -1,0 +1,192 @@
+#include "backend/cpu/paged_attention.h"
+
+#include <cmath>
+
+// A task takes a tile of queries that share a cached head through the context, one block of keys at
+// a time, with a running softmax. Blocks begin at fixed positions, so a query's result is the same
+// however its prompt was chunked.
+namespace lockstep::cpu {
+namespace {
+
+constexpr int64_t kTileQueries = 48;
+constexpr int64_t kBlockKeys = 64;
+
+// Consecutive tokens of one sequence.
+struct TokenRun {
+  const Sequence* sequence;
+  Range tokens;
+};
+
+// A thread's copies of what it works on: contiguous, float32, and padded to whole panels.
+struct Arrays {
+  OutRows queries;
+  OutRows keys;
+  OutRows values;
+  OutRows scores;
+  OutRows sums;    // Of the values, weighted.
+  float* largest;  // Each query's largest score so far,
+  float* totals;   // and the sum of its weights relative to that.
+
+  Arrays(Arena& arena, const PagedAttention& attention) {
+    const int64_t key_cols = round_up(attention.key_dim, kWidestPanel);
+    const int64_t value_cols = round_up(attention.value_dim, kWidestPanel);
+    queries = arena.take_rows(kTileQueries, key_cols);
+    keys = arena.take_rows(kBlockKeys, key_cols);
+    values = attention.value_column == 0 ? keys : arena.take_rows(kBlockKeys, value_cols);
+    scores = arena.take_rows(kTileQueries, kBlockKeys);
+    sums = arena.take_rows(kTileQueries, value_cols);
+    largest = arena.take(kTileQueries);
+    totals = arena.take(kTileQueries);
+  }
+};
+
+class Tile {
+ public:
+  Tile(const Context& context, const PagedAttention& attention, const TokenRun& run, Range heads,
+       int thread)
+      : context_(context),
+        attention_(attention),
+        run_(run),
+        heads_(heads),
+        count_(run.tokens.size() * heads.size()),
+        arrays_(context.thread_scratch.get<Arrays>(thread, attention)) {}
+
+  void attend() const {
+    load_queries();
+    const int64_t keys = visible_to(count_ - 1);
+    for (int64_t i = 0; i * kBlockKeys < keys; ++i) {
+      const Range block = piece(keys, kBlockKeys, i);
+      load_block(block);
+      add_block(block);
+    }
+    for (int64_t q = 0; q < count_; ++q) {
+      const float scale = keys == 0 ? 0 : 1 / arrays_.totals[q];
+      const float* sums = arrays_.sums[q];
+      float* out = attention_.out[row_of(q)] + column_of(q);
+      for (int64_t i = 0; i < attention_.value_dim; ++i) out[i] = sums[i] * scale;
+    }
+  }
+
+ private:
+  int64_t token_of(int64_t q) const { return run_.tokens.begin + q / heads_.size(); }
+  int64_t row_of(int64_t q) const { return token_of(q) - attention_.tokens.begin; }
+  int64_t column_of(int64_t q) const {
+    return (heads_.begin + q % heads_.size()) * attention_.key_dim;
+  }
+  int64_t visible_to(int64_t q) const {
+    const Sequence& sequence = *run_.sequence;
+    return sequence.context - (sequence.first_row + sequence.length - 1 - token_of(q));
+  }
+
+  void load_queries() const {
+    for (int64_t q = 0; q < count_; ++q) {
+      const float* query = attention_.queries[row_of(q)] + column_of(q);
+      std::fill(std::copy_n(query, attention_.key_dim, arrays_.queries[q]), arrays_.queries[q + 1],
+                0.0F);
+    }
+    std::fill(arrays_.sums[0], arrays_.sums[count_], 0.0F);
+    std::fill_n(arrays_.largest, count_, -INFINITY);
+    std::fill_n(arrays_.totals, count_, 0.0F);
+  }
+
+  void load_cached(int64_t row, int64_t column, int64_t count, float* to, float* end) const {
+    if (context_.program[attention_.cache].dtype == DType::kBF16) {
+      context_.kernels.widen_bf16(context_.row<uint16_t>(attention_.cache, row) + column, to,
+                                  count);
+    } else {
+      std::copy_n(context_.row(attention_.cache, row) + column, count, to);
+    }
+    std::fill(to + count, end, 0.0F);
+  }
+
+  void load_block(Range block) const {
+    const int32_t page_size = context_.limits.page_size;
+    const int32_t* pages = context_.batch->pages.data() + run_.sequence->first_page;
+    const int64_t kv_head = heads_.begin / (attention_.heads / attention_.kv_heads);
+    for (int64_t k = 0; k < block.size(); ++k) {
+      const auto position = static_cast<int32_t>(block.begin + k);
+      const int64_t row = int64_t{pages[position / page_size]} * page_size + position % page_size;
+      load_cached(row, kv_head * attention_.key_dim, attention_.key_dim, arrays_.keys[k],
+                  arrays_.keys[k + 1]);
+      if (attention_.value_column == 0) continue;
+      load_cached(row, attention_.value_column + kv_head * attention_.value_dim,
+                  attention_.value_dim, arrays_.values[k], arrays_.values[k + 1]);
+    }
+  }
+
+  // Turns a query's scores into weights, and rescales its past if one of them is the largest yet.
+  void weigh(int64_t q, Range block) const {
+    const Kernels& kernels = context_.kernels;
+    float* scores = arrays_.scores[q];
+    const int64_t visible = std::clamp<int64_t>(visible_to(q) - block.begin, 0, block.size());
+    std::fill(scores + visible, scores + block.size(), 0.0F);
+    const float largest = kernels.largest(scores, visible);
+    if (!(largest <= arrays_.largest[q])) {
+      const float decay = std::exp((arrays_.largest[q] - largest) * attention_.softmax_scale);
+      float* sums = arrays_.sums[q];
+      for (int64_t i = 0; i < attention_.value_dim; ++i) sums[i] *= decay;
+      arrays_.totals[q] *= decay;
+      arrays_.largest[q] = largest;
+    }
+    arrays_.totals[q] += static_cast<float>(kernels.exponentiate(
+        scores, arrays_.largest[q], attention_.softmax_scale, scores, visible));
+  }
+
+  void add_block(Range block) const {
+    const Kernels& kernels = context_.kernels;
+    kernels.score({arrays_.queries.data, arrays_.queries.stride, count_},
+                  {arrays_.keys.data, arrays_.keys.stride, block.size()}, arrays_.keys.stride,
+                  arrays_.scores);
+    for (int64_t q = 0; q < count_; ++q) weigh(q, block);
+    const Panels values{.data = reinterpret_cast<const std::byte*>(arrays_.values.data),
+                        .outputs = attention_.value_dim,
+                        .depth = block.size(),
+                        .depth_stride = arrays_.values.stride,
+                        .panel_stride = kernels.panel};
+    kernels.multiply({arrays_.scores.data, arrays_.scores.stride, count_}, values, arrays_.sums,
+                     /*add=*/true);
+  }
+
+  const Context& context_;
+  const PagedAttention& attention_;
+  TokenRun run_;
+  Range heads_;
+  int64_t count_;  // Queries: every head of the first token, then of the next.
+  Arrays arrays_;
+};
+
+}  // namespace
+
+void prepare(Context& context, const PagedAttention& attention) {
+  context.require(attention.cache, {DType::kBF16, DType::kF32});
+  context.thread_scratch.reserve<Arrays>(attention);
+}
+
+void run(const Context& context, const PagedAttention& attention) {
+  // The heads that share a cached head stay together unless threads would otherwise idle.
+  const int64_t group = attention.heads / attention.kv_heads;
+  const int64_t wanted =
+      ceil_div(context.pool.threads(), attention.tokens.size() * attention.kv_heads);
+  const int64_t parts = std::clamp(wanted, ceil_div(group, kTileQueries), group);
+  const int64_t run_length = kTileQueries / ceil_div(group, parts);
+
+  const int64_t head_tiles = attention.kv_heads * parts;
+  context.pool.run(attention.tokens.size() * head_tiles, [&](int64_t task, int thread) {
+    // Later tokens see more keys, so they go first and the threads finish together.
+    const int64_t token = attention.tokens.end - 1 - task / head_tiles;
+    const Sequence& sequence =
+        std::ranges::upper_bound(context.batch->sequences, token, {}, &Sequence::first_row)[-1];
+    // The task of a run's first token does the whole run.
+    if ((token - std::max<int64_t>(sequence.first_row, attention.tokens.begin)) % run_length != 0)
+      return;
+    const int64_t end = std::min<int64_t>(
+        {token + run_length, sequence.first_row + sequence.length, attention.tokens.end});
+    const int64_t first = task % head_tiles / parts * group;
+    const Range part = split(group, parts, task % parts);
+    Tile(context, attention, {&sequence, {token, end}}, {first + part.begin, first + part.end},
+         thread)
+        .attend();
+  });
+}
+
+}  // namespace lockstep::cpu
