@@ -1,0 +1,185 @@
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "base/file.h"
+#include "model/config.h"
+#include "model/support.h"
+#include "support/errors.h"
+
+namespace lockstep::test {
+namespace {
+
+template <class Body>
+Body first_op(const Shard& shard) {
+  for (const Op& op : shard.program.ops) {
+    if (const auto* body = std::get_if<Body>(&op.body)) return *body;
+  }
+  ADD_FAILURE() << "no such op";
+  return {};
+}
+
+std::vector<float> frequencies_of(const Model& model) {
+  return model.build_whole().weights.computed.at(0).values;
+}
+
+TEST(Config, RefusesBadValuesAndMissingFeaturesByName) {
+  struct Case {
+    const char* model;
+    const char* overrides;
+    const char* message;
+  };
+  for (const Case& bad : std::initializer_list<Case>{
+           {"llama", R"({"architectures": ["MambaForCausalLM"]})", "MambaForCausalLM"},
+           {"llama", R"({"model_type": "mistral"})", "\"mistral\"; lockstep runs"},
+           {"llama", R"({"attention_bias": true})", "attention_bias is true"},
+           {"llama", R"({"mlp_bias": true})", "mlp_bias is true"},
+           {"llama", R"({"hidden_act": "gelu"})", "hidden_act is \"gelu\""},
+           {"llama", R"({"sliding_window": 128})", "sliding_window is 128"},
+           {"llama", R"({"quantization_config": {"quant_method": "awq"}})", "awq"},
+           {"llama", R"({"rope_scaling": {"type": "dynamic"}})", "rope_scaling.type is \"dynamic"},
+           {"llama", R"({"rope_scaling": {"type": "yarn"}})", "lacks rope_scaling.factor"},
+           {"llama", R"({"rope_scaling": {"factor": 2}})", "rope_scaling.rope_type is not set"},
+           {"llama", R"({"rope_scaling": 2})", "rope_scaling is 2"},
+           {"llama", R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor is 0.5"},
+           {"llama", R"({"hidden_size": null})", "lacks hidden_size"},
+           {"llama", R"({"hidden_size": "72"})", "hidden_size is \"72\""},
+           {"llama", R"({"hidden_size": 72.5})", "hidden_size is 72.5"},
+           {"llama", R"({"hidden_size": 4})", "heads of 0 values"},
+           {"llama", R"({"num_hidden_layers": 0})", "num_hidden_layers is 0"},
+           {"llama", R"({"vocab_size": 99999999999})", "vocab_size is 99999999999"},
+           {"llama", R"({"num_key_value_heads": 2})", "must divide num_attention_heads"},
+           {"llama", R"({"head_dim": 7})", "head_dim is 7"},
+           {"llama", R"({"tie_word_embeddings": 1})", "true or false"},
+           {"llama", R"({"eos_token_id": ["</s>"]})", "eos_token_id"},
+           {"llama", R"({"torch_dtype": "int8"})", "torch_dtype is \"int8\""},
+           {"llama", "[1]", "--json-model-override-args must be a JSON object"},
+           {"llama", "{'a': 1}", "--json-model-override-args is not valid JSON"},
+           {"qwen3", R"({"use_sliding_window": true})", "use_sliding_window is true"},
+           {"qwen3", R"({"layer_types": ["sliding_attention"]})", "sliding_attention"},
+           {"deepseek_v2", R"({"num_experts_per_tok": 21})", "n_routed_experts is only 20"},
+           {"deepseek_v2", R"({"n_group": 3})", "n_group is 3"},
+           {"deepseek_v2", R"({"topk_group": 6})", "topk_group is 6"},
+           {"deepseek_v2", R"({"num_experts_per_tok": 9})", "leaves fewer experts"},
+           {"deepseek_v2", R"({"scoring_func": "sigmoid"})", "scoring_func"},
+           {"deepseek_v2", R"({"norm_topk_prob": true})", "norm_topk_prob is true"},
+           {"deepseek_v2", R"({"moe_layer_freq": 2})", "moe_layer_freq is 2"},
+           {"deepseek_v3", R"({"topk_method": "greedy"})", "topk_method is \"greedy\""},
+           {"deepseek_v3", R"({"n_group": 16})", "groups of at least 2"}}) {
+    EXPECT_TRUE(fails_with([&] { small_model(bad.model, bad.overrides); }, {bad.message}))
+        << bad.overrides;
+  }
+}
+
+TEST(Config, NamesAMissingOrBrokenFile) {
+  const TemporaryFolder folder;
+  const auto read = [&] { Model(read_model_source(folder.path())).facts(); };
+  EXPECT_TRUE(fails_with(read, {folder.path(), "has no config.json"}));
+  folder.write("config.json", "{");
+  EXPECT_TRUE(fails_with(read, {folder / "config.json", "not valid JSON"}));
+  folder.copy_from(small_folder("llama"));
+  folder.write("generation_config.json", R"({"top_p": 1.5})");
+  EXPECT_TRUE(fails_with(read, {"generation_config.json: top_p is 1.5"}));
+}
+
+TEST(Config, JoinsBothFilesAndSurvivesTheWire) {
+  ModelSource source = read_model_source(small_folder("llama"), R"({"num_hidden_layers": 5})");
+  source.generation_config = R"({"eos_token_id": [7, 1, 250], "temperature": 0.5, "top_k": -1})";
+  source.stored_dtype = DType::kF16;
+  const ModelFacts facts = Model(wire::decode<ModelSource>(wire::encode(source))).facts();
+  EXPECT_EQ(facts.layers, 5);
+  EXPECT_EQ(facts.end_tokens, (std::vector<Token>{1, 7}));
+  EXPECT_EQ(facts.matrix_dtype, DType::kF16);
+  EXPECT_EQ(facts.sampling.temperature, 0.5F);
+  EXPECT_EQ(facts.sampling.top_k, 0);
+  EXPECT_FALSE(facts.sampling.top_p);
+}
+
+TEST(Config, AnOverrideInEitherSpellingBeatsTheFile) {
+  // This file is in the new spelling: linear scaling by 2, a base of 1000, and 8 pairs.
+  const auto second = [](const char* overrides) {
+    return frequencies_of(small_model("qwen3_moe", overrides))[1];
+  };
+  EXPECT_NEAR(second(""), 0.421697 / 2, 1e-6);
+  EXPECT_NEAR(second(R"({"rope_theta": 256})"), 0.5 / 2, 1e-6);
+  EXPECT_NEAR(second(R"({"rope_scaling": null})"), 0.421697, 1e-6);
+  EXPECT_NEAR(second(R"({"rope_scaling": {"type": "linear", "factor": 4}})"), 0.421697 / 4, 1e-6);
+  EXPECT_EQ(small_model("qwen3_moe", R"({"torch_dtype": "float32"})").facts().matrix_dtype,
+            DType::kF32);
+  EXPECT_NEAR(frequencies_of(small_model("llama", R"({"rope_parameters": {"rope_theta": 16}})"))[1],
+              0.5, 1e-6);
+}
+
+class PublishedConfig : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (root_.empty()) GTEST_SKIP() << "LOCKSTEP_MODEL_FILES is not set";
+  }
+  Model open(const std::string& name, std::string_view overrides = {}) const {
+    return Model(read_model_source(root_ + "/" + name, overrides));
+  }
+
+  static constexpr const char* kUnquantised = R"({"quantization_config": null})";
+  const std::string root_ = environment("LOCKSTEP_MODEL_FILES");
+};
+
+TEST_F(PublishedConfig, V2LiteHasExactlyTheTensorsOfItsIndex) {
+  const Config index(read_file(root_ + "/DeepSeek-V2-Lite/model.safetensors.index.json"), "index");
+  const Config listed = index.object("weight_map");
+  std::set<std::string> names;
+  int64_t bytes = 0;
+  for (const WeightSlice& slice : open("DeepSeek-V2-Lite").build_whole().weights.slices()) {
+    EXPECT_TRUE(listed.has(slice.tensor)) << slice.tensor;
+    names.insert(slice.tensor);
+    bytes += 2 * slice.rows.size() * slice.cols.size();
+  }
+  EXPECT_EQ(names.size(), 5291);
+  EXPECT_EQ(bytes, index.object("metadata").integers("total_size").at(0));
+}
+
+TEST_F(PublishedConfig, V2LiteHasItsPublishedConstants) {
+  const Model model = open("DeepSeek-V2-Lite");
+  EXPECT_EQ(model.facts().end_tokens, std::vector<Token>{100001});
+  EXPECT_EQ(model.facts().sampling.temperature, 0.3F);
+  EXPECT_EQ(model.facts().context_length, 163840);
+
+  const auto attention = first_op<op::MlaAttention>(model.build_whole());
+  EXPECT_NEAR(attention.softmax_scale, 0.114721, 1e-6);
+  EXPECT_EQ(attention.rope.scale, 1);
+  const std::vector<float> scaled = frequencies_of(model);
+  const std::vector<float> plain =
+      frequencies_of(open("DeepSeek-V2-Lite", R"({"rope_scaling": null})"));
+  EXPECT_EQ(scaled[10], plain[10]);
+  EXPECT_LT(scaled[11], plain[11]);
+  EXPECT_GT(scaled[22], plain[22] / 39);
+  EXPECT_FLOAT_EQ(scaled[23], plain[23] / 40);
+
+  Layout layout = layout_of(model, {.lane_width = 16});
+  layout.cache_dtype = DType::kBF16;
+  const Shard shard = model.build(layout, {15});
+  EXPECT_EQ(shard.program.cache_bytes_per_token(), 31104);
+  EXPECT_EQ(shard.program[first_op<op::Mlp>(shard).weights.down].cols, 688);
+  EXPECT_EQ(shard.program[first_op<op::Experts>(shard).routed.down].cols, 88);
+}
+
+TEST_F(PublishedConfig, LargerModelsHaveTheirPublishedSizes) {
+  const auto billions = [](const Model& model) {
+    double values = 0;
+    for (const WeightSlice& slice : model.build_whole().weights.slices()) {
+      values += static_cast<double>(slice.rows.size() * slice.cols.size());
+    }
+    return values / 1e9;
+  };
+  EXPECT_NEAR(billions(open("DeepSeek-V2")), 236, 0.5);
+  EXPECT_NEAR(billions(open("DeepSeek-V3", kUnquantised)), 671, 0.5);
+  EXPECT_NEAR(billions(open("Qwen3-30B-A3B")), 30.5, 0.05);
+  EXPECT_EQ(open("Kimi-K2", kUnquantised).facts().end_tokens, (std::vector<Token>{163585, 163586}));
+}
+
+TEST_F(PublishedConfig, WhatLockstepLacksIsRefused) {
+  EXPECT_TRUE(fails_with([&] { open("DeepSeek-V3"); }, {"quantization_config", "fp8"}));
+  EXPECT_TRUE(fails_with([&] { open("DeepSeek-V3.2", kUnquantised); }, {"deepseek_v32"}));
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,100 @@
+#include "model/support.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+
+#include "base/error.h"
+#include "base/random.h"
+
+namespace lockstep::test {
+
+std::string small_folder(std::string_view name) {
+  return "tests/reference/" + std::string(name);
+}
+
+Model small_model(std::string_view name, std::string_view overrides) {
+  return Model(read_model_source(small_folder(name), overrides));
+}
+
+Layout layout_of(const Model& model, Split parts) {
+  Layout layout{
+      .lanes = parts.lanes,
+      .lane_width = parts.lane_width,
+      .expert_sets = parts.expert_sets,
+      .limits = {
+          .context_length = 64, .max_running = 64, .max_step_tokens = 64, .max_samples = 64}};
+  for (int stage = 0; stage < parts.stages; ++stage) {
+    layout.stage_layers.push_back(split(model.facts().layers, parts.stages, stage));
+  }
+  layout.groups = make_groups(layout);
+  return layout;
+}
+
+std::string describe(std::string_view model, Split split) {
+  return fmt::format("{} on {} lanes of {} ranks, {} expert sets, {} stages", model, split.lanes,
+                     split.lane_width, split.expert_sets, split.stages);
+}
+
+TemporaryFolder::TemporaryFolder() : path_(::testing::TempDir() + "lockstep-XXXXXX") {
+  LOCKSTEP_CHECK(mkdtemp(path_.data()) != nullptr);
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::filesystem::remove_all(path_);
+}
+
+void TemporaryFolder::write(std::string_view name, std::string_view content) const {
+  std::ofstream(*this / name, std::ios::binary) << content;
+}
+
+void TemporaryFolder::copy_from(const std::string& folder) const {
+  using Options = std::filesystem::copy_options;
+  std::filesystem::copy(folder, path_, Options::recursive | Options::overwrite_existing);
+}
+
+MemorySink::MemorySink(const Program& program) : program_(program) {
+  for (const Buffer& buffer : program.buffers) {
+    buffers_.emplace_back(buffer.storage == Storage::kWeight ? buffer.capacity * buffer.cols : 0,
+                          NAN);
+  }
+}
+
+void MemorySink::write(const Block& block, const void* data) {
+  std::vector<float> values(block.rows * block.cols);
+  convert(data, program_[block.buffer].dtype, values.data(), DType::kF32, std::ssize(values));
+  store(block, values);
+}
+
+void MemorySink::fill_random(const Block& block, const RandomValues& random) {
+  std::vector<float> values;
+  for (int64_t i = 0; i < block.rows * block.cols; ++i) {
+    const int64_t counter = random.first + i / block.cols * random.stride + i % block.cols;
+    values.push_back(random.mean + random.deviation * random_weight(random.key, counter));
+  }
+  store(block, values);
+}
+
+float MemorySink::at(BufferId buffer, int64_t row, int64_t col) const {
+  return buffers_[buffer.value].at(row * program_[buffer].cols + col);
+}
+
+void MemorySink::store(const Block& block, const std::vector<float>& values) {
+  const std::scoped_lock lock(mutex_);
+  const Buffer& buffer = program_[block.buffer];
+  ASSERT_EQ(buffer.storage, Storage::kWeight) << buffer.name;
+  ASSERT_LE(block.first_row + block.rows, buffer.capacity) << buffer.name;
+  ASSERT_LE(block.cols, buffer.cols) << buffer.name;
+  ASSERT_FALSE(values.empty()) << buffer.name;
+  float* first = &buffers_[block.buffer.value][block.first_row * buffer.cols];
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    float& stored = first[i / block.cols * buffer.cols + i % block.cols];
+    if (!std::isnan(stored)) FAIL() << buffer.name << " is written twice";
+    stored = values[i];
+  }
+}
+
+}  // namespace lockstep::test

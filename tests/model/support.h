@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "model/model.h"
+
+namespace lockstep::test {
+
+inline constexpr std::array kSmallModels{
+    "deepseek_v2_lite", "deepseek_v2", "deepseek_v3", "llama", "qwen3", "qwen3_moe", "granitemoe"};
+
+std::string small_folder(std::string_view name);
+Model small_model(std::string_view name, std::string_view overrides = {});
+
+struct Split {
+  int lanes = 1;
+  int lane_width = 1;
+  int expert_sets = 1;
+  int stages = 1;
+};
+
+// For the small models, they give uneven and empty shards of every kind.
+inline constexpr std::array<Split, 9> kSplits{{{1, 1, 1, 1},
+                                               {1, 2, 1, 1},
+                                               {1, 4, 2, 1},
+                                               {1, 16, 1, 1},
+                                               {1, 24, 24, 1},
+                                               {3, 1, 3, 1},
+                                               {4, 6, 1, 1},
+                                               {1, 1, 1, 3},
+                                               {2, 3, 2, 2}}};
+
+Layout layout_of(const Model& model, Split split);
+std::string describe(std::string_view model, Split split);
+
+// A folder that is deleted with this object.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const std::string& path() const { return path_; }
+  std::string operator/(std::string_view name) const { return path_ + "/" + std::string(name); }
+  void write(std::string_view name, std::string_view content) const;
+  void copy_from(const std::string& folder) const;
+
+ private:
+  std::string path_;
+};
+
+// Keeps a Program's weights as float32. Writing outside a buffer, or twice, fails the test.
+class MemorySink : public WeightSink {
+ public:
+  explicit MemorySink(const Program& program);
+
+  void write(const Block& block, const void* data) override;
+  void fill_random(const Block& block, const RandomValues& values) override;
+
+  // NaN where nothing was written.
+  float at(BufferId buffer, int64_t row, int64_t col) const;
+
+ private:
+  void store(const Block& block, const std::vector<float>& values);
+
+  const Program& program_;
+  std::mutex mutex_;
+  std::vector<std::vector<float>> buffers_;
+};
+
+}  // namespace lockstep::test
