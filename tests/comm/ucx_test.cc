@@ -174,7 +174,6 @@ double cpu_seconds() {
 
 class UcxLoss : public ::testing::TestWithParam<int> {};
 
-// The messages are too large to be buffered, so rank 0 is left in the middle of sending.
 TEST_P(UcxLoss, NamesADeadPeerSleepsMeanwhileAndTearsDown) {
   const int nodes = GetParam();
   ForkedRanks ranks(one_group(2, nodes));
@@ -190,6 +189,26 @@ TEST_P(UcxLoss, NamesADeadPeerSleepsMeanwhileAndTearsDown) {
                            {"tensor parallelism of lane 0", "(ranks 0-1)", "rank 1"}));
     EXPECT_LT(cpu_seconds() - before, 0.5);
     EXPECT_TRUE(fails_with([&] { transport.check(); }, {"rank 1"}));
+  });
+}
+
+TEST_P(UcxLoss, GivesUpOnAFrozenPeerWithoutSpinningOnItsFullQueue) {
+  ForkedRanks ranks(one_group(2, GetParam()));
+  ranks.deadline = Milliseconds(3000);
+  ranks.victim = 0;
+  ranks.run([&](Transport& transport, int rank) {
+    Floats frozen_pid{static_cast<float>(getpid())};
+    run(transport, in_place(Pattern::kBroadcast, 2, frozen_pid));
+    ranks.meet();
+    if (rank == 0) raise(SIGSTOP);
+    Floats data(1000);
+    const Collective gather{Pattern::kGather, {0}, DType::kF32, {0, 1000}, data.data()};
+    for (int i = 0; i < 200; ++i) transport.start(gather);
+    const double before = cpu_seconds();
+    EXPECT_TRUE(fails_with([&] { run(transport, in_place(Pattern::kTransfer, 2, data)); },
+                           {"rank 1 waited 3 s", "for rank 0 to send 4000 bytes"}));
+    EXPECT_LT(cpu_seconds() - before, 1.5);
+    kill(static_cast<pid_t>(frozen_pid[0]), SIGKILL);
   });
 }
 
