@@ -176,6 +176,24 @@ TEST(Scheduler, CountsDrainingPagesBeforeTakingAnotherVictim) {
   EXPECT_EQ(scheduler.load().retractions, 1);
 }
 
+TEST(Scheduler, ARetractedRequestReturnsOnlyWithTheTokenThatWasInFlight) {
+  Scheduler scheduler(layout_of(1, 2), kEpoch, 4);
+  scheduler.submit({0}, request_of(3, 3));
+  scheduler.submit({1}, request_of(5, 3));
+  scheduler.submit({2}, request_of(1, 4));
+  run_step(scheduler);
+  const std::vector one_each{*scheduler.plan(), *scheduler.plan(), *scheduler.plan()};
+  answer(scheduler, one_each[0]);
+  EXPECT_FALSE(scheduler.plan());
+  EXPECT_EQ(scheduler.load().retractions, 1);
+
+  answer(scheduler, one_each[1]);
+  scheduler.cancel({1});  // Now there is room again.
+  EXPECT_TRUE(scheduler.plan()->lanes[0].admissions.empty());
+  answer(scheduler, one_each[2]);
+  EXPECT_EQ(scheduler.plan()->lanes[0].admissions.at(0).tokens, (std::vector{1, kAnswer, kAnswer}));
+}
+
 TEST(Scheduler, FillsThePoolWithoutThrashing) {
   Layout layout = layout_of();
   layout.limits.max_running = layout.limits.max_samples = layout.limits.max_step_tokens = 64;
