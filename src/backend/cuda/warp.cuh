@@ -31,6 +31,16 @@ __device__ inline float warp_max(float value) {
   return value;
 }
 
+// The sum over the lanes up to and including this one.
+__device__ inline int warp_running_sum(int value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const int before = __shfl_up_sync(kWholeWarp, value, step);
+    if (threadIdx.x % kWarpSize >= step) value += before;
+  }
+  return value;
+}
+
 // `low` comes first in memory.
 __device__ inline uint32_t pack_bf16(float low, float high) {
   uint32_t pair;
