@@ -1,0 +1,98 @@
+#pragma once
+
+#include "backend/cuda/attention/softmax.cuh"
+#include "backend/cuda/attention/work.h"
+#include "backend/cuda/launch.cuh"
+#include "backend/cuda/scratch.h"
+
+// Attention for rows of one token. The keys of all rows, end to end, are shared out evenly among a
+// fixed number of blocks, so one launch suits any contexts. A block leaves a partial result for
+// each row that it met, and a later kernel merges them in a fixed order.
+namespace lockstep::cuda {
+
+struct Partials {
+  Partials(ScratchLayout& scratch, const Limits& limits, int heads, int kv_heads, int value_dim);
+
+  int heads;
+  int sharers;  // Consecutive heads that read the same keys.
+  int runs;     // Of at most kDecodeHeads sharers each, which together cover the heads.
+  int value_dim;
+  bf16* outputs;       // [slots, heads, value_dim]
+  float* log_weights;  // [slots, heads]: log2 of the sum of the slot's exponentials.
+  int2* slots;         // [rows]: the first and how many. Not written for padding.
+
+  // Eight columns of a head's attention. kWays lanes, evenly spread over the warp, ask for the
+  // same ones and share the work; the whole warp calls it.
+  template <int kWays>
+  __device__ void merge(float (&sums)[8], bool padding, int row, int head, int column) const;
+};
+
+struct Decode {
+  const bf16* queries;  // [rows, query_cols]; a head is as wide as a key.
+  int query_cols;
+  const bf16* cache;
+  int cache_cols;
+  int rows;
+  float scale;  // From base2_scale().
+  Partials partials;
+};
+
+// The keys are the cache's rows, and the values their first kLatentDim columns.
+void attend_latents(const Context& context, const Decode& decode);
+// Each group of sharers has keys and values of its own, as op::GqaAttention caches them.
+void attend_groups(const Context& context, const Decode& decode);
+// `out` is [rows, heads * value_dim].
+void merge_partials(const Context& context, const Partials& partials, int rows, bf16* out);
+
+template <int kWays>
+__device__ void Partials::merge(float (&sums)[8], bool padding, int row, int head,
+                                int column) const {
+  constexpr int kLanesApart = kWarpSize / kWays;
+  constexpr int kInFlight = kWays == 1 ? 3 : 6;
+  const int2 range = padding ? int2{0, 0} : slots[row];
+  float top = -1e30F;  // Finite, so that a way without slots weighs zero and not NaN.
+  float total = 0;
+  const auto raise_top = [&](float to) {
+    const float decay = power_of_two(top - to);
+    top = to;
+    total *= decay;
+    for (float& sum : sums) sum *= decay;
+  };
+  for (float& sum : sums) sum = 0;
+
+  for (int first = threadIdx.x % kWarpSize / kLanesApart; first < range.y;
+       first += kWays * kInFlight) {
+    float logs[kInFlight];
+    uint4 packed[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const bool present = first + i * kWays < range.y;
+      const int64_t at = int64_t{range.x + first + i * kWays} * heads + head;
+      logs[i] = present ? log_weights[at] : -INFINITY;
+      packed[i] =
+          present ? *reinterpret_cast<const uint4*>(outputs + at * value_dim + column) : uint4{};
+    }
+    float best = top;
+    for (const float log : logs) best = fmaxf(best, log);
+    raise_top(best);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const float weight = power_of_two(logs[i] - top);
+      float values[8];
+      unpack_bf16(packed[i], values);
+      total += weight;
+      for (int j = 0; j < 8; ++j) sums[j] += weight * values[j];
+    }
+  }
+
+#pragma unroll
+  for (int step = kLanesApart; step < kWarpSize; step *= 2) {
+    raise_top(fmaxf(top, __shfl_xor_sync(kWholeWarp, top, step)));
+    total += __shfl_xor_sync(kWholeWarp, total, step);
+    for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, step);
+  }
+  const float factor = padding ? 0 : __fdividef(1, total);
+  for (float& sum : sums) sum *= factor;
+}
+
+}  // namespace lockstep::cuda

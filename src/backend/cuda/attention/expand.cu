@@ -1,0 +1,106 @@
+#include <algorithm>
+
+#include "backend/cuda/attention/products.cuh"
+#include "backend/cuda/attention/prompt.cuh"
+#include "base/range.h"
+
+// A matrix product of its own, because it reads the latents from their pages: a library would need
+// them gathered first.
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kPages = 2;  // Of a block: one for each warpgroup, which holds it in registers.
+constexpr int kThreads = kPages * kWarpgroupSize;
+constexpr int kTileOutputs = 64;
+constexpr int kMostTiles = 16;  // Of a block.
+
+using Stage = Panels<kTileOutputs>;
+constexpr int kStageBytes = Stage::bytes(kLatentDim);
+
+struct Expansion {
+  const bf16* cache;
+  const bf16* kv_up;
+  bf16* out;
+  int out_cols;
+  int block_tiles;
+};
+
+struct Page {
+  const bf16* latents;
+  int keys;
+};
+
+__device__ Page page_at(const Piece& piece, const int32_t* pages, const bf16* cache, int row) {
+  if (row >= piece.key_rows) return {cache, 0};
+  const Segment& segment = piece.find(&Segment::first_key_row, row);
+  const int position = segment.key_begin + row - segment.first_key_row;
+  const int64_t page = pages[segment.sequence.first_page + position / kPageSize];
+  return {cache + page * kPageSize * kMlaCacheDim, min(kPageSize, segment.key_end - position)};
+}
+
+// The grid is [pairs of pages, runs of tiles of outputs].
+__global__ __launch_bounds__(kThreads, 1) void expand_kernel(const Expansion expansion,
+                                                             const __grid_constant__ Piece piece,
+                                                             const int32_t* pages, Stamp stamp) {
+  extern __shared__ __align__(kTileAlignment) char shared[];
+  const auto stage = [&](int i) { return Stage{shared_address(shared) + (i & 1) * kStageBytes}; };
+  const auto request_weights = [&](int tile) {
+    stage(tile).fill<kLatentDim, kThreads>(expansion.kv_up + tile * kTileOutputs * kLatentDim,
+                                           kLatentDim, kTileOutputs);
+    commit_copies();
+  };
+  const int first_row = blockIdx.x * kPages * kPageSize;
+  const Page first = page_at(piece, pages, expansion.cache, first_row);
+  const Page second = page_at(piece, pages, expansion.cache, first_row + kPageSize);
+  enter_op(stamp);
+
+  static_assert(kTileOutputs == kPageSize);  // The latents pass through the weights' stages.
+  stage(0).fill<kLatentDim, kThreads>(first.latents, kMlaCacheDim, first.keys);
+  stage(1).fill<kLatentDim, kThreads>(second.latents, kMlaCacheDim, second.keys);
+  commit_copies();
+  publish_tiles();
+  const int warp_row = threadIdx.x / kWarpSize * 16;
+  uint32_t latents[kLatentDim / 16][4];
+#pragma unroll
+  for (int step = 0; step < kLatentDim / 16; ++step) {
+    stage(warp_row / kPageSize).load(latents[step], warp_row % kPageSize, 16 * step);
+  }
+  __syncthreads();
+
+  const int rows = (warp_row < kPageSize ? first.keys : second.keys) - warp_row % kPageSize;
+  bf16* out = expansion.out + int64_t{first_row + warp_row} * expansion.out_cols;
+  const int begin = blockIdx.y * expansion.block_tiles;
+  const int end = min(begin + expansion.block_tiles, expansion.out_cols / kTileOutputs);
+  float sums[kTileOutputs / 8][4] = {};
+  float finished[kTileOutputs / 8][4] = {};
+  request_weights(begin);
+  for (int tile = begin; tile < end; ++tile) {
+    publish_tiles();
+    if (tile + 1 < end) request_weights(tile + 1);
+    start_transposed_product(sums, latents, stage(tile));
+    store_sums(finished, out + (tile - 1) * kTileOutputs, expansion.out_cols,
+               tile > begin ? rows : 0);
+    finish_products<0>(sums);
+#pragma unroll
+    for (int i = 0; i < kTileOutputs / 2; ++i) finished[i / 4][i % 4] = sums[i / 4][i % 4];
+  }
+  store_sums(finished, out + (end - 1) * kTileOutputs, expansion.out_cols, rows);
+}
+
+}  // namespace
+
+void expand_latents(const Context& context, const op::MlaAttention& op, const Piece& piece,
+                    bf16* out) {
+  const int out_cols = op.heads * kExpandedDim;
+  const int tiles = out_cols / kTileOutputs;
+  const int pairs = ceil_div(piece.key_rows, kPages * kPageSize);
+  const int runs_at_once = std::max(1, context.multiprocessors / pairs);
+  const int block_tiles = std::min<int>(kMostTiles, ceil_div(tiles, runs_at_once));
+  launch(context, expand_kernel,
+         {dim3(pairs, ceil_div(tiles, block_tiles)), dim3(kThreads), 2 * kStageBytes},
+         Expansion{context.data<bf16>(op.cache), context.data<bf16>(op.kv_up), out, out_cols,
+                   block_tiles},
+         piece, context.device_batch.pages, context.stamp);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,102 @@
+#include "backend/cuda/attention/attention.h"
+#include "backend/cuda/attention/decode.cuh"
+#include "backend/cuda/attention/prompt.cuh"
+#include "backend/cuda/attention/rope.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int32_t kNeverCut = 1 << 30;  // As a number of keys.
+
+struct NewTokens {
+  bf16* qkv;
+  int qkv_cols;
+  const float* q_norm;
+  const float* k_norm;
+  bf16* cache;
+  Rope rope;
+  int heads;
+  int kv_heads;
+  float epsilon;
+};
+
+// Rotates the queries in place and caches the keys and values. The grid is [tokens, runs of heads].
+template <int kDim>
+__global__ __launch_bounds__(kThreads) void store_kernel(const NewTokens tokens,
+                                                         const DeviceBatch batch, Stamp stamp) {
+  __shared__ float2 turns[kDim / 2];
+  let_next_kernel_start();
+  const int token = blockIdx.x;
+  const int64_t cache_row = batch.cache_rows[token];
+  tokens.rope.tabulate(turns, batch.positions[token]);
+  enter_op(stamp);
+  if (cache_row < 0) return;
+
+  const int all_heads = tokens.heads + 2 * tokens.kv_heads;
+  const int head = (blockIdx.y * kThreads + threadIdx.x) / HeadPart<kDim>::kThreads;
+  const bool is_query = head < tokens.heads;
+  // Spare threads follow the last head, whose values nobody overwrites.
+  bf16* source = tokens.qkv + int64_t{token} * tokens.qkv_cols + min(head, all_heads - 1) * kDim;
+  const HeadPart<kDim> plain(tokens.rope, source);
+  HeadPart<kDim> turned = plain;
+  if (tokens.q_norm != nullptr) {
+    turned.normalise(is_query ? tokens.q_norm : tokens.k_norm, tokens.epsilon);
+  }
+  turned.rotate(turns);
+
+  if (is_query) return turned.store(source);
+  bf16* cached = tokens.cache + (cache_row * 2 * tokens.kv_heads + head - tokens.heads) * kDim;
+  if (head < tokens.heads + tokens.kv_heads) {
+    turned.store(cached);
+  } else if (head < all_heads) {
+    plain.store(cached);
+  }
+}
+
+void store_tokens(const Context& context, const op::GqaAttention& op) {
+  const NewTokens tokens{.qkv = context.data<bf16>(op.qkv),
+                         .qkv_cols = context.cols(op.qkv),
+                         .q_norm = context.data<float>(op.q_norm),
+                         .k_norm = context.data<float>(op.k_norm),
+                         .cache = context.data<bf16>(op.cache),
+                         .rope = {context, op.rope},
+                         .heads = op.heads,
+                         .kv_heads = op.kv_heads,
+                         .epsilon = op.epsilon};
+  const dim3 grid(context.rows(op.qkv), ceil_div(tokens.qkv_cols / 16, kThreads));
+  launch(context, op.head_dim == 64 ? store_kernel<64> : store_kernel<128>, {grid, dim3(kThreads)},
+         tokens, context.device_batch, context.stamp);
+}
+
+}  // namespace
+
+int64_t scratch_bytes(const Program&, const Limits& limits, const op::GqaAttention& op) {
+  check_shape(limits, op);
+  ScratchLayout scratch;
+  Partials(scratch, limits, op.heads, op.kv_heads, op.head_dim);
+  return scratch.bytes();
+}
+
+void run(const Context& context, const op::GqaAttention& op) {
+  store_tokens(context, op);
+  const bf16* queries = context.data<bf16>(op.qkv);
+  const bf16* cache = context.data<bf16>(op.cache);
+  bf16* out = context.data<bf16>(op.out);
+  const float scale = base2_scale(op.softmax_scale);
+
+  if (const int rows = decode_rows(context.batch); rows > 0) {
+    ScratchLayout scratch(context.scratch);
+    const Partials partials(scratch, context.limits, op.heads, op.kv_heads, op.head_dim);
+    attend_groups(context, {queries, context.cols(op.qkv), cache, context.cols(op.cache), rows,
+                            scale, partials});
+    merge_partials(context, partials, rows, out);
+  }
+  const Prompt prompt{queries, context.cols(op.qkv), cache, context.cols(op.cache), out, op.heads,
+                      scale};
+  for (const Piece& piece : cut_into_pieces(context.batch, kNeverCut)) {
+    attend_paged(context, prompt, piece, op.head_dim);
+  }
+}
+
+}  // namespace lockstep::cuda

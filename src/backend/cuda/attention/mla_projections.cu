@@ -1,0 +1,273 @@
+#include "backend/cuda/attention/mla_projections.cuh"
+#include "backend/cuda/attention/panels.cuh"
+#include "backend/cuda/attention/rope.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kBlockRows = 32;
+
+// For each head, its columns of `in` times a part of its kv_up.
+struct Projection {
+  const bf16* in;
+  int in_cols;
+  const bf16* kv_up;
+  bf16* out;
+  int rows;
+  int heads;
+};
+
+struct Absorb {
+  static constexpr int kDepth = kNopeDim;
+  static constexpr int kWidth = kLatentDim;
+  static constexpr int kBlockCols = 64;
+  static constexpr int kInHeadDim = kMlaQueryDim;
+  static constexpr int kOutHeadDim = kMlaCacheDim;
+  using Weights = Panels<kDepth>;
+
+  static __device__ void request(Weights weights, const bf16* head_up, int col) {
+    weights.fill<kBlockCols, kThreads>(head_up + col, kLatentDim, kDepth);
+  }
+  static __device__ void multiply(Weights weights, float (&low)[4], float (&high)[4],
+                                  const uint32_t (&in)[4], int k, int col) {
+    weights.multiply(low, high, in, k, col);
+  }
+};
+
+struct Unabsorb {
+  static constexpr int kDepth = kLatentDim;
+  static constexpr int kWidth = kMlaValueDim;
+  static constexpr int kBlockCols = 32;
+  static constexpr int kInHeadDim = kLatentDim;
+  static constexpr int kOutHeadDim = kMlaValueDim;
+  using Weights = Panels<kBlockCols>;
+
+  static __device__ void request(Weights weights, const bf16* head_up, int col) {
+    weights.fill<kDepth, kThreads>(head_up + (kNopeDim + col) * kLatentDim, kLatentDim, kBlockCols);
+  }
+  static __device__ void multiply(Weights weights, float (&low)[4], float (&high)[4],
+                                  const uint32_t (&in)[4], int k, int col) {
+    weights.multiply_transposed(low, high, in, col, k);
+  }
+};
+
+template <class P>
+constexpr int kSharedBytes = (P::kBlockCols + kBlockRows) * P::kDepth * sizeof(bf16);
+
+template <class P>
+int blocks_of(const Projection& projection) {
+  return P::kWidth / P::kBlockCols * projection.heads * ceil_div(projection.rows, kBlockRows);
+}
+
+// One block's part: kBlockRows by kBlockCols of one head, a quarter to each warp.
+template <class P>
+__device__ void project(const Projection& projection, int block, Stamp stamp) {
+  extern __shared__ __align__(128) char shared[];
+  constexpr int kParts = P::kWidth / P::kBlockCols;
+  constexpr int kWarpCols = P::kBlockCols / 2;
+  const int col = block % kParts * P::kBlockCols;
+  const int head = block / kParts % projection.heads;
+  const int64_t row = block / kParts / projection.heads * kBlockRows;
+  const int rows = projection.rows - row;
+  const Panels<kBlockRows> in{shared_address(shared)};
+  const typename P::Weights weights{in.base + in.bytes(P::kDepth)};
+
+  P::request(weights, projection.kv_up + head * kExpandedDim * kLatentDim, col);
+  enter_op(stamp);
+  in.fill<P::kDepth, kThreads>(projection.in + row * projection.in_cols + head * P::kInHeadDim,
+                               projection.in_cols, rows);
+  commit_copies();
+  wait_for_copies<0>();
+  __syncthreads();
+
+  const int warp_row = threadIdx.x / kWarpSize / 2 * 16;
+  const int warp_col = threadIdx.x / kWarpSize % 2 * kWarpCols;
+  if (warp_row >= rows) return;
+  float sums[kWarpCols / 8][4] = {};
+#pragma unroll
+  for (int k = 0; k < P::kDepth; k += 16) {
+    uint32_t operand[4];
+    in.load(operand, warp_row, k);
+#pragma unroll
+    for (int i = 0; i < kWarpCols / 8; i += 2) {
+      P::multiply(weights, sums[i], sums[i + 1], operand, k, warp_col + 8 * i);
+    }
+  }
+  const int out_cols = projection.heads * P::kOutHeadDim;
+  store_sums(sums,
+             projection.out + (row + warp_row) * out_cols + head * P::kOutHeadDim + col + warp_col,
+             out_cols, rows - warp_row);
+}
+
+struct NewTokens {
+  bf16* q;
+  const bf16* kv;  // From kv_column on.
+  int kv_cols;
+  const float* kv_norm;
+  bf16* cache;
+  Rope rope;
+  float epsilon;
+  int count;
+};
+
+// One warp normalises a latent, 16 values to a lane. It reads the weights before enter_op().
+class LatentNorm {
+ public:
+  __device__ explicit LatentNorm(const float* weight) {
+#pragma unroll
+    for (int i = 0; i < 16; i += 4) {
+      *reinterpret_cast<float4*>(&weight_[i]) =
+          *reinterpret_cast<const float4*>(weight + column() + i);
+    }
+  }
+
+  __device__ void apply(const bf16* latent, float epsilon, bf16* out) const {
+    float values[2][8];
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      unpack_bf16(reinterpret_cast<const uint4*>(latent + column())[i], values[i]);
+      for (const float value : values[i]) squares += value * value;
+    }
+    const float factor = rsqrtf(warp_sum(squares) / kLatentDim + epsilon);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      for (int j = 0; j < 8; ++j) values[i][j] *= factor * weight_[8 * i + j];
+      reinterpret_cast<uint4*>(out + column())[i] = pack_bf16(values[i]);
+    }
+  }
+
+ private:
+  static __device__ int column() { return threadIdx.x % kWarpSize * 16; }
+
+  alignas(16) float weight_[16];
+};
+
+// The first warp takes the latent; the others take the query heads, and the key as one more.
+__device__ void store_token(const NewTokens& tokens, const Projection& absorb,
+                            const DeviceBatch& batch, int64_t token, Stamp stamp) {
+  using Part = HeadPart<kRopeDim>;
+  __shared__ float2 turns[kRopeDim / 2];
+  const int64_t cache_row = batch.cache_rows[token];
+  const LatentNorm norm(tokens.kv_norm);
+  tokens.rope.tabulate(turns, batch.positions[token]);
+  enter_op(stamp);
+  if (cache_row < 0) return;
+
+  const bf16* kv = tokens.kv + token * tokens.kv_cols;
+  bf16* cached = tokens.cache + cache_row * kMlaCacheDim;
+  if (threadIdx.x < kWarpSize) return norm.apply(kv, tokens.epsilon, cached);
+  for (int head = (threadIdx.x - kWarpSize) / Part::kThreads; head <= absorb.heads;
+       head += (kThreads - kWarpSize) / Part::kThreads) {
+    const bool is_key = head == absorb.heads;
+    bf16* query = tokens.q + token * absorb.in_cols + head * kMlaQueryDim + kNopeDim;
+    bf16* absorbed = absorb.out + (token * absorb.heads + head) * kMlaCacheDim + kLatentDim;
+    Part part(tokens.rope, is_key ? kv + kLatentDim : query);
+    part.rotate(turns);
+    part.store(is_key ? cached + kLatentDim : token < absorb.rows ? absorbed : query);
+  }
+}
+
+// The two jobs are independent, and share a kernel only to save a launch.
+__global__ __launch_bounds__(kThreads) void store_and_absorb_kernel(const NewTokens tokens,
+                                                                    const Projection absorb,
+                                                                    const DeviceBatch batch,
+                                                                    Stamp stamp) {
+  let_next_kernel_start();
+  const int block = blockIdx.x;
+  if (block < tokens.count) {
+    store_token(tokens, absorb, batch, block, stamp);
+  } else {
+    project<Absorb>(absorb, block - tokens.count, stamp);
+  }
+}
+
+__global__ __launch_bounds__(kThreads) void unabsorb_kernel(const Projection projection,
+                                                            Stamp stamp) {
+  let_next_kernel_start();
+  project<Unabsorb>(projection, blockIdx.x, stamp);
+}
+
+// With this few rows, merging again for every 32 outputs costs less than a kernel of its own.
+constexpr int kMostFusedRows = 4;
+constexpr int kFusedWarps = kLatentDim / 64;
+constexpr int kFusedCols = 32;
+
+// The grid is [runs of outputs, heads, rows]. A warp takes 64 latents, and each of the four ways
+// that merged them then takes eight of the outputs.
+__global__ __launch_bounds__(kFusedWarps* kWarpSize, 2) void merge_and_unabsorb_kernel(
+    const Partials partials, const Sequence* sequences, const bf16* kv_up, bf16* out, Stamp stamp) {
+  __shared__ float shares[kFusedWarps][kFusedCols];
+  let_next_kernel_start();
+  const int head = blockIdx.y;
+  const int row = blockIdx.z;
+  const int warp = threadIdx.x / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize;
+  const int latent = 64 * warp + lane % 8 * 8;
+  const int first_output = blockIdx.x * kFusedCols;
+  const bf16* up =
+      kv_up + (head * kExpandedDim + kNopeDim + first_output + lane / 8 * 8) * kLatentDim;
+  uint4 weights[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    weights[i] = *reinterpret_cast<const uint4*>(up + i * kLatentDim + latent);
+  }
+  const bool padding = sequences[row].context == 0;
+  enter_op(stamp);
+
+  float merged[8];
+  partials.merge<4>(merged, padding, row, head, latent);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    float weight[8];
+    unpack_bf16(weights[i], weight);
+    float sum = 0;
+    for (int j = 0; j < 8; ++j) sum += weight[j] * merged[j];
+    sum = warp_sum<8>(sum);
+    if (lane % 8 == i) shares[warp][lane] = sum;
+  }
+  __syncthreads();
+  if (warp > 0) return;
+  float sum = 0;
+  for (const auto& share : shares) sum += share[lane];
+  out[(row * partials.heads + head) * kMlaValueDim + first_output + lane] = __float2bfloat16(sum);
+}
+
+}  // namespace
+
+void store_and_absorb(const Context& context, const op::MlaAttention& op, int rows,
+                      bf16* absorbed) {
+  const NewTokens tokens{.q = context.data<bf16>(op.q),
+                         .kv = context.data<bf16>(op.kv) + op.kv_column,
+                         .kv_cols = context.cols(op.kv),
+                         .kv_norm = context.data<float>(op.kv_norm),
+                         .cache = context.data<bf16>(op.cache),
+                         .rope = {context, op.rope},
+                         .epsilon = op.epsilon,
+                         .count = context.rows(op.q)};
+  const Projection absorb{
+      tokens.q, context.cols(op.q), context.data<bf16>(op.kv_up), absorbed, rows, op.heads};
+  launch(context, store_and_absorb_kernel,
+         {dim3(tokens.count + blocks_of<Absorb>(absorb)), dim3(kThreads), kSharedBytes<Absorb>},
+         tokens, absorb, context.device_batch, context.stamp);
+}
+
+void merge_and_project(const Context& context, const op::MlaAttention& op, int rows,
+                       const Partials& partials, bf16* merged) {
+  const bf16* kv_up = context.data<bf16>(op.kv_up);
+  bf16* out = context.data<bf16>(op.out);
+  if (rows <= kMostFusedRows) {
+    launch(context, merge_and_unabsorb_kernel,
+           {dim3(kMlaValueDim / kFusedCols, op.heads, rows), dim3(kFusedWarps * kWarpSize)},
+           partials, context.device_batch.sequences, kv_up, out, context.stamp);
+    return;
+  }
+  merge_partials(context, partials, rows, merged);
+  const Projection projection{merged, op.heads * kLatentDim, kv_up, out, rows, op.heads};
+  launch(context, unabsorb_kernel,
+         {dim3(blocks_of<Unabsorb>(projection)), dim3(kThreads), kSharedBytes<Unabsorb>},
+         projection, context.stamp);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,246 @@
+#include <algorithm>
+
+#include "backend/cuda/attention/products.cuh"
+#include "backend/cuda/attention/prompt.cuh"
+#include "backend/cuda/attention/softmax.cuh"
+#include "base/range.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kThreads = kPromptTileRows / 16 * kWarpSize;
+constexpr int kKeys = 128;
+// Blocks that run together should share keys in L2, so heads take turns in runs of this many.
+constexpr int kHeadsTogether = 16;
+
+using KeyTile = Panels<kKeys>;
+
+constexpr int shared_bytes(int key_dim, int value_dim) {
+  return 2 * KeyTile::bytes(key_dim + value_dim);
+}
+
+// One block: a tile of queries of one head. While the scores of one tile of keys go through the
+// softmax, the tensor cores add up the values of the tile before, and the next one is copied in.
+template <int kKeyDim, int kValueDim>
+class Attender {
+ public:
+  __device__ Attender(const Prompt& prompt, const Segment& segment, const int32_t* pages, int tile,
+                      int head, void* shared)
+      : prompt_(prompt),
+        segment_(segment),
+        pages_(pages + segment.sequence.first_page),
+        head_(head),
+        shared_(shared_address(shared)) {
+    const Sequence& sequence = segment.sequence;
+    const int skipped = (tile - segment.first_tile) * kPromptTileRows;
+    first_row_ = sequence.first_row + skipped;
+    rows_ = min(kPromptTileRows, sequence.length - skipped);
+    first_position_ = sequence.context - sequence.length + skipped;
+    key_end_ = min(segment.key_end, first_position_ + rows_);
+    head_keys_ =
+        prompt.keys + (kExpanded ? head * kExpandedDim
+                                 : head / (prompt.heads * 2 * kKeyDim / prompt.key_cols) * kKeyDim);
+  }
+
+  __device__ void run() {
+    const int tiles = (key_end_ - segment_.key_begin + kKeys - 1) / kKeys;
+    if (tiles <= 0) return;  // An earlier segment held all that these queries see.
+    request_keys(0);
+    load_queries();
+    if (kExpanded && segment_.key_begin > 0) resume();
+
+    float scores[kKeys / 8][4] = {};
+    uint32_t weights[kKeys / 16][4];
+    start_transposed_product(scores, queries_, keys(0));
+    request_after(0, tiles);
+    finish_products<0>(scores);
+    weigh(scores, 0);
+    softmax_.rescale();
+    pack_weights(scores, weights);
+    for (int tile = 1; tile < tiles; ++tile) {
+      publish_tiles();
+      start_transposed_product(scores, queries_, keys(tile));
+      request_after(tile, tiles);
+      start_product(softmax_.out, weights, values(tile - 1));
+      finish_products<1>(scores);
+      weigh(scores, tile);
+      finish_products<0>(softmax_.out);
+      softmax_.rescale();
+      pack_weights(scores, weights);
+    }
+    publish_tiles();
+    start_product(softmax_.out, weights, values(tiles - 1));
+    finish_products<0>(softmax_.out);
+
+    softmax_.normalise();
+    if (kExpanded && key_end_ < first_position_ + rows_) return suspend();
+    store_sums(softmax_.out, prompt_.out + out_index(warp_row()) * kValueDim,
+               prompt_.heads * kValueDim, rows_ - warp_row());
+  }
+
+ private:
+  static constexpr bool kExpanded = kKeyDim != kValueDim;
+
+  static __device__ int warp_row() { return threadIdx.x / kWarpSize * 16; }
+  static __device__ int lane_row(int half) {
+    return warp_row() + threadIdx.x % kWarpSize / 4 + 8 * half;
+  }
+  __device__ int64_t out_index(int row) const {
+    return int64_t{first_row_ + row} * prompt_.heads + head_;
+  }
+  __device__ int first_key(int tile) const { return segment_.key_begin + tile * kKeys; }
+
+  __device__ KeyTile keys(int tile) const {
+    return {shared_ + (tile & 1) * KeyTile::bytes(kKeyDim)};
+  }
+  __device__ KeyTile values(int tile) const {
+    return {shared_ + 2 * KeyTile::bytes(kKeyDim) + (tile & 1) * KeyTile::bytes(kValueDim)};
+  }
+
+  // Copies kCols columns of the rows of a tile's keys, a page at a time.
+  template <int kCols, bool kPaged = !kExpanded>
+  __device__ void request(KeyTile into, const bf16* source, int stride, int tile) const {
+#pragma unroll
+    for (int key = 0; key < kKeys; key += kPageSize) {
+      const int position = first_key(tile) + key;
+      int64_t row = segment_.first_key_row + tile * kKeys + key;
+      if constexpr (kPaged) {
+        row = position < key_end_ ? int64_t{pages_[position / kPageSize]} * kPageSize : 0;
+      }
+      into.from(key, 0).fill<kCols, kThreads, kPageSize>(source + row * stride, stride,
+                                                         key_end_ - position);
+    }
+  }
+
+  __device__ void request_keys(int tile) const {
+    request<kValueDim>(keys(tile), head_keys_, prompt_.key_cols, tile);
+    if constexpr (kExpanded) {
+      request<kRopeDim, true>(keys(tile).from(0, kNopeDim), prompt_.cache + kLatentDim,
+                              kMlaCacheDim, tile);
+    }
+  }
+
+  // What the round after this tile's needs.
+  __device__ void request_after(int tile, int tiles) const {
+    if (tile + 1 < tiles) request_keys(tile + 1);
+    request<kValueDim>(values(tile), head_keys_ + (kExpanded ? kNopeDim : prompt_.key_cols / 2),
+                       prompt_.key_cols, tile);
+    commit_copies();
+  }
+
+  // They pass through the room of the second tile of keys.
+  __device__ void load_queries() {
+    static_assert(kKeys == kPromptTileRows);
+    keys(1).template fill<kKeyDim, kThreads>(
+        prompt_.queries + int64_t{first_row_} * prompt_.query_cols + head_ * kKeyDim,
+        prompt_.query_cols, rows_);
+    commit_copies();
+    publish_tiles();
+#pragma unroll
+    for (int step = 0; step < kKeyDim / 16; ++step) {
+      keys(1).load(queries_[step], warp_row(), 16 * step);
+    }
+    __syncthreads();
+  }
+
+  __device__ void weigh(float (&scores)[kKeys / 8][4], int tile) {
+    const int first = first_key(tile);
+    if (first + kKeys > min(key_end_, first_position_ + 1)) {
+      hide_keys(scores, min(key_end_, first_position_ + lane_row(0) + 1) - first,
+                min(key_end_, first_position_ + lane_row(1) + 1) - first);
+      softmax_.weigh(scores, prompt_.scale);
+    } else {
+      softmax_.weigh(scores, prompt_.scale);
+      // Keeps the branches apart. In one straight run of code with the wait for the values'
+      // product, the assembler would put that wait first.
+#pragma unroll
+      for (int block = 0; block < kKeys / 8; ++block) pin_registers(scores[block]);
+    }
+  }
+
+  __device__ float2* carried(int row) const {
+    return reinterpret_cast<float2*>(prompt_.carried_out + out_index(row) * kValueDim) +
+           threadIdx.x % 4;
+  }
+
+  __device__ void suspend() const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane_row(half);
+      if (row >= rows_) continue;
+      if (threadIdx.x % 4 == 0) prompt_.carried_log_weights[out_index(row)] = softmax_.top[half];
+#pragma unroll
+      for (int block = 0; block < kValueDim / 8; ++block) {
+        carried(row)[4 * block] = {softmax_.out[block][2 * half],
+                                   softmax_.out[block][2 * half + 1]};
+      }
+    }
+  }
+
+  __device__ void resume() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = min(lane_row(half), rows_ - 1);
+      softmax_.top[half] = prompt_.carried_log_weights[out_index(row)];
+      softmax_.total[half] = 0.25F;  // Four lanes share a row, which now weighs 1.
+#pragma unroll
+      for (int block = 0; block < kValueDim / 8; ++block) {
+        const float2 pair = carried(row)[4 * block];
+        softmax_.out[block][2 * half] = pair.x;
+        softmax_.out[block][2 * half + 1] = pair.y;
+      }
+    }
+  }
+
+  const Prompt& prompt_;
+  const Segment& segment_;
+  const int32_t* pages_;
+  const bf16* head_keys_;
+  int head_;
+  uint32_t shared_;
+  int first_row_;
+  int rows_;
+  int first_position_;
+  int key_end_;
+  uint32_t queries_[kKeyDim / 16][4];
+  RunningSoftmax<kValueDim> softmax_;
+};
+
+template <int kKeyDim, int kValueDim>
+__global__ __launch_bounds__(kThreads, 1) void prompt_kernel(const Prompt prompt,
+                                                             const __grid_constant__ Piece piece,
+                                                             const int32_t* pages, Stamp stamp) {
+  extern __shared__ __align__(kTileAlignment) char shared[];
+  // Later queries see more keys, so they go first.
+  const int tile = piece.tiles - 1 - blockIdx.y;
+  const int head = blockIdx.z * kHeadsTogether + blockIdx.x;
+  Attender<kKeyDim, kValueDim> attender(prompt, piece.find(&Segment::first_tile, tile), pages, tile,
+                                        head, shared);
+  enter_op(stamp);
+  if (head < prompt.heads) attender.run();
+}
+
+template <int kKeyDim, int kValueDim>
+void attend(const Context& context, const Prompt& prompt, const Piece& piece) {
+  const dim3 grid(std::min(prompt.heads, kHeadsTogether), piece.tiles,
+                  ceil_div(prompt.heads, kHeadsTogether));
+  launch(context, prompt_kernel<kKeyDim, kValueDim>,
+         {grid, dim3(kThreads), shared_bytes(kKeyDim, kValueDim)}, prompt, piece,
+         context.device_batch.pages, context.stamp);
+}
+
+}  // namespace
+
+void attend_expanded(const Context& context, const Prompt& prompt, const Piece& piece) {
+  attend<kMlaQueryDim, kMlaValueDim>(context, prompt, piece);
+}
+
+void attend_paged(const Context& context, const Prompt& prompt, const Piece& piece, int head_dim) {
+  if (head_dim == 64) {
+    attend<64, 64>(context, prompt, piece);
+  } else {
+    attend<128, 128>(context, prompt, piece);
+  }
+}
+
+}  // namespace lockstep::cuda

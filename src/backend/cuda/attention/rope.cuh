@@ -1,0 +1,88 @@
+#pragma once
+
+#include "backend/cuda/launch.cuh"
+
+namespace lockstep::cuda {
+
+// op::Rope with its buffer resolved.
+struct Rope {
+  const float* frequencies;
+  float scale;
+  bool adjacent_pairs;
+
+  Rope(const Context& context, const op::Rope& rope)
+      : frequencies(context.data<float>(rope.frequencies)),
+        scale(rope.scale),
+        adjacent_pairs(rope.adjacent_pairs) {}
+
+  // The whole block computes the cosine and sine of each pair, into shared memory.
+  template <int kPairs>
+  __device__ void tabulate(float2 (&turns)[kPairs], int position) const {
+    if (threadIdx.x < kPairs) {
+      float sine;
+      float cosine;
+      sincosf(static_cast<float>(position) * frequencies[threadIdx.x], &sine, &cosine);
+      turns[threadIdx.x] = {cosine * scale, sine * scale};
+    }
+    __syncthreads();
+  }
+};
+
+// One thread's eight pairs of a head of kDim values. Consecutive threads share the head.
+template <int kDim>
+class HeadPart {
+ public:
+  static constexpr int kThreads = kDim / 16;
+
+  __device__ HeadPart(const Rope& rope, const bf16* head) : adjacent_(rope.adjacent_pairs) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      unpack_bf16(*reinterpret_cast<const uint4*>(head + column(i)), values_[i]);
+    }
+  }
+
+  // The whole warp calls it.
+  __device__ void normalise(const float* weight, float epsilon) {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) squares += values_[i / 8][i % 8] * values_[i / 8][i % 8];
+    const float factor = rsqrtf(warp_sum<kThreads>(squares) / kDim + epsilon);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) values_[i / 8][i % 8] *= factor * weight[column(i / 8) + i % 8];
+  }
+
+  __device__ void rotate(const float2 (&turns)[kDim / 2]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float2 by = turns[8 * part() + i];
+      if (adjacent_) {
+        turn(values_[i / 4][i % 4 * 2], values_[i / 4][i % 4 * 2 + 1], by);
+      } else {
+        turn(values_[0][i], values_[1][i], by);
+      }
+    }
+  }
+
+  __device__ void store(bf16* head) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) *reinterpret_cast<uint4*>(head + column(i)) = pack_bf16(values_[i]);
+  }
+
+ private:
+  static __device__ int part() { return threadIdx.x % kThreads; }
+
+  static __device__ void turn(float& x, float& y, float2 by) {
+    const float turned_x = x * by.x - y * by.y;
+    y = y * by.x + x * by.y;
+    x = turned_x;
+  }
+
+  __device__ int column(int i) const {
+    return adjacent_ ? 16 * part() + 8 * i : 8 * part() + kDim / 2 * i;
+  }
+
+  bool adjacent_;
+  float values_[2][8];
+};
+
+}  // namespace lockstep::cuda

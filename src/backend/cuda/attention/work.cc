@@ -1,0 +1,76 @@
+#include "backend/cuda/attention/work.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/range.h"
+
+namespace lockstep::cuda {
+namespace {
+
+void check_page_size(const Limits& limits) {
+  if (limits.page_size != kPageSize) {
+    fail_input("CUDA attention needs pages of {0} tokens, not {1}; use --page-size {0}", kPageSize,
+               limits.page_size);
+  }
+}
+
+}  // namespace
+
+void check_shape(const Limits& limits, const op::GqaAttention& op) {
+  check_page_size(limits);
+  if (op.head_dim != 64 && op.head_dim != 128) {
+    fail_input("CUDA attention needs a head_dim of 64 or 128, not {}; use --device cpu",
+               op.head_dim);
+  }
+}
+
+void check_shape(const Program& program, const Limits& limits, const op::MlaAttention& op) {
+  check_page_size(limits);
+  if (op.latent_dim != kLatentDim || op.rope_dim != kRopeDim || op.nope_dim != kNopeDim ||
+      op.value_dim != kMlaValueDim) {
+    fail_input(
+        "CUDA attention needs kv_lora_rank, qk_rope_head_dim, qk_nope_head_dim and v_head_dim of "
+        "{}, {}, {} and {}, not {}, {}, {} and {}; use --device cpu",
+        kLatentDim, kRopeDim, kNopeDim, kMlaValueDim, op.latent_dim, op.rope_dim, op.nope_dim,
+        op.value_dim);
+  }
+  for (const int64_t cols : {int64_t{op.kv_column}, program[op.kv].cols, program[op.q].cols}) {
+    if (cols % 8 != 0) {
+      fail_input(
+          "CUDA attention needs projections whose widths are multiples of 8, not {}; use "
+          "--device cpu",
+          cols);
+    }
+  }
+}
+
+int decode_rows(const Batch& batch) {
+  if (batch.shape_class == ShapeClass::kDecode) return batch.extents.tokens;
+  const auto end = std::find_if(batch.sequences.begin(), batch.sequences.end(),
+                                [](const Sequence& sequence) { return sequence.length != 1; });
+  return static_cast<int>(end - batch.sequences.begin());
+}
+
+std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows) {
+  std::vector<Piece> pieces;
+  if (batch.shape_class == ShapeClass::kDecode) return pieces;
+  for (size_t index = decode_rows(batch); index < batch.sequences.size(); ++index) {
+    const Sequence& sequence = batch.sequences[index];
+    for (int32_t begin = 0; begin < sequence.context;) {
+      const int32_t keys = std::min(sequence.context - begin, max_key_rows);
+      if (pieces.empty() || pieces.back().count == Piece::kMaxSegments ||
+          keys > max_key_rows - pieces.back().key_rows) {
+        pieces.emplace_back();
+      }
+      Piece& piece = pieces.back();
+      piece.segments[piece.count++] = {sequence, begin, begin + keys, piece.key_rows, piece.tiles};
+      piece.key_rows += static_cast<int32_t>(round_up(keys, kPageSize));
+      piece.tiles += static_cast<int32_t>(ceil_div(sequence.length, kPromptTileRows));
+      begin += keys;
+    }
+  }
+  return pieces;
+}
+
+}  // namespace lockstep::cuda
