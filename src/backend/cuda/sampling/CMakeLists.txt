@@ -1,0 +1,1 @@
+lockstep_library(cuda_sampling SOURCES host.cc sampling.cu USES lockstep_cuda_common)

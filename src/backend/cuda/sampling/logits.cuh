@@ -1,0 +1,110 @@
+#pragma once
+
+#include "backend/batch.h"
+#include "backend/cuda/sampling/team.cuh"
+
+namespace lockstep::cuda {
+
+// op::Sample's logits. No product is fused with a later sum, so every pass sees the same bits.
+struct Logits {
+  const float* values;
+  int rows;
+  int width;  // Of a shard.
+  int vocab_size;
+  int block_tokens;  // Each block of a team takes this many; a multiple of 32.
+  float scale;
+
+  // Indexed by the tokens of `shard`.
+  __device__ const float* of_shard(int row, int shard) const {
+    return values + (int64_t{shard} * (rows - 1) + row) * width;
+  }
+  __device__ float at(int row, Token token) const {
+    return __fmul_rn(scale, of_shard(row, token / width)[token]);
+  }
+};
+
+// Which of 32 consecutive tokens have an edit, and the index of the first of those edits.
+struct EditWord {
+  uint32_t mask;
+  int32_t first;
+};
+
+// One block's share of one row. It is read anew for each pass, from the caches, and never written:
+// logprobs need the logits as they were.
+class LogitSlice {
+ public:
+  // The whole block calls it. `words` is shared memory for block_tokens / 32 of them.
+  __device__ LogitSlice(const Logits& logits, int row, const LogitEdit* edits, int edit_count,
+                        EditWord* words)
+      : logits_(logits),
+        row_(row),
+        begin_(Team::block() * logits.block_tokens),
+        end_(min(begin_ + logits.block_tokens, logits.vocab_size)),
+        edits_(edits),
+        words_(edit_count > 0 ? words : nullptr) {
+    if (edit_count == 0) return;
+    for (int i = threadIdx.x; i < logits.block_tokens / 32; i += Team::kThreads) words[i].mask = 0;
+    __syncthreads();
+    for (int i = threadIdx.x; i < edit_count; i += Team::kThreads) {
+      const Token token = edits[i].token;
+      if (token < begin_ || token >= end_) continue;
+      EditWord& word = words[(token - begin_) / 32];
+      atomicOr(&word.mask, 1U << token % 32);
+      if (i == 0 || edits[i - 1].token / 32 != token / 32) word.first = i;
+    }
+    __syncthreads();
+  }
+
+  __device__ bool has_edits() const { return words_ != nullptr; }
+
+  __device__ LogitSlice without_edits() const {
+    LogitSlice plain = *this;
+    plain.words_ = nullptr;
+    return plain;
+  }
+
+  // Calls visit(token, logit) for this thread's tokens, in ascending order.
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+    constexpr int kInFlight = 7;
+    for (int begin = begin_, shard = begin / logits_.width; begin < end_; ++shard) {
+      const float* values = logits_.of_shard(row_, shard);
+      const int end = min(end_, (shard + 1) * logits_.width);
+      Token token = begin + threadIdx.x;
+      for (; has_edits() && token < end; token += Team::kThreads) {
+        visit(token, edited(token, __fmul_rn(logits_.scale, values[token])));
+      }
+      for (; token < end; token += kInFlight * Team::kThreads) {
+        float loaded[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          loaded[i] = token + i * Team::kThreads < end ? values[token + i * Team::kThreads] : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          const Token own = token + i * Team::kThreads;
+          if (own < end) visit(own, __fmul_rn(logits_.scale, loaded[i]));
+        }
+      }
+      begin = end;
+    }
+  }
+
+ private:
+  __device__ float edited(Token token, float logit) const {
+    const EditWord word = words_[(token - begin_) / 32];
+    const uint32_t bit = 1U << token % 32;
+    if ((word.mask & bit) == 0) return logit;
+    const LogitEdit edit = edits_[word.first + __popc(word.mask & (bit - 1))];
+    return __fadd_rn(logit > 0 ? logit / edit.penalty : logit * edit.penalty, edit.bias);
+  }
+
+  const Logits& logits_;
+  int row_;
+  int begin_;
+  int end_;
+  const LogitEdit* edits_;
+  const EditWord* words_;  // Null without edits.
+};
+
+}  // namespace lockstep::cuda

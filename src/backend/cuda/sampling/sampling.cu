@@ -1,0 +1,245 @@
+#include <cfloat>
+#include <cmath>
+
+#include "backend/cuda/launch.cuh"
+#include "backend/cuda/sampling/logits.cuh"
+#include "backend/cuda/sampling/sampling.h"
+#include "base/random.h"
+#include "base/range.h"
+
+// Nothing is sorted. Top-k finds its threshold digit by digit. Top-p needs none: the noise picks a
+// winner, and if the tokens above it already reach top_p, the draw is repeated among those alone.
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kDigits = 4;
+constexpr int kBins = 256;
+
+// Unsigned numbers in the order of the floats, with both zeros as one.
+__device__ uint32_t ordinal_of(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);
+  return bits >> 31 ? ~bits : bits | 0x80000000U;
+}
+
+__device__ float value_of(uint32_t ordinal) {
+  return __uint_as_float(ordinal >> 31 ? ordinal & 0x7fffffffU : ~ordinal);
+}
+
+// A token and its merit, as a number that is larger for more merit and then for a lower token.
+struct Ranked {
+  uint64_t order = 0;  // 0 is below every token.
+
+  static __device__ Ranked of(float merit, Token token) {
+    return {uint64_t{ordinal_of(merit)} << 32 | ~static_cast<uint32_t>(token)};
+  }
+  __device__ float merit() const { return value_of(order >> 32); }
+  __device__ Token token() const { return static_cast<Token>(~order); }
+};
+
+struct Shared {
+  Team::Mailboxes mailboxes;
+  int counts[kDigits][kBins];  // Of this block's tokens.
+  int team_counts[kBins];
+};
+
+class RowSampler {
+ public:
+  __device__ RowSampler(const SampleRow& row, const LogitSlice& slice, Shared& shared)
+      : row_(row), slice_(slice), shared_(shared), team_(shared.mailboxes) {}
+
+  // A NaN counts as plus infinity.
+  __device__ Ranked best_of(const LogitSlice& slice) {
+    float best = -INFINITY;
+    Token best_token = kNoToken;
+    slice.for_each([&](Token token, float logit) {
+      logit = fminf(logit, INFINITY);
+      if (logit > best) {
+        best = logit;
+        best_token = token;
+      }
+    });
+    // If all are minus infinity, that is a tie.
+    return {team_.max(Ranked::of(best, max(best_token, 0)).order)};
+  }
+
+  // What turns a logit into a logprob.
+  __device__ float log_total(float largest) {
+    float total = 0;
+    slice_.without_edits().for_each([&](Token, float logit) { total += __expf(logit - largest); });
+    return largest + logf(team_.sum({total, 0}).x);
+  }
+
+  // Only the thread whose token was just taken looks for another.
+  __device__ void report_top(int count, float log_total, TokenValue* top) {
+    Ranked own{UINT64_MAX};
+    Ranked taken = own;
+    for (int i = 0; i < count; ++i) {
+      if (own.order == taken.order) {
+        own = {};
+        slice_.without_edits().for_each([&](Token token, float logit) {
+          const Ranked ranked = Ranked::of(logit, token);
+          if (ranked.order < taken.order && ranked.order > own.order) own = ranked;
+        });
+      }
+      taken = {team_.max(own.order)};
+      if (Team::leads()) top[i] = {taken.token(), taken.merit() - log_total};
+    }
+  }
+
+  __device__ Token choose(Ranked unedited_best, int vocab_size) {
+    const Ranked best = slice_.has_edits() ? best_of(slice_) : unedited_best;
+    largest_ = best.merit();
+    if (row_.temperature == 0 || isinf(largest_)) return best.token();
+    coldness_ = fminf(1 / row_.temperature, FLT_MAX);
+
+    const float top_k_least =
+        row_.top_k > 0 && row_.top_k < vocab_size ? kth_largest(row_.top_k) : -FLT_MAX;
+    for (float least = fmaxf(top_k_least, -FLT_MAX);;) {
+      const Ranked winner = draw(least);
+      if (row_.top_p >= 1 || winner.merit() == largest_) return winner.token();
+      const float2 mass = masses(winner.merit(), top_k_least);
+      if (mass.x < row_.top_p * mass.y) return winner.token();
+      least = nextafterf(winner.merit(), INFINITY);
+    }
+  }
+
+ private:
+  __device__ float log_weight(float logit) const { return (logit - largest_) * coldness_; }
+
+  __device__ float kth_largest(int rank) {
+    for (int i = threadIdx.x; i < kDigits * kBins; i += Team::kThreads) {
+      shared_.counts[i / kBins][i % kBins] = 0;
+    }
+    __syncthreads();
+    uint32_t prefix = 0;
+#pragma unroll 1
+    for (int digit = 0; digit < kDigits; ++digit) {
+      const int shift = 8 * (kDigits - 1 - digit);
+      int* counts = shared_.counts[digit];
+      slice_.for_each([&](Token, float logit) {
+        const uint32_t leading = ordinal_of(logit) >> shift;
+        if (leading / kBins == prefix) atomicAdd(&counts[leading % kBins], 1);
+      });
+      Team::sync();
+      if (threadIdx.x < kBins) {
+        int count = 0;
+#pragma unroll
+        for (int i = 0; i < Team::kBlocks; ++i) count += Team::in_block(counts[threadIdx.x], i);
+        shared_.team_counts[threadIdx.x] = count;
+      }
+      __syncthreads();
+      prefix = prefix * kBins + find_bin(rank);
+    }
+    return value_of(prefix);
+  }
+
+  // The bin that holds the token of this rank, which becomes its rank within the bin.
+  __device__ int find_bin(int& rank) const {
+    constexpr int kLaneBins = kBins / kWarpSize;
+    const int lane = threadIdx.x % kWarpSize;
+    const int* counts = &shared_.team_counts[kBins - (lane + 1) * kLaneBins];
+    int own = 0;
+    for (int i = 0; i < kLaneBins; ++i) own += counts[i];
+    int above = warp_running_sum(own) - own;
+    int bins_passed = 0;
+    int tokens_passed = 0;
+    for (int i = kLaneBins - 1; i >= 0; --i) {
+      above += counts[i];
+      if (above < rank) {
+        ++bins_passed;
+        tokens_passed += counts[i];
+      }
+    }
+    rank -= __reduce_add_sync(kWholeWarp, tokens_passed);
+    return kBins - 1 - __reduce_add_sync(kWholeWarp, bins_passed);
+  }
+
+  // The noisy winner among the logits from `least` up that min_p keeps, and its logit.
+  __device__ Ranked draw(float least) {
+    // The noise spans less than this, so a token that far behind the best cannot win.
+    constexpr float kNoiseSpan = 20;
+    const float least_log_weight = fmaxf(logf(row_.min_p), -kNoiseSpan);
+    float best = -INFINITY;
+    Ranked own;
+    slice_.for_each([&](Token token, float logit) {
+      if (logit < least || log_weight(logit) < least_log_weight) return;
+      const float noisy = log_weight(logit) - __logf(-logf(random_unit(row_.noise_key, token)));
+      if (noisy > best) {
+        best = noisy;
+        own = Ranked::of(logit, token);
+      }
+    });
+    const Ranked noisy = Ranked::of(best, own.token());
+    const Ranked winner{team_.max(noisy.order)};
+    if (row_.top_p >= 1) return winner;  // Nobody will ask for the logit.
+    return {team_.max(noisy.order == winner.order ? own.order : 0)};
+  }
+
+  // The weight of the logits above `logit`, and of those from `least` up.
+  __device__ float2 masses(float above, float least) {
+    float2 mass{0, 0};
+    slice_.for_each([&](Token, float logit) {
+      const float weight = __expf(log_weight(logit));
+      if (logit > above) mass.x += weight;
+      if (logit >= least) mass.y += weight;
+    });
+    return team_.sum(mass);
+  }
+
+  const SampleRow& row_;
+  const LogitSlice& slice_;
+  Shared& shared_;
+  Team team_;
+  float largest_ = 0;   // Of the edited logits.
+  float coldness_ = 0;  // 1 / temperature
+};
+
+LOCKSTEP_TEAM_KERNEL __launch_bounds__(Team::kThreads,
+                                       3) void sample_kernel(const Logits logits,
+                                                             const DeviceBatch batch, Token* out,
+                                                             SampleResult* results, Stamp stamp) {
+  extern __shared__ EditWord edit_words[];
+  __shared__ Shared shared;
+  const int index = blockIdx.x / Team::kBlocks;
+  const SampleRow row = batch.samples[index];
+  const LogitSlice slice(logits, index, batch.edits + row.first_edit, row.edit_count, edit_words);
+  RowSampler sampler(row, slice, shared);
+  enter_op(stamp);
+
+  SampleResult& result = results[index];
+  Token token = kNoToken;
+  float logprob = 0;
+  int top_count = 0;
+  if (const Ranked best = sampler.best_of(slice.without_edits()); isfinite(best.merit())) {
+    token = row.given != kNoToken ? row.given : sampler.choose(best, logits.vocab_size);
+    if (row.top_logprobs >= 0) {
+      const float log_total = sampler.log_total(best.merit());
+      logprob = logits.at(index, token) - log_total;
+      top_count = min(row.top_logprobs, logits.vocab_size);
+      sampler.report_top(top_count, log_total, result.top);
+    }
+  }
+  if (!Team::leads()) return;
+  out[index] = max(token, 0);
+  result.token = token;
+  result.logprob = logprob;
+  result.top_count = top_count;
+}
+
+}  // namespace
+
+void run(const Context& context, const op::Sample& op, SampleResult* results) {
+  const int blocks = context.generation >= kHopper ? Team::kClusterBlocks : 1;
+  const Logits logits{
+      .values = context.data<float>(op.logits),
+      .rows = context.rows(op.logits),
+      .width = context.cols(op.logits) / op.shards,
+      .vocab_size = op.vocab_size,
+      .block_tokens = static_cast<int>(round_up(ceil_div(op.vocab_size, blocks), 32)),
+      .scale = op.logit_scale};
+  const int edit_bytes = logits.block_tokens / 32 * sizeof(EditWord);
+  launch(context, sample_kernel, {dim3(logits.rows * blocks), dim3(Team::kThreads), edit_bytes},
+         logits, context.device_batch, context.data<Token>(op.out), results, context.stamp);
+}
+
+}  // namespace lockstep::cuda
