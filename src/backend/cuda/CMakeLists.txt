@@ -4,4 +4,10 @@ lockstep_library(cuda_common SOURCES context.cc tensor_map.cc
 add_subdirectory(attention)
 add_subdirectory(sampling)
 
-add_library(lockstep_backend_cuda INTERFACE)
+lockstep_library(backend_cuda
+  SOURCES cuda_backend.cc device.cc handles.cc launcher.cc requirements.cc rowwise.cu step_queue.cc
+          uploader.cc utility.cu
+          gemm/dense.cc gemm/hopper.cu gemm/streaming.cu
+          moe/experts.cc moe/routing.cu
+  USES lockstep_program
+  PRIVATE lockstep_cuda_common lockstep_cuda_attention lockstep_cuda_sampling CUDA::cublasLt)

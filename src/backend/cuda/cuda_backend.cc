@@ -1,0 +1,222 @@
+#include <map>
+
+#include "backend/backend.h"
+#include "backend/cuda/device.h"
+#include "backend/cuda/handles.h"
+#include "backend/cuda/launcher.h"
+#include "backend/cuda/requirements.h"
+#include "backend/cuda/step_queue.h"
+#include "backend/cuda/uploader.h"
+#include "backend/cuda/utility.h"
+#include "base/error.h"
+
+namespace lockstep {
+namespace cuda {
+namespace {
+
+using Graph = Handle<cudaGraph_t, cudaGraphDestroy>;
+using GraphInstance = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const BackendOptions& options)
+      : gpu_(open_gpu(options)), stream_(make_stream()) {
+    LOCKSTEP_CHECK(options.progress != nullptr);
+    constexpr const char* kFailure = "cannot share the progress page with the GPU";
+    check(cudaHostRegister(options.progress, sizeof(Progress), cudaHostRegisterMapped), kFailure);
+    registered_progress_.reset(options.progress);
+    void* mapped = nullptr;
+    check(cudaHostGetDevicePointer(&mapped, options.progress, 0), kFailure);
+    device_progress_ = static_cast<Progress*>(mapped);
+  }
+
+  // Kernels in flight still use what the members own.
+  ~CudaBackend() override { cudaStreamSynchronize(stream_.get()); }
+
+  DeviceInfo info() const override {
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "cannot ask for the GPU's free memory");
+    return {gpu_.name, static_cast<int64_t>(total), static_cast<int64_t>(free), gpu_.sharers};
+  }
+
+  void bind(const Program& program, const Limits& limits) override {
+    LOCKSTEP_CHECK(program_ == nullptr);
+    scratch_ = allocate_device(required_scratch(program, limits), "the ops' scratch memory");
+    program_ = &program;
+    limits_ = limits;
+    steps_.emplace(program, limits, stream_.get(), device_progress_, gpu_.sharers == 1);
+    launcher_.emplace(program, steps_->reports().samples, steps_->reports().touched);
+    buffers_.resize(program.buffers.size());
+    addresses_.resize(program.buffers.size());
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      const Buffer& buffer = program.buffers[i];
+      if (buffer.storage == Storage::kPlane || buffer.bytes() == 0) continue;
+      allocate(i, buffer.bytes());
+      check(cudaMemsetAsync(addresses_[i], 0, buffer.bytes(), stream_.get()),
+            "cannot clear GPU memory");
+    }
+    synchronise();
+  }
+
+  void write(const Block& block, const void* data) override {
+    make_current();
+    const Buffer& buffer = (*program_)[block.buffer];
+    uploader_.copy(data, start_of(block), block.rows, block.cols * size_of(buffer.dtype),
+                   buffer.row_bytes());
+  }
+
+  void fill_random(const Block& block, const RandomValues& values) override {
+    if (block.rows == 0) return;
+    make_current();
+    fill_block(stream_.get(), start_of(block), (*program_)[block.buffer], block, values);
+  }
+
+  void finish_loading() override {
+    synchronise();
+    uploader_.release();
+  }
+
+  void allocate_pages(int64_t pages) override {
+    LOCKSTEP_CHECK(graphs_.empty());
+    pages_ = pages;
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      const Buffer& buffer = program_->buffers[i];
+      if (buffer.storage != Storage::kPlane) continue;
+      buffers_[i].reset();
+      allocate(i, pages * limits_.page_size * buffer.row_bytes());
+    }
+  }
+
+  void begin_step(const Batch& batch) override {
+    batch_ = &batch;
+    profiled_step_ = profiling_;
+    steps_->begin(batch, profiled_step_);
+  }
+
+  void enqueue(int32_t op) override { launcher_->launch(context_of(op)); }
+
+  void end_step() override {
+    launcher_->settle();
+    if (profiled_step_) {
+      // The last op ends where one more would begin. Progress must not show that one.
+      Context past_end = context_of(static_cast<int32_t>(program_->ops.size()));
+      past_end.stamp.target = nullptr;
+      stamp_op(past_end);
+    }
+    steps_->end();
+    batch_ = nullptr;
+  }
+
+  std::optional<StepOutput> collect(Milliseconds wait) override { return steps_->collect(wait); }
+
+  void capture(int32_t bucket, const std::function<void()>& enqueue_ops) override {
+    constexpr const char* kFailure = "cannot capture a CUDA graph";
+    launcher_->settle();
+    check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), kFailure);
+    cudaGraph_t captured = nullptr;
+    try {
+      enqueue_ops();
+      launcher_->settle();
+    } catch (...) {
+      if (cudaStreamEndCapture(stream_.get(), &captured) == cudaSuccess) cudaGraphDestroy(captured);
+      throw;
+    }
+    check(cudaStreamEndCapture(stream_.get(), &captured), kFailure);
+    const Graph graph(captured);
+    cudaGraphExec_t instance = nullptr;
+    check(cudaGraphInstantiate(&instance, graph.get()), kFailure);
+    graphs_[bucket].reset(instance);
+    check(cudaGraphUpload(instance, stream_.get()), kFailure);
+  }
+
+  void replay(int32_t bucket) override {
+    const auto graph = graphs_.find(bucket);
+    LOCKSTEP_CHECK(graph != graphs_.end());
+    launcher_->settle();
+    check(cudaGraphLaunch(graph->second.get(), stream_.get()), "cannot launch a CUDA graph");
+  }
+
+  void* address(BufferId buffer) override { return addresses_[buffer.value]; }
+  void* stream() override { return stream_.get(); }
+
+  void read(const Block& block, void* data) override {
+    launcher_->settle();
+    const Buffer& buffer = (*program_)[block.buffer];
+    const int64_t width = block.cols * size_of(buffer.dtype);
+    check(cudaMemcpy2DAsync(data, width, start_of(block), buffer.row_bytes(), width, block.rows,
+                            cudaMemcpyDeviceToHost, stream_.get()),
+          "cannot copy from the GPU");
+    synchronise();
+  }
+
+  double measure_bandwidth() override { return measure_read_bandwidth(stream_.get()); }
+  void set_profiling(bool on) override { profiling_ = on; }
+
+ private:
+  void make_current() const { check(cudaSetDevice(gpu_.ordinal), "cannot open the GPU"); }
+  void synchronise() const { check(cudaStreamSynchronize(stream_.get()), "the GPU failed"); }
+
+  // Each buffer is an allocation of its own, so that compute-sanitizer knows its bounds.
+  void allocate(size_t buffer, int64_t bytes) {
+    buffers_[buffer] = allocate_device(bytes, program_->buffers[buffer].name);
+    addresses_[buffer] = buffers_[buffer].get();
+  }
+
+  std::byte* start_of(const Block& block) const {
+    const Buffer& buffer = (*program_)[block.buffer];
+    const int64_t capacity =
+        buffer.storage == Storage::kPlane ? pages_ * limits_.page_size : buffer.capacity;
+    LOCKSTEP_CHECK(block.first_row + block.rows <= capacity && block.cols <= buffer.cols);
+    return buffers_[block.buffer.value].get() + block.first_row * buffer.row_bytes();
+  }
+
+  Context context_of(int32_t op) const {
+    LOCKSTEP_CHECK(batch_ != nullptr);
+    return {.program = *program_,
+            .limits = limits_,
+            .batch = *batch_,
+            .device_batch = steps_->device_batch(),
+            .addresses = addresses_,
+            .pages = pages_,
+            .scratch = scratch_.get(),
+            .stream = stream_.get(),
+            .multiprocessors = gpu_.multiprocessors,
+            .generation = gpu_.generation,
+            .stamp = {reinterpret_cast<int32_t*>(&device_progress_->op), op,
+                      steps_->reports().began + op}};
+  }
+
+  Gpu gpu_;
+  Stream stream_;
+  Handle<Progress*, cudaHostUnregister> registered_progress_;
+  Progress* device_progress_ = nullptr;
+  Uploader uploader_;
+
+  const Program* program_ = nullptr;
+  Limits limits_;
+  std::vector<DeviceMemory> buffers_;
+  std::vector<void*> addresses_;
+  int64_t pages_ = 0;
+  DeviceMemory scratch_;
+  std::optional<StepQueue> steps_;
+  std::optional<Launcher> launcher_;
+  std::map<int32_t, GraphInstance> graphs_;
+
+  const Batch* batch_ = nullptr;
+  bool profiling_ = false;
+  bool profiled_step_ = false;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
+  return std::make_unique<cuda::CudaBackend>(options);
+}
+
+bool built_with_cuda() {
+  return true;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+#include "backend/backend.h"
+
+namespace lockstep::cuda {
+
+struct Gpu {
+  int ordinal = 0;
+  std::string name;
+  int generation = 0;
+  int multiprocessors = 0;
+  int sharers = 1;  // This node's ranks that use it.
+};
+
+// Makes the rank's GPU current on this thread. Throws if there is none that this build can use.
+Gpu open_gpu(const BackendOptions& options);
+
+// In bytes a second, on the current GPU.
+double measure_read_bandwidth(cudaStream_t stream);
+
+}  // namespace lockstep::cuda

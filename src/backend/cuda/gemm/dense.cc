@@ -1,0 +1,113 @@
+#include "backend/cuda/gemm/dense.h"
+
+#include <cublasLt.h>
+
+#include <map>
+#include <tuple>
+
+#include "backend/cuda/handles.h"
+#include "backend/cuda/utility.h"
+#include "base/error.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kMostStreamingRows = 16;
+constexpr size_t kWorkspaceBytes = size_t{32} << 20;
+
+void check_blas(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  fail(ErrorKind::kSystem, "cuBLASLt failed: {}", cublasLtGetStatusString(status));
+}
+
+}  // namespace
+
+// cuBLASLt is column-major, so it is asked for out^T = weights * in^T.
+class DenseGemm::Blas {
+ public:
+  Blas() {
+    cublasLtHandle_t handle = nullptr;
+    check_blas(cublasLtCreate(&handle));
+    handle_.reset(handle);
+    check_blas(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    const cublasOperation_t transposed = CUBLAS_OP_T;
+    check_blas(cublasLtMatmulDescSetAttribute(&operation_, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
+                                              sizeof(transposed)));
+    check_blas(cublasLtMatmulPreferenceInit(&preference_));
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+    // Partial sums of a split k stay in float32, and are added in a fixed order.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+           uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  }
+
+  void run(cudaStream_t stream, const Product& product, int rows, cudaDataType_t out_type) {
+    const Shape shape{rows, product.n, product.k, out_type};
+    auto found = plans_.find(shape);
+    if (found == plans_.end()) found = plans_.emplace(shape, make_plan(shape)).first;
+    Plan& plan = found->second;
+    const float one = 1;
+    const float zero = 0;
+    check_blas(cublasLtMatmul(handle_.get(), &operation_, &one, product.weights, &plan.weights,
+                              product.in, &plan.in, &zero, product.out, &plan.out, product.out,
+                              &plan.out, &plan.algorithm, workspace_.get(), kWorkspaceBytes,
+                              stream));
+  }
+
+ private:
+  using Shape = std::tuple<int, int, int, cudaDataType_t>;
+
+  struct Plan {
+    cublasLtMatrixLayoutOpaque_t weights;
+    cublasLtMatrixLayoutOpaque_t in;
+    cublasLtMatrixLayoutOpaque_t out;
+    cublasLtMatmulAlgo_t algorithm;
+  };
+
+  template <class T>
+  void prefer(cublasLtMatmulPreferenceAttributes_t attribute, T value) {
+    check_blas(cublasLtMatmulPreferenceSetAttribute(&preference_, attribute, &value, sizeof(T)));
+  }
+
+  Plan make_plan(const Shape& shape) {
+    const auto [rows, n, k, out_type] = shape;
+    Plan plan{};
+    check_blas(cublasLtMatrixLayoutInit(&plan.weights, CUDA_R_16BF, k, n, k));
+    check_blas(cublasLtMatrixLayoutInit(&plan.in, CUDA_R_16BF, k, rows, k));
+    check_blas(cublasLtMatrixLayoutInit(&plan.out, out_type, n, rows, n));
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    check_blas(cublasLtMatmulAlgoGetHeuristic(handle_.get(), &operation_, &plan.weights, &plan.in,
+                                              &plan.out, &plan.out, &preference_, 1, &best,
+                                              &found));
+    if (found == 0) {
+      fail(ErrorKind::kSystem, "cuBLASLt cannot multiply {} rows by {} x {} weights", rows, n, k);
+    }
+    plan.algorithm = best.algo;
+    return plan;
+  }
+
+  Handle<cublasLtHandle_t, cublasLtDestroy> handle_;
+  DeviceMemory workspace_ = allocate_device(kWorkspaceBytes, "cuBLASLt's workspace");
+  cublasLtMatmulDescOpaque_t operation_{};
+  cublasLtMatmulPreferenceOpaque_t preference_{};
+  std::map<Shape, Plan> plans_;
+};
+
+DenseGemm::DenseGemm() : blas_(std::make_unique<Blas>()) {}
+DenseGemm::~DenseGemm() = default;
+
+void DenseGemm::run(const Context& context, const Product& product, int rows, Epilogue epilogue) {
+  const GroupedGemm gemm{.epilogue = epilogue, .dense = product, .dense_rows = rows};
+  const bool gated = epilogue == Epilogue::kGated;
+  if (rows <= kMostStreamingRows || (gated && context.generation != kHopper)) {
+    run_streaming(context, gemm);
+  } else if (gated) {
+    run_hopper(context, gemm);
+  } else {
+    stamp_op(context);
+    blas_->run(context.stream, product, rows,
+               epilogue == Epilogue::kStoreFloat ? CUDA_R_32F : CUDA_R_16BF);
+  }
+}
+
+}  // namespace lockstep::cuda

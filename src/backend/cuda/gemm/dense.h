@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/cuda/context.h"
+#include "backend/cuda/gemm/grouped.h"
+
+namespace lockstep::cuda {
+
+// Dense matrix products, each on the kernel that is fastest for its number of rows.
+class DenseGemm {
+ public:
+  DenseGemm();
+  ~DenseGemm();
+
+  void run(const Context& context, const Product& product, int rows, Epilogue epilogue);
+
+ private:
+  class Blas;
+  std::unique_ptr<Blas> blas_;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "backend/cuda/gemm/grouped.h"
+#include "base/range.h"
+
+namespace lockstep::cuda {
+
+// What a block computes at a time: some columns of the output for the rows of one tile.
+struct Work {
+  int rows;  // 0 once the work has run out.
+  int first_row;
+  int first_col;
+  int weight_row;  // Of first_col, counted through all experts.
+  bool routed;
+};
+
+// Numbers the work of a GroupedGemm, the dense product's first. Items that read the same weights
+// are close together, so that all but one find them in L2.
+struct WorkList {
+  GroupedGemm gemm;
+  int item_cols;
+  int dense_tile_rows = 0;
+  int dense_tiles = 0;
+  int dense_items = 0;
+  int items_per_tile = 0;
+
+  WorkList(const GroupedGemm& grouped, int tile_rows, int cols) : gemm(grouped), item_cols(cols) {
+    items_per_tile = ceil_div(gemm.routed.n, cols);
+    if (gemm.dense_rows == 0) return;
+    dense_tile_rows = even_tile_rows(gemm.dense_rows, tile_rows);
+    dense_tiles = ceil_div(gemm.dense_rows, dense_tile_rows);
+    dense_items = dense_tiles * ceil_div(gemm.dense.n, cols);
+  }
+
+  constexpr int max_items() const { return dense_items + gemm.max_tiles * items_per_tile; }
+
+  __device__ const Product& product_of(const Work& work) const {
+    return work.routed ? gemm.routed : gemm.dense;
+  }
+
+  __device__ Work operator[](int item) const {
+    if (item < dense_items) {
+      const int first_row = item % dense_tiles * dense_tile_rows;
+      const int first_col = item / dense_tiles * item_cols;
+      const int rows = min(dense_tile_rows, gemm.dense_rows - first_row);
+      return {rows, first_row, first_col, first_col, false};
+    }
+    if (item >= max_items()) return {};
+    item -= dense_items;
+    const int4 bits = __ldcg(reinterpret_cast<const int4*>(gemm.tiles + item / items_per_tile));
+    const Tile tile{bits.x, bits.y, bits.z};
+    const int first_col = item % items_per_tile * item_cols;
+    const int expert_rows = gemm.routed.n * (gemm.epilogue == Epilogue::kGated ? 2 : 1);
+    return {tile.rows, tile.first_row, first_col, tile.expert * expert_rows + first_col, true};
+  }
+
+  // The row of the product's input that gives row `row` of the work.
+  __device__ int source_row(const Work& work, int row) const {
+    row += work.first_row;
+    return work.routed && gemm.source_rows != nullptr ? gemm.source_rows[row] : row;
+  }
+};
+
+__device__ inline float gate(float gate_sum, float up_sum) {
+  return __fdividef(gate_sum, 1 + __expf(-gate_sum)) * up_sum;
+}
+
+}  // namespace lockstep::cuda

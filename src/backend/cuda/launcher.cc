@@ -1,0 +1,107 @@
+#include "backend/cuda/launcher.h"
+
+#include "backend/cuda/attention/attention.h"
+#include "backend/cuda/moe/experts.h"
+#include "backend/cuda/utility.h"
+
+namespace lockstep::cuda {
+namespace {
+
+Product product_of(const Context& context, const void* in, BufferId weight, void* out, int n) {
+  return {in, context.data<void>(weight), out, n, context.cols(weight)};
+}
+
+}  // namespace
+
+Launcher::Launcher(const Program& program, SampleResult* samples, int32_t* touched)
+    : samples_(samples) {
+  for (const Op& op : program.ops) {
+    touched_.push_back(std::holds_alternative<op::Experts>(op.body) ? touched++ : nullptr);
+  }
+}
+
+void Launcher::settle() {
+  if (!held_) return;
+  if (held_route_ != nullptr) {
+    choose_experts(*held_, *held_route_, static_cast<float*>(held_->scratch), {});
+  } else {
+    run(*held_, held_mixture_);
+  }
+  held_.reset();
+}
+
+template <class Other>
+void Launcher::launch(const Context& context, const Other& op) {
+  settle();
+  if constexpr (std::is_same_v<Other, op::Start> || std::is_same_v<Other, op::Finish>) {
+    stamp_op(context);
+  } else {
+    run(context, op);
+  }
+}
+
+void Launcher::launch(const Context& context) {
+  std::visit([&](const auto& op) { launch(context, op); },
+             context.program.ops[context.stamp.op].body);
+}
+
+void Launcher::launch(const Context& context, const op::AddNorm& op) {
+  const bool fused = held_ && held_route_ == nullptr && held_mixture_.out == op.in;
+  if (fused) held_.reset();
+  settle();
+  run(context, op, fused ? held_mixture_ : Mixture{});
+}
+
+void Launcher::launch(const Context& context, const op::Linear& op) {
+  settle();
+  const bool as_float = context.program[op.out].dtype == DType::kF32;
+  gemm_.run(context,
+            product_of(context, context.data<void>(op.in), op.weight, context.data<void>(op.out),
+                       context.cols(op.out)),
+            context.rows(op.in), as_float ? Epilogue::kStoreFloat : Epilogue::kStore);
+}
+
+void Launcher::launch(const Context& context, const op::Mlp& op) {
+  settle();
+  const int rows = context.rows(op.in);
+  gemm_.run(context,
+            product_of(context, context.data<void>(op.in), op.weights.gate_up, context.scratch,
+                       context.cols(op.weights.down)),
+            rows, Epilogue::kGated);
+  gemm_.run(context,
+            product_of(context, context.scratch, op.weights.down, context.data<void>(op.out),
+                       context.cols(op.out)),
+            rows, Epilogue::kStore);
+}
+
+void Launcher::launch(const Context& context, const op::Route& op) {
+  settle();
+  const auto experts = static_cast<int>(context.program[op.weight].capacity);
+  gemm_.run(context,
+            product_of(context, context.data<void>(op.in), op.weight, context.scratch, experts),
+            context.rows(op.in), Epilogue::kStoreFloat);
+  held_.emplace(context);
+  held_route_ = &op;
+}
+
+void Launcher::launch(const Context& context, const op::Experts& op) {
+  const ExpertsRun experts(context, op, touched_[context.stamp.op]);
+  if (held_ && held_route_ != nullptr && held_route_->experts == op.experts &&
+      context.rows(op.in) <= kMaxFusedRouteRows) {
+    choose_experts(*held_, *held_route_, static_cast<float*>(context.scratch), experts.grouping());
+  } else {
+    settle();
+    group_choices(context, experts.grouping());
+  }
+  experts.multiply(context);
+  held_.emplace(context);
+  held_route_ = nullptr;
+  held_mixture_ = experts.mixture();
+}
+
+void Launcher::launch(const Context& context, const op::Sample& op) {
+  settle();
+  run(context, op, samples_);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "backend/cuda/context.h"
+#include "backend/cuda/gemm/dense.h"
+#include "backend/cuda/rowwise.h"
+#include "backend/cuda/sampling/sampling.h"
+
+namespace lockstep::cuda {
+
+// Launches the kernels of a Program's ops. It holds back the last kernel of Route and of Experts,
+// since the op that follows can usually do that work in its own first kernel.
+class Launcher {
+ public:
+  // On the device: `samples` has an entry for each sample, and `touched` one for each Experts op.
+  Launcher(const Program& program, SampleResult* samples, int32_t* touched);
+
+  // Launches the op context.stamp.op.
+  void launch(const Context& context);
+  // Launches whatever is held back. Call it before anything else uses the stream.
+  void settle();
+
+ private:
+  void launch(const Context& context, const op::AddNorm& op);
+  void launch(const Context& context, const op::Linear& op);
+  void launch(const Context& context, const op::Mlp& op);
+  void launch(const Context& context, const op::Route& op);
+  void launch(const Context& context, const op::Experts& op);
+  void launch(const Context& context, const op::Sample& op);
+  template <class Other>
+  void launch(const Context& context, const Other& op);
+
+  DenseGemm gemm_;
+  SampleResult* samples_;
+  std::vector<int32_t*> touched_;  // By op.
+
+  std::optional<Context> held_;  // Of the op whose last kernel is held back.
+  const op::Route* held_route_ = nullptr;
+  Mixture held_mixture_;  // Unless it is a Route.
+};
+
+}  // namespace lockstep::cuda

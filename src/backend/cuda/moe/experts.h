@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cuda/context.h"
+#include "backend/cuda/moe/routing.h"
+#include "backend/cuda/rowwise.h"
+
+namespace lockstep::cuda {
+
+// One run of an Experts op, laid out in scratch memory: group the choices, multiply, and mix. It
+// leaves the start of the scratch alone, for the logits of a Route that is fused with the grouping.
+class ExpertsRun {
+ public:
+  static int64_t scratch_bytes(const Program& program, const op::Experts& op);
+
+  // The grouping stores the number of experts that got a row in `touched`, on the device.
+  ExpertsRun(const Context& context, const op::Experts& op, int32_t* touched);
+
+  const Grouping& grouping() const { return grouping_; }
+  void multiply(const Context& context) const;
+  const Mixture& mixture() const { return mixture_; }
+
+ private:
+  Grouping grouping_;
+  GroupedGemm gate_up_;
+  GroupedGemm down_;
+  Mixture mixture_;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,260 @@
+#include "backend/cuda/moe/routing.h"
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+
+#include "backend/cuda/launch.cuh"
+#include "base/range.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kMaxThreads = kMaxFusedRouteRows * kWarpSize;
+
+// Keys order as their values do. NaN ranks below every number, and kOut below that.
+constexpr uint32_t kOut = 0;
+
+__device__ uint32_t key_of(float value) {
+  if (isnan(value)) return kOut + 1;
+  const uint32_t bits = __float_as_uint(value + 0.0F);
+  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
+}
+
+__device__ float value_of(uint32_t key) {
+  return __uint_as_float((key >> 31) != 0 ? key & 0x7fffffffU : ~key);
+}
+
+__device__ int lane() {
+  return threadIdx.x % kWarpSize;
+}
+
+struct Best {
+  uint32_t key;
+  int index;
+};
+
+// Removes the warp's largest key, the first on a tie. keys[i] of a lane has index 32i + lane.
+template <int kCount>
+__device__ Best take_best(uint32_t (&keys)[kCount]) {
+  Best own{keys[0], lane()};
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) {
+    if (keys[i] > own.key) own = {keys[i], i * kWarpSize + lane()};
+  }
+  const uint32_t key = __reduce_max_sync(kWholeWarp, own.key);
+  const int index = __reduce_min_sync(kWholeWarp, own.key == key ? own.index : INT_MAX);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i * kWarpSize + lane() == index) keys[i] = kOut;
+  }
+  return {key, index};
+}
+
+template <int kCount>
+__device__ void drop_weak_groups(const op::Route& op, int experts, uint32_t (&keys)[kCount]) {
+  int groups[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) groups[i] = (i * kWarpSize + lane()) / (experts / op.groups);
+  uint32_t group_keys[1] = {kOut};
+  for (int group = 0; group < op.groups; ++group) {
+    uint32_t members[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) members[i] = groups[i] == group ? keys[i] : kOut;
+    float sum = 0;
+    for (int i = 0; i < op.group_top; ++i) sum += value_of(take_best(members).key);
+    if (lane() == group) group_keys[0] = key_of(sum);
+  }
+  uint32_t kept = 0;
+  for (int i = 0; i < op.groups_kept; ++i) kept |= 1U << take_best(group_keys).index;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (groups[i] >= op.groups || (kept >> groups[i] & 1) == 0) keys[i] = kOut;
+  }
+}
+
+template <int kCount>
+__device__ void score(op::Scoring scoring, const float* logits, int experts,
+                      float (&scores)[kCount]) {
+  float largest = -INFINITY;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int expert = i * kWarpSize + lane();
+    scores[i] = expert < experts ? logits[expert] : -INFINITY;
+    largest = fmaxf(largest, scores[i]);
+  }
+  if (scoring == op::Scoring::kSigmoid) {
+#pragma unroll
+    for (float& value : scores) value = 1 / (1 + expf(-value));
+    return;
+  }
+  largest = warp_max(largest);
+  float sum = 0;
+#pragma unroll
+  for (float& value : scores) sum += value = expf(value - largest);
+  sum = warp_sum(sum);
+#pragma unroll
+  for (float& value : scores) value /= sum;
+}
+
+struct ChoiceArguments {
+  op::Route op;
+  const float* logits;
+  const float* bias;
+  int32_t* choices;
+  float* weights;
+  int rows;
+  int experts;
+  int top_k;
+};
+
+// One warp chooses for a row. Lane j returns choice j.
+template <int kCount>
+__device__ int choose(const ChoiceArguments& args, int64_t row, const float (&bias)[kCount]) {
+  float scores[kCount];
+  score(args.op.scoring, args.logits + row * args.experts, args.experts, scores);
+  uint32_t keys[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    keys[i] = i * kWarpSize + lane() < args.experts ? key_of(scores[i] + bias[i]) : kOut;
+  }
+  if (args.op.groups > 1) drop_weak_groups(args.op, args.experts, keys);
+
+  int choice = 0;
+  for (int j = 0; j < args.top_k; ++j) {
+    const int best = take_best(keys).index;
+    if (lane() == j) choice = best;
+  }
+  float weight = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const float offered = __shfl_sync(kWholeWarp, scores[i], choice % kWarpSize);
+    if (choice / kWarpSize == i && lane() < args.top_k) weight = offered;
+  }
+  if (args.op.renormalise) weight /= warp_sum(weight) + 1e-20F;
+  if (lane() < args.top_k) {
+    args.choices[row * args.top_k + lane()] = choice;
+    args.weights[row * args.top_k + lane()] = weight * args.op.scale;
+  }
+  return choice;
+}
+
+// One warp writes the tiles, and turns each expert's count into its first place.
+__device__ void cut_tiles(const Grouping& grouping, int* counts) {
+  int places = 0;
+  int tiles = 0;
+  int touched = 0;
+  for (int first = 0; first < grouping.experts; first += kWarpSize) {
+    const int expert = first + lane();
+    const int rows = expert < grouping.experts ? counts[expert] : 0;
+    const int own_tiles = (rows + grouping.tile_rows - 1) / grouping.tile_rows;
+    const int place = places + warp_running_sum(rows) - rows;
+    const int tile = tiles + warp_running_sum(own_tiles) - own_tiles;
+    counts[expert] = place;
+    const int height = own_tiles > 1 ? even_tile_rows(rows, grouping.tile_rows) : rows;
+    for (int i = 0; i < own_tiles; ++i) {
+      grouping.tiles[tile + i] = {expert, place + i * height, min(height, rows - i * height)};
+    }
+    places += __reduce_add_sync(kWholeWarp, rows);
+    tiles += __reduce_add_sync(kWholeWarp, own_tiles);
+    touched += __popc(__ballot_sync(kWholeWarp, rows > 0));
+  }
+  for (int i = tiles + lane(); i < grouping.max_tiles; i += kWarpSize) grouping.tiles[i] = {};
+  if (lane() < 2) grouping.claimed[lane()] = 0;
+  if (lane() == 0) *grouping.touched = touched;
+}
+
+// Calls visit(index, expert) for this thread's choices, with -1 for an expert of another rank.
+template <class Visit>
+__device__ void for_each_choice(const Grouping& grouping, const int32_t* choices, Visit visit) {
+  constexpr int kAtOnce = 4;  // Loads in flight together.
+  const int count = grouping.rows * grouping.top_k;
+  for (int first = threadIdx.x; first < count; first += kAtOnce * blockDim.x) {
+    int experts[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int index = first + i * blockDim.x;
+      experts[i] = index < count ? choices[index] - grouping.first_expert : -1;
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int index = first + i * blockDim.x;
+      const bool held = experts[i] >= 0 && experts[i] < grouping.experts;
+      if (index < count) visit(index, held ? experts[i] : -1);
+    }
+  }
+}
+
+// The whole block calls this. It begins with a barrier, so `choices` may be the block's own work.
+__device__ void group(const Grouping& grouping, const int32_t* choices) {
+  __shared__ int counts[kMaxExperts];
+  for (int i = threadIdx.x; i < grouping.experts; i += blockDim.x) counts[i] = 0;
+  __syncthreads();
+  for_each_choice(grouping, choices, [&](int /*index*/, int expert) {
+    if (expert >= 0) atomicAdd(&counts[expert], 1);
+  });
+  __syncthreads();
+  if (threadIdx.x < kWarpSize) cut_tiles(grouping, counts);
+  __syncthreads();
+  for_each_choice(grouping, choices, [&](int index, int expert) {
+    const int place = expert >= 0 ? atomicAdd(&counts[expert], 1) : -1;
+    grouping.places[index] = place;
+    if (expert >= 0) grouping.source_rows[place] = index / grouping.top_k;
+  });
+}
+
+template <int kCount>
+__global__ __launch_bounds__(kMaxThreads) void choose_rows(
+    const __grid_constant__ ChoiceArguments args, const __grid_constant__ Grouping grouping,
+    Stamp stamp) {
+  __shared__ int32_t choices[kMaxFusedRouteRows * kMaxTopK];
+  let_next_kernel_start();
+  float bias[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const int expert = i * kWarpSize + lane();
+    bias[i] = args.bias != nullptr && expert < args.experts ? args.bias[expert] : 0;
+  }
+  enter_op(stamp);
+  const int row = (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize;
+  if (row >= args.rows) return;
+  const int choice = choose(args, row, bias);
+  if (grouping.rows == 0) return;
+  if (lane() < args.top_k) choices[row * args.top_k + lane()] = choice;
+  group(grouping, choices);
+}
+
+__global__ __launch_bounds__(kMaxThreads) void group_rows(const __grid_constant__ Grouping grouping,
+                                                          Stamp stamp) {
+  let_next_kernel_start();
+  enter_op(stamp);
+  group(grouping, grouping.choices);
+}
+
+}  // namespace
+
+void choose_experts(const Context& context, const op::Route& op, const float* logits,
+                    const Grouping& grouping) {
+  const ChoiceArguments args{.op = op,
+                             .logits = logits,
+                             .bias = context.data<float>(op.bias),
+                             .choices = context.data<int32_t>(op.experts),
+                             .weights = context.data<float>(op.weights),
+                             .rows = context.rows(op.in),
+                             .experts = static_cast<int>(context.program[op.weight].capacity),
+                             .top_k = context.cols(op.experts)};
+  auto* kernel = choose_rows<kMaxExperts / kWarpSize>;
+  if (args.experts <= 8 * kWarpSize) kernel = choose_rows<8>;
+  if (args.experts <= 2 * kWarpSize) kernel = choose_rows<2>;
+  const int warps = grouping.rows > 0 ? args.rows : 4;
+  launch(context, kernel, {dim3(ceil_div(args.rows, warps)), dim3(warps * kWarpSize)}, args,
+         grouping, context.stamp);
+}
+
+void group_choices(const Context& context, const Grouping& grouping) {
+  const int threads =
+      std::min<int64_t>(kMaxThreads, round_up(grouping.rows * grouping.top_k, kWarpSize));
+  launch(context, group_rows, {dim3(1), dim3(threads)}, grouping, context.stamp);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cuda/context.h"
+#include "backend/cuda/gemm/grouped.h"
+
+namespace lockstep::cuda {
+
+inline constexpr int kMaxExperts = 512;
+inline constexpr int kMaxTopK = 32;
+inline constexpr int kMaxExpertGroups = 32;
+// Up to this many rows, one kernel can both choose experts and group the choices.
+inline constexpr int kMaxFusedRouteRows = 32;
+
+// Sorts the choices that name an expert of this rank by expert, and cuts them into tiles. A
+// choice's place among those of its expert varies from run to run, but no result depends on it.
+struct Grouping {
+  const int32_t* choices = nullptr;  // [rows, top_k]
+  int rows = 0;
+  int top_k = 0;
+  int first_expert = 0;
+  int experts = 0;
+  int tile_rows = 0;  // The most that a tile may have.
+  int max_tiles = 0;
+
+  // Outputs.
+  Tile* tiles = nullptr;
+  int32_t* source_rows = nullptr;  // For each place, the row that made the choice.
+  int32_t* places = nullptr;       // For each choice, its place or -1.
+  int32_t* claimed = nullptr;      // Two zeros, for GroupedGemm.
+  int32_t* touched = nullptr;      // How many experts got a row.
+};
+
+// `logits` is [rows, experts]. If `grouping` has rows, they are the op's, and are grouped too.
+void choose_experts(const Context& context, const op::Route& op, const float* logits,
+                    const Grouping& grouping);
+void group_choices(const Context& context, const Grouping& grouping);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cuda/context.h"
+
+// The ops that treat each row on its own. Their widths are multiples of 8.
+namespace lockstep::cuda {
+
+inline constexpr int kMaxNormCols = 16384;
+
+// The outputs of a layer's experts, still to be weighted and added up. Matrices are bfloat16.
+struct Mixture {
+  BufferId out;
+  const void* shared = nullptr;     // Optional; [rows, hidden]
+  const void* routed = nullptr;     // [places, hidden]
+  const int32_t* places = nullptr;  // [rows, top_k]; -1 for an expert of another rank.
+  const float* weights = nullptr;   // [rows, top_k]
+  int top_k = 0;
+};
+
+void run(const Context& context, const op::Zero& op);
+void run(const Context& context, const op::Embed& op);
+void run(const Context& context, const op::PickSamples& op);
+void run(const Context& context, const op::KeepTokens& op);
+void run(const Context& context, const op::Norm& op);
+void run(const Context& context, const Mixture& mixture);
+// If `mixture` has an output, that is op.in, and the same kernel computes it first.
+void run(const Context& context, const op::AddNorm& op, const Mixture& mixture);
+
+}  // namespace lockstep::cuda

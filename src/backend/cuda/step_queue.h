@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "backend/batch.h"
+#include "backend/cuda/context.h"
+#include "backend/cuda/handles.h"
+#include "backend/cuda/sampling/sampling.h"
+#include "base/units.h"
+#include "plan/progress.h"
+
+namespace lockstep::cuda {
+
+class ScratchLayout;
+
+// What the kernels of a step report.
+struct Reports {
+  SampleResult* samples = nullptr;
+  int32_t* touched = nullptr;           // For each Experts op.
+  unsigned long long* began = nullptr;  // For each op, and then for the end of the step.
+};
+
+// Carries each step's Batch to the device and its reports back, without waiting for the device.
+// The device has one copy of both, at fixed addresses; the host has one for each step in flight.
+class StepQueue {
+ public:
+  // `progress` is the device's view of it. If `may_spin`, collect() keeps a core busy.
+  StepQueue(const Program& program, const Limits& limits, cudaStream_t stream, Progress* progress,
+            bool may_spin);
+
+  const DeviceBatch& device_batch() const { return batch_; }
+  const Reports& reports() const { return reports_; }
+
+  void begin(const Batch& batch, bool profiled);
+  void end();
+  std::optional<StepOutput> collect(Milliseconds wait);
+
+ private:
+  struct Slot {
+    PinnedMemory inputs;
+    int64_t input_bytes = 0;
+    PinnedMemory outputs;
+    Reports reports;  // Within `outputs`.
+    Event done;
+    int samples = 0;
+    bool profiled = false;
+  };
+
+  void lay_out_batch(ScratchLayout& layout);
+  Reports lay_out_reports(ScratchLayout& layout) const;
+  void check_fits(const Batch& batch) const;
+  StepOutput read(const Slot& slot) const;
+
+  Limits limits_;
+  cudaStream_t stream_;
+  Progress* progress_;
+  bool may_spin_;
+  int64_t ops_;
+  int64_t expert_ops_ = 0;
+  bool samples_ = false;  // Whether the program has a Sample op.
+  int64_t max_pages_;
+  int64_t max_edits_ = 0;
+
+  DeviceMemory memory_;
+  DeviceBatch batch_;
+  Reports reports_;
+  std::vector<int32_t> untouched_;
+  std::vector<unsigned long long> never_begun_;
+
+  std::vector<Slot> slots_;
+  int64_t ended_ = 0;
+  int64_t collected_ = 0;
+};
+
+}  // namespace lockstep::cuda

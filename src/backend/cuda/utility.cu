@@ -1,0 +1,103 @@
+#include "backend/cuda/utility.h"
+
+#include <algorithm>
+
+#include "backend/cuda/launch.cuh"
+#include "base/random.h"
+#include "base/range.h"
+#include "plan/progress.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kReadsPerThread = 8;
+
+__global__ void stamp_only(Stamp stamp) {
+  let_next_kernel_start();
+  enter_op(stamp);
+}
+
+__global__ void copy_spans(const __grid_constant__ Copies copies) {
+  if ((threadIdx.x | blockIdx.x | blockIdx.y) == 0 && copies.step_target != nullptr) {
+    *static_cast<volatile int32_t*>(copies.op_target) = kNoOp;
+    *static_cast<volatile int64_t*>(copies.step_target) = copies.step;
+  }
+  const Copies::Span& span = copies.spans[blockIdx.y];
+  for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i * 16 < span.bytes;
+       i += gridDim.x * kThreads) {
+    static_cast<uint4*>(span.to)[i] = __ldcv(static_cast<const uint4*>(span.from) + i);
+  }
+  // The next kernels read the batch before they wait for anything.
+  __threadfence();
+}
+
+template <class T>
+__global__ void fill_rows(T* first, int64_t stride, int64_t cols, RandomValues values) {
+  const int64_t row = blockIdx.x;
+  for (int64_t col = threadIdx.x; col < cols; col += kThreads) {
+    const float noise = random_weight(values.key, values.first + row * values.stride + col);
+    // Not fused, so that the bits are those of the CPU backend.
+    first[row * stride + col] = T(__fadd_rn(values.mean, __fmul_rn(values.deviation, noise)));
+  }
+}
+
+__global__ void read_words(uint4* memory) {
+  uint4* words = memory + int64_t{blockIdx.x} * kThreads * kReadsPerThread + threadIdx.x;
+  uint32_t digest = 0;
+#pragma unroll
+  for (int i = 0; i < kReadsPerThread; ++i) {
+    const uint4 word = __ldcs(words + i * kThreads);
+    digest ^= word.x ^ word.y ^ word.z ^ word.w;
+  }
+  // A store that almost never happens keeps the loads alive.
+  if (digest == 0x9e3779b9U) words->x = 0;
+}
+
+void check_launch() {
+  check(cudaGetLastError(), "cannot launch a kernel");
+}
+
+}  // namespace
+
+bool has_kernels_for_this_gpu() {
+  cudaFuncAttributes attributes{};
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, stamp_only);
+  if (status == cudaErrorNoKernelImageForDevice) return false;
+  check(status, "cannot load kernels");
+  return true;
+}
+
+void stamp_op(const Context& context) {
+  launch(context, stamp_only, {dim3(1), dim3(1)}, context.stamp);
+}
+
+void run_copies(cudaStream_t stream, const Copies& copies) {
+  constexpr int64_t kMostBlocks = 32;
+  int64_t longest = 1;
+  for (int i = 0; i < copies.count; ++i) longest = std::max(longest, copies.spans[i].bytes);
+  const dim3 grid(std::min(kMostBlocks, ceil_div(longest, kThreads * 16)),
+                  std::max(copies.count, 1));
+  copy_spans<<<grid, kThreads, 0, stream>>>(copies);
+  check_launch();
+}
+
+void fill_block(cudaStream_t stream, void* first, const Buffer& buffer, const Block& block,
+                const RandomValues& values) {
+  if (buffer.dtype == DType::kF32) {
+    fill_rows<<<block.rows, kThreads, 0, stream>>>(static_cast<float*>(first), buffer.cols,
+                                                   block.cols, values);
+  } else {
+    fill_rows<<<block.rows, kThreads, 0, stream>>>(static_cast<bf16*>(first), buffer.cols,
+                                                   block.cols, values);
+  }
+  check_launch();
+}
+
+void read_all(cudaStream_t stream, void* memory, int64_t bytes) {
+  const int64_t blocks = bytes / (kThreads * kReadsPerThread * sizeof(uint4));
+  read_words<<<blocks, kThreads, 0, stream>>>(static_cast<uint4*>(memory));
+  check_launch();
+}
+
+}  // namespace lockstep::cuda

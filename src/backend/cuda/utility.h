@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cuda/context.h"
+#include "program/weight_sink.h"
+
+// Kernels that belong to no op.
+namespace lockstep::cuda {
+
+bool has_kernels_for_this_gpu();
+
+// Stamps an op whose work is done by a library.
+void stamp_op(const Context& context);
+
+// Copies between pinned and device memory, all in one kernel: for the few kilobytes of a step, that
+// starts sooner than the copy engine does. Nothing overlaps it.
+struct Copies {
+  // Both addresses are aligned to 16 bytes, and both arrays padded to that.
+  struct Span {
+    const void* from;
+    void* to;
+    int64_t bytes;
+  };
+  static constexpr int kMaxSpans = 10;
+
+  Span spans[kMaxSpans] = {};
+  int count = 0;
+  // Optional: Progress::step and Progress::op, which the kernel sets to the start of `step`.
+  int64_t* step_target = nullptr;
+  int32_t* op_target = nullptr;
+  int64_t step = 0;
+};
+void run_copies(cudaStream_t stream, const Copies& copies);
+
+// `first` is the block's first element, in a float32 or bfloat16 buffer.
+void fill_block(cudaStream_t stream, void* first, const Buffer& buffer, const Block& block,
+                const RandomValues& values);
+
+// Reads every byte of `memory`, a multiple of 1 MiB, as fast as the GPU can.
+void read_all(cudaStream_t stream, void* memory, int64_t bytes);
+
+}  // namespace lockstep::cuda
