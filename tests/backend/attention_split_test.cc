@@ -1,0 +1,84 @@
+#include <string>
+
+#include "backend/attention_cases.h"
+#include "support/errors.h"
+
+// Batches that reach each way in which the CUDA kernels divide attention and join its parts.
+namespace lockstep::test {
+namespace {
+
+template <class Shape>
+BufferId add_attention(Bench& bench, const Shape& shape) {
+  const BufferId in = bench.input(shape.in_cols());
+  const BufferId out = bench.output(shape.out_cols(), kAttentionRoundings);
+  bench.add("attention", attention(bench, shape, in, out));
+  return out;
+}
+
+// Also that a second run of the last step gives the same bits.
+template <class Shape>
+void check(const Platform& platform, const Shape& shape, const std::vector<Work>& steps) {
+  Bench bench(platform, std::to_string(shape.heads) + " heads", steps);
+  const BufferId out = add_attention(bench, shape);
+  bench.check_all();
+
+  const Batch& last = bench.batches().back();
+  const Matrix first = bench.read(out, last.extents.tokens);
+  bench.prepare(last);
+  bench.submit(last);
+  bench.collect();
+  EXPECT_TRUE(bench.read(out, last.extents.tokens).values == first.values);
+}
+
+// One long context among short ones and padding, past the first 32 rows.
+Work lopsided_rows() {
+  Work work = decodes(40, 0, 3);
+  work[5] = work[6] = work[32] = kPadding;
+  work[35].cached = 6000;
+  return work;
+}
+
+Work many_prompts() {
+  Work work;
+  for (int32_t i = 0; i < 70; ++i) work.push_back({i % 7 * 11, 2 + i % 3});
+  return work;
+}
+
+#define SKIP_ON_CPU() \
+  if (on_cpu()) GTEST_SKIP() << "only the CUDA kernels divide work like this"
+
+TEST_P(Ops, AttentionSharesOutLopsidedRows) {
+  SKIP_ON_CPU();
+  check(GetParam(), MlaShape{20}, {lopsided_rows(), decodes(2, 5000, 700)});
+  check(GetParam(), GqaShape{36, 2, 128}, {lopsided_rows(), decodes(1, 9000)});
+}
+
+TEST_P(Ops, AttentionJoinsThePiecesOfAContext) {
+  SKIP_ON_CPU();
+  // With so few new tokens, contexts are expanded 256 keys at a time, and then 1,280.
+  check(GetParam(), MlaShape{2}, {{{250, 20}}, {{236, 20}}, {{256, 20}}, {{500, 13}, {760, 7}}});
+  check(GetParam(), MlaShape{1}, {{{1140, 150}}, {{1200, 150}}});
+}
+
+TEST_P(Ops, AttentionTakesManyPromptsAndLongOnes) {
+  SKIP_ON_CPU();
+  check(GetParam(), MlaShape{2}, {many_prompts(), {{0, 128}, {0, 129}, {100, 420}}});
+  check(GetParam(), GqaShape{18, 2, 64}, {many_prompts(), {{650, 130}}});
+}
+
+TEST_P(Ops, AttentionRefusesShapesWithoutAKernel) {
+  SKIP_ON_CPU();
+  const auto bind = [](const Platform& platform, const auto& shape) {
+    Bench bench(platform, "", {decodes(1)});
+    add_attention(bench, shape);
+    bench.backend();
+  };
+  Platform small_pages = GetParam();
+  small_pages.page_size = 16;
+  EXPECT_TRUE(fails_with([&] { bind(small_pages, MlaShape{1}); }, {"--page-size 64"}));
+  EXPECT_TRUE(fails_with([&] { bind(GetParam(), GqaShape{2, 1, 96}); }, {"not 96"}));
+  EXPECT_TRUE(fails_with([&] { bind(GetParam(), MlaShape{1, true, 256}); }, {"--device cpu"}));
+}
+
+}  // namespace
+}  // namespace lockstep::test
