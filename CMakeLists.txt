@@ -16,6 +16,10 @@ foreach(folder IN LISTS LOCKSTEP_FOLDERS)
   add_subdirectory(src/${folder})
 endforeach()
 
+if(LOCKSTEP_WITH_CUDA)
+  add_subdirectory(bench)
+endif()
+
 if(LOCKSTEP_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,2 @@
+add_executable(kernel_bench kernel_bench.cc)
+target_link_libraries(kernel_bench PRIVATE lockstep_backend)
