@@ -35,4 +35,30 @@ char32_t previous_character(std::string_view text, size_t& offset);
 size_t count_characters(std::string_view text);
 void append_character(std::string& text, char32_t character);
 
+template <class Predicate>
+std::string_view trim_start_if(std::string_view text, Predicate drop) {
+  for (size_t next = 0; !text.empty() && drop(next_character(text, next)); next = 0) {
+    text.remove_prefix(next);
+  }
+  return text;
+}
+
+template <class Predicate>
+std::string_view trim_end_if(std::string_view text, Predicate drop) {
+  for (size_t end = text.size(); end > 0 && drop(previous_character(text, end));) {
+    text = text.substr(0, end);
+  }
+  return text;
+}
+
+// Unicode's White_Space, which is what these trim.
+bool is_white_space(char32_t character);
+std::string_view trim_start(std::string_view text);
+std::string_view trim_end(std::string_view text);
+std::string_view trim(std::string_view text);
+
+inline bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
 }  // namespace lockstep

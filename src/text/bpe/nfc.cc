@@ -1,0 +1,59 @@
+#include "text/bpe/nfc.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "base/error.h"
+#include "text/utf8.h"
+
+namespace lockstep::bpe {
+namespace {
+
+constexpr auto kOptions = static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE);
+constexpr uint8_t kLeadOfFirstMark = 0xCC;  // Text below U+0300 is already normal.
+
+int combining_class(int32_t character) {
+  return utf8proc_get_property(character)->combining_class;
+}
+
+std::vector<int32_t> decompose(std::string_view text) {
+  std::vector<int32_t> characters;
+  for (size_t offset = 0; offset < text.size();) {
+    int32_t parts[4];  // No canonical decomposition is longer.
+    const auto count = utf8proc_decompose_char(static_cast<int32_t>(next_character(text, offset)),
+                                               parts, std::ssize(parts), kOptions, nullptr);
+    LOCKSTEP_CHECK(count >= 0 && count <= std::ssize(parts));
+    characters.insert(characters.end(), parts, parts + count);
+  }
+  return characters;
+}
+
+// utf8proc's own ordering is an insertion sort, which is quadratic on a long run of marks.
+void order_marks(std::vector<int32_t>& characters) {
+  const auto is_starter = [](int32_t character) { return combining_class(character) == 0; };
+  for (auto end = characters.begin(); end != characters.end();) {
+    const auto begin = std::find_if_not(end, characters.end(), is_starter);
+    end = std::find_if(begin, characters.end(), is_starter);
+    std::stable_sort(begin, end,
+                     [](int32_t a, int32_t b) { return combining_class(a) < combining_class(b); });
+  }
+}
+
+}  // namespace
+
+std::string to_nfc(std::string_view text) {
+  if (std::all_of(text.begin(), text.end(), [](uint8_t byte) { return byte < kLeadOfFirstMark; })) {
+    return std::string(text);
+  }
+  std::vector<int32_t> characters = decompose(text);
+  order_marks(characters);
+  characters.resize(utf8proc_normalize_utf32(characters.data(), std::ssize(characters), kOptions));
+  std::string result;
+  for (const int32_t character : characters) append_character(result, character);
+  return result;
+}
+
+}  // namespace lockstep::bpe

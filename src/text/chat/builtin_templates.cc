@@ -1,0 +1,205 @@
+#include "text/chat/builtin_templates.h"
+
+#include <string_view>
+
+namespace lockstep::chat {
+namespace {
+
+constexpr std::string_view kDsmlToolsMacro = R"jinja({% macro describe(tools) %}
+## Tools
+
+You have access to a set of tools you can use to answer the user's question.
+You can invoke functions by writing a "<｜DSML｜function_calls>" block like the following as part of your reply to the user:
+<｜DSML｜function_calls>
+<｜DSML｜invoke name="$FUNCTION_NAME">
+<｜DSML｜parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</｜DSML｜parameter>
+...
+</｜DSML｜invoke>
+<｜DSML｜invoke name="$FUNCTION_NAME2">
+...
+</｜DSML｜invoke>
+</｜DSML｜function_calls>
+
+String and scalar parameters should be specified as is without any escaping or quotes, while lists and objects should use JSON format. The "string" attribute should be set to "true" for string type parameters and "false" for other types (numbers, booleans, arrays, objects).
+
+If the thinking_mode is enabled, then after function results you should strongly consider outputting a thinking block. Here is an example:
+
+<｜DSML｜function_calls>
+...
+</｜DSML｜function_calls>
+
+<function_results>
+...
+</function_results>
+
+<think>...thinking about results</think>
+
+Here are the functions available in JSONSchema format:
+<functions>
+{% for tool in tools %}
+{{ tool.function | tojson }}
+{% endfor %}
+</functions>
+{% endmacro %}
+)jinja";
+
+constexpr std::string_view kDeepSeekV32 = R"jinja(
+{%- macro attachments(tools, response_format) %}
+  {%- if tools %}{{ '\n\n' ~ describe(tools) }}{% endif %}
+  {%- if response_format %}
+    {{- '\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n' }}
+    {{- response_format | tojson }}
+  {%- endif %}
+{%- endmacro %}
+
+{%- macro invoke(function) %}
+  {{- '<｜DSML｜invoke name="' ~ function.name ~ '">\n' }}
+  {%- for name, value in function.arguments.items() %}
+    {{- '<｜DSML｜parameter name="' ~ name ~ '" string="' ~ (value is string) | tojson ~ '">' }}
+    {{- (value if value is string else value | tojson) ~ '</｜DSML｜parameter>\n' }}
+  {%- else %}
+    {{- '\n' }}
+  {%- endfor %}
+  {{- '</｜DSML｜invoke>\n' }}
+{%- endmacro %}
+
+{%- set chat = namespace(last_user=-1, calls=0, results=0) %}
+{%- for message in messages %}
+  {%- if message.role in ['user', 'developer'] %}{% set chat.last_user = loop.index0 %}{% endif %}
+{%- endfor %}
+
+{{- '<｜begin▁of▁sentence｜>' }}
+{%- if messages[0].role != 'system' %}{{ attachments(tools) }}{% endif %}
+{%- for message in messages %}
+  {#- Reasoning is kept through a loop of tool calls, and dropped once the user speaks again. #}
+  {%- set thinks = thinking and loop.index0 >= chat.last_user %}
+  {%- set opening = '<think>' if thinks else '</think>' %}
+  {%- set reply_follows = add_generation_prompt or not loop.last %}
+  {%- if message.role != 'tool' and 0 < chat.results < chat.calls %}{% break %}{% endif %}
+
+  {%- if message.role == 'system' %}
+    {%- set offered = (message.tools or []) + (tools if loop.first and tools else []) %}
+    {{- message.content ~ attachments(offered, message.response_format) }}
+  {%- elif message.role == 'assistant' %}
+    {%- if thinks %}{{ message.reasoning_content ~ '</think>' }}{% endif %}
+    {{- message.content }}
+    {%- if message.tool_calls %}
+      {{- '\n\n<｜DSML｜function_calls>\n' }}
+      {%- for call in message.tool_calls %}{{ invoke(call.function) }}{% endfor %}
+      {{- '</｜DSML｜function_calls>' }}
+    {%- endif %}
+    {{- '<｜end▁of▁sentence｜>' }}
+  {%- elif message.role == 'tool' %}
+    {%- set chat.results = chat.results + 1 %}
+    {%- if chat.results > chat.calls %}
+      {{- raise_exception('messages[' ~ loop.index0 ~ '] is a result with no tool call left to answer') }}
+    {%- endif %}
+    {%- if chat.results == 1 %}{{ '\n\n<function_results>' }}{% endif %}
+    {{- '\n<result>' ~ message.content ~ '</result>' }}
+    {%- if chat.results == chat.calls %}
+      {{- '\n</function_results>' ~ ('\n\n' ~ opening if reply_follows) }}
+    {%- endif %}
+  {%- else %}
+    {{- '<｜User｜>' }}
+    {%- if message.role == 'developer' %}
+      {{- attachments(message.tools, message.response_format) ~ "\n\n# The user's message is: " }}
+    {%- endif %}
+    {{- message.content ~ ('<｜Assistant｜>' ~ opening if reply_follows) }}
+  {%- endif %}
+
+  {%- if message.role != 'tool' %}
+    {%- set chat.calls, chat.results = message.tool_calls | length, 0 %}
+  {%- endif %}
+{%- endfor %}
+{%- if 0 < chat.results < chat.calls %}
+  {{- raise_exception(chat.calls ~ ' tool calls have only ' ~ chat.results ~ ' results; send one for each') }}
+{%- endif %}
+)jinja";
+
+constexpr std::string_view kDeepSeekToolList = R"jinja(## Tools
+You have access to the following tools:
+{% for tool in tools %}
+
+### {{ tool.function.name }}
+Description: {{ tool.function.description or '' }}
+
+Parameters: {{ (tool.function.parameters or {}) | tojson }}
+{% endfor %}
+
+IMPORTANT: ALWAYS adhere to this exact format for tool use:
+)jinja";
+
+constexpr std::string_view kDeepSeekV3Form = R"jinja(
+{{- '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>tool_call_name' }}
+```json
+tool_call_arguments
+```<｜tool▁call▁end｜><｜tool▁calls▁end｜>
+{% set chaining = 'start each further one on a new line' %}
+)jinja";
+
+constexpr std::string_view kDeepSeekV31Form = R"jinja(
+{{- '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>tool_call_name<｜tool▁sep｜>tool_call_arguments' }}
+{{- '<｜tool▁call▁end｜>{{additional_tool_calls}}<｜tool▁calls▁end｜>' }}
+{% set chaining = 'chain them directly without separators or spaces' %}
+)jinja";
+
+constexpr std::string_view kDeepSeekToolRules = R"jinja(
+Where:
+
+- `tool_call_name` must be an exact match to one of the available tools
+- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema
+- For multiple tool calls, {{ chaining ~ '\n' }}
+)jinja";
+
+constexpr std::string_view kHermesTools = R"jinja(# Tools
+
+You can call these functions:
+<tools>
+{% for tool in tools %}
+{{ tool | tojson }}
+{% endfor %}
+</tools>
+
+Write each call in this form:
+<tool_call>
+{"name": <function name>, "arguments": <JSON object>}
+</tool_call>
+)jinja";
+
+constexpr std::string_view kHermesMessage = R"jinja(
+{%- if message.role == 'tool' %}
+  {{- '<tool_response>\n' ~ message.content ~ '\n</tool_response>' }}
+{%- else %}
+  {{- message.content }}
+  {%- for call in message.tool_calls %}
+    {{- '\n' if message.content or not loop.first }}
+    {{- '<tool_call>\n' }}
+    {{- {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}
+    {{- '\n</tool_call>' }}
+  {%- endfor %}
+{%- endif %}
+)jinja";
+
+}  // namespace
+
+std::string deepseek_v32_template() {
+  return std::string(kDsmlToolsMacro).append(kDeepSeekV32);
+}
+
+std::string tool_section_template(ToolCallParser parser) {
+  if (parser == ToolCallParser::kDeepSeekV32) {
+    return std::string(kDsmlToolsMacro).append("{{ describe(tools) }}");
+  }
+  if (parser == ToolCallParser::kDeepSeekV3 || parser == ToolCallParser::kDeepSeekV31) {
+    return std::string(kDeepSeekToolList)
+        .append(parser == ToolCallParser::kDeepSeekV3 ? kDeepSeekV3Form : kDeepSeekV31Form)
+        .append(kDeepSeekToolRules);
+  }
+  return std::string(kHermesTools);
+}
+
+std::string hermes_message_template() {
+  return std::string(kHermesMessage);
+}
+
+}  // namespace lockstep::chat

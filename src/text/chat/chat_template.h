@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/json_fwd.h"
+#include "text/chat.h"
+#include "text/jinja/template.h"
+#include "text/reply_format.h"
+
+namespace lockstep::chat {
+
+struct TemplateSource {
+  std::string text;
+  std::string origin;  // For errors at load, such as the path of the file.
+};
+
+// A chat template with all that it takes to turn a request into a prompt. Immutable.
+class ChatTemplate {
+ public:
+  // `special_tokens` is an object with `bos_token` and the like. A parser that is not given is
+  // chosen from the template's markup. Throws an input error if the template cannot be used.
+  ChatTemplate(const TemplateSource& source, const Json& special_tokens,
+               std::optional<ReasoningParser> reasoning, std::optional<ToolCallParser> tool_calls);
+
+  ChatPrompt render(const ChatRequest& request) const;
+
+  ReasoningParser reasoning_parser() const { return reasoning_parser_; }
+  ToolCallParser tool_call_parser() const { return tool_call_parser_; }
+
+ private:
+  // Found by rendering sample conversations.
+  struct Abilities {
+    bool shows_tools = false;
+    bool shows_calls = false;
+    bool takes_object_arguments = false;  // Otherwise it wants them as a string of JSON.
+  };
+
+  Abilities probe() const;
+  ToolCallParser choose_tool_call_parser(std::optional<ToolCallParser> requested) const;
+  std::string render_turns(Json messages, const Json& tools, const Json& kwargs,
+                           bool add_generation_prompt) const;
+  void add_tool_section(Json& messages, const Json& tools) const;
+
+  std::string source_;
+  std::shared_ptr<const Json> special_tokens_;
+  jinja::Template template_;
+  Abilities abilities_;
+  ReasoningParser reasoning_parser_;
+  ToolCallParser tool_call_parser_;
+  jinja::Template tool_section_;
+};
+
+}  // namespace lockstep::chat

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/jinja/lexer.h"
+
+namespace lockstep::jinja {
+
+inline constexpr int kMaxSyntaxDepth = 100;
+
+// The parsers' place in the lexemes. A "word" is a name or a symbol.
+class Cursor {
+ public:
+  // Holds one level of a parser's recursion.
+  class Level {
+   public:
+    explicit Level(Cursor& cursor);
+    Level(const Level&) = delete;
+    ~Level() { --cursor_.depth_; }
+
+   private:
+    Cursor& cursor_;
+  };
+
+  // Keeps `line` at the last lexeme taken.
+  Cursor(std::vector<Lexeme> lexemes, int& line);
+
+  const Lexeme& peek(size_t ahead = 0) const;
+  bool at(Lexeme::Kind kind) const { return peek().kind == kind; }
+  bool at(std::string_view word, size_t ahead = 0) const;
+
+  const Lexeme& take();
+  bool accept(std::string_view word);
+
+  // These throw an input error if something else comes next.
+  void expect(std::string_view word);
+  std::string expect_name();
+  void expect_tag_end();
+  [[noreturn]] void fail_expected(std::string_view expected);
+
+ private:
+  std::vector<Lexeme> lexemes_;
+  size_t next_ = 0;
+  int& line_;
+  int depth_ = 0;
+};
+
+// Throws an input error if `depth` is over kMaxSyntaxDepth.
+void check_syntax_depth(int depth);
+
+}  // namespace lockstep::jinja

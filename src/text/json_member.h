@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string_view>
+
+#include "base/json.h"
+
+namespace lockstep {
+
+// JSON null if `object` has no such member, or is not an object.
+inline const Json& member(const Json& object, std::string_view key) {
+  static const Json kNull;
+  const auto entry = object.find(key);
+  return entry == object.end() ? kNull : *entry;
+}
+
+}  // namespace lockstep

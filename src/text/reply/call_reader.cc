@@ -1,0 +1,38 @@
+#include "text/reply/call_reader.h"
+
+#include "text/utf8.h"
+
+namespace lockstep::reply {
+
+void CallReader::push(std::string_view text) {
+  scanner_.append(text);
+  while (true) {
+    const auto [before, marker] = scanner_.next();
+    on_text(before);
+    if (marker.empty()) return;
+    on_marker(marker);
+  }
+}
+
+void CallReader::finish() {
+  // A reply may well end in "<", but DeepSeek's bar appears only in markup that was cut short.
+  const std::string rest = scanner_.take_rest();
+  if (!contains(rest, "｜")) on_text(rest);
+}
+
+std::unique_ptr<CallReader> make_call_reader(ToolCallParser parser, DeltaWriter& writer) {
+  switch (parser) {
+    case ToolCallParser::kDeepSeekV3:
+    case ToolCallParser::kDeepSeekV31:
+      return make_deepseek_reader(parser == ToolCallParser::kDeepSeekV3, writer);
+    case ToolCallParser::kDeepSeekV32:
+      return make_dsml_reader(writer);
+    case ToolCallParser::kHermes:
+      return make_hermes_reader(writer);
+    case ToolCallParser::kNone:
+      break;
+  }
+  return nullptr;
+}
+
+}  // namespace lockstep::reply

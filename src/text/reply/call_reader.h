@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "text/reply/delta_writer.h"
+#include "text/reply/marker_scanner.h"
+#include "text/reply_format.h"
+
+namespace lockstep::reply {
+
+// Separates an answer's tool calls from its content. A format is a state machine over markers and
+// text. Its output may not depend on how the text between two markers is cut up.
+class CallReader {
+ public:
+  virtual ~CallReader() = default;
+
+  void push(std::string_view text);
+  void finish();
+
+  bool is_markup(std::string_view text) const { return scanner_.is_markup(text); }
+
+ protected:
+  // `writer` must outlive the reader.
+  CallReader(std::span<const std::string_view> markers, DeltaWriter& writer)
+      : writer_(writer), scanner_(markers) {}
+
+  virtual void on_text(std::string_view text) = 0;
+  virtual void on_marker(std::string_view marker) = 0;
+
+  DeltaWriter& writer_;
+
+ private:
+  MarkerScanner scanner_;
+};
+
+// `fenced` is the form of V3 and R1; V3.1 has neither the word "function" nor a code fence.
+std::unique_ptr<CallReader> make_deepseek_reader(bool fenced, DeltaWriter& writer);
+std::unique_ptr<CallReader> make_dsml_reader(DeltaWriter& writer);
+std::unique_ptr<CallReader> make_hermes_reader(DeltaWriter& writer);
+
+// Null for ToolCallParser::kNone.
+std::unique_ptr<CallReader> make_call_reader(ToolCallParser parser, DeltaWriter& writer);
+
+}  // namespace lockstep::reply

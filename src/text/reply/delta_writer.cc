@@ -1,0 +1,80 @@
+#include "text/reply/delta_writer.h"
+
+#include <utility>
+
+#include "text/reply/json_text.h"
+#include "text/utf8.h"
+
+namespace lockstep::reply {
+namespace {
+
+using Kind = ReplyDelta::Kind;
+
+void append_delta(std::vector<ReplyDelta>& deltas, ReplyDelta delta) {
+  if (!deltas.empty() && deltas.back().kind == delta.kind &&
+      deltas.back().tool_index == delta.tool_index) {
+    deltas.back().text += delta.text;
+  } else {
+    deltas.push_back(std::move(delta));
+  }
+}
+
+}  // namespace
+
+void DeltaWriter::write(Kind kind, std::string_view text) {
+  if (text.empty()) return;
+  const bool of_call = kind == Kind::kToolName || kind == Kind::kToolArguments;
+  append_delta(deltas_, {kind, std::string(text), of_call ? calls_ - 1 : 0});
+}
+
+void DeltaWriter::write_prose(std::string_view text) {
+  if (after_call_ && !has_prose_) text = trim_start(text);
+  const std::string_view body = trim_end(text);
+  if (!body.empty()) {
+    write(Kind::kContent, std::exchange(held_space_, {}).append(body));
+    has_prose_ = true;
+  }
+  held_space_ += text.substr(body.size());
+}
+
+void DeltaWriter::open_call() {
+  close_call(false);
+  open_ = true;
+  after_call_ = true;
+  held_space_.clear();
+}
+
+void DeltaWriter::name_call(std::string_view name) {
+  name = trim(name);
+  if (named_ || name.empty()) return;
+  named_ = true;
+  ++calls_;
+  write(Kind::kToolName, name);
+  write(Kind::kToolArguments, arguments_);
+}
+
+void DeltaWriter::write_arguments(std::string_view fragment) {
+  arguments_ += fragment;
+  if (named_) write(Kind::kToolArguments, fragment);
+}
+
+void DeltaWriter::close_call(bool finished) {
+  if (!open_) return;
+  if (finished && arguments_.empty()) write_arguments("{}");
+  if (!named_ || !arguments_.starts_with('{') || !is_json(arguments_)) any_incomplete_ = true;
+  open_ = false;
+  named_ = false;
+  arguments_.clear();
+}
+
+void DeltaWriter::finish() {
+  close_call(false);
+  if (!after_call_) write(Kind::kContent, held_space_);
+}
+
+void DeltaWriter::move_to(std::vector<ReplyDelta>& deltas) {
+  for (ReplyDelta& delta : deltas_) append_delta(deltas, std::move(delta));
+  deltas_.clear();
+}
+
+}  // namespace lockstep::reply

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string_view>
+
+// What models write around reasoning and tool calls. '｜' is U+FF5C and '▁' is U+2581.
+namespace lockstep::reply {
+
+inline constexpr std::string_view kThinkBegin = "<think>";
+inline constexpr std::string_view kThinkEnd = "</think>";
+
+inline constexpr std::string_view kDeepSeekCallsBegin = "<｜tool▁calls▁begin｜>";
+inline constexpr std::string_view kDeepSeekCallsEnd = "<｜tool▁calls▁end｜>";
+inline constexpr std::string_view kDeepSeekCallBegin = "<｜tool▁call▁begin｜>";
+inline constexpr std::string_view kDeepSeekCallEnd = "<｜tool▁call▁end｜>";
+inline constexpr std::string_view kDeepSeekSeparator = "<｜tool▁sep｜>";
+
+inline constexpr std::string_view kDsmlCallsBegin = "<｜DSML｜function_calls>";
+inline constexpr std::string_view kDsmlCallsEnd = "</｜DSML｜function_calls>";
+inline constexpr std::string_view kDsmlInvokeBegin = "<｜DSML｜invoke";  // Attributes follow.
+inline constexpr std::string_view kDsmlInvokeEnd = "</｜DSML｜invoke>";
+inline constexpr std::string_view kDsmlParameterBegin = "<｜DSML｜parameter";
+inline constexpr std::string_view kDsmlParameterEnd = "</｜DSML｜parameter>";
+
+inline constexpr std::string_view kHermesCallBegin = "<tool_call>";
+inline constexpr std::string_view kHermesCallEnd = "</tool_call>";
+
+}  // namespace lockstep::reply

@@ -1,0 +1,83 @@
+#include "text/reply/reasoning.h"
+
+#include <utility>
+
+#include "text/reply/markup.h"
+#include "text/utf8.h"
+
+namespace lockstep::reply {
+namespace {
+
+constexpr std::string_view kTags[] = {kThinkBegin, kThinkEnd};
+
+bool is_line_feed(char32_t character) {
+  return character == '\n';
+}
+
+}  // namespace
+
+ReasoningSplitter::ReasoningSplitter(ReasoningStart start)
+    : scanner_(kTags),
+      state_(start == ReasoningStart::kNever ? State::kAnswer : State::kOpening),
+      began_(start == ReasoningStart::kAtOnce) {}
+
+ReasoningSplitter::Parts ReasoningSplitter::push(std::string_view text) {
+  Parts parts;
+  scanner_.append(text);
+  while (!ended()) {
+    const auto [before, marker] = scanner_.next();
+    add_text(before, parts);
+    if (marker.empty()) break;
+    add_marker(marker, parts);
+  }
+  if (ended()) add_text(scanner_.take_rest(), parts);
+  return parts;
+}
+
+ReasoningSplitter::Parts ReasoningSplitter::finish() {
+  Parts parts;
+  add_text(scanner_.take_rest(), parts);
+  if (!began_) parts.answer += padding_;
+  return parts;
+}
+
+void ReasoningSplitter::add_text(std::string_view text, Parts& parts) {
+  switch (state_) {
+    case State::kOpening:
+      padding_ += text;
+      if (trim(text).empty()) return;
+      state_ = began_ ? State::kReasoning : State::kAnswer;
+      add_text(std::exchange(padding_, {}), parts);
+      return;
+    case State::kReasoning: {
+      if (!has_reasoning_) text = trim_start_if(text, is_line_feed);
+      const std::string_view body = trim_end_if(text, is_line_feed);
+      if (!body.empty()) {
+        parts.reasoning.append(std::exchange(padding_, {})).append(body);
+        has_reasoning_ = true;
+      }
+      padding_ += text.substr(body.size());
+      return;
+    }
+    case State::kAfterTag:
+      text = trim_start_if(text, is_line_feed);
+      if (!text.empty()) state_ = State::kAnswer;
+      [[fallthrough]];
+    case State::kAnswer:
+      parts.answer += text;
+  }
+}
+
+void ReasoningSplitter::add_marker(std::string_view marker, Parts& parts) {
+  const bool opens = marker == kThinkBegin && state_ == State::kOpening;
+  const bool closes = marker == kThinkEnd && !ended();
+  if (!opens && !closes) {
+    add_text(marker, parts);
+    return;
+  }
+  state_ = opens ? State::kReasoning : State::kAfterTag;
+  began_ = true;
+  padding_.clear();
+}
+
+}  // namespace lockstep::reply

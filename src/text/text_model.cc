@@ -1,0 +1,170 @@
+#include "text/text_model.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "text/bpe/definition.h"
+#include "text/chat/builtin_templates.h"
+#include "text/chat/chat_template.h"
+#include "text/json_member.h"
+
+namespace lockstep {
+namespace {
+
+bool exists(const std::string& path) {
+  return access(path.c_str(), F_OK) == 0;
+}
+
+Json read_optional_object(const std::string& path) {
+  if (!exists(path)) return Json::object();
+  Json json = read_json_file(path);
+  if (!json.is_object()) fail_input("{} must hold a JSON object, not {}", path, json.type_name());
+  return json;
+}
+
+Json read_tokenizer_config(const std::string& folder) {
+  Json config = read_optional_object(folder + "/tokenizer_config.json");
+  // Older checkpoints name their special tokens in a file of their own.
+  const Json names = read_optional_object(folder + "/special_tokens_map.json");
+  for (const auto& [name, token] : names.items()) config.emplace(name, Json(token));
+  return config;
+}
+
+Tokenizer load_tokenizer(const std::string& folder, const Json& config) {
+  const std::string path = folder + "/tokenizer.json";
+  if (!exists(path)) {
+    fail_input("{} is missing; add it, or pass --skip-tokenizer-init and send token ids", path);
+  }
+  const Json definition = read_json_file(path);
+  try {
+    return Tokenizer(definition, config);
+  } catch (const Error& error) {
+    fail_input("{}: {}", path, error.what());
+  }
+}
+
+Json special_tokens(const Json& config) {
+  Json tokens = Json::object();
+  for (const char* name : {"bos_token", "eos_token", "pad_token", "unk_token"}) {
+    const std::string text = bpe::named_token(config, name);
+    if (!text.empty()) tokens[name] = text;
+  }
+  return tokens;
+}
+
+std::vector<Token> read_stop_tokens(const std::string& folder, std::optional<Token> eos) {
+  std::vector<Token> tokens;
+  if (eos) tokens.push_back(*eos);
+  for (const char* file : {"/config.json", "/generation_config.json"}) {
+    // Iterating over a lone number visits it once, and over null not at all.
+    const Json config = read_optional_object(folder + file);
+    for (const Json& id : member(config, "eos_token_id")) {
+      if (!id.is_number_unsigned() || !std::in_range<Token>(id.get<uint64_t>())) {
+        fail_input("{}{}: the eos_token_id {} is not a token id", folder, file, dump_json(id));
+      }
+      const auto token = id.get<Token>();
+      if (std::find(tokens.begin(), tokens.end(), token) == tokens.end()) tokens.push_back(token);
+    }
+  }
+  return tokens;
+}
+
+// A checkpoint may have several templates. transformers uses "default", or "tool_use" with tools.
+std::optional<chat::TemplateSource> find_template(const std::string& folder, const Json& config,
+                                                  const std::string& name) {
+  const bool is_default = name == "default";
+  const std::string default_file = folder + "/chat_template.jinja";
+  const std::string file =
+      is_default ? default_file : folder + "/additional_chat_templates/" + name + ".jinja";
+  if (exists(file)) return chat::TemplateSource{read_file(file), file};
+  if (exists(default_file)) return std::nullopt;
+
+  const std::string origin = folder + "/tokenizer_config.json";
+  for (const Json& entry : member(config, "chat_template")) {
+    const Json& text = entry.is_string() ? entry : member(entry, "template");
+    if (!text.is_string()) {
+      fail_input("{}: chat_template must be a string, or a list of names and templates", origin);
+    }
+    if (entry.is_string() ? is_default : member(entry, "name") == name) {
+      return chat::TemplateSource{text.get<std::string>(), origin};
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<chat::TemplateSource> find_default_template(const std::string& folder,
+                                                          const Json& config,
+                                                          const TextOptions& options) {
+  if (const std::string& file = options.chat_template_file; !file.empty()) {
+    return chat::TemplateSource{read_file(file), file};
+  }
+  if (auto source = find_template(folder, config, "default")) return source;
+  if (member(read_optional_object(folder + "/config.json"), "model_type") == "deepseek_v32") {
+    return chat::TemplateSource{chat::deepseek_v32_template(), "the built-in template"};
+  }
+  return std::nullopt;
+}
+
+template <class Parser>
+std::optional<Parser> requested(const std::string& name, Parser (*named)(std::string_view)) {
+  return name.empty() ? std::nullopt : std::optional(named(name));
+}
+
+}  // namespace
+
+struct TextModel::Parts {
+  Parts(const std::string& folder, const TextOptions& options, const Json& config)
+      : tokenizer(load_tokenizer(folder, config)),
+        info{.bos_token = bpe::named_token(config, "bos_token"),
+             .eos_token = bpe::named_token(config, "eos_token"),
+             .pad_token = bpe::named_token(config, "pad_token")} {
+    info.stop_tokens = read_stop_tokens(folder, tokenizer.find(info.eos_token));
+
+    const auto reasoning = requested(options.reasoning_parser, reasoning_parser_named);
+    const auto tool_calls = requested(options.tool_call_parser, tool_call_parser_named);
+    const auto source = find_default_template(folder, config, options);
+    if (!source) return;
+    const auto tool_source = options.chat_template_file.empty()
+                                 ? find_template(folder, config, "tool_use")
+                                 : std::nullopt;
+    chat.emplace(*source, special_tokens(config), reasoning, tool_calls);
+    if (tool_source) tool_chat.emplace(*tool_source, special_tokens(config), reasoning, tool_calls);
+    info.chat_template = source->text;
+    info.reasoning_parser = chat->reasoning_parser();
+    info.tool_call_parser = (tool_chat ? tool_chat : chat)->tool_call_parser();
+  }
+
+  Tokenizer tokenizer;
+  TextInfo info;
+  std::optional<chat::ChatTemplate> chat;
+  std::optional<chat::ChatTemplate> tool_chat;
+};
+
+TextModel::TextModel(const std::string& folder, const TextOptions& options)
+    : parts_(std::make_unique<Parts>(folder, options, read_tokenizer_config(folder))) {}
+
+TextModel::~TextModel() = default;
+
+const Tokenizer& TextModel::tokenizer() const {
+  return parts_->tokenizer;
+}
+
+const TextInfo& TextModel::info() const {
+  return parts_->info;
+}
+
+ChatPrompt TextModel::render_chat(const ChatRequest& request) const {
+  if (!parts_->chat) {
+    fail_input("the model has no chat template; send a plain prompt, or pass --chat-template");
+  }
+  const bool has_tools = request.tools != nullptr && !request.tools->empty();
+  return (has_tools && parts_->tool_chat ? parts_->tool_chat : parts_->chat)->render(request);
+}
+
+}  // namespace lockstep
