@@ -97,7 +97,7 @@ Architecture read_architecture(const ModelSource& source) {
 void check_layout(const Layout& layout, const ModelFacts& facts) {
   int64_t next = 0;
   for (const Range layers : layout.stage_layers) {
-    next = layers.begin == next && layers.size() > 0 ? layers.end : -1;
+    next = layers.begin == next && layers.end > next ? layers.end : -1;
   }
   if (next != facts.layers) {
     fail_input(

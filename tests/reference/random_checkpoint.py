@@ -60,13 +60,14 @@ def write_checkpoint(
 
 def load_reference(folder: Path | str, dtype: torch.dtype = torch.float32) -> Any:
     """The model in transformers' plainest implementation. Fails if a tensor is missing or spare."""
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=dtype,
         attn_implementation="eager",
         experts_implementation="eager",
         output_loading_info=True,
     )
+    model, report = loaded
     if any(report.values()):
         raise ValueError(f"{folder} does not fit its config: {report}")
     return model
