@@ -42,8 +42,9 @@ class PendingResponse {
   // Whether it is a 200 with server-sent events.
   virtual bool streams() const = 0;
 
-  // Appends any new events and returns whether it is complete. It runs on the thread that serves
-  // every socket, after each wake and at least once a second, so it must not block.
+  // Appends some new events and returns whether it is complete. It is called again once those are
+  // sent, after each wake, and at least once a second. It runs on the thread that serves every
+  // socket, so it must not block.
   virtual bool advance(std::string& events) = 0;
 
   // Of a complete response that does not stream. It runs on a worker thread.

@@ -230,7 +230,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (chunked_ && !pending) out += "0\r\n\r\n";
       co_await write(out);
       out.clear();
-      if (pending) co_await wait_for_wake();
+      if (pending && events.empty()) co_await wait_for_wake();
     }
   }
 

@@ -8,6 +8,8 @@ namespace lockstep {
 namespace {
 
 constexpr int kUnavailable = 503;
+// A large batch can gain megabytes of events at once, while other streams wait for their turn.
+constexpr size_t kEventBytesPerTurn = size_t{64} << 10;
 
 class JobResponse : public PendingResponse {
  public:
@@ -19,10 +21,19 @@ class JobResponse : public PendingResponse {
   bool streams() const override { return streams_; }
 
   bool advance(std::string& events) override {
-    const std::vector<Gain> gains = generation_.advance();
-    if (!streams_) return generation_.done();
+    if (!streams_) {
+      generation_.advance();
+      return generation_.done();
+    }
+    if (written_ == gains_.size()) {
+      gains_ = generation_.advance();
+      written_ = 0;
+    }
     const std::span<const Sequence> sequences = generation_.sequences();
-    for (const Gain& gain : gains) writer_->write_events(sequences[gain.index], gain, events);
+    for (; written_ < gains_.size(); ++written_) {
+      if (events.size() >= kEventBytesPerTurn) return false;
+      writer_->write_events(sequences[gains_[written_].index], gains_[written_], events);
+    }
     if (!generation_.done()) return false;
     if (const auto& failure = generation_.failure()) {
       events += "data: " + error_json(kUnavailable, *failure) + "\n\n";
@@ -42,6 +53,8 @@ class JobResponse : public PendingResponse {
   bool streams_;
   std::unique_ptr<ReplyWriter> writer_;
   Generation generation_;
+  std::vector<Gain> gains_;
+  size_t written_ = 0;  // Of `gains_`.
 };
 
 class HealthProbe : public PendingResponse {
