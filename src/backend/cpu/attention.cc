@@ -154,12 +154,9 @@ void finish_loading(Context& context, const op::MlaAttention& op) {
     const auto row = [&](int64_t r) {
       return context.row<std::byte>(op.kv_up, h * (op.nope_dim + op.value_dim) + r);
     };
-    for (int64_t c = 0; c < op.latent_dim; ++c) {
-      keys.set_row(h * op.latent_dim + c, row(0) + c * size_of(dtype), op.nope_dim, op.latent_dim);
-    }
-    for (int64_t r = 0; r < op.value_dim; ++r) {
-      values.set_row(h * op.value_dim + r, row(op.nope_dim + r), op.latent_dim);
-    }
+    keys.set({h * op.latent_dim, (h + 1) * op.latent_dim}, op.nope_dim, row(0), 1, op.latent_dim);
+    values.set({h * op.value_dim, (h + 1) * op.value_dim}, op.latent_dim, row(op.nope_dim),
+               op.latent_dim);
   });
   memory.plain = {};
 }

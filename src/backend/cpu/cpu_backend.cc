@@ -41,22 +41,32 @@ class CpuBackend final : public Backend {
 
   void write(const Block& block, const void* data) override {
     const int64_t row_bytes = block.cols * size_of(buffer(block).dtype);
+    const auto* values = static_cast<const std::byte*>(data);
+    if (std::optional<PackedMatrix>& packed = context_->memory[block.buffer.value].packed) {
+      packed->set({block.first_row, block.first_row + block.rows}, block.cols, values, block.cols);
+      return;
+    }
     for (int64_t r = 0; r < block.rows; ++r) {
-      write_row(block, r, static_cast<const std::byte*>(data) + r * row_bytes);
+      std::memcpy(context_->row(block.buffer, block.first_row + r), values + r * row_bytes,
+                  row_bytes);
     }
   }
 
   void fill_random(const Block& block, const RandomValues& random) override {
     const DType dtype = buffer(block).dtype;
-    std::vector<float> values(block.cols);
-    std::vector<std::byte> stored(block.cols * size_of(dtype));
-    for (int64_t r = 0; r < block.rows; ++r) {
-      const int64_t first = random.first + r * random.stride;
-      for (int64_t c = 0; c < block.cols; ++c) {
-        values[c] = random.mean + random.deviation * random_weight(random.key, first + c);
+    std::vector<float> values(kWidestPanel * block.cols);
+    std::vector<std::byte> stored(values.size() * size_of(dtype));
+    for (int64_t i = 0; i * kWidestPanel < block.rows; ++i) {
+      const Range rows = piece(block.rows, kWidestPanel, i);
+      float* value = values.data();
+      for (int64_t r = rows.begin; r < rows.end; ++r) {
+        const int64_t first = random.first + r * random.stride;
+        for (int64_t c = 0; c < block.cols; ++c) {
+          *value++ = random.mean + random.deviation * random_weight(random.key, first + c);
+        }
       }
-      convert(values.data(), DType::kF32, stored.data(), dtype, block.cols);
-      write_row(block, r, stored.data());
+      convert(values.data(), DType::kF32, stored.data(), dtype, rows.size() * block.cols);
+      write({block.buffer, block.first_row + rows.begin, rows.size(), block.cols}, stored.data());
     }
   }
 
@@ -165,15 +175,6 @@ class CpuBackend final : public Backend {
     LOCKSTEP_CHECK(block.first_row >= 0 && block.first_row + block.rows <= rows &&
                    block.cols <= buffer.cols);
     return buffer;
-  }
-
-  void write_row(const Block& block, int64_t r, const std::byte* values) {
-    if (std::optional<PackedMatrix>& packed = context_->memory[block.buffer.value].packed) {
-      packed->set_row(block.first_row + r, values, block.cols);
-    } else {
-      std::memcpy(context_->row(block.buffer, block.first_row + r), values,
-                  block.cols * size_of(context_->program[block.buffer].dtype));
-    }
   }
 
   // Ends the time of the op before, and begins that of `next`.

@@ -28,8 +28,7 @@ inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
 inline constexpr int64_t kPanel = 2 * kLanes;
 static_assert(kWidestPanel % kPanel == 0);
 
-// Three quarters of the vector registers hold sums.
-inline constexpr int kSums = HWY_ARCH_ARM_A64 || kLanes == 16 ? 24 : 12;
+inline constexpr int kRegisters = HWY_ARCH_ARM_A64 || kLanes == 16 ? 32 : 16;
 inline constexpr int kTileRows = 6;
 // A tile's inputs of this depth stay in the first cache, and a task's weights in the second.
 inline constexpr int64_t kBlockDepth = 1024;
@@ -110,7 +109,9 @@ void multiply_rows(const InRows& in, const Panels& weights, const OutRows& out, 
   if constexpr (kRows > 1) {
     if (in.count < kRows) return multiply_rows<Weight, kRows - 1>(in, weights, out, add);
   }
-  constexpr int kPanels = 8 * kRows <= kSums ? 4 : 4 * kRows <= kSums ? 2 : 1;
+  // Besides its sums, a tile keeps one panel's weights and an input for each row in registers.
+  constexpr int kRoom = (kRegisters - 2 - kRows) / (2 * kRows);
+  constexpr int kPanels = kRoom >= 4 ? 4 : kRoom >= 2 ? 2 : 1;
   int64_t first = 0;
   for (; first + (kPanels - 1) * kPanel < weights.outputs; first += kPanels * kPanel) {
     multiply_tile<Weight, kRows, kPanels>(in, weights, first, out, add);

@@ -5,6 +5,9 @@
 namespace lockstep::cpu {
 namespace {
 
+// This many columns of a panel stay in the first cache while its rows are filled in.
+constexpr int64_t kRun = 128;
+
 // Strides count elements.
 void copy_strided(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,
                   int64_t count, DType dtype) {
@@ -34,12 +37,20 @@ std::byte* PackedMatrix::first_of(int64_t row) const {
   return memory_.data() + ((padded - lane) * cols_ + place) * size_of(dtype_);
 }
 
-void PackedMatrix::set_row(int64_t row, const std::byte* values, int64_t cols, int64_t stride) {
-  copy_strided(values, stride, first_of(row), panel_, cols, dtype_);
+void PackedMatrix::set(Range rows, int64_t cols, const std::byte* values, int64_t row_stride,
+                       int64_t col_stride) {
+  const int64_t size = size_of(dtype_);
+  for (int64_t first = rows.begin; first < rows.end; first += panel_) {
+    for (int64_t c = 0; c < cols; c += kRun) {
+      for (int64_t r = first; r < std::min(first + panel_, rows.end); ++r) {
+        copy_strided(values + ((r - rows.begin) * row_stride + c * col_stride) * size, col_stride,
+                     first_of(r) + c * panel_ * size, panel_, std::min(kRun, cols - c), dtype_);
+      }
+    }
+  }
 }
 
 void PackedMatrix::widen_row(int64_t row, float* out) const {
-  constexpr int64_t kRun = 256;
   std::byte run[kRun * sizeof(float)];
   for (int64_t c = 0; c < cols_; c += kRun) {
     const int64_t count = std::min(kRun, cols_ - c);

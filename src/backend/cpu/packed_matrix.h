@@ -17,9 +17,10 @@ class PackedMatrix {
   int64_t rows() const { return rows_; }
   int64_t cols() const { return cols_; }
 
-  // Sets the first `cols` weights of a row from values `stride` elements apart. Threads may set
-  // different rows at once.
-  void set_row(int64_t row, const std::byte* values, int64_t cols, int64_t stride = 1);
+  // Sets the first `cols` weights of some rows. Weight (r, c) of them is element r * row_stride +
+  // c * col_stride of `values`. Threads may set different rows at once.
+  void set(Range rows, int64_t cols, const std::byte* values, int64_t row_stride,
+           int64_t col_stride = 1);
   void widen_row(int64_t row, float* out) const;
 
   // Some rows of one matrix, from a multiple of the panel width on.
