@@ -1,5 +1,7 @@
 #include "backend/bench.h"
 
+#include <hwy/targets.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -130,19 +132,26 @@ BufferId Bench::last_tokens(int64_t slots) {
                     {Role::kUpdated}, 0, 0);
 }
 
-Backend& Bench::backend() {
-  if (backend_) return *backend_;
+void Bench::load_with(const std::function<void(WeightSink&)>& load) {
+  hwy::DisableTargets(platform_.disabled_targets);
   const BackendOptions options{.threads = platform_.threads, .progress = progress_.get()};
   backend_ =
       platform_.device == Device::kCpu ? make_cpu_backend(options) : make_cuda_backend(options);
   backend_->bind(program_, limits_);
-  for (BufferId id{0}; id.value < std::ssize(entries_); ++id.value) {
-    const Storage storage = program_[id].storage;
-    if (storage == Storage::kWeight || storage == Storage::kState)
-      write(id, std::move((*this)[id]));
-  }
+  load(*backend_);
   backend_->finish_loading();
   backend_->allocate_pages(pages_);
+}
+
+Backend& Bench::backend() {
+  if (backend_) return *backend_;
+  load_with([&](WeightSink& /*sink*/) {
+    for (BufferId id{0}; id.value < std::ssize(entries_); ++id.value) {
+      const Storage storage = program_[id].storage;
+      if (storage != Storage::kWeight && storage != Storage::kState) continue;
+      write(id, std::move((*this)[id]));
+    }
+  });
   return *backend_;
 }
 

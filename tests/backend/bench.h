@@ -22,9 +22,14 @@ struct Platform {
   DType cache = DType::kF32;
   int32_t page_size = 16;
   int32_t threads = 1;
+  int64_t disabled_targets =
+      0;  // Instruction sets that the CPU must do without, as Highway's bits.
 
   friend std::ostream& operator<<(std::ostream& out, const Platform& p) { return out << p.name; }
 };
+
+// Every type on the best instruction set, each lesser one that this processor has, and CUDA.
+std::vector<Platform> platforms();
 
 // The fixture of the op suite. It skips where the platform is missing.
 class Ops : public ::testing::TestWithParam<Platform> {
@@ -79,7 +84,8 @@ class Bench {
   StepOutput check(const Batch& batch, bool replay = false);
 
   // The parts of check(), for cases that look at the results themselves.
-  Backend& backend();  // Bound and loaded on first use.
+  Backend& backend();                                            // Bound and loaded on first use.
+  void load_with(const std::function<void(WeightSink&)>& load);  // In place of the given weights.
   void prepare(const Batch& batch);
   void submit(const Batch& batch, bool replay = false);
   StepOutput collect();

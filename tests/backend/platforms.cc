@@ -1,4 +1,7 @@
+#include <hwy/targets.h>
+
 #include "backend/bench.h"
+#include "backend/cpu/kernels.h"
 #include "base/error.h"
 
 namespace lockstep::test {
@@ -15,15 +18,30 @@ std::string why_no_cuda() {
   return "";
 }
 
-std::vector<Platform> platforms() {
-  using enum DType;
-  return {{.name = "cpu_f32", .page_size = 1},
-          {.name = "cpu_bf16", .weights = kBF16, .cache = kBF16, .threads = 3},
-          {.name = "cpu_f16", .weights = kF16, .threads = 2},
-          {"cuda", Device::kCuda, kBF16, kBF16, kBF16, 64}};
+std::string instruction_set_without(int64_t disabled_targets) {
+  hwy::DisableTargets(disabled_targets);
+  std::string name = cpu::best_kernels().name;
+  hwy::DisableTargets(0);
+  return name;
 }
 
 }  // namespace
+
+std::vector<Platform> platforms() {
+  using enum DType;
+  std::vector<Platform> all = {{.name = "cpu_f32", .page_size = 1},
+                               {.name = "cpu_bf16", .weights = kBF16, .cache = kBF16, .threads = 3},
+                               {.name = "cpu_f16", .weights = kF16, .threads = 2}};
+  std::string last = instruction_set_without(0);
+  for (const int64_t disabled : {HWY_AVX3, HWY_AVX3 | HWY_AVX2}) {
+    const std::string name = instruction_set_without(disabled);
+    if (std::exchange(last, name) == name) continue;
+    all.push_back(
+        {.name = "cpu_" + name, .weights = kBF16, .cache = kBF16, .disabled_targets = disabled});
+  }
+  all.push_back({"cuda", Device::kCuda, kBF16, kBF16, kBF16, 64});
+  return all;
+}
 
 void Ops::SetUp() {
   if (on_cpu()) return;

@@ -143,6 +143,32 @@ TEST_P(Ops, ProgressNamesTheOpLastBegun) {
   }
 }
 
+TEST_P(Ops, WeightsLoadInPiecesAndTheRestIsZero) {
+  constexpr int64_t kOutputs = 88;
+  constexpr int64_t kDepth = 40;
+  Bench bench(GetParam(), "", {decodes(kDepth)});
+  const BufferId identity = bench.input(kDepth);
+  for (int64_t i = 0; i < kDepth * kDepth; ++i) bench[identity].values[i] = i % (kDepth + 1) == 0;
+  const BufferId weight = bench.matrix(kOutputs, kDepth);
+  const BufferId out = bench.activation(kOutput, "out", kOutputs, {.dtype = DType::kF32});
+  bench.add("linear", op::Linear{identity, weight, out});
+
+  // Three pieces of one random tensor of 83 x 35.
+  constexpr uint64_t kKey = 9;
+  bench.load_with([&](WeightSink& sink) {
+    for (const Range rows : {Range{45, 83}, Range{0, 3}, Range{3, 45}}) {
+      sink.fill_random({weight, rows.begin, rows.size(), 35}, {kKey, rows.begin * 35, 35, 0, 1});
+    }
+  });
+  Matrix want{kOutputs, std::vector<float>(kDepth * kOutputs)};
+  for (int64_t i = 0; i < 83 * 35; ++i) want[i % 35][i / 35] = random_weight(kKey, i);
+  bench.prepare(bench.batches()[0]);
+  bench.submit(bench.batches()[0]);
+  bench.collect();
+  EXPECT_EQ(compare_values(bench.read(out, kDepth), want, kDepth, {.stored = GetParam().weights}),
+            "");
+}
+
 TEST_P(Ops, BlocksAreWrittenAndFilledInPlace) {
   Bench bench(GetParam(), "", {decodes(9)});
   for (const DType dtype : {DType::kF32, GetParam().weights}) {
