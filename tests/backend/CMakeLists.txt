@@ -1,12 +1,12 @@
 # The reference does billions of multiplications, so unlike the cases it is always optimised.
 add_library(lockstep_op_bench STATIC
   bench.cc compare.cc reference.cc reference_sampling.cc work.cc)
-target_link_libraries(lockstep_op_bench PUBLIC lockstep_backend lockstep_test_support PkgConfig::HWY)
+target_link_libraries(lockstep_op_bench
+  PUBLIC lockstep_backend lockstep_test_support PkgConfig::HWY)
 target_compile_options(lockstep_op_bench PRIVATE -O2)
 set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 lockstep_test(backend
   SOURCES attention_split_test.cc attention_test.cc cpu_test.cc dense_test.cc experts_test.cc
           platforms.cc sampling_test.cc step_test.cc
-          sampling_test.cc step_test.cc
   USES lockstep_op_bench)

@@ -57,7 +57,7 @@ Vector softmax(Vector x) {
 std::vector<int> best_of(const Vector& values, int count, bool& close) {
   std::vector<int> order(values.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, [&](int a, int b) { return values[a] > values[b]; });
+  std::ranges::sort(order, {}, [&](int i) { return std::pair(-values[i], i); });
   for (int i = 0; i < count && i + 1 < std::ssize(order); ++i) {
     const double gap = values[order[i]] - values[order[i + 1]];
     close |= gap > 0 && gap < 1e-5 * std::abs(values[order[i]]);

@@ -83,7 +83,7 @@ HWY_NOINLINE void multiply_tile(const InRows& in, const Panels& weights, int64_t
   for (int64_t d = 0; d < weights.depth; ++d, at += weights.depth_stride) {
     LOCKSTEP_UNROLL for (int p = 0; p < kPanels; ++p) {
       const Weight* panel = at + p * weights.panel_stride;
-      hwy::Prefetch(panel + kPrefetchBytes / sizeof(Weight));
+      hwy::Prefetch(reinterpret_cast<const char*>(panel) + kPrefetchBytes);
       Vec low;
       Vec high;
       load_panel(panel, low, high);
