@@ -28,8 +28,11 @@ class ReplyDecoder::Stages {
   }
 
   void finish() {
-    write(reasoning_.push(stops_.push(characters_.finish())));
     write(reasoning_.push(stops_.finish()));
+    // Half a character of a marker that was cut short goes with the rest of it.
+    if (!stops_.matched() && !(calls_ && calls_->is_inside_marker())) {
+      write(reasoning_.push(characters_.finish()));
+    }
     write(reasoning_.finish());
     if (calls_) calls_->finish();
     writer_.finish();

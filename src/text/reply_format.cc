@@ -16,9 +16,12 @@ struct Name {
 
 // A parser's first name is SGLang's.
 constexpr Name<ReasoningParser> kReasoningNames[] = {
-    {"deepseek-r1", ReasoningParser::kDeepSeekR1}, {"deepseek_r1", ReasoningParser::kDeepSeekR1},
-    {"deepseek-v3", ReasoningParser::kDeepSeekV3}, {"deepseek_v3", ReasoningParser::kDeepSeekV3},
-    {"qwen3", ReasoningParser::kQwen3},            {"none", ReasoningParser::kNone},
+    {"deepseek-r1", ReasoningParser::kDeepSeekR1},
+    {"deepseek_r1", ReasoningParser::kDeepSeekR1},
+    {"deepseek-v3", ReasoningParser::kDeepSeekV3},
+    {"deepseek_v3", ReasoningParser::kDeepSeekV3},
+    {"qwen3", ReasoningParser::kQwen3},
+    {"none", ReasoningParser::kNone},
 };
 
 constexpr Name<ToolCallParser> kToolCallNames[] = {

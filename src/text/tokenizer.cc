@@ -18,12 +18,17 @@ namespace {
 // Positions in a word are 32-bit, and normalisation can triple a text.
 constexpr size_t kMaxTextBytes = std::numeric_limits<int32_t>::max() / 4;
 
+// What an added token matches, and decodes to.
+std::string text_of(const bpe::AddedToken& token, bool nfc) {
+  return token.normalized && nfc ? bpe::to_nfc(token.content) : token.content;
+}
+
 bpe::AddedTokenMatcher make_matcher(const bpe::Definition& definition, bool normalized) {
   std::vector<bpe::AddedToken> tokens;
   for (const bpe::AddedToken& token : definition.added_tokens) {
     if (token.normalized != normalized) continue;
     tokens.push_back(token);
-    if (normalized && definition.nfc) tokens.back().content = bpe::to_nfc(token.content);
+    tokens.back().content = text_of(token, definition.nfc);
   }
   return bpe::AddedTokenMatcher(std::move(tokens));
 }
@@ -46,7 +51,7 @@ struct Tokenizer::Parts {
         suffix(std::move(definition.suffix)) {
     for (const auto& [spelling, id] : model.vocabulary()) add_entry(id, spelling, false);
     for (const bpe::AddedToken& token : definition.added_tokens) {
-      add_entry(token.id, token.content, token.special);
+      add_entry(token.id, text_of(token, nfc), token.special);
       added_ids.emplace(token.content, token.id);
     }
   }

@@ -56,7 +56,8 @@ void AddedTokenMatcher::split(std::string_view text, std::vector<Token>& output,
       if (!before.empty()) on_text(before);
       output.push_back(token->id);
       // The search goes on from `end`, as in `tokenizers`, even into swallowed white space.
-      done = token->rstrip ? text.size() - trim_start(text.substr(std::max(end, done))).size() : end;
+      done =
+          token->rstrip ? text.size() - trim_start(text.substr(std::max(end, done))).size() : end;
     }
     begin = end;
   }

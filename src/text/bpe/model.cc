@@ -42,7 +42,8 @@ void WordEncoder::list_bytes(std::string_view word) {
   bool after_unknown = false;
   for (const char byte : word) {
     Token token = model_.byte_tokens_[static_cast<uint8_t>(byte)];
-    const bool fused = std::exchange(after_unknown, token == Model::kNone) && definition.fuse_unknown;
+    const bool fused =
+        std::exchange(after_unknown, token == Model::kNone) && definition.fuse_unknown;
     if (token == Model::kNone) {
       if (!definition.unknown || fused) continue;
       token = *definition.unknown;

@@ -42,6 +42,19 @@ void order_marks(std::vector<int32_t>& characters) {
   }
 }
 
+// utf8proc 2.8 takes U+11A7 for a final consonant and drops it after a Hangul syllable. It
+// composes with nothing, so each stretch that it starts can be composed alone.
+std::string compose(std::vector<int32_t>& characters) {
+  std::string text;
+  for (auto begin = characters.begin(); begin != characters.end();) {
+    const auto end = std::find(begin + 1, characters.end(), 0x11A7);
+    const auto count = utf8proc_normalize_utf32(&*begin, end - begin, kOptions);
+    std::for_each_n(begin, count, [&](int32_t character) { append_character(text, character); });
+    begin = end;
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string to_nfc(std::string_view text) {
@@ -50,10 +63,7 @@ std::string to_nfc(std::string_view text) {
   }
   std::vector<int32_t> characters = decompose(text);
   order_marks(characters);
-  characters.resize(utf8proc_normalize_utf32(characters.data(), std::ssize(characters), kOptions));
-  std::string result;
-  for (const int32_t character : characters) append_character(result, character);
-  return result;
+  return compose(characters);
 }
 
 }  // namespace lockstep::bpe

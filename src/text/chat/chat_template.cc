@@ -57,10 +57,19 @@ ToolCallParser parser_for_markup(std::string_view source) {
                                                                  : ToolCallParser::kNone;
 }
 
-// `continued` is the text of the final message, if the reply continues it.
-ReasoningStart reasoning_start(ReasoningParser parser, std::string_view prompt,
-                               std::string_view continued) {
+// Only a parser asked for by name takes an untagged reply for reasoning. V3 is found with R1's
+// template too, and its whole answer would be lost.
+ReasoningStart usual_reasoning_start(ReasoningParser parser, bool was_requested) {
   if (parser == ReasoningParser::kNone) return ReasoningStart::kNever;
+  return parser == ReasoningParser::kDeepSeekR1 && was_requested ? ReasoningStart::kAtOnce
+                                                                 : ReasoningStart::kAtTag;
+}
+
+// `usual` holds unless the prompt ends in a tag. `continued` is the text of the final message, if
+// the reply continues it.
+ReasoningStart reasoning_start(ReasoningStart usual, std::string_view prompt,
+                               std::string_view continued) {
+  if (usual == ReasoningStart::kNever) return usual;
   prompt = trim_end(prompt);
   continued = trim(continued);
   if (prompt.ends_with(continued)) {
@@ -72,8 +81,7 @@ ReasoningStart reasoning_start(ReasoningParser parser, std::string_view prompt,
   if (continued.starts_with(reply::kThinkBegin) || prompt.ends_with(reply::kThinkBegin)) {
     return ReasoningStart::kAtOnce;
   }
-  if (!continued.empty()) return ReasoningStart::kNever;
-  return parser == ReasoningParser::kDeepSeekR1 ? ReasoningStart::kAtOnce : ReasoningStart::kAtTag;
+  return continued.empty() ? usual : ReasoningStart::kNever;
 }
 
 void fold_tool_messages_into_text(Json& messages) {
@@ -111,6 +119,7 @@ ChatTemplate::ChatTemplate(const TemplateSource& source, const Json& special_tok
       template_(compile(source)),
       abilities_(probe()),
       reasoning_parser_(reasoning.value_or(suggested_reasoning_parser(source_))),
+      usual_reasoning_start_(usual_reasoning_start(reasoning_parser_, reasoning.has_value())),
       tool_call_parser_(choose_tool_call_parser(tool_calls)),
       tool_section_(tool_section_template(tool_call_parser_), "the tool template") {}
 
@@ -193,7 +202,7 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request) const {
       render_turns(std::move(messages), tools, kwargs,
                    request.add_generation_prompt && !request.continue_final_message)};
   if (request.continue_final_message) cut_at_continuation_mark(prompt.text);
-  prompt.reply_format = {reasoning_start(reasoning_parser_, prompt.text, continued),
+  prompt.reply_format = {reasoning_start(usual_reasoning_start_, prompt.text, continued),
                          offers_tools ? tool_call_parser_ : ToolCallParser::kNone};
   return prompt;
 }

@@ -48,6 +48,7 @@ class ChatTemplate {
   jinja::Template template_;
   Abilities abilities_;
   ReasoningParser reasoning_parser_;
+  ReasoningStart usual_reasoning_start_;
   ToolCallParser tool_call_parser_;
   jinja::Template tool_section_;
 };

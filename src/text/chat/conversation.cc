@@ -12,7 +12,8 @@ namespace lockstep::chat {
 namespace {
 
 const std::string& require_string(const Json& value, std::string_view path, std::string_view key) {
-  if (!value.is_string()) fail_input("{}.{} must be a string, not {}", path, key, value.type_name());
+  if (!value.is_string())
+    fail_input("{}.{} must be a string, not {}", path, key, value.type_name());
   return value.get_ref<const std::string&>();
 }
 

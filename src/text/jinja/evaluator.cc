@@ -189,7 +189,8 @@ class Evaluator {
     using enum Expression::Kind;
     std::vector<Value> values;
     values.reserve(expression.operands.size());
-    for (const Expression& operand : expression.operands) values.push_back(evaluate(operand, scope));
+    for (const Expression& operand : expression.operands)
+      values.push_back(evaluate(operand, scope));
     switch (expression.kind) {
       case kList:
         return heap_.make_list(std::move(values));

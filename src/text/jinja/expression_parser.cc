@@ -244,7 +244,8 @@ Expression ExpressionParser::parse_postfix(Expression object) {
 }
 
 Expression ExpressionParser::parse_subscript(Expression object) {
-  Expression subscript = wrap(Kind::kItem, std::move(object), cursor_.at(":") ? Expression() : parse());
+  Expression subscript =
+      wrap(Kind::kItem, std::move(object), cursor_.at(":") ? Expression() : parse());
   if (cursor_.at(":")) {
     subscript.kind = Kind::kSlice;
     for (int part = 0; part < 2; ++part) {

@@ -21,8 +21,6 @@ class ExpressionParser {
   // Also `a, b` without parentheses. A for loop leaves `if` for its own condition.
   Expression parse_tuple(bool with_conditional = true);
 
-
-
   // The macros and functions that the expressions so far call, by lexeme.
   const std::vector<Lexeme>& called_names() const { return called_names_; }
 

@@ -97,12 +97,19 @@ Value tojson(const Call& call) {
 }
 
 // Follows an `attribute` argument, such as "function.name" or 0. An absent one gives the item.
-Value follow(Heap& heap, Value item, Value path) {
-  if (path.is_absent()) return item;
-  if (!path.is_string()) return get_item(heap, item, path);
-  for (const Value& part : split(heap, path.string(), std::string_view("."), None{}).list()->items) {
+Value follow(Heap& heap, Value item, Value path, Value fallback = {}) {
+  const auto enter = [&](Value key) {
+    item = get_item(heap, item, key);
+    if (item.is<Undefined>() && !fallback.is_absent()) item = fallback;
+  };
+  if (!path.is_string()) {
+    if (!path.is_absent()) enter(path);
+    return item;
+  }
+  for (const Value& part :
+       split(heap, path.string(), std::string_view("."), None{}).list()->items) {
     const std::optional<int64_t> index = parse_number<int64_t>(heap, part);
-    item = get_item(heap, item, index ? *index : part);
+    enter(index ? *index : part);
   }
   return item;
 }
@@ -210,10 +217,7 @@ Value map(const Call& call) {
   for (Value& item : items) {
     if (call.arguments.positional.empty()) {
       call.keyword("attribute").require_defined();
-      item = follow(call.heap, item, call.keyword("attribute"));
-      if (item.is<Undefined>() && !call.keyword("default").is_absent()) {
-        item = call.keyword("default");
-      }
+      item = follow(call.heap, item, call.keyword("attribute"), call.keyword("default"));
     } else {
       item = call_named(call, Builtin::Kind::kFilter, 0, item);
     }

@@ -12,8 +12,7 @@ Value from_json(Heap& heap, const Json& json) {
   if (json.is_string()) return heap.make_string(repair_utf8(json.get_ref<const std::string&>()));
   if (json.is_boolean()) return json.get<bool>();
   if (json.is_number()) {
-    const bool is_huge =
-        json.is_number_unsigned() && !std::in_range<int64_t>(json.get<uint64_t>());
+    const bool is_huge = json.is_number_unsigned() && !std::in_range<int64_t>(json.get<uint64_t>());
     return json.is_number_float() || is_huge ? Value(json.get<double>())
                                              : Value(json.get<int64_t>());
   }

@@ -173,7 +173,8 @@ class Lexer {
   void read_number() {
     std::string_view tail = trim_start_if(rest_, is_digit);
     const auto extend_after = [&](std::string_view prefix) {
-      if (tail.starts_with(prefix) && tail.size() > prefix.size() && is_digit(tail[prefix.size()])) {
+      if (tail.starts_with(prefix) && tail.size() > prefix.size() &&
+          is_digit(tail[prefix.size()])) {
         tail = trim_start_if(tail.substr(prefix.size()), is_digit);
       }
     };

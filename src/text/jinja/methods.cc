@@ -37,7 +37,8 @@ Value has_affix(const Call& call) {
       call[0].list() != nullptr ? iterate(call.heap, call[0]) : std::vector{call[0]};
   return std::any_of(affixes.begin(), affixes.end(), [&](Value affix) {
     call.heap.spend_bytes(affix.string().size());
-    return kEnds == Ends::kStart ? text.starts_with(affix.string()) : text.ends_with(affix.string());
+    return kEnds == Ends::kStart ? text.starts_with(affix.string())
+                                 : text.ends_with(affix.string());
   });
 }
 

@@ -36,7 +36,8 @@ int64_t integer_arithmetic(Heap& heap, Operator op, int64_t left, int64_t right)
     overflow = __builtin_mul_overflow(left, right, &result);
   } else if (op == Operator::kPower) {
     heap.spend_steps(right);
-    for (; right > 0 && !overflow; --right) overflow = __builtin_mul_overflow(result, left, &result);
+    for (; right > 0 && !overflow; --right)
+      overflow = __builtin_mul_overflow(result, left, &result);
   } else {
     // Python rounds the quotient down, so the remainder has the divisor's sign.
     const int64_t remainder = right == -1 ? 0 : left % right;

@@ -49,7 +49,8 @@ class Parser {
       } else if (lexeme.kind == Lexeme::Kind::kPrintBegin) {
         statement.value = expressions_.parse_tuple();
         cursor_.expect_tag_end();
-      } else if (cursor_.peek().text.starts_with("end") || cursor_.at("else") || cursor_.at("elif")) {
+      } else if (cursor_.peek().text.starts_with("end") || cursor_.at("else") ||
+                 cursor_.at("elif")) {
         break;
       } else {
         parse_tag(statement, context);
@@ -100,7 +101,8 @@ class Parser {
       statement.body.push_back(std::move(branch));
     } while (cursor_.accept("elif"));
     if (cursor_.accept("else")) {
-      statement.body.push_back({.kind = Kind::kBranch, .line = line_, .body = parse_block(context)});
+      statement.body.push_back(
+          {.kind = Kind::kBranch, .line = line_, .body = parse_block(context)});
     }
     cursor_.expect("endif");
   }

@@ -57,7 +57,8 @@ std::string json_escape(uint32_t character, bool ensure_ascii) {
   if (character >= ' ' && !ensure_ascii) return "";
   if (character <= 0xFFFF) return fmt::format("\\u{:04x}", character);
   character -= 0x10000;
-  return fmt::format("\\u{:04x}\\u{:04x}", 0xD800 + (character >> 10), 0xDC00 + (character & 0x3FF));
+  return fmt::format("\\u{:04x}\\u{:04x}", 0xD800 + (character >> 10),
+                     0xDC00 + (character & 0x3FF));
 }
 
 // Python's repr(value).
@@ -132,7 +133,8 @@ class JsonPrinter {
   }
 
   template <class Item, class WriteItem>
-  void write_items(std::string_view brackets, const std::vector<Item>& items, WriteItem write_item) {
+  void write_items(std::string_view brackets, const std::vector<Item>& items,
+                   WriteItem write_item) {
     output_ += brackets[0];
     ++depth_;
     for (const Item& item : items) {

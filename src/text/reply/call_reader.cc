@@ -15,9 +15,12 @@ void CallReader::push(std::string_view text) {
 }
 
 void CallReader::finish() {
-  // A reply may well end in "<", but DeepSeek's bar appears only in markup that was cut short.
-  const std::string rest = scanner_.take_rest();
-  if (!contains(rest, "｜")) on_text(rest);
+  if (!is_inside_marker()) on_text(scanner_.rest());
+}
+
+bool CallReader::is_inside_marker() const {
+  // A reply may well end in "<", but DeepSeek's bar appears only in markup.
+  return contains(scanner_.rest(), "｜");
 }
 
 std::unique_ptr<CallReader> make_call_reader(ToolCallParser parser, DeltaWriter& writer) {

@@ -21,6 +21,9 @@ class CallReader {
 
   bool is_markup(std::string_view text) const { return scanner_.is_markup(text); }
 
+  // Whether the text so far ends partway through what can only be a marker.
+  bool is_inside_marker() const;
+
  protected:
   // `writer` must outlive the reader.
   CallReader(std::span<const std::string_view> markers, DeltaWriter& writer)

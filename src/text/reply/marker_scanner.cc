@@ -13,7 +13,7 @@ void MarkerScanner::append(std::string_view text) {
 }
 
 MarkerScanner::Piece MarkerScanner::next() {
-  const std::string_view rest = std::string_view(buffer_).substr(consumed_);
+  const std::string_view rest = this->rest();
   for (size_t offset = 0; offset < rest.size(); ++offset) {
     const std::string_view tail = rest.substr(offset);
     for (const std::string_view marker : markers_) {

@@ -20,7 +20,8 @@ class MarkerScanner {
   void append(std::string_view text);
   Piece next();
 
-  // Takes what next() has not returned: at the end of a stream, the start of a marker.
+  // What next() has not returned. Once it asks for more input, that is the start of a marker.
+  std::string_view rest() const { return std::string_view(buffer_).substr(consumed_); }
   std::string take_rest();
 
   // Whether `text` is a marker or part of one.
