@@ -1,0 +1,189 @@
+#include "text/tokenizer.h"
+
+#include <gtest/gtest.h>
+
+#include <thread>
+
+#include "base/json.h"
+#include "base/random.h"
+#include "support/errors.h"
+#include "text/bpe/regex.h"
+#include "text/support.h"
+#include "text/text_model.h"
+#include "text/utf8.h"
+
+namespace lockstep {
+namespace {
+
+using test::fails_with;
+using test::kTokenizers;
+using test::repeated;
+
+const Json& expected() {
+  static const Json kExpected = read_json_file(kTokenizers + "expected.json");
+  return kExpected;
+}
+
+// The twin of seeded_string() in make_tokenizer_data.py.
+std::string seeded_string(uint64_t seed) {
+  static const auto kFragments = expected()["fragments"].get<std::vector<std::string>>();
+  static const auto kRanges = expected()["ranges"].get<std::vector<std::vector<uint32_t>>>();
+  uint64_t counter = 0;
+  const auto below = [&](uint64_t bound) { return random_bits(seed, counter++) % bound; };
+  std::string text;
+  for (uint64_t parts = below(16); parts > 0; --parts) {
+    if (below(5) == 0) {
+      const std::vector<uint32_t>& range = kRanges[below(kRanges.size())];
+      append_character(text, range[0] + below(range[1] - range[0]));
+    } else {
+      text += kFragments[below(kFragments.size())];
+    }
+  }
+  return text;
+}
+
+uint32_t block_checksum(const Tokenizer& tokenizer, size_t block) {
+  const auto size = expected()["block_size"].get<size_t>();
+  std::string record;
+  for (size_t seed = block * size; seed < (block + 1) * size; ++seed) {
+    const std::vector<Token> ids = tokenizer.encode(seeded_string(seed), true);
+    std::vector<Token> every_other;  // Breaks many characters.
+    for (size_t i = 0; i < ids.size(); i += 2) every_other.push_back(ids[i]);
+    record.append(reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(Token));
+    record += tokenizer.decode(ids, false) + tokenizer.decode(every_other, true);
+  }
+  return test::crc32(record);
+}
+
+void expect_reference_results(const Tokenizer& tokenizer, const std::string& name) {
+  const Json& results = expected()["tokenizers"][name];
+  for (size_t i = 0; i < expected()["samples"].size(); ++i) {
+    const auto text = expected()["samples"][i].get<std::string>();
+    EXPECT_EQ(tokenizer.encode(text, true), results["samples"][i].get<std::vector<Token>>())
+        << text;
+  }
+  ASSERT_FALSE(results["checksums"].empty());
+  for (size_t block = 0; block < results["checksums"].size(); ++block) {
+    ASSERT_EQ(block_checksum(tokenizer, block), results["checksums"][block].get<uint32_t>())
+        << "block " << block;
+  }
+}
+
+class Pipeline : public testing::TestWithParam<std::string> {
+ protected:
+  TextModel model_{kTokenizers + GetParam()};
+};
+
+TEST_P(Pipeline, EqualsTheReference) {
+  expect_reference_results(model_.tokenizer(), GetParam());
+}
+
+// Quadratic work on any of these would run into the test's time limit.
+TEST_P(Pipeline, EncodesAMegabyteOfOneThing) {
+  const Tokenizer& tokenizer = model_.tokenizer();
+  for (const std::string unit : {"x", " ", "\n", " \n", "7", "世", "<", "\u0307\u0323"}) {
+    const std::string text = repeated(unit, (1 << 20) / unit.size()) + "7";
+    // Normalisation may reorder the text, and a pipeline may add a space to each of two pieces.
+    const size_t size = tokenizer.decode(tokenizer.encode(text, false), false).size();
+    EXPECT_GE(size, text.size()) << unit;
+    EXPECT_LE(size, text.size() + 2) << unit;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Tokenizer, Pipeline,
+                         testing::Values("deepseek_v2", "deepseek_v3", "qwen", "llama3", "gpt2",
+                                         "rare_options"),
+                         [](const auto& test) { return test.param; });
+
+TEST(Tokenizer, SmolLm2EqualsTheReference) {
+  FOLDER_OR_SKIP(folder, "LOCKSTEP_SMALL_MODEL");
+  expect_reference_results(TextModel(folder).tokenizer(), "smollm2");
+}
+
+TEST(Tokenizer, CharacterClassesEqualTheReference) {
+  std::string everything;
+  for (char32_t c = 0; c < 0x40000; ++c) {
+    if (c < 0xD800 || c >= 0xE000) append_character(everything, c);
+  }
+  for (const auto& [pattern, checksum] : expected()["classes"].items()) {
+    const bpe::Regex regex(pattern);
+    std::string matched;
+    for (size_t offset = 0; const auto match = regex.find(everything, offset);) {
+      matched += *match;
+      offset = match->data() + match->size() - everything.data();
+    }
+    EXPECT_EQ(test::crc32(matched), checksum.get<uint32_t>()) << pattern;
+  }
+}
+
+TEST(Tokenizer, ThreadsShareOne) {
+  const TextModel model(kTokenizers + "qwen");
+  const Json& checksums = expected()["tokenizers"]["qwen"]["checksums"];
+  std::vector<std::jthread> threads;
+  threads.reserve(4);
+  for (size_t block = 0; block < 4; ++block) {
+    threads.emplace_back([&, block] {
+      EXPECT_EQ(block_checksum(model.tokenizer(), block), checksums[block].get<uint32_t>());
+    });
+  }
+}
+
+TEST(Tokenizer, DecodesUnknownIdsAsNothing) {
+  const TextModel model(kTokenizers + "gpt2");
+  const Tokenizer& tokenizer = model.tokenizer();
+  const std::vector<Token> ids = {-1, *tokenizer.find("a"), tokenizer.size(), 1 << 30};
+  EXPECT_EQ(tokenizer.decode(ids, true), "a");
+}
+
+TEST(Tokenizer, RejectsTextThatIsNotUtf8) {
+  const TextModel model(kTokenizers + "gpt2");
+  for (const char* text : {"\xFF", "a\xE4\xB8", "\xED\xA0\x80", "\xC0\x80", "\xF4\x90\x80\x80"}) {
+    EXPECT_TRUE(fails_with([&] { model.tokenizer().encode(text, false); }, {"UTF-8"}));
+  }
+}
+
+TEST(Tokenizer, TakesTokensFromTheConfig) {
+  const Tokenizer tokenizer(read_json_file(kTokenizers + "gpt2/tokenizer.json"),
+                            parse_json(R"({"eos_token": {"content": "z"},
+                     "added_tokens_decoder": {"2000": {"content": "<new>", "special": true}}})",
+                                       "the config"));
+  EXPECT_EQ(tokenizer.encode("<new>", false), std::vector<Token>{2000});
+  EXPECT_EQ(tokenizer.decode(tokenizer.encode("az<new>", false), true), "a");
+}
+
+TEST(Tokenizer, RefusesWhatItLacksByName) {
+  const Json original = read_json_file(kTokenizers + "qwen/tokenizer.json");
+  const std::string split = "/pre_tokenizer/pretokenizers/0";
+  const struct {
+    std::string path;
+    Json value;
+    std::string named;
+  } changes[] = {
+      {"/model/type", "Unigram", "Unigram"},
+      {"/model/byte_fallback", true, "byte_fallback"},
+      {"/model/dropout", 0.1, "dropout"},
+      {"/model/end_of_word_suffix", "</w>", "end_of_word_suffix"},
+      {"/model/merges/0", "a nowhere", "nowhere"},
+      {"/model/vocab/a", -3, "-3"},
+      {"/model/vocab", 7, "not a tokenizer"},
+      {"/normalizer/type", "NFKC", "NFKC"},
+      {"/pre_tokenizer", nullptr, "ByteLevel"},
+      {split + "/type", "Metaspace", "Metaspace"},
+      {split + "/behavior", "MergedWithNext", "MergedWithNext"},
+      {split + "/pattern/Regex", "[a&&b]", "&&"},
+      {split + "/pattern/Regex", "\\h+", "\\h"},
+      {split + "/pattern/Regex", "\\p{Han}", "Han"},
+      {split + "/pattern/Regex", "a*", "empty"},
+      {split + "/pattern/Regex", "(a", "does not compile"},
+      {"/post_processor/type", "RobertaProcessing", "RobertaProcessing"},
+      {"/decoder/type", "WordPiece", "WordPiece"},
+  };
+  for (const auto& change : changes) {
+    Json definition = original;
+    definition[Json::json_pointer(change.path)] = change.value;
+    EXPECT_TRUE(fails_with([&] { Tokenizer(definition, Json::object()); }, {change.named}));
+  }
+}
+
+}  // namespace
+}  // namespace lockstep
