@@ -1,4 +1,5 @@
 lockstep_library(base
-  SOURCES dtype.cc error.cc file.cc json.cc log.cc progress_bar.cc shared_memory.cc units.cc wire.cc
+  SOURCES channel.cc dtype.cc error.cc file.cc json.cc log.cc progress_bar.cc
+          shared_memory.cc units.cc wire.cc
   USES fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE spdlog::spdlog PkgConfig::XXHASH)

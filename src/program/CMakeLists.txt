@@ -1,1 +1,3 @@
-lockstep_library(program SOURCES program.cc USES lockstep_plan)
+lockstep_library(program
+  SOURCES access.cc exchange.cc program.cc verify_communication.cc verify_rank.cc
+  USES lockstep_plan)

@@ -176,6 +176,10 @@ enum class Pattern : uint8_t {
   kReduceScatter,  // The sum of the members' `in`; each gets its share, at its place in `out`.
 };
 
+constexpr bool moves_shares(Pattern pattern) {
+  return pattern == Pattern::kAllGather || pattern == Pattern::kReduceScatter;
+}
+
 // Begins communication. Its buffers are off limits until the matching Finish.
 struct Start {
   Pattern pattern = Pattern::kAllReduce;

@@ -1,0 +1,59 @@
+#include "program/access.h"
+
+namespace lockstep {
+namespace {
+
+struct AccessOf {
+  const Layout& layout;
+  RankId rank;
+
+  Access operator()(const op::Zero& op) const { return {{}, {op.out}}; }
+  Access operator()(const op::Embed& op) const { return {{op.table, op.last_tokens}, {op.out}}; }
+  Access operator()(const op::AddNorm& op) const {
+    return {{op.in, op.weight, op.accumulate ? op.residual : BufferId{}}, {op.out, op.residual}};
+  }
+  Access operator()(const op::Norm& op) const { return {{op.in, op.weight}, {op.out}}; }
+  Access operator()(const op::Linear& op) const { return {{op.in, op.weight}, {op.out}}; }
+  Access operator()(const op::Mlp& op) const {
+    return {{op.in, op.weights.gate_up, op.weights.down}, {op.out}};
+  }
+  Access operator()(const op::GqaAttention& op) const {
+    return {{op.qkv, op.q_norm, op.k_norm, op.rope.frequencies, op.cache},
+            {op.out, op.qkv, op.cache}};
+  }
+  Access operator()(const op::MlaAttention& op) const {
+    return {{op.q, op.kv, op.kv_norm, op.kv_up, op.rope.frequencies, op.cache},
+            {op.out, op.q, op.kv, op.cache}};
+  }
+  Access operator()(const op::Route& op) const {
+    return {{op.in, op.weight, op.bias}, {op.experts, op.weights}};
+  }
+  Access operator()(const op::Experts& op) const {
+    return {{op.in, op.experts, op.weights, op.routed.gate_up, op.routed.down, op.shared.gate_up,
+             op.shared.down},
+            {op.out}};
+  }
+  Access operator()(const op::PickSamples& op) const { return {{op.in}, {op.out}}; }
+  Access operator()(const op::Sample& op) const { return {{op.logits}, {op.out, op.logits}}; }
+  Access operator()(const op::KeepTokens& op) const { return {{op.in}, {op.last_tokens}}; }
+  Access operator()(const op::Finish& /*op*/) const { return {}; }
+
+  Access operator()(const op::Start& op) const {
+    const bool one_way = op.pattern == op::Pattern::kBroadcast || op.pattern == op::Pattern::kTransfer;
+    if (!one_way) return {{op.in}, {op.out}};
+    const bool sends = layout.groups[op.group.value].members.front() == rank;
+    return sends ? Access{{op.in}, {}} : Access{{}, {op.in}};
+  }
+};
+
+}  // namespace
+
+Access access_of(const Layout& layout, const Program& program, const op::Any& body) {
+  Access access = std::visit(AccessOf{layout, program.rank}, body);
+  const auto absent = [](BufferId buffer) { return !buffer.valid(); };
+  std::erase_if(access.reads, absent);
+  std::erase_if(access.writes, absent);
+  return access;
+}
+
+}  // namespace lockstep

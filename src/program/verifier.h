@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "plan/layout.h"
+#include "program/program.h"
+
+namespace lockstep {
+
+// Why a set of Programs must not run.
+struct Violation {
+  std::vector<RankId> ranks;  // The one at fault, or two that disagree.
+  std::string message;        // Names those ranks and their ops.
+};
+
+// Checks one rank alone: every buffer holds the largest step, no activation is read before it is
+// written, and none is touched between a Start and its Finish.
+std::optional<Violation> verify_rank(const Layout& layout, const Program& program);
+
+// Checks the ranks against each other: the members of a group start the same ops in the same
+// order, with the same types and sizes, and cannot deadlock over stages + 2 steps even if every
+// send blocks. Sizes are compared as formulas, so the result holds for every StepShape.
+// `programs` is indexed by rank.
+std::optional<Violation> verify_communication(const Layout& layout,
+                                              std::span<const Program> programs);
+
+// Both of the above. It needs no hardware, at any world size.
+std::optional<Violation> verify(const Layout& layout, std::span<const Program> programs);
+
+}  // namespace lockstep
