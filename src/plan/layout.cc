@@ -50,6 +50,18 @@ int Layout::node_of(RankId rank) const {
   return node;
 }
 
+std::vector<int> Layout::nodes_of_lane(int lane) const {
+  std::vector<int> found;
+  for (int stage = 0; stage < stages(); ++stage) {
+    const int first = node_of(rank_at({stage, lane, 0}));
+    const int last = node_of(rank_at({stage, lane, lane_width - 1}));
+    for (int node = first; node <= last; ++node) {
+      if (found.empty() || found.back() != node) found.push_back(node);
+    }
+  }
+  return found;
+}
+
 bool Layout::samples(RankId rank) const {
   const Place place = place_of(rank);
   return place.stage == stages() - 1 && place.index == 0;

@@ -69,6 +69,7 @@ struct Layout {
   RankId rank_at(Place place) const;
   Range ranks_of_node(int node) const;
   int node_of(RankId rank) const;
+  std::vector<int> nodes_of_lane(int lane) const;  // Ascending.
   bool samples(RankId rank) const;
 
   // Each is invalid where the group would hold one rank.

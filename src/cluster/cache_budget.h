@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "control/rank_messages.h"
+#include "program/program.h"
+
+namespace lockstep {
+
+// How much memory the KV cache may take.
+struct CacheBudget {
+  double memory_fraction = 0.9;       // Of a device, for weights and cache together.
+  std::optional<int64_t> max_tokens;  // For each lane.
+
+  // The pages that a rank can hold, and that its lane could use. Throws an input error if none fit.
+  int32_t pages_for(const Layout& layout, const Program& program, const DeviceReport& device) const;
+};
+
+}  // namespace lockstep

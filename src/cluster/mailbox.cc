@@ -1,0 +1,94 @@
+#include "cluster/mailbox.h"
+
+#include <sys/eventfd.h>
+
+#include "base/error.h"
+
+namespace lockstep {
+
+Mailbox::Mailbox(RequestLimits limits)
+    : bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)), limits_(limits) {
+  if (!bell_.valid()) fail_errno("cannot create an event descriptor");
+}
+
+CellState Mailbox::state() const {
+  const std::lock_guard lock(mutex_);
+  return status_.state;
+}
+
+CellStatus Mailbox::status() const {
+  const std::lock_guard lock(mutex_);
+  return status_;
+}
+
+RequestLimits Mailbox::limits() const {
+  const std::lock_guard lock(mutex_);
+  return limits_;
+}
+
+RequestId Mailbox::submit(Request request, Sink sink) {
+  check_request(request, limits());
+  std::unique_lock lock(mutex_);
+  const RequestId id{next_id_.value++};
+  if (closed_) {
+    lock.unlock();  // The reason never changes once set.
+    sink({.id = id, .finish = Finish::kFailed, .error = *closed_});
+  } else {
+    letters_.emplace_back(Submission{id, std::move(request), std::move(sink)});
+    ring();
+  }
+  return id;
+}
+
+void Mailbox::cancel(RequestId id) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) return;
+  letters_.emplace_back(id);
+  ring();
+}
+
+void Mailbox::request_stop() {
+  stop_requested_ = true;
+  ring();
+}
+
+void Mailbox::ring() {
+  eventfd_write(bell_.get(), 1);
+}
+
+std::vector<Mailbox::Letter> Mailbox::take_letters() {
+  eventfd_t rings = 0;
+  eventfd_read(bell_.get(), &rings);
+  const std::lock_guard lock(mutex_);
+  return std::exchange(letters_, {});
+}
+
+void Mailbox::publish(CellStatus status) {
+  const std::lock_guard lock(mutex_);
+  status.load = status_.load;
+  status_ = std::move(status);
+}
+
+void Mailbox::publish(const LoadStatus& load) {
+  const std::lock_guard lock(mutex_);
+  status_.load = load;
+}
+
+void Mailbox::set_cache_tokens(int64_t tokens) {
+  const std::lock_guard lock(mutex_);
+  limits_.cache_tokens = tokens;
+}
+
+void Mailbox::close(const std::string& reason) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!closed_) closed_ = reason;
+  }
+  for (const Letter& letter : take_letters()) {
+    if (const auto* submission = std::get_if<Submission>(&letter)) {
+      submission->sink({.id = submission->id, .finish = Finish::kFailed, .error = reason});
+    }
+  }
+}
+
+}  // namespace lockstep

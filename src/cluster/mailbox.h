@@ -1,0 +1,62 @@
+#pragma once
+
+#include <poll.h>
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/file.h"
+#include "plan/engine.h"
+
+namespace lockstep {
+
+// The only thing that the front's threads and the leader's thread share: requests go in, and the
+// cell's status comes out.
+class Mailbox final : public Engine {
+ public:
+  struct Submission {
+    RequestId id;
+    Request request;
+    Sink sink;
+  };
+  using Letter = std::variant<Submission, RequestId>;  // A bare id cancels.
+
+  explicit Mailbox(RequestLimits limits);
+
+  CellState state() const override;
+  CellStatus status() const override;
+  RequestLimits limits() const override;
+  RequestId submit(Request request, Sink sink) override;
+  void cancel(RequestId id) override;
+
+  // Asks the leader to stop the cell. Any thread may call it.
+  void request_stop();
+
+  // For the leader.
+  std::vector<Letter> take_letters();
+  bool stop_requested() const { return stop_requested_; }
+  pollfd interest() const { return {.fd = bell_.get(), .events = POLLIN}; }
+  void publish(CellStatus status);
+  void publish(const LoadStatus& load);
+  void set_cache_tokens(int64_t tokens);
+  // Fails the submissions not yet taken, and all later ones, with `reason`.
+  void close(const std::string& reason);
+
+ private:
+  void ring();
+
+  UniqueFd bell_;
+  std::atomic<bool> stop_requested_ = false;
+  mutable std::mutex mutex_;  // Guards all that follows.
+  std::vector<Letter> letters_;
+  CellStatus status_;
+  RequestLimits limits_;
+  RequestId next_id_{0};
+  std::optional<std::string> closed_;
+};
+
+}  // namespace lockstep

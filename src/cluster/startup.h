@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cluster/cache_budget.h"
+#include "control/rank_messages.h"
+
+namespace lockstep {
+
+// Leads the ranks from Phase::kVerify to Phase::kReady. A pure state machine: no phase begins until
+// every rank has finished the last, so nobody waits in a collective for a rank that still loads.
+class Startup {
+ public:
+  // `layout` and `programs`, which is indexed by rank, outlive it.
+  Startup(const Layout& layout, std::span<const Program> programs, CacheBudget budget);
+
+  // The command for all ranks, if this report completes a phase and another follows.
+  std::optional<BeginPhase> on_done(RankId rank, PhaseDone done);
+
+  Phase phase() const { return phase_; }
+  // The ranks that have yet to finish the current phase.
+  std::vector<RankId> laggards() const;
+
+  // Both are known from Phase::kCapture on.
+  int32_t pages() const { return pages_; }
+  const DeviceReport& device(RankId rank) const { return devices_[rank.value]; }
+
+ private:
+  const Layout& layout_;
+  std::span<const Program> programs_;
+  CacheBudget budget_;
+  Phase phase_ = Phase::kVerify;
+  std::vector<bool> finished_;
+  std::vector<std::string> cards_;
+  std::vector<DeviceReport> devices_;
+  int32_t pages_ = INT32_MAX;
+};
+
+}  // namespace lockstep

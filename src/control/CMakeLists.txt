@@ -1,0 +1,2 @@
+add_library(lockstep_control INTERFACE)
+target_link_libraries(lockstep_control INTERFACE lockstep_model lockstep_program)

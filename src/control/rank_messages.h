@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/wire.h"
+#include "model/model.h"
+#include "plan/layout.h"
+#include "plan/progress.h"
+#include "plan/step.h"
+
+// What the leader and a rank say to each other, through the rank's supervisor.
+namespace lockstep {
+
+// The descriptors that a rank inherits.
+inline constexpr int kRankSocketFd = 3;
+inline constexpr int kRankProgressFd = 4;
+
+// What the leader decides for the whole cell.
+struct CellSpec {
+  uint32_t epoch = 1;
+  Layout layout;
+  ModelSource model;
+  bool dummy_weights = false;
+  int64_t watchdog_ms = 0;  // How long the cell may make no progress.
+  bool measure_bandwidth = false;
+  bool profile = false;
+
+  LOCKSTEP_WIRE_FIELDS(epoch, layout, model, dummy_weights, watchdog_ms, measure_bandwidth, profile)
+};
+
+// What each node decides for its own ranks.
+struct NodeSpec {
+  std::string model_folder;
+  std::string address;  // By which other nodes reach this one; empty if there are none.
+  int32_t threads = 0;  // For each CPU rank; 0 shares out the cores.
+  int32_t first_gpu = 0;
+  log::Level log_level = log::Level::kInfo;
+
+  LOCKSTEP_WIRE_FIELDS(model_folder, address, threads, first_gpu, log_level)
+};
+
+// A rank's first message. It begins Phase::kVerify.
+struct RankSetup {
+  RankId rank;
+  CellSpec cell;
+  NodeSpec node;
+
+  LOCKSTEP_WIRE_FIELDS(rank, cell, node)
+};
+
+struct BeginPhase {
+  Phase phase = Phase::kJoin;
+  std::vector<std::string> cards;  // For kConnect, by rank.
+  int32_t pages = 0;               // For kCapture: the size of every lane's pool.
+
+  LOCKSTEP_WIRE_FIELDS(phase, cards, pages)
+};
+
+struct RunStep {
+  StepShape shape;
+  LaneDelta delta;
+
+  LOCKSTEP_WIRE_FIELDS(shape, delta)
+};
+
+using RankCommand = std::variant<RankSetup, BeginPhase, RunStep>;
+
+// A rank's device, as it stands with the weights loaded.
+struct DeviceReport {
+  std::string name;
+  int64_t total_bytes = 0;
+  int64_t free_bytes = 0;
+  int32_t sharers = 1;
+  double bytes_per_second = 0;  // Only with CellSpec::measure_bandwidth.
+
+  LOCKSTEP_WIRE_FIELDS(name, total_bytes, free_bytes, sharers, bytes_per_second)
+};
+
+struct PhaseDone {
+  Phase phase = Phase::kJoin;
+  std::string card;     // After kPreflight.
+  DeviceReport device;  // After kLoad.
+
+  LOCKSTEP_WIRE_FIELDS(phase, card, device)
+};
+
+struct StepDone {
+  StepResult result;
+  std::vector<float> op_microseconds;  // Only with CellSpec::profile.
+
+  LOCKSTEP_WIRE_FIELDS(result, op_microseconds)
+};
+
+// A rank's last message, if an error ends it.
+struct Fault {
+  ErrorKind kind = ErrorKind::kSystem;
+  std::string message;
+
+  LOCKSTEP_WIRE_FIELDS(kind, message)
+};
+
+using RankReport = std::variant<PhaseDone, StepDone, Fault>;
+
+}  // namespace lockstep

@@ -1,0 +1,79 @@
+#include "worker/executor.h"
+
+#include "program/access.h"
+#include "program/exchange.h"
+
+namespace lockstep {
+namespace {
+
+const Buffer* row_source_of(const Layout& layout, const Program& program, const op::Any& body) {
+  // Zero is an ordinary size: a rank without rows skips compute, but never communication.
+  if (std::holds_alternative<op::Start>(body)) return nullptr;
+  const Access access = access_of(layout, program, body);
+  for (const auto& buffers : {access.writes, access.reads}) {
+    for (const BufferId buffer : buffers) {
+      if (program[buffer].rows != Rows::kFixed) return &program[buffer];
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Executor::Executor(const Layout& layout, const Program& program, Backend& backend,
+                   Transport* transport)
+    : layout_(layout),
+      program_(program),
+      backend_(backend),
+      transport_(transport),
+      tickets_(program.ops.size()) {
+  for (const Op& op : program.ops) row_source_.push_back(row_source_of(layout, program, op.body));
+}
+
+void Executor::launch(const StepShape& shape, const Batch& batch) {
+  backend_.begin_step(batch);
+  if (shape.graph_bucket != 0) {
+    backend_.replay(shape.graph_bucket);
+  } else {
+    enqueue_ops(shape, batch.extents);
+  }
+  backend_.end_step();
+}
+
+void Executor::capture(const StepShape& shape, const Batch& padding) {
+  const auto enqueue = [&] { enqueue_ops(shape, padding.extents); };
+  backend_.begin_step(padding);
+  enqueue();
+  backend_.capture(shape.graph_bucket, enqueue);
+  backend_.end_step();
+}
+
+void Executor::enqueue_ops(const StepShape& shape, const Extents& extents) {
+  for (int32_t index = 0; index < std::ssize(program_.ops); ++index) {
+    if (row_source_[index] != nullptr && extents.rows_of(*row_source_[index]) == 0) continue;
+    backend_.enqueue(index);
+    const op::Any& body = program_.ops[index].body;
+    if (const auto* start = std::get_if<op::Start>(&body)) {
+      tickets_[index] = transport_->start(collective(*start, shape));
+    } else if (const auto* finish = std::get_if<op::Finish>(&body)) {
+      transport_->finish(tickets_[finish->start]);
+    }
+  }
+}
+
+Collective Executor::collective(const op::Start& start, const StepShape& shape) const {
+  Exchange exchange = exchange_of(layout_, program_, start, shape);
+  const DType dtype = program_[start.in].dtype;
+  const auto address = [&](BufferId buffer, int64_t offset) -> std::byte* {
+    if (!buffer.valid()) return nullptr;
+    return static_cast<std::byte*>(backend_.address(buffer)) + offset * size_of(dtype);
+  };
+  return {.pattern = start.pattern,
+          .group = start.group,
+          .dtype = dtype,
+          .counts = std::move(exchange.counts),
+          .in = address(start.in, exchange.in_offset),
+          .out = address(start.out, exchange.out_offset)};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "backend/backend.h"
+#include "comm/transport.h"
+#include "control/rank_messages.h"
+#include "worker/executor.h"
+#include "worker/slot_table.h"
+
+namespace lockstep {
+
+// One rank's model shard, device and links. It decides nothing: it does what the leader says.
+class Rank {
+ public:
+  // Does Phase::kVerify. `progress` outlives it.
+  Rank(RankSetup setup, Progress& progress);
+
+  PhaseDone run_phase(const BeginPhase& begin);
+
+  // Enqueues a step. There must be room: see full().
+  void launch(const RunStep& step);
+  // The oldest step in flight, if it ends within `wait`.
+  std::optional<StepDone> collect(Milliseconds wait);
+
+  bool busy() const { return in_flight_ > 0; }
+  bool full() const { return in_flight_ >= layout().limits.steps_in_flight; }
+  bool samples() const { return layout().samples(setup_.rank); }
+
+ private:
+  const Layout& layout() const { return setup_.cell.layout; }
+
+  std::string open_device();
+  DeviceReport load_weights();
+  void prepare_steps(int32_t pages);
+  std::optional<StepOutput> wait_for_output(Milliseconds wait);
+
+  RankSetup setup_;
+  Progress& progress_;
+  Shard shard_;
+  // Graphs hold on to communicators, so the backend goes first.
+  std::unique_ptr<Transport> transport_;
+  std::unique_ptr<Backend> backend_;
+  std::optional<Executor> executor_;
+  std::optional<SlotTable> slots_;
+  int in_flight_ = 0;
+};
+
+}  // namespace lockstep
