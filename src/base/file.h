@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace lockstep {
@@ -27,8 +28,11 @@ class UniqueFd {
 // False for a link that leads nowhere.
 bool file_exists(const std::string& path);
 
-// The whole file. Throws an input error that names it.
+// Each throws an error that names the file, or `name`.
 std::string read_file(const std::string& path);
+std::string read_all(int fd, const std::string& name);
+void write_file(const std::string& path, std::string_view content);
+void write_all(int fd, std::string_view content, const std::string& name);
 
 // Empty if the variable is not set.
 std::string environment(const char* name);

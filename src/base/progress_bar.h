@@ -7,10 +7,12 @@
 
 namespace lockstep {
 
-// Shows bytes done on standard error: a bar on a terminal, a log line every few seconds elsewhere.
+// Shows how much is done on standard error: a bar on a terminal, a log line every few seconds elsewhere.
 class ProgressBar {
  public:
-  explicit ProgressBar(std::string label);
+  enum class Unit : uint8_t { kBytes, kItems };
+
+  explicit ProgressBar(std::string label, Unit unit = Unit::kBytes);
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();
@@ -20,6 +22,7 @@ class ProgressBar {
 
  private:
   std::string label_;
+  Unit unit_;
   bool terminal_;
   bool line_open_ = false;
   Clock::time_point last_shown_ = Clock::now();

@@ -16,9 +16,11 @@ int32_t CacheBudget::pages_for(const Layout& layout, const Program& program,
                                const DeviceReport& device) const {
   const Limits& limits = layout.limits;
   const int64_t weights = program.bytes_in(Storage::kWeight);
-  const auto allowed =
-      static_cast<int64_t>(memory_fraction * static_cast<double>(device.total_bytes)) /
-      device.sharers;
+  const auto share_of = [&](int64_t bytes) {
+    return static_cast<int64_t>(memory_fraction * static_cast<double>(bytes)) / device.sharers;
+  };
+  const int64_t allowed =
+      of_free_memory ? weights + share_of(device.free_bytes) : share_of(device.total_bytes);
   const int64_t headroom = layout.device == Device::kCuda ? kCudaHeadroom : 0;
   const int64_t bytes = std::min(allowed - weights, device.free_bytes / device.sharers - headroom);
   const int64_t page_bytes = std::max<int64_t>(program.cache_bytes_per_token(), 1) * limits.page_size;

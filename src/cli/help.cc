@@ -1,0 +1,96 @@
+#include "cli/help.h"
+
+#include <fmt/core.h>
+
+#include <array>
+
+#include "base/list.h"
+#include "cli/option_index.h"
+#include "cli/options/tables.h"
+
+namespace lockstep {
+namespace {
+
+std::string_view summary_of(Command command) {
+  constexpr std::array kSummaries = {
+      "Serve a model over HTTP; run it once on each node",
+      "Continue one prompt, or answer a file of requests",
+      "Measure decode and prefill speed beside the hardware's ceiling",
+      "Check a launch command from config.json alone, with no weights or GPU"};
+  return kSummaries.at(static_cast<size_t>(command));
+}
+
+std::string description_of(const Option& option) {
+  if (option.fate == Fate::kHonoured) return std::string(option.help);
+  return fmt::format("{}: {}", option.fate == Fate::kRefused ? "Refused" : "No effect", option.help);
+}
+
+std::string usage_of(const Option& option, std::string_view quote) {
+  std::vector<std::string> names;
+  for (const std::string_view name : option.all_names()) {
+    names.push_back(fmt::format("{0}{1}{0}", quote, name));
+  }
+  return join(names, ", ") + (option.value.empty() ? "" : " ") + std::string(option.value);
+}
+
+std::string markdown_of(std::string_view heading, const options::Groups& groups) {
+  std::string text = fmt::format("\n## {}\n", heading);
+  for (const OptionGroup& group : groups) {
+    text += fmt::format("\n| {}{} | Meaning |\n|---|---|\n", group.title, group.cell_wide ? " †" : "");
+    for (const Option& option : group.options) {
+      text += fmt::format("| {} | {} |\n", usage_of(option, "`"), description_of(option));
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string overview() {
+  std::string text =
+      "lockstep serves DeepSeek-family mixture-of-experts models on one machine or many.\n\n"
+      "Usage: lockstep COMMAND --model-path MODEL [FLAGS]\n\n";
+  for (const Command command : kCommands) {
+    text += fmt::format("  {:<10}{}\n", name_of(command), summary_of(command));
+  }
+  return text + "\nlockstep COMMAND --help lists a command's flags, and lockstep flags lists all.\n";
+}
+
+std::string help_for(Command command, Dialect dialect) {
+  constexpr size_t kColumn = 34;
+  std::string text = fmt::format("Usage: lockstep {} --model-path MODEL [FLAGS]\n\n{}.\n",
+                                 name_of(command), summary_of(command));
+  const OptionIndex index(command, dialect);
+  for (const OptionGroup* group : index.groups()) {
+    text += fmt::format("\n{}:\n", group->title);
+    for (const Option& option : group->options) {
+      const std::string usage = "  " + usage_of(option, "");
+      const bool fits = usage.size() + 2 <= kColumn;
+      text += fmt::format("{}{:<{}}{}\n", fits ? "" : usage + "\n", fits ? usage : "", kColumn,
+                          description_of(option));
+    }
+  }
+  return text;
+}
+
+std::string flag_reference() {
+  std::string text =
+      "# Flags\n\n"
+      "`lockstep flags` prints this page from the option tables.\n\n"
+      "A flag may be shortened to any unambiguous prefix, written as `--name=value`, or repeated:\n"
+      "the last wins. Underscores count as dashes. In a `--config` file each flag is a key without\n"
+      "its dashes, and a dot stands for nesting. A first word that is no flag is the model.\n\n"
+      "† marks settings of the whole cell. Node 0 decides them; another node may leave them out,\n"
+      "but if it gives a different value, the cell refuses to start.\n";
+  text += markdown_of("In every dialect", options::common());
+  for (const Command command : kCommands) {
+    const options::Groups& groups = options::of_command(command);
+    if (!groups.empty()) text += markdown_of(fmt::format("`lockstep {}`", name_of(command)), groups);
+  }
+  text += markdown_of("SGLang's flags (the default)", options::sglang());
+  text += markdown_of("vLLM's flags (`--dialect vllm`)", options::vllm());
+  text += markdown_of("TensorRT-LLM's flags (`--dialect trtllm`)", options::trtllm());
+  return text + markdown_of("Environment variables", options::variables());
+}
+
+}  // namespace lockstep

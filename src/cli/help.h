@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "cli/settings.h"
+
+namespace lockstep {
+
+std::string overview();
+std::string help_for(Command command, Dialect dialect);
+// docs/flags.md.
+std::string flag_reference();
+
+}  // namespace lockstep

@@ -1,0 +1,103 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "cli/commands.h"
+#include "cli/help.h"
+#include "cli/launch.h"
+#include "cli/option_index.h"
+#include "cli/options/tables.h"
+#include "worker/rank_process.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadInput = 2;
+
+int print(const std::string& text) {
+  write_all(STDOUT_FILENO, text, "standard output");
+  return 0;
+}
+
+Command command_named(const std::string& word) {
+  std::vector<std::string_view> names;
+  for (const Command command : kCommands) {
+    if (word == name_of(command)) return command;
+    names.push_back(name_of(command));
+  }
+  const std::string_view guess = word.starts_with("--") ? "serve" : nearest(word, names);
+  if (guess.empty()) fail_input("unknown command '{}': lockstep --help lists the commands", word);
+  fail_input("unknown command '{}': did you mean lockstep {}?", word, guess);
+}
+
+void report_fates(const Invocation& invocation) {
+  for (const Argument& argument : invocation.arguments) {
+    if (argument.fate == Fate::kNoEffect) log::info("{} has no effect: {}", argument.name, argument.note);
+    if (argument.fate == Fate::kTranslated) {
+      log::info("{} {} is translated: {}", argument.name, shown_value(argument), argument.note);
+    }
+  }
+}
+
+int run(Command command, std::span<const std::string> words) {
+  std::vector<std::string> environment;
+  for (char** entry = environ; *entry != nullptr; ++entry) environment.emplace_back(*entry);
+  const std::vector<Invocation> invocations = parse_invocations(command, words, environment);
+  const Invocation& invocation = invocations.front();
+  log::configure(invocation.settings.node.log_level, "");
+  if (invocation.settings.model.path.empty()) {
+    fail_input("no model is named: give --model-path a checkpoint folder or a Hugging Face id");
+  }
+  if (command == Command::kPlan) return plan(invocations);
+  if (!invocation.role.empty()) {
+    fail_input("context_servers and generation_servers are refused: {}", options::kNoDisaggregation);
+  }
+  invocation.check_none_refused();
+  report_fates(invocation);
+  if (follow_if_not_leader(invocation)) return 0;
+  if (command == Command::kServe) return serve(invocation);
+  return command == Command::kGenerate ? generate(invocation) : bench(invocation);
+}
+
+int dispatch(std::span<const std::string> words) {
+  const auto is_help = [](const std::string& word) { return word == "--help" || word == "-h"; };
+  if (words.empty()) {
+    std::fputs(overview().c_str(), stderr);
+    return kBadInput;
+  }
+  if (is_help(words[0]) || words[0] == "help") return print(overview());
+  if (words[0] == "--version") {
+    return print(fmt::format("lockstep {} (cpu{})\n", version(), built_with_cuda() ? ", cuda" : ""));
+  }
+  if (words[0] == "flags") return print(flag_reference());
+  if (words[0] == "rank") return run_rank_process();
+  const Command command = command_named(words[0]);
+  if (std::any_of(words.begin(), words.end(), is_help)) {
+    return print(help_for(command, dialect_of(words)));
+  }
+  return run(command, words.subspan(1));
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  using namespace lockstep;
+  std::signal(SIGPIPE, SIG_IGN);
+  log::configure(log::Level::kInfo, "");
+  try {
+    return dispatch(std::vector<std::string>(argv + 1, argv + argc));
+  } catch (const Error& error) {
+    log::write(log::Level::kError, error.what());
+    return error.kind() == ErrorKind::kInput ? kBadInput : kFailed;
+  } catch (const std::exception& error) {
+    log::write(log::Level::kError, error.what());
+    return kFailed;
+  }
+}

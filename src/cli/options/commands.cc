@@ -1,0 +1,64 @@
+#include "cli/options/tables.h"
+
+namespace lockstep::options {
+namespace {
+
+OptionGroup generate_options() {
+  return {"Generating",
+          false,
+          {{"--prompt", "TEXT", "Continue this text and print the result",
+            [](Settings& s, Argument& a) { s.generate.prompt = a.text(); }},
+           {"--chat", "", "Send the prompt as a user's message, through the chat template",
+            [](Settings& s, Argument& a) { s.generate.chat = a.on(); }},
+           {"--max-tokens --max-new-tokens", "N", "The most tokens to add to the prompt (default 128)",
+            [](Settings& s, Argument& a) { s.generate.max_tokens = a.count(0); }},
+           {"--temperature", "T", "For the prompt; 0 takes the most likely token",
+            [](Settings& s, Argument& a) { s.generate.temperature = a.number(0, 1e4); }},
+           {"--top-p", "P", "For the prompt",
+            [](Settings& s, Argument& a) { s.generate.top_p = a.number(0, 1); }},
+           {"--top-k", "K", "For the prompt",
+            [](Settings& s, Argument& a) { s.generate.top_k = a.count(-1); }},
+           {"--input", "FILE", "One /generate request a line (default: standard input)",
+            [](Settings& s, Argument& a) { s.generate.input = a.text(); }},
+           {"--output", "FILE", "One reply a line; an interrupted run resumes (default: standard output)",
+            [](Settings& s, Argument& a) { s.generate.output = a.text(); }}}};
+}
+
+constexpr Option kJson = {"--json", "", "Print JSON",
+                          [](Settings& s, Argument& a) { s.json = a.on(); }};
+
+OptionGroup bench_options() {
+  return {"Benchmarking",
+          false,
+          {{"--batch-size", "N...", "Decode batches (default 1 16 64 256, or 1 16 on the CPU)",
+            [](Settings& s, Argument& a) { s.bench.batch_sizes = a.counts(); }},
+           {"--input-len", "N", "The context at which decoding starts (default 512)",
+            [](Settings& s, Argument& a) { s.bench.input_length = a.count(); }},
+           {"--output-len", "N", "Decode steps to time (default 128)",
+            [](Settings& s, Argument& a) { s.bench.output_length = a.count(); }},
+           {"--prefill-len", "N", "The prompt of the prefill run; 0 skips it (default 2048)",
+            [](Settings& s, Argument& a) { s.bench.prefill_length = a.count(0); }},
+           {"--profile", "", "Print the time of each op beside its floor",
+            [](Settings& s, Argument& a) { s.bench.profile = a.on(); }},
+           {"--trace", "FILE", "Write the profile as a trace that Perfetto opens",
+            [](Settings& s, Argument& a) { s.bench.trace = a.text(); }},
+           kJson}};
+}
+
+OptionGroup plan_options() {
+  return {"Planning",
+          false,
+          {{"--gpu", "CARD", "h100 (default), h200, h20, h800 or gb200",
+            [](Settings& s, Argument& a) { s.gpu = a.one_of({"h100", "h200", "h20", "h800", "gb200"}); }},
+           kJson}};
+}
+
+}  // namespace
+
+const Groups& of_command(Command command) {
+  static const std::vector<Groups> groups = {
+      {}, {generate_options()}, {bench_options()}, {plan_options()}};
+  return groups.at(static_cast<size_t>(command));
+}
+
+}  // namespace lockstep::options

@@ -1,0 +1,145 @@
+#include <algorithm>
+#include <cctype>
+
+#include "cli/options/tables.h"
+
+namespace lockstep::options {
+namespace {
+
+void read_device(Settings& s, Argument& a) {
+  const std::string& device = a.one_of({"auto", "cpu", "cuda"});
+  s.layout.device.reset();
+  if (device != "auto") s.layout.device = device == "cpu" ? Device::kCpu : Device::kCuda;
+}
+
+void read_dtype(Settings& s, Argument& a) {
+  const std::string& dtype =
+      a.one_of({"auto", "bfloat16", "bf16", "float32", "float", "float16", "half"});
+  s.layout.float32 = dtype == "float32" || dtype == "float";
+  if (dtype == "float16" || dtype == "half") {
+    a.report(Fate::kTranslated, "lockstep's 16-bit type is bfloat16");
+  }
+}
+
+OptionGroup model_options() {
+  return {
+      "Model",
+      true,
+      {{"--revision", "NAME", "The branch, tag or commit of a Hugging Face model",
+        [](Settings& s, Argument& a) { s.model.revision = a.text(); }},
+       {"--load-format", "FORMAT", "auto, safetensors, or dummy for random weights",
+        [](Settings& s, Argument& a) {
+          s.model.dummy_weights = a.one_of({"auto", "safetensors", "dummy"}) == "dummy";
+        }},
+       {"--json-model-override-args --hf-overrides", "JSON", "Replaces keys of config.json",
+        [](Settings& s, Argument& a) { s.model.override_args = a.text(); }},
+       {"--device", "DEVICE", "auto, cpu or cuda", read_device},
+       {"--dtype", "TYPE", "auto, bfloat16, or float32: the exact path, on the CPU", read_dtype},
+       {"--kv-cache-dtype", "TYPE", "auto or bf16", read_cache_dtype},
+       refused("--quantization", "METHOD", "quantisation is not built; use a bfloat16 checkpoint"),
+       no_effect("--trust-remote-code", "", "lockstep never runs code from a checkpoint")}};
+}
+
+OptionGroup text_options() {
+  return {"Text",
+          false,
+          {{"--skip-tokenizer-init", "", "Take and give token ids only",
+            [](Settings& s, Argument& a) { s.model.skip_tokenizer = a.on(); }},
+           {"--tokenizer-path --tokenizer", "MODEL", "Take the tokenizer from another model",
+            [](Settings& s, Argument& a) { s.model.tokenizer_path = a.text(); }},
+           {"--chat-template", "FILE", "A Jinja template to use instead of the model's",
+            [](Settings& s, Argument& a) { s.model.chat_template = a.text(); }},
+           {"--reasoning-parser", "NAME", "Separates reasoning; by default chosen from the model",
+            [](Settings& s, Argument& a) { s.model.reasoning_parser = a.text(); }},
+           {"--tool-call-parser", "NAME", "Finds tool calls; by default chosen from the model",
+            [](Settings& s, Argument& a) { s.model.tool_call_parser = a.text(); }}}};
+}
+
+OptionGroup node_options() {
+  return {"This node",
+          false,
+          {{"--model-path --model", "MODEL", "A checkpoint folder or a Hugging Face id",
+            [](Settings& s, Argument& a) { s.model.path = a.text(); }},
+           // The parser reads these two before all others.
+           {"--dialect", "NAME", "Whose flags these are: sglang (default), vllm or trtllm"},
+           {"--config --extra-llm-api-options", "FILE", "A YAML file of flags; the command line wins"},
+           {"--node-rank", "N", "This node's index; node 0 leads and serves (default 0)",
+            [](Settings& s, Argument& a) { s.node.rank = a.count(0); }},
+           {"--dist-init-addr --nccl-init-addr", "HOST:PORT", "Where node 0 waits for the others",
+            [](Settings& s, Argument& a) { s.node.leader = a.text(); }},
+           {"--dist-timeout", "SECONDS", "How long nodes wait for each other to join (default 600)",
+            [](Settings& s, Argument& a) { s.node.join_seconds = a.number(0.1, 1e7); }},
+           {"--threads", "N", "Threads of each CPU rank (default: the cores, shared out)",
+            [](Settings& s, Argument& a) { s.node.threads = static_cast<int>(a.integer(1, 1024)); }},
+           {"--log-level", "LEVEL", "debug, info (default), warning or error", read_log_level}}};
+}
+
+OptionGroup cell_options() {
+  return {"Cell",
+          true,
+          {{"--nnodes --node-size", "N", "The number of nodes (default 1)",
+            [](Settings& s, Argument& a) { s.node.count = a.count(); }},
+           {"--max-total-tokens", "N", "The most tokens in the KV cache of one lane",
+            [](Settings& s, Argument& a) { s.layout.max_total_tokens = a.integer(1, INT64_MAX / 2); }},
+           {"--watchdog-timeout", "SECONDS", "Fail if nothing moves for this long (default 300)",
+            [](Settings& s, Argument& a) { s.node.watchdog_seconds = a.number(1, 1e7); }}}};
+}
+
+OptionGroup server_options() {
+  return {"Server",
+          false,
+          {{"--host", "ADDRESS", "The address to serve on (default 127.0.0.1)",
+            [](Settings& s, Argument& a) { s.serve.host = a.text(); }},
+           {"--port", "N", "The port: 30000, or 8000 in the other dialects; 0 takes a free one",
+            [](Settings& s, Argument& a) { s.serve.port = static_cast<int>(a.integer(0, 65535)); }},
+           {"--served-model-name", "NAME", "The name that clients see (default: the model's path)",
+            [](Settings& s, Argument& a) { s.serve.served_name = a.text(); }},
+           {"--api-key", "KEY", "The bearer token that every route but /health needs",
+            [](Settings& s, Argument& a) { s.serve.api_key = a.text(); }},
+           {"--random-seed --seed", "N", "Seeds the requests that bring no seed", read_seed}}};
+}
+
+}  // namespace
+
+const Groups& common() {
+  static const Groups groups = {node_options(), model_options(), cell_options(), text_options(),
+                                server_options()};
+  return groups;
+}
+
+void read_cache_dtype(Settings& settings, Argument& argument) {
+  settings.layout.cache_dtype.reset();
+  if (argument.one_of({"auto", "bf16", "bfloat16"}) != "auto") {
+    settings.layout.cache_dtype = DType::kBF16;
+  }
+}
+
+void read_exchange(Settings& /*settings*/, Argument& argument) {
+  argument.report(Fate::kTranslated, "experts exchange tokens by all-gather and reduce-scatter");
+}
+
+void read_log_level(Settings& settings, Argument& argument) {
+  for (std::string& word : argument.words) {
+    std::transform(word.begin(), word.end(), word.begin(),
+                   [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  }
+  const std::string& level = argument.one_of({"debug", "info", "warning", "warn", "error"});
+  settings.node.log_level = level == "debug"   ? log::Level::kDebug
+                            : level == "info"  ? log::Level::kInfo
+                            : level == "error" ? log::Level::kError
+                                               : log::Level::kWarning;
+}
+
+void read_memory_fraction(Settings& settings, Argument& argument) {
+  settings.layout.memory_fraction = argument.number(0, 1);
+}
+
+void read_page_size(Settings& settings, Argument& argument) {
+  settings.layout.page_size = static_cast<int>(argument.integer(1, 4096));
+}
+
+void read_seed(Settings& settings, Argument& argument) {
+  settings.serve.random_seed = argument.integer(0, INT64_MAX);
+}
+
+}  // namespace lockstep::options

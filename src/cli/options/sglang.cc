@@ -1,0 +1,126 @@
+#include "cli/options/tables.h"
+
+namespace lockstep::options {
+namespace {
+
+void read_moe_backend(Settings& s, Argument& a) {
+  if (a.one_of({"none", "deepep", "mooncake"}) == "none") return;
+  s.layout.expert_parallel = true;
+  read_exchange(s, a);
+}
+
+void read_chunk(Settings& s, Argument& a) {
+  s.layout.chunk = a.text() == "-1" ? -1 : a.count();
+}
+
+void read_policy(Settings& /*s*/, Argument& a) {
+  if (a.one_of({"fcfs", "lpm"}) == "lpm") a.report(Fate::kNoEffect, std::string(kNoPrefixCache));
+}
+
+OptionGroup layout_options() {
+  return {"Layout",
+          true,
+          {{"--tp-size --tp --tensor-parallel-size", "N", "Ranks in a stage, across nodes (default 1)",
+            [](Settings& s, Argument& a) { s.layout.tp = a.count(); }},
+           {"--dp-size --dp --data-parallel-size", "N", "Lanes that those ranks divide into",
+            [](Settings& s, Argument& a) { s.layout.dp = a.count(); }},
+           {"--enable-dp-attention", "", "Gives each lane its own requests and KV cache",
+            [](Settings& s, Argument& a) { s.layout.dp_attention = a.on(); }},
+           {"--ep-size --ep --expert-parallel-size", "N", "Sets of ranks that the experts are dealt to",
+            [](Settings& s, Argument& a) { s.layout.ep = a.count(); }},
+           {"--enable-ep-moe", "", "Deals the experts to all ranks of a stage",
+            [](Settings& s, Argument& a) { s.layout.expert_parallel = a.on(); }},
+           {"--moe-a2a-backend", "NAME", "none, or deepep or mooncake, which imply --enable-ep-moe",
+            read_moe_backend},
+           {"--enable-deepep-moe", "", "The same as --moe-a2a-backend deepep",
+            [](Settings& s, Argument& a) {
+              if (!a.on()) return;
+              s.layout.expert_parallel = true;
+              read_exchange(s, a);
+            }},
+           {"--pp-size --pp --pipeline-parallel-size", "N", "Pipeline stages (default 1)",
+            [](Settings& s, Argument& a) { s.layout.pp = a.count(); }},
+           {"--pp-async-batch-depth", "N", "Micro-batches in flight beyond one a stage (at least 1 is used)",
+            [](Settings& s, Argument& a) { s.layout.pp_async_depth = static_cast<int>(a.integer(0, 64)); }},
+           {"--pp-max-micro-batch-size", "N", "The most requests in a lane's micro-batch",
+            [](Settings& s, Argument& a) { s.layout.max_micro_batch = a.count(); }}}};
+}
+
+OptionGroup limit_options() {
+  return {"Limits",
+          true,
+          {{"--context-length", "N", "The longest prompt and output (default: the model's)",
+            [](Settings& s, Argument& a) { s.layout.context_length = a.count(2); }},
+           {"--max-running-requests", "N", "Over all lanes (default 256 a lane, or 64 on the CPU)",
+            [](Settings& s, Argument& a) { s.layout.max_running = a.count(); }},
+           {"--max-queued-requests", "N", "Waiting requests beyond which clients get a 429",
+            [](Settings& s, Argument& a) { s.serve.max_queued = a.count(0); }},
+           {"--chunked-prefill-size", "N",
+            "Prompt tokens a step, over all lanes; -1 for no limit (default 8192 a lane, or 512 on the CPU)",
+            read_chunk},
+           {"--max-prefill-tokens", "N", "A further limit on prompt tokens a step, for each lane",
+            [](Settings& s, Argument& a) { s.layout.max_prefill_tokens = a.count(); }},
+           {"--mem-fraction-static", "F", "The share of memory for weights and KV cache (default 0.9)",
+            read_memory_fraction},
+           {"--page-size", "N", "Tokens in a KV page on the CPU (default 16); CUDA uses 64", read_page_size},
+           {"--schedule-policy", "NAME", "fcfs: first come, first served", read_policy},
+           {"--disable-overlap-schedule", "", "Keeps one step in flight instead of two",
+            [](Settings& s, Argument& a) { s.layout.overlap = !a.on(); }},
+           {"--disable-cuda-graph", "", "Launches every kernel by itself",
+            [](Settings& s, Argument& a) { s.layout.graphs = !a.on(); }},
+           {"--cuda-graph-bs", "N...", "The decode batch sizes to capture",
+            [](Settings& s, Argument& a) { s.layout.graph_sizes = a.counts(); }},
+           {"--cuda-graph-max-bs", "N", "The largest of the default sizes (default 256)",
+            [](Settings& s, Argument& a) { s.layout.largest_graph = a.count(); }}}};
+}
+
+OptionGroup other_options() {
+  return {
+      "Other SGLang flags",
+      false,
+      {{"--base-gpu-id", "N", "The GPU of this node's first rank",
+        [](Settings& s, Argument& a) { s.node.first_gpu = a.count(0); }},
+       no_effect("--enable-metrics", "", "/metrics is always on"),
+       no_effect("--enable-cache-report", "", "usage always reports cached tokens"),
+       no_effect("--disable-radix-cache", "", kNoPrefixCache),
+       no_effect("--enable-hierarchical-cache", "", kNoPrefixCache),
+       no_effect("--hicache-ratio", "F", kNoPrefixCache),
+       no_effect("--hicache-size", "GB", kNoPrefixCache),
+       no_effect("--hicache-write-policy", "NAME", kNoPrefixCache),
+       no_effect("--hicache-io-backend", "NAME", kNoPrefixCache),
+       no_effect("--hicache-mem-layout", "NAME", kNoPrefixCache),
+       no_effect("--schedule-conservativeness", "F", "the scheduler keeps a reserve of its own"),
+       no_effect("--load-balance-method", "NAME", "requests always go to the least loaded lane"),
+       no_effect("--tokenizer-worker-num", "N", "tokenising runs on threads of the front"),
+       no_effect("--decode-log-interval", "N", "batches are not logged; see /metrics"),
+       no_effect("--log-requests", "", "prompts are never logged"),
+       no_effect("--stream-interval", "N", "tokens are sent as soon as they exist"),
+       no_effect("--disable-custom-all-reduce", "", "every all-reduce goes through NCCL or UCX"),
+       no_effect("--attention-backend", "NAME", kOwnKernels),
+       no_effect("--deepep-mode", "MODE", kOwnKernels),
+       no_effect("--moe-dense-tp-size", "N", "dense layers always stay within their lane"),
+       no_effect("--enable-dp-lm-head", "", "the head always stays within its lane"),
+       refused("--hicache-storage-backend", "NAME", "a storage tier is not built; remove it"),
+       refused("--enable-eplb", "", kNoRebalancing),
+       refused("--ep-num-redundant-experts", "N", kNoRebalancing),
+       refused("--enable-two-batch-overlap", "", kNoOverlap),
+       refused("--speculative-algorithm", "NAME", kNoSpeculation),
+       refused("--speculative-num-steps", "N", kNoSpeculation),
+       refused("--speculative-eagle-topk", "N", kNoSpeculation),
+       refused("--speculative-num-draft-tokens", "N", kNoSpeculation),
+       refused("--disaggregation-mode", "MODE", kNoDisaggregation),
+       refused("--disaggregation-transfer-backend", "NAME", kNoDisaggregation),
+       refused("--disaggregation-bootstrap-port", "N", kNoDisaggregation),
+       refused("--disaggregation-ib-device", "NAME", kNoDisaggregation),
+       refused("--enable-deterministic-inference", "",
+               "results that are independent of the batch are not promised; remove it")}};
+}
+
+}  // namespace
+
+const Groups& sglang() {
+  static const Groups groups = {layout_options(), limit_options(), other_options()};
+  return groups;
+}
+
+}  // namespace lockstep::options

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <vector>
+
+#include "cli/option.h"
+
+// The option tables. Parsing, help and the flag reference all read them.
+namespace lockstep::options {
+
+using Groups = std::vector<OptionGroup>;
+
+const Groups& common();  // In every dialect.
+const Groups& of_command(Command command);
+const Groups& sglang();
+const Groups& vllm();
+const Groups& trtllm();
+const Groups& variables();  // Of the environment.
+
+inline const Groups& of_dialect(Dialect dialect) {
+  return dialect == Dialect::kSglang ? sglang() : dialect == Dialect::kVllm ? vllm() : trtllm();
+}
+
+// Reasons and readers that several dialects share.
+inline constexpr std::string_view kNoPrefixCache =
+    "there is no prefix cache yet, so every prompt is computed in full";
+inline constexpr std::string_view kOwnKernels = "lockstep chooses its own kernels";
+inline constexpr std::string_view kNoSpeculation = "speculative decoding is not built; remove it";
+inline constexpr std::string_view kNoRebalancing = "expert rebalancing is not built; remove it";
+inline constexpr std::string_view kNoOverlap =
+    "overlapping two micro-batches is not built; remove it";
+inline constexpr std::string_view kNoDisaggregation =
+    "separate prefill and decode cells are not built; run one cell";
+
+void read_cache_dtype(Settings& settings, Argument& argument);
+void read_exchange(Settings& settings, Argument& argument);
+void read_log_level(Settings& settings, Argument& argument);
+void read_memory_fraction(Settings& settings, Argument& argument);
+void read_page_size(Settings& settings, Argument& argument);
+void read_seed(Settings& settings, Argument& argument);
+
+}  // namespace lockstep::options

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+#include "cli/settings.h"
+#include "cluster/cache_budget.h"
+#include "model/model.h"
+#include "plan/layout.h"
+
+namespace lockstep {
+
+// What every dialect's flags come to. Each throws an input error, with the values and the remedy,
+// if they are impossible.
+
+// `node.count` and `node.rank`, in whichever way they were given.
+NodeSettings resolve_node(const Settings& settings);
+// `fallback` stands in where no --device is given.
+Layout resolve_layout(const Settings& settings, const ModelFacts& model, Device fallback);
+CacheBudget resolve_budget(const Settings& settings);
+
+// As in "16 cpu ranks on 2 nodes: 2 lanes of 8 ranks, experts in 16 sets".
+std::string describe(const Layout& layout);
+
+}  // namespace lockstep

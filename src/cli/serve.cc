@@ -1,0 +1,65 @@
+#include "api/server.h"
+#include "cli/commands.h"
+#include "cli/launch.h"
+
+namespace lockstep {
+namespace {
+
+std::vector<LaunchArgument> launch_arguments(const Settings& settings, const PreparedCell& prepared,
+                                             const ServedModel& model, int port) {
+  const Layout& layout = prepared.cell.layout;
+  const auto integer = [](int64_t value) { return value; };
+  return {{"model_path", model.path},
+          {"tokenizer_path", model.tokenizer_path},
+          {"served_model_name", model.name},
+          {"skip_tokenizer_init", settings.model.skip_tokenizer},
+          {"load_format", std::string(settings.model.dummy_weights ? "dummy" : "auto")},
+          {"host", settings.serve.host},
+          {"port", integer(port)},
+          {"device", std::string(layout.device == Device::kCuda ? "cuda" : "cpu")},
+          {"dtype", std::string(settings.layout.float32 ? "float32" : "bfloat16")},
+          {"kv_cache_dtype", std::string(name_of(layout.cache_dtype))},
+          {"nnodes", integer(layout.nodes)},
+          {"tp_size", integer(layout.stage_width())},
+          {"dp_size", integer(layout.lanes)},
+          {"ep_size", integer(layout.expert_sets)},
+          {"pp_size", integer(layout.stages())},
+          {"enable_dp_attention", layout.lanes > 1},
+          {"context_length", integer(layout.limits.context_length)},
+          {"page_size", integer(layout.limits.page_size)},
+          {"max_running_requests", integer(layout.limits.max_running) * layout.lanes},
+          {"chunked_prefill_size", integer(layout.limits.max_prompt_tokens) * layout.lanes},
+          {"mem_fraction_static", prepared.budget.memory_fraction},
+          {"disable_cuda_graph", layout.graph_buckets.empty()}};
+}
+
+}  // namespace
+
+int serve(const Invocation& invocation) {
+  const Settings& settings = invocation.settings;
+  const bool sglang = settings.dialect == Dialect::kSglang;
+  std::optional<Leader> leader;  // Declared first, since the server must stop before it goes.
+  Server server(settings.serve.host, settings.serve.port.value_or(sglang ? 30000 : 8000));
+  const PreparedCell prepared = prepare_cell(invocation);
+  ServedModel model = load_served_model(settings, prepared);
+
+  ServerOptions options{
+      .api_key = settings.serve.api_key,
+      .metric_names = settings.dialect == Dialect::kVllm ? MetricNames::kVllm : MetricNames::kSglang,
+      .version = version(),
+      .arguments = launch_arguments(settings, prepared, model, server.port())};
+  if (settings.serve.max_queued) {
+    const Layout& layout = prepared.cell.layout;
+    options.max_open_sequences =
+        *settings.serve.max_queued + int64_t{layout.limits.max_running} * layout.lanes;
+  }
+  const auto announce = [&](const Startup& /*startup*/) { log::info("ready at {}", server.url()); };
+  leader.emplace(prepared.cell, prepared.membership, prepared.budget, LeaderHooks{announce});
+  server.start(leader->mailbox(), std::move(model), std::move(options));
+  log::info("listening on {}", server.url());
+  leader->run();
+  log::info("stopped");
+  return 0;
+}
+
+}  // namespace lockstep

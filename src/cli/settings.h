@@ -1,0 +1,125 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/log.h"
+#include "plan/layout.h"
+
+namespace lockstep {
+
+enum class Command : uint8_t { kServe, kGenerate, kBench, kPlan };
+
+inline constexpr std::array kCommands = {Command::kServe, Command::kGenerate, Command::kBench,
+                                         Command::kPlan};
+
+// Whose flags these are. The same words mean different layouts in each.
+enum class Dialect : uint8_t { kSglang, kVllm, kTrtllm };
+
+struct ModelSettings {
+  std::string path;  // A folder or a Hugging Face id.
+  std::string revision;
+  std::string override_args;
+  bool dummy_weights = false;
+  bool skip_tokenizer = false;
+  std::string tokenizer_path;
+  std::string chat_template;
+  std::string reasoning_parser;
+  std::string tool_call_parser;
+};
+
+// In the dialect's own terms; resolve_layout gives them their meaning.
+struct LayoutSettings {
+  std::optional<Device> device;
+  bool float32 = false;
+  std::optional<DType> cache_dtype;
+
+  int tp = 1;
+  int dp = 1;
+  int pp = 1;
+  int ep = 1;
+  bool dp_attention = false;
+  bool expert_parallel = false;  // Over all ranks of a stage, whatever `ep` says.
+  std::vector<int> layer_partition;
+  int pp_async_depth = 0;
+
+  std::optional<int> context_length;
+  std::optional<int> max_running;
+  std::optional<int> max_micro_batch;
+  std::optional<int> chunk;  // -1 for no chunking.
+  std::optional<int> max_prefill_tokens;
+  std::optional<int> page_size;
+  bool overlap = true;
+
+  bool graphs = true;
+  std::vector<int> graph_sizes;
+  std::optional<int> largest_graph;
+
+  std::optional<double> memory_fraction;
+  std::optional<int64_t> max_total_tokens;
+};
+
+struct NodeSettings {
+  int count = 1;
+  int rank = 0;
+  std::string leader;  // HOST:PORT, or HOST alone with leader_port.
+  std::optional<int> leader_port;
+  // vLLM's way to say `count` and `rank`.
+  std::optional<int> local_lanes;
+  int first_lane = 0;
+
+  double join_seconds = 600;
+  double watchdog_seconds = 300;
+  int threads = 0;
+  int first_gpu = 0;
+  log::Level log_level = log::Level::kInfo;
+};
+
+struct ServeSettings {
+  std::string host = "127.0.0.1";
+  std::optional<int> port;
+  std::string served_name;
+  std::string api_key;
+  std::optional<int> max_queued;
+  std::optional<uint64_t> random_seed;
+};
+
+struct GenerateSettings {
+  std::optional<std::string> prompt;
+  bool chat = false;
+  std::optional<int> max_tokens;
+  std::optional<double> temperature;
+  std::optional<double> top_p;
+  std::optional<int> top_k;
+  std::string input;
+  std::string output;
+};
+
+struct BenchSettings {
+  std::vector<int> batch_sizes;
+  int input_length = 512;
+  int output_length = 128;
+  int prefill_length = 2048;
+  bool profile = false;
+  std::string trace;
+};
+
+// All that a command line, its config file and the environment say.
+struct Settings {
+  Command command = Command::kServe;
+  Dialect dialect = Dialect::kSglang;
+  ModelSettings model;
+  LayoutSettings layout;
+  NodeSettings node;
+  ServeSettings serve;
+  GenerateSettings generate;
+  BenchSettings bench;
+  std::string gpu;  // The card that `plan` plans for.
+  bool json = false;
+};
+
+}  // namespace lockstep
