@@ -2,27 +2,15 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/ids.h"
+#include "plan/request.h"
 
 namespace lockstep {
 
 class TextModel;
-
-// What a request gets where it names no value of its own.
-struct SamplingDefaults {
-  std::optional<double> temperature;
-  std::optional<int32_t> top_k;
-  std::optional<double> top_p;
-  std::optional<double> min_p;
-  std::optional<double> repetition_penalty;
-};
-
-// From a generation_config.json, which must exist. Throws an input error that names it.
-SamplingDefaults read_sampling_defaults(const std::string& path);
 
 // What the front knows of the model behind its engine.
 struct ServedModel {

@@ -20,7 +20,8 @@ void ProgressBar::update(int64_t done, int64_t total) {
   if (total <= 0 || seconds_since(last_shown_) < (terminal_ ? 0.1 : 5.0)) return;
   last_shown_ = Clock::now();
   const int64_t percent = std::clamp<int64_t>(100 * done / total, 0, 100);
-  const auto shown = unit_ == Unit::kBytes ? format_bytes : [](int64_t n) { return std::to_string(n); };
+  const auto shown =
+      unit_ == Unit::kBytes ? format_bytes : [](int64_t n) { return std::to_string(n); };
   const std::string amount = fmt::format("{}% ({} of {})", percent, shown(done), shown(total));
   if (!terminal_) {
     log::info("{}: {}", label_, amount);

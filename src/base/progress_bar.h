@@ -7,7 +7,8 @@
 
 namespace lockstep {
 
-// Shows how much is done on standard error: a bar on a terminal, a log line every few seconds elsewhere.
+// Shows how much is done on standard error: a bar on a terminal, a log line every few seconds
+// elsewhere.
 class ProgressBar {
  public:
   enum class Unit : uint8_t { kBytes, kItems };

@@ -19,7 +19,7 @@ UniqueFd open_to_append(const std::string& path) {
 }
 
 bool is_regular(const UniqueFd& file) {
-  struct stat status {};
+  struct stat status{};
   return fstat(file.get(), &status) == 0 && S_ISREG(status.st_mode);
 }
 
@@ -57,9 +57,10 @@ ReplyFile::ReplyFile(std::string path, uint64_t input_digest) : path_(std::move(
     kept = earlier.rfind('\n') + 1;  // npos wraps to 0.
     lines_ = std::count(earlier.begin(), earlier.end(), '\n');
     if (lines_ > 0 && read_file(marker_path()) != marker) {
-      fail_input("{} holds {} replies of an interrupted run with another input or model: run that "
-                 "again, choose another --output, or delete {} to start afresh",
-                 path_, lines_, marker_path());
+      fail_input(
+          "{} holds {} replies of an interrupted run with another input or model: run that "
+          "again, choose another --output, or delete {} to start afresh",
+          path_, lines_, marker_path());
     }
   }
   if (ftruncate(file_.get(), static_cast<off_t>(kept)) != 0) fail_errno("cannot write " + path_);

@@ -29,7 +29,8 @@ struct Flattener {
   }
 
   void add_merged(const YAML::Node& merged, const std::string& prefix, int depth) {
-    if (!merged.IsMap()) fail_input("{}, line {}: << must name one map", path, merged.Mark().line + 1);
+    if (!merged.IsMap())
+      fail_input("{}, line {}: << must name one map", path, merged.Mark().line + 1);
     add_map(merged, prefix, depth + 1);
   }
 

@@ -103,10 +103,12 @@ class BatchRun {
 std::string read_input(const GenerateSettings& flags) {
   const bool piped = flags.input.empty() || flags.input == "-";
   if (piped && isatty(STDIN_FILENO) != 0) {
-    fail_input("nothing to generate from: give --prompt TEXT, --input FILE, or requests on standard input");
+    fail_input(
+        "nothing to generate from: give --prompt TEXT, --input FILE, or requests on standard "
+        "input");
   }
-  struct stat in {};
-  struct stat out {};
+  struct stat in{};
+  struct stat out{};
   const bool found = (piped ? fstat(STDIN_FILENO, &in) : stat(flags.input.c_str(), &in)) == 0 &&
                      stat(flags.output.c_str(), &out) == 0;
   if (found && S_ISREG(in.st_mode) && in.st_dev == out.st_dev && in.st_ino == out.st_ino) {
@@ -123,7 +125,8 @@ int generate_batch(const Settings& settings, const std::string& input, const Pre
   ReplyFile replies(output == "-" ? "" : output,
                     hash_bytes(input) ^ hash_bytes(prepared.cell.model.config));
   int64_t errors = 0;
-  if (replies.lines() > 0) log::info("resuming after {} of {} requests", replies.lines(), lines.size());
+  if (replies.lines() > 0)
+    log::info("resuming after {} of {} requests", replies.lines(), lines.size());
   run_with_client(leader, [&] {
     if (!wait_until_ready(leader.mailbox())) return;
     const Layout& layout = prepared.cell.layout;
@@ -149,9 +152,11 @@ int generate(const Invocation& invocation) {
   if (flags.prompt && (!flags.input.empty() || !flags.output.empty())) {
     fail_input("--prompt prints one reply, and --input and --output are for a batch: choose one");
   }
-  if (!flags.prompt && (flags.chat || flags.max_tokens || flags.temperature || flags.top_p || flags.top_k)) {
-    fail_input("--chat, --max-tokens and the sampling flags go with --prompt: in a batch, each "
-               "request has its own sampling_params");
+  if (!flags.prompt &&
+      (flags.chat || flags.max_tokens || flags.temperature || flags.top_p || flags.top_k)) {
+    fail_input(
+        "--chat, --max-tokens and the sampling flags go with --prompt: in a batch, each "
+        "request has its own sampling_params");
   }
   const std::string input = flags.prompt ? "" : read_input(flags);
   const PreparedCell prepared = prepare_cell(invocation);

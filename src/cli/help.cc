@@ -22,7 +22,8 @@ std::string_view summary_of(Command command) {
 
 std::string description_of(const Option& option) {
   if (option.fate == Fate::kHonoured) return std::string(option.help);
-  return fmt::format("{}: {}", option.fate == Fate::kRefused ? "Refused" : "No effect", option.help);
+  return fmt::format("{}: {}", option.fate == Fate::kRefused ? "Refused" : "No effect",
+                     option.help);
 }
 
 std::string usage_of(const Option& option, std::string_view quote) {
@@ -36,7 +37,8 @@ std::string usage_of(const Option& option, std::string_view quote) {
 std::string markdown_of(std::string_view heading, const options::Groups& groups) {
   std::string text = fmt::format("\n## {}\n", heading);
   for (const OptionGroup& group : groups) {
-    text += fmt::format("\n| {}{} | Meaning |\n|---|---|\n", group.title, group.cell_wide ? " †" : "");
+    text +=
+        fmt::format("\n| {}{} | Meaning |\n|---|---|\n", group.title, group.cell_wide ? " †" : "");
     for (const Option& option : group.options) {
       text += fmt::format("| {} | {} |\n", usage_of(option, "`"), description_of(option));
     }
@@ -53,7 +55,8 @@ std::string overview() {
   for (const Command command : kCommands) {
     text += fmt::format("  {:<10}{}\n", name_of(command), summary_of(command));
   }
-  return text + "\nlockstep COMMAND --help lists a command's flags, and lockstep flags lists all.\n";
+  return text +
+         "\nlockstep COMMAND --help lists a command's flags, and lockstep flags lists all.\n";
 }
 
 std::string help_for(Command command, Dialect dialect) {
@@ -78,14 +81,16 @@ std::string flag_reference() {
       "# Flags\n\n"
       "`lockstep flags` prints this page from the option tables.\n\n"
       "A flag may be shortened to any unambiguous prefix, written as `--name=value`, or repeated:\n"
-      "the last wins. Underscores count as dashes. In a `--config` file each flag is a key without\n"
+      "the last wins. Underscores count as dashes. In a `--config` file each flag is a key "
+      "without\n"
       "its dashes, and a dot stands for nesting. A first word that is no flag is the model.\n\n"
       "† marks settings of the whole cell. Node 0 decides them; another node may leave them out,\n"
       "but if it gives a different value, the cell refuses to start.\n";
   text += markdown_of("In every dialect", options::common());
   for (const Command command : kCommands) {
     const options::Groups& groups = options::of_command(command);
-    if (!groups.empty()) text += markdown_of(fmt::format("`lockstep {}`", name_of(command)), groups);
+    if (!groups.empty())
+      text += markdown_of(fmt::format("`lockstep {}`", name_of(command)), groups);
   }
   text += markdown_of("SGLang's flags (the default)", options::sglang());
   text += markdown_of("vLLM's flags (`--dialect vllm`)", options::vllm());

@@ -47,11 +47,14 @@ std::vector<Argument> read_words(const OptionIndex& index, std::span<const std::
     if (option == nullptr) fail_input("unknown flag {}: {}", name, index.advice(name));
     std::vector<std::string> values;
     if (equals != std::string::npos) values.push_back(word->substr(equals + 1));
-    const size_t most = option->value.empty() ? 0 : option->value.ends_with("...") ? words.size() : 1;
+    const size_t most = option->value.empty()            ? 0
+                        : option->value.ends_with("...") ? words.size()
+                                                         : 1;
     for (++word; word != words.end() && values.size() < most && !is_flag(*word); ++word) {
       values.push_back(*word);
     }
-    if (most > 0 && values.empty()) fail_input("{} needs a value: {} {}", name, name, option->value);
+    if (most > 0 && values.empty())
+      fail_input("{} needs a value: {} {}", name, name, option->value);
     arguments.push_back(use_of(*option, name, std::move(values)));
   }
   return arguments;
@@ -92,7 +95,8 @@ void add_config(const OptionIndex& index, const std::string& path,
     const std::string flag = "--" + entry.key.substr(prefix);
     const Option* option = index.find(flag);
     if (option == nullptr) {
-      fail_input("{}, line {}: unknown key {}: {}", path, entry.line, entry.key, index.advice(flag));
+      fail_input("{}, line {}: unknown key {}: {}", path, entry.line, entry.key,
+                 index.advice(flag));
     }
     if (option->main_name() == "--dialect" || option->main_name() == "--config") {
       fail_input("{}, line {}: give {} on the command line", path, entry.line, flag);
@@ -113,7 +117,9 @@ void add_config(const OptionIndex& index, const std::string& path,
 std::vector<Section> sections_in(const std::vector<ConfigEntry>& entries) {
   std::vector<Section> found;
   for (const Section& section : kSections) {
-    const auto inside = [&](const ConfigEntry& entry) { return entry.key.starts_with(section.prefix); };
+    const auto inside = [&](const ConfigEntry& entry) {
+      return entry.key.starts_with(section.prefix);
+    };
     if (std::any_of(entries.begin(), entries.end(), inside)) found.push_back(section);
   }
   return found.empty() ? std::vector<Section>(1) : found;
@@ -124,8 +130,9 @@ void apply(Invocation& invocation) {
     const Option& option = *argument.option;
     if (option.apply != nullptr) option.apply(invocation.settings, argument);
     // Turning off, or asking for none of, something that we lack is easily done.
-    const bool declined = option.value.empty() ? argument.fate == Fate::kRefused && !argument.on()
-                                               : argument.text() == "0" || argument.text() == "null";
+    const bool declined = option.value.empty()
+                              ? argument.fate == Fate::kRefused && !argument.on()
+                              : argument.text() == "0" || argument.text() == "null";
     if (argument.fate == Fate::kRefused && declined) argument.report(Fate::kHonoured, "");
   }
 }

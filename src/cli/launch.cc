@@ -28,8 +28,9 @@ Milliseconds from_seconds(double seconds) {
 
 Endpoint leader_endpoint(const Settings& settings, const NodeSettings& node) {
   if (node.leader.empty()) {
-    fail_input("a cell of {} nodes needs node 0's address: give every node {}", node.count,
-               settings.dialect == Dialect::kVllm ? "--master-addr HOST" : "--dist-init-addr HOST:PORT");
+    fail_input(
+        "a cell of {} nodes needs node 0's address: give every node {}", node.count,
+        settings.dialect == Dialect::kVllm ? "--master-addr HOST" : "--dist-init-addr HOST:PORT");
   }
   const bool host_alone = node.leader_port || (settings.dialect == Dialect::kVllm &&
                                                node.leader.find(':') == std::string::npos);
@@ -69,7 +70,8 @@ ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membersh
   const Checkpoint checkpoint(folder);
   source.stored_dtype = checkpoint.matrix_dtype();
   checkpoint.check(Model(source));
-  membership.facts.push_back({"the digest of the weight files' headers", digest(checkpoint.fingerprint())});
+  membership.facts.push_back(
+      {"the digest of the weight files' headers", digest(checkpoint.fingerprint())});
   return source;
 }
 
@@ -111,10 +113,11 @@ bool follow_if_not_leader(const Invocation& invocation) {
 PreparedCell prepare_cell(const Invocation& invocation) {
   const Settings& settings = invocation.settings;
   const ModelSettings& flags = settings.model;
-  PreparedCell prepared{.membership = membership_of(invocation), .budget = resolve_budget(settings)};
+  PreparedCell prepared{.membership = membership_of(invocation),
+                        .budget = resolve_budget(settings)};
   CellSpec& cell = prepared.cell;
-  cell.model = open_model(flags, !flags.skip_tokenizer && flags.tokenizer_path.empty(),
-                          prepared.membership);
+  cell.model =
+      open_model(flags, !flags.skip_tokenizer && flags.tokenizer_path.empty(), prepared.membership);
   prepared.facts = Model(cell.model).facts();
   cell.layout = resolve_layout(settings, prepared.facts, default_device());
   cell.dummy_weights = flags.dummy_weights;

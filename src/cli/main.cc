@@ -38,7 +38,8 @@ Command command_named(const std::string& word) {
 
 void report_fates(const Invocation& invocation) {
   for (const Argument& argument : invocation.arguments) {
-    if (argument.fate == Fate::kNoEffect) log::info("{} has no effect: {}", argument.name, argument.note);
+    if (argument.fate == Fate::kNoEffect)
+      log::info("{} has no effect: {}", argument.name, argument.note);
     if (argument.fate == Fate::kTranslated) {
       log::info("{} {} is translated: {}", argument.name, shown_value(argument), argument.note);
     }
@@ -56,7 +57,8 @@ int run(Command command, std::span<const std::string> words) {
   }
   if (command == Command::kPlan) return plan(invocations);
   if (!invocation.role.empty()) {
-    fail_input("context_servers and generation_servers are refused: {}", options::kNoDisaggregation);
+    fail_input("context_servers and generation_servers are refused: {}",
+               options::kNoDisaggregation);
   }
   invocation.check_none_refused();
   report_fates(invocation);
@@ -73,7 +75,8 @@ int dispatch(std::span<const std::string> words) {
   }
   if (is_help(words[0]) || words[0] == "help") return print(overview());
   if (words[0] == "--version") {
-    return print(fmt::format("lockstep {} (cpu{})\n", version(), built_with_cuda() ? ", cuda" : ""));
+    return print(
+        fmt::format("lockstep {} (cpu{})\n", version(), built_with_cuda() ? ", cuda" : ""));
   }
   if (words[0] == "flags") return print(flag_reference());
   if (words[0] == "rank") return run_rank_process();

@@ -87,7 +87,8 @@ const Option* OptionIndex::find(std::string_view name) const {
       }
     }
   }
-  if (meanings.size() > 1) fail_input("{} could mean {}: write it out", name, join(meanings, " or "));
+  if (meanings.size() > 1)
+    fail_input("{} could mean {}: write it out", name, join(meanings, " or "));
   return abbreviated;
 }
 

@@ -43,8 +43,10 @@ void resolve_widths(const Settings& settings, const ModelFacts& model, Layout& l
   const auto width = static_cast<int>(wide);
   layout.lanes = settings.dialect == Dialect::kTrtllm && flags.dp_attention ? width : flags.dp;
   if (settings.dialect == Dialect::kSglang && flags.dp > 1 && !flags.dp_attention) {
-    fail_input("--dp-size {} without --enable-dp-attention asks for independent replicas, which "
-               "are not built: add that flag, or start one server for each", flags.dp);
+    fail_input(
+        "--dp-size {} without --enable-dp-attention asks for independent replicas, which "
+        "are not built: add that flag, or start one server for each",
+        flags.dp);
   }
   if (width % layout.lanes != 0) {
     fail_input("--dp-size {} does not divide --tp-size {}: use one of {}", layout.lanes, width,
@@ -53,8 +55,9 @@ void resolve_widths(const Settings& settings, const ModelFacts& model, Layout& l
   layout.lane_width = width / layout.lanes;
   const int sets = flags.expert_parallel ? width : flags.ep;
   if (width % sets != 0) {
-    fail_input("an expert-parallel size of {} does not divide the {} ranks of a stage: use one of {}",
-               sets, width, divisors_of(width));
+    fail_input(
+        "an expert-parallel size of {} does not divide the {} ranks of a stage: use one of {}",
+        sets, width, divisors_of(width));
   }
   layout.expert_sets = model.experts > 0 ? sets : 1;
 }
@@ -67,13 +70,16 @@ std::vector<Range> resolve_stages(const LayoutSettings& flags, int layers) {
   const std::vector<int>& given = flags.layer_partition;
   const int64_t total = std::accumulate(given.begin(), given.end(), int64_t{0});
   if (!given.empty() && (std::ssize(given) != flags.pp || total != layers)) {
-    fail_input("the layer partition in the environment has {} stages and {} layers, but the cell "
-               "has {} stages and the model {} layers", given.size(), total, flags.pp, layers);
+    fail_input(
+        "the layer partition in the environment has {} stages and {} layers, but the cell "
+        "has {} stages and the model {} layers",
+        given.size(), total, flags.pp, layers);
   }
   std::vector<Range> stages;
   for (int stage = 0; stage < flags.pp; ++stage) {
     const int64_t begin = stages.empty() ? 0 : stages.back().end;
-    stages.push_back(given.empty() ? split(layers, flags.pp, stage) : Range{begin, begin + given[stage]});
+    stages.push_back(given.empty() ? split(layers, flags.pp, stage)
+                                   : Range{begin, begin + given[stage]});
   }
   return stages;
 }
@@ -90,9 +96,10 @@ Limits resolve_limits(const Settings& settings, const ModelFacts& model, const L
   limits.page_size = cuda ? kCudaPageSize : flags.page_size.value_or(limits.page_size);
   limits.context_length = flags.context_length.value_or(model.context_length);
   if (limits.context_length > model.context_length) {
-    fail_input("a context length of {} is more than the model's {}: ask for at most that, or raise "
-               "max_position_embeddings with --json-model-override-args",
-               limits.context_length, model.context_length);
+    fail_input(
+        "a context length of {} is more than the model's {}: ask for at most that, or raise "
+        "max_position_embeddings with --json-model-override-args",
+        limits.context_length, model.context_length);
   }
   limits.max_running = per_lane(flags.max_running, cuda ? 256 : 64);
   if (flags.max_micro_batch && layout.stages() > 1) {
@@ -102,12 +109,16 @@ Limits resolve_limits(const Settings& settings, const ModelFacts& model, const L
   const int chunk =
       flags.chunk == -1 ? limits.context_length : per_lane(flags.chunk, cuda ? 8192 : 512);
   limits.max_prompt_tokens = std::min(chunk, flags.max_prefill_tokens.value_or(chunk));
-  limits.max_step_tokens = std::max(limits.max_prompt_tokens, limits.max_running);
-  if (limits.max_step_tokens > kMostStepTokens) {
-    fail_input("a step of {} tokens is too large: keep running requests and prompt tokens a step "
-               "to {} for each lane", limits.max_step_tokens, kMostStepTokens);
+  const int64_t step_tokens = int64_t{limits.max_prompt_tokens} + limits.max_running;
+  if (step_tokens > kMostStepTokens) {
+    fail_input(
+        "a step of {} tokens is too large: keep running requests and prompt tokens a step "
+        "to {} for each lane",
+        step_tokens, kMostStepTokens);
   }
-  limits.max_samples = std::max(limits.max_running, std::min(limits.max_step_tokens, kLeastSamples));
+  limits.max_step_tokens = static_cast<int32_t>(step_tokens);
+  limits.max_samples =
+      std::max(limits.max_running, std::min(limits.max_step_tokens, kLeastSamples));
   limits.steps_in_flight = layout.stages() > 1 ? layout.stages() + std::max(1, flags.pp_async_depth)
                            : flags.overlap     ? 2
                                                : 1;
@@ -136,8 +147,10 @@ NodeSettings resolve_node(const Settings& settings) {
   NodeSettings node = settings.node;
   if (node.local_lanes) {
     if (settings.layout.dp % *node.local_lanes != 0 || node.first_lane % *node.local_lanes != 0) {
-      fail_input("--data-parallel-size-local {} must divide both --data-parallel-size {} and "
-                 "--data-parallel-start-rank {}", *node.local_lanes, settings.layout.dp, node.first_lane);
+      fail_input(
+          "--data-parallel-size-local {} must divide both --data-parallel-size {} and "
+          "--data-parallel-start-rank {}",
+          *node.local_lanes, settings.layout.dp, node.first_lane);
     }
     node.count = settings.layout.dp / *node.local_lanes;
     node.rank = node.first_lane / *node.local_lanes;
@@ -156,9 +169,10 @@ Layout resolve_layout(const Settings& settings, const ModelFacts& model, Device 
   layout.stage_layers = resolve_stages(settings.layout, model.layers);
   layout.nodes = resolve_node(settings).count;
   if (layout.world_size() % layout.nodes != 0) {
-    fail_input("{} ranks cannot be spread evenly over --nnodes {}: make --tp a multiple of {}, or "
-               "use {} nodes", layout.world_size(), layout.nodes, layout.nodes,
-               divisors_of(layout.world_size()));
+    fail_input(
+        "{} ranks cannot be spread evenly over --nnodes {}: make --tp a multiple of {}, or "
+        "use {} nodes",
+        layout.world_size(), layout.nodes, layout.nodes, divisors_of(layout.world_size()));
   }
   layout.groups = make_groups(layout);
   layout.limits = resolve_limits(settings, model, layout);
@@ -178,7 +192,8 @@ std::string describe(const Layout& layout) {
     return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
   };
   std::string text = fmt::format(
-      "{} on {}", counted(layout.world_size(), layout.device == Device::kCuda ? "CUDA rank" : "CPU rank"),
+      "{} on {}",
+      counted(layout.world_size(), layout.device == Device::kCuda ? "CUDA rank" : "CPU rank"),
       counted(layout.nodes, "node"));
   if (layout.stages() > 1) text += ", " + counted(layout.stages(), "stage");
   if (layout.lanes > 1) {

@@ -43,11 +43,11 @@ int serve(const Invocation& invocation) {
   const PreparedCell prepared = prepare_cell(invocation);
   ServedModel model = load_served_model(settings, prepared);
 
-  ServerOptions options{
-      .api_key = settings.serve.api_key,
-      .metric_names = settings.dialect == Dialect::kVllm ? MetricNames::kVllm : MetricNames::kSglang,
-      .version = version(),
-      .arguments = launch_arguments(settings, prepared, model, server.port())};
+  ServerOptions options{.api_key = settings.serve.api_key,
+                        .metric_names = settings.dialect == Dialect::kVllm ? MetricNames::kVllm
+                                                                           : MetricNames::kSglang,
+                        .version = version(),
+                        .arguments = launch_arguments(settings, prepared, model, server.port())};
   if (settings.serve.max_queued) {
     const Layout& layout = prepared.cell.layout;
     options.max_open_sequences =

@@ -118,7 +118,7 @@ struct Settings {
   ServeSettings serve;
   GenerateSettings generate;
   BenchSettings bench;
-  std::string gpu;  // The card that `plan` plans for.
+  std::string gpu = "h100";  // The card that `plan` plans for.
   bool json = false;
 };
 

@@ -11,7 +11,7 @@ namespace lockstep {
 // How much memory the KV cache may take.
 struct CacheBudget {
   double memory_fraction = 0.9;       // Of a device, for weights and cache together.
-  bool of_free_memory = false;  // Then it is of what loading leaves, and for the cache alone.
+  bool of_free_memory = false;        // Then it is of what loading leaves, and for the cache alone.
   std::optional<int64_t> max_tokens;  // For each lane.
 
   // The pages that a rank can hold, and that its lane could use. Throws an input error if none fit.

@@ -104,7 +104,8 @@ void report_absence(Membership membership, const std::string& reason) {
   StopSignal stop;
   membership.join_timeout = kAbsenceLimit;
   try {
-    if (std::optional<Channel> leader = join(membership, reason, stop)) leader->flush(kAbsenceLimit);
+    if (std::optional<Channel> leader = join(membership, reason, stop))
+      leader->flush(kAbsenceLimit);
   } catch (const Error& error) {
     log::debug("node 0 could not be told: {}", error.what());
   }

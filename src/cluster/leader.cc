@@ -13,7 +13,8 @@ std::vector<Program> build_verified_programs(const Model& model, const Layout& l
     programs.push_back(model.build(layout, rank).program);
   }
   if (const std::optional<Violation> violation = verify(layout, programs)) {
-    fail(ErrorKind::kSystem, "the ranks' programs do not fit together, which is a bug in lockstep: {}",
+    fail(ErrorKind::kSystem,
+         "the ranks' programs do not fit together, which is a bug in lockstep: {}",
          violation->message);
   }
   return programs;
@@ -132,9 +133,10 @@ void Leader::become_ready() {
     log::warning("{} ranks share each GPU, which is for trials and not for speed", device.sharers);
   }
   const int64_t tokens = int64_t{startup_.pages()} * layout.limits.page_size;
-  log::info("started in {:.1f} s on {}; rank 0 holds {} of weights and a KV cache of {} tokens ({})",
-            seconds_since(start_), device.name, format_bytes(programs_[0].bytes_in(Storage::kWeight)),
-            tokens, format_bytes(tokens * programs_[0].cache_bytes_per_token()));
+  log::info(
+      "started in {:.1f} s on {}; rank 0 holds {} of weights and a KV cache of {} tokens ({})",
+      seconds_since(start_), device.name, format_bytes(programs_[0].bytes_in(Storage::kWeight)),
+      tokens, format_bytes(tokens * programs_[0].cache_bytes_per_token()));
   dispatcher_.open(layout, cell_.epoch, startup_.pages());
   dispatcher_.deliver_updates();
   publish(CellState::kReady);

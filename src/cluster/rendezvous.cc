@@ -86,8 +86,10 @@ void Rendezvous::check(const Join& join) const {
     }
   }
   if (std::find(missing_.begin(), missing_.end(), join.node) == missing_.end()) {
-    fail_input("{} claims a --node-rank that is taken or out of range: give the {} nodes the "
-               "ranks 0 to {}, each once", who, nodes_, nodes_ - 1);
+    fail_input(
+        "{} claims a --node-rank that is taken or out of range: give the {} nodes the "
+        "ranks 0 to {}, each once",
+        who, nodes_, nodes_ - 1);
   }
 }
 

@@ -56,16 +56,18 @@ Incident Roster::incident(std::string kind, std::vector<RankId> ranks, std::stri
   const std::string op = op_of(ranks[0]);
   std::string where = fmt::format("in step {} at {}", position.step, op);
   if (phase_ != Phase::kReady) {
-    where = fmt::format("during start-up (phase {}{}{})", name_of(phase_), op.empty() ? "" : ", at ", op);
+    where = fmt::format("during start-up (phase {}{}{})", name_of(phase_),
+                        op.empty() ? "" : ", at ", op);
   } else if (position.step == position.steps_done) {
     where = fmt::format("after step {}", position.step);
   }
-  return {.kind = std::move(kind),
-          .ranks = std::move(ranks),
-          .step = position.step,
-          .op = op,
-          .message = fmt::format("{} on {} {} {}{}{}", counted_list("rank", numbers),
-                                 join(hosts, ", "), what, where, detail.empty() ? "" : ": ", detail)};
+  return {
+      .kind = std::move(kind),
+      .ranks = std::move(ranks),
+      .step = position.step,
+      .op = op,
+      .message = fmt::format("{} on {} {} {}{}{}", counted_list("rank", numbers), join(hosts, ", "),
+                             what, where, detail.empty() ? "" : ": ", detail)};
 }
 
 Incident Roster::node_lost(int node, std::string_view how) const {

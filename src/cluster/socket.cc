@@ -73,8 +73,10 @@ Endpoint Endpoint::parse(std::string_view text) {
                            (bracketed || host.find(':') == std::string_view::npos) &&
                            std::from_chars(text.data() + colon + 1, end, endpoint.port).ptr == end;
   if (!well_formed || endpoint.port == 0) {
-    fail_input("'{}' is not the leader's address: write HOST:PORT, or [ADDRESS]:PORT for IPv6, "
-               "with a port from 1 to 65535", whole);
+    fail_input(
+        "'{}' is not the leader's address: write HOST:PORT, or [ADDRESS]:PORT for IPv6, "
+        "with a port from 1 to 65535",
+        whole);
   }
   return endpoint;
 }
@@ -92,8 +94,10 @@ UniqueFd listen_on(const Endpoint& endpoint) {
     if (UniqueFd socket = try_listen(*address); socket.valid()) return socket;
     if (errno != EADDRNOTAVAIL && errno != EAFNOSUPPORT) break;
   }
-  fail_errno(fmt::format("cannot listen for the other nodes on {} (choose another port in "
-                         "--dist-init-addr)", endpoint.text()));
+  fail_errno(
+      fmt::format("cannot listen for the other nodes on {} (choose another port in "
+                  "--dist-init-addr)",
+                  endpoint.text()));
 }
 
 UniqueFd accept_from(const UniqueFd& listener) {

@@ -14,7 +14,8 @@ Startup::Startup(const Layout& layout, std::span<const Program> programs, CacheB
 
 std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
   if (done.phase != phase_ || phase_ == Phase::kReady || finished_.at(rank.value)) {
-    fail(ErrorKind::kPeer, "rank {} finished phase {} out of turn", rank.value, name_of(done.phase));
+    fail(ErrorKind::kPeer, "rank {} finished phase {} out of turn", rank.value,
+         name_of(done.phase));
   }
   finished_[rank.value] = true;
   if (phase_ == Phase::kPreflight) cards_[rank.value] = std::move(done.card);

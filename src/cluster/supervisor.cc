@@ -20,7 +20,8 @@ void Supervisor::launch(const CellSpec& cell) {
   const Range ranks = cell.layout.ranks_of_node(node_);
   for (RankId rank{static_cast<int32_t>(ranks.begin)}; rank.value < ranks.end; ++rank.value) {
     children_.push_back({rank, cell.layout.place_of(rank).lane, std::make_unique<ChildRank>()});
-    children_.back().process->channel().send(wire::encode(RankCommand(RankSetup{rank, cell, spec_})));
+    children_.back().process->channel().send(
+        wire::encode(RankCommand(RankSetup{rank, cell, spec_})));
   }
 }
 

@@ -63,10 +63,10 @@ std::optional<Verdict> Watchdog::verdict(
     }
   }
   if (!stalled) return {};
-  return Verdict{ErrorKind::kSystem,
-                 roster_.incident("rank_stalled", culprits(), "stalled",
-                                  fmt::format("nothing has moved for {:g} s (--watchdog-timeout)",
-                                              seconds))};
+  return Verdict{
+      ErrorKind::kSystem,
+      roster_.incident("rank_stalled", culprits(), "stalled",
+                       fmt::format("nothing has moved for {:g} s (--watchdog-timeout)", seconds))};
 }
 
 }  // namespace lockstep

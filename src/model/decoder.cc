@@ -27,7 +27,7 @@ class Decoder {
     if (place.stage == 0) {
       embed();
     } else {
-      transfer("receive", {place.stage - 1, place.lane, place.index});
+      transfer({place.stage - 1, place.lane, place.index});
     }
     const Range layers = layout_.stage_layers[place.stage];
     for (int64_t index = layers.begin; index < layers.end; ++index) layer(index);
@@ -35,7 +35,7 @@ class Decoder {
     if (place.stage + 1 == layout_.stages()) {
       sample(logits());
     } else {
-      transfer("send", place);
+      transfer(place);
     }
   }
 
@@ -63,10 +63,11 @@ class Decoder {
     builder_.sum_over_lane("embed.reduce", hidden_);
   }
 
-  void transfer(const std::string& verb, Place sender) {
+  void transfer(Place sender) {
+    const std::string name = "stages." + std::to_string(sender.stage) + ".output";
     const GroupId link = layout_.link_to_next_stage(sender);
-    builder_.communicate(verb + ".hidden", op::Pattern::kTransfer, link, hidden_, hidden_);
-    builder_.communicate(verb + ".residual", op::Pattern::kTransfer, link, residual_, residual_);
+    builder_.communicate(name + ".hidden", op::Pattern::kTransfer, link, hidden_, hidden_);
+    builder_.communicate(name + ".residual", op::Pattern::kTransfer, link, residual_, residual_);
   }
 
   void add_norm(std::string_view name, std::string_view tensor, bool after_embedding = false) {

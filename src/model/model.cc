@@ -52,9 +52,9 @@ DType declared_dtype(const Config& config) {
 }
 
 SamplingDefaults read_sampling(const Config& generation) {
-  const auto number = [&](const char* key, Bounds bounds) -> std::optional<float> {
+  const auto number = [&](const char* key, Bounds bounds) -> std::optional<double> {
     if (!generation.has(key)) return std::nullopt;
-    return static_cast<float>(generation.number(key, bounds));
+    return generation.number(key, bounds);
   };
   SamplingDefaults defaults{.temperature = number("temperature", {0, kPositive.most}),
                             .top_p = number("top_p", {kPositive.least, 1}),

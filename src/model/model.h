@@ -12,6 +12,7 @@
 #include "base/wire.h"
 #include "model/weights.h"
 #include "plan/layout.h"
+#include "plan/request.h"
 #include "program/program.h"
 
 namespace lockstep {
@@ -30,15 +31,6 @@ struct ModelSource {
 // Reads the configs in `folder`. `override_args` is the text of --json-model-override-args, or
 // empty: each of its top-level keys replaces the config's.
 ModelSource read_model_source(const std::string& folder, std::string_view override_args = {});
-
-// What generation_config.json recommends. A request's own values come first.
-struct SamplingDefaults {
-  std::optional<float> temperature;
-  std::optional<int32_t> top_k;  // 0 keeps all.
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<float> repetition_penalty;
-};
 
 struct ModelFacts {
   std::string family;  // As in "deepseek_v2".

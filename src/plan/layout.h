@@ -21,9 +21,10 @@ struct Limits {
   int32_t max_step_tokens = 0;  // Tokens in one step; at least max_running.
   int32_t max_samples = 0;      // Rows of logits in one step; at least max_running.
   int32_t steps_in_flight = 2;
+  int32_t max_prompt_tokens = INT32_MAX;  // Of one step's tokens, those in prompt chunks.
 
   LOCKSTEP_WIRE_FIELDS(page_size, context_length, max_running, max_step_tokens, max_samples,
-                       steps_in_flight)
+                       steps_in_flight, max_prompt_tokens)
 };
 
 // Ranks that communicate. Every group exists before the first step.

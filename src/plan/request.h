@@ -40,6 +40,15 @@ struct SamplingParams {
                        repetition_penalty, logit_bias, stop_tokens, min_tokens, top_logprobs)
 };
 
+// What a request gets where it names no value of its own, from generation_config.json.
+struct SamplingDefaults {
+  std::optional<double> temperature;
+  std::optional<int32_t> top_k;  // 0 keeps all.
+  std::optional<double> top_p;
+  std::optional<double> min_p;
+  std::optional<double> repetition_penalty;
+};
+
 // One sequence to generate. Text, and so stop strings, are the front's business.
 struct Request {
   std::vector<Token> prompt;

@@ -39,7 +39,8 @@ struct AccessOf {
   Access operator()(const op::Finish& /*op*/) const { return {}; }
 
   Access operator()(const op::Start& op) const {
-    const bool one_way = op.pattern == op::Pattern::kBroadcast || op.pattern == op::Pattern::kTransfer;
+    const bool one_way =
+        op.pattern == op::Pattern::kBroadcast || op.pattern == op::Pattern::kTransfer;
     if (!one_way) return {{op.in}, {op.out}};
     const bool sends = layout.groups[op.group.value].members.front() == rank;
     return sends ? Access{{op.in}, {}} : Access{{}, {op.in}};

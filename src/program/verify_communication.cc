@@ -87,11 +87,11 @@ std::optional<Violation> compare_members(const Layout& layout, std::span<const P
       const auto theirs = nth(first, expected);
       const auto ours = nth(program, starts);
       if (ours != theirs) {
-        return Violation{{first.rank, member},
-                         fmt::format("on the group for {}, rank {} starts {} where rank {} starts {}",
-                                     group.purpose, first.rank.value,
-                                     theirs ? theirs->describe() : "nothing", member.value,
-                                     ours ? ours->describe() : "nothing")};
+        return Violation{
+            {first.rank, member},
+            fmt::format("on the group for {}, rank {} starts {} where rank {} starts {}",
+                        group.purpose, first.rank.value, theirs ? theirs->describe() : "nothing",
+                        member.value, ours ? ours->describe() : "nothing")};
       }
     }
   }
@@ -102,8 +102,9 @@ std::optional<Violation> check_membership(const Layout& layout, const Program& p
   for (const Op& op : program.ops) {
     const auto* start = std::get_if<op::Start>(&op.body);
     if (start != nullptr && layout.groups.at(start->group.value).index_of(program.rank) < 0) {
-      return Violation{{program.rank}, fmt::format("rank {} at {} uses a group that it is not in",
-                                                   program.rank.value, op.name)};
+      return Violation{
+          {program.rank},
+          fmt::format("rank {} at {} uses a group that it is not in", program.rank.value, op.name)};
     }
   }
   return {};
@@ -129,7 +130,8 @@ class Playthrough {
       : layout_(layout), ranks_(programs.size()), arrived_(layout.groups.size()) {
     for (const Program& program : programs) {
       for (const Op& op : program.ops) {
-        if (std::holds_alternative<op::Start>(op.body)) ranks_[program.rank.value].ops.push_back(&op);
+        if (std::holds_alternative<op::Start>(op.body))
+          ranks_[program.rank.value].ops.push_back(&op);
       }
     }
   }

@@ -77,8 +77,9 @@ class RankChecker {
 
 std::optional<Violation> verify_rank(const Layout& layout, const Program& program) {
   const auto violation = [&](int32_t op, const std::string& problem) {
-    return Violation{{program.rank},
-                     fmt::format("rank {} at {} {}", program.rank.value, program.ops[op].name, problem)};
+    return Violation{
+        {program.rank},
+        fmt::format("rank {} at {} {}", program.rank.value, program.ops[op].name, problem)};
   };
   RankChecker checker(layout, program);
   for (int32_t op = 0; op < std::ssize(program.ops); ++op) {

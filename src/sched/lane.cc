@@ -48,6 +48,7 @@ void Lane::fail_all(const std::string& message) {
 
 LaneRows Lane::fill_step() {
   add_decodes();
+  next_.decodes = next_.totals.tokens;
   add_chunks();
   admit_waiting();
   return next_.totals;
@@ -180,7 +181,9 @@ void Lane::add_row(Job& job, const StepRow& row) {
 }
 
 LaneRows Lane::room() const {
-  return {.tokens = limits_.max_step_tokens - next_.totals.tokens,
+  const int32_t prompt_tokens = next_.totals.tokens - next_.decodes;
+  return {.tokens = std::min(limits_.max_step_tokens - next_.totals.tokens,
+                             limits_.max_prompt_tokens - prompt_tokens),
           .samples = limits_.max_samples - next_.totals.samples};
 }
 

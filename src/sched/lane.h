@@ -54,6 +54,7 @@ class Lane {
   // A step, from the first row chosen for it until its result.
   struct Flight {
     LaneRows totals;
+    int32_t decodes = 0;
     std::vector<OwedRow> rows;  // Those with logits.
     std::vector<PageId> held;   // Under Hold::kStep.
   };

@@ -31,7 +31,8 @@ class Executor {
   const Program& program_;
   Backend& backend_;
   Transport* transport_;
-  std::vector<const Buffer*> row_source_;   // By op: the buffer with its rows; null if it always runs.
+  std::vector<const Buffer*>
+      row_source_;  // By op: the buffer with its rows; null if it always runs.
   std::vector<Transport::Ticket> tickets_;  // By the index of the Start.
 };
 

@@ -62,8 +62,9 @@ class Round {
     fail(ErrorKind::kPeer,
          "a rehearsal of {} on the group for {} delivered wrong data, from byte {} of {}: check "
          "the links between its {} ranks",
-         name, group_.purpose, std::mismatch(got.begin(), got.end(), wanted.begin()).first - got.begin(),
-         got.size(), group_.size());
+         name, group_.purpose,
+         std::mismatch(got.begin(), got.end(), wanted.begin()).first - got.begin(), got.size(),
+         group_.size());
   }
 
  private:

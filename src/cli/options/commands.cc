@@ -4,24 +4,26 @@ namespace lockstep::options {
 namespace {
 
 OptionGroup generate_options() {
-  return {"Generating",
-          false,
-          {{"--prompt", "TEXT", "Continue this text and print the result",
-            [](Settings& s, Argument& a) { s.generate.prompt = a.text(); }},
-           {"--chat", "", "Send the prompt as a user's message, through the chat template",
-            [](Settings& s, Argument& a) { s.generate.chat = a.on(); }},
-           {"--max-tokens --max-new-tokens", "N", "The most tokens to add to the prompt (default 128)",
-            [](Settings& s, Argument& a) { s.generate.max_tokens = a.count(0); }},
-           {"--temperature", "T", "For the prompt; 0 takes the most likely token",
-            [](Settings& s, Argument& a) { s.generate.temperature = a.number(0, 1e4); }},
-           {"--top-p", "P", "For the prompt",
-            [](Settings& s, Argument& a) { s.generate.top_p = a.number(0, 1); }},
-           {"--top-k", "K", "For the prompt",
-            [](Settings& s, Argument& a) { s.generate.top_k = a.count(-1); }},
-           {"--input", "FILE", "One /generate request a line (default: standard input)",
-            [](Settings& s, Argument& a) { s.generate.input = a.text(); }},
-           {"--output", "FILE", "One reply a line; an interrupted run resumes (default: standard output)",
-            [](Settings& s, Argument& a) { s.generate.output = a.text(); }}}};
+  return {
+      "Generating",
+      false,
+      {{"--prompt", "TEXT", "Continue this text and print the result",
+        [](Settings& s, Argument& a) { s.generate.prompt = a.text(); }},
+       {"--chat", "", "Send the prompt as a user's message, through the chat template",
+        [](Settings& s, Argument& a) { s.generate.chat = a.on(); }},
+       {"--max-tokens --max-new-tokens", "N", "The most tokens to add to the prompt (default 128)",
+        [](Settings& s, Argument& a) { s.generate.max_tokens = a.count(0); }},
+       {"--temperature", "T", "For the prompt; 0 takes the most likely token",
+        [](Settings& s, Argument& a) { s.generate.temperature = a.number(0, 1e4); }},
+       {"--top-p", "P", "For the prompt",
+        [](Settings& s, Argument& a) { s.generate.top_p = a.number(0, 1); }},
+       {"--top-k", "K", "For the prompt",
+        [](Settings& s, Argument& a) { s.generate.top_k = a.count(-1); }},
+       {"--input", "FILE", "One /generate request a line (default: standard input)",
+        [](Settings& s, Argument& a) { s.generate.input = a.text(); }},
+       {"--output", "FILE",
+        "One reply a line; an interrupted run resumes (default: standard output)",
+        [](Settings& s, Argument& a) { s.generate.output = a.text(); }}}};
 }
 
 constexpr Option kJson = {"--json", "", "Print JSON",
@@ -49,7 +51,9 @@ OptionGroup plan_options() {
   return {"Planning",
           false,
           {{"--gpu", "CARD", "h100 (default), h200, h20, h800 or gb200",
-            [](Settings& s, Argument& a) { s.gpu = a.one_of({"h100", "h200", "h20", "h800", "gb200"}); }},
+            [](Settings& s, Argument& a) {
+              s.gpu = a.one_of({"h100", "h200", "h20", "h800", "gb200"});
+            }},
            kJson}};
 }
 

@@ -56,33 +56,35 @@ OptionGroup text_options() {
 }
 
 OptionGroup node_options() {
-  return {"This node",
-          false,
-          {{"--model-path --model", "MODEL", "A checkpoint folder or a Hugging Face id",
-            [](Settings& s, Argument& a) { s.model.path = a.text(); }},
-           // The parser reads these two before all others.
-           {"--dialect", "NAME", "Whose flags these are: sglang (default), vllm or trtllm"},
-           {"--config --extra-llm-api-options", "FILE", "A YAML file of flags; the command line wins"},
-           {"--node-rank", "N", "This node's index; node 0 leads and serves (default 0)",
-            [](Settings& s, Argument& a) { s.node.rank = a.count(0); }},
-           {"--dist-init-addr --nccl-init-addr", "HOST:PORT", "Where node 0 waits for the others",
-            [](Settings& s, Argument& a) { s.node.leader = a.text(); }},
-           {"--dist-timeout", "SECONDS", "How long nodes wait for each other to join (default 600)",
-            [](Settings& s, Argument& a) { s.node.join_seconds = a.number(0.1, 1e7); }},
-           {"--threads", "N", "Threads of each CPU rank (default: the cores, shared out)",
-            [](Settings& s, Argument& a) { s.node.threads = static_cast<int>(a.integer(1, 1024)); }},
-           {"--log-level", "LEVEL", "debug, info (default), warning or error", read_log_level}}};
+  return {
+      "This node",
+      false,
+      {{"--model-path --model", "MODEL", "A checkpoint folder or a Hugging Face id",
+        [](Settings& s, Argument& a) { s.model.path = a.text(); }},
+       // The parser reads these two before all others.
+       {"--dialect", "NAME", "Whose flags these are: sglang (default), vllm or trtllm"},
+       {"--config --extra-llm-api-options", "FILE", "A YAML file of flags; the command line wins"},
+       {"--node-rank", "N", "This node's index; node 0 leads and serves (default 0)",
+        [](Settings& s, Argument& a) { s.node.rank = a.count(0); }},
+       {"--dist-init-addr --nccl-init-addr", "HOST:PORT", "Where node 0 waits for the others",
+        [](Settings& s, Argument& a) { s.node.leader = a.text(); }},
+       {"--dist-timeout", "SECONDS", "How long nodes wait for each other to join (default 600)",
+        [](Settings& s, Argument& a) { s.node.join_seconds = a.number(0.1, 1e7); }},
+       {"--threads", "N", "Threads of each CPU rank (default: the cores, shared out)",
+        [](Settings& s, Argument& a) { s.node.threads = static_cast<int>(a.integer(1, 1024)); }},
+       {"--log-level", "LEVEL", "debug, info (default), warning or error", read_log_level}}};
 }
 
 OptionGroup cell_options() {
-  return {"Cell",
-          true,
-          {{"--nnodes --node-size", "N", "The number of nodes (default 1)",
-            [](Settings& s, Argument& a) { s.node.count = a.count(); }},
-           {"--max-total-tokens", "N", "The most tokens in the KV cache of one lane",
-            [](Settings& s, Argument& a) { s.layout.max_total_tokens = a.integer(1, INT64_MAX / 2); }},
-           {"--watchdog-timeout", "SECONDS", "Fail if nothing moves for this long (default 300)",
-            [](Settings& s, Argument& a) { s.node.watchdog_seconds = a.number(1, 1e7); }}}};
+  return {
+      "Cell",
+      true,
+      {{"--nnodes --node-size", "N", "The number of nodes (default 1)",
+        [](Settings& s, Argument& a) { s.node.count = a.count(); }},
+       {"--max-total-tokens", "N", "The most tokens in the KV cache of one lane",
+        [](Settings& s, Argument& a) { s.layout.max_total_tokens = a.integer(1, INT64_MAX / 2); }},
+       {"--watchdog-timeout", "SECONDS", "Fail if nothing moves for this long (default 300)",
+        [](Settings& s, Argument& a) { s.node.watchdog_seconds = a.number(1, 1e7); }}}};
 }
 
 OptionGroup server_options() {

@@ -18,32 +18,36 @@ void read_policy(Settings& /*s*/, Argument& a) {
 }
 
 OptionGroup layout_options() {
-  return {"Layout",
-          true,
-          {{"--tp-size --tp --tensor-parallel-size", "N", "Ranks in a stage, across nodes (default 1)",
-            [](Settings& s, Argument& a) { s.layout.tp = a.count(); }},
-           {"--dp-size --dp --data-parallel-size", "N", "Lanes that those ranks divide into",
-            [](Settings& s, Argument& a) { s.layout.dp = a.count(); }},
-           {"--enable-dp-attention", "", "Gives each lane its own requests and KV cache",
-            [](Settings& s, Argument& a) { s.layout.dp_attention = a.on(); }},
-           {"--ep-size --ep --expert-parallel-size", "N", "Sets of ranks that the experts are dealt to",
-            [](Settings& s, Argument& a) { s.layout.ep = a.count(); }},
-           {"--enable-ep-moe", "", "Deals the experts to all ranks of a stage",
-            [](Settings& s, Argument& a) { s.layout.expert_parallel = a.on(); }},
-           {"--moe-a2a-backend", "NAME", "none, or deepep or mooncake, which imply --enable-ep-moe",
-            read_moe_backend},
-           {"--enable-deepep-moe", "", "The same as --moe-a2a-backend deepep",
-            [](Settings& s, Argument& a) {
-              if (!a.on()) return;
-              s.layout.expert_parallel = true;
-              read_exchange(s, a);
-            }},
-           {"--pp-size --pp --pipeline-parallel-size", "N", "Pipeline stages (default 1)",
-            [](Settings& s, Argument& a) { s.layout.pp = a.count(); }},
-           {"--pp-async-batch-depth", "N", "Micro-batches in flight beyond one a stage (at least 1 is used)",
-            [](Settings& s, Argument& a) { s.layout.pp_async_depth = static_cast<int>(a.integer(0, 64)); }},
-           {"--pp-max-micro-batch-size", "N", "The most requests in a lane's micro-batch",
-            [](Settings& s, Argument& a) { s.layout.max_micro_batch = a.count(); }}}};
+  return {
+      "Layout",
+      true,
+      {{"--tp-size --tp --tensor-parallel-size", "N", "Ranks in a stage, across nodes (default 1)",
+        [](Settings& s, Argument& a) { s.layout.tp = a.count(); }},
+       {"--dp-size --dp --data-parallel-size", "N", "Lanes that those ranks divide into",
+        [](Settings& s, Argument& a) { s.layout.dp = a.count(); }},
+       {"--enable-dp-attention", "", "Gives each lane its own requests and KV cache",
+        [](Settings& s, Argument& a) { s.layout.dp_attention = a.on(); }},
+       {"--ep-size --ep --expert-parallel-size", "N", "Sets of ranks that the experts are dealt to",
+        [](Settings& s, Argument& a) { s.layout.ep = a.count(); }},
+       {"--enable-ep-moe", "", "Deals the experts to all ranks of a stage",
+        [](Settings& s, Argument& a) { s.layout.expert_parallel = a.on(); }},
+       {"--moe-a2a-backend", "NAME", "none, or deepep or mooncake, which imply --enable-ep-moe",
+        read_moe_backend},
+       {"--enable-deepep-moe", "", "The same as --moe-a2a-backend deepep",
+        [](Settings& s, Argument& a) {
+          if (!a.on()) return;
+          s.layout.expert_parallel = true;
+          read_exchange(s, a);
+        }},
+       {"--pp-size --pp --pipeline-parallel-size", "N", "Pipeline stages (default 1)",
+        [](Settings& s, Argument& a) { s.layout.pp = a.count(); }},
+       {"--pp-async-batch-depth", "N",
+        "Micro-batches in flight beyond one a stage (at least 1 is used)",
+        [](Settings& s, Argument& a) {
+          s.layout.pp_async_depth = static_cast<int>(a.integer(0, 64));
+        }},
+       {"--pp-max-micro-batch-size", "N", "The most requests in a lane's micro-batch",
+        [](Settings& s, Argument& a) { s.layout.max_micro_batch = a.count(); }}}};
 }
 
 OptionGroup limit_options() {
@@ -56,13 +60,15 @@ OptionGroup limit_options() {
            {"--max-queued-requests", "N", "Waiting requests beyond which clients get a 429",
             [](Settings& s, Argument& a) { s.serve.max_queued = a.count(0); }},
            {"--chunked-prefill-size", "N",
-            "Prompt tokens a step, over all lanes; -1 for no limit (default 8192 a lane, or 512 on the CPU)",
+            "Prompt tokens a step, over all lanes; -1 for no limit (default 8192 a lane, or 512 on "
+            "the CPU)",
             read_chunk},
            {"--max-prefill-tokens", "N", "A further limit on prompt tokens a step, for each lane",
             [](Settings& s, Argument& a) { s.layout.max_prefill_tokens = a.count(); }},
-           {"--mem-fraction-static", "F", "The share of memory for weights and KV cache (default 0.9)",
-            read_memory_fraction},
-           {"--page-size", "N", "Tokens in a KV page on the CPU (default 16); CUDA uses 64", read_page_size},
+           {"--mem-fraction-static", "F",
+            "The share of memory for weights and KV cache (default 0.9)", read_memory_fraction},
+           {"--page-size", "N", "Tokens in a KV page on the CPU (default 16); CUDA uses 64",
+            read_page_size},
            {"--schedule-policy", "NAME", "fcfs: first come, first served", read_policy},
            {"--disable-overlap-schedule", "", "Keeps one step in flight instead of two",
             [](Settings& s, Argument& a) { s.layout.overlap = !a.on(); }},

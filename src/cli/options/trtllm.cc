@@ -13,18 +13,19 @@ void read_moe_backend(Settings& s, Argument& a) {
 }
 
 OptionGroup layout_options() {
-  return {"Layout",
-          true,
-          {{"--tensor-parallel-size --tp-size --tp", "N", "Ranks in a stage (default 1)",
-            [](Settings& s, Argument& a) { s.layout.tp = a.count(); }},
-           {"--enable-attention-dp", "", "Makes each of those ranks a lane",
-            [](Settings& s, Argument& a) { s.layout.dp_attention = a.on(); }},
-           {"--moe-expert-parallel-size --ep-size", "N", "Sets of ranks that the experts are dealt to",
-            [](Settings& s, Argument& a) { s.layout.ep = a.count(); }},
-           {"--moe-config.backend --moe-backend", "NAME", "WIDEEP selects the expert exchange",
-            read_moe_backend},
-           {"--pipeline-parallel-size --pp-size", "N", "Pipeline stages (default 1)",
-            [](Settings& s, Argument& a) { s.layout.pp = a.count(); }}}};
+  return {
+      "Layout",
+      true,
+      {{"--tensor-parallel-size --tp-size --tp", "N", "Ranks in a stage (default 1)",
+        [](Settings& s, Argument& a) { s.layout.tp = a.count(); }},
+       {"--enable-attention-dp", "", "Makes each of those ranks a lane",
+        [](Settings& s, Argument& a) { s.layout.dp_attention = a.on(); }},
+       {"--moe-expert-parallel-size --ep-size", "N", "Sets of ranks that the experts are dealt to",
+        [](Settings& s, Argument& a) { s.layout.ep = a.count(); }},
+       {"--moe-config.backend --moe-backend", "NAME", "WIDEEP selects the expert exchange",
+        read_moe_backend},
+       {"--pipeline-parallel-size --pp-size", "N", "Pipeline stages (default 1)",
+        [](Settings& s, Argument& a) { s.layout.pp = a.count(); }}}};
 }
 
 OptionGroup limit_options() {

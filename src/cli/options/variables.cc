@@ -17,31 +17,34 @@ void read_vllm_key(Settings& s, Argument& a) {
 }
 
 OptionGroup cell_variables() {
-  return {"Environment of the cell",
-          true,
-          {{"SGLANG_PP_LAYER_PARTITION VLLM_PP_LAYER_PARTITION", "N,N,...", "The layers of each stage",
-            [](Settings& s, Argument& a) { s.layout.layer_partition = a.counts(); }},
-           {"VLLM_ALL2ALL_BACKEND", "NAME", "The same as --all2all-backend", read_vllm_exchange}}};
+  return {
+      "Environment of the cell",
+      true,
+      {{"SGLANG_PP_LAYER_PARTITION VLLM_PP_LAYER_PARTITION", "N,N,...", "The layers of each stage",
+        [](Settings& s, Argument& a) { s.layout.layer_partition = a.counts(); }},
+       {"VLLM_ALL2ALL_BACKEND", "NAME", "The same as --all2all-backend", read_vllm_exchange}}};
 }
 
 OptionGroup node_variables() {
   constexpr std::string_view kNoPython = "lockstep runs neither Python nor PyTorch";
-  return {"Environment of a node",
-          false,
-          {{"VLLM_API_KEY", "KEY", "The same as --api-key", read_vllm_key},
-           {"VLLM_LOGGING_LEVEL TLLM_LOG_LEVEL", "LEVEL", "The same as --log-level", read_log_level},
-           {"NCCL_*", "VALUE", "Passed on to NCCL, which CUDA ranks use"},
-           {"UCX_*", "VALUE", "Passed on to UCX, which CPU ranks use"},
-           {"CUDA_VISIBLE_DEVICES CUDA_LAUNCH_BLOCKING", "VALUE", "Passed on to CUDA"},
-           no_effect("GLOO_SOCKET_IFNAME", "NAME",
-                     "each node uses the interface by which it reaches --dist-init-addr"),
-           no_effect("TORCH_DISTRIBUTED_DEBUG", "LEVEL",
-                     "collectives are always checked against each other before they run"),
-           no_effect("VLLM_ATTENTION_BACKEND", "NAME", kOwnKernels),
-           no_effect("NVSHMEM_*", "VALUE", "lockstep does not use NVSHMEM"),
-           no_effect("VLLM_WORKER_MULTIPROC_METHOD PYTORCH_CUDA_ALLOC_CONF TORCH_USE_CUDA_DSA",
-                     "VALUE", kNoPython),
-           no_effect("SGLANG_* VLLM_* TRTLLM_* TLLM_*", "VALUE", "it tunes another engine's internals")}};
+  return {
+      "Environment of a node",
+      false,
+      {{"VLLM_API_KEY", "KEY", "The same as --api-key", read_vllm_key},
+       {"VLLM_LOGGING_LEVEL TLLM_LOG_LEVEL", "LEVEL", "The same as --log-level", read_log_level},
+       {"NCCL_*", "VALUE", "Passed on to NCCL, which CUDA ranks use"},
+       {"UCX_*", "VALUE", "Passed on to UCX, which CPU ranks use"},
+       {"CUDA_VISIBLE_DEVICES CUDA_LAUNCH_BLOCKING", "VALUE", "Passed on to CUDA"},
+       no_effect("GLOO_SOCKET_IFNAME", "NAME",
+                 "each node uses the interface by which it reaches --dist-init-addr"),
+       no_effect("TORCH_DISTRIBUTED_DEBUG", "LEVEL",
+                 "collectives are always checked against each other before they run"),
+       no_effect("VLLM_ATTENTION_BACKEND", "NAME", kOwnKernels),
+       no_effect("NVSHMEM_*", "VALUE", "lockstep does not use NVSHMEM"),
+       no_effect("VLLM_WORKER_MULTIPROC_METHOD PYTORCH_CUDA_ALLOC_CONF TORCH_USE_CUDA_DSA", "VALUE",
+                 kNoPython),
+       no_effect("SGLANG_* VLLM_* TRTLLM_* TLLM_*", "VALUE",
+                 "it tunes another engine's internals")}};
 }
 
 }  // namespace

@@ -4,24 +4,26 @@ namespace lockstep::options {
 namespace {
 
 OptionGroup layout_options() {
-  return {"Layout",
-          true,
-          {{"--tensor-parallel-size -tp --tp-size --tp", "N", "Ranks in one lane of a stage (default 1)",
-            [](Settings& s, Argument& a) { s.layout.tp = a.count(); }},
-           {"--data-parallel-size -dp", "N", "Lanes, each of that many ranks (default 1)",
-            [](Settings& s, Argument& a) { s.layout.dp = a.count(); }},
-           {"--dp-size --dp", "N", "The same, with expert parallelism on, as in vLLM's offline script",
-            [](Settings& s, Argument& a) {
-              s.layout.dp = a.count();
-              s.layout.expert_parallel = true;
-            }},
-           {"--enable-expert-parallel -ep", "", "Deals the experts to all ranks of a stage",
-            [](Settings& s, Argument& a) { s.layout.expert_parallel = a.on(); }},
-           {"--all2all-backend", "NAME", "How experts exchange tokens", read_exchange},
-           {"--pipeline-parallel-size -pp", "N", "Pipeline stages (default 1)",
-            [](Settings& s, Argument& a) { s.layout.pp = a.count(); }},
-           {"--data-parallel-size-local -dpl", "N", "Lanes on each node; it sets the number of nodes",
-            [](Settings& s, Argument& a) { s.node.local_lanes = a.count(); }}}};
+  return {
+      "Layout",
+      true,
+      {{"--tensor-parallel-size -tp --tp-size --tp", "N",
+        "Ranks in one lane of a stage (default 1)",
+        [](Settings& s, Argument& a) { s.layout.tp = a.count(); }},
+       {"--data-parallel-size -dp", "N", "Lanes, each of that many ranks (default 1)",
+        [](Settings& s, Argument& a) { s.layout.dp = a.count(); }},
+       {"--dp-size --dp", "N", "The same, with expert parallelism on, as in vLLM's offline script",
+        [](Settings& s, Argument& a) {
+          s.layout.dp = a.count();
+          s.layout.expert_parallel = true;
+        }},
+       {"--enable-expert-parallel -ep", "", "Deals the experts to all ranks of a stage",
+        [](Settings& s, Argument& a) { s.layout.expert_parallel = a.on(); }},
+       {"--all2all-backend", "NAME", "How experts exchange tokens", read_exchange},
+       {"--pipeline-parallel-size -pp", "N", "Pipeline stages (default 1)",
+        [](Settings& s, Argument& a) { s.layout.pp = a.count(); }},
+       {"--data-parallel-size-local -dpl", "N", "Lanes on each node; it sets the number of nodes",
+        [](Settings& s, Argument& a) { s.node.local_lanes = a.count(); }}}};
 }
 
 OptionGroup limit_options() {
@@ -41,32 +43,36 @@ OptionGroup limit_options() {
 }
 
 OptionGroup other_options() {
-  return {"Other vLLM flags",
-          false,
-          {{"--master-addr --data-parallel-address", "HOST", "Where node 0 waits for the others",
-            [](Settings& s, Argument& a) { s.node.leader = a.text(); }},
-           {"--master-port --data-parallel-rpc-port", "N", "The port there (default 29501)",
-            [](Settings& s, Argument& a) { s.node.leader_port = static_cast<int>(a.integer(0, 65535)); }},
-           {"--data-parallel-start-rank", "N", "This node's first lane; it sets the node's rank",
-            [](Settings& s, Argument& a) { s.node.first_lane = a.count(0); }},
-           no_effect("--headless", "", "only node 0 ever serves"),
-           no_effect("--api-server-count", "N", "one front serves the whole cell"),
-           no_effect("--async-scheduling", "", "two steps are always in flight"),
-           no_effect("--enable-chunked-prefill", "", "prefill is always chunked"),
-           no_effect("--enable-auto-tool-choice", "", "tool calls are always parsed"),
-           no_effect("--enable-prompt-tokens-details", "", "usage always reports cached tokens"),
-           no_effect("--disable-log-requests", "", "prompts are never logged"),
-           no_effect("--tokenizer-mode", "MODE", "the prompt encoding is chosen from the model"),
-           no_effect("--compilation-config", "JSON", "everything is compiled ahead of time"),
-           no_effect("--distributed-executor-backend", "NAME", "each node supervises its own ranks"),
-           no_effect("--enable-prefix-caching", "", kNoPrefixCache),
-           no_effect("--no-enable-prefix-caching", "", kNoPrefixCache),
-           refused("--num-gpu-blocks-override", "N", "give the size in tokens, with --max-total-tokens"),
-           refused("--enable-eplb", "", kNoRebalancing),
-           refused("--eplb-config", "JSON", kNoRebalancing),
-           refused("--enable-dbo", "", kNoOverlap),
-           refused("--speculative-config", "JSON", kNoSpeculation),
-           refused("--kv-transfer-config", "JSON", kNoDisaggregation)}};
+  return {
+      "Other vLLM flags",
+      false,
+      {{"--master-addr --data-parallel-address", "HOST", "Where node 0 waits for the others",
+        [](Settings& s, Argument& a) { s.node.leader = a.text(); }},
+       {"--master-port --data-parallel-rpc-port", "N", "The port there (default 29501)",
+        [](Settings& s, Argument& a) {
+          s.node.leader_port = static_cast<int>(a.integer(0, 65535));
+        }},
+       {"--data-parallel-start-rank", "N", "This node's first lane; it sets the node's rank",
+        [](Settings& s, Argument& a) { s.node.first_lane = a.count(0); }},
+       no_effect("--headless", "", "only node 0 ever serves"),
+       no_effect("--api-server-count", "N", "one front serves the whole cell"),
+       no_effect("--async-scheduling", "", "two steps are always in flight"),
+       no_effect("--enable-chunked-prefill", "", "prefill is always chunked"),
+       no_effect("--enable-auto-tool-choice", "", "tool calls are always parsed"),
+       no_effect("--enable-prompt-tokens-details", "", "usage always reports cached tokens"),
+       no_effect("--disable-log-requests", "", "prompts are never logged"),
+       no_effect("--tokenizer-mode", "MODE", "the prompt encoding is chosen from the model"),
+       no_effect("--compilation-config", "JSON", "everything is compiled ahead of time"),
+       no_effect("--distributed-executor-backend", "NAME", "each node supervises its own ranks"),
+       no_effect("--enable-prefix-caching", "", kNoPrefixCache),
+       no_effect("--no-enable-prefix-caching", "", kNoPrefixCache),
+       refused("--num-gpu-blocks-override", "N",
+               "give the size in tokens, with --max-total-tokens"),
+       refused("--enable-eplb", "", kNoRebalancing),
+       refused("--eplb-config", "JSON", kNoRebalancing),
+       refused("--enable-dbo", "", kNoOverlap),
+       refused("--speculative-config", "JSON", kNoSpeculation),
+       refused("--kv-transfer-config", "JSON", kNoDisaggregation)}};
 }
 
 }  // namespace

@@ -1,0 +1,49 @@
+#include "program/cost.h"
+
+#include <numeric>
+
+#include "program/access.h"
+#include "program/exchange.h"
+
+namespace lockstep {
+
+std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program,
+                                   int64_t context_tokens,
+                                   std::span<const int32_t> experts_touched) {
+  std::vector<int64_t> bytes;
+  size_t moe_layer = 0;
+  for (const Op& op : program.ops) {
+    int64_t& total = bytes.emplace_back();
+    if (std::holds_alternative<op::Embed>(op.body)) continue;  // It reads one row a token.
+    for (const BufferId id : access_of(layout, program, op.body).reads) {
+      const Buffer& buffer = program[id];
+      if (buffer.storage == Storage::kWeight) total += buffer.bytes();
+      if (buffer.storage == Storage::kPlane) total += buffer.row_bytes() * context_tokens;
+    }
+    const auto* experts = std::get_if<op::Experts>(&op.body);
+    if (experts == nullptr || moe_layer == experts_touched.size()) continue;
+    const int64_t idle = experts->count - experts_touched[moe_layer++];
+    if (idle == 0) continue;
+    const int64_t all =
+        program[experts->routed.gate_up].bytes() + program[experts->routed.down].bytes();
+    total -= all / experts->count * idle;
+  }
+  return bytes;
+}
+
+int64_t bytes_exchanged(const Layout& layout, const Program& program, const StepShape& shape) {
+  int64_t bytes = 0;
+  for (const Op& op : program.ops) {
+    const auto* start = std::get_if<op::Start>(&op.body);
+    if (start == nullptr) continue;
+    const std::vector<int64_t> counts = exchange_of(layout, program, *start, shape).counts;
+    const bool all_pieces = op::moves_shares(start->pattern) ||
+                            (start->pattern == op::Pattern::kGather && start->out.valid());
+    const int64_t elements =
+        all_pieces ? std::accumulate(counts.begin(), counts.end(), int64_t{0}) : counts.front();
+    bytes += elements * size_of(program[start->in].dtype);
+  }
+  return bytes;
+}
+
+}  // namespace lockstep

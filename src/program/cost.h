@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "plan/layout.h"
+#include "plan/step.h"
+#include "program/program.h"
+
+namespace lockstep {
+
+// For each op, the bytes of weights and cache that no kernel could avoid reading in one step.
+// `context_tokens` sums the contexts of the rank's sequences; `experts_touched` is the step's own.
+std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program,
+                                   int64_t context_tokens,
+                                   std::span<const int32_t> experts_touched);
+
+// The payload of the rank's communication in one step: for each op, the larger of what it gives
+// and what it gets. Transports may move up to twice that.
+int64_t bytes_exchanged(const Layout& layout, const Program& program, const StepShape& shape);
+
+}  // namespace lockstep
