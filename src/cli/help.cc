@@ -55,6 +55,7 @@ std::string overview() {
   for (const Command command : kCommands) {
     text += fmt::format("  {:<10}{}\n", name_of(command), summary_of(command));
   }
+  text += "  download  Fetch a Hugging Face model ahead of time, and print its folder\n";
   return text +
          "\nlockstep COMMAND --help lists a command's flags, and lockstep flags lists all.\n";
 }

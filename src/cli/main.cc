@@ -12,6 +12,7 @@
 #include "cli/launch.h"
 #include "cli/option_index.h"
 #include "cli/options/tables.h"
+#include "model/hub.h"
 #include "worker/rank_process.h"
 
 namespace lockstep {
@@ -34,6 +35,13 @@ Command command_named(const std::string& word) {
   const std::string_view guess = word.starts_with("--") ? "serve" : nearest(word, names);
   if (guess.empty()) fail_input("unknown command '{}': lockstep --help lists the commands", word);
   fail_input("unknown command '{}': did you mean lockstep {}?", word, guess);
+}
+
+int download(std::span<const std::string> words) {
+  if (words.empty() || words.size() > 2 || words[0].starts_with('-')) {
+    fail_input("usage: lockstep download MODEL [REVISION]");
+  }
+  return print(resolve_model(words[0], words.size() == 2 ? words[1] : "") + "\n");
 }
 
 void report_fates(const Invocation& invocation) {
@@ -79,6 +87,7 @@ int dispatch(std::span<const std::string> words) {
         fmt::format("lockstep {} (cpu{})\n", version(), built_with_cuda() ? ", cuda" : ""));
   }
   if (words[0] == "flags") return print(flag_reference());
+  if (words[0] == "download") return download(words.subspan(1));
   if (words[0] == "rank") return run_rank_process();
   const Command command = command_named(words[0]);
   if (std::any_of(words.begin(), words.end(), is_help)) {

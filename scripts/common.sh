@@ -1,0 +1,41 @@
+# Sourced by the other scripts. It moves to the repository's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+SMALL_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Installs those of the named packages that are missing.
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "This is not Debian or Ubuntu, so install the equivalents of these yourself: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  echo "Installing ${missing[*]}" >&2
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# build PRESET TARGET. Warnings are errors where CI is set.
+build() {
+  local packages errors=OFF
+  mapfile -t packages < <(grep -v '^#' scripts/packages.txt)
+  install_packages "${packages[@]}"
+  [[ -z "${CI:-}" ]] || errors=ON
+  cmake --preset "$1" -DLOCKSTEP_WERROR=$errors --log-level=NOTICE >/dev/null
+  cmake --build --preset "$1" --target "$2" --parallel "$(nproc)"
+}
+
+# Makes .venv hold what a requirements file lists.
+install_python() {
+  install_packages python3 python3-venv
+  [[ -x .venv/bin/pip ]] || python3 -m venv .venv
+  .venv/bin/pip install --quiet --disable-pip-version-check --requirement "$1"
+}
