@@ -27,8 +27,9 @@ void check_weights_fit(const Program& program, const DeviceInfo& device) {
       format_bytes(weights), device.name, format_bytes(device.total_bytes), device.sharers);
 }
 
-StepShape uniform_shape(const Layout& layout, ShapeClass shape_class, LaneRows rows) {
-  return {.shape_class = shape_class, .lanes = std::vector(layout.lanes, rows)};
+StepShape decode_shape(const Layout& layout, int32_t rows) {
+  return {.shape_class = ShapeClass::kDecode,
+          .lanes = std::vector(layout.lanes, LaneRows{rows, rows})};
 }
 
 }  // namespace
@@ -109,11 +110,11 @@ void Rank::prepare_steps(int32_t pages) {
     // The leader's watchdog bounds this wait.
     while (!wait_for_output(Milliseconds(100))) continue;
   };
-  const StepShape trial = uniform_shape(layout(), ShapeClass::kMixed, {1, 1});
+  const StepShape trial = decode_shape(layout(), 1);
   executor_->launch(trial, padding_batch(trial, lane));
   finish();
   for (const int32_t bucket : layout().graph_buckets) {
-    StepShape shape = uniform_shape(layout(), ShapeClass::kDecode, {bucket, bucket});
+    StepShape shape = decode_shape(layout(), bucket);
     shape.graph_bucket = bucket;
     const Batch padding = padding_batch(shape, lane);
     executor_->capture(shape, padding);
