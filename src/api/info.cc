@@ -39,6 +39,13 @@ void write_argument(JsonWriter& json, const LaunchArgument& argument) {
       argument.value);
 }
 
+int64_t lanes_of(const ServerOptions& options) {
+  for (const LaunchArgument& argument : options.arguments) {
+    if (argument.name == "dp_size") return std::get<int64_t>(argument.value);
+  }
+  return 1;
+}
+
 void write_rank(JsonWriter& json, const RankStatus& rank) {
   json.member("rank", rank.rank.value);
   json.member("node", rank.node);
@@ -112,7 +119,7 @@ std::string describe_server(const Front& front) {
     json.member("max_total_num_tokens", limits.cache_tokens);
     json.member("max_req_input_len", limits.max_length() - 1);
     json.list("internal_states", [&] {
-      for (int32_t lane = 0; lane < options.lanes; ++lane) {
+      for (int64_t lane = 0; lane < lanes_of(options); ++lane) {
         json.object([&] {
           json.member("dp_rank", lane);
           json.object("memory_usage", [&] { json.member("token_capacity", limits.cache_tokens); });

@@ -128,8 +128,8 @@ struct Metrics::Instruments {
                                     "Prompt tokens found in the cache.");
   prometheus::Family<Counter>& endings = all.counters(
       {"sglang:num_requests_total", "vllm:request_success_total"}, "Sequences that have ended.");
-  Counter& retractions = all.counter(own("retractions_total"),
-                                     "Sequences sent back to the queue for lack of pages.");
+  Counter& retractions =
+      all.counter(own("retractions_total"), "Sequences sent back to the queue for lack of pages.");
   Counter& incidents = all.counter(own("incidents_total"), "Faults that the cell has seen.");
 
   Gauge& running =

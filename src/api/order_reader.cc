@@ -99,39 +99,26 @@ std::vector<TokenValue> read_logit_bias(const Field& field, int32_t vocab_size) 
 
 SamplingParams read_sampling_params(const Field& fields, const Front& front) {
   const int32_t vocab_size = front.engine().limits().vocab_size;
-  const SamplingDefaults chosen = read_sampling(fields, front.model().sampling);
-  const double temperature = chosen.temperature.value_or(1);
-  const int32_t top_k = chosen.top_k.value_or(0);
+  const SamplingDefaults& model = front.model().sampling;
+  const double temperature =
+      fields["temperature"].number(0, 100).value_or(model.temperature.value_or(1));
+  const int32_t top_k = fields["top_k"].integer(-1).value_or(model.top_k.value_or(0));
+  const double top_p = read_top_p(fields["top_p"]).value_or(model.top_p.value_or(1));
   SamplingParams params;
   params.temperature = temperature < kLeastTemperature ? 0 : temperature;
   params.top_k = top_k < 0 || top_k >= vocab_size ? 0 : top_k;
-  params.top_p = std::max<float>(chosen.top_p.value_or(1), std::numeric_limits<float>::min());
-  params.min_p = chosen.min_p.value_or(0);
+  params.top_p = std::max<float>(top_p, std::numeric_limits<float>::min());
+  params.min_p = fields["min_p"].number(0, 1).value_or(model.min_p.value_or(0));
   params.frequency_penalty = fields["frequency_penalty"].number(-2, 2).value_or(0);
   params.presence_penalty = fields["presence_penalty"].number(-2, 2).value_or(0);
-  params.repetition_penalty = chosen.repetition_penalty.value_or(1);
+  params.repetition_penalty =
+      fields["repetition_penalty"].number(0.01, 100).value_or(model.repetition_penalty.value_or(1));
   params.logit_bias = read_logit_bias(fields["logit_bias"], vocab_size);
   params.stop_tokens = read_stop_tokens(fields, vocab_size, front);
   return params;
 }
 
-template <class T>
-std::optional<T> first_of(std::optional<T> given, std::optional<T> fallback) {
-  return given ? given : fallback;
-}
-
 }  // namespace
-
-SamplingDefaults read_sampling(const Field& object, const SamplingDefaults& fallback) {
-  return {
-      .temperature = first_of(object["temperature"].number(0, 100), fallback.temperature),
-      .top_k = first_of(object["top_k"].integer(-1), fallback.top_k),
-      .top_p = first_of(read_top_p(object["top_p"]), fallback.top_p),
-      .min_p = first_of(object["min_p"].number(0, 1), fallback.min_p),
-      .repetition_penalty =
-          first_of(object["repetition_penalty"].number(0.01, 100), fallback.repetition_penalty),
-  };
-}
 
 void refuse_unsupported(const Field& object) {
   for (const Unsupported& group : kUnsupported) {

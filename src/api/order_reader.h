@@ -12,9 +12,6 @@
 // The fields that the generating routes have in common. Everything here throws input errors.
 namespace lockstep {
 
-// The sampling fields of `object`, with `fallback`'s where it has none.
-SamplingDefaults read_sampling(const Field& object, const SamplingDefaults& fallback);
-
 // Rejects any member that SGLang, vLLM or OpenAI would honour and we cannot.
 void refuse_unsupported(const Field& object);
 

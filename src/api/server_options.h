@@ -28,7 +28,6 @@ struct ServerOptions {
 
   // For /get_server_info.
   std::string version;
-  int32_t lanes = 1;
   std::vector<LaunchArgument> arguments;
 };
 
