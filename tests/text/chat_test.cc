@@ -45,7 +45,7 @@ class Chat : public testing::Test {
  protected:
   Chat() {
     LOCKSTEP_CHECK(mkdtemp(folder_.data()) != nullptr);
-    write("tokenizer.json", read_file(test::kTokenizers + "deepseek_v3/tokenizer.json"));
+    write("tokenizer.json", read_file(test::tokenizer_data("deepseek_v3/tokenizer.json")));
   }
   ~Chat() override { std::filesystem::remove_all(folder_); }
 

@@ -129,8 +129,8 @@ TEST(Jinja, BoundsDepth) {
       repeated("{% if n %}", 100'000),
       "{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}",
       "{% set a = [] %}{{ a.append(a) }}{{ a | tojson }}",
-      "{% set s = namespace(a=[]) %}{% for i in range(99999) %}{% set s.a = [s.a] %}{% endfor %}"
-      "{{ s.a == s.a }}",
+      "{% set s = namespace(a=[]) %}" + repeated("{% set s.a = [s.a] %}", 100'000) +
+          "{{ s.a == s.a }}",
   };
   for (const std::string& source : sources) {
     EXPECT_TRUE(fails_with([&] { render(source); }, {"nests deeper"})) << source.substr(0, 40);

@@ -138,7 +138,7 @@ TEST(Characters, BrokenOnesAreReplaced) {
 }
 
 TEST(Characters, StreamedTextEqualsWholeDecoding) {
-  const TextModel model(test::kTokenizers + "deepseek_v3");
+  const TextModel model(test::tokenizer_data("deepseek_v3"));
   for (uint64_t seed = 0; seed < 500; ++seed) {
     const bool skip = seed % 2 == 0;
     ReplyDecoder decoder(model.tokenizer(), {.skip_special_tokens = skip});
@@ -208,7 +208,7 @@ TEST(Reasoning, CountsItsTokensAfterTruncation) {
   EXPECT_EQ(run({"a", "b"}, options).reasoning_tokens, 0);
 }
 
-const std::string kNested = R"({"q": "é}\"\n", "n": -1.5e3, "o": {"l": [1, {}]}})";
+constexpr const char* kNested = R"({"q": "é}\"\n", "n": -1.5e3, "o": {"l": [1, {}]}})";
 
 std::string deepseek_call(std::string_view inside) {
   return fmt::format("<｜tool▁call▁begin｜>{}<｜tool▁call▁end｜>", inside);
@@ -229,12 +229,13 @@ std::string invoke_of(std::string_view name, std::string_view body) {
 
 // The calls f(kNested) and g(), as each model writes them.
 std::string two_calls(ToolCallParser parser) {
+  const std::string nested = kNested;
   if (parser == kDeepSeekV3) {
-    return deepseek_block(deepseek_call("function<｜tool▁sep｜>f\n```json\n" + kNested + "\n```") +
+    return deepseek_block(deepseek_call("function<｜tool▁sep｜>f\n```json\n" + nested + "\n```") +
                           "\n" + deepseek_call("function<｜tool▁sep｜>g\n```json\n{}\n```"));
   }
   if (parser == kDeepSeekV31) {
-    return deepseek_block(deepseek_call("f<｜tool▁sep｜>" + kNested) +
+    return deepseek_block(deepseek_call("f<｜tool▁sep｜>" + nested) +
                           deepseek_call("g<｜tool▁sep｜>{}"));
   }
   if (parser == kDeepSeekV32) {
@@ -243,7 +244,7 @@ std::string two_calls(ToolCallParser parser) {
                               parameter("o", false, R"({"l": [1, {}]})")) +
            invoke_of("g", "\n") + "</｜DSML｜function_calls>";
   }
-  return "\n<tool_call>\n{\"name\": \"f\", \"arguments\": " + kNested +
+  return "\n<tool_call>\n{\"name\": \"f\", \"arguments\": " + nested +
          "}\n</tool_call>\n<tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>";
 }
 
@@ -344,7 +345,7 @@ TEST(IrregularToolCalls, AreReadAsFarAsTheyMakeSense) {
 }
 
 TEST(SpecialTokens, ReachTheParserOnlyIfTheyAreItsMarkup) {
-  const TextModel model(test::kTokenizers + "deepseek_v3");
+  const TextModel model(test::tokenizer_data("deepseek_v3"));
   ASSERT_TRUE(model.tokenizer().is_special(*model.tokenizer().find("｜DSML｜")));
   ReplyDecoder decoder(model.tokenizer(), {.format = {.tool_calls = kDeepSeekV32}});
   std::vector<ReplyDelta> deltas;

@@ -9,7 +9,9 @@
 
 namespace lockstep::test {
 
-inline const std::string kTokenizers = "tests/text/data/tokenizers/";
+inline std::string tokenizer_data(const std::string& name) {
+  return "tests/text/data/tokenizers/" + name;
+}
 
 inline uint32_t crc32(std::string_view bytes) {
   boost::crc_32_type crc;

@@ -16,11 +16,11 @@ namespace lockstep {
 namespace {
 
 using test::fails_with;
-using test::kTokenizers;
 using test::repeated;
+using test::tokenizer_data;
 
 const Json& expected() {
-  static const Json kExpected = read_json_file(kTokenizers + "expected.json");
+  static const Json kExpected = read_json_file(tokenizer_data("expected.json"));
   return kExpected;
 }
 
@@ -71,7 +71,7 @@ void expect_reference_results(const Tokenizer& tokenizer, const std::string& nam
 
 class Pipeline : public testing::TestWithParam<std::string> {
  protected:
-  TextModel model_{kTokenizers + GetParam()};
+  TextModel model_{tokenizer_data(GetParam())};
 };
 
 TEST_P(Pipeline, EqualsTheReference) {
@@ -117,7 +117,7 @@ TEST(Tokenizer, CharacterClassesEqualTheReference) {
 }
 
 TEST(Tokenizer, ThreadsShareOne) {
-  const TextModel model(kTokenizers + "qwen");
+  const TextModel model(tokenizer_data("qwen"));
   const Json& checksums = expected()["tokenizers"]["qwen"]["checksums"];
   std::vector<std::jthread> threads;
   threads.reserve(4);
@@ -129,21 +129,21 @@ TEST(Tokenizer, ThreadsShareOne) {
 }
 
 TEST(Tokenizer, DecodesUnknownIdsAsNothing) {
-  const TextModel model(kTokenizers + "gpt2");
+  const TextModel model(tokenizer_data("gpt2"));
   const Tokenizer& tokenizer = model.tokenizer();
   const std::vector<Token> ids = {-1, *tokenizer.find("a"), tokenizer.size(), 1 << 30};
   EXPECT_EQ(tokenizer.decode(ids, true), "a");
 }
 
 TEST(Tokenizer, RejectsTextThatIsNotUtf8) {
-  const TextModel model(kTokenizers + "gpt2");
+  const TextModel model(tokenizer_data("gpt2"));
   for (const char* text : {"\xFF", "a\xE4\xB8", "\xED\xA0\x80", "\xC0\x80", "\xF4\x90\x80\x80"}) {
     EXPECT_TRUE(fails_with([&] { model.tokenizer().encode(text, false); }, {"UTF-8"}));
   }
 }
 
 TEST(Tokenizer, TakesTokensFromTheConfig) {
-  const Tokenizer tokenizer(read_json_file(kTokenizers + "gpt2/tokenizer.json"),
+  const Tokenizer tokenizer(read_json_file(tokenizer_data("gpt2/tokenizer.json")),
                             parse_json(R"({"eos_token": {"content": "z"},
                      "added_tokens_decoder": {"2000": {"content": "<new>", "special": true}}})",
                                        "the config"));
@@ -152,7 +152,7 @@ TEST(Tokenizer, TakesTokensFromTheConfig) {
 }
 
 TEST(Tokenizer, RefusesWhatItLacksByName) {
-  const Json original = read_json_file(kTokenizers + "qwen/tokenizer.json");
+  const Json original = read_json_file(tokenizer_data("qwen/tokenizer.json"));
   const std::string split = "/pre_tokenizer/pretokenizers/0";
   const struct {
     std::string path;

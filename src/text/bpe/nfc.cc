@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "base/error.h"
@@ -37,8 +38,10 @@ void order_marks(std::vector<int32_t>& characters) {
   for (auto end = characters.begin(); end != characters.end();) {
     const auto begin = std::find_if_not(end, characters.end(), is_starter);
     end = std::find_if(begin, characters.end(), is_starter);
-    std::stable_sort(begin, end,
-                     [](int32_t a, int32_t b) { return combining_class(a) < combining_class(b); });
+    std::multimap<int, int32_t> marks;  // Those of one class keep their order.
+    std::for_each(begin, end, [&](int32_t mark) { marks.emplace(combining_class(mark), mark); });
+    std::transform(marks.begin(), marks.end(), begin,
+                   [](const auto& entry) { return entry.second; });
   }
 }
 

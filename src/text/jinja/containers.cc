@@ -1,6 +1,7 @@
 #include "text/jinja/containers.h"
 
 #include <algorithm>
+#include <list>
 #include <string>
 #include <utility>
 
@@ -111,6 +112,15 @@ int64_t length(Heap& heap, Value value) {
   if (!value.is_string()) value.fail_expected("a list, dict or string");
   heap.spend_bytes(value.string().size());
   return static_cast<int64_t>(count_characters(value.string()));
+}
+
+void sort_by_key(Heap& heap, std::vector<std::pair<Value, Value>>& entries, bool reverse) {
+  // A list's merge sort stays in bounds even if NaN makes the order inconsistent.
+  std::list sorted(entries.begin(), entries.end());
+  sorted.sort([&](const auto& a, const auto& b) {
+    return reverse ? less(heap, b.first, a.first) : less(heap, a.first, b.first);
+  });
+  entries.assign(sorted.begin(), sorted.end());
 }
 
 Value get_attribute(Heap& heap, Value object, std::string_view name) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "text/jinja/heap.h"
@@ -17,6 +18,9 @@ void set_entry(Heap& heap, Dict& dict, Value key, Value value);
 std::vector<Value> iterate(Heap& heap, Value value);
 std::vector<Value> entry_pairs(Heap& heap, Value dict);
 int64_t length(Heap& heap, Value value);
+
+// Stable, in either direction.
+void sort_by_key(Heap& heap, std::vector<std::pair<Value, Value>>& entries, bool reverse);
 
 // `object.name` and `object[key]`. What is missing is undefined; looking into that is an error.
 Value get_attribute(Heap& heap, Value object, std::string_view name);

@@ -129,14 +129,9 @@ Value sort_key(Heap& heap, Value item, Value path, Value case_sensitive) {
 Value sorted(Heap& heap, std::vector<Value> items, Value path, Value case_sensitive, bool reverse) {
   std::vector<std::pair<Value, Value>> keyed;
   keyed.reserve(items.size());
-  for (const Value& item : items) {
-    const Value key = sort_key(heap, item, path, case_sensitive);
-    if (key.is<double>() && std::isnan(key.number())) fail_input("NaN cannot be sorted");
-    keyed.emplace_back(key, item);
-  }
-  std::stable_sort(keyed.begin(), keyed.end(), [&](const auto& a, const auto& b) {
-    return reverse ? less(heap, b.first, a.first) : less(heap, a.first, b.first);
-  });
+  for (const Value& item : items)
+    keyed.emplace_back(sort_key(heap, item, path, case_sensitive), item);
+  sort_by_key(heap, keyed, reverse);
   for (size_t i = 0; i < items.size(); ++i) items[i] = keyed[i].second;
   return heap.make_list(std::move(items));
 }

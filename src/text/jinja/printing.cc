@@ -2,11 +2,10 @@
 
 #include <utf8proc.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
-#include "text/jinja/operators.h"
+#include "text/jinja/containers.h"
 #include "text/utf8.h"
 
 namespace lockstep::jinja {
@@ -121,10 +120,7 @@ class JsonPrinter {
 
  private:
   void write_object(std::vector<std::pair<Value, Value>> entries) {
-    if (style_.sort_keys) {
-      std::stable_sort(entries.begin(), entries.end(),
-                       [&](const auto& a, const auto& b) { return less(heap_, a.first, b.first); });
-    }
+    if (style_.sort_keys) sort_by_key(heap_, entries, false);
     write_items("{}", entries, [&](const auto& entry) {
       write(entry.first.is_string() ? entry.first : to_json(heap_, entry.first, {}));
       heap_.append(output_, style_.key_separator);
