@@ -40,7 +40,7 @@ class Backend : public WeightSink {
   // The planes' contents are unspecified, and may be NaN, until an op stores to them.
   virtual void allocate_pages(int64_t pages) = 0;
 
-  // `batch` stays unchanged until end_step.
+  // `batch` stays unchanged until end_step, but for Extents::sent and Extents::received.
   virtual void begin_step(const Batch& batch) = 0;
   // Stamps Progress and runs the op, in order. For Start and Finish it only stamps; the caller then
   // hands the op to the transport. The caller skips the compute ops that have no rows.

@@ -47,7 +47,7 @@ class Writer {
   }
   template <Record T>
   void put(const T& record) {
-    std::apply([this](const auto&... field) { (put(field), ...); }, record.wire_fields());
+    std::apply([this](const auto&... field) { (this->put(field), ...); }, record.wire_fields());
   }
   template <class Tag, class Integer>
   void put(Id<Tag, Integer> id) {
@@ -74,7 +74,7 @@ class Writer {
   template <class... Ts>
   void put(const std::variant<Ts...>& choice) {
     put(static_cast<uint8_t>(choice.index()));
-    std::visit([this](const auto& item) { put(item); }, choice);
+    std::visit([this](const auto& item) { this->put(item); }, choice);
   }
 
  private:
@@ -89,12 +89,12 @@ class Reader {
 
   template <Scalar T>
   void get(T& value) {
-    std::memcpy(&value, take(sizeof(value)).data(), sizeof(value));
+    take(sizeof(value)).copy(reinterpret_cast<char*>(&value), sizeof(value));
   }
   void get(bool& value) { value = read<uint8_t>() != 0; }
   template <Record T>
   void get(T& record) {
-    std::apply([this](auto&... field) { (get(field), ...); }, record.wire_fields());
+    std::apply([this](auto&... field) { (this->get(field), ...); }, record.wire_fields());
   }
   template <class Tag, class Integer>
   void get(Id<Tag, Integer>& id) {

@@ -141,6 +141,16 @@ std::vector<int32_t> resolve_graphs(const LayoutSettings& flags, const Layout& l
   return sizes;
 }
 
+// Sliced experts need every token on every rank, so only whole ones can use an all-to-all.
+void resolve_exchange(const LayoutSettings& flags, Layout& layout) {
+  const bool possible = layout.expert_sets > 1 && layout.expert_sets == layout.stage_width();
+  const bool insisted = flags.exchange == ExchangeWish::kAllToAll || flags.deepep_normal;
+  if (!possible || flags.exchange == ExchangeWish::kGather) return;
+  if (!insisted && !layout.graph_buckets.empty()) return;
+  layout.exchange = ExpertExchange::kAllToAll;
+  layout.graph_buckets.clear();
+}
+
 }  // namespace
 
 NodeSettings resolve_node(const Settings& settings) {
@@ -164,6 +174,11 @@ NodeSettings resolve_node(const Settings& settings) {
 
 Layout resolve_layout(const Settings& settings, const ModelFacts& model, Device fallback) {
   Layout layout;
+  if (settings.model.fp8 && !model.fp8) {
+    fail_input(
+        "--quantization fp8 needs a checkpoint that is FP8 already, and this one is {}: remove it",
+        name_of(model.matrix_dtype));
+  }
   resolve_types(settings.layout, fallback, layout);
   resolve_widths(settings, model, layout);
   layout.stage_layers = resolve_stages(settings.layout, model.layers);
@@ -177,6 +192,7 @@ Layout resolve_layout(const Settings& settings, const ModelFacts& model, Device 
   layout.groups = make_groups(layout);
   layout.limits = resolve_limits(settings, model, layout);
   layout.graph_buckets = resolve_graphs(settings.layout, layout);
+  resolve_exchange(settings.layout, layout);
   return layout;
 }
 
@@ -200,6 +216,7 @@ std::string describe(const Layout& layout) {
     text += fmt::format(", {} lanes of {}", layout.lanes, counted(layout.lane_width, "rank"));
   }
   if (layout.expert_sets > 1) text += ", experts in " + counted(layout.expert_sets, "set");
+  if (layout.exchange == ExpertExchange::kAllToAll) text += " by counted all-to-all";
   return text;
 }
 

@@ -25,11 +25,18 @@ struct ModelSettings {
   std::string revision;
   std::string override_args;
   bool dummy_weights = false;
+  bool fp8 = false;
   bool skip_tokenizer = false;
   std::string tokenizer_path;
   std::string chat_template;
   std::string reasoning_parser;
   std::string tool_call_parser;
+};
+
+enum class ExchangeWish : uint8_t {
+  kGather,
+  kAllToAll,
+  kAllToAllUnlessGraphs,  // The other engines' low-latency exchanges, which graphs can hold.
 };
 
 // In the dialect's own terms; resolve_layout gives them their meaning.
@@ -44,6 +51,8 @@ struct LayoutSettings {
   int ep = 1;
   bool dp_attention = false;
   bool expert_parallel = false;  // Over all ranks of a stage, whatever `ep` says.
+  ExchangeWish exchange = ExchangeWish::kGather;
+  bool deepep_normal = false;  // Makes any all-to-all the counted one.
   std::vector<int> layer_partition;
   int pp_async_depth = 0;
 

@@ -25,6 +25,8 @@ struct Collective {
   std::vector<int64_t> counts;
   const void* in = nullptr;
   void* out = nullptr;
+  // Only in an all-to-all, where `counts` are the pieces of `in`: the pieces of `out`.
+  std::vector<int64_t> arrivals;
 };
 
 // Communication on the groups of a Layout. One thread calls it, in the same order on every member

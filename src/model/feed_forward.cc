@@ -100,11 +100,15 @@ op::Route route(ShardBuilder& builder, Rows rows, BufferId in) {
   return routing;
 }
 
+int index_in_stage(const ShardBuilder& builder) {
+  return builder.place.lane * builder.layout.lane_width + builder.place.index;
+}
+
 // This rank's term of the sum over its stage.
 void run_experts(ShardBuilder& builder, Rows rows, BufferId in, BufferId out) {
   const Layout& layout = builder.layout;
   const MoeSpec& moe = builder.model.moe;
-  const int index = builder.place.lane * layout.lane_width + builder.place.index;
+  const int index = index_in_stage(builder);
   const int set_width = layout.stage_width() / layout.expert_sets;
   const Range experts = split(builder.model.facts.experts, layout.expert_sets, index / set_width);
   const InnerShare inner = share_width(moe.width, set_width, index % set_width);
@@ -123,6 +127,61 @@ void run_experts(ShardBuilder& builder, Rows rows, BufferId in, BufferId out) {
                                          .out = out,
                                          .first_expert = static_cast<int32_t>(experts.begin),
                                          .count = static_cast<int32_t>(experts.size())});
+}
+
+// Each token goes to the ranks that hold its experts, whole. The shared expert stays in the lane,
+// and runs while the tokens travel.
+void exchange_counted(ShardBuilder& builder, BufferId in, BufferId out) {
+  using enum op::Pattern;
+  const Layout& layout = builder.layout;
+  const ModelFacts& facts = builder.model.facts;
+  const MoeSpec& moe = builder.model.moe;
+  const GroupId stage = layout.stage_group(builder.place);
+  const int members = layout.stage_width();
+  const int top_k = facts.experts_per_token;
+  const auto parcel = [&](const std::string& name, Rows rows) {
+    return std::array{builder.activation(name, rows, facts.hidden),
+                      builder.activation(name + ".chosen", rows, top_k, DType::kI32),
+                      builder.activation(name + ".weights", rows, top_k, DType::kF32)};
+  };
+  const std::array sent = parcel("moe.sent", Rows::kSent);
+  const std::array received = parcel("moe.received", Rows::kReceived);
+  const BufferId places = builder.activation("moe.places", Rows::kTokens, top_k, DType::kI32);
+  const BufferId counts = builder.activation("moe.counts", Rows::kFixed, members, DType::kI32);
+  const BufferId results = builder.activation("moe.results", Rows::kReceived, facts.hidden);
+
+  const op::Route routing = route(builder, Rows::kTokens, in);
+  builder.add("moe.clear", op::Zero{counts});  // An idle lane skips Pack, and sends these.
+  builder.add("moe.pack",
+              op::Pack{in, routing.experts, routing.weights, places, counts, sent[0], sent[1],
+                       sent[2], facts.experts, layout.lane_width, builder.place.index});
+  builder.communicate("moe.count", kCounts, stage, counts,
+                      builder.activation("moe.arrivals", Rows::kFixed, members, DType::kI32));
+  builder.communicate("moe.dispatch.chosen", kDispatch, stage, sent[1], received[1]);
+  builder.communicate("moe.dispatch.weights", kDispatch, stage, sent[2], received[2]);
+  const op::Finish arrival =
+      builder.start("moe.dispatch", {kDispatch, stage, sent[0], received[0]});
+  const InnerShare shared = share_width(moe.shared_width, layout.lane_width, builder.place.index);
+  builder.add("moe.shared",
+              mlp_or_zero(in, mlp_weights(builder, "mlp.shared_experts", shared), out));
+  builder.add("moe.dispatch", arrival);
+
+  const Range experts = split(facts.experts, members, index_in_stage(builder));
+  if (experts.empty()) {
+    builder.add("moe.experts", op::Zero{results});
+  } else {
+    builder.add("moe.experts", op::Experts{.in = received[0],
+                                           .experts = received[1],
+                                           .weights = received[2],
+                                           .routed = expert_weights(builder, experts,
+                                                                    share_width(moe.width, 1, 0)),
+                                           .out = results,
+                                           .first_expert = static_cast<int32_t>(experts.begin),
+                                           .count = static_cast<int32_t>(experts.size())});
+  }
+  builder.communicate("moe.combine", kReturn, stage, results, sent[0]);
+  builder.add("moe.unpack", op::Unpack{sent[0], places, out});
+  builder.sum_over_lane("moe.reduce", out);
 }
 
 }  // namespace
@@ -148,6 +207,7 @@ void build_mlp(ShardBuilder& builder, BufferId in, BufferId out) {
 
 void build_moe(ShardBuilder& builder, BufferId in, BufferId out) {
   const Layout& layout = builder.layout;
+  if (layout.exchange == ExpertExchange::kAllToAll) return exchange_counted(builder, in, out);
   if (layout.lanes == 1) {
     run_experts(builder, Rows::kTokens, in, out);
     builder.sum_over_lane("moe.combine", out);

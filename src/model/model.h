@@ -42,7 +42,8 @@ struct ModelFacts {
   int32_t experts_per_token = 0;
   int32_t context_length = 0;
   DType matrix_dtype = DType::kBF16;  // As stored, and as the CPU holds them.
-  std::vector<Token> end_tokens;      // From both configs; ascending, and all in the vocabulary.
+  bool fp8 = false;  // Whether the layers' projections are FP8 with block scales instead.
+  std::vector<Token> end_tokens;  // From both configs; ascending, and all in the vocabulary.
   SamplingDefaults sampling;
 };
 

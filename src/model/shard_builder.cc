@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "program/exchange.h"
 
 namespace lockstep {
 
@@ -46,6 +47,11 @@ void ShardBuilder::communicate(std::string_view name, op::Pattern pattern, Group
   shard_.program.communicate(scope_ + std::string(name), {pattern, group, in, out});
 }
 
+op::Finish ShardBuilder::start(std::string_view name, op::Start start) {
+  add(name, start);
+  return {static_cast<int32_t>(shard_.program.ops.size()) - 1};
+}
+
 void ShardBuilder::sum_over_lane(std::string_view name, BufferId buffer) {
   communicate(name, op::Pattern::kAllReduce, layout.lane_group(place), buffer, buffer);
 }
@@ -67,10 +73,9 @@ BufferId ShardBuilder::shared(Buffer buffer) {
 }
 
 BufferId ShardBuilder::activation(std::string_view name, Rows rows, int64_t cols, DType dtype) {
-  const int64_t lanes = rows == Rows::kStageTokens ? layout.lanes : 1;
-  const int64_t capacity =
-      rows == Rows::kSamples ? layout.limits.max_samples : lanes * layout.limits.max_step_tokens;
-  return shared({std::string(name), Storage::kActivation, dtype, rows, capacity, cols});
+  Buffer buffer{std::string(name), Storage::kActivation, dtype, rows, 1, cols};
+  buffer.capacity = largest_extents(layout, model.facts.experts_per_token).rows_of(buffer);
+  return shared(std::move(buffer));
 }
 
 BufferId ShardBuilder::activation(std::string_view name, Rows rows, int64_t cols) {

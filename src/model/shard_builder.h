@@ -49,11 +49,13 @@ class ShardBuilder {
   void add(std::string_view name, op::Any body);
   void communicate(std::string_view name, op::Pattern pattern, GroupId group, BufferId in,
                    BufferId out);
+  // Adds the Start alone, and returns the Finish for the caller to add later.
+  op::Finish start(std::string_view name, op::Start start);
   void sum_over_lane(std::string_view name, BufferId buffer);
   // Adds a Linear op, and returns its output: the activation of the same name.
   BufferId project(std::string_view name, BufferId in, BufferId weight);
 
-  // Every use of a name, in any layer, gets the same buffer.
+  // Every use of a name, in any layer, gets the same buffer. Rows::kFixed gives it one row.
   BufferId activation(std::string_view name, Rows rows, int64_t cols, DType dtype);
   BufferId activation(std::string_view name, Rows rows, int64_t cols);
   BufferId last_tokens();

@@ -13,6 +13,12 @@ namespace lockstep {
 
 enum class Device : uint8_t { kCpu, kCuda };
 
+// How tokens reach the experts of other lanes.
+enum class ExpertExchange : uint8_t {
+  kGather,    // All-gather, then reduce-scatter. Its sizes are known ahead, so graphs can hold it.
+  kAllToAll,  // Counts first; then each token goes only to the ranks that hold its experts.
+};
+
 // The bounds that size buffers and that the scheduler keeps to. Counts are per lane.
 struct Limits {
   int32_t page_size = 16;       // Tokens in a page.
@@ -56,6 +62,7 @@ struct Layout {
   int32_t lane_width = 1;   // Tensor-parallel ranks of one lane in one stage.
   int32_t expert_sets = 1;  // A stage's ranks form this many sets, each with its own experts;
                             // within a set every expert is sliced.
+  ExpertExchange exchange = ExpertExchange::kGather;  // kAllToAll needs sets of one rank.
   std::vector<Range> stage_layers;
   std::vector<Group> groups;  // Indexed by GroupId; only those of two ranks or more.
 
@@ -81,7 +88,7 @@ struct Layout {
   uint64_t hash() const;
 
   LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, nodes, lanes, lane_width, expert_sets,
-                       stage_layers, groups, limits, graph_buckets)
+                       exchange, stage_layers, groups, limits, graph_buckets)
 };
 
 // The groups of `layout`, from its stages, lanes and lane width.

@@ -22,8 +22,19 @@ struct AccessOf {
             {op.out, op.qkv, op.cache}};
   }
   Access operator()(const op::MlaAttention& op) const {
-    return {{op.q, op.kv, op.kv_norm, op.kv_up, op.rope.frequencies, op.cache},
+    return {{op.q, op.kv, op.kv_norm, op.kv_up, op.rope.frequencies, op.cache, op.selection},
             {op.out, op.q, op.kv, op.cache}};
+  }
+  Access operator()(const op::Indexer& op) const {
+    return {{op.q, op.k, op.head_weights, op.k_norm, op.k_bias, op.rope.frequencies, op.cache},
+            {op.selection, op.q, op.k, op.cache}};
+  }
+  Access operator()(const op::Pack& op) const {
+    return {{op.in, op.experts, op.weights},
+            {op.places, op.counts, op.sent, op.sent_experts, op.sent_weights}};
+  }
+  Access operator()(const op::Unpack& op) const {
+    return {{op.returned, op.places, op.out}, {op.out}};
   }
   Access operator()(const op::Route& op) const {
     return {{op.in, op.weight, op.bias}, {op.experts, op.weights}};

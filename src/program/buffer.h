@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/dtype.h"
+#include "base/ids.h"
 
 namespace lockstep {
 
@@ -11,7 +12,8 @@ enum class Storage : uint8_t {
   kWeight,      // Written once, while loading. Whatever loading leaves out is zero.
   kActivation,  // Lives within one step.
   kState,       // Starts as zero and lives from step to step.
-  kPlane,       // Cached data: row page * page_size + offset belongs to one token.
+  kPlane,       // Cached data: row page * page_size + offset belongs to one token. In FP8 it
+                // holds each value rounded to nearest and clamped to 448, with no scale.
 };
 
 // What decides the number of rows in use.
@@ -20,6 +22,8 @@ enum class Rows : uint8_t {
   kTokens,       // The tokens of this rank's lane.
   kSamples,      // The rows of logits of this rank's lane.
   kStageTokens,  // The tokens of every lane, lane after lane.
+  kSent,         // What this rank sends to experts in a counted exchange, member after member.
+  kReceived,     // What its own experts get there, member after member.
 };
 
 // A dense row-major matrix on a rank's device.
@@ -31,6 +35,13 @@ struct Buffer {
   int64_t capacity = 0;  // In rows. 0 for a plane, which is sized once the weights are loaded.
   int64_t cols = 0;
 
+  // Only for an FP8 weight: element (r, c) stands for its value times scales[r / block_rows]
+  // [c / block_cols], where `scales` is a float32 weight. Edge blocks may be partial. Both sizes
+  // divide 128, and are less only where shards or fused matrices do not begin on a stored block.
+  BufferId scales;
+  int32_t block_rows = 0;
+  int32_t block_cols = 0;
+
   int64_t row_bytes() const { return cols * size_of(dtype); }
   int64_t bytes() const { return capacity * row_bytes(); }
 };
@@ -40,6 +51,9 @@ struct Extents {
   int32_t tokens = 0;
   int32_t samples = 0;
   int32_t stage_tokens = 0;
+  // These two depend on the routing. They change within a step, after each exchange of counts.
+  int32_t sent = 0;
+  int32_t received = 0;
 
   int64_t rows_of(const Buffer& buffer) const {
     switch (buffer.rows) {
@@ -49,6 +63,10 @@ struct Extents {
         return samples;
       case Rows::kStageTokens:
         return stage_tokens;
+      case Rows::kSent:
+        return sent;
+      case Rows::kReceived:
+        return received;
       case Rows::kFixed:
         break;
     }

@@ -33,9 +33,20 @@ std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program,
 
 int64_t bytes_exchanged(const Layout& layout, const Program& program, const StepShape& shape) {
   int64_t bytes = 0;
+  int64_t sent_rows = 0;
   for (const Op& op : program.ops) {
     const auto* start = std::get_if<op::Start>(&op.body);
+    if (const auto* pack = std::get_if<op::Pack>(&op.body)) {
+      const int64_t takers = std::min(program[pack->experts].cols, program[pack->counts].cols);
+      const int32_t tokens = extents_of(layout, program.rank, shape).tokens;
+      sent_rows = split(tokens, pack->shares, pack->share).size() * takers;
+    }
     if (start == nullptr) continue;
+    if (op::is_all_to_all(start->pattern)) {
+      const int64_t rows = start->pattern == op::Pattern::kCounts ? 1 : sent_rows;
+      bytes += rows * program[start->in].row_bytes();
+      continue;
+    }
     const std::vector<int64_t> counts = exchange_of(layout, program, *start, shape).counts;
     const bool all_pieces = op::moves_shares(start->pattern) ||
                             (start->pattern == op::Pattern::kGather && start->out.valid());

@@ -17,7 +17,8 @@ std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program,
                                    std::span<const int32_t> experts_touched);
 
 // The payload of the rank's communication in one step: for each op, the larger of what it gives
-// and what it gets. Transports may move up to twice that.
+// and what it gets. Transports may move up to twice that. A counted exchange is taken to send each
+// token to as many ranks as it has experts.
 int64_t bytes_exchanged(const Layout& layout, const Program& program, const StepShape& shape);
 
 }  // namespace lockstep

@@ -7,8 +7,9 @@
 
 // The ops of a Program. Shapes are written [rows, cols], and sizes that an op does not state come
 // from its buffers. "act" is the layout's activation type. Matrices are bfloat16 on CUDA and keep
-// their stored type on the CPU; sums accumulate in float32. An optional buffer is an invalid id
-// when absent. No op has a width of zero, and none runs on zero rows.
+// their stored type on the CPU; those of Linear, Mlp and Experts may also be FP8 with block scales.
+// Sums accumulate in float32. An optional buffer is an invalid id when absent. No op has a width of
+// zero, and none runs on zero rows.
 namespace lockstep::op {
 
 // out = 0. It stands in for the work of a rank whose shard is empty.
@@ -105,6 +106,27 @@ struct MlaAttention {
   int32_t latent_dim = 0;
   float softmax_scale = 0;
   float epsilon = 0;
+  BufferId selection;  // Optional; from Indexer. Each token attends to those positions alone.
+};
+
+// Chooses the positions that each token attends to. It caches each token's key, after a layer norm
+// and rotation, and rotates each query; both turn their first 2 * cols(frequencies) dimensions.
+// A visible position scores the sum over heads of scale * head_weights[h] * relu(q[h] . key). The
+// best are chosen, the earlier on a tie; they are distinct and visible even if the scores are NaN.
+struct Indexer {
+  BufferId q;             // act [tokens, heads * head_dim]; may be overwritten.
+  BufferId k;             // act [tokens, ...]: head_dim from k_column; may be overwritten.
+  BufferId head_weights;  // float32 [tokens, heads]
+  BufferId k_norm;        // float32 [1, head_dim]
+  BufferId k_bias;        // float32 [1, head_dim]
+  BufferId cache;         // Plane of head_dim, in float32 or bfloat16.
+  BufferId selection;     // int32 [tokens, top_k]: positions, ascending, then -1 if too few exist.
+  Rope rope;
+  int32_t k_column = 0;
+  int32_t heads = 0;
+  int32_t head_dim = 0;
+  float scale = 0;
+  float epsilon = 0;
 };
 
 enum class Scoring : uint8_t { kSoftmax, kSigmoid };
@@ -141,6 +163,31 @@ struct Experts {
   int32_t count = 0;
 };
 
+// Lays out this rank's share of the lane's rows, split(tokens, shares, share), for a counted
+// exchange: member after member, and for each, in order, the rows that chose any of its experts.
+// Member m holds the experts split(expert_count, members, m).
+struct Pack {
+  BufferId in;            // act [tokens, hidden]
+  BufferId experts;       // From Route.
+  BufferId weights;       // From Route.
+  BufferId places;        // int32 [tokens, top_k]: the sent row that serves each choice. -1 outside
+                          // the share, and where an earlier choice has the same member.
+  BufferId counts;        // int32 [1, members]: rows for each.
+  BufferId sent;          // act [sent, hidden]
+  BufferId sent_experts;  // int32 [sent, top_k]
+  BufferId sent_weights;  // float32 [sent, top_k]
+  int32_t expert_count = 0;
+  int32_t shares = 1;
+  int32_t share = 0;
+};
+
+// out[t] += returned[places[t][j]] for each j with a place, in that order.
+struct Unpack {
+  BufferId returned;  // act [sent, hidden]
+  BufferId places;    // From Pack.
+  BufferId out;       // act [tokens, hidden]
+};
+
 // out[s] = in[Batch::samples[s].token_row].
 struct PickSamples {
   BufferId in;   // act [tokens, hidden]
@@ -174,7 +221,15 @@ enum class Pattern : uint8_t {
   // index).
   kAllGather,      // Every member's share of `in`, one after another, into `out`.
   kReduceScatter,  // The sum of the members' `in`; each gets its share, at its place in `out`.
+  // A counted exchange. Piece m of `in` goes to member m, and piece m of `out` comes from it.
+  kCounts,    // Pack's counts, one for each member. They size the two below, until the next.
+  kDispatch,  // From sent rows to received rows.
+  kReturn,    // From received rows back to sent rows.
 };
+
+constexpr bool is_all_to_all(Pattern pattern) {
+  return pattern >= Pattern::kCounts;
+}
 
 constexpr bool moves_shares(Pattern pattern) {
   return pattern == Pattern::kAllGather || pattern == Pattern::kReduceScatter;
@@ -192,7 +247,8 @@ struct Finish {
   int32_t start = 0;  // The index of the Start.
 };
 
-using Any = std::variant<Zero, Embed, AddNorm, Norm, Linear, Mlp, GqaAttention, MlaAttention, Route,
-                         Experts, PickSamples, Sample, KeepTokens, Start, Finish>;
+using Any =
+    std::variant<Zero, Embed, AddNorm, Norm, Linear, Mlp, GqaAttention, MlaAttention, Indexer,
+                 Route, Experts, Pack, Unpack, PickSamples, Sample, KeepTokens, Start, Finish>;
 
 }  // namespace lockstep::op

@@ -20,9 +20,11 @@ struct Signature {
   bool operator==(const Signature&) const = default;
 
   std::string describe() const {
-    constexpr std::array kPatterns = {"all-reduce", "broadcast",  "gather",
-                                      "transfer",   "all-gather", "reduce-scatter"};
-    constexpr std::array kRows = {"rows", "tokens", "samples", "stage tokens"};
+    constexpr std::array kPatterns = {"all-reduce",         "broadcast",  "gather",
+                                      "transfer",           "all-gather", "reduce-scatter",
+                                      "exchange of counts", "dispatch",   "return"};
+    constexpr std::array kRows = {"rows",         "tokens",    "samples",
+                                  "stage tokens", "sent rows", "received rows"};
     std::string count = kRows.at(static_cast<size_t>(rows));
     if (rows == Rows::kFixed) {
       count = fmt::format("{} {}", detail, count);
@@ -40,7 +42,8 @@ Signature signature_of(const Layout& layout, const Program& program, int32_t ind
   int64_t detail = -1;
   if (in.rows == Rows::kFixed) {
     detail = in.capacity;
-  } else if (in.rows != Rows::kStageTokens && !op::moves_shares(start.pattern)) {
+  } else if ((in.rows == Rows::kTokens || in.rows == Rows::kSamples) &&
+             !op::moves_shares(start.pattern)) {
     detail = layout.place_of(program.rank).lane;
   }
   return {program.ops[index].name, start.pattern, in.dtype, in.rows, detail, in.cols};
@@ -51,12 +54,19 @@ bool output_fits(const Layout& layout, const Program& program, const op::Start& 
   const Group& group = layout.groups[start.group.value];
   const bool gather = start.pattern == op::Pattern::kGather;
   if (gather && group.members.front() != program.rank) return true;
-  if (!gather && !op::moves_shares(start.pattern)) return start.out == start.in;
+  if (!gather && !op::moves_shares(start.pattern) && !op::is_all_to_all(start.pattern))
+    return start.out == start.in;
   if (!start.out.valid()) return false;
   const Buffer& in = program[start.in];
   const Buffer& out = program[start.out];
   if (in.dtype != out.dtype || out.cols != in.cols * (gather ? group.size() : 1)) return false;
   if (gather) return in.rows == out.rows;
+  if (start.pattern == op::Pattern::kCounts)
+    return in.cols == group.size() && in.dtype == DType::kI32;
+  if (start.pattern == op::Pattern::kDispatch)
+    return in.rows == Rows::kSent && out.rows == Rows::kReceived;
+  if (start.pattern == op::Pattern::kReturn)
+    return in.rows == Rows::kReceived && out.rows == Rows::kSent;
   const bool gathers = start.pattern == op::Pattern::kAllGather;
   const Rows whole = group.size() > layout.lane_width ? Rows::kStageTokens : Rows::kTokens;
   return (gathers ? in : out).rows == Rows::kTokens && (gathers ? out : in).rows == whole;

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "program/access.h"
+#include "program/exchange.h"
 #include "program/verifier.h"
 
 namespace lockstep {
@@ -18,7 +19,10 @@ bool contains(const std::vector<BufferId>& buffers, BufferId buffer) {
 class RankChecker {
  public:
   RankChecker(const Layout& layout, const Program& program)
-      : layout_(layout), program_(program), written_(program.buffers.size()) {}
+      : layout_(layout),
+        program_(program),
+        written_(program.buffers.size()),
+        largest_(largest_extents(layout, 0)) {}
 
   Problem check_op(int32_t index) {
     const op::Any& body = program_.ops[index].body;
@@ -27,6 +31,9 @@ class RankChecker {
       return {};
     }
     const auto* start = std::get_if<op::Start>(&body);
+    if (const auto* pack = std::get_if<op::Pack>(&body)) {
+      largest_ = largest_extents(layout_, program_[pack->experts].cols);
+    }
     const Access access = access_of(layout_, program_, body);
     for (const BufferId buffer : access.reads) {
       if (Problem problem = check_use(buffer, false)) return problem;
@@ -48,11 +55,8 @@ class RankChecker {
   Problem check_use(BufferId id, bool writes) const {
     if (id.value >= std::ssize(program_.buffers)) return "uses a buffer that does not exist";
     const Buffer& buffer = program_[id];
-    const Limits& limits = layout_.limits;
-    const Extents largest{limits.max_step_tokens, limits.max_samples,
-                          limits.max_step_tokens * layout_.lanes};
-    if (buffer.capacity < largest.rows_of(buffer)) {
-      return fmt::format("needs up to {} rows of {}, which holds {}", largest.rows_of(buffer),
+    if (buffer.capacity < largest_.rows_of(buffer)) {
+      return fmt::format("needs up to {} rows of {}, which holds {}", largest_.rows_of(buffer),
                          buffer.name, buffer.capacity);
     }
     if (writes && buffer.storage == Storage::kWeight) return "writes to the weight " + buffer.name;
@@ -70,6 +74,7 @@ class RankChecker {
   const Layout& layout_;
   const Program& program_;
   std::vector<bool> written_;
+  Extents largest_;
   std::map<int32_t, Access> in_flight_;  // By the index of the Start.
 };
 

@@ -1,7 +1,9 @@
 #include "worker/executor.h"
 
+#include <numeric>
+
+#include "base/error.h"
 #include "program/access.h"
-#include "program/exchange.h"
 
 namespace lockstep {
 namespace {
@@ -30,7 +32,7 @@ Executor::Executor(const Layout& layout, const Program& program, Backend& backen
   for (const Op& op : program.ops) row_source_.push_back(row_source_of(layout, program, op.body));
 }
 
-void Executor::launch(const StepShape& shape, const Batch& batch) {
+void Executor::launch(const StepShape& shape, Batch& batch) {
   backend_.begin_step(batch);
   if (shape.graph_bucket != 0) {
     backend_.replay(shape.graph_bucket);
@@ -40,7 +42,7 @@ void Executor::launch(const StepShape& shape, const Batch& batch) {
   backend_.end_step();
 }
 
-void Executor::capture(const StepShape& shape, const Batch& padding) {
+void Executor::capture(const StepShape& shape, Batch& padding) {
   const auto enqueue = [&] { enqueue_ops(shape, padding.extents); };
   backend_.begin_step(padding);
   enqueue();
@@ -48,21 +50,36 @@ void Executor::capture(const StepShape& shape, const Batch& padding) {
   backend_.end_step();
 }
 
-void Executor::enqueue_ops(const StepShape& shape, const Extents& extents) {
+void Executor::enqueue_ops(const StepShape& shape, Extents& extents) {
   for (int32_t index = 0; index < std::ssize(program_.ops); ++index) {
     if (row_source_[index] != nullptr && extents.rows_of(*row_source_[index]) == 0) continue;
     backend_.enqueue(index);
     const op::Any& body = program_.ops[index].body;
     if (const auto* start = std::get_if<op::Start>(&body)) {
-      tickets_[index] = transport_->start(collective(*start, shape));
+      tickets_[index] = transport_->start(collective(*start, shape, traffic_));
     } else if (const auto* finish = std::get_if<op::Finish>(&body)) {
       transport_->finish(tickets_[finish->start]);
+      const auto& finished = std::get<op::Start>(program_.ops[finish->start].body);
+      if (finished.pattern == op::Pattern::kCounts) read_counts(finished, extents);
     }
   }
 }
 
-Collective Executor::collective(const op::Start& start, const StepShape& shape) const {
-  Exchange exchange = exchange_of(layout_, program_, start, shape);
+void Executor::read_counts(const op::Start& start, Extents& extents) {
+  const auto total = [this](BufferId buffer, std::vector<int32_t>& counts) {
+    counts.resize(program_[buffer].cols);
+    backend_.read({buffer, 0, 1, std::ssize(counts)}, counts.data());
+    return std::accumulate(counts.begin(), counts.end(), 0);
+  };
+  extents.sent = total(start.in, traffic_.sent);
+  extents.received = total(start.out, traffic_.received);
+  transport_->check();  // A failed exchange leaves garbage.
+  LOCKSTEP_CHECK(extents.received >= 0 && extents.received <= extents.stage_tokens);
+}
+
+Collective Executor::collective(const op::Start& start, const StepShape& shape,
+                                const Traffic& traffic) const {
+  Exchange exchange = exchange_of(layout_, program_, start, shape, traffic);
   const DType dtype = program_[start.in].dtype;
   const auto address = [&](BufferId buffer, int64_t offset) -> std::byte* {
     if (!buffer.valid()) return nullptr;
@@ -73,7 +90,8 @@ Collective Executor::collective(const op::Start& start, const StepShape& shape) 
           .dtype = dtype,
           .counts = std::move(exchange.counts),
           .in = address(start.in, exchange.in_offset),
-          .out = address(start.out, exchange.out_offset)};
+          .out = address(start.out, exchange.out_offset),
+          .arrivals = std::move(exchange.arrivals)};
 }
 
 }  // namespace lockstep

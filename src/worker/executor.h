@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "comm/transport.h"
 #include "plan/step.h"
+#include "program/exchange.h"
 #include "program/program.h"
 
 namespace lockstep {
@@ -16,16 +17,19 @@ class Executor {
   Executor(const Layout& layout, const Program& program, Backend& backend, Transport* transport);
 
   // Enqueues a step, from its graph if the shape names one. Backend::collect has its output.
-  void launch(const StepShape& shape, const Batch& batch);
+  // A counted exchange makes it wait for the device, and fills in the batch's extents.
+  void launch(const StepShape& shape, Batch& batch);
   // Records the graph of shape.graph_bucket, running the ops once beforehand so that nothing is
   // left to set itself up during capture. That counts as one step to collect.
-  void capture(const StepShape& shape, const Batch& padding);
+  void capture(const StepShape& shape, Batch& padding);
 
   // A Start, with its addresses and its sizes in a step of this shape.
-  Collective collective(const op::Start& start, const StepShape& shape) const;
+  Collective collective(const op::Start& start, const StepShape& shape,
+                        const Traffic& traffic) const;
 
  private:
-  void enqueue_ops(const StepShape& shape, const Extents& extents);
+  void enqueue_ops(const StepShape& shape, Extents& extents);
+  void read_counts(const op::Start& start, Extents& extents);
 
   const Layout& layout_;
   const Program& program_;
@@ -33,6 +37,7 @@ class Executor {
   Transport* transport_;
   std::vector<const Buffer*>
       row_source_;  // By op: the buffer with its rows; null if it always runs.
+  Traffic traffic_;
   std::vector<Transport::Ticket> tickets_;  // By the index of the Start.
 };
 

@@ -111,12 +111,13 @@ void Rank::prepare_steps(int32_t pages) {
     while (!wait_for_output(Milliseconds(100))) continue;
   };
   const StepShape trial = decode_shape(layout(), 1);
-  executor_->launch(trial, padding_batch(trial, lane));
+  Batch padding = padding_batch(trial, lane);
+  executor_->launch(trial, padding);
   finish();
   for (const int32_t bucket : layout().graph_buckets) {
     StepShape shape = decode_shape(layout(), bucket);
     shape.graph_bucket = bucket;
-    const Batch padding = padding_batch(shape, lane);
+    padding = padding_batch(shape, lane);
     executor_->capture(shape, padding);
     finish();
     executor_->launch(shape, padding);  // A graph's first launch is slow.

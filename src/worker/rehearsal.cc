@@ -23,29 +23,48 @@ std::vector<StepShape> rounds_for(const Layout& layout) {
   return {empty, skewed, {.lanes = std::vector(layout.lanes, full)}};
 }
 
-// What `member` puts at `index` of its piece. Sums of such bits are exact in any type.
-float payload(int member, int64_t index) {
-  return static_cast<float>(random_bits(member, index) & 1);
+// The value at `index` of a piece. Sums of such bits are exact in any type.
+float payload(int piece, int64_t index) {
+  return static_cast<float>(random_bits(piece, index) & 1);
+}
+
+void append_piece(int piece, int64_t count, std::vector<float>& values) {
+  for (int64_t i = 0; i < count; ++i) values.push_back(payload(piece, i));
+}
+
+// Made-up routing: lane 0 sends every row to the last member, and the others spread theirs.
+Traffic traffic_for(const Layout& layout, const Group& group, RankId rank, const StepShape& shape) {
+  const auto rows = [&](RankId from, int to) {
+    const Place place = layout.place_of(from);
+    const int64_t share =
+        split(shape.lanes[place.lane].tokens, layout.lane_width, place.index).size();
+    const int64_t skewed = to == group.size() - 1 ? share : 0;
+    return static_cast<int32_t>(place.lane == 0 ? skewed : split(share, group.size(), to).size());
+  };
+  Traffic traffic;
+  for (int member = 0; member < group.size(); ++member) {
+    traffic.sent.push_back(rows(rank, member));
+    traffic.received.push_back(rows(group.members[member], group.index_of(rank)));
+  }
+  return traffic;
 }
 
 // One round of one op, as this rank sees it.
 class Round {
  public:
   Round(const Layout& layout, const Program& program, const op::Start& start,
-        const StepShape& shape)
+        const StepShape& shape, const Traffic& traffic)
       : program_(program),
         start_(start),
         group_(layout.groups[start.group.value]),
         self_(group_.index_of(program.rank)),
-        exchange_(exchange_of(layout, program, start, shape)) {}
+        exchange_(exchange_of(layout, program, start, shape, traffic)) {}
 
   void send(Backend& backend) const {
     const Buffer& in = program_[start_.in];
-    const int64_t count = start_.pattern == op::Pattern::kReduceScatter ? before(group_.size())
-                                                                        : exchange_.counts[self_];
+    const std::vector<float> values = given();
+    const int64_t count = std::ssize(values);
     if (count == 0) return;
-    std::vector<float> values(count);
-    for (int64_t i = 0; i < count; ++i) values[i] = payload(self_, i);
     backend.write({start_.in, exchange_.in_offset / in.cols, count / in.cols, in.cols},
                   encode(values).data());
   }
@@ -74,13 +93,28 @@ class Round {
     return total;
   }
 
+  std::vector<float> given() const {
+    std::vector<float> values;
+    if (op::is_all_to_all(start_.pattern)) {
+      for (int member = 0; member < group_.size(); ++member) {
+        append_piece(self_ * group_.size() + member, exchange_.counts[member], values);
+      }
+    } else {
+      const bool whole = start_.pattern == op::Pattern::kReduceScatter;
+      append_piece(self_, whole ? before(group_.size()) : exchange_.counts[self_], values);
+    }
+    return values;
+  }
+
   std::vector<float> expected() const {
     using enum op::Pattern;
     std::vector<float> values;
     if (start_.pattern == kGather && self_ != 0) return values;
-    if (start_.pattern == kGather || start_.pattern == kAllGather) {
+    const bool pairwise = op::is_all_to_all(start_.pattern);
+    if (pairwise || start_.pattern == kGather || start_.pattern == kAllGather) {
       for (int member = 0; member < group_.size(); ++member) {
-        for (int64_t i = 0; i < exchange_.counts[member]; ++i) values.push_back(payload(member, i));
+        append_piece(pairwise ? member * group_.size() + self_ : member,
+                     (pairwise ? exchange_.arrivals : exchange_.counts)[member], values);
       }
       return values;
     }
@@ -121,9 +155,11 @@ void rehearse(const Layout& layout, const Program& program, const Executor& exec
     const Buffer& in = program[start->in];
     if (!seen.emplace(start->group, start->pattern, in.dtype, in.cols).second) continue;
     for (const StepShape& shape : rounds_for(layout)) {
-      const Round round(layout, program, *start, shape);
+      const Traffic traffic =
+          traffic_for(layout, layout.groups[start->group.value], program.rank, shape);
+      const Round round(layout, program, *start, shape, traffic);
       round.send(backend);
-      transport.finish(transport.start(executor.collective(*start, shape)));
+      transport.finish(transport.start(executor.collective(*start, shape, traffic)));
       round.check(backend, op.name);
     }
   }

@@ -123,7 +123,7 @@ SlotTable::SlotTable(const Layout& layout, RankId rank, int32_t pages)
 SlotTable::SlotTable(SlotTable&&) noexcept = default;
 SlotTable::~SlotTable() = default;
 
-const Batch& SlotTable::begin_step(const StepShape& shape, const LaneDelta& delta) {
+Batch& SlotTable::begin_step(const StepShape& shape, const LaneDelta& delta) {
   apply(delta);
   begin_batch(batch_, shape, lane_);
   // Sequences of length 1 go first, but samples keep the order of the rows, which is the result's.

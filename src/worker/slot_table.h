@@ -21,7 +21,7 @@ class SlotTable {
 
   // Applies the lane's delta and returns the step's batch, which is valid until the next call.
   // Aborts on a delta that no scheduler should send, such as one that uses a stale page.
-  const Batch& begin_step(const StepShape& shape, const LaneDelta& delta);
+  Batch& begin_step(const StepShape& shape, const LaneDelta& delta);
   // Every rank calls this with the output of each step, in order. Only the result of a rank that
   // samples has samples, and only that one goes to the scheduler.
   StepResult end_step(StepOutput output);

@@ -323,8 +323,8 @@ struct Interpreter {
     ref.on_written(op.last_tokens, {});
   }
 
-  void operator()(const op::Start& /*op*/) const {}
-  void operator()(const op::Finish& /*op*/) const {}
+  // Communication, and the ops that have no case yet.
+  void operator()(const auto& /*op*/) const {}
 };
 
 }  // namespace

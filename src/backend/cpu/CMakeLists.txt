@@ -1,5 +1,5 @@
 lockstep_library(backend_cpu
-  SOURCES attention.cc context.cc cpu_backend.cc experts.cc kernels.cc linear.cc machine.cc
+  SOURCES attention.cc context.cc cpu_backend.cc exchange.cc experts.cc kernels.cc linear.cc machine.cc
           packed_matrix.cc paged_attention.cc pages.cc route.cc row_ops.cc sample.cc thread_pool.cc
   USES lockstep_program
   PRIVATE PkgConfig::HWY)

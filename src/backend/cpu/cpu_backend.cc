@@ -15,6 +15,10 @@ namespace {
 void run(Context& /*context*/, const op::Start& /*op*/) {}
 void run(Context& /*context*/, const op::Finish& /*op*/) {}
 
+void run(Context& /*context*/, const op::Indexer& /*op*/) {
+  fail_input("the CPU has no indexer");
+}
+
 // Runs each op to its end inside enqueue(), so a step's output is ready at end_step().
 class CpuBackend final : public Backend {
  public:

@@ -40,6 +40,10 @@ void run(Context& context, const op::Experts& op);
 void prepare(Context& context, const op::Route& op);
 void run(Context& context, const op::Route& op);
 
+// exchange.cc
+void run(Context& context, const op::Pack& op);
+void run(Context& context, const op::Unpack& op);
+
 // attention.cc
 void prepare(Context& context, const op::GqaAttention& op);
 void prepare(Context& context, const op::MlaAttention& op);

@@ -3,11 +3,12 @@ lockstep_library(cuda_common SOURCES context.cc tensor_map.cc
 
 add_subdirectory(attention)
 add_subdirectory(sampling)
+add_subdirectory(sparse)
 
 lockstep_library(backend_cuda
   SOURCES cuda_backend.cc device.cc handles.cc launcher.cc requirements.cc rowwise.cu step_queue.cc
           uploader.cc utility.cu
           gemm/dense.cc gemm/hopper.cu gemm/streaming.cu
-          moe/experts.cc moe/routing.cu
+          moe/exchange.cu moe/experts.cc moe/routing.cu
   USES lockstep_program
-  PRIVATE lockstep_cuda_common lockstep_cuda_attention lockstep_cuda_sampling CUDA::cublasLt)
+  PRIVATE lockstep_cuda_common lockstep_cuda_attention lockstep_cuda_sampling lockstep_cuda_sparse CUDA::cublasLt)

@@ -1,7 +1,9 @@
 #include "backend/cuda/launcher.h"
 
 #include "backend/cuda/attention/attention.h"
+#include "backend/cuda/moe/exchange.h"
 #include "backend/cuda/moe/experts.h"
+#include "backend/cuda/sparse/sparse.h"
 #include "backend/cuda/utility.h"
 
 namespace lockstep::cuda {

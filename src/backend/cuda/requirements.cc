@@ -6,6 +6,7 @@
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/moe/experts.h"
 #include "backend/cuda/sampling/sampling.h"
+#include "backend/cuda/sparse/sparse.h"
 #include "base/error.h"
 
 namespace lockstep::cuda {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cctype>
 
 #include "cli/options/tables.h"
@@ -35,8 +36,9 @@ OptionGroup model_options() {
         [](Settings& s, Argument& a) { s.model.override_args = a.text(); }},
        {"--device", "DEVICE", "auto, cpu or cuda", read_device},
        {"--dtype", "TYPE", "auto, bfloat16, or float32: the exact path, on the CPU", read_dtype},
-       {"--kv-cache-dtype", "TYPE", "auto or bf16", read_cache_dtype},
-       refused("--quantization", "METHOD", "quantisation is not built; use a bfloat16 checkpoint"),
+       {"--kv-cache-dtype", "TYPE", "auto, bf16, or fp8 (E4M3)", read_cache_dtype},
+       {"--quantization", "METHOD", "fp8, for a checkpoint that is FP8 already",
+        [](Settings& s, Argument& a) { s.model.fp8 = a.one_of({"fp8"}) == "fp8"; }},
        no_effect("--trust-remote-code", "", "lockstep never runs code from a checkpoint")}};
 }
 
@@ -111,13 +113,29 @@ const Groups& common() {
 
 void read_cache_dtype(Settings& settings, Argument& argument) {
   settings.layout.cache_dtype.reset();
-  if (argument.one_of({"auto", "bf16", "bfloat16"}) != "auto") {
-    settings.layout.cache_dtype = DType::kBF16;
+  if (argument.one_of({"auto", "bf16", "bfloat16", "fp8", "fp8_e4m3"}) != "auto") {
+    settings.layout.cache_dtype =
+        argument.text().starts_with("fp8") ? DType::kF8E4M3 : DType::kBF16;
   }
 }
 
-void read_exchange(Settings& /*settings*/, Argument& argument) {
-  argument.report(Fate::kTranslated, "experts exchange tokens by all-gather and reduce-scatter");
+void wish_for(ExchangeWish wish, Settings& settings, Argument& argument) {
+  constexpr std::array kReasons = {
+      "experts exchange tokens by all-gather and reduce-scatter",
+      "experts exchange tokens by counted all-to-all, which rules out CUDA graphs",
+      "experts exchange tokens by all-gather and reduce-scatter where there are CUDA graphs, and "
+      "otherwise by counted all-to-all"};
+  settings.layout.exchange = wish;
+  argument.report(Fate::kTranslated, kReasons.at(static_cast<size_t>(wish)));
+}
+
+void read_vllm_exchange(Settings& settings, Argument& argument) {
+  const std::string& name = argument.one_of(
+      {"naive", "allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency", "pplx"});
+  wish_for(name == "deepep_high_throughput"                 ? ExchangeWish::kAllToAll
+           : name == "deepep_low_latency" || name == "pplx" ? ExchangeWish::kAllToAllUnlessGraphs
+                                                            : ExchangeWish::kGather,
+           settings, argument);
 }
 
 void read_log_level(Settings& settings, Argument& argument) {

@@ -6,7 +6,7 @@ namespace {
 void read_moe_backend(Settings& s, Argument& a) {
   if (a.one_of({"none", "deepep", "mooncake"}) == "none") return;
   s.layout.expert_parallel = true;
-  read_exchange(s, a);
+  wish_for(ExchangeWish::kAllToAllUnlessGraphs, s, a);
 }
 
 void read_chunk(Settings& s, Argument& a) {
@@ -33,11 +33,15 @@ OptionGroup layout_options() {
         [](Settings& s, Argument& a) { s.layout.expert_parallel = a.on(); }},
        {"--moe-a2a-backend", "NAME", "none, or deepep or mooncake, which imply --enable-ep-moe",
         read_moe_backend},
+       {"--deepep-mode", "MODE", "auto, low_latency, or normal: always the counted all-to-all",
+        [](Settings& s, Argument& a) {
+          s.layout.deepep_normal = a.one_of({"auto", "low_latency", "normal"}) == "normal";
+        }},
        {"--enable-deepep-moe", "", "The same as --moe-a2a-backend deepep",
         [](Settings& s, Argument& a) {
           if (!a.on()) return;
           s.layout.expert_parallel = true;
-          read_exchange(s, a);
+          wish_for(ExchangeWish::kAllToAllUnlessGraphs, s, a);
         }},
        {"--pp-size --pp --pipeline-parallel-size", "N", "Pipeline stages (default 1)",
         [](Settings& s, Argument& a) { s.layout.pp = a.count(); }},
@@ -103,7 +107,6 @@ OptionGroup other_options() {
        no_effect("--stream-interval", "N", "tokens are sent as soon as they exist"),
        no_effect("--disable-custom-all-reduce", "", "every all-reduce goes through NCCL or UCX"),
        no_effect("--attention-backend", "NAME", kOwnKernels),
-       no_effect("--deepep-mode", "MODE", kOwnKernels),
        no_effect("--moe-dense-tp-size", "N", "dense layers always stay within their lane"),
        no_effect("--enable-dp-lm-head", "", "the head always stays within its lane"),
        refused("--hicache-storage-backend", "NAME", "a storage tier is not built; remove it"),

@@ -32,10 +32,11 @@ inline constexpr std::string_view kNoDisaggregation =
     "separate prefill and decode cells are not built; run one cell";
 
 void read_cache_dtype(Settings& settings, Argument& argument);
-void read_exchange(Settings& settings, Argument& argument);
 void read_log_level(Settings& settings, Argument& argument);
 void read_memory_fraction(Settings& settings, Argument& argument);
 void read_page_size(Settings& settings, Argument& argument);
 void read_seed(Settings& settings, Argument& argument);
+void read_vllm_exchange(Settings& settings, Argument& argument);
+void wish_for(ExchangeWish wish, Settings& settings, Argument& argument);
 
 }  // namespace lockstep::options

@@ -6,7 +6,7 @@ namespace {
 
 void read_moe_backend(Settings& s, Argument& a) {
   if (a.text() == "WIDEEP") {
-    read_exchange(s, a);
+    wish_for(ExchangeWish::kAllToAllUnlessGraphs, s, a);
   } else {
     a.report(Fate::kNoEffect, std::string(kOwnKernels));
   }

@@ -4,9 +4,9 @@
 namespace lockstep::options {
 namespace {
 
-void read_vllm_exchange(Settings& s, Argument& a) {
+void read_exchange_variable(Settings& s, Argument& a) {
   if (s.dialect == Dialect::kVllm) {
-    read_exchange(s, a);
+    read_vllm_exchange(s, a);
   } else {
     a.report(Fate::kNoEffect, "it is read only with --dialect vllm");
   }
@@ -22,7 +22,7 @@ OptionGroup cell_variables() {
       true,
       {{"SGLANG_PP_LAYER_PARTITION VLLM_PP_LAYER_PARTITION", "N,N,...", "The layers of each stage",
         [](Settings& s, Argument& a) { s.layout.layer_partition = a.counts(); }},
-       {"VLLM_ALL2ALL_BACKEND", "NAME", "The same as --all2all-backend", read_vllm_exchange}}};
+       {"VLLM_ALL2ALL_BACKEND", "NAME", "The same as --all2all-backend", read_exchange_variable}}};
 }
 
 OptionGroup node_variables() {

@@ -117,13 +117,15 @@ Json json_of(const Assessment& cell) {
   if (!cell.layout) return json;
   const Layout& layout = *cell.layout;
   json["device"] = {{"name", cell.device_name}, {"bytes", cell.device_bytes}};
-  json["layout"] = {{"world_size", layout.world_size()},
-                    {"nodes", layout.nodes},
-                    {"stages", layout.stages()},
-                    {"lanes", layout.lanes},
-                    {"lane_width", layout.lane_width},
-                    {"expert_sets", layout.expert_sets},
-                    {"graph_buckets", layout.graph_buckets}};
+  json["layout"] = {
+      {"world_size", layout.world_size()},
+      {"nodes", layout.nodes},
+      {"stages", layout.stages()},
+      {"lanes", layout.lanes},
+      {"lane_width", layout.lane_width},
+      {"expert_sets", layout.expert_sets},
+      {"exchange", layout.exchange == ExpertExchange::kAllToAll ? "all_to_all" : "gather"},
+      {"graph_buckets", layout.graph_buckets}};
   json["lane_limits"] = {{"running_requests", layout.limits.max_running},
                          {"prompt_tokens_per_step", layout.limits.max_prompt_tokens},
                          {"context_length", layout.limits.context_length},

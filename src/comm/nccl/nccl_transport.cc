@@ -81,7 +81,10 @@ class Communicator {
 
   void enqueue(const Collective& collective) const {
     LOCKSTEP_CHECK(handle_ != nullptr && std::ssize(collective.counts) == group_.size());
-    if (std::ranges::max(collective.counts) == 0) return;
+    const auto empty = [](int64_t count) { return count == 0; };
+    if (std::ranges::all_of(collective.counts, empty) &&
+        std::ranges::all_of(collective.arrivals, empty))
+      return;
     if (collective.pattern == op::Pattern::kGather && leads()) copy_own_piece(collective);
     require(ncclGroupStart(), kEnqueueing);
     const ncclResult_t issued = issue(collective);
@@ -124,12 +127,34 @@ class Communicator {
         return ncclReduceScatter(c.in, c.out, count, summable(c.dtype), ncclSum, handle_, stream_);
       case op::Pattern::kGather:
         break;
+      case op::Pattern::kCounts:
+      case op::Pattern::kDispatch:
+      case op::Pattern::kReturn:
+        return issue_all_to_all(c);
     }
     const std::vector<Range> pieces = comm::end_to_end(c.counts);
     for (int owner = 0; owner < group_.size(); ++owner) {
       const ncclResult_t result =
           pieces[owner].empty() ? ncclSuccess : issue_piece(c, owner, pieces[owner]);
       if (result != ncclSuccess && result != ncclInProgress) return result;
+    }
+    return ncclSuccess;
+  }
+
+  ncclResult_t issue_all_to_all(const Collective& c) const {
+    const int64_t width = size_of(c.dtype);
+    const auto* in = static_cast<const std::byte*>(c.in);
+    auto* out = static_cast<std::byte*>(c.out);
+    for (int member = 0; member < group_.size(); ++member) {
+      const int64_t given = c.counts[member] * width;
+      const int64_t taken = c.arrivals[member] * width;
+      for (const ncclResult_t result :
+           {given > 0 ? ncclSend(in, given, ncclInt8, member, handle_, stream_) : ncclSuccess,
+            taken > 0 ? ncclRecv(out, taken, ncclInt8, member, handle_, stream_) : ncclSuccess}) {
+        if (result != ncclSuccess && result != ncclInProgress) return result;
+      }
+      in += given;
+      out += taken;
     }
     return ncclSuccess;
   }

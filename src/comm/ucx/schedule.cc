@@ -48,6 +48,11 @@ class Builder {
       case op::Pattern::kReduceScatter:
         reduce_scatter(comm::end_to_end(collective_.counts), out_);
         break;
+      case op::Pattern::kCounts:
+      case op::Pattern::kDispatch:
+      case op::Pattern::kReturn:
+        all_to_all(comm::end_to_end(collective_.counts), comm::end_to_end(collective_.arrivals));
+        break;
     }
     return std::move(rounds_);
   }
@@ -128,6 +133,18 @@ class Builder {
   void all_gather(const Pieces& pieces) {
     place_own(pieces[me_]);
     exchange(pieces, 0);
+  }
+
+  void all_to_all(const Pieces& given, const Pieces& taken) {
+    if (!given[me_].empty()) {
+      std::memcpy(out_at(taken[me_]), in_at(given[me_]), given[me_].size() * width_);
+    }
+    next_round();
+    for (int offset = 1; offset < size_; ++offset) {
+      const int member = (me_ + offset) % size_;
+      send(member, in_at(given[member]), given[member].size());
+      receive(member, out_at(taken[member]), taken[member].size());
+    }
   }
 
   // Each member's piece of `out` goes to every other member from `first_taker` on.

@@ -1,0 +1,1 @@
+lockstep_library(cuda_sparse SOURCES sparse.cc USES lockstep_cuda_common)

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cuda/context.h"
+
+namespace lockstep::cuda {
+
+// Throws an input error if the kernels do not cover the op's shape.
+int64_t scratch_bytes(const Program& program, const Limits& limits, const op::Indexer& op);
+void run(const Context& context, const op::Indexer& op);
+
+}  // namespace lockstep::cuda
