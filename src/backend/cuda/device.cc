@@ -24,13 +24,13 @@ Gpu open_gpu(const BackendOptions& options) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, gpu.ordinal), "cannot open the GPU");
   gpu.name = properties.name;
-  gpu.generation = properties.major;
+  gpu.generation = kernel_generation();
   gpu.multiprocessors = properties.multiProcessorCount;
-  if (!has_kernels_for_this_gpu()) {
+  if (gpu.generation == 0) {
     fail_input(
         "this lockstep has no kernels for the {}: build it with "
         "-DCMAKE_CUDA_ARCHITECTURES={}{}{} (80 or later), or use --device cpu",
-        gpu.name, properties.major, properties.minor, gpu.generation == kHopper ? "a" : "");
+        gpu.name, properties.major, properties.minor, properties.major == kHopper ? "a" : "");
   }
   return gpu;
 }

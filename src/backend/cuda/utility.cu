@@ -60,12 +60,12 @@ void check_launch() {
 
 }  // namespace
 
-bool has_kernels_for_this_gpu() {
+int kernel_generation() {
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, stamp_only);
-  if (status == cudaErrorNoKernelImageForDevice) return false;
+  if (status == cudaErrorNoKernelImageForDevice) return 0;
   check(status, "cannot load kernels");
-  return true;
+  return attributes.ptxVersion / 10;
 }
 
 void stamp_op(const Context& context) {

@@ -8,7 +8,8 @@
 // Kernels that belong to no op.
 namespace lockstep::cuda {
 
-bool has_kernels_for_this_gpu();
+// The major compute capability that the current GPU's kernels were written for; 0 if it has none.
+int kernel_generation();
 
 // Stamps an op whose work is done by a library.
 void stamp_op(const Context& context);

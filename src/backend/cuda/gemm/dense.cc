@@ -8,11 +8,13 @@
 #include "backend/cuda/handles.h"
 #include "backend/cuda/utility.h"
 #include "base/error.h"
+#include "base/range.h"
 
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kMostStreamingRows = 16;
+// The streaming kernel reads the weights once for each tile. Up to here, it wins by starting early.
+constexpr int64_t kMostStreamedBytes = int64_t{32} << 20;
 constexpr size_t kWorkspaceBytes = size_t{32} << 20;
 
 void check_blas(cublasStatus_t status) {
@@ -99,7 +101,10 @@ DenseGemm::~DenseGemm() = default;
 void DenseGemm::run(const Context& context, const Product& product, int rows, Epilogue epilogue) {
   const GroupedGemm gemm{.epilogue = epilogue, .dense = product, .dense_rows = rows};
   const bool gated = epilogue == Epilogue::kGated;
-  if (rows <= kMostStreamingRows || (gated && context.generation != kHopper)) {
+  const int64_t tiles = ceil_div(rows, kStreamingTileRows);
+  const int64_t weight_bytes = size_of(DType::kBF16) * product.n * product.k * (gated ? 2 : 1);
+  if (tiles == 1 || tiles * weight_bytes <= kMostStreamedBytes ||
+      (gated && context.generation != kHopper)) {
     run_streaming(context, gemm);
   } else if (gated) {
     run_hopper(context, gemm);

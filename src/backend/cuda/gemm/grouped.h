@@ -44,6 +44,11 @@ struct GroupedGemm {
   int max_tiles = 0;                     // May be 0.
   const int32_t* source_rows = nullptr;  // Optional: the row of routed.in for each row of a tile.
   int32_t* claimed = nullptr;            // Optional: a zero, with which blocks share out the work.
+
+  // Optional: weights of the next product, which the streaming kernel pulls into L2 if it has to
+  // wait. A multiple of 16 bytes.
+  const void* upcoming = nullptr;
+  int upcoming_bytes = 0;
 };
 
 // The height of all tiles but the last when `rows` are cut evenly into tiles of at most `most`.

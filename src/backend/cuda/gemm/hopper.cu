@@ -56,6 +56,9 @@ __device__ void fetch(Shared& shared, Cursor& cursor, const WorkList& list, cons
   const int k = product.k;
   const int row = threadIdx.x / 8;
   const int piece = threadIdx.x % 8;
+  // Tiles are cut evenly, so one this short is the only one that reads its expert's weights.
+  const Reuse reuse =
+      work.routed && work.rows <= kHopperTileRows / 3 ? Reuse::kNone : Reuse::kNormal;
   int sources[kPasses];
 #pragma unroll
   for (int i = 0; i < kPasses; ++i) {
@@ -69,8 +72,8 @@ __device__ void fetch(Shared& shared, Cursor& cursor, const WorkList& list, cons
       if (col == 0) shared.work[cursor.stage] = work;
       full.arrive_expecting(sizeof(stage.panels));
       const int second_row = work.weight_row + (kGated ? product.n : kPanelRows);
-      copy_tile(shared_address(stage.panels[0]), weights, work.weight_row, col, full);
-      copy_tile(shared_address(stage.panels[1]), weights, second_row, col, full);
+      copy_tile(shared_address(stage.panels[0]), weights, work.weight_row, col, full, reuse);
+      copy_tile(shared_address(stage.panels[1]), weights, second_row, col, full, reuse);
     }
     const bf16* input = static_cast<const bf16*>(product.in) + col + piece * 8;
     const uint32_t place = shared_address(&stage.input[row][(piece ^ (row % 8)) * 8]);

@@ -10,13 +10,22 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int kWarps = 8;
+constexpr int kBlocksPerMultiprocessor = 3;
 constexpr int kWeightRows = 16;
 constexpr int kChunkCols = 64;
-constexpr int kDepth = 4;  // Chunks that a warp has in flight.
+constexpr int kDepth = 4;                   // Chunks that a warp has in flight.
+constexpr int kGentleBytesPerCycle = 1400;  // A little under what an H100's memory delivers.
 
 // Odd rows have their halves swapped, which spreads a fragment's loads over all banks.
 using Chunk = uint4[kWeightRows][kChunkCols / 8];
 using PartialSums = float[kWarps][kStreamingTileRows][kWeightRows];
+
+// Pulls a multiple of 16 bytes into L2. Before Hopper no kernel waits, so there is no need.
+__device__ void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
+#endif
+}
 
 // One warp's chunks of the weights, on their way through shared memory.
 template <bool kGated>
@@ -121,26 +130,94 @@ __device__ void store(const float (&sums)[4], PartialSums& partial, const Produc
   }
 }
 
+// Blocks that have waited with their weights at hand leave memory idle until they have finished and
+// others have taken their places. So some of them ask for those successors' weights.
 template <bool kGated>
-__global__ __launch_bounds__(kWarps* kWarpSize,
-                             3) void streaming_gemm(const __grid_constant__ WorkList list,
-                                                    Stamp stamp) {
-  extern __shared__ Chunk ring[];
+__device__ void prefetch_for(const WorkList& list, int item) {
+  const Work work = list[item];
+  const Product& product = list.product_of(work);
+  const bf16* weights =
+      static_cast<const bf16*>(product.weights) + int64_t{work.weight_row} * product.k;
+  if (work.rows == 0) return;
+  const int rows = kGated ? kWeightRows / 2 : min(kWeightRows, product.n - work.first_col);
+  prefetch(weights, rows * product.k * sizeof(bf16));
+  if (kGated) prefetch(weights + product.n * product.k, rows * product.k * sizeof(bf16));
+}
+
+// How a launch spends its wait for the kernel before it.
+struct Overlap {
+  int resident;  // Blocks that fit on the GPU together. Only so many can be early.
+  int ahead;     // Blocks that call prefetch_for() their successor.
+  int early;     // The first blocks, which are likely to wait, and know their weights meanwhile.
+  int pace;      // Clock cycles from one chunk that an early block requests to the next.
+};
+
+// Requests the first chunks and enters the op. A burst of requests would queue ahead of the few
+// loads of the kernels that are still running, so they are spread out until the first warp is in.
+template <bool kGated>
+__device__ void enter_gently(const WeightStream<kGated>& weights, const GroupedGemm& gemm,
+                             const Overlap& overlap, Stamp stamp) {
+  __shared__ int entered;
+  const int warp = threadIdx.x / kWarpSize;
+  if (threadIdx.x == 0) entered = 0;
+  __syncthreads();
+  const int64_t start = clock64();
+  // Returns whether the block is still early.
+  const auto wait_for_turn = [&](int turn) {
+    bool early = warp > 0;
+    if (threadIdx.x % kWarpSize == 0) {
+      while (early && (early = atomicOr(&entered, 0) == 0) &&
+             clock64() - start < turn * overlap.pace) {
+        __nanosleep(40);
+      }
+    }
+    return __all_sync(kWholeWarp, early);
+  };
+#pragma unroll 1
+  for (int slot = 0; slot < kDepth; ++slot) {
+    wait_for_turn(warp + slot * kWarps);
+    weights.request(slot, warp + slot * kWarps);
+  }
+  constexpr int kBytes = sizeof(Chunk);
+  int offset = blockIdx.x * kBytes;
+#pragma unroll 1
+  for (int turn = kDepth * kWarps; warp == 1 && offset < gemm.upcoming_bytes && wait_for_turn(turn);
+       ++turn, offset += overlap.early * kBytes) {
+    if (threadIdx.x != kWarpSize) continue;
+    prefetch(static_cast<const std::byte*>(gemm.upcoming) + offset,
+             min(kBytes, gemm.upcoming_bytes - offset));
+  }
+  enter_op(stamp);
+  if (threadIdx.x == 0) atomicOr(&entered, 1);
+}
+
+template <bool kGated>
+__global__ __launch_bounds__(kWarps* kWarpSize, kBlocksPerMultiprocessor) void streaming_gemm(
+    const __grid_constant__ WorkList list, Overlap overlap, Stamp stamp) {
+  extern __shared__ __align__(128) Chunk ring[];  // Copies that straddle lines are far slower.
   __shared__ PartialSums partial;
   if (!kGated) let_next_kernel_start();
-  const bool needs_routing = kGated && static_cast<int>(blockIdx.x) >= list.dense_items;
+  const int item = blockIdx.x;
+  const bool needs_routing = kGated && item >= list.dense_items;
   if (needs_routing) enter_op(stamp);
 
-  const Work work = list[blockIdx.x];
+  const Work work = list[item];
   const Product& product = list.product_of(work);
   const WeightStream<kGated> weights(product, work, ring);
-  if (work.rows > 0) {
+  if (item < overlap.early && work.rows > 0) {
+    enter_gently(weights, list.gemm, overlap, stamp);
+  } else {
+    if (work.rows > 0) {
 #pragma unroll
-    for (int slot = 0; slot < kDepth; ++slot) {
-      weights.request(slot, threadIdx.x / kWarpSize + slot * kWarps);
+      for (int slot = 0; slot < kDepth; ++slot) {
+        weights.request(slot, threadIdx.x / kWarpSize + slot * kWarps);
+      }
     }
+    if (!needs_routing) enter_op(stamp);
   }
-  if (!needs_routing) enter_op(stamp);
+  if (threadIdx.x == blockDim.x - 1 && item < overlap.ahead) {
+    prefetch_for<kGated>(list, item + overlap.resident);
+  }
   if (work.rows == 0) return;
 
   const int row = threadIdx.x % kWarpSize / 4;
@@ -160,8 +237,15 @@ void run_streaming(const Context& context, const GroupedGemm& gemm) {
   const WorkList list(gemm, kStreamingTileRows, gated ? kWeightRows / 2 : kWeightRows);
   const int chunks = ceil_div(std::max(gemm.dense.k, gemm.routed.k), kChunkCols);
   const int ring_bytes = std::min(chunks, kDepth * kWarps) * sizeof(Chunk);
+  const int resident = kBlocksPerMultiprocessor * context.multiprocessors;
+  // The experts' second product follows a kernel that keeps memory busy to its end.
+  const bool waits = context.generation >= kHopper && (gated || gemm.max_tiles == 0);
+  const int early = waits ? std::min(list.dense_items, resident) : 0;
+  const int pace = early * static_cast<int>(sizeof(Chunk)) / kGentleBytesPerCycle;
+  const Overlap overlap{resident, context.multiprocessors, early, pace};
   launch(context, gated ? streaming_gemm<true> : streaming_gemm<false>,
-         {dim3(list.max_items()), dim3(kWarps * kWarpSize), ring_bytes}, list, context.stamp);
+         {dim3(list.max_items()), dim3(kWarps * kWarpSize), ring_bytes}, list, overlap,
+         context.stamp);
 }
 
 }  // namespace lockstep::cuda

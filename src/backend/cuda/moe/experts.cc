@@ -8,6 +8,7 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int kMostStreamingRows = 16;
+constexpr int64_t kMostUpcomingBytes = 16 << 20;  // What L2 keeps while other weights stream by.
 
 struct Sizes {
   int hidden;
@@ -97,7 +98,10 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
               .tiles = arrays.tiles,
               .max_tiles = grouping_.max_tiles,
               .source_rows = arrays.source_rows,
-              .claimed = arrays.claimed};
+              .claimed = arrays.claimed,
+              .upcoming = address(op.shared.down),
+              .upcoming_bytes = static_cast<int>(std::min(
+                  kMostUpcomingBytes, size_of(DType::kBF16) * sizes.hidden * sizes.shared_width))};
   down_ = {.dense = {arrays.shared_hidden, address(op.shared.down), arrays.shared_out, sizes.hidden,
                      sizes.shared_width},
            .dense_rows = gate_up_.dense_rows,

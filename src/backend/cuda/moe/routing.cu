@@ -139,68 +139,86 @@ __device__ int choose(const ChoiceArguments& args, int64_t row, const float (&bi
   return choice;
 }
 
-// One warp writes the tiles, and turns each expert's count into its first place.
-__device__ void cut_tiles(const Grouping& grouping, int* counts) {
+// For each expert, its choices before a block's own, and all the others.
+struct Counts {
+  int earlier[kMaxExperts];
+  int rest[kMaxExperts];
+};
+
+// One warp adds each expert's first place to counts.earlier. In the first block it writes the
+// tiles.
+__device__ void cut_tiles(const Grouping& grouping, Counts& counts) {
+  const bool writes = blockIdx.x == 0;
   int places = 0;
   int tiles = 0;
   int touched = 0;
   for (int first = 0; first < grouping.experts; first += kWarpSize) {
     const int expert = first + lane();
-    const int rows = expert < grouping.experts ? counts[expert] : 0;
+    const int rows = expert < grouping.experts ? counts.earlier[expert] + counts.rest[expert] : 0;
     const int own_tiles = (rows + grouping.tile_rows - 1) / grouping.tile_rows;
     const int place = places + warp_running_sum(rows) - rows;
     const int tile = tiles + warp_running_sum(own_tiles) - own_tiles;
-    counts[expert] = place;
+    if (expert < grouping.experts) counts.earlier[expert] += place;
     const int height = own_tiles > 1 ? even_tile_rows(rows, grouping.tile_rows) : rows;
-    for (int i = 0; i < own_tiles; ++i) {
+#pragma unroll 1
+    for (int i = 0; writes && i < own_tiles; ++i) {
       grouping.tiles[tile + i] = {expert, place + i * height, min(height, rows - i * height)};
     }
     places += __reduce_add_sync(kWholeWarp, rows);
     tiles += __reduce_add_sync(kWholeWarp, own_tiles);
     touched += __popc(__ballot_sync(kWholeWarp, rows > 0));
   }
+  if (!writes) return;
+#pragma unroll 1
   for (int i = tiles + lane(); i < grouping.max_tiles; i += kWarpSize) grouping.tiles[i] = {};
   if (lane() < 2) grouping.claimed[lane()] = 0;
   if (lane() == 0) *grouping.touched = touched;
 }
 
-// Calls visit(index, expert) for this thread's choices, with -1 for an expert of another rank.
-template <class Visit>
-__device__ void for_each_choice(const Grouping& grouping, const int32_t* choices, Visit visit) {
+// The index among this rank's experts, or -1.
+__device__ int held_expert(const Grouping& grouping, int choice) {
+  const int expert = choice - grouping.first_expert;
+  return expert >= 0 && expert < grouping.experts ? expert : -1;
+}
+
+__device__ void count(const Grouping& grouping, const int32_t* choices, int begin, int end,
+                      int* counts) {
   constexpr int kAtOnce = 4;  // Loads in flight together.
-  const int count = grouping.rows * grouping.top_k;
-  for (int first = threadIdx.x; first < count; first += kAtOnce * blockDim.x) {
+#pragma unroll 1
+  for (int first = begin + threadIdx.x; first < end; first += kAtOnce * blockDim.x) {
     int experts[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int index = first + i * blockDim.x;
-      experts[i] = index < count ? choices[index] - grouping.first_expert : -1;
+      experts[i] = index < end ? held_expert(grouping, choices[index]) : -1;
     }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int index = first + i * blockDim.x;
-      const bool held = experts[i] >= 0 && experts[i] < grouping.experts;
-      if (index < count) visit(index, held ? experts[i] : -1);
+    for (const int expert : experts) {
+      if (expert >= 0) atomicAdd(&counts[expert], 1);
     }
   }
 }
 
-// The whole block calls this. It begins with a barrier, so `choices` may be the block's own work.
-__device__ void group(const Grouping& grouping, const int32_t* choices) {
-  __shared__ int counts[kMaxExperts];
-  for (int i = threadIdx.x; i < grouping.experts; i += blockDim.x) counts[i] = 0;
+// Each block counts all the choices, and places those from `begin` to `end`. The whole block calls
+// this. It starts with a barrier, so `choices` may be the block's own work.
+__device__ void group(const Grouping& grouping, const int32_t* choices, int begin, int end) {
+  __shared__ Counts counts;
+  for (int i = threadIdx.x; i < grouping.experts; i += blockDim.x) {
+    counts.earlier[i] = counts.rest[i] = 0;
+  }
   __syncthreads();
-  for_each_choice(grouping, choices, [&](int /*index*/, int expert) {
-    if (expert >= 0) atomicAdd(&counts[expert], 1);
-  });
+  count(grouping, choices, 0, begin, counts.earlier);
+  count(grouping, choices, begin, grouping.rows * grouping.top_k, counts.rest);
   __syncthreads();
   if (threadIdx.x < kWarpSize) cut_tiles(grouping, counts);
   __syncthreads();
-  for_each_choice(grouping, choices, [&](int index, int expert) {
-    const int place = expert >= 0 ? atomicAdd(&counts[expert], 1) : -1;
+#pragma unroll 1
+  for (int index = begin + threadIdx.x; index < end; index += blockDim.x) {
+    const int expert = held_expert(grouping, choices[index]);
+    const int place = expert >= 0 ? atomicAdd(&counts.earlier[expert], 1) : -1;
     grouping.places[index] = place;
     if (expert >= 0) grouping.source_rows[place] = index / grouping.top_k;
-  });
+  }
 }
 
 template <int kCount>
@@ -221,14 +239,15 @@ __global__ __launch_bounds__(kMaxThreads) void choose_rows(
   const int choice = choose(args, row, bias);
   if (grouping.rows == 0) return;
   if (lane() < args.top_k) choices[row * args.top_k + lane()] = choice;
-  group(grouping, choices);
+  group(grouping, choices, 0, args.rows * args.top_k);
 }
 
 __global__ __launch_bounds__(kMaxThreads) void group_rows(const __grid_constant__ Grouping grouping,
-                                                          Stamp stamp) {
+                                                          int share, Stamp stamp) {
   let_next_kernel_start();
   enter_op(stamp);
-  group(grouping, grouping.choices);
+  const int begin = blockIdx.x * share;
+  group(grouping, grouping.choices, begin, min(begin + share, grouping.rows * grouping.top_k));
 }
 
 }  // namespace
@@ -252,9 +271,11 @@ void choose_experts(const Context& context, const op::Route& op, const float* lo
 }
 
 void group_choices(const Context& context, const Grouping& grouping) {
-  const int threads =
-      std::min<int64_t>(kMaxThreads, round_up(grouping.rows * grouping.top_k, kWarpSize));
-  launch(context, group_rows, {dim3(1), dim3(threads)}, grouping, context.stamp);
+  const int count = grouping.rows * grouping.top_k;
+  const int threads = std::min<int64_t>(kMaxThreads, round_up(count, kWarpSize));
+  const int share = round_up(ceil_div(count, context.multiprocessors), threads);
+  launch(context, group_rows, {dim3(ceil_div(count, share)), dim3(threads)}, grouping, share,
+         context.stamp);
 }
 
 }  // namespace lockstep::cuda

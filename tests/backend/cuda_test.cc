@@ -1,0 +1,124 @@
+#include <algorithm>
+
+#include "backend/bench.h"
+#include "support/errors.h"
+
+// Cases at the sizes where the CUDA backend changes kernels, and its own promises.
+namespace lockstep::test {
+namespace {
+
+using enum Bench::Role;
+
+class Cuda : public Ops {};
+
+TEST_P(Cuda, ProductsTooLargeToStream) {
+  Bench bench(GetParam(), "", steps_of({130, 200}));
+  const BufferId in = bench.input(1032);
+  const BufferId weight = bench.matrix(1048, 1032);
+  bench.add("linear", op::Linear{in, weight, bench.output(1048, 1)});
+  bench.add("linear to float32",
+            op::Linear{in, weight, bench.activation(kOutput, "out", 1048, {.dtype = DType::kF32})});
+  bench.add("mlp", op::Mlp{in, bench.mlp(1032, 1048), bench.output(1032, 5)});
+  bench.check_all();
+}
+
+// Its items outnumber the blocks that fit on the GPU.
+TEST_P(Cuda, MlpOfManyItems) {
+  Bench bench(GetParam(), "", steps_of({1, 600}));
+  bench.add("mlp", op::Mlp{bench.input(72), bench.mlp(72, 4400), bench.output(72, 5)});
+  bench.check_all();
+}
+
+TEST_P(Cuda, NormWiderThanABlock) {
+  constexpr int64_t kHidden = 8200;
+  Bench bench(GetParam(), "", steps_of({1, 3}));
+  const BufferId residual = bench.activation(kUpdated, "residual", kHidden, {.dtype = DType::kF32});
+  bench.add("add_norm", op::AddNorm{bench.input(kHidden), residual, bench.vector(kHidden),
+                                    bench.output(kHidden), 1e-6F});
+  bench.check_all();
+}
+
+// Route, Experts and AddNorm, which share kernels. Returns the last one's output.
+BufferId add_moe(Bench& bench, int64_t experts, int64_t top_k) {
+  constexpr int64_t kHidden = 264;
+  const BufferId in = bench.input(kHidden);
+  const BufferId ids = bench.activation(kOutput, "experts", top_k, {.dtype = DType::kI32});
+  const BufferId weights = bench.activation(kOutput, "weights", top_k, {.dtype = DType::kF32});
+  const BufferId mixed = bench.output(kHidden, 7);
+  const BufferId residual = bench.activation(kUpdated, "residual", kHidden, {.dtype = DType::kF32});
+  const BufferId out = bench.output(kHidden);
+  bench.add("route", op::Route{in, bench.matrix(experts, kHidden), {}, ids, weights});
+  bench.add("experts",
+            op::Experts{in, ids, weights, bench.mlp(kHidden, 136, experts), bench.mlp(kHidden, 144),
+                        mixed, 0, static_cast<int32_t>(experts)});
+  bench.add("add_norm", op::AddNorm{mixed, residual, bench.vector(kHidden), out, 1e-6F});
+  return out;
+}
+
+TEST_P(Cuda, FusedExpertLayer) {
+  Bench bench(GetParam(), "", steps_of({1, 9, 16, 17, 32, 33, 400}));
+  add_moe(bench, 160, 7);
+  bench.check_all();
+}
+
+TEST_P(Cuda, TilesOfEveryHeight) {
+  std::vector<int32_t> rows = {193};
+  for (int32_t height = 31; height < 192; height += 16) rows.push_back(height);
+  Bench bench(GetParam(), "", steps_of(rows));
+  add_moe(bench, 1, 1);
+  bench.check_all();
+}
+
+TEST_P(Cuda, ExpertsRepeatTheirBits) {
+  Bench bench(GetParam(), "", steps_of({12, 2000}));
+  const BufferId out = add_moe(bench, 16, 4);
+  for (const Batch& batch : bench.batches()) {
+    const auto run = [&] {
+      bench.prepare(batch);
+      bench.submit(batch);
+      bench.collect();
+      return bench.read(out, batch.extents.tokens).values;
+    };
+    const std::vector<float> first = run();
+    for (int i = 0; i < 5; ++i) EXPECT_TRUE(run() == first) << batch.extents.tokens << " rows";
+  }
+}
+
+TEST_P(Cuda, ProfilesEveryOpOfAGraph) {
+  Bench bench(GetParam(), "", {decodes(2)});
+  add_moe(bench, 8, 2);
+  const Batch& batch = bench.batches()[0];
+  EXPECT_TRUE(bench.check(batch, /*replay=*/true).op_microseconds.empty());
+  bench.backend().set_profiling(true);
+  const std::vector<float> times = bench.check(batch, /*replay=*/true).op_microseconds;
+  EXPECT_EQ(std::ranges::count_if(times, [](float time) { return time > 0; }), 3);
+  EXPECT_EQ(bench.progress().op, 2);
+}
+
+TEST_P(Cuda, RefusesShapesByName) {
+  Bench odd(GetParam(), "", {decodes(1)});
+  odd.add("projection", op::Linear{odd.input(12), odd.matrix(8, 12), odd.output(8)});
+  EXPECT_TRUE(fails_with([&] { odd.backend(); }, {"projection on CUDA: in has 12 columns"}));
+  Bench many(GetParam(), "", {decodes(1)});
+  add_moe(many, 513, 1);
+  EXPECT_TRUE(fails_with([&] { many.backend(); }, {"route on CUDA: it has 513 experts"}));
+}
+
+TEST_P(Cuda, NamesWhatDoesNotFit) {
+  Bench bench(GetParam(), "", {decodes(1)});
+  bench.plane(576, 0);
+  EXPECT_TRUE(fails_with([&] { bench.backend().allocate_pages(int64_t{1} << 26); },
+                         {"out of GPU memory: cache needs"}));
+}
+
+std::vector<Platform> cuda_platforms() {
+  std::vector<Platform> all = platforms();
+  std::erase_if(all, [](const Platform& platform) { return platform.device != Device::kCuda; });
+  return all;
+}
+
+INSTANTIATE_TEST_SUITE_P(, Cuda, ::testing::ValuesIn(cuda_platforms()),
+                         ::testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace lockstep::test
