@@ -1,27 +1,23 @@
 #include <algorithm>
 
-#include "backend/cuda/attention/decode.cuh"
+#include "backend/cuda/attention/cursor.cuh"
 #include "backend/cuda/attention/panels.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kMaxBlocks = 512;  // Bounds the scratch memory, whatever the device.
-
-int max_workers(int runs) {
-  return std::max(1, kMaxBlocks / runs);
-}
-
 // A warp scores 16 keys of a tile over one of kSlices parts of their width, and then sums all the
 // tile's values over its own few columns.
+template <int K, int L, int T, int B, int P>
 struct Latents {
   static constexpr int kKeyDim = kMlaCacheDim;
   static constexpr int kValueDim = kLatentDim;
   static constexpr int kValueColumn = 0;  // In a tile.
-  static constexpr int kKeys = 32;
-  static constexpr int kSlices = 4;
-  static constexpr int kStages = 4;
-  static constexpr int kBlocksPerMultiprocessor = 1;
+  static constexpr int kKeys = K;
+  static constexpr int kSlices = L;
+  static constexpr int kStages = T;
+  static constexpr int kBlocksPerMultiprocessor = B;
+  static constexpr int kPrefetched = P;
 };
 
 template <int kDim>
@@ -46,85 +42,7 @@ struct Shape : Base {
   static constexpr int kStageBytes = Stage::bytes(Base::kValueColumn + Base::kKeyDim);
 };
 
-// What a stage of the pipeline holds: a row's queries, and then each of its tiles of keys.
-struct Item {
-  enum Kind : int { kQueries, kKeys, kLastKeys, kEnd };
-  Kind kind;
-  int row;
-  int count;  // Of keys.
-};
-
-// Walks through one worker's share of the tiles. Every thread has the same copy.
-template <int kKeys>
-class Cursor {
- public:
-  __device__ Cursor(const DeviceBatch& batch, int rows, int worker, int workers) {
-    const int lane = threadIdx.x % kWarpSize;
-    const auto tiles_of = [&](int row) { return row < rows ? tiles(batch.sequences[row]) : 0; };
-    int total = 0;
-    for (int row = lane; row < rows; row += kWarpSize) total += tiles_of(row);
-    total = __reduce_add_sync(kWholeWarp, total);
-    share_ = max(1, (total + workers - 1) / workers);
-    left_ = min(share_, total - worker * share_);
-    if (finished()) return;
-
-    tile_ = worker * share_;
-    for (;; row_ += kWarpSize) {
-      const int own = tiles_of(row_ + lane);
-      const bool passed = warp_running_sum(own) <= tile_;
-      const int rows_passed = __popc(__ballot_sync(kWholeWarp, passed));
-      tile_ -= __reduce_add_sync(kWholeWarp, passed ? own : 0);
-      if (rows_passed < kWarpSize) {
-        row_ += rows_passed;
-        break;
-      }
-    }
-    sequence_ = batch.sequences[row_];
-  }
-
-  __device__ bool finished() const { return left_ <= 0; }
-
-  // For keys, `cache_row` becomes the first one's.
-  __device__ Item next(const DeviceBatch& batch, int64_t& cache_row) {
-    if (finished()) return {Item::kEnd};
-    while (tile_ == tiles(sequence_)) {
-      sequence_ = batch.sequences[++row_];
-      tile_ = 0;
-      has_queries_ = false;
-    }
-    if (!has_queries_) {
-      has_queries_ = true;
-      return {Item::kQueries, row_};
-    }
-    const int position = tile_++ * kKeys;
-    cache_row = int64_t{batch.pages[sequence_.first_page + position / kPageSize]} * kPageSize +
-                position % kPageSize;
-    const bool last = --left_ == 0 || tile_ == tiles(sequence_);
-    return {last ? Item::kLastKeys : Item::kKeys, row_, sequence_.context - position};
-  }
-
-  // Right after a row's queries: whether this worker is the row's first.
-  __device__ bool starts_row() const { return tile_ == 0; }
-  // If so, how many workers the row has.
-  __device__ int workers_of_row() const {
-    return 1 + (max(0, tiles(sequence_) - left_) + share_ - 1) / share_;
-  }
-
- private:
-  static __device__ int tiles(const Sequence& sequence) {
-    return (sequence.context + kKeys - 1) / kKeys;
-  }
-
-  Sequence sequence_;
-  int row_ = 0;
-  int tile_ = 0;  // Within the row.
-  int share_ = 0;
-  int left_ = 0;
-  bool has_queries_ = false;
-};
-
-// One block: a run of heads (blockIdx.x) over one worker's tiles (blockIdx.y). Worker w's result
-// for row r goes to slot r + w, which no other pair of them can reach.
+// One block: a run of heads (blockIdx.x) over one worker's tiles.
 template <class S>
 class Attender {
  public:
@@ -138,7 +56,7 @@ class Attender {
         batch_(batch),
         shared_(shared),
         stages_(shared_address(stages)),
-        cursor_(batch, decode.rows, blockIdx.y, gridDim.y) {
+        cursor_(batch, decode.rows) {
     const int sharers = decode.partials.sharers;
     const int runs_of_group = (sharers + kDecodeHeads - 1) / kDecodeHeads;
     const int skipped = blockIdx.x % runs_of_group * kDecodeHeads;
@@ -147,18 +65,14 @@ class Attender {
     heads_ = min(kDecodeHeads, sharers - skipped);
   }
 
-  __device__ bool idle() const { return cursor_.finished(); }
+  __device__ bool idle() const { return cursor_.item().kind == Item::kEnd; }
 
-  // A hint only, so it may run while the new keys are still being stored.
   __device__ void prefetch() const {
     Cursor<S::kKeys> ahead = cursor_;
-    for (int i = 0; i < S::kStages; ++i) {
-      int64_t cache_row = 0;
-      const int keys = min(ahead.next(batch_, cache_row).count, S::kKeys);
-      const bf16* first = decode_.cache + cache_row * S::kKeyDim;
-      for (int at = threadIdx.x * 32; at < keys * S::kKeyDim; at += S::kThreads * 32) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
-      }
+#pragma unroll 1
+    for (int i = 0; i < S::kPrefetched; ++i) {
+      ahead.advance(batch_);
+      prefetch_latents<S::kThreads>(ahead, decode_.cache);
     }
   }
 
@@ -176,8 +90,8 @@ class Attender {
       }
       share_scores(stage(i));
       __syncthreads();
-      add_values(stage(i), item.count);
-      if (item.kind == Item::kLastKeys) store(item.row + blockIdx.y);
+      add_values(stage(i), item.keys);
+      if (item.kind == Item::kLastKeys) store(item.slot());
     }
   }
 
@@ -187,36 +101,39 @@ class Attender {
   static __device__ int warp() { return threadIdx.x / kWarpSize; }
   static __device__ int lane() { return threadIdx.x % kWarpSize; }
   static __device__ int slice() { return warp() % S::kSlices; }
-  static __device__ int step_column(int step) { return (step * S::kSlices + slice()) * 16; }
+  // A slice is the same part of every panel, so that its addresses differ by constants.
+  static __device__ Stage step_panel(Stage tile, int step) {
+    return tile.from(0, step * S::kSlices * 16 / kPanelCols * kPanelCols);
+  }
+  static __device__ int step_column(int step) {
+    return step * S::kSlices * 16 % kPanelCols + slice() * 16;
+  }
   __device__ Stage stage(int i) const { return {stages_ + i * S::kStageBytes}; }
 
   __device__ void request(int i) {
-    int64_t cache_row = 0;
-    const Item item = cursor_.next(batch_, cache_row);
+    const Item item = cursor_.item();
     if (threadIdx.x == 0) shared_.items[i] = item;
     if (item.kind == Item::kQueries) {
-      stage(i).template fill<S::kKeyDim, S::kThreads>(
+      stage(i).template fill<S::kKeyDim, S::kThreads, std::max(kDecodeHeads, S::kThreads / 8)>(
           decode_.queries + int64_t{item.row} * decode_.query_cols + first_head_ * S::kKeyDim,
           S::kKeyDim, heads_);
-      if (threadIdx.x == 0 && blockIdx.x == 0 && cursor_.starts_row()) {
-        decode_.partials.slots[item.row] =
-            make_int2(item.row + blockIdx.y, cursor_.workers_of_row());
-      }
-    } else if (item.kind != Item::kEnd) {
+      if (threadIdx.x == 0) cursor_.report_slots(decode_.partials);
+    } else if (item.has_keys()) {
       const int cols = decode_.cache_cols;
-      const bf16* keys = decode_.cache + cache_row * cols + group_ * S::kKeyDim;
-      stage(i).template fill<S::kKeyDim, S::kThreads>(keys, cols, item.count);
+      const bf16* keys = decode_.cache + cursor_.cache_row() * cols + group_ * S::kKeyDim;
+      stage(i).template fill<S::kKeyDim, S::kThreads>(keys, cols, item.keys);
       if constexpr (!S::kLatent) {
         const Stage values = stage(i).from(0, S::kValueColumn);
-        values.template fill<S::kValueDim, S::kThreads>(keys + cols / 2, cols, item.count);
+        values.template fill<S::kValueDim, S::kThreads>(keys + cols / 2, cols, item.keys);
       }
     }
     commit_copies();
+    cursor_.advance(batch_);
   }
 
   __device__ void take_queries(Stage queries) {
 #pragma unroll
-    for (int step = 0; step < S::kSteps; ++step) queries.load(queries_[step], 0, step_column(step));
+    for (int step = 0; step < S::kSteps; ++step) step_panel(queries, step).load(queries_[step], 0, step_column(step));
     softmax_ = {};
   }
 
@@ -225,7 +142,7 @@ class Attender {
     float sums[2][4] = {};
 #pragma unroll
     for (int step = 0; step < S::kSteps; ++step) {
-      keys.multiply_transposed(sums[0], sums[1], queries_[step], first_key, step_column(step));
+      step_panel(keys, step).multiply_transposed(sums[0], sums[1], queries_[step], first_key, step_column(step));
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -268,13 +185,7 @@ class Attender {
     softmax_.normalise();
     store_sums(softmax_.out, partials.outputs + first * S::kValueDim + warp() * S::kWarpCols,
                S::kValueDim, heads_);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int head = lane() / 4 + 8 * half;
-      if (warp() == 0 && lane() % 4 == 0 && head < heads_) {
-        partials.log_weights[first + head] = softmax_.top[half];
-      }
-    }
+    if (warp() == 0) store_log_weights(softmax_.top, partials.log_weights + first, heads_);
   }
 
   const Decode& decode_;
@@ -292,10 +203,10 @@ class Attender {
 template <class S>
 __global__ __launch_bounds__(
     S::kThreads,
-    std::max(2, S::kBlocksPerMultiprocessor)) void decode_kernel(const Decode decode,
+    S::kKeys == 64 && S::kLatent ? 1 : std::max(2, S::kBlocksPerMultiprocessor)) void decode_kernel(const Decode decode,
                                                                  const DeviceBatch batch,
                                                                  Stamp stamp) {
-  extern __shared__ __align__(1024) char stages[];
+  extern __shared__ __align__(128) char stages[];
   __shared__ typename Attender<S>::Shared shared;
   let_next_kernel_start();
   Attender<S> attender(decode, batch, shared, stages);
@@ -310,7 +221,7 @@ template <class S>
 void attend(const Context& context, const Decode& decode) {
   const int runs = decode.partials.runs;
   const int workers = std::clamp(context.multiprocessors * S::kBlocksPerMultiprocessor / runs, 1,
-                                 max_workers(runs));
+                                 decode.partials.max_workers);
   launch(context, decode_kernel<S>,
          {dim3(runs, workers), dim3(S::kThreads), S::kStages * S::kStageBytes}, decode,
          context.device_batch, context.stamp);
@@ -346,14 +257,23 @@ Partials::Partials(ScratchLayout& scratch, const Limits& limits, int heads, int 
       sharers(heads / kv_heads),
       runs(kv_heads * ceil_div(sharers, kDecodeHeads)),
       value_dim(value_dim) {
-  const int64_t slot_count = limits.max_running + max_workers(runs);
+  constexpr int kMaxBlocks = 640;  // Bounds the scratch memory, whatever the device.
+  max_workers = std::max(1, kMaxBlocks / runs);
+  const int64_t slot_count = limits.max_running + max_workers;
   outputs = scratch.take<bf16>(slot_count * heads * value_dim);
   log_weights = scratch.take<float>(slot_count * heads);
   slots = scratch.take<int2>(limits.max_running);
 }
 
 void attend_latents(const Context& context, const Decode& decode) {
-  attend<Shape<Latents>>(context, decode);
+  static const int v = getenv("V") ? atoi(getenv("V")) : 0;
+  if (v == 0) attend<Shape<Latents<32, 4, 4, 1, 4>>>(context, decode);
+  if (v == 1) attend<Shape<Latents<32, 2, 3, 2, 2>>>(context, decode);
+  if (v == 2) attend<Shape<Latents<32, 2, 4, 1, 4>>>(context, decode);
+  if (v == 3) attend<Shape<Latents<64, 2, 3, 1, 2>>>(context, decode);
+  if (v == 4) attend<Shape<Latents<16, 4, 4, 2, 4>>>(context, decode);
+  if (v == 5) attend<Shape<Latents<32, 2, 2, 2, 2>>>(context, decode);
+  if (v == 6) attend<Shape<Latents<32, 4, 4, 1, 0>>>(context, decode);
 }
 
 void attend_groups(const Context& context, const Decode& decode) {

@@ -17,6 +17,7 @@ struct Partials {
   int sharers;  // Consecutive heads that read the same keys.
   int runs;     // Of at most kDecodeHeads sharers each, which together cover the heads.
   int value_dim;
+  int max_workers;  // Blocks that may share the keys of one run.
   bf16* outputs;       // [slots, heads, value_dim]
   float* log_weights;  // [slots, heads]: log2 of the sum of the slot's exponentials.
   int2* slots;         // [rows]: the first and how many. Not written for padding.
@@ -39,6 +40,8 @@ struct Decode {
 
 // The keys are the cache's rows, and the values their first kLatentDim columns.
 void attend_latents(const Context& context, const Decode& decode);
+// The same, for more than kDecodeHeads heads, on Hopper.
+void attend_latents_wide(const Context& context, const Decode& decode);
 // Each group of sharers has keys and values of its own, as op::GqaAttention caches them.
 void attend_groups(const Context& context, const Decode& decode);
 // `out` is [rows, heads * value_dim].

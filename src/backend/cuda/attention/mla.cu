@@ -76,8 +76,10 @@ void run(const Context& context, const op::MlaAttention& op) {
   const DecodeScratch scratch(context.scratch, context.limits, op.heads);
   store_and_absorb(context, op, rows, scratch.queries);
   if (rows > 0) {
-    attend_latents(context, {scratch.queries, op.heads * kMlaCacheDim, context.data<bf16>(op.cache),
-                             kMlaCacheDim, rows, base2_scale(op.softmax_scale), scratch.partials});
+    const bool wide = op.heads > kDecodeHeads && context.generation == kHopper;
+    (wide ? attend_latents_wide : attend_latents)(
+        context, {scratch.queries, op.heads * kMlaCacheDim, context.data<bf16>(op.cache),
+                  kMlaCacheDim, rows, base2_scale(op.softmax_scale), scratch.partials});
     merge_and_project(context, op, rows, scratch.partials, /*merged=*/scratch.queries);
   }
   attend_prompts(context, op);

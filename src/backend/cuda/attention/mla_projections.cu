@@ -6,7 +6,7 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kBlockRows = 32;
+constexpr int kTileRows = 32;
 
 // For each head, its columns of `in` times a part of its kv_up.
 struct Projection {
@@ -16,6 +16,9 @@ struct Projection {
   bf16* out;
   int rows;
   int heads;
+
+  // Taller blocks read the weights less often, which counts once the blocks fill the GPU.
+  constexpr int block_rows() const { return rows * heads > 2048 ? 2 * kTileRows : kTileRows; }
 };
 
 struct Absorb {
@@ -53,14 +56,13 @@ struct Unabsorb {
 };
 
 template <class P>
-constexpr int kSharedBytes = (P::kBlockCols + kBlockRows) * P::kDepth * sizeof(bf16);
-
-template <class P>
-int blocks_of(const Projection& projection) {
-  return P::kWidth / P::kBlockCols * projection.heads * ceil_div(projection.rows, kBlockRows);
+Geometry geometry_of(const Projection& projection) {
+  const int row_blocks = ceil_div(projection.rows, projection.block_rows());
+  return {dim3(P::kWidth / P::kBlockCols * projection.heads * row_blocks), dim3(kThreads),
+          (P::kBlockCols + projection.block_rows()) * P::kDepth * int{sizeof(bf16)}};
 }
 
-// One block's part: kBlockRows by kBlockCols of one head, a quarter to each warp.
+// One block's part: some rows by kBlockCols of one head. Each warp takes a quarter of every tile.
 template <class P>
 __device__ void project(const Projection& projection, int block, Stamp stamp) {
   extern __shared__ __align__(128) char shared[];
@@ -68,36 +70,43 @@ __device__ void project(const Projection& projection, int block, Stamp stamp) {
   constexpr int kWarpCols = P::kBlockCols / 2;
   const int col = block % kParts * P::kBlockCols;
   const int head = block / kParts % projection.heads;
-  const int64_t row = block / kParts / projection.heads * kBlockRows;
-  const int rows = projection.rows - row;
-  const Panels<kBlockRows> in{shared_address(shared)};
-  const typename P::Weights weights{in.base + in.bytes(P::kDepth)};
+  const int64_t first_row = block / kParts / projection.heads * projection.block_rows();
+  const int rows = min(projection.block_rows(), static_cast<int>(projection.rows - first_row));
+  const typename P::Weights weights{shared_address(shared)};
+  const auto tile_of = [&](int row) {
+    const int rows_before = P::kBlockCols + row / kTileRows * kTileRows;
+    return Panels<kTileRows>{weights.base + rows_before * P::kDepth * int{sizeof(bf16)}};
+  };
 
   P::request(weights, projection.kv_up + head * kExpandedDim * kLatentDim, col);
   enter_op(stamp);
-  in.fill<P::kDepth, kThreads>(projection.in + row * projection.in_cols + head * P::kInHeadDim,
-                               projection.in_cols, rows);
+#pragma unroll 1
+  for (int row = 0; row < rows; row += kTileRows) {
+    tile_of(row).template fill<P::kDepth, kThreads>(
+        projection.in + (first_row + row) * projection.in_cols + head * P::kInHeadDim,
+        projection.in_cols, rows - row);
+  }
   commit_copies();
   wait_for_copies<0>();
   __syncthreads();
 
-  const int warp_row = threadIdx.x / kWarpSize / 2 * 16;
   const int warp_col = threadIdx.x / kWarpSize % 2 * kWarpCols;
-  if (warp_row >= rows) return;
-  float sums[kWarpCols / 8][4] = {};
-#pragma unroll
-  for (int k = 0; k < P::kDepth; k += 16) {
-    uint32_t operand[4];
-    in.load(operand, warp_row, k);
-#pragma unroll
-    for (int i = 0; i < kWarpCols / 8; i += 2) {
-      P::multiply(weights, sums[i], sums[i + 1], operand, k, warp_col + 8 * i);
-    }
-  }
   const int out_cols = projection.heads * P::kOutHeadDim;
-  store_sums(sums,
-             projection.out + (row + warp_row) * out_cols + head * P::kOutHeadDim + col + warp_col,
-             out_cols, rows - warp_row);
+  bf16* out = projection.out + first_row * out_cols + head * P::kOutHeadDim + col + warp_col;
+#pragma unroll 1
+  for (int row = threadIdx.x / kWarpSize / 2 * 16; row < rows; row += kTileRows) {
+    float sums[kWarpCols / 8][4] = {};
+#pragma unroll
+    for (int k = 0; k < P::kDepth; k += 16) {
+      uint32_t operand[4];
+      tile_of(row).load(operand, row % kTileRows, k);
+#pragma unroll
+      for (int i = 0; i < kWarpCols / 8; i += 2) {
+        P::multiply(weights, sums[i], sums[i + 1], operand, k, warp_col + 8 * i);
+      }
+    }
+    store_sums(sums, out + row * out_cols, out_cols, rows - row);
+  }
 }
 
 struct NewTokens {
@@ -248,9 +257,10 @@ void store_and_absorb(const Context& context, const op::MlaAttention& op, int ro
                          .count = context.rows(op.q)};
   const Projection absorb{
       tokens.q, context.cols(op.q), context.data<bf16>(op.kv_up), absorbed, rows, op.heads};
-  launch(context, store_and_absorb_kernel,
-         {dim3(tokens.count + blocks_of<Absorb>(absorb)), dim3(kThreads), kSharedBytes<Absorb>},
-         tokens, absorb, context.device_batch, context.stamp);
+  Geometry geometry = geometry_of<Absorb>(absorb);
+  geometry.grid.x += tokens.count;
+  launch(context, store_and_absorb_kernel, geometry, tokens, absorb, context.device_batch,
+         context.stamp);
 }
 
 void merge_and_project(const Context& context, const op::MlaAttention& op, int rows,
@@ -265,9 +275,7 @@ void merge_and_project(const Context& context, const op::MlaAttention& op, int r
   }
   merge_partials(context, partials, rows, merged);
   const Projection projection{merged, op.heads * kLatentDim, kv_up, out, rows, op.heads};
-  launch(context, unabsorb_kernel,
-         {dim3(blocks_of<Unabsorb>(projection)), dim3(kThreads), kSharedBytes<Unabsorb>},
-         projection, context.stamp);
+  launch(context, unabsorb_kernel, geometry_of<Unabsorb>(projection), projection, context.stamp);
 }
 
 }  // namespace lockstep::cuda

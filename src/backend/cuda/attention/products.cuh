@@ -17,6 +17,9 @@ namespace lockstep::cuda {
 #define LOCKSTEP_FIRST_32                                                                      \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
   "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LOCKSTEP_FIRST_64 \
+  LOCKSTEP_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
+  "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // sums = a * b + (add ? sums : 0). The rows of b's tile run along n if kAlongN, else along k.
 template <bool kAlongN>
@@ -35,17 +38,99 @@ __device__ void wgmma_from_registers(float (&sums)[16][4], const uint32_t (&a)[4
                                      bool add) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %69, 0;"
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" LOCKSTEP_FIRST_32
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, "
-      "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-      "{%64, %65, %66, %67}, %68, p, 1, 1, %70; }"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" LOCKSTEP_FIRST_64
+"}, {%64, %65, %66, %67}, %68, p, 1, 1, %70; }"
       : LOCKSTEP_BLOCKS(0), LOCKSTEP_BLOCKS(8)
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{kAlongN}));
 }
 
+// sums += a * b. The rows of b's tile run along k.
+__device__ inline void wgmma_from_shared(float (&sums)[8][4], uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" LOCKSTEP_FIRST_32
+               "}, %32, %33, 1, 1, 1, 0, 0;"
+               : LOCKSTEP_BLOCKS(0)
+               : "l"(a), "l"(b));
+}
+
+// sums += a * b. The rows of b's tile run along n.
+__device__ inline void wgmma_from_shared(float (&sums)[16][4], uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" LOCKSTEP_FIRST_64
+               "}, %64, %65, 1, 1, 1, 0, 1;"
+               : LOCKSTEP_BLOCKS(0), LOCKSTEP_BLOCKS(8)
+               : "l"(a), "l"(b));
+}
+
+#undef LOCKSTEP_FIRST_64
 #undef LOCKSTEP_FIRST_32
 #undef LOCKSTEP_BLOCKS
 #undef LOCKSTEP_BLOCK
+
+// For the 16 columns of `step`.
+template <int kKeys>
+__device__ uint64_t keys_descriptor(Panels<kKeys> keys, int step) {
+  return tile_descriptor(keys.base) + (keys.bytes(16 * step) + step % 4 * 32) / 16;
+}
+
+// For the 16 rows of `step`. With rows along n, the leading offset is the distance between panels.
+template <int kKeys>
+__device__ uint64_t values_descriptor(Panels<kKeys> values, int step) {
+  constexpr uint64_t kLeadingOffset = uint64_t{0x3fff} << 16;
+  const uint64_t first =
+      (tile_descriptor(values.base) & ~kLeadingOffset) | uint64_t{values.kPanelBytes / 16} << 16;
+  return first + step * values.kRowBytes;
+}
+
+template <int kBlocks>
+__device__ void pin_sums(float (&sums)[kBlocks][4]) {
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) pin_registers(sums[block]);
+}
+
+// Left operands of 64 rows that wait in shared memory, 16 columns to a step. Each half of a step is
+// a column of 16-byte rows, which wgmma reads without a swizzle.
+template <int kSteps>
+struct SharedOperands {
+  uint4 rows[kSteps][2][64];
+
+  // Each warp of a warpgroup stores its own rows.
+  __device__ void store(int step, const uint32_t (&a)[4]) {
+    const int thread = threadIdx.x % kWarpgroupSize;
+    const uint4* row = &rows[step][thread / 16 % 2][thread / kWarpSize * 16 + thread % 16];
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(row)),
+                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+                 : "memory");
+  }
+
+  __device__ uint64_t descriptor(int step) const {
+    constexpr uint64_t kStrides = uint64_t{8} << 32 | uint64_t{64} << 16;  // Down, then across.
+    return (kStrides | (shared_address(rows) & 0x3ffff) >> 4) + step * 128;
+  }
+};
+
+// sums += queries * keys^T from the keys' step `first` on, right after another product into `sums`.
+template <int kSteps>
+__device__ void add_transposed_product(float (&sums)[8][4], const SharedOperands<kSteps>& queries,
+                                       Panels<64> keys, int first) {
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    wgmma_from_shared(sums, queries.descriptor(step), keys_descriptor(keys, first + step));
+  }
+  wgmma_commit();
+}
+
+// sums += weights * values, over 256 columns, with the weights in shared memory too.
+__device__ inline void start_product(float (&sums)[2][16][4], const SharedOperands<4>& weights, Panels<64> values) {
+  pin_sums(sums[0]);
+  pin_sums(sums[1]);
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    wgmma_from_shared(sums[i % 2], weights.descriptor(i / 2),
+                      values_descriptor(values.from(0, i % 2 * 128), i / 2));
+  }
+  wgmma_commit();
+}
 
 #endif
 
@@ -63,8 +148,7 @@ template <int kPending, int kBlocks>
 __device__ void finish_products([[maybe_unused]] float (&sums)[kBlocks][4]) {
 #if LOCKSTEP_HOPPER
   wgmma_wait<kPending>();
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block) pin_registers(sums[block]);
+  pin_sums(sums);
 #endif
 }
 
@@ -73,17 +157,15 @@ template <int kKeys, int kSteps>
 __device__ void start_transposed_product(float (&sums)[kKeys / 8][4],
                                          const uint32_t (&queries)[kSteps][4], Panels<kKeys> keys) {
 #if LOCKSTEP_HOPPER
-  const uint64_t descriptor = tile_descriptor(keys.base);
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    const int offset = keys.bytes(16 * step) + step % 4 * 32;
-    wgmma_from_registers<false>(sums, queries[step], descriptor + offset / 16, step > 0);
+    wgmma_from_registers<false>(sums, queries[step], keys_descriptor(keys, step), step > 0);
   }
   wgmma_commit();
 #else
 #pragma unroll
-  for (auto& block : sums) block[0] = block[1] = block[2] = block[3] = 0;
+  for (int i = 0; i < kKeys / 2; ++i) sums[i / 4][i % 4] = 0;
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
@@ -99,16 +181,11 @@ template <int kKeys, int kBlocks>
 __device__ void start_product(float (&sums)[kBlocks][4], const uint32_t (&weights)[kKeys / 16][4],
                               Panels<kKeys> values) {
 #if LOCKSTEP_HOPPER
-  // With rows along n, the descriptor's leading offset is the distance between panels.
-  constexpr uint64_t kLeadingOffset = uint64_t{0x3fff} << 16;
-  const uint64_t descriptor =
-      (tile_descriptor(values.base) & ~kLeadingOffset) | uint64_t{values.kPanelBytes / 16} << 16;
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block) pin_registers(sums[block]);
+  pin_sums(sums);
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kKeys / 16; ++step) {
-    wgmma_from_registers<true>(sums, weights[step], descriptor + step * values.kRowBytes, true);
+    wgmma_from_registers<true>(sums, weights[step], values_descriptor(values, step), true);
   }
   wgmma_commit();
 #else

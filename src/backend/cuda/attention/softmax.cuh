@@ -45,6 +45,12 @@ __device__ void pack_weights(const float (&weights)[kBlocks][4],
   }
 }
 
+template <int kBlocks>
+__device__ void scale_rows(float (&sums)[kBlocks][4], const float (&factors)[2]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kBlocks; ++i) sums[i / 4][i % 4] *= factors[i % 4 / 2];
+}
+
 template <int kCols>
 struct RunningSoftmax {
   float out[kCols / 8][4] = {};  // The weighted sum of the values so far.
@@ -74,13 +80,7 @@ struct RunningSoftmax {
     }
   }
 
-  __device__ void rescale() {
-#pragma unroll
-    for (auto& block : out) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) block[i] *= decay[i / 2];
-    }
-  }
+  __device__ void rescale() { scale_rows(out, decay); }
 
   // Makes `out` the attention over the keys so far, and `top` the log2 of their weight.
   __device__ void normalise() {

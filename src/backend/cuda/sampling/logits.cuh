@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "backend/batch.h"
 #include "backend/cuda/sampling/team.cuh"
 
@@ -23,6 +25,8 @@ struct Logits {
   }
 };
 
+inline constexpr Token kFiller = INT32_MAX;  // Loses every tie.
+
 // Which of 32 consecutive tokens have an edit, and the index of the first of those edits.
 struct EditWord {
   uint32_t mask;
@@ -41,7 +45,8 @@ class LogitSlice {
         begin_(Team::block() * logits.block_tokens),
         end_(min(begin_ + logits.block_tokens, logits.vocab_size)),
         edits_(edits),
-        words_(edit_count > 0 ? words : nullptr) {
+        words_(words),
+ has_edits_(edit_count > 0) {
     if (edit_count == 0) return;
     for (int i = threadIdx.x; i < logits.block_tokens / 32; i += Team::kThreads) words[i].mask = 0;
     __syncthreads();
@@ -55,35 +60,50 @@ class LogitSlice {
     __syncthreads();
   }
 
-  __device__ bool has_edits() const { return words_ != nullptr; }
+  __device__ bool has_edits() const { return has_edits_; }
 
   __device__ LogitSlice without_edits() const {
     LogitSlice plain = *this;
-    plain.words_ = nullptr;
+    plain.has_edits_ = false;
     return plain;
   }
 
-  // Calls visit(token, logit) for this thread's tokens, in ascending order.
+  // Calls visit(token, logit) for this thread's tokens, in ascending order. It may pass over
+  // logits under `least`, and add some of minus infinity for kFiller, so that a run of visits
+  // needs no branch.
   template <class Visit>
-  __device__ void for_each(Visit visit) const {
-    constexpr int kInFlight = 7;
+  __device__ void for_each(Visit visit, float least = -INFINITY) const {
+    constexpr int kRun = 7;
+    // No loop here may be unrolled: ptxas 13.0 drops a negation from their trip counts on sm_90.
+#pragma unroll 1
     for (int begin = begin_, shard = begin / logits_.width; begin < end_; ++shard) {
       const float* values = logits_.of_shard(row_, shard);
       const int end = min(end_, (shard + 1) * logits_.width);
       Token token = begin + threadIdx.x;
+#pragma unroll 1
       for (; has_edits() && token < end; token += Team::kThreads) {
-        visit(token, edited(token, __fmul_rn(logits_.scale, values[token])));
+        const float logit = edited(token, __fmul_rn(logits_.scale, values[token]));
+        if (!(logit < least)) visit(token, logit);
       }
-      for (; token < end; token += kInFlight * Team::kThreads) {
-        float loaded[kInFlight];
+#pragma unroll 1
+      for (; token < end; token += kRun * Team::kThreads) {
+        float run[kRun];
+        bool wanted = false;
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          loaded[i] = token + i * Team::kThreads < end ? values[token + i * Team::kThreads] : 0;
+        for (int i = 0; i < kRun; ++i) {
+          const Token own = token + i * Team::kThreads;
+          run[i] = own < end ? values[own] : 0;
         }
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
+        for (int i = 0; i < kRun; ++i) {
+          run[i] = token + i * Team::kThreads < end ? __fmul_rn(logits_.scale, run[i]) : -INFINITY;
+          wanted |= !(run[i] < least);
+        }
+        if (!wanted) continue;
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
           const Token own = token + i * Team::kThreads;
-          if (own < end) visit(own, __fmul_rn(logits_.scale, loaded[i]));
+          visit(own < end ? own : kFiller, run[i]);
         }
       }
       begin = end;
@@ -104,7 +124,8 @@ class LogitSlice {
   int begin_;
   int end_;
   const LogitEdit* edits_;
-  const EditWord* words_;  // Null without edits.
+  const EditWord* words_;
+  bool has_edits_;
 };
 
 }  // namespace lockstep::cuda

@@ -1,5 +1,6 @@
 #include <cfloat>
 #include <cmath>
+#include <numbers>
 
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/sampling/logits.cuh"
@@ -35,6 +36,19 @@ struct Ranked {
   __device__ float merit() const { return value_of(order >> 32); }
   __device__ Token token() const { return static_cast<Token>(~order); }
 };
+
+// -log(-log(unit)), to about 2e-6. Winners have a unit near 1, where the hardware's logarithm is
+// too coarse and its series is short.
+__device__ float gumbel(float unit) {
+  const auto log2 = [](float value) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+  };
+  constexpr float kLn2 = std::numbers::ln2_v<float>;
+  const float x = 1 - unit;
+  const float series = x * (1 + x * (1.0F / 2 + x * (1.0F / 3 + x * (1.0F / 4 + x * (1.0F / 5)))));
+  return -kLn2 * log2(x < 0.1F ? series : -kLn2 * log2(unit));
+}
 
 struct Shared {
   Team::Mailboxes mailboxes;
@@ -119,7 +133,7 @@ class RowSampler {
       slice_.for_each([&](Token, float logit) {
         const uint32_t leading = ordinal_of(logit) >> shift;
         if (leading / kBins == prefix) atomicAdd(&counts[leading % kBins], 1);
-      });
+      }, digit == 0 ? -INFINITY : value_of(prefix * kBins << shift));
       Team::sync();
       if (threadIdx.x < kBins) {
         int count = 0;
@@ -158,17 +172,20 @@ class RowSampler {
   __device__ Ranked draw(float least) {
     // The noise spans less than this, so a token that far behind the best cannot win.
     constexpr float kNoiseSpan = 20;
-    const float least_log_weight = fmaxf(logf(row_.min_p), -kNoiseSpan);
+    least = fmaxf(least, largest_ + fmaxf(logf(row_.min_p), -kNoiseSpan) * row_.temperature);
     float best = -INFINITY;
-    Ranked own;
-    slice_.for_each([&](Token token, float logit) {
-      if (logit < least || log_weight(logit) < least_log_weight) return;
-      const float noisy = log_weight(logit) - __logf(-logf(random_unit(row_.noise_key, token)));
-      if (noisy > best) {
-        best = noisy;
-        own = Ranked::of(logit, token);
-      }
-    });
+    float best_logit = 0;
+    Token best_token = kFiller;
+    slice_.for_each(
+        [&](Token token, float logit) {
+          const float noisy = log_weight(logit) + gumbel(random_unit(row_.noise_key, token));
+          const bool better = (logit >= least) & (noisy > best);
+          best = better ? noisy : best;
+          best_logit = better ? logit : best_logit;
+          best_token = better ? token : best_token;
+        },
+        least);
+    const Ranked own = Ranked::of(best_logit, best_token);
     const Ranked noisy = Ranked::of(best, own.token());
     const Ranked winner{team_.max(noisy.order)};
     if (row_.top_p >= 1) return winner;  // Nobody will ask for the logit.
@@ -182,7 +199,7 @@ class RowSampler {
       const float weight = __expf(log_weight(logit));
       if (logit > above) mass.x += weight;
       if (logit >= least) mass.y += weight;
-    });
+    }, least);
     return team_.sum(mass);
   }
 
@@ -195,7 +212,7 @@ class RowSampler {
 };
 
 LOCKSTEP_TEAM_KERNEL __launch_bounds__(Team::kThreads,
-                                       3) void sample_kernel(const Logits logits,
+                                       2) void sample_kernel(const Logits logits,
                                                              const DeviceBatch batch, Token* out,
                                                              SampleResult* results, Stamp stamp) {
   extern __shared__ EditWord edit_words[];
