@@ -8,8 +8,9 @@ lockstep_library(options
 
 add_executable(lockstep
   generate.cc launch.cc main.cc serve.cc
-  bench/bench.cc bench/report.cc bench/runner.cc
   plan/assessment.cc plan/plan.cc)
 target_link_libraries(lockstep PRIVATE lockstep_api lockstep_options lockstep_worker)
+add_subdirectory(bench)
+add_subdirectory(doctor)
 set_source_files_properties(launch.cc PROPERTIES
   COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")

@@ -10,6 +10,8 @@ namespace lockstep {
 int serve(const Invocation& invocation);
 int generate(const Invocation& invocation);
 int bench(Invocation invocation);
+int bench_url(const Settings& settings);
+int doctor(const Invocation& invocation);  // On every node.
 int plan(std::span<const Invocation> invocations);
 
 }  // namespace lockstep

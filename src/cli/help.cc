@@ -16,7 +16,8 @@ std::string_view summary_of(Command command) {
       "Serve a model over HTTP; run it once on each node",
       "Continue one prompt, or answer a file of requests",
       "Measure decode and prefill speed beside the hardware's ceiling",
-      "Check a launch command from config.json alone, with no weights or GPU"};
+      "Check a launch command from config.json alone, with no weights or GPU",
+      "Check this machine, or several and the links between them, with no model"};
   return kSummaries.at(static_cast<size_t>(command));
 }
 

@@ -60,6 +60,8 @@ int run(Command command, std::span<const std::string> words) {
   const std::vector<Invocation> invocations = parse_invocations(command, words, environment);
   const Invocation& invocation = invocations.front();
   log::configure(invocation.settings.node.log_level, "");
+  if (command == Command::kDoctor) return doctor(invocation);
+  if (!invocation.settings.bench.load.url.empty()) return bench_url(invocation.settings);
   if (invocation.settings.model.path.empty()) {
     fail_input("no model is named: give --model-path a checkpoint folder or a Hugging Face id");
   }

@@ -43,7 +43,7 @@ std::vector<std::string_view> names_in(const std::vector<const OptionGroup*>& gr
 }  // namespace
 
 std::string_view name_of(Command command) {
-  constexpr std::array kNames = {"serve", "generate", "bench", "plan"};
+  constexpr std::array kNames = {"serve", "generate", "bench", "plan", "doctor"};
   return kNames.at(static_cast<size_t>(command));
 }
 

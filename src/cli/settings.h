@@ -8,14 +8,15 @@
 
 #include "base/dtype.h"
 #include "base/log.h"
+#include "cli/bench/load_settings.h"
 #include "plan/layout.h"
 
 namespace lockstep {
 
-enum class Command : uint8_t { kServe, kGenerate, kBench, kPlan };
+enum class Command : uint8_t { kServe, kGenerate, kBench, kPlan, kDoctor };
 
 inline constexpr std::array kCommands = {Command::kServe, Command::kGenerate, Command::kBench,
-                                         Command::kPlan};
+                                         Command::kPlan, Command::kDoctor};
 
 // Whose flags these are. The same words mean different layouts in each.
 enum class Dialect : uint8_t { kSglang, kVllm, kTrtllm };
@@ -85,6 +86,7 @@ struct NodeSettings {
   double watchdog_seconds = 300;
   int threads = 0;
   int first_gpu = 0;
+  std::string system_root = "/";  // Where checks look for /proc, /sys and /dev.
   log::Level log_level = log::Level::kInfo;
 };
 
@@ -115,6 +117,7 @@ struct BenchSettings {
   int prefill_length = 2048;
   bool profile = false;
   std::string trace;
+  LoadSettings load;
 };
 
 // All that a command line, its config file and the environment say.

@@ -60,8 +60,11 @@ OptionGroup plan_options() {
 }  // namespace
 
 const Groups& of_command(Command command) {
-  static const std::vector<Groups> groups = {
-      {}, {generate_options()}, {bench_options()}, {plan_options()}};
+  static const std::vector<Groups> groups = {{},
+                                             {generate_options()},
+                                             {bench_options()},
+                                             {plan_options()},
+                                             {{"Checking", false, {kJson}}}};
   return groups.at(static_cast<size_t>(command));
 }
 

@@ -74,6 +74,8 @@ OptionGroup node_options() {
         [](Settings& s, Argument& a) { s.node.join_seconds = a.number(0.1, 1e7); }},
        {"--threads", "N", "Threads of each CPU rank (default: the cores, shared out)",
         [](Settings& s, Argument& a) { s.node.threads = static_cast<int>(a.integer(1, 1024)); }},
+       {"--system-root", "FOLDER", "Where the checks of this machine find /proc, /sys and /dev",
+        [](Settings& s, Argument& a) { s.node.system_root = a.text(); }},
        {"--log-level", "LEVEL", "debug, info (default), warning or error", read_log_level}}};
 }
 

@@ -1,0 +1,1 @@
+target_sources(lockstep PRIVATE bench.cc load.cc report.cc runner.cc)
