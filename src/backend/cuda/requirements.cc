@@ -33,6 +33,13 @@ struct Requirements {
     }
   }
 
+  // The FP8 kernels check their own shapes.
+  void need_weights(std::initializer_list<BufferId> ids) const {
+    for (const BufferId id : ids) {
+      if (id.valid() && program[id].dtype != DType::kF8E4M3) need_matrices({id});
+    }
+  }
+
   static void need_at_most(int64_t value, int64_t most, const char* what) {
     if (value <= most) return;
     fail_input("it has {} {}, but the GPU takes at most {}: use --device cpu", value, what, most);
@@ -58,13 +65,15 @@ struct Requirements {
   }
 
   int64_t operator()(const op::Linear& op) const {
-    need_matrices({op.in, op.weight});
+    need_matrices({op.in});
+    need_weights({op.weight});
     return 0;
   }
 
   int64_t operator()(const op::Mlp& op) const {
-    need_matrices({op.in, op.weights.gate_up, op.weights.down, op.out});
-    return program[op.in].capacity * program[op.weights.down].row_bytes();
+    need_matrices({op.in, op.out});
+    need_weights({op.weights.gate_up, op.weights.down});
+    return program[op.in].capacity * program[op.weights.down].cols * size_of(DType::kBF16);
   }
 
   int64_t operator()(const op::Route& op) const {
@@ -77,8 +86,8 @@ struct Requirements {
   }
 
   int64_t operator()(const op::Experts& op) const {
-    need_matrices(
-        {op.in, op.routed.gate_up, op.routed.down, op.shared.gate_up, op.shared.down, op.out});
+    need_matrices({op.in, op.out});
+    need_weights({op.routed.gate_up, op.routed.down, op.shared.gate_up, op.shared.down});
     need_at_most(op.count, kMaxExperts, "experts");
     return ExpertsRun::scratch_bytes(program, op);
   }
