@@ -20,6 +20,7 @@ struct DeviceInfo {
   int64_t total_bytes = 0;  // On the CPU: the machine's memory, or its container's limit.
   int64_t free_bytes = 0;
   int32_t sharers = 1;  // This node's ranks that use the same memory, this one included.
+  std::string uuid;     // Of a GPU; empty on the CPU.
 };
 
 // Runs one rank's Program on one device. Apart from WeightSink, one thread calls it.
@@ -65,6 +66,9 @@ class Backend : public WeightSink {
   virtual double measure_bandwidth() = 0;
   // Whether the steps begun from now on report StepOutput::op_microseconds, if the backend can.
   virtual void set_profiling(bool /*on*/) {}
+  // For --inject-fault, on a GPU: enqueues a kernel that makes an illegal access if it runs in
+  // `step`, and otherwise does nothing. It may be captured.
+  virtual void enqueue_illegal_access(int64_t /*step*/) {}
 };
 
 struct BackendOptions {

@@ -7,7 +7,7 @@
 
 #include "base/channel.h"
 #include "base/shared_memory.h"
-#include "plan/progress.h"
+#include "program/position.h"
 
 namespace lockstep {
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "control/rank_messages.h"
+#include "program/position.h"
 
 // What the leader and a node's supervisor say to each other.
 namespace lockstep {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -11,7 +12,15 @@
 
 namespace lockstep {
 
-enum class CellState : uint8_t { kStarting, kReady, kStalled, kRecovering, kFailed };
+// Only kReady is healthy. While stalled or recovering, requests are accepted and wait. A draining
+// cell finishes the requests that it has, and refuses new ones.
+enum class CellState : uint8_t { kStarting, kReady, kStalled, kRecovering, kFailed, kDraining };
+
+constexpr const char* name_of(CellState state) {
+  constexpr std::array kNames = {"starting",   "ready",  "stalled",
+                                 "recovering", "failed", "draining"};
+  return kNames.at(static_cast<size_t>(state));
+}
 
 struct RankStatus {
   RankId rank;
@@ -21,6 +30,9 @@ struct RankStatus {
   Phase phase = Phase::kJoin;
   int64_t step = 0;
   std::string op;  // As in "layers.7.moe.combine"; empty before the first step.
+  // Time spent inside communication, over all epochs, estimated from samples of its position. In a
+  // group, the rank that waits least is the one that the others wait for.
+  double wait_seconds = 0;
 };
 
 struct Incident {
@@ -29,6 +41,14 @@ struct Incident {
   int64_t step = 0;
   std::string op;
   std::string message;
+  std::vector<std::string> hosts;  // Of the culprits.
+  int32_t layer = -1;              // Of `op`; -1 if it belongs to none.
+  std::vector<std::string> waits;  // Who waits for whom, a sentence each.
+  std::string advice;
+  uint32_t epoch = 0;
+  double time = 0;               // Of the verdict, in seconds since 1970.
+  std::string outcome = "open";  // Later "resolved" (by itself), "restarted" or "failed".
+  std::string file;              // On node 0; empty if none was written.
 };
 
 // Summed over lanes.
@@ -44,8 +64,11 @@ struct CellStatus {
   CellState state = CellState::kStarting;
   uint32_t epoch = 0;
   std::vector<RankStatus> ranks;
-  std::vector<Incident> incidents;
+  std::vector<Incident> incidents;  // The latest hundred or so, oldest first.
   LoadStatus load;
+  int64_t incidents_total = 0;
+  int64_t restarts = 0;
+  std::vector<int32_t> missing_nodes;  // Those that the cell is waiting for.
 };
 
 // A cell as its front sees it. Every method may be called from any thread and returns at once.
@@ -61,8 +84,9 @@ class Engine {
   // Until the cell is ready, cache_tokens is not known and stands at the context length.
   virtual RequestLimits limits() const = 0;
 
-  // Throws what check_request throws. Otherwise `sink` gets updates until one has `finish`, and
-  // is then destroyed. A request that comes before the cell is ready waits for it.
+  // Throws what check_request throws, or a peer error while the cell drains. Otherwise `sink` gets
+  // updates until one has `finish`, and is then destroyed. A request that comes before the cell is
+  // ready waits for it, and one that is open during a restart continues after it.
   virtual RequestId submit(Request request, Sink sink) = 0;
   // Does nothing if the request has ended.
   virtual void cancel(RequestId id) = 0;

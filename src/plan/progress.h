@@ -4,8 +4,6 @@
 #include <cstdint>
 #include <string_view>
 
-#include "base/wire.h"
-
 namespace lockstep {
 
 // The phases of start-up, in order. The leader begins one when every rank has finished the last.
@@ -36,19 +34,5 @@ struct Progress {
 };
 
 static_assert(std::atomic<int64_t>::is_always_lock_free);
-
-// A reading of a rank's Progress, with what its supervisor knows of the process.
-struct Position {
-  int32_t pid = 0;
-  bool suspended = false;  // By SIGSTOP or the like.
-  int64_t step = 0;
-  int32_t op = kNoOp;
-  int64_t steps_done = 0;
-  int64_t bytes_loaded = 0;
-  int64_t bytes_to_load = 0;
-
-  bool operator==(const Position&) const = default;
-  LOCKSTEP_WIRE_FIELDS(pid, suspended, step, op, steps_done, bytes_loaded, bytes_to_load)
-};
 
 }  // namespace lockstep

@@ -57,6 +57,9 @@ struct Request {
   // Report the logprob of each prompt token from this position (at least 1) on. It needs
   // sampling.top_logprobs >= 0.
   std::optional<int32_t> score_prompt_from;
+  // After a restart: the output that was reported before it. It is not reported again, but counts
+  // as output in every other way: for max_tokens, min_tokens, penalties and any constraint.
+  std::vector<Token> earlier_output;
 };
 
 // Logprobs are those of the model's own logits, before temperature, penalties and filters.

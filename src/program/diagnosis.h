@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "plan/layout.h"
-#include "plan/progress.h"
+#include "program/position.h"
 #include "program/program.h"
 
 namespace lockstep {

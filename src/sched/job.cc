@@ -13,7 +13,9 @@ Job::Job(RequestId id, Request request)
       tokens(std::move(request.prompt)),
       prompt_length(length()),
       max_length(prompt_length + request.max_tokens),
-      next_score(std::max(1, request.score_prompt_from.value_or(prompt_length))) {}
+      next_score(std::max(1, request.score_prompt_from.value_or(prompt_length))) {
+  tokens.insert(tokens.end(), request.earlier_output.begin(), request.earlier_output.end());
+}
 
 StepRow Job::next_chunk(LaneRows room) const {
   const int32_t first_score = std::max(next_score, planned + 1);
