@@ -25,11 +25,12 @@ struct LogitEdit {
   float bias = 0;
 };
 
-// One row of logits. To choose its token: apply the edits; at temperature 0 take the largest
-// logit, the lowest id on a tie. Otherwise divide by the temperature and keep the top_k largest,
-// then of those, renormalised, the fewest largest whose probability reaches top_p, then those at
-// least min_p times as likely as the best. A tie with the last one kept is kept too. The token is
-// the kept t with the largest logit - log(-log(random_unit(noise_key, t))).
+// One row of logits. To choose its token: apply the edits, and make the logits outside the mask
+// minus infinity; at temperature 0 take the largest logit, the lowest id on a tie. Otherwise divide
+// by the temperature and keep the top_k largest, then of those, renormalised, the fewest largest
+// whose probability reaches top_p, then those at least min_p times as likely as the best. A tie
+// with the last one kept is kept too. The token is the kept t with the largest
+// logit - log(-log(random_unit(noise_key, t))).
 struct SampleRow {
   int32_t token_row = 0;      // The batch token whose hidden state gives the logits.
   int32_t slot = -1;          // Where KeepTokens stores the token; -1 for nowhere.
@@ -42,6 +43,7 @@ struct SampleRow {
   uint64_t noise_key = 0;
   int32_t first_edit = 0;  // Into Batch::edits; ascending tokens, each at most once.
   int32_t edit_count = 0;
+  int32_t first_mask_word = -1;  // Into Batch::masks; -1 allows every token.
 };
 
 // Everything that a rank's ops read about a step, besides its buffers.
@@ -59,7 +61,9 @@ struct Batch {
   std::vector<int32_t> pages;
 
   std::vector<SampleRow> samples;  // One for each of extents.samples; padding comes last.
-  std::vector<LogitEdit> edits;
+  std::vector<LogitEdit> edits;    // At most kMaxStepEdits.
+  // At most Limits::max_running masks of mask_words() each. Token t is bit t % 32 of word t / 32.
+  std::vector<uint32_t> masks;
 };
 
 struct StepOutput {

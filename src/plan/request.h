@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -49,11 +51,31 @@ struct SamplingDefaults {
   std::optional<double> repetition_penalty;
 };
 
+// A set of tokens: t is in it if bit t % 8 of byte t / 8 is set. It has mask_words() words of 32
+// bits, and is a string because the wire codec copies one in a single piece.
+using TokenMask = std::string;
+
+constexpr int32_t mask_words(int32_t vocab_size) {
+  return (vocab_size + 31) / 32;
+}
+
+// Limits what one request may produce. Only one thread at a time uses it.
+class Constraint {
+ public:
+  virtual ~Constraint() = default;
+
+  // The tokens that may follow `output`, at least one. The answer depends on nothing else, so a
+  // request may be retracted or submitted again; it is quickest when `output` has only grown.
+  // Throws an Error if the request cannot go on.
+  virtual TokenMask allowed_after(std::span<const Token> output) = 0;
+};
+
 // One sequence to generate. Text, and so stop strings, are the front's business.
 struct Request {
   std::vector<Token> prompt;
   int32_t max_tokens = 0;  // May be 0, to score a prompt only.
   SamplingParams sampling;
+  std::shared_ptr<Constraint> constraint;  // Null allows anything.
   // Report the logprob of each prompt token from this position (at least 1) on. It needs
   // sampling.top_logprobs >= 0.
   std::optional<int32_t> score_prompt_from;

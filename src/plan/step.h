@@ -49,6 +49,10 @@ inline bool has_penalties(const SamplingParams& sampling) {
          sampling.repetition_penalty != 1;
 }
 
+// How many logits the rows of one lane's step may penalise or bias together. It is several times
+// the tokens that a GPU's cache holds, each of which may be penalised.
+inline constexpr int32_t kMaxStepEdits = 1 << 23;
+
 struct Admission {
   SlotId slot;
   std::vector<Token> tokens;  // The prompt, and after a retraction the output so far.
@@ -77,11 +81,12 @@ struct StepRow {
   // last of them is at end(), or is the prompt's last if that comes first.
   int32_t scores = 0;
   bool sample = false;  // Whether to choose the token at end().
+  TokenMask allowed;    // What to choose it from; empty for the whole vocabulary.
 
   int32_t end() const { return position + length; }
   int32_t logit_rows() const { return scores + (sample ? 1 : 0); }
 
-  LOCKSTEP_WIRE_FIELDS(slot, position, length, token, scores, sample)
+  LOCKSTEP_WIRE_FIELDS(slot, position, length, token, scores, sample, allowed)
 };
 
 // How one lane's tables change for a step, applied in the order of the members.
