@@ -71,6 +71,10 @@ struct LayoutSettings {
 
   std::optional<double> memory_fraction;
   std::optional<int64_t> max_total_tokens;
+
+  CachePolicy cache{.reuse_prefixes = true, .host_ratio = 2};
+  bool host_tier = false;
+  double host_gigabytes = 0;  // For each rank.
 };
 
 struct NodeSettings {
@@ -97,6 +101,7 @@ struct ServeSettings {
   std::string api_key;
   std::optional<int> max_queued;
   std::optional<uint64_t> random_seed;
+  int decode_log_interval = 40;
 };
 
 struct GenerateSettings {

@@ -58,6 +58,13 @@ struct LoadStatus {
   int64_t used_tokens = 0;  // In pages that are held.
   int64_t cache_tokens = 0;
   int64_t retractions = 0;
+  // In pages that only the prefix cache keeps, on the device and in the host tier.
+  int64_t idle_tokens = 0;
+  int64_t host_tokens = 0;
+  // Since the epoch began.
+  int64_t reused_tokens = 0;
+  int64_t reloaded_tokens = 0;  // Those of them that came back from the host tier.
+  int64_t evicted_tokens = 0;   // From the device.
 };
 
 struct CellStatus {
@@ -90,6 +97,8 @@ class Engine {
   virtual RequestId submit(Request request, Sink sink) = 0;
   // Does nothing if the request has ended.
   virtual void cancel(RequestId id) = 0;
+  // No later request reuses a prefix that is cached now. Running requests are not disturbed.
+  virtual void flush_cache() {}
 };
 
 }  // namespace lockstep

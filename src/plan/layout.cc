@@ -80,6 +80,13 @@ GroupId Layout::link_to_next_stage(Place place) const {
   return {lane_group_count(*this) + stage_group_count(*this) + rank_at(place).value};
 }
 
+int32_t Layout::host_pages(int32_t device_pages) const {
+  const int64_t pages = cache.host_tokens > 0
+                            ? ceil_div(cache.host_tokens, limits.page_size)
+                            : static_cast<int64_t>(cache.host_ratio * device_pages);
+  return static_cast<int32_t>(std::min<int64_t>(pages, INT32_MAX));
+}
+
 uint64_t Layout::hash() const {
   return hash_bytes(wire::encode(*this));
 }

@@ -33,6 +33,19 @@ struct Limits {
                        steps_in_flight, max_prompt_tokens)
 };
 
+// How a lane uses its pages.
+struct CachePolicy {
+  bool reuse_prefixes = false;
+  bool longest_prefix_first = false;  // Otherwise requests are admitted in order of arrival.
+  double conservativeness = 1;        // Scales the room that admission keeps for output.
+  // The tier in host memory, under the device's pool. A size in tokens overrides the ratio.
+  double host_ratio = 0;
+  int64_t host_tokens = 0;
+
+  LOCKSTEP_WIRE_FIELDS(reuse_prefixes, longest_prefix_first, conservativeness, host_ratio,
+                       host_tokens)
+};
+
 // Ranks that communicate. Every group exists before the first step.
 struct Group {
   std::string purpose;  // For messages, as in "lane 1 of stage 0".
@@ -67,6 +80,7 @@ struct Layout {
   std::vector<Group> groups;  // Indexed by GroupId; only those of two ranks or more.
 
   Limits limits;
+  CachePolicy cache;
   std::vector<int32_t> graph_buckets;  // Ascending decode batch sizes; empty without graphs.
 
   int stages() const { return static_cast<int>(stage_layers.size()); }
@@ -85,10 +99,12 @@ struct Layout {
   GroupId stage_group(Place place) const;
   GroupId link_to_next_stage(Place place) const;  // This rank, then the one that it feeds.
 
+  int32_t host_pages(int32_t device_pages) const;  // Of each lane.
+
   uint64_t hash() const;
 
   LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, nodes, lanes, lane_width, expert_sets,
-                       exchange, stage_layers, groups, limits, graph_buckets)
+                       exchange, stage_layers, groups, limits, cache, graph_buckets)
 };
 
 // The groups of `layout`, from its stages, lanes and lane width.

@@ -82,6 +82,7 @@ struct Request {
   // After a restart: the output that was reported before it. It is not reported again, but counts
   // as output in every other way: for max_tokens, min_tokens, penalties and any constraint.
   std::vector<Token> earlier_output;
+  std::string cache_salt;  // Only requests with the same salt share cached prefixes.
 };
 
 // Logprobs are those of the model's own logits, before temperature, penalties and filters.

@@ -58,8 +58,9 @@ struct Admission {
   std::vector<Token> tokens;  // The prompt, and after a retraction the output so far.
   int32_t prompt_length = 0;
   SamplingParams sampling;
+  int32_t cached = 0;  // Positions that its first pages hold already.
 
-  LOCKSTEP_WIRE_FIELDS(slot, tokens, prompt_length, sampling)
+  LOCKSTEP_WIRE_FIELDS(slot, tokens, prompt_length, sampling, cached)
 };
 
 struct PageAppend {
@@ -67,6 +68,14 @@ struct PageAppend {
   std::vector<PageId> pages;
 
   LOCKSTEP_WIRE_FIELDS(slot, pages)
+};
+
+// All planes of one page, between the device and the host tier.
+struct PageCopy {
+  PageId page;
+  int32_t host_page = 0;
+
+  LOCKSTEP_WIRE_FIELDS(page, host_page)
 };
 
 // One sequence's work in a step: `length` tokens from `position` on.
@@ -92,11 +101,15 @@ struct StepRow {
 // How one lane's tables change for a step, applied in the order of the members.
 struct LaneDelta {
   std::vector<SlotId> releases;
+  // No step in flight writes these pages, or reads those that are loaded. So the copies may run
+  // beside earlier steps, and need only end before this one begins.
+  std::vector<PageCopy> stores;
+  std::vector<PageCopy> loads;
   std::vector<Admission> admissions;
   std::vector<PageAppend> appends;
   std::vector<StepRow> rows;
 
-  LOCKSTEP_WIRE_FIELDS(releases, admissions, appends, rows)
+  LOCKSTEP_WIRE_FIELDS(releases, stores, loads, admissions, appends, rows)
 };
 
 struct StepPlan {
