@@ -11,7 +11,8 @@ include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
 # In dependency order: a folder links only folders that come before it.
-set(LOCKSTEP_FOLDERS base plan program model control sched backend comm worker cluster text api cli)
+set(LOCKSTEP_FOLDERS base plan preflight program model control sched backend comm worker cluster
+                     text api cli)
 foreach(folder IN LISTS LOCKSTEP_FOLDERS)
   add_subdirectory(src/${folder})
 endforeach()

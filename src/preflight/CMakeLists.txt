@@ -1,0 +1,5 @@
+lockstep_library(preflight
+  SOURCES agreement.cc checks.cc child.cc driver.cc gpu_checks.cc host_checks.cc machine.cc
+          name_filter.cc network_checks.cc preflight.cc probes.cc rdma_checks.cc text.cc
+  USES lockstep_plan
+  PRIVATE ${CMAKE_DL_LIBS})

@@ -1,0 +1,53 @@
+#include "preflight/driver.h"
+
+#include <dlfcn.h>
+
+#include "base/error.h"
+
+namespace lockstep::preflight {
+
+Library::Library(const char* file) : handle_(dlopen(file, RTLD_NOW | RTLD_LOCAL)) {
+  if (handle_ == nullptr) fail(ErrorKind::kSystem, "{}", dlerror());
+}
+
+void* Library::symbol(const char* name) const {
+  void* address = dlsym(handle_, name);
+  if (address == nullptr) fail(ErrorKind::kSystem, "the driver is too old to have {}", name);
+  return address;
+}
+
+Cuda::Cuda() : library_("libcuda.so.1") {
+  call("cuInit", 0U);
+}
+
+int Cuda::use(int ordinal) const {
+  int device = 0;
+  void* context = nullptr;
+  call("cuDeviceGet", &device, ordinal);
+  call("cuDevicePrimaryCtxRetain", &context, device);
+  call("cuCtxSetCurrent", context);
+  return device;
+}
+
+Cuda::Address Cuda::allocate(size_t bytes) const {
+  Address address = 0;
+  call("cuMemAlloc_v2", &address, bytes);
+  return address;
+}
+
+bool Cuda::idle() const {
+  constexpr int kNotReady = 600;
+  const int result = library_.call("cuStreamQuery", static_cast<void*>(nullptr));
+  if (result != kNotReady) require(result, "cuStreamQuery");
+  return result == 0;
+}
+
+void Cuda::require(int result, const char* function) const {
+  if (result == 0) return;
+  const char* name = nullptr;
+  library_.call("cuGetErrorName", result, &name);
+  fail(ErrorKind::kSystem, "{} returned {} ({})", function, name == nullptr ? "an error" : name,
+       result);
+}
+
+}  // namespace lockstep::preflight

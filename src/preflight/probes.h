@@ -1,0 +1,17 @@
+#pragma once
+
+#include "base/units.h"
+#include "preflight/machine.h"
+
+// Questions to drivers. Each is put in a child process and has `limit` to be answered; a driver
+// that is absent, hangs or crashes becomes Probed::failure.
+namespace lockstep::preflight {
+
+// NVML's view of all of the machine's GPUs.
+Probed<FabricPort> probe_fabric(Milliseconds limit);
+
+// Fills in all that read_machine leaves out. It leaves the GPUs alone unless `gpus` is set, and a
+// simulated machine altogether.
+void probe_drivers(Machine& machine, bool gpus, Milliseconds limit);
+
+}  // namespace lockstep::preflight

@@ -1,0 +1,42 @@
+#include "preflight/text.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "base/list.h"
+
+namespace lockstep::preflight {
+
+std::vector<std::string> parts_of(std::string_view text, std::string_view separators) {
+  std::vector<std::string> parts;
+  for (size_t begin = 0; begin < text.size();) {
+    const size_t end = std::min(text.find_first_of(separators, begin), text.size());
+    if (end > begin) parts.emplace_back(text.substr(begin, end - begin));
+    begin = end + 1;
+  }
+  return parts;
+}
+
+std::optional<int64_t> number_in(std::string_view text) {
+  const bool hexadecimal = text.starts_with("0x");
+  if (hexadecimal) text.remove_prefix(2);
+  int64_t number = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number, hexadecimal ? 16 : 10);
+  if (error != std::errc() || stop != end) return {};
+  return number;
+}
+
+std::string distinct_list(const std::vector<std::string>& items) {
+  std::vector<std::string> distinct;
+  for (const std::string& item : items) {
+    if (std::ranges::count(distinct, item) == 0) distinct.push_back(item);
+  }
+  return join(distinct, ", ");
+}
+
+bool is_loopback(std::string_view address) {
+  return address.starts_with("127.") || address == "::1";
+}
+
+}  // namespace lockstep::preflight

@@ -1,0 +1,1 @@
+lockstep_test(preflight SOURCES checks_test.cc USES lockstep_preflight)
