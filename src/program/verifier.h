@@ -22,7 +22,8 @@ std::optional<Violation> verify_rank(const Layout& layout, const Program& progra
 
 // Checks the ranks against each other: the members of a group start the same ops in the same
 // order, with the same types and sizes, and cannot deadlock over stages + 2 steps even if every
-// send blocks. Sizes are compared as formulas, so the result holds for every StepShape.
+// send blocks. A stage's ranks also agree on the order across groups, and take their input first.
+// Sizes are compared as formulas, so the result holds for every StepShape.
 // `programs` is indexed by rank.
 std::optional<Violation> verify_communication(const Layout& layout,
                                               std::span<const Program> programs);

@@ -108,6 +108,45 @@ std::optional<Violation> compare_members(const Layout& layout, std::span<const P
   return {};
 }
 
+std::vector<const Op*> starts_of(const Program& program) {
+  std::vector<const Op*> starts;
+  for (const Op& op : program.ops) {
+    if (std::holds_alternative<op::Start>(op.body)) starts.push_back(&op);
+  }
+  return starts;
+}
+
+// Ops of different groups can change places without a deadlock, and then move stale data.
+std::optional<Violation> compare_with_stage(const Layout& layout, std::span<const Program> programs,
+                                            const Program& program) {
+  const RankId first = layout.rank_at({.stage = layout.place_of(program.rank).stage});
+  const std::vector<const Op*> expected = starts_of(programs[first.value]);
+  const std::vector<const Op*> starts = starts_of(program);
+  const auto [theirs, ours] = std::ranges::mismatch(expected, starts, {}, &Op::name, &Op::name);
+  if (theirs == expected.end() && ours == starts.end()) return {};
+  return Violation{
+      {first, program.rank},
+      fmt::format("in one stage, rank {} starts {} where rank {} starts {}", first.value,
+                  theirs == expected.end() ? "nothing" : (*theirs)->name, program.rank.value,
+                  ours == starts.end() ? "nothing" : (*ours)->name)};
+}
+
+std::optional<Violation> check_receives_first(const Layout& layout, const Program& program) {
+  const Op* other = nullptr;
+  for (const Op* op : starts_of(program)) {
+    const auto& start = std::get<op::Start>(op->body);
+    const RankId sender = layout.groups[start.group.value].members.front();
+    if (start.pattern != op::Pattern::kTransfer || sender == program.rank) {
+      other = op;
+    } else if (other != nullptr) {
+      return Violation{{program.rank, sender},
+                       fmt::format("rank {} starts {} before rank {} has given it {}",
+                                   program.rank.value, other->name, sender.value, op->name)};
+    }
+  }
+  return {};
+}
+
 std::optional<Violation> check_membership(const Layout& layout, const Program& program) {
   for (const Op& op : program.ops) {
     const auto* start = std::get_if<op::Start>(&op.body);
@@ -138,12 +177,7 @@ class Playthrough {
  public:
   Playthrough(const Layout& layout, std::span<const Program> programs)
       : layout_(layout), ranks_(programs.size()), arrived_(layout.groups.size()) {
-    for (const Program& program : programs) {
-      for (const Op& op : program.ops) {
-        if (std::holds_alternative<op::Start>(op.body))
-          ranks_[program.rank.value].ops.push_back(&op);
-      }
-    }
+    for (const Program& program : programs) ranks_[program.rank.value].ops = starts_of(program);
   }
 
   std::optional<Violation> find_deadlock() {
@@ -222,6 +256,8 @@ std::optional<Violation> verify_communication(const Layout& layout,
   }
   if (auto violation = Playthrough(layout, programs).find_deadlock()) return violation;
   for (const Program& program : programs) {
+    if (auto violation = compare_with_stage(layout, programs, program)) return violation;
+    if (auto violation = check_receives_first(layout, program)) return violation;
     if (auto violation = check_outputs(layout, program)) return violation;
   }
   return {};
