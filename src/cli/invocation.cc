@@ -35,10 +35,10 @@ Argument use_of(const Option& option, std::string name, std::vector<std::string>
 
 std::vector<Argument> read_words(const OptionIndex& index, std::span<const std::string> words) {
   std::vector<Argument> arguments;
+  std::vector<std::string> loose;
   for (auto word = words.begin(); word != words.end();) {
     if (!is_flag(*word)) {
-      if (word != words.begin()) fail_input("'{}' follows no flag that takes it", *word);
-      arguments.push_back(use_of(*index.find("--model-path"), "--model-path", {*word++}));
+      loose.push_back(*word++);
       continue;
     }
     const size_t equals = word->find('=');
@@ -56,6 +56,14 @@ std::vector<Argument> read_words(const OptionIndex& index, std::span<const std::
     if (most > 0 && values.empty())
       fail_input("{} needs a value: {} {}", name, name, option->value);
     arguments.push_back(use_of(*option, name, std::move(values)));
+  }
+  // One loose word is the model, unless a flag names it.
+  const Option& model = *index.find("--model-path");
+  for (const std::string& word : loose) {
+    if (std::ranges::count(arguments, &model, &Argument::option) > 0) {
+      fail_input("'{}' follows no flag that takes it", word);
+    }
+    arguments.insert(arguments.begin(), use_of(model, "--model-path", {word}));
   }
   return arguments;
 }

@@ -84,11 +84,13 @@ def test_offline_ep16_on_two_nodes(tmp_path, lanes):
 
 
 def test_pp4_dp8_on_four_nodes():
-    name = "deepseek_v3"
+    name = "deepseek_v32"
     leader = f"127.0.0.1:{free_port()}"
     with ExitStack() as stack:
         nodes = [
-            stack.enter_context(Node("serve", *deployments.pp4_dp8(FOLDER / name, leader, rank), *ON_CPU))
+            stack.enter_context(
+                Node("serve", *deployments.pp4_dp8(FOLDER / name, leader, rank), *ON_CPU)
+            )
             for rank in range(4)
         ]
         server = Server(nodes)

@@ -82,7 +82,9 @@ def sweep(count):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("layout", sweep(30), ids="tp{0[0]}-dp{0[1]}-ep{0[2]}-pp{0[3]}-n{0[4]}".format)
+@pytest.mark.parametrize(
+    "layout", sweep(30), ids="tp{0[0]}-dp{0[1]}-ep{0[2]}-pp{0[3]}-n{0[4]}".format
+)
 def test_layouts(name, layout):
     tp, dp, ep, pp, nodes = layout
     flags = ["--tp", tp, "--dp", dp, "--enable-dp-attention", "--ep", ep, "--pp", pp]

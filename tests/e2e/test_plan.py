@@ -1,0 +1,127 @@
+"""`lockstep plan` reads other engines' flags as they do, and says what would come of them."""
+
+import json
+
+import deployments
+import pytest
+from cell import run
+from reference import FOLDER
+
+TINY = FOLDER / "deepseek_v3"
+
+
+def plan(*words, env=None, status=0):
+    result = run("plan", "--json", *words, env=env)
+    assert result.returncode == status, result.stdout + result.stderr
+    return json.loads(result.stdout)["cells"]
+
+
+def widths(cell):
+    return tuple(cell["layout"][key] for key in ("stages", "lanes", "lane_width", "expert_sets"))
+
+
+def fates(cell):
+    return {flag["name"]: flag["fate"] for flag in cell["flags"]}
+
+
+def assert_all_accounted_for(cell, words, env):
+    flags = {str(word).partition("=")[0] for word in words if str(word).startswith("--")}
+    assert flags | set(env) <= set(fates(cell))
+    assert all(flag["note"] for flag in cell["flags"] if flag["fate"] != "honoured")
+    assert cell["verified"]
+
+
+def test_tp16(model_files):
+    words = deployments.tp16(model_files / "DeepSeek-V2-Lite", "a:20000", 0, "0.0.0.0", 40000)
+    [cell] = plan(*words, env=deployments.TP16_ENVIRONMENT)
+    assert_all_accounted_for(cell, words, deployments.TP16_ENVIRONMENT)
+    assert widths(cell) == (1, 1, 16, 1)
+    assert [rank["node"] for rank in cell["ranks"]] == [0] * 8 + [1] * 8
+    assert {rank["kv_bytes_per_token"] for rank in cell["ranks"]} == {27 * 576 * 2}
+
+
+def test_offline_ep16(model_files):
+    words = deployments.offline_ep16(model_files / "DeepSeek-V3", 12768, 0)
+    [cell] = plan(*words, "--gpu", "h200", env=deployments.OFFLINE_EP16_ENVIRONMENT)
+    assert_all_accounted_for(cell, words, deployments.OFFLINE_EP16_ENVIRONMENT)
+    assert widths(cell) == (1, 2, 8, 16)
+    assert cell["layout"]["exchange"] == "all_to_all"
+    assert fates(cell)["VLLM_ALL2ALL_BACKEND"] == "translated"
+    assert [rank["experts"] for rank in cell["ranks"]] == [[i, i + 16] for i in range(0, 256, 16)]
+
+
+def test_separate_prefill_and_decode(model_files, tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(deployments.disaggregated_config(model_files / "DeepSeek-R1"))
+    prefill, decode = plan("--dialect", "trtllm", "--config", config, "--gpu", "gb200")
+    assert (prefill["role"], widths(prefill)) == ("prefill", (1, 4, 1, 4))
+    assert (decode["role"], widths(decode)) == ("decode", (1, 8, 1, 8))
+    assert decode["lane_limits"]["running_requests"] == 1024
+    assert decode["ranks"][0]["kv_bytes_per_token"] == 61 * 576
+
+
+def test_pp4_dp8(model_files):
+    words = deployments.pp4_dp8(model_files / "DeepSeek-V3.2", "a:20000", 0)
+    [cell] = plan(*words, "--gpu", "h800")
+    assert_all_accounted_for(cell, words, {})
+    assert widths(cell) == (4, 8, 1, 1)
+    limits = cell["lane_limits"]
+    assert (limits["running_requests"], limits["prompt_tokens_per_step"]) == (640, 4096)
+    assert limits["steps_in_flight"] == 5
+    assert sorted({end - begin for begin, end in (r["layers"] for r in cell["ranks"])}) == [15, 16]
+
+
+def test_a_model_that_does_not_fit_gets_layouts_that_do(model_files):
+    model = model_files / "DeepSeek-V3"
+    [cell] = plan(model, "--tp", 8, status=1)
+    assert "no memory is left" in cell["problems"][0]
+    assert cell["alternatives"]
+    plan(model, *cell["alternatives"][0].split())
+
+
+def test_an_impossible_layout_gets_possible_ones():
+    [cell] = plan(TINY, "--tp", 8, "--dp", 3, "--enable-dp-attention", status=1)
+    assert "--dp-size 3 does not divide --tp-size 8" in cell["problems"][0]
+    assert cell["alternatives"]
+    for flags in cell["alternatives"]:
+        plan(TINY, *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--tp-size 8 --dp-size 2 --enable-dp-attention", (1, 2, 4, 1)),
+        ("--dialect vllm --tensor-parallel-size 8 --data-parallel-size 2", (1, 2, 8, 1)),
+        ("--dialect vllm -tp 2 -dp 2 -pp 2 --enable-expert-parallel", (2, 2, 2, 4)),
+        ("--dialect trtllm --tp_size 8 --enable_attention_dp --ep_size 4", (1, 8, 1, 4)),
+        ("--tp=2 --tp 4 --moe-a2a-backend deepep", (1, 1, 4, 4)),
+        ("--tensor-par 3 --pipeline 2", (2, 1, 3, 1)),
+    ],
+)
+def test_each_dialect_has_its_own_meanings(flags, expected):
+    assert widths(plan(TINY, *flags.split())[0]) == expected
+
+
+def test_the_environment_can_partition_layers():
+    [cell] = plan(TINY, "--pp", 2, env={"SGLANG_PP_LAYER_PARTITION": "1,3"})
+    assert [rank["layers"] for rank in cell["ranks"]] == [[0, 1], [1, 4]]
+
+
+def test_the_command_line_wins_over_a_config_file(tmp_path):
+    config = tmp_path / "flags.yaml"
+    config.write_bytes(b"\xef\xbb\xbftp-size: 4\r\npp_size: 2\r\ncuda-graph-bs: [1, 4]\r\n")
+    [cell] = plan(TINY, "--tp", 2, "--config", config)
+    assert widths(cell) == (2, 1, 2, 1)
+    assert cell["layout"]["graph_buckets"] == [1, 4]
+
+
+def test_what_is_not_built_is_refused_by_name():
+    [cell] = plan(TINY, "--enable-eplb", "--speculative-algorithm", "EAGLE", status=1)
+    assert fates(cell)["--enable-eplb"] == fates(cell)["--speculative-algorithm"] == "refused"
+
+
+def test_the_text_has_a_row_for_each_rank_and_hides_the_key():
+    text = run("plan", TINY, "--tp", 3, "--api-key", "hunter2").stdout
+    assert "hunter2" not in text
+    assert "Verifier: passed" in text
+    assert sum(line.split()[1:5] == ["0", "0", "0", "0-3"] for line in text.splitlines()) == 3
