@@ -1,5 +1,7 @@
 #include "base/dtype.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -20,6 +22,20 @@ uint16_t float_to_f16(float value) {
   return static_cast<uint16_t>(sign | (((exponent + 14) << 10) + significand));
 }
 
+// Rounds to nearest, ties to even. The format has no infinity, so larger values become 448.
+uint8_t float_to_f8e4m3(float value) {
+  if (std::isnan(value)) return 0x7f;
+  const uint32_t sign = std::signbit(value) ? 0x80 : 0;
+  const float magnitude = std::min(std::fabs(value), 448.0F);
+  if (magnitude < 0x1p-6F) {
+    // The last bit of this sum is worth 2^-9, as is that of a subnormal.
+    return static_cast<uint8_t>(sign | std::bit_cast<uint32_t>(magnitude + 0x1p14F));
+  }
+  const auto bits = std::bit_cast<uint32_t>(magnitude);
+  const uint32_t rounded = (bits + 0x7ffffU + ((bits >> 20) & 1U)) >> 20;
+  return static_cast<uint8_t>(sign | (rounded - ((127 - 7) << 3)));
+}
+
 template <class Bits, class Decode>
 void convert_from(const void* source, Decode decode, void* destination, DType to, int64_t count) {
   const auto each = [&](auto encode) {
@@ -34,6 +50,8 @@ void convert_from(const void* source, Decode decode, void* destination, DType to
     each([](float value) { return value; });
   } else if (to == DType::kF16) {
     each(float_to_f16);
+  } else if (to == DType::kF8E4M3) {
+    each([](float value) { return float_to_f8e4m3(value); });
   } else {
     LOCKSTEP_CHECK(to == DType::kBF16);
     each([](float value) { return float_to_bf16(value); });
@@ -93,7 +111,13 @@ void convert(const void* source, DType from, void* destination, DType to, int64_
     convert_from<uint16_t>(source, f16_to_float, destination, to, count);
   } else {
     LOCKSTEP_CHECK(from == DType::kF8E4M3);
-    convert_from<uint8_t>(source, f8e4m3_to_float, destination, to, count);
+    static const auto values = [] {
+      std::array<float, 256> table{};
+      for (size_t i = 0; i < table.size(); ++i) table[i] = f8e4m3_to_float(static_cast<uint8_t>(i));
+      return table;
+    }();
+    convert_from<uint8_t>(
+        source, [](uint8_t bits) { return values[bits]; }, destination, to, count);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "backend/compare.h"
 #include "base/error.h"
@@ -87,6 +88,19 @@ BufferId Bench::matrix(int64_t rows, int64_t cols) {
                     0, 1 / std::sqrt(static_cast<float>(cols)));
 }
 
+BufferId Bench::fp8_matrix(int64_t rows, int64_t cols, const Blocks& blocks) {
+  const float deviation = blocks.largest / std::numbers::sqrt3_v<float>;
+  const BufferId scales = add_buffer({"scales", Storage::kWeight, DType::kF32, Rows::kFixed,
+                                      ceil_div(rows, blocks.rows), ceil_div(cols, blocks.cols)},
+                                     {}, 0, 1 / std::numbers::sqrt3_v<float>);
+  for (float& scale : (*this)[scales].values) {
+    scale = std::exp2(scale) / (deviation * std::sqrt(static_cast<float>(cols)));
+  }
+  return add_buffer({"matrix", Storage::kWeight, DType::kF8E4M3, Rows::kFixed, rows, cols, scales,
+                     blocks.rows, blocks.cols},
+                    {}, 0, deviation);
+}
+
 BufferId Bench::vector(int64_t cols, float mean, float deviation) {
   return add_buffer({"vector", Storage::kWeight, DType::kF32, Rows::kFixed, 1, cols}, {}, mean,
                     deviation);
@@ -105,13 +119,16 @@ op::Rope Bench::rope(int64_t dimensions, float scale, bool adjacent_pairs) {
 }
 
 BufferId Bench::activation(Role role, std::string name, int64_t cols, const Spec& spec) {
-  const int64_t capacity = spec.rows == Rows::kSamples       ? limits_.max_samples
+  const int64_t capacity = spec.capacity > 0                 ? spec.capacity
+                           : spec.rows == Rows::kSamples     ? limits_.max_samples
                            : spec.rows == Rows::kStageTokens ? 3 * limits_.max_step_tokens
                                                              : limits_.max_step_tokens;
   const bool given = role == Role::kInput || role == Role::kUpdated;
-  return add_buffer({std::move(name), Storage::kActivation,
-                     spec.dtype.value_or(platform_.activations), spec.rows, capacity, cols},
-                    {role, spec.roundings}, 0, given ? 1 : 0);
+  return add_buffer(
+      {std::move(name), Storage::kActivation, spec.dtype.value_or(platform_.activations), spec.rows,
+       capacity, cols},
+      {role, spec.roundings, platform_.device == Device::kCuda ? spec.fp8_roundings : 0}, 0,
+      given ? 1 : 0);
 }
 
 BufferId Bench::input(int64_t cols, Rows rows) {
@@ -150,9 +167,19 @@ Backend& Bench::backend() {
       const Storage storage = program_[id].storage;
       if (storage != Storage::kWeight && storage != Storage::kState) continue;
       write(id, std::move((*this)[id]));
+      if (program_[id].scales.valid()) apply_scales(id);
     }
   });
   return *backend_;
+}
+
+void Bench::apply_scales(BufferId id) {
+  const Buffer& buffer = program_[id];
+  for (int64_t r = 0; r < buffer.capacity; ++r) {
+    const float* scales = reference_[buffer.scales][r / buffer.block_rows];
+    float* values = reference_[id][r];
+    for (int32_t c = 0; c < buffer.cols; ++c) values[c] *= scales[c / buffer.block_cols];
+  }
 }
 
 // Gives the device and the reference the same rounded values.
@@ -175,6 +202,7 @@ Matrix Bench::read(BufferId id, int64_t rows) {
 int64_t Bench::watched_rows(BufferId id, const Batch& batch) const {
   const Buffer& buffer = program_[id];
   if (buffer.storage == Storage::kPlane) return pages_ * limits_.page_size;
+  if (buffer.rows == Rows::kSent) return buffer.capacity;  // Pack runs before they are counted.
   return std::min(buffer.capacity, batch.extents.rows_of(buffer) + kGuardRows);
 }
 
@@ -183,11 +211,13 @@ Matrix Bench::cached_tokens(BufferId plane, const Batch& batch) const {
   const int64_t page_size = limits_.page_size;
   Matrix cache{cols, std::vector<float>(watched_rows(plane, batch) * cols, NAN)};
   const uint64_t key = random_bits(plane.value, batch.step);
+  const int64_t period = entries_[plane.value].period;
   for (const Sequence& sequence : batch.sequences) {
     for (int64_t i = 0; i < sequence.context - sequence.length; ++i) {
       const int64_t row =
           batch.pages[sequence.first_page + i / page_size] * page_size + i % page_size;
-      for (int64_t c = 0; c < cols; ++c) cache[row][c] = random_weight(key, row * cols + c);
+      const int64_t first = (period > 0 ? i % period : row) * cols;
+      for (int64_t c = 0; c < cols; ++c) cache[row][c] = random_weight(key, first + c);
     }
   }
   return cache;
@@ -236,6 +266,22 @@ void Bench::report(const Batch& batch, const std::string& what, const std::strin
   ADD_FAILURE() << label_ << " (" << describe(batch) << ") " << what << ": " << problem;
 }
 
+std::string Bench::compare(BufferId id, const Matrix& got, const std::vector<bool>& close_calls,
+                           size_t op) {
+  const Entry& entry = entries_[id.value];
+  const Tolerance tolerance{program_[id].dtype, platform_.activations, entry.roundings,
+                            entry.fp8_roundings};
+  Matrix& want = reference_[id];
+  if (tolerance.stored != DType::kI32) return compare_values(got, want, got.rows(), tolerance);
+  if (std::holds_alternative<op::Indexer>(program_.ops[op].body)) {
+    std::string problem = compare_selection(got, reference_.index_scores, tolerance);
+    if (!problem.empty()) return problem;
+    // What remains to compare is the poison past the tokens.
+    std::copy(got[0], got[std::ssize(reference_.index_scores)], want[0]);
+  }
+  return compare_ids(got, want, got.rows(), close_calls);
+}
+
 void Bench::settle(BufferId id, const std::vector<bool>& close_calls, size_t op,
                    const Batch& batch) {
   const Buffer& buffer = program_[id];
@@ -245,12 +291,8 @@ void Bench::settle(BufferId id, const std::vector<bool>& close_calls, size_t op,
     decode(encode(want.values, buffer.dtype), buffer.dtype, want.values);
     return;
   }
-  const int64_t rows = watched_rows(id, batch);
-  Matrix got = read(id, rows);
-  const std::string problem =
-      buffer.dtype == DType::kI32
-          ? compare_ids(got, want, rows, close_calls)
-          : compare_values(got, want, rows, {buffer.dtype, platform_.activations, entry.roundings});
+  Matrix got = read(id, watched_rows(id, batch));
+  const std::string problem = compare(id, got, close_calls, op);
   report(batch, program_.ops[op].name + " -> " + buffer.name, problem);
   // Wrong ids could send the reference out of bounds.
   if (problem.empty() || buffer.dtype != DType::kI32) want = std::move(got);

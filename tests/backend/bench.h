@@ -39,6 +39,16 @@ class Ops : public ::testing::TestWithParam<Platform> {
   static bool on_cpu() { return GetParam().device == Device::kCpu; }
 };
 
+// For costly cases: one CPU platform, and CUDA.
+class LargeOps : public Ops {};
+
+// The blocks of an FP8 matrix, each of which has a scale.
+struct Blocks {
+  int32_t rows = 128;
+  int32_t cols = 128;
+  float largest = 448;  // Of the stored values.
+};
+
 // Builds a small Program, runs steps of it on a backend and on the reference, and reports where
 // they differ. Before each step it poisons all that the step should not read: outputs, rows past
 // the extents, and cache rows that hold no token. Afterwards it checks that the poison is intact
@@ -57,6 +67,8 @@ class Bench {
     Rows rows = Rows::kTokens;
     std::optional<DType> dtype;  // The platform's activation type, unless set.
     int roundings = 0;           // Of the activation type on the way here; see Tolerance.
+    int fp8_roundings = 0;       // Of activations, which only CUDA may quantise.
+    int64_t capacity = 0;        // Unless set, what the steps need.
   };
 
   // `label` names the case in failures. The limits are the least that hold every step.
@@ -64,6 +76,8 @@ class Bench {
 
   // Random weights that keep the size of what they multiply.
   BufferId matrix(int64_t rows, int64_t cols);
+  // Its scales differ by up to a factor of 4, so that a wrong one shows.
+  BufferId fp8_matrix(int64_t rows, int64_t cols, const Blocks& blocks = {});
   BufferId vector(int64_t cols, float mean = 1, float deviation = 0.25F);
   op::MlpWeights mlp(int64_t hidden, int64_t width, int64_t experts = 1);
   op::Rope rope(int64_t dimensions, float scale, bool adjacent_pairs);
@@ -72,11 +86,14 @@ class Bench {
   BufferId input(int64_t cols, Rows rows = Rows::kTokens);
   BufferId output(int64_t cols, int roundings = 0, Rows rows = Rows::kTokens);
   BufferId plane(int64_t cols, int roundings);
+  // Makes the old tokens of every sequence repeat after so many positions.
+  void repeat_cached(BufferId plane, int64_t period) { entries_[plane.value].period = period; }
   BufferId last_tokens(int64_t slots);
   void add(std::string name, const op::Any& op) { program_.add(std::move(name), op); }
 
   // The values that a weight or state starts with, or that an input has in each step.
   Matrix& operator[](BufferId id) { return entries_[id.value].given; }
+  const Buffer& buffer(BufferId id) const { return program_[id]; }
   std::vector<Batch>& batches() { return batches_; }
 
   // Runs every batch, and compares. With `replay`, they all use a graph captured on the first.
@@ -98,6 +115,8 @@ class Bench {
   struct Entry {
     Role role = Role::kInput;
     int roundings = 0;
+    int fp8_roundings = 0;
+    int64_t period = 0;
     Matrix given;
   };
 
@@ -105,8 +124,11 @@ class Bench {
   int64_t watched_rows(BufferId id, const Batch& batch) const;
   Matrix cached_tokens(BufferId plane, const Batch& batch) const;
   void write(BufferId id, Matrix values);
+  void apply_scales(BufferId id);
   void enqueue_ops();
   void settle(BufferId id, const std::vector<bool>& close_calls, size_t op, const Batch& batch);
+  std::string compare(BufferId id, const Matrix& got, const std::vector<bool>& close_calls,
+                      size_t op);
   void report(const Batch& batch, const std::string& what, const std::string& problem) const;
 
   Platform platform_;

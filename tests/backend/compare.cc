@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <numeric>
 #include <set>
 
 namespace lockstep::test {
@@ -11,7 +13,17 @@ namespace {
 
 // The largest relative error of one rounding, u. Its root mean square is about 0.42 u.
 double unit_roundoff(DType dtype) {
+  if (dtype == DType::kF8E4M3) return 0x1p-4;
   return dtype == DType::kBF16 ? 0x1p-8 : dtype == DType::kF16 ? 0x1p-11 : 0x1p-24;
+}
+
+// Half the step between E4M3's subnormals, which begin at 2^-6. No case gets near another type's.
+constexpr double kFp8Underflow = 0x1p-10;
+
+// What the inner roundings amount to, as one u.
+double inner_roundoff(const Tolerance& tolerance) {
+  return std::hypot(unit_roundoff(tolerance.inner) * std::sqrt(tolerance.roundings),
+                    unit_roundoff(DType::kF8E4M3) * std::sqrt(tolerance.fp8_roundings));
 }
 
 // A float32 sum of k terms strays by about sqrt(k) * 2^-24 of its typical size: 2^-17 at k = 2^14.
@@ -57,6 +69,39 @@ struct Differences {
   }
 };
 
+// `noise` is in proportion to the scores' root mean square.
+std::string check_selected(const float* got, int64_t top_k, const std::vector<double>& scores,
+                           double noise) {
+  const int64_t visible = std::ssize(scores);
+  std::vector<bool> chosen(visible);
+  for (int64_t j = 0; j < top_k; ++j) {
+    const float least = j == 0 ? 0 : got[j - 1] + 1;
+    if (j < visible ? got[j] < least || got[j] >= static_cast<float>(visible) : got[j] != -1) {
+      return fmt::format("entry {} is {}, after {}", j, got[j], least - 1);
+    }
+    if (j < visible) chosen[static_cast<size_t>(got[j])] = true;
+  }
+  const double squares = std::inner_product(scores.begin(), scores.end(), scores.begin(), 0.0);
+  if (visible <= top_k || !std::isfinite(squares)) return "";
+
+  const double allowed = noise * std::sqrt(squares / static_cast<double>(visible));
+  std::map<double, int64_t> passed_over;  // The first position with each score.
+  int64_t worst = -1;
+  for (int64_t i = 0; i < visible; ++i) {
+    if (!chosen[i]) {
+      passed_over.emplace(scores[i], i);
+    } else if (passed_over.contains(scores[i])) {
+      return fmt::format("{} wins a tie against {}", i, passed_over[scores[i]]);
+    } else if (worst < 0 || scores[i] < scores[worst]) {
+      worst = i;
+    }
+  }
+  const auto [best_score, best] = *passed_over.rbegin();
+  if (best_score <= scores[worst] + allowed) return "";
+  return fmt::format("{} is chosen at {:.6g}, but not {} at {:.6g}; allowed {:.2g}", worst,
+                     scores[worst], best, best_score, allowed);
+}
+
 }  // namespace
 
 std::string compare_values(const Matrix& got, const Matrix& want, int64_t rows,
@@ -65,7 +110,8 @@ std::string compare_values(const Matrix& got, const Matrix& want, int64_t rows,
   // may be off by 1.4 times what they give on average, and an element by ten times, which is six
   // deviations in a part of the row (one head, say) that is larger than the rest.
   const double last = unit_roundoff(tolerance.stored);
-  const double inner = unit_roundoff(tolerance.inner) * std::sqrt(tolerance.roundings);
+  const double inner = inner_roundoff(tolerance);
+  const double underflow = tolerance.stored == DType::kF8E4M3 ? kFp8Underflow : 0;
   const double allowed_norm = last + 0.6 * inner + kSummationError;
   const double noise = 4 * (inner + kSummationError);
   const double least_size = want.cols < kWideRow ? root_mean_square(want[0], rows * want.cols) : 0;
@@ -78,7 +124,7 @@ std::string compare_values(const Matrix& got, const Matrix& want, int64_t rows,
     for (int64_t c = 0; c < want.cols; ++c) {
       if (std::isnan(want[r][c]) && std::isnan(got[r][c])) continue;
       const double error = std::abs(double{got[r][c]} - want[r][c]);
-      const double allowed = last * std::abs(want[r][c]) + noise * size;
+      const double allowed = std::max(last * std::abs(want[r][c]), underflow) + noise * size;
       if (!(error <= allowed)) differences.add(r, c, got[r][c], want[r][c], allowed);
       if (std::isnan(error)) continue;
       squared_error += error * error;
@@ -109,6 +155,21 @@ std::string compare_ids(const Matrix& got, const Matrix& want, int64_t rows,
   return fmt::format("wrong in rows {} of {}; row {} is [{}] for [{}]", describe(wrong), rows, r,
                      fmt::join(got[r], got[r] + got.cols, " "),
                      fmt::join(want[r], want[r] + want.cols, " "));
+}
+
+std::string compare_selection(const Matrix& got, const std::vector<std::vector<double>>& scores,
+                              const Tolerance& tolerance) {
+  std::set<int64_t> wrong;
+  std::string first;
+  for (int64_t r = 0; r < std::ssize(scores); ++r) {
+    const std::string problem = check_selected(got[r], got.cols, scores[r],
+                                               4 * (inner_roundoff(tolerance) + kSummationError));
+    if (problem.empty()) continue;
+    if (wrong.empty()) first = fmt::format("row {} sees {}, and {}", r, scores[r].size(), problem);
+    wrong.insert(r);
+  }
+  if (wrong.empty()) return "";
+  return fmt::format("wrong in rows {} of {}; {}", describe(wrong), scores.size(), first);
 }
 
 std::string compare_sample(const ScoredToken& got, const ExpectedSample& want,

@@ -13,6 +13,7 @@ struct Tolerance {
   DType stored = DType::kF32;  // The result is rounded to this type once,
   DType inner = DType::kF32;   // and on the way there to this one,
   int roundings = 0;           // as often as this. One that is magnified m times counts m * m.
+  int fp8_roundings = 0;  // Likewise to E4M3, of values that were scaled into its normal range.
 };
 
 // Over the first `rows` rows. A NaN must be matched by a NaN.
@@ -22,6 +23,11 @@ std::string compare_values(const Matrix& got, const Matrix& want, int64_t rows,
 // Exact, except in the rows that are close calls, which must be few.
 std::string compare_ids(const Matrix& got, const Matrix& want, int64_t rows,
                         const std::vector<bool>& close_calls);
+
+// `scores` are the reference's. Each of their rows must select the best of its positions, as far
+// as rounding can tell; of equal scores the earliest, and where one is not finite, any.
+std::string compare_selection(const Matrix& got, const std::vector<std::vector<double>>& scores,
+                              const Tolerance& tolerance);
 
 std::string compare_sample(const ScoredToken& got, const ExpectedSample& want,
                            const SampleRow& row);

@@ -48,7 +48,7 @@ std::vector<float> run_in_chunks(const Platform& platform, const Shape& shape,
   const BufferId weights = bench.activation(kOutput, "weights", 3, {.dtype = DType::kF32});
   const BufferId out = bench.output(hidden);
   bench.add("embed", op::Embed{bench.matrix(kTokens, 1100), last_tokens, embedded, 0, 30});
-  bench.add("qkv", op::Linear{embedded, bench.matrix(shape.in_cols(), 1100), qkv});
+  bench.add("qkv", op::Linear{embedded, bench.fp8_matrix(shape.in_cols(), 1100), qkv});
   bench.add("attention", attention(bench, shape, qkv, mixed));
   bench.add("route", op::Route{mixed, bench.matrix(5, hidden), {}, experts, weights});
   bench.add("experts", op::Experts{mixed, experts, weights, bench.mlp(hidden, 88, 5),

@@ -4,8 +4,7 @@
 #include <cmath>
 #include <set>
 
-#include "backend/bench.h"
-#include "base/random.h"
+#include "backend/expert_cases.h"
 
 namespace lockstep::test {
 namespace {
@@ -107,25 +106,18 @@ struct Mixture {
 };
 
 void add_experts(Bench& bench, const Mixture& m) {
+  const BufferId in = bench.input(m.hidden, m.rows);
+  const Choices choices = random_choices(bench, m.top_k, m.chosen, m.rows);
   // As for an MLP, and each expert's output and its weighted form may be rounded too.
   const op::Experts op{
-      .in = bench.input(m.hidden, m.rows),
-      .experts = bench.activation(kInput, "experts", m.top_k, {m.rows, DType::kI32}),
-      .weights = bench.activation(kInput, "weights", m.top_k, {m.rows, DType::kF32}),
+      .in = in,
+      .experts = choices.experts,
+      .weights = choices.weights,
       .routed = bench.mlp(m.hidden, m.width, m.held.size()),
       .shared = m.shared_width > 0 ? bench.mlp(m.hidden, m.shared_width) : op::MlpWeights{},
       .out = bench.output(m.hidden, 7, m.rows),
       .first_expert = static_cast<int32_t>(m.held.begin),
       .count = static_cast<int32_t>(m.held.size())};
-  std::vector<int64_t> ids;
-  for (int64_t e = m.chosen.begin; e < m.chosen.end; ++e) ids.push_back(e);
-  for (int64_t r = 0; r < bench[op.experts].rows(); ++r) {
-    for (int64_t j = 0; j < m.top_k; ++j) {
-      std::swap(ids[j], ids[j + random_bits(r, j) % (ids.size() - j)]);
-      bench[op.experts][r][j] = static_cast<float>(ids[j]);
-      bench[op.weights][r][j] = 0.2F + random_unit(r + 1, j);
-    }
-  }
   bench.add("experts", op);
 }
 
@@ -160,6 +152,15 @@ TEST_P(Ops, ExpertsOfOtherRanksAreLeftOut) {
   check(GetParam(), {64, 88, 40, 2, {0, 8}, {6, 8}}, {1, 17, 300});
   check(GetParam(), {64, 88, 0, 2, {0, 4}, {4, 8}}, {1, 100});
   check(GetParam(), {64, 88, 40, 2, {4, 8}, {0, 4}}, {1, 100});
+}
+
+TEST_P(Ops, ExpertsTakeTheRowsOfACountedExchange) {
+  Bench bench(GetParam(), "", {decodes(40), {}, decodes(1)});
+  bench.batches()[0].extents.received = 3;
+  bench.batches()[1].extents.received = 40;
+  bench.batches()[2].extents.received = 17;
+  add_experts(bench, {64, 88, 0, 2, {0, 8}, {2, 6}, Rows::kReceived});
+  bench.check_all();
 }
 
 TEST_P(Ops, ExpertsServeOtherLanesWhileThisOneIsIdle) {

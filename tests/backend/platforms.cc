@@ -1,5 +1,7 @@
 #include <hwy/targets.h>
 
+#include <algorithm>
+
 #include "backend/bench.h"
 #include "backend/cpu/kernels.h"
 #include "base/error.h"
@@ -23,6 +25,11 @@ std::string instruction_set_without(int64_t disabled_targets) {
   std::string name = cpu::best_kernels().name;
   hwy::DisableTargets(0);
   return name;
+}
+
+std::vector<Platform> main_platforms() {
+  const std::vector<Platform> all = platforms();
+  return {*std::ranges::find(all, "cpu_bf16", &Platform::name), all.back()};
 }
 
 }  // namespace
@@ -50,6 +57,8 @@ void Ops::SetUp() {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Ops, ::testing::ValuesIn(platforms()),
+                         ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, LargeOps, ::testing::ValuesIn(main_platforms()),
                          ::testing::PrintToStringParamName());
 
 }  // namespace lockstep::test

@@ -66,6 +66,26 @@ std::vector<int> best_of(const Vector& values, int count, bool& close) {
   return order;
 }
 
+using CachedRows = std::vector<const float*>;
+
+// Attention of one query. Zero over no rows.
+Vector attend(const Vector& query, double scale, const CachedRows& cached, int64_t key_column,
+              Range value_columns) {
+  Vector out(value_columns.size());
+  if (cached.empty()) return out;
+  Vector scores;
+  for (const float* row : cached) {
+    scores.push_back(scale * dot(query.data(), row + key_column, std::ssize(query)));
+  }
+  scores = softmax(scores);
+  for (size_t i = 0; i < cached.size(); ++i) {
+    const float* value = cached[i] + value_columns.begin;
+    const double share = scores[i];
+    for (size_t j = 0; j < out.size(); ++j) out[j] += share * value[j];
+  }
+  return out;
+}
+
 struct Interpreter {
   Reference& ref;
   const Batch& batch;
@@ -143,29 +163,30 @@ struct Interpreter {
     return x;
   }
 
-  // Attention of one query over the cached tokens up to its own. Zero for padding.
-  Vector attend(const Vector& query, double scale, int64_t token, const Matrix& cache,
-                int64_t key_column, Range value_columns) const {
+  // Rounding is left to the comparison, but not the clamp.
+  void cache(BufferId plane, int64_t token, int64_t column, Vector values) const {
+    if (batch.cache_rows[token] < 0) return;
+    if (ref.program[plane].dtype == DType::kF8E4M3) {
+      for (double& value : values) value = std::clamp(value, -448.0, 448.0);
+    }
+    store(values, ref[plane][batch.cache_rows[token]] + column);
+  }
+
+  // The cached rows up to a token's own, or those that `selection` names. None for padding.
+  CachedRows seen_by(int64_t token, BufferId plane, BufferId selection = {}) const {
     const Sequence& sequence = *std::ranges::find_if(
         batch.sequences, [&](const Sequence& s) { return token < s.first_row + s.length; });
-    const int64_t visible = sequence.context - (sequence.first_row + sequence.length - 1 - token);
-    const auto cached = [&](int64_t i) {
+    CachedRows all(sequence.context - (sequence.first_row + sequence.length - 1 - token));
+    for (int64_t i = 0; i < std::ssize(all); ++i) {
       const int64_t page = batch.pages[sequence.first_page + i / ref.page_size];
-      return cache[page * ref.page_size + i % ref.page_size];
-    };
-    Vector out(value_columns.size());
-    if (visible == 0) return out;
-    Vector scores(visible);
-    for (int64_t i = 0; i < visible; ++i) {
-      scores[i] = scale * dot(query.data(), cached(i) + key_column, std::ssize(query));
+      all[i] = ref[plane][page * ref.page_size + i % ref.page_size];
     }
-    scores = softmax(scores);
-    for (int64_t i = 0; i < visible; ++i) {
-      const float* value = cached(i) + value_columns.begin;
-      const double share = scores[i];
-      for (size_t j = 0; j < out.size(); ++j) out[j] += share * value[j];
+    if (!selection.valid()) return all;
+    CachedRows selected;
+    for (const double position : row(selection, token)) {
+      if (position >= 0) selected.push_back(all.at(static_cast<size_t>(position)));
     }
-    return out;
+    return selected;
   }
 
   void operator()(const op::GqaAttention& op) const {
@@ -175,22 +196,21 @@ struct Interpreter {
       return rotated(norm.valid() ? normalised(x, ref[norm], op.epsilon) : x, op.rope, t);
     };
     for (int64_t t = 0; t < rows(op.out); ++t) {
-      if (batch.cache_rows[t] < 0) continue;
-      float* cached = ref[op.cache][batch.cache_rows[t]];
       for (int h = 0; h < op.kv_heads; ++h) {
-        store(head(t, op.heads + h, op.k_norm), cached + h * dim);
+        cache(op.cache, t, h * dim, head(t, op.heads + h, op.k_norm));
       }
-      std::copy_n(ref[op.qkv][t] + (op.heads + op.kv_heads) * dim, op.kv_heads * dim,
-                  cached + op.kv_heads * dim);
+      cache(op.cache, t, op.kv_heads * dim,
+            widen(ref[op.qkv][t] + (op.heads + op.kv_heads) * dim, op.kv_heads * dim));
     }
     ref.on_written(op.cache, {});
     write(op.out, [&](int64_t t) {
+      const CachedRows seen = seen_by(t, op.cache);
       Vector out;
       for (int h = 0; h < op.heads; ++h) {
         const int64_t key = h / (op.heads / op.kv_heads) * dim;
         const int64_t value = key + op.kv_heads * dim;
-        const Vector mixed = attend(head(t, h, op.q_norm), op.softmax_scale, t, ref[op.cache], key,
-                                    {value, value + dim});
+        const Vector mixed =
+            attend(head(t, h, op.q_norm), op.softmax_scale, seen, key, {value, value + dim});
         out.insert(out.end(), mixed.begin(), mixed.end());
       }
       return out;
@@ -198,7 +218,8 @@ struct Interpreter {
   }
 
   // q . (K c) = (K^T q) . c, and likewise for the values, so the cache need not be expanded.
-  Vector latent_head(const op::MlaAttention& op, int64_t t, int64_t h) const {
+  Vector latent_head(const op::MlaAttention& op, int64_t t, int64_t h,
+                     const CachedRows& seen) const {
     const float* q = ref[op.q][t] + h * (op.nope_dim + op.rope_dim);
     const int64_t key_row = h * (op.nope_dim + op.value_dim);
     Vector query(op.latent_dim);
@@ -209,27 +230,58 @@ struct Interpreter {
     }
     const Vector turned = rotated(widen(q + op.nope_dim, op.rope_dim), op.rope, t);
     query.insert(query.end(), turned.begin(), turned.end());
-    const Vector latent = attend(query, op.softmax_scale, t, ref[op.cache], 0, {0, op.latent_dim});
+    const Vector latent = attend(query, op.softmax_scale, seen, 0, {0, op.latent_dim});
     return times(ref[op.kv_up], key_row + op.nope_dim, op.value_dim, latent);
   }
 
   void operator()(const op::MlaAttention& op) const {
     for (int64_t t = 0; t < rows(op.out); ++t) {
-      if (batch.cache_rows[t] < 0) continue;
       const float* kv = ref[op.kv][t] + op.kv_column;
-      float* cached = ref[op.cache][batch.cache_rows[t]];
-      store(normalised(widen(kv, op.latent_dim), ref[op.kv_norm], op.epsilon), cached);
-      store(rotated(widen(kv + op.latent_dim, op.rope_dim), op.rope, t), cached + op.latent_dim);
+      cache(op.cache, t, 0, normalised(widen(kv, op.latent_dim), ref[op.kv_norm], op.epsilon));
+      cache(op.cache, t, op.latent_dim,
+            rotated(widen(kv + op.latent_dim, op.rope_dim), op.rope, t));
     }
     ref.on_written(op.cache, {});
     write(op.out, [&](int64_t t) {
+      const CachedRows seen = seen_by(t, op.cache, op.selection);
       Vector out;
       for (int h = 0; h < op.heads; ++h) {
-        const Vector head = latent_head(op, t, h);
+        const Vector head = latent_head(op, t, h, seen);
         out.insert(out.end(), head.begin(), head.end());
       }
       return out;
     });
+  }
+
+  Vector index_key(const op::Indexer& op, int64_t t) const {
+    Vector key = widen(ref[op.k][t] + op.k_column, op.head_dim);
+    const double mean = std::accumulate(key.begin(), key.end(), 0.0) / op.head_dim;
+    for (double& value : key) value -= mean;
+    key = normalised(key, ref[op.k_norm], op.epsilon);
+    for (int64_t i = 0; i < op.head_dim; ++i) key[i] += ref[op.k_bias][0][i];
+    return rotated(key, op.rope, t);
+  }
+
+  Vector index_scores(const op::Indexer& op, int64_t t) const {
+    const CachedRows seen = seen_by(t, op.cache);
+    Vector scores(seen.size());
+    for (int64_t h = 0; h < op.heads; ++h) {
+      const Vector query = rotated(widen(ref[op.q][t] + h * op.head_dim, op.head_dim), op.rope, t);
+      const double weight = double{op.scale} * ref[op.head_weights][t][h];
+      for (size_t i = 0; i < seen.size(); ++i) {
+        scores[i] += weight * std::max(dot(query.data(), seen[i], op.head_dim), 0.0);
+      }
+    }
+    return scores;
+  }
+
+  // Rounding sways the last choices of most rows, so it leaves the scores to judge a selection by.
+  void operator()(const op::Indexer& op) const {
+    for (int64_t t = 0; t < rows(op.q); ++t) cache(op.cache, t, 0, index_key(op, t));
+    ref.on_written(op.cache, {});
+    ref.index_scores.clear();
+    for (int64_t t = 0; t < rows(op.q); ++t) ref.index_scores.push_back(index_scores(op, t));
+    write(op.selection, [&](int64_t /*t*/) { return Vector(ref[op.selection].cols, -1); });
   }
 
   Vector expert_scores(const op::Route& op, int64_t r) const {
@@ -293,6 +345,43 @@ struct Interpreter {
     ref.experts_touched.push_back(static_cast<int32_t>(touched.size()));
   }
 
+  void operator()(const op::Pack& op) const {
+    const Range share = split(rows(op.in), op.shares, op.share);
+    const int64_t members = ref[op.counts].cols;
+    std::fill(ref[op.places][0], ref[op.places][rows(op.in)], -1.0F);
+    int64_t place = 0;
+    for (int64_t m = 0; m < members; ++m) {
+      const int64_t first_place = place;
+      for (int64_t t = share.begin; t < share.end; ++t) {
+        for (int64_t j = 0; j < ref[op.experts].cols; ++j) {
+          const auto expert = static_cast<int64_t>(ref[op.experts][t][j]);
+          if (!split(op.expert_count, members, m).contains(expert)) continue;
+          store(row(op.in, t), ref[op.sent][place]);
+          store(row(op.experts, t), ref[op.sent_experts][place]);
+          store(row(op.weights, t), ref[op.sent_weights][place]);
+          ref[op.places][t][j] = static_cast<float>(place++);
+          break;
+        }
+      }
+      ref[op.counts][0][m] = static_cast<float>(place - first_place);
+    }
+    for (const BufferId id : {op.places, op.counts, op.sent, op.sent_experts, op.sent_weights}) {
+      ref.on_written(id, {});
+    }
+  }
+
+  void operator()(const op::Unpack& op) const {
+    write(op.out, [&](int64_t t) {
+      Vector sum = row(op.out, t);
+      for (const double place : row(op.places, t)) {
+        if (place < 0) continue;
+        const float* returned = ref[op.returned][static_cast<int64_t>(place)];
+        for (size_t i = 0; i < sum.size(); ++i) sum[i] += returned[i];
+      }
+      return sum;
+    });
+  }
+
   void operator()(const op::PickSamples& op) const {
     write(op.out, [&](int64_t s) { return row(op.in, batch.samples[s].token_row); });
   }
@@ -323,8 +412,9 @@ struct Interpreter {
     ref.on_written(op.last_tokens, {});
   }
 
-  // Communication, and the ops that have no case yet.
-  void operator()(const auto& /*op*/) const {}
+  // The transport does these.
+  void operator()(const op::Start& /*op*/) const {}
+  void operator()(const op::Finish& /*op*/) const {}
 };
 
 }  // namespace

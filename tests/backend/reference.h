@@ -12,7 +12,8 @@
 // code with any backend.
 namespace lockstep::test {
 
-// The contents of a buffer. A float holds every stored type exactly, and small integers too.
+// The contents of a buffer. A float holds every stored type exactly, and small integers too. FP8
+// weights are held with their scales multiplied in.
 struct Matrix {
   int64_t cols = 0;
   std::vector<float> values;
@@ -42,6 +43,9 @@ struct Reference {
   // values with a device's, so that each op is judged on the inputs that it really had. In the rows
   // that are close calls, rounding in float32 could rightly give another discrete choice.
   std::function<void(BufferId, const std::vector<bool>& close_calls)> on_written;
+
+  // Of the last Indexer: for each token, the score of every position that it sees.
+  std::vector<std::vector<double>> index_scores;
 
   // Appended to by Sample and by Experts.
   std::vector<ExpectedSample> samples;

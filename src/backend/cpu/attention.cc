@@ -1,7 +1,7 @@
-#include <cmath>
-
 #include "backend/cpu/ops.h"
 #include "backend/cpu/paged_attention.h"
+#include "backend/cpu/planes.h"
+#include "backend/cpu/rotation.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -9,51 +9,6 @@ namespace {
 // Absorbed queries are several times the size of the hidden state, so only this many tokens' worth
 // exist at once.
 constexpr int64_t kAbsorbedTokens = 2 * kTaskRows;
-
-// The rotation of one token, which all its heads share.
-class Rotation {
- public:
-  Rotation(Arena& arena, const Context& context, const op::Rope& rope)
-      : rope_(rope),
-        pairs_(context.cols(rope.frequencies)),
-        cosines_(arena.take(pairs_)),
-        sines_(arena.take(pairs_)) {}
-
-  static Rotation of(const Context& context, const op::Rope& rope, int64_t token, int thread) {
-    const auto rotation = context.thread_scratch.get<Rotation>(thread, context, rope);
-    const auto position = static_cast<float>(context.batch->positions[token]);
-    for (int64_t i = 0; i < rotation.pairs_; ++i) {
-      const float angle = position * context.row(rope.frequencies)[i];
-      rotation.cosines_[i] = rope.scale * std::cos(angle);
-      rotation.sines_[i] = rope.scale * std::sin(angle);
-    }
-    return rotation;
-  }
-
-  void apply(float* head) const {
-    const int64_t stride = rope_.adjacent_pairs ? 2 : 1;
-    float* partners = head + (rope_.adjacent_pairs ? 1 : pairs_);
-    for (int64_t i = 0; i < pairs_; ++i) {
-      const float x = head[i * stride];
-      const float y = partners[i * stride];
-      head[i * stride] = x * cosines_[i] - y * sines_[i];
-      partners[i * stride] = y * cosines_[i] + x * sines_[i];
-    }
-  }
-
- private:
-  op::Rope rope_;
-  int64_t pairs_;
-  float* cosines_;
-  float* sines_;
-};
-
-void store_in_cache(const Context& context, BufferId cache, int64_t token, const float* values) {
-  const int64_t row = context.batch->cache_rows[token];
-  if (row < 0) return;
-  convert(values, DType::kF32, context.row(cache, row), context.program[cache].dtype,
-          context.cols(cache));
-}
 
 PagedAttention core_of(const op::GqaAttention& op) {
   return {.cache = op.cache,
@@ -71,7 +26,8 @@ PagedAttention core_of(const op::MlaAttention& op) {
           .kv_heads = 1,
           .key_dim = op.latent_dim + op.rope_dim,
           .value_dim = op.latent_dim,
-          .softmax_scale = op.softmax_scale};
+          .softmax_scale = op.softmax_scale,
+          .selection = op.selection};
 }
 
 int64_t absorbed_cols(const op::MlaAttention& op) {

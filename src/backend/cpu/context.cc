@@ -21,8 +21,8 @@ void Context::require_matrix(BufferId id) const {
 }
 
 void Context::pack(BufferId id, int64_t matrices) {
-  require_matrix(id);
   const Buffer& buffer = program[id];
+  if (!buffer.scales.valid()) require_matrix(id);
   std::optional<PackedMatrix>& packed = memory[id.value].packed;
   if (!packed) {
     packed.emplace(buffer.dtype, matrices, buffer.capacity / matrices, buffer.cols, kernels.panel);

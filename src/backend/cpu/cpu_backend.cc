@@ -15,10 +15,6 @@ namespace {
 void run(Context& /*context*/, const op::Start& /*op*/) {}
 void run(Context& /*context*/, const op::Finish& /*op*/) {}
 
-void run(Context& /*context*/, const op::Indexer& /*op*/) {
-  fail_input("the CPU has no indexer");
-}
-
 // Runs each op to its end inside enqueue(), so a step's output is ready at end_step().
 class CpuBackend final : public Backend {
  public:
@@ -38,6 +34,13 @@ class CpuBackend final : public Backend {
     for (size_t i = 0; i < program.buffers.size(); ++i) {
       Memory& memory = context_->memory[i];
       if (!memory.packed) memory.plain = Pages(program.buffers[i].bytes(), Pages::Use::kSparse);
+    }
+    for (size_t i = 0; i < program.buffers.size(); ++i) {
+      const Buffer& buffer = program.buffers[i];
+      std::optional<PackedMatrix>& packed = context_->memory[i].packed;
+      if (!packed || !buffer.scales.valid()) continue;
+      packed->scale_by({context_->row(buffer.scales), context_->cols(buffer.scales),
+                        buffer.block_rows, buffer.block_cols});
     }
     context_->op_scratch.allocate(1);
     context_->thread_scratch.allocate(pool_.threads());

@@ -99,6 +99,14 @@ void widen_bf16(const uint16_t* in, float* out, int64_t count) {
   for (; i < count; ++i) out[i] = bf16_to_float(in[i]);
 }
 
+void widen_fp8(const int8_t* in, float* out, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    hn::StoreU(hn::Mul(load_fp8(in + i), hn::Set(Floats(), kFp8Unit)), Floats(), out + i);
+  }
+  convert(in + i, DType::kF8E4M3, out + i, DType::kF32, count - i);
+}
+
 const Kernels* kernels() {
   static const Kernels table{hwy::TargetName(HWY_TARGET),
                              kPanel,
@@ -108,7 +116,8 @@ const Kernels* kernels() {
                              largest,
                              exponentiate,
                              gate,
-                             widen_bf16};
+                             widen_bf16,
+                             widen_fp8};
   return &table;
 }
 

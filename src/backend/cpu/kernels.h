@@ -11,6 +11,8 @@ namespace lockstep::cpu {
 
 // A multiple of every instruction set's panel width, and so of its vector length.
 inline constexpr int64_t kWidestPanel = 32;
+// Of one task's part of a product, and of any Panels in FP8.
+inline constexpr int64_t kMostTaskOutputs = 4 * kWidestPanel;
 
 // Rows of float32 to read: row i is at data + (index ? index[i] : i) * stride.
 struct InRows {
@@ -33,6 +35,16 @@ struct OutRows {
   float* operator[](int64_t i) const { return data + i * stride; }
 };
 
+// FP8 weight (o, d) stands for its value times data[(first_row + o) / block_rows * stride +
+// d / block_cols]. Both block sizes are powers of two.
+struct BlockScales {
+  const float* data = nullptr;
+  int64_t stride = 0;
+  int64_t block_rows = 0;
+  int64_t block_cols = 0;
+  int64_t first_row = 0;
+};
+
 // A matrix of `outputs` x `depth` weights, cut into panels of Kernels::panel outputs. The weights
 // of one panel at one depth lie together: in order, except that bfloat16 interleaves the two
 // halves, so that one shift and one mask widen a whole vector. Strides count elements.
@@ -43,6 +55,7 @@ struct Panels {
   int64_t depth = 0;
   int64_t depth_stride = 0;
   int64_t panel_stride = 0;
+  BlockScales scales;
 };
 
 struct Kernels {
@@ -63,6 +76,7 @@ struct Kernels {
   // gate = silu(gate) * up
   void (*gate)(float* gate, const float* up, int64_t count);
   void (*widen_bf16)(const uint16_t* in, float* out, int64_t count);
+  void (*widen_fp8)(const int8_t* in, float* out, int64_t count);  // NaN may become 480.
 };
 
 // For the best instruction set that this processor has.

@@ -10,6 +10,8 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <bit>
+#include <type_traits>
 
 #include "backend/cpu/kernels.h"
 
@@ -56,6 +58,31 @@ HWY_INLINE void load_panel(const hwy::bfloat16_t* weights, Vec& low, Vec& high) 
   high = hn::BitCast(Floats(), hn::And(pairs, hn::Set(words, 0xffff0000U)));
 }
 
+// E4M3 values divided by this. Their bits, moved into a float16's fields, give just that, and the
+// hardware widens even subnormal float16 at full speed.
+inline constexpr float kFp8Unit = 256;
+
+HWY_INLINE Vec load_fp8(const int8_t* values) {
+  const hn::Rebind<int16_t, Floats> shorts;
+  const auto extended = hn::PromoteTo(shorts, hn::LoadU(hn::Rebind<int8_t, Floats>(), values));
+  const auto second_sign = hn::Set(shorts, int16_t{0x4000});
+  const auto bits = hn::AndNot(second_sign, hn::ShiftLeft<7>(extended));
+  return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits));
+}
+
+HWY_INLINE void load_panel(const int8_t* weights, Vec& low, Vec& high) {
+  low = load_fp8(weights);
+  high = load_fp8(weights + kLanes);
+}
+
+template <class Weight>
+inline constexpr bool kIsFp8 = std::is_same_v<Weight, int8_t>;
+
+// Some of the depth of a matrix. In FP8, so little that each output has one scale.
+struct Slab : Panels {
+  const float* factors = nullptr;  // What to multiply each output's sum by, in whole panels.
+};
+
 // Stores the first `count` lanes, of which there may be none or more than all.
 HWY_INLINE void store_sums(Vec sums, float* out, int64_t count, bool add) {
   if (HWY_LIKELY(count >= kLanes)) {
@@ -70,7 +97,7 @@ HWY_INLINE void store_sums(Vec sums, float* out, int64_t count, bool add) {
 // kRows rows times kPanels panels. Each sum runs through the depth in order in a lane of its own,
 // so the shape of the tile has no bearing on the result.
 template <class Weight, int kRows, int kPanels>
-HWY_NOINLINE void multiply_tile(const InRows& in, const Panels& weights, int64_t first_output,
+HWY_NOINLINE void multiply_tile(const InRows& in, const Slab& weights, int64_t first_output,
                                 const OutRows& out, bool add) {
   const float* rows[kRows];
   Vec sums[kRows][2 * kPanels];
@@ -97,6 +124,9 @@ HWY_NOINLINE void multiply_tile(const InRows& in, const Panels& weights, int64_t
   LOCKSTEP_UNROLL for (int r = 0; r < kRows; ++r) {
     LOCKSTEP_UNROLL for (int v = 0; v < 2 * kPanels; ++v) {
       const int64_t first = first_output + v * kLanes;
+      if constexpr (kIsFp8<Weight>) {
+        sums[r][v] = hn::Mul(sums[r][v], hn::LoadU(Floats(), weights.factors + first));
+      }
       store_sums(sums[r][v], out[r] + first, weights.outputs - first, add);
     }
   }
@@ -105,7 +135,7 @@ HWY_NOINLINE void multiply_tile(const InRows& in, const Panels& weights, int64_t
 // Up to kRows rows times every panel. Fewer rows take more panels at once, which hides the latency
 // of the sums and keeps several streams of weights coming from memory.
 template <class Weight, int kRows = kTileRows>
-void multiply_rows(const InRows& in, const Panels& weights, const OutRows& out, bool add) {
+void multiply_rows(const InRows& in, const Slab& weights, const OutRows& out, bool add) {
   if constexpr (kRows > 1) {
     if (in.count < kRows) return multiply_rows<Weight, kRows - 1>(in, weights, out, add);
   }
@@ -121,12 +151,24 @@ void multiply_rows(const InRows& in, const Panels& weights, const OutRows& out, 
   }
 }
 
+HWY_INLINE void find_factors(const Panels& weights, int64_t depth, float* factors) {
+  const BlockScales& scales = weights.scales;
+  const float* column = scales.data + depth / scales.block_cols;
+  const int shift = std::countr_zero(static_cast<uint64_t>(scales.block_rows));
+  for (int64_t o = 0; o < weights.outputs; ++o) {
+    factors[o] = kFp8Unit * column[((scales.first_row + o) >> shift) * scales.stride];
+  }
+}
+
 template <class Weight>
 void multiply_blocks(InRows in, const Panels& weights, const OutRows& out, bool add) {
-  for (int64_t d = 0; d < weights.depth; d += kBlockDepth) {
-    Panels block = weights;
+  const int64_t step = kIsFp8<Weight> ? weights.scales.block_cols : kBlockDepth;
+  float factors[kIsFp8<Weight> ? kMostTaskOutputs : 1] = {};
+  for (int64_t d = 0; d < weights.depth; d += step) {
+    Slab block{weights, factors};
     block.data += d * weights.depth_stride * sizeof(Weight);
-    block.depth = std::min(kBlockDepth, weights.depth - d);
+    block.depth = std::min(step, weights.depth - d);
+    if constexpr (kIsFp8<Weight>) find_factors(weights, d, factors);
     const InRows inputs{in.data + d, in.stride, in.count, in.index};
     for (int64_t r = 0; r < in.count; r += kTileRows) {
       multiply_rows<Weight>(inputs.slice(r, in.count - r), block, {out[r], out.stride},
@@ -140,6 +182,8 @@ inline void multiply(const InRows& in, const Panels& weights, const OutRows& out
     multiply_blocks<hwy::bfloat16_t>(in, weights, out, add);
   } else if (weights.dtype == DType::kF16) {
     multiply_blocks<hwy::float16_t>(in, weights, out, add);
+  } else if (weights.dtype == DType::kF8E4M3) {
+    multiply_blocks<int8_t>(in, weights, out, add);
   } else {
     multiply_blocks<float>(in, weights, out, add);
   }

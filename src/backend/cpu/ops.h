@@ -27,7 +27,6 @@ void multiply(const Context& context, const InRows& in, const PackedMatrix& weig
               const OutRows& out);
 // The part of a product that one task takes: its weights stay in cache while its rows pass.
 inline constexpr int64_t kTaskRows = 96;
-inline constexpr int64_t kMostTaskOutputs = 4 * kWidestPanel;
 int64_t task_outputs(const Context& context, int64_t outputs);
 
 // experts.cc
@@ -50,6 +49,10 @@ void prepare(Context& context, const op::MlaAttention& op);
 void finish_loading(Context& context, const op::MlaAttention& op);
 void run(Context& context, const op::GqaAttention& op);
 void run(Context& context, const op::MlaAttention& op);
+
+// indexer.cc
+void prepare(Context& context, const op::Indexer& op);
+void run(Context& context, const op::Indexer& op);
 
 // sample.cc
 void prepare(Context& context, const op::Sample& op);

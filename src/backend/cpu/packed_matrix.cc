@@ -17,6 +17,7 @@ void copy_strided(const std::byte* from, int64_t from_stride, std::byte* to, int
       std::memcpy(to + i * to_stride * kSize, from + i * from_stride * kSize, kSize);
     }
   };
+  if (dtype == DType::kF8E4M3) return copy(uint8_t{});
   dtype == DType::kF32 ? copy(float{}) : copy(uint16_t{});
 }
 
@@ -60,12 +61,15 @@ void PackedMatrix::widen_row(int64_t row, float* out) const {
 }
 
 Panels PackedMatrix::panels(int64_t matrix, Range rows) const {
-  return {.data = first_of(matrix * rows_ + rows.begin),
+  BlockScales scales = scales_;
+  scales.first_row = matrix * rows_ + rows.begin;
+  return {.data = first_of(scales.first_row),
           .dtype = dtype_,
           .outputs = rows.size(),
           .depth = cols_,
           .depth_stride = panel_,
-          .panel_stride = panel_ * cols_};
+          .panel_stride = panel_ * cols_,
+          .scales = scales};
 }
 
 }  // namespace lockstep::cpu

@@ -21,7 +21,8 @@ class PackedMatrix {
   // c * col_stride of `values`. Threads may set different rows at once.
   void set(Range rows, int64_t cols, const std::byte* values, int64_t row_stride,
            int64_t col_stride = 1);
-  void widen_row(int64_t row, float* out) const;
+  void widen_row(int64_t row, float* out) const;  // Not for FP8.
+  void scale_by(const BlockScales& scales) { scales_ = scales; }
 
   // Some rows of one matrix, from a multiple of the panel width on.
   Panels panels(int64_t matrix, Range rows) const;
@@ -34,6 +35,7 @@ class PackedMatrix {
   int64_t cols_;
   int64_t panel_;
   Pages memory_;
+  BlockScales scales_;
 };
 
 }  // namespace lockstep::cpu

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "backend/cpu/planes.h"
+
 // A task takes a tile of queries that share a cached head through the context, one block of keys at
 // a time, with a running softmax. Blocks begin at fixed positions, so a query's result is the same
 // however its prompt was chunked.
@@ -53,7 +55,7 @@ class Tile {
 
   void attend() const {
     load_queries();
-    const int64_t keys = visible_to(count_ - 1);
+    const int64_t keys = keys_of(count_ - 1);
     for (int64_t i = 0; i * kBlockKeys < keys; ++i) {
       const Range block = piece(keys, kBlockKeys, i);
       load_block(block);
@@ -73,9 +75,17 @@ class Tile {
   int64_t column_of(int64_t q) const {
     return (heads_.begin + q % heads_.size()) * attention_.key_dim;
   }
-  int64_t visible_to(int64_t q) const {
-    const Sequence& sequence = *run_.sequence;
-    return sequence.context - (sequence.first_row + sequence.length - 1 - token_of(q));
+  // With a selection, a run is one token, and its keys are the selected ones.
+  const int32_t* selected() const {
+    if (!attention_.selection.valid()) return nullptr;
+    return context_.row<int32_t>(attention_.selection, run_.tokens.begin);
+  }
+  int64_t keys_of(int64_t q) const {
+    const int32_t* first = selected();
+    if (first == nullptr) return visible_to(*run_.sequence, token_of(q));
+    return std::partition_point(first, first + context_.cols(attention_.selection),
+                                [](int32_t position) { return position >= 0; }) -
+           first;
   }
 
   void load_queries() const {
@@ -89,28 +99,19 @@ class Tile {
     std::fill_n(arrays_.totals, count_, 0.0F);
   }
 
-  void load_cached(int64_t row, int64_t column, int64_t count, float* to, float* end) const {
-    if (context_.program[attention_.cache].dtype == DType::kBF16) {
-      context_.kernels.widen_bf16(context_.row<uint16_t>(attention_.cache, row) + column, to,
-                                  count);
-    } else {
-      std::copy_n(context_.row(attention_.cache, row) + column, count, to);
-    }
-    std::fill(to + count, end, 0.0F);
-  }
-
   void load_block(Range block) const {
-    const int32_t page_size = context_.limits.page_size;
-    const int32_t* pages = context_.batch->pages.data() + run_.sequence->first_page;
+    const int32_t* positions = selected();
     const int64_t kv_head = heads_.begin / (attention_.heads / attention_.kv_heads);
+    const int64_t key = kv_head * attention_.key_dim;
+    const int64_t value = attention_.value_column + kv_head * attention_.value_dim;
     for (int64_t k = 0; k < block.size(); ++k) {
-      const auto position = static_cast<int32_t>(block.begin + k);
-      const int64_t row = int64_t{pages[position / page_size]} * page_size + position % page_size;
-      load_cached(row, kv_head * attention_.key_dim, attention_.key_dim, arrays_.keys[k],
-                  arrays_.keys[k + 1]);
+      const auto index = static_cast<int32_t>(block.begin + k);
+      const int64_t row = cache_row(context_, *run_.sequence, positions ? positions[index] : index);
+      load_from_cache(context_, attention_.cache, row, {key, key + attention_.key_dim},
+                      arrays_.keys, k);
       if (attention_.value_column == 0) continue;
-      load_cached(row, attention_.value_column + kv_head * attention_.value_dim,
-                  attention_.value_dim, arrays_.values[k], arrays_.values[k + 1]);
+      load_from_cache(context_, attention_.cache, row, {value, value + attention_.value_dim},
+                      arrays_.values, k);
     }
   }
 
@@ -118,7 +119,7 @@ class Tile {
   void weigh(int64_t q, Range block) const {
     const Kernels& kernels = context_.kernels;
     float* scores = arrays_.scores[q];
-    const int64_t visible = std::clamp<int64_t>(visible_to(q) - block.begin, 0, block.size());
+    const int64_t visible = std::clamp<int64_t>(keys_of(q) - block.begin, 0, block.size());
     std::fill(scores + visible, scores + block.size(), 0.0F);
     const float largest = kernels.largest(scores, visible);
     if (!(largest <= arrays_.largest[q])) {
@@ -158,7 +159,7 @@ class Tile {
 }  // namespace
 
 void prepare(Context& context, const PagedAttention& attention) {
-  context.require(attention.cache, {DType::kBF16, DType::kF32});
+  context.require(attention.cache, {DType::kBF16, DType::kF32, DType::kF8E4M3});
   context.thread_scratch.reserve<Arrays>(attention);
 }
 
@@ -168,14 +169,14 @@ void run(const Context& context, const PagedAttention& attention) {
   const int64_t wanted =
       ceil_div(context.pool.threads(), attention.tokens.size() * attention.kv_heads);
   const int64_t parts = std::clamp(wanted, ceil_div(group, kTileQueries), group);
-  const int64_t run_length = kTileQueries / ceil_div(group, parts);
+  const int64_t run_length =
+      attention.selection.valid() ? 1 : kTileQueries / ceil_div(group, parts);
 
   const int64_t head_tiles = attention.kv_heads * parts;
   context.pool.run(attention.tokens.size() * head_tiles, [&](int64_t task, int thread) {
     // Later tokens see more keys, so they go first and the threads finish together.
     const int64_t token = attention.tokens.end - 1 - task / head_tiles;
-    const Sequence& sequence =
-        std::ranges::upper_bound(context.batch->sequences, token, {}, &Sequence::first_row)[-1];
+    const Sequence& sequence = sequence_of(context, token);
     // The task of a run's first token does the whole run.
     if ((token - std::max<int64_t>(sequence.first_row, attention.tokens.begin)) % run_length != 0)
       return;

@@ -16,6 +16,7 @@ struct PagedAttention {
   int64_t value_dim = 0;
   int64_t value_column = 0;  // and its value h * value_dim after this one.
   float softmax_scale = 0;
+  BufferId selection;  // Optional; see op::Indexer.
 
   // Row i of both belongs to token tokens.begin + i. Head h reads key_dim values from column
   // h * key_dim and writes value_dim at the same place, so the two may be the same memory.

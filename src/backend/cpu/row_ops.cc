@@ -19,6 +19,7 @@ void run(Context& context, const op::Zero& op) {
 
 void prepare(Context& context, const op::Embed& op) {
   context.require_float32({op.out});
+  context.require_matrix(op.table);
   context.pack(op.table);  // The output layer may share it.
 }
 

@@ -1,0 +1,108 @@
+#include <cmath>
+#include <numeric>
+
+#include "backend/cpu/ops.h"
+#include "backend/cpu/planes.h"
+#include "backend/cpu/rotation.h"
+
+// A task scores one token's context and selects from it, so the selection is the same on every
+// rank, with any threads and in any batch.
+namespace lockstep::cpu {
+namespace {
+
+constexpr int64_t kBlockKeys = 64;
+
+// Of one thread. Queries and keys are padded to whole panels.
+struct Arrays {
+  OutRows queries;
+  OutRows keys;
+  OutRows products;  // [heads, keys]
+  float* scores;     // One for each position,
+  int32_t* order;    // and the positions themselves.
+
+  Arrays(Arena& arena, const Context& context, const op::Indexer& op)
+      : queries(arena.take_rows(op.heads, round_up(op.head_dim, kWidestPanel))),
+        keys(arena.take_rows(kBlockKeys, queries.stride)),
+        products(arena.take_rows(op.heads, kBlockKeys)),
+        scores(arena.take(context.limits.context_length)),
+        order(arena.take<int32_t>(context.limits.context_length)) {}
+};
+
+void layer_norm(const Context& context, const op::Indexer& op, float* key) {
+  const float mean =
+      std::accumulate(key, key + op.head_dim, 0.0F) / static_cast<float>(op.head_dim);
+  for (int64_t i = 0; i < op.head_dim; ++i) key[i] -= mean;
+  rms_norm(context, key, op.k_norm, op.epsilon, key);
+  const float* bias = context.row(op.k_bias);
+  for (int64_t i = 0; i < op.head_dim; ++i) key[i] += bias[i];
+}
+
+void score_context(const Context& context, const op::Indexer& op, int64_t token, int64_t visible,
+                   const Arrays& arrays) {
+  for (int64_t h = 0; h < op.heads; ++h) {
+    const float* query = context.row(op.q, token) + h * op.head_dim;
+    std::fill(std::copy_n(query, op.head_dim, arrays.queries[h]), arrays.queries[h + 1], 0.0F);
+  }
+  const Sequence& sequence = sequence_of(context, token);
+  for (int64_t i = 0; i * kBlockKeys < visible; ++i) {
+    const Range block = piece(visible, kBlockKeys, i);
+    for (int64_t k = 0; k < block.size(); ++k) {
+      const int64_t row = cache_row(context, sequence, static_cast<int32_t>(block.begin + k));
+      load_from_cache(context, op.cache, row, {0, op.head_dim}, arrays.keys, k);
+    }
+    context.kernels.score({arrays.queries.data, arrays.queries.stride, op.heads},
+                          {arrays.keys.data, arrays.keys.stride, block.size()}, arrays.keys.stride,
+                          arrays.products);
+    float* scores = arrays.scores + block.begin;
+    std::fill_n(scores, block.size(), 0.0F);
+    for (int64_t h = 0; h < op.heads; ++h) {
+      const float weight = op.scale * context.row(op.head_weights, token)[h];
+      const float* products = arrays.products[h];
+      for (int64_t k = 0; k < block.size(); ++k) scores[k] += weight * std::max(products[k], 0.0F);
+    }
+  }
+}
+
+void select(const Context& context, const op::Indexer& op, int64_t token, int thread) {
+  const auto arrays = context.thread_scratch.get<Arrays>(thread, context, op);
+  const int64_t top_k = context.cols(op.selection);
+  const int64_t visible = visible_to(sequence_of(context, token), token);
+  std::iota(arrays.order, arrays.order + visible, 0);
+  if (visible > top_k) {
+    score_context(context, op, token, visible, arrays);
+    float* scores = arrays.scores;
+    // A NaN would break the ordering that selection relies on.
+    std::replace_if(scores, scores + visible, [](float x) { return std::isnan(x); }, -INFINITY);
+    std::nth_element(arrays.order, arrays.order + top_k, arrays.order + visible,
+                     [scores](int32_t a, int32_t b) {
+                       return scores[a] > scores[b] || (scores[a] == scores[b] && a < b);
+                     });
+    std::sort(arrays.order, arrays.order + top_k);
+  }
+  auto* selection = context.row<int32_t>(op.selection, token);
+  std::fill(std::copy_n(arrays.order, std::min(visible, top_k), selection), selection + top_k, -1);
+}
+
+}  // namespace
+
+void prepare(Context& context, const op::Indexer& op) {
+  context.require_float32({op.q, op.k, op.head_weights, op.k_norm, op.k_bias, op.rope.frequencies});
+  context.require(op.cache, {DType::kBF16, DType::kF32});
+  context.thread_scratch.reserve<Rotation>(context, op.rope);
+  context.thread_scratch.reserve<Arrays>(context, op);
+}
+
+void run(Context& context, const op::Indexer& op) {
+  const int64_t tokens = context.rows(op.selection);
+  context.for_each_row(tokens, context.cols(op.q), [&](int64_t t, int thread) {
+    const Rotation rotation = Rotation::of(context, op.rope, t, thread);
+    for (int64_t h = 0; h < op.heads; ++h) rotation.apply(context.row(op.q, t) + h * op.head_dim);
+    float* key = context.row(op.k, t) + op.k_column;
+    layer_norm(context, op, key);
+    rotation.apply(key);
+    store_in_cache(context, op.cache, t, key);
+  });
+  context.pool.run(tokens, [&](int64_t t, int thread) { select(context, op, t, thread); });
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cmath>
+
+#include "backend/cpu/context.h"
+
+namespace lockstep::cpu {
+
+// The rotation of one token, which all its heads share.
+class Rotation {
+ public:
+  Rotation(Arena& arena, const Context& context, const op::Rope& rope)
+      : rope_(rope),
+        pairs_(context.cols(rope.frequencies)),
+        cosines_(arena.take(pairs_)),
+        sines_(arena.take(pairs_)) {}
+
+  static Rotation of(const Context& context, const op::Rope& rope, int64_t token, int thread) {
+    const auto rotation = context.thread_scratch.get<Rotation>(thread, context, rope);
+    const auto position = static_cast<float>(context.batch->positions[token]);
+    for (int64_t i = 0; i < rotation.pairs_; ++i) {
+      const float angle = position * context.row(rope.frequencies)[i];
+      rotation.cosines_[i] = rope.scale * std::cos(angle);
+      rotation.sines_[i] = rope.scale * std::sin(angle);
+    }
+    return rotation;
+  }
+
+  void apply(float* head) const {
+    const int64_t stride = rope_.adjacent_pairs ? 2 : 1;
+    float* partners = head + (rope_.adjacent_pairs ? 1 : pairs_);
+    for (int64_t i = 0; i < pairs_; ++i) {
+      const float x = head[i * stride];
+      const float y = partners[i * stride];
+      head[i * stride] = x * cosines_[i] - y * sines_[i];
+      partners[i * stride] = y * cosines_[i] + x * sines_[i];
+    }
+  }
+
+ private:
+  op::Rope rope_;
+  int64_t pairs_;
+  float* cosines_;
+  float* sines_;
+};
+
+}  // namespace lockstep::cpu

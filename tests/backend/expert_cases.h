@@ -1,0 +1,34 @@
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "backend/bench.h"
+#include "base/random.h"
+
+namespace lockstep::test {
+
+// Inputs such as Route writes.
+struct Choices {
+  BufferId experts;
+  BufferId weights;
+};
+
+// Each row chooses `top_k` of the experts `among`.
+inline Choices random_choices(Bench& bench, int64_t top_k, Range among, Rows rows = Rows::kTokens) {
+  const Choices choices{
+      bench.activation(Bench::Role::kInput, "experts", top_k, {rows, DType::kI32}),
+      bench.activation(Bench::Role::kInput, "weights", top_k, {rows, DType::kF32})};
+  std::vector<int64_t> ids;
+  for (int64_t e = among.begin; e < among.end; ++e) ids.push_back(e);
+  for (int64_t r = 0; r < bench[choices.experts].rows(); ++r) {
+    for (int64_t j = 0; j < top_k; ++j) {
+      std::swap(ids[j], ids[j + random_bits(r, j) % (ids.size() - j)]);
+      bench[choices.experts][r][j] = static_cast<float>(ids[j]);
+      bench[choices.weights][r][j] = 0.2F + random_unit(r + 1, j);
+    }
+  }
+  return choices;
+}
+
+}  // namespace lockstep::test

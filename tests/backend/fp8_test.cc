@@ -1,0 +1,254 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backend/attention_cases.h"
+#include "backend/compare.h"
+#include "backend/expert_cases.h"
+
+// FP8 weights with block scales, and FP8 planes.
+//
+// CUDA may quantise the input of an FP8 product to E4M3, with a scale for each 128 values of a row,
+// since that is what FP8 tensor cores take and how DeepSeek's models were trained. E4M3 has 4
+// significant bits, so each time costs one rounding with u = 2^-4. The CPU gets no such allowance.
+namespace lockstep::test {
+namespace {
+
+using enum Bench::Role;
+
+// The input's rounding reaches the result through up and, magnified a little by silu, through the
+// gate. Their product is then rounded for the second matrix.
+constexpr int kMlpFp8Roundings = 4;
+
+uint8_t to_fp8(float value) {
+  uint8_t bits = 0;
+  convert(&value, DType::kF32, &bits, DType::kF8E4M3, 1);
+  return bits;
+}
+
+TEST(Fp8, RoundsToNearestEvenAndClamps) {
+  EXPECT_EQ(f8e4m3_to_float(0x01), 0x1p-9F);
+  EXPECT_EQ(f8e4m3_to_float(0x7e), 448);
+  for (uint8_t low = 0; low < 0x7e; ++low) {
+    const float middle = (f8e4m3_to_float(low) + f8e4m3_to_float(low + 1)) / 2;
+    EXPECT_EQ(to_fp8(std::nextafter(middle, 0.0F)), low);
+    EXPECT_EQ(to_fp8(middle), low + low % 2);
+    EXPECT_EQ(to_fp8(-std::nextafter(middle, 448.0F)), 0x80 + low + 1);
+  }
+  EXPECT_EQ(to_fp8(470), 0x7e);
+  EXPECT_EQ(to_fp8(-INFINITY), 0xfe);
+  EXPECT_EQ(to_fp8(NAN), 0x7f);
+}
+
+// Gives each group of 128 values a size of its own. With `exact`, quantising them changes nothing:
+// they are E4M3 values, among them the largest, times a power of two.
+BufferId grouped_input(Bench& bench, int64_t cols, bool exact) {
+  const BufferId in = bench.input(cols);
+  Matrix& values = bench[in];
+  for (int64_t r = 0; r < values.rows(); ++r) {
+    for (int64_t c = 0; c < cols; ++c) {
+      float& value = values[r][c];
+      if (exact) value = c % 128 == r % 8 ? 1.75F : f8e4m3_to_float(to_fp8(256 * value)) / 256;
+      value = std::ldexp(value, static_cast<int>(random_bits(r, c / 128) % 3) - 1);
+    }
+  }
+  return in;
+}
+
+void check_linear(const Platform& platform, int64_t n, int64_t k, const Blocks& blocks,
+                  const std::vector<int32_t>& row_counts) {
+  Bench bench(platform, fmt::format("n {}, k {}, blocks {} x {}", n, k, blocks.rows, blocks.cols),
+              steps_of(row_counts));
+  const BufferId weight = bench.fp8_matrix(n, k, blocks);
+  bench.add("linear of exact inputs",
+            op::Linear{grouped_input(bench, k, true), weight, bench.output(n, 1)});
+  bench.add("linear",
+            op::Linear{grouped_input(bench, k, false), weight,
+                       bench.activation(kOutput, "out", n, {.roundings = 1, .fp8_roundings = 1})});
+  bench.check_all();
+}
+
+TEST_P(Ops, Fp8Linear) {
+  check_linear(GetParam(), 256, 256, {}, {1, 2, 3, 8, 16, 17, 64, 100, 256, 300, 1030, 5});
+  check_linear(GetParam(), 128, 128, {.largest = 0x1p-6F}, {1, 70});  // Subnormal weights.
+}
+
+TEST_P(Ops, Fp8LinearWithPartialEdgeBlocks) {
+  check_linear(GetParam(), 576, 256, {}, {1, 4, 17, 130});
+  check_linear(GetParam(), 200, 320, {}, {1, 7, 33, 130});
+  if (on_cpu()) check_linear(GetParam(), 171, 131, {}, {1, 2, 3, 4, 5, 67});
+}
+
+TEST_P(Ops, Fp8LinearWithSmallerBlocks) {
+  check_linear(GetParam(), 192, 384, {64, 128}, {1, 17, 130});
+  check_linear(GetParam(), 256, 192, {128, 64}, {1, 17, 130});
+  if (!on_cpu()) return;
+  check_linear(GetParam(), 137, 45, {4, 2}, {1, 9});
+  check_linear(GetParam(), 5, 3, {1, 1}, {1, 9});
+}
+
+TEST_P(Ops, Fp8LinearToFloat32) {
+  Bench bench(GetParam(), "", steps_of({1, 17, 130}));
+  const Bench::Spec spec{.dtype = DType::kF32, .roundings = 1};
+  bench.add("linear", op::Linear{grouped_input(bench, 256, true), bench.fp8_matrix(192, 256),
+                                 bench.activation(kOutput, "out", 192, spec)});
+  bench.check_all();
+}
+
+// As --load-format dummy does it.
+TEST_P(Ops, Fp8WeightsAreFilledInPiecesAndTheRestIsZero) {
+  constexpr int64_t kSize = 128;
+  constexpr uint64_t kKey = 9;
+  Bench bench(GetParam(), "", steps_of({kSize}));
+  const BufferId identity = bench.input(kSize);
+  for (int64_t i = 0; i < kSize * kSize; ++i) bench[identity].values[i] = i % (kSize + 1) == 0;
+  const BufferId weight = bench.fp8_matrix(2 * kSize, kSize);
+  const BufferId scales = bench.buffer(weight).scales;
+  const BufferId out = bench.output(2 * kSize);
+  bench.add("linear", op::Linear{identity, weight, out});
+  bench.load_with([&](WeightSink& sink) {
+    for (const Range rows : {Range{128, 200}, Range{0, 128}}) {
+      sink.fill_random({weight, rows.begin, rows.size(), 96}, {kKey, rows.begin * 96, 96, 0, 128});
+      sink.fill_random({scales, rows.begin / 128, 1, 1}, {.mean = 0.25F});
+    }
+  });
+  Matrix want{2 * kSize, std::vector<float>(2 * kSize * kSize)};
+  for (int64_t i = 0; i < 200 * 96; ++i) {
+    want[i % 96][i / 96] = 0.25F * f8e4m3_to_float(to_fp8(128 * random_weight(kKey, i)));
+  }
+  bench.prepare(bench.batches()[0]);
+  bench.submit(bench.batches()[0]);
+  bench.collect();
+  EXPECT_EQ(compare_values(bench.read(out, kSize), want, kSize, {GetParam().activations}), "");
+}
+
+TEST_P(LargeOps, Fp8LinearAtV3Widths) {
+  check_linear(GetParam(), 576, 7168, {}, {1, 8, 70});    // kv_a_proj_with_mqa
+  check_linear(GetParam(), 768, 1536, {}, {1, 32, 260});  // q_b_proj on 32 ranks
+  check_linear(GetParam(), 7168, 512, {}, {1, 3, 66});    // o_proj on 32 ranks,
+  check_linear(GetParam(), 128, 16384, {}, {1, 16, 70});  // and some rows of it whole
+}
+
+struct Mixture {
+  int64_t hidden = 0;
+  int64_t width = 0;
+  int64_t shared_width = 0;
+  int64_t top_k = 0;
+  Range chosen;  // Rows choose among these experts,
+  Range held;    // and the rank holds these.
+};
+
+// Blocks are as large as they can be with every matrix beginning on one.
+op::MlpWeights fp8_mlp(Bench& bench, int64_t hidden, int64_t width, int64_t experts = 1) {
+  const auto dividing = [](int64_t rows) { return static_cast<int32_t>(std::gcd(rows, 128)); };
+  return {bench.fp8_matrix(experts * 2 * width, hidden, {dividing(width)}),
+          bench.fp8_matrix(experts * hidden, width, {experts > 1 ? dividing(hidden) : 128})};
+}
+
+void check_mlp(const Platform& platform, int64_t hidden, int64_t width,
+               const std::vector<int32_t>& row_counts) {
+  Bench bench(platform, fmt::format("hidden {}, width {}", hidden, width), steps_of(row_counts));
+  const Bench::Spec spec{.roundings = 5, .fp8_roundings = kMlpFp8Roundings};
+  bench.add("mlp", op::Mlp{bench.input(hidden), fp8_mlp(bench, hidden, width),
+                           bench.activation(kOutput, "out", hidden, spec)});
+  bench.check_all();
+}
+
+void check(const Platform& platform, const Mixture& m, const std::vector<int32_t>& row_counts) {
+  Bench bench(platform,
+              fmt::format("hidden {}, width {}, shared {}, top {}, holding {}", m.hidden, m.width,
+                          m.shared_width, m.top_k, m.held.size()),
+              steps_of(row_counts));
+  const Choices choices = random_choices(bench, m.top_k, m.chosen);
+  const Bench::Spec spec{.roundings = 7, .fp8_roundings = kMlpFp8Roundings};
+  bench.add("experts",
+            op::Experts{.in = bench.input(m.hidden),
+                        .experts = choices.experts,
+                        .weights = choices.weights,
+                        .routed = fp8_mlp(bench, m.hidden, m.width, m.held.size()),
+                        .shared = m.shared_width > 0 ? fp8_mlp(bench, m.hidden, m.shared_width)
+                                                     : op::MlpWeights{},
+                        .out = bench.activation(kOutput, "out", m.hidden, spec),
+                        .first_expert = static_cast<int32_t>(m.held.begin),
+                        .count = static_cast<int32_t>(m.held.size())});
+  bench.check_all();
+}
+
+TEST_P(Ops, Fp8Mlp) {
+  check_mlp(GetParam(), 256, 128, {1, 2, 8, 17, 64, 100, 300, 5});
+  check_mlp(GetParam(), 320, 384, {1, 17, 70});
+  if (on_cpu()) check_mlp(GetParam(), 141, 136, {1, 7});
+}
+
+TEST_P(Ops, Fp8Experts) {
+  check(GetParam(), {256, 128, 256, 2, {0, 8}, {0, 8}}, {1, 2, 8, 17, 64, 300, 5});
+  check(GetParam(), {320, 256, 128, 2, {0, 3}, {0, 3}}, {1, 17, 70});
+  if (on_cpu()) check(GetParam(), {141, 24, 136, 3, {0, 5}, {0, 5}}, {1, 7});
+}
+
+TEST_P(Ops, Fp8ExpertsOfOneRankAmongMany) {
+  check(GetParam(), {128, 128, 0, 8, {0, 256}, {96, 128}}, {1, 3, 64, 300});
+  check(GetParam(), {128, 128, 0, 1, {5, 6}, {0, 8}}, {1, 17, 1030});
+  check(GetParam(), {128, 128, 128, 2, {4, 8}, {0, 4}}, {1, 100});
+  check(GetParam(), {128, 128, 0, 2, {0, 4}, {4, 8}}, {1, 100});
+}
+
+TEST_P(LargeOps, Fp8MlpsAtV3Widths) {
+  check_mlp(GetParam(), 7168, 640, {1, 20});                           // Dense, on 32 ranks.
+  check(GetParam(), {7168, 128, 128, 2, {0, 4}, {0, 3}}, {1, 8, 70});  // Sliced over 16 ranks.
+  check(GetParam(), {512, 2048, 0, 2, {0, 4}, {1, 3}}, {1, 8, 130});   // Whole, but for hidden.
+}
+
+template <class Shape>
+void check_plane(Platform platform, const Shape& shape, const std::vector<Work>& steps) {
+  platform.cache = DType::kF8E4M3;
+  Bench bench(platform, fmt::format("{} heads", shape.heads), steps);
+  const BufferId in = bench.input(shape.in_cols());
+  const BufferId out = bench.output(shape.out_cols(), kAttentionRoundings);
+  bench.add("attention", attention(bench, shape, in, out));
+  bench.check_all();
+}
+
+std::vector<Work> plane_steps() {
+  return {decodes(1),
+          {{62, 1}, {63, 1}, {64, 1}, {700, 1}, kPadding},
+          {{70, 1}, {0, 17}, {61, 66}},
+          {{300, 20}}};
+}
+
+TEST_P(Ops, GqaOverAnFp8Plane) {
+  check_plane(GetParam(), GqaShape{9, 3, 64}, plane_steps());
+  check_plane(GetParam(), GqaShape{8, 1, 128, /*norms=*/true}, plane_steps());
+  if (on_cpu()) check_plane(GetParam(), GqaShape{6, 2, 10}, plane_steps());
+}
+
+TEST_P(Ops, MlaOverAnFp8Plane) {
+  check_plane(GetParam(), MlaShape{3}, plane_steps());
+  if (on_cpu()) check_plane(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, plane_steps());
+}
+
+TEST_P(LargeOps, MlaWithManyHeadsOverAnFp8Plane) {
+  check_plane(GetParam(), MlaShape{16}, {decodes(17, 1, 5), decodes(1, 4500), {{9, 1}, {40, 35}}});
+  check_plane(GetParam(), MlaShape{128}, {{{130, 1}, {5, 1}, kPadding}, {{7, 1}, {62, 5}}});
+}
+
+// Each token is alone in its sequence, so that a huge key cannot upset a softmax.
+TEST_P(Ops, Fp8PlanesClampWhatTheyCannotHold) {
+  const auto check_clamp = [](Platform platform, const auto& shape) {
+    platform.cache = DType::kF8E4M3;
+    Bench bench(platform, "", {decodes(2)});
+    const BufferId in = bench.input(shape.in_cols());
+    bench[in][0][shape.in_cols() - 1] = 3000;
+    bench[in][1][shape.in_cols() - 1] = -500;
+    bench.add("attention",
+              attention(bench, shape, in, bench.output(shape.out_cols(), kAttentionRoundings)));
+    bench.check_all();
+  };
+  check_clamp(GetParam(), GqaShape{2, 1, 64});
+  check_clamp(GetParam(), MlaShape{1});
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,174 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "backend/attention_cases.h"
+#include "base/random.h"
+
+// The indexer, and attention over what it selects.
+namespace lockstep::test {
+namespace {
+
+using enum Bench::Role;
+
+struct IndexShape {
+  int64_t top_k = 0;
+  int32_t heads = 64;
+  int32_t head_dim = 128;
+  int32_t rope_dim = 64;
+};
+
+// The key lies at `k_column` of `k`.
+op::Indexer add_indexer(Bench& bench, const IndexShape& shape, BufferId k, int32_t k_column) {
+  // Queries are rounded once turned, and may be again once weighted.
+  const Bench::Spec selection{.dtype = DType::kI32, .roundings = 2};
+  const op::Indexer op{
+      .q = bench.input(int64_t{shape.heads} * shape.head_dim),
+      .k = k,
+      .head_weights = bench.activation(kInput, "weights", shape.heads, {.dtype = DType::kF32}),
+      .k_norm = bench.vector(shape.head_dim),
+      .k_bias = bench.vector(shape.head_dim, 0.2F),
+      .cache = bench.plane(shape.head_dim, 2),
+      .selection = bench.activation(kOutput, "selection", shape.top_k, selection),
+      .rope = bench.rope(shape.rope_dim, 1.1F, /*adjacent_pairs=*/false),
+      .k_column = k_column,
+      .heads = shape.heads,
+      .head_dim = shape.head_dim,
+      .scale = 0.011F,
+      .epsilon = 0.1F};
+  bench.add("indexer", op);
+  return op;
+}
+
+op::Indexer add_indexer(Bench& bench, const IndexShape& shape) {
+  const BufferId k = bench.input(96 + shape.head_dim + 8);
+  for (float& value : bench[k].values) value += 0.5F;  // A mean for the norm to remove.
+  return add_indexer(bench, shape, k, 96);
+}
+
+void check(const Platform& platform, const IndexShape& shape, const std::vector<Work>& steps) {
+  Bench bench(platform, fmt::format("top {} by {} heads", shape.top_k, shape.heads), steps);
+  add_indexer(bench, shape);
+  bench.check_all();
+}
+
+// Contexts lie on both sides of 64, which is the cases' top_k and a page on CUDA.
+std::vector<Work> decode_steps() {
+  return {decodes(1),
+          decodes(1, 700),
+          {{62, 1}, {63, 1}, {64, 1}, {15, 1}, {128, 1}, {300, 1}, kPadding, kPadding},
+          decodes(17, 1, 15),
+          {kPadding, kPadding}};
+}
+
+std::vector<Work> prompt_steps() {
+  return {{{0, 2}}, {{0, 131}}, {{70, 1}, {0, 1}, {0, 17}, {61, 36}, {128, 3}}, {{300, 20}}};
+}
+
+TEST_P(Ops, IndexerDecode) {
+  check(GetParam(), {64}, decode_steps());
+  if (on_cpu()) check(GetParam(), {5, 3, 10, 4}, decode_steps());
+}
+
+TEST_P(Ops, IndexerPrompts) {
+  check(GetParam(), {64}, prompt_steps());
+  if (on_cpu()) check(GetParam(), {5, 3, 10, 4}, prompt_steps());
+}
+
+TEST_P(Ops, IndexerBreaksTiesByPosition) {
+  Bench bench(GetParam(), "", {decodes(3, 200, 450), {{90, 1}, {500, 9}}});
+  const op::Indexer op = add_indexer(bench, {64});
+  bench.repeat_cached(op.cache, 7);
+  // Every score of this row is zero, of either sign.
+  for (int h = 0; h < op.heads; ++h) bench[op.head_weights][1][h] = h % 2 == 0 ? -0.0F : 0.0F;
+  bench.check_all();
+}
+
+TEST_P(Ops, IndexerSelectsValidPositionsForNanScores) {
+  Bench bench(GetParam(), "", {decodes(5, 200), {{100, 5}}});
+  const op::Indexer op = add_indexer(bench, {64});
+  bench[op.q][0][3] = NAN;
+  bench[op.head_weights][1][3] = NAN;
+  bench[op.head_weights][2][3] = INFINITY;
+  bench[op.k][3][op.k_column] = NAN;
+  bench.check_all();
+}
+
+TEST_P(LargeOps, IndexerAtV32Size) {
+  check(GetParam(), {2048},
+        {{{2046, 1}, {2047, 1}, {2048, 1}, {9000, 1}, kPadding},
+         {{5, 1}, {2040, 20}, {4500, 3}},
+         decodes(1, 40000)});
+}
+
+// Positions as an Indexer leaves them, but chosen at random.
+void select_randomly(const Batch& batch, Matrix& selection) {
+  for (int64_t t = 0; t < batch.extents.tokens; ++t) {
+    std::vector<float> positions(batch.cache_rows[t] < 0 ? 0 : batch.positions[t] + 1);
+    std::iota(positions.begin(), positions.end(), 0.0F);
+    std::ranges::sort(positions, {}, [&](float p) { return random_bits(t, static_cast<int>(p)); });
+    positions.resize(std::min<size_t>(positions.size(), selection.cols));
+    std::ranges::sort(positions);
+    positions.resize(selection.cols, -1);
+    std::ranges::copy(positions, selection[t]);
+  }
+}
+
+void check(const Platform& platform, const MlaShape& shape, int64_t top_k,
+           const std::vector<Work>& steps) {
+  Bench bench(platform,
+              fmt::format("{} heads on {} of {}", shape.heads, top_k, name_of(platform.cache)),
+              steps);
+  const BufferId in = bench.input(shape.in_cols());
+  op::MlaAttention op =
+      attention(bench, shape, in, bench.output(shape.out_cols(), kAttentionRoundings));
+  op.selection = bench.activation(kInput, "selection", top_k, {.dtype = DType::kI32});
+  bench.add("mla", op);
+  for (const Batch& batch : bench.batches()) {
+    select_randomly(batch, bench[op.selection]);
+    bench.check(batch);
+  }
+}
+
+Platform with_fp8_plane(Platform platform) {
+  platform.cache = DType::kF8E4M3;
+  return platform;
+}
+
+TEST_P(Ops, SparseMlaDecode) {
+  check(GetParam(), MlaShape{4}, 64, decode_steps());
+  check(with_fp8_plane(GetParam()), MlaShape{16}, 128, decode_steps());
+  if (on_cpu()) check(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, 5, decode_steps());
+}
+
+TEST_P(Ops, SparseMlaPrompts) {
+  check(GetParam(), MlaShape{3}, 64, prompt_steps());
+  check(with_fp8_plane(GetParam()), MlaShape{1}, 128, prompt_steps());
+  if (on_cpu()) check(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, 70, prompt_steps());
+}
+
+TEST_P(LargeOps, SparseMlaAtV32Size) {
+  const std::vector<Work> steps = {{{5000, 1}, {130, 1}, kPadding}, {{7, 1}, {2046, 3}}};
+  check(GetParam(), MlaShape{128}, 2048, steps);
+  check(with_fp8_plane(GetParam()), MlaShape{16}, 2048, steps);
+}
+
+// As in a model, the indexer's key and the latent lie in one buffer.
+TEST_P(Ops, IndexerFeedsMlaInAGraph) {
+  const MlaShape shape{4};
+  Bench bench(GetParam(), "",
+              {{kPadding, kPadding, kPadding}, decodes(3, 20, 150), {{900, 1}, {64, 1}, kPadding}});
+  const BufferId fused = bench.input(128 + shape.latent_dim + shape.rope_dim);
+  const BufferId q = bench.input(shape.q_cols());
+  op::MlaAttention op =
+      attention(bench, shape, q, bench.output(shape.out_cols(), kAttentionRoundings));
+  op.kv = fused;
+  op.kv_column = 128;
+  op.selection = add_indexer(bench, {64}, fused, 0).selection;
+  bench.add("mla", op);
+  bench.check_all(/*replay=*/true);
+}
+
+}  // namespace
+}  // namespace lockstep::test
