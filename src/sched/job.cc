@@ -10,11 +10,18 @@ namespace lockstep {
 Job::Job(RequestId id, Request request)
     : id(id),
       sampling(std::move(request.sampling)),
+      constraint(std::move(request.constraint)),
       tokens(std::move(request.prompt)),
       prompt_length(length()),
       max_length(prompt_length + request.max_tokens),
       next_score(std::max(1, request.score_prompt_from.value_or(prompt_length))) {
   tokens.insert(tokens.end(), request.earlier_output.begin(), request.earlier_output.end());
+}
+
+int32_t Job::max_edits() const {
+  const int64_t edits = std::ssize(sampling.logit_bias) + std::ssize(sampling.stop_tokens) +
+                        (has_penalties(sampling) ? length() : 0);
+  return static_cast<int32_t>(std::min<int64_t>(edits, kMaxStepEdits));
 }
 
 StepRow Job::next_chunk(LaneRows room) const {
@@ -36,7 +43,8 @@ StepRow Job::next_chunk(LaneRows room) const {
 std::optional<StepRow> Job::next_decode(bool device_keeps_tokens) const {
   if (prefilling() || planned == max_planned()) return std::nullopt;
   const bool known = planned < length();
-  if (!known && (!device_keeps_tokens || has_penalties(sampling))) return std::nullopt;
+  if (!known && (!device_keeps_tokens || has_penalties(sampling) || constraint))
+    return std::nullopt;
   return StepRow{.slot = slot,
                  .position = planned,
                  .length = 1,
@@ -45,6 +53,7 @@ std::optional<StepRow> Job::next_decode(bool device_keeps_tokens) const {
 }
 
 void Job::accept(std::span<ScoredToken> answer, int32_t scores, RequestUpdate& update) {
+  const int32_t length_before = length();
   for (ScoredToken& scored : answer) {
     const bool is_score = scores-- > 0;
     const Token token = scored.token;
@@ -68,7 +77,21 @@ void Job::accept(std::span<ScoredToken> answer, int32_t scores, RequestUpdate& u
       return;
     }
   }
-  if (complete()) update.finish = Finish::kLength;
+  if (complete()) {
+    update.finish = Finish::kLength;
+  } else if (length() > length_before) {
+    constrain(update);
+  }
+}
+
+void Job::constrain(RequestUpdate& update) {
+  if (!constraint) return;
+  try {
+    allowed = constraint->allowed_after(std::span(tokens).subspan(prompt_length));
+  } catch (const Error& error) {
+    update.finish = Finish::kFailed;
+    update.error = error.what();
+  }
 }
 
 }  // namespace lockstep

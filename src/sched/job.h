@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -16,6 +17,8 @@ struct Job {
 
   RequestId id;
   SamplingParams sampling;
+  std::shared_ptr<Constraint> constraint;
+  TokenMask allowed;          // What may follow `tokens`; empty without a constraint.
   std::vector<Token> tokens;  // The prompt, then the output that has come back.
   int32_t prompt_length;
   int32_t max_length;  // Of `tokens`.
@@ -35,6 +38,8 @@ struct Job {
   // Positions that it can ever have in the cache: its last token is no step's input.
   int32_t max_planned() const { return max_length - 1; }
   bool prefilling() const { return planned < admitted; }
+  // No fewer than the logits that a row of it edits, unless that is more than any vocabulary.
+  int32_t max_edits() const;
 
   // The longest chunk that fits in `room`, which may be of length 0.
   StepRow next_chunk(LaneRows room) const;
@@ -43,6 +48,8 @@ struct Job {
   // Takes in the answer to one of its rows, the first `scores` of which are prompt scores, and
   // moves what there is to report into `update`, with `finish` if the request has ended.
   void accept(std::span<ScoredToken> answer, int32_t scores, RequestUpdate& update);
+  // Brings `allowed` up to date with `tokens`. If that fails, so does the request, in `update`.
+  void constrain(RequestUpdate& update);
 };
 
 }  // namespace lockstep

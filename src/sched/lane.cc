@@ -27,7 +27,12 @@ void Lane::submit(RequestId id, Request request) {
   const bool is_new = jobs_.emplace(id, job).second;
   LOCKSTEP_CHECK(is_new && job->prompt_length > 0);
   LOCKSTEP_CHECK(pages_for(job->max_length) <= ledger_.total_pages());
-  if (job->complete()) end(job, Finish::kLength);
+  if (job->complete()) return end(job, Finish::kLength);
+  RequestUpdate outcome;
+  job->constrain(outcome);
+  if (!outcome.finish) return;
+  update_of(*job).error = std::move(outcome.error);
+  end(job, *outcome.finish);
 }
 
 bool Lane::cancel(RequestId id) {
@@ -116,7 +121,7 @@ void Lane::audit() const {
   LOCKSTEP_CHECK(jobs_.size() == running_.size() + waiting_.size());
 }
 
-// Decoding rows go first, and always fit: a step has a token and a sample for every slot.
+// Decoding rows go first, and a step has a token and a sample for every slot.
 void Lane::add_decodes() {
   // In a pipeline a request is in one step at a time, so each step takes only its share of them.
   const int64_t share =
@@ -125,7 +130,7 @@ void Lane::add_decodes() {
   for (Job& job : running_) {
     if (next_.totals.tokens == share) break;
     const std::optional<StepRow> row = job.next_decode(!pipelined_);
-    if (!row) continue;
+    if (!row || !edits_fit(job)) continue;
     if (pages_for(row->end()) > std::ssize(job.pages)) {
       // A victim's pages may only drain, and then a second victim would gain nothing. The youngest
       // has nobody to take from, and keeps its cache until an older request needs it.
@@ -145,7 +150,7 @@ void Lane::add_decodes() {
 
 void Lane::add_chunks() {
   for (Job& job : running_) {
-    if (!job.prefilling()) continue;
+    if (!job.prefilling() || !edits_fit(job)) continue;
     const StepRow row = job.next_chunk(room());
     if (row.length > 0) add_row(job, row);
   }
@@ -160,12 +165,13 @@ void Lane::admit_waiting() {
     Job& job = waiting_.front();
     spare -= pages_expected(job);
     // A retracted request first collects what is in flight for it, so that nothing is repeated.
-    if (spare < 0 || in_flight(job)) return;
+    if (spare < 0 || in_flight(job) || !edits_fit(job)) return;
     running_.splice(running_.end(), waiting_, waiting_.begin());
     job.slot = free_slots_.back();
     free_slots_.pop_back();
     job.admitted = job.length();
     delta_.admissions.push_back({job.slot, job.tokens, job.prompt_length, job.sampling});
+    update_of(job);  // Even an empty one tells the front that the wait is over.
     grow(job, job.admitted);
     add_row(job, job.next_chunk(room()));
   }
@@ -175,6 +181,10 @@ void Lane::add_row(Job& job, const StepRow& row) {
   job.planned = row.end();
   job.last_step = last_answered_ + std::ssize(flights_) + 1;
   delta_.rows.push_back(row);
+  if (row.sample) {
+    delta_.rows.back().allowed = job.allowed;
+    next_.edits += job.max_edits();
+  }
   next_.totals.tokens += row.length;
   next_.totals.samples += row.logit_rows();
   if (row.logit_rows() > 0) next_.rows.push_back({job.id, row.scores, row.logit_rows()});

@@ -55,6 +55,7 @@ class Lane {
   struct Flight {
     LaneRows totals;
     int32_t decodes = 0;
+    int32_t edits = 0;          // An upper bound.
     std::vector<OwedRow> rows;  // Those with logits.
     std::vector<PageId> held;   // Under Hold::kStep.
   };
@@ -64,6 +65,7 @@ class Lane {
   void admit_waiting();
   void add_row(Job& job, const StepRow& row);
   LaneRows room() const;
+  bool edits_fit(const Job& job) const { return next_.edits + job.max_edits() <= kMaxStepEdits; }
 
   int32_t pages_for(int32_t positions) const;
   int32_t pages_expected(const Job& job) const;

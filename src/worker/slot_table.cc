@@ -1,6 +1,7 @@
 #include "worker/slot_table.h"
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 #include <utility>
 
@@ -87,6 +88,16 @@ void begin_batch(Batch& batch, const StepShape& shape, int lane) {
   batch.pages.clear();
   batch.samples.clear();
   batch.edits.clear();
+  batch.masks.clear();
+}
+
+// Returns its first word's place among the batch's masks.
+int32_t add_mask(Batch& batch, const TokenMask& mask) {
+  LOCKSTEP_CHECK(mask.size() % sizeof(uint32_t) == 0);
+  const size_t first = batch.masks.size();
+  batch.masks.resize(first + mask.size() / sizeof(uint32_t));
+  std::memcpy(&batch.masks[first], mask.data(), mask.size());
+  return static_cast<int32_t>(first);
 }
 
 void pad(Batch& batch) {
@@ -223,20 +234,21 @@ void SlotTable::add_samples(const StepRow& row, int32_t first_row) {
   }
   if (!row.sample) return;
 
-  const auto first_edit = static_cast<int32_t>(batch_.edits.size());
-  // Only the rank that samples reads edits, and there can be as many as a prompt has tokens.
-  if (samples_)
-    state.edited.append_edits(sampling, row.end() - request.prompt_length, batch_.edits);
-  batch_.samples.push_back({.token_row = row_before(row.end()),
-                            .slot = row.slot.value,
-                            .top_logprobs = sampling.top_logprobs,
-                            .temperature = sampling.temperature,
-                            .top_k = sampling.top_k,
-                            .top_p = sampling.top_p,
-                            .min_p = sampling.min_p,
-                            .noise_key = sampling_key(sampling.seed, row.end()),
-                            .first_edit = first_edit,
-                            .edit_count = static_cast<int32_t>(batch_.edits.size()) - first_edit});
+  SampleRow& sample =
+      batch_.samples.emplace_back(SampleRow{.token_row = row_before(row.end()),
+                                            .slot = row.slot.value,
+                                            .top_logprobs = sampling.top_logprobs,
+                                            .temperature = sampling.temperature,
+                                            .top_k = sampling.top_k,
+                                            .top_p = sampling.top_p,
+                                            .min_p = sampling.min_p,
+                                            .noise_key = sampling_key(sampling.seed, row.end())});
+  // Only the rank that samples reads the rest, which can be as large as a prompt or a vocabulary.
+  if (!samples_) return;
+  sample.first_edit = static_cast<int32_t>(batch_.edits.size());
+  state.edited.append_edits(sampling, row.end() - request.prompt_length, batch_.edits);
+  sample.edit_count = static_cast<int32_t>(batch_.edits.size()) - sample.first_edit;
+  if (!row.allowed.empty()) sample.first_mask_word = add_mask(batch_, row.allowed);
 }
 
 Batch padding_batch(const StepShape& shape, int lane) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/batch.h"
+#include "base/error.h"
 #include "base/random.h"
 
 // A model whose logits are a hash of its whole context, so that any wrong token, position or page
@@ -41,6 +42,36 @@ inline Token largest(const Logits& logits) {
   return static_cast<Token>(std::ranges::max_element(logits) - logits.begin());
 }
 
+inline constexpr float kBanned = -std::numeric_limits<float>::infinity();
+
+// Allows about half of the tokens, by a hash of the whole output, and now and then gives up.
+class FakeConstraint : public Constraint {
+ public:
+  explicit FakeConstraint(uint64_t key) : key_(key) {}
+
+  // A bit for each token; 0 where it gives up.
+  uint32_t word_after(std::span<const Token> output) const {
+    uint64_t hash = mix_bits(key_);
+    for (const Token token : output) hash = mix_bits(hash + token + 1);
+    return hash % 101 == 0 ? 0 : hash >> 32 | 0b1110;  // More than a request has stop tokens.
+  }
+
+  TokenMask allowed_after(std::span<const Token> output) override {
+    const uint32_t word = word_after(output);
+    if (word == 0) fail_input("a dead end");
+    return wire::encode(word);
+  }
+
+ private:
+  uint64_t key_;
+};
+
+inline void apply_mask(uint32_t word, Logits& logits) {
+  for (Token t = 0; t < kVocab; ++t) {
+    if ((word >> t & 1) == 0) logits[t] = kBanned;
+  }
+}
+
 class FakeDevice {
  public:
   FakeDevice(int32_t page_size, int32_t pages, int32_t slots)
@@ -66,6 +97,7 @@ class FakeDevice {
         const LogitEdit& edit = batch.edits.at(row.first_edit + i);
         logits.at(edit.token) = penalised(logits.at(edit.token), edit.penalty) + edit.bias;
       }
+      if (row.first_mask_word >= 0) apply_mask(batch.masks.at(row.first_mask_word), logits);
       const Token token = row.given == kNoToken ? largest(logits) : row.given;
       if (row.slot >= 0) last_tokens_.at(row.slot) = token;
       output.samples.push_back(scored(context, token));
@@ -99,6 +131,12 @@ inline bool contains(const std::vector<Token>& tokens, Token token) {
   return std::ranges::find(tokens, token) != tokens.end();
 }
 
+inline uint32_t allowed_alone(const Request& request, std::span<const Token> tokens) {
+  const auto* constraint = static_cast<const FakeConstraint*>(request.constraint.get());
+  return constraint != nullptr ? constraint->word_after(tokens.subspan(request.prompt.size()))
+                               : ~0U;
+}
+
 inline Token choose_alone(const Request& request, const std::vector<Token>& tokens,
                           uint64_t context) {
   const SamplingParams& sampling = request.sampling;
@@ -110,10 +148,11 @@ inline Token choose_alone(const Request& request, const std::vector<Token>& toke
     const auto count = static_cast<float>(std::count(output, tokens.end(), t));
     if (count > 0) bias -= sampling.presence_penalty + sampling.frequency_penalty * count;
     if (contains(sampling.stop_tokens, t) && tokens.end() - output < sampling.min_tokens) {
-      bias = -std::numeric_limits<float>::infinity();
+      bias = kBanned;
     }
     logits[t] = penalised(logits[t], contains(tokens, t) ? sampling.repetition_penalty : 1) + bias;
   }
+  apply_mask(allowed_alone(request, tokens), logits);
   return largest(logits);
 }
 
@@ -126,7 +165,7 @@ inline RequestUpdate run_alone(const Request& request) {
   for (int32_t next = 1; next < prompt + request.max_tokens; ++next) {
     context = mix_bits(context + cache_entry(tokens[next - 1], next - 1));
     if (next < request.score_prompt_from.value_or(prompt)) continue;
-    if (!is_finite(context)) {
+    if (!is_finite(context) || allowed_alone(request, tokens) == 0) {
       all.finish = Finish::kFailed;
       break;
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "sched/fake_model.h"
 #include "sched/page_ledger.h"
 #include "support/errors.h"
 
@@ -110,6 +111,34 @@ TEST(Scheduler, OnlyARequestWithPenaltiesWaitsForItsToken) {
   EXPECT_EQ(ahead[0].position, 5);
   answer(scheduler, first);
   EXPECT_EQ(scheduler.plan()->lanes[0].rows.at(0).token, kAnswer);
+}
+
+TEST(Scheduler, AResubmittedRequestIsConstrainedFromWhereItWas) {
+  Scheduler scheduler(layout_of(), kEpoch, 100);
+  Request request = request_of(3, 9);
+  request.constraint = std::make_shared<test::FakeConstraint>(1);
+  request.earlier_output = {4, 5};
+  scheduler.submit({0}, request);
+  const StepPlan first = scheduler.plan().value();
+  EXPECT_EQ(first.lanes[0].rows.at(0).allowed, request.constraint->allowed_after({{4, 5}}));
+  EXPECT_FALSE(scheduler.plan()) << "the next mask depends on a token that is still in flight";
+  answer(scheduler, first);
+  EXPECT_EQ(scheduler.plan()->lanes[0].rows.at(0).allowed,
+            request.constraint->allowed_after({{4, 5, kAnswer}}));
+}
+
+TEST(Scheduler, KeepsAStepsLogitEditsWithinTheirBound) {
+  Layout layout = layout_of();
+  layout.limits.page_size = 1 << 20;
+  layout.limits.max_step_tokens = kMaxStepEdits * 2;
+  Scheduler scheduler(layout, kEpoch, 100);
+  Request penalised = request_of(kMaxStepEdits / 2 - 1, 3);
+  penalised.sampling.repetition_penalty = 2;
+  for (int id = 0; id < 3; ++id) scheduler.submit({id}, penalised);
+  std::vector<size_t> rows;
+  while (!scheduler.idle()) rows.push_back(run_step(scheduler).lanes[0].rows.size());
+  // Two fit together until their outputs make them too long; then the older goes first.
+  EXPECT_EQ(rows, (std::vector<size_t>{2, 2, 2, 1, 1, 1}));
 }
 
 TEST(Scheduler, SpreadsDecodingOverThePipeline) {

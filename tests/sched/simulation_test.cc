@@ -43,7 +43,7 @@ Request random_request(Dice& dice, int max_length) {
   const int prompt = dice.between(1, dice.one_in(4) ? max_length : 4);
   for (int i = 0; i < prompt; ++i) request.prompt.push_back(dice.between(0, kVocab - 1));
   request.max_tokens = dice.one_in(10) ? 0 : dice.between(0, max_length - prompt);
-  if (dice.one_in(3)) request.score_prompt_from = dice.between(1, prompt);
+  if (dice.one_in(2)) request.score_prompt_from = dice.between(1, prompt);
 
   SamplingParams& sampling = request.sampling;
   sampling.seed = dice.between(0, 1000);
@@ -53,6 +53,7 @@ Request random_request(Dice& dice, int max_length) {
   if (dice.one_in(6)) sampling.frequency_penalty = 0.25F;
   if (dice.one_in(6)) sampling.presence_penalty = -0.5F;
   if (dice.one_in(6)) sampling.repetition_penalty = 2;
+  if (dice.one_in(4)) request.constraint = std::make_shared<FakeConstraint>(dice.between(0, 1000));
   return request;
 }
 
@@ -156,6 +157,7 @@ class Simulation {
     const auto on_device = std::ranges::count_if(batch.tokens, [](Token t) { return t < 0; });
     EXPECT_TRUE(on_device == 0 || layout_.stages() == 1);
     coverage_["tokens left on the device"] += on_device;
+    coverage_["masks"] += std::ssize(batch.masks);
   }
 
   void answer(LaneRank& lane) {
@@ -210,11 +212,11 @@ class Simulation {
 
 TEST(Simulation, EveryRequestGetsWhatItWouldAlone) {
   Coverage coverage;
-  for (uint64_t seed = 1; seed <= 300 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 1; seed <= 400 && !HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Simulation(seed, coverage).run();
   }
-  EXPECT_EQ(coverage.size(), 8);  // With all four ways to finish.
+  EXPECT_EQ(coverage.size(), 9);  // With all four ways to finish.
   for (const auto& [mechanism, count] : coverage) EXPECT_GT(count, 50) << mechanism;
 }
 
