@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "backend/bench.h"
@@ -41,6 +42,11 @@ class Sampler {
     batch().edits.insert(batch().edits.end(), edits.begin(), edits.end());
   }
   std::vector<ScoredToken> check() { return bench_.check(batch()).samples; }
+  std::vector<ScoredToken> run(bool replay) {
+    bench_.prepare(batch());
+    bench_.submit(batch(), replay);
+    return bench_.collect().samples;
+  }
 
  private:
   Bench bench_;
@@ -99,6 +105,53 @@ TEST_P(Ops, SampleAppliesEditsButScoresWithoutThem) {
     if (s % 6 != 1) sampler.edit(s, edits);
   }
   sampler.check();
+}
+
+// One token in 1, 2, 30 or all of them, and always the row's own. Every third row has no mask.
+bool is_allowed(int32_t s, Token t, int32_t vocab_size) {
+  const std::array one_in = {1, 2, 30, INT32_MAX};
+  return s % 3 == 2 || t == (vocab_size - 1) / (s + 1) || random_bits(s, t) % one_in[s % 4] == 0;
+}
+
+// Gives each row its mask, or else edits that ban the same tokens. Odd rows have biases as well.
+void restrict_rows(Sampler& sampler, int32_t vocab_size, bool by_mask) {
+  Batch& batch = sampler.batch();
+  batch.edits.clear();
+  for (int32_t s = 0; s < batch.extents.samples; ++s) {
+    std::vector<LogitEdit> edits;
+    std::vector<uint32_t> words(mask_words(vocab_size));
+    for (Token t = 0; t < vocab_size; ++t) {
+      const bool allowed = is_allowed(s, t, vocab_size);
+      words[t / 32] |= uint32_t{allowed} << t % 32;
+      if (!allowed && !by_mask) {
+        edits.push_back({.token = t, .bias = -INFINITY});
+      } else if (s % 2 == 1 && t % 7 == 0) {
+        edits.push_back({t, 1.5F, 2});
+      }
+    }
+    sampler.edit(s, edits);
+    if (!by_mask || s % 3 == 2) continue;
+    sampler.row(s).first_mask_word = static_cast<int32_t>(batch.masks.size());
+    batch.masks.insert(batch.masks.end(), words.begin(), words.end());
+  }
+}
+
+TEST_P(Ops, SampleTreatsAMaskAsEditsThatBanTheRest) {
+  for (const auto& [rows, vocab_size] : {std::pair{60, 1003}, {5, 49152}}) {
+    Sampler sampler(GetParam(), rows, vocab_size, 3);
+    for (int32_t s = 0; s < rows; ++s) vary(sampler.row(s), s);
+    sampler.run(/*replay=*/true);  // The graph is captured without a mask.
+    restrict_rows(sampler, vocab_size, /*by_mask=*/false);
+    const std::vector<ScoredToken> expected = sampler.check();
+    restrict_rows(sampler, vocab_size, /*by_mask=*/true);
+    for (const bool replay : {false, true}) {
+      const std::vector<ScoredToken> got = sampler.run(replay);
+      for (int32_t s = 0; s < rows; ++s) {
+        EXPECT_EQ(wire::encode(got.at(s)), wire::encode(expected[s])) << "row " << s;
+        EXPECT_TRUE(is_allowed(s, got[s].token, vocab_size)) << "row " << s;
+      }
+    }
+  }
 }
 
 TEST_P(Ops, SampleScoresGivenTokens) {

@@ -104,6 +104,12 @@ Token draw(std::span<const float> odds, float least, uint64_t key) {
   return winner;
 }
 
+void apply_mask(const uint32_t* words, std::span<float> logits) {
+  for (size_t t = 0; t < logits.size(); ++t) {
+    logits[t] = (words[t / 32] >> t % 32 & 1) != 0 ? logits[t] : -INFINITY;
+  }
+}
+
 // Overwrites both arrays.
 Token choose(const Context& context, const SampleRow& row, const Arrays& arrays) {
   const auto [logits, odds] = arrays;
@@ -113,8 +119,9 @@ Token choose(const Context& context, const SampleRow& row, const Arrays& arrays)
     // An extreme penalty must not make a finite logit infinite.
     logit = std::min(logit > 0 ? logit / edit.penalty : logit * edit.penalty, FLT_MAX) + edit.bias;
   }
+  if (row.first_mask_word >= 0) apply_mask(&context.batch->masks[row.first_mask_word], logits);
   const float best = context.kernels.largest(logits.data(), std::ssize(logits));
-  if (!std::isfinite(best)) return 0;  // The edits ruled out every token.
+  if (!std::isfinite(best)) return 0;  // Every token was ruled out.
   if (row.temperature == 0)
     return static_cast<Token>(std::ranges::find(logits, best) - logits.begin());
   const double total = context.kernels.exponentiate(

@@ -13,8 +13,6 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr unsigned long long kNever = std::numeric_limits<unsigned long long>::max();
-// Several times the tokens that a GPU's cache holds, each of which may be penalised.
-constexpr int64_t kMostEdits = int64_t{1} << 23;
 constexpr int64_t kFirstInputBytes = int64_t{4} << 20;
 constexpr std::chrono::microseconds kNap{100};
 
@@ -56,10 +54,7 @@ StepQueue::StepQueue(const Program& program, const Limits& limits, cudaStream_t 
       slots_(limits.steps_in_flight) {
   for (const Op& op : program.ops) {
     expert_ops_ += std::holds_alternative<op::Experts>(op.body) ? 1 : 0;
-    if (const auto* sample = std::get_if<op::Sample>(&op.body)) {
-      samples_ = true;
-      max_edits_ = std::min(kMostEdits, int64_t{limits.max_samples} * sample->vocab_size);
-    }
+    if (const auto* sample = std::get_if<op::Sample>(&op.body)) vocab_size_ = sample->vocab_size;
   }
   untouched_.resize(expert_ops_);
 
@@ -83,13 +78,14 @@ StepQueue::StepQueue(const Program& program, const Limits& limits, cudaStream_t 
 }
 
 void StepQueue::lay_out_batch(ScratchLayout& layout) {
+  changes_ = {layout, limits_, vocab_size_};
   batch_ = {.tokens = layout.take<Token>(limits_.max_step_tokens),
             .positions = layout.take<int32_t>(limits_.max_step_tokens),
             .cache_rows = layout.take<int64_t>(limits_.max_step_tokens),
             .sequences = layout.take<Sequence>(limits_.max_step_tokens),
             .pages = layout.take<int32_t>(max_pages_),
             .samples = layout.take<SampleRow>(limits_.max_samples),
-            .edits = layout.take<LogitEdit>(max_edits_)};
+            .edits = changes_.edits};
 }
 
 Reports StepQueue::lay_out_reports(ScratchLayout& layout) const {
@@ -104,19 +100,15 @@ void StepQueue::check_fits(const Batch& batch) const {
                  limits_.max_step_tokens);
   LOCKSTEP_CHECK(std::ssize(batch.pages) <= max_pages_);
   LOCKSTEP_CHECK(std::ssize(batch.samples) <= limits_.max_samples);
-  if (samples_ && std::ssize(batch.edits) > max_edits_) {
-    fail_input(
-        "a step penalises or biases {} logits, but the GPU takes at most {}: run fewer "
-        "requests at once",
-        batch.edits.size(), max_edits_);
-  }
+  LOCKSTEP_CHECK(!samples() || std::ssize(batch.edits) <= changes_.max_edits);
+  LOCKSTEP_CHECK(!samples() || std::ssize(batch.masks) <= changes_.max_mask_words);
 }
 
 void StepQueue::begin(const Batch& batch, bool profiled) {
   LOCKSTEP_CHECK(ended_ - collected_ < std::ssize(slots_));
   check_fits(batch);
   Slot& slot = slots_[ended_ % slots_.size()];
-  slot.samples = samples_ ? static_cast<int>(batch.samples.size()) : 0;
+  slot.samples = samples() ? static_cast<int>(batch.samples.size()) : 0;
   slot.profiled = profiled;
 
   Copies copies{.step_target = reinterpret_cast<int64_t*>(&progress_->step),
@@ -128,7 +120,10 @@ void StepQueue::begin(const Batch& batch, bool profiled) {
   add_span(copies, batch.sequences, batch_.sequences);
   add_span(copies, batch.pages, batch_.pages);
   add_span(copies, batch.samples, batch_.samples);
-  if (samples_) add_span(copies, batch.edits, batch_.edits);
+  if (samples()) {
+    add_span(copies, batch.edits, changes_.edits);
+    add_span(copies, batch.masks, changes_.masks);
+  }
   add_span(copies, untouched_, reports_.touched);
   if (profiled) add_span(copies, never_begun_, reports_.began);
 

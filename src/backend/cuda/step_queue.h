@@ -13,8 +13,6 @@
 
 namespace lockstep::cuda {
 
-class ScratchLayout;
-
 // What the kernels of a step report.
 struct Reports {
   SampleResult* samples = nullptr;
@@ -48,6 +46,7 @@ class StepQueue {
     bool profiled = false;
   };
 
+  bool samples() const { return vocab_size_ > 0; }
   void lay_out_batch(ScratchLayout& layout);
   Reports lay_out_reports(ScratchLayout& layout) const;
   void check_fits(const Batch& batch) const;
@@ -59,11 +58,11 @@ class StepQueue {
   bool may_spin_;
   int64_t ops_;
   int64_t expert_ops_ = 0;
-  bool samples_ = false;  // Whether the program has a Sample op.
+  int32_t vocab_size_ = 0;  // Of the program's Sample op; 0 if it has none.
   int64_t max_pages_;
-  int64_t max_edits_ = 0;
 
   DeviceMemory memory_;
+  LogitChanges changes_;
   DeviceBatch batch_;
   Reports reports_;
   std::vector<int32_t> untouched_;

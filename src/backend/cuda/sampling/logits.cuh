@@ -37,17 +37,19 @@ struct EditWord {
 // logprobs need the logits as they were.
 class LogitSlice {
  public:
-  // The whole block calls it. `words` is shared memory for block_tokens / 32 of them.
+  // The whole block calls it. `words` is shared memory for block_tokens / 32 of them. `allowed` is
+  // the row's mask, which counts as edits, or null.
   __device__ LogitSlice(const Logits& logits, int row, const LogitEdit* edits, int edit_count,
-                        EditWord* words)
+                        const uint32_t* allowed, EditWord* words)
       : logits_(logits),
         row_(row),
         begin_(Team::block() * logits.block_tokens),
         end_(min(begin_ + logits.block_tokens, logits.vocab_size)),
         edits_(edits),
+        allowed_(allowed),
         words_(words),
- has_edits_(edit_count > 0) {
-    if (edit_count == 0) return;
+        has_edits_(edit_count > 0 || allowed != nullptr) {
+    if (!has_edits_) return;
     for (int i = threadIdx.x; i < logits.block_tokens / 32; i += Team::kThreads) words[i].mask = 0;
     __syncthreads();
     for (int i = threadIdx.x; i < edit_count; i += Team::kThreads) {
@@ -114,6 +116,7 @@ class LogitSlice {
   __device__ float edited(Token token, float logit) const {
     const EditWord word = words_[(token - begin_) / 32];
     const uint32_t bit = 1U << token % 32;
+    if (allowed_ != nullptr && (allowed_[token / 32] & bit) == 0) return -INFINITY;
     if ((word.mask & bit) == 0) return logit;
     const LogitEdit edit = edits_[word.first + __popc(word.mask & (bit - 1))];
     return __fadd_rn(logit > 0 ? logit / edit.penalty : logit * edit.penalty, edit.bias);
@@ -124,6 +127,7 @@ class LogitSlice {
   int begin_;
   int end_;
   const LogitEdit* edits_;
+  const uint32_t* allowed_;
   const EditWord* words_;
   bool has_edits_;
 };

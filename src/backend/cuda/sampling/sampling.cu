@@ -130,10 +130,12 @@ class RowSampler {
     for (int digit = 0; digit < kDigits; ++digit) {
       const int shift = 8 * (kDigits - 1 - digit);
       int* counts = shared_.counts[digit];
-      slice_.for_each([&](Token, float logit) {
-        const uint32_t leading = ordinal_of(logit) >> shift;
-        if (leading / kBins == prefix) atomicAdd(&counts[leading % kBins], 1);
-      }, digit == 0 ? -INFINITY : value_of(prefix * kBins << shift));
+      slice_.for_each(
+          [&](Token, float logit) {
+            const uint32_t leading = ordinal_of(logit) >> shift;
+            if (leading / kBins == prefix) atomicAdd(&counts[leading % kBins], 1);
+          },
+          digit == 0 ? -INFINITY : value_of(prefix * kBins << shift));
       Team::sync();
       if (threadIdx.x < kBins) {
         int count = 0;
@@ -195,11 +197,13 @@ class RowSampler {
   // The weight of the logits above `logit`, and of those from `least` up.
   __device__ float2 masses(float above, float least) {
     float2 mass{0, 0};
-    slice_.for_each([&](Token, float logit) {
-      const float weight = __expf(log_weight(logit));
-      if (logit > above) mass.x += weight;
-      if (logit >= least) mass.y += weight;
-    }, least);
+    slice_.for_each(
+        [&](Token, float logit) {
+          const float weight = __expf(log_weight(logit));
+          if (logit > above) mass.x += weight;
+          if (logit >= least) mass.y += weight;
+        },
+        least);
     return team_.sum(mass);
   }
 
@@ -213,13 +217,16 @@ class RowSampler {
 
 LOCKSTEP_TEAM_KERNEL __launch_bounds__(Team::kThreads,
                                        2) void sample_kernel(const Logits logits,
-                                                             const DeviceBatch batch, Token* out,
+                                                             const SampleRow* rows,
+                                                             const LogitChanges changes, Token* out,
                                                              SampleResult* results, Stamp stamp) {
   extern __shared__ EditWord edit_words[];
   __shared__ Shared shared;
   const int index = blockIdx.x / Team::kBlocks;
-  const SampleRow row = batch.samples[index];
-  const LogitSlice slice(logits, index, batch.edits + row.first_edit, row.edit_count, edit_words);
+  const SampleRow row = rows[index];
+  const uint32_t* allowed = row.first_mask_word < 0 ? nullptr : changes.masks + row.first_mask_word;
+  const LogitSlice slice(logits, index, changes.edits + row.first_edit, row.edit_count, allowed,
+                         edit_words);
   RowSampler sampler(row, slice, shared);
   enter_op(stamp);
 
@@ -255,8 +262,11 @@ void run(const Context& context, const op::Sample& op, SampleResult* results) {
       .block_tokens = static_cast<int>(round_up(ceil_div(op.vocab_size, blocks), 32)),
       .scale = op.logit_scale};
   const int edit_bytes = logits.block_tokens / 32 * sizeof(EditWord);
+  ScratchLayout room(const_cast<LogitEdit*>(context.device_batch.edits));
+  const LogitChanges changes(room, context.limits, op.vocab_size);
   launch(context, sample_kernel, {dim3(logits.rows * blocks), dim3(Team::kThreads), edit_bytes},
-         logits, context.device_batch, context.data<Token>(op.out), results, context.stamp);
+         logits, context.device_batch.samples, changes, context.data<Token>(op.out), results,
+         context.stamp);
 }
 
 }  // namespace lockstep::cuda

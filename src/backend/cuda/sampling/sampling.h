@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "backend/cuda/context.h"
+#include "backend/cuda/scratch.h"
 #include "plan/request.h"
 
 namespace lockstep::cuda {
@@ -13,6 +14,17 @@ struct SampleResult {
   float logprob;
   int32_t top_count;  // The entries of `top` beyond it are not written.
   TokenValue top[kMaxTopLogprobs];
+};
+
+// Room on the device for Batch::edits and Batch::masks. It begins at DeviceBatch::edits.
+struct LogitChanges {
+  LogitChanges() = default;
+  LogitChanges(ScratchLayout& layout, const Limits& limits, int32_t vocab_size);
+
+  int64_t max_edits = 0;
+  int64_t max_mask_words = 0;
+  const LogitEdit* edits = nullptr;
+  const uint32_t* masks = nullptr;
 };
 
 // The Context::scratch that the op needs for any batch within `limits`. Throws an input error if
