@@ -1,0 +1,30 @@
+# Each NAME_fuzz.cc is a libFuzzer target; run.py runs them.
+option(LOCKSTEP_FUZZ "Link the fuzz targets; the fuzz preset has the flags that they need" OFF)
+file(GLOB fuzzers CONFIGURE_DEPENDS *_fuzz.cc)
+set(safetensors_uses lockstep_base)
+set(requests_uses lockstep_api)
+foreach(name jinja reply tokenizer)
+  set(${name}_uses lockstep_text)
+endforeach()
+
+foreach(source IN LISTS fuzzers)
+  get_filename_component(target ${source} NAME_WE)
+  string(REPLACE "_fuzz" "" name ${target})
+  if(NOT ${name}_uses)
+    set(${name}_uses lockstep_control)
+  endif()
+  # Without libFuzzer they are only compiled, which keeps them from going stale.
+  if(LOCKSTEP_FUZZ)
+    add_executable(${target} ${source})
+    target_link_options(${target} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(${target} OBJECT ${source})
+    target_compile_options(${target} PRIVATE -O0)
+  endif()
+  target_link_libraries(${target} PRIVATE ${${name}_uses} lockstep_test_support)
+endforeach()
+
+if(LOCKSTEP_FUZZ)
+  # One file of the model library is all that it needs.
+  target_sources(safetensors_fuzz PRIVATE ${PROJECT_SOURCE_DIR}/src/model/safetensors.cc)
+endif()

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace lockstep::test {
+
+// Each target defines this. It may throw an input error; any other exception is a finding.
+void fuzz(std::string_view input);
+
+// Takes the input up to its first zero byte, or all of it.
+inline std::string_view take_part(std::string_view& input) {
+  const std::string_view part = input.substr(0, input.find('\0'));
+  input.remove_prefix(std::min(input.size(), part.size() + 1));
+  return part;
+}
+
+inline size_t take_choice(std::string_view& input, size_t choices) {
+  if (input.empty()) return 0;
+  const auto byte = static_cast<uint8_t>(input[0]);
+  input.remove_prefix(1);
+  return byte % choices;
+}
+
+}  // namespace lockstep::test
+
+// NOLINTNEXTLINE(misc-definitions-in-headers): a target is one file.
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  try {
+    lockstep::test::fuzz({reinterpret_cast<const char*>(data), size});
+  } catch (const lockstep::Error& error) {
+    if (error.kind() != lockstep::ErrorKind::kInput) throw;
+  }
+  return 0;
+}
