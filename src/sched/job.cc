@@ -12,10 +12,16 @@ Job::Job(RequestId id, Request request)
       sampling(std::move(request.sampling)),
       constraint(std::move(request.constraint)),
       tokens(std::move(request.prompt)),
+      cache_salt(std::move(request.cache_salt)),
       prompt_length(length()),
       max_length(prompt_length + request.max_tokens),
       next_score(std::max(1, request.score_prompt_from.value_or(prompt_length))) {
   tokens.insert(tokens.end(), request.earlier_output.begin(), request.earlier_output.end());
+}
+
+PrefixCache::Text Job::reusable() const {
+  const int32_t first_needed = (next_score < prompt_length ? next_score : length()) - 1;
+  return {cache_salt, std::span(tokens).first(first_needed)};
 }
 
 int32_t Job::max_edits() const {

@@ -8,6 +8,7 @@
 
 #include "plan/request.h"
 #include "plan/step.h"
+#include "sched/prefix_cache.h"
 
 namespace lockstep {
 
@@ -20,23 +21,31 @@ struct Job {
   std::shared_ptr<Constraint> constraint;
   TokenMask allowed;          // What may follow `tokens`; empty without a constraint.
   std::vector<Token> tokens;  // The prompt, then the output that has come back.
+  std::string cache_salt;
   int32_t prompt_length;
   int32_t max_length;  // Of `tokens`.
   int32_t next_score;  // The first prompt position whose score is still owed, or prompt_length.
   int32_t retractions = 0;
-  int64_t last_step = 0;    // The latest step in which it has a row.
-  size_t update_index = 0;  // Where its lane may have an update of it.
+  int32_t cached_tokens = 0;  // Of its prompt, at its first admission.
+  int32_t overtaken = 0;      // How often a later request was admitted while it was first in line.
+  int64_t last_step = 0;      // The latest step in which it has a row.
+  size_t update_index = 0;    // Where its lane may have an update of it.
 
   // Only while it runs.
   SlotId slot;
   std::vector<PageId> pages;
-  int32_t admitted = 0;  // How many of `tokens` the ranks got on admission.
-  int32_t planned = 0;   // Positions that have been computed or are in flight.
+  int32_t admitted = 0;   // How many of `tokens` the ranks got on admission.
+  int32_t planned = 0;    // Positions that have been computed or are in flight.
+  int32_t confirmed = 0;  // Positions that have given finite logits, and so are fit to share.
+  PrefixCache::Pin pin;
 
   int32_t length() const { return static_cast<int32_t>(tokens.size()); }
   bool complete() const { return length() == max_length && next_score >= prompt_length; }
   // Positions that it can ever have in the cache: its last token is no step's input.
   int32_t max_planned() const { return max_length - 1; }
+  // What it may take from the cache: not the positions whose logits it needs.
+  PrefixCache::Text reusable() const;
+  PrefixCache::Text shareable() const { return {cache_salt, std::span(tokens).first(confirmed)}; }
   bool prefilling() const { return planned < admitted; }
   // No fewer than the logits that a row of it edits, unless that is more than any vocabulary.
   int32_t max_edits() const;

@@ -15,10 +15,18 @@ namespace {
 // reserving nothing would retract a request right after paying for its prompt.
 constexpr int32_t kMaxHeadroom = 128;
 
+// The longest prefix is sought among this many requests, so that a long queue costs no more. And
+// none is overtaken more often once it is first in line, so that none starves.
+constexpr int32_t kLookahead = 32;
+
 }  // namespace
 
 Lane::Lane(const Layout& layout, int32_t pages)
-    : limits_(layout.limits), pipelined_(layout.stages() > 1), ledger_(pages) {
+    : limits_(layout.limits),
+      policy_(layout.cache),
+      pipelined_(layout.stages() > 1),
+      ledger_(pages),
+      cache_(ledger_, limits_.page_size, layout.host_pages(pages)) {
   for (int32_t slot = limits_.max_running; slot-- > 0;) free_slots_.push_back({slot});
 }
 
@@ -61,6 +69,7 @@ LaneRows Lane::fill_step() {
 
 LaneDelta Lane::launch() {
   flights_.push_back(std::exchange(next_, {}));
+  cache_.launch(delta_);
   return std::exchange(delta_, {});
 }
 
@@ -77,6 +86,7 @@ void Lane::on_result(StepResult result) {
   flights_.pop_front();
   ++last_answered_;
   for (const PageId page : flight.held) ledger_.release(page, Hold::kStep);
+  for (const PrefixCache::Pin pin : flight.pins) cache_.unpin(pin);
 
   std::span<ScoredToken> rest = result.samples;
   for (const OwedRow& row : flight.rows) {
@@ -87,6 +97,10 @@ void Lane::on_result(StepResult result) {
     const auto job = found->second;
     RequestUpdate& update = update_of(*job);
     job->accept(answer, row.scores, update);
+    if (policy_.reuse_prefixes && job->slot.valid() && update.finish != Finish::kFailed) {
+      job->confirmed = row.end;
+      cache_.publish(job->pin, job->shareable(), job->pages);
+    }
     if (update.finish) end(job, *update.finish);
   }
 }
@@ -96,26 +110,35 @@ void Lane::move_updates_to(std::vector<RequestUpdate>& updates) {
   updates_.clear();
 }
 
+int32_t Lane::cached_pages(const Request& request) {
+  return cache_.match({request.cache_salt, request.prompt}).path.pages;
+}
+
 void Lane::add_load_to(LoadStatus& load) const {
   load.running += std::ssize(running_);
   load.waiting += std::ssize(waiting_);
-  load.used_tokens += int64_t{ledger_.used_pages()} * limits_.page_size;
+  load.used_tokens += int64_t{used_pages()} * limits_.page_size;
   load.cache_tokens += int64_t{ledger_.total_pages()} * limits_.page_size;
   load.retractions += retractions_;
+  cache_.add_load_to(load);
 }
 
 void Lane::audit() const {
   std::vector<PageLedger::Claim> claims;
+  std::vector<PrefixCache::Pin> pins;
   std::vector<int> slot_owners(limits_.max_running);
   for (const SlotId slot : free_slots_) ++slot_owners[slot.value];
   for (const Job& job : running_) {
     ++slot_owners[job.slot.value];
     LOCKSTEP_CHECK(std::ssize(job.pages) == pages_for(std::max(job.planned, job.admitted)));
     for (const PageId page : job.pages) claims.push_back({page, Hold::kRequest});
+    pins.push_back(job.pin);
   }
   for (const Flight& flight : flights_) {
     for (const PageId page : flight.held) claims.push_back({page, Hold::kStep});
+    pins.insert(pins.end(), flight.pins.begin(), flight.pins.end());
   }
+  cache_.audit(pins, claims);
   ledger_.audit(claims);
   LOCKSTEP_CHECK(std::ranges::count(slot_owners, 1) == limits_.max_running);
   LOCKSTEP_CHECK(jobs_.size() == running_.size() + waiting_.size());
@@ -134,11 +157,11 @@ void Lane::add_decodes() {
     if (pages_for(row->end()) > std::ssize(job.pages)) {
       // A victim's pages may only drain, and then a second victim would gain nothing. The youngest
       // has nobody to take from, and keeps its cache until an older request needs it.
-      while (ledger_.free_pages() == 0 && ledger_.draining_pages() <= promised &&
+      while (cache_.available_pages() == 0 && ledger_.draining_pages() <= promised &&
              &job != &running_.back()) {
         retract_youngest();
       }
-      if (ledger_.free_pages() == 0) {
+      if (cache_.available_pages() == 0) {
         ++promised;
         continue;
       }
@@ -157,24 +180,49 @@ void Lane::add_chunks() {
 }
 
 void Lane::admit_waiting() {
-  if (waiting_.empty()) return;
-  int32_t spare = ledger_.free_pages();
+  if (waiting_.empty() || free_slots_.empty()) return;
+  int32_t spare = cache_.available_pages();
   for (const Job& job : running_) spare -= pages_expected(job) - std::ssize(job.pages);
 
   while (!waiting_.empty() && !free_slots_.empty() && room().tokens > 0 && room().samples > 0) {
-    Job& job = waiting_.front();
-    spare -= pages_expected(job);
+    const auto job = next_to_admit();
+    const PrefixCache::Match match = cache_.match(job->reusable());
+    spare -= pages_expected(*job) - match.path.pages + match.cost;
     // A retracted request first collects what is in flight for it, so that nothing is repeated.
-    if (spare < 0 || in_flight(job) || !edits_fit(job)) return;
-    running_.splice(running_.end(), waiting_, waiting_.begin());
-    job.slot = free_slots_.back();
-    free_slots_.pop_back();
-    job.admitted = job.length();
-    delta_.admissions.push_back({job.slot, job.tokens, job.prompt_length, job.sampling});
-    update_of(job);  // Even an empty one tells the front that the wait is over.
-    grow(job, job.admitted);
-    add_row(job, job.next_chunk(room()));
+    if (spare < 0 || in_flight(*job) || !edits_fit(*job)) return;
+    if (job != waiting_.begin()) ++waiting_.front().overtaken;
+    admit(job, match);
   }
+}
+
+Lane::Jobs::iterator Lane::next_to_admit() {
+  auto best = waiting_.begin();
+  if (!policy_.longest_prefix_first || best->retractions > 0 || best->overtaken == kLookahead) {
+    return best;
+  }
+  int32_t longest = 0;
+  auto job = best;
+  for (int seen = 0; seen < kLookahead && job != waiting_.end(); ++seen, ++job) {
+    const int32_t pages = cache_.match(job->reusable()).path.pages;
+    if (pages > std::exchange(longest, std::max(longest, pages))) best = job;
+  }
+  return best;
+}
+
+void Lane::admit(Jobs::iterator job, const PrefixCache::Match& match) {
+  running_.splice(running_.end(), waiting_, job);
+  job->slot = free_slots_.back();
+  free_slots_.pop_back();
+  job->admitted = job->length();
+  job->pin = cache_.take(match, job->pages);
+  job->planned = job->confirmed = job->pin.pages * limits_.page_size;
+  if (job->retractions == 0) job->cached_tokens = std::min(job->planned, job->prompt_length);
+  delta_.admissions.push_back(
+      {job->slot, job->tokens, job->prompt_length, job->sampling, job->planned});
+  if (!job->pages.empty()) delta_.appends.push_back({job->slot, job->pages});
+  update_of(*job);  // Even an empty one tells the front that the wait is over.
+  grow(*job, job->admitted);
+  add_row(*job, job->next_chunk(room()));
 }
 
 void Lane::add_row(Job& job, const StepRow& row) {
@@ -187,7 +235,7 @@ void Lane::add_row(Job& job, const StepRow& row) {
   }
   next_.totals.tokens += row.length;
   next_.totals.samples += row.logit_rows();
-  if (row.logit_rows() > 0) next_.rows.push_back({job.id, row.scores, row.logit_rows()});
+  if (row.logit_rows() > 0) next_.rows.push_back({job.id, row.scores, row.logit_rows(), row.end()});
 }
 
 LaneRows Lane::room() const {
@@ -204,13 +252,15 @@ int32_t Lane::pages_for(int32_t positions) const {
 // Never more than the pool, so a request that is alone is admitted.
 int32_t Lane::pages_expected(const Job& job) const {
   const int32_t positions = std::max(job.length(), job.planned);
-  return pages_for(positions + std::min((job.max_length - positions) / 2, kMaxHeadroom));
+  const int32_t rest = job.max_length - positions;
+  const double headroom = policy_.conservativeness * std::min(rest / 2, kMaxHeadroom);
+  return pages_for(positions + std::min(rest, static_cast<int32_t>(headroom)));
 }
 
 void Lane::grow(Job& job, int32_t positions) {
   PageAppend& append = delta_.appends.emplace_back(PageAppend{.slot = job.slot});
   while (std::ssize(job.pages) < pages_for(positions)) {
-    job.pages.push_back(ledger_.allocate(Hold::kRequest));
+    job.pages.push_back(cache_.allocate(Hold::kRequest));
     append.pages.push_back(job.pages.back());
   }
 }
@@ -226,15 +276,19 @@ void Lane::retract_youngest() {
 // Steps take their holds only here, as the request gives up its own. Holding every page for every
 // step would make a step's cost grow with its contexts.
 void Lane::vacate(Job& job) {
-  for (const PageId page : job.pages) {
-    if (in_flight(job)) {
-      ledger_.hold(page, Hold::kStep);
-      flights_[job.last_step - last_answered_ - 1].held.push_back(page);
-    }
-    ledger_.release(page, Hold::kRequest);
+  cache_.bequeath(job.pin, job.shareable(), job.pages);
+  if (in_flight(job)) {
+    Flight& flight = flights_[job.last_step - last_answered_ - 1];
+    for (const PageId page : job.pages) ledger_.hold(page, Hold::kStep);
+    flight.held.insert(flight.held.end(), job.pages.begin(), job.pages.end());
+    flight.pins.push_back(job.pin);
+  } else {
+    cache_.unpin(job.pin);
   }
+  for (const PageId page : job.pages) ledger_.release(page, Hold::kRequest);
   job.pages.clear();
-  job.admitted = job.planned = 0;
+  job.pin = {};
+  job.admitted = job.planned = job.confirmed = 0;
   delta_.releases.push_back(job.slot);
   free_slots_.push_back(std::exchange(job.slot, {}));
 }
@@ -254,6 +308,7 @@ RequestUpdate& Lane::update_of(Job& job) {
   }
   RequestUpdate& update = updates_[job.update_index];
   update.retractions = job.retractions;
+  update.cached_tokens = job.cached_tokens;
   return update;
 }
 

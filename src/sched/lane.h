@@ -17,19 +17,19 @@ namespace lockstep {
 
 // The requests, slots and pages of one lane, and the choice of its rows in each step.
 //
-// First come, first served: both lists are in order of arrival, and every running request is older
-// than every waiting one. A request gets the pages of its whole prompt on admission, so only
-// decoding rows can run out, and they take from the youngest.
+// Requests wait in order of arrival and run in order of admission. A request gets the pages of its
+// whole prompt on admission, so only decoding rows can run out, and they take from the youngest.
 class Lane {
  public:
   Lane(const Layout& layout, int32_t pages);
-  // A copy's index would point into the original's lists.
+  // Its members point at each other.
   Lane(const Lane&) = delete;
-  Lane(Lane&&) = default;
+  Lane& operator=(const Lane&) = delete;
 
   void submit(RequestId id, Request request);
   bool cancel(RequestId id);  // Whether the request was here.
   void fail_all(const std::string& message);
+  void flush_cache() { cache_.flush(); }
 
   // Chooses the rows of the next step and returns their totals. If there are any, launch() must
   // follow; if there are none, it may.
@@ -39,7 +39,8 @@ class Lane {
   void move_updates_to(std::vector<RequestUpdate>& updates);
 
   int64_t requests() const { return static_cast<int64_t>(jobs_.size()); }
-  int32_t used_pages() const { return ledger_.used_pages(); }
+  int32_t used_pages() const { return ledger_.total_pages() - cache_.available_pages(); }
+  int32_t cached_pages(const Request& request);  // Of its prompt.
   void add_load_to(LoadStatus& load) const;
   void audit() const;
 
@@ -50,19 +51,23 @@ class Lane {
     RequestId id;
     int32_t scores = 0;
     int32_t logit_rows = 0;
+    int32_t end = 0;
   };
   // A step, from the first row chosen for it until its result.
   struct Flight {
     LaneRows totals;
     int32_t decodes = 0;
-    int32_t edits = 0;          // An upper bound.
-    std::vector<OwedRow> rows;  // Those with logits.
-    std::vector<PageId> held;   // Under Hold::kStep.
+    int32_t edits = 0;                   // An upper bound.
+    std::vector<OwedRow> rows;           // Those with logits.
+    std::vector<PageId> held;            // Under Hold::kStep.
+    std::vector<PrefixCache::Pin> pins;  // Of the requests that left those pages.
   };
 
   void add_decodes();
   void add_chunks();
   void admit_waiting();
+  Jobs::iterator next_to_admit();
+  void admit(Jobs::iterator job, const PrefixCache::Match& match);
   void add_row(Job& job, const StepRow& row);
   LaneRows room() const;
   bool edits_fit(const Job& job) const { return next_.edits + job.max_edits() <= kMaxStepEdits; }
@@ -77,8 +82,10 @@ class Lane {
   bool in_flight(const Job& job) const { return job.last_step > last_answered_; }
 
   Limits limits_;
+  CachePolicy policy_;
   bool pipelined_;
   PageLedger ledger_;
+  PrefixCache cache_;
   std::vector<SlotId> free_slots_;
 
   Jobs running_;

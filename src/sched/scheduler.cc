@@ -1,6 +1,7 @@
 #include "sched/scheduler.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "base/error.h"
@@ -28,15 +29,12 @@ Scheduler::Scheduler(const Layout& layout, uint32_t epoch, int32_t pages_per_lan
     : limits_(layout.limits), graph_buckets_(layout.graph_buckets), epoch_(epoch) {
   LOCKSTEP_CHECK(limits_.max_running > 0 && limits_.steps_in_flight > 0);
   LOCKSTEP_CHECK(limits_.max_running <= std::min(limits_.max_step_tokens, limits_.max_samples));
-  lanes_.reserve(layout.lanes);
   for (int lane = 0; lane < layout.lanes; ++lane) lanes_.emplace_back(layout, pages_per_lane);
 }
 
 void Scheduler::submit(RequestId id, Request request) {
-  const auto load_of = [](const Lane& lane) {
-    return std::pair(lane.requests(), lane.used_pages());
-  };
-  std::ranges::min_element(lanes_, {}, load_of)->submit(id, std::move(request));
+  Lane& lane = lane_for(request);
+  lane.submit(id, std::move(request));
 }
 
 void Scheduler::cancel(RequestId id) {
@@ -50,6 +48,10 @@ void Scheduler::cancel(RequestId id) {
 void Scheduler::fail_all(const std::string& message) {
   for (Lane& lane : lanes_) lane.fail_all(message);
   audit_if_idle();
+}
+
+void Scheduler::flush_cache() {
+  for (Lane& lane : lanes_) lane.flush_cache();
 }
 
 std::optional<StepPlan> Scheduler::plan() {
@@ -103,12 +105,36 @@ LoadStatus Scheduler::load() const {
   return load;
 }
 
+LoadStatus Scheduler::load_of(int lane) const {
+  LoadStatus load;
+  lanes_[lane].add_load_to(load);
+  return load;
+}
+
 void Scheduler::audit() const {
   for (const Lane& lane : lanes_) lane.audit();
 }
 
-void Scheduler::audit_if_idle() const {
-  if (idle()) audit();
+// The lane with the longest prefix, among those that are not much busier than the least busy one.
+// Lanes step together, so the busiest sets the pace of all.
+Lane& Scheduler::lane_for(const Request& request) {
+  if (lanes_.size() == 1) return lanes_.front();
+  const int64_t fewest = std::ranges::min_element(lanes_, {}, &Lane::requests)->requests();
+  const int64_t most = fewest + std::max<int64_t>(2, fewest / 4);
+  std::vector<std::tuple<int32_t, int64_t, int32_t>> costs;
+  for (Lane& lane : lanes_) {
+    const int32_t saved = lane.requests() <= most ? lane.cached_pages(request) : 0;
+    costs.emplace_back(-saved, lane.requests(), lane.used_pages());
+  }
+  return lanes_[std::ranges::min_element(costs) - costs.begin()];
+}
+
+// An audit visits every cached page, which a lone client should not wait for after each request.
+void Scheduler::audit_if_idle() {
+  constexpr int64_t kStepsBetweenAudits = 10'000;
+  if (last_step_ < next_audit_ || !idle()) return;
+  next_audit_ = last_step_ + kStepsBetweenAudits;
+  audit();
 }
 
 }  // namespace lockstep

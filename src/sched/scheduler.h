@@ -28,6 +28,7 @@ class Scheduler {
   void cancel(RequestId id);
   // Ends every request with Finish::kFailed.
   void fail_all(const std::string& message);
+  void flush_cache();  // See Engine::flush_cache.
 
   // Nothing if no request can advance, or if Limits::steps_in_flight steps are unanswered.
   std::optional<StepPlan> plan();
@@ -42,17 +43,21 @@ class Scheduler {
   // No request is alive and no step in flight.
   bool idle() const;
   LoadStatus load() const;
-  // Aborts unless every page and slot is accounted for. It runs by itself on going idle.
+  LoadStatus load_of(int lane) const;
+  // Aborts unless every page and slot is accounted for. It runs by itself now and then, on
+  // going idle.
   void audit() const;
 
  private:
-  void audit_if_idle() const;
+  Lane& lane_for(const Request& request);
+  void audit_if_idle();
 
   Limits limits_;
   std::vector<int32_t> graph_buckets_;
   uint32_t epoch_;
-  std::vector<Lane> lanes_;
+  std::deque<Lane> lanes_;
   int64_t last_step_ = 0;
+  int64_t next_audit_ = 0;       // A step.
   std::deque<int> answers_due_;  // For each step in flight, oldest first: lanes yet to answer.
 };
 

@@ -116,12 +116,13 @@ void pad(Batch& batch) {
 }  // namespace
 
 struct SlotTable::Slot {
-  explicit Slot(const Admission& admission) : request(admission), edited(admission) {}
+  explicit Slot(const Admission& admission)
+      : request(admission), edited(admission), cached(admission.cached) {}
 
   Admission request;
   EditedTokens edited;
   std::vector<PageId> pages;
-  int32_t cached = 0;  // Positions that earlier rows have stored.
+  int32_t cached;  // Positions that its pages hold.
 };
 
 SlotTable::SlotTable(const Layout& layout, RankId rank, int32_t pages)
@@ -170,20 +171,27 @@ void SlotTable::apply(const LaneDelta& delta) {
     slot(id);
     slots_[id.value].reset();
   }
+  for (const PageCopy& store : delta.stores) see(store.page, false);
+  for (const PageCopy& load : delta.loads) see(load.page, true);
   for (const Admission& admission : delta.admissions) {
     const SlotId id = admission.slot;
     LOCKSTEP_CHECK(id.valid() && id.value < std::ssize(slots_) && !slots_[id.value]);
     slots_[id.value] = std::make_unique<Slot>(admission);
   }
   for (const PageAppend& append : delta.appends) {
+    Slot& state = slot(append.slot);
     for (const PageId page : append.pages) {
-      LOCKSTEP_CHECK(page.index >= 0 && page.index < std::ssize(generations_));
-      // Every rank of a lane sees every page that the lane hands out.
-      LOCKSTEP_CHECK(page.generation == generations_[page.index] + 1);
-      generations_[page.index] = page.generation;
-      slot(append.slot).pages.push_back(page);
+      see(page, std::ssize(state.pages) * page_size_ >= state.request.cached);
+      state.pages.push_back(page);
     }
   }
+}
+
+// Every rank of a lane sees every page that the lane hands out.
+void SlotTable::see(PageId page, bool is_new) {
+  LOCKSTEP_CHECK(page.index >= 0 && page.index < std::ssize(generations_));
+  LOCKSTEP_CHECK(page.generation == generations_[page.index] + (is_new ? 1 : 0));
+  generations_[page.index] = page.generation;
 }
 
 int32_t SlotTable::add_tokens(const StepRow& row) {

@@ -36,6 +36,7 @@ class SlotTable {
 
   Slot& slot(SlotId id);
   void apply(const LaneDelta& delta);
+  void see(PageId page, bool is_new);
   // Returns the row's first place among the batch's tokens.
   int32_t add_tokens(const StepRow& row);
   void add_samples(const StepRow& row, int32_t first_row);

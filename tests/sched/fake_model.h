@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <map>
 #include <vector>
 
 #include "backend/batch.h"
@@ -81,6 +82,17 @@ class FakeDevice {
     std::fill_n(cache_.begin() + page.index * page_size_, page_size_, kPoison);
   }
 
+  void copy(const LaneDelta& delta) {
+    for (const PageCopy& store : delta.stores) {
+      const auto page = cache_.begin() + store.page.index * page_size_;
+      host_[store.host_page].assign(page, page + page_size_);
+    }
+    for (const PageCopy& load : delta.loads) {
+      std::ranges::copy(host_.at(load.host_page), cache_.begin() + load.page.index * page_size_);
+      host_.erase(load.host_page);
+    }
+  }
+
   StepOutput run(const Batch& batch) {
     for (int row = 0; row < batch.extents.tokens; ++row) {
       const Token token = batch.tokens[row];
@@ -124,6 +136,7 @@ class FakeDevice {
 
   int32_t page_size_;
   std::vector<uint64_t> cache_;
+  std::map<int32_t, std::vector<uint64_t>> host_;
   std::vector<Token> last_tokens_;
 };
 

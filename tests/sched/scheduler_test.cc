@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "sched/batch_log.h"
 #include "sched/fake_model.h"
 #include "sched/page_ledger.h"
 #include "support/errors.h"
@@ -275,6 +276,103 @@ TEST(Scheduler, RefusesResultsThatDoNotFitThePlan) {
   EXPECT_TRUE(test::fails_with([&] { scheduler.on_result({kEpoch, 2, 0}); }, {"out of turn"}));
   EXPECT_TRUE(test::fails_with([&] { scheduler.on_result({kEpoch, 1, 0}); }, {"0 samples"}));
   EXPECT_TRUE(test::fails_with([&] { scheduler.on_result({kEpoch, 1, 1}); }, {"lane 1"}));
+}
+
+Layout caching(CachePolicy policy = {}, int lanes = 1) {
+  Layout layout = layout_of(lanes);
+  layout.cache = policy;
+  layout.cache.reuse_prefixes = true;
+  return layout;
+}
+
+// Runs one request alone, and returns how much of its prompt was cached.
+int cached_by(Scheduler& scheduler, Request request, Token answered = kAnswer) {
+  scheduler.submit({0}, std::move(request));
+  while (const std::optional<StepPlan> plan = scheduler.plan()) answer(scheduler, *plan, answered);
+  return scheduler.take_updates().at(0).cached_tokens;
+}
+
+Request prompt_of(Token token, int length) {
+  return {.prompt = std::vector(length, token), .max_tokens = 1};
+}
+
+TEST(PrefixCache, ReusesWholePagesButNeverTheLastToken) {
+  Scheduler scheduler(caching(), kEpoch, 100);
+  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 12)), 0);
+  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 12)), 8);
+  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 30)), 12);
+  Request scored = prompt_of(1, 30);
+  scored.score_prompt_from = 8;  // The logits of position 7 are needed.
+  EXPECT_EQ(cached_by(scheduler, scored), 4);
+}
+
+TEST(PrefixCache, KeepsAnOutputForTheNextTurn) {
+  Scheduler scheduler(caching(), kEpoch, 100);
+  cached_by(scheduler, {.prompt = {kAnswer}, .max_tokens = 12});
+  EXPECT_EQ(cached_by(scheduler, prompt_of(kAnswer, 20)), 12);
+}
+
+TEST(PrefixCache, SharesNothingAcrossSaltsOrAFlushOrAfterLogitsThatAreNotFinite) {
+  Scheduler scheduler(caching(), kEpoch, 100);
+  Request salted = prompt_of(1, 9);
+  salted.cache_salt = "tenant";
+  cached_by(scheduler, salted);
+  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 9)), 0);
+  EXPECT_EQ(cached_by(scheduler, salted), 8);
+  scheduler.flush_cache();
+  EXPECT_EQ(cached_by(scheduler, salted, kNoToken), 0);
+  EXPECT_EQ(cached_by(scheduler, salted), 0);
+}
+
+TEST(PrefixCache, EvictsTheTailOfTheLongestIdleAndKeepsItInTheHostTier) {
+  for (const auto& [ratio, kept] : {std::pair(0.0, 4), std::pair(1.0, 12)}) {
+    Scheduler scheduler(caching({.host_ratio = ratio}), kEpoch, 8);
+    for (const Token token : {1, 2, 3}) cached_by(scheduler, prompt_of(token, 13));
+    EXPECT_EQ(cached_by(scheduler, prompt_of(2, 13)), 12);
+    EXPECT_EQ(cached_by(scheduler, prompt_of(1, 13)), kept);
+    EXPECT_EQ(scheduler.load().reloaded_tokens, kept - 4);
+  }
+}
+
+TEST(PrefixCache, DrawsRequestsToItsLaneUntilThatIsOverloaded) {
+  Scheduler scheduler(caching({}, 2), kEpoch, 100);
+  cached_by(scheduler, prompt_of(1, 9));
+  for (int id = 0; id < 4; ++id) scheduler.submit({id}, prompt_of(1, 9));
+  EXPECT_EQ(scheduler.load_of(0).waiting, 3);
+  EXPECT_EQ(scheduler.load_of(1).waiting, 1);
+}
+
+TEST(PrefixCache, LetsTheLongestPrefixGoFirstButStarvesNobody) {
+  Layout layout = caching({.longest_prefix_first = true});
+  layout.limits.max_running = 1;
+  Scheduler scheduler(layout, kEpoch, 100);
+  cached_by(scheduler, prompt_of(1, 9));
+  scheduler.submit({0}, prompt_of(2, 9));
+  for (int id = 1; id < 100; ++id) scheduler.submit({id}, prompt_of(1, 9));
+  int overtakers = 0;
+  while (run_step(scheduler).lanes[0].admissions.at(0).cached > 0) ++overtakers;
+  EXPECT_EQ(overtakers, 32);
+}
+
+TEST(BatchLog, HasALineForEachPrefillAndForEveryFewDecodes) {
+  Scheduler scheduler(caching(), kEpoch, 10);
+  cached_by(scheduler, request_of(9, 1));
+  scheduler.submit({0}, request_of(11, 4));
+  BatchLog log(1, 2);
+  std::vector<std::string> lines;
+  double seconds = 7;
+  while (const std::optional<StepPlan> plan = scheduler.plan()) {
+    seconds += 0.25;
+    std::ranges::move(log.lines_for(*plan, scheduler, seconds), std::back_inserter(lines));
+    answer(scheduler, *plan);
+  }
+  ASSERT_EQ(lines.size(), 2U);
+  EXPECT_EQ(lines[0],
+            "Prefill batch, #new-seq: 1, #new-token: 3, #cached-token: 8, token usage: 0.30, "
+            "#running-req: 0, #queue-req: 0");
+  EXPECT_EQ(lines[1],
+            "Decode batch, #running-req: 1, #token: 16, token usage: 0.40, cuda graph: False, gen "
+            "throughput (token/s): 4.00, #queue-req: 0");
 }
 
 }  // namespace

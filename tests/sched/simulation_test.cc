@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <set>
 
 #include "sched/fake_model.h"
 #include "sched/scheduler.h"
@@ -35,13 +36,23 @@ Layout random_layout(Dice& dice) {
                    .max_samples = slots + dice.between(0, 3),
                    .steps_in_flight = stages + dice.between(0, 2)};
   if (dice.one_in(2)) layout.graph_buckets = {1, std::max(1, slots - 1)};
+  layout.cache = {.reuse_prefixes = !dice.one_in(4),
+                  .longest_prefix_first = dice.one_in(2),
+                  .conservativeness = dice.between(0, 4) / 2.0,
+                  .host_ratio = dice.between(0, 6) / 4.0};
   return layout;
 }
 
 Request random_request(Dice& dice, int max_length) {
   Request request;
   const int prompt = dice.between(1, dice.one_in(4) ? max_length : 4);
-  for (int i = 0; i < prompt; ++i) request.prompt.push_back(dice.between(0, kVocab - 1));
+  // Prompts follow one of a few stems for a while, so that they share prefixes.
+  const int stem = dice.between(0, 2);
+  const int shared = dice.between(0, 2 * prompt);
+  for (int i = 0; i < prompt; ++i) {
+    request.prompt.push_back(i < shared ? (stem + i) % kVocab : dice.between(0, kVocab - 1));
+  }
+  if (dice.one_in(8)) request.cache_salt = "salt";
   request.max_tokens = dice.one_in(10) ? 0 : dice.between(0, max_length - prompt);
   if (dice.one_in(2)) request.score_prompt_from = dice.between(1, prompt);
 
@@ -73,7 +84,7 @@ class Simulation {
       const RankId sampler = layout_.rank_at({.stage = layout_.stages() - 1, .lane = lane});
       lanes_.push_back({SlotTable(layout_, sampler, pages_),
                         FakeDevice(limits.page_size, pages_, limits.max_running),
-                        std::vector<int64_t>(pages_)});
+                        std::vector<int64_t>(pages_), std::vector<uint32_t>(pages_)});
     }
   }
 
@@ -84,7 +95,8 @@ class Simulation {
       const int roll = dice_.between(1, 100);
       if (roll <= 20 && submitted_ < kRequests) submit();
       if (roll == 21) cancel({dice_.between(0, submitted_)});
-      if (roll > 21 && roll <= 60) plan();
+      if (roll == 22 && dice_.one_in(4)) scheduler_.flush_cache();
+      if (roll > 22 && roll <= 60) plan();
       if (roll > 60) answer(lanes_[dice_.between(0, layout_.lanes - 1)]);
       scheduler_.audit();
       if (dice_.one_in(2)) take_updates();
@@ -93,18 +105,27 @@ class Simulation {
     take_updates();
     EXPECT_TRUE(open_.empty());
     EXPECT_EQ(scheduler_.load().used_tokens, 0);
-    coverage_["retractions"] += scheduler_.load().retractions;
+    const LoadStatus load = scheduler_.load();
+    coverage_["retractions"] += load.retractions;
+    coverage_["reused tokens"] += load.reused_tokens;
+    coverage_["evicted tokens"] += load.evicted_tokens;
+    coverage_["reloaded tokens"] += load.reloaded_tokens;
+    scheduler_.flush_cache();
+    scheduler_.audit();
+    EXPECT_EQ(scheduler_.load().idle_tokens + scheduler_.load().host_tokens, 0);
   }
 
  private:
   struct Queued {
     Batch batch;
-    std::vector<PageAppend> appends;
+    LaneDelta delta;
+    std::vector<PageId> fresh;  // Handed out for this step to fill.
   };
   struct LaneRank {
     SlotTable table;
     FakeDevice device;
     std::vector<int64_t> last_use;  // By page.
+    std::vector<uint32_t> generations;
     std::deque<Queued> queue;
     int64_t answered = 0;
   };
@@ -136,16 +157,30 @@ class Simulation {
     for (int index = 0; index < layout_.lanes; ++index) {
       LaneRank& lane = lanes_[index];
       const auto delta = wire::decode<LaneDelta>(wire::encode(plan->lanes[index]));
-      for (const PageAppend& append : delta.appends) {
-        for (const PageId page : append.pages) {
-          EXPECT_LE(lane.last_use[page.index], lane.answered) << "a step in flight uses the page";
-        }
-      }
+      std::vector<PageId> fresh = check_pages(lane, delta);
+      if (copies_early_) lane.device.copy(delta);
       const Batch& batch = lane.table.begin_step(plan->shape, delta);
       check(batch);
       for (const int32_t page : batch.pages) lane.last_use[page] = batch.step;
-      lane.queue.push_back({batch, delta.appends});
+      lane.queue.push_back({batch, delta, std::move(fresh)});
     }
+  }
+
+  static std::vector<PageId> check_pages(LaneRank& lane, const LaneDelta& delta) {
+    const auto is_new = [&](PageId page) {
+      if (std::exchange(lane.generations[page.index], page.generation) == page.generation)
+        return false;
+      EXPECT_LE(lane.last_use[page.index], lane.answered) << "a step in flight uses the page";
+      return true;
+    };
+    std::set<int32_t> targets;
+    for (const PageCopy& store : delta.stores) EXPECT_TRUE(targets.insert(store.host_page).second);
+    for (const PageCopy& load : delta.loads) EXPECT_TRUE(is_new(load.page));
+    std::vector<PageId> fresh;
+    for (const PageAppend& append : delta.appends) {
+      std::ranges::copy_if(append.pages, std::back_inserter(fresh), is_new);
+    }
+    return fresh;
   }
 
   void check(const Batch& batch) {
@@ -162,9 +197,8 @@ class Simulation {
 
   void answer(LaneRank& lane) {
     if (lane.queue.empty()) return;
-    for (const PageAppend& append : lane.queue.front().appends) {
-      for (const PageId page : append.pages) lane.device.poison(page);
-    }
+    if (!copies_early_) lane.device.copy(lane.queue.front().delta);
+    for (const PageId page : lane.queue.front().fresh) lane.device.poison(page);
     scheduler_.on_result(lane.table.end_step(lane.device.run(lane.queue.front().batch)));
     lane.queue.pop_front();
     ++lane.answered;
@@ -202,6 +236,8 @@ class Simulation {
 
   Coverage& coverage_;
   Dice dice_;
+  // Copies run as soon as they are planned, or as late as they may.
+  bool copies_early_ = dice_.one_in(2);
   Layout layout_;
   int32_t pages_;
   Scheduler scheduler_;
@@ -216,7 +252,7 @@ TEST(Simulation, EveryRequestGetsWhatItWouldAlone) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Simulation(seed, coverage).run();
   }
-  EXPECT_EQ(coverage.size(), 9);  // With all four ways to finish.
+  EXPECT_EQ(coverage.size(), 12);  // With all four ways to finish.
   for (const auto& [mechanism, count] : coverage) EXPECT_GT(count, 50) << mechanism;
 }
 

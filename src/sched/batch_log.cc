@@ -1,0 +1,55 @@
+#include "sched/batch_log.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace lockstep {
+
+std::vector<std::string> BatchLog::lines_for(const StepPlan& plan, const Scheduler& scheduler,
+                                             double seconds) {
+  std::vector<std::string> lines;
+  for (int lane = 0; lane < std::ssize(lanes_); ++lane) {
+    const LaneDelta& delta = plan.lanes[lane];
+    const LoadStatus load = scheduler.load_of(lane);
+    const double usage =
+        static_cast<double>(load.used_tokens) / static_cast<double>(load.cache_tokens);
+    const auto add = [&](const std::string& line) {
+      lines.push_back(lanes_.size() > 1 ? fmt::format("[DP{}] {}", lane, line) : line);
+    };
+
+    // The rows of the requests just admitted are the last ones.
+    const int64_t older = std::ssize(delta.rows) - std::ssize(delta.admissions);
+    int64_t decodes = 0;
+    int64_t prompt_tokens = 0;
+    for (int64_t i = 0; i < std::ssize(delta.rows); ++i) {
+      const StepRow& row = delta.rows[i];
+      (i < older && row.length == 1 && row.sample ? decodes : prompt_tokens) += row.length;
+    }
+    if (prompt_tokens > 0) {
+      int64_t cached = 0;
+      for (const Admission& admission : delta.admissions) cached += admission.cached;
+      add(fmt::format(
+          "Prefill batch, #new-seq: {}, #new-token: {}, #cached-token: {}, token usage: {:.2f}, "
+          "#running-req: {}, #queue-req: {}",
+          std::ssize(delta.rows) - decodes, prompt_tokens, cached, usage,
+          load.running - std::ssize(delta.admissions), load.waiting));
+    }
+
+    Tally& tally = lanes_[lane];
+    // Time in which the lane had nothing to decode does not count against it.
+    if (load.running == std::ssize(delta.admissions)) tally = {.since = seconds};
+    if (decodes == 0) continue;
+    tally.tokens += decodes;
+    if (++tally.steps < interval_) continue;
+    add(fmt::format(
+        "Decode batch, #running-req: {}, #token: {}, token usage: {:.2f}, cuda graph: {}, gen "
+        "throughput (token/s): {:.2f}, #queue-req: {}",
+        load.running, load.used_tokens, usage, plan.shape.graph_bucket > 0 ? "True" : "False",
+        static_cast<double>(tally.tokens) / std::max(seconds - tally.since, 1e-6), load.waiting));
+    tally = {.since = seconds};
+  }
+  return lines;
+}
+
+}  // namespace lockstep

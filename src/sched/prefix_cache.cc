@@ -1,0 +1,188 @@
+#include "sched/prefix_cache.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/error.h"
+
+namespace lockstep {
+
+PrefixCache::PrefixCache(PageLedger& ledger, int32_t page_size, int32_t host_pages)
+    : ledger_(ledger),
+      page_size_(page_size),
+      host_pages_(host_pages),
+      free_host_pages_(host_pages) {
+  std::iota(free_host_pages_.rbegin(), free_host_pages_.rend(), 0);
+}
+
+PageId PrefixCache::allocate(Hold hold) {
+  if (ledger_.free_pages() == 0) evict();
+  return ledger_.allocate(hold);
+}
+
+PrefixCache::Match PrefixCache::match(Text text) {
+  Match match;
+  while (!nodes_.empty() && match.path.pages < std::ssize(text.tokens) / page_size_) {
+    const auto found = nodes_.find(key_after(match.path, text));
+    if (found == nodes_.end()) break;
+    match.path = {&found->second, match.path.pages + 1};
+    match.cost += found->second.pins == 0 ? 1 : 0;
+  }
+  return match;
+}
+
+PrefixCache::Pin PrefixCache::take(const Match& match, std::vector<PageId>& pages) {
+  // All of it is pinned first, since making room for one page may evict any idle one.
+  std::vector<Node*> path(match.path.pages);
+  Node* above = match.path.last;
+  for (auto node = path.rbegin(); node != path.rend(); ++node, above = above->parent) {
+    add_pin(*(*node = above));
+  }
+  for (Node* node : path) {
+    if (!node->on_device()) {
+      node->page = allocate(Hold::kCache);
+      loads_.push_back({node->page, std::exchange(node->host_page, kOnDevice)});
+      ++reloaded_pages_;
+    }
+    ledger_.hold(node->page, Hold::kRequest);
+    pages.push_back(node->page);
+  }
+  reused_pages_ += match.path.pages;
+  return match.path;
+}
+
+void PrefixCache::publish(Pin& pin, Text text, std::span<const PageId> pages) {
+  extend(pin, text, pages, false);
+}
+
+void PrefixCache::bequeath(Pin& pin, Text text, std::span<const PageId> pages) {
+  extend(pin, text, pages, true);
+}
+
+void PrefixCache::unpin(Pin pin) {
+  while (pin.last != nullptr) {
+    Node& node = *std::exchange(pin.last, pin.last->parent);
+    if (--node.pins > 0) continue;
+    node.place = idle_.insert(idle_.end(), &node);
+    if (node.root != root_) erase(node);
+  }
+}
+
+void PrefixCache::flush() {
+  root_ = ++last_serial_;
+  for (Queue* queue : {&hosted_, &idle_}) {
+    while (!queue->empty()) erase(*queue->front());
+  }
+}
+
+void PrefixCache::launch(LaneDelta& delta) {
+  for (const PageCopy& load : loads_) free_host_pages_.push_back(load.host_page);
+  delta.stores = std::exchange(stores_, {});
+  delta.loads = std::exchange(loads_, {});
+  ++launches_;
+}
+
+void PrefixCache::add_load_to(LoadStatus& load) const {
+  load.idle_tokens += std::ssize(idle_) * page_size_;
+  load.host_tokens += std::ssize(hosted_) * page_size_;
+  load.reused_tokens += reused_pages_ * page_size_;
+  load.reloaded_tokens += reloaded_pages_ * page_size_;
+  load.evicted_tokens += evicted_pages_ * page_size_;
+}
+
+void PrefixCache::audit(std::span<const Pin> pins, std::vector<PageLedger::Claim>& claims) const {
+  std::unordered_map<const Node*, int32_t> pinned;
+  for (const Pin& pin : pins) {
+    for (const Node* node = pin.last; node != nullptr; node = node->parent) ++pinned[node];
+  }
+  std::vector<int> host_owners(host_pages_);
+  for (const int32_t page : free_host_pages_) ++host_owners[page];
+  for (const PageCopy& load : loads_) ++host_owners[load.host_page];
+  for (const auto& [key, node] : nodes_) {
+    const auto found = pinned.find(&node);
+    LOCKSTEP_CHECK(node.pins == (found == pinned.end() ? 0 : found->second));
+    if (node.on_device()) {
+      LOCKSTEP_CHECK(node.parent == nullptr || node.parent->on_device());
+      claims.push_back({node.page, Hold::kCache});
+    } else {
+      LOCKSTEP_CHECK(node.pins == 0);
+      ++host_owners[node.host_page];
+    }
+  }
+  LOCKSTEP_CHECK(std::ranges::count(host_owners, 1) == host_pages_);
+  LOCKSTEP_CHECK(nodes_.size() == pinned.size() + idle_.size() + hosted_.size());
+}
+
+const std::string& PrefixCache::key_after(Pin path, Text text) {
+  const uint64_t parent = path.last == nullptr ? root_ : path.last->serial;
+  const auto page = text.tokens.subspan(int64_t{path.pages} * page_size_, page_size_);
+  key_.assign(reinterpret_cast<const char*>(&parent), sizeof(parent));
+  key_.append(reinterpret_cast<const char*>(page.data()), page.size_bytes());
+  if (path.last == nullptr) key_ += text.salt;
+  return key_;
+}
+
+void PrefixCache::extend(Pin& pin, Text text, std::span<const PageId> pages, bool past_copies) {
+  while (pin.pages < std::ssize(text.tokens) / page_size_) {
+    const auto [entry, is_new] = nodes_.try_emplace(key_after(pin, text));
+    Node& node = entry->second;
+    const bool has_page = !is_new && node.on_device();
+    if (has_page && !past_copies) return;
+    if (is_new) {
+      node = {.key = &entry->first,
+              .parent = pin.last,
+              .serial = ++last_serial_,
+              .root = pin.last == nullptr ? root_ : pin.last->root,
+              .pins = 1};
+    } else {
+      add_pin(node);
+    }
+    if (!has_page) {
+      if (!node.on_device()) free_host_page(node);
+      node.page = pages[pin.pages];
+      ledger_.hold(node.page, Hold::kCache);
+    }
+    pin = {&node, pin.pages + 1};
+  }
+}
+
+void PrefixCache::add_pin(Node& node) {
+  if (node.pins++ == 0) (node.on_device() ? idle_ : hosted_).erase(node.place);
+}
+
+void PrefixCache::evict() {
+  LOCKSTEP_CHECK(!idle_.empty());
+  ++evicted_pages_;
+  Node& node = *idle_.front();
+  if (free_host_pages_.empty() && !hosted_.empty()) erase(*hosted_.front());
+  if (free_host_pages_.empty()) return erase(node);
+  node.host_page = free_host_pages_.back();
+  free_host_pages_.pop_back();
+  node.stored_in = launches_;
+  stores_.push_back({node.page, node.host_page});
+  hosted_.splice(hosted_.end(), idle_, node.place);
+  ledger_.release(node.page, Hold::kCache);
+}
+
+void PrefixCache::free_host_page(Node& node) {
+  const int32_t page = std::exchange(node.host_page, kOnDevice);
+  // A step's stores run side by side, so no two may share a destination.
+  if (node.stored_in == launches_) {
+    std::erase_if(stores_, [page](const PageCopy& store) { return store.host_page == page; });
+  }
+  free_host_pages_.push_back(page);
+}
+
+void PrefixCache::erase(Node& node) {
+  if (node.on_device()) {
+    idle_.erase(node.place);
+    ledger_.release(node.page, Hold::kCache);
+  } else {
+    hosted_.erase(node.place);
+    free_host_page(node);
+  }
+  nodes_.erase(nodes_.find(*node.key));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "plan/engine.h"
+#include "plan/step.h"
+#include "sched/page_ledger.h"
+
+namespace lockstep {
+
+// The full pages of one lane that later requests may reuse: a tree with a page at each node, on the
+// device or in the host tier. It hands out the lane's pages, evicting when none is free.
+//
+// A Pin keeps a whole path on the device. So a node falls idle no earlier than its children, and
+// the longest idle node of a tier never has a child left in that tier. Eviction needs no search.
+class PrefixCache {
+  struct Node;
+
+ public:
+  // The first `pages` pages of a sequence.
+  struct Pin {
+    Node* last = nullptr;
+    int32_t pages = 0;
+  };
+  // Valid until the cache changes.
+  struct Match {
+    Pin path;
+    int32_t cost = 0;  // By how much taking it lowers available_pages().
+  };
+  // A sequence's tokens, as far as the cache may see them.
+  struct Text {
+    std::string_view salt;
+    std::span<const Token> tokens;
+  };
+
+  // `ledger` outlives the cache.
+  PrefixCache(PageLedger& ledger, int32_t page_size, int32_t host_pages);
+
+  int32_t idle_pages() const { return static_cast<int32_t>(idle_.size()); }
+  int32_t available_pages() const { return ledger_.free_pages() + idle_pages(); }
+  PageId allocate(Hold hold);
+
+  Match match(Text text);
+  // Pins the match, brings it to the device, and adds its pages to `pages` under Hold::kRequest.
+  Pin take(const Match& match, std::vector<PageId>& pages);
+
+  // Extends `pin` over the full pages of `text`, which are computed and lie in `pages`. It stops
+  // where another request's copy got there first: pinning that as well could fill the pool.
+  void publish(Pin& pin, Text text, std::span<const PageId> pages);
+  // The same for a request that is leaving, and whose pin is brief. It goes past such copies.
+  void bequeath(Pin& pin, Text text, std::span<const PageId> pages);
+  void unpin(Pin pin);
+
+  // Nothing that is cached now will match again.
+  void flush();
+  // Moves the copies that have become necessary into the step that is being launched.
+  void launch(LaneDelta& delta);
+
+  void add_load_to(LoadStatus& load) const;
+  // Aborts unless `pins` are exactly those on record. Adds the cache's own holds to `claims`.
+  void audit(std::span<const Pin> pins, std::vector<PageLedger::Claim>& claims) const;
+
+ private:
+  using Queue = std::list<Node*>;  // Longest idle first.
+  static constexpr int32_t kOnDevice = -1;
+
+  struct Node {
+    const std::string* key = nullptr;
+    Node* parent = nullptr;
+    uint64_t serial = 0;
+    uint64_t root = 0;  // The serial of its tree. A flush starts a new one.
+    int32_t pins = 0;
+    PageId page;
+    int32_t host_page = kOnDevice;
+    int64_t stored_in = -1;  // The launch that last copied it to the host.
+    Queue::iterator place;   // While it has no pins.
+
+    bool on_device() const { return host_page == kOnDevice; }
+  };
+
+  const std::string& key_after(Pin path, Text text);
+  void extend(Pin& pin, Text text, std::span<const PageId> pages, bool past_copies);
+  void add_pin(Node& node);
+  void evict();
+  void free_host_page(Node& node);
+  void erase(Node& node);
+
+  PageLedger& ledger_;
+  int32_t page_size_;
+  int32_t host_pages_;
+
+  // A key is the parent's serial and the page's tokens, so no collision can serve wrong data.
+  std::unordered_map<std::string, Node> nodes_;
+  std::string key_;
+  uint64_t last_serial_ = 0;
+  uint64_t root_ = 0;
+  Queue idle_;
+  Queue hosted_;
+  std::vector<int32_t> free_host_pages_;
+
+  int64_t launches_ = 0;
+  std::vector<PageCopy> stores_;
+  std::vector<PageCopy> loads_;  // Their host pages are free only after the launch.
+
+  int64_t reused_pages_ = 0;
+  int64_t reloaded_pages_ = 0;
+  int64_t evicted_pages_ = 0;
+};
+
+}  // namespace lockstep
