@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -20,6 +21,13 @@ struct GqaSpec {
   RopeSpec rope;
 };
 
+// Sparse attention: each token attends to the `top_k` positions that these heads score highest.
+struct IndexerSpec {
+  int32_t heads = 0;
+  int32_t head_dim = 0;
+  int32_t top_k = 0;
+};
+
 struct MlaSpec {
   int32_t query_rank = 0;  // 0 projects the queries straight from the hidden state.
   int32_t latent_dim = 0;
@@ -28,6 +36,7 @@ struct MlaSpec {
   int32_t value_dim = 0;
   float softmax_scale = 0;
   RopeSpec rope;
+  std::optional<IndexerSpec> indexer;  // Needs a query rank.
 };
 
 // Tensor names are those within a layer.

@@ -6,7 +6,8 @@
 namespace lockstep {
 namespace {
 
-// DeepSeek's code and transformers both use this in MLA's own norms, whatever rms_norm_eps is.
+// DeepSeek's code and transformers both use this in MLA's and the indexer's norms, whatever
+// rms_norm_eps is.
 constexpr float kLatentEpsilon = 1e-6F;
 
 struct HeadShare {
@@ -55,7 +56,7 @@ void attend(ShardBuilder& builder, const GqaSpec& spec, const HeadShare& share, 
                      {"self_attn.v_proj.weight", spec.kv_heads * dim, kv_rows}});
   op::GqaAttention attention{
       .qkv = builder.project("attention.qkv", in, qkv),
-      .cache = builder.cache(2 * kv_rows.size()),
+      .cache = builder.plane("cache", 2 * kv_rows.size(), builder.layout.cache_dtype),
       .out = builder.activation("attention.heads", Rows::kTokens, share.heads.size() * dim),
       .rope = builder.rope(spec.rope),
       .heads = static_cast<int32_t>(share.heads.size()),
@@ -71,47 +72,83 @@ void attend(ShardBuilder& builder, const GqaSpec& spec, const HeadShare& share, 
   project_output(builder, share.heads, dim, attention.out, out);
 }
 
-// From the low-rank form in the first columns of `compressed`.
-BufferId expand_queries(ShardBuilder& builder, int64_t rank, const TensorRows& rows,
-                        BufferId compressed) {
+// From the first columns of `fused`.
+BufferId normalise_low_rank(ShardBuilder& builder, int64_t rank, BufferId fused) {
   const BufferId normed = builder.activation("attention.q_norm", Rows::kTokens, rank);
   builder.add("attention.q_norm",
-              op::Norm{compressed, builder.norm("self_attn.q_a_layernorm.weight", rank), normed,
+              op::Norm{fused, builder.norm("self_attn.q_a_layernorm.weight", rank), normed,
                        kLatentEpsilon});
-  return builder.project("attention.q", normed, builder.stack(rows.tensor, rank, {rows}));
+  return normed;
+}
+
+// Every rank of the lane runs the whole indexer on the same values, so all select alike. DeepSeek's
+// Hadamard transform is left out: it keeps dot products, and serves only to quantise them.
+BufferId select_positions(ShardBuilder& builder, const MlaSpec& mla, BufferId in, BufferId low_rank,
+                          BufferId fused) {
+  const IndexerSpec& spec = *mla.indexer;
+  const TensorRows queries = whole("self_attn.indexer.wq_b.weight", spec.heads * spec.head_dim);
+  const BufferId head_weights =
+      builder.activation("indexer.weights", Rows::kTokens, spec.heads, DType::kF32);
+  builder.add("indexer.weights",
+              op::Linear{in, builder.router("self_attn.indexer.weights_proj.weight", spec.heads),
+                         head_weights});
+  const DType cache = builder.layout.cache_dtype == DType::kF32 ? DType::kF32 : DType::kBF16;
+  op::Indexer indexer{
+      .q = builder.project("indexer.q", low_rank,
+                           builder.stack(queries.tensor, mla.query_rank, {queries})),
+      .k = fused,
+      .head_weights = head_weights,
+      .k_norm = builder.norm("self_attn.indexer.k_norm.weight", spec.head_dim),
+      .k_bias = builder.bias("self_attn.indexer.k_norm.bias", spec.head_dim),
+      .cache = builder.plane("indexer.cache", spec.head_dim, cache),
+      .selection = builder.activation("indexer.selection", Rows::kTokens, spec.top_k, DType::kI32),
+      .rope = builder.rope(mla.rope),
+      .k_column = mla.query_rank,
+      .heads = spec.heads,
+      .head_dim = spec.head_dim,
+      .scale = 1 / std::sqrt(static_cast<float>(spec.heads * spec.head_dim)),
+      .epsilon = kLatentEpsilon};
+  indexer.rope.adjacent_pairs = false;  // Unlike MLA's.
+  builder.add("indexer.select", indexer);
+  return indexer.selection;
+}
+
+// Sets the queries, the latent and the selection of `attention`. All that multiplies the layer's
+// input is one matrix, with the latent last because it alone ends in a partial block of scales.
+void project_input(ShardBuilder& builder, const MlaSpec& spec, Range heads, BufferId in,
+                   op::MlaAttention& attention) {
+  const ModelFacts& facts = builder.model.facts;
+  const bool low_rank = spec.query_rank > 0;
+  const int64_t query_dim = spec.nope_dim + spec.rope_dim;
+  const TensorRows queries{low_rank ? "self_attn.q_b_proj.weight" : "self_attn.q_proj.weight",
+                           facts.heads * query_dim, scaled(heads, query_dim)};
+  std::vector parts{low_rank ? whole("self_attn.q_a_proj.weight", spec.query_rank) : queries};
+  if (spec.indexer) parts.push_back(whole("self_attn.indexer.wk.weight", spec.indexer->head_dim));
+  for (const TensorRows& part : parts)
+    attention.kv_column += static_cast<int32_t>(part.rows.size());
+  parts.push_back(whole("self_attn.kv_a_proj_with_mqa.weight", spec.latent_dim + spec.rope_dim));
+
+  attention.q = attention.kv =
+      builder.project("attention.qkv", in, builder.stack("self_attn.qkv", facts.hidden, parts));
+  if (!low_rank) return;
+  const BufferId normed = normalise_low_rank(builder, spec.query_rank, attention.kv);
+  attention.q = builder.project("attention.q", normed,
+                                builder.stack(queries.tensor, spec.query_rank, {queries}));
+  if (spec.indexer) attention.selection = select_positions(builder, spec, in, normed, attention.kv);
 }
 
 void attend(ShardBuilder& builder, const MlaSpec& spec, const HeadShare& share, BufferId in,
             BufferId out) {
-  const ModelFacts& facts = builder.model.facts;
-  const auto of_heads = [&](const char* tensor, int64_t dim) {
-    return TensorRows{tensor, facts.heads * dim, scaled(share.heads, dim)};
-  };
-  const auto whole = [](const char* tensor, int64_t rows) {
-    return TensorRows{tensor, rows, {0, rows}};
-  };
-  const bool low_rank = spec.query_rank > 0;
-  const int64_t cached = spec.latent_dim + spec.rope_dim;
-  const TensorRows queries =
-      of_heads(low_rank ? "self_attn.q_b_proj.weight" : "self_attn.q_proj.weight",
-               spec.nope_dim + spec.rope_dim);
-  const TensorRows first = low_rank ? whole("self_attn.q_a_proj.weight", spec.query_rank) : queries;
-  const TensorRows kv_up = of_heads("self_attn.kv_b_proj.weight", spec.nope_dim + spec.value_dim);
-
-  const BufferId fused =
-      builder.project("attention.qkv", in,
-                      builder.stack("self_attn.qkv", facts.hidden,
-                                    {first, whole("self_attn.kv_a_proj_with_mqa.weight", cached)}));
-  const op::MlaAttention attention{
-      .q = low_rank ? expand_queries(builder, spec.query_rank, queries, fused) : fused,
-      .kv = fused,
+  const int64_t up_dim = spec.nope_dim + spec.value_dim;
+  const TensorRows kv_up{"self_attn.kv_b_proj.weight", builder.model.facts.heads * up_dim,
+                         scaled(share.heads, up_dim)};
+  op::MlaAttention attention{
       .kv_norm = builder.norm("self_attn.kv_a_layernorm.weight", spec.latent_dim),
-      .kv_up = builder.stack(kv_up.tensor, spec.latent_dim, {kv_up}),
-      .cache = builder.cache(cached),
+      .kv_up = builder.dequantised(spec.latent_dim, kv_up),
+      .cache = builder.plane("cache", spec.latent_dim + spec.rope_dim, builder.layout.cache_dtype),
       .out =
           builder.activation("attention.heads", Rows::kTokens, share.heads.size() * spec.value_dim),
       .rope = builder.rope(spec.rope),
-      .kv_column = static_cast<int32_t>(first.rows.size()),
       .heads = static_cast<int32_t>(share.heads.size()),
       .nope_dim = spec.nope_dim,
       .rope_dim = spec.rope_dim,
@@ -119,6 +156,7 @@ void attend(ShardBuilder& builder, const MlaSpec& spec, const HeadShare& share, 
       .latent_dim = spec.latent_dim,
       .softmax_scale = spec.softmax_scale,
       .epsilon = kLatentEpsilon};
+  project_input(builder, spec, share.heads, in, attention);
   builder.add("attention.attend", attention);
   project_output(builder, share.heads, spec.value_dim, attention.out, out);
 }

@@ -25,7 +25,8 @@ class Checkpoint {
   // Reads the headers only. Throws if a file is missing, truncated or malformed.
   explicit Checkpoint(std::string folder);
 
-  // The one type of all matrices but the routers. If they differ: float32, which holds any exactly.
+  // The one type of all matrices but routers and FP8 ones. If they differ: float32, which holds any
+  // exactly.
   DType matrix_dtype() const;
   // A hash of the tensors' names, types, shapes and sizes, to compare nodes by.
   uint64_t fingerprint() const;
@@ -34,7 +35,7 @@ class Checkpoint {
   void check(const Model& model) const;
 
   // Reads the shard's slices and nothing else, on a few threads and through buffers of a fixed
-  // size. Counts bytes in `progress`.
+  // size. An FP8 tensor is dequantised unless its buffer is FP8 too. Counts bytes in `progress`.
   void load(const Shard& shard, WeightSink& sink, Progress& progress,
             int threads = kLoaderThreads) const;
 
@@ -44,7 +45,9 @@ class Checkpoint {
     StoredTensor tensor;
   };
 
-  const Located& find(const WeightSlice& slice) const;
+  const Located& find(const std::string& name, const std::vector<int64_t>& shape) const;
+  // The scales of a matrix, or null if it is not FP8. It has to be if `target` is.
+  const Located* find_scales(const StoredTensor& matrix, const Buffer& target) const;
 
   std::string folder_;
   std::vector<std::string> paths_;

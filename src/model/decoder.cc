@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "model/block_scales.h"
 #include "model/layers.h"
 
 namespace lockstep {
@@ -136,10 +137,6 @@ class Decoder {
 };
 
 void refuse_missing_features(const Config& config) {
-  if (config.has("quantization_config")) {
-    config.refuse("quantization_config",
-                  "lockstep does not run quantised checkpoints; use a bfloat16 one");
-  }
   for (const char* key : {"attention_bias", "mlp_bias"}) {
     if (config.flag(key, false)) config.refuse(key, "lockstep's projections have no biases");
   }
@@ -151,7 +148,9 @@ void refuse_missing_features(const Config& config) {
     config.refuse("sliding_window", full_attention_only);
   }
   for (const std::string& type : config.texts("layer_types")) {
-    if (type != "full_attention") config.refuse("layer_types", full_attention_only);
+    // transformers has had several names for layers with an indexer.
+    if (type != "full_attention" && !config.has("index_topk"))
+      config.refuse("layer_types", full_attention_only);
   }
   config.choice("hidden_act", {"silu", "swish"});
 }
@@ -162,6 +161,7 @@ Architecture read_decoder(const Config& config) {
   refuse_missing_features(config);
   Architecture model;
   ModelFacts& facts = model.facts;
+  facts.fp8 = declares_fp8(config);
   facts.layers = config.integer("num_hidden_layers", kCount);
   facts.vocab_size = config.integer("vocab_size", {1, 1 << 24});
   facts.hidden = config.integer("hidden_size", kWidth);

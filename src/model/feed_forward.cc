@@ -1,6 +1,8 @@
+#include <algorithm>
 #include <array>
 
 #include "base/error.h"
+#include "model/block_scales.h"
 #include "model/layers.h"
 
 namespace lockstep {
@@ -12,19 +14,25 @@ constexpr int64_t kWidthUnit = 8;  // See op::MlpWeights.
 struct InnerShare {
   int64_t total = 0;
   Range held;
-
-  int64_t padded() const { return round_up(held.size(), kWidthUnit); }
+  int64_t padded = 0;
 };
 
-InnerShare share_width(int64_t width, int ranks, int index) {
-  return {width, split(width, ranks, index)};
+// An FP8 MLP is cut between its blocks of scales.
+int64_t cutting_unit(const ShardBuilder& builder) {
+  return builder.model.facts.fp8 ? kScaleBlock : 1;
+}
+
+InnerShare share_width(const ShardBuilder& builder, int64_t width, int64_t ranks, int64_t index) {
+  const int64_t unit = cutting_unit(builder);
+  const Range held = split(width, ranks, index, unit);
+  return {width, held, round_up(held.size(), std::max(unit, kWidthUnit))};
 }
 
 op::MlpWeights mlp_buffers(ShardBuilder& builder, const std::string& name, const InnerShare& inner,
                            int64_t count) {
   const int64_t hidden = builder.model.facts.hidden;
-  return {builder.matrix(name + ".gate_up", count * 2 * inner.padded(), hidden),
-          builder.matrix(name + ".down", count * hidden, inner.padded())};
+  return {builder.projection(name + ".gate_up", count * 2 * inner.padded, hidden),
+          builder.projection(name + ".down", count * hidden, inner.padded)};
 }
 
 // Gate, up and down of the MLP called `name`, bound for the start of `weights`.
@@ -35,7 +43,7 @@ std::array<WeightSlice, 3> mlp_slices(const ShardBuilder& builder, const std::st
   return {matrix_slice(prefix + ".gate_proj.weight", {inner.total, hidden}, inner.held, {0, hidden},
                        weights.gate_up, 0),
           matrix_slice(prefix + ".up_proj.weight", {inner.total, hidden}, inner.held, {0, hidden},
-                       weights.gate_up, inner.padded()),
+                       weights.gate_up, inner.padded),
           matrix_slice(prefix + ".down_proj.weight", {hidden, inner.total}, {0, hidden}, inner.held,
                        weights.down, 0, kDummyBranchGain)};
 }
@@ -67,8 +75,8 @@ op::MlpWeights expert_weights(ShardBuilder& builder, Range experts, const InnerS
   const MoeSpec& moe = builder.model.moe;
   const op::MlpWeights weights = mlp_buffers(builder, "experts", inner, experts.size());
   std::array<WeightSlice, 3> first = mlp_slices(builder, "mlp.experts.{}", inner, weights);
-  ExpertSlices gate{std::move(first[0]), experts, 0, 2 * inner.padded()};
-  ExpertSlices up{std::move(first[1]), experts, 0, 2 * inner.padded()};
+  ExpertSlices gate{std::move(first[0]), experts, 0, 2 * inner.padded};
+  ExpertSlices up{std::move(first[1]), experts, 0, 2 * inner.padded};
   ExpertSlices down{std::move(first[2]), experts, 0, facts.hidden};
   if (!moe.stacked_gate_up.empty()) {
     const std::string gate_up = builder.tensor_name(moe.stacked_gate_up);
@@ -92,7 +100,7 @@ op::Route route(ShardBuilder& builder, Rows rows, BufferId in) {
   const MoeSpec& moe = builder.model.moe;
   op::Route routing = moe.routing;
   routing.in = in;
-  routing.weight = builder.router(moe.router);
+  routing.weight = builder.router(moe.router, facts.experts);
   if (!moe.router_bias.empty()) routing.bias = builder.bias(moe.router_bias, facts.experts);
   routing.experts = builder.activation("moe.chosen", rows, facts.experts_per_token, DType::kI32);
   routing.weights = builder.activation("moe.weights", rows, facts.experts_per_token, DType::kF32);
@@ -104,16 +112,27 @@ int index_in_stage(const ShardBuilder& builder) {
   return builder.place.lane * builder.layout.lane_width + builder.place.index;
 }
 
+// A set with more ranks than an expert has blocks would leave some of them idle. So it is halved
+// while each half can still give every block a rank: V3 on 32 ranks has two sets of 16.
+int count_expert_sets(const ShardBuilder& builder) {
+  const int64_t blocks = ceil_div(builder.model.moe.width, cutting_unit(builder));
+  int set_width = builder.layout.stage_width() / builder.layout.expert_sets;
+  while (set_width % 2 == 0 && set_width / 2 >= blocks) set_width /= 2;
+  return builder.layout.stage_width() / set_width;
+}
+
 // This rank's term of the sum over its stage.
 void run_experts(ShardBuilder& builder, Rows rows, BufferId in, BufferId out) {
   const Layout& layout = builder.layout;
   const MoeSpec& moe = builder.model.moe;
   const int index = index_in_stage(builder);
-  const int set_width = layout.stage_width() / layout.expert_sets;
-  const Range experts = split(builder.model.facts.experts, layout.expert_sets, index / set_width);
-  const InnerShare inner = share_width(moe.width, set_width, index % set_width);
-  const op::MlpWeights shared = mlp_weights(
-      builder, "mlp.shared_experts", share_width(moe.shared_width, layout.stage_width(), index));
+  const int sets = count_expert_sets(builder);
+  const int set_width = layout.stage_width() / sets;
+  const Range experts = split(builder.model.facts.experts, sets, index / set_width);
+  const InnerShare inner = share_width(builder, moe.width, set_width, index % set_width);
+  const op::MlpWeights shared =
+      mlp_weights(builder, "mlp.shared_experts",
+                  share_width(builder, moe.shared_width, layout.stage_width(), index));
   if (experts.empty() || inner.held.empty()) {
     builder.add("moe.shared", mlp_or_zero(in, shared, out));
     return;
@@ -161,7 +180,8 @@ void exchange_counted(ShardBuilder& builder, BufferId in, BufferId out) {
   builder.communicate("moe.dispatch.weights", kDispatch, stage, sent[2], received[2]);
   const op::Finish arrival =
       builder.start("moe.dispatch", {kDispatch, stage, sent[0], received[0]});
-  const InnerShare shared = share_width(moe.shared_width, layout.lane_width, builder.place.index);
+  const InnerShare shared =
+      share_width(builder, moe.shared_width, layout.lane_width, builder.place.index);
   builder.add("moe.shared",
               mlp_or_zero(in, mlp_weights(builder, "mlp.shared_experts", shared), out));
   builder.add("moe.dispatch", arrival);
@@ -170,14 +190,15 @@ void exchange_counted(ShardBuilder& builder, BufferId in, BufferId out) {
   if (experts.empty()) {
     builder.add("moe.experts", op::Zero{results});
   } else {
-    builder.add("moe.experts", op::Experts{.in = received[0],
-                                           .experts = received[1],
-                                           .weights = received[2],
-                                           .routed = expert_weights(builder, experts,
-                                                                    share_width(moe.width, 1, 0)),
-                                           .out = results,
-                                           .first_expert = static_cast<int32_t>(experts.begin),
-                                           .count = static_cast<int32_t>(experts.size())});
+    builder.add("moe.experts",
+                op::Experts{.in = received[0],
+                            .experts = received[1],
+                            .weights = received[2],
+                            .routed = expert_weights(builder, experts,
+                                                     share_width(builder, moe.width, 1, 0)),
+                            .out = results,
+                            .first_expert = static_cast<int32_t>(experts.begin),
+                            .count = static_cast<int32_t>(experts.size())});
   }
   builder.communicate("moe.combine", kReturn, stage, results, sent[0]);
   builder.add("moe.unpack", op::Unpack{sent[0], places, out});
@@ -199,8 +220,8 @@ void read_experts(const Config& config, std::string_view count_key, std::string_
 }
 
 void build_mlp(ShardBuilder& builder, BufferId in, BufferId out) {
-  const InnerShare inner =
-      share_width(builder.model.dense_width, builder.layout.lane_width, builder.place.index);
+  const InnerShare inner = share_width(builder, builder.model.dense_width,
+                                       builder.layout.lane_width, builder.place.index);
   builder.add("mlp", mlp_or_zero(in, mlp_weights(builder, "mlp", inner), out));
   builder.sum_over_lane("mlp.reduce", out);
 }

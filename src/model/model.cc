@@ -21,6 +21,7 @@ struct Family {
 constexpr std::array kFamilies{
     Family{"deepseek_v2", "DeepseekV2ForCausalLM", read_deepseek_v2},
     Family{"deepseek_v3", "DeepseekV3ForCausalLM", read_deepseek_v3},
+    Family{"deepseek_v32", "DeepseekV32ForCausalLM", read_deepseek_v32},
     Family{"granitemoe", "GraniteMoeForCausalLM", read_granitemoe},
     Family{"kimi_k2", "DeepseekV3ForCausalLM", read_deepseek_v3},
     Family{"llama", "LlamaForCausalLM", read_llama},

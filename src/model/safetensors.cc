@@ -29,6 +29,7 @@ constexpr uint64_t kMaxCount = uint64_t{1} << 56;
 std::optional<DType> dtype_named(std::string_view type) {
   if (type == "BF16") return DType::kBF16;
   if (type == "F16") return DType::kF16;
+  if (type == "F8_E4M3") return DType::kF8E4M3;
   if (type == "F32") return DType::kF32;
   return std::nullopt;
 }

@@ -32,7 +32,7 @@ class WeightFile {
 struct StoredTensor {
   std::string name;
   std::string type;            // As the file spells it, as in "BF16".
-  std::optional<DType> dtype;  // Absent unless it is float32, bfloat16 or float16.
+  std::optional<DType> dtype;  // Absent unless it is float32, bfloat16, float16 or E4M3.
   std::vector<int64_t> shape;
   int64_t offset = 0;  // In bytes, from the start of the file.
   int64_t bytes = 0;

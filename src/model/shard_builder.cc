@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "model/block_scales.h"
 #include "program/exchange.h"
 
 namespace lockstep {
@@ -22,8 +23,14 @@ ShardBuilder::ShardBuilder(const Architecture& architecture, const Layout& cell,
     : model(architecture),
       layout(cell),
       place(cell.place_of(rank)),
-      matrix_dtype_(cell.device == Device::kCuda ? DType::kBF16 : model.facts.matrix_dtype) {
+      matrix_dtype_(cell.device == Device::kCuda ? DType::kBF16 : model.facts.matrix_dtype),
+      exact_dtype_(cell.device == Device::kCuda ? DType::kBF16 : DType::kF32) {
   shard_.program.rank = rank;
+}
+
+Shard ShardBuilder::take() {
+  add_block_scales(shard_.program, shard_.weights);
+  return std::move(shard_);
 }
 
 void ShardBuilder::enter_layer(int64_t layer) {
@@ -87,9 +94,9 @@ BufferId ShardBuilder::last_tokens() {
       {"last_tokens", Storage::kState, DType::kI32, Rows::kFixed, layout.limits.max_running, 1});
 }
 
-BufferId ShardBuilder::cache(int64_t cols) {
+BufferId ShardBuilder::plane(std::string_view name, int64_t cols, DType dtype) {
   return shard_.program.add(
-      {scope_ + "cache", Storage::kPlane, layout.cache_dtype, Rows::kFixed, 0, cols});
+      {scope_ + std::string(name), Storage::kPlane, dtype, Rows::kFixed, 0, cols});
 }
 
 op::Rope ShardBuilder::rope(const RopeSpec& spec) {
@@ -109,34 +116,46 @@ BufferId ShardBuilder::matrix(std::string_view name, int64_t rows, int64_t cols)
   return weight(name, matrix_dtype_, rows, cols);
 }
 
+BufferId ShardBuilder::projection(std::string_view name, int64_t rows, int64_t cols) {
+  return weight(name, model.facts.fp8 ? DType::kF8E4M3 : matrix_dtype_, rows, cols);
+}
+
+void ShardBuilder::fill_rows(BufferId buffer, int64_t first_row, const TensorRows& part) {
+  const int64_t cols = shard_.program[buffer].cols;
+  weights().plain.push_back(matrix_slice(tensor_name(part.tensor), {part.total, cols}, part.rows,
+                                         {0, cols}, buffer, first_row));
+}
+
 BufferId ShardBuilder::stack(std::string_view name, int64_t cols,
-                             std::initializer_list<TensorRows> parts) {
-  const BufferId buffer = matrix(name, 0, cols);
+                             const std::vector<TensorRows>& parts) {
+  const BufferId buffer = projection(name, 0, cols);
   int64_t& rows = shard_.program.buffers[buffer.value].capacity;
   for (const TensorRows& part : parts) {
-    weights().plain.push_back(matrix_slice(tensor_name(part.tensor), {part.total, cols}, part.rows,
-                                           {0, cols}, buffer, rows));
+    fill_rows(buffer, rows, part);
     rows += part.rows.size();
   }
   return buffer;
 }
 
+BufferId ShardBuilder::dequantised(int64_t cols, const TensorRows& part) {
+  const DType dtype = model.facts.fp8 ? exact_dtype_ : matrix_dtype_;
+  const BufferId buffer = weight(part.tensor, dtype, part.rows.size(), cols);
+  fill_rows(buffer, 0, part);
+  return buffer;
+}
+
 BufferId ShardBuilder::output_columns(std::string_view tensor, int64_t total, Range cols) {
   const int64_t hidden = model.facts.hidden;
-  const BufferId buffer = matrix(tensor, hidden, cols.size());
+  const BufferId buffer = projection(tensor, hidden, cols.size());
   weights().plain.push_back(matrix_slice(tensor_name(tensor), {hidden, total}, {0, hidden}, cols,
                                          buffer, 0, kDummyBranchGain));
   return buffer;
 }
 
-BufferId ShardBuilder::router(std::string_view tensor) {
-  // Some checkpoints store routers wider than their other matrices, and the CPU is the exact path.
-  const DType dtype = layout.device == Device::kCpu ? DType::kF32 : matrix_dtype_;
-  const int64_t experts = model.facts.experts;
-  const int64_t hidden = model.facts.hidden;
-  const BufferId buffer = weight(tensor, dtype, experts, hidden);
-  weights().plain.push_back(
-      matrix_slice(tensor_name(tensor), {experts, hidden}, {0, experts}, {0, hidden}, buffer, 0));
+BufferId ShardBuilder::router(std::string_view tensor, int64_t rows) {
+  // Some checkpoints store routers wider than their other matrices.
+  const BufferId buffer = weight(tensor, exact_dtype_, rows, model.facts.hidden);
+  fill_rows(buffer, 0, whole(std::string(tensor), rows));
   return buffer;
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,6 +20,10 @@ struct TensorRows {
   Range rows;
 };
 
+inline TensorRows whole(std::string tensor, int64_t rows) {
+  return {std::move(tensor), rows, {0, rows}};
+}
+
 // The rows or columns of `items`, when each item has `size` of them.
 constexpr Range scaled(Range items, int64_t size) {
   return {items.begin * size, items.end * size};
@@ -35,7 +38,7 @@ WeightSlice matrix_slice(std::string tensor, std::vector<int64_t> shape, Range r
 class ShardBuilder {
  public:
   ShardBuilder(const Architecture& architecture, const Layout& cell, RankId rank);
-  Shard take() { return std::move(shard_); }
+  Shard take();
 
   const Architecture& model;
   const Layout& layout;
@@ -59,26 +62,32 @@ class ShardBuilder {
   BufferId activation(std::string_view name, Rows rows, int64_t cols, DType dtype);
   BufferId activation(std::string_view name, Rows rows, int64_t cols);
   BufferId last_tokens();
-  BufferId cache(int64_t cols);
+  BufferId plane(std::string_view name, int64_t cols, DType dtype);
   op::Rope rope(const RopeSpec& spec);
 
-  // A matrix for the caller to fill, through weights().
+  // Matrices for the caller to fill, through weights(). Only a projection may be FP8.
   BufferId matrix(std::string_view name, int64_t rows, int64_t cols);
-  // The parts, one below another.
-  BufferId stack(std::string_view name, int64_t cols, std::initializer_list<TensorRows> parts);
+  BufferId projection(std::string_view name, int64_t rows, int64_t cols);
+  // A projection of the parts, one below another.
+  BufferId stack(std::string_view name, int64_t cols, const std::vector<TensorRows>& parts);
+  // A projection for an op that cannot take FP8.
+  BufferId dequantised(int64_t cols, const TensorRows& part);
   // Some of the `total` columns of the matrix that ends a branch.
   BufferId output_columns(std::string_view tensor, int64_t total, Range cols);
-  BufferId router(std::string_view tensor);
+  // A small matrix over the hidden state, whose results decide a choice.
+  BufferId router(std::string_view tensor, int64_t rows);
   BufferId norm(std::string_view tensor, int64_t size);
   BufferId bias(std::string_view tensor, int64_t size);
 
  private:
   BufferId shared(Buffer buffer);
   BufferId weight(std::string_view name, DType dtype, int64_t rows, int64_t cols);
+  void fill_rows(BufferId buffer, int64_t first_row, const TensorRows& part);
   BufferId float_vector(std::string_view tensor, int64_t size, float mean, float deviation);
 
   Shard shard_;
   DType matrix_dtype_;
+  DType exact_dtype_;  // The widest that the device multiplies by.
   std::string scope_;  // As in "layers.7.".
   std::vector<BufferId> shared_;
   BufferId frequencies_;

@@ -1,10 +1,14 @@
 #include "model/weights.h"
 
 #include "base/wire.h"
+#include "model/block_scales.h"
 #include "model/parallel.h"
 
 namespace lockstep {
 namespace {
+
+// Dummy FP8 values then reach 222, in the upper part of the format's range as real ones do.
+constexpr float kDummyFp8Deviation = 128;
 
 WeightSlice slice_of_expert(const ExpertSlices& slices, int64_t expert) {
   WeightSlice slice = slices.first;
@@ -56,11 +60,16 @@ void load_dummy_weights(const Program& program, const WeightTable& table, Weight
   run_in_parallel(slices.size(), kLoaderThreads, [&](size_t item, int /*thread*/) {
     const WeightSlice& slice = slices[item];
     const int64_t stride = slice.shape.back();
+    float deviation = slice.deviation;
+    if (program[slice.to.buffer].scales.valid()) {
+      deviation = kDummyFp8Deviation;
+      sink.fill_random(scales_of(program, slice.to), {.mean = slice.deviation / deviation});
+    }
     sink.fill_random(slice.to, {.key = hash_bytes(slice.tensor),
                                 .first = slice.rows.begin * stride + slice.cols.begin,
                                 .stride = stride,
                                 .mean = slice.mean,
-                                .deviation = slice.deviation});
+                                .deviation = deviation});
     progress.bytes_loaded += bytes_of(program, slice.to);
   });
 }

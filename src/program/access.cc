@@ -64,6 +64,12 @@ Access access_of(const Layout& layout, const Program& program, const op::Any& bo
   Access access = std::visit(AccessOf{layout, program.rank}, body);
   const auto absent = [](BufferId buffer) { return !buffer.valid(); };
   std::erase_if(access.reads, absent);
+  for (size_t i = 0; i < access.reads.size(); ++i) {
+    // The verifier reports a buffer that does not exist.
+    if (access.reads[i].value >= std::ssize(program.buffers)) continue;
+    const BufferId scales = program[access.reads[i]].scales;
+    if (scales.valid()) access.reads.push_back(scales);
+  }
   std::erase_if(access.writes, absent);
   return access;
 }

@@ -7,7 +7,8 @@
 
 namespace lockstep {
 
-// The buffers that an op reads and writes. Absent optional buffers are left out.
+// The buffers that an op reads and writes. Absent optional buffers are left out, and the scales of
+// FP8 weights are included.
 struct Access {
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;

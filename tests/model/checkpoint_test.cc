@@ -4,6 +4,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/file.h"
 #include "model/support.h"
 #include "support/errors.h"
@@ -118,9 +120,73 @@ TEST_F(CheckpointTest, NamesATensorThatDoesNotFitTheModel) {
   entries.push_back({"model.layers.1.self_attn.q_proj.bias", "BF16", {1}, "xx"});
   store(entries);
   EXPECT_TRUE(fails_with(checking("llama"), {"model.layers.1.self_attn.q_proj.bias"}));
-  entries.front().type = "F8_E4M3";
+  entries.front().type = "F8_E5M2";
   store(entries);
-  EXPECT_TRUE(fails_with(checking("llama"), {entries.front().name, "F8_E4M3"}));
+  EXPECT_TRUE(fails_with(checking("llama"), {entries.front().name, "F8_E5M2"}));
+}
+
+TEST_F(CheckpointTest, NamesWhatDoesNotFitFp8) {
+  const auto check = checking("deepseek_v32");
+  std::vector<Entry> entries = counting_tensors(small_model("deepseek_v32"), DType::kBF16);
+  store(entries);
+  EXPECT_TRUE(fails_with(check, {"q_a_proj", "BF16", R"({"quantization_config": null})"}));
+  EXPECT_NO_THROW(checking("deepseek_v32", R"({"quantization_config": null})")());
+
+  const auto to_fp8 = [&](size_t index) {
+    entries[index].type = "F8_E4M3";
+    entries[index].bytes.resize(entries[index].bytes.size() / 2);
+    store(entries);
+  };
+  to_fp8(1);
+  EXPECT_TRUE(fails_with(check, {entries[1].name, "only for matrices"}));
+  to_fp8(0);
+  EXPECT_TRUE(fails_with(check, {"lacks the tensor model.embed_tokens.weight_scale_inv"}));
+  entries.push_back({"model.embed_tokens.weight_scale_inv", "F32", {1, 1}, "xxxx"});
+  store(entries);
+  EXPECT_TRUE(fails_with(check, {"weight_scale_inv", "[1, 1]", "[2, 1]"}));
+}
+
+// Scales in bfloat16, as Qwen's are, and a shard that begins inside a block.
+TEST_F(CheckpointTest, ScalesFp8SlicesLargerThanOneRead) {
+  const auto model_with = [](const char* quantisation) {
+    return small_model("deepseek_v3_fp8", fmt::format(R"({{{} "num_hidden_layers": 1,
+        "num_attention_heads": 3, "qk_nope_head_dim": 2100, "q_lora_rank": 1100}})",
+                                                      quantisation));
+  };
+  const auto scale_at = [](int64_t row, int64_t col) {
+    return static_cast<float>(row + 2 * col + 1);
+  };
+  const Shard whole = model_with("").build_whole();
+  std::vector<Entry> entries = counting_tensors(model_with(""), DType::kBF16);
+  for (size_t i = 0; const WeightSlice& slice : whole.weights.slices()) {
+    Entry& entry = entries[i++];
+    if (!whole.program[slice.to.buffer].scales.valid()) continue;
+    entry.type = "F8_E4M3";
+    entry.bytes.assign(entry.bytes.size() / 2, '\x38');  // Ones.
+    Entry scales{slice.tensor + "_scale_inv",
+                 "BF16",
+                 {ceil_div(slice.shape[0], 128), ceil_div(slice.shape[1], 128)}};
+    for (int64_t s = 0; s < scales.shape[0] * scales.shape[1]; ++s) {
+      scales.bytes +=
+          wire::encode(float_to_bf16(scale_at(s / scales.shape[1], s % scales.shape[1])));
+    }
+    entries.push_back(scales);
+  }
+  store(entries);
+
+  for (const char* quantisation : {"", R"("quantization_config": null,)"}) {
+    const Model model = model_with(quantisation);
+    const Shard shard = model.build(layout_of(model, {.lane_width = 3}), {1});
+    MemorySink sink(shard.program);
+    Progress progress;
+    Checkpoint(folder_.path()).load(shard, sink, progress);
+    const WeightSlice& slice = *std::ranges::find(
+        shard.weights.plain, "model.layers.0.self_attn.q_b_proj.weight", &WeightSlice::tensor);
+    for (int64_t row = 0; row < slice.rows.size(); ++row) {
+      ASSERT_EQ(sink.at(slice.to.buffer, row, row % 1100),
+                scale_at((slice.rows.begin + row) / 128, row % 1100 / 128));
+    }
+  }
 }
 
 TEST_F(CheckpointTest, ChoosesATypeThatHoldsEveryMatrixExactly) {

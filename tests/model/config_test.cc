@@ -1,10 +1,14 @@
 #include <gtest/gtest.h>
 
+#include <filesystem>
+#include <numeric>
 #include <set>
 
 #include "base/file.h"
 #include "model/config.h"
 #include "model/support.h"
+#include "program/cost.h"
+#include "program/verifier.h"
 #include "support/errors.h"
 
 namespace lockstep::test {
@@ -64,6 +68,11 @@ TEST(Config, RefusesBadValuesAndMissingFeaturesByName) {
            {"deepseek_v2", R"({"scoring_func": "sigmoid"})", "scoring_func"},
            {"deepseek_v2", R"({"norm_topk_prob": true})", "norm_topk_prob is true"},
            {"deepseek_v2", R"({"moe_layer_freq": 2})", "moe_layer_freq is 2"},
+           {"deepseek_v3", R"({"quantization_config": {"quant_method": "fp8"}})",
+            "weight_block_size is not set"},
+           {"deepseek_v32", R"({"q_lora_rank": null})", "q_lora_rank is not set"},
+           {"deepseek_v32", R"({"index_head_dim": 8})", "index_head_dim is 8"},
+           {"deepseek_v32", R"({"index_topk": 0})", "index_topk is 0"},
            {"deepseek_v3", R"({"topk_method": "greedy"})", "topk_method is \"greedy\""},
            {"deepseek_v3", R"({"n_group": 16})", "groups of at least 2"}}) {
     EXPECT_TRUE(fails_with([&] { small_model(bad.model, bad.overrides); }, {bad.message}))
@@ -119,7 +128,6 @@ class PublishedConfig : public ::testing::Test {
     return Model(read_model_source(root_ + "/" + name, overrides));
   }
 
-  static constexpr const char* kUnquantised = R"({"quantization_config": null})";
   const std::string root_ = environment("LOCKSTEP_MODEL_FILES");
 };
 
@@ -140,7 +148,7 @@ TEST_F(PublishedConfig, V2LiteHasExactlyTheTensorsOfItsIndex) {
 TEST_F(PublishedConfig, V2LiteHasItsPublishedConstants) {
   const Model model = open("DeepSeek-V2-Lite");
   EXPECT_EQ(model.facts().end_tokens, std::vector<Token>{100001});
-  EXPECT_EQ(model.facts().sampling.temperature, 0.3F);
+  EXPECT_EQ(model.facts().sampling.temperature, 0.3);
   EXPECT_EQ(model.facts().context_length, 163840);
 
   const auto attention = first_op<op::MlaAttention>(model.build_whole());
@@ -171,14 +179,58 @@ TEST_F(PublishedConfig, LargerModelsHaveTheirPublishedSizes) {
     return values / 1e9;
   };
   EXPECT_NEAR(billions(open("DeepSeek-V2")), 236, 0.5);
-  EXPECT_NEAR(billions(open("DeepSeek-V3", kUnquantised)), 671, 0.5);
+  EXPECT_NEAR(billions(open("DeepSeek-V3")), 671, 0.5);
   EXPECT_NEAR(billions(open("Qwen3-30B-A3B")), 30.5, 0.05);
-  EXPECT_EQ(open("Kimi-K2", kUnquantised).facts().end_tokens, (std::vector<Token>{163585, 163586}));
+  EXPECT_EQ(open("Kimi-K2").facts().end_tokens, (std::vector<Token>{163585, 163586}));
 }
 
-TEST_F(PublishedConfig, WhatLockstepLacksIsRefused) {
-  EXPECT_TRUE(fails_with([&] { open("DeepSeek-V3"); }, {"quantization_config", "fp8"}));
-  EXPECT_TRUE(fails_with([&] { open("DeepSeek-V3.2", kUnquantised); }, {"deepseek_v32"}));
+std::vector<Program> verified_programs(const Model& model, const Layout& layout) {
+  std::vector<Program> programs;
+  for (RankId rank{0}; rank.value < layout.world_size(); ++rank.value) {
+    programs.push_back(model.build(layout, rank).program);
+  }
+  const std::optional<Violation> violation = verify(layout, programs);
+  EXPECT_FALSE(violation) << violation->message;
+  return programs;
+}
+
+TEST_F(PublishedConfig, EachBuildsAndVerifies) {
+  for (const auto& entry : std::filesystem::directory_iterator(root_)) {
+    if (!file_exists(entry.path() / "config.json")) continue;
+    SCOPED_TRACE(entry.path());
+    const Model model = open(entry.path().filename(), R"({"num_hidden_layers": 5})");
+    verified_programs(model, layout_of(model, {.lane_width = 32}));
+    Layout wide = layout_of(model, {.lanes = 32, .lane_width = 2, .expert_sets = 64, .stages = 2});
+    verified_programs(model, wide);
+    wide.exchange = ExpertExchange::kAllToAll;
+    verified_programs(model, wide);
+  }
+}
+
+TEST_F(PublishedConfig, V3On32RanksKeepsWholeBlocksAndAnEvenLoad) {
+  const Model model = open("DeepSeek-V3");
+  Layout layout = layout_of(model, {.lane_width = 32});
+  layout.device = Device::kCuda;
+  for (const Program& program : verified_programs(model, layout)) {
+    EXPECT_NEAR(static_cast<double>(program.bytes_in(Storage::kWeight)), 671e9 / 32, 2e9);
+    for (const Buffer& buffer : program.buffers) {
+      if (buffer.dtype != DType::kF8E4M3) continue;
+      ASSERT_TRUE(buffer.block_rows == 128 && buffer.block_cols == 128) << buffer.name;
+    }
+  }
+}
+
+TEST_F(PublishedConfig, V32ReadsAllIndexKeysButOnlySelectedLatents) {
+  const Model model = open("DeepSeek-V3.2", R"({"num_hidden_layers": 1})");
+  Layout layout = layout_of(model, {});
+  layout.cache_dtype = DType::kF8E4M3;
+  const Program program = model.build(layout, {0}).program;
+  EXPECT_EQ(program.cache_bytes_per_token(), 576 + 2 * 128);
+  const auto bytes = [&](int64_t context) {
+    const std::vector<int64_t> each = bytes_to_read(layout, program, context, {}, 3);
+    return std::accumulate(each.begin(), each.end(), int64_t{0});
+  };
+  EXPECT_EQ(bytes(100'000) - bytes(0), 100'000 * 2 * 128 + 3 * 2048 * 576);
 }
 
 }  // namespace

@@ -106,6 +106,8 @@ class Cell {
             return in_use(body.out);
           else if constexpr (requires { body.in; })
             return in_use(body.in);
+          else if constexpr (requires { body.selection; })
+            return in_use(body.selection);
           else
             return false;
         },
@@ -206,7 +208,7 @@ TEST(Forward, GivesTheLogprobsOfTransformersInEveryLayout) {
 }
 
 TEST(Forward, DummyWeightsStayOrdinaryAndRouteWidely) {
-  for (const char* name : {"deepseek_v2_lite", "deepseek_v3"}) {
+  for (const char* name : {"deepseek_v2_lite", "deepseek_v32"}) {
     const Model model = small_model(name, R"({
         "num_hidden_layers": 61, "hidden_size": 256, "vocab_size": 4096, "n_routed_experts": 64,
         "num_experts_per_tok": 6, "moe_intermediate_size": 8})");

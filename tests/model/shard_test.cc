@@ -52,6 +52,24 @@ Tensors stored_tensors(const std::string& folder) {
   return tensors;
 }
 
+// As the files have them, but with FP8 values multiplied by their scales, and without the layer for
+// multi-token prediction.
+Tensors model_tensors(const std::string& folder, const Model& model) {
+  Tensors tensors = stored_tensors(folder);
+  for (const WeightSlice& slice : model.build_whole().weights.slices()) {
+    const auto scales = tensors.extract(slice.tensor + "_scale_inv");
+    if (scales.empty()) continue;
+    const int64_t cols = slice.shape.back();
+    for (int64_t i = 0; float& value : tensors.at(slice.tensor)) {
+      value *= scales.mapped().at(i / cols / 128 * ceil_div(cols, 128) + i % cols / 128);
+      ++i;
+    }
+  }
+  const std::string spare = fmt::format("model.layers.{}.", model.facts().layers);
+  std::erase_if(tensors, [&](const auto& entry) { return entry.first.starts_with(spare); });
+  return tensors;
+}
+
 // How many ranks should hold each value of a tensor; `end` is included.
 Range expected_copies(const std::string& name, const Tensors& all, Split split) {
   const auto is = [&](std::initializer_list<const char*> parts) {
@@ -61,7 +79,7 @@ Range expected_copies(const std::string& name, const Tensors& all, Split split) 
   const int stage_width = split.lanes * split.lane_width;
   if (is({"experts.", "_linear"})) return {1, 1};
   if (is({"mlp.gate.", "router"})) return {1, stage_width};
-  if (is({"norm", "k_proj", "v_proj", "_a_proj"})) return {split.lanes, stage_width};
+  if (is({"norm", "k_proj", "v_proj", "_a_proj", "indexer"})) return {split.lanes, stage_width};
   const bool at_both_ends = is({"embed"}) && !all.contains("lm_head.weight") && split.stages > 1;
   const int copies = split.lanes * (at_both_ends ? 2 : 1);
   return {copies, copies};
@@ -97,7 +115,7 @@ TEST(Shards, HoldEveryStoredValueAsOftenAsTheyShould) {
     const Model model = small_model(name);
     const Checkpoint checkpoint(small_folder(name));
     checkpoint.check(model);
-    const Tensors stored = stored_tensors(small_folder(name));
+    const Tensors stored = model_tensors(small_folder(name), model);
     for (const Split split : kSplits) {
       SCOPED_TRACE(describe(name, split));
       expect_shards_make_up(stored, model, split,
@@ -112,7 +130,7 @@ TEST(Shards, OfDummyWeightsAreTheSameModelInEveryLayout) {
   const Loader load = [](const Shard& shard, WeightSink& sink, Progress& progress) {
     load_dummy_weights(shard.program, shard.weights, sink, progress);
   };
-  for (const char* name : {"deepseek_v3", "granitemoe"}) {
+  for (const char* name : {"deepseek_v3", "deepseek_v3_fp8", "granitemoe"}) {
     const Model model = small_model(name);
     Tensors whole;
     visit_loaded(model.build_whole(), load, [&](const WeightSlice& slice, auto for_each) {
@@ -154,6 +172,22 @@ TEST(Shards, KeepStoredMatricesOnTheCpuAndBfloat16OnCuda) {
       if (slice.shape.size() == 1) expected = DType::kF32;
       EXPECT_EQ(shard.program[slice.to.buffer].dtype, expected) << slice.tensor;
     }
+  }
+}
+
+TEST(Shards, OfAnFp8ModelStayFp8WhereTheOpsTakeIt) {
+  const Model model = small_model("deepseek_v32");
+  Layout layout = layout_of(model, {});
+  layout.device = Device::kCuda;
+  const Shard shard = model.build(layout, {0});
+  for (const WeightSlice& slice : shard.weights.slices()) {
+    const auto is = [&](const char* part) { return slice.tensor.find(part) != std::string::npos; };
+    const bool wide =
+        is("embed") || is("lm_head") || is("mlp.gate.") || is("kv_b_proj") || is("weights_proj");
+    const DType expected = slice.shape.size() == 1 ? DType::kF32
+                           : wide                  ? DType::kBF16
+                                                   : DType::kF8E4M3;
+    EXPECT_EQ(shard.program[slice.to.buffer].dtype, expected) << slice.tensor;
   }
 }
 

@@ -79,7 +79,13 @@ void MemorySink::fill_random(const Block& block, const RandomValues& random) {
 }
 
 float MemorySink::at(BufferId buffer, int64_t row, int64_t col) const {
-  return buffers_[buffer.value].at(row * program_[buffer].cols + col);
+  const Buffer& weight = program_[buffer];
+  const auto stored = [&](BufferId id, int64_t r, int64_t c) {
+    return buffers_[id.value].at(r * program_[id].cols + c);
+  };
+  if (!weight.scales.valid()) return stored(buffer, row, col);
+  return stored(buffer, row, col) *
+         stored(weight.scales, row / weight.block_rows, col / weight.block_cols);
 }
 
 void MemorySink::store(const Block& block, const std::vector<float>& values) {

@@ -11,7 +11,9 @@
 namespace lockstep::test {
 
 inline constexpr std::array kSmallModels{
-    "deepseek_v2_lite", "deepseek_v2", "deepseek_v3", "llama", "qwen3", "qwen3_moe", "granitemoe"};
+    "deepseek_v2_lite", "deepseek_v2", "deepseek_v3", "deepseek_v3_fp8",
+    "deepseek_v32",     "llama",       "qwen3",       "qwen3_moe",
+    "granitemoe"};
 
 std::string small_folder(std::string_view name);
 Model small_model(std::string_view name, std::string_view overrides = {});
@@ -62,7 +64,7 @@ class MemorySink : public WeightSink {
   void write(const Block& block, const void* data) override;
   void fill_random(const Block& block, const RandomValues& values) override;
 
-  // NaN where nothing was written.
+  // With its scale, if it has one. NaN where nothing was written.
   float at(BufferId buffer, int64_t row, int64_t col) const;
 
  private:

@@ -9,6 +9,9 @@ NAME/ is a checkpoint, and NAME.json holds {"cases": [...]}, each with:
   logprobs         of `tokens`
   top_logprobs     for each of `tokens`, the best five [token, logprob]
 smollm2.json has no checkpoint here. Its cases also hold "messages" and "text".
+NAME.VARIANT.json is for the checkpoint NAME/ run in another way:
+  fp8_cache        with keys and values rounded to E4M3 as they enter the cache
+  skewed_*         with the float32 tensors under "tensors" in place of the checkpoint's
 """
 
 import argparse
@@ -19,11 +22,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 from random_checkpoint import load_reference, write_checkpoint
 from small_configs import CONFIGS
+from torch.overrides import TorchFunctionMode
 
 FOLDER = Path(__file__).parent
 PROMPT_LENGTHS = (1, 2, 7, 16, 17, 45, 96, 150)
@@ -36,6 +41,18 @@ SPELT_BY_TRANSFORMERS = ("qwen3", "qwen3_moe")
 GREEDY_MARGIN = 0.02
 TOP_MARGIN = 1e-3
 ROUTER_NOISE = 3e-4
+INDEX_MARGIN = 2e-5
+CACHE_MARGIN = 4e-6
+
+# Every cached value is a chance to come near a tie, so these runs are short.
+FP8_CACHE_MODELS = ("deepseek_v3", "qwen3")
+FP8_CACHE_PROMPT_LENGTHS = (2, 7, 17)
+FP8_CACHE_NEW_TOKENS = 4
+
+# In these layers of deepseek_v3, every token chooses the experts of one rank out of four.
+SKEWED_LAYERS = {"skewed_once": (2,), "skewed_always": (1, 2, 3)}
+SKEWED_BIAS = [0.0] * 4 + [8.0] * 4 + [0.0] * 8
+SKEWED_PROMPT_LENGTHS = (1, 7, 45, 96)
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_TOKENS = 32
@@ -83,10 +100,42 @@ def watching_routers(model: Any) -> Iterator[list[bool]]:
         hook.remove()
 
 
+class WatchingIndexers(TorchFunctionMode):
+    """Notes whether an indexer's last choice scores nearly the same as the next best."""
+
+    def __init__(self, model: Any) -> None:
+        self.top_k = getattr(model.config, "index_topk", None)
+        self.near_tie = False
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.topk and args[0].shape[-1] > args[1] == self.top_k:
+            best = args[0].topk(self.top_k + 1).values
+            self.near_tie |= bool((best[..., -2] - best[..., -1] < INDEX_MARGIN).any())
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def rounding_cache() -> Iterator[list[bool]]:
+    """Yields a list that gains, for each tensor cached, whether noise sways its rounding."""
+    swayed: list[bool] = []
+    update = transformers.DynamicCache.update
+
+    def to_fp8(values: torch.Tensor) -> torch.Tensor:
+        return values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+
+    def store(cache: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
+        for part in keys, values:
+            swayed.append(not torch.equal(to_fp8(part - CACHE_MARGIN), to_fp8(part + CACHE_MARGIN)))
+        return update(cache, to_fp8(keys), to_fp8(values), *args, **kwargs)
+
+    with mock.patch.object(transformers.DynamicCache, "update", store):
+        yield swayed
+
+
 def run_case(model: Any, prompt: list[int], count: int) -> tuple[Case, bool]:
     """The outputs for one prompt, and whether they are clear of every tie."""
     tokens = continue_greedily(model, prompt, count)
-    with watching_routers(model) as swayed:
+    with watching_routers(model) as swayed, WatchingIndexers(model) as indexers:
         logprobs = model(torch.tensor([prompt + tokens[:-1]])).logits[0].log_softmax(-1)
     scores = [round(float(logprobs[i, token]), 5) for i, token in enumerate((prompt + tokens)[1:])]
     best, best_ids = logprobs[len(prompt) - 1 :].topk(TOP + 1)
@@ -101,16 +150,15 @@ def run_case(model: Any, prompt: list[int], count: int) -> tuple[Case, bool]:
             for ids, values in zip(best_ids, best, strict=True)
         ],
     }
-    return case, bool(
-        gaps[:, 0].min() > GREEDY_MARGIN and gaps.min() > TOP_MARGIN and not any(swayed)
-    )
+    distinct = gaps[:, 0].min() > GREEDY_MARGIN and gaps.min() > TOP_MARGIN
+    return case, bool(distinct) and not any(swayed) and not indexers.near_tie
 
 
-def draw_case(model: Any, length: int, rng: random.Random) -> Case:
+def draw_case(model: Any, length: int, rng: random.Random, count: int = NEW_TOKENS) -> Case:
     for _ in range(500):
         prompt = [rng.randrange(2, model.config.vocab_size) for _ in range(length)]
-        case, clear = run_case(model, prompt, NEW_TOKENS)
-        varied = len(set(case["tokens"])) >= NEW_TOKENS // 4
+        case, clear = run_case(model, prompt, count)
+        varied = len(set(case["tokens"])) >= count // 4
         if clear and varied and model.config.eos_token_id not in case["tokens"]:
             return case
     raise RuntimeError(f"no prompt of {length} tokens gives a varied output clear of ties")
@@ -131,6 +179,29 @@ def small_checkpoint_cases(name: str) -> list[Case]:
     return [draw_case(model, length, rng) for length in PROMPT_LENGTHS]
 
 
+def fp8_cache_cases(name: str) -> list[Case]:
+    model = load_reference(FOLDER / name)
+    rng = random.Random(name)
+
+    def draw(length: int) -> Case:
+        for _ in range(500):
+            with rounding_cache() as swayed:
+                case = draw_case(model, length, rng, FP8_CACHE_NEW_TOKENS)
+            if not any(swayed):
+                return case
+        raise RuntimeError(f"every prompt of {length} tokens caches a value near a tie")
+
+    return [draw(length) for length in FP8_CACHE_PROMPT_LENGTHS]
+
+
+def skewed_cases(tensors: dict[str, list[float]]) -> list[Case]:
+    model = load_reference(FOLDER / "deepseek_v3")
+    for name, values in tensors.items():
+        model.state_dict()[name].copy_(torch.tensor(values))
+    rng = random.Random(0)
+    return [draw_case(model, length, rng) for length in SKEWED_PROMPT_LENGTHS]
+
+
 def chat_cases() -> list[Case]:
     model = load_reference(SMALL_MODEL)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
@@ -146,19 +217,32 @@ def chat_cases() -> list[Case]:
     return cases
 
 
+def write_cases(name: str) -> None:
+    model, _, variant = name.partition(".")
+    header: dict[str, Any] = {"transformers": transformers.__version__}
+    if variant in SKEWED_LAYERS:
+        bias = "model.layers.{}.mlp.gate.e_score_correction_bias"
+        header["tensors"] = {bias.format(layer): SKEWED_BIAS for layer in SKEWED_LAYERS[variant]}
+        cases = skewed_cases(header["tensors"])
+    elif variant:
+        cases = fp8_cache_cases(model)
+    else:
+        cases = chat_cases() if name == "smollm2" else small_checkpoint_cases(name)
+    lines = ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases)
+    (FOLDER / f"{name}.json").write_text(f'{json.dumps(header)[:-1]}, "cases": [\n{lines}\n]}}\n')
+
+
 def main() -> None:
     known = [*CONFIGS, "smollm2"]
+    known += [f"{name}.fp8_cache" for name in FP8_CACHE_MODELS]
+    known += [f"deepseek_v3.{variant}" for variant in SKEWED_LAYERS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=known, help=f"any of {', '.join(known)}")
     torch.set_grad_enabled(False)
     for name in parser.parse_args().names:
         if name not in known:
             parser.error(f"{name} is none of {', '.join(known)}")
-        cases = chat_cases() if name == "smollm2" else small_checkpoint_cases(name)
-        lines = ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases)
-        (FOLDER / f"{name}.json").write_text(
-            f'{{"transformers": "{transformers.__version__}", "cases": [\n{lines}\n]}}\n'
-        )
+        write_cases(name)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,20 @@
 """Writes checkpoints of random weights, at any widths, with the tensor names as published."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import fp8_checkpoint
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 HEAD_GAIN = 2.5  # The deviation of the logits.
+PLAINEST: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
-def _draw(name: str, like: torch.Tensor, gain: float, tied: bool) -> torch.Tensor:
-    noise = torch.randn_like(like, dtype=torch.float32)
+def _draw(name: str, like: torch.Tensor, gain: float, tied: bool, device: str) -> torch.Tensor:
+    noise = torch.randn(like.shape, device=device)
     if name.endswith("e_score_correction_bias"):
         return 0.1 * noise
     if name.endswith("norm.weight"):
@@ -24,6 +27,34 @@ def _draw(name: str, like: torch.Tensor, gain: float, tied: bool) -> torch.Tenso
     return values.to(torch.bfloat16)
 
 
+def _hollow_model(config: dict[str, Any], **options: Any) -> Any:
+    """The unquantised model, with tensors that have shapes and no memory."""
+    settings = json.loads(json.dumps(config))  # transformers edits nested values.
+    settings.pop("quantization_config", None)
+    with torch.device("meta"):
+        parsed = AutoConfig.for_model(**settings)
+        return AutoModelForCausalLM.from_config(parsed, **options)  # type: ignore[no-untyped-call]
+
+
+def _published_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in model.state_dict().items():
+        yield from fp8_checkpoint.published_parts(name, tensor)
+
+
+def _write_fp8(folder: Path, config: dict[str, Any], gain: float, device: str) -> None:
+    likes = dict(_published_tensors(_hollow_model(config)))
+    if config.get("num_nextn_predict_layers"):
+        # Part of the multi-token prediction layer, which readers have to skip.
+        layer = f"model.layers.{config['num_hidden_layers']}"
+        likes[f"{layer}.enorm.weight"] = likes["model.norm.weight"]
+        likes[f"{layer}.self_attn.o_proj.weight"] = likes["model.layers.0.self_attn.o_proj.weight"]
+    fp8_checkpoint.save(
+        folder,
+        ((name, _draw(name, like, gain, False, device)) for name, like in likes.items()),
+        powers_of_two=config["quantization_config"].get("scale_fmt") == "ue8m0",
+    )
+
+
 def write_checkpoint(
     folder: Path,
     config: dict[str, Any],
@@ -34,40 +65,60 @@ def write_checkpoint(
     keep_spelling: bool = True,
     device: str = "cpu",
 ) -> None:
-    """Writes config.json and bfloat16 safetensors into `folder`.
+    """Writes config.json and safetensors into `folder`: bfloat16, or FP8 if the config says so.
 
     `config` is the content of a config.json, as published. It is written as given, or, without
     `keep_spelling`, as transformers spells it today. Every tensor is random, norms and router
     biases included, and each projection multiplies the size of its input by about `gain`.
+    An FP8 checkpoint has an untied head, a file for each layer, and its config as given.
     """
     settings = {key: value for key, value in config.items() if key != "auto_map"}
-    parsed = AutoConfig.for_model(**json.loads(json.dumps(settings)))  # It edits nested values.
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(parsed)  # type: ignore[no-untyped-call]
-    model.to_empty(device=device)
-    model.tie_weights()
-
     torch.manual_seed(seed)
-    tied = bool(parsed.tie_word_embeddings)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        tensor.data = _draw(name, tensor, gain, tied)
+    if settings.get("quantization_config"):
+        _write_fp8(folder, settings, gain, device)
+    else:
+        model = _hollow_model(settings).to_empty(device=device)
+        model.tie_weights()
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            tensor.data = _draw(name, tensor, gain, model.config.tie_word_embeddings, device)
+        model.save_pretrained(folder, max_shard_size=max_shard_size)
+        (folder / "generation_config.json").unlink()
+        if not keep_spelling:
+            return
+    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
-    model.save_pretrained(folder, max_shard_size=max_shard_size)
-    (folder / "generation_config.json").unlink()
-    if keep_spelling:
-        (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+def _load_fp8(folder: Path, config: dict[str, Any], dtype: torch.dtype, device: str) -> Any:
+    model = _hollow_model(config, dtype=dtype, **PLAINEST).to_empty(device=device).eval()
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+    for module in model.modules():
+        if hasattr(module, "e_score_correction_bias"):
+            module.e_score_correction_bias.data = module.e_score_correction_bias.data.float()
+
+    empty = dict(_published_tensors(model))
+    for name, values in fp8_checkpoint.load(folder, device):
+        if not name.startswith(f"model.layers.{config['num_hidden_layers']}."):
+            empty.pop(name).copy_(values)
+    if empty:
+        raise ValueError(f"{folder} lacks {list(empty)}")
+    return model
 
 
-def load_reference(folder: Path | str, dtype: torch.dtype = torch.float32) -> Any:
-    """The model in transformers' plainest implementation. Fails if a tensor is missing or spare."""
+def load_reference(
+    folder: Path | str, dtype: torch.dtype = torch.float32, device: str = "cpu"
+) -> Any:
+    """The model in transformers' plainest implementation. Fails if a tensor is missing or spare.
+
+    FP8 weights are dequantised to `dtype`.
+    """
+    path = Path(folder) / "config.json"
+    config = json.loads(path.read_text()) if path.exists() else {}  # It may be a hub's id.
+    if config.get("quantization_config"):
+        return _load_fp8(Path(folder), config, dtype, device)
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=dtype,
-        attn_implementation="eager",
-        experts_implementation="eager",
-        output_loading_info=True,
+        folder, dtype=dtype, output_loading_info=True, **PLAINEST
     )
     model, report = loaded
     if any(report.values()):
         raise ValueError(f"{folder} does not fit its config: {report}")
-    return model
+    return model.to(device)

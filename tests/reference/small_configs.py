@@ -87,6 +87,44 @@ _V3 = _V2 | {
     "routed_scaling_factor": 2.5,
 }
 
+_FP8: dict[str, Any] = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
+
+# Most of its matrices have two blocks each way, the second partial.
+_V3_FP8 = _V3 | {
+    "quantization_config": _FP8,
+    "num_nextn_predict_layers": 1,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 2,
+    "hidden_size": 132,
+    "num_attention_heads": 7,
+    "num_key_value_heads": 7,
+    "v_head_dim": 20,
+    "intermediate_size": 140,
+    "moe_intermediate_size": 131,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+}
+
+_V32 = _V3 | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
+    "num_nextn_predict_layers": 1,
+    "max_position_embeddings": 163840,
+    "rope_scaling": _V3["rope_scaling"] | {"original_max_position_embeddings": 4096},
+    # With few heads, ReLU makes many scores zero, and transformers breaks such ties at random.
+    "index_n_heads": 16,
+    "index_head_dim": 24,
+    "index_topk": 20,
+}
+
 _LLAMA = _COMMON | {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -148,6 +186,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek_v2_lite": _V2_LITE,
     "deepseek_v2": _V2,
     "deepseek_v3": _V3,
+    "deepseek_v3_fp8": _V3_FP8,
+    "deepseek_v32": _V32,
     "llama": _LLAMA,
     "qwen3": _QWEN3,
     "qwen3_moe": _QWEN3_MOE,

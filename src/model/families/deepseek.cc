@@ -69,4 +69,15 @@ Architecture read_deepseek_v3(const Config& config) {
   return model;
 }
 
+Architecture read_deepseek_v32(const Config& config) {
+  Architecture model = read_deepseek_v3(config);
+  auto& mla = std::get<MlaSpec>(model.attention);
+  if (mla.query_rank == 0) config.refuse("q_lora_rank", "the indexer's queries come from it");
+  const Bounds holds_rotation{static_cast<double>(mla.rope_dim), kCount.most};
+  mla.indexer = {.heads = config.integer("index_n_heads", kCount),
+                 .head_dim = config.integer("index_head_dim", holds_rotation),
+                 .top_k = config.integer("index_topk", kWidth)};
+  return model;
+}
+
 }  // namespace lockstep

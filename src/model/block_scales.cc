@@ -1,0 +1,55 @@
+#include "model/block_scales.h"
+
+#include <numeric>
+
+namespace lockstep {
+
+bool declares_fp8(const Config& config) {
+  if (!config.has("quantization_config")) return false;
+  const Config format = config.object("quantization_config");
+  if (format.text("quant_method", "") != "fp8") {
+    format.refuse("quant_method", "lockstep runs only \"fp8\" and unquantised checkpoints");
+  }
+  if (format.integers("weight_block_size") != std::vector<int64_t>{kScaleBlock, kScaleBlock}) {
+    format.refuse("weight_block_size", "lockstep runs FP8 only in blocks of [128, 128]");
+  }
+  format.choice("fmt", {"e4m3"});
+  format.choice("activation_scheme", {"dynamic"});
+  // Scales that are powers of two are stored and applied like any others.
+  format.choice("scale_fmt", {"float", "ue8m0"});
+  return true;
+}
+
+void add_block_scales(Program& program, const WeightTable& table) {
+  std::vector<BufferId> scaled;
+  const auto fit = [&](const WeightSlice& slice, int64_t repeats_after) {
+    Buffer& buffer = program.buffers[slice.to.buffer.value];
+    if (buffer.dtype != DType::kF8E4M3) return;
+    if (buffer.block_rows == 0) {
+      buffer.block_rows = buffer.block_cols = kScaleBlock;
+      scaled.push_back(slice.to.buffer);
+    }
+    for (const int64_t edge : {slice.rows.begin, slice.to.first_row, repeats_after}) {
+      buffer.block_rows = static_cast<int32_t>(std::gcd(buffer.block_rows, edge));
+    }
+    buffer.block_cols = static_cast<int32_t>(std::gcd(buffer.block_cols, slice.cols.begin));
+  };
+  for (const WeightSlice& slice : table.plain) fit(slice, 0);
+  for (const ExpertSlices& slices : table.of_experts) fit(slices.first, slices.buffer_stride);
+
+  for (const BufferId id : scaled) {
+    const Buffer& weight = program[id];
+    const BufferId scales = program.add({weight.name + ".scales", Storage::kWeight, DType::kF32,
+                                         Rows::kFixed, ceil_div(weight.capacity, weight.block_rows),
+                                         ceil_div(weight.cols, weight.block_cols)});
+    program.buffers[id.value].scales = scales;
+  }
+}
+
+Block scales_of(const Program& program, const Block& block) {
+  const Buffer& weight = program[block.buffer];
+  return {weight.scales, block.first_row / weight.block_rows,
+          ceil_div(block.rows, weight.block_rows), ceil_div(block.cols, weight.block_cols)};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "model/config.h"
+#include "model/weights.h"
+
+// FP8 checkpoints as DeepSeek publishes them. Beside an E4M3 matrix "x.weight" lies
+// "x.weight_scale_inv", with a number for each block, which despite its name multiplies the values.
+namespace lockstep {
+
+inline constexpr int32_t kScaleBlock = 128;  // Rows and columns. Edge blocks may be partial.
+inline constexpr const char* kScaleSuffix = "_scale_inv";
+
+// Whether the config declares this format. Any other quantisation is refused.
+bool declares_fp8(const Config& config);
+
+// Gives each FP8 weight its scales, in the largest blocks that no slice of it straddles.
+void add_block_scales(Program& program, const WeightTable& table);
+
+// The scales of a part of an FP8 weight, which begins on one of its blocks.
+Block scales_of(const Program& program, const Block& block);
+
+// The stored scales that cover a rectangle of a tensor.
+struct StoredScales {
+  int64_t first_row = 0;  // Of the rectangle, within the tensor.
+  int64_t first_col = 0;
+  int64_t stride = 0;
+  std::vector<float> values;  // Whole rows of scales, from that of `first_row` on.
+
+  // Of element (row, col) of the rectangle.
+  float at(int64_t row, int64_t col) const {
+    return values[(first_row % kScaleBlock + row) / kScaleBlock * stride +
+                  (first_col + col) / kScaleBlock];
+  }
+};
+
+}  // namespace lockstep
