@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <cmath>
 
 #include "backend/bench.h"
+#include "backend/expert_cases.h"
 #include "support/errors.h"
 
 // Cases at the sizes where the CUDA backend changes kernels, and its own promises.
@@ -27,6 +29,72 @@ TEST_P(Cuda, MlpOfManyItems) {
   Bench bench(GetParam(), "", steps_of({1, 600}));
   bench.add("mlp", op::Mlp{bench.input(72), bench.mlp(72, 4400), bench.output(72, 5)});
   bench.check_all();
+}
+
+// Powers of two times E4M3's largest value, which quantising leaves as they are.
+BufferId exact_input(Bench& bench, int64_t cols) {
+  const BufferId in = bench.input(cols);
+  for (float& value : bench[in].values)
+    value = std::copysign(std::ldexp(1.75F, std::ilogb(0.05F + std::abs(value))), value);
+  return in;
+}
+
+// A panel of weights is no taller than a block, and here there are enough for it to be no shorter.
+TEST_P(Cuda, Fp8PanelsOfEveryHeight) {
+  for (const int32_t block_rows : {8, 16, 32, 64, 128}) {
+    Bench bench(GetParam(), std::to_string(block_rows), steps_of({70, 1130}));
+    const BufferId in = exact_input(bench, 272);
+    const BufferId weight = bench.fp8_matrix(3336, 272, {.rows = block_rows});
+    bench.add("linear", op::Linear{in, weight, bench.output(3336, 1)});
+    if (block_rows == 128) {
+      const Bench::Spec spec{.dtype = DType::kF32, .roundings = 1};
+      bench.add("linear to float32",
+                op::Linear{in, weight, bench.activation(kOutput, "out", 3336, spec)});
+    }
+    bench.check_all();
+  }
+}
+
+// Its steps outnumber the stages, and its tiles fill more than one band.
+TEST_P(Cuda, Fp8ProductsThatAreDeepOrTall) {
+  Bench deep(GetParam(), "deep", steps_of({30, 128}));
+  deep.add("linear",
+           op::Linear{exact_input(deep, 4240), deep.fp8_matrix(1048, 4240), deep.output(1048, 1)});
+  deep.check_all();
+  Bench tall(GetParam(), "tall", steps_of({2400}));
+  tall.add("linear",
+           op::Linear{exact_input(tall, 48), tall.fp8_matrix(4232, 48), tall.output(4232, 1)});
+  tall.check_all();
+}
+
+TEST_P(Cuda, Fp8BlocksOfAnySize) {
+  for (const Blocks blocks : {Blocks{1, 1}, Blocks{4, 128}, Blocks{128, 2}}) {
+    Bench bench(GetParam(), "", steps_of({1, 19}));
+    bench.add("linear",
+              op::Linear{bench.input(136), bench.fp8_matrix(141, 136, blocks), bench.output(141)});
+    bench.check_all();
+  }
+}
+
+// Each width stands for a format: regular FP8, irregular FP8 and bfloat16.
+TEST_P(Cuda, ExpertsMixFormats) {
+  constexpr int64_t kHidden = 384;
+  constexpr int32_t kExperts = 40;
+  for (const auto& [width, shared_width] :
+       {std::pair{256, 128}, {256, 72}, {256, 88}, {72, 256}, {88, 256}}) {
+    Bench bench(GetParam(), std::to_string(width) + ", " + std::to_string(shared_width),
+                steps_of({3, 700}));
+    const auto mlp = [&](int32_t cols, int64_t count) -> op::MlpWeights {
+      if (cols == 88) return bench.mlp(kHidden, cols, count);
+      return {bench.fp8_matrix(count * 2 * cols, kHidden), bench.fp8_matrix(count * kHidden, cols)};
+    };
+    const Choices choices = random_choices(bench, 3, {0, kExperts});
+    const BufferId out =
+        bench.activation(kOutput, "out", kHidden, {.roundings = 7, .fp8_roundings = 4});
+    bench.add("experts", op::Experts{bench.input(kHidden), choices.experts, choices.weights,
+                                     mlp(width, kExperts), mlp(shared_width, 1), out, 0, kExperts});
+    bench.check_all();
+  }
 }
 
 TEST_P(Cuda, NormWiderThanABlock) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 
 #include "backend/backend.h"
@@ -42,7 +43,9 @@ class CudaBackend final : public Backend {
 
   void bind(const Program& program, const Limits& limits) override {
     LOCKSTEP_CHECK(program_ == nullptr);
-    scratch_ = allocate_device(required_scratch(program, limits), "the ops' scratch memory");
+    const int64_t scratch = required_scratch(program, limits);
+    scratch_ = allocate_device(std::max(scratch, Launcher::scratch_bytes(program)),
+                               "the ops' scratch memory");
     program_ = &program;
     limits_ = limits;
     steps_.emplace(program, limits, stream_.get(), device_progress_, gpu_.sharers == 1);

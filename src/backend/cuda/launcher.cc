@@ -1,19 +1,44 @@
 #include "backend/cuda/launcher.h"
 
+#include <algorithm>
+
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/moe/exchange.h"
 #include "backend/cuda/moe/experts.h"
+#include "backend/cuda/scratch.h"
 #include "backend/cuda/sparse/sparse.h"
 #include "backend/cuda/utility.h"
 
 namespace lockstep::cuda {
 namespace {
 
-Product product_of(const Context& context, const void* in, BufferId weight, void* out, int n) {
-  return {in, context.data<void>(weight), out, n, context.cols(weight)};
+struct MlpArrays {
+  uint16_t* hidden;
+  std::byte* quantised;
+};
+
+MlpArrays lay_out(ScratchLayout& layout, const Program& program, const op::Mlp& op, int64_t rows) {
+  return {layout.take<uint16_t>(rows * program[op.weights.down].cols),
+          layout.take<std::byte>(std::max(quantised_bytes(program, op.weights.gate_up, rows),
+                                          quantised_bytes(program, op.weights.down, rows)))};
 }
 
 }  // namespace
+
+int64_t Launcher::scratch_bytes(const Program& program) {
+  int64_t most = 0;
+  for (const Op& op : program.ops) {
+    ScratchLayout layout;
+    if (const auto* linear = std::get_if<op::Linear>(&op.body)) {
+      layout.take<std::byte>(
+          quantised_bytes(program, linear->weight, program[linear->in].capacity));
+    } else if (const auto* mlp = std::get_if<op::Mlp>(&op.body)) {
+      lay_out(layout, program, *mlp, program[mlp->in].capacity);
+    }
+    most = std::max(most, layout.bytes());
+  }
+  return most;
+}
 
 Launcher::Launcher(const Program& program, SampleResult* samples, int32_t* touched)
     : samples_(samples) {
@@ -59,29 +84,32 @@ void Launcher::launch(const Context& context, const op::Linear& op) {
   const bool as_float = context.program[op.out].dtype == DType::kF32;
   gemm_.run(context,
             product_of(context, context.data<void>(op.in), op.weight, context.data<void>(op.out),
-                       context.cols(op.out)),
+                       context.cols(op.out), context.scratch),
             context.rows(op.in), as_float ? Epilogue::kStoreFloat : Epilogue::kStore);
 }
 
 void Launcher::launch(const Context& context, const op::Mlp& op) {
   settle();
   const int rows = context.rows(op.in);
+  ScratchLayout layout(context.scratch);
+  const auto [hidden, quantised] = lay_out(layout, context.program, op, rows);
   gemm_.run(context,
-            product_of(context, context.data<void>(op.in), op.weights.gate_up, context.scratch,
-                       context.cols(op.weights.down)),
+            product_of(context, context.data<void>(op.in), op.weights.gate_up, hidden,
+                       context.cols(op.weights.down), quantised),
             rows, Epilogue::kGated);
   gemm_.run(context,
-            product_of(context, context.scratch, op.weights.down, context.data<void>(op.out),
-                       context.cols(op.out)),
+            product_of(context, hidden, op.weights.down, context.data<void>(op.out),
+                       context.cols(op.out), quantised),
             rows, Epilogue::kStore);
 }
 
 void Launcher::launch(const Context& context, const op::Route& op) {
   settle();
   const auto experts = static_cast<int>(context.program[op.weight].capacity);
-  gemm_.run(context,
-            product_of(context, context.data<void>(op.in), op.weight, context.scratch, experts),
-            context.rows(op.in), Epilogue::kStoreFloat);
+  gemm_.run(
+      context,
+      product_of(context, context.data<void>(op.in), op.weight, context.scratch, experts, nullptr),
+      context.rows(op.in), Epilogue::kStoreFloat);
   held_.emplace(context);
   held_route_ = &op;
 }
@@ -95,7 +123,7 @@ void Launcher::launch(const Context& context, const op::Experts& op) {
     settle();
     group_choices(context, experts.grouping());
   }
-  experts.multiply(context);
+  experts.multiply(context, gemm_);
   held_.emplace(context);
   held_route_ = nullptr;
   held_mixture_ = experts.mixture();

@@ -15,6 +15,9 @@ namespace lockstep::cuda {
 // since the op that follows can usually do that work in its own first kernel.
 class Launcher {
  public:
+  // What the dense products need, with room for their inputs in FP8.
+  static int64_t scratch_bytes(const Program& program);
+
   // On the device: `samples` has an entry for each sample, and `touched` one for each Experts op.
   Launcher(const Program& program, SampleResult* samples, int32_t* touched);
 

@@ -1,5 +1,7 @@
 #include "backend/cuda/utility.h"
 
+#include <cuda_fp8.h>
+
 #include <algorithm>
 
 #include "backend/cuda/launch.cuh"
@@ -84,12 +86,15 @@ void run_copies(cudaStream_t stream, const Copies& copies) {
 
 void fill_block(cudaStream_t stream, void* first, const Buffer& buffer, const Block& block,
                 const RandomValues& values) {
+  const auto fill = [&](auto* typed) {
+    fill_rows<<<block.rows, kThreads, 0, stream>>>(typed, buffer.cols, block.cols, values);
+  };
   if (buffer.dtype == DType::kF32) {
-    fill_rows<<<block.rows, kThreads, 0, stream>>>(static_cast<float*>(first), buffer.cols,
-                                                   block.cols, values);
+    fill(static_cast<float*>(first));
+  } else if (buffer.dtype == DType::kF8E4M3) {
+    fill(static_cast<__nv_fp8_e4m3*>(first));
   } else {
-    fill_rows<<<block.rows, kThreads, 0, stream>>>(static_cast<bf16*>(first), buffer.cols,
-                                                   block.cols, values);
+    fill(static_cast<bf16*>(first));
   }
   check_launch();
 }

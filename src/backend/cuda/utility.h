@@ -34,7 +34,7 @@ struct Copies {
 };
 void run_copies(cudaStream_t stream, const Copies& copies);
 
-// `first` is the block's first element, in a float32 or bfloat16 buffer.
+// `first` is the block's first element, in a float32, bfloat16 or FP8 buffer.
 void fill_block(cudaStream_t stream, void* first, const Buffer& buffer, const Block& block,
                 const RandomValues& values);
 

@@ -14,7 +14,7 @@ namespace lockstep::cuda {
 namespace {
 
 // The streaming kernel reads the weights once for each tile. Up to here, it wins by starting early.
-constexpr int64_t kMostStreamedBytes = int64_t{32} << 20;
+constexpr int64_t kMostStreamedWeights = int64_t{16} << 20;
 constexpr size_t kWorkspaceBytes = size_t{32} << 20;
 
 void check_blas(cublasStatus_t status) {
@@ -100,14 +100,12 @@ DenseGemm::~DenseGemm() = default;
 
 void DenseGemm::run(const Context& context, const Product& product, int rows, Epilogue epilogue) {
   const GroupedGemm gemm{.epilogue = epilogue, .dense = product, .dense_rows = rows};
-  const bool gated = epilogue == Epilogue::kGated;
   const int64_t tiles = ceil_div(rows, kStreamingTileRows);
-  const int64_t weight_bytes = size_of(DType::kBF16) * product.n * product.k * (gated ? 2 : 1);
-  if (tiles == 1 || tiles * weight_bytes <= kMostStreamedBytes ||
-      (gated && context.generation != kHopper)) {
-    run_streaming(context, gemm);
-  } else if (gated) {
-    run_hopper(context, gemm);
+  const int64_t weights = int64_t{product.n} * product.k * (gemm.gated() ? 2 : 1);
+  if (tiles == 1 || tiles * weights <= kMostStreamedWeights) {
+    run_grouped(context, gemm, kStreamingTileRows);
+  } else if (gemm.gated() || product.format != Format::kBf16) {
+    run_grouped(context, gemm, tall_tile_rows(context, product.format));
   } else {
     stamp_op(context);
     blas_->run(context.stream, product, rows,

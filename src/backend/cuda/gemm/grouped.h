@@ -10,19 +10,49 @@ namespace lockstep::cuda {
 
 enum class Epilogue : uint8_t {
   kStore,
-  kStoreFloat,  // Only from the streaming kernel.
+  kStoreFloat,  // Not from run_hopper().
   kGated,       // The weights have 2n rows, gate then up; out = silu(gate) * up.
 };
 
-// out[rows, n] = in[rows, k] * weights[n, k]^T in bfloat16. k is a multiple of 8, and so is n
-// unless the streaming kernel merely stores.
+// The columns that share a scale, in regular FP8 weights and in quantised inputs.
+inline constexpr int kScaleCols = 128;
+
+enum class Format : uint8_t {
+  kBf16,
+  kFp8,  // Blocks have kScaleCols columns and 8 rows or more; 16 divides k, and 8 divides n.
+  kIrregularFp8,  // Any other.
+};
+
+struct BlockScales {
+  const float* values = nullptr;
+  int stride = 0;
+  int row_shift = 0;  // The logarithms of a block's sizes.
+  int col_shift = 0;
+
+  constexpr const float* of_row(int weight_row) const {
+    return values + int64_t{weight_row >> row_shift} * stride;
+  }
+};
+
+// out[rows, n] = in[rows, k] * weights[n, k]^T, where `in` is bfloat16. k is a multiple of 8, and
+// so is n unless the streaming kernel merely stores.
 struct Product {
   const void* in = nullptr;
   const void* weights = nullptr;
   void* out = nullptr;
   int n = 0;
   int k = 0;
+  Format format = Format::kBf16;
+  BlockScales scales;
+  void* quantised = nullptr;  // Room for quantised_bytes() of the rows of `out`.
 };
+
+// Without a weight, the product has no columns.
+Product product_of(const Context& context, const void* in, BufferId weight, void* out, int n,
+                   void* quantised);
+
+// What `rows` of input take in FP8 with their scales; less than in bfloat16, and 0 unless needed.
+int64_t quantised_bytes(const Program& program, BufferId weight, int64_t rows);
 
 // Consecutive rows that go to one expert.
 struct alignas(16) Tile {
@@ -31,6 +61,7 @@ struct alignas(16) Tile {
   int32_t rows;
 };
 
+// If it has both products, they have the same format.
 struct GroupedGemm {
   Epilogue epilogue = Epilogue::kStore;
   Product dense;
@@ -39,16 +70,23 @@ struct GroupedGemm {
   Product routed;  // The weights of `experts` experts follow one another.
   int experts = 0;
   // Those in use come first, and the rest have no rows. Unless the product is gated, they are read
-  // before enter_op(), so a gated product over the same tiles must come just before.
+  // before enter_op(), so a gated product over the same tiles must come before.
   const Tile* tiles = nullptr;
   int max_tiles = 0;                     // May be 0.
   const int32_t* source_rows = nullptr;  // Optional: the row of routed.in for each row of a tile.
   int32_t* claimed = nullptr;            // Optional: a zero, with which blocks share out the work.
+  const int32_t* places = nullptr;       // [tokens, top_k]: each choice's row of routed.out, or -1.
+  int tokens = 0;
+  int top_k = 0;
+  int max_places = 0;
 
   // Optional: weights of the next product, which the streaming kernel pulls into L2 if it has to
   // wait. A multiple of 16 bytes.
   const void* upcoming = nullptr;
   int upcoming_bytes = 0;
+
+  constexpr bool gated() const { return epilogue == Epilogue::kGated; }
+  constexpr Format format() const { return dense_rows > 0 ? dense.format : routed.format; }
 };
 
 // The height of all tiles but the last when `rows` are cut evenly into tiles of at most `most`.
@@ -59,12 +97,27 @@ constexpr int even_tile_rows(int rows, int most) {
   return even < most ? even : most;
 }
 
-// For few rows, where only the reading of weights counts. It runs on every GPU.
+// For few rows, where only the reading of weights counts. These two run on every GPU, and leave
+// the input in bfloat16. The second is for irregular FP8.
 inline constexpr int kStreamingTileRows = 8;
 void run_streaming(const Context& context, const GroupedGemm& gemm);
+void run_irregular(const Context& context, const GroupedGemm& gemm);
 
-// For many rows, on Hopper.
+// For many rows, on Hopper. The second rounds the input to FP8, with a scale for every kScaleCols
+// columns of a row.
 inline constexpr int kHopperTileRows = 192;
 void run_hopper(const Context& context, const GroupedGemm& gemm);
+inline constexpr int kHopperFp8TileRows = 128;
+void run_hopper_fp8(const Context& context, const GroupedGemm& gemm);
+
+// For many rows, on any GPU. It leaves the input in bfloat16.
+inline constexpr int kPortableTileRows = 128;
+void run_portable(const Context& context, const GroupedGemm& gemm);
+
+// The height of the tiles of this GPU's best kernel for many rows.
+int tall_tile_rows(const Context& context, Format format);
+
+// Runs the kernel for the product's format and for tiles of this height.
+void run_grouped(const Context& context, const GroupedGemm& gemm, int tile_rows);
 
 }  // namespace lockstep::cuda

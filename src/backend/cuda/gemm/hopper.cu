@@ -36,19 +36,8 @@ struct WeightMaps {
 
 #if LOCKSTEP_HOPPER
 
-struct Cursor {
-  int stage = 0;
-  int parity = 0;
-
-  __device__ void advance() {
-    if (++stage < kStages) return;
-    stage = 0;
-    parity ^= 1;
-  }
-};
-
 template <bool kGated>
-__device__ void fetch(Shared& shared, Cursor& cursor, const WorkList& list, const Work& work,
+__device__ void fetch(Shared& shared, StageCursor& cursor, const WorkList& list, const Work& work,
                       const CUtensorMap& weights) {
   constexpr int kRowsAtOnce = kWarpgroupSize / 8;
   constexpr int kPasses = kHopperTileRows / kRowsAtOnce;
@@ -64,7 +53,7 @@ __device__ void fetch(Shared& shared, Cursor& cursor, const WorkList& list, cons
   for (int i = 0; i < kPasses; ++i) {
     sources[i] = list.source_row(work, min(row + i * kRowsAtOnce, work.rows - 1));
   }
-  for (int col = 0; col < k; col += kTileCols, cursor.advance()) {
+  for (int col = 0; col < k; col += kTileCols, cursor.advance(kStages)) {
     Stage& stage = shared.stages[cursor.stage];
     Barrier& full = shared.full[cursor.stage];
     shared.empty[cursor.stage].wait(cursor.parity ^ 1);
@@ -90,7 +79,7 @@ __device__ void fetch(Shared& shared, Cursor& cursor, const WorkList& list, cons
 
 template <bool kGated>
 __device__ void produce(Shared& shared, const WorkList& list, const WeightMaps& maps) {
-  Cursor cursor;
+  StageCursor cursor;
   int item = blockIdx.x;
   for (int turn = 0;; turn ^= 1) {
     const Work work = list[item];
@@ -120,14 +109,14 @@ __device__ int first_panel_row() {
 
 // Runs through k with the narrowest instruction, from kRows up, that covers `rows`.
 template <int kRows>
-__device__ __forceinline__ void multiply(Shared& shared, Cursor& cursor, int rows, int k,
+__device__ __forceinline__ void multiply(Shared& shared, StageCursor& cursor, int rows, int k,
                                          WgmmaSums (&sums)[2]) {
   if constexpr (kRows < kHopperTileRows) {
     if (rows > kRows) return multiply<kRows + 16>(shared, cursor, rows, k, sums);
   }
   const int panel_row = __shfl_sync(kWholeWarp, first_panel_row(), 0);
 #pragma unroll 1
-  for (int col = 0; col < k; col += kTileCols, cursor.advance()) {
+  for (int col = 0; col < k; col += kTileCols, cursor.advance(kStages)) {
     const Stage& stage = shared.stages[cursor.stage];
     const uint64_t first = tile_descriptor(shared_address(stage.panels[0][panel_row]));
     const uint64_t second = tile_descriptor(shared_address(stage.panels[1][panel_row]));
@@ -176,7 +165,7 @@ __device__ __forceinline__ void store(const WgmmaSums& sums, const Product& prod
 
 template <bool kGated>
 __device__ void consume(Shared& shared, const WorkList& list) {
-  Cursor cursor;
+  StageCursor cursor;
   for (;;) {
     shared.full[cursor.stage].wait(cursor.parity);
     Work work = shared.work[cursor.stage];
@@ -232,7 +221,7 @@ __global__ __launch_bounds__(kThreads, 1) void hopper_gemm(const __grid_constant
 }  // namespace
 
 void run_hopper(const Context& context, const GroupedGemm& gemm) {
-  const bool gated = gemm.epilogue == Epilogue::kGated;
+  const bool gated = gemm.gated();
   const auto map_of = [&](const Product& product, int64_t experts) {
     const int64_t rows = experts * product.n * (gated ? 2 : 1);
     return make_tensor_map(product.weights, rows, product.k, product.k, kPanelRows);

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backend/cuda/gemm/operands.cuh"
 #include "backend/cuda/gemm/work.cuh"
 #include "backend/cuda/launch.cuh"
 
@@ -9,16 +10,20 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kBlocksPerMultiprocessor = 3;
-constexpr int kWeightRows = 16;
-constexpr int kChunkCols = 64;
+constexpr int kMaxWarps = 8;
+constexpr int kWarpsPerMultiprocessor = 24;
 constexpr int kDepth = 4;                   // Chunks that a warp has in flight.
 constexpr int kGentleBytesPerCycle = 1400;  // A little under what an H100's memory delivers.
 
-// Odd rows have their halves swapped, which spreads a fragment's loads over all banks.
-using Chunk = uint4[kWeightRows][kChunkCols / 8];
-using PartialSums = float[kWarps][kStreamingTileRows][kWeightRows];
+using PartialSums = float[kMaxWarps][kStreamingTileRows][kChunkRows];
+
+__device__ int lane() {
+  return threadIdx.x % kWarpSize;
+}
+
+__device__ int warps() {
+  return blockDim.x / kWarpSize;
+}
 
 // Pulls a multiple of 16 bytes into L2. Before Hopper no kernel waits, so there is no need.
 __device__ void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] int bytes) {
@@ -28,120 +33,136 @@ __device__ void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] int
 }
 
 // One warp's chunks of the weights, on their way through shared memory.
-template <bool kGated>
+template <class Operand, bool kGated>
 class WeightStream {
  public:
   __device__ WeightStream(const Product& product, const Work& work, Chunk* ring)
-      : ring_(ring + threadIdx.x / kWarpSize), k_(product.k) {
+      : ring_(ring + threadIdx.x / kWarpSize), row_bytes_(product.k * Operand::kWeightBytes) {
     const int row = lane() / 8;
-    source_ = static_cast<const bf16*>(product.weights) + int64_t{work.weight_row + row} * k_;
-    lower_half_ = (kGated ? product.n : 8) * k_;
-    rows_left_ = kGated ? kWeightRows : product.n - work.first_col - row;
+    const int lower_row = kGated ? product.n : 8;
+    source_ = static_cast<const std::byte*>(product.weights) +
+              int64_t{work.weight_row + row} * row_bytes_;
+    lower_half_ = lower_row * row_bytes_;
+    rows_left_ = kGated ? kChunkRows : product.n - work.first_col - row;
+    if constexpr (Operand::kScaled) {
+      // Each 8 rows lie in one block.
+      scales_[0] = product.scales.of_row(work.weight_row);
+      scales_[1] = product.scales.of_row(work.weight_row + (rows_left_ > 8 ? lower_row : 0));
+      if (work.rows > 0 && has(threadIdx.x * 8)) {
+        for (const float* scales : scales_) {
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(scales + threadIdx.x * 8));
+        }
+      }
+    }
   }
 
   __device__ void request(int slot, int chunk) const {
-    if (chunk * kChunkCols < k_) {
+    if (has(chunk)) {
       const int row = lane() / 8;
-      const int col = chunk * kChunkCols + lane() % 8 * 8;
+      const int offset = chunk * kChunkRowBytes + lane() % 8 * 16;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint4& place = ring_[slot * kWarps][row + 4 * i][(lane() % 8) ^ (row % 2 * 4)];
+        const uint4& place = ring_[slot * warps()][row + 4 * i][swizzle(row, lane() % 8)];
         copy_async_once(shared_address(&place),
-                        source_ + i / 2 * lower_half_ + i % 2 * 4 * k_ + col,
-                        col < k_ && 4 * i < rows_left_);
+                        source_ + i / 2 * lower_half_ + i % 2 * 4 * row_bytes_ + offset,
+                        offset < row_bytes_ && 4 * i < rows_left_);
       }
     }
     commit_copies();
   }
 
-  // Each lane takes 8 consecutive columns of both operands, which permutes k alike in both.
-  __device__ void multiply(int slot, const uint4 (&input)[2], float (&sums)[4]) const {
-    const int row = lane() / 4;
+  // `input` is this lane's row, or null. The first kDepth chunks have been requested.
+  __device__ void accumulate(const bf16* input, float (&sums)[4]) const {
+    constexpr int kAtOnce = kDepth / Operand::kInputPieces;
+    int first_slot = 0;
+    for (int first = threadIdx.x / kWarpSize; has(first); first += kAtOnce * warps()) {
+      Operand operands[kAtOnce];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int piece = (lane() % 4 + 4 * half) ^ (row % 2 * 4);
-      const uint4 upper = ring_[slot * kWarps][row][piece];
-      const uint4 lower = ring_[slot * kWarps][row + 8][piece];
-      mma_16x8x16(sums, {upper.x, lower.x, upper.y, lower.y}, input[half].x, input[half].y);
-      mma_16x8x16(sums, {upper.z, lower.z, upper.w, lower.w}, input[half].z, input[half].w);
+      for (int i = 0; i < kAtOnce; ++i) load(input, first + i * warps(), operands[i]);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int chunk = first + i * warps();
+        wait_for_copies<kDepth - 1>();
+        __syncwarp();
+        if (has(chunk)) multiply(first_slot + i, operands[i], sums);
+        __syncwarp();
+        request(first_slot + i, chunk + kDepth * warps());
+      }
+      first_slot = (first_slot + kAtOnce) % kDepth;
     }
   }
 
  private:
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  __device__ bool has(int chunk) const { return chunk * kChunkRowBytes < row_bytes_; }
+
+  __device__ void load(const bf16* input, int chunk, Operand& operand) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int offset = chunk * kChunkRowBytes + lane_piece(half) * 16;
+      if (input == nullptr || offset >= row_bytes_) continue;
+      const auto* pieces = reinterpret_cast<const uint4*>(input + offset / Operand::kWeightBytes);
+#pragma unroll
+      for (int i = 0; i < Operand::kInputPieces; ++i) operand.input[half][i] = pieces[i];
+    }
+    if constexpr (Operand::kScaled) {
+      if (!has(chunk)) return;
+      operand.scales[0] = __ldg(scales_[0] + chunk);
+      operand.scales[1] = __ldg(scales_[1] + chunk);
+    }
+  }
+
+  __device__ void multiply(int slot, const Operand& operand, float (&sums)[4]) const {
+    WeightPieces weights;
+    weights.load(ring_[slot * warps()]);
+    operand.multiply(weights, sums);
+  }
 
   Chunk* ring_;
-  const bf16* source_;
-  int k_;
-  int lower_half_;  // From weight row 0 to row 8, in elements.
+  const std::byte* source_;
+  const float* scales_[2] = {};
+  int row_bytes_;
+  int lower_half_;  // From weight row 0 to row 8, in bytes.
   int rows_left_;
 };
 
-// `input` is this lane's row, or null. The first kDepth chunks have been requested.
 template <bool kGated>
-__device__ void accumulate(const WeightStream<kGated>& weights, const bf16* input, int k,
-                           float (&sums)[4]) {
-  for (int first = threadIdx.x / kWarpSize; first * kChunkCols < k; first += kDepth * kWarps) {
-    uint4 pieces[kDepth][2] = {};
-#pragma unroll
-    for (int i = 0; i < 2 * kDepth; ++i) {
-      const int col = (first + i / 2 * kWarps) * kChunkCols + i % 2 * 32 + threadIdx.x % 4 * 8;
-      if (input != nullptr && col < k) {
-        pieces[i / 2][i % 2] = *reinterpret_cast<const uint4*>(input + col);
-      }
-    }
-#pragma unroll
-    for (int slot = 0; slot < kDepth; ++slot) {
-      const int chunk = first + slot * kWarps;
-      wait_for_copies<kDepth - 1>();
-      __syncwarp();
-      if (chunk * kChunkCols < k) weights.multiply(slot, pieces[slot], sums);
-      __syncwarp();
-      weights.request(slot, chunk + kDepth * kWarps);
-    }
-  }
-}
-
-template <bool kGated>
-__device__ void store(const float (&sums)[4], PartialSums& partial, const Product& product,
-                      const Work& work, bool as_float) {
-  const int lane = threadIdx.x % kWarpSize;
+__device__ void store(const float (&sums)[4], PartialSums& partial, const WorkList& list,
+                      const Work& work) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    partial[threadIdx.x / kWarpSize][lane % 4 * 2 + i % 2][lane / 4 + i / 2 * 8] = sums[i];
+    partial[threadIdx.x / kWarpSize][lane() % 4 * 2 + i % 2][lane() / 4 + i / 2 * 8] = sums[i];
   }
   __syncthreads();
-  constexpr int kCols = kGated ? kWeightRows / 2 : kWeightRows;
-  const int row = threadIdx.x / kCols;
+  constexpr int kCols = kGated ? kChunkRows / 2 : kChunkRows;
   const int col = threadIdx.x % kCols;
-  if (row >= work.rows || work.first_col + col >= product.n) return;
-  const auto total = [&](int weight_row) {
-    float sum = 0;
+  if (work.first_col + col >= list.product_of(work).n) return;
+#pragma unroll 1
+  for (int row = threadIdx.x / kCols; row < work.rows; row += blockDim.x / kCols) {
+    const auto total = [&](int weight_row) {
+      float sum = 0;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) sum += partial[warp][row][weight_row];
-    return sum;
-  };
-  const float value = kGated ? gate(total(col), total(col + kCols)) : total(col);
-  const int64_t index = int64_t{work.first_row + row} * product.n + work.first_col + col;
-  if (as_float) {
-    static_cast<float*>(product.out)[index] = value;
-  } else {
-    static_cast<bf16*>(product.out)[index] = __float2bfloat16(value);
+      for (int warp = 0; warp < kMaxWarps; ++warp) {
+        if (warp < warps()) sum += partial[warp][row][weight_row];
+      }
+      return sum;
+    };
+    list.store(work, row, col, kGated ? gate(total(col), total(col + kCols)) : total(col));
   }
 }
 
 // Blocks that have waited with their weights at hand leave memory idle until they have finished and
 // others have taken their places. So some of them ask for those successors' weights.
-template <bool kGated>
+template <class Operand, bool kGated>
 __device__ void prefetch_for(const WorkList& list, int item) {
   const Work work = list[item];
-  const Product& product = list.product_of(work);
-  const bf16* weights =
-      static_cast<const bf16*>(product.weights) + int64_t{work.weight_row} * product.k;
   if (work.rows == 0) return;
-  const int rows = kGated ? kWeightRows / 2 : min(kWeightRows, product.n - work.first_col);
-  prefetch(weights, rows * product.k * sizeof(bf16));
-  if (kGated) prefetch(weights + product.n * product.k, rows * product.k * sizeof(bf16));
+  const Product& product = list.product_of(work);
+  const int64_t row_bytes = product.k * Operand::kWeightBytes;
+  const auto* weights =
+      static_cast<const std::byte*>(product.weights) + work.weight_row * row_bytes;
+  const int rows = kGated ? kChunkRows / 2 : min(kChunkRows, product.n - work.first_col);
+  prefetch(weights, rows * row_bytes);
+  if (kGated) prefetch(weights + product.n * row_bytes, rows * row_bytes);
 }
 
 // How a launch spends its wait for the kernel before it.
@@ -154,9 +175,9 @@ struct Overlap {
 
 // Requests the first chunks and enters the op. A burst of requests would queue ahead of the few
 // loads of the kernels that are still running, so they are spread out until the first warp is in.
-template <bool kGated>
-__device__ void enter_gently(const WeightStream<kGated>& weights, const GroupedGemm& gemm,
-                             const Overlap& overlap, Stamp stamp) {
+template <class Stream>
+__device__ void enter_gently(const Stream& weights, const GroupedGemm& gemm, const Overlap& overlap,
+                             Stamp stamp) {
   __shared__ int entered;
   const int warp = threadIdx.x / kWarpSize;
   if (threadIdx.x == 0) entered = 0;
@@ -165,7 +186,7 @@ __device__ void enter_gently(const WeightStream<kGated>& weights, const GroupedG
   // Returns whether the block is still early.
   const auto wait_for_turn = [&](int turn) {
     bool early = warp > 0;
-    if (threadIdx.x % kWarpSize == 0) {
+    if (lane() == 0) {
       while (early && (early = atomicOr(&entered, 0) == 0) &&
              clock64() - start < turn * overlap.pace) {
         __nanosleep(40);
@@ -175,13 +196,14 @@ __device__ void enter_gently(const WeightStream<kGated>& weights, const GroupedG
   };
 #pragma unroll 1
   for (int slot = 0; slot < kDepth; ++slot) {
-    wait_for_turn(warp + slot * kWarps);
-    weights.request(slot, warp + slot * kWarps);
+    wait_for_turn(warp + slot * warps());
+    weights.request(slot, warp + slot * warps());
   }
   constexpr int kBytes = sizeof(Chunk);
   int offset = blockIdx.x * kBytes;
 #pragma unroll 1
-  for (int turn = kDepth * kWarps; warp == 1 && offset < gemm.upcoming_bytes && wait_for_turn(turn);
+  for (int turn = kDepth * warps();
+       warp == 1 && offset < gemm.upcoming_bytes && wait_for_turn(turn);
        ++turn, offset += overlap.early * kBytes) {
     if (threadIdx.x != kWarpSize) continue;
     prefetch(static_cast<const std::byte*>(gemm.upcoming) + offset,
@@ -191,9 +213,11 @@ __device__ void enter_gently(const WeightStream<kGated>& weights, const GroupedG
   if (threadIdx.x == 0) atomicOr(&entered, 1);
 }
 
-template <bool kGated>
-__global__ __launch_bounds__(kWarps* kWarpSize, kBlocksPerMultiprocessor) void streaming_gemm(
-    const __grid_constant__ WorkList list, Overlap overlap, Stamp stamp) {
+template <class Operand, bool kGated>
+__global__ __launch_bounds__(
+    kMaxWarps* kWarpSize,
+    kWarpsPerMultiprocessor / kMaxWarps) void streaming_gemm(const __grid_constant__ WorkList list,
+                                                             Overlap overlap, Stamp stamp) {
   extern __shared__ __align__(128) Chunk ring[];  // Copies that straddle lines are far slower.
   __shared__ PartialSums partial;
   if (!kGated) let_next_kernel_start();
@@ -203,49 +227,56 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kBlocksPerMultiprocessor) void s
 
   const Work work = list[item];
   const Product& product = list.product_of(work);
-  const WeightStream<kGated> weights(product, work, ring);
+  const WeightStream<Operand, kGated> weights(product, work, ring);
   if (item < overlap.early && work.rows > 0) {
     enter_gently(weights, list.gemm, overlap, stamp);
   } else {
     if (work.rows > 0) {
 #pragma unroll
       for (int slot = 0; slot < kDepth; ++slot) {
-        weights.request(slot, threadIdx.x / kWarpSize + slot * kWarps);
+        weights.request(slot, threadIdx.x / kWarpSize + slot * warps());
       }
     }
     if (!needs_routing) enter_op(stamp);
   }
   if (threadIdx.x == blockDim.x - 1 && item < overlap.ahead) {
-    prefetch_for<kGated>(list, item + overlap.resident);
+    prefetch_for<Operand, kGated>(list, item + overlap.resident);
   }
   if (work.rows == 0) return;
 
-  const int row = threadIdx.x % kWarpSize / 4;
+  const int row = lane() / 4;
   const bf16* input = nullptr;
   if (row < work.rows) {
     input = static_cast<const bf16*>(product.in) + int64_t{list.source_row(work, row)} * product.k;
   }
   float sums[4] = {};
-  accumulate(weights, input, product.k, sums);
-  store<kGated>(sums, partial, product, work, list.gemm.epilogue == Epilogue::kStoreFloat);
+  weights.accumulate(input, sums);
+  store<kGated>(sums, partial, list, work);
 }
 
 }  // namespace
 
 void run_streaming(const Context& context, const GroupedGemm& gemm) {
-  const bool gated = gemm.epilogue == Epilogue::kGated;
-  const WorkList list(gemm, kStreamingTileRows, gated ? kWeightRows / 2 : kWeightRows);
-  const int chunks = ceil_div(std::max(gemm.dense.k, gemm.routed.k), kChunkCols);
-  const int ring_bytes = std::min(chunks, kDepth * kWarps) * sizeof(Chunk);
-  const int resident = kBlocksPerMultiprocessor * context.multiprocessors;
+  const bool gated = gemm.gated();
+  const bool fp8 = gemm.format() == Format::kFp8;
+  const WorkList list(gemm, kStreamingTileRows, gated ? kChunkRows / 2 : kChunkRows);
+  const int k = std::max(gemm.dense_rows > 0 ? gemm.dense.k : 0, gemm.routed.k);
+  const int chunks = ceil_div(fp8 ? k : 2 * k, kChunkRowBytes);
+  const int room = kWarpsPerMultiprocessor * context.multiprocessors;
+  // With short rows, more blocks of fewer warps keep more bytes in flight.
+  int warps = kMaxWarps;
+  while (warps > 2 && chunks <= warps / 2 * kDepth && list.max_items() > room / warps) warps /= 2;
+  const int ring_bytes = std::min(chunks, kDepth * warps) * sizeof(Chunk);
+  const int resident = room / warps;
   // The experts' second product follows a kernel that keeps memory busy to its end.
   const bool waits = context.generation >= kHopper && (gated || gemm.max_tiles == 0);
   const int early = waits ? std::min(list.dense_items, resident) : 0;
   const int pace = early * static_cast<int>(sizeof(Chunk)) / kGentleBytesPerCycle;
   const Overlap overlap{resident, context.multiprocessors, early, pace};
-  launch(context, gated ? streaming_gemm<true> : streaming_gemm<false>,
-         {dim3(list.max_items()), dim3(kWarps * kWarpSize), ring_bytes}, list, overlap,
-         context.stamp);
+  auto* kernel = gated ? streaming_gemm<Bf16Operand, true> : streaming_gemm<Bf16Operand, false>;
+  if (fp8) kernel = gated ? streaming_gemm<Fp8Operand, true> : streaming_gemm<Fp8Operand, false>;
+  launch(context, kernel, {dim3(list.max_items()), dim3(warps * kWarpSize), ring_bytes}, list,
+         overlap, context.stamp);
 }
 
 }  // namespace lockstep::cuda

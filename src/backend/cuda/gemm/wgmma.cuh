@@ -2,7 +2,31 @@
 
 #include "backend/cuda/hopper.cuh"
 
+// What the matrix products need of Hopper, beyond hopper.cuh.
 namespace lockstep::cuda {
+
+// Stores four 8 x 8 matrices. Lane 8i + r gives the shared address of row r of matrix i.
+__device__ inline void store_matrices(uint32_t row_address, const uint32_t (&fragments)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
+      : "memory");
+}
+
+// One thread starts copying a tile from shared memory to (row, col).
+__device__ inline void store_tile(uint32_t source, const CUtensorMap& map, int row, int col) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(col), "r"(row), "r"(source)
+      : "memory");
+}
+
+// Waits until at most kPending of this thread's tiles have still to be read.
+template <int kPending>
+__device__ inline void wait_for_tile_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
 
 inline constexpr int kMaxWgmmaCols = 192;
 using WgmmaSums = float[kMaxWgmmaCols / 2];
@@ -51,5 +75,26 @@ LOCKSTEP_DEFINE_WGMMA(144)
 LOCKSTEP_DEFINE_WGMMA(160)
 LOCKSTEP_DEFINE_WGMMA(176)
 LOCKSTEP_DEFINE_WGMMA(192)
+
+// sums[64, cols] = a[64, 32] * b[cols, 32]^T in E4M3, plus `sums` if kAdd. `a` and `b` are shared
+// addresses in units of 16 bytes, which the rest of tile_descriptor() joins in uniform registers.
+#define LOCKSTEP_DEFINE_WGMMA_FP8(cols, first, second, add, ...)                        \
+  template <int kAdd>                                                                   \
+  __device__ inline void wgmma_fp8(float (&sums)[(cols) / 2], uint32_t a, uint32_t b) { \
+    asm volatile("{ .reg .b64 a, b; mov.b64 a, {" first                                 \
+                 ", 0x40000040};"                                                       \
+                 "mov.b64 b, {" second                                                  \
+                 ", 0x40000040};"                                                       \
+                 "wgmma.mma_async.sync.aligned.m64n" #cols                              \
+                 "k32.f32.e4m3.e4m3 {" LOCKSTEP_SUMS_##cols "}, a, b, " add ", 1, 1; }" \
+                 : __VA_ARGS__                                                          \
+                 : "r"(a), "r"(b), "n"(kAdd));                                          \
+  }
+
+LOCKSTEP_DEFINE_WGMMA_FP8(16, "%8", "%9", "%10", LOCKSTEP_BIND_4(0), LOCKSTEP_BIND_4(4))
+LOCKSTEP_DEFINE_WGMMA_FP8(32, "%16", "%17", "%18", LOCKSTEP_BIND_16(0))
+LOCKSTEP_DEFINE_WGMMA_FP8(64, "%32", "%33", "%34", LOCKSTEP_BIND_16(0), LOCKSTEP_BIND_16(16))
+LOCKSTEP_DEFINE_WGMMA_FP8(128, "%64", "%65", "%66", LOCKSTEP_BIND_16(0), LOCKSTEP_BIND_16(16),
+                          LOCKSTEP_BIND_16(32), LOCKSTEP_BIND_16(48))
 
 }  // namespace lockstep::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/gemm/grouped.h"
+#include "backend/cuda/warp.cuh"
 #include "base/range.h"
 
 namespace lockstep::cuda {
@@ -17,11 +18,15 @@ struct Work {
 // Numbers the work of a GroupedGemm, the dense product's first. Items that read the same weights
 // are close together, so that all but one find them in L2.
 struct WorkList {
+  // A dense product is done a band of tiles at a time, so that L2 keeps their input too.
+  static constexpr int kBandTiles = 16;
+
   GroupedGemm gemm;
   int item_cols;
   int dense_tile_rows = 0;
   int dense_tiles = 0;
   int dense_items = 0;
+  int band_items = 0;
   int items_per_tile = 0;
 
   WorkList(const GroupedGemm& grouped, int tile_rows, int cols) : gemm(grouped), item_cols(cols) {
@@ -30,6 +35,7 @@ struct WorkList {
     dense_tile_rows = even_tile_rows(gemm.dense_rows, tile_rows);
     dense_tiles = ceil_div(gemm.dense_rows, dense_tile_rows);
     dense_items = dense_tiles * ceil_div(gemm.dense.n, cols);
+    band_items = kBandTiles * ceil_div(gemm.dense.n, cols);
   }
 
   constexpr int max_items() const { return dense_items + gemm.max_tiles * items_per_tile; }
@@ -40,8 +46,10 @@ struct WorkList {
 
   __device__ Work operator[](int item) const {
     if (item < dense_items) {
-      const int first_row = item % dense_tiles * dense_tile_rows;
-      const int first_col = item / dense_tiles * item_cols;
+      const int first_tile = item / band_items * kBandTiles;
+      const int tiles = min(kBandTiles, dense_tiles - first_tile);
+      const int first_row = (first_tile + item % band_items % tiles) * dense_tile_rows;
+      const int first_col = item % band_items / tiles * item_cols;
       const int rows = min(dense_tile_rows, gemm.dense_rows - first_row);
       return {rows, first_row, first_col, first_col, false};
     }
@@ -50,7 +58,7 @@ struct WorkList {
     const int4 bits = __ldcg(reinterpret_cast<const int4*>(gemm.tiles + item / items_per_tile));
     const Tile tile{bits.x, bits.y, bits.z};
     const int first_col = item % items_per_tile * item_cols;
-    const int expert_rows = gemm.routed.n * (gemm.epilogue == Epilogue::kGated ? 2 : 1);
+    const int expert_rows = gemm.routed.n * (gemm.gated() ? 2 : 1);
     return {tile.rows, tile.first_row, first_col, tile.expert * expert_rows + first_col, true};
   }
 
@@ -58,6 +66,29 @@ struct WorkList {
   __device__ int source_row(const Work& work, int row) const {
     row += work.first_row;
     return work.routed && gemm.source_rows != nullptr ? gemm.source_rows[row] : row;
+  }
+
+  // Stores one element of the work.
+  __device__ void store(const Work& work, int row, int col, float value) const {
+    const Product& product = product_of(work);
+    const int64_t index = int64_t{work.first_row + row} * product.n + work.first_col + col;
+    if (gemm.epilogue == Epilogue::kStoreFloat) {
+      static_cast<float*>(product.out)[index] = value;
+    } else {
+      static_cast<bf16*>(product.out)[index] = __float2bfloat16(value);
+    }
+  }
+};
+
+// A position in a ring of pipeline stages, with the parity of their barriers' current phase.
+struct StageCursor {
+  int stage = 0;
+  int parity = 0;
+
+  __device__ void advance(int stages) {
+    if (++stage < stages) return;
+    stage = 0;
+    parity ^= 1;
   }
 };
 

@@ -1,6 +1,7 @@
 #include "backend/cuda/moe/experts.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/cuda/scratch.h"
 
@@ -12,18 +13,13 @@ constexpr int64_t kMostUpcomingBytes = 16 << 20;  // What L2 keeps while other w
 
 struct Sizes {
   int hidden;
-  int width;
-  int shared_width;
   int top_k;
   int places;  // The most choices that can name an expert of this rank.
 };
 
 Sizes sizes_of(const Program& program, const op::Experts& op, int64_t rows) {
-  const auto cols = [&](BufferId id) {
-    return id.valid() ? static_cast<int>(program[id].cols) : 0;
-  };
-  const int top_k = cols(op.experts);
-  return {cols(op.in), cols(op.routed.down), cols(op.shared.down), top_k,
+  const auto top_k = static_cast<int>(program[op.experts].cols);
+  return {static_cast<int>(program[op.in].cols), top_k,
           static_cast<int>(rows * std::min(top_k, op.count))};
 }
 
@@ -33,36 +29,67 @@ int most_tiles(int places, int experts, int tile_rows) {
   return touched + (places - touched) / tile_rows;
 }
 
+// What one MLP, or all the routed ones, leave behind. Until it is written, `out` holds the
+// quantised input.
+struct MlpArrays {
+  uint16_t* hidden;
+  std::byte* quantised_hidden;
+  uint16_t* out;
+};
+
 struct Arrays {
   Tile* tiles;
   int32_t* source_rows;
   int32_t* places;
   int32_t* claimed;
-  uint16_t* routed_hidden;
-  uint16_t* routed_out;
-  uint16_t* shared_hidden;
-  uint16_t* shared_out;
+  MlpArrays routed;
+  MlpArrays shared;
 };
 
-Arrays lay_out(ScratchLayout& layout, const Sizes& sizes, int experts, int64_t rows) {
-  const int64_t places = sizes.places;
+Arrays lay_out(ScratchLayout& layout, const Program& program, const op::Experts& op, int64_t rows) {
+  const Sizes sizes = sizes_of(program, op, rows);
+  const auto take_mlp = [&](BufferId down, int64_t height) -> MlpArrays {
+    if (!down.valid()) return {};
+    return {layout.take<uint16_t>(height * program[down].cols),
+            layout.take<std::byte>(quantised_bytes(program, down, height)),
+            layout.take<uint16_t>(height * sizes.hidden)};
+  };
   layout.take<float>(kMaxFusedRouteRows * kMaxExperts);
-  return {layout.take<Tile>(most_tiles(sizes.places, experts, kStreamingTileRows)),
-          layout.take<int32_t>(places),
+  return {layout.take<Tile>(most_tiles(sizes.places, op.count, kStreamingTileRows)),
+          layout.take<int32_t>(sizes.places),
           layout.take<int32_t>(rows * sizes.top_k),
           layout.take<int32_t>(2),
-          layout.take<uint16_t>(places * sizes.width),
-          layout.take<uint16_t>(places * sizes.hidden),
-          layout.take<uint16_t>(rows * sizes.shared_width),
-          layout.take<uint16_t>(sizes.shared_width > 0 ? rows * sizes.hidden : 0)};
+          take_mlp(op.routed.down, sizes.places),
+          take_mlp(op.shared.down, rows)};
+}
+
+struct MlpProducts {
+  Product gate_up;
+  Product down;
+};
+
+MlpProducts products_of(const Context& context, BufferId in, const op::MlpWeights& weights,
+                        const MlpArrays& arrays) {
+  if (!weights.down.valid()) return {};
+  return {product_of(context, context.data<void>(in), weights.gate_up, arrays.hidden,
+                     context.cols(weights.down), arrays.out),
+          product_of(context, arrays.hidden, weights.down, arrays.out, context.cols(in),
+                     arrays.quantised_hidden)};
+}
+
+// Both products use the same tiles.
+int choose_tile_rows(const Context& context, const MlpProducts& routed, int rows) {
+  if (rows <= kMostStreamingRows || routed.gate_up.format != routed.down.format) {
+    return kStreamingTileRows;
+  }
+  return tall_tile_rows(context, routed.down.format);
 }
 
 }  // namespace
 
 int64_t ExpertsRun::scratch_bytes(const Program& program, const op::Experts& op) {
-  const int64_t rows = program[op.in].capacity;
   ScratchLayout layout;
-  lay_out(layout, sizes_of(program, op, rows), op.count, rows);
+  lay_out(layout, program, op, program[op.in].capacity);
   return layout.bytes();
 }
 
@@ -70,11 +97,10 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
   const int rows = context.rows(op.in);
   const Sizes sizes = sizes_of(context.program, op, rows);
   ScratchLayout layout(context.scratch);
-  const Arrays arrays = lay_out(layout, sizes, op.count, rows);
-  const bool streaming = rows <= kMostStreamingRows || context.generation != kHopper;
-  const int tile_rows = streaming ? kStreamingTileRows : kHopperTileRows;
-  const bool shared = sizes.shared_width > 0;
-  const auto address = [&](BufferId id) { return context.data<const void>(id); };
+  const Arrays arrays = lay_out(layout, context.program, op, rows);
+  const MlpProducts routed = products_of(context, op.in, op.routed, arrays.routed);
+  const MlpProducts shared = products_of(context, op.in, op.shared, arrays.shared);
+  const int tile_rows = choose_tile_rows(context, routed, rows);
 
   grouping_ = {.choices = context.data<int32_t>(op.experts),
                .rows = rows,
@@ -88,42 +114,42 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
                .places = arrays.places,
                .claimed = arrays.claimed,
                .touched = touched};
-  gate_up_ = {.epilogue = Epilogue::kGated,
-              .dense = {address(op.in), address(op.shared.gate_up), arrays.shared_hidden,
-                        sizes.shared_width, sizes.hidden},
-              .dense_rows = shared ? rows : 0,
-              .routed = {address(op.in), address(op.routed.gate_up), arrays.routed_hidden,
-                         sizes.width, sizes.hidden},
-              .experts = op.count,
-              .tiles = arrays.tiles,
-              .max_tiles = grouping_.max_tiles,
-              .source_rows = arrays.source_rows,
-              .claimed = arrays.claimed,
-              .upcoming = address(op.shared.down),
-              .upcoming_bytes = static_cast<int>(std::min(
-                  kMostUpcomingBytes, size_of(DType::kBF16) * sizes.hidden * sizes.shared_width))};
-  down_ = {.dense = {arrays.shared_hidden, address(op.shared.down), arrays.shared_out, sizes.hidden,
-                     sizes.shared_width},
-           .dense_rows = gate_up_.dense_rows,
-           .routed = {arrays.routed_hidden, address(op.routed.down), arrays.routed_out,
-                      sizes.hidden, sizes.width},
+  down_ = {.dense = shared.down,
+           .dense_rows = op.shared.down.valid() ? rows : 0,
+           .routed = routed.down,
            .experts = op.count,
            .tiles = arrays.tiles,
            .max_tiles = grouping_.max_tiles,
-           .claimed = arrays.claimed + 1};
+           .claimed = arrays.claimed + 1,
+           .places = arrays.places,
+           .tokens = rows,
+           .top_k = sizes.top_k,
+           .max_places = sizes.places};
+  gate_up_ = down_;
+  gate_up_.epilogue = Epilogue::kGated;
+  gate_up_.dense = shared.gate_up;
+  gate_up_.routed = routed.gate_up;
+  gate_up_.source_rows = arrays.source_rows;
+  gate_up_.claimed = arrays.claimed;
+  if (op.shared.down.valid()) {
+    gate_up_.upcoming = shared.down.weights;
+    gate_up_.upcoming_bytes = std::min(kMostUpcomingBytes, context.program[op.shared.down].bytes());
+  }
   mixture_ = {.out = op.out,
-              .shared = shared ? arrays.shared_out : nullptr,
-              .routed = arrays.routed_out,
+              .shared = arrays.shared.out,
+              .routed = arrays.routed.out,
               .places = arrays.places,
               .weights = context.data<float>(op.weights),
               .top_k = sizes.top_k};
 }
 
-void ExpertsRun::multiply(const Context& context) const {
-  if (gate_up_.dense_rows == 0 && gate_up_.max_tiles == 0) return;
-  const auto run = grouping_.tile_rows == kStreamingTileRows ? run_streaming : run_hopper;
-  run(context, gate_up_);
-  run(context, down_);
+void ExpertsRun::multiply(const Context& context, DenseGemm& dense) const {
+  for (GroupedGemm gemm : {gate_up_, down_}) {
+    if (gemm.dense_rows > 0 && gemm.dense.format != gemm.routed.format) {
+      dense.run(context, gemm.dense, std::exchange(gemm.dense_rows, 0), gemm.epilogue);
+    }
+    run_grouped(context, gemm, grouping_.tile_rows);
+  }
 }
 
 }  // namespace lockstep::cuda

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "backend/cuda/context.h"
+#include "backend/cuda/gemm/dense.h"
 #include "backend/cuda/moe/routing.h"
 #include "backend/cuda/rowwise.h"
 
@@ -18,7 +19,7 @@ class ExpertsRun {
   ExpertsRun(const Context& context, const op::Experts& op, int32_t* touched);
 
   const Grouping& grouping() const { return grouping_; }
-  void multiply(const Context& context) const;
+  void multiply(const Context& context, DenseGemm& dense) const;
   const Mixture& mixture() const { return mixture_; }
 
  private:

@@ -1,0 +1,119 @@
+#include "backend/cuda/gemm/quantise.h"
+
+#include <cuda_fp8.h>
+
+#include <algorithm>
+
+#include "backend/cuda/launch.cuh"
+#include "base/range.h"
+
+// A warp takes a segment of one token's rows, and a lane 16 columns of it.
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kLaneCols = 16;
+constexpr int kSegmentCols = kWarpSize * kLaneCols;
+constexpr int kGroupLanes = kScaleCols / kLaneCols;
+constexpr float kLargest = 448;
+constexpr float kLeastRange = 1e-4F;  // As in the model's reference code.
+
+// The input of one product.
+struct Part {
+  const bf16* in;
+  Quantised out;
+  int k;
+  const int32_t* places;  // Optional, as in GroupedGemm. Without it, a token has its own row.
+  int top_k;
+  bool gathered;  // `in` has a row for each token, and not for each place.
+};
+
+struct Parts {
+  Part parts[2];
+  int tokens;
+  int segments;
+};
+
+struct Piece {
+  uint4 values;
+  float scale;
+};
+
+// The whole warp calls it.
+__device__ Piece round_piece(const Part& part, int64_t row, int col) {
+  float values[2][8] = {};
+  if (col < part.k) {
+    const auto* from = reinterpret_cast<const uint4*>(part.in + row * part.k + col);
+    unpack_bf16(from[0], values[0]);
+    unpack_bf16(from[1], values[1]);
+  }
+  float range = kLeastRange;
+#pragma unroll
+  for (int i = 0; i < kLaneCols; ++i) range = fmaxf(range, fabsf(values[i / 8][i % 8]));
+  range = warp_max<kGroupLanes>(range);
+  const float factor = __fdividef(kLargest, range);
+  const auto four = [&](const float* first) {
+    const float4 scaled{first[0] * factor, first[1] * factor, first[2] * factor, first[3] * factor};
+    return __nv_fp8x4_e4m3(scaled).__x;
+  };
+  return {{four(values[0]), four(values[0] + 4), four(values[1]), four(values[1] + 4)},
+          range * (1 / kLargest)};
+}
+
+__device__ void store(const Piece& piece, const Part& part, int64_t row, int col) {
+  if (col >= part.k) return;
+  *reinterpret_cast<uint4*>(part.out.values + row * part.k + col) = piece.values;
+  if (col % kScaleCols == 0) {
+    part.out.scales[int64_t{col / kScaleCols} * part.out.rows + row] = piece.scale;
+  }
+}
+
+__global__ __launch_bounds__(kWarps* kWarpSize) void quantise_rows(
+    const __grid_constant__ Parts args, Stamp stamp) {
+  let_next_kernel_start();
+  const Part& part = args.parts[blockIdx.y];
+  const int lane = threadIdx.x % kWarpSize;
+  const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
+  const int token = warp / args.segments;
+  const int first_col = warp % args.segments * kSegmentCols;
+  const int col = first_col + lane * kLaneCols;
+  enter_op(stamp);
+  if (token >= args.tokens || first_col >= part.k) return;
+
+  int place = -1;
+  if (lane < part.top_k) {
+    place = part.places != nullptr ? part.places[int64_t{token} * part.top_k + lane] : token;
+  }
+  Piece piece{};
+  if (part.gathered) piece = round_piece(part, token, col);
+  for (unsigned left = __ballot_sync(kWholeWarp, place >= 0); left != 0; left &= left - 1) {
+    const int row = __shfl_sync(kWholeWarp, place, __ffs(left) - 1);
+    if (!part.gathered) piece = round_piece(part, row, col);
+    store(piece, part, row, col);
+  }
+}
+
+}  // namespace
+
+void quantise_inputs(const Context& context, const GroupedGemm& gemm) {
+  Parts args{.tokens = std::max(gemm.dense_rows, gemm.tokens)};
+  int count = 0;
+  const auto add = [&](const Product& product, int rows, const int32_t* places, int top_k,
+                       bool gathered) {
+    args.parts[count++] = {static_cast<const bf16*>(product.in),
+                           quantised_input(product, rows),
+                           product.k,
+                           places,
+                           top_k,
+                           gathered};
+    args.segments = std::max<int>(args.segments, ceil_div(product.k, kSegmentCols));
+  };
+  if (gemm.max_tiles > 0) {
+    add(gemm.routed, gemm.max_places, gemm.places, gemm.top_k, gemm.source_rows != nullptr);
+  }
+  if (gemm.dense_rows > 0) add(gemm.dense, gemm.dense_rows, nullptr, 1, true);
+  const dim3 grid(ceil_div(int64_t{args.tokens} * args.segments, kWarps), count);
+  launch(context, quantise_rows, {grid, dim3(kWarps * kWarpSize)}, args, context.stamp);
+}
+
+}  // namespace lockstep::cuda
