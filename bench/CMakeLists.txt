@@ -1,2 +1,6 @@
-add_executable(kernel_bench kernel_bench.cc)
-target_link_libraries(kernel_bench PRIVATE lockstep_backend)
+file(GLOB sources CONFIGURE_DEPENDS *_bench.cc)
+foreach(source IN LISTS sources)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE lockstep_backend)
+endforeach()

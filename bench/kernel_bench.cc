@@ -1,158 +1,94 @@
-// Times the CUDA attention and sampling ops, each alone, through the Backend interface.
+// Times the CUDA products, attention and sampling, each op alone.
 // Usage: kernel_bench [TEXT]   Runs the cases whose names contain TEXT.
 
 #include <fmt/core.h>
 
-#include <algorithm>
-#include <cmath>
 #include <cstdio>
 #include <functional>
 #include <numeric>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "backend/backend.h"
-#include "base/error.h"
-#include "base/random.h"
-#include "base/range.h"
+#include "layers.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int32_t kPageSize = 64;
 constexpr int32_t kLatent = 512;
 constexpr int32_t kRope = 64;
 constexpr int32_t kHeadDim = 128;
 
-// `sequences` of `length` new tokens each, which end at `context`.
-struct Load {
-  int32_t sequences = 1;
-  int32_t length = 1;
-  int32_t context = 1;
-
-  int32_t tokens() const { return sequences * length; }
-  double cached_tokens() const { return 1.0 * sequences * context; }
-  // Pairs of a query and a key that it sees.
-  double pairs() const { return tokens() * (context - (length - 1) / 2.0); }
+// A rank's part of a layer of experts. Each token chooses `top_k` of `count`.
+struct Mixture {
+  DType dtype = DType::kF8E4M3;
+  int32_t hidden = 0;
+  int32_t width = 0;
+  int32_t count = 0;
+  int32_t top_k = 1;
+  int32_t shared_width = 0;
 };
 
-Batch make_batch(const Load& load) {
-  const auto pages = static_cast<int32_t>(ceil_div(load.context, kPageSize));
-  Batch batch{.shape_class = load.length == 1 ? ShapeClass::kDecode : ShapeClass::kMixed,
-              .extents = {load.tokens(), load.sequences, load.tokens()},
-              .tokens = std::vector<Token>(load.tokens()),
-              .pages = std::vector<int32_t>(load.sequences * pages)};
-  std::iota(batch.pages.begin(), batch.pages.end(), 0);
-  std::sort(batch.pages.begin(), batch.pages.end(),
-            [](int32_t a, int32_t b) { return mix_bits(a) < mix_bits(b); });
-  for (int32_t s = 0; s < load.sequences; ++s) {
-    batch.sequences.push_back({s * load.length, load.length, load.context, s * pages});
-    batch.samples.push_back({.noise_key = sampling_key(s, 0)});
-    for (int32_t position = load.context - load.length; position < load.context; ++position) {
-      const int64_t page = batch.pages[s * pages + position / kPageSize];
-      batch.positions.push_back(position);
-      batch.cache_rows.push_back(page * kPageSize + position % kPageSize);
-    }
-  }
-  return batch;
+// Steps of a few rows decode, and run as a graph.
+Load load_of(int32_t rows) {
+  return rows <= 256 ? Load{rows, 1, 1} : Load{1, rows, rows};
 }
 
-// A Program of one op, repeated as a model's layers repeat it, on random data.
-class Layers {
- public:
-  explicit Layers(const Load& load) : load_(load), batch_(make_batch(load)) {}
+BufferId matrix(Layers& layers, DType dtype, int64_t rows, int64_t cols) {
+  return dtype == DType::kBF16 ? layers.weight(rows, cols) : layers.fp8_weight(rows, cols);
+}
 
-  BufferId weight(int64_t rows, int64_t cols) {
-    return add({"weight", Storage::kWeight, rows == 1 ? DType::kF32 : DType::kBF16, Rows::kFixed,
-                rows, cols},
-               rows == 1 ? 1 : 1 / std::sqrt(static_cast<float>(cols)));
-  }
-  BufferId activation(int64_t cols, DType dtype = DType::kBF16, float deviation = 1) {
-    return add({"activation", Storage::kActivation, dtype, Rows::kTokens, load_.tokens(), cols},
-               deviation);
-  }
-  BufferId plane(int64_t cols) {
-    return add({"cache", Storage::kPlane, DType::kBF16, Rows::kFixed, 0, cols}, 1);
-  }
-  std::vector<SampleRow>& samples() { return batch_.samples; }
-
-  // The median over several steps. Layers own their data, and enough of them overflow L2.
-  double seconds_each(double bytes_each, const std::function<op::Any()>& make_op) {
-    const int layers = static_cast<int>(std::clamp(2e9 / bytes_each, 4.0, 54.0));
-    for (int layer = 0; layer < layers; ++layer) program_.add("op", make_op());
-    const std::unique_ptr<Backend> backend = start();
-    std::vector<double> seconds;
-    submit(*backend);
-    for (int step = 0; step < 9; ++step) {
-      const Clock::time_point start = Clock::now();
-      submit(*backend);
-      collect(*backend);
-      seconds.push_back(seconds_since(start));
+// With one choice each, the experts get equal shares. Otherwise the choices are random.
+std::vector<int32_t> choices_of(const Mixture& mixture, int32_t rows) {
+  std::vector<int32_t> order(mixture.count);
+  std::iota(order.begin(), order.end(), 0);
+  std::vector<int32_t> choices;
+  for (int32_t row = 0; row < rows; ++row) {
+    for (int32_t j = 0; j < mixture.top_k; ++j) {
+      std::swap(order[j], order[j + random_bits(row, j) % (mixture.count - j)]);
+      choices.push_back(mixture.top_k == 1 ? row % mixture.count : order[j]);
     }
-    collect(*backend);
-    std::sort(seconds.begin(), seconds.end());
-    return seconds[seconds.size() / 2] / layers;
   }
-
- private:
-  struct alignas(4096) ProgressPage : Progress {};
-
-  BufferId add(Buffer buffer, float deviation) {
-    deviations_.push_back(deviation);
-    return program_.add(std::move(buffer));
-  }
-
-  std::unique_ptr<Backend> start() {
-    std::unique_ptr<Backend> backend = make_cuda_backend({.progress = &progress_});
-    backend->bind(program_, {.page_size = kPageSize,
-                             .context_length = load_.context,
-                             .max_running = load_.sequences,
-                             .max_step_tokens = load_.tokens(),
-                             .max_samples = load_.sequences});
-    const int64_t pages = std::ssize(batch_.pages);
-    backend->allocate_pages(pages);
-    for (BufferId id{0}; id.value < std::ssize(deviations_); ++id.value) {
-      const Buffer& buffer = program_[id];
-      if (deviations_[id.value] == 0) continue;
-      const int64_t rows = buffer.storage == Storage::kPlane ? pages * kPageSize : buffer.capacity;
-      backend->fill_random(
-          {id, 0, rows, buffer.cols},
-          {.key = mix_bits(id.value), .stride = buffer.cols, .deviation = deviations_[id.value]});
-    }
-    backend->finish_loading();
-    return backend;
-  }
-
-  void submit(Backend& backend) {
-    const auto enqueue_ops = [&] {
-      for (int32_t op = 0; op < std::ssize(program_.ops); ++op) backend.enqueue(op);
-    };
-    ++batch_.step;
-    backend.begin_step(batch_);
-    if (batch_.shape_class == ShapeClass::kDecode) {
-      if (batch_.step == 1) backend.capture(load_.sequences, enqueue_ops);
-      backend.replay(load_.sequences);
-    } else {
-      enqueue_ops();
-    }
-    backend.end_step();
-  }
-
-  static void collect(Backend& backend) {
-    if (!backend.collect(Milliseconds(10'000))) fail(ErrorKind::kSystem, "a step did not end");
-  }
-
-  ProgressPage progress_;
-  Load load_;
-  Batch batch_;
-  Program program_;
-  std::vector<float> deviations_;  // One for each buffer; 0 leaves it as it is.
-};
+  return choices;
+}
 
 class Report {
  public:
   explicit Report(std::string filter) : filter_(std::move(filter)) {}
+
+  // Bytes are those of the weights that are read. The time includes quantising the input.
+  void linear(int32_t rows, int32_t n, int32_t k) const {
+    Layers layers(load_of(rows));
+    const BufferId in = layers.activation(k);
+    const BufferId out = layers.activation(n);
+    measure(fmt::format("gemm fp8 linear {} x {} x {}", rows, n, k), layers, 1.0 * n * k,
+            2.0 * rows * n * k, [&] { return op::Linear{in, layers.fp8_weight(n, k), out}; });
+  }
+
+  // The time also includes grouping the choices and mixing the outputs.
+  void experts(int32_t rows, const Mixture& m) const {
+    Layers layers(load_of(rows));
+    const std::vector<int32_t> choices = choices_of(m, rows);
+    const auto touched = std::ssize(std::set(choices.begin(), choices.end()));
+    op::Experts op{.in = layers.activation(m.hidden),
+                   .experts = layers.ids(m.top_k, choices),
+                   .weights = layers.activation(m.top_k, DType::kF32),
+                   .out = layers.activation(m.hidden),
+                   .count = m.count};
+    const auto mlp = [&](int64_t count, int64_t width) {
+      return op::MlpWeights{matrix(layers, m.dtype, count * 2 * width, m.hidden),
+                            matrix(layers, m.dtype, count * m.hidden, width)};
+    };
+    measure(fmt::format("gemm {} experts {} x {} of {} x {}",
+                        m.dtype == DType::kBF16 ? "bf16" : "fp8", rows, m.top_k, m.count, m.width),
+            layers, 3.0 * size_of(m.dtype) * m.hidden * (touched * m.width + m.shared_width),
+            6.0 * rows * m.hidden * (m.top_k * m.width + m.shared_width), [&] {
+              op.routed = mlp(m.count, m.width);
+              if (m.shared_width > 0) op.shared = mlp(1, m.shared_width);
+              return op;
+            });
+  }
 
   // Bytes are those of the cache. Operations are those of scores and values alone: over the
   // latents when decoding, and over expanded keys for a prompt. The time is the whole op's.
@@ -234,7 +170,32 @@ class Report {
   std::string filter_;
 };
 
+// DeepSeek-V3's shapes: whole matrices and experts, then experts sliced 8 ways. Then V2-Lite's.
+void run_products(const Report& report) {
+  for (const int32_t rows : {1, 64, 128, 4096}) {
+    for (const auto& [n, k] : {std::pair{2112, 7168},
+                               {24'576, 1536},
+                               {32'768, 512},
+                               {7168, 16'384},
+                               {4096, 7168},
+                               {7168, 2048}}) {
+      report.linear(rows, n, k);
+    }
+  }
+  for (const auto& [rows, count] :
+       {std::pair{8, 8}, {256, 8}, {1024, 1}, {1024, 2}, {1024, 4}, {32'768, 4}, {32'768, 8}}) {
+    report.experts(rows, {.hidden = 7168, .width = 2048, .count = count});
+  }
+  for (const int32_t rows : {1, 16, 128, 8192}) {
+    report.experts(rows, {DType::kF8E4M3, 7168, 256, 256, 8, 256});
+  }
+  for (const int32_t rows : {1, 16, 64, 256, 2048}) {
+    report.experts(rows, {DType::kBF16, 2048, 1408, 64, 6, 2816});
+  }
+}
+
 void run(const Report& report) {
+  run_products(report);
   for (const int32_t rows : {1, 4, 16, 64, 256}) report.mla(16, {rows, 1, 576});
   for (const int32_t heads : {16, 128}) {
     report.mla(heads, {1, 1, 32'768});

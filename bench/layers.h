@@ -1,0 +1,166 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <map>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "backend/backend.h"
+#include "base/error.h"
+#include "base/random.h"
+#include "base/range.h"
+
+// Times one op on the GPU, through the Backend interface.
+namespace lockstep {
+
+inline constexpr int32_t kPageSize = 64;
+
+// `sequences` of `length` new tokens each, which end at `context`.
+struct Load {
+  int32_t sequences = 1;
+  int32_t length = 1;
+  int32_t context = 1;
+
+  int32_t tokens() const { return sequences * length; }
+  double cached_tokens() const { return 1.0 * sequences * context; }
+  // Pairs of a query and a key that it sees.
+  double pairs() const { return tokens() * (context - (length - 1) / 2.0); }
+};
+
+inline Batch make_batch(const Load& load) {
+  const auto pages = static_cast<int32_t>(ceil_div(load.context, kPageSize));
+  Batch batch{.shape_class = load.length == 1 ? ShapeClass::kDecode : ShapeClass::kMixed,
+              .extents = {load.tokens(), load.sequences, load.tokens()},
+              .tokens = std::vector<Token>(load.tokens()),
+              .pages = std::vector<int32_t>(load.sequences * pages)};
+  std::iota(batch.pages.begin(), batch.pages.end(), 0);
+  std::sort(batch.pages.begin(), batch.pages.end(),
+            [](int32_t a, int32_t b) { return mix_bits(a) < mix_bits(b); });
+  for (int32_t s = 0; s < load.sequences; ++s) {
+    batch.sequences.push_back({s * load.length, load.length, load.context, s * pages});
+    batch.samples.push_back({.noise_key = sampling_key(s, 0)});
+    for (int32_t position = load.context - load.length; position < load.context; ++position) {
+      const int64_t page = batch.pages[s * pages + position / kPageSize];
+      batch.positions.push_back(position);
+      batch.cache_rows.push_back(page * kPageSize + position % kPageSize);
+    }
+  }
+  return batch;
+}
+
+// A Program of one op, repeated as a model's layers repeat it, on random data.
+class Layers {
+ public:
+  explicit Layers(const Load& load) : load_(load), batch_(make_batch(load)) {}
+
+  BufferId weight(int64_t rows, int64_t cols) {
+    return add({"weight", Storage::kWeight, rows == 1 ? DType::kF32 : DType::kBF16, Rows::kFixed,
+                rows, cols},
+               rows == 1 ? 1 : 1 / std::sqrt(static_cast<float>(cols)));
+  }
+  BufferId fp8_weight(int64_t rows, int64_t cols) {
+    constexpr int32_t kBlock = 128;
+    constexpr float kDeviation = 100;  // Trained weights fill E4M3's range too.
+    const BufferId scales = add({"scales", Storage::kWeight, DType::kF32, Rows::kFixed,
+                                 ceil_div(rows, kBlock), ceil_div(cols, kBlock)},
+                                1 / (kDeviation * std::sqrt(static_cast<float>(cols))));
+    return add({"weight", Storage::kWeight, DType::kF8E4M3, Rows::kFixed, rows, cols, scales,
+                kBlock, kBlock},
+               kDeviation);
+  }
+  // `values` has `cols` for each token.
+  BufferId ids(int64_t cols, std::vector<int32_t> values) {
+    const BufferId id = activation(cols, DType::kI32, 0);
+    ids_[id.value] = std::move(values);
+    return id;
+  }
+  BufferId activation(int64_t cols, DType dtype = DType::kBF16, float deviation = 1) {
+    return add({"activation", Storage::kActivation, dtype, Rows::kTokens, load_.tokens(), cols},
+               deviation);
+  }
+  BufferId plane(int64_t cols, DType dtype = DType::kBF16) {
+    return add({"cache", Storage::kPlane, dtype, Rows::kFixed, 0, cols}, 1);
+  }
+  std::vector<SampleRow>& samples() { return batch_.samples; }
+
+  // The median over several steps. Layers own their data, and enough of them overflow L2.
+  double seconds_each(double bytes_each, const std::function<op::Any()>& make_op) {
+    const int layers = static_cast<int>(std::clamp(2e9 / bytes_each, 4.0, 54.0));
+    for (int layer = 0; layer < layers; ++layer) program_.add("op", make_op());
+    const std::unique_ptr<Backend> backend = start();
+    std::vector<double> seconds;
+    submit(*backend);
+    for (int step = 0; step < 9; ++step) {
+      const Clock::time_point start = Clock::now();
+      submit(*backend);
+      collect(*backend);
+      seconds.push_back(seconds_since(start));
+    }
+    collect(*backend);
+    std::sort(seconds.begin(), seconds.end());
+    return seconds[seconds.size() / 2] / layers;
+  }
+
+ private:
+  struct alignas(4096) ProgressPage : Progress {};
+
+  BufferId add(Buffer buffer, float deviation) {
+    deviations_.push_back(deviation);
+    return program_.add(std::move(buffer));
+  }
+
+  std::unique_ptr<Backend> start() {
+    std::unique_ptr<Backend> backend = make_cuda_backend({.progress = &progress_});
+    backend->bind(program_, {.page_size = kPageSize,
+                             .context_length = load_.context,
+                             .max_running = load_.sequences,
+                             .max_step_tokens = load_.tokens(),
+                             .max_samples = load_.sequences});
+    const int64_t pages = std::ssize(batch_.pages);
+    backend->allocate_pages(pages);
+    for (BufferId id{0}; id.value < std::ssize(deviations_); ++id.value) {
+      const Buffer& buffer = program_[id];
+      if (const auto given = ids_.find(id.value); given != ids_.end()) {
+        backend->write({id, 0, buffer.capacity, buffer.cols}, given->second.data());
+      }
+      if (deviations_[id.value] == 0) continue;
+      const int64_t rows = buffer.storage == Storage::kPlane ? pages * kPageSize : buffer.capacity;
+      backend->fill_random(
+          {id, 0, rows, buffer.cols},
+          {.key = mix_bits(id.value), .stride = buffer.cols, .deviation = deviations_[id.value]});
+    }
+    backend->finish_loading();
+    return backend;
+  }
+
+  void submit(Backend& backend) {
+    const auto enqueue_ops = [&] {
+      for (int32_t op = 0; op < std::ssize(program_.ops); ++op) backend.enqueue(op);
+    };
+    ++batch_.step;
+    backend.begin_step(batch_);
+    if (batch_.shape_class == ShapeClass::kDecode) {
+      if (batch_.step == 1) backend.capture(load_.sequences, enqueue_ops);
+      backend.replay(load_.sequences);
+    } else {
+      enqueue_ops();
+    }
+    backend.end_step();
+  }
+
+  static void collect(Backend& backend) {
+    if (!backend.collect(Milliseconds(10'000))) fail(ErrorKind::kSystem, "a step did not end");
+  }
+
+  ProgressPage progress_;
+  Load load_;
+  Batch batch_;
+  Program program_;
+  std::vector<float> deviations_;                // One for each buffer; 0 leaves it as it is.
+  std::map<int32_t, std::vector<int32_t>> ids_;  // By buffer.
+};
+
+}  // namespace lockstep
