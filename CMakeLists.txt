@@ -9,6 +9,7 @@ include(cmake/toolchain.cmake)
 include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
+include(cmake/embed.cmake)
 
 # In dependency order: a folder links only folders that come before it.
 set(LOCKSTEP_FOLDERS base plan preflight program model control sched backend comm worker cluster
