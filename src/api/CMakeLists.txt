@@ -8,3 +8,5 @@ target_include_directories(lockstep_api SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 # Boost 1.74 does not detect Clang's standard coroutines.
 set_source_files_properties(http_server.cc PROPERTIES
   COMPILE_DEFINITIONS "BOOST_ASIO_HAS_CO_AWAIT;BOOST_ASIO_HAS_STD_COROUTINE")
+target_sources(lockstep_api PRIVATE status_page.cc)
+lockstep_embed(lockstep_api status_page.html)

@@ -8,6 +8,7 @@
 #include "api/info.h"
 #include "api/job_readers.h"
 #include "api/responses.h"
+#include "api/status_page.h"
 #include "base/log.h"
 
 namespace lockstep {
@@ -94,6 +95,7 @@ constexpr Route kRoutes[] = {
     {"GET", "/get_server_info", describing<describe_server>},
     {"GET", "/server_info", describing<describe_server>},
     {"GET", "/tokenizer_info", describing<describe_tokenizer>},
+    {"GET", "/", [](Call&) -> HttpAnswer { return status_page(); }},
 };
 
 HttpAnswer dispatch(Call& call) {
@@ -134,7 +136,8 @@ Routes::Routes(Engine& engine, ServedModel model, ServerOptions options)
 
 std::optional<HttpResponse> Routes::screen(const HttpRequest& head) const {
   const std::string& key = front_.options().api_key;
-  if (key.empty() || head.path == "/health" || bears_key(head.authorization, key)) {
+  if (key.empty() || head.path == "/health" || head.path == "/" ||
+      bears_key(head.authorization, key)) {
     return std::nullopt;
   }
   return error_response(
