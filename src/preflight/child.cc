@@ -22,15 +22,6 @@ constexpr char kError = 'E';
 constexpr Milliseconds kFlushLimit{5000};
 constexpr int kSocketFd = 3;
 
-std::optional<std::string> next_message(Channel& channel, Clock::time_point deadline) {
-  while (true) {
-    if (auto message = channel.receive()) return message;
-    if (channel.closed() || Clock::now() >= deadline) return {};
-    pollfd interest = channel.interest();
-    wait_for({&interest, 1}, Milliseconds(50));
-  }
-}
-
 // Leaves the child with nothing of its parent's that another process could be waiting on.
 UniqueFd detach(pid_t parent, int socket) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -44,6 +35,15 @@ UniqueFd detach(pid_t parent, int socket) {
 }
 
 }  // namespace
+
+std::optional<std::string> next_message(Channel& channel, Clock::time_point deadline) {
+  while (true) {
+    if (auto message = channel.receive()) return message;
+    if (channel.closed() || Clock::now() >= deadline) return {};
+    pollfd interest = channel.interest();
+    wait_for({&interest, 1}, Milliseconds(50));
+  }
+}
 
 void Child::Parent::send(const std::string& message) {
   channel_.send(kResult + message);

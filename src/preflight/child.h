@@ -10,6 +10,9 @@
 
 namespace lockstep::preflight {
 
+// Absent if the channel closes or the deadline passes first.
+std::optional<std::string> next_message(Channel& channel, Clock::time_point deadline);
+
 // A forked copy of this process, for work that may hang or crash. It dies with this object, and
 // with the thread that made it.
 class Child {

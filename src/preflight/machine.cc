@@ -88,6 +88,8 @@ void read_variables(const Root& root, Machine& machine) {
 }
 
 std::vector<InterfaceAddress> read_interfaces() {
+  // The second is IFF_LOWER_UP, which the first follows by up to a second.
+  constexpr unsigned kLive = IFF_RUNNING | 1U << 16;
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) return {};
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
@@ -96,7 +98,7 @@ std::vector<InterfaceAddress> read_interfaces() {
   std::vector<InterfaceAddress> interfaces;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     std::array<char, NI_MAXHOST> address{};
-    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_RUNNING) == 0 ||
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & kLive) == 0 ||
         getnameinfo(entry->ifa_addr, sizeof(sockaddr_in6), address.data(), address.size(), nullptr,
                     0, NI_NUMERICHOST) != 0) {
       continue;

@@ -1,1 +1,18 @@
 lockstep_test(preflight SOURCES checks_test.cc USES lockstep_preflight)
+
+if(LOCKSTEP_WITH_CUDA)
+  # Once under each library's name: dlopen takes a loaded library before it searches.
+  set(folder ${CMAKE_CURRENT_BINARY_DIR}/fake_drivers)
+  add_library(fake_drivers OBJECT fake_drivers.cc)
+  target_include_directories(fake_drivers SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  set_target_properties(fake_drivers PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  foreach(name cuda nvidia-ml ibverbs)
+    add_library(fake_${name} SHARED $<TARGET_OBJECTS:fake_drivers>)
+    set_target_properties(fake_${name} PROPERTIES OUTPUT_NAME ${name} SOVERSION 1
+                                                  LIBRARY_OUTPUT_DIRECTORY ${folder})
+    add_dependencies(preflight_test fake_${name})
+  endforeach()
+  target_compile_definitions(preflight_test PRIVATE FAKE_DRIVERS="${folder}")
+else()
+  target_compile_definitions(preflight_test PRIVATE FAKE_DRIVERS="")
+endif()

@@ -10,8 +10,10 @@
 #include "base/file.h"
 #include "preflight/agreement.h"
 #include "preflight/child.h"
+#include "preflight/driver.h"
 #include "preflight/name_filter.h"
 #include "preflight/preflight.h"
+#include "preflight/probes.h"
 #include "support/errors.h"
 
 namespace lockstep::preflight {
@@ -75,7 +77,7 @@ class Checks : public testing::Test {
   }
   std::vector<Finding> check(const std::string& settings = "") { return check(machine(settings)); }
   std::vector<Finding> compare(const Machine& first, const Machine& second) const {
-    return compare_members(std::vector<Member>{{0, first, job_}, {1, second, job_}});
+    return compare_members(std::vector<Member>{{0, true, first, job_}, {1, true, second, job_}});
   }
 
   std::string root_;
@@ -273,6 +275,33 @@ TEST_F(Checks, NodesAreCompared) {
   EXPECT_TRUE(is(findings, "same devices", kFail, "3 GPUs on node 1"));
   EXPECT_TRUE(is(findings, "same network", kFail, "TCP on node 0"));
   EXPECT_TRUE(is(findings, "host ids", kFail));
+}
+
+TEST_F(Checks, ProbesTryWhatNcclWould) {
+  const std::string folder = FAKE_DRIVERS;
+  if (folder.empty()) GTEST_SKIP() << "the fake drivers need CUDA's headers";
+  for (const char* file : {"/libcuda.so.1", "/libnvidia-ml.so.1", "/libibverbs.so.1"}) {
+    const Library loaded((folder + file).c_str());
+  }
+  add_port("mlx5_0");
+  const auto probed = [&](const char* failing_call) {
+    setenv("FAILING_CALL", failing_call, 1);
+    Machine node = machine();
+    node.imex.channel = 0;
+    probe_drivers(node, true, Milliseconds(60'000));
+    return check(node);
+  };
+  const std::vector<Finding> healthy = probed("");
+  EXPECT_TRUE(is(healthy, "gpus", kPass, "1 x NVIDIA GB200"));
+  EXPECT_TRUE(is(healthy, "nvlink fabric", kPass, "ab" + std::string(30, '0') + ".7"));
+  for (const char* name : {"imex", "locked memory", "gpudirect"})
+    EXPECT_TRUE(is(healthy, name, kPass));
+  EXPECT_TRUE(is(probed("cuInit"), "gpus", kFail, "nvidia-fabricmanager"));
+  EXPECT_TRUE(is(probed("cuMemImportFromShareableHandle"), "imex", kFail, "cuMemImport"));
+  EXPECT_TRUE(is(probed("nvmlInit_v2"), "nvlink fabric", kNotChecked, "NVML crashed"));
+  EXPECT_TRUE(is(probed("ibv_open_device"), "rdma adapters", kWarn, "ibv_open_device"));
+  EXPECT_TRUE(is(probed("ibv_reg_mr"), "locked memory", kFail));
+  EXPECT_TRUE(is(probed("ibv_reg_dmabuf_mr"), "gpudirect", kWarn));
 }
 
 TEST(Child, SurvivesWhateverItsWorkDoes) {
