@@ -1,45 +1,47 @@
 #include <algorithm>
 
 #include "backend/cuda/attention/cursor.cuh"
-#include "backend/cuda/attention/panels.cuh"
+#include "backend/cuda/attention/tiles.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
 // A warp scores 16 keys of a tile over one of kSlices parts of their width, and then sums all the
 // tile's values over its own few columns.
-template <int K, int L, int T, int B, int P>
+template <class Cached>
 struct Latents {
+  using Value = Cached;
   static constexpr int kKeyDim = kMlaCacheDim;
   static constexpr int kValueDim = kLatentDim;
   static constexpr int kValueColumn = 0;  // In a tile.
-  static constexpr int kKeys = K;
-  static constexpr int kSlices = L;
-  static constexpr int kStages = T;
-  static constexpr int kBlocksPerMultiprocessor = B;
-  static constexpr int kPrefetched = P;
+  static constexpr int kKeys = 32;
+  static constexpr int kSlices = 2;
+  static constexpr int kStages = sizeof(Value) == 1 ? 5 : 3;
+  static constexpr int kBlocksPerMultiprocessor = 2;
 };
 
-template <int kDim>
+template <class Cached, int kDim>
 struct Groups {
+  using Value = Cached;
   static constexpr int kKeyDim = kDim;
   static constexpr int kValueDim = kDim;
   static constexpr int kValueColumn = kDim;
   static constexpr int kKeys = 64;
   static constexpr int kSlices = 1;
-  static constexpr int kStages = 3;
+  static constexpr int kStages = 6 / sizeof(Value);
   static constexpr int kBlocksPerMultiprocessor = 256 / kDim;
 };
 
 template <class Base>
 struct Shape : Base {
-  using Stage = Panels<Base::kKeys>;
+  using Stage = CachedTile<Base::kKeys, typename Base::Value>;
   static constexpr bool kLatent = Base::kValueColumn == 0;
   static constexpr int kWarps = Base::kKeys / 16 * Base::kSlices;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kSteps = Base::kKeyDim / 16 / Base::kSlices;
   static constexpr int kWarpCols = Base::kValueDim / kWarps;
   static constexpr int kStageBytes = Stage::bytes(Base::kValueColumn + Base::kKeyDim);
+  static_assert(kStageBytes >= Panels<kDecodeHeads>::bytes(Base::kKeyDim));
 };
 
 // One block: a run of heads (blockIdx.x) over one worker's tiles.
@@ -51,12 +53,8 @@ class Attender {
     float4 scores[S::kSlices][S::kKeys / 8][kWarpSize];
   };
 
-  __device__ Attender(const Decode& decode, const DeviceBatch& batch, Shared& shared, void* stages)
-      : decode_(decode),
-        batch_(batch),
-        shared_(shared),
-        stages_(shared_address(stages)),
-        cursor_(batch, decode.rows) {
+  __device__ Attender(const Decode& decode, Shared& shared, void* stages)
+      : decode_(decode), shared_(shared), stages_(shared_address(stages)), cursor_(decode.keys) {
     const int sharers = decode.partials.sharers;
     const int runs_of_group = (sharers + kDecodeHeads - 1) / kDecodeHeads;
     const int skipped = blockIdx.x % runs_of_group * kDecodeHeads;
@@ -67,12 +65,22 @@ class Attender {
 
   __device__ bool idle() const { return cursor_.item().kind == Item::kEnd; }
 
+  // Asks L2 for the first tiles of latents. Being only a hint, it may run while the new rows are
+  // still being stored.
   __device__ void prefetch() const {
+    constexpr int kStride = 64 / sizeof(Value);
+    if (decode_.keys.selected != nullptr) return;
     Cursor<S::kKeys> ahead = cursor_;
 #pragma unroll 1
-    for (int i = 0; i < S::kPrefetched; ++i) {
-      ahead.advance(batch_);
-      prefetch_latents<S::kThreads>(ahead, decode_.cache);
+    for (int i = 1; i < S::kStages; ++i) {
+      ahead.advance(decode_.keys);
+      if (!ahead.item().has_keys()) continue;
+      const Value* first = decode_.cache.at<Value>(ahead.cache_row(decode_.keys, 0));
+      const int end = min(ahead.item().keys, S::kKeys) * kMlaCacheDim;
+#pragma unroll 1
+      for (int at = threadIdx.x * kStride; at < end; at += S::kThreads * kStride) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
+      }
     }
   }
 
@@ -85,25 +93,26 @@ class Attender {
       if (item.kind == Item::kEnd) return;
       request((i + S::kStages - 1) % S::kStages);
       if (item.kind == Item::kQueries) {
-        take_queries(stage(i));
+        take_queries({stage(i).base});
         continue;
       }
       share_scores(stage(i));
       __syncthreads();
       add_values(stage(i), item.keys);
-      if (item.kind == Item::kLastKeys) store(item.slot());
+      if (item.ends_row()) store(item);
     }
   }
 
  private:
   using Stage = typename S::Stage;
+  using Value = typename S::Value;
 
   static __device__ int warp() { return threadIdx.x / kWarpSize; }
   static __device__ int lane() { return threadIdx.x % kWarpSize; }
   static __device__ int slice() { return warp() % S::kSlices; }
   // A slice is the same part of every panel, so that its addresses differ by constants.
-  static __device__ Stage step_panel(Stage tile, int step) {
-    return tile.from(0, step * S::kSlices * 16 / kPanelCols * kPanelCols);
+  static __device__ int step_panel(int step) {
+    return step * S::kSlices * 16 / kPanelCols * kPanelCols;
   }
   static __device__ int step_column(int step) {
     return step * S::kSlices * 16 % kPanelCols + slice() * 16;
@@ -114,26 +123,34 @@ class Attender {
     const Item item = cursor_.item();
     if (threadIdx.x == 0) shared_.items[i] = item;
     if (item.kind == Item::kQueries) {
-      stage(i).template fill<S::kKeyDim, S::kThreads, std::max(kDecodeHeads, S::kThreads / 8)>(
+      Panels<kDecodeHeads>{stage(i).base}.fill<S::kKeyDim, S::kThreads>(
           decode_.queries + int64_t{item.row} * decode_.query_cols + first_head_ * S::kKeyDim,
           S::kKeyDim, heads_);
       if (threadIdx.x == 0) cursor_.report_slots(decode_.partials);
     } else if (item.has_keys()) {
-      const int cols = decode_.cache_cols;
-      const bf16* keys = decode_.cache + cursor_.cache_row() * cols + group_ * S::kKeyDim;
-      stage(i).template fill<S::kKeyDim, S::kThreads>(keys, cols, item.keys);
+      request_columns(stage(i), 0, item.keys);
       if constexpr (!S::kLatent) {
-        const Stage values = stage(i).from(0, S::kValueColumn);
-        values.template fill<S::kValueDim, S::kThreads>(keys + cols / 2, cols, item.keys);
+        request_columns(stage(i).from(0, S::kValueColumn), decode_.cache.cols / 2, item.keys);
       }
     }
     commit_copies();
-    cursor_.advance(batch_);
+    cursor_.advance(decode_.keys);
   }
 
-  __device__ void take_queries(Stage queries) {
+  template <class Tile>
+  __device__ void request_columns(Tile into, int first, int keys) const {
+    const auto line_of = [&](int key) {
+      return decode_.cache.at<Value>(cursor_.cache_row(decode_.keys, key),
+                                     first + group_ * S::kKeyDim);
+    };
+    gather_rows<S::kKeyDim, S::kThreads, S::kKeys>(into, line_of, keys);
+  }
+
+  __device__ void take_queries(Panels<kDecodeHeads> queries) {
 #pragma unroll
-    for (int step = 0; step < S::kSteps; ++step) step_panel(queries, step).load(queries_[step], 0, step_column(step));
+    for (int step = 0; step < S::kSteps; ++step) {
+      Stage::load_queries(queries_[step], queries.from(0, step_panel(step)), step_column(step));
+    }
     softmax_ = {};
   }
 
@@ -142,7 +159,8 @@ class Attender {
     float sums[2][4] = {};
 #pragma unroll
     for (int step = 0; step < S::kSteps; ++step) {
-      step_panel(keys, step).multiply_transposed(sums[0], sums[1], queries_[step], first_key, step_column(step));
+      keys.from(0, step_panel(step))
+          .multiply_transposed(sums[0], sums[1], queries_[step], first_key, step_column(step));
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -168,7 +186,7 @@ class Attender {
     softmax_.weigh(scores, decode_.scale);
     softmax_.rescale();
     uint32_t weights[S::kKeys / 16][4];
-    pack_weights(scores, weights);
+    pack_weights<Stage::pack>(scores, weights);
 #pragma unroll
     for (int step = 0; step < S::kKeys / 16; ++step) {
 #pragma unroll
@@ -179,17 +197,14 @@ class Attender {
     }
   }
 
-  __device__ void store(int slot) {
-    const Partials& partials = decode_.partials;
-    const int64_t first = int64_t{slot} * partials.heads + first_head_;
+  __device__ void store(Item item) {
+    const auto [first, stride] = item.result(decode_.partials, first_head_);
     softmax_.normalise();
-    store_sums(softmax_.out, partials.outputs + first * S::kValueDim + warp() * S::kWarpCols,
-               S::kValueDim, heads_);
-    if (warp() == 0) store_log_weights(softmax_.top, partials.log_weights + first, heads_);
+    Stage::store(softmax_.out, first + warp() * S::kWarpCols, stride, heads_);
+    if (warp() == 0) item.store_log_weights(softmax_.top, decode_.partials, first_head_, heads_);
   }
 
   const Decode& decode_;
-  const DeviceBatch& batch_;
   Shared& shared_;
   uint32_t stages_;
   Cursor<S::kKeys> cursor_;
@@ -201,15 +216,12 @@ class Attender {
 };
 
 template <class S>
-__global__ __launch_bounds__(
-    S::kThreads,
-    S::kKeys == 64 && S::kLatent ? 1 : std::max(2, S::kBlocksPerMultiprocessor)) void decode_kernel(const Decode decode,
-                                                                 const DeviceBatch batch,
-                                                                 Stamp stamp) {
+__global__ __launch_bounds__(S::kThreads, S::kBlocksPerMultiprocessor) void decode_kernel(
+    const __grid_constant__ Decode decode, Stamp stamp) {
   extern __shared__ __align__(128) char stages[];
   __shared__ typename Attender<S>::Shared shared;
   let_next_kernel_start();
-  Attender<S> attender(decode, batch, shared, stages);
+  Attender<S> attender(decode, shared, stages);
   // Spare blocks make room for the next kernels. The first always stays to wait for the last one.
   if (attender.idle() && blockIdx.y > 0) return;
   if constexpr (S::kLatent) attender.prefetch();
@@ -224,73 +236,78 @@ void attend(const Context& context, const Decode& decode) {
                                  decode.partials.max_workers);
   launch(context, decode_kernel<S>,
          {dim3(runs, workers), dim3(S::kThreads), S::kStages * S::kStageBytes}, decode,
-         context.device_batch, context.stamp);
+         context.stamp);
 }
 
 constexpr int kMergeThreads = 256;
 
+// The grid is [rows, blocks that share a row's columns].
 template <int kWays>
 __global__ __launch_bounds__(kMergeThreads) void merge_kernel(const Partials partials,
-                                                              const Sequence* sequences, bf16* out,
-                                                              Stamp stamp) {
+                                                              const Keys keys, Stamp stamp) {
   constexpr int kLanes = kWarpSize / kWays;
   const int row = blockIdx.x;
-  const int cols = partials.heads * partials.value_dim;
   const int warp = (blockIdx.y * kMergeThreads + threadIdx.x) / kWarpSize;
-  const int col = (warp * kLanes + threadIdx.x % kLanes) * 8;
   let_next_kernel_start();
-  const bool padding = sequences[row].context == 0;
+  const bool padding = keys.count(row) == 0;
   enter_op(stamp);
-  if (col >= cols) return;
-  float sums[8];
-  partials.merge<kWays>(sums, padding, row, col / partials.value_dim, col % partials.value_dim);
-  if (threadIdx.x % kWarpSize < kLanes) {
-    *reinterpret_cast<uint4*>(out + int64_t{row} * cols + col) = pack_bf16(sums);
+  if (!padding && partials.slots[row].y == 1) return;
+  for (int col = (warp * kLanes + threadIdx.x % kLanes) * 8;
+       col < partials.heads * partials.value_dim; col += gridDim.y * kMergeThreads / kWays * 8) {
+    const int head = col / partials.value_dim;
+    float sums[8];
+    partials.merge<kWays>(sums, padding, row, head, col % partials.value_dim);
+    bf16* merged =
+        partials.merged + (int64_t{row} * partials.heads + head) * partials.merged_stride;
+    if (threadIdx.x % kWarpSize < kLanes) {
+      *reinterpret_cast<uint4*>(merged + col % partials.value_dim) = pack_bf16(sums);
+    }
+  }
+}
+
+template <class Value>
+void attend_groups_of(const Context& context, const Decode& decode) {
+  if (decode.partials.value_dim == 64) {
+    attend<Shape<Groups<Value, 64>>>(context, decode);
+  } else {
+    attend<Shape<Groups<Value, 128>>>(context, decode);
   }
 }
 
 }  // namespace
 
-Partials::Partials(ScratchLayout& scratch, const Limits& limits, int heads, int kv_heads,
-                   int value_dim)
+Partials::Partials(ScratchLayout& scratch, int rows, int heads, int kv_heads, int value_dim)
     : heads(heads),
       sharers(heads / kv_heads),
       runs(kv_heads * ceil_div(sharers, kDecodeHeads)),
       value_dim(value_dim) {
   constexpr int kMaxBlocks = 640;  // Bounds the scratch memory, whatever the device.
   max_workers = std::max(1, kMaxBlocks / runs);
-  const int64_t slot_count = limits.max_running + max_workers;
+  const int64_t slot_count = rows + max_workers;
   outputs = scratch.take<bf16>(slot_count * heads * value_dim);
   log_weights = scratch.take<float>(slot_count * heads);
-  slots = scratch.take<int2>(limits.max_running);
+  slots = scratch.take<int2>(rows);
 }
 
 void attend_latents(const Context& context, const Decode& decode) {
-  static const int v = getenv("V") ? atoi(getenv("V")) : 0;
-  if (v == 0) attend<Shape<Latents<32, 4, 4, 1, 4>>>(context, decode);
-  if (v == 1) attend<Shape<Latents<32, 2, 3, 2, 2>>>(context, decode);
-  if (v == 2) attend<Shape<Latents<32, 2, 4, 1, 4>>>(context, decode);
-  if (v == 3) attend<Shape<Latents<64, 2, 3, 1, 2>>>(context, decode);
-  if (v == 4) attend<Shape<Latents<16, 4, 4, 2, 4>>>(context, decode);
-  if (v == 5) attend<Shape<Latents<32, 2, 2, 2, 2>>>(context, decode);
-  if (v == 6) attend<Shape<Latents<32, 4, 4, 1, 0>>>(context, decode);
+  (decode.cache.is_fp8 ? attend<Shape<Latents<fp8>>> : attend<Shape<Latents<bf16>>>)(context,
+                                                                                     decode);
 }
 
 void attend_groups(const Context& context, const Decode& decode) {
-  if (decode.partials.value_dim == 64) {
-    attend<Shape<Groups<64>>>(context, decode);
-  } else {
-    attend<Shape<Groups<128>>>(context, decode);
-  }
+  (decode.cache.is_fp8 ? attend_groups_of<fp8> : attend_groups_of<bf16>)(context, decode);
 }
 
-void merge_partials(const Context& context, const Partials& partials, int rows, bf16* out) {
+void merge_partials(const Context& context, const Decode& decode) {
+  constexpr int64_t kMostBlocks = 4096;  // With many rows, most have nothing to merge.
+  const int rows = decode.keys.rows;
+  const int cols = decode.partials.heads * decode.partials.value_dim;
   // Few columns mean many slots a row, and threads to spare for them.
-  const int cols = partials.heads * partials.value_dim;
   const int ways = int64_t{rows} * cols <= (1 << 18) ? 4 : 1;
-  launch(context, ways == 4 ? merge_kernel<4> : merge_kernel<1>,
-         {dim3(rows, ceil_div(cols / 8 * ways, kMergeThreads)), dim3(kMergeThreads)}, partials,
-         context.device_batch.sequences, out, context.stamp);
+  const dim3 grid(rows,
+                  std::min(ceil_div(cols / 8 * ways, kMergeThreads), ceil_div(kMostBlocks, rows)));
+  launch(context, ways == 4 ? merge_kernel<4> : merge_kernel<1>, {grid, dim3(kMergeThreads)},
+         decode.partials, decode.keys, context.stamp);
 }
 
 }  // namespace lockstep::cuda

@@ -1,26 +1,45 @@
 #pragma once
 
+#include "backend/cuda/attention/plane.cuh"
 #include "backend/cuda/attention/softmax.cuh"
 #include "backend/cuda/attention/work.h"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/scratch.h"
 
-// Attention for rows of one token. The keys of all rows, end to end, are shared out evenly among a
-// fixed number of blocks, so one launch suits any contexts. A block leaves a partial result for
-// each row that it met, and a later kernel merges them in a fixed order.
+// Attention for rows that each have keys of their own. The keys of all rows are shared out evenly
+// among a fixed number of blocks. A block leaves a partial result for each row of which it had only
+// a part, and a later kernel merges them in a fixed order.
 namespace lockstep::cuda {
 
+// The cached tokens that each row attends to: its sequence's, or those selected for it.
+struct Keys {
+  int rows = 0;
+  const Sequence* sequences = nullptr;  // One for each row. Null if every row has `limit` keys.
+  const int32_t* pages = nullptr;
+  const int32_t* selected = nullptr;  // Optional; [rows, limit]: rows of the cache.
+  int limit = kNoLimit;
+
+  // 0 for padding.
+  __device__ int count(int row) const {
+    return sequences == nullptr ? limit : min(limit, sequences[row].context);
+  }
+};
+
 struct Partials {
-  Partials(ScratchLayout& scratch, const Limits& limits, int heads, int kv_heads, int value_dim);
+  Partials(ScratchLayout& scratch, int rows, int heads, int kv_heads, int value_dim);
 
   int heads;
   int sharers;  // Consecutive heads that read the same keys.
   int runs;     // Of at most kDecodeHeads sharers each, which together cover the heads.
   int value_dim;
-  int max_workers;  // Blocks that may share the keys of one run.
+  int max_workers;     // Blocks that may share the keys of one run.
   bf16* outputs;       // [slots, heads, value_dim]
   float* log_weights;  // [slots, heads]: log2 of the sum of the slot's exponentials.
   int2* slots;         // [rows]: the first and how many. Not written for padding.
+  // The attention itself, [rows, heads, merged_stride]. A row with one slot goes straight here,
+  // unless this is null.
+  bf16* merged = nullptr;
+  int merged_stride = 0;
 
   // Eight columns of a head's attention. kWays lanes, evenly spread over the warp, ask for the
   // same ones and share the work; the whole warp calls it.
@@ -31,9 +50,8 @@ struct Partials {
 struct Decode {
   const bf16* queries;  // [rows, query_cols]; a head is as wide as a key.
   int query_cols;
-  const bf16* cache;
-  int cache_cols;
-  int rows;
+  Plane cache;
+  Keys keys;
   float scale;  // From base2_scale().
   Partials partials;
 };
@@ -44,8 +62,8 @@ void attend_latents(const Context& context, const Decode& decode);
 void attend_latents_wide(const Context& context, const Decode& decode);
 // Each group of sharers has keys and values of its own, as op::GqaAttention caches them.
 void attend_groups(const Context& context, const Decode& decode);
-// `out` is [rows, heads * value_dim].
-void merge_partials(const Context& context, const Partials& partials, int rows, bf16* out);
+// Completes partials.merged.
+void merge_partials(const Context& context, const Decode& decode);
 
 template <int kWays>
 __device__ void Partials::merge(float (&sums)[8], bool padding, int row, int head,

@@ -33,9 +33,7 @@ struct Shared {
   } stages[kStages];
   SharedOperands<kSteps - kRegisterSteps> other_queries;
   Item items[kStages];
-  // What each head's output is multiplied by before a round's values are added, and after its last.
-  float decays[2][kHeads];
-  float normalisers[kHeads];
+  float decays[2][kHeads];  // What each head's output is multiplied by before a round adds to it.
 
   __device__ Stage stage(unsigned round) { return {shared_address(&stages[round % kStages])}; }
 };
@@ -49,24 +47,19 @@ __device__ int lane_head(int half) {
   return warp_head() + threadIdx.x % kWarpSize / 4 + 8 * half;
 }
 
-// The index of this warp's first head in a slot of the partial results, and how many it has.
-__device__ int64_t first_result(const Partials& partials, Item item) {
-  return int64_t{item.slot()} * partials.heads + blockIdx.x * kHeads + warp_head();
+// This warp's first head of all, and how many there are from it on.
+__device__ int first_head() {
+  return blockIdx.x * kHeads + warp_head();
 }
 
-__device__ int warp_heads(const Partials& partials) {
-  return partials.heads - static_cast<int>(blockIdx.x) * kHeads - warp_head();
+__device__ int heads_left(const Decode& decode) {
+  return decode.partials.heads - first_head();
 }
 
 // Every thread's last step of a round.
 __device__ void end_round() {
   fence_async_proxy();
   sync_threads(1, kThreads);
-}
-
-__device__ void publish(const float (&own)[2], float (&factors)[kHeads]) {
-  if (threadIdx.x % 4 > 0) return;
-  for (int half = 0; half < 2; ++half) factors[lane_head(half)] = own[half];
 }
 
 class Scorer {
@@ -107,6 +100,7 @@ class Scorer {
     finish_products<0>(scores);
     if (item.keys < kKeys) hide_keys(scores, item.keys, item.keys);
     softmax_.weigh(scores, decode_.scale);
+    if (item.ends_row()) normalise(scores, item);
     uint32_t weights[kKeys / 16][4];
     pack_weights(scores, weights);
     sync_threads(2, kWarpgroupSize);  // Until here another warp may still be reading the keys.
@@ -114,14 +108,19 @@ class Scorer {
     for (int step = 0; step < kKeys / 16; ++step) {
       shared_.stages[round % kStages].weights.store(step, weights[step]);
     }
-    publish(softmax_.decay, shared_.decays[round % 2]);
-    if (item.kind != Item::kLastKeys) return;
+    if (threadIdx.x % 4 > 0) return;
+    for (int half = 0; half < 2; ++half) {
+      shared_.decays[round % 2][lane_head(half)] = softmax_.decay[half];
+    }
+  }
 
-    const Partials& partials = decode_.partials;
+  // Scales a row's last weights, and all that came before, so that they add up to one.
+  __device__ void normalise(float (&weights)[kKeys / 8][4], Item item) {
+    const float earlier[] = {softmax_.decay[0], softmax_.decay[1]};
     softmax_.normalise();
-    publish(softmax_.decay, shared_.normalisers);
-    store_log_weights(softmax_.top, partials.log_weights + first_result(partials, item),
-                      warp_heads(partials));
+    scale_rows(weights, softmax_.decay);
+    for (int half = 0; half < 2; ++half) softmax_.decay[half] *= earlier[half];
+    item.store_log_weights(softmax_.top, decode_.partials, first_head(), heads_left(decode_));
   }
 
   const Decode& decode_;
@@ -130,22 +129,26 @@ class Scorer {
   RunningSoftmax<8> softmax_;  // The output is the adders' to keep.
 };
 
+template <class Value>
 class Adder {
  public:
-  __device__ Adder(const Decode& decode, const DeviceBatch& batch, Shared& shared,
-                   const Cursor<kKeys>& cursor)
-      : decode_(decode), batch_(batch), shared_(shared), cursor_(cursor) {}
+  __device__ Adder(const Decode& decode, Shared& shared, const Cursor<kKeys>& cursor)
+      : decode_(decode), shared_(shared), cursor_(cursor) {}
 
   __device__ void run() {
     request(0);
-    Item scored;
+    receive(0);
     for (unsigned round = 0;; ++round) {
-      wait_for_copies<0>();
       end_round();
       request(round + 1);
-      if (scored.has_keys()) add(round - 1, scored);
-      scored = shared_.items[round % kStages];
-      if (scored.kind == Item::kEnd) return;
+      if (round > 0 && item(round - 1).has_keys()) {
+        start_adding(round - 1);
+        receive(round + 1);
+        finish_adding(item(round - 1));
+      } else {
+        receive(round + 1);
+      }
+      if (item(round).kind == Item::kEnd) return;
     }
   }
 
@@ -153,50 +156,58 @@ class Adder {
   static constexpr int kCols = kLatentDim / 2;
 
   static __device__ int first_column() { return threadIdx.x / kWarpgroupSize * kCols; }
+  __device__ Item& item(unsigned round) const { return shared_.items[round % kStages]; }
 
   __device__ void request(unsigned round) {
-    const Item item = cursor_.item();
-    if (threadIdx.x == 0) shared_.items[round % kStages] = item;
-    if (item.kind == Item::kEnd) return;
-    if (threadIdx.x == 0 && item.kind == Item::kQueries) cursor_.report_slots(decode_.partials);
-    const int first_head = blockIdx.x * kHeads;
-    const bf16* source =
-        item.has_keys()
-            ? decode_.cache + cursor_.cache_row() * kMlaCacheDim
-            : decode_.queries + int64_t{item.row} * decode_.query_cols + first_head * kMlaCacheDim;
-    shared_.stage(round).fill<kMlaCacheDim, kAdderThreads>(
-        source, kMlaCacheDim, item.has_keys() ? item.keys : decode_.partials.heads - first_head);
+    const Item next = cursor_.item();
+    if (threadIdx.x == 0) item(round) = next;
+    if (next.has_keys()) {
+      const auto line_of = [&](int key) {
+        return decode_.cache.at<Value>(cursor_.cache_row(decode_.keys, key));
+      };
+      gather_rows<kMlaCacheDim, kAdderThreads, kKeys>(shared_.stage(round), line_of, next.keys);
+    } else if (next.kind == Item::kQueries) {
+      if (threadIdx.x == 0) cursor_.report_slots(decode_.partials);
+      const int head = blockIdx.x * kHeads;
+      shared_.stage(round).fill<kMlaCacheDim, kAdderThreads>(
+          decode_.queries + int64_t{next.row} * decode_.query_cols + head * kMlaCacheDim,
+          kMlaCacheDim, decode_.partials.heads - head);
+    }
     commit_copies();
-    cursor_.advance(batch_);
   }
 
-  __device__ void scale_by(const float (&factors)[kHeads]) {
-    const float own[] = {factors[lane_head(0)], factors[lane_head(1)]};
-    scale_rows(out_[0], own);
-    scale_rows(out_[1], own);
+  __device__ void receive(unsigned round) {
+    const bool has_keys = cursor_.item().has_keys();
+    cursor_.advance(decode_.keys);
+    wait_for_copies<0>();
+    if (has_keys) shared_.stage(round).widen<kMlaCacheDim, kAdderThreads, Value>();
   }
 
-  __device__ void add(unsigned round, Item item) {
-    scale_by(shared_.decays[round % 2]);
-    start_product(out_, shared_.stages[round % kStages].weights, shared_.stage(round).from(0, first_column()));
-    // A tile has only one round to arrive, which is too short to come from memory.
-    prefetch_latents<kAdderThreads>(cursor_, decode_.cache);
+  __device__ void start_adding(unsigned round) {
+    const float* decays = shared_.decays[round % 2];
+    const float own[] = {decays[lane_head(0)], decays[lane_head(1)]};
+    if (__any_sync(kWholeWarp, own[0] != 1 || own[1] != 1)) {
+      scale_rows(out_[0], own);
+      scale_rows(out_[1], own);
+    }
+    start_product(out_, shared_.stages[round % kStages].weights,
+                  shared_.stage(round).from(0, first_column()));
+  }
+
+  __device__ void finish_adding(const Item& added) {
     finish_products<0>(out_[0]);
     finish_products<0>(out_[1]);
-    if (item.kind != Item::kLastKeys) return;
+    if (!added.ends_row()) return;
 
-    const Partials& partials = decode_.partials;
-    scale_by(shared_.normalisers);
-    bf16* result = partials.outputs + first_result(partials, item) * kLatentDim + first_column();
-    store_sums(out_[0], result, kLatentDim, warp_heads(partials));
-    store_sums(out_[1], result + kCols / 2, kLatentDim, warp_heads(partials));
+    const auto [first, stride] = added.result(decode_.partials, first_head());
+    store_sums(out_[0], first + first_column(), stride, heads_left(decode_));
+    store_sums(out_[1], first + first_column() + kCols / 2, stride, heads_left(decode_));
     // The next row's decay of zero would not clear a NaN.
 #pragma unroll
     for (int j = 0; j < kCols / 2; ++j) out_[j / 64][j / 4 % 16][j % 4] = 0;
   }
 
   const Decode& decode_;
-  const DeviceBatch& batch_;
   Shared& shared_;
   Cursor<kKeys> cursor_;
   float out_[2][kCols / 16][4] = {};
@@ -205,19 +216,21 @@ class Adder {
 #endif
 
 // The grid is [runs of heads, workers].
-__global__ __launch_bounds__(kThreads, 1) void wide_decode_kernel(const Decode decode,
-                                                                  const DeviceBatch batch,
-                                                                  Stamp stamp) {
+template <class Value>
+__global__ __launch_bounds__(kThreads,
+                             1) void wide_decode_kernel(const __grid_constant__ Decode decode,
+                                                        Stamp stamp) {
 #if LOCKSTEP_HOPPER
   extern __shared__ __align__(kTileAlignment) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   let_next_kernel_start();
-  const Cursor<kKeys> cursor(batch, decode.rows);
+  const Cursor<kKeys> cursor(decode.keys);
   if (cursor.item().kind == Item::kEnd && blockIdx.y > 0) return;
   enter_op(stamp);
-  if (threadIdx.x < kAdderThreads) {
+  // Through a shuffle, so that the compiler knows that no warp diverges here.
+  if (__shfl_sync(kWholeWarp, threadIdx.x, 0) < kAdderThreads) {
     shrink_registers<160>();
-    Adder(decode, batch, shared, cursor).run();
+    Adder<Value>(decode, shared, cursor).run();
   } else {
     grow_registers<184>();
     Scorer(decode, shared).run();
@@ -230,8 +243,8 @@ __global__ __launch_bounds__(kThreads, 1) void wide_decode_kernel(const Decode d
 void attend_latents_wide(const Context& context, const Decode& decode) {
   const int runs = ceil_div(decode.partials.heads, kHeads);
   const int workers = std::clamp(context.multiprocessors / runs, 1, decode.partials.max_workers);
-  launch(context, wide_decode_kernel, {dim3(runs, workers), dim3(kThreads), kSharedBytes}, decode,
-         context.device_batch, context.stamp);
+  launch(context, decode.cache.is_fp8 ? wide_decode_kernel<fp8> : wide_decode_kernel<bf16>,
+         {dim3(runs, workers), dim3(kThreads), kSharedBytes}, decode, context.stamp);
 }
 
 }  // namespace lockstep::cuda

@@ -18,7 +18,7 @@ using Stage = Panels<kTileOutputs>;
 constexpr int kStageBytes = Stage::bytes(kLatentDim);
 
 struct Expansion {
-  const bf16* cache;
+  Plane cache;
   const bf16* kv_up;
   bf16* out;
   int out_cols;
@@ -26,38 +26,42 @@ struct Expansion {
 };
 
 struct Page {
-  const bf16* latents;
+  int64_t first_row;  // In the cache.
   int keys;
 };
 
-__device__ Page page_at(const Piece& piece, const int32_t* pages, const bf16* cache, int row) {
-  if (row >= piece.key_rows) return {cache, 0};
+__device__ Page page_at(const Piece& piece, const int32_t* pages, int row) {
+  if (row >= piece.key_rows) return {0, 0};
   const Segment& segment = piece.find(&Segment::first_key_row, row);
   const int position = segment.key_begin + row - segment.first_key_row;
   const int64_t page = pages[segment.sequence.first_page + position / kPageSize];
-  return {cache + page * kPageSize * kMlaCacheDim, min(kPageSize, segment.key_end - position)};
+  return {page * kPageSize, min(kPageSize, segment.key_end - position)};
 }
 
 // The grid is [pairs of pages, runs of tiles of outputs].
+template <class Value>
 __global__ __launch_bounds__(kThreads, 1) void expand_kernel(const Expansion expansion,
                                                              const __grid_constant__ Piece piece,
                                                              const int32_t* pages, Stamp stamp) {
   extern __shared__ __align__(kTileAlignment) char shared[];
   const auto stage = [&](int i) { return Stage{shared_address(shared) + (i & 1) * kStageBytes}; };
   const auto request_weights = [&](int tile) {
-    stage(tile).fill<kLatentDim, kThreads>(expansion.kv_up + tile * kTileOutputs * kLatentDim,
-                                           kLatentDim, kTileOutputs);
+    stage(tile).template fill<kLatentDim, kThreads>(
+        expansion.kv_up + tile * kTileOutputs * kLatentDim, kLatentDim, kTileOutputs);
     commit_copies();
   };
   const int first_row = blockIdx.x * kPages * kPageSize;
-  const Page first = page_at(piece, pages, expansion.cache, first_row);
-  const Page second = page_at(piece, pages, expansion.cache, first_row + kPageSize);
+  const Page first = page_at(piece, pages, first_row);
+  const Page second = page_at(piece, pages, first_row + kPageSize);
   enter_op(stamp);
 
   static_assert(kTileOutputs == kPageSize);  // The latents pass through the weights' stages.
-  stage(0).fill<kLatentDim, kThreads>(first.latents, kMlaCacheDim, first.keys);
-  stage(1).fill<kLatentDim, kThreads>(second.latents, kMlaCacheDim, second.keys);
+  stage(0).template fill<kLatentDim, kThreads>(expansion.cache.at<Value>(first.first_row),
+                                               kMlaCacheDim, first.keys);
+  stage(1).template fill<kLatentDim, kThreads>(expansion.cache.at<Value>(second.first_row),
+                                               kMlaCacheDim, second.keys);
   commit_copies();
+  for (int i = 0; i < kPages; ++i) stage(i).template widen<kLatentDim, kThreads, Value>();
   publish_tiles();
   const int warp_row = threadIdx.x / kWarpSize * 16;
   uint32_t latents[kLatentDim / 16][4];
@@ -96,11 +100,11 @@ void expand_latents(const Context& context, const op::MlaAttention& op, const Pi
   const int pairs = ceil_div(piece.key_rows, kPages * kPageSize);
   const int runs_at_once = std::max(1, context.multiprocessors / pairs);
   const int block_tiles = std::min<int>(kMostTiles, ceil_div(tiles, runs_at_once));
-  launch(context, expand_kernel,
+  const Plane cache = Plane::of(context, op.cache);
+  launch(context, cache.is_fp8 ? expand_kernel<fp8> : expand_kernel<bf16>,
          {dim3(pairs, ceil_div(tiles, block_tiles)), dim3(kThreads), 2 * kStageBytes},
-         Expansion{context.data<bf16>(op.cache), context.data<bf16>(op.kv_up), out, out_cols,
-                   block_tiles},
-         piece, context.device_batch.pages, context.stamp);
+         Expansion{cache, context.data<bf16>(op.kv_up), out, out_cols, block_tiles}, piece,
+         context.device_batch.pages, context.stamp);
 }
 
 }  // namespace lockstep::cuda

@@ -7,14 +7,13 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int32_t kNeverCut = 1 << 30;  // As a number of keys.
 
 struct NewTokens {
   bf16* qkv;
   int qkv_cols;
   const float* q_norm;
   const float* k_norm;
-  bf16* cache;
+  Plane cache;
   Rope rope;
   int heads;
   int kv_heads;
@@ -46,11 +45,11 @@ __global__ __launch_bounds__(kThreads) void store_kernel(const NewTokens tokens,
   turned.rotate(turns);
 
   if (is_query) return turned.store(source);
-  bf16* cached = tokens.cache + (cache_row * 2 * tokens.kv_heads + head - tokens.heads) * kDim;
+  const int col = (head - tokens.heads) * kDim;
   if (head < tokens.heads + tokens.kv_heads) {
-    turned.store(cached);
+    turned.store(tokens.cache, cache_row, col);
   } else if (head < all_heads) {
-    plain.store(cached);
+    plain.store(tokens.cache, cache_row, col);
   }
 }
 
@@ -59,7 +58,7 @@ void store_tokens(const Context& context, const op::GqaAttention& op) {
                          .qkv_cols = context.cols(op.qkv),
                          .q_norm = context.data<float>(op.q_norm),
                          .k_norm = context.data<float>(op.k_norm),
-                         .cache = context.data<bf16>(op.cache),
+                         .cache = Plane::of(context, op.cache),
                          .rope = {context, op.rope},
                          .heads = op.heads,
                          .kv_heads = op.kv_heads,
@@ -71,30 +70,32 @@ void store_tokens(const Context& context, const op::GqaAttention& op) {
 
 }  // namespace
 
-int64_t scratch_bytes(const Program&, const Limits& limits, const op::GqaAttention& op) {
-  check_shape(limits, op);
+int64_t scratch_bytes(const Program& program, const Limits& limits, const op::GqaAttention& op) {
+  check_shape(program, limits, op);
   ScratchLayout scratch;
-  Partials(scratch, limits, op.heads, op.kv_heads, op.head_dim);
+  Partials(scratch, limits.max_running, op.heads, op.kv_heads, op.head_dim);
   return scratch.bytes();
 }
 
 void run(const Context& context, const op::GqaAttention& op) {
   store_tokens(context, op);
   const bf16* queries = context.data<bf16>(op.qkv);
-  const bf16* cache = context.data<bf16>(op.cache);
+  const Plane cache = Plane::of(context, op.cache);
   bf16* out = context.data<bf16>(op.out);
   const float scale = base2_scale(op.softmax_scale);
 
   if (const int rows = decode_rows(context.batch); rows > 0) {
     ScratchLayout scratch(context.scratch);
-    const Partials partials(scratch, context.limits, op.heads, op.kv_heads, op.head_dim);
-    attend_groups(context, {queries, context.cols(op.qkv), cache, context.cols(op.cache), rows,
-                            scale, partials});
-    merge_partials(context, partials, rows, out);
+    Partials partials(scratch, context.limits.max_running, op.heads, op.kv_heads, op.head_dim);
+    partials.merged = out;
+    partials.merged_stride = op.head_dim;
+    const Keys keys{rows, context.device_batch.sequences, context.device_batch.pages};
+    const Decode decode{queries, context.cols(op.qkv), cache, keys, scale, partials};
+    attend_groups(context, decode);
+    merge_partials(context, decode);
   }
-  const Prompt prompt{queries, context.cols(op.qkv), cache, context.cols(op.cache), out, op.heads,
-                      scale};
-  for (const Piece& piece : cut_into_pieces(context.batch, kNeverCut)) {
+  const Prompt prompt{queries, context.cols(op.qkv), cache, out, op.heads, scale};
+  for (const Piece& piece : cut_into_pieces(context.batch, kNoLimit, kNoLimit)) {
     attend_paged(context, prompt, piece, op.head_dim);
   }
 }

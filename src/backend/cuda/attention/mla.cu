@@ -5,59 +5,133 @@
 #include "backend/cuda/attention/prompt.cuh"
 
 // Decode rows attend over the latents themselves. For a prompt that would take 3.4 times the
-// arithmetic, so its context is expanded into keys and values instead, a piece at a time.
+// arithmetic, so its context is expanded into keys and values instead, a piece at a time. Only the
+// tokens of a prompt that select their keys share none, and so are treated like decode rows.
 namespace lockstep::cuda {
 namespace {
 
-// The most keys that are expanded at once: a few steps' worth, as far as they fit the budget.
-int32_t max_key_rows(const Limits& limits, int heads) {
-  constexpr int64_t kBudgetBytes = int64_t{256} << 20;
-  const int64_t affordable = kBudgetBytes / (heads * kExpandedDim * sizeof(bf16));
-  return round_up(std::min(int64_t{8} * limits.max_step_tokens, affordable), kPromptTileRows);
+constexpr int64_t kBudgetBytes = int64_t{256} << 20;  // Of scratch memory, for prompts.
+
+// A token that sees no more positions than this attends to them all.
+int32_t top_k_of(const Program& program, const op::MlaAttention& op) {
+  return op.selection.valid() ? static_cast<int32_t>(program[op.selection].cols) : kNoLimit;
 }
 
-// Decode rows are finished before prompts begin, so the two use the same memory.
-struct DecodeScratch {
-  DecodeScratch(void* memory, const Limits& limits, int heads)
+// Each kind of row is finished before the next begins, so both kinds of scratch share their memory.
+struct LatentScratch {
+  LatentScratch(void* memory, const Program& program, const Limits& limits,
+                const op::MlaAttention& op)
       : layout(memory),
-        partials(layout, limits, heads, 1, kLatentDim),
-        queries(layout.take<bf16>(int64_t{limits.max_running} * heads * kMlaCacheDim)) {}
+        rows(max_rows(limits, op)),
+        partials(layout, rows, op.heads, 1, kLatentDim),
+        queries(layout.take<bf16>(int64_t{rows} * op.heads * kMlaCacheDim)) {
+    if (op.selection.valid()) selected = layout.take<int32_t>(rows * program[op.selection].cols);
+  }
+
+  static int32_t max_rows(const Limits& limits, const op::MlaAttention& op) {
+    if (!op.selection.valid()) return limits.max_running;
+    const int64_t affordable =
+        kBudgetBytes / (op.heads * (kMlaCacheDim + kLatentDim) * sizeof(bf16));
+    return std::clamp<int64_t>(affordable, limits.max_running, limits.max_step_tokens);
+  }
 
   ScratchLayout layout;
+  int32_t rows;
   Partials partials;
-  bf16* queries;
+  bf16* queries;  // A row's attention takes their place.
+  int32_t* selected = nullptr;
 };
 
 struct PromptScratch {
-  PromptScratch(void* memory, const Limits& limits, int heads) : layout(memory) {
-    const int64_t key_rows = max_key_rows(limits, heads);
-    const int64_t carried =
-        limits.context_length > key_rows ? int64_t{limits.max_step_tokens} * heads : 0;
-    expanded = layout.take<bf16>(key_rows * heads * kExpandedDim);
+  PromptScratch(void* memory, const Program& program, const Limits& limits,
+                const op::MlaAttention& op)
+      : layout(memory) {
+    const int64_t affordable = kBudgetBytes / (op.heads * kExpandedDim * sizeof(bf16));
+    key_rows = round_up(std::min(int64_t{8} * limits.max_step_tokens, affordable), kPromptTileRows);
+    const bool cut = std::min(limits.context_length, top_k_of(program, op)) > key_rows;
+    const int64_t carried = cut ? int64_t{limits.max_step_tokens} * op.heads : 0;
+    expanded = layout.take<bf16>(int64_t{key_rows} * op.heads * kExpandedDim);
     carried_out = layout.take<float>(carried * kMlaValueDim);
     carried_log_weights = layout.take<float>(carried);
   }
 
   ScratchLayout layout;
+  int32_t key_rows;  // Expanded at once: a few steps' worth, as far as they fit the budget.
   bf16* expanded;
   float* carried_out;
   float* carried_log_weights;
 };
 
+struct Selection {
+  const int32_t* positions;  // [tokens, top_k]
+  int top_k;
+  int first_row;
+  int sequences;        // The rows lie in this many of the batch's first ones.
+  int32_t* cache_rows;  // [rows, top_k]
+};
+
+constexpr int kLocateThreads = 512;
+
+// Looks a row's selected positions up in its pages, once for all heads.
+__global__ __launch_bounds__(kLocateThreads) void locate_kernel(const Selection selection,
+                                                                const DeviceBatch batch,
+                                                                Stamp stamp) {
+  let_next_kernel_start();
+  const int64_t row = selection.first_row + blockIdx.x;
+  int sequence = 0;
+  for (int end = selection.sequences; end - sequence > 1;) {
+    const int middle = (sequence + end) / 2;
+    (batch.sequences[middle].first_row <= row ? sequence : end) = middle;
+  }
+  const int32_t* pages = batch.pages + batch.sequences[sequence].first_page;
+  enter_op(stamp);
+#pragma unroll 4
+  for (int i = threadIdx.x; i < selection.top_k; i += kLocateThreads) {
+    const int position = selection.positions[row * selection.top_k + i];
+    selection.cache_rows[int64_t{blockIdx.x} * selection.top_k + i] =
+        position < 0 ? 0 : pages[position / kPageSize] * kPageSize + position % kPageSize;
+  }
+}
+
+// For rows whose absorbed queries are in the scratch memory.
+void attend_absorbed(const Context& context, const op::MlaAttention& op,
+                     const LatentScratch& scratch, Range rows, bool decoding) {
+  const int count = static_cast<int>(rows.size());
+  const Keys keys{count, decoding ? context.device_batch.sequences : nullptr,
+                  context.device_batch.pages, scratch.selected, top_k_of(context.program, op)};
+  if (op.selection.valid()) {
+    const int sequences = decoding ? count : static_cast<int>(context.batch.sequences.size());
+    launch(context, locate_kernel, {dim3(count), dim3(kLocateThreads)},
+           Selection{context.data<int32_t>(op.selection), keys.limit, static_cast<int>(rows.begin),
+                     sequences, scratch.selected},
+           context.device_batch, context.stamp);
+  }
+  Decode decode{scratch.queries,
+                op.heads * kMlaCacheDim,
+                Plane::of(context, op.cache),
+                keys,
+                base2_scale(op.softmax_scale),
+                scratch.partials};
+  decode.partials.merged = count > kMostFusedRows ? scratch.queries : nullptr;
+  decode.partials.merged_stride = kMlaCacheDim;
+  const bool wide = op.heads > kDecodeHeads && context.generation == kHopper;
+  (wide ? attend_latents_wide : attend_latents)(context, decode);
+  merge_and_project(context, op, rows, decode);
+}
+
 void attend_prompts(const Context& context, const op::MlaAttention& op) {
-  const PromptScratch scratch(context.scratch, context.limits, op.heads);
+  const PromptScratch scratch(context.scratch, context.program, context.limits, op);
   const Prompt prompt{.queries = context.data<bf16>(op.q),
                       .query_cols = context.cols(op.q),
-                      .keys = scratch.expanded,
-                      .key_cols = op.heads * kExpandedDim,
+                      .cache = Plane::of(context, op.cache),
                       .out = context.data<bf16>(op.out),
                       .heads = op.heads,
                       .scale = base2_scale(op.softmax_scale),
-                      .cache = context.data<bf16>(op.cache),
+                      .expanded = scratch.expanded,
                       .carried_out = scratch.carried_out,
                       .carried_log_weights = scratch.carried_log_weights};
   for (const Piece& piece :
-       cut_into_pieces(context.batch, max_key_rows(context.limits, op.heads))) {
+       cut_into_pieces(context.batch, scratch.key_rows, top_k_of(context.program, op))) {
     expand_latents(context, op, piece, scratch.expanded);
     attend_expanded(context, prompt, piece);
   }
@@ -67,22 +141,21 @@ void attend_prompts(const Context& context, const op::MlaAttention& op) {
 
 int64_t scratch_bytes(const Program& program, const Limits& limits, const op::MlaAttention& op) {
   check_shape(program, limits, op);
-  return std::max(DecodeScratch(nullptr, limits, op.heads).layout.bytes(),
-                  PromptScratch(nullptr, limits, op.heads).layout.bytes());
+  return std::max(LatentScratch(nullptr, program, limits, op).layout.bytes(),
+                  PromptScratch(nullptr, program, limits, op).layout.bytes());
 }
 
 void run(const Context& context, const op::MlaAttention& op) {
-  const int rows = decode_rows(context.batch);
-  const DecodeScratch scratch(context.scratch, context.limits, op.heads);
-  store_and_absorb(context, op, rows, scratch.queries);
-  if (rows > 0) {
-    const bool wide = op.heads > kDecodeHeads && context.generation == kHopper;
-    (wide ? attend_latents_wide : attend_latents)(
-        context, {scratch.queries, op.heads * kMlaCacheDim, context.data<bf16>(op.cache),
-                  kMlaCacheDim, rows, base2_scale(op.softmax_scale), scratch.partials});
-    merge_and_project(context, op, rows, scratch.partials, /*merged=*/scratch.queries);
-  }
+  const int decoding = decode_rows(context.batch);
+  const LatentScratch scratch(context.scratch, context.program, context.limits, op);
+  store_and_absorb(context, op, decoding, scratch.queries);
+  if (decoding > 0) attend_absorbed(context, op, scratch, {0, decoding}, /*decoding=*/true);
   attend_prompts(context, op);
+  for (const Range rows :
+       selecting_runs(context.batch, top_k_of(context.program, op), scratch.rows)) {
+    absorb_tall(context, op, rows, scratch.queries);
+    attend_absorbed(context, op, scratch, rows, /*decoding=*/false);
+  }
 }
 
 }  // namespace lockstep::cuda

@@ -42,7 +42,7 @@ struct Unabsorb {
   static constexpr int kDepth = kLatentDim;
   static constexpr int kWidth = kMlaValueDim;
   static constexpr int kBlockCols = 32;
-  static constexpr int kInHeadDim = kLatentDim;
+  static constexpr int kInHeadDim = kMlaCacheDim;
   static constexpr int kOutHeadDim = kMlaValueDim;
   using Weights = Panels<kBlockCols>;
 
@@ -114,7 +114,7 @@ struct NewTokens {
   const bf16* kv;  // From kv_column on.
   int kv_cols;
   const float* kv_norm;
-  bf16* cache;
+  Plane cache;
   Rope rope;
   float epsilon;
   int count;
@@ -131,7 +131,7 @@ class LatentNorm {
     }
   }
 
-  __device__ void apply(const bf16* latent, float epsilon, bf16* out) const {
+  __device__ void apply(const bf16* latent, float epsilon, const Plane& cache, int64_t row) const {
     float values[2][8];
     float squares = 0;
 #pragma unroll
@@ -142,8 +142,9 @@ class LatentNorm {
     const float factor = rsqrtf(warp_sum(squares) / kLatentDim + epsilon);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
+#pragma unroll
       for (int j = 0; j < 8; ++j) values[i][j] *= factor * weight_[8 * i + j];
-      reinterpret_cast<uint4*>(out + column())[i] = pack_bf16(values[i]);
+      cache.store(row, column() + 8 * i, values[i]);
     }
   }
 
@@ -165,8 +166,7 @@ __device__ void store_token(const NewTokens& tokens, const Projection& absorb,
   if (cache_row < 0) return;
 
   const bf16* kv = tokens.kv + token * tokens.kv_cols;
-  bf16* cached = tokens.cache + cache_row * kMlaCacheDim;
-  if (threadIdx.x < kWarpSize) return norm.apply(kv, tokens.epsilon, cached);
+  if (threadIdx.x < kWarpSize) return norm.apply(kv, tokens.epsilon, tokens.cache, cache_row);
   for (int head = (threadIdx.x - kWarpSize) / Part::kThreads; head <= absorb.heads;
        head += (kThreads - kWarpSize) / Part::kThreads) {
     const bool is_key = head == absorb.heads;
@@ -174,7 +174,11 @@ __device__ void store_token(const NewTokens& tokens, const Projection& absorb,
     bf16* absorbed = absorb.out + (token * absorb.heads + head) * kMlaCacheDim + kLatentDim;
     Part part(tokens.rope, is_key ? kv + kLatentDim : query);
     part.rotate(turns);
-    part.store(is_key ? cached + kLatentDim : token < absorb.rows ? absorbed : query);
+    if (is_key) {
+      part.store(tokens.cache, cache_row, kLatentDim);
+    } else {
+      part.store(token < absorb.rows ? absorbed : query);
+    }
   }
 }
 
@@ -198,15 +202,15 @@ __global__ __launch_bounds__(kThreads) void unabsorb_kernel(const Projection pro
   project<Unabsorb>(projection, blockIdx.x, stamp);
 }
 
-// With this few rows, merging again for every 32 outputs costs less than a kernel of its own.
-constexpr int kMostFusedRows = 4;
 constexpr int kFusedWarps = kLatentDim / 64;
 constexpr int kFusedCols = 32;
 
 // The grid is [runs of outputs, heads, rows]. A warp takes 64 latents, and each of the four ways
 // that merged them then takes eight of the outputs.
-__global__ __launch_bounds__(kFusedWarps* kWarpSize, 2) void merge_and_unabsorb_kernel(
-    const Partials partials, const Sequence* sequences, const bf16* kv_up, bf16* out, Stamp stamp) {
+__global__ __launch_bounds__(kFusedWarps* kWarpSize,
+                             2) void merge_and_unabsorb_kernel(const Partials partials,
+                                                               const Keys keys, const bf16* kv_up,
+                                                               bf16* out, Stamp stamp) {
   __shared__ float shares[kFusedWarps][kFusedCols];
   let_next_kernel_start();
   const int head = blockIdx.y;
@@ -222,7 +226,7 @@ __global__ __launch_bounds__(kFusedWarps* kWarpSize, 2) void merge_and_unabsorb_
   for (int i = 0; i < 8; ++i) {
     weights[i] = *reinterpret_cast<const uint4*>(up + i * kLatentDim + latent);
   }
-  const bool padding = sequences[row].context == 0;
+  const bool padding = keys.count(row) == 0;
   enter_op(stamp);
 
   float merged[8];
@@ -243,6 +247,11 @@ __global__ __launch_bounds__(kFusedWarps* kWarpSize, 2) void merge_and_unabsorb_
   out[(row * partials.heads + head) * kMlaValueDim + first_output + lane] = __float2bfloat16(sum);
 }
 
+// The small blocks here fill the GPU even with few rows, but they read the weights again and again.
+bool is_tall(int rows, int heads) {
+  return rows * heads > 8192;
+}
+
 }  // namespace
 
 void store_and_absorb(const Context& context, const op::MlaAttention& op, int rows,
@@ -251,30 +260,35 @@ void store_and_absorb(const Context& context, const op::MlaAttention& op, int ro
                          .kv = context.data<bf16>(op.kv) + op.kv_column,
                          .kv_cols = context.cols(op.kv),
                          .kv_norm = context.data<float>(op.kv_norm),
-                         .cache = context.data<bf16>(op.cache),
+                         .cache = Plane::of(context, op.cache),
                          .rope = {context, op.rope},
                          .epsilon = op.epsilon,
                          .count = context.rows(op.q)};
-  const Projection absorb{
-      tokens.q, context.cols(op.q), context.data<bf16>(op.kv_up), absorbed, rows, op.heads};
+  const bool tall = is_tall(rows, op.heads);
+  const Projection absorb{tokens.q, context.cols(op.q), context.data<bf16>(op.kv_up),
+                          absorbed, tall ? 0 : rows,    op.heads};
   Geometry geometry = geometry_of<Absorb>(absorb);
   geometry.grid.x += tokens.count;
   launch(context, store_and_absorb_kernel, geometry, tokens, absorb, context.device_batch,
          context.stamp);
+  if (tall) absorb_tall(context, op, {0, rows}, absorbed);
 }
 
-void merge_and_project(const Context& context, const op::MlaAttention& op, int rows,
-                       const Partials& partials, bf16* merged) {
+void merge_and_project(const Context& context, const op::MlaAttention& op, Range rows,
+                       const Decode& decode) {
   const bf16* kv_up = context.data<bf16>(op.kv_up);
-  bf16* out = context.data<bf16>(op.out);
-  if (rows <= kMostFusedRows) {
+  bf16* out = context.data<bf16>(op.out) + rows.begin * context.cols(op.out);
+  const int count = decode.keys.rows;
+  const bf16* merged = decode.partials.merged;
+  if (merged == nullptr) {
     launch(context, merge_and_unabsorb_kernel,
-           {dim3(kMlaValueDim / kFusedCols, op.heads, rows), dim3(kFusedWarps * kWarpSize)},
-           partials, context.device_batch.sequences, kv_up, out, context.stamp);
+           {dim3(kMlaValueDim / kFusedCols, op.heads, count), dim3(kFusedWarps * kWarpSize)},
+           decode.partials, decode.keys, kv_up, out, context.stamp);
     return;
   }
-  merge_partials(context, partials, rows, merged);
-  const Projection projection{merged, op.heads * kLatentDim, kv_up, out, rows, op.heads};
+  merge_partials(context, decode);
+  if (is_tall(count, op.heads)) return unabsorb_tall(context, op, rows, merged);
+  const Projection projection{merged, op.heads * kMlaCacheDim, kv_up, out, count, op.heads};
   launch(context, unabsorb_kernel, geometry_of<Unabsorb>(projection), projection, context.stamp);
 }
 

@@ -10,8 +10,18 @@ namespace lockstep::cuda {
 // `absorbed`, which is [rows, heads, kMlaCacheDim] and also gets the absorbed part.
 void store_and_absorb(const Context& context, const op::MlaAttention& op, int rows, bf16* absorbed);
 
-// Writes the decode rows of op.out. `merged` is room for [rows, heads, kLatentDim].
-void merge_and_project(const Context& context, const op::MlaAttention& op, int rows,
-                       const Partials& partials, bf16* merged);
+// With this few rows, merging again for every 32 outputs costs less than a kernel of its own.
+inline constexpr int kMostFusedRows = 4;
+
+// Writes these rows of op.out. partials.merged has a stride of kMlaCacheDim, or is null, for at
+// most kMostFusedRows rows.
+void merge_and_project(const Context& context, const op::MlaAttention& op, Range rows,
+                       const Decode& decode);
+
+// The two projections alone, made for many rows. The queries are rotated already, and both
+// `absorbed` and `merged` are [rows.size(), heads, kMlaCacheDim].
+void absorb_tall(const Context& context, const op::MlaAttention& op, Range rows, bf16* absorbed);
+void unabsorb_tall(const Context& context, const op::MlaAttention& op, Range rows,
+                   const bf16* merged);
 
 }  // namespace lockstep::cuda

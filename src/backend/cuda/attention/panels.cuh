@@ -1,10 +1,44 @@
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cuda/warp.cuh"
 
 namespace lockstep::cuda {
 
 inline constexpr int kPanelCols = 64;
+
+// How kThreads consecutive threads share out kRows rows of Values, 16 bytes to a thread and a panel
+// at a time. Each calls visit(row, down, col) for its rows `row + down`, where `down` is a
+// constant.
+template <class Value, int kThreads, int kRows, class Visit>
+__device__ void for_own_rows(Visit visit) {
+  constexpr int kAcross = kPanelCols * sizeof(Value) / 16;
+  constexpr int kRowsAtOnce = kThreads / kAcross;
+  static_assert(kRows % kRowsAtOnce == 0 || kRows < kRowsAtOnce);
+  const int row = threadIdx.x % kThreads / kAcross;
+  if (kRows < kRowsAtOnce && row >= kRows) return;
+#pragma unroll
+  for (int down = 0; down < kRows; down += kRowsAtOnce) {
+    visit(row, down, threadIdx.x % kAcross * (kPanelCols / kAcross));
+  }
+}
+
+// kThreads threads start copying kCols columns of kRows rows, which begin at line_of(row), into a
+// tile of panels. Those from `valid_rows` on are not read and become zero.
+template <int kCols, int kThreads, int kRows, class Tile, class LineOf>
+__device__ void gather_rows(Tile tile, LineOf line_of, int valid_rows) {
+  static_assert(kCols % kPanelCols == 0);
+  using Value = std::remove_pointer_t<decltype(line_of(0))>;
+  for_own_rows<Value, kThreads, kRows>([&](int row, int down, int col) {
+    const Value* line = line_of(row + down) + col;
+    const uint32_t destination = tile.from(down / 8 * 8, 0).at(row + down % 8, col);
+#pragma unroll
+    for (int across = 0; across < kCols; across += kPanelCols) {
+      copy_async(destination + Tile::bytes(across), line + across, row + down < valid_rows);
+    }
+  });
+}
 
 // A bfloat16 matrix of kRows rows in shared memory, kept as panels of 64 columns. Each panel has
 // the swizzle that wgmma expects, which also spares ldmatrix any bank conflict.
@@ -20,23 +54,35 @@ struct Panels {
   // The part from this row, a multiple of 8, and this column, a multiple of 64, on.
   __device__ Panels from(int row, int col) const { return {base + row * kRowBytes + bytes(col)}; }
 
-  // The whole block starts copying kCount rows that lie `stride` values apart. Those from
-  // `valid_rows` on are not read and become zero.
-  template <int kCols, int kThreads, int kCount = kRows>
-  __device__ void fill(const bf16* source, int stride, int valid_rows) const {
-    constexpr int kRowsAtOnce = kThreads / 8;
-    static_assert(kCount % kRowsAtOnce == 0 && kCols % kPanelCols == 0);
-    const int row = threadIdx.x / 8;
-    const int col = threadIdx.x % 8 * 8;
-    const uint32_t destination = at(row, col);
+  // The address of the eight columns that hold `col`.
+  __device__ uint32_t at(uint32_t row, uint32_t col) const {
+    return base + col / kPanelCols * kPanelBytes + row * kRowBytes + ((col / 8 ^ row) % 8) * 16;
+  }
+
+  // gather_rows() for rows that lie `stride` values apart.
+  template <int kCols, int kThreads, int kCount = kRows, class Value>
+  __device__ void fill(const Value* source, int stride, int valid_rows) const {
+    gather_rows<kCols, kThreads, kCount>(
+        *this, [&](int row) { return source + row * stride; }, valid_rows);
+  }
+
+  // Completes a copy of Values. FP8 arrives in half of the room that it will take, and the thread
+  // that copied it spreads it out, so only that thread's own copies need to have finished.
+  template <int kCols, int kThreads, class Value>
+  __device__ void widen() const {
+    if constexpr (sizeof(Value) == 1) {
+      wait_for_copies<0>();
+      for_own_rows<Value, kThreads, kRows>([&](int row, int down, int col) {
+        const uint32_t left = from(down, 0).at(row, col);
+        uint4 next = load_shared(left);
 #pragma unroll
-    for (int down = 0; down < kCount; down += kRowsAtOnce) {
-      const bf16* line = source + (row + down) * stride + col;
-#pragma unroll
-      for (int across = 0; across < kCols; across += kPanelCols) {
-        copy_async(destination + down * kRowBytes + bytes(across), line + across,
-                   row + down < valid_rows);
-      }
+        for (int across = 0; across < kCols; across += kPanelCols) {
+          const uint4 narrow = next;
+          if (across + kPanelCols < kCols) next = load_shared(left + bytes(across + kPanelCols));
+          store_widened(left + bytes(across), narrow.x, narrow.y);
+          store_widened((left ^ 16) + bytes(across), narrow.z, narrow.w);
+        }
+      });
     }
   }
 
@@ -64,14 +110,67 @@ struct Panels {
   }
 
  private:
-  __device__ uint32_t at(uint32_t row, uint32_t col) const {
-    return base + col / kPanelCols * kPanelBytes + row * kRowBytes + ((col / 8 ^ row) % 8) * 16;
-  }
-
   __device__ uint32_t block_row(int row, int col) const {
     const uint32_t lane = threadIdx.x % kWarpSize;
     return at(lane % 16, col % kPanelCols + lane / 16 * 8) + row * kRowBytes + bytes(col);
   }
+
+  static __device__ uint4 load_shared(uint32_t address) {
+    uint4 words;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(address)
+                 : "memory");
+    return words;
+  }
+
+  // Two of four FP8 values, exactly, except that NaN becomes 480. Their bits move to where bfloat16
+  // keeps them, and a product makes up for the exponent's other bias.
+  template <int kHalf>
+  static __device__ uint32_t widened(uint32_t four) {
+    constexpr uint32_t kSignExtended = kHalf == 0 ? 0x9180 : 0xb3a2;
+    constexpr uint32_t kTwoToThe120 = 0x7b807b80;
+    uint32_t pair;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "n"(kSignExtended));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+        : "=r"(pair)
+        : "r"(pair << 4 & 0x87f087f0U), "r"(kTwoToThe120), "r"(0x80008000U));
+    return pair;
+  }
+
+  static __device__ void store_widened(uint32_t address, uint32_t first, uint32_t second) {
+    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(widened<0>(first)),
+                 "r"(widened<1>(first)), "r"(widened<0>(second)), "r"(widened<1>(second))
+                 : "memory");
+  }
+};
+
+// Brings a warp's left operands, 16 rows by 128 columns at a time, from memory into registers. It
+// involves no other warp, and the next ones can be on their way while these are in use.
+class OperandFeed {
+ public:
+  static constexpr int kCols = 128;
+  static constexpr int kBytes = Panels<16>::bytes(kCols);  // For each warp of the block.
+  using Operands = uint32_t[kCols / 16][4];
+
+  __device__ explicit OperandFeed(uint32_t shared)
+      : buffer_{shared + threadIdx.x / kWarpSize * kBytes} {}
+
+  __device__ void request(const bf16* source, int stride, int valid_rows) const {
+    buffer_.fill<kCols, kWarpSize>(source, stride, valid_rows);
+    commit_copies();
+  }
+
+  __device__ void take(Operands& operands) const {
+    wait_for_copies<0>();
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step < kCols / 16; ++step) buffer_.load(operands[step], 0, 16 * step);
+    __syncwarp();
+  }
+
+ private:
+  Panels<16> buffer_;
 };
 
 // Stores the first `valid_rows` of a warp's 16 rows of sums. Neighbouring lanes trade halves so

@@ -17,8 +17,9 @@ namespace lockstep::cuda {
 #define LOCKSTEP_FIRST_32                                                                      \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
   "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define LOCKSTEP_FIRST_64 \
-  LOCKSTEP_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
+#define LOCKSTEP_FIRST_64                                                         \
+  LOCKSTEP_FIRST_32                                                               \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
   "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // sums = a * b + (add ? sums : 0). The rows of b's tile run along n if kAlongN, else along k.
@@ -39,7 +40,7 @@ __device__ void wgmma_from_registers(float (&sums)[16][4], const uint32_t (&a)[4
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %69, 0;"
       "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" LOCKSTEP_FIRST_64
-"}, {%64, %65, %66, %67}, %68, p, 1, 1, %70; }"
+      "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70; }"
       : LOCKSTEP_BLOCKS(0), LOCKSTEP_BLOCKS(8)
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{kAlongN}));
 }
@@ -120,7 +121,8 @@ __device__ void add_transposed_product(float (&sums)[8][4], const SharedOperands
 }
 
 // sums += weights * values, over 256 columns, with the weights in shared memory too.
-__device__ inline void start_product(float (&sums)[2][16][4], const SharedOperands<4>& weights, Panels<64> values) {
+__device__ inline void start_product(float (&sums)[2][16][4], const SharedOperands<4>& weights,
+                                     Panels<64> values) {
   pin_sums(sums[0]);
   pin_sums(sums[1]);
   wgmma_fence();
@@ -152,20 +154,21 @@ __device__ void finish_products([[maybe_unused]] float (&sums)[kBlocks][4]) {
 #endif
 }
 
-// sums = queries * keys^T
+// sums = queries * keys^T + (add ? sums : 0)
 template <int kKeys, int kSteps>
 __device__ void start_transposed_product(float (&sums)[kKeys / 8][4],
-                                         const uint32_t (&queries)[kSteps][4], Panels<kKeys> keys) {
+                                         const uint32_t (&queries)[kSteps][4], Panels<kKeys> keys,
+                                         bool add = false) {
 #if LOCKSTEP_HOPPER
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    wgmma_from_registers<false>(sums, queries[step], keys_descriptor(keys, step), step > 0);
+    wgmma_from_registers<false>(sums, queries[step], keys_descriptor(keys, step), add || step > 0);
   }
   wgmma_commit();
 #else
 #pragma unroll
-  for (int i = 0; i < kKeys / 2; ++i) sums[i / 4][i % 4] = 0;
+  for (int i = 0; i < kKeys / 2; ++i) sums[i / 4][i % 4] = add ? sums[i / 4][i % 4] : 0;
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
 #pragma unroll

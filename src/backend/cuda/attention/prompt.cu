@@ -21,7 +21,7 @@ constexpr int shared_bytes(int key_dim, int value_dim) {
 
 // One block: a tile of queries of one head. While the scores of one tile of keys go through the
 // softmax, the tensor cores add up the values of the tile before, and the next one is copied in.
-template <int kKeyDim, int kValueDim>
+template <int kKeyDim, int kValueDim, class Value>
 class Attender {
  public:
   __device__ Attender(const Prompt& prompt, const Segment& segment, const int32_t* pages, int tile,
@@ -37,9 +37,8 @@ class Attender {
     rows_ = min(kPromptTileRows, sequence.length - skipped);
     first_position_ = sequence.context - sequence.length + skipped;
     key_end_ = min(segment.key_end, first_position_ + rows_);
-    head_keys_ =
-        prompt.keys + (kExpanded ? head * kExpandedDim
-                                 : head / (prompt.heads * 2 * kKeyDim / prompt.key_cols) * kKeyDim);
+    key_column_ = kExpanded ? head * kExpandedDim
+                            : head / (prompt.heads * 2 * kKeyDim / prompt.cache.cols) * kKeyDim;
   }
 
   __device__ void run() {
@@ -58,6 +57,8 @@ class Attender {
     softmax_.rescale();
     pack_weights(scores, weights);
     for (int tile = 1; tile < tiles; ++tile) {
+      widen_keys(tile);
+      widen_values(tile - 1);
       publish_tiles();
       start_transposed_product(scores, queries_, keys(tile));
       request_after(tile, tiles);
@@ -68,6 +69,7 @@ class Attender {
       softmax_.rescale();
       pack_weights(scores, weights);
     }
+    widen_values(tiles - 1);
     publish_tiles();
     start_product(softmax_.out, weights, values(tiles - 1));
     finish_products<0>(softmax_.out);
@@ -97,35 +99,52 @@ class Attender {
     return {shared_ + 2 * KeyTile::bytes(kKeyDim) + (tile & 1) * KeyTile::bytes(kValueDim)};
   }
 
-  // Copies kCols columns of the rows of a tile's keys, a page at a time.
-  template <int kCols, bool kPaged = !kExpanded>
-  __device__ void request(KeyTile into, const bf16* source, int stride, int tile) const {
+  // Copies kCols columns of a tile's rows of the cache, a page at a time.
+  template <int kCols>
+  __device__ void request_cached(KeyTile into, int col, int tile) const {
 #pragma unroll
     for (int key = 0; key < kKeys; key += kPageSize) {
       const int position = first_key(tile) + key;
-      int64_t row = segment_.first_key_row + tile * kKeys + key;
-      if constexpr (kPaged) {
-        row = position < key_end_ ? int64_t{pages_[position / kPageSize]} * kPageSize : 0;
-      }
-      into.from(key, 0).fill<kCols, kThreads, kPageSize>(source + row * stride, stride,
-                                                         key_end_ - position);
+      const int64_t page = position < key_end_ ? pages_[position / kPageSize] : 0;
+      into.from(key, 0).fill<kCols, kThreads, kPageSize>(
+          prompt_.cache.at<Value>(page * kPageSize, col), prompt_.cache.cols, key_end_ - position);
     }
   }
 
+  __device__ void request_expanded(KeyTile into, int col, int tile) const {
+    const int cols = prompt_.heads * kExpandedDim;
+    const int64_t row = segment_.first_key_row + tile * kKeys;
+    into.fill<kValueDim, kThreads>(prompt_.expanded + row * cols + col, cols,
+                                   key_end_ - first_key(tile));
+  }
+
   __device__ void request_keys(int tile) const {
-    request<kValueDim>(keys(tile), head_keys_, prompt_.key_cols, tile);
     if constexpr (kExpanded) {
-      request<kRopeDim, true>(keys(tile).from(0, kNopeDim), prompt_.cache + kLatentDim,
-                              kMlaCacheDim, tile);
+      request_expanded(keys(tile), key_column_, tile);
+      request_cached<kRopeDim>(keys(tile).from(0, kNopeDim), kLatentDim, tile);
+    } else {
+      request_cached<kKeyDim>(keys(tile), key_column_, tile);
     }
   }
 
   // What the round after this tile's needs.
   __device__ void request_after(int tile, int tiles) const {
     if (tile + 1 < tiles) request_keys(tile + 1);
-    request<kValueDim>(values(tile), head_keys_ + (kExpanded ? kNopeDim : prompt_.key_cols / 2),
-                       prompt_.key_cols, tile);
+    if constexpr (kExpanded) {
+      request_expanded(values(tile), key_column_ + kNopeDim, tile);
+    } else {
+      request_cached<kValueDim>(values(tile), key_column_ + prompt_.cache.cols / 2, tile);
+    }
     commit_copies();
+  }
+
+  __device__ void widen_keys(int tile) const {
+    constexpr int kFirstCached = kExpanded ? kNopeDim : 0;
+    keys(tile).from(0, kFirstCached).template widen<kKeyDim - kFirstCached, kThreads, Value>();
+  }
+
+  __device__ void widen_values(int tile) const {
+    if constexpr (!kExpanded) values(tile).template widen<kValueDim, kThreads, Value>();
   }
 
   // They pass through the room of the second tile of keys.
@@ -135,6 +154,7 @@ class Attender {
         prompt_.queries + int64_t{first_row_} * prompt_.query_cols + head_ * kKeyDim,
         prompt_.query_cols, rows_);
     commit_copies();
+    widen_keys(0);
     publish_tiles();
 #pragma unroll
     for (int step = 0; step < kKeyDim / 16; ++step) {
@@ -195,7 +215,7 @@ class Attender {
   const Prompt& prompt_;
   const Segment& segment_;
   const int32_t* pages_;
-  const bf16* head_keys_;
+  int key_column_;
   int head_;
   uint32_t shared_;
   int first_row_;
@@ -206,7 +226,7 @@ class Attender {
   RunningSoftmax<kValueDim> softmax_;
 };
 
-template <int kKeyDim, int kValueDim>
+template <int kKeyDim, int kValueDim, class Value>
 __global__ __launch_bounds__(kThreads, 1) void prompt_kernel(const Prompt prompt,
                                                              const __grid_constant__ Piece piece,
                                                              const int32_t* pages, Stamp stamp) {
@@ -214,8 +234,8 @@ __global__ __launch_bounds__(kThreads, 1) void prompt_kernel(const Prompt prompt
   // Later queries see more keys, so they go first.
   const int tile = piece.tiles - 1 - blockIdx.y;
   const int head = blockIdx.z * kHeadsTogether + blockIdx.x;
-  Attender<kKeyDim, kValueDim> attender(prompt, piece.find(&Segment::first_tile, tile), pages, tile,
-                                        head, shared);
+  Attender<kKeyDim, kValueDim, Value> attender(prompt, piece.find(&Segment::first_tile, tile),
+                                               pages, tile, head, shared);
   enter_op(stamp);
   if (head < prompt.heads) attender.run();
 }
@@ -224,7 +244,9 @@ template <int kKeyDim, int kValueDim>
 void attend(const Context& context, const Prompt& prompt, const Piece& piece) {
   const dim3 grid(std::min(prompt.heads, kHeadsTogether), piece.tiles,
                   ceil_div(prompt.heads, kHeadsTogether));
-  launch(context, prompt_kernel<kKeyDim, kValueDim>,
+  launch(context,
+         prompt.cache.is_fp8 ? prompt_kernel<kKeyDim, kValueDim, fp8>
+                             : prompt_kernel<kKeyDim, kValueDim, bf16>,
          {grid, dim3(kThreads), shared_bytes(kKeyDim, kValueDim)}, prompt, piece,
          context.device_batch.pages, context.stamp);
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cuda/launch.cuh"
+#include "backend/cuda/attention/plane.cuh"
 
 namespace lockstep::cuda {
 
@@ -25,6 +25,12 @@ struct Rope {
       turns[threadIdx.x] = {cosine * scale, sine * scale};
     }
     __syncthreads();
+  }
+
+  static __device__ void turn(float& x, float& y, float2 by) {
+    const float turned_x = x * by.x - y * by.y;
+    y = y * by.x + x * by.y;
+    x = turned_x;
   }
 };
 
@@ -56,9 +62,9 @@ class HeadPart {
     for (int i = 0; i < 8; ++i) {
       const float2 by = turns[8 * part() + i];
       if (adjacent_) {
-        turn(values_[i / 4][i % 4 * 2], values_[i / 4][i % 4 * 2 + 1], by);
+        Rope::turn(values_[i / 4][i % 4 * 2], values_[i / 4][i % 4 * 2 + 1], by);
       } else {
-        turn(values_[0][i], values_[1][i], by);
+        Rope::turn(values_[0][i], values_[1][i], by);
       }
     }
   }
@@ -68,14 +74,13 @@ class HeadPart {
     for (int i = 0; i < 2; ++i) *reinterpret_cast<uint4*>(head + column(i)) = pack_bf16(values_[i]);
   }
 
+  __device__ void store(const Plane& cache, int64_t row, int col) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) cache.store(row, col + column(i), values_[i]);
+  }
+
  private:
   static __device__ int part() { return threadIdx.x % kThreads; }
-
-  static __device__ void turn(float& x, float& y, float2 by) {
-    const float turned_x = x * by.x - y * by.y;
-    y = y * by.x + x * by.y;
-    x = turned_x;
-  }
 
   __device__ int column(int i) const {
     return adjacent_ ? 16 * part() + 8 * i : 8 * part() + kDim / 2 * i;

@@ -35,13 +35,13 @@ __device__ void hide_keys(float (&scores)[kBlocks][4], int upper_visible, int lo
 }
 
 // Rounds weights to left operands, one for each 16 keys.
-template <int kBlocks>
+template <uint32_t (*kPack)(float, float) = pack_bf16, int kBlocks>
 __device__ void pack_weights(const float (&weights)[kBlocks][4],
                              uint32_t (&operands)[kBlocks / 2][4]) {
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
-    operands[block / 2][block % 2 * 2] = pack_bf16(weights[block][0], weights[block][1]);
-    operands[block / 2][block % 2 * 2 + 1] = pack_bf16(weights[block][2], weights[block][3]);
+    operands[block / 2][block % 2 * 2] = kPack(weights[block][0], weights[block][1]);
+    operands[block / 2][block % 2 * 2 + 1] = kPack(weights[block][2], weights[block][3]);
   }
 }
 

@@ -1,12 +1,27 @@
 #include "backend/cuda/attention/work.h"
 
 #include <algorithm>
+#include <span>
 
 #include "base/error.h"
-#include "base/range.h"
 
 namespace lockstep::cuda {
 namespace {
+
+void check_cache(const Buffer& cache, const Limits& limits) {
+  check_page_size(limits);
+  if (cache.dtype != DType::kBF16 && cache.dtype != DType::kF8E4M3) {
+    fail_input("CUDA attention cannot read a cache in {}; use --kv-cache-dtype bf16 or fp8",
+               name_of(cache.dtype));
+  }
+}
+
+std::span<const Sequence> prompts(const Batch& batch) {
+  if (batch.shape_class == ShapeClass::kDecode) return {};
+  return std::span(batch.sequences).subspan(decode_rows(batch));
+}
+
+}  // namespace
 
 void check_page_size(const Limits& limits) {
   if (limits.page_size != kPageSize) {
@@ -15,10 +30,8 @@ void check_page_size(const Limits& limits) {
   }
 }
 
-}  // namespace
-
-void check_shape(const Limits& limits, const op::GqaAttention& op) {
-  check_page_size(limits);
+void check_shape(const Program& program, const Limits& limits, const op::GqaAttention& op) {
+  check_cache(program[op.cache], limits);
   if (op.head_dim != 64 && op.head_dim != 128) {
     fail_input("CUDA attention needs a head_dim of 64 or 128, not {}; use --device cpu",
                op.head_dim);
@@ -26,7 +39,7 @@ void check_shape(const Limits& limits, const op::GqaAttention& op) {
 }
 
 void check_shape(const Program& program, const Limits& limits, const op::MlaAttention& op) {
-  check_page_size(limits);
+  check_cache(program[op.cache], limits);
   if (op.latent_dim != kLatentDim || op.rope_dim != kRopeDim || op.nope_dim != kNopeDim ||
       op.value_dim != kMlaValueDim) {
     fail_input(
@@ -52,11 +65,13 @@ int decode_rows(const Batch& batch) {
   return static_cast<int>(end - batch.sequences.begin());
 }
 
-std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows) {
+std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int32_t top_k) {
   std::vector<Piece> pieces;
-  if (batch.shape_class == ShapeClass::kDecode) return pieces;
-  for (size_t index = decode_rows(batch); index < batch.sequences.size(); ++index) {
-    const Sequence& sequence = batch.sequences[index];
+  for (Sequence sequence : prompts(batch)) {
+    const auto selecting = static_cast<int32_t>(selecting_rows(sequence, top_k).size());
+    sequence.length -= selecting;
+    sequence.context -= selecting;
+    if (sequence.length == 0) continue;
     for (int32_t begin = 0; begin < sequence.context;) {
       const int32_t keys = std::min(sequence.context - begin, max_key_rows);
       if (pieces.empty() || pieces.back().count == Piece::kMaxSegments ||
@@ -71,6 +86,36 @@ std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows) {
     }
   }
   return pieces;
+}
+
+Range selecting_rows(const Sequence& sequence, int32_t top_k) {
+  const int32_t end = sequence.first_row + sequence.length;
+  return {end - std::clamp(sequence.context - top_k, 0, sequence.length), end};
+}
+
+std::vector<Range> selecting_runs(const Batch& batch, int32_t top_k, int32_t max_rows) {
+  std::vector<Range> joined;
+  for (const Sequence& sequence : prompts(batch)) {
+    const Range rows = selecting_rows(sequence, top_k);
+    if (!joined.empty() && joined.back().end == rows.begin) {
+      joined.back().end = rows.end;
+    } else {
+      joined.push_back(rows);
+    }
+  }
+  std::vector<Range> runs;
+  for (const Range rows : joined)
+    std::ranges::copy(cut_evenly(rows, max_rows), std::back_inserter(runs));
+  return runs;
+}
+
+std::vector<Range> cut_evenly(Range rows, int64_t max_rows) {
+  std::vector<Range> runs(ceil_div(rows.size(), max_rows));
+  for (int64_t i = 0; i < std::ssize(runs); ++i) {
+    const Range run = split(rows.size(), std::ssize(runs), i);
+    runs[i] = {rows.begin + run.begin, rows.begin + run.end};
+  }
+  return runs;
 }
 
 }  // namespace lockstep::cuda

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/batch.h"
+#include "base/range.h"
 #include "plan/layout.h"
 #include "program/program.h"
 
@@ -23,8 +24,11 @@ inline constexpr int kExpandedDim = kNopeDim + kMlaValueDim;  // One head's rows
 inline constexpr int kDecodeHeads = 16;      // In one block of the decode kernel.
 inline constexpr int kPromptTileRows = 128;  // Queries in one block of the prompt kernel.
 
+inline constexpr int32_t kNoLimit = 1 << 30;  // As a number of keys.
+
 // Each throws an input error if no kernel fits.
-void check_shape(const Limits& limits, const op::GqaAttention& op);
+void check_page_size(const Limits& limits);
+void check_shape(const Program& program, const Limits& limits, const op::GqaAttention& op);
 void check_shape(const Program& program, const Limits& limits, const op::MlaAttention& op);
 
 // The leading sequences of one token. Sequence i of them is row i.
@@ -56,8 +60,19 @@ struct Piece {
   }
 };
 
-// Covers the sequences after the decode rows with pieces of at most `max_key_rows` keys. Only a
-// longer context than that, a multiple of kPageSize, is cut, into segments of consecutive pieces.
-std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows);
+// Covers the prompts' tokens at positions below `top_k` with pieces of at most `max_key_rows` keys.
+// Only a longer context than that, a multiple of kPageSize, is cut, into segments of consecutive
+// pieces.
+std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int32_t top_k);
+
+// The rows of a prompt's tokens that see more than `top_k` positions, and so must select among
+// them.
+Range selecting_rows(const Sequence& sequence, int32_t top_k);
+
+// Covers those rows of all prompts with runs of at most `max_rows`.
+std::vector<Range> selecting_runs(const Batch& batch, int32_t top_k, int32_t max_rows);
+
+// Cuts `rows` into as few runs of at most `max_rows` as it takes, of about the same size.
+std::vector<Range> cut_evenly(Range rows, int64_t max_rows);
 
 }  // namespace lockstep::cuda

@@ -1,1 +1,2 @@
-lockstep_library(cuda_sparse SOURCES sparse.cc USES lockstep_cuda_common)
+lockstep_library(cuda_sparse SOURCES scores.cu select.cu sparse.cc store.cu
+  USES lockstep_cuda_common PRIVATE lockstep_cuda_attention)

@@ -4,6 +4,8 @@
 
 #include "backend/cuda/context.h"
 
+// The indexer of sparse attention. The launches for a ShapeClass::kDecode batch depend on its
+// extents alone, so they may be captured.
 namespace lockstep::cuda {
 
 // Throws an input error if the kernels do not cover the op's shape.

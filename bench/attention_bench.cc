@@ -1,0 +1,144 @@
+// Times latent attention and the indexer on CUDA, at DeepSeek-V3's and V3.2's shapes for one rank.
+// Usage: attention_bench [TEXT...]   Runs the cases whose names contain any TEXT.
+
+#include <fmt/core.h>
+
+#include <cstdio>
+#include <string>
+
+#include "layers.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int32_t kLatent = 512;
+constexpr int32_t kRope = 64;
+constexpr int32_t kHeadDim = 128;
+constexpr int32_t kIndexHeads = 64;
+constexpr int32_t kTopK = 2048;
+
+// What one layer must read from its cache and compute, and how long it took for the whole op.
+struct Timing {
+  double bytes = 0;
+  double operations = 0;
+  double seconds = 0;
+};
+
+struct Case {
+  std::string name;
+  std::function<Timing()> run;
+};
+
+// A random position from each of kTopK equal stretches of what a token sees.
+std::vector<int32_t> spread_selection(const Load& load) {
+  std::vector<int32_t> positions;
+  for (int32_t token = 0; token < load.tokens(); ++token) {
+    const int32_t visible = load.context - load.length + token % load.length + 1;
+    for (int32_t i = 0; i < kTopK; ++i) {
+      const Range stretch = split(visible, kTopK, i);
+      positions.push_back(
+          static_cast<int32_t>(stretch.begin + random_bits(token, i) % stretch.size()));
+    }
+  }
+  return positions;
+}
+
+// Operations are those of scores and values alone: over expanded keys for a dense prompt, and
+// otherwise over the latents. With `sparse`, every token must see at least kTopK positions.
+Timing time_mla(int32_t heads, DType cache, const Load& load, bool sparse) {
+  Layers layers(load);
+  op::MlaAttention op{.q = layers.activation(int64_t{heads} * (kHeadDim + kRope)),
+                      .kv = layers.activation(kLatent + kRope),
+                      .kv_norm = layers.weight(1, kLatent),
+                      .out = layers.activation(int64_t{heads} * kHeadDim),
+                      .rope = {layers.weight(1, kRope / 2), 1, true},
+                      .heads = heads,
+                      .nope_dim = kHeadDim,
+                      .rope_dim = kRope,
+                      .value_dim = kHeadDim,
+                      .latent_dim = kLatent,
+                      .softmax_scale = 0.135F,
+                      .epsilon = 1e-6F};
+  if (sparse) op.selection = layers.ids(kTopK, spread_selection(load));
+  const double row_bytes = 1.0 * size_of(cache) * (kLatent + kRope);
+  const double pairs = sparse ? 1.0 * load.tokens() * kTopK : load.pairs();
+  const int32_t widths = 2 * (sparse || load.length == 1 ? kLatent : kHeadDim) + kRope;
+  return {std::min(pairs, load.cached_tokens()) * row_bytes, pairs * 2 * heads * widths,
+          layers.seconds_each(load.length == 1 ? load.cached_tokens() * row_bytes : HUGE_VAL, [&] {
+            op.kv_up = layers.weight(int64_t{heads} * 2 * kHeadDim, kLatent);
+            op.cache = layers.plane(kLatent + kRope, cache);
+            return op;
+          })};
+}
+
+// The time includes choosing the best kTopK.
+Timing time_indexer(const Load& load) {
+  Layers layers(load);
+  op::Indexer op{.q = layers.activation(int64_t{kIndexHeads} * kHeadDim),
+                 .k = layers.activation(kHeadDim),
+                 .head_weights = layers.activation(kIndexHeads, DType::kF32),
+                 .k_norm = layers.weight(1, kHeadDim),
+                 .k_bias = layers.weight(1, kHeadDim),
+                 .selection = layers.activation(kTopK, DType::kI32, 0),
+                 .rope = {layers.weight(1, kRope / 2)},
+                 .heads = kIndexHeads,
+                 .head_dim = kHeadDim,
+                 .scale = 0.011F,
+                 .epsilon = 1e-6F};
+  const double bytes = load.cached_tokens() * size_of(DType::kBF16) * kHeadDim;
+  return {bytes, load.pairs() * 2 * kIndexHeads * kHeadDim,
+          layers.seconds_each(load.length == 1 ? bytes : HUGE_VAL, [&] {
+            op.cache = layers.plane(kHeadDim);
+            return op;
+          })};
+}
+
+std::string describe(const Load& load) {
+  if (load.length == 1) return fmt::format("decode {} x {}", load.sequences, load.context);
+  return fmt::format("prompt {} of {}", load.length, load.context);
+}
+
+std::vector<Case> all_cases() {
+  std::vector<Case> cases;
+  const auto add_mla = [&](bool sparse, std::initializer_list<Load> loads) {
+    for (const int32_t heads : {16, 128}) {
+      for (const DType cache : {DType::kBF16, DType::kF8E4M3}) {
+        for (const Load& load : loads) {
+          cases.push_back({fmt::format("{} {} heads {} {}", sparse ? "sparse" : "dense", heads,
+                                       cache == DType::kBF16 ? "bf16" : "fp8", describe(load)),
+                           [=] { return time_mla(heads, cache, load, sparse); }});
+        }
+      }
+    }
+  };
+  add_mla(false,
+          {{1, 1, 131'072}, {128, 1, 4096}, {128, 1, 16'384}, {1, 4096, 4096}, {1, 4096, 32'768}});
+  add_mla(true, {{1, 1, 131'072}, {128, 1, 32'768}, {1, 4096, 8192}, {1, 4096, 131'072}});
+  for (const Load& load : {Load{1, 1, 131'072}, Load{128, 1, 8192}, Load{32, 1, 131'072},
+                           Load{1, 4096, 8192}, Load{1, 2048, 131'072}}) {
+    cases.push_back({"indexer " + describe(load), [=] { return time_indexer(load); }});
+  }
+  return cases;
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  std::vector<std::string> filters(argv + 1, argv + argc);
+  if (filters.empty()) filters.emplace_back();
+  try {
+    for (const std::string& filter : filters) {
+      for (const auto& [name, run] : lockstep::all_cases()) {
+        if (name.find(filter) == std::string::npos) continue;
+        const auto [bytes, operations, seconds] = run();
+        fmt::print("{:<46}{:9.1f} us{:6.0f} GB/s{:5.0f} TFLOP/s\n", name, seconds * 1e6,
+                   bytes / seconds / 1e9, operations / seconds / 1e12);
+        std::fflush(stdout);
+      }
+    }
+  } catch (const lockstep::Error& error) {
+    fmt::print(stderr, "{}\n", error.what());
+    return 1;
+  }
+}

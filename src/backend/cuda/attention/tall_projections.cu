@@ -1,0 +1,145 @@
+#include <algorithm>
+
+#include "backend/cuda/attention/mla_projections.cuh"
+#include "backend/cuda/attention/products.cuh"
+
+// A block keeps the key rows or the value rows of one head's kv_up in shared memory, and its
+// warpgroups stream tiles of 64 rows past them, each at its own pace.
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kWarpgroups = 4;
+constexpr int kThreads = kWarpgroups * kWarpgroupSize;
+constexpr int kTileRows = 64;
+constexpr int kPartCols = OperandFeed::kCols;
+static_assert(kNopeDim == kPartCols && kMlaValueDim == kPartCols);
+
+using Weights = Panels<kPartCols>;
+constexpr int kWeightBytes = Weights::bytes(kLatentDim);
+
+// Each row has all the heads side by side.
+struct Tall {
+  const bf16* in;
+  int in_cols;
+  const bf16* weights;  // Those of the first head.
+  bf16* out;
+  int out_cols;
+  int rows;
+};
+
+// The grid is [heads, blocks that share the rows].
+class Streamer {
+ public:
+  __device__ Streamer(const Tall& tall, void* shared, Stamp stamp)
+      : weights{shared_address(shared)}, feed(weights.base + kWeightBytes) {
+    let_next_kernel_start();
+    weights.fill<kLatentDim, kThreads>(tall.weights + blockIdx.x * kExpandedDim * kLatentDim,
+                                       kLatentDim, kPartCols);
+    commit_copies();
+    enter_op(stamp);
+  }
+
+  // Of this warpgroup's tiles.
+  static __device__ int first_row() {
+    return (threadIdx.x / kWarpgroupSize * gridDim.y + blockIdx.y) * kTileRows;
+  }
+  static __device__ int row_step() { return kWarpgroups * gridDim.y * kTileRows; }
+  static __device__ int warp_row() { return threadIdx.x % kWarpgroupSize / kWarpSize * 16; }
+
+  __device__ void request(const Tall& tall, int tile_row, int col) const {
+    const int row = tile_row + warp_row();
+    feed.request(tall.in + int64_t{row} * tall.in_cols + col, tall.in_cols, tall.rows - row);
+  }
+
+  static __device__ void store(const Tall& tall, const float (&sums)[kPartCols / 8][4],
+                               int tile_row, int col) {
+    const int row = tile_row + warp_row();
+    store_sums(sums, tall.out + int64_t{row} * tall.out_cols + col, tall.out_cols, tall.rows - row);
+  }
+
+  const Weights weights;
+  const OperandFeed feed;
+};
+
+__device__ void copy_rotated_part(const Tall& tall, int tile_row) {
+  for_own_rows<bf16, kWarpgroupSize, kTileRows>([&](int own, int down, int col) {
+    const int64_t row = tile_row + own + down;
+    if (row >= tall.rows) return;
+    const bf16* from = tall.in + row * tall.in_cols + blockIdx.x * kMlaQueryDim + kNopeDim;
+    bf16* to = tall.out + row * tall.out_cols + blockIdx.x * kMlaCacheDim + kLatentDim;
+    *reinterpret_cast<uint4*>(to + col) = *reinterpret_cast<const uint4*>(from + col);
+  });
+}
+
+__global__ __launch_bounds__(kThreads, 1) void absorb_tall_kernel(const Tall tall, Stamp stamp) {
+  extern __shared__ __align__(kTileAlignment) char shared[];
+  const Streamer streamer(tall, shared, stamp);
+  const int in_col = blockIdx.x * kMlaQueryDim;
+  streamer.request(tall, Streamer::first_row(), in_col);
+  publish_tiles();
+  for (int row = Streamer::first_row(); row < tall.rows; row += Streamer::row_step()) {
+    copy_rotated_part(tall, row);
+    OperandFeed::Operands queries;
+    streamer.feed.take(queries);
+    streamer.request(tall, row + Streamer::row_step(), in_col);
+#pragma unroll 1
+    for (int col = 0; col < kLatentDim; col += kPartCols) {
+      float sums[kPartCols / 8][4] = {};
+      start_product(sums, queries, streamer.weights.from(0, col));
+      finish_products<0>(sums);
+      Streamer::store(tall, sums, row, blockIdx.x * kMlaCacheDim + col);
+    }
+  }
+  wait_for_copies<0>();
+}
+
+__global__ __launch_bounds__(kThreads, 1) void unabsorb_tall_kernel(const Tall tall, Stamp stamp) {
+  extern __shared__ __align__(kTileAlignment) char shared[];
+  const Streamer streamer(tall, shared, stamp);
+  const int in_col = blockIdx.x * kMlaCacheDim;
+  streamer.request(tall, Streamer::first_row(), in_col);
+  publish_tiles();
+  float sums[kPartCols / 8][4] = {};
+  for (int row = Streamer::first_row(); row < tall.rows; row += Streamer::row_step()) {
+#pragma unroll 1
+    for (int col = 0; col < kLatentDim; col += kPartCols) {
+      OperandFeed::Operands latents;
+      streamer.feed.take(latents);
+      const int next = (col + kPartCols) % kLatentDim;
+      streamer.request(tall, next == 0 ? row + Streamer::row_step() : row, in_col + next);
+      start_transposed_product(sums, latents, streamer.weights.from(0, col), /*add=*/col > 0);
+      finish_products<0>(sums);
+    }
+    Streamer::store(tall, sums, row, blockIdx.x * kMlaValueDim);
+  }
+  wait_for_copies<0>();
+}
+
+void project(const Context& context, void (*kernel)(Tall, Stamp), const Tall& tall, int heads) {
+  const int sharers =
+      std::clamp<int>(context.multiprocessors / heads, 1, ceil_div(tall.rows, kTileRows));
+  constexpr int kSharedBytes = kWeightBytes + kThreads / kWarpSize * OperandFeed::kBytes;
+  launch(context, kernel, {dim3(heads, sharers), dim3(kThreads), kSharedBytes}, tall,
+         context.stamp);
+}
+
+}  // namespace
+
+void absorb_tall(const Context& context, const op::MlaAttention& op, Range rows, bf16* absorbed) {
+  const int cols = context.cols(op.q);
+  project(context, absorb_tall_kernel,
+          {context.data<bf16>(op.q) + rows.begin * cols, cols, context.data<bf16>(op.kv_up),
+           absorbed, op.heads * kMlaCacheDim, static_cast<int>(rows.size())},
+          op.heads);
+}
+
+void unabsorb_tall(const Context& context, const op::MlaAttention& op, Range rows,
+                   const bf16* merged) {
+  const int cols = context.cols(op.out);
+  project(context, unabsorb_tall_kernel,
+          {merged, op.heads * kMlaCacheDim, context.data<bf16>(op.kv_up) + kNopeDim * kLatentDim,
+           context.data<bf16>(op.out) + rows.begin * cols, cols, static_cast<int>(rows.size())},
+          op.heads);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cuda/context.h"
+
+// The three stages of op::Indexer. Only a token that sees more than top_k positions has a choice
+// to make, and the last two stages pass over all others.
+namespace lockstep::cuda {
+
+inline constexpr int kIndexDim = 128;
+inline constexpr int kMostIndexHeads = 64;
+inline constexpr int kMostSelected = 8192;
+inline constexpr int kMostIndexedPositions = 1 << 20;
+inline constexpr int kScoreAlignment = 256;
+
+// Consecutive tokens whose scores are in the scratch memory at once.
+struct ScoredRun {
+  static constexpr int kDecoding = -1;
+
+  int first_row = 0;
+  int rows = 0;
+  int sequence = kDecoding;  // The prompt that they belong to, unless row i is sequence i.
+  float* scores = nullptr;   // [rows, stride], by position.
+  int stride = 0;            // A multiple of kScoreAlignment.
+};
+
+// Caches every token's key, rotates its queries, and writes the selections that involve no choice.
+void store_index_keys(const Context& context, const op::Indexer& op);
+void score_positions(const Context& context, const op::Indexer& op, const ScoredRun& run);
+void select_positions(const Context& context, const op::Indexer& op, const ScoredRun& run);
+
+// How many positions a token sees, or 0 for padding.
+constexpr int visible_positions(const DeviceBatch& batch, int token) {
+  return batch.cache_rows[token] < 0 ? 0 : batch.positions[token] + 1;
+}
+
+}  // namespace lockstep::cuda
