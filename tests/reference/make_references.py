@@ -1,6 +1,6 @@
 """Rewrites the small checkpoints and transformers' float32 outputs, so that tests need neither.
 
-Usage: python tests/reference/make_references.py [NAME...], with torch and transformers 5.17+.
+Usage: python tests/reference/make_references.py [NAME...], with torch and transformers 5.27+.
 
 NAME/ is a checkpoint, and NAME.json holds {"cases": [...]}, each with:
   prompt           token ids
@@ -10,7 +10,7 @@ NAME/ is a checkpoint, and NAME.json holds {"cases": [...]}, each with:
   top_logprobs     for each of `tokens`, the best five [token, logprob]
 smollm2.json has no checkpoint here. Its cases also hold "messages" and "text".
 NAME.VARIANT.json is for the checkpoint NAME/ run in another way:
-  fp8_cache        with keys and values rounded to E4M3 as they enter the cache
+  fp8_cache        with keys and values rounded to E4M3 as they are cached, index keys to bfloat16
   skewed_*         with the float32 tensors under "tensors" in place of the checkpoint's
 """
 
@@ -42,11 +42,11 @@ GREEDY_MARGIN = 0.02
 TOP_MARGIN = 1e-3
 ROUTER_NOISE = 3e-4
 INDEX_MARGIN = 2e-5
+ROUNDED_INDEX_MARGIN = 2e-3  # Covers a bfloat16 key that rounds the other way.
 CACHE_MARGIN = 4e-6
 
 # Every cached value is a chance to come near a tie, so these runs are short.
-FP8_CACHE_MODELS = ("deepseek_v3", "qwen3")
-FP8_CACHE_PROMPT_LENGTHS = (2, 7, 17)
+FP8_CACHE_PROMPT_LENGTHS = {"deepseek_v3": (2, 7, 17), "deepseek_v32": (7, 24), "qwen3": (2, 7, 17)}
 FP8_CACHE_NEW_TOKENS = 4
 
 # In these layers of deepseek_v3, every token chooses the experts of one rank out of four.
@@ -103,14 +103,15 @@ def watching_routers(model: Any) -> Iterator[list[bool]]:
 class WatchingIndexers(TorchFunctionMode):
     """Notes whether an indexer's last choice scores nearly the same as the next best."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, margin: float = INDEX_MARGIN) -> None:
+        self.margin = margin
         self.top_k = getattr(model.config, "index_topk", None)
         self.near_tie = False
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.topk and args[0].shape[-1] > args[1] == self.top_k:
             best = args[0].topk(self.top_k + 1).values
-            self.near_tie |= bool((best[..., -2] - best[..., -1] < INDEX_MARGIN).any())
+            self.near_tie |= bool((best[..., -2] - best[..., -1] < self.margin).any())
         return func(*args, **(kwargs or {}))
 
 
@@ -118,7 +119,8 @@ class WatchingIndexers(TorchFunctionMode):
 def rounding_cache() -> Iterator[list[bool]]:
     """Yields a list that gains, for each tensor cached, whether noise sways its rounding."""
     swayed: list[bool] = []
-    update = transformers.DynamicCache.update
+    kind: Any = transformers.DynamicCache
+    update, update_index = kind.update, kind.update_compressed_states
 
     def to_fp8(values: torch.Tensor) -> torch.Tensor:
         return values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
@@ -128,7 +130,10 @@ def rounding_cache() -> Iterator[list[bool]]:
             swayed.append(not torch.equal(to_fp8(part - CACHE_MARGIN), to_fp8(part + CACHE_MARGIN)))
         return update(cache, to_fp8(keys), to_fp8(values), *args, **kwargs)
 
-    with mock.patch.object(transformers.DynamicCache, "update", store):
+    def store_index(cache: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return update_index(cache, keys.bfloat16().float(), *args, **kwargs)
+
+    with mock.patch.multiple(kind, update=store, update_compressed_states=store_index):
         yield swayed
 
 
@@ -185,13 +190,14 @@ def fp8_cache_cases(name: str) -> list[Case]:
 
     def draw(length: int) -> Case:
         for _ in range(500):
-            with rounding_cache() as swayed:
+            indexers = WatchingIndexers(model, ROUNDED_INDEX_MARGIN)
+            with rounding_cache() as swayed, indexers:
                 case = draw_case(model, length, rng, FP8_CACHE_NEW_TOKENS)
-            if not any(swayed):
+            if not any(swayed) and not indexers.near_tie:
                 return case
         raise RuntimeError(f"every prompt of {length} tokens caches a value near a tie")
 
-    return [draw(length) for length in FP8_CACHE_PROMPT_LENGTHS]
+    return [draw(length) for length in FP8_CACHE_PROMPT_LENGTHS[name]]
 
 
 def skewed_cases(tensors: dict[str, list[float]]) -> list[Case]:
@@ -234,7 +240,7 @@ def write_cases(name: str) -> None:
 
 def main() -> None:
     known = [*CONFIGS, "smollm2"]
-    known += [f"{name}.fp8_cache" for name in FP8_CACHE_MODELS]
+    known += [f"{name}.fp8_cache" for name in FP8_CACHE_PROMPT_LENGTHS]
     known += [f"deepseek_v3.{variant}" for variant in SKEWED_LAYERS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=known, help=f"any of {', '.join(known)}")

@@ -1,0 +1,199 @@
+"""Loads under which other engines' ranks fall out of step, with each form of expert exchange."""
+
+import itertools
+import json
+import shutil
+import struct
+from contextlib import contextmanager
+
+import pytest
+from cell import run, serving
+from reference import EXACT, FOLDER, cases_of, check_alone, check_reply, check_together, request_for
+
+MODEL = "deepseek_v3"
+CHUNK = 8
+EXCHANGES = {"gather": "none", "counted": "deepep"}
+
+
+@pytest.fixture(scope="module", params=EXCHANGES)
+def exchange(request):
+    return request.param
+
+
+def layout_flags(exchange, lanes, width=1):
+    ranks = lanes * width
+    flags = ["--tp", ranks, "--dp", lanes, "--enable-dp-attention", "--ep", ranks]
+    return [*flags, "--moe-a2a-backend", EXCHANGES[exchange], *EXACT]
+
+
+@contextmanager
+def serving_lanes(model, exchange, lanes, width=1, flags=(), env=None):
+    """Also checks that the cell ends as it should: idle, sound, and with every page free."""
+    flags = [*layout_flags(exchange, lanes, width), "--chunked-prefill-size", CHUNK * lanes, *flags]
+    with serving(model, *flags, env=env) as server:
+        assert ("counted all-to-all" in server.nodes[0].log) == (exchange == "counted")
+        yield server
+        cluster = server.settled_cluster()
+        assert (cluster["state"], cluster["incidents"]) == ("ready", [])
+        assert cluster["load"]["used_tokens"] == 0
+        assert len({rank["step"] for rank in cluster["ranks"]}) == 1
+
+
+@pytest.fixture(scope="module")
+def four_lanes(exchange):
+    with serving_lanes(FOLDER / MODEL, exchange, 4) as server:
+        yield server
+
+
+def cut(case, prompt_length, new_tokens):
+    """The same sequence, with some of its greedy continuation moved into the prompt."""
+    moved = prompt_length - len(case["prompt"])
+    return {
+        "prompt": case["prompt"] + case["tokens"][:moved],
+        "prompt_logprobs": case["prompt_logprobs"] + case["logprobs"][:moved],
+    } | {key: case[key][moved:][:new_tokens] for key in ("tokens", "logprobs", "top_logprobs")}
+
+
+@contextmanager
+def editing_copy(folder):
+    """Copies the model, and yields a function that gives a view of a tensor's bytes."""
+    shutil.copytree(FOLDER / MODEL, folder)
+    path = folder / "model.safetensors"
+    content = bytearray(path.read_bytes())
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:start])
+    yield lambda name: memoryview(content)[start:][slice(*header[name]["data_offsets"])]
+    path.write_bytes(content)
+
+
+def test_idle_lanes_run_every_step(four_lanes):
+    def steps():
+        return {rank["step"] for rank in four_lanes.settled_cluster()["ranks"]}
+
+    cases = cases_of(MODEL)
+    (before,) = steps()
+    check_alone(four_lanes, cases[3:4])
+    (after,) = steps()
+    assert after >= before + len(cases[3]["tokens"])
+
+    check_together(four_lanes, [cut(cases[i % 3], 8, 1 + i * 5 % 13) for i in range(11)])
+    assert len(steps()) == 1
+    check_alone(four_lanes, cases[:1])
+
+
+def test_uneven_batches(four_lanes):
+    """Requests go to the emptiest lane, so each of these has its own, and the rest get none."""
+    cases = cases_of(MODEL)[:3]
+    lengths = (1, CHUNK - 1, CHUNK, CHUNK + 1)
+    mixes = [mix for count in (1, 2, 3) for mix in itertools.product(lengths, repeat=count)]
+    for mix in [*mixes, (1, CHUNK, 2 * CHUNK + 1), (2 * CHUNK + 1, 1, CHUNK, CHUNK + 1)]:
+        batch = [cut(cases[lane % 3 if size > 1 else 0], size, 1) for lane, size in enumerate(mix)]
+        check_together(four_lanes, batch)
+
+
+@pytest.mark.parametrize("skew", ["skewed_once", "skewed_always"])
+@pytest.mark.parametrize("lanes", [4, 1])
+def test_every_token_goes_to_one_rank(tmp_path, exchange, skew, lanes):
+    reference = json.loads((FOLDER / f"{MODEL}.{skew}.json").read_text())
+    with editing_copy(tmp_path / "model") as bytes_of:
+        for name, values in reference["tensors"].items():
+            bytes_of(name)[:] = struct.pack(f"<{len(values)}f", *values)
+
+    # With so few slots, the steps of long prompts nearly fill the buffers of the exchange.
+    flags = ["--max-running-requests", 2 * lanes]
+    with serving_lanes(tmp_path / "model", exchange, lanes, 4 // lanes, flags) as server:
+        cases = reference["cases"]
+        check_alone(server, cases[:1])  # Fewer tokens than ranks.
+        check_together(server, cases[::-1] + cases[-2:] * 2)
+
+
+def test_one_lanes_features_leave_the_others_alone(four_lanes):
+    cases = cases_of(MODEL)[:3]
+    special = request_for(cases[2])
+    special["top_logprobs_num"] = 20
+    special["sampling_params"] |= {
+        "temperature": 0.9,
+        "top_p": 0.9,
+        "sampling_seed": 5,
+        "frequency_penalty": 0.5,
+        "logit_bias": {str(token): -100 for token in range(100)},
+    }
+    with serving(FOLDER / MODEL, *EXACT) as lone_rank:
+        expected = lone_rank.ok("/generate", special)["output_ids"]
+    assert min(expected) >= 100
+
+    requests = [special, *map(request_for, cases)]
+    replies = four_lanes.ok("/generate", {key: [one[key] for one in requests] for key in special})
+    assert replies[0]["output_ids"] == expected
+    for case, reply in zip(cases, replies[1:], strict=True):
+        check_reply(case, reply)
+
+
+def test_a_tie_between_two_ranks_logits_is_settled_once(tmp_path, exchange):
+    case = cases_of(MODEL)[2]
+    token = min(case["tokens"])
+    twin = max(set(range(250)) - set(case["tokens"]))
+    assert token < 128 <= twin  # The shards of the vocabulary.
+    with editing_copy(tmp_path / "model") as bytes_of:
+        head = bytes_of("lm_head.weight")
+        size = len(head) // 250
+        head[twin * size :][:size] = head[token * size :][:size]
+
+    with serving_lanes(tmp_path / "model", exchange, 2, 2) as server:
+        reply = server.ok("/generate", request_for(case))
+    assert reply["output_ids"] == case["tokens"]
+    first, second = reply["meta_info"]["output_top_logprobs"][case["tokens"].index(token)][:2]
+    assert (first[0], {first[1], second[1]}) == (second[0], {token, twin})
+
+
+def plan_of(*flags, env=None):
+    words = ["plan", "--json", "--model-path", FOLDER / MODEL, "--device", "cpu", *flags]
+    return json.loads(run(*words, env=env).stdout)["cells"][0]
+
+
+@pytest.fixture(scope="module")
+def memory_bytes():
+    """What --mem-fraction-static is a fraction of. A container may have less than `plan` sees."""
+    plan = plan_of(*EXACT)
+    fraction = 2**25 / plan["device"]["bytes"]
+    with serving(FOLDER / MODEL, *EXACT, "--mem-fraction-static", f"{fraction:.15f}") as server:
+        tokens = server.ok("/get_server_info")["max_total_num_tokens"]
+    rank = plan["ranks"][0]
+    return (rank["weight_bytes"] + tokens * rank["kv_bytes_per_token"]) / fraction
+
+
+@pytest.mark.parametrize("partition", ["3,1", "1,3"])
+def test_stages_with_unequal_memory_share_the_smallest_pool(exchange, memory_bytes, partition):
+    env = {"SGLANG_PP_LAYER_PARTITION": partition}
+    flags = ["--pp", 2, "--page-size", 4]
+    ranks = plan_of(*layout_flags(exchange, 2), *flags, env=env)["ranks"]
+    tokens = 180
+    needs = [rank["weight_bytes"] + (tokens + 2) * rank["kv_bytes_per_token"] for rank in ranks]
+    assert max(needs) > 1.5 * min(needs)
+
+    flags += ["--mem-fraction-static", f"{max(needs) * len(ranks) / memory_bytes:.15f}"]
+    with serving_lanes(FOLDER / MODEL, exchange, 2, flags=flags, env=env) as server:
+        assert server.ok("/get_server_info")["max_total_num_tokens"] == pytest.approx(tokens, abs=8)
+        cases = cases_of(MODEL)
+        replies = check_together(server, cases[:5] * 5 + cases)
+        assert sum(reply["meta_info"]["total_retractions"] for reply in replies) > 0
+
+
+def test_160_experts_on_64_ranks():
+    """No checkpoint that large is stored, so dummy weights on one rank are the reference."""
+    overrides = {"n_routed_experts": 160, "n_group": 8, "topk_group": 3, "num_hidden_layers": 2}
+    model = ["--load-format", "dummy", "--json-model-override-args", json.dumps(overrides)]
+    prompts = [case["prompt"] for case in cases_of(MODEL)[1:6]]
+    request = {
+        "input_ids": prompts,
+        "sampling_params": {"temperature": 0, "max_new_tokens": 1},
+        "return_logprob": True,
+        "logprob_start_len": 0,
+    }
+
+    def logprobs(*flags):
+        with serving(FOLDER / "deepseek_v2", *model, *flags) as server:
+            infos = [reply["meta_info"] for reply in server.ok("/generate", request)]
+        return [entry[0] for info in infos for entry in info["input_token_logprobs"][1:]]
+
+    assert logprobs(*layout_flags("counted", 32, 2)) == pytest.approx(logprobs(*EXACT), abs=1e-4)
