@@ -30,7 +30,7 @@ def _spread(per_block: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def _largest_in_blocks(values: torch.Tensor) -> torch.Tensor:
     rows, cols = values.shape
     padded = torch.nn.functional.pad(values.abs(), (0, -cols % BLOCK, 0, -rows % BLOCK))
-    return padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK)).amax((1, 3))
+    return padded.view(len(padded) // BLOCK, BLOCK, -1, BLOCK).amax((1, 3))
 
 
 def _quantise(name: str, values: torch.Tensor, powers_of_two: bool) -> Tensors:

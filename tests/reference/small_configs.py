@@ -118,7 +118,8 @@ _V32 = _V3 | {
     "quantization_config": _FP8 | {"scale_fmt": "ue8m0"},
     "num_nextn_predict_layers": 1,
     "max_position_embeddings": 163840,
-    "rope_scaling": _V3["rope_scaling"] | {"original_max_position_embeddings": 4096},
+    "rope_scaling": _YARN
+    | {"mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096},
     # With few heads, ReLU makes many scores zero, and transformers breaks such ties at random.
     "index_n_heads": 16,
     "index_head_dim": 24,
