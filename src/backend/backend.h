@@ -66,6 +66,8 @@ class Backend : public WeightSink {
   virtual double measure_bandwidth() = 0;
   // Whether the steps begun from now on report StepOutput::op_microseconds, if the backend can.
   virtual void set_profiling(bool /*on*/) {}
+  // Whether a kernel has faulted, after which the device is of no use to this process.
+  virtual bool faulted() const { return false; }
   // For --inject-fault, on a GPU: enqueues a kernel that makes an illegal access if it runs in
   // `step`, and otherwise does nothing. It may be captured.
   virtual void enqueue_illegal_access(int64_t /*step*/) {}

@@ -4,6 +4,7 @@
 #include "backend/backend.h"
 #include "backend/cuda/device.h"
 #include "backend/cuda/handles.h"
+#include "backend/cuda/illegal_access.h"
 #include "backend/cuda/launcher.h"
 #include "backend/cuda/requirements.h"
 #include "backend/cuda/step_queue.h"
@@ -38,7 +39,8 @@ class CudaBackend final : public Backend {
     size_t free = 0;
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "cannot ask for the GPU's free memory");
-    return {gpu_.name, static_cast<int64_t>(total), static_cast<int64_t>(free), gpu_.sharers};
+    return {gpu_.name, static_cast<int64_t>(total), static_cast<int64_t>(free), gpu_.sharers,
+            gpu_.uuid};
   }
 
   void bind(const Program& program, const Limits& limits) override {
@@ -155,6 +157,12 @@ class CudaBackend final : public Backend {
 
   double measure_bandwidth() override { return measure_read_bandwidth(stream_.get()); }
   void set_profiling(bool on) override { profiling_ = on; }
+  bool faulted() const override { return has_faulted(stream_.get()); }
+
+  void enqueue_illegal_access(int64_t step) override {
+    launcher_->settle();
+    launch_illegal_access(stream_.get(), reinterpret_cast<int64_t*>(&device_progress_->step), step);
+  }
 
  private:
   void make_current() const { check(cudaSetDevice(gpu_.ordinal), "cannot open the GPU"); }

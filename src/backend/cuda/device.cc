@@ -24,6 +24,9 @@ Gpu open_gpu(const BackendOptions& options) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, gpu.ordinal), "cannot open the GPU");
   gpu.name = properties.name;
+  for (const char byte : properties.uuid.bytes) {
+    gpu.uuid += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  }
   gpu.generation = kernel_generation();
   gpu.multiprocessors = properties.multiProcessorCount;
   if (gpu.generation == 0) {
@@ -33,6 +36,11 @@ Gpu open_gpu(const BackendOptions& options) {
         gpu.name, properties.major, properties.minor, properties.major == kHopper ? "a" : "");
   }
   return gpu;
+}
+
+bool has_faulted(cudaStream_t stream) {
+  const cudaError_t status = cudaStreamQuery(stream);
+  return status != cudaSuccess && status != cudaErrorNotReady;
 }
 
 double measure_read_bandwidth(cudaStream_t stream) {

@@ -11,6 +11,7 @@ namespace lockstep::cuda {
 struct Gpu {
   int ordinal = 0;
   std::string name;
+  std::string uuid;
   int generation = 0;
   int multiprocessors = 0;
   int sharers = 1;  // This node's ranks that use it.
@@ -18,6 +19,9 @@ struct Gpu {
 
 // Makes the rank's GPU current on this thread. Throws if there is none that this build can use.
 Gpu open_gpu(const BackendOptions& options);
+
+// Whether the stream's context has an error that stays, as that of a kernel's fault does.
+bool has_faulted(cudaStream_t stream);
 
 // In bytes a second, on the current GPU.
 double measure_read_bandwidth(cudaStream_t stream);
