@@ -7,9 +7,9 @@ lockstep_library(options
   PRIVATE PkgConfig::YAML)
 
 add_executable(lockstep
-  generate.cc launch.cc main.cc serve.cc
+  generate.cc launch.cc main.cc membership.cc serve.cc
   plan/assessment.cc plan/plan.cc)
-target_link_libraries(lockstep PRIVATE lockstep_api lockstep_options lockstep_worker)
+target_link_libraries(lockstep PRIVATE lockstep_api lockstep_options lockstep_preflight lockstep_worker)
 add_subdirectory(bench)
 add_subdirectory(doctor)
 set_source_files_properties(launch.cc PROPERTIES

@@ -57,6 +57,7 @@ std::string overview() {
     text += fmt::format("  {:<10}{}\n", name_of(command), summary_of(command));
   }
   text += "  download  Fetch a Hugging Face model ahead of time, and print its folder\n";
+  text += "  explain   Show a saved incident, for a person or a bug report\n";
   return text +
          "\nlockstep COMMAND --help lists a command's flags, and lockstep flags lists all.\n";
 }

@@ -1,5 +1,6 @@
 #include "cli/launch.h"
 
+#include <fcntl.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -9,8 +10,9 @@
 #include <thread>
 
 #include "backend/backend.h"
-#include "cli/option_index.h"
+#include "cli/membership.h"
 #include "cli/resolve.h"
+#include "cluster/facts.h"
 #include "cluster/follower.h"
 #include "model/checkpoint.h"
 #include "model/hub.h"
@@ -19,68 +21,66 @@
 namespace lockstep {
 namespace {
 
-constexpr int kVllmLeaderPort = 29501;
 constexpr int kMostLocalRanks = 256;
-
-Milliseconds from_seconds(double seconds) {
-  return Milliseconds(static_cast<int64_t>(seconds * 1000));
-}
-
-Endpoint leader_endpoint(const Settings& settings, const NodeSettings& node) {
-  if (node.leader.empty()) {
-    fail_input(
-        "a cell of {} nodes needs node 0's address: give every node {}", node.count,
-        settings.dialect == Dialect::kVllm ? "--master-addr HOST" : "--dist-init-addr HOST:PORT");
-  }
-  const bool host_alone = node.leader_port || (settings.dialect == Dialect::kVllm &&
-                                               node.leader.find(':') == std::string::npos);
-  if (!host_alone) return Endpoint::parse(node.leader);
-  const auto port = static_cast<uint16_t>(node.leader_port.value_or(kVllmLeaderPort));
-  return Endpoint::parse(Endpoint{node.leader, port}.text());
-}
-
-Membership membership_of(const Invocation& invocation) {
-  const Settings& settings = invocation.settings;
-  const NodeSettings node = resolve_node(settings);
-  Membership membership{
-      .node = node.rank,
-      .join_timeout = from_seconds(node.join_seconds),
-      .facts = {{"the version of lockstep", version()},
-                {"the command", std::string(name_of(settings.command))},
-                {"--dialect", std::string(name_of(settings.dialect))}},
-      .spec = {.threads = node.threads, .first_gpu = node.first_gpu, .log_level = node.log_level}};
-  if (node.count > 1) membership.leader = leader_endpoint(settings, node);
-  for (auto& [name, value] : invocation.cell_wide_values()) {
-    membership.facts.push_back({std::move(name), std::move(value)});
-  }
-  return membership;
-}
 
 // Finds the model and checks this node's copy of it, which the other nodes' must match.
 ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membership& membership) {
   const std::string folder = resolve_model(
       flags.path, flags.revision, {.weights = !flags.dummy_weights, .tokenizer = with_tokenizer});
   membership.spec.model_folder = folder;
-  const auto digest = [](uint64_t hash) { return fmt::format("{:016x}", hash); };
-  membership.facts.push_back(
-      {"the digest of config.json", digest(hash_bytes(read_model_source(folder).config))});
   ModelSource source = read_model_source(folder, flags.override_args);
   const Model understood(source);  // An unknown architecture explains more than its tensors would.
-  if (flags.dummy_weights) return source;
-  const Checkpoint checkpoint(folder);
-  source.stored_dtype = checkpoint.matrix_dtype();
-  checkpoint.check(Model(source));
-  membership.facts.push_back(
-      {"the digest of the weight files' headers", digest(checkpoint.fingerprint())});
+  std::optional<Checkpoint> checkpoint;
+  if (!flags.dummy_weights) {
+    source.stored_dtype = checkpoint.emplace(folder).matrix_dtype();
+    checkpoint->check(Model(source));
+  }
+  if (!membership.leader) return source;
+
+  std::vector<Fact>& facts = membership.facts;
+  for (const char* name : {"config.json", "tokenizer.json", "tokenizer_config.json"}) {
+    facts.push_back(file_fact(folder, name));
+  }
+  if (!checkpoint) return source;
+  for (Fact& fact : weight_facts(folder)) facts.push_back(std::move(fact));
+  facts.push_back({"the digest of the weight files' headers",
+                   fmt::format("{:016x}", checkpoint->fingerprint())});
   return source;
 }
 
-// Each rank and each client costs descriptors, and the usual soft limit is 1024.
-void raise_descriptor_limit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
+// The other nodes would otherwise wait for this one, and never learn why.
+ModelSource open_model_or_tell(const Settings& settings, bool with_tokenizer,
+                               Membership& membership) {
+  try {
+    return open_model(settings.model, with_tokenizer, membership);
+  } catch (const Error& error) {
+    if (membership.leader) {
+      report_absence(membership, resolve_node(settings).count, {error.kind(), error.what()});
+    }
+    throw;
+  }
+}
+
+// If a log collector stops reading, lines are lost; otherwise the verdicts would stop too. Opening
+// the pipe anew changes nothing for the other processes that write to it.
+void never_wait_for_log() {
+  constexpr int kPipeBytes = 1 << 20;
+  if (fcntl(STDERR_FILENO, F_GETPIPE_SZ) < 0) return;
+  const UniqueFd own(open("/proc/self/fd/2", O_WRONLY | O_NONBLOCK | O_CLOEXEC));
+  if (!own.valid()) return;
+  fcntl(own.get(), F_SETPIPE_SZ, kPipeBytes);
+  dup2(own.get(), STDERR_FILENO);
+}
+
+// Each rank and each client costs descriptors, RDMA locks memory, and the usual soft limits are
+// too low for either.
+void raise_soft_limits() {
+  for (const auto resource : {RLIMIT_NOFILE, RLIMIT_MEMLOCK}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0) continue;
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(resource, &limit);
+  }
 }
 
 }  // namespace
@@ -97,15 +97,11 @@ Device default_device() {
 }
 
 bool follow_if_not_leader(const Invocation& invocation) {
-  raise_descriptor_limit();
+  raise_soft_limits();
+  never_wait_for_log();
+  if (resolve_node(invocation.settings).rank == 0) return false;
   Membership membership = membership_of(invocation);
-  if (membership.node == 0) return false;
-  try {
-    open_model(invocation.settings.model, false, membership);
-  } catch (const Error& error) {
-    report_absence(membership, error.what());
-    throw;
-  }
+  open_model_or_tell(invocation.settings, false, membership);
   run_follower(std::move(membership));
   return true;
 }
@@ -116,12 +112,17 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   PreparedCell prepared{.membership = membership_of(invocation),
                         .budget = resolve_budget(settings)};
   CellSpec& cell = prepared.cell;
-  cell.model =
-      open_model(flags, !flags.skip_tokenizer && flags.tokenizer_path.empty(), prepared.membership);
+  for (const std::string& text : settings.failures.injections) {
+    cell.injections.push_back(parse_injection(text));
+  }
+  cell.model = open_model_or_tell(settings, !flags.skip_tokenizer && flags.tokenizer_path.empty(),
+                                  prepared.membership);
   prepared.facts = Model(cell.model).facts();
   cell.layout = resolve_layout(settings, prepared.facts, default_device());
   cell.dummy_weights = flags.dummy_weights;
-  cell.watchdog_ms = from_seconds(settings.node.watchdog_seconds).count();
+  cell.policy = settings.failures.policy;
+  // Timings that span a restart would mean nothing.
+  if (settings.command == Command::kBench) cell.policy.max_restarts = 0;
   const Layout& layout = cell.layout;
   if (layout.ranks_of_node(0).size() > kMostLocalRanks) {
     fail_input("{} ranks are too many for one node, which holds at most {}: raise --nnodes",
@@ -177,7 +178,7 @@ void run_with_client(Leader& leader, const std::function<void()>& client) {
 
 bool wait_until_ready(const Engine& engine) {
   while (engine.state() == CellState::kStarting) std::this_thread::sleep_for(Milliseconds(10));
-  return engine.state() == CellState::kReady;
+  return engine.state() != CellState::kFailed && engine.state() != CellState::kDraining;
 }
 
 }  // namespace lockstep

@@ -12,6 +12,7 @@
 #include "cli/launch.h"
 #include "cli/option_index.h"
 #include "cli/options/tables.h"
+#include "cluster/incident_file.h"
 #include "model/hub.h"
 #include "worker/rank_process.h"
 
@@ -42,6 +43,11 @@ int download(std::span<const std::string> words) {
     fail_input("usage: lockstep download MODEL [REVISION]");
   }
   return print(resolve_model(words[0], words.size() == 2 ? words[1] : "") + "\n");
+}
+
+int explain(std::span<const std::string> words) {
+  if (words.size() != 1 || words[0].starts_with('-')) fail_input("usage: lockstep explain FILE");
+  return print(explain_incident(read_file(words[0]), words[0]));
 }
 
 void report_fates(const Invocation& invocation) {
@@ -90,6 +96,7 @@ int dispatch(std::span<const std::string> words) {
   }
   if (words[0] == "flags") return print(flag_reference());
   if (words[0] == "download") return download(words.subspan(1));
+  if (words[0] == "explain") return explain(words.subspan(1));
   if (words[0] == "rank") return run_rank_process();
   const Command command = command_named(words[0]);
   if (std::any_of(words.begin(), words.end(), is_help)) {

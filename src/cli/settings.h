@@ -9,6 +9,7 @@
 #include "base/dtype.h"
 #include "base/log.h"
 #include "cli/bench/load_settings.h"
+#include "control/failure_policy.h"
 #include "plan/layout.h"
 
 namespace lockstep {
@@ -87,11 +88,18 @@ struct NodeSettings {
   int first_lane = 0;
 
   double join_seconds = 600;
-  double watchdog_seconds = 300;
   int threads = 0;
   int first_gpu = 0;
   std::string system_root = "/";  // Where checks look for /proc, /sys and /dev.
   log::Level log_level = log::Level::kInfo;
+};
+
+struct FailureSettings {
+  FailurePolicy policy;
+  double drain_seconds = 30;
+  std::string incident_folder;  // Empty for the default.
+  std::string join_token;
+  std::vector<std::string> injections;
 };
 
 struct ServeSettings {
@@ -132,6 +140,7 @@ struct Settings {
   ModelSettings model;
   LayoutSettings layout;
   NodeSettings node;
+  FailureSettings failures;
   ServeSettings serve;
   GenerateSettings generate;
   BenchSettings bench;

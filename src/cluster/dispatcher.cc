@@ -1,60 +1,112 @@
 #include "cluster/dispatcher.h"
 
+#include <algorithm>
+
 namespace lockstep {
+namespace {
 
-void Dispatcher::open(const Layout& layout, uint32_t epoch, int32_t pages) {
-  scheduler_.emplace(layout, epoch, pages);
-  mailbox_.set_cache_tokens(int64_t{pages} * layout.limits.page_size);
-  for (auto& [id, request] : std::exchange(early_, {})) schedule(id, std::move(request));
-}
+constexpr int32_t kStrikesForTrial = 2;
+constexpr int32_t kStrikesForSolitude = 3;
+// Enough to have been through its prompt and a few decoding steps.
+constexpr int32_t kTokensToAcquit = 4;
 
-void Dispatcher::close(const std::string& reason) {
-  if (scheduler_) scheduler_->fail_all(reason);
-  deliver_updates();
-  for (const auto& [id, request] : std::exchange(early_, {})) {
-    deliver({.id = id, .finish = Finish::kFailed, .error = reason});
-  }
-  mailbox_.close(reason);
-}
+}  // namespace
 
-void Dispatcher::read_mail() {
-  for (Mailbox::Letter& letter : mailbox_.take_letters()) {
-    if (auto* submission = std::get_if<Mailbox::Submission>(&letter)) {
-      sinks_.emplace(submission->id, std::move(submission->sink));
-      schedule(submission->id, std::move(submission->request));
-    } else {
-      cancel(std::get<RequestId>(letter));
-    }
-  }
-}
-
-void Dispatcher::schedule(RequestId id, Request request) {
-  if (!scheduler_) {
-    early_.emplace(id, std::move(request));
-    return;
-  }
-  // The mailbox may have accepted it before the size of the cache was known.
-  if (std::ssize(request.prompt) + request.max_tokens > mailbox_.limits().max_length()) {
-    try {
-      check_request(request, mailbox_.limits());
-    } catch (const Error& error) {
-      deliver({.id = id, .finish = Finish::kFailed, .error = error.what()});
-      return;
-    }
-  }
-  scheduler_->submit(id, std::move(request));
+void Dispatcher::submit(RequestId id, Request request) {
+  entries_.emplace(id, Entry{std::move(request)});
+  held_.insert(id);
+  const bool solitude = on_trial_.valid() && entries_.at(on_trial_).strikes >= kStrikesForSolitude;
+  if (scheduler_ && !solitude) schedule(id);
 }
 
 void Dispatcher::cancel(RequestId id) {
-  if (scheduler_) {
+  if (held_.contains(id)) {
+    end(id, Finish::kCancelled);
+  } else if (scheduler_) {
     scheduler_->cancel(id);
-  } else if (early_.erase(id) > 0) {
-    deliver({.id = id, .finish = Finish::kCancelled});
   }
 }
 
+void Dispatcher::flush_cache() {
+  if (scheduler_) scheduler_->flush_cache();
+}
+
+void Dispatcher::open(const Layout& layout, uint32_t epoch, int32_t pages, int32_t vocab_size) {
+  scheduler_.emplace(layout, epoch, pages);
+  limits_ = {vocab_size, layout.limits.context_length, int64_t{pages} * layout.limits.page_size};
+  release_held();
+}
+
+void Dispatcher::release_held() {
+  const auto strikes = [&](RequestId id) { return entries_.at(id).strikes; };
+  while (!on_trial_.valid() && !held_.empty()) {
+    const RequestId suspect = std::ranges::max(held_, {}, strikes);
+    if (strikes(suspect) < kStrikesForTrial) break;
+    on_trial_ = suspect;
+    schedule(suspect);
+  }
+  if (on_trial_.valid() && strikes(on_trial_) >= kStrikesForSolitude) return;
+  for (const RequestId id : std::vector(held_.begin(), held_.end())) {
+    if (strikes(id) < kStrikesForTrial) schedule(id);
+  }
+}
+
+void Dispatcher::schedule(RequestId id) {
+  Entry& entry = entries_.at(id);
+  // It may have been accepted before the size of this epoch's cache was known.
+  if (std::ssize(entry.request.prompt) + entry.request.max_tokens > limits_.max_length()) {
+    try {
+      check_request(entry.request, limits_);
+    } catch (const Error& error) {
+      return end(id, Finish::kFailed, error.what());
+    }
+  }
+  held_.erase(id);
+  entry.gained = 0;
+  entry.earlier_retractions = entry.retractions;
+  scheduler_->submit(id, entry.request);
+}
+
+bool Dispatcher::suspend(const std::string& reason, bool requests_suspected, int32_t max_replays) {
+  if (!scheduler_) return false;
+  earlier_retractions_ += scheduler_->load().retractions;
+  for (RequestUpdate& update : scheduler_->take_updates()) deliver(std::move(update));
+  // With no step in flight, no request was being computed.
+  const bool suspected = requests_suspected && scheduler_->steps_in_flight() > 0;
+  scheduler_.reset();
+  on_trial_ = {};
+  last_step_ = 0;
+
+  std::set<RequestId> running;
+  for (const auto& [id, entry] : entries_) {
+    if (held_.insert(id).second) running.insert(id);
+  }
+  for (const RequestId id : running) {
+    Entry& entry = entries_.at(id);
+    if (suspected && ++entry.strikes >= kStrikesForSolitude && running.size() == 1) {
+      end(id, Finish::kFailed,
+          fmt::format("the cell has failed {} times in a row on this request, last with no other "
+                      "running: {}",
+                      entry.strikes, reason));
+      return true;
+    }
+    if (++entry.replays > max_replays) {
+      end(id, Finish::kFailed,
+          fmt::format("this request has been interrupted more than {} times (--max-replays), last "
+                      "by this: {}",
+                      max_replays, reason));
+    }
+  }
+  return false;
+}
+
+void Dispatcher::close(const std::string& reason) {
+  suspend(reason, false, INT32_MAX);
+  while (!held_.empty()) end(*held_.begin(), Finish::kFailed, reason);
+}
+
 void Dispatcher::on_step_done(StepDone done) {
-  if (!scheduler_) fail(ErrorKind::kPeer, "a rank answered a step before the cell was ready");
+  if (!scheduler_) fail(ErrorKind::kPeer, "it answered a step before the cell was ready");
   if (observer_.on_done) observer_.on_done(done);
   scheduler_->on_result(std::move(done.result));
 }
@@ -69,16 +121,49 @@ std::optional<StepPlan> Dispatcher::plan() {
 
 void Dispatcher::deliver_updates() {
   if (!scheduler_) return;
-  mailbox_.publish(scheduler_->load());
   for (RequestUpdate& update : scheduler_->take_updates()) deliver(std::move(update));
+  if (!on_trial_.valid() && !held_.empty()) release_held();
+}
+
+LoadStatus Dispatcher::load() const {
+  LoadStatus load = scheduler_ ? scheduler_->load() : LoadStatus{};
+  load.waiting += std::ssize(held_);
+  load.retractions += earlier_retractions_;
+  return load;
+}
+
+void Dispatcher::record(Entry& entry, const RequestUpdate& update) {
+  Request& request = entry.request;
+  if (request.score_prompt_from) {
+    request.score_prompt_from =
+        std::max(1, *request.score_prompt_from) + static_cast<int32_t>(update.prompt_scores.size());
+  }
+  for (const ScoredToken& scored : update.tokens) request.earlier_output.push_back(scored.token);
+  entry.retractions = update.retractions;
+  entry.gained += static_cast<int32_t>(update.tokens.size());
+  if (entry.gained < kTokensToAcquit) return;
+  entry.strikes = 0;
+  if (on_trial_ == update.id) on_trial_ = {};
+}
+
+void Dispatcher::end(RequestId id, Finish finish, std::string error) {
+  Entry& entry = entries_.at(id);
+  entry.earlier_retractions = entry.retractions;
+  deliver({.id = id, .finish = finish, .error = std::move(error)});
 }
 
 void Dispatcher::deliver(RequestUpdate update) {
-  const auto sink = sinks_.find(update.id);
-  LOCKSTEP_CHECK(sink != sinks_.end());
-  const bool last = update.finish.has_value();
-  sink->second(std::move(update));
-  if (last) sinks_.erase(sink);
+  const auto entry = entries_.find(update.id);
+  LOCKSTEP_CHECK(entry != entries_.end());
+  update.retractions += entry->second.earlier_retractions;
+  if (update.finish) {
+    entries_.erase(entry);
+    held_.erase(update.id);
+    if (on_trial_ == update.id) on_trial_ = {};
+  } else {
+    record(entry->second, update);
+  }
+  deliver_(std::move(update));
 }
 
 }  // namespace lockstep

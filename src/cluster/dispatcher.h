@@ -1,11 +1,10 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <optional>
+#include <set>
 #include <unordered_map>
 
-#include "cluster/mailbox.h"
 #include "control/rank_messages.h"
 #include "sched/scheduler.h"
 
@@ -17,37 +16,64 @@ struct StepObserver {
   std::function<void(const StepDone&)> on_done;
 };
 
-// Carries requests from the mailbox to the scheduler, and their updates back to their sinks.
+// Keeps every open request, with what has been reported of it, across the schedulers of successive
+// epochs. It also finds a request that keeps killing the cell. Each failure that a request does not
+// get past is a strike against it. With two, it is on trial: only one such request runs at a time,
+// until it has gained a few tokens. With three it runs alone, and fails if the cell fails again.
 class Dispatcher {
  public:
-  // `mailbox` outlives it.
-  Dispatcher(Mailbox& mailbox, StepObserver observer)
-      : mailbox_(mailbox), observer_(std::move(observer)) {}
+  using Deliver = std::function<void(RequestUpdate)>;
 
-  // Until this, requests wait.
-  void open(const Layout& layout, uint32_t epoch, int32_t pages);
-  // Ends every request, now and later, with `reason`.
+  Dispatcher(Deliver deliver, StepObserver observer)
+      : deliver_(std::move(deliver)), observer_(std::move(observer)) {}
+
+  void submit(RequestId id, Request request);
+  void cancel(RequestId id);
+  void flush_cache();
+
+  // Begins an epoch. Until then, requests wait.
+  void open(const Layout& layout, uint32_t epoch, int32_t pages, int32_t vocab_size);
+  // Ends the epoch, and makes its requests wait for the next. Returns whether one was found guilty.
+  bool suspend(const std::string& reason, bool requests_suspected, int32_t max_replays);
+  // Ends every request with `reason`.
   void close(const std::string& reason);
 
-  void read_mail();
   void on_step_done(StepDone done);
   std::optional<StepPlan> plan();
   void deliver_updates();
 
-  bool waiting_for_ranks() const { return scheduler_ && scheduler_->steps_in_flight() > 0; }
+  bool empty() const { return entries_.empty(); }
   int64_t last_step() const { return last_step_; }
+  int64_t last_answered() const {
+    return last_step_ - (scheduler_ ? scheduler_->steps_in_flight() : 0);
+  }
+  LoadStatus load() const;
 
  private:
-  void schedule(RequestId id, Request request);
-  void cancel(RequestId id);
+  struct Entry {
+    Request request;  // As it is to be submitted next.
+    int32_t replays = 0;
+    int32_t strikes = 0;
+    int32_t gained = 0;  // Tokens, in this epoch.
+    int32_t retractions = 0;
+    int32_t earlier_retractions = 0;
+  };
+
+  void release_held();
+  void schedule(RequestId id);
+  void record(Entry& entry, const RequestUpdate& update);
+  void end(RequestId id, Finish finish, std::string error = {});
   void deliver(RequestUpdate update);
 
-  Mailbox& mailbox_;
+  Deliver deliver_;
   StepObserver observer_;
   std::optional<Scheduler> scheduler_;
-  std::map<RequestId, Request> early_;
-  std::unordered_map<RequestId, Engine::Sink> sinks_;
+  RequestLimits limits_;
+  std::unordered_map<RequestId, Entry> entries_;
+  std::set<RequestId> held_;  // The entries that the scheduler does not have, oldest first.
+  RequestId on_trial_;
   int64_t last_step_ = 0;
+  int64_t earlier_retractions_ = 0;
 };
 
 }  // namespace lockstep

@@ -1,113 +1,212 @@
 #include "cluster/follower.h"
 
+#include <array>
+#include <cerrno>
+#include <system_error>
+
+#include "cluster/join_token.h"
+#include "cluster/rendezvous.h"
 #include "cluster/stop_signal.h"
 #include "cluster/supervisor.h"
+#include "cluster/waking_time.h"
 
 namespace lockstep {
 namespace {
 
 constexpr Milliseconds kConnectLimit{3000};
-constexpr Milliseconds kAbsenceLimit{5000};
+constexpr double kSecondsToAnswer = 15;
+constexpr double kSecondsToReportAbsence = 5;
 constexpr double kSecondsBetweenNotices = 10;
-
-// Nothing if a signal comes first.
-std::optional<Channel> join(const Membership& membership, const std::string& failure,
-                            StopSignal& stop) {
-  const Endpoint& leader = membership.leader.value();
-  const Clock::time_point start = Clock::now();
-  Clock::time_point last_notice;
-  while (!stop.raised()) {
-    try {
-      Channel channel(connect_to(leader, kConnectLimit));
-      channel.send(wire::encode(Join{.node = membership.node,
-                                     .host = host_name(),
-                                     .facts = membership.facts,
-                                     .failure = failure}));
-      return channel;
-    } catch (const Error& error) {
-      if (Clock::now() - start > membership.join_timeout) {
-        fail(ErrorKind::kPeer,
-             "no leader answered at {} within {:.0f} s ({}): start node 0 with the same "
-             "--dist-init-addr, or raise --dist-timeout",
-             leader.text(), seconds_since(start), error.what());
-      }
-      if (seconds_since(last_notice) >= kSecondsBetweenNotices) {
-        last_notice = Clock::now();
-        log::info("waiting for node 0 at {} ({})", leader.text(), error.what());
-      }
-    }
-    pollfd interest = stop.interest();
-    wait_for({&interest, 1}, Milliseconds(100));
-  }
-  return {};
-}
+// A launcher signals all nodes at about the same time, so the leader may be about to drain.
+constexpr double kSecondsToHearOfDraining = 1;
 
 class Follower {
  public:
-  Follower(const Membership& membership, Channel leader)
-      : leader_(std::move(leader)),
-        supervisor_(membership.node, membership.spec),
-        patience_(membership.join_timeout) {}
+  explicit Follower(Membership membership) : membership_(std::move(membership)) {}
 
-  void run(StopSignal& stop) {
-    while (!stop.raised()) {
-      if (!obey_leader()) return;
-      for (const NodeReport& report : supervisor_.receive()) leader_.send(wire::encode(report));
-      std::vector<pollfd> interests = {leader_.interest(), stop.interest()};
-      supervisor_.add_interests(interests);
-      wait_for(interests, kHeartbeatInterval);
+  void run() {
+    for (double limit = membership_.join_seconds; join(limit); limit = terms_.policy.rejoin) {
+      if (failure_) throw Error(failure_->kind, failure_->message);
+      if (!follow()) return;
+      leader_.reset();
     }
-    supervisor_.send(Shutdown{});
+  }
+
+  void report(const Fault& fault) {
+    failure_ = fault;
+    join(kSecondsToReportAbsence);
   }
 
  private:
+  // False if a signal comes first.
+  bool join(double limit) {
+    const std::string address = membership_.leader.value().text();
+    const bool again = terms_.ticket != 0;
+    const Clock::time_point start = Clock::now();
+    Clock::time_point last_notice;
+    while (!stop_.raised()) {
+      const std::optional<std::string> obstacle = try_to_join();
+      if (!obstacle) return true;
+      if (again && obstacle->ends_with(std::generic_category().message(ECONNREFUSED))) {
+        fail(ErrorKind::kPeer, "node 0 has gone from {}: see its log", address);
+      }
+      if (seconds_since(start) > limit) {
+        fail(ErrorKind::kPeer, "no leader answered at {} within {:g} s ({}): {}", address, limit,
+             *obstacle,
+             again ? "check node 0 and the network"
+                   : "start node 0 with the same --dist-init-addr, or raise --dist-timeout");
+      }
+      if (seconds_since(last_notice) >= kSecondsBetweenNotices) {
+        last_notice = Clock::now();
+        log::info("waiting for node 0 at {} ({})", address, *obstacle);
+      }
+      pollfd interest = stop_.interest();
+      wait_for({&interest, 1}, kHeartbeatInterval);
+    }
+    return false;
+  }
+
+  // Returns what stood in the way, if trying again can help. Throws if the leader refuses.
+  std::optional<std::string> try_to_join() {
+    Hello hello{.node = membership_.node,
+                .host = membership_.info.host,
+                .build = membership_.build,
+                .ticket = terms_.ticket,
+                .nonce = make_nonce()};
+    Challenge challenge;
+    NodeCommand answer;
+    try {
+      leader_.emplace(connect_to(*membership_.leader, kConnectLimit));
+      leader_->set_message_limit(kMostMessageBytes);
+      challenge = wire::decode<Challenge>(next_message());
+      if (challenge.magic != kJoinMagic) return "something else is listening there";
+      hello.proof =
+          JoinProof{membership_.token, challenge.nonce, hello.nonce}.by(JoinProof::Role::kFollower);
+      leader_->send(wire::encode(hello));
+      answer = wire::decode<NodeCommand>(next_message());
+    } catch (const Error& error) {
+      return error.what();
+    }
+    if (const auto* refusal = std::get_if<Shutdown>(&answer)) throw_any(*refusal);
+    auto* welcome = std::get_if<Welcome>(&answer);
+    if (welcome == nullptr) return "it has not welcomed this node";
+    if (!JoinProof{membership_.token, challenge.nonce, hello.nonce}.accepts(
+            welcome->proof, JoinProof::Role::kLeader)) {
+      fail_input("the leader at {} does not hold this node's {}: set it on every node or on none",
+                 membership_.leader->text(), kJoinTokenVariable);
+    }
+    terms_ = std::move(*welcome);
+    try {
+      if (!failure_) membership_.settle_at(terms_.layout, local_address(leader_->fd()));
+    } catch (const Error& error) {
+      failure_ = {error.kind(), error.what()};
+    }
+    leader_->send(wire::encode(Join{membership_.info, membership_.facts, failure_}));
+    leader_->flush(kConnectLimit);
+    return {};
+  }
+
+  std::string next_message() {
+    const Clock::time_point start = Clock::now();
+    while (!stop_.raised() && seconds_since(start) < kSecondsToAnswer) {
+      if (std::optional<std::string> message = leader_->receive()) return std::move(*message);
+      if (leader_->closed()) fail(ErrorKind::kPeer, "it has closed the connection");
+      std::array interests = {leader_->interest(), stop_.interest()};
+      wait_for(interests, kHeartbeatInterval);
+    }
+    fail(ErrorKind::kPeer, "it does not answer");
+  }
+
+  static void throw_any(const Shutdown& shutdown) {
+    if (shutdown.fault) throw Error(shutdown.fault->kind, shutdown.fault->message);
+  }
+
+  // Returns whether to join again. Either way this node's ranks have ended.
+  bool follow() {
+    Supervisor supervisor(membership_.node, membership_.spec);
+    Stopwatch stopwatch;
+    double since_signal = 0;
+    silence_ = 0;
+    pulsed_ = draining_ = false;
+    for (;;) {
+      const double seconds = waking(stopwatch.lap());
+      if (!obey(supervisor)) return false;
+      if (leader_->closed() || !bear_silence(seconds)) {
+        log::error("lost the connection to node 0; this node's ranks end, and it tries to rejoin");
+        return true;
+      }
+      const StopSignal::Wish wish = stop_.wish();
+      if (wish == StopSignal::Wish::kFinish && !draining_) since_signal += seconds;
+      if (wish == StopSignal::Wish::kStop || since_signal > kSecondsToHearOfDraining) {
+        leader_.reset();  // First, so that the leader hears of the cause before any symptom.
+        return false;
+      }
+      for (const NodeReport& report : supervisor.receive()) leader_->send(wire::encode(report));
+      std::vector<pollfd> interests = {leader_->interest(), stop_.interest()};
+      supervisor.add_interests(interests);
+      wait_for(interests, kHeartbeatInterval);
+    }
+  }
+
   // False once the cell has stopped.
-  bool obey_leader() {
-    while (const auto message = leader_.receive()) {
-      last_heard_ = Clock::now();
+  bool obey(Supervisor& supervisor) {
+    while (const auto message = leader_->receive()) {
+      if (pulsed_ && silence_ > terms_.policy.stall) log::info("node 0 is heard again");
+      silence_ = 0;
       const auto command = wire::decode<NodeCommand>(*message);
-      supervisor_.send(command);
-      if (const auto* launch = std::get_if<Launch>(&command)) {
-        patience_ = Milliseconds(launch->cell.watchdog_ms);
-        log::info("joined the cell; node 0 reports its progress and serves requests");
+      supervisor.send(command);
+      if (const auto* pulse = std::get_if<Pulse>(&command)) {
+        pulsed_ = true;
+        draining_ = pulse->draining;
+      } else if (const auto* notice = std::get_if<Notice>(&command)) {
+        log::write(std::min(notice->level, log::Level::kError), notice->text);
+      } else if (const auto* launch = std::get_if<Launch>(&command)) {
+        log::info("joined the cell in epoch {}; node 0 reports its progress and serves requests",
+                  launch->cell.epoch);
       } else if (const auto* shutdown = std::get_if<Shutdown>(&command)) {
-        if (shutdown->fault) throw Error(shutdown->fault->kind, shutdown->fault->message);
+        throw_any(*shutdown);
         log::info("node 0 has stopped the cell");
         return false;
       }
     }
-    if (leader_.closed()) fail(ErrorKind::kPeer, "lost the connection to node 0: see its log");
-    if (Clock::now() - last_heard_ > patience_) {
-      fail(ErrorKind::kPeer, "node 0 has been silent for {:.0f} s: check it and the network",
-           seconds_since(last_heard_));
-    }
     return true;
   }
 
-  Channel leader_;
-  Supervisor supervisor_;
-  Milliseconds patience_;
-  Clock::time_point last_heard_ = Clock::now();
+  // False once the leader, if it lives, has long given this node up. A link that has come back
+  // may carry one direction seconds before the other, so this end must not be the first to go.
+  bool bear_silence(double seconds) {
+    const FailurePolicy& policy = terms_.policy;
+    const double before = std::exchange(silence_, silence_ + seconds);
+    if (pulsed_ && before <= policy.stall && silence_ > policy.stall) {
+      log::error("node_unreachable: node 0 ({}) sent nothing for {:g} s",
+                 membership_.leader->text(), policy.stall);
+    }
+    return silence_ < policy.stall + policy.grace + kSecondsToAnswer;
+  }
+
+  StopSignal stop_;
+  Membership membership_;
+  std::optional<Fault> failure_;  // Why this node cannot take part.
+  std::optional<Channel> leader_;
+  Welcome terms_;
+  double silence_ = 0;  // Seconds since the leader was heard.
+  bool pulsed_ = false;
+  bool draining_ = false;
 };
 
 }  // namespace
 
 void run_follower(Membership membership) {
-  StopSignal stop;
-  std::optional<Channel> leader = join(membership, "", stop);
-  if (!leader) return;
-  membership.spec.address = local_address(leader->fd());
-  Follower(membership, std::move(*leader)).run(stop);
+  Follower(std::move(membership)).run();
 }
 
-void report_absence(Membership membership, const std::string& reason) {
-  StopSignal stop;
-  membership.join_timeout = kAbsenceLimit;
+void report_absence(Membership membership, int nodes, const Fault& fault) {
   try {
-    if (std::optional<Channel> leader = join(membership, reason, stop))
-      leader->flush(kAbsenceLimit);
+    if (membership.node != 0) return Follower(std::move(membership)).report(fault);
+    Rendezvous(membership, {.layout = {.nodes = nodes}})
+        .turn_away({fault.kind, "node 0 cannot start: " + fault.message});
   } catch (const Error& error) {
-    log::debug("node 0 could not be told: {}", error.what());
+    log::debug("the other nodes could not be told: {}", error.what());
   }
 }
 

@@ -1,8 +1,6 @@
 #include "cluster/leader.h"
 
-#include "base/overloaded.h"
 #include "cluster/supervisor.h"
-#include "program/diagnosis.h"
 #include "program/verifier.h"
 
 namespace lockstep {
@@ -29,173 +27,189 @@ Leader::Leader(CellSpec cell, Membership membership, CacheBudget budget, LeaderH
       mailbox_({.vocab_size = model_.facts().vocab_size,
                 .context_length = cell_.layout.limits.context_length,
                 .cache_tokens = cell_.layout.limits.context_length}),
-      dispatcher_(mailbox_, hooks_.steps),
-      startup_(cell_.layout, programs_, budget),
-      roster_(cell_.layout, programs_),
-      watchdog_(roster_, cell_.layout.nodes, Milliseconds(cell_.watchdog_ms)),
-      rendezvous_(std::in_place, membership_, cell_.layout.nodes),
+      coordinator_(cell_, programs_,
+                   {.budget = budget,
+                    .vocab_size = model_.facts().vocab_size,
+                    .join_seconds = membership_.join_seconds,
+                    .address = membership_.leader ? membership_.leader->text() : "",
+                    .steps = hooks_.steps},
+                   *this),
+      rendezvous_(membership_, cell_),
+      incidents_(membership_.incident_folder, membership_.build),
       nodes_(cell_.layout.nodes) {
-  roster_.set_host(0, host_name());
-  publish(CellState::kStarting);
+  for (const Injection& injection : cell_.injections) {
+    check_injection(injection, cell_.layout, programs_);
+    log::warning("the fault {} will be injected", injection.text);
+  }
 }
 
 void Leader::run() {
   try {
-    while (!stop_signal_.raised() && !mailbox_.stop_requested()) turn();
+    if (cell_.layout.nodes == 1) open_own_node("");
+    while (!coordinator_.stopped()) turn();
   } catch (const Error& error) {
-    // A signal to the whole process group ends the ranks too, which is no failure.
-    if (!stop_signal_.raised()) {
-      shut_down(Fault{error.kind(), error.what()});
-      throw;
-    }
+    coordinator_.stop(Fault{error.kind(), error.what()});
   }
-  shut_down(std::nullopt);
+  sentinel_.reset();
+  loading_.reset();
+  const std::optional<Fault>& fault = coordinator_.fault();
+  mailbox_.close(fault ? fault->message : "the server is shutting down");
+  if (!fault) return;
+  if (refused_) rendezvous_.turn_away(*fault);
+  throw Error(fault->kind, fault->message);
 }
 
 void Leader::turn() {
-  watchdog_.set_time(Clock::now());
-  const bool ready = startup_.phase() == Phase::kReady;
-  if (rendezvous_ || (ready && !dispatcher_.waiting_for_ranks())) watchdog_.on_progress();
-  if (rendezvous_) gather_nodes();
-  for (int node = 0; node < std::ssize(nodes_); ++node) {
-    if (!nodes_[node]) continue;
-    for (NodeReport& report : nodes_[node]->receive()) handle(node, std::move(report));
-    if (nodes_[node]->lost()) watchdog_.on_disconnect(node);
+  coordinator_.pass_time(stopwatch_.lap());
+  if (std::optional<Incident> incident = sentinel_ ? sentinel_->on_turn() : std::nullopt) {
+    coordinator_.add_past_incident(std::move(*incident));
   }
-  if (std::optional<Verdict> verdict = watchdog_.verdict([this] { return culprits(); })) {
-    publish(CellState::kFailed, {verdict->incident});
-    throw Error(verdict->kind, verdict->incident.message);
-  }
-  dispatcher_.read_mail();
-  send_plans();  // Before the updates, so that the devices wait for nothing else.
-  dispatcher_.deliver_updates();
-  if (Clock::now() - last_tick_ >= kHeartbeatInterval) tick();
+  const StopSignal::Wish wish = stop_signal_.wish();
+  if (wish == StopSignal::Wish::kFinish) mailbox_.refuse_submissions();
+  read_mail();
+  if (wish == StopSignal::Wish::kStop || mailbox_.stop_requested()) return coordinator_.stop({});
+  if (wish == StopSignal::Wish::kFinish) coordinator_.drain(membership_.drain_seconds);
 
+  for (int node = 0; node < std::ssize(nodes_); ++node) listen_to(node);
+  admit_nodes();
+  coordinator_.act();
+  if (coordinator_.stopped()) return;
+  mailbox_.publish(coordinator_.load());
+  show_loading();
+  hang_if_asked();
+  sleep();
+}
+
+// Only the first node to arrive shows by which address the others reach this one.
+void Leader::open_own_node(const std::string& address) {
+  try {
+    membership_.settle_at(cell_.layout, address);
+  } catch (const Error& error) {
+    refused_ = true;
+    fail(error.kind(), "node 0 ({}) cannot start: {}", membership_.info.host, error.what());
+  }
+  nodes_[0] = std::make_unique<Supervisor>(0, membership_.spec);
+  coordinator_.on_join(0, membership_.info);
+  sentinel_.emplace(mailbox_, cell_.policy);
+}
+
+void Leader::admit_nodes() {
+  std::optional<Fault> conflict;
+  std::string address;
+  rendezvous_.poll({.vacant = [&](int node) { return coordinator_.vacant(node); },
+                    .admit =
+                        [&](Rendezvous::Arrival arrival) {
+                          address = std::move(arrival.reached_at);
+                          nodes_[arrival.node] = std::move(arrival.link);
+                          coordinator_.on_join(arrival.node, std::move(arrival.info));
+                        },
+                    .on_conflict = [&](const Fault& fault) { conflict = fault; }});
+  if (conflict && !coordinator_.launched()) {
+    refused_ = true;
+    throw Error(conflict->kind, conflict->message);
+  }
+  // Once it runs, the cell outlives a newcomer's mistake.
+  if (conflict) log::warning("a node was refused: {}", conflict->message);
+  if (!address.empty() && !nodes_[0]) open_own_node(address);
+}
+
+void Leader::listen_to(int node) {
+  if (!nodes_[node]) return;
+  std::vector<NodeReport> reports;
+  std::string parting;
+  try {
+    reports = nodes_[node]->receive();
+    if (nodes_[node]->lost()) parting = "closed its connection";
+  } catch (const Error& error) {
+    parting = fmt::format("was dropped: {}", error.what());
+  }
+  for (NodeReport& report : reports) {
+    coordinator_.on_report(node, std::move(report));
+    if (!nodes_[node]) return;
+  }
+  if (parting.empty()) return;
+  nodes_[node].reset();
+  coordinator_.on_disconnect(node, std::move(parting));
+}
+
+void Leader::read_mail() {
+  for (Mailbox::Letter& letter : mailbox_.take_letters()) {
+    if (auto* submission = std::get_if<Mailbox::Submission>(&letter)) {
+      sinks_.emplace(submission->id, std::move(submission->sink));
+      coordinator_.submit(submission->id, std::move(submission->request));
+    } else if (const auto* id = std::get_if<RequestId>(&letter)) {
+      coordinator_.cancel(*id);
+    } else {
+      coordinator_.flush_cache();
+    }
+  }
+}
+
+void Leader::show_loading() {
+  const Scene scene = coordinator_.scene();
+  if (scene.phase != Phase::kLoad) return loading_.reset();
+  if (!loading_) loading_.emplace("loading weights");
+  int64_t done = 0;
+  int64_t total = 0;
+  for (const Sighting& seen : scene.ranks) {
+    done += seen.position.bytes_loaded;
+    total += seen.position.bytes_to_load;
+  }
+  loading_->update(done, total);
+}
+
+void Leader::hang_if_asked() {
+  const auto due = std::ranges::find_if(cell_.injections, [&](const Injection& fault) {
+    return !fault.rank.valid() && fault.applies_in(coordinator_.epoch()) &&
+           coordinator_.last_step() >= fault.step;
+  });
+  if (due == cell_.injections.end()) return;
+  hang_for(due->seconds);
+  cell_.injections.erase(due);
+}
+
+void Leader::sleep() {
   interests_ = {stop_signal_.interest(), mailbox_.interest()};
-  if (rendezvous_) rendezvous_->add_interests(interests_);
+  rendezvous_.add_interests(interests_);
   for (const auto& node : nodes_) {
     if (node) node->add_interests(interests_);
   }
   if (!mailbox_.stop_requested()) wait_for(interests_, kHeartbeatInterval);
 }
 
-void Leader::gather_nodes() {
-  rendezvous_->poll([this](int node, std::string host, std::unique_ptr<Node> link) {
-    roster_.set_host(node, std::move(host));
-    nodes_[node] = std::move(link);
-  });
-  if (!rendezvous_->complete()) return;
-  membership_.spec.address = rendezvous_->address();
-  rendezvous_.reset();
-  nodes_[0] = std::make_unique<Supervisor>(0, membership_.spec);
-  roster_.set_phase(startup_.phase());
-  send_to_all(Launch{cell_});
+void Leader::send(int node, const NodeCommand& command) {
+  if (nodes_[node]) nodes_[node]->send(command);
 }
 
-void Leader::handle(int node, NodeReport report) {
-  watchdog_.on_heard(node);
-  const auto check_own = [&](RankId rank) {
-    if (!cell_.layout.ranks_of_node(node).contains(rank.value)) {
-      fail(ErrorKind::kPeer, "node {} spoke for rank {}, which is not its own", node, rank.value);
-    }
-  };
-  if (const auto* heartbeat = std::get_if<Heartbeat>(&report)) {
-    if (roster_.update(node, *heartbeat)) watchdog_.on_progress();
-  } else if (const auto* exit = std::get_if<RankExited>(&report)) {
-    check_own(exit->rank);
-    watchdog_.on_exit(*exit);
-  } else {
-    FromRank& from = std::get<FromRank>(report);
-    check_own(from.rank);
-    watchdog_.on_progress();
-    std::visit(Overloaded{[&](PhaseDone& done) { on_phase_done(from.rank, std::move(done)); },
-                          [&](StepDone& done) { dispatcher_.on_step_done(std::move(done)); },
-                          [&](const Fault& fault) { watchdog_.on_fault(from.rank, fault); }},
-               from.report);
-  }
+void Leader::deliver(RequestUpdate update) {
+  const auto sink = sinks_.find(update.id);
+  LOCKSTEP_CHECK(sink != sinks_.end());
+  const bool last = update.finish.has_value();
+  // Whoever sees a request end must not find it still counted.
+  if (last) mailbox_.publish(coordinator_.load());
+  sink->second(std::move(update));
+  if (last) sinks_.erase(sink);
 }
 
-void Leader::on_phase_done(RankId rank, PhaseDone done) {
-  std::optional<BeginPhase> next = startup_.on_done(rank, std::move(done));
-  roster_.set_phase(startup_.phase());
-  if (startup_.phase() == Phase::kReady) become_ready();
-  if (!next) return;
-  loading_.reset();
-  log::debug("phase {} begins at {:.2f} s", name_of(next->phase), seconds_since(start_));
-  if (next->phase == Phase::kLoad) loading_.emplace("loading weights");
-  send_to_all(Relay{.command = wire::encode(RankCommand(std::move(*next)))});
+void Leader::say(log::Level level, const std::string& text) {
+  loading_.reset();  // It may have left a line open.
+  log::write(level, text);
 }
 
-void Leader::become_ready() {
-  const Layout& layout = cell_.layout;
-  const DeviceReport& device = startup_.device({0});
-  if (layout.device == Device::kCuda && device.sharers > 1) {
-    log::warning("{} ranks share each GPU, which is for trials and not for speed", device.sharers);
-  }
-  const int64_t tokens = int64_t{startup_.pages()} * layout.limits.page_size;
-  log::info(
-      "started in {:.1f} s on {}; rank 0 holds {} of weights and a KV cache of {} tokens ({})",
-      seconds_since(start_), device.name, format_bytes(programs_[0].bytes_in(Storage::kWeight)),
-      tokens, format_bytes(tokens * programs_[0].cache_bytes_per_token()));
-  dispatcher_.open(layout, cell_.epoch, startup_.pages());
-  dispatcher_.deliver_updates();
-  publish(CellState::kReady);
-  if (hooks_.on_ready) hooks_.on_ready(startup_);
+void Leader::publish(CellStatus status) {
+  // Before the state, so that whoever sees the cell ready also sees its limits.
+  const int64_t cache_tokens = status.load.cache_tokens / cell_.layout.lanes;
+  if (cache_tokens > 0) mailbox_.set_cache_tokens(cache_tokens);
+  mailbox_.publish(std::move(status));
 }
 
-void Leader::send_plans() {
-  const Layout& layout = cell_.layout;
-  while (std::optional<StepPlan> plan = dispatcher_.plan()) {
-    for (int lane = 0; lane < layout.lanes; ++lane) {
-      const NodeCommand relay = Relay{
-          lane, wire::encode(RankCommand(RunStep{plan->shape, std::move(plan->lanes[lane])}))};
-      for (const int node : layout.nodes_of_lane(lane)) nodes_[node]->send(relay);
-    }
-  }
+void Leader::keep(IncidentRecord& record) {
+  if (record.incident.time == 0) record.incident.time = unix_time();
+  incidents_.write(record);
 }
 
-void Leader::send_to_all(const NodeCommand& command) {
-  // Node 0 comes last, since its supervisor acts on the command before returning.
-  for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
-    if (*node) (*node)->send(command);
-  }
-}
-
-void Leader::tick() {
-  last_tick_ = Clock::now();
-  send_to_all(Relay{});
-  publish(mailbox_.state());
-  if (!loading_) return;
-  int64_t done = 0;
-  int64_t total = 0;
-  for (const Position& position : roster_.positions()) {
-    done += position.bytes_loaded;
-    total += position.bytes_to_load;
-  }
-  loading_->update(done, total);
-}
-
-void Leader::publish(CellState state, std::vector<Incident> incidents) {
-  mailbox_.publish({.state = state,
-                    .epoch = cell_.epoch,
-                    .ranks = roster_.statuses(),
-                    .incidents = std::move(incidents)});
-}
-
-std::vector<RankId> Leader::culprits() const {
-  std::vector<RankId> ranks =
-      find_culprits(cell_.layout, programs_, roster_.positions(), dispatcher_.last_step());
-  if (ranks.empty()) ranks = startup_.laggards();
-  // Every rank has finished its steps, so an answer has gone missing: rank 0 stands for them.
-  if (ranks.empty()) ranks = {{0}};
-  return ranks;
-}
-
-void Leader::shut_down(const std::optional<Fault>& fault) {
-  loading_.reset();
-  if (mailbox_.state() != CellState::kFailed) publish(CellState::kFailed);
-  dispatcher_.close(fault ? fault->message : "the server is shutting down");
-  send_to_all(Shutdown{fault});
+void Leader::on_ready(const Startup& startup) {
+  if (hooks_.on_ready) std::exchange(hooks_.on_ready, nullptr)(startup);
 }
 
 }  // namespace lockstep

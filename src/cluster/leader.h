@@ -3,14 +3,16 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "base/progress_bar.h"
-#include "cluster/dispatcher.h"
+#include "cluster/coordinator.h"
+#include "cluster/incident_file.h"
 #include "cluster/rendezvous.h"
-#include "cluster/startup.h"
+#include "cluster/sentinel.h"
 #include "cluster/stop_signal.h"
-#include "cluster/watchdog.h"
+#include "cluster/waking_time.h"
 
 namespace lockstep {
 
@@ -18,12 +20,13 @@ namespace lockstep {
 std::vector<Program> build_verified_programs(const Model& model, const Layout& layout);
 
 struct LeaderHooks {
-  std::function<void(const Startup&)> on_ready;  // May be empty.
+  std::function<void(const Startup&)> on_ready;  // The first time only. May be empty.
   StepObserver steps;
 };
 
-// Node 0 of a cell: one loop, on the main thread, that connects the state machines to the sockets.
-class Leader {
+// Node 0 of a cell: one loop, on the main thread, that connects the Coordinator to the clock, the
+// sockets and the disk. It decides nothing itself.
+class Leader : private Coordinator::Outlet {
  public:
   // Verifies the Programs and takes the port for the other nodes, but starts nothing. Make it
   // before any thread: see StopSignal.
@@ -32,22 +35,27 @@ class Leader {
   Mailbox& mailbox() { return mailbox_; }
   const std::vector<Program>& programs() const { return programs_; }
 
-  // Starts the cell and serves until a signal or Mailbox::request_stop. If the cell fails it throws
-  // the verdict. Either way every request has ended by then, and every node has been told.
+  // Starts the cell and serves until a signal or Mailbox::request_stop. If the cell fails for good
+  // it throws the verdict. Either way every request has ended by then, and every node been told.
   void run();
 
  private:
   void turn();
-  void gather_nodes();
-  void handle(int node, NodeReport report);
-  void on_phase_done(RankId rank, PhaseDone done);
-  void become_ready();
-  void send_plans();
-  void send_to_all(const NodeCommand& command);
-  void tick();
-  void publish(CellState state, std::vector<Incident> incidents = {});
-  std::vector<RankId> culprits() const;
-  void shut_down(const std::optional<Fault>& fault);
+  void open_own_node(const std::string& address);
+  void admit_nodes();
+  void listen_to(int node);
+  void read_mail();
+  void show_loading();
+  void hang_if_asked();
+  void sleep();
+
+  void send(int node, const NodeCommand& command) override;
+  void hang_up(int node) override { nodes_[node].reset(); }
+  void deliver(RequestUpdate update) override;
+  void say(log::Level level, const std::string& text) override;
+  void publish(CellStatus status) override;
+  void keep(IncidentRecord& record) override;
+  void on_ready(const Startup& startup) override;
 
   StopSignal stop_signal_;
   CellSpec cell_;
@@ -56,16 +64,16 @@ class Leader {
   Model model_;
   std::vector<Program> programs_;
   Mailbox mailbox_;
-  Dispatcher dispatcher_;
-  Startup startup_;
-  Roster roster_;
-  Watchdog watchdog_;
-  std::optional<Rendezvous> rendezvous_;      // Until all nodes have joined.
-  std::vector<std::unique_ptr<Node>> nodes_;  // Null until joined.
+  Coordinator coordinator_;
+  Rendezvous rendezvous_;
+  IncidentFolder incidents_;
+  std::vector<std::unique_ptr<Node>> nodes_;  // Null while missing.
+  std::unordered_map<RequestId, Engine::Sink> sinks_;
+  std::optional<Sentinel> sentinel_;
   std::optional<ProgressBar> loading_;
   std::vector<pollfd> interests_;
-  Clock::time_point start_ = Clock::now();
-  Clock::time_point last_tick_;
+  Stopwatch stopwatch_;
+  bool refused_ = false;  // A check or a conflict has stopped the cell before it began.
 };
 
 }  // namespace lockstep

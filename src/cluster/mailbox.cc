@@ -29,6 +29,7 @@ RequestLimits Mailbox::limits() const {
 RequestId Mailbox::submit(Request request, Sink sink) {
   check_request(request, limits());
   std::unique_lock lock(mutex_);
+  if (refusing_) throw Error(ErrorKind::kPeer, "the server is shutting down");
   const RequestId id{next_id_.value++};
   if (closed_) {
     lock.unlock();  // The reason never changes once set.
@@ -40,10 +41,10 @@ RequestId Mailbox::submit(Request request, Sink sink) {
   return id;
 }
 
-void Mailbox::cancel(RequestId id) {
+void Mailbox::post(Letter letter) {
   const std::lock_guard lock(mutex_);
   if (closed_) return;
-  letters_.emplace_back(id);
+  letters_.push_back(std::move(letter));
   ring();
 }
 
@@ -65,7 +66,6 @@ std::vector<Mailbox::Letter> Mailbox::take_letters() {
 
 void Mailbox::publish(CellStatus status) {
   const std::lock_guard lock(mutex_);
-  status.load = status_.load;
   status_ = std::move(status);
 }
 
@@ -77,6 +77,11 @@ void Mailbox::publish(const LoadStatus& load) {
 void Mailbox::set_cache_tokens(int64_t tokens) {
   const std::lock_guard lock(mutex_);
   limits_.cache_tokens = tokens;
+}
+
+void Mailbox::refuse_submissions() {
+  const std::lock_guard lock(mutex_);
+  refusing_ = true;
 }
 
 void Mailbox::close(const std::string& reason) {

@@ -23,7 +23,8 @@ class Mailbox final : public Engine {
     Request request;
     Sink sink;
   };
-  using Letter = std::variant<Submission, RequestId>;  // A bare id cancels.
+  struct Flush {};
+  using Letter = std::variant<Submission, RequestId, Flush>;  // A bare id cancels.
 
   explicit Mailbox(RequestLimits limits);
 
@@ -31,7 +32,8 @@ class Mailbox final : public Engine {
   CellStatus status() const override;
   RequestLimits limits() const override;
   RequestId submit(Request request, Sink sink) override;
-  void cancel(RequestId id) override;
+  void cancel(RequestId id) override { post(id); }
+  void flush_cache() override { post(Flush{}); }
 
   // Asks the leader to stop the cell. Any thread may call it.
   void request_stop();
@@ -43,10 +45,13 @@ class Mailbox final : public Engine {
   void publish(CellStatus status);
   void publish(const LoadStatus& load);
   void set_cache_tokens(int64_t tokens);
+  // From now on submit() throws.
+  void refuse_submissions();
   // Fails the submissions not yet taken, and all later ones, with `reason`.
   void close(const std::string& reason);
 
  private:
+  void post(Letter letter);
   void ring();
 
   UniqueFd bell_;
@@ -56,6 +61,7 @@ class Mailbox final : public Engine {
   CellStatus status_;
   RequestLimits limits_;
   RequestId next_id_{0};
+  bool refusing_ = false;
   std::optional<std::string> closed_;
 };
 

@@ -1,102 +1,185 @@
 #include "cluster/rendezvous.h"
 
 #include <algorithm>
+#include <array>
 
-#include "base/list.h"
+#include "cluster/facts.h"
+#include "cluster/join_token.h"
 
 namespace lockstep {
 namespace {
 
+constexpr uint32_t kMostHelloBytes = 1 << 10;
 constexpr uint32_t kMostJoinBytes = 1 << 20;
 constexpr size_t kMostStrangers = 256;
-constexpr double kSecondsBetweenNotices = 10;
+constexpr double kSecondsToJoin = 60;  // It includes the node's checks of itself.
+constexpr double kSecondsToTurnAway = 5;
+constexpr double kSecondsBetweenWarnings = 1;
 
-std::optional<Join> read_join(const std::string& message) {
-  try {
-    Join join = wire::decode<Join>(message);
-    if (join.magic == kJoinMagic) return join;
-  } catch (const Error& error) {
-    log::debug("dropped a connection to the leader's port: {}", error.what());
-  }
-  return {};
+std::string who_is(const Hello& hello) {
+  return fmt::format("node {} ({})", hello.node, hello.host);
 }
 
 }  // namespace
 
-Rendezvous::Rendezvous(const Membership& membership, int nodes)
-    : membership_(membership), nodes_(nodes) {
-  for (int node = 1; node < nodes; ++node) missing_.push_back(node);
-  if (nodes > 1) listener_ = listen_on(membership.leader.value());
-}
-
-void Rendezvous::poll(const Admit& admit) {
-  if (complete()) return;
-  for (UniqueFd socket; (socket = accept_from(listener_)).valid();) {
-    if (strangers_.size() == kMostStrangers) strangers_.erase(strangers_.begin());
-    strangers_.emplace_back(std::move(socket)).set_message_limit(kMostJoinBytes);
-  }
-  for (auto channel = strangers_.begin(); channel != strangers_.end();) {
-    const std::optional<std::string> message = channel->receive();
-    const bool finished = message || channel->closed();
-    if (message) greet(*channel, *message, admit);
-    channel = finished ? strangers_.erase(channel) : channel + 1;
-  }
-  if (complete()) return;
-
-  const std::string missing = counted_list("node", missing_);
-  if (Clock::now() - start_ > membership_.join_timeout) {
-    fail(ErrorKind::kPeer,
-         "{} did not join within {:.0f} s: start each with its --node-rank and with "
-         "--dist-init-addr {}, or raise --dist-timeout",
-         missing, seconds_since(start_), membership_.leader->text());
-  }
-  if (seconds_since(last_notice_) >= kSecondsBetweenNotices) {
-    last_notice_ = Clock::now();
-    log::info("waiting on {} for {}", membership_.leader->text(), missing);
+Rendezvous::Rendezvous(const Membership& membership, const CellSpec& cell)
+    : membership_(membership), welcome_{.layout = cell.layout, .policy = cell.policy} {
+  if (cell.layout.nodes == 1) return;
+  listener_ = listen_on(membership.leader.value());
+  const std::string address = local_address(listener_.get());
+  if (membership.token.empty() && !address.starts_with("127.") && address != "::1") {
+    log::warning(
+        "anyone who can reach port {} may join this cell and read its prompts: set {} to the same "
+        "secret on every node",
+        membership.leader->port, kJoinTokenVariable);
   }
 }
 
-void Rendezvous::greet(Channel& channel, const std::string& message, const Admit& admit) {
-  const std::optional<Join> join = read_join(message);
-  if (!join) return;
-  address_ = local_address(channel.fd());
-  channel.set_message_limit(UINT32_MAX);
-  auto link = std::make_unique<RemoteNode>(std::move(channel));
-  try {
-    check(*join);
-  } catch (const Error& error) {
-    link->send(Shutdown{Fault{error.kind(), error.what()}});
-    throw;
-  }
-  std::erase(missing_, join->node);
-  log::info("node {} ({}) has joined", join->node, join->host);
-  admit(join->node, join->host, std::move(link));
+void Rendezvous::poll(const Doorman& doorman) {
+  if (!listener_.valid()) return;
+  accept_strangers();
+  strangers_.remove_if([&](Stranger& stranger) { return serve(stranger, doorman); });
 }
 
-void Rendezvous::check(const Join& join) const {
-  const std::string who = fmt::format("node {} ({})", join.node, join.host);
-  if (!join.failure.empty()) fail_input("{} cannot start: {}", who, join.failure);
-  const std::vector<Fact>& ours = membership_.facts;
-  for (const Fact& fact : join.facts) {
-    const auto same = std::find_if(ours.begin(), ours.end(),
-                                   [&](const Fact& our) { return our.name == fact.name; });
-    if (same == ours.end() || same->value != fact.value) {
-      fail_input("the nodes disagree on {}: it is {} on node 0 and {} on {}; make them the same",
-                 fact.name, same == ours.end() ? "not set" : same->value, fact.value, who);
+void Rendezvous::accept_strangers() {
+  // A flood must not keep the leader from the rest of its turn.
+  for (size_t count = 0; count < kMostStrangers / 4; ++count) {
+    UniqueFd socket = accept_from(listener_);
+    if (!socket.valid()) return;
+    if (strangers_.size() == kMostStrangers) {
+      const auto mute = std::ranges::find(
+          strangers_, false, [](const Stranger& any) { return any.hello.has_value(); });
+      strangers_.erase(mute != strangers_.end() ? mute : strangers_.begin());
     }
+    Stranger& stranger =
+        strangers_.emplace_back(Stranger{Channel(std::move(socket)), make_nonce()});
+    stranger.channel.set_message_limit(kMostHelloBytes);
+    stranger.channel.send(wire::encode(Challenge{.nonce = stranger.nonce}));
   }
-  if (std::find(missing_.begin(), missing_.end(), join.node) == missing_.end()) {
-    fail_input(
-        "{} claims a --node-rank that is taken or out of range: give the {} nodes the "
-        "ranks 0 to {}, each once",
-        who, nodes_, nodes_ - 1);
+}
+
+bool Rendezvous::serve(Stranger& stranger, const Doorman& doorman) {
+  while (const std::optional<std::string> message = stranger.channel.receive()) {
+    std::variant<Hello, Join> decoded;
+    try {
+      if (stranger.hello) {
+        decoded = wire::decode<Join>(*message);
+      } else {
+        decoded = wire::decode<Hello>(*message);
+      }
+    } catch (const Error& error) {
+      log::debug("dropped a connection to the leader's port: {}", error.what());
+      return true;
+    }
+    if (stranger.hello) {
+      admit(stranger, std::get<Join>(std::move(decoded)), doorman);
+      return true;
+    }
+    if (greet(stranger, std::get<Hello>(std::move(decoded)), doorman)) return true;
+  }
+  return stranger.channel.closed() || seconds_since(stranger.arrived) > kSecondsToJoin;
+}
+
+bool Rendezvous::greet(Stranger& stranger, Hello hello, const Doorman& doorman) {
+  if (hello.magic != kJoinMagic) return true;
+  const auto turn_down = [&](const std::string& why) {
+    const std::string text = fmt::format("node 0 has refused {}: {}", who_is(hello), why);
+    warn(text);
+    refuse(stranger, {ErrorKind::kInput, text});
+    return true;
+  };
+  const JoinProof proof{membership_.token, stranger.nonce, hello.nonce};
+  if (!proof.accepts(hello.proof, JoinProof::Role::kFollower)) {
+    return turn_down(fmt::format("its {} is missing or different", kJoinTokenVariable));
+  }
+  const auto held = tickets_.find(hello.node);
+  if (hello.ticket != 0 && (held == tickets_.end() || held->second != hello.ticket)) {
+    return turn_down("it is left over from an earlier run, or has been replaced");
+  }
+  // Another build could not read the Welcome.
+  const std::array builds = {Fact{"the build of lockstep", membership_.build},
+                             Fact{"the build of lockstep", hello.build}};
+  const auto conflict = find_conflict({&builds[0], 1}, {&builds[1], 1}, who_is(hello));
+  if (closed_ || conflict) {
+    const Fault fault = closed_ ? *closed_ : Fault{ErrorKind::kInput, *conflict};
+    seen_.insert(hello.node);
+    refuse(stranger, fault);
+    doorman.on_conflict(fault);
+    return true;
+  }
+  stranger.ticket = hello.ticket != 0 ? hello.ticket : hash_bytes(make_nonce()) | 1;
+  welcome_.ticket = stranger.ticket;
+  welcome_.proof = proof.by(JoinProof::Role::kLeader);
+  stranger.channel.send(wire::encode(NodeCommand(welcome_)));
+  stranger.channel.set_message_limit(kMostJoinBytes);
+  stranger.hello = std::move(hello);
+  return false;
+}
+
+void Rendezvous::admit(Stranger& stranger, Join join, const Doorman& doorman) {
+  const Hello& hello = *stranger.hello;
+  const std::optional<Fault> fault = closed_ ? closed_ : objection(hello, join, doorman);
+  seen_.insert(hello.node);
+  if (fault) {
+    refuse(stranger, *fault);
+    doorman.on_conflict(*fault);
+    return;
+  }
+  tickets_[hello.node] = stranger.ticket;
+  std::string address = local_address(stranger.channel.fd());
+  doorman.admit({hello.node, std::move(address), std::move(join.info),
+                 std::make_unique<RemoteNode>(std::move(stranger.channel))});
+}
+
+std::optional<Fault> Rendezvous::objection(const Hello& hello, const Join& join,
+                                           const Doorman& doorman) const {
+  const std::string who = who_is(hello);
+  if (join.failure) {
+    return Fault{join.failure->kind,
+                 fmt::format("{} cannot start: {}", who, join.failure->message)};
+  }
+  if (auto conflict = find_conflict(membership_.facts, join.facts, who)) {
+    return Fault{ErrorKind::kInput, std::move(*conflict)};
+  }
+  const int nodes = welcome_.layout.nodes;
+  // One with a ticket has held this place, and has given up its old connection.
+  if (hello.node > 0 && hello.node < nodes && (hello.ticket != 0 || doorman.vacant(hello.node))) {
+    return {};
+  }
+  return Fault{ErrorKind::kInput,
+               fmt::format("{} claims a --node-rank that is taken or out of range: give the {} "
+                           "nodes the ranks 0 to {}, each once",
+                           who, nodes, nodes - 1)};
+}
+
+void Rendezvous::refuse(Stranger& stranger, const Fault& fault) {
+  stranger.channel.send(wire::encode(NodeCommand(Shutdown{fault})));
+}
+
+void Rendezvous::warn(const std::string& text) {
+  if (seconds_since(last_warning_) < kSecondsBetweenWarnings) return;
+  last_warning_ = Clock::now();
+  log::write(log::Level::kWarning, text);
+}
+
+void Rendezvous::turn_away(const Fault& fault) {
+  closed_ = fault;
+  const Clock::time_point start = Clock::now();
+  const auto anyone_left = [&] {
+    const auto told = std::distance(seen_.lower_bound(1), seen_.lower_bound(welcome_.layout.nodes));
+    return told + 1 < welcome_.layout.nodes;
+  };
+  while (anyone_left() && seconds_since(start) < kSecondsToTurnAway) {
+    std::vector<pollfd> interests;
+    add_interests(interests);
+    wait_for(interests, kHeartbeatInterval);
+    poll({.on_conflict = [](const Fault&) {}});
   }
 }
 
 void Rendezvous::add_interests(std::vector<pollfd>& interests) const {
-  if (complete()) return;
   interests.push_back({.fd = listener_.get(), .events = POLLIN});
-  for (const Channel& channel : strangers_) interests.push_back(channel.interest());
+  for (const Stranger& stranger : strangers_) interests.push_back(stranger.channel.interest());
 }
 
 }  // namespace lockstep

@@ -1,43 +1,70 @@
 #pragma once
 
 #include <functional>
+#include <list>
+#include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
-#include <vector>
 
 #include "cluster/membership.h"
 #include "cluster/node.h"
 
 namespace lockstep {
 
-// Gathers the other nodes on the leader's port. Whatever does not speak the protocol is dropped.
+// The leader's port, where other nodes join and rejoin. Whatever does not speak the protocol, lacks
+// the token or belongs to another run is turned away, and the cell never notices.
 class Rendezvous {
  public:
-  using Admit = std::function<void(int node, std::string host, std::unique_ptr<Node> link)>;
+  struct Arrival {
+    int node = 0;
+    std::string reached_at;  // This node's address, as the other has used it.
+    NodeInfo info;
+    std::unique_ptr<Node> link;
+  };
+  struct Doorman {
+    std::function<bool(int node)> vacant;
+    std::function<void(Arrival)> admit;
+    // A node has been refused because it disagrees with the leader or cannot take part.
+    std::function<void(const Fault&)> on_conflict;
+  };
 
   // Takes the port at once. `membership` outlives it.
-  Rendezvous(const Membership& membership, int nodes);
+  Rendezvous(const Membership& membership, const CellSpec& cell);
 
-  // Hands each node that has arrived to `admit`. Throws, after telling the node so, if one
-  // disagrees with the leader or cannot take part, and when the time to join has run out.
-  void poll(const Admit& admit);
-  bool complete() const { return missing_.empty(); }
-  // The address by which the others reached this node.
-  const std::string& address() const { return address_; }
+  void poll(const Doorman& doorman);
   void add_interests(std::vector<pollfd>& interests) const;
+  // The cell will not start. Tells each node that has not been here yet why, for a few seconds.
+  void turn_away(const Fault& fault);
 
  private:
-  void greet(Channel& channel, const std::string& message, const Admit& admit);
-  void check(const Join& join) const;
+  struct Stranger {
+    Channel channel;
+    std::string nonce;
+    std::optional<Hello> hello;  // Once it has been welcomed.
+    uint64_t ticket = 0;
+    Clock::time_point arrived = Clock::now();
+  };
+
+  void accept_strangers();
+  // Both return whether the stranger is done with.
+  bool serve(Stranger& stranger, const Doorman& doorman);
+  bool greet(Stranger& stranger, Hello hello, const Doorman& doorman);
+  void admit(Stranger& stranger, Join join, const Doorman& doorman);
+  std::optional<Fault> objection(const Hello& hello, const Join& join,
+                                 const Doorman& doorman) const;
+  void refuse(Stranger& stranger, const Fault& fault);
+  void warn(const std::string& text);
 
   const Membership& membership_;
-  int nodes_;
+  Welcome welcome_;
   UniqueFd listener_;
-  std::vector<Channel> strangers_;
-  std::vector<int> missing_;
-  std::string address_;
-  Clock::time_point start_ = Clock::now();
-  Clock::time_point last_notice_;
+  std::list<Stranger> strangers_;
+  std::map<int, uint64_t> tickets_;  // By node.
+  std::set<int> seen_;               // The nodes that have been admitted or told of a conflict.
+  std::optional<Fault> closed_;
+  Clock::time_point last_warning_;
 };
 
 }  // namespace lockstep

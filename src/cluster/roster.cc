@@ -1,86 +1,154 @@
 #include "cluster/roster.h"
 
 #include <algorithm>
-
-#include "base/list.h"
+#include <limits>
 
 namespace lockstep {
+namespace {
 
-Roster::Roster(const Layout& layout, std::span<const Program> programs)
-    : layout_(layout), programs_(programs), hosts_(layout.nodes), positions_(programs.size()) {}
+// Outside steps, a rank can sleep for seconds in a driver or a file system and be in good health.
+constexpr double kStartupPatience = 5;
+// A rank that has been quiet for too long stays so, in any phase, until it shows a sign of life.
+constexpr double kMute = std::numeric_limits<double>::infinity();
+constexpr size_t kMostCalls = 4096;
 
-bool Roster::update(int node, const Heartbeat& heartbeat) {
-  const Range ranks = layout_.ranks_of_node(node);
-  if (std::ssize(heartbeat.positions) != ranks.size()) {
-    fail(ErrorKind::kPeer, "node {} reports {} ranks, not {}", node, heartbeat.positions.size(),
-         ranks.size());
+}  // namespace
+
+Roster::Roster(const Layout& layout, std::span<const Program> programs, const FailurePolicy& policy)
+    : layout_(layout),
+      programs_(programs),
+      stall_seconds_(policy.stall),
+      nodes_(layout.nodes),
+      sightings_(programs.size()),
+      histories_(programs.size()),
+      wait_seconds_(programs.size()) {}
+
+void Roster::begin_phase(Phase phase) {
+  phase_ = phase;
+  if (phase == Phase::kJoin) {
+    std::ranges::fill(sightings_, Sighting{});
+    std::ranges::fill(histories_, History{});
+    last_step_ = 0;
   }
-  const auto known = positions_.begin() + ranks.begin;
-  const bool moved = !std::equal(heartbeat.positions.begin(), heartbeat.positions.end(), known);
-  std::copy(heartbeat.positions.begin(), heartbeat.positions.end(), known);
+  for (Sighting& seen : sightings_) {
+    seen.owes = phase != Phase::kJoin && phase != Phase::kReady;
+    seen.calls = {};
+  }
+  for (History& history : histories_) {
+    history.stuck = 0;
+    if (history.quiet != kMute) history.quiet = 0;
+  }
+}
+
+void Roster::on_call(RankId rank, Call call) {
+  std::vector<Call>& calls = sightings_[rank.value].calls;
+  if (phase_ != Phase::kRehearse || calls.size() == kMostCalls || !call.group.valid() ||
+      call.group.value >= std::ssize(layout_.groups)) {
+    fail(ErrorKind::kPeer, "rank {} announced a collective out of turn", rank.value);
+  }
+  calls.push_back(std::move(call));
+}
+
+void Roster::on_plan(int64_t step) {
+  last_step_ = step;
+  for (History& history : histories_) history.stuck = 0;
+}
+
+void Roster::check(const Heartbeat& heartbeat, int node) const {
+  const auto size = static_cast<size_t>(layout_.ranks_of_node(node).size());
+  const auto known = [&](const Tally& tally) {
+    return tally.peer.valid() && tally.peer.value < layout_.world_size();
+  };
+  const auto sound = [&](const Position& position) {
+    return std::ranges::all_of(position.tallies, known) && position.bytes_loaded >= 0 &&
+           position.bytes_loaded <= (int64_t{1} << 48) && position.bytes_to_load >= 0 &&
+           position.bytes_to_load <= (int64_t{1} << 48);
+  };
+  if (heartbeat.positions.size() != size || heartbeat.output.size() != size ||
+      !std::ranges::all_of(heartbeat.positions, sound)) {
+    fail(ErrorKind::kPeer, "its heartbeat does not fit its {} ranks", size);
+  }
+}
+
+bool Roster::update(int node, Heartbeat heartbeat, double seconds) {
+  if (heartbeat.positions.empty()) return false;
+  check(heartbeat, node);
+  RankId rank{static_cast<int32_t>(layout_.ranks_of_node(node).begin)};
+  bool moved = false;
+  for (size_t i = 0; i < heartbeat.positions.size(); ++i, ++rank.value) {
+    append_to_tail(histories_[rank.value].output, heartbeat.output[i]);
+    moved = update(rank, std::move(heartbeat.positions[i]), seconds) || moved;
+  }
   return moved;
+}
+
+bool Roster::update(RankId rank, Position position, double seconds) {
+  Sighting& seen = sightings_[rank.value];
+  const bool moved = position.moved_from(seen.position);
+  const bool breathes = position.running || position.pulse != seen.position.pulse;
+  if (!moved && position.tallies.empty()) position.tallies = std::move(seen.position.tallies);
+  seen.position = std::move(position);
+  if (phase_ == Phase::kReady) seen.owes = seen.position.steps_done < last_step_;
+
+  const bool waiting = is_waiting(scene(), rank);
+  const bool working =
+      seen.owes && !waiting && seen.position.running && seen.position.activity == Activity::kBusy;
+  // A GPU's host may sleep in the driver while the device waits for a peer, and may breathe on
+  // while the device hangs in a kernel.
+  const bool gpu_owes = seen.owes && layout_.device == Device::kCuda;
+  const bool may_sleep = gpu_owes && (waiting || phase_ != Phase::kReady);
+  const bool in_kernel = gpu_owes && !may_sleep && seen.position.step > seen.position.steps_done;
+  const bool alive = moved || working || (breathes && !in_kernel);
+  History& history = histories_[rank.value];
+  history.stuck = moved || working ? 0 : history.stuck + seconds;
+  history.quiet = alive ? 0 : history.quiet + (may_sleep ? 0 : seconds);
+  if (history.quiet > patience()) history.quiet = kMute;
+  history.suspended = seen.position.suspended ? history.suspended + seconds : 0;
+  seen.silent = history.suspended > stall_seconds_ || history.quiet == kMute;
+  if (waiting && phase_ == Phase::kReady) wait_seconds_[rank.value] += seconds;
+  return moved;
+}
+
+double Roster::patience() const {
+  const bool stamped = phase_ == Phase::kRehearse || phase_ == Phase::kReady;
+  return stall_seconds_ * (stamped ? 1 : kStartupPatience);
+}
+
+bool Roster::any_owes() const {
+  return std::ranges::any_of(sightings_, &Sighting::owes);
+}
+
+bool Roster::any_silent() const {
+  return std::ranges::any_of(sightings_, &Sighting::silent);
+}
+
+bool Roster::all_stuck() const {
+  return std::ranges::all_of(histories_, [&](const History& of) { return of.stuck > patience(); });
 }
 
 std::string Roster::op_of(RankId rank) const {
   const std::vector<Op>& ops = programs_[rank.value].ops;
-  const int32_t op = positions_[rank.value].op;
+  const int32_t op = sightings_[rank.value].position.op;
   return op >= 0 && op < std::ssize(ops) ? ops[op].name : "";
 }
 
 std::vector<RankStatus> Roster::statuses() const {
   std::vector<RankStatus> statuses;
-  for (const Program& program : programs_) {
-    const int node = layout_.node_of(program.rank);
-    const Position& position = positions_[program.rank.value];
-    statuses.push_back({.rank = program.rank,
-                        .node = node,
-                        .host = hosts_[node],
-                        .pid = position.pid,
-                        .phase = phase_,
-                        .step = position.step,
-                        .op = op_of(program.rank)});
+  for (int node = 0; node < layout_.nodes; ++node) {
+    const Range ranks = layout_.ranks_of_node(node);
+    for (RankId rank{static_cast<int32_t>(ranks.begin)}; rank.value < ranks.end; ++rank.value) {
+      const Position& position = sightings_[rank.value].position;
+      statuses.push_back({.rank = rank,
+                          .node = node,
+                          .host = nodes_[node].host,
+                          .pid = position.pid,
+                          .phase = phase_,
+                          .step = std::max<int64_t>(position.step, 0),
+                          .op = op_of(rank),
+                          .wait_seconds = wait_seconds_[rank.value]});
+    }
   }
   return statuses;
-}
-
-Incident Roster::incident(std::string kind, std::vector<RankId> ranks, std::string_view what,
-                          std::string_view detail) const {
-  std::vector<int> numbers;
-  std::vector<std::string> hosts;
-  for (const RankId rank : ranks) {
-    numbers.push_back(rank.value);
-    const std::string& host = hosts_[layout_.node_of(rank)];
-    if (hosts.empty() || hosts.back() != host) hosts.push_back(host);
-  }
-  const Position& position = positions_[ranks.at(0).value];
-  const std::string op = op_of(ranks[0]);
-  std::string where = fmt::format("in step {} at {}", position.step, op);
-  if (phase_ != Phase::kReady) {
-    where = fmt::format("during start-up (phase {}{}{})", name_of(phase_),
-                        op.empty() ? "" : ", at ", op);
-  } else if (position.step == position.steps_done) {
-    where = fmt::format("after step {}", position.step);
-  }
-  return {
-      .kind = std::move(kind),
-      .ranks = std::move(ranks),
-      .step = position.step,
-      .op = op,
-      .message = fmt::format("{} on {} {} {}{}{}", counted_list("rank", numbers), join(hosts, ", "),
-                             what, where, detail.empty() ? "" : ": ", detail)};
-}
-
-Incident Roster::node_lost(int node, std::string_view how) const {
-  Incident lost{.kind = "node_lost",
-                .message = fmt::format("node {} ({}) {}: check its log and the network", node,
-                                       hosts_[node], how)};
-  const Range ranks = layout_.ranks_of_node(node);
-  for (auto rank = static_cast<int32_t>(ranks.begin); rank < ranks.end; ++rank) {
-    lost.ranks.push_back({rank});
-  }
-  lost.step = positions_[ranks.begin].step;
-  lost.op = op_of(lost.ranks.front());
-  return lost;
 }
 
 }  // namespace lockstep

@@ -20,19 +20,20 @@ class Startup {
   std::optional<BeginPhase> on_done(RankId rank, PhaseDone done);
 
   Phase phase() const { return phase_; }
-  // The ranks that have yet to finish the current phase.
-  std::vector<RankId> laggards() const;
 
   // Both are known from Phase::kCapture on.
   int32_t pages() const { return pages_; }
   const DeviceReport& device(RankId rank) const { return devices_[rank.value]; }
 
  private:
+  int32_t ranks_on(const std::string& gpu) const;
+
   const Layout& layout_;
   std::span<const Program> programs_;
   CacheBudget budget_;
   Phase phase_ = Phase::kVerify;
   std::vector<bool> finished_;
+  std::vector<std::string> gpus_;
   std::vector<std::string> cards_;
   std::vector<DeviceReport> devices_;
   int32_t pages_ = INT32_MAX;

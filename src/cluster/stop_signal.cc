@@ -19,10 +19,12 @@ StopSignal::StopSignal() {
   if (!fd_.valid()) fail_errno("cannot watch for signals");
 }
 
-bool StopSignal::raised() {
+StopSignal::Wish StopSignal::wish() {
   signalfd_siginfo signal;
-  raised_ = raised_ || read(fd_.get(), &signal, sizeof(signal)) > 0;
-  return raised_;
+  while (read(fd_.get(), &signal, sizeof(signal)) > 0) {
+    wish_ = wish_ == Wish::kNone && signal.ssi_signo == SIGTERM ? Wish::kFinish : Wish::kStop;
+  }
+  return wish_;
 }
 
 }  // namespace lockstep

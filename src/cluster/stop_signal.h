@@ -2,6 +2,8 @@
 
 #include <poll.h>
 
+#include <cstdint>
+
 #include "base/file.h"
 
 namespace lockstep {
@@ -12,12 +14,16 @@ class StopSignal {
  public:
   StopSignal();
 
-  bool raised();
+  // SIGTERM asks to finish the work at hand; SIGINT, or any second signal, to stop at once.
+  enum class Wish : uint8_t { kNone, kFinish, kStop };
+
+  Wish wish();
+  bool raised() { return wish() != Wish::kNone; }
   pollfd interest() const { return {.fd = fd_.get(), .events = POLLIN}; }
 
  private:
   UniqueFd fd_;
-  bool raised_ = false;
+  Wish wish_ = Wish::kNone;
 };
 
 }  // namespace lockstep

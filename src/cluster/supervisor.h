@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "cluster/child_rank.h"
@@ -9,10 +10,11 @@
 namespace lockstep {
 
 // Starts, feeds, watches and ends the ranks of one node. It makes no device call, so it survives
-// whatever happens to them.
+// whatever happens to them. Only a Shutdown and its destructor block, for a few seconds at most.
 class Supervisor final : public Node {
  public:
   Supervisor(int node, NodeSpec spec) : node_(node), spec_(std::move(spec)) {}
+  ~Supervisor() override { shut_down(false); }
 
   void send(const NodeCommand& command) override;
   std::vector<NodeReport> receive() override;
@@ -27,14 +29,22 @@ class Supervisor final : public Node {
     bool exit_reported = false;
   };
 
-  void launch(const CellSpec& cell);
+  void start_ranks(std::vector<NodeReport>& reports);
   void relay(const Relay& relay);
+  void halt();
   void shut_down(bool cleanly);
+  // Returns whether the reports need fresh positions to go with them.
+  bool listen_to(Child& child, std::vector<NodeReport>& reports) const;
   Heartbeat heartbeat();
+  uint32_t epoch() const { return cell_ ? cell_->epoch : 0; }
 
   int node_;
   NodeSpec spec_;
+  std::optional<CellSpec> cell_;  // From a Launch until a Halt.
+  Range unstarted_;               // Ranks.
   std::vector<Child> children_;
+  std::vector<Child> dying_;
+  Clock::time_point last_halt_;
   Clock::time_point last_heartbeat_;
 };
 

@@ -1,72 +1,106 @@
 #include "cluster/watchdog.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "cluster/waking_time.h"
 
 namespace lockstep {
 namespace {
 
-// How long a complaint about a peer waits for news of what happened to that peer.
-constexpr Milliseconds kTimeForCause{700};
-// The leader's loop turns several times a second, so a longer gap means that it was paused.
-constexpr Milliseconds kLongestTurn{1000};
+// After a failure: long enough for the other ranks to reach their waits and be seen there.
+constexpr double kTimeForPositions = 0.25;
+// After a complaint about a peer, every node must be heard this much later and report no cause.
+constexpr double kTimeForCause = 0.5;
+// The transport bounds its own connecting, and its error says more than a verdict could.
+constexpr double kTimeForTransport = 60;
 
 }  // namespace
 
-Watchdog::Watchdog(const Roster& roster, int nodes, Milliseconds patience)
-    : roster_(roster), patience_(patience), last_heard_(nodes) {}
+Watchdog::Watchdog(const Roster& roster, const FailurePolicy& policy)
+    : roster_(roster), policy_(policy), last_heard_(roster.nodes().size()) {}
 
-void Watchdog::set_time(Clock::time_point now) {
-  const bool paused = now - now_ > kLongestTurn;
-  now_ = now;
-  if (!paused) return;
-  // Time in which the leader was not looking is no evidence against anyone.
-  last_progress_ = now;
-  for (std::optional<Clock::time_point>& heard : last_heard_) {
-    if (heard) heard = now;
+void Watchdog::begin_epoch() {
+  cause_.reset();
+  symptom_.reset();
+  on_progress();
+}
+
+double Watchdog::on_heartbeat(int node) {
+  return waking(now_ - std::exchange(last_heard_.at(node), now_));
+}
+
+void Watchdog::note(std::optional<Pending>& pending, Alarm::Kind kind, int who, Fault fault) const {
+  if (!pending) {
+    pending = {{kind, {who}, std::move(fault)}, now_};
+    return;
+  }
+  // Those that fail in the same way at the same time share the verdict.
+  std::vector<int>& all = pending->alarm.who;
+  const auto place = std::ranges::lower_bound(all, who);
+  if (pending->alarm.kind == kind && pending->alarm.fault.message == fault.message &&
+      (place == all.end() || *place != who)) {
+    all.insert(place, who);
   }
 }
 
-void Watchdog::conclude(Verdict verdict) {
-  if (!cause_) cause_ = std::move(verdict);
-}
-
-void Watchdog::on_fault(RankId rank, const Fault& fault) {
-  faulted_.push_back(rank);
-  Verdict verdict{fault.kind, roster_.incident("rank_failed", {rank}, "failed", fault.message)};
-  if (fault.kind != ErrorKind::kPeer) {
-    conclude(std::move(verdict));
-  } else if (!symptom_) {
-    symptom_ = std::move(verdict);
-    symptom_time_ = now_;
+void Watchdog::on_fault(RankId rank, Fault fault) {
+  if (fault.kind == ErrorKind::kPeer && !fault.of_device) {
+    note(symptom_, Alarm::Kind::kPeerError, rank.value, std::move(fault));
+  } else {
+    note(cause_, Alarm::Kind::kRankFailed, rank.value, std::move(fault));
   }
 }
 
 void Watchdog::on_exit(const RankExited& exit) {
-  if (std::find(faulted_.begin(), faulted_.end(), exit.rank) != faulted_.end()) return;
-  conclude({ErrorKind::kSystem, roster_.incident("rank_crashed", {exit.rank}, exit.how)});
+  note(cause_, Alarm::Kind::kRankEnded, exit.rank.value, {ErrorKind::kSystem, exit.how});
 }
 
-void Watchdog::on_disconnect(int node) {
-  conclude({ErrorKind::kPeer, roster_.node_lost(node, "closed its connection")});
+void Watchdog::on_disconnect(int node, std::string how) {
+  note(cause_, Alarm::Kind::kNodeLost, node, {ErrorKind::kPeer, std::move(how)});
 }
 
-std::optional<Verdict> Watchdog::verdict(
-    const std::function<std::vector<RankId>()>& culprits) const {
-  if (cause_) return cause_;
-  if (symptom_) return now_ - symptom_time_ >= kTimeForCause ? symptom_ : std::nullopt;
-  const double seconds = std::chrono::duration<double>(patience_).count();
-  const bool stalled = now_ - last_progress_ > patience_;
+bool Watchdog::is_silent(int node) const {
+  // Node 0's supervisor runs on the leader's own thread.
+  return node != 0 && now_ - last_heard_.at(node) > policy_.stall;
+}
+
+std::vector<int> Watchdog::silent_nodes() const {
+  std::vector<int> nodes;
   for (int node = 0; node < std::ssize(last_heard_); ++node) {
-    // A silent node's positions are stale, so it explains a stall better than they do.
-    if (last_heard_[node] && now_ - *last_heard_[node] > (stalled ? patience_ / 2 : patience_)) {
-      return Verdict{ErrorKind::kPeer, roster_.node_lost(node, "has gone silent")};
-    }
+    if (is_silent(node)) nodes.push_back(node);
   }
-  if (!stalled) return {};
-  return Verdict{
-      ErrorKind::kSystem,
-      roster_.incident("rank_stalled", culprits(), "stalled",
-                       fmt::format("nothing has moved for {:g} s (--watchdog-timeout)", seconds))};
+  return nodes;
+}
+
+std::optional<Alarm> Watchdog::failure() const {
+  if (cause_) {
+    if (now_ - cause_->since < kTimeForPositions) return {};
+    return cause_->alarm;
+  }
+  if (!symptom_) return {};
+  if (std::vector<int> nodes = silent_nodes(); !nodes.empty()) {
+    return Alarm{Alarm::Kind::kNodeSilent, std::move(nodes), {ErrorKind::kPeer}};
+  }
+  if (std::ranges::min(last_heard_) - symptom_->since < kTimeForCause) return {};
+  return symptom_->alarm;
+}
+
+std::optional<Alarm> Watchdog::stall(bool owed) const {
+  if (std::vector<int> nodes = silent_nodes(); !nodes.empty()) {
+    return Alarm{Alarm::Kind::kNodeSilent, std::move(nodes), {ErrorKind::kPeer}};
+  }
+  if (roster_.any_silent() ||
+      (owed && roster_.all_stuck() && now_ - last_progress_ > roster_.patience())) {
+    return Alarm{Alarm::Kind::kStandstill};
+  }
+  if (owed && overrun()) return Alarm{Alarm::Kind::kOverrun};
+  return {};
+}
+
+bool Watchdog::overrun() const {
+  const bool connecting = roster_.scene().phase == Phase::kConnect;
+  return now_ - last_progress_ > policy_.watchdog + (connecting ? kTimeForTransport : 0);
 }
 
 }  // namespace lockstep

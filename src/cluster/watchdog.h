@@ -1,50 +1,72 @@
 #pragma once
 
-#include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
-#include "base/units.h"
 #include "cluster/roster.h"
 
 namespace lockstep {
 
-struct Verdict {
-  ErrorKind kind = ErrorKind::kSystem;
-  Incident incident;
+// Something is wrong. Whose fault it is may still be open.
+struct Alarm {
+  enum class Kind : uint8_t {
+    kRankEnded,
+    kRankFailed,
+    kPeerError,  // A rank has lost a peer, and nothing else has come to explain it.
+    kNodeLost,
+    kNodeSilent,
+    kStandstill,
+    kOverrun,  // Ranks look busy, but none has moved for --watchdog-timeout.
+  };
+
+  Kind kind = Kind::kStandstill;
+  std::vector<int> who;  // Ranks or nodes, ascending; empty for a standstill or an overrun.
+  Fault fault;           // What the first of them has reported.
 };
 
-// Decides that the cell has failed, and whose fault it is. It reads no clock of its own.
+// Decides when the cell has failed or stalled. Its deadlines measure lack of progress, in the
+// seconds that its caller passes it.
 class Watchdog {
  public:
-  // `roster` outlives it. `patience` bounds a lack of progress, never elapsed time.
-  Watchdog(const Roster& roster, int nodes, Milliseconds patience);
+  // `roster` outlives it.
+  Watchdog(const Roster& roster, const FailurePolicy& policy);
 
-  // Call first, on every turn of the leader's loop.
-  void set_time(Clock::time_point now);
+  void set_time(double now) { now_ = now; }
+  void begin_epoch();
 
-  void on_heard(int node) { last_heard_.at(node) = now_; }
-  // A rank has moved, or nothing is expected of any.
+  // Returns the seconds since the node's last heartbeat.
+  double on_heartbeat(int node);
+  // A rank has moved, or has been given something new to do.
   void on_progress() { last_progress_ = now_; }
-  void on_fault(RankId rank, const Fault& fault);
+  void on_fault(RankId rank, Fault fault);
   void on_exit(const RankExited& exit);
-  void on_disconnect(int node);
+  void on_disconnect(int node, std::string how);
 
-  // `culprits` is called only if the cell has stalled.
-  std::optional<Verdict> verdict(const std::function<std::vector<RankId>()>& culprits) const;
+  std::vector<int> silent_nodes() const;
+  bool is_silent(int node) const;
+  // Something has broken, though failure() may still be waiting for the rest of the news.
+  bool broken() const { return cause_ || symptom_; }
+  std::optional<Alarm> failure() const;
+  // What may yet end by itself. `owed` says whether the ranks have anything to do.
+  std::optional<Alarm> stall(bool owed) const;
+  bool overrun() const;
 
  private:
-  void conclude(Verdict verdict);
+  struct Pending {
+    Alarm alarm;
+    double since = 0;
+  };
+
+  void note(std::optional<Pending>& pending, Alarm::Kind kind, int who, Fault fault) const;
 
   const Roster& roster_;
-  Milliseconds patience_;
-  Clock::time_point now_;
-  Clock::time_point last_progress_;
-  std::vector<std::optional<Clock::time_point>> last_heard_;  // By node.
-  std::vector<RankId> faulted_;
-  std::optional<Verdict> cause_;
-  std::optional<Verdict> symptom_;  // A rank has lost a peer, and is probably a victim.
-  Clock::time_point symptom_time_;
+  FailurePolicy policy_;
+  double now_ = 0;
+  double last_progress_ = 0;
+  std::vector<double> last_heard_;  // By node.
+  std::optional<Pending> cause_;
+  std::optional<Pending> symptom_;
 };
 
 }  // namespace lockstep

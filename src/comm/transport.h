@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "base/units.h"
 #include "plan/layout.h"
 #include "program/ops.h"
+#include "program/position.h"
 
 namespace lockstep {
 
@@ -27,7 +29,13 @@ struct Collective {
   void* out = nullptr;
   // Only in an all-to-all, where `counts` are the pieces of `in`: the pieces of `out`.
   std::vector<int64_t> arrivals;
+  // For --inject-fault: what is sent to this rank, or to any if it is invalid, gets lost.
+  std::optional<RankId> lost_to;
 };
+
+inline bool is_lost(std::optional<RankId> lost_to, RankId peer) {
+  return lost_to && (!lost_to->valid() || lost_to == peer);
+}
 
 // Communication on the groups of a Layout. One thread calls it, in the same order on every member
 // of a group. Every member of an all-reduce gets the same bits, which do not depend on timing.
@@ -59,8 +67,9 @@ struct TransportOptions {
   // The address by which this node reaches the leader, or is reached as the leader. Empty on one
   // node.
   std::string local_address;
-  void* stream = nullptr;   // Backend::stream().
-  bool shares_gpu = false;  // Whether another rank of this node uses the same GPU.
+  void* stream = nullptr;    // Backend::stream().
+  bool shares_gpu = false;   // Whether any two ranks use the same GPU; the same on all.
+  Vitals* vitals = nullptr;  // Optional: where to show whom this rank waits for. It outlives it.
 };
 
 // `layout` outlives the transport. Both set those of their library's environment variables that the

@@ -1,2 +1,3 @@
-add_library(lockstep_control INTERFACE)
-target_link_libraries(lockstep_control INTERFACE lockstep_model lockstep_program)
+lockstep_library(control
+  SOURCES injection.cc rehearsed_ops.cc weight_files.cc
+  USES lockstep_model lockstep_program)

@@ -7,46 +7,91 @@
 #include <vector>
 
 #include "control/rank_messages.h"
-#include "program/position.h"
 
-// What the leader and a node's supervisor say to each other.
+// What the leader and a node's supervisor say to each other. A connection begins with a Challenge,
+// a Hello, a Welcome and a Join; a Shutdown may take the place of any message of the leader's but
+// the first.
 namespace lockstep {
-
-// Something that all nodes must agree on: a flag, or a digest of the model's files.
-struct Fact {
-  std::string name;
-  std::string value;
-
-  LOCKSTEP_WIRE_FIELDS(name, value)
-};
 
 inline constexpr uint64_t kJoinMagic = 0x70657473'6b636f6cULL;  // "lockstep"
 
-// A follower's first message. Its form never changes, so that different builds can be told apart.
-struct Join {
+// The forms of Challenge, Hello and Shutdown never change, so that builds can be told apart.
+struct Challenge {
+  uint64_t magic = kJoinMagic;
+  std::string nonce;
+
+  LOCKSTEP_WIRE_FIELDS(magic, nonce)
+};
+
+struct Hello {
   uint64_t magic = kJoinMagic;
   int32_t node = 0;
   std::string host;
-  std::vector<Fact> facts;  // What it leaves out, it inherits from the leader.
-  std::string failure;      // Why it cannot take part, if so.
+  std::string build;
+  uint64_t ticket = 0;  // From its last Welcome, if it has had one.
+  std::string nonce;
+  std::string proof;  // That it holds the join token.
 
-  LOCKSTEP_WIRE_FIELDS(magic, node, host, facts, failure)
+  LOCKSTEP_WIRE_FIELDS(magic, node, host, build, ticket, nonce, proof)
 };
 
-// The leader's last message. Its form never changes either.
+// The leader's last message.
 struct Shutdown {
   std::optional<Fault> fault;  // None after a clean stop.
 
   LOCKSTEP_WIRE_FIELDS(fault)
 };
 
+struct Welcome {
+  std::string proof;
+  uint64_t ticket = 0;  // Lets this process, and no other, take its place back.
+  Layout layout;        // For the node's checks of itself.
+  FailurePolicy policy;
+
+  LOCKSTEP_WIRE_FIELDS(proof, ticket, layout, policy)
+};
+
+// Something that all nodes must agree on: a flag, a library, or a digest of a file.
+struct Fact {
+  std::string name;
+  std::string value;                    // Empty on either side agrees with anything.
+  std::vector<uint64_t> parts;          // Of a digest, to find where two files differ.
+  std::vector<std::string> part_names;  // They stay on their node.
+
+  LOCKSTEP_WIRE_FIELDS(name, value, parts)
+};
+
+// What an incident file says of a node. It holds no secret.
+struct NodeInfo {
+  std::string host;
+  std::string address;
+  std::vector<std::string> settings;     // As in "--tp 16".
+  std::vector<std::string> environment;  // As in "NCCL_DEBUG=INFO".
+
+  LOCKSTEP_WIRE_FIELDS(host, address, settings, environment)
+};
+
+struct Join {
+  NodeInfo info;
+  std::vector<Fact> facts;       // What it leaves out, it inherits from the leader.
+  std::optional<Fault> failure;  // Why it cannot take part.
+
+  LOCKSTEP_WIRE_FIELDS(info, facts, failure)
+};
+
+// Starts the node's ranks, once any earlier ones have gone.
 struct Launch {
   CellSpec cell;
 
   LOCKSTEP_WIRE_FIELDS(cell)
 };
 
-// For the node's ranks of one lane, or of all. With no command it only shows the leader alive.
+// Kills the node's ranks.
+struct Halt {
+  LOCKSTEP_WIRE_FIELDS()
+};
+
+// For the node's ranks of one lane, or of all.
 struct Relay {
   std::optional<int32_t> lane;
   std::string command;  // An encoded RankCommand.
@@ -54,7 +99,22 @@ struct Relay {
   LOCKSTEP_WIRE_FIELDS(lane, command)
 };
 
-using NodeCommand = std::variant<Shutdown, Launch, Relay>;
+// A line for the node's log.
+struct Notice {
+  log::Level level = log::Level::kInfo;
+  std::string text;
+
+  LOCKSTEP_WIRE_FIELDS(level, text)
+};
+
+// Sent several times a second, to show the leader alive.
+struct Pulse {
+  bool draining = false;
+
+  LOCKSTEP_WIRE_FIELDS(draining)
+};
+
+using NodeCommand = std::variant<Shutdown, Welcome, Launch, Halt, Relay, Notice, Pulse>;
 
 struct FromRank {
   RankId rank;
@@ -71,13 +131,30 @@ struct RankExited {
   LOCKSTEP_WIRE_FIELDS(rank, how)
 };
 
-// Sent several times a second, and before any Fault or RankExited.
-struct Heartbeat {
-  std::vector<Position> positions;  // Of the node's ranks, in order.
+inline constexpr Milliseconds kHeartbeatInterval{100};
 
-  LOCKSTEP_WIRE_FIELDS(positions)
+// Sent every kHeartbeatInterval, and before any Fault or RankExited.
+struct Heartbeat {
+  // Both are of the node's ranks, in order, or empty while it has none.
+  std::vector<Position> positions;
+  std::vector<std::string> output;  // The end of what each has printed since the last heartbeat.
+
+  LOCKSTEP_WIRE_FIELDS(positions, output)
 };
 
-using NodeReport = std::variant<FromRank, RankExited, Heartbeat>;
+struct NodeReport {
+  uint32_t epoch = 0;  // Of the ranks that it speaks of.
+  std::variant<FromRank, RankExited, Heartbeat> body;
+
+  LOCKSTEP_WIRE_FIELDS(epoch, body)
+};
+
+// How much of a rank's output is kept for an incident.
+inline constexpr size_t kOutputTailBytes = 4096;
+
+inline void append_to_tail(std::string& tail, std::string_view text) {
+  tail += text;
+  if (tail.size() > kOutputTailBytes) tail.erase(0, tail.size() - kOutputTailBytes);
+}
 
 }  // namespace lockstep

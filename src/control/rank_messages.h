@@ -8,10 +8,13 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/wire.h"
+#include "control/failure_policy.h"
+#include "control/injection.h"
 #include "model/model.h"
 #include "plan/layout.h"
 #include "plan/progress.h"
 #include "plan/step.h"
+#include "program/position.h"
 
 // What the leader and a rank say to each other, through the rank's supervisor.
 namespace lockstep {
@@ -26,11 +29,13 @@ struct CellSpec {
   Layout layout;
   ModelSource model;
   bool dummy_weights = false;
-  int64_t watchdog_ms = 0;  // How long the cell may make no progress.
+  FailurePolicy policy;
+  std::vector<Injection> injections;
   bool measure_bandwidth = false;
   bool profile = false;
 
-  LOCKSTEP_WIRE_FIELDS(epoch, layout, model, dummy_weights, watchdog_ms, measure_bandwidth, profile)
+  LOCKSTEP_WIRE_FIELDS(epoch, layout, model, dummy_weights, policy, injections, measure_bandwidth,
+                       profile)
 };
 
 // What each node decides for its own ranks.
@@ -57,8 +62,9 @@ struct BeginPhase {
   Phase phase = Phase::kJoin;
   std::vector<std::string> cards;  // For kConnect, by rank.
   int32_t pages = 0;               // For kCapture: the size of every lane's pool.
+  bool shared_gpus = false;        // For kPreflight: whether any two ranks have the same GPU.
 
-  LOCKSTEP_WIRE_FIELDS(phase, cards, pages)
+  LOCKSTEP_WIRE_FIELDS(phase, cards, pages, shared_gpus)
 };
 
 struct RunStep {
@@ -83,10 +89,11 @@ struct DeviceReport {
 
 struct PhaseDone {
   Phase phase = Phase::kJoin;
+  std::string gpu;      // After kVerify: its UUID, if the rank has one.
   std::string card;     // After kPreflight.
   DeviceReport device;  // After kLoad.
 
-  LOCKSTEP_WIRE_FIELDS(phase, card, device)
+  LOCKSTEP_WIRE_FIELDS(phase, gpu, card, device)
 };
 
 struct StepDone {
@@ -96,14 +103,15 @@ struct StepDone {
   LOCKSTEP_WIRE_FIELDS(result, op_microseconds)
 };
 
-// A rank's last message, if an error ends it.
+// A rank's last message. It then waits to be ended, so that its peers see no second failure.
 struct Fault {
   ErrorKind kind = ErrorKind::kSystem;
   std::string message;
+  bool of_device = false;  // A kernel has faulted, so the stamp is at the cause.
 
-  LOCKSTEP_WIRE_FIELDS(kind, message)
+  LOCKSTEP_WIRE_FIELDS(kind, message, of_device)
 };
 
-using RankReport = std::variant<PhaseDone, StepDone, Fault>;
+using RankReport = std::variant<PhaseDone, StepDone, Fault, Call>;
 
 }  // namespace lockstep

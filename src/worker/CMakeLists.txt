@@ -1,3 +1,3 @@
 lockstep_library(worker
-  SOURCES executor.cc rank.cc rank_process.cc rehearsal.cc slot_table.cc
+  SOURCES executor.cc load_watch.cc rank.cc rank_process.cc rehearsal.cc saboteur.cc slot_table.cc
   USES lockstep_backend lockstep_comm lockstep_control)

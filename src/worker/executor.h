@@ -4,17 +4,20 @@
 
 #include "backend/backend.h"
 #include "comm/transport.h"
+#include "control/rank_page.h"
 #include "plan/step.h"
 #include "program/exchange.h"
 #include "program/program.h"
+#include "worker/saboteur.h"
 
 namespace lockstep {
 
 // Walks a Program: compute goes to the backend, communication to the transport.
 class Executor {
  public:
-  // All four outlive it. `transport` is null on a lone rank.
-  Executor(const Layout& layout, const Program& program, Backend& backend, Transport* transport);
+  // All outlive it. `transport` is null on a lone rank.
+  Executor(const Layout& layout, const Program& program, Backend& backend, Transport* transport,
+           RankPage& page, Saboteur& saboteur);
 
   // Enqueues a step, from its graph if the shape names one. Backend::collect has its output.
   // A counted exchange makes it wait for the device, and fills in the batch's extents.
@@ -29,14 +32,17 @@ class Executor {
 
  private:
   void enqueue_ops(const StepShape& shape, Extents& extents);
+  void show_activity(int64_t step, int32_t op);
   void read_counts(const op::Start& start, Extents& extents);
 
   const Layout& layout_;
   const Program& program_;
   Backend& backend_;
   Transport* transport_;
-  std::vector<const Buffer*>
-      row_source_;  // By op: the buffer with its rows; null if it always runs.
+  RankPage& page_;
+  Saboteur& saboteur_;
+  // By op: the buffer with its rows; null if it always runs.
+  std::vector<const Buffer*> row_source_;
   Traffic traffic_;
   std::vector<Transport::Ticket> tickets_;  // By the index of the Start.
 };

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "model/checkpoint.h"
+#include "worker/load_watch.h"
 #include "worker/rehearsal.h"
 
 namespace lockstep {
@@ -27,35 +28,48 @@ void check_weights_fit(const Program& program, const DeviceInfo& device) {
       format_bytes(weights), device.name, format_bytes(device.total_bytes), device.sharers);
 }
 
-StepShape decode_shape(const Layout& layout, int32_t rows) {
-  return {.shape_class = ShapeClass::kDecode,
+StepShape decode_shape(const Layout& layout, int64_t step, int32_t rows) {
+  return {.step = step,
+          .shape_class = ShapeClass::kDecode,
           .lanes = std::vector(layout.lanes, LaneRows{rows, rows})};
 }
 
 }  // namespace
 
-Rank::Rank(RankSetup setup, Progress& progress)
+Rank::Rank(RankSetup setup, RankPage& page, std::function<void(Call)> announce)
     : setup_(std::move(setup)),
-      progress_(progress),
-      shard_(Model(setup_.cell.model).build(layout(), setup_.rank)) {}
+      page_(page),
+      announce_(std::move(announce)),
+      shard_(Model(setup_.cell.model).build(layout(), setup_.rank)),
+      saboteur_(setup_.cell, shard_.program, page.progress) {}
 
 PhaseDone Rank::run_phase(const BeginPhase& begin) {
   PhaseDone done{.phase = begin.phase};
+  saboteur_.begin_phase(begin.phase);
   switch (begin.phase) {
+    case Phase::kVerify:
+      done.gpu = open_device();
+      break;
     case Phase::kPreflight:
-      done.card = open_device();
+      backend_->bind(shard_.program, layout().limits);
+      if (layout().world_size() > 1) done.card = open_transport(begin.shared_gpus);
+      executor_.emplace(layout(), shard_.program, *backend_, transport_.get(), page_, saboteur_);
       break;
     case Phase::kConnect:
       if (transport_) transport_->connect(begin.cards);
       break;
     case Phase::kRehearse:
-      if (transport_) rehearse(layout(), shard_.program, *executor_, *backend_, *transport_);
+      if (!transport_) break;
+      Rehearsal{layout(),    shard_.program, *executor_, *backend_,
+                *transport_, page_,          saboteur_,  announce_}
+          .run();
       break;
     case Phase::kLoad:
       done.device = load_weights();
       break;
     case Phase::kCapture:
       prepare_steps(begin.pages);
+      saboteur_.begin_phase(Phase::kReady);
       break;
     default:
       fail(ErrorKind::kPeer, "the leader asked for phase {} out of turn", name_of(begin.phase));
@@ -71,31 +85,36 @@ std::string Rank::open_device() {
       .local_rank = node.first_gpu + setup_.rank.value - static_cast<int32_t>(local.begin),
       .local_ranks = local_ranks,
       .threads = node.threads > 0 ? node.threads : std::max(1, usable_cores() / local_ranks),
-      .progress = &progress_};
+      .progress = &page_.progress};
   const bool cuda = layout().device == Device::kCuda;
   backend_ = cuda ? make_cuda_backend(options) : make_cpu_backend(options);
   const DeviceInfo device = backend_->info();
   check_weights_fit(shard_.program, device);
-  backend_->bind(shard_.program, layout().limits);
+  return device.uuid;
+}
 
-  if (layout().world_size() > 1) {
-    const TransportOptions link{.rank = setup_.rank,
-                                .deadline = Milliseconds(setup_.cell.watchdog_ms) + kTransportGrace,
-                                .local_address = node.address,
-                                .stream = backend_->stream(),
-                                .shares_gpu = cuda && device.sharers > 1};
-    transport_ = cuda ? make_nccl_transport(layout(), link) : make_ucx_transport(layout(), link);
-  }
-  executor_.emplace(layout(), shard_.program, *backend_, transport_.get());
-  return transport_ ? transport_->card() : "";
+std::string Rank::open_transport(bool shared_gpus) {
+  const TransportOptions link{
+      .rank = setup_.rank,
+      .deadline = from_seconds(setup_.cell.policy.watchdog) + kTransportGrace,
+      .local_address = setup_.node.address,
+      .stream = backend_->stream(),
+      .shares_gpu = shared_gpus,
+      .vitals = &page_.vitals};
+  transport_ = layout().device == Device::kCuda ? make_nccl_transport(layout(), link)
+                                                : make_ucx_transport(layout(), link);
+  return transport_->card();
 }
 
 DeviceReport Rank::load_weights() {
   const double bandwidth = setup_.cell.measure_bandwidth ? backend_->measure_bandwidth() : 0;
-  if (setup_.cell.dummy_weights) {
-    load_dummy_weights(shard_.program, shard_.weights, *backend_, progress_);
+  const bool dummy = setup_.cell.dummy_weights;
+  const std::string& folder = setup_.node.model_folder;
+  LoadWatch sink(dummy ? "" : folder, shard_.weights, *backend_, page_, saboteur_);
+  if (dummy) {
+    load_dummy_weights(shard_.program, shard_.weights, sink, page_.progress);
   } else {
-    Checkpoint(setup_.node.model_folder).load(shard_, *backend_, progress_);
+    Checkpoint(folder).load(shard_, sink, page_.progress);
   }
   backend_->finish_loading();
   const DeviceInfo device = backend_->info();
@@ -110,21 +129,26 @@ void Rank::prepare_steps(int32_t pages) {
     // The leader's watchdog bounds this wait.
     while (!wait_for_output(Milliseconds(100))) continue;
   };
-  const StepShape trial = decode_shape(layout(), 1);
+  // These steps count up to -1, so that a stall among them can be placed like any other.
+  int64_t step = -2 * std::ssize(layout().graph_buckets) - 2;
+  page_.progress.step = step;
+  const StepShape trial = decode_shape(layout(), ++step, 1);
   Batch padding = padding_batch(trial, lane);
   executor_->launch(trial, padding);
   finish();
   for (const int32_t bucket : layout().graph_buckets) {
-    StepShape shape = decode_shape(layout(), bucket);
+    StepShape shape = decode_shape(layout(), ++step, bucket);
     shape.graph_bucket = bucket;
     padding = padding_batch(shape, lane);
     executor_->capture(shape, padding);
     finish();
+    padding.step = shape.step = ++step;
     executor_->launch(shape, padding);  // A graph's first launch is slow.
     finish();
   }
   backend_->set_profiling(setup_.cell.profile);
-  progress_.op = kNoOp;
+  page_.progress.op = kNoOp;
+  page_.progress.step = 0;
 }
 
 void Rank::launch(const RunStep& step) {
@@ -134,6 +158,8 @@ void Rank::launch(const RunStep& step) {
 }
 
 std::optional<StepOutput> Rank::wait_for_output(Milliseconds wait) {
+  const ActivityScope waiting(page_.vitals, Activity::kIdle);
+  ++page_.vitals.pulse;
   std::optional<StepOutput> output = backend_->collect(wait);
   // A failed collective may never end, or end with garbage: check before trusting either outcome.
   if (transport_) transport_->check();
@@ -146,7 +172,7 @@ std::optional<StepDone> Rank::collect(Milliseconds wait) {
   --in_flight_;
   StepDone done{.op_microseconds = std::move(output->op_microseconds)};
   done.result = slots_->end_step(std::move(*output));
-  progress_.steps_done = done.result.step;
+  page_.progress.steps_done = done.result.step;
   return done;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -14,8 +15,8 @@ namespace lockstep {
 // One rank's model shard, device and links. It decides nothing: it does what the leader says.
 class Rank {
  public:
-  // Does Phase::kVerify. `progress` outlives it.
-  Rank(RankSetup setup, Progress& progress);
+  // `page` outlives it. `announce` tells the leader of each call of the rehearsal.
+  Rank(RankSetup setup, RankPage& page, std::function<void(Call)> announce);
 
   PhaseDone run_phase(const BeginPhase& begin);
 
@@ -27,21 +28,24 @@ class Rank {
   bool busy() const { return in_flight_ > 0; }
   bool full() const { return in_flight_ >= layout().limits.steps_in_flight; }
   bool samples() const { return layout().samples(setup_.rank); }
+  bool device_faulted() const { return backend_ && backend_->faulted(); }
 
  private:
   const Layout& layout() const { return setup_.cell.layout; }
 
   std::string open_device();
+  std::string open_transport(bool shared_gpus);
   DeviceReport load_weights();
   void prepare_steps(int32_t pages);
   std::optional<StepOutput> wait_for_output(Milliseconds wait);
 
   RankSetup setup_;
-  Progress& progress_;
+  RankPage& page_;
+  std::function<void(Call)> announce_;
   Shard shard_;
-  // Graphs hold on to communicators, so the backend goes first.
-  std::unique_ptr<Transport> transport_;
+  Saboteur saboteur_;
   std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Transport> transport_;  // It goes first, since it may still use buffers.
   std::optional<Executor> executor_;
   std::optional<SlotTable> slots_;
   int in_flight_ = 0;

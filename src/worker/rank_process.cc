@@ -6,6 +6,7 @@
 #include "base/channel.h"
 #include "base/overloaded.h"
 #include "base/shared_memory.h"
+#include "control/rank_page.h"
 #include "worker/rank.h"
 
 namespace lockstep {
@@ -13,11 +14,14 @@ namespace {
 
 // With a step on the device and room for another, the rank must watch both device and socket.
 constexpr std::chrono::microseconds kBusyPoll{50};
-constexpr Milliseconds kIdlePoll{1000};
+constexpr Milliseconds kIdlePoll{200};
 
 class RankLoop {
  public:
-  RankLoop() : progress_(UniqueFd(kRankProgressFd)), supervisor_(UniqueFd(kRankSocketFd)) {}
+  RankLoop()
+      : memory_(UniqueFd(kRankProgressFd)),
+        page_(*static_cast<RankPage*>(memory_.data())),
+        supervisor_(UniqueFd(kRankSocketFd)) {}
 
   void run() {
     while (!supervisor_.closed()) {
@@ -26,10 +30,27 @@ class RankLoop {
       if (const auto message = supervisor_.receive()) {
         obey(wire::decode<RankCommand>(*message));
       } else if (!supervisor_.closed()) {
-        pollfd interest = supervisor_.interest();
-        wait_for({&interest, 1}, busy ? kBusyPoll : kIdlePoll);
+        sleep(busy ? kBusyPoll : kIdlePoll);
       }
     }
+  }
+
+  // Tearing down a device or a communicator after a fault can block for ever, and exiting at once
+  // would make the peers fail too. So the rank stays as it is until its supervisor is done with it.
+  [[noreturn]] void fail_with(ErrorKind kind, const std::string& message) {
+    report(Fault{kind, message, rank_ && rank_->device_faulted()});
+    while (!supervisor_.closed()) {
+      if (!supervisor_.receive()) sleep(kIdlePoll);
+    }
+    _exit(1);
+  }
+
+ private:
+  void sleep(std::chrono::microseconds limit) {
+    const ActivityScope idle(page_.vitals, Activity::kIdle);
+    ++page_.vitals.pulse;
+    pollfd interest = supervisor_.interest();
+    wait_for({&interest, 1}, limit);
   }
 
   void report(const RankReport& report) {
@@ -37,7 +58,6 @@ class RankLoop {
     supervisor_.flush(Milliseconds(5000));
   }
 
- private:
   bool collect(Milliseconds wait) {
     std::optional<StepDone> done = rank_->collect(wait);
     if (done && rank_->samples()) report(std::move(*done));
@@ -55,11 +75,12 @@ class RankLoop {
     const std::string label = fmt::format("rank {}", setup.rank.value);
     log::configure(setup.node.log_level, label);
     prctl(PR_SET_NAME, fmt::format("lockstep:{}", setup.rank.value).c_str());
-    rank_.emplace(std::move(setup), *static_cast<Progress*>(progress_.data()));
-    report(PhaseDone{.phase = Phase::kVerify});
+    rank_.emplace(std::move(setup), page_, [this](Call call) { report(std::move(call)); });
+    report(rank_->run_phase({.phase = Phase::kVerify}));
   }
 
-  SharedMemory progress_;
+  SharedMemory memory_;
+  RankPage& page_;
   Channel supervisor_;
   std::optional<Rank> rank_;
 };
@@ -72,14 +93,12 @@ int run_rank_process() {
     loop.run();
     return 0;
   } catch (const Error& error) {
-    loop.report(Fault{error.kind(), error.what()});
+    loop.fail_with(error.kind(), error.what());
   } catch (const std::bad_alloc&) {
-    loop.report(Fault{ErrorKind::kSystem, "out of host memory"});
+    loop.fail_with(ErrorKind::kSystem, "out of host memory");
   } catch (const std::exception& error) {
-    loop.report(Fault{ErrorKind::kSystem, error.what()});
+    loop.fail_with(ErrorKind::kSystem, error.what());
   }
-  // After a fault, tearing down a device or a communicator can block for ever.
-  _exit(1);
 }
 
 }  // namespace lockstep

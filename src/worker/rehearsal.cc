@@ -1,26 +1,46 @@
 #include "worker/rehearsal.h"
 
 #include <algorithm>
-#include <set>
-#include <tuple>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/random.h"
+#include "control/rehearsed_ops.h"
 #include "program/exchange.h"
 
 namespace lockstep {
 namespace {
 
-// Enough to pass the transports' thresholds for large messages without slowing start-up.
-constexpr LaneRows kMostRows{.tokens = 128, .samples = 2};
+// A full batch is cut to this many values in one buffer, which the host has to make and check. That
+// is far past the sizes at which transports change protocol.
+constexpr int64_t kMostValues = 1 << 22;
 
-std::vector<StepShape> rounds_for(const Layout& layout) {
-  const LaneRows full{std::min(kMostRows.tokens, layout.limits.max_step_tokens),
-                      std::min(kMostRows.samples, layout.limits.max_samples)};
-  const StepShape empty{.lanes = std::vector<LaneRows>(layout.lanes)};
-  StepShape skewed = empty;
-  skewed.lanes.back() = {1, 1};
-  return {empty, skewed, {.lanes = std::vector(layout.lanes, full)}};
+StepShape shape_of_round(const Layout& layout, int32_t round, int64_t width) {
+  StepShape shape{.lanes = std::vector<LaneRows>(layout.lanes)};
+  const auto full = [&](int64_t rows) {
+    return static_cast<int32_t>(std::clamp<int64_t>(kMostValues / width / layout.lanes, 1, rows));
+  };
+  if (round == 2) shape.lanes.back() = {1, 1};
+  if (round == 3) {
+    std::ranges::fill(shape.lanes, LaneRows{full(layout.limits.max_step_tokens),
+                                            full(layout.limits.max_samples)});
+  }
+  return shape;
+}
+
+Call call_of(const Collective& collective, const std::string& op, int32_t round) {
+  Call call{.group = collective.group, .op = op, .round = round};
+  const int64_t width = size_of(collective.dtype);
+  const std::vector<int64_t>& counts = collective.counts;
+  if (op::is_all_to_all(collective.pattern)) {
+    for (const int64_t count : counts) call.bytes_to.push_back(count * width);
+    for (const int64_t count : collective.arrivals) call.bytes_from.push_back(count * width);
+  } else if (op::moves_shares(collective.pattern) || collective.pattern == op::Pattern::kGather) {
+    call.bytes = std::accumulate(counts.begin(), counts.end(), int64_t{0}) * width;
+  } else {
+    call.bytes = counts[0] * width;
+  }
+  return call;
 }
 
 // The value at `index` of a piece. Sums of such bits are exact in any type.
@@ -145,24 +165,42 @@ class Round {
 
 }  // namespace
 
-void rehearse(const Layout& layout, const Program& program, const Executor& executor,
-              Backend& backend, Transport& transport) {
-  // The verifier has shown these to be the same on every member, so all skip the same repeats.
-  std::set<std::tuple<GroupId, op::Pattern, DType, int64_t>> seen;
-  for (const Op& op : program.ops) {
-    const auto* start = std::get_if<op::Start>(&op.body);
-    if (start == nullptr) continue;
-    const Buffer& in = program[start->in];
-    if (!seen.emplace(start->group, start->pattern, in.dtype, in.cols).second) continue;
-    for (const StepShape& shape : rounds_for(layout)) {
-      const Traffic traffic =
-          traffic_for(layout, layout.groups[start->group.value], program.rank, shape);
-      const Round round(layout, program, *start, shape, traffic);
-      round.send(backend);
-      transport.finish(transport.start(executor.collective(*start, shape, traffic)));
-      round.check(backend, op.name);
-    }
+void Rehearsal::run() const {
+  const std::vector<int32_t> ops = rehearsed_ops(program);
+  for (int32_t round = 1; round <= kRehearsalRounds; ++round) {
+    saboteur.begin_step(round, {});
+    page.progress.step = round;
+    for (const int32_t op : ops) run(round, op);
   }
+  page.progress.op = kNoOp;
+  page.progress.step = 0;
+}
+
+void Rehearsal::run(int32_t round, int32_t index) const {
+  const Op& op = program.ops[index];
+  const auto& start = std::get<op::Start>(op.body);
+  const Group& group = layout.groups[start.group.value];
+  // A gather's output is as wide as all of its inputs together.
+  const int64_t width =
+      program[start.in].cols * (start.pattern == op::Pattern::kGather ? group.size() : 1);
+  const StepShape shape = shape_of_round(layout, round, width);
+  const Traffic traffic = traffic_for(layout, group, program.rank, shape);
+  const Round payloads(layout, program, start, shape, traffic);
+  page.progress.op = index;
+  payloads.send(backend);
+
+  Collective collective = executor.collective(start, shape, traffic);
+  saboteur.after_op(index, backend);
+  if (!saboteur.alter(index, collective)) return;
+  announce(call_of(collective, op.name, round));
+  {
+    const ActivityScope waiting(page.vitals, Activity::kAwaitingPeers);
+    transport.finish(transport.start(collective));
+    // Reading nothing waits for the device, so that the rank is inside the last call it announced.
+    char nothing = 0;
+    backend.read({start.in, 0, 0, 1}, &nothing);
+  }
+  payloads.check(backend, op.name);
 }
 
 }  // namespace lockstep

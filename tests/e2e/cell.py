@@ -50,15 +50,16 @@ def run(
     *words: object, stdin: str = "", env: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
     """Runs a command to its end."""
-    return subprocess.run(
-        [str(word) for word in (PROGRAM, *words)],
-        input=stdin,
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-        env={**os.environ, **(env or {})},
-        check=False,
-    )
+    with tempfile.TemporaryDirectory() as incidents:
+        return subprocess.run(
+            [str(word) for word in (PROGRAM, *words)],
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
+            env={**os.environ, "XDG_STATE_HOME": incidents, **(env or {})},
+            check=False,
+        )
 
 
 class Node:
@@ -75,7 +76,7 @@ class Node:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, **(env or {})},
+                env={**os.environ, "XDG_STATE_HOME": self._folder.name, **(env or {})},
             )
 
     def __enter__(self) -> Self:
@@ -142,7 +143,7 @@ class Server:
 
         def probe() -> Any:
             before = self.ok("/cluster")
-            time.sleep(0.5)  # Positions are reported five times a second.
+            time.sleep(0.5)  # Positions are reported ten times a second.
             idle = before["load"]["running"] + before["load"]["waiting"] == 0
             return before if idle and self.ok("/cluster") == before else None
 

@@ -2,6 +2,7 @@
 #include <array>
 #include <cctype>
 
+#include "base/error.h"
 #include "cli/options/tables.h"
 
 namespace lockstep::options {
@@ -76,19 +77,51 @@ OptionGroup node_options() {
         [](Settings& s, Argument& a) { s.node.threads = static_cast<int>(a.integer(1, 1024)); }},
        {"--system-root", "FOLDER", "Where the checks of this machine find /proc, /sys and /dev",
         [](Settings& s, Argument& a) { s.node.system_root = a.text(); }},
+       {"--incident-dir", "FOLDER",
+        "Where node 0 saves incidents (default ~/.local/state/lockstep)",
+        [](Settings& s, Argument& a) { s.failures.incident_folder = a.text(); }},
        {"--log-level", "LEVEL", "debug, info (default), warning or error", read_log_level}}};
 }
 
 OptionGroup cell_options() {
+  return {"Cell",
+          true,
+          {{"--nnodes --node-size", "N", "The number of nodes (default 1)",
+            [](Settings& s, Argument& a) { s.node.count = a.count(); }},
+           {"--max-total-tokens", "N", "The most tokens in the KV cache of one lane",
+            [](Settings& s, Argument& a) {
+              s.layout.max_total_tokens = a.integer(1, INT64_MAX / 2);
+            }}}};
+}
+
+void read_injection(Settings& s, Argument& a) {
+  // A config file outlives the rehearsal that it was edited for.
+  if (!a.name.starts_with("--")) fail_input("give --inject-fault on the command line");
+  s.failures.injections.push_back(a.text());
+}
+
+OptionGroup failure_options() {
   return {
-      "Cell",
+      "Failures",
       true,
-      {{"--nnodes --node-size", "N", "The number of nodes (default 1)",
-        [](Settings& s, Argument& a) { s.node.count = a.count(); }},
-       {"--max-total-tokens", "N", "The most tokens in the KV cache of one lane",
-        [](Settings& s, Argument& a) { s.layout.max_total_tokens = a.integer(1, INT64_MAX / 2); }},
-       {"--watchdog-timeout", "SECONDS", "Fail if nothing moves for this long (default 300)",
-        [](Settings& s, Argument& a) { s.node.watchdog_seconds = a.number(1, 1e7); }}}};
+      {{"--stall-timeout", "SECONDS",
+        "Give a verdict if nothing moves or works for this long (default 3)",
+        [](Settings& s, Argument& a) { s.failures.policy.stall = a.number(1, 1e7); }},
+       {"--stall-grace", "SECONDS", "How long a stall may then take to end by itself (default 35)",
+        [](Settings& s, Argument& a) { s.failures.policy.grace = a.number(0, 1e7); }},
+       {"--watchdog-timeout", "SECONDS",
+        "Restart if nothing moves for this long, however busy (default 300)",
+        [](Settings& s, Argument& a) { s.failures.policy.watchdog = a.number(1, 1e7); }},
+       {"--rejoin-timeout", "SECONDS", "How long a lost node is waited for (default 300)",
+        [](Settings& s, Argument& a) { s.failures.policy.rejoin = a.number(0, 1e7); }},
+       {"--max-restarts", "N", "Exit after this many restarts in a row (default 8)",
+        [](Settings& s, Argument& a) { s.failures.policy.max_restarts = a.count(0); }},
+       {"--max-replays", "N", "How many restarts one request may continue through (default 8)",
+        [](Settings& s, Argument& a) { s.failures.policy.max_replays = a.count(0); }},
+       {"--drain-timeout", "SECONDS", "How long open requests may take after SIGTERM (default 30)",
+        [](Settings& s, Argument& a) { s.failures.drain_seconds = a.number(0, 1e7); }},
+       {"--inject-fault", "FAULT",
+        "Rehearse a failure, as in crash,rank=1,step=20; may be repeated", read_injection}}};
 }
 
 OptionGroup server_options() {
@@ -108,8 +141,8 @@ OptionGroup server_options() {
 }  // namespace
 
 const Groups& common() {
-  static const Groups groups = {node_options(), model_options(), cell_options(), text_options(),
-                                server_options()};
+  static const Groups groups = {node_options(),    model_options(), cell_options(),
+                                failure_options(), text_options(),  server_options()};
   return groups;
 }
 

@@ -30,7 +30,9 @@ OptionGroup node_variables() {
   return {
       "Environment of a node",
       false,
-      {{"VLLM_API_KEY", "KEY", "The same as --api-key", read_vllm_key},
+      {{"LOCKSTEP_JOIN_TOKEN", "KEY", "A secret that every node must hold to join the cell",
+        [](Settings& s, Argument& a) { s.failures.join_token = a.text(); }},
+       {"VLLM_API_KEY", "KEY", "The same as --api-key", read_vllm_key},
        {"VLLM_LOGGING_LEVEL TLLM_LOG_LEVEL", "LEVEL", "The same as --log-level", read_log_level},
        {"NCCL_*", "VALUE", "Passed on to NCCL, which CUDA ranks use"},
        {"UCX_*", "VALUE", "Passed on to UCX, which CPU ranks use"},

@@ -30,6 +30,8 @@ void prepare_environment(const TransportOptions& options) {
   refuse_variable("NCCL_COMM_BLOCKING", "0", "would let NCCL wait for a lost rank forever");
   refuse_variable("NCCL_COMM_ID", "", "would give every group the same identity");
   comm::set_default("NCCL_RUNTIME_CONNECT", "0");
+  // ncclGetLastError keeps only the last warning; an incident keeps the rank's output.
+  comm::set_default("NCCL_DEBUG", "WARN");
 
   const comm::Interface interface = comm::interface_with(options.local_address);
   if (options.shares_gpu || !options.local_address.empty()) {
@@ -85,6 +87,8 @@ class Communicator {
     if (std::ranges::all_of(collective.counts, empty) &&
         std::ranges::all_of(collective.arrivals, empty))
       return;
+    // NCCL's own collectives have no one message to lose, so the rank's whole part is lost.
+    if (collective.lost_to && !op::is_all_to_all(collective.pattern)) return;
     if (collective.pattern == op::Pattern::kGather && leads()) copy_own_piece(collective);
     require(ncclGroupStart(), kEnqueueing);
     const ncclResult_t issued = issue(collective);
@@ -148,8 +152,10 @@ class Communicator {
     for (int member = 0; member < group_.size(); ++member) {
       const int64_t given = c.counts[member] * width;
       const int64_t taken = c.arrivals[member] * width;
+      const bool sends =
+          given > 0 && (member == me_ || !is_lost(c.lost_to, group_.members[member]));
       for (const ncclResult_t result :
-           {given > 0 ? ncclSend(in, given, ncclInt8, member, handle_, stream_) : ncclSuccess,
+           {sends ? ncclSend(in, given, ncclInt8, member, handle_, stream_) : ncclSuccess,
             taken > 0 ? ncclRecv(out, taken, ncclInt8, member, handle_, stream_) : ncclSuccess}) {
         if (result != ncclSuccess && result != ncclInProgress) return result;
       }

@@ -43,8 +43,8 @@ void check_message(ucs_status_t status, const Message& message) {
 
 }  // namespace
 
-Messenger::Messenger(const std::string& local_address)
-    : context_(open_context(local_address)), worker_(open_worker(context_.get())) {
+Messenger::Messenger(const std::string& local_address, Vitals& vitals)
+    : vitals_(vitals), context_(open_context(local_address)), worker_(open_worker(context_.get())) {
   check(ucp_worker_get_efd(worker_.get(), &event_fd_), "getting UCX's event descriptor");
 }
 
@@ -96,6 +96,10 @@ Message Messenger::receive(RankId peer, uint64_t tag, std::span<std::byte> data)
       ucp_tag_recv_nbx(worker_.get(), data.data(), data.size(), tag, ~ucp_tag_t{0}, &params));
 }
 
+void Messenger::lose(RankId peer) {
+  track({.peer = peer}, nullptr);
+}
+
 void Messenger::update(Message& message) {
   if (message.done()) return;
   ucp_tag_recv_info_t received{.length = message.bytes};
@@ -115,16 +119,20 @@ void Messenger::update(Message& message) {
          message.peer.value, status == UCS_OK ? "fewer" : "more", message.bytes);
   }
   check_message(status, message);
+  count(message, true);
 }
 
 bool Messenger::progress() {
   bool any = false;
   while (ucp_worker_progress(worker_.get()) != 0) any = true;
-  if (any) refused_sleeps_ = 0;
-  return any;
+  if (!any) return false;
+  refused_sleeps_ = 0;
+  ++vitals_.transfers;
+  return true;
 }
 
 void Messenger::sleep() {
+  ++vitals_.pulse;
   const ucs_status_t status = ucp_worker_arm(worker_.get());
   if (status == UCS_ERR_BUSY) {
     // Usually an event has just come. But a send to a full shared-memory queue has no event at all,
@@ -153,8 +161,19 @@ std::string Messenger::address(uint32_t flags) const {
 Message Messenger::track(Message message, ucs_status_ptr_t request) {
   if (UCS_PTR_IS_ERR(request)) check_message(UCS_PTR_STATUS(request), message);
   message.request = request;
-  if (request != nullptr) ++unfinished_;
+  count(message, false);
+  if (message.done()) {
+    count(message, true);
+  } else {
+    ++unfinished_;
+  }
   return message;
+}
+
+void Messenger::count(const Message& message, bool ended) {
+  Vitals::Counters& peer = vitals_.peers.at(message.peer.value);
+  ++(message.incoming ? (ended ? peer.received : peer.expected) : (ended ? peer.taken : peer.sent));
+  ++vitals_.transfers;
 }
 
 // Closing delivers what has been sent. Returns whether all endpoints closed in time.

@@ -9,6 +9,7 @@
 #include "base/ids.h"
 #include "comm/common.h"
 #include "comm/ucx/context.h"
+#include "program/position.h"
 
 namespace lockstep::ucx {
 
@@ -26,7 +27,8 @@ struct Message {
 // it. Messages move only during progress(). Errors are peer errors that name the other rank.
 class Messenger {
  public:
-  explicit Messenger(const std::string& local_address);
+  // It counts messages in `vitals`, which outlives it.
+  Messenger(const std::string& local_address, Vitals& vitals);
   Messenger(const Messenger&) = delete;
   ~Messenger();
 
@@ -37,6 +39,8 @@ class Messenger {
   // Messages between two ranks with the same tag match in order.
   Message send(RankId peer, uint64_t tag, std::span<const std::byte> data);
   Message receive(RankId peer, uint64_t tag, std::span<std::byte> data);
+  // Counts a message as sent, and sends nothing.
+  void lose(RankId peer);
   // Finds out whether it is done.
   void update(Message& message);
 
@@ -53,8 +57,10 @@ class Messenger {
 
   std::string address(uint32_t flags) const;
   Message track(Message message, ucs_status_ptr_t request);
+  void count(const Message& message, bool ended);
   bool close_endpoints();
 
+  Vitals& vitals_;
   Handle<ucp_context> context_;
   Handle<ucp_worker> worker_;
   int event_fd_ = -1;

@@ -24,6 +24,7 @@ struct Operation {
   std::vector<Round> rounds;
   size_t round = 0;               // The one under way.
   std::vector<Message> messages;  // Those of that round that are not done.
+  std::optional<RankId> lost_to;  // As in Collective.
 
   bool done() const { return round == rounds.size(); }
 
@@ -40,7 +41,9 @@ class UcxTransport final : public Transport {
       : layout_(layout),
         rank_(options.rank),
         deadline_(options.deadline),
-        messenger_(options.local_address),
+        unseen_vitals_(options.vitals == nullptr ? std::make_unique<Vitals>() : nullptr),
+        vitals_(options.vitals == nullptr ? *unseen_vitals_ : *options.vitals),
+        messenger_(options.local_address, vitals_),
         card_(messenger_.card()),
         sequences_(layout.groups.size()) {
     LOCKSTEP_CHECK(deadline_.count() > 0);
@@ -77,6 +80,7 @@ class UcxTransport final : public Transport {
       ticket = next_ticket_++;
       Operation& operation = operations_[ticket];
       operation.group = collective.group;
+      operation.lost_to = collective.lost_to;
       operation.sequence = sequences_[collective.group.value]++;
       operation.scratch = std::exchange(spare_scratch_, {});
       operation.rounds = schedule(collective, group.index_of(rank_), operation.scratch);
@@ -88,6 +92,7 @@ class UcxTransport final : public Transport {
   void finish(Ticket ticket) override {
     guarded([&] {
       Operation& operation = operations_.at(ticket);
+      const ActivityScope waiting(vitals_, Activity::kAwaitingPeers);
       comm::Patience patience(deadline_);
       while (!operation.done()) {
         if (advance_all()) {
@@ -139,8 +144,12 @@ class UcxTransport final : public Transport {
       operation.messages.push_back(messenger_.receive(peer, operation.tag(peer), receive.data));
     }
     for (const Send& send : round.sends) {
-      operation.messages.push_back(
-          messenger_.send(members[send.member], operation.tag(rank_), send.data));
+      const RankId peer = members[send.member];
+      if (is_lost(operation.lost_to, peer)) {
+        messenger_.lose(peer);
+      } else {
+        operation.messages.push_back(messenger_.send(peer, operation.tag(rank_), send.data));
+      }
     }
   }
 
@@ -197,6 +206,8 @@ class UcxTransport final : public Transport {
   const Layout& layout_;
   RankId rank_;
   Milliseconds deadline_;
+  std::unique_ptr<Vitals> unseen_vitals_;
+  Vitals& vitals_;
 
   std::mutex mutex_;  // Guards all below.
   Messenger messenger_;

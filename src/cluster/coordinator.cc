@@ -1,0 +1,385 @@
+#include "cluster/coordinator.h"
+
+#include <algorithm>
+
+#include "base/list.h"
+#include "base/overloaded.h"
+#include "cluster/waking_time.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kSecondsBetweenTicks = 0.09;  // So that a loop of kHeartbeatInterval misses none.
+constexpr double kSecondsBetweenNotices = 10;
+// After serving for this long, a cell's earlier restarts no longer count against it.
+constexpr double kSecondsToForgive = 600;
+constexpr double kPauseAfterFailedStart = 1;
+constexpr size_t kRecentSteps = 8;
+constexpr size_t kListedIncidents = 100;
+
+}  // namespace
+
+Coordinator::Coordinator(CellSpec cell, std::span<const Program> programs, Options options,
+                         Outlet& outlet)
+    : cell_(std::move(cell)),
+      programs_(programs),
+      options_(std::move(options)),
+      outlet_(outlet),
+      dispatcher_([this](RequestUpdate update) { outlet_.deliver(std::move(update)); },
+                  options_.steps),
+      roster_(cell_.layout, programs, cell_.policy),
+      watchdog_(roster_, cell_.policy),
+      present_(cell_.layout.nodes) {
+  for (int lane = 0; lane < cell_.layout.lanes; ++lane) {
+    nodes_of_lane_.push_back(cell_.layout.nodes_of_lane(lane));
+  }
+}
+
+void Coordinator::pass_time(double seconds) {
+  now_ += waking(seconds);
+  watchdog_.set_time(now_);
+}
+
+void Coordinator::on_join(int node, NodeInfo info) {
+  if (present_.at(node)) on_disconnect(node, "has been started again");
+  if (node != 0) {
+    outlet_.say(log::Level::kInfo, fmt::format("node {} ({}) has joined", node, info.host));
+  }
+  present_[node] = true;
+  roster_.set_node(node, std::move(info));
+  watchdog_.on_heartbeat(node);
+}
+
+void Coordinator::on_disconnect(int node, std::string how) {
+  present_.at(node) = false;
+  if (startup_) {
+    watchdog_.on_disconnect(node, std::move(how));
+  } else {
+    outlet_.say(log::Level::kWarning, fmt::format("node {} {}", node, how));
+  }
+}
+
+void Coordinator::on_report(int node, NodeReport report) {
+  auto* heartbeat = std::get_if<Heartbeat>(&report.body);
+  const double seconds = heartbeat != nullptr ? watchdog_.on_heartbeat(node) : 0;
+  if (!startup_ || report.epoch != cell_.epoch) return;
+  const auto own = [&](RankId rank) {
+    if (!cell_.layout.ranks_of_node(node).contains(rank.value)) {
+      fail(ErrorKind::kPeer, "it spoke for rank {}, which is not its own", rank.value);
+    }
+    return rank;
+  };
+  try {
+    if (heartbeat != nullptr) {
+      if (roster_.update(node, std::move(*heartbeat), seconds)) watchdog_.on_progress();
+    } else if (const auto* exit = std::get_if<RankExited>(&report.body)) {
+      own(exit->rank);
+      watchdog_.on_exit(*exit);
+    } else {
+      auto& from = std::get<FromRank>(report.body);
+      on_rank_report(own(from.rank), std::move(from.report));
+    }
+  } catch (const Error& error) {
+    on_disconnect(node, fmt::format("was dropped: {}", error.what()));
+    outlet_.hang_up(node);
+  }
+}
+
+void Coordinator::on_rank_report(RankId rank, RankReport report) {
+  watchdog_.on_progress();
+  try {
+    std::visit(Overloaded{[&](PhaseDone& done) { on_phase_done(rank, std::move(done)); },
+                          [&](StepDone& done) { dispatcher_.on_step_done(std::move(done)); },
+                          [&](Fault& fault) { watchdog_.on_fault(rank, std::move(fault)); },
+                          [&](Call& call) { roster_.on_call(rank, std::move(call)); }},
+               report);
+  } catch (const Error& error) {
+    const bool bad_input = error.kind() == ErrorKind::kInput;
+    watchdog_.on_fault(rank, {bad_input ? ErrorKind::kInput : ErrorKind::kSystem, error.what()});
+  }
+}
+
+void Coordinator::on_phase_done(RankId rank, PhaseDone done) {
+  roster_.on_phase_done(rank);
+  // A rank can leave out a call, or change it, without making anyone wait.
+  if (!roster_.any_owes() && find_mismatch(scene())) {
+    watchdog_.on_fault(rank, {ErrorKind::kPeer, "the ranks' calls differ"});
+  }
+  if (watchdog_.broken()) return;  // The phase stays as it is, for the verdict to name.
+  std::optional<BeginPhase> next = startup_->on_done(rank, std::move(done));
+  if (ready()) become_ready();
+  if (!next) return;
+  roster_.begin_phase(next->phase);
+  outlet_.say(log::Level::kDebug, fmt::format("phase {} begins at {:.2f} s", name_of(next->phase),
+                                              now_ - epoch_began_));
+  send_to_all(Relay{.command = wire::encode(RankCommand(std::move(*next)))});
+}
+
+void Coordinator::become_ready() {
+  const Layout& layout = cell_.layout;
+  const DeviceReport& device = startup_->device({0});
+  const int64_t tokens = int64_t{startup_->pages()} * layout.limits.page_size;
+  roster_.begin_phase(Phase::kReady);
+  ready_since_ = now_;
+  if (std::exchange(has_served_, true)) {
+    announce(log::Level::kInfo,
+             fmt::format("recovered in {:.1f} s: epoch {} takes up {} request(s)",
+                         now_ - epoch_began_, cell_.epoch, load().waiting));
+  } else {
+    if (layout.device == Device::kCuda && device.sharers > 1) {
+      outlet_.say(log::Level::kWarning,
+                  fmt::format("{} ranks share each GPU, which is for trials and not for speed",
+                              device.sharers));
+    }
+    outlet_.say(
+        log::Level::kInfo,
+        fmt::format("started in {:.1f} s on {}; rank 0 holds {} of weights and a KV cache of {} "
+                    "tokens ({})",
+                    now_, device.name, format_bytes(programs_[0].bytes_in(Storage::kWeight)),
+                    tokens, format_bytes(tokens * programs_[0].cache_bytes_per_token())));
+  }
+  dispatcher_.open(layout, cell_.epoch, startup_->pages(), options_.vocab_size);
+  publish();
+  outlet_.on_ready(*startup_);
+}
+
+void Coordinator::act() {
+  if (stopped_) return;
+  send_plans();  // Before the updates, so that the devices wait for nothing else.
+  dispatcher_.deliver_updates();
+  send_plans();
+  if (drain_deadline_ && (dispatcher_.empty() || now_ >= *drain_deadline_)) return stop({});
+  if (!startup_) gather();
+  if (stopped_ || now_ < next_tick_) return;
+  next_tick_ = now_ + kSecondsBetweenTicks;
+  if (startup_) watch();
+  if (stopped_) return;
+  send_to_all(Pulse{drain_deadline_.has_value()});
+  publish();
+}
+
+void Coordinator::gather() {
+  const std::vector<int> missing = missing_nodes();
+  if (std::ranges::all_of(present_, std::identity())) {
+    if (now_ >= next_launch_) launch();
+    return;
+  }
+  const std::string nodes = counted_list("node", missing);
+  const double limit = launched() ? cell_.policy.rejoin : options_.join_seconds;
+  if (now_ - epoch_began_ > limit) {
+    return stop(Fault{
+        ErrorKind::kPeer,
+        launched()
+            ? fmt::format("{} did not come back within {:g} s (--rejoin-timeout)", nodes, limit)
+            : fmt::format("{} did not join within {:g} s: start each with its --node-rank "
+                          "and with --dist-init-addr {}, or raise --dist-timeout",
+                          nodes, limit, options_.address)});
+  }
+  if (now_ < next_notice_ || missing.empty()) return;
+  next_notice_ = now_ + kSecondsBetweenNotices;
+  announce(log::Level::kInfo, fmt::format("waiting on {} for {}", options_.address, nodes));
+}
+
+void Coordinator::launch() {
+  startup_.emplace(cell_.layout, programs_, options_.budget);
+  roster_.begin_phase(startup_->phase());
+  watchdog_.begin_epoch();
+  send_to_all(Launch{cell_});
+}
+
+void Coordinator::send_plans() {
+  if (watchdog_.broken()) return;
+  while (std::optional<StepPlan> plan = dispatcher_.plan()) {
+    for (int lane = 0; lane < cell_.layout.lanes; ++lane) {
+      const NodeCommand relay = Relay{
+          lane, wire::encode(RankCommand(RunStep{plan->shape, std::move(plan->lanes[lane])}))};
+      for (const int node : nodes_of_lane_[lane]) outlet_.send(node, relay);
+    }
+    roster_.on_plan(plan->shape.step);
+    watchdog_.on_progress();
+    if (recent_steps_.size() == kRecentSteps) recent_steps_.pop_front();
+    recent_steps_.push_back(std::move(plan->shape));
+  }
+}
+
+void Coordinator::watch() {
+  if (ready() && now_ - ready_since_ > kSecondsToForgive) restarts_in_a_row_ = 0;
+  if (!watchdog_.broken()) return watch_stall();
+  const std::optional<Alarm> alarm = watchdog_.failure();
+  if (!alarm) return;
+  // Transports give up on a stall that has been explained already.
+  const bool explained =
+      alarm->kind == Alarm::Kind::kPeerError || alarm->kind == Alarm::Kind::kNodeSilent;
+  if (case_ && !explained) close_case(has_served_ ? "restarted" : "failed");
+  if (!case_) open_case(*alarm);
+  restart_or_fail();
+}
+
+void Coordinator::watch_stall() {
+  const FailurePolicy& policy = cell_.policy;
+  if (const std::optional<Alarm> alarm = watchdog_.stall(owed())) {
+    const bool fresh = !case_;
+    if (fresh) open_case(*alarm);
+    case_->last_alarm = now_;
+    case_->last_step = last_step();
+    if (now_ - case_->since >= policy.grace || (owed() && watchdog_.overrun()) ||
+        (fresh && find_mismatch(scene()))) {
+      restart_or_fail();
+    } else if (fresh) {
+      announce(
+          log::Level::kWarning,
+          fmt::format("waiting up to {:g} s for the stall to end (--stall-grace)", policy.grace));
+    }
+    return;
+  }
+  if (!case_) return;
+  // Links come back one by one, so a first movement does not yet mean that the stall is over.
+  const bool past = startup_->phase() != case_->phase ||
+                    (ready() && dispatcher_.last_answered() >= case_->last_step);
+  if (!past && now_ - case_->last_alarm < 2 * policy.stall) return;
+  announce(log::Level::kInfo,
+           fmt::format("the stall has ended by itself, {:.1f} s after its verdict",
+                       case_->last_alarm - case_->since));
+  close_case("resolved");
+}
+
+void Coordinator::open_case(const Alarm& alarm) {
+  Verdict verdict = judge(alarm, roster_, cell_.policy);
+  verdict.incident.epoch = cell_.epoch;
+  IncidentRecord record = record_of(verdict.incident, roster_);
+  record.recent_steps = recent_steps_;
+  record.load = load();
+  // A wrong flag or checkpoint has its whole explanation in its message.
+  const bool worth_a_file = verdict.error != ErrorKind::kInput || has_served_;
+  if (worth_a_file) outlet_.keep(record);
+  remember(record.incident);
+  case_ = {std::move(verdict), std::move(record), now_, now_, startup_->phase()};
+  publish();
+  if (!worth_a_file) return;
+  for (const std::string& line : lines_of(case_->record.incident)) {
+    announce(log::Level::kError, line);
+  }
+}
+
+Verdict Coordinator::close_case(const char* outcome) {
+  Case closed = *std::exchange(case_, std::nullopt);
+  closed.record.incident.outcome = outcome;
+  if (!closed.record.incident.file.empty()) outlet_.keep(closed.record);
+  for (Incident& incident : incidents_) {
+    if (incident.outcome == "open") incident.outcome = outcome;
+  }
+  return std::move(closed.verdict);
+}
+
+void Coordinator::restart_or_fail() {
+  const FailurePolicy& policy = cell_.policy;
+  // What fails before the cell has ever served would fail again.
+  if (!has_served_ || restarts_in_a_row_ >= policy.max_restarts) {
+    const Verdict verdict = close_case("failed");
+    const std::string limit = fmt::format(
+        "; giving up after {} restart(s) in a row (--max-restarts)", restarts_in_a_row_);
+    return stop(Fault{verdict.error, verdict.incident.message + (restarts_ > 0 ? limit : "")});
+  }
+  const Verdict verdict = close_case("restarted");
+  next_launch_ = now_ + (ready() ? 0 : kPauseAfterFailedStart);
+  next_notice_ = epoch_began_ = now_;
+  startup_.reset();
+  recent_steps_.clear();
+  roster_.begin_phase(Phase::kJoin);
+  ++cell_.epoch;
+  ++restarts_;
+  ++restarts_in_a_row_;
+  publish();
+  if (dispatcher_.suspend(verdict.incident.message, verdict.requests_suspected,
+                          policy.max_replays)) {
+    announce(log::Level::kWarning, "one request has kept failing the cell, and has been ended");
+    restarts_in_a_row_ = 0;
+  }
+  announce(log::Level::kWarning, fmt::format("restarting all ranks as epoch {}", cell_.epoch));
+  for (const int node : watchdog_.silent_nodes()) hang_up(node);
+  send_to_all(Halt{});
+}
+
+void Coordinator::add_past_incident(Incident incident) {
+  incident.outcome = "resolved";
+  remember(std::move(incident));
+}
+
+void Coordinator::remember(Incident incident) {
+  if (incidents_.size() == kListedIncidents) incidents_.pop_front();
+  incidents_.push_back(std::move(incident));
+  ++incidents_total_;
+}
+
+void Coordinator::drain(double seconds) {
+  if (drain_deadline_) return;
+  drain_deadline_ = now_ + (has_served_ ? seconds : 0);
+  publish();
+  if (dispatcher_.empty() || *drain_deadline_ == now_) return;
+  announce(log::Level::kInfo,
+           fmt::format("finishing {} request(s), for up to {:g} s; a second signal stops at once",
+                       load().running + load().waiting, seconds));
+}
+
+void Coordinator::stop(std::optional<Fault> fault) {
+  if (std::exchange(stopped_, true)) return;
+  fault_ = std::move(fault);
+  if (case_) close_case("failed");
+  publish();
+  dispatcher_.close(fault_ ? fault_->message : "the server is shutting down");
+  send_to_all(Shutdown{fault_});
+}
+
+void Coordinator::hang_up(int node) {
+  if (!present_[node]) return;
+  present_[node] = false;
+  outlet_.hang_up(node);
+}
+
+void Coordinator::send_to_all(const NodeCommand& command) {
+  // Node 0 comes last, since its supervisor acts on the command before returning.
+  for (int node = cell_.layout.nodes; node-- > 0;) {
+    if (present_[node]) outlet_.send(node, command);
+  }
+}
+
+void Coordinator::announce(log::Level level, const std::string& text) {
+  for (int node = 1; node < cell_.layout.nodes; ++node) {
+    if (present_[node]) outlet_.send(node, Notice{level, text});
+  }
+  outlet_.say(level, text);
+}
+
+void Coordinator::publish() {
+  outlet_.publish({.state = state(),
+                   .epoch = cell_.epoch,
+                   .ranks = roster_.statuses(),
+                   .incidents = {incidents_.begin(), incidents_.end()},
+                   .load = load(),
+                   .incidents_total = incidents_total_,
+                   .restarts = restarts_,
+                   .missing_nodes = missing_nodes()});
+}
+
+// Only the ranks that sample answer a step, and another may still be stuck in it.
+bool Coordinator::owed() const {
+  return !ready() || dispatcher_.last_answered() < last_step() || roster_.any_owes();
+}
+
+CellState Coordinator::state() const {
+  if (stopped_) return CellState::kFailed;
+  if (drain_deadline_) return CellState::kDraining;
+  if (!has_served_) return CellState::kStarting;
+  if (case_) return CellState::kStalled;
+  return ready() ? CellState::kReady : CellState::kRecovering;
+}
+
+std::vector<int> Coordinator::missing_nodes() const {
+  std::vector<int> missing;
+  for (int node = 1; node < cell_.layout.nodes; ++node) {
+    if (!present_[node]) missing.push_back(node);
+  }
+  return missing;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,142 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cluster/dispatcher.h"
+#include "cluster/incident_record.h"
+#include "cluster/startup.h"
+#include "cluster/verdict.h"
+
+namespace lockstep {
+
+// All of the leader's decisions: gathering nodes, start-up, steps, verdicts and recovery. A pure
+// state machine. Its caller tells it the time and what has arrived, then calls act(); whatever it
+// does goes through an Outlet, which may call back only to read.
+class Coordinator {
+ public:
+  class Outlet {
+   public:
+    virtual ~Outlet() = default;
+
+    virtual void send(int node, const NodeCommand& command) = 0;
+    virtual void hang_up(int node) = 0;
+    virtual void deliver(RequestUpdate update) = 0;
+    virtual void say(log::Level level, const std::string& text) = 0;  // On node 0 alone.
+    virtual void publish(CellStatus status) = 0;
+    // Sets the incident's time and file. It comes again with the same record once that has an
+    // outcome.
+    virtual void keep(IncidentRecord& record) = 0;
+    virtual void on_ready(const Startup& startup) = 0;
+  };
+
+  struct Options {
+    CacheBudget budget;
+    int32_t vocab_size = 0;
+    double join_seconds = 0;
+    std::string address;  // The leader's, for messages.
+    StepObserver steps;
+  };
+
+  // `programs`, which is indexed by rank, and `outlet` outlive it.
+  Coordinator(CellSpec cell, std::span<const Program> programs, Options options, Outlet& outlet);
+  Coordinator(const Coordinator&) = delete;
+
+  // Call it, and act(), several times a second.
+  void pass_time(double seconds);
+  // A node that is still present is taken to have lost its ranks.
+  void on_join(int node, NodeInfo info);
+  void on_report(int node, NodeReport report);
+  void on_disconnect(int node, std::string how);
+  void submit(RequestId id, Request request) { dispatcher_.submit(id, std::move(request)); }
+  void cancel(RequestId id) { dispatcher_.cancel(id); }
+  void flush_cache() { dispatcher_.flush_cache(); }
+  // Lists an incident that has passed while this state machine was not being called.
+  void add_past_incident(Incident incident);
+  void act();
+
+  // Stops once no request is left, or after `seconds`.
+  void drain(double seconds);
+  // Ends every request, then tells every node. With no fault it is a clean stop.
+  void stop(std::optional<Fault> fault);
+
+  bool stopped() const { return stopped_; }
+  const std::optional<Fault>& fault() const { return fault_; }
+  // Whether a newcomer may take this node's place.
+  bool vacant(int node) const { return !present_.at(node) || watchdog_.is_silent(node); }
+  // Whether all nodes have been together once.
+  bool launched() const { return startup_ || restarts_ > 0; }
+  uint32_t epoch() const { return cell_.epoch; }
+  int64_t last_step() const { return dispatcher_.last_step(); }
+  LoadStatus load() const { return dispatcher_.load(); }
+  Scene scene() const { return roster_.scene(); }
+
+ private:
+  // A verdict that has no outcome yet.
+  struct Case {
+    Verdict verdict;
+    IncidentRecord record;
+    double since = 0;
+    double last_alarm = 0;
+    Phase phase = Phase::kJoin;
+    int64_t last_step = 0;
+  };
+
+  void gather();
+  void launch();
+  void on_rank_report(RankId rank, RankReport report);
+  void on_phase_done(RankId rank, PhaseDone done);
+  void become_ready();
+  void send_plans();
+
+  void watch();
+  void watch_stall();
+  void open_case(const Alarm& alarm);
+  Verdict close_case(const char* outcome);
+  void restart_or_fail();
+  void remember(Incident incident);
+
+  void hang_up(int node);
+  void send_to_all(const NodeCommand& command);
+  void announce(log::Level level, const std::string& text);
+  void publish();
+  bool ready() const { return startup_ && startup_->phase() == Phase::kReady; }
+  bool owed() const;
+  CellState state() const;
+  std::vector<int> missing_nodes() const;
+
+  CellSpec cell_;
+  std::span<const Program> programs_;
+  Options options_;
+  Outlet& outlet_;
+  Dispatcher dispatcher_;
+  Roster roster_;
+  Watchdog watchdog_;
+  std::optional<Startup> startup_;  // Absent while it gathers nodes.
+  std::vector<bool> present_;
+  std::vector<std::vector<int>> nodes_of_lane_;
+  std::deque<StepShape> recent_steps_;
+
+  std::optional<Case> case_;
+  std::deque<Incident> incidents_;
+  int64_t incidents_total_ = 0;
+  int64_t restarts_ = 0;
+  int32_t restarts_in_a_row_ = 0;
+  bool has_served_ = false;
+  bool stopped_ = false;
+  std::optional<Fault> fault_;
+
+  // In seconds of waking time.
+  double now_ = 0;
+  double epoch_began_ = 0;
+  double ready_since_ = 0;
+  double next_launch_ = 0;
+  double next_notice_ = 0;
+  double next_tick_ = 0;
+  std::optional<double> drain_deadline_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,125 @@
+#include "cluster/facts.h"
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/file.h"
+#include "control/weight_files.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kMostSampledBytes = int64_t{64} << 20;
+constexpr int64_t kMostSampledTensors = 4096;
+
+std::string digest_of(std::string_view bytes) {
+  return fmt::format("{:016x}", hash_bytes(bytes));
+}
+
+std::string build_id_among(const unsigned char* notes, size_t bytes) {
+  ElfW(Nhdr) note;
+  for (size_t at = 0; at + sizeof(note) <= bytes;) {
+    std::memcpy(&note, notes + at, sizeof(note));
+    const size_t value = at + sizeof(note) + round_up(note.n_namesz, 4);
+    at = value + round_up(note.n_descsz, 4);
+    if (note.n_type != NT_GNU_BUILD_ID || at > bytes) continue;
+    std::string text;
+    for (size_t i = 0; i < note.n_descsz; ++i) text += fmt::format("{:02x}", notes[value + i]);
+    return text;
+  }
+  return {};
+}
+
+// Null if no loaded library has it.
+template <class Function>
+Function* loaded(const char* symbol) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, symbol));
+}
+
+}  // namespace
+
+std::string build_id() {
+  std::string id;
+  const auto search = [](dl_phdr_info* object, size_t, void* result) {
+    auto& found = *static_cast<std::string*>(result);
+    for (const ElfW(Phdr) & header : std::span(object->dlpi_phdr, object->dlpi_phnum)) {
+      if (header.p_type != PT_NOTE || !found.empty()) continue;
+      found =
+          build_id_among(reinterpret_cast<const unsigned char*>(object->dlpi_addr + header.p_vaddr),
+                         header.p_memsz);
+    }
+    return 1;  // The program itself comes first.
+  };
+  dl_iterate_phdr(search, &id);
+  return id.empty() ? digest_of(read_file("/proc/self/exe")) : id;
+}
+
+std::vector<Fact> library_facts() {
+  std::vector<Fact> facts;
+  if (auto* ucx = loaded<const char*()>("ucp_get_version_string")) {
+    facts.push_back({"the version of UCX", ucx()});
+  }
+  int code = 0;
+  if (auto* nccl = loaded<int(int*)>("ncclGetVersion"); nccl != nullptr && nccl(&code) == 0) {
+    facts.push_back({"the version of NCCL",
+                     fmt::format("{}.{}.{}", code / 10000, code / 100 % 100, code % 100)});
+  }
+  return facts;
+}
+
+Fact file_fact(const std::string& folder, const std::string& name) {
+  const std::string path = folder + "/" + name;
+  return {"the digest of " + name, file_exists(path) ? digest_of(read_file(path)) : ""};
+}
+
+std::vector<Fact> weight_facts(const std::string& folder) {
+  const std::vector<WeightFileContents> files = list_weight_files(folder);
+  int64_t tensors = 0;
+  int64_t bytes = 0;
+  for (const WeightFileContents& file : files) {
+    tensors += std::ssize(file.tensors);
+    for (const StoredTensor& tensor : file.tensors) bytes += tensor.bytes;
+  }
+  const int64_t stride = ceil_div(tensors, kMostSampledTensors);
+  const int64_t share =
+      bytes <= kMostSampledBytes ? bytes : kMostSampledBytes / ceil_div(tensors, stride);
+
+  std::vector<Fact> facts;
+  std::string sample;
+  for (const WeightFileContents& file : files) {
+    const WeightFile source(folder + "/" + file.name);
+    Fact& fact = facts.emplace_back(Fact{"the digest of " + file.name});
+    for (size_t i = 0; i < file.tensors.size(); i += stride) {
+      const StoredTensor& tensor = file.tensors[i];
+      // The end, since that is what an interrupted copy lacks.
+      sample.resize(std::min(share, tensor.bytes));
+      source.read(tensor.offset + tensor.bytes - std::ssize(sample), std::ssize(sample),
+                  sample.data());
+      fact.parts.push_back(hash_bytes(sample) ^ hash_bytes(tensor.name));
+      fact.part_names.push_back(tensor.name);
+    }
+    fact.value = digest_of(wire::encode(fact.parts));
+  }
+  return facts;
+}
+
+std::optional<std::string> find_conflict(std::span<const Fact> leaders,
+                                         std::span<const Fact> followers, std::string_view who) {
+  const Fact unset{.value = "not set"};
+  for (const Fact& theirs : followers) {
+    const auto found = std::ranges::find(leaders, theirs.name, &Fact::name);
+    const Fact& ours = found != leaders.end() ? *found : unset;
+    if (ours.value == theirs.value || ours.value.empty() || theirs.value.empty()) continue;
+    const size_t part = std::ranges::mismatch(ours.parts, theirs.parts).in1 - ours.parts.begin();
+    return fmt::format(
+        "the nodes disagree on {}: it is {} on node 0 and {} on {}{}; make them the same",
+        theirs.name, ours.value, theirs.value, who,
+        part < ours.part_names.size() ? ", first in the tensor " + ours.part_names[part] : "");
+  }
+  return {};
+}
+
+}  // namespace lockstep

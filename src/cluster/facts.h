@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "control/node_messages.h"
+
+// What nodes compare when they join.
+namespace lockstep {
+
+// The linker's identity of this program, in hexadecimal, which stripping does not change.
+std::string build_id();
+
+// The versions of the communication libraries that this process has loaded.
+std::vector<Fact> library_facts();
+
+// Of one file in the model's folder. Its value is empty if there is no such file.
+Fact file_fact(const std::string& folder, const std::string& name);
+
+// One for each weight file. They cover every byte of a checkpoint of up to 64 MiB, and of a larger
+// one that much, taken from up to 4,096 of its tensors.
+std::vector<Fact> weight_facts(const std::string& folder);
+
+// The first of a follower's facts that contradicts the leader's, in words. `who` names it.
+std::optional<std::string> find_conflict(std::span<const Fact> leaders,
+                                         std::span<const Fact> followers, std::string_view who);
+
+}  // namespace lockstep

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/units.h"
+#include "base/wire.h"
+
+namespace lockstep {
+
+// How long a cell waits and how often it tries. Times are in seconds.
+struct FailurePolicy {
+  double stall = 3;          // With no progress and no work being done, until the verdict.
+  double grace = 35;         // From that verdict until the restart.
+  double watchdog = 300;     // With no progress at all, however busy the ranks look.
+  double rejoin = 300;       // For a lost node.
+  int32_t max_restarts = 8;  // In a row.
+  int32_t max_replays = 8;   // Of one request.
+
+  LOCKSTEP_WIRE_FIELDS(stall, grace, watchdog, rejoin, max_restarts, max_replays)
+};
+
+inline Milliseconds from_seconds(double seconds) {
+  return Milliseconds(static_cast<int64_t>(seconds * 1000));
+}
+
+}  // namespace lockstep

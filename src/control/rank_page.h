@@ -1,0 +1,20 @@
+#pragma once
+
+#include <array>
+#include <type_traits>
+
+#include "plan/progress.h"
+#include "program/position.h"
+
+namespace lockstep {
+
+// The memory that a supervisor owns and one of its ranks writes. It outlasts the rank.
+struct RankPage {
+  Progress progress;  // First, so that it starts a page.
+  alignas(64) Vitals vitals;
+  std::array<char, 256> reading;  // Position::reading. Its last byte is always 0.
+};
+
+static_assert(std::is_trivially_destructible_v<RankPage>);
+
+}  // namespace lockstep

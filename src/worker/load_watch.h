@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "control/rank_page.h"
+#include "model/model.h"
+#include "worker/saboteur.h"
+
+namespace lockstep {
+
+// Passes weights on to the backend, and shows the supervisor the first place in the checkpoint that
+// has not arrived. If a read never returns, that is where it is.
+class LoadWatch final : public WeightSink {
+ public:
+  // `folder` is empty for dummy weights. The references outlive it.
+  LoadWatch(const std::string& folder, const WeightTable& table, WeightSink& backend,
+            RankPage& page, Saboteur& saboteur);
+  ~LoadWatch() override { page_.reading[0] = '\0'; }
+
+  void write(const Block& block, const void* data) override;
+  void fill_random(const Block& block, const RandomValues& values) override;
+
+ private:
+  struct Part {
+    std::string place;
+    int64_t rows_left = 0;
+  };
+
+  void count(const Block& block);
+  void show_next();
+
+  WeightSink& backend_;
+  RankPage& page_;
+  Saboteur& saboteur_;
+
+  std::mutex mutex_;                                        // Guards all below.
+  std::vector<Part> parts_;                                 // In the order of the files.
+  std::map<std::pair<BufferId, int64_t>, size_t> part_at_;  // By the first row that it fills.
+  size_t next_ = 0;
+  size_t done_ = 0;
+};
+
+}  // namespace lockstep

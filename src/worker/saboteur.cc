@@ -1,0 +1,103 @@
+#include "worker/saboteur.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <csignal>
+#include <thread>
+
+namespace lockstep {
+
+using Kind = Injection::Kind;
+
+Saboteur::Saboteur(const CellSpec& cell, const Program& program, const Progress& progress)
+    : progress_(progress), on_gpu_(cell.layout.device == Device::kCuda) {
+  for (const Injection& fault : cell.injections) {
+    if (fault.rank == program.rank && fault.applies_in(cell.epoch)) {
+      traps_.push_back({fault, target_of(fault, program)});
+    }
+  }
+}
+
+void Saboteur::spring(Trap& trap) {
+  trap.spent = true;
+  trap.armed = false;
+  log::warning("injecting the fault {}", trap.fault.text);
+  if (trap.fault.kind == Kind::kHang) return hang_for(trap.fault.seconds);
+  if (trap.fault.kind == Kind::kDevice) {
+    const rlimit no_core{};
+    setrlimit(RLIMIT_CORE, &no_core);
+  }
+  raise(trap.fault.kind == Kind::kCrash    ? SIGKILL
+        : trap.fault.kind == Kind::kFreeze ? SIGSTOP
+                                           : SIGSEGV);
+}
+
+void Saboteur::begin_phase(Phase phase) {
+  phase_ = phase;
+  if (phase == Phase::kRehearse || phase == Phase::kLoad || phase == Phase::kReady) return;
+  for (Trap& trap : traps_) {
+    if (trap.fault.phase == phase) spring(trap);
+  }
+}
+
+void Saboteur::while_loading(double fraction, size_t blocks) {
+  for (Trap& trap : traps_) {
+    if (trap.fault.phase != Phase::kLoad) continue;
+    if (trap.fault.kind == Kind::kSlow) {
+      hang_for(trap.fault.seconds / static_cast<double>(blocks));
+    } else if (fraction >= 0.5 && !trap.spent) {
+      spring(trap);
+    }
+  }
+}
+
+void Saboteur::begin_step(int64_t step, std::span<const Token> tokens) {
+  step_ = step;
+  for (Trap& trap : traps_) {
+    const Injection& fault = trap.fault;
+    trap.armed = !trap.spent && fault.phase == phase_ && step >= fault.step &&
+                 (fault.token == kNoToken || std::ranges::count(tokens, fault.token) > 0);
+  }
+}
+
+void Saboteur::after_op(int32_t op, Backend& backend) {
+  for (Trap& trap : traps_) {
+    if (trap.op != op || trap.fault.alters_collectives()) continue;
+    if (on_gpu_ && trap.fault.kind == Kind::kDevice) {
+      // Into every step and graph: the kernel itself knows when its time has come.
+      if (phase_ >= Phase::kCapture) backend.enqueue_illegal_access(trap.fault.step);
+    } else if (trap.armed && (!on_gpu_ || phase_ == Phase::kRehearse)) {
+      spring(trap);
+    }
+  }
+}
+
+bool Saboteur::alter(int32_t op, Collective& collective) const {
+  for (const Trap& trap : traps_) {
+    if (!trap.armed || trap.op != op) continue;
+    const Injection& fault = trap.fault;
+    if (fault.kind == Kind::kDrop) collective.lost_to = fault.peer;
+    if (step_ != fault.step) continue;
+    if (fault.kind == Kind::kSkip) return false;
+    if (fault.kind != Kind::kResize) continue;
+    for (int64_t& count : collective.counts) count /= 2;
+    for (int64_t& count : collective.arrivals) count /= 2;
+  }
+  return true;
+}
+
+void Saboteur::after_launch() {
+  constexpr double kSecondsToReachTheOp = 2;
+  for (Trap& trap : traps_) {
+    if (!on_gpu_ || !trap.armed || trap.fault.kind > Kind::kHang) continue;
+    const Clock::time_point start = Clock::now();
+    while ((progress_.step < step_ || progress_.op < trap.op) &&
+           seconds_since(start) < kSecondsToReachTheOp) {
+      std::this_thread::yield();
+    }
+    spring(trap);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+#include "comm/transport.h"
+#include "control/rank_messages.h"
+
+namespace lockstep {
+
+// Carries out the faults of --inject-fault that are meant for one rank in this epoch. The rank
+// calls it at every place where one may strike; without any, no call does anything.
+class Saboteur {
+ public:
+  // `progress` outlives it.
+  Saboteur(const CellSpec& cell, const Program& program, const Progress& progress);
+
+  void begin_phase(Phase phase);
+  // After one of `blocks` blocks of weights, with which `fraction` of them are loaded.
+  void while_loading(double fraction, size_t blocks);
+
+  // In the rehearsal, `step` is the round.
+  void begin_step(int64_t step, std::span<const Token> tokens);
+  // After the op's stamp, and before a Start goes to the transport.
+  void after_op(int32_t op, Backend& backend);
+  // Whether the collective is still to be run.
+  bool alter(int32_t op, Collective& collective) const;
+  // A GPU reaches an op long after the host, which must therefore wait for it.
+  void after_launch();
+
+ private:
+  struct Trap {
+    Injection fault;
+    int32_t op = kNoOp;
+    bool armed = false;  // In this step.
+    bool spent = false;
+  };
+
+  static void spring(Trap& trap);
+
+  const Progress& progress_;
+  bool on_gpu_;
+  std::vector<Trap> traps_;
+  Phase phase_ = Phase::kJoin;
+  int64_t step_ = 0;
+};
+
+}  // namespace lockstep
