@@ -1,0 +1,126 @@
+#include <gtest/gtest.h>
+
+#include "cluster/facts.h"
+#include "cluster/join_token.h"
+#include "cluster/startup.h"
+#include "program/diagnosis.h"
+
+namespace lockstep {
+namespace {
+
+using Cause = Diagnosis::Cause;
+using Ranks = std::vector<RankId>;
+using Role = JoinProof::Role;
+
+// Four ranks in one group, each of which computes and then sums, twice.
+class DiagnosisTest : public ::testing::Test {
+ protected:
+  static constexpr int32_t kStart = 1;
+  static constexpr int32_t kFinish = 2;
+  static constexpr int32_t kSecond = 3;
+
+  DiagnosisTest() {
+    layout_.groups = make_groups(layout_);
+    for (RankId rank{0}; rank.value < 4; ++rank.value) {
+      Program& program = programs_.emplace_back(Program{rank});
+      for (const char* name : {"first", "second"}) {
+        program.add("compute", op::Zero{});
+        program.communicate(name, {.group = {0}});
+      }
+      ranks_.push_back({{.activity = Activity::kAwaitingPeers, .step = 1, .op = kFinish}, true});
+    }
+  }
+
+  Scene scene(Phase phase = Phase::kReady) const { return {layout_, programs_, ranks_, phase}; }
+
+  Layout layout_{.lane_width = 4, .stage_layers = {{0, 1}}};
+  std::vector<Program> programs_;
+  std::vector<Sighting> ranks_;
+};
+
+TEST_F(DiagnosisTest, AGpuWaitsAtItsStartAndHasLeftAtItsFinish) {
+  layout_.device = Device::kCuda;
+  for (Sighting& seen : ranks_) seen.position.op = kSecond + kStart;
+  ranks_[2].position.op = kFinish;
+  EXPECT_EQ(diagnose(scene()).cause, Cause::kStuck);
+  EXPECT_EQ(diagnose(scene()).culprits, Ranks{{2}});
+  ASSERT_EQ(find_waits(scene()).size(), 3);
+  EXPECT_EQ(find_waits(scene())[0].on, Ranks{{2}});
+
+  ranks_[2].position.op = kSecond + kStart;
+  EXPECT_EQ(diagnose(scene()).cause, Cause::kCollective);
+  EXPECT_EQ(diagnose(scene()).culprits.size(), 4);
+}
+
+TEST_F(DiagnosisTest, ALostMessageIsFoundWhenTheCountersWrap) {
+  ranks_[1].position.tallies = {{.peer = {3}, .expected = 0, .received = UINT32_MAX}};
+  ranks_[3].position.tallies = {{.peer = {1}, .sent = 0, .taken = 0, .expected = 1}};
+  const Diagnosis diagnosis = diagnose(scene());
+  ASSERT_EQ(diagnosis.lost.size(), 1);
+  EXPECT_EQ(diagnosis.lost[0].from, RankId{3});
+  EXPECT_EQ(diagnosis.lost[0].to, RankId{1});
+  EXPECT_EQ(diagnosis.culprits, (Ranks{{1}, {3}}));
+}
+
+TEST_F(DiagnosisTest, ARankThatNobodyHearsIsAloneAtFault) {
+  for (const int32_t rank : {0, 1, 3}) {
+    ranks_[rank].position.tallies = {{.peer = {2}, .expected = 1}};
+    ranks_[2].position.tallies.push_back({.peer = {rank}, .sent = 1, .taken = 1});
+  }
+  EXPECT_EQ(diagnose(scene()).culprits, Ranks{{2}});
+}
+
+TEST_F(DiagnosisTest, TheMinorityOfARehearsalIsNamed) {
+  for (Sighting& seen : ranks_) seen.calls = {{{0}, "first", 1, 0}, {{0}, "first", 2, 64}};
+  ranks_[3].calls.pop_back();  // It is merely late.
+  EXPECT_FALSE(find_mismatch(scene(Phase::kRehearse)));
+
+  ranks_[3].owes = false;
+  EXPECT_EQ(find_mismatch(scene(Phase::kRehearse))->culprits, Ranks{{3}});
+  EXPECT_EQ(find_mismatch(scene(Phase::kRehearse))->mismatch.odd, nullptr);
+
+  ranks_[3].calls = ranks_[2].calls;
+  ranks_[0].calls[1].bytes = 32;
+  EXPECT_EQ(find_mismatch(scene(Phase::kRehearse))->culprits, Ranks{{0}});
+}
+
+TEST_F(DiagnosisTest, AnAllToAllIsComparedPairByPair) {
+  for (int64_t rank = 0; rank < 4; ++rank) {
+    ranks_[rank].calls = {{{0}, "first", 3, 0, std::vector(4, rank + 1), {1, 2, 3, 4}}};
+  }
+  EXPECT_FALSE(find_mismatch(scene(Phase::kRehearse)));
+  ranks_[1].calls[0].bytes_to = {9, 9, 9, 9};
+  EXPECT_EQ(find_mismatch(scene(Phase::kRehearse))->culprits, Ranks{{1}});
+}
+
+TEST_F(DiagnosisTest, NodesOnOneMachineShareItsGpus) {
+  for (const bool shared : {false, true}) {
+    Startup startup(layout_, programs_, {});
+    std::optional<BeginPhase> next;
+    for (RankId rank{0}; rank.value < 4; ++rank.value) {
+      next = startup.on_done(rank, {Phase::kVerify, std::to_string(rank.value % (shared ? 2 : 4))});
+    }
+    EXPECT_EQ(next.value().shared_gpus, shared);
+  }
+}
+
+TEST(JoinProof, HoldsForOneTokenConnectionAndDirection) {
+  const JoinProof proof{"secret", "ab", "c"};
+  EXPECT_TRUE(proof.accepts(proof.by(Role::kFollower), Role::kFollower));
+  EXPECT_FALSE(proof.accepts(proof.by(Role::kLeader), Role::kFollower));
+  for (const JoinProof& other : {JoinProof{"secret!", "ab", "c"}, JoinProof{"", "ab", "c"},
+                                 JoinProof{"secret", "xy", "c"}, JoinProof{"secret", "a", "bc"}}) {
+    EXPECT_FALSE(proof.accepts(other.by(Role::kFollower), Role::kFollower));
+  }
+}
+
+TEST(Facts, AFollowerInheritsWhatItLeavesOutAndMayAddNothing) {
+  const std::vector<Fact> leaders = {{"--tp", "2"}, {"tokenizer", ""}};
+  EXPECT_FALSE(find_conflict(leaders, std::vector<Fact>{{"tokenizer", "ab"}}, "node 1"));
+  EXPECT_EQ(
+      find_conflict(leaders, std::vector<Fact>{{"--pp", "4"}}, "node 1"),
+      "the nodes disagree on --pp: it is not set on node 0 and 4 on node 1; make them the same");
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,58 @@
+// The first byte picks a kind of control message, and the rest is its encoding; or it picks the
+// framing, and the rest is what arrives on a socket.
+#include <sys/socket.h>
+
+#include <array>
+
+#include "base/channel.h"
+#include "control/node_messages.h"
+#include "fuzz/fuzz.h"
+
+namespace lockstep::test {
+namespace {
+
+template <class Message>
+void decode(std::string_view bytes) {
+  std::string again;
+  try {
+    again = wire::encode(wire::decode<Message>(bytes));
+  } catch (const Error& error) {
+    LOCKSTEP_CHECK(error.kind() == ErrorKind::kPeer);
+    return;
+  }
+  // Only a truth value has several spellings, and all are of one length.
+  LOCKSTEP_CHECK(again.size() == bytes.size());
+  LOCKSTEP_CHECK(wire::encode(wire::decode<Message>(again)) == again);
+}
+
+void unframe(std::string_view bytes) {
+  constexpr uint32_t kLimit = 64;
+  std::array<int, 2> ends{};
+  LOCKSTEP_CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+  const UniqueFd sender(ends[0]);
+  Channel channel{UniqueFd(ends[1])};
+  channel.set_message_limit(kLimit);
+  std::string framed;
+  // In small pieces, so that frames are cut everywhere.
+  for (size_t sent = 0; sent < bytes.size() && !channel.closed(); sent += 7) {
+    write_all(sender.get(), bytes.substr(sent, 7), "the socket");
+    while (const std::optional<std::string> message = channel.receive()) {
+      LOCKSTEP_CHECK(message->size() <= kLimit);
+      framed += wire::encode(*message);
+    }
+  }
+  LOCKSTEP_CHECK(bytes.starts_with(framed));
+  LOCKSTEP_CHECK(channel.closed() || bytes.size() - framed.size() < sizeof(kLimit) + kLimit);
+}
+
+}  // namespace
+
+void fuzz(std::string_view input) {
+  constexpr std::array kTargets = {
+      decode<Challenge>,  decode<Hello>,       decode<Join>,       decode<NodeCommand>,
+      decode<NodeReport>, decode<RankCommand>, decode<RankReport>, unframe};
+  const size_t choice = take_choice(input, kTargets.size());
+  kTargets.at(choice)(input);
+}
+
+}  // namespace lockstep::test
