@@ -4,7 +4,8 @@ if(LOCKSTEP_WITH_CUDA)
 else()
   add_subdirectory(no_cuda)
 endif()
+add_subdirectory(tier)
 
 add_library(lockstep_backend INTERFACE)
 target_link_libraries(lockstep_backend
-  INTERFACE lockstep_backend_cpu lockstep_backend_cuda lockstep_program)
+  INTERFACE lockstep_host_tier lockstep_backend_cpu lockstep_backend_cuda lockstep_program)

@@ -118,7 +118,7 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   cell.model = open_model_or_tell(settings, !flags.skip_tokenizer && flags.tokenizer_path.empty(),
                                   prepared.membership);
   prepared.facts = Model(cell.model).facts();
-  cell.layout = resolve_layout(settings, prepared.facts, default_device());
+  cell.layout = resolve_layout(settings, Model(cell.model), default_device());
   cell.dummy_weights = flags.dummy_weights;
   cell.policy = settings.failures.policy;
   // Timings that span a restart would mean nothing.

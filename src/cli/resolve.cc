@@ -151,6 +151,30 @@ void resolve_exchange(const LayoutSettings& flags, Layout& layout) {
   layout.graph_buckets.clear();
 }
 
+CachePolicy resolve_cache(const Settings& settings, const Layout& layout) {
+  const LayoutSettings& flags = settings.layout;
+  CachePolicy cache = flags.cache;
+  if (flags.host_tier && !cache.reuse_prefixes) {
+    fail_input(
+        "--enable-hierarchical-cache extends the prefix cache, which --disable-radix-cache turns "
+        "off: remove one");
+  }
+  if (!flags.host_tier) cache.host_ratio = 0;
+  // SGLang does the same, and its operators choose their values accordingly.
+  if (settings.dialect == Dialect::kSglang && layout.lanes > 1) cache.conservativeness *= 0.3;
+  return cache;
+}
+
+// Every rank of a lane has the same number of pages, so the widest decides how many fit.
+int64_t host_tokens_in(double gigabytes, const Model& model, const Layout& layout) {
+  int64_t widest = 1;
+  for (int stage = 0; stage < layout.stages(); ++stage) {
+    const Program program = model.build(layout, layout.rank_at({.stage = stage})).program;
+    widest = std::max(widest, program.cache_bytes_per_token());
+  }
+  return std::max<int64_t>(1, static_cast<int64_t>(gigabytes * 1e9) / widest);
+}
+
 }  // namespace
 
 NodeSettings resolve_node(const Settings& settings) {
@@ -172,7 +196,8 @@ NodeSettings resolve_node(const Settings& settings) {
   return node;
 }
 
-Layout resolve_layout(const Settings& settings, const ModelFacts& model, Device fallback) {
+Layout resolve_layout(const Settings& settings, const Model& whole, Device fallback) {
+  const ModelFacts& model = whole.facts();
   Layout layout;
   if (settings.model.fp8 && !model.fp8) {
     fail_input(
@@ -193,6 +218,10 @@ Layout resolve_layout(const Settings& settings, const ModelFacts& model, Device 
   layout.limits = resolve_limits(settings, model, layout);
   layout.graph_buckets = resolve_graphs(settings.layout, layout);
   resolve_exchange(settings.layout, layout);
+  layout.cache = resolve_cache(settings, layout);
+  if (settings.layout.host_tier && settings.layout.host_gigabytes > 0) {
+    layout.cache.host_tokens = host_tokens_in(settings.layout.host_gigabytes, whole, layout);
+  }
   return layout;
 }
 

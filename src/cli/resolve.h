@@ -15,7 +15,7 @@ namespace lockstep {
 // `node.count` and `node.rank`, in whichever way they were given.
 NodeSettings resolve_node(const Settings& settings);
 // `fallback` stands in where no --device is given.
-Layout resolve_layout(const Settings& settings, const ModelFacts& model, Device fallback);
+Layout resolve_layout(const Settings& settings, const Model& whole, Device fallback);
 CacheBudget resolve_budget(const Settings& settings);
 
 // As in "16 cpu ranks on 2 nodes: 2 lanes of 8 ranks, experts in 16 sets".

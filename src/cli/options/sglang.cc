@@ -13,8 +13,10 @@ void read_chunk(Settings& s, Argument& a) {
   s.layout.chunk = a.text() == "-1" ? -1 : a.count();
 }
 
-void read_policy(Settings& /*s*/, Argument& a) {
-  if (a.one_of({"fcfs", "lpm"}) == "lpm") a.report(Fate::kNoEffect, std::string(kNoPrefixCache));
+void read_write_policy(Settings& /*s*/, Argument& a) {
+  if (a.one_of({"write_back", "write_through", "write_through_selective"}) != "write_back") {
+    a.report(Fate::kTranslated, "a page goes to the host tier when the device needs its room");
+  }
 }
 
 OptionGroup layout_options() {
@@ -73,7 +75,6 @@ OptionGroup limit_options() {
             "The share of memory for weights and KV cache (default 0.9)", read_memory_fraction},
            {"--page-size", "N", "Tokens in a KV page on the CPU (default 16); CUDA uses 64",
             read_page_size},
-           {"--schedule-policy", "NAME", "fcfs: first come, first served", read_policy},
            {"--disable-overlap-schedule", "", "Keeps one step in flight instead of two",
             [](Settings& s, Argument& a) { s.layout.overlap = !a.on(); }},
            {"--disable-cuda-graph", "", "Launches every kernel by itself",
@@ -84,6 +85,29 @@ OptionGroup limit_options() {
             [](Settings& s, Argument& a) { s.layout.largest_graph = a.count(); }}}};
 }
 
+OptionGroup cache_options() {
+  return {
+      "Prefix cache",
+      true,
+      {{"--disable-radix-cache", "", "Computes every prompt in full",
+        [](Settings& s, Argument& a) { s.layout.cache.reuse_prefixes = !a.on(); }},
+       {"--schedule-policy", "NAME", "fcfs (default), or lpm: the longest cached prefix first",
+        [](Settings& s, Argument& a) {
+          s.layout.cache.longest_prefix_first = a.one_of({"fcfs", "lpm"}) == "lpm";
+        }},
+       {"--schedule-conservativeness", "F",
+        "Scales the room kept for output on admission; times 0.3 under DP attention (default 1)",
+        [](Settings& s, Argument& a) { s.layout.cache.conservativeness = a.number(0, 1000); }},
+       {"--enable-hierarchical-cache", "", "Keeps evicted prefixes in host memory",
+        [](Settings& s, Argument& a) { s.layout.host_tier = a.on(); }},
+       {"--hicache-ratio", "F", "That tier's size, in device pools (default 2)",
+        [](Settings& s, Argument& a) { s.layout.cache.host_ratio = a.number(0, 1000); }},
+       {"--hicache-size", "GB", "Its size for each rank, which overrides the ratio unless it is 0",
+        [](Settings& s, Argument& a) { s.layout.host_gigabytes = a.number(0, 1e6); }},
+       {"--hicache-write-policy", "NAME", "write_back, which stands in for the others",
+        read_write_policy}}};
+}
+
 OptionGroup other_options() {
   return {
       "Other SGLang flags",
@@ -92,17 +116,13 @@ OptionGroup other_options() {
         [](Settings& s, Argument& a) { s.node.first_gpu = a.count(0); }},
        no_effect("--enable-metrics", "", "/metrics is always on"),
        no_effect("--enable-cache-report", "", "usage always reports cached tokens"),
-       no_effect("--disable-radix-cache", "", kNoPrefixCache),
-       no_effect("--enable-hierarchical-cache", "", kNoPrefixCache),
-       no_effect("--hicache-ratio", "F", kNoPrefixCache),
-       no_effect("--hicache-size", "GB", kNoPrefixCache),
-       no_effect("--hicache-write-policy", "NAME", kNoPrefixCache),
-       no_effect("--hicache-io-backend", "NAME", kNoPrefixCache),
-       no_effect("--hicache-mem-layout", "NAME", kNoPrefixCache),
-       no_effect("--schedule-conservativeness", "F", "the scheduler keeps a reserve of its own"),
-       no_effect("--load-balance-method", "NAME", "requests always go to the least loaded lane"),
+       no_effect("--hicache-io-backend", "NAME", kOwnKernels),
+       no_effect("--hicache-mem-layout", "NAME", kOwnKernels),
+       no_effect("--load-balance-method", "NAME",
+                 "requests go to the lane that holds their prefix, or else the least loaded"),
        no_effect("--tokenizer-worker-num", "N", "tokenising runs on threads of the front"),
-       no_effect("--decode-log-interval", "N", "batches are not logged; see /metrics"),
+       {"--decode-log-interval", "N", "Decode steps between a lane's log lines (default 40)",
+        [](Settings& s, Argument& a) { s.serve.decode_log_interval = a.count(); }},
        no_effect("--log-requests", "", "prompts are never logged"),
        no_effect("--stream-interval", "N", "tokens are sent as soon as they exist"),
        no_effect("--disable-custom-all-reduce", "", "every all-reduce goes through NCCL or UCX"),
@@ -128,7 +148,8 @@ OptionGroup other_options() {
 }  // namespace
 
 const Groups& sglang() {
-  static const Groups groups = {layout_options(), limit_options(), other_options()};
+  static const Groups groups = {layout_options(), limit_options(), cache_options(),
+                                other_options()};
   return groups;
 }
 

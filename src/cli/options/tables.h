@@ -21,8 +21,6 @@ inline const Groups& of_dialect(Dialect dialect) {
 }
 
 // Reasons and readers that several dialects share.
-inline constexpr std::string_view kNoPrefixCache =
-    "there is no prefix cache yet, so every prompt is computed in full";
 inline constexpr std::string_view kOwnKernels = "lockstep chooses its own kernels";
 inline constexpr std::string_view kNoSpeculation = "speculative decoding is not built; remove it";
 inline constexpr std::string_view kNoRebalancing = "expert rebalancing is not built; remove it";

@@ -41,6 +41,8 @@ OptionGroup limit_options() {
             "--kv-cache-free-gpu-memory-fraction",
             "F", "The share for the KV cache of what is free after loading", read_memory_fraction},
            {"--kv-cache-config.dtype", "TYPE", "The same as --kv-cache-dtype", read_cache_dtype},
+           {"--kv-cache-config.enable-block-reuse", "", "Reuses cached prefixes (the default)",
+            [](Settings& s, Argument& a) { s.layout.cache.reuse_prefixes = a.on(); }},
            {"--disable-overlap-scheduler", "", "Keeps one step in flight instead of two",
             [](Settings& s, Argument& a) { s.layout.overlap = !a.on(); }},
            {"--cuda-graph-config.batch-sizes --cuda-graph-batch-sizes", "N...",
@@ -57,10 +59,12 @@ OptionGroup other_options() {
           {{"--hostname", "ADDRESS", "The same as --host",
             [](Settings& s, Argument& a) { s.serve.host = a.text(); }},
            no_effect("--backend", "NAME", kOwnKernels),
-           no_effect("--print-iter-log", "", "batches are not logged; see /metrics"),
+           {"--print-iter-log", "", "Logs every decode step, not every 40th",
+            [](Settings& s, Argument& a) {
+              if (a.on()) s.serve.decode_log_interval = 1;
+            }},
            no_effect("--cuda-graph-config.enable-padding --cuda-graph-padding-enabled", "",
                      "batches are always padded to a captured size"),
-           no_effect("--kv-cache-config.enable-block-reuse", "", kNoPrefixCache),
            no_effect("--num-instances", "N", "each instance is a cell of its own"),
            no_effect("--urls", "HOST:PORT...", "a cell's own port comes from --port"),
            no_effect("--cache-transceiver-config.backend", "NAME", kNoTransfer),

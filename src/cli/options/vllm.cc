@@ -39,6 +39,10 @@ OptionGroup limit_options() {
            {"--gpu-memory-utilization", "F", "The share of memory for weights and KV cache",
             read_memory_fraction},
            {"--block-size", "N", "Tokens in a KV page on the CPU; CUDA uses 64", read_page_size},
+           {"--enable-prefix-caching", "", "Reuses cached prefixes (the default)",
+            [](Settings& s, Argument& a) { s.layout.cache.reuse_prefixes = a.on(); }},
+           {"--no-enable-prefix-caching", "", "Computes every prompt in full",
+            [](Settings& s, Argument& a) { s.layout.cache.reuse_prefixes = !a.on(); }},
            {"--enforce-eager", "", "Launches every kernel by itself",
             [](Settings& s, Argument& a) { s.layout.graphs = !a.on(); }}}};
 }
@@ -65,8 +69,6 @@ OptionGroup other_options() {
        no_effect("--tokenizer-mode", "MODE", "the prompt encoding is chosen from the model"),
        no_effect("--compilation-config", "JSON", "everything is compiled ahead of time"),
        no_effect("--distributed-executor-backend", "NAME", "each node supervises its own ranks"),
-       no_effect("--enable-prefix-caching", "", kNoPrefixCache),
-       no_effect("--no-enable-prefix-caching", "", kNoPrefixCache),
        refused("--num-gpu-blocks-override", "N",
                "give the size in tokens, with --max-total-tokens"),
        refused("--enable-eplb", "", kNoRebalancing),

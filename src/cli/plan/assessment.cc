@@ -63,8 +63,7 @@ RankAssessment assess_rank(const Layout& layout, const Program& program) {
 }
 
 void assess_layout(const Settings& settings, const Model& model, Assessment& result) {
-  const Layout& layout =
-      result.layout.emplace(resolve_layout(settings, model.facts(), Device::kCuda));
+  const Layout& layout = result.layout.emplace(resolve_layout(settings, model, Device::kCuda));
   const DeviceReport device = device_of(settings, layout);
   result.device_name = device.name;
   result.device_bytes = device.total_bytes;
@@ -85,7 +84,7 @@ void assess_layout(const Settings& settings, const Model& model, Assessment& res
 // Earlier ranks take the remainders, so the first of each stage is the fullest.
 bool would_start(const Settings& settings, const Model& model) {
   try {
-    const Layout layout = resolve_layout(settings, model.facts(), Device::kCuda);
+    const Layout layout = resolve_layout(settings, model, Device::kCuda);
     for (int stage = 0; stage < layout.stages(); ++stage) {
       pages_of(settings, layout, model.build(layout, layout.rank_at({.stage = stage})).program);
     }

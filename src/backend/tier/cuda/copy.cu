@@ -1,0 +1,41 @@
+#include "backend/tier/cuda/copy.h"
+
+namespace lockstep::cuda {
+namespace {
+
+// A few blocks keep enough bytes in flight for PCIe, and leave the rest of the GPU to the model.
+// The copy engines would need a call for each plane of each page.
+constexpr int kBlocks = 8;
+constexpr int kThreads = 512;
+constexpr int kDepth = 4;
+
+__global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyList list) {
+  for (int piece = blockIdx.x; piece < list.count * list.plane_count; piece += kBlocks) {
+    const int page = piece / list.plane_count;
+    const PlaneSpan plane = list.planes[piece % list.plane_count];
+    std::byte* device = plane.pages + int64_t{list.device_pages[page]} * plane.page_bytes;
+    std::byte* host = list.host_pages[page] + plane.offset;
+    const auto* from = reinterpret_cast<const uint4*>(list.to_host ? device : host);
+    auto* to = reinterpret_cast<uint4*>(list.to_host ? host : device);
+    const int words = plane.page_bytes / 16;
+    for (int first = threadIdx.x; first < words; first += kThreads * kDepth) {
+      uint4 held[kDepth];
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        if (first + i * kThreads < words) held[i] = __ldcv(from + first + i * kThreads);
+      }
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        if (first + i * kThreads < words) to[first + i * kThreads] = held[i];
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void copy_pages(cudaStream_t stream, const CopyList& list) {
+  copy_kernel<<<kBlocks, kThreads, 0, stream>>>(list);
+}
+
+}  // namespace lockstep::cuda
