@@ -1,109 +1,144 @@
 """On a GPU, at the published models' widths, logprobs are about as close to transformers' float32
-as transformers' own reduced precision is. It needs torch and transformers; -s shows the figures.
+as transformers is in the published precision: bfloat16, and for an FP8 checkpoint also E4M3 inputs
+to its products, scaled in groups of 128 as DeepSeek does.
+
+It needs torch and transformers. -s shows the figures.
 """
 
 import json
-import os
 import random
-import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 from cell import serving
+from gpu import needs_gpu, sharing_gpu
 from reference import FOLDER
 
-if not Path("/dev/nvidiactl").exists():
-    pytest.skip("this machine has no GPU", allow_module_level=True)
+needs_gpu()
 torch = pytest.importorskip("torch")
 sys.path.append(str(FOLDER))
 checkpoints = pytest.importorskip("random_checkpoint")
 
 pytestmark = pytest.mark.filterwarnings("default")
 
+DEVICE = "cuda"
 FACTOR = 2
 NEW_TOKENS = 48
-PROMPT_LENGTHS = (1, 5, 33, 64, 65, 130, 300, 700)
-SMALL = ("--max-running-requests", 16, "--chunked-prefill-size", 512, "--max-total-tokens", 8192)
+LENGTHS = (1, 5, 33, 64, 65, 130, 300, 700)
+SMALL = "--max-running-requests 16 --chunked-prefill-size 1024 --max-total-tokens 8192"
+
+# All 256 experts of one layer take 45 GB in float32, so there is room for no second.
+THREE_LAYERS = {"num_hidden_layers": 3, "first_k_dense_replace": 2, "num_nextn_predict_layers": 0}
+DP_EP = "--tp 4 --dp 4 --enable-dp-attention --ep 4"
+SUBJECTS = {
+    "DeepSeek-V2-Lite": (
+        {"num_hidden_layers": 4},
+        LENGTHS,
+        ["--tp 1", "--tp 1 --disable-cuda-graph", "--tp 2", "--tp 2 --disable-cuda-graph"],
+    ),
+    "DeepSeek-V3": (
+        THREE_LAYERS,
+        LENGTHS,
+        [
+            "--tp 1",
+            DP_EP,
+            f"{DP_EP} --moe-a2a-backend deepep --deepep-mode normal",
+            "--tp 2 --pp 2",
+        ],
+    ),
+    "DeepSeek-V3.2": (
+        THREE_LAYERS,
+        (1, 65, 300, 2030, 3000),  # Attention is sparse from 2,048 tokens on.
+        ["--tp 1", "--tp 1 --kv-cache-dtype fp8", DP_EP, "--tp 2 --pp 2"],
+    ),
+}
 
 
-@pytest.fixture(scope="module")
-def shared_gpu():
-    """The environment of a private MPS daemon, without which ranks on one GPU take turns slowly."""
-    with tempfile.TemporaryDirectory() as folder:
-        env = {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
-        control = {"env": os.environ | env, "check": True, "text": True}
-        subprocess.run(["nvidia-cuda-mps-control", "-d"], **control)
-        yield env
-        subprocess.run(["nvidia-cuda-mps-control"], input="quit\n", **control)
+class Fp8Inputs(torch.overrides.TorchFunctionMode):
+    """Rounds the input of each product whose weight the checkpoint holds in FP8."""
+
+    def __init__(self, config):
+        super().__init__()
+        # The head, the router and the indexer's head weights, known by their rows.
+        self.exempt = {
+            config.get(key) for key in ("vocab_size", "n_routed_experts", "index_n_heads")
+        }
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear and args[1].shape[0] not in self.exempt:
+            groups = args[0].float().unflatten(-1, (-1, 128))
+            scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+            rounded = (groups / scales).to(torch.float8_e4m3fn).float() * scales
+            args = (rounded.flatten(-2).to(args[0].dtype), *args[1:])
+        return function(*args, **(kwargs or {}))
 
 
-class Subject:
-    """A random checkpoint, with transformers' exact model and its rounded one."""
-
-    def __init__(self, folder, config):
-        checkpoints.write_checkpoint(folder, config, device="cuda")
-        self.folder = folder
-        self.vocab_size = config["vocab_size"]
-        self.exact = checkpoints.load_reference(folder, torch.float32).cuda()
-        self.rounded = checkpoints.load_reference(folder, torch.bfloat16).cuda()
-
-    def errors(self, prompt, reply):
-        """Each position's mean error over the likeliest tokens: ours, and the rounded model's."""
+def served(folder, flags, prompts, env):
+    """For each prompt: its tokens and the output's, then each position's best ids and logprobs."""
+    request = {
+        "input_ids": prompts,
+        "sampling_params": {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True},
+        "return_logprob": True,
+        "logprob_start_len": 0,
+        "top_logprobs_num": 20,
+    }
+    words = f"--device {DEVICE} --skip-tokenizer-init {SMALL} {flags}".split()
+    with serving(folder, *words, env=env) as server:
+        replies = server.ok("/generate", request)
+    sequences = []
+    for prompt, reply in zip(prompts, replies, strict=True):
         info = reply["meta_info"]
         top = info["input_top_logprobs"][1:] + info["output_top_logprobs"]
-        ids = torch.tensor([[entry[1] for entry in position] for position in top]).cuda()
-        ours = torch.tensor([[entry[0] for entry in position] for position in top]).cuda()
-        tokens = torch.tensor([prompt + reply["output_ids"][:-1]]).cuda()
-        with torch.no_grad():
-            exact, rounded = (
-                model(tokens).logits[0].float().log_softmax(-1).gather(1, ids)
-                for model in (self.exact, self.rounded)
-            )
-        return torch.stack([(ours - exact).abs().mean(1), (rounded - exact).abs().mean(1)])
-
-    def check(self, flags, env, lengths=PROMPT_LENGTHS):
-        rng = random.Random(0)
-        prompts = [[rng.randrange(self.vocab_size) for _ in range(length)] for length in lengths]
-        request = {
-            "input_ids": prompts,
-            "sampling_params": {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True},
-            "return_logprob": True,
-            "logprob_start_len": 0,
-            "top_logprobs_num": 20,
-        }
-        words = ["--device", "cuda", "--skip-tokenizer-init", *SMALL, *flags.split()]
-        with serving(self.folder, *words, env=env) as server:
-            replies = server.ok("/generate", request)
-        errors = [self.errors(*pair) for pair in zip(prompts, replies, strict=True)]
-        parts = {
-            "prefill": torch.cat([each[:, : 1 - NEW_TOKENS] for each in errors], 1).mean(1),
-            "decode": torch.cat([each[:, 1 - NEW_TOKENS :] for each in errors], 1).mean(1),
-        }
-        for part, (ours, theirs) in parts.items():
-            print(
-                f"\n{self.folder.name} {flags}: {part} error {ours:.4f}, reference's {theirs:.4f}"
-            )
-        assert all(ours <= FACTOR * theirs for ours, theirs in parts.values())
+        logprobs, ids = ([[entry[i] for entry in position] for position in top] for i in (0, 1))
+        parts = (prompt + reply["output_ids"][:-1], ids, logprobs)
+        sequences.append([torch.tensor(part, device=DEVICE) for part in parts])
+    return sequences
 
 
-@contextmanager
-def subject_of(model_files, name, **changes):
+def reference_logprobs(folder, dtype, runs, mode):
+    model = checkpoints.load_reference(folder, dtype, DEVICE)
+    with torch.no_grad(), mode:
+        return [
+            [
+                model(tokens[None]).logits[0].float().log_softmax(-1).gather(1, ids)
+                for tokens, ids, _ in run
+            ]
+            for run in runs
+        ]
+
+
+def mean_errors(logprobs, exact):
+    """Over the positions of prompts, and over those decoded."""
+    errors = [(ours - theirs).abs() for ours, theirs in zip(logprobs, exact, strict=True)]
+    parts = (slice(1 - NEW_TOKENS), slice(1 - NEW_TOKENS, None))
+    return [float(torch.cat([each[part] for each in errors]).mean()) for part in parts]
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_logprobs(model_files, name):
+    changes, lengths, layouts = SUBJECTS[name]
     config = json.loads((model_files / name / "config.json").read_text()) | changes
-    with tempfile.TemporaryDirectory() as folder:
-        yield Subject(Path(folder) / name, config)
+    rng = random.Random(0)
+    prompts = [[rng.randrange(config["vocab_size"]) for _ in range(length)] for length in lengths]
+    with tempfile.TemporaryDirectory() as temporary, sharing_gpu() as env:
+        folder = Path(temporary) / name
+        checkpoints.write_checkpoint(folder, config, device=DEVICE)
+        torch.cuda.empty_cache()
+        runs = [served(folder, flags, prompts, env) for flags in layouts]
+        exact = reference_logprobs(folder, torch.float32, runs, nullcontext())
+        torch.cuda.empty_cache()
+        mode = Fp8Inputs(config) if "quantization_config" in config else nullcontext()
+        rounded = reference_logprobs(folder, torch.bfloat16, runs, mode)
+        torch.cuda.empty_cache()
 
-
-class TestV2Lite:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def subject(cls, model_files):
-        with subject_of(model_files, "DeepSeek-V2-Lite", num_hidden_layers=4) as subject:
-            yield subject
-
-    @pytest.mark.parametrize("graphs", ["", " --disable-cuda-graph"], ids=["graphs", "eager"])
-    @pytest.mark.parametrize("ranks", [1, 2])
-    def test_in_bfloat16(self, subject, shared_gpu, ranks, graphs):
-        subject.check(f"--tp {ranks}{graphs}", shared_gpu)
+    ratios = []
+    for flags, run, truth, peer in zip(layouts, runs, exact, rounded, strict=True):
+        ours = mean_errors([logprobs for *_, logprobs in run], truth)
+        theirs = mean_errors(peer, truth)
+        for part, error, allowed in zip(("prefill", "decode"), ours, theirs, strict=True):
+            print(f"{name} {flags}: {part} error {error:.4f}, transformers' {allowed:.4f}")
+            ratios.append(error / allowed)
+    assert all(ratio <= FACTOR for ratio in ratios)

@@ -51,6 +51,7 @@ RankAssessment assess_rank(const Layout& layout, const Program& program) {
   const Limits& limits = layout.limits;
   RankAssessment rank{.weight_bytes = program.bytes_in(Storage::kWeight),
                       .activation_bytes = program.bytes_in(Storage::kActivation),
+                      .overhead_bytes = layout.device == Device::kCuda ? kCudaOverhead : 0,
                       .cache_bytes_per_token = program.cache_bytes_per_token(),
                       .decode_exchange_bytes = exchanged({limits.max_running, limits.max_running}),
                       .prefill_exchange_bytes = exchanged({limits.max_prompt_tokens, 1})};

@@ -30,10 +30,10 @@ std::string flags_text(const Invocation& invocation) {
 std::string ranks_text(const Assessment& cell) {
   const Layout& layout = *cell.layout;
   constexpr std::string_view kRow =
-      "{:>6}{:>6}{:>6}{:>6}{:>8}{:>9}{:>11}{:>12}{:>11}{:>14}{:>15}\n";
+      "{:>6}{:>6}{:>6}{:>6}{:>8}{:>9}{:>11}{:>12}{:>11}{:>11}{:>14}{:>15}\n";
   std::string text =
       "\n" + fmt::format(kRow, "rank", "node", "stage", "lane", "layers", "experts", "weights",
-                         "activations", "KV cache", "moves/decode", "moves/prefill");
+                         "activations", "KV cache", "in all", "moves/decode", "moves/prefill");
   for (RankId id{0}; id.value < std::ssize(cell.ranks); ++id.value) {
     const RankAssessment& rank = cell.ranks[id.value];
     const Place place = layout.place_of(id);
@@ -41,6 +41,7 @@ std::string ranks_text(const Assessment& cell) {
                         span_of(layout.stage_layers[place.stage]), span_of(rank.experts),
                         format_bytes(rank.weight_bytes), format_bytes(rank.activation_bytes),
                         format_bytes(rank.cache_bytes_per_token * cell.cache_tokens),
+                        format_bytes(rank.total_bytes(cell.cache_tokens)),
                         format_bytes(rank.decode_exchange_bytes),
                         format_bytes(rank.prefill_exchange_bytes));
   }
@@ -93,6 +94,7 @@ Json json_of_ranks(const Assessment& cell) {
                      {"weight_bytes", rank.weight_bytes},
                      {"activation_bytes", rank.activation_bytes},
                      {"kv_bytes", rank.cache_bytes_per_token * cell.cache_tokens},
+                     {"total_bytes", rank.total_bytes(cell.cache_tokens)},
                      {"kv_bytes_per_token", rank.cache_bytes_per_token},
                      {"decode_exchange_bytes", rank.decode_exchange_bytes},
                      {"prefill_exchange_bytes", rank.prefill_exchange_bytes}});
