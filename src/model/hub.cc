@@ -54,6 +54,7 @@ std::optional<std::string> gather(const std::string& folder, ModelFiles files,
                                   const std::function<bool(const std::string&)>& obtain) {
   if (!obtain(kConfigFile)) return kConfigFile;
   obtain("generation_config.json");
+  obtain("hf_quant_config.json");
   if (files.tokenizer) {
     if (!obtain("tokenizer.json")) return "tokenizer.json (--skip-tokenizer-init does without it)";
     obtain("tokenizer_config.json");

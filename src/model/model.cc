@@ -121,6 +121,13 @@ ModelSource read_model_source(const std::string& folder, std::string_view overri
     fail_input("{} has no config.json; give the folder that holds the model's config and weights",
                folder);
   }
+  // config.json does not mention it, so such a model would be planned as bfloat16.
+  if (file_exists(folder + "/hf_quant_config.json")) {
+    fail_input(
+        "{}/hf_quant_config.json marks a ModelOpt checkpoint (NVFP4 or the like), which lockstep "
+        "does not run: use the bfloat16 or block-scaled FP8 one",
+        folder);
+  }
   return {.config = override_config(read_file(config), config, override_args),
           .generation_config = file_exists(generation) ? read_file(generation) : ""};
 }

@@ -55,6 +55,11 @@ def test_an_unknown_architecture(copy):
     assert "mamba" in message and "deepseek_v2" in message
 
 
+def test_a_quantisation_that_only_a_side_file_mentions(copy):
+    (copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert "hf_quant_config.json" in refusal(copy)
+
+
 def test_a_config_that_is_not_json(copy):
     (copy / "config.json").write_text('{"model_type": ')
     assert "config.json" in refusal(copy)

@@ -49,7 +49,8 @@ void BenchReport::add(Measurement measurement) {
   const double weight = 1.0 / static_cast<double>(measurement.steps.size());
   for (const StepRecord& step : measurement.steps) {
     add_scaled(entry.op_floors,
-               bytes_to_read(layout_, program_, step.context_tokens, step.experts_touched),
+               bytes_to_read(layout_, program_, step.context_tokens, step.experts_touched,
+                             measurement.decodes ? measurement.size : 1),
                weight * 1e6 / device_.bytes_per_second);
     add_scaled(entry.op_times, step.op_microseconds, weight);
     add_scaled(entry.experts_touched, step.experts_touched, weight);
