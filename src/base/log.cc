@@ -1,9 +1,12 @@
 #include "base/log.h"
 
+#include <poll.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
+#include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <memory>
 #include <string>
 
@@ -21,6 +24,21 @@ spdlog::logger& logger() {
   return instance;
 }
 
+// A pipe that nobody reads must not stop the leader, so lines are dropped while it stays full.
+bool has_room() {
+  constexpr int kPatienceMs = 500;
+  static std::atomic<int64_t> dropped = 0;
+  pollfd output{.fd = STDERR_FILENO, .events = POLLOUT};
+  if (poll(&output, 1, dropped > 0 ? 0 : kPatienceMs) == 0) {
+    ++dropped;
+    return false;
+  }
+  if (const int64_t lines = dropped.exchange(0); lines > 0) {
+    logger().warn("{} lines were dropped because nothing read this log", lines);
+  }
+  return true;
+}
+
 }  // namespace
 
 void configure(Level threshold, std::string_view label) {
@@ -30,6 +48,7 @@ void configure(Level threshold, std::string_view label) {
 }
 
 void write(Level level, std::string_view message) {
+  if (!logger().should_log(spdlog_level(level)) || !has_room()) return;
   std::string line;
   for (const char c : message) {
     const auto byte = static_cast<unsigned char>(c);
