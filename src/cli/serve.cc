@@ -1,6 +1,7 @@
 #include "api/server.h"
 #include "cli/commands.h"
 #include "cli/launch.h"
+#include "sched/batch_log.h"
 
 namespace lockstep {
 namespace {
@@ -33,6 +34,16 @@ std::vector<LaunchArgument> launch_arguments(const Settings& settings, const Pre
           {"disable_cuda_graph", layout.graph_buckets.empty()}};
 }
 
+StepObserver batch_logger(const Layout& layout, const ServeSettings& flags) {
+  return {.on_plan = [batches = BatchLog(layout.lanes, flags.decode_log_interval)](
+                         const StepPlan& plan, const Scheduler& scheduler) mutable {
+    const std::chrono::duration<double> now = std::chrono::steady_clock::now().time_since_epoch();
+    for (const std::string& line : batches.lines_for(plan, scheduler, now.count())) {
+      log::write(log::Level::kInfo, line);
+    }
+  }};
+}
+
 }  // namespace
 
 int serve(const Invocation& invocation) {
@@ -54,7 +65,8 @@ int serve(const Invocation& invocation) {
         *settings.serve.max_queued + int64_t{layout.limits.max_running} * layout.lanes;
   }
   const auto announce = [&](const Startup& /*startup*/) { log::info("ready at {}", server.url()); };
-  leader.emplace(prepared.cell, prepared.membership, prepared.budget, LeaderHooks{announce});
+  leader.emplace(prepared.cell, prepared.membership, prepared.budget,
+                 LeaderHooks{announce, batch_logger(prepared.cell.layout, settings.serve)});
   server.start(leader->mailbox(), std::move(model), std::move(options));
   log::info("listening on {}", server.url());
   leader->run();

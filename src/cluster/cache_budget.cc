@@ -23,8 +23,11 @@ int32_t CacheBudget::pages_for(const Layout& layout, const Program& program,
       of_free_memory ? weights + share_of(device.free_bytes) : share_of(device.total_bytes);
   const int64_t headroom = layout.device == Device::kCuda ? kCudaHeadroom : 0;
   const int64_t bytes = std::min(allowed - weights, device.free_bytes / device.sharers - headroom);
-  const int64_t page_bytes =
-      std::max<int64_t>(program.cache_bytes_per_token(), 1) * limits.page_size;
+  // On the CPU, a host tier lies in the same memory as the pool.
+  const double copies = layout.device == Device::kCpu ? 1 + layout.cache.host_ratio : 1;
+  const auto page_bytes = static_cast<int64_t>(
+      copies * static_cast<double>(std::max<int64_t>(program.cache_bytes_per_token(), 1) *
+                                   limits.page_size));
   if (bytes < page_bytes) {
     fail_input(
         "no memory is left for the KV cache on rank {}: its weights take {} of the {} that "

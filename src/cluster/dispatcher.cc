@@ -115,7 +115,7 @@ std::optional<StepPlan> Dispatcher::plan() {
   std::optional<StepPlan> plan = scheduler_ ? scheduler_->plan() : std::nullopt;
   if (!plan) return {};
   last_step_ = plan->shape.step;
-  if (observer_.on_plan) observer_.on_plan(*plan);
+  if (observer_.on_plan) observer_.on_plan(*plan, *scheduler_);
   return plan;
 }
 

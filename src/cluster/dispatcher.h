@@ -12,7 +12,7 @@ namespace lockstep {
 
 // Sees the steps of a cell, on the leader's thread. Either function may be empty.
 struct StepObserver {
-  std::function<void(const StepPlan&)> on_plan;
+  std::function<void(const StepPlan&, const Scheduler&)> on_plan;
   std::function<void(const StepDone&)> on_done;
 };
 

@@ -123,6 +123,9 @@ DeviceReport Rank::load_weights() {
 
 void Rank::prepare_steps(int32_t pages) {
   backend_->allocate_pages(pages);
+  if (const int32_t host_pages = layout().host_pages(pages); host_pages > 0) {
+    host_tier_ = make_host_tier(layout(), shard_.program, *backend_, host_pages, page_.progress);
+  }
   slots_.emplace(layout(), setup_.rank, pages);
   const int lane = layout().place_of(setup_.rank).lane;
   const auto finish = [&] {
@@ -153,7 +156,9 @@ void Rank::prepare_steps(int32_t pages) {
 
 void Rank::launch(const RunStep& step) {
   LOCKSTEP_CHECK(slots_ && step.shape.epoch == setup_.cell.epoch && !full());
-  executor_->launch(step.shape, slots_->begin_step(step.shape, step.delta));
+  Batch& batch = slots_->begin_step(step.shape, step.delta);
+  if (host_tier_) host_tier_->copy(step.delta.stores, step.delta.loads);
+  executor_->launch(step.shape, batch);
   ++in_flight_;
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "backend/backend.h"
+#include "backend/tier/host_tier.h"
 #include "comm/transport.h"
 #include "control/rank_messages.h"
 #include "worker/executor.h"
@@ -46,6 +47,7 @@ class Rank {
   Saboteur saboteur_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Transport> transport_;  // It goes first, since it may still use buffers.
+  std::unique_ptr<HostTier> host_tier_;
   std::optional<Executor> executor_;
   std::optional<SlotTable> slots_;
   int in_flight_ = 0;

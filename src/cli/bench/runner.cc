@@ -22,7 +22,7 @@ struct Completion {
 }  // namespace
 
 StepObserver BenchRunner::observer() {
-  const auto on_plan = [this](const StepPlan& plan) {
+  const auto on_plan = [this](const StepPlan& plan, const Scheduler& /*scheduler*/) {
     StepRecord record{.decodes = plan.shape.shape_class == ShapeClass::kDecode};
     for (const LaneDelta& lane : plan.lanes) {
       for (const StepRow& row : lane.rows) record.tokens += row.length;
