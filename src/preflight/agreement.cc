@@ -67,6 +67,17 @@ std::string link_layers_of(const Member& member) {
   return join({layers.begin(), layers.end()}, " and ");
 }
 
+// Nodes that have one kind of network in common can still use that.
+Status gravity_of_networks(Members members) {
+  for (const char* kind : {"InfiniBand", "Ethernet"}) {
+    const auto has = [&](const Member& each) {
+      return link_layers_of(each).find(kind) != std::string::npos;
+    };
+    if (std::ranges::all_of(members, has)) return Status::kWarn;
+  }
+  return Status::kFail;
+}
+
 std::string channel_of(const Member& member) {
   const Machine& machine = member.machine;
   const bool used = may_use_fabric(machine, member.job) && !nvlink_domain(machine).empty();
@@ -137,7 +148,7 @@ std::vector<Finding> compare_members(Members members) {
                                     "Install one version of the driver.", cuda_of)),
        named("same nccl",
              compare(members, "NCCL", Status::kFail, "Use one image on every node.", nccl_of)),
-       named("same network", compare(members, "a network", Status::kFail,
+       named("same network", compare(members, "a network", gravity_of_networks(members),
                                      "Select adapters of one kind on every node with NCCL_IB_HCA.",
                                      link_layers_of)),
        named("same domain",

@@ -275,6 +275,8 @@ TEST_F(Checks, NodesAreCompared) {
   EXPECT_TRUE(is(findings, "same devices", kFail, "3 GPUs on node 1"));
   EXPECT_TRUE(is(findings, "same network", kFail, "TCP on node 0"));
   EXPECT_TRUE(is(findings, "host ids", kFail));
+  first.rdma_ports = {{"mlx5_0", 1, "ACTIVE", "Ethernet"}, {"mlx5_0", 2, "ACTIVE", "InfiniBand"}};
+  EXPECT_TRUE(is(compare(first, second), "same network", kWarn));
 }
 
 TEST_F(Checks, ProbesTryWhatNcclWould) {
@@ -306,10 +308,10 @@ TEST_F(Checks, ProbesTryWhatNcclWould) {
 
 TEST(Child, SurvivesWhateverItsWorkDoes) {
   constexpr Milliseconds kAmple{60'000};
-  const auto run = [](Milliseconds limit, const std::function<std::string()>& work) {
+  const auto run = [](Milliseconds limit, std::string (*work)()) {
     return [=] { return run_in_child("the driver", limit, work); };
   };
-  EXPECT_EQ(run(kAmple, [] { return "fine"; })(), "fine");
+  EXPECT_EQ(run(kAmple, [] { return std::string("fine"); })(), "fine");
   EXPECT_TRUE(fails_with(run(kAmple, []() -> std::string { fail_input("refused"); }), {"refused"}));
   EXPECT_TRUE(fails_with(run(kAmple, []() -> std::string { _exit(3); }), {"exited with status 3"}));
   EXPECT_TRUE(fails_with(run(kAmple, []() -> std::string { std::abort(); }), {"driver crashed"}));
