@@ -1,4 +1,4 @@
-lockstep_test(preflight SOURCES checks_test.cc USES lockstep_preflight)
+lockstep_test(preflight SOURCES checks_test.cc links_test.cc USES lockstep_doctor)
 
 if(LOCKSTEP_WITH_CUDA)
   # Once under each library's name: dlopen takes a loaded library before it searches.

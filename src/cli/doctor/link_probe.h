@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/wire.h"
+#include "preflight/child.h"
+
+namespace lockstep::checkup {
+
+struct Speed {
+  double latency_us = 0;        // For both ends to trade 8 bytes.
+  double bytes_per_second = 0;  // Each way, with both sending at once.
+
+  LOCKSTEP_WIRE_FIELDS(latency_us, bytes_per_second)
+};
+
+// One of the two ranks of a link.
+struct ProbeSetup {
+  int side = 0;            // 0 or 1.
+  std::optional<int> gpu;  // With one, the transport is NCCL; otherwise it is UCX.
+  bool same_node = false;
+  bool same_gpu = false;
+  std::string address;
+  Milliseconds deadline{0};
+};
+
+// The work of a Child. It sends its transport's card, receives the other side's, and sends a Speed.
+// Throws if the transport fails or delivers wrong data.
+void probe_link(const ProbeSetup& setup, preflight::Child::Parent& parent);
+
+}  // namespace lockstep::checkup
