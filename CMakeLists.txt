@@ -17,6 +17,7 @@ set(LOCKSTEP_FOLDERS base plan preflight program model control sched backend com
 foreach(folder IN LISTS LOCKSTEP_FOLDERS)
   add_subdirectory(src/${folder})
 endforeach()
+include(cmake/packaging.cmake)
 
 if(LOCKSTEP_WITH_CUDA)
   add_subdirectory(bench)
