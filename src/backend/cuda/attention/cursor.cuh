@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/attention/decode.cuh"
+#include "backend/cuda/attention/panels.cuh"
 #include "backend/cuda/attention/share.cuh"
 
 namespace lockstep::cuda {
@@ -44,6 +45,7 @@ struct Item {
 };
 
 // Walks through the items of one worker (blockIdx.y), in tiles of kKeys keys. Whole warps use it.
+// Selected keys need a warp for each kWarpRows of a tile.
 // It may be made before enter_op(), and advanced then too unless the keys are selected.
 template <int kKeys>
 class Cursor {
@@ -64,17 +66,17 @@ class Cursor {
     return {kind, share_.row, keys};
   }
 
-  // Of one of the item's keys. The lanes of a warp ask for keys among the same 32.
+  // Of one of the item's keys; if they are selected, of one that for_own_rows() gives this warp.
   __device__ int cache_row(const Keys& keys, int key) const {
-    if (keys.selected == nullptr) return found_[0] * kPageSize + first_key() % kPageSize + key;
-    return __shfl_sync(kWholeWarp, key < kWarpSize ? found_[0] : found_[kFound - 1], key);
+    if (keys.selected == nullptr) return found_ * kPageSize + first_key() % kPageSize + key;
+    return __shfl_sync(kWholeWarp, found_, key % kWarpRows);
   }
 
-  // At a row's queries: the first of its workers says where all their results will be.
-  __device__ void report_slots(const Partials& partials) const {
-    if (share_.tile > 0 || blockIdx.x > 0) return;
-    const int others = (max(0, tiles(count_) - share_.left) + share_.each - 1) / share_.each;
-    partials.slots[share_.row] = {item().slot(), 1 + others};
+  // One thread calls it at each item, so that a row's first and last worker name their slots.
+  __device__ void report_slot(const Partials& partials, Item item) const {
+    if (blockIdx.x > 0) return;
+    if (item.kind == Item::kQueries && whole_) partials.slots[item.row].x = item.slot();
+    if (item.has_keys() && item.keys <= kKeys) partials.slots[item.row].y = item.slot();
   }
 
   __device__ void advance(const Keys& keys) {
@@ -95,37 +97,32 @@ class Cursor {
   }
 
  private:
-  static constexpr int kFound = kKeys > kWarpSize ? 2 : 1;
-
   static __device__ int tiles(int count) { return (count + kKeys - 1) / kKeys; }
   __device__ int first_key() const { return share_.tile * kKeys; }
 
   __device__ void enter_row(const Keys& keys) {
     count_ = keys.count(share_.row);
     at_queries_ = true;
-    if (keys.selected != nullptr) return;
-    first_page_ = keys.sequences[share_.row].first_page;
-    look_up(keys);
+    if (keys.selected != nullptr) {
+      first_entry_ = share_.row * keys.limit;
+    } else {
+      first_entry_ = keys.sequences[share_.row].first_page;
+      look_up(keys);
+    }
   }
 
   // One item ahead of its use, which hides the latency.
   __device__ void look_up(const Keys& keys) {
-    if (keys.selected == nullptr) {
-      found_[0] = keys.pages[first_page_ + first_key() / kPageSize];
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kFound; ++i) {
-      const int key = first_key() + i * kWarpSize + threadIdx.x % kWarpSize;
-      found_[i] = keys.selected[int64_t{share_.row} * keys.limit + min(key, count_ - 1)];
-    }
+    const int key = first_key() + threadIdx.x / kWarpSize * kWarpRows + threadIdx.x % kWarpRows;
+    found_ = keys.selected != nullptr ? keys.selected[first_entry_ + min(key, count_ - 1)]
+                                      : keys.pages[first_entry_ + first_key() / kPageSize];
   }
 
   Share share_;
-  int count_ = 0;  // Of the row's keys.
-  int first_page_ = 0;
-  int found_[kFound] = {};  // The tile's page, or the cache rows of this lane's selected keys.
-  bool whole_;              // This worker has the row from its first key on.
+  int count_ = 0;        // Of the row's keys.
+  int first_entry_ = 0;  // Of the row, in the pages or the selected rows.
+  int found_ = 0;        // The tile's page, or the cache row of one of this warp's selected keys.
+  bool whole_;           // This worker has the row from its first key on.
   bool at_queries_ = false;
 };
 

@@ -121,12 +121,14 @@ class Attender {
 
   __device__ void request(int i) {
     const Item item = cursor_.item();
-    if (threadIdx.x == 0) shared_.items[i] = item;
+    if (threadIdx.x == 0) {
+      shared_.items[i] = item;
+      cursor_.report_slot(decode_.partials, item);
+    }
     if (item.kind == Item::kQueries) {
       Panels<kDecodeHeads>{stage(i).base}.fill<S::kKeyDim, S::kThreads>(
           decode_.queries + int64_t{item.row} * decode_.query_cols + first_head_ * S::kKeyDim,
           S::kKeyDim, heads_);
-      if (threadIdx.x == 0) cursor_.report_slots(decode_.partials);
     } else if (item.has_keys()) {
       request_columns(stage(i), 0, item.keys);
       if constexpr (!S::kLatent) {
@@ -186,7 +188,7 @@ class Attender {
     softmax_.weigh(scores, decode_.scale);
     softmax_.rescale();
     uint32_t weights[S::kKeys / 16][4];
-    pack_weights<Stage::pack>(scores, weights);
+    pack_weights<OperandOf<Value>>(scores, weights);
 #pragma unroll
     for (int step = 0; step < S::kKeys / 16; ++step) {
 #pragma unroll
@@ -251,7 +253,7 @@ __global__ __launch_bounds__(kMergeThreads) void merge_kernel(const Partials par
   let_next_kernel_start();
   const bool padding = keys.count(row) == 0;
   enter_op(stamp);
-  if (!padding && partials.slots[row].y == 1) return;
+  if (!padding && partials.slots[row].x == partials.slots[row].y) return;
   for (int col = (warp * kLanes + threadIdx.x % kLanes) * 8;
        col < partials.heads * partials.value_dim; col += gridDim.y * kMergeThreads / kWays * 8) {
     const int head = col / partials.value_dim;

@@ -35,7 +35,7 @@ struct Partials {
   int max_workers;     // Blocks that may share the keys of one run.
   bf16* outputs;       // [slots, heads, value_dim]
   float* log_weights;  // [slots, heads]: log2 of the sum of the slot's exponentials.
-  int2* slots;         // [rows]: the first and how many. Not written for padding.
+  int2* slots;         // [rows]: the first and the last. Not written for padding.
   // The attention itself, [rows, heads, merged_stride]. A row with one slot goes straight here,
   // unless this is null.
   bf16* merged = nullptr;
@@ -70,7 +70,7 @@ __device__ void Partials::merge(float (&sums)[8], bool padding, int row, int hea
                                 int column) const {
   constexpr int kLanesApart = kWarpSize / kWays;
   constexpr int kInFlight = kWays == 1 ? 3 : 6;
-  const int2 range = padding ? int2{0, 0} : slots[row];
+  const int2 range = padding ? int2{0, -1} : slots[row];
   float top = -1e30F;  // Finite, so that a way without slots weighs zero and not NaN.
   float total = 0;
   const auto raise_top = [&](float to) {
@@ -81,14 +81,14 @@ __device__ void Partials::merge(float (&sums)[8], bool padding, int row, int hea
   };
   for (float& sum : sums) sum = 0;
 
-  for (int first = threadIdx.x % kWarpSize / kLanesApart; first < range.y;
+  for (int first = range.x + threadIdx.x % kWarpSize / kLanesApart; first <= range.y;
        first += kWays * kInFlight) {
     float logs[kInFlight];
     uint4 packed[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const bool present = first + i * kWays < range.y;
-      const int64_t at = int64_t{range.x + first + i * kWays} * heads + head;
+      const bool present = first + i * kWays <= range.y;
+      const int64_t at = int64_t{first + i * kWays} * heads + head;
       logs[i] = present ? log_weights[at] : -INFINITY;
       packed[i] =
           present ? *reinterpret_cast<const uint4*>(outputs + at * value_dim + column) : uint4{};

@@ -20,6 +20,7 @@ constexpr int kSharedBytes = 227 << 10;
 
 constexpr int kKeys = kPageSize;
 constexpr int kStages = 3;
+constexpr int kItems = kStages + 1;  // One more is planned than is on its way.
 constexpr int kSteps = kMlaCacheDim / 16;
 constexpr int kRegisterSteps = 31;  // As much of the queries as 184 registers leave room for.
 
@@ -32,8 +33,10 @@ struct Shared {
     SharedOperands<kKeys / 16> weights;
   } stages[kStages];
   SharedOperands<kSteps - kRegisterSteps> other_queries;
-  Item items[kStages];
-  float decays[2][kHeads];  // What each head's output is multiplied by before a round adds to it.
+  Item items[kItems];
+  // What each head's output is multiplied by before a round's values are added, and after its last.
+  float decays[2][kHeads];
+  float normalisers[kHeads];
 
   __device__ Stage stage(unsigned round) { return {shared_address(&stages[round % kStages])}; }
 };
@@ -62,6 +65,7 @@ __device__ void end_round() {
   sync_threads(1, kThreads);
 }
 
+template <class Operand>
 class Scorer {
  public:
   __device__ Scorer(const Decode& decode, Shared& shared) : decode_(decode), shared_(shared) {}
@@ -69,7 +73,7 @@ class Scorer {
   __device__ void run() {
     for (unsigned round = 0;; ++round) {
       end_round();
-      const Item item = shared_.items[round % kStages];
+      const Item& item = shared_.items[round % kItems];
       if (item.kind == Item::kEnd) return;
       if (item.kind == Item::kQueries) {
         take_queries(shared_.stage(round));
@@ -84,43 +88,43 @@ class Scorer {
 #pragma unroll
     for (int step = kRegisterSteps; step < kSteps; ++step) {
       stage.load(queries_[0], warp_head(), 16 * step);
+      convert_operand<Operand>(queries_[0]);
       shared_.other_queries.store(step - kRegisterSteps, queries_[0]);
     }
 #pragma unroll
     for (int step = 0; step < kRegisterSteps; ++step) {
       stage.load(queries_[step], warp_head(), 16 * step);
+      convert_operand<Operand>(queries_[step]);
     }
     softmax_ = {};
   }
 
-  __device__ void score(unsigned round, Item item) {
+  __device__ void score(unsigned round, const Item& item) {
     float scores[kKeys / 8][4] = {};
-    start_transposed_product(scores, queries_, shared_.stage(round));
-    add_transposed_product(scores, shared_.other_queries, shared_.stage(round), kRegisterSteps);
+    start_transposed_product<Operand>(scores, queries_, shared_.stage(round));
+    add_transposed_product<Operand>(scores, shared_.other_queries, shared_.stage(round),
+                                    kRegisterSteps);
     finish_products<0>(scores);
     if (item.keys < kKeys) hide_keys(scores, item.keys, item.keys);
-    softmax_.weigh(scores, decode_.scale);
-    if (item.ends_row()) normalise(scores, item);
+    softmax_.weigh</*kSlack=*/6>(scores, decode_.scale);
     uint32_t weights[kKeys / 16][4];
-    pack_weights(scores, weights);
+    pack_weights<Operand>(scores, weights);
     sync_threads(2, kWarpgroupSize);  // Until here another warp may still be reading the keys.
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       shared_.stages[round % kStages].weights.store(step, weights[step]);
     }
-    if (threadIdx.x % 4 > 0) return;
-    for (int half = 0; half < 2; ++half) {
-      shared_.decays[round % 2][lane_head(half)] = softmax_.decay[half];
-    }
+    publish_decay(shared_.decays[round % 2]);
+    if (!item.ends_row()) return;
+
+    softmax_.normalise();
+    publish_decay(shared_.normalisers);
+    item.store_log_weights(softmax_.top, decode_.partials, first_head(), heads_left(decode_));
   }
 
-  // Scales a row's last weights, and all that came before, so that they add up to one.
-  __device__ void normalise(float (&weights)[kKeys / 8][4], Item item) {
-    const float earlier[] = {softmax_.decay[0], softmax_.decay[1]};
-    softmax_.normalise();
-    scale_rows(weights, softmax_.decay);
-    for (int half = 0; half < 2; ++half) softmax_.decay[half] *= earlier[half];
-    item.store_log_weights(softmax_.top, decode_.partials, first_head(), heads_left(decode_));
+  __device__ void publish_decay(float (&factors)[kHeads]) const {
+    if (threadIdx.x % 4 > 0) return;
+    for (int half = 0; half < 2; ++half) factors[lane_head(half)] = softmax_.decay[half];
   }
 
   const Decode& decode_;
@@ -132,73 +136,103 @@ class Scorer {
 template <class Value>
 class Adder {
  public:
-  __device__ Adder(const Decode& decode, Shared& shared, const Cursor<kKeys>& cursor)
-      : decode_(decode), shared_(shared), cursor_(cursor) {}
+  __device__ Adder(const Decode& decode, Shared& shared, const Cursor<kKeys>& cursor, int warpgroup)
+      : decode_(decode), shared_(shared), cursor_(cursor), warpgroup_(warpgroup) {}
 
   __device__ void run() {
-    request(0);
-    receive(0);
-    for (unsigned round = 0;; ++round) {
-      end_round();
-      request(round + 1);
-      if (round > 0 && item(round - 1).has_keys()) {
-        start_adding(round - 1);
-        receive(round + 1);
-        finish_adding(item(round - 1));
+    plan(0);
+    for (unsigned next = 0;; ++next) {  // The scorer is one item behind, and the sums are two.
+      request(next);
+      const bool last = kind(kScored) == Item::kEnd;
+      if (const Item::Kind added = kind(kAdded); added >= Item::kKeys) {
+        start_adding(next - 2);
+        look_ahead(next);
+        finish_products<0>(out_[0]);
+        finish_products<0>(out_[1]);
+        if (added >= Item::kEndOfPart) store(shared_.items[(next - 2) % kItems]);
       } else {
-        receive(round + 1);
+        look_ahead(next);
       }
-      if (item(round).kind == Item::kEnd) return;
+      if (last) return;
+      wait_for_copies<0>();
+      end_round();
     }
   }
 
  private:
   static constexpr int kCols = kLatentDim / 2;
+  static constexpr int kKindBits = 4;
+  // How many rounds ago an item was planned.
+  enum Age { kRequested, kScored, kAdded };
 
-  static __device__ int first_column() { return threadIdx.x / kWarpgroupSize * kCols; }
-  __device__ Item& item(unsigned round) const { return shared_.items[round % kStages]; }
+  __device__ int first_column() const { return warpgroup_ * kCols; }
+  __device__ Item::Kind kind(Age age) const {
+    return static_cast<Item::Kind>((kinds_ >> age * kKindBits) % (1 << kKindBits));
+  }
 
-  __device__ void request(unsigned round) {
-    const Item next = cursor_.item();
-    if (threadIdx.x == 0) item(round) = next;
-    if (next.has_keys()) {
-      const auto line_of = [&](int key) {
-        return decode_.cache.at<Value>(cursor_.cache_row(decode_.keys, key));
-      };
-      gather_rows<kMlaCacheDim, kAdderThreads, kKeys>(shared_.stage(round), line_of, next.keys);
-    } else if (next.kind == Item::kQueries) {
-      if (threadIdx.x == 0) cursor_.report_slots(decode_.partials);
+  // What there is time for while the tensor cores are busy.
+  __device__ void look_ahead(unsigned requested) {
+    const bool keys = kind(kRequested) >= Item::kKeys;
+    plan(requested + 1);
+    if (keys)
+      shared_.stage(requested).widen<kMlaCacheDim, kAdderThreads, Value, OperandOf<Value>>();
+  }
+
+  // Leaves as little as it can to request().
+  __device__ void plan(unsigned round) {
+    const Item item = cursor_.item();
+    if (threadIdx.x == 0) {
+      shared_.items[round % kItems] = item;
+      cursor_.report_slot(decode_.partials, item);
+    }
+    kinds_ = kinds_ << kKindBits | item.kind;
+    const int own = threadIdx.x / kWarpSize * kWarpRows + threadIdx.x % kWarpRows;
+    if (item.has_keys()) {
+      line_ = cursor_.cache_row(decode_.keys, own);
+      valid_lines_ = item.keys;
+    } else {
       const int head = blockIdx.x * kHeads;
-      shared_.stage(round).fill<kMlaCacheDim, kAdderThreads>(
-          decode_.queries + int64_t{next.row} * decode_.query_cols + head * kMlaCacheDim,
-          kMlaCacheDim, decode_.partials.heads - head);
+      line_ = item.row * decode_.partials.heads + head + own;
+      valid_lines_ = decode_.partials.heads - head;
+    }
+    cursor_.advance(decode_.keys);
+  }
+
+  __device__ void request(unsigned round) const {
+    const bool keys = kind(kRequested) >= Item::kKeys;
+    if (std::is_same_v<Value, fp8> && keys) {
+      copy<fp8>(round, decode_.cache.data);
+    } else if (kind(kRequested) != Item::kEnd) {
+      copy<bf16>(round, keys ? decode_.cache.data : decode_.queries);
     }
     commit_copies();
   }
 
-  __device__ void receive(unsigned round) {
-    const bool has_keys = cursor_.item().has_keys();
-    cursor_.advance(decode_.keys);
-    wait_for_copies<0>();
-    if (has_keys) shared_.stage(round).widen<kMlaCacheDim, kAdderThreads, Value>();
+  // A head's query is as wide as a key.
+  template <class Copied>
+  __device__ void copy(unsigned round, const void* matrix) const {
+    const auto line_of = [&](int i) {
+      const int64_t line = __shfl_sync(kWholeWarp, line_, i % kWarpRows);
+      return static_cast<const Copied*>(matrix) + line * kMlaCacheDim;
+    };
+    gather_rows<kMlaCacheDim, kAdderThreads, kKeys>(shared_.stage(round), line_of, valid_lines_);
+  }
+
+  __device__ void scale_by(const float (&factors)[kHeads]) {
+    const float own[] = {factors[lane_head(0)], factors[lane_head(1)]};
+    if (__all_sync(kWholeWarp, own[0] == 1 && own[1] == 1)) return;
+    scale_rows(out_[0], own);
+    scale_rows(out_[1], own);
   }
 
   __device__ void start_adding(unsigned round) {
-    const float* decays = shared_.decays[round % 2];
-    const float own[] = {decays[lane_head(0)], decays[lane_head(1)]};
-    if (__any_sync(kWholeWarp, own[0] != 1 || own[1] != 1)) {
-      scale_rows(out_[0], own);
-      scale_rows(out_[1], own);
-    }
-    start_product(out_, shared_.stages[round % kStages].weights,
-                  shared_.stage(round).from(0, first_column()));
+    scale_by(shared_.decays[round % 2]);
+    add_product<OperandOf<Value>>(out_, shared_.stages[round % kStages].weights,
+                                  shared_.stage(round).from(0, first_column()));
   }
 
-  __device__ void finish_adding(const Item& added) {
-    finish_products<0>(out_[0]);
-    finish_products<0>(out_[1]);
-    if (!added.ends_row()) return;
-
+  __device__ void store(const Item& added) {
+    scale_by(shared_.normalisers);
     const auto [first, stride] = added.result(decode_.partials, first_head());
     store_sums(out_[0], first + first_column(), stride, heads_left(decode_));
     store_sums(out_[1], first + first_column() + kCols / 2, stride, heads_left(decode_));
@@ -210,6 +244,10 @@ class Adder {
   const Decode& decode_;
   Shared& shared_;
   Cursor<kKeys> cursor_;
+  int warpgroup_;
+  unsigned kinds_ = Item::kQueries * 0x11;  // By Age. It starts as if there was nothing to add.
+  int line_ = 0;  // Of the planned item: the row to copy for one of this warp's rows of the stage.
+  int valid_lines_ = 0;
   float out_[2][kCols / 16][4] = {};
 };
 
@@ -227,13 +265,14 @@ __global__ __launch_bounds__(kThreads,
   const Cursor<kKeys> cursor(decode.keys);
   if (cursor.item().kind == Item::kEnd && blockIdx.y > 0) return;
   enter_op(stamp);
-  // Through a shuffle, so that the compiler knows that no warp diverges here.
-  if (__shfl_sync(kWholeWarp, threadIdx.x, 0) < kAdderThreads) {
+  // Through a shuffle, so that the compiler knows that the whole warp agrees.
+  const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / kWarpgroupSize, 0);
+  if (warpgroup < kAdderThreads / kWarpgroupSize) {
     shrink_registers<160>();
-    Adder<Value>(decode, shared, cursor).run();
+    Adder<Value>(decode, shared, cursor, warpgroup).run();
   } else {
     grow_registers<184>();
-    Scorer(decode, shared).run();
+    Scorer<OperandOf<Value>>(decode, shared).run();
   }
 #endif
 }

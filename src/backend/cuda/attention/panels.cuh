@@ -2,25 +2,31 @@
 
 #include <type_traits>
 
-#include "backend/cuda/warp.cuh"
+#include "backend/cuda/attention/fp8.cuh"
 
 namespace lockstep::cuda {
 
 inline constexpr int kPanelCols = 64;
 
-// How kThreads consecutive threads share out kRows rows of Values, 16 bytes to a thread and a panel
-// at a time. Each calls visit(row, down, col) for its rows `row + down`, where `down` is a
-// constant.
+inline constexpr int kWarpRows = 8;
+
+// How kThreads consecutive threads share out kRows rows of Values: the warps take kWarpRows each in
+// turn, and a lane 16 bytes of every panel. Each calls visit(row, down, col) for its rows
+// `row + down`, where `down` is a constant.
 template <class Value, int kThreads, int kRows, class Visit>
 __device__ void for_own_rows(Visit visit) {
   constexpr int kAcross = kPanelCols * sizeof(Value) / 16;
-  constexpr int kRowsAtOnce = kThreads / kAcross;
+  constexpr int kRowsAtOnce = kThreads / kWarpSize * kWarpRows;
   static_assert(kRows % kRowsAtOnce == 0 || kRows < kRowsAtOnce);
-  const int row = threadIdx.x % kThreads / kAcross;
+  const int row =
+      threadIdx.x % kThreads / kWarpSize * kWarpRows + threadIdx.x % kWarpSize / kAcross;
   if (kRows < kRowsAtOnce && row >= kRows) return;
 #pragma unroll
-  for (int down = 0; down < kRows; down += kRowsAtOnce) {
-    visit(row, down, threadIdx.x % kAcross * (kPanelCols / kAcross));
+  for (int turn = 0; turn < kRows; turn += kRowsAtOnce) {
+#pragma unroll
+    for (int down = turn; down < turn + kWarpRows; down += kWarpSize / kAcross) {
+      visit(row, down, threadIdx.x % kAcross * (kPanelCols / kAcross));
+    }
   }
 }
 
@@ -32,7 +38,10 @@ __device__ void gather_rows(Tile tile, LineOf line_of, int valid_rows) {
   using Value = std::remove_pointer_t<decltype(line_of(0))>;
   for_own_rows<Value, kThreads, kRows>([&](int row, int down, int col) {
     const Value* line = line_of(row + down) + col;
-    const uint32_t destination = tile.from(down / 8 * 8, 0).at(row + down % 8, col);
+    // For long rows the compiler would work out each address anew, instead of using an offset.
+    if constexpr (kCols > 256) asm("" : "+l"(line));
+    const uint32_t destination =
+        tile.from(down / 8 * 8, 0).template landing<Value>(row + down % 8, col);
 #pragma unroll
     for (int across = 0; across < kCols; across += kPanelCols) {
       copy_async(destination + Tile::bytes(across), line + across, row + down < valid_rows);
@@ -40,7 +49,7 @@ __device__ void gather_rows(Tile tile, LineOf line_of, int valid_rows) {
   });
 }
 
-// A bfloat16 matrix of kRows rows in shared memory, kept as panels of 64 columns. Each panel has
+// A 16-bit matrix of kRows rows in shared memory, kept as panels of 64 columns. Each panel has
 // the swizzle that wgmma expects, which also spares ldmatrix any bank conflict.
 template <int kRows>
 struct Panels {
@@ -59,6 +68,14 @@ struct Panels {
     return base + col / kPanelCols * kPanelBytes + row * kRowBytes + ((col / 8 ^ row) % 8) * 16;
   }
 
+  // Where 16 bytes of Values arrive. FP8 fills the first half of its eight rows' room, without
+  // gaps, since copies that leave gaps are several times slower.
+  template <class Value>
+  __device__ uint32_t landing(uint32_t row, uint32_t col) const {
+    if constexpr (sizeof(Value) > 1) return at(row, col);
+    return from(row / kWarpRows * kWarpRows, 0).base + row % kWarpRows * kPanelCols + col;
+  }
+
   // gather_rows() for rows that lie `stride` values apart.
   template <int kCols, int kThreads, int kCount = kRows, class Value>
   __device__ void fill(const Value* source, int stride, int valid_rows) const {
@@ -66,21 +83,23 @@ struct Panels {
         *this, [&](int row) { return source + row * stride; }, valid_rows);
   }
 
-  // Completes a copy of Values. FP8 arrives in half of the room that it will take, and the thread
-  // that copied it spreads it out, so only that thread's own copies need to have finished.
-  template <int kCols, int kThreads, class Value>
+  // Completes a copy of Values. The thread that copied FP8 spreads it out, within its warp's rows,
+  // so only that thread's own copies need to have finished.
+  template <int kCols, int kThreads, class Value, class Operand = bf16>
   __device__ void widen() const {
     if constexpr (sizeof(Value) == 1) {
       wait_for_copies<0>();
       for_own_rows<Value, kThreads, kRows>([&](int row, int down, int col) {
         const uint32_t left = from(down, 0).at(row, col);
-        uint4 next = load_shared(left);
+        const uint32_t landed = from(down, 0).template landing<Value>(row, col);
+        uint4 next = load_shared(landed);
 #pragma unroll
         for (int across = 0; across < kCols; across += kPanelCols) {
           const uint4 narrow = next;
-          if (across + kPanelCols < kCols) next = load_shared(left + bytes(across + kPanelCols));
-          store_widened(left + bytes(across), narrow.x, narrow.y);
-          store_widened((left ^ 16) + bytes(across), narrow.z, narrow.w);
+          if (across + kPanelCols < kCols) next = load_shared(landed + bytes(across + kPanelCols));
+          __syncwarp();
+          store_widened<Operand>(left + bytes(across), narrow.x, narrow.y);
+          store_widened<Operand>((left ^ 16) + bytes(across), narrow.z, narrow.w);
         }
       });
     }
@@ -124,23 +143,11 @@ struct Panels {
     return words;
   }
 
-  // Two of four FP8 values, exactly, except that NaN becomes 480. Their bits move to where bfloat16
-  // keeps them, and a product makes up for the exponent's other bias.
-  template <int kHalf>
-  static __device__ uint32_t widened(uint32_t four) {
-    constexpr uint32_t kSignExtended = kHalf == 0 ? 0x9180 : 0xb3a2;
-    constexpr uint32_t kTwoToThe120 = 0x7b807b80;
-    uint32_t pair;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "n"(kSignExtended));
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-        : "=r"(pair)
-        : "r"(pair << 4 & 0x87f087f0U), "r"(kTwoToThe120), "r"(0x80008000U));
-    return pair;
-  }
-
+  template <class Operand>
   static __device__ void store_widened(uint32_t address, uint32_t first, uint32_t second) {
-    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(widened<0>(first)),
-                 "r"(widened<1>(first)), "r"(widened<0>(second)), "r"(widened<1>(second))
+    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(widen_pair<Operand, 0>(first)), "r"(widen_pair<Operand, 1>(first)),
+                 "r"(widen_pair<Operand, 0>(second)), "r"(widen_pair<Operand, 1>(second))
                  : "memory");
   }
 };

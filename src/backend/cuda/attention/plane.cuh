@@ -1,12 +1,9 @@
 #pragma once
 
-#include <cuda_fp8.h>
-
+#include "backend/cuda/attention/fp8.cuh"
 #include "backend/cuda/launch.cuh"
 
 namespace lockstep::cuda {
-
-using fp8 = __nv_fp8_e4m3;
 
 // A Storage::kPlane buffer, in bfloat16 or FP8. Kernels that read one are compiled for each type.
 struct Plane {

@@ -22,45 +22,51 @@ namespace lockstep::cuda {
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
   "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
+// The type of the operands is part of an instruction's name.
+#define LOCKSTEP_WGMMA(before, cols, ...)                                                         \
+  if constexpr (std::is_same_v<Operand, f16>) {                                                   \
+    asm volatile(before "wgmma.mma_async.sync.aligned.m64n" #cols "k16.f32.f16.f16" __VA_ARGS__); \
+  } else {                                                                                        \
+    asm volatile(before "wgmma.mma_async.sync.aligned.m64n" #cols                                 \
+                        "k16.f32.bf16.bf16" __VA_ARGS__);                                         \
+  }
+
 // sums = a * b + (add ? sums : 0). The rows of b's tile run along n if kAlongN, else along k.
-template <bool kAlongN>
+template <bool kAlongN, class Operand = bf16>
 __device__ void wgmma_from_registers(float (&sums)[8][4], const uint32_t (&a)[4], uint64_t b,
                                      bool add) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %37, 0;"
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" LOCKSTEP_FIRST_32
-      "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38; }"
-      : LOCKSTEP_BLOCKS(0)
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{kAlongN}));
+  LOCKSTEP_WGMMA("{ .reg .pred p; setp.ne.b32 p, %37, 0;", 64,
+                 " {" LOCKSTEP_FIRST_32
+                 "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38; }" : LOCKSTEP_BLOCKS(0) : "r"(a[0]),
+                 "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{kAlongN}))
 }
 
-template <bool kAlongN>
+template <bool kAlongN, class Operand = bf16>
 __device__ void wgmma_from_registers(float (&sums)[16][4], const uint32_t (&a)[4], uint64_t b,
                                      bool add) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %69, 0;"
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" LOCKSTEP_FIRST_64
-      "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70; }"
-      : LOCKSTEP_BLOCKS(0), LOCKSTEP_BLOCKS(8)
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{kAlongN}));
+  LOCKSTEP_WGMMA("{ .reg .pred p; setp.ne.b32 p, %69, 0;", 128,
+                 " {" LOCKSTEP_FIRST_64
+                 "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70; }" : LOCKSTEP_BLOCKS(0),
+                 LOCKSTEP_BLOCKS(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
+                 "r"(int{add}), "n"(int{kAlongN}))
 }
 
 // sums += a * b. The rows of b's tile run along k.
-__device__ inline void wgmma_from_shared(float (&sums)[8][4], uint64_t a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" LOCKSTEP_FIRST_32
-               "}, %32, %33, 1, 1, 1, 0, 0;"
-               : LOCKSTEP_BLOCKS(0)
-               : "l"(a), "l"(b));
+template <class Operand>
+__device__ void wgmma_from_shared(float (&sums)[8][4], uint64_t a, uint64_t b) {
+  LOCKSTEP_WGMMA("", 64,
+                 " {" LOCKSTEP_FIRST_32 "}, %32, %33, 1, 1, 1, 0, 0;" : LOCKSTEP_BLOCKS(0) : "l"(a),
+                 "l"(b))
 }
 
 // sums += a * b. The rows of b's tile run along n.
-__device__ inline void wgmma_from_shared(float (&sums)[16][4], uint64_t a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" LOCKSTEP_FIRST_64
-               "}, %64, %65, 1, 1, 1, 0, 1;"
-               : LOCKSTEP_BLOCKS(0), LOCKSTEP_BLOCKS(8)
-               : "l"(a), "l"(b));
+template <class Operand>
+__device__ void wgmma_from_shared(float (&sums)[16][4], uint64_t a, uint64_t b) {
+  LOCKSTEP_WGMMA("", 128, " {" LOCKSTEP_FIRST_64 "}, %64, %65, 1, 1, 1, 0, 1;" : LOCKSTEP_BLOCKS(0),
+                 LOCKSTEP_BLOCKS(8) : "l"(a), "l"(b))
 }
 
+#undef LOCKSTEP_WGMMA
 #undef LOCKSTEP_FIRST_64
 #undef LOCKSTEP_FIRST_32
 #undef LOCKSTEP_BLOCKS
@@ -110,26 +116,27 @@ struct SharedOperands {
 };
 
 // sums += queries * keys^T from the keys' step `first` on, right after another product into `sums`.
-template <int kSteps>
+template <class Operand, int kSteps>
 __device__ void add_transposed_product(float (&sums)[8][4], const SharedOperands<kSteps>& queries,
                                        Panels<64> keys, int first) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    wgmma_from_shared(sums, queries.descriptor(step), keys_descriptor(keys, first + step));
+    wgmma_from_shared<Operand>(sums, queries.descriptor(step), keys_descriptor(keys, first + step));
   }
   wgmma_commit();
 }
 
 // sums += weights * values, over 256 columns, with the weights in shared memory too.
-__device__ inline void start_product(float (&sums)[2][16][4], const SharedOperands<4>& weights,
-                                     Panels<64> values) {
+template <class Operand>
+__device__ void add_product(float (&sums)[2][16][4], const SharedOperands<4>& weights,
+                            Panels<64> values) {
   pin_sums(sums[0]);
   pin_sums(sums[1]);
   wgmma_fence();
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    wgmma_from_shared(sums[i % 2], weights.descriptor(i / 2),
-                      values_descriptor(values.from(0, i % 2 * 128), i / 2));
+    wgmma_from_shared<Operand>(sums[i % 2], weights.descriptor(i / 2),
+                               values_descriptor(values.from(0, i % 2 * 128), i / 2));
   }
   wgmma_commit();
 }
@@ -155,7 +162,7 @@ __device__ void finish_products([[maybe_unused]] float (&sums)[kBlocks][4]) {
 }
 
 // sums = queries * keys^T + (add ? sums : 0)
-template <int kKeys, int kSteps>
+template <class Operand = bf16, int kKeys, int kSteps>
 __device__ void start_transposed_product(float (&sums)[kKeys / 8][4],
                                          const uint32_t (&queries)[kSteps][4], Panels<kKeys> keys,
                                          bool add = false) {
@@ -163,10 +170,12 @@ __device__ void start_transposed_product(float (&sums)[kKeys / 8][4],
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    wgmma_from_registers<false>(sums, queries[step], keys_descriptor(keys, step), add || step > 0);
+    wgmma_from_registers<false, Operand>(sums, queries[step], keys_descriptor(keys, step),
+                                         add || step > 0);
   }
   wgmma_commit();
 #else
+  static_assert(std::is_same_v<Operand, bf16>);
 #pragma unroll
   for (int i = 0; i < kKeys / 2; ++i) sums[i / 4][i % 4] = add ? sums[i / 4][i % 4] : 0;
 #pragma unroll

@@ -7,25 +7,27 @@ namespace lockstep::cuda {
 // A block's part of some rows' tiles, which are laid end to end and shared out evenly along
 // blockIdx.y. So a grid of a fixed size, as in a graph, suits any contexts. Whole warps make it.
 struct Share {
-  int each = 0;  // Tiles of every block but the last ones.
-  int left = 0;  // Tiles of this one; none if 0 or less.
+  int left = 0;  // Tiles; none if 0 or less.
   int row = 0;   // Where they begin.
   int tile = 0;  // Within that row.
 
   template <class TilesOf>
   __device__ Share(int rows, TilesOf tiles_of) {
     const int lane = threadIdx.x % kWarpSize;
+    const auto own_tiles = [&](int first) {
+      return first + lane < rows ? tiles_of(first + lane) : 0;
+    };
     int total = 0;
-    for (int i = lane; i < rows; i += kWarpSize) total += tiles_of(i);
+    for (int first = 0; first < rows; first += kWarpSize) total += own_tiles(first);
     total = __reduce_add_sync(kWholeWarp, total);
     const int blocks = gridDim.y;
-    each = max(1, (total + blocks - 1) / blocks);
+    const int each = max(1, (total + blocks - 1) / blocks);
     tile = blockIdx.y * each;
     left = min(each, total - tile);
     if (left <= 0) return;
 
     for (int passed = kWarpSize; passed == kWarpSize; row += passed) {
-      const int own = row + lane < rows ? tiles_of(row + lane) : 0;
+      const int own = own_tiles(row);
       const bool before = warp_running_sum(own) <= tile;
       passed = __popc(__ballot_sync(kWholeWarp, before));
       tile -= __reduce_add_sync(kWholeWarp, before ? own : 0);

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "backend/cuda/warp.cuh"
+#include "backend/cuda/attention/fp8.cuh"
 
 // Softmax over keys that arrive tile by tile, for the 16 query rows of a warp. Arrays [blocks][4]
 // are the sums of mma_16x8x16, side by side, so a lane holds parts of two rows: its "halves".
@@ -35,13 +35,13 @@ __device__ void hide_keys(float (&scores)[kBlocks][4], int upper_visible, int lo
 }
 
 // Rounds weights to left operands, one for each 16 keys.
-template <uint32_t (*kPack)(float, float) = pack_bf16, int kBlocks>
+template <class Operand = bf16, int kBlocks>
 __device__ void pack_weights(const float (&weights)[kBlocks][4],
                              uint32_t (&operands)[kBlocks / 2][4]) {
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
-    operands[block / 2][block % 2 * 2] = kPack(weights[block][0], weights[block][1]);
-    operands[block / 2][block % 2 * 2 + 1] = kPack(weights[block][2], weights[block][3]);
+    operands[block / 2][block % 2 * 2] = pack_as<Operand>(weights[block][0], weights[block][1]);
+    operands[block / 2][block % 2 * 2 + 1] = pack_as<Operand>(weights[block][2], weights[block][3]);
   }
 }
 
@@ -59,8 +59,8 @@ struct RunningSoftmax {
   float decay[2] = {};  // What `out` has yet to be multiplied by.
 
   // Turns scores into weights. Call rescale() before adding their values to `out`. Every row must
-  // have seen a key by the end of this.
-  template <int kBlocks>
+  // have seen a key by the end of this. Weights may reach 2^kSlack, which makes most decays 1.
+  template <int kSlack = 0, int kBlocks>
   __device__ void weigh(float (&scores)[kBlocks][4], float scale) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -68,6 +68,7 @@ struct RunningSoftmax {
 #pragma unroll
       for (auto& block : scores) best = fmaxf(best, fmaxf(block[2 * half], block[2 * half + 1]));
       best = fmaxf(top[half], warp_max<4>(best) * scale);
+      if (kSlack > 0 && best <= top[half] + kSlack) best = top[half];
       decay[half] = power_of_two(top[half] - best);
       top[half] = best;
       total[half] *= decay[half];

@@ -8,8 +8,8 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kWarpgroups = 4;
-constexpr int kThreads = kWarpgroups * kWarpgroupSize;
+constexpr int kMostThreads = 4 * kWarpgroupSize;
+constexpr int kFewestThreads = 2 * kWarpgroupSize;  // Ampere has no shared memory for more.
 constexpr int kTileRows = 64;
 constexpr int kPartCols = OperandFeed::kCols;
 static_assert(kNopeDim == kPartCols && kMlaValueDim == kPartCols);
@@ -33,8 +33,10 @@ class Streamer {
   __device__ Streamer(const Tall& tall, void* shared, Stamp stamp)
       : weights{shared_address(shared)}, feed(weights.base + kWeightBytes) {
     let_next_kernel_start();
-    weights.fill<kLatentDim, kThreads>(tall.weights + blockIdx.x * kExpandedDim * kLatentDim,
-                                       kLatentDim, kPartCols);
+    if (threadIdx.x < kFewestThreads) {
+      weights.fill<kLatentDim, kFewestThreads>(
+          tall.weights + blockIdx.x * kExpandedDim * kLatentDim, kLatentDim, kPartCols);
+    }
     commit_copies();
     enter_op(stamp);
   }
@@ -43,7 +45,7 @@ class Streamer {
   static __device__ int first_row() {
     return (threadIdx.x / kWarpgroupSize * gridDim.y + blockIdx.y) * kTileRows;
   }
-  static __device__ int row_step() { return kWarpgroups * gridDim.y * kTileRows; }
+  static __device__ int row_step() { return blockDim.x / kWarpgroupSize * gridDim.y * kTileRows; }
   static __device__ int warp_row() { return threadIdx.x % kWarpgroupSize / kWarpSize * 16; }
 
   __device__ void request(const Tall& tall, int tile_row, int col) const {
@@ -71,7 +73,8 @@ __device__ void copy_rotated_part(const Tall& tall, int tile_row) {
   });
 }
 
-__global__ __launch_bounds__(kThreads, 1) void absorb_tall_kernel(const Tall tall, Stamp stamp) {
+__global__ __launch_bounds__(kMostThreads, 1) void absorb_tall_kernel(const Tall tall,
+                                                                      Stamp stamp) {
   extern __shared__ __align__(kTileAlignment) char shared[];
   const Streamer streamer(tall, shared, stamp);
   const int in_col = blockIdx.x * kMlaQueryDim;
@@ -93,7 +96,8 @@ __global__ __launch_bounds__(kThreads, 1) void absorb_tall_kernel(const Tall tal
   wait_for_copies<0>();
 }
 
-__global__ __launch_bounds__(kThreads, 1) void unabsorb_tall_kernel(const Tall tall, Stamp stamp) {
+__global__ __launch_bounds__(kMostThreads, 1) void unabsorb_tall_kernel(const Tall tall,
+                                                                        Stamp stamp) {
   extern __shared__ __align__(kTileAlignment) char shared[];
   const Streamer streamer(tall, shared, stamp);
   const int in_col = blockIdx.x * kMlaCacheDim;
@@ -118,9 +122,9 @@ __global__ __launch_bounds__(kThreads, 1) void unabsorb_tall_kernel(const Tall t
 void project(const Context& context, void (*kernel)(Tall, Stamp), const Tall& tall, int heads) {
   const int sharers =
       std::clamp<int>(context.multiprocessors / heads, 1, ceil_div(tall.rows, kTileRows));
-  constexpr int kSharedBytes = kWeightBytes + kThreads / kWarpSize * OperandFeed::kBytes;
-  launch(context, kernel, {dim3(heads, sharers), dim3(kThreads), kSharedBytes}, tall,
-         context.stamp);
+  const int threads = context.generation >= kHopper ? kMostThreads : kFewestThreads;
+  const int shared_bytes = kWeightBytes + threads / kWarpSize * OperandFeed::kBytes;
+  launch(context, kernel, {dim3(heads, sharers), dim3(threads), shared_bytes}, tall, context.stamp);
 }
 
 }  // namespace

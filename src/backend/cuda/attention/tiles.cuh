@@ -1,14 +1,11 @@
 #pragma once
 
-#include <cuda_fp16.h>
-
 #include "backend/cuda/attention/panels.cuh"
-#include "backend/cuda/attention/plane.cuh"
 
 namespace lockstep::cuda {
 
 // kRows cached tokens in shared memory, in the plane's own type, for warps that multiply with them
-// one by one. Besides the products of Panels, it says what form queries, weights and sums take.
+// one by one. Besides the products of Panels, it says what form queries and sums take.
 template <int kRows, class Value>
 struct CachedTile;
 
@@ -18,16 +15,13 @@ struct CachedTile<kRows, bf16> : Panels<kRows> {
     queries.load(a, 0, col);
   }
 
-  static __device__ uint32_t pack(float low, float high) { return pack_bf16(low, high); }
-
   template <int kBlocks>
   static __device__ void store(const float (&sums)[kBlocks][4], bf16* out, int stride, int rows) {
     store_sums(sums, out, stride, rows);
   }
 };
 
-// FP8 is multiplied as float16, to which one instruction converts a pair. A lane gets four
-// neighbouring columns of every 16, so queries and sums are in that order too.
+// A lane gets four neighbouring columns of every 16, so queries and sums are in that order too.
 template <int kRows>
 struct CachedTile<kRows, fp8> {
   static constexpr int kPanelBytes = kRows * kPanelCols;
@@ -41,7 +35,8 @@ struct CachedTile<kRows, fp8> {
   }
 
   // Two rows span all the banks, so the swizzle changes with every second one.
-  __device__ uint32_t at(uint32_t row, uint32_t col) const {
+  template <class Value = fp8>
+  __device__ uint32_t landing(uint32_t row, uint32_t col) const {
     return base + col / kPanelCols * kPanelBytes + row * kPanelCols + (col / 16 ^ row / 2) % 4 * 16;
   }
 
@@ -50,20 +45,12 @@ struct CachedTile<kRows, fp8> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int own = col + lane % 4 * 4 + i / 2 * 2;
-      uint32_t word;
       asm volatile("ld.shared.u32 %0, [%1];"
-                   : "=r"(word)
+                   : "=r"(a[i])
                    : "r"(queries.at(lane / 4 + i % 2 * 8, own) + own % 8 * 2)
                    : "memory");
-      const float2 pair = unpack_bf16(word);
-      asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(a[i]) : "f"(pair.y), "f"(pair.x));
     }
-  }
-
-  static __device__ uint32_t pack(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
+    convert_operand<f16>(a);
   }
 
   __device__ void multiply_transposed(float (&low)[4], float (&high)[4], const uint32_t (&a)[4],
@@ -108,12 +95,7 @@ struct CachedTile<kRows, fp8> {
 
  private:
   __device__ uint32_t block_row(int row, int col) const {
-    return at(threadIdx.x % 16, col % kPanelCols) + row * kPanelCols + bytes(col);
-  }
-
-  static __device__ uint32_t to_halves(uint32_t pair) {
-    const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(pair), __NV_E4M3);
-    return halves.x | uint32_t{halves.y} << 16;
+    return landing(threadIdx.x % 16, col % kPanelCols) + row * kPanelCols + bytes(col);
   }
 
   // mma_16x8x16 in float16. The low halves of b0 and b1 hold two FP8 values each.
@@ -121,7 +103,8 @@ struct CachedTile<kRows, fp8> {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(to_halves(b0)), "r"(to_halves(b1)));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(widen_pair<f16, 0>(b0)),
+          "r"(widen_pair<f16, 0>(b1)));
   }
 };
 

@@ -18,9 +18,10 @@ struct Decoding {
   static constexpr int kBlocksPerMultiprocessor = 5;
 };
 
-// Bound by arithmetic.
+// Bound by arithmetic. It takes as many tokens as the shared memory holds.
+template <int kGroup>
 struct Prompting {
-  static constexpr int kTokens = 8;
+  static constexpr int kTokens = kGroup;
   static constexpr int kWarpgroups = 4;
   static constexpr int kBlocksPerMultiprocessor = 1;
 };
@@ -181,7 +182,8 @@ void score_positions(const Context& context, const op::Indexer& op, const Scored
                         .scale = op.scale,
                         .run = run,
                         .batch = context.device_batch};
-  (run.sequence == ScoredRun::kDecoding ? score<Decoding> : score<Prompting>)(context, scoring);
+  if (run.sequence == ScoredRun::kDecoding) return score<Decoding>(context, scoring);
+  (context.generation >= kHopper ? score<Prompting<8>> : score<Prompting<6>>)(context, scoring);
 }
 
 }  // namespace lockstep::cuda

@@ -10,6 +10,7 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int kThreads = 512;
+constexpr int kBatch = 32;
 constexpr int kDigitBits = 12;
 constexpr int kBins = 1 << kDigitBits;
 
@@ -47,12 +48,11 @@ class Selector {
     if (threadIdx.x == 0) shared_.candidate_count = 0;
     __syncthreads();
 
-    while (top_k_ + excess_ > kMostSelected) {
-      raise_floor([&](auto visit) { for_each_position(visit); });
-    }
-    for_each_position([&](Rank rank) {
-      if (rank >= floor_) shared_.candidates[atomicAdd(&shared_.candidate_count, 1)] = rank;
-    });
+    const auto every_position = [&](auto visit) { for_each_position(visit); };
+    // Apart from the loop, the first digit takes much less arithmetic.
+    raise_floor(every_position);
+    while (top_k_ + excess_ > kMostSelected) raise_floor(every_position);
+    collect_candidates();
     __syncthreads();
     while (excess_ > 0) raise_floor([&](auto visit) { for_each_candidate(visit); });
     for_each_candidate([&](Rank rank) {
@@ -64,23 +64,59 @@ class Selector {
   }
 
  private:
+  // A thread reads kBatch scores at a time. Score i of the batch from `first` on is at:
+  static __device__ int position_of(int first, int i) {
+    return first + i / 4 * 4 * kThreads + i % 4;
+  }
+
+  // Calls visit(i, rank) for each position, and end_batch(first) after each batch.
+  template <class Visit, class EndBatch>
+  __device__ void scan(Visit visit, EndBatch end_batch) const {
+    int first = 4 * threadIdx.x;
+    for (; position_of(first, kBatch - 1) < visible_; first += kBatch * kThreads) {
+      scan_batch(first, visit, [](int) { return true; });
+      end_batch(first);
+    }
+    scan_batch(first, visit, [&](int position) { return position < visible_; });
+    end_batch(first);
+  }
+
+  template <class Visit, class IsVisible>
+  __device__ void scan_batch(int first, Visit visit, IsVisible is_visible) const {
+    alignas(16) float scores[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; i += 4) {
+      const int position = position_of(first, i);
+      if (!is_visible(position)) continue;
+      *reinterpret_cast<float4*>(&scores[i]) = *reinterpret_cast<const float4*>(scores_ + position);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int position = position_of(first, i);
+      if (is_visible(position)) visit(i, rank_of(scores[i], position));
+    }
+  }
+
   template <class Visit>
   __device__ void for_each_position(Visit visit) const {
-    constexpr int kInFlight = 6;
-    constexpr int kStep = 4 * kThreads;
-    for (int first = 4 * threadIdx.x; first < visible_; first += kInFlight * kStep) {
-      alignas(16) float scores[kInFlight][4];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int position = first + i * kStep < visible_ ? first + i * kStep : first;
-        *reinterpret_cast<float4*>(scores[i]) =
-            *reinterpret_cast<const float4*>(scores_ + position);
-      }
-#pragma unroll
-      for (int i = 0; i < 4 * kInFlight; ++i) {
-        const int position = first + i / 4 * kStep + i % 4;
-        if (position < visible_) visit(rank_of(scores[i / 4][i % 4], position));
-      }
+    scan([&](int /*i*/, Rank rank) { visit(rank); }, [](int /*first*/) {});
+  }
+
+  // Few positions pass, so it is quicker to note which, and then to read their scores again.
+  __device__ void collect_candidates() const {
+    uint32_t passed = 0;
+    scan([&](int i, Rank rank) { passed |= rank >= floor_ ? 1U << i : 0; },
+         [&](int first) {
+           if (passed == 0) return;
+           Rank* next = shared_.candidates + atomicAdd(&shared_.candidate_count, __popc(passed));
+           for (; passed != 0; passed &= passed - 1)
+             *next++ = position_of(first, __ffs(passed) - 1);
+         });
+    __syncthreads();
+#pragma unroll 4
+    for (int i = threadIdx.x; i < shared_.candidate_count; i += kThreads) {
+      const auto position = static_cast<int>(shared_.candidates[i]);
+      shared_.candidates[i] = rank_of(__ldcg(scores_ + position), position);
     }
   }
 
