@@ -1,0 +1,45 @@
+"""Times the first token of one long prompt: cold, cached on the device, and from the host tier.
+
+Usage: python bench/prefix_cache.py URL, against a server with --enable-hierarchical-cache whose
+--max-total-tokens holds one such prompt but not two.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import time
+import urllib.request
+from typing import Any
+
+ROUNDS = 5
+
+
+def post(url: str, body: object) -> Any:
+    with urllib.request.urlopen(url, json.dumps(body).encode(), timeout=600) as reply:
+        return json.load(reply)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("url")
+    parser.add_argument("--tokens", type=int, default=8192)
+    arguments = parser.parse_args()
+    rng = random.Random(0)
+
+    times: dict[str, list[float]] = {}
+    cached: dict[str, int] = {}
+    for _ in range(ROUNDS):
+        first, second = (rng.choices(range(200), k=arguments.tokens) for _ in range(2))
+        # The second prompt evicts the first, which in turn evicts the second as it comes back.
+        for tier, ids in [("cold", first), ("device", first), ("cold", second), ("host", first)]:
+            request = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}}
+            begin = time.perf_counter()
+            cached[tier] = post(arguments.url + "/generate", request)["meta_info"]["cached_tokens"]
+            times.setdefault(tier, []).append(time.perf_counter() - begin)
+    for tier, seconds in times.items():
+        print(f"{tier:<8}{1e3 * statistics.median(seconds):8.1f} ms{cached[tier]:8} tokens cached")
+
+
+if __name__ == "__main__":
+    main()
