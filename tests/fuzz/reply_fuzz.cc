@@ -57,7 +57,9 @@ void fuzz(std::string_view input) {
   for (const char byte : input) bytes.push_back(tokens.of_byte[static_cast<uint8_t>(byte)]);
   const Reply reply = decode(tokens.tokenizer, options, bytes);
   if (!is_utf8(input)) return;
-  LOCKSTEP_CHECK(reply == decode(tokens.tokenizer, options, tokens.tokenizer.encode(input, false)));
+  const std::vector<Token> whole = tokens.tokenizer.encode(input, false);
+  if (tokens.tokenizer.decode(whole, false) != input) return;  // Some tokens strip white space.
+  LOCKSTEP_CHECK(reply == decode(tokens.tokenizer, options, whole));
 }
 
 }  // namespace lockstep::test

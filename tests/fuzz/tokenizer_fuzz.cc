@@ -46,7 +46,8 @@ void fuzz(std::string_view input) {
   const size_t index = take_choice(input, kNames.size());
   const std::string text = repair_utf8(input);
   const std::string decoded = round_trip(stored_tokenizer(index), text, false);
-  LOCKSTEP_CHECK(index >= kLossless || decoded == text);
+  const bool strips_white_space = contains(text, "[L]") || contains(text, "[R]");
+  LOCKSTEP_CHECK(index >= kLossless || strips_white_space || decoded == text);
 }
 
 }  // namespace lockstep::test
