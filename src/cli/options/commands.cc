@@ -36,7 +36,7 @@ OptionGroup bench_options() {
             [](Settings& s, Argument& a) { s.bench.batch_sizes = a.counts(); }},
            {"--input-len", "N", "The context at which decoding starts (default 512)",
             [](Settings& s, Argument& a) { s.bench.input_length = a.count(); }},
-           {"--output-len", "N", "Decode steps to time (default 128)",
+           {"--output-len", "N", "Decode steps to time, or tokens to ask for (default 128)",
             [](Settings& s, Argument& a) { s.bench.output_length = a.count(); }},
            {"--prefill-len", "N", "The prompt of the prefill run; 0 skips it (default 2048)",
             [](Settings& s, Argument& a) { s.bench.prefill_length = a.count(0); }},
@@ -45,6 +45,26 @@ OptionGroup bench_options() {
            {"--trace", "FILE", "Write the profile as a trace that Perfetto opens",
             [](Settings& s, Argument& a) { s.bench.trace = a.text(); }},
            kJson}};
+}
+
+OptionGroup load_options() {
+  return {
+      "Loading a running server",
+      false,
+      {{"--url", "URL", "Send streamed requests to this OpenAI-compatible server, and start none",
+        [](Settings& s, Argument& a) { s.bench.load.url = a.text(); }},
+       {"--num-prompts", "N", "Requests to send (default 200)",
+        [](Settings& s, Argument& a) { s.bench.load.requests = a.count(); }},
+       {"--max-concurrency", "N", "Requests open at once (default 32)",
+        [](Settings& s, Argument& a) { s.bench.load.concurrency = a.count(); }},
+       {"--request-rate", "R", "Mean requests a second, at random times (default 0: no limit)",
+        [](Settings& s, Argument& a) { s.bench.load.rate = a.number(0, 1e9); }},
+       {"--chat", "", "Use /v1/chat/completions rather than /v1/completions",
+        [](Settings& s, Argument& a) { s.bench.load.chat = a.on(); }},
+       {"--token-ids", "N", "Make prompts of token ids below N rather than of words",
+        [](Settings& s, Argument& a) { s.bench.load.token_ids = a.count(); }},
+       {"--stall-timeout", "SECONDS", "Give up on a request that is silent this long (default 600)",
+        [](Settings& s, Argument& a) { s.bench.load.patience_seconds = a.count(); }}}};
 }
 
 OptionGroup plan_options() {
@@ -62,7 +82,7 @@ OptionGroup plan_options() {
 const Groups& of_command(Command command) {
   static const std::vector<Groups> groups = {{},
                                              {generate_options()},
-                                             {bench_options()},
+                                             {bench_options(), load_options()},
                                              {plan_options()},
                                              {{"Checking", false, {kJson}}}};
   return groups.at(static_cast<size_t>(command));
