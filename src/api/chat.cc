@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "api/grammar/reader.h"
 #include "api/job_readers.h"
 #include "api/openai_writer.h"
 #include "api/order_reader.h"
@@ -139,6 +140,9 @@ Job read_chat_job(const Field& body, Front& front) {
 
   RenderedChat chat = render_chat(body, front);
   recipe.order.reply.format = chat.prompt.reply_format;
+  set_grammar(recipe,
+              grammar::read_chat_format(body, chat.prompt.reply_format, recipe.order.grammar.get()),
+              body, front);
   if (!body["separate_reasoning"].boolean().value_or(true)) {
     recipe.order.reply.format.reasoning = ReasoningStart::kNever;
   }

@@ -8,14 +8,12 @@ namespace {
 constexpr size_t kMaxTemplateArguments = 256;
 
 bool offers_tools(const Field& choice) {
-  if (!choice.given()) return true;
+  if (!choice.given() || choice.is_object()) return true;
   const std::string_view word = choice.is_string() ? *choice.text() : "";
-  if (word != "auto" && word != "none") {
-    choice.reject(
-        "it must be \"auto\" or \"none\"; forcing a call takes structured output, which is not "
-        "supported");
+  if (word != "auto" && word != "none" && word != "required") {
+    choice.reject(R"(it must be "auto", "none" or "required", or name a function)");
   }
-  return word == "auto";
+  return word != "none";
 }
 
 // DeepSeek's, Qwen's and OpenAI's ways of asking, in that order.

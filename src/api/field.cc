@@ -37,6 +37,10 @@ bool Field::is_list() const {
   return given() && value_->is_array();
 }
 
+bool Field::is_object() const {
+  return given() && value_->is_object();
+}
+
 bool Field::asks_for_something() const {
   if (!given()) return false;
   if (value_->is_boolean()) return value_->get<bool>();

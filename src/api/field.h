@@ -39,6 +39,7 @@ class Field {
   bool is_null() const { return value_ != nullptr && !given(); }
   bool is_string() const;
   bool is_list() const;
+  bool is_object() const;
   // Whether it is anything but false, 0, "" or a container of nothing but nulls: what clients
   // send for a feature that they do not use.
   bool asks_for_something() const;

@@ -3,9 +3,12 @@
 #include <unistd.h>
 
 #include <ctime>
+#include <map>
 #include <utility>
 
 #include "api/generation.h"
+#include "api/grammar/compiler.h"
+#include "api/grammar/reader.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "text/text_model.h"
@@ -14,6 +17,8 @@ namespace lockstep {
 namespace {
 
 constexpr const char* kShuttingDown = "the server is shutting down";
+constexpr grammar::Confinement kGrammarLimits{.cpu_seconds = 60, .memory_bytes = int64_t{4} << 30};
+constexpr size_t kMaxGrammarsPerJob = 64;
 
 uint64_t fresh_key() {
   uint64_t key = 0;
@@ -29,7 +34,13 @@ Front::Front(Engine& engine, ServedModel model, ServerOptions options)
       options_(std::move(options)),
       metrics_(options_.metric_names, model_.name),
       start_time_(std::time(nullptr)),
-      id_key_(fresh_key()) {}
+      id_key_(fresh_key()) {
+  if (!model_.text) return;
+  grammars_ = std::make_unique<grammar::Compiler>(*tokenizer(), engine_.limits().vocab_size,
+                                                  model_.eos_tokens, kGrammarLimits);
+}
+
+Front::~Front() = default;
 
 const Tokenizer* Front::tokenizer() const {
   return model_.text ? &model_.text->tokenizer() : nullptr;
@@ -43,6 +54,31 @@ const TextModel& Front::text_for(std::string_view use) const {
         use);
   }
   return *model_.text;
+}
+
+bool Front::constrain(std::span<Order> orders, bool may_wait) {
+  std::map<std::string_view, std::shared_ptr<const grammar::Compiled>> distinct;
+  for (const Order& order : orders) {
+    if (order.grammar) distinct[order.grammar->format.json];
+  }
+  if (distinct.size() > kMaxGrammarsPerJob) {
+    fail_input("the request has {} different grammars, and at most {} are allowed: split it",
+               distinct.size(), kMaxGrammarsPerJob);
+  }
+  for (Order& order : orders) {
+    if (!order.grammar) continue;
+    const auto& [field, format] = *order.grammar;
+    std::shared_ptr<const grammar::Compiled>& compiled = distinct[format.json];
+    try {
+      if (!compiled) compiled = may_wait ? grammars_->compile(format) : grammars_->find(format);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kInput) throw;
+      throw FieldError(field, fmt::format("{}: {}", field, error.what()));
+    }
+    if (!compiled) return false;
+    order.request.constraint = compiled->make_constraint();
+  }
+  return true;
 }
 
 uint64_t Front::draw_seed() {
@@ -92,6 +128,7 @@ void Front::abort(std::optional<std::string_view> id) {
 void Front::close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;
+  if (grammars_) grammars_->stop();
   for (Generation* generation : open_) generation->fail(kShuttingDown);
 }
 

@@ -2,8 +2,10 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -19,6 +21,9 @@ namespace lockstep {
 
 class Generation;
 class Tokenizer;
+namespace grammar {
+class Compiler;
+}
 
 // The request is sound, but must come again when others have ended: HTTP 429.
 class Overloaded : public std::runtime_error {
@@ -29,6 +34,7 @@ class Overloaded : public std::runtime_error {
 class Front {
  public:
   Front(Engine& engine, ServedModel model, ServerOptions options);
+  ~Front();
 
   Engine& engine() const { return engine_; }
   const ServedModel& model() const { return model_; }
@@ -39,6 +45,10 @@ class Front {
   const Tokenizer* tokenizer() const;  // Null under --skip-tokenizer-init.
   // Throws an input error that says that `use` needs a tokenizer, if there is none.
   const TextModel& text_for(std::string_view use) const;
+
+  // Gives each order that has a grammar its constraint. A new grammar may take seconds to compile:
+  // unless `may_wait`, this then returns false instead. Throws an input error for a bad grammar.
+  bool constrain(std::span<Order> orders, bool may_wait);
 
   uint64_t draw_seed();
   std::string draw_id();  // 32 hex digits, unrelated to the model's random seed.
@@ -64,6 +74,7 @@ class Front {
   ServedModel model_;
   ServerOptions options_;
   Metrics metrics_;
+  std::unique_ptr<grammar::Compiler> grammars_;  // Null without a tokenizer.
   int64_t start_time_;
   uint64_t id_key_;
   std::atomic<uint64_t> ids_drawn_ = 0;

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "api/grammar/reader.h"
 #include "api/job_readers.h"
 #include "api/json_writer.h"
 #include "api/order_reader.h"
@@ -186,12 +187,16 @@ Prompts read_prompts(const Field& body, const Front& front) {
 
 Job read_generate_job(const Field& body, Front& front) {
   refuse_unsupported(body);
+  if (const auto source = grammar::read_answer_format(body)) {
+    throw FieldError(source->field, fmt::format("{} belongs in sampling_params", source->field));
+  }
   const Prompts prompts = read_prompts(body, front);
   Settings settings(body, prompts);
   const Field& rid = settings.rid();
   Job job{.id = rid.is_list() ? front.draw_id() : read_id(rid, "", front),
           .stream = body["stream"].boolean().value_or(false)};
 
+  const std::string salt = read_cache_salt(body);
   OrderList orders(front);
   std::vector<size_t> first_inputs;
   for (size_t i = 0; i < prompts.each.size(); ++i) {
@@ -199,6 +204,7 @@ Job read_generate_job(const Field& body, Front& front) {
     recipe.order.id = rid.is_list()      ? read_id(rid.item(i), "", front)
                       : prompts.is_batch ? fmt::format("{}_{}", job.id, i)
                                          : job.id;
+    if (!salt.empty()) recipe.order.request.cache_salt = salt;
     std::vector<Token> tokens = read_prompt(prompts.each[i], true, front);
     first_inputs.insert(first_inputs.end(), recipe.choices,
                         settings.first_input(i, recipe, tokens.size()));

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "api/front.h"
+#include "base/error.h"
 
 namespace lockstep {
 
@@ -50,6 +51,7 @@ class Generation::Inbox {
 struct Generation::Run {
   std::atomic<RequestId> engine_id;  // Valid while the engine may still work on it.
   std::optional<ReplyDecoder> decoder;
+  std::optional<Clock::time_point> admitted;
   Clock::time_point first_token;
   Clock::time_point last_token;
 
@@ -95,10 +97,33 @@ void Generation::submit_all() {
   for (size_t i = 0; i < sequences_.size(); ++i) {
     const Order& order = sequences_[i].order;
     if (front_.tokenizer() != nullptr) runs_[i].decoder.emplace(*front_.tokenizer(), order.reply);
-    runs_[i].engine_id = front_.engine().submit(
-        order.request,
-        [inbox = inbox_, i](RequestUpdate update) { inbox->push(i, std::move(update)); });
+    submit(i);
   }
+}
+
+void Generation::submit(size_t index) {
+  runs_[index].engine_id = front_.engine().submit(
+      sequences_[index].order.request,
+      [inbox = inbox_, index](RequestUpdate update) { inbox->push(index, std::move(update)); });
+}
+
+// A request that comes during start-up is sized before the cache is, and the engine may then refuse
+// it. If the limit was not the client's own, it goes in again with what fits.
+bool Generation::resubmit_shorter(size_t index) {
+  Sequence& sequence = sequences_[index];
+  Request& request = sequence.order.request;
+  const int64_t room = front_.engine().limits().max_length() - std::ssize(request.prompt);
+  if (!sequence.order.has_default_limit || runs_[index].admitted || front_.closed() || room < 1 ||
+      room >= request.max_tokens) {
+    return false;
+  }
+  request.max_tokens = static_cast<int32_t>(room);
+  try {
+    submit(index);
+  } catch (const Error&) {
+    return false;
+  }
+  return true;
 }
 
 void Generation::release() {
@@ -128,7 +153,7 @@ std::vector<Gain> Generation::advance() {
     const Sequence& sequence = sequences_[arrival.index];
     if (sequence.ending || failure_) continue;
     if (arrival.update.finish == Finish::kFailed) {
-      failure_ = std::move(arrival.update.error);
+      if (!resubmit_shorter(arrival.index)) failure_ = std::move(arrival.update.error);
       continue;
     }
     const Gain empty{.index = arrival.index, .first_token = sequence.tokens.size()};
@@ -150,6 +175,10 @@ void Generation::take(Arrival& arrival, Gain& gain) {
   Sequence& sequence = sequences_[gain.index];
   Run& run = runs_[gain.index];
   if (update.finish && update.id.valid()) run.engine_id = RequestId();
+  if (!run.admitted && update.finish != Finish::kCancelled) {
+    run.admitted = arrival.time;
+    front_.metrics().count_admission(seconds(arrival.time - start_));
+  }
   sequence.cached_tokens = std::max(sequence.cached_tokens, update.cached_tokens);
   sequence.retractions = std::max(sequence.retractions, update.retractions);
   std::move(update.prompt_scores.begin(), update.prompt_scores.end(),
@@ -160,7 +189,8 @@ void Generation::take(Arrival& arrival, Gain& gain) {
   for (ScoredToken& token : update.tokens) {
     if (sequence.tokens.empty()) {
       run.first_token = arrival.time;
-      front_.metrics().count_first_token(seconds(arrival.time - start_));
+      front_.metrics().count_first_token(seconds(arrival.time - start_),
+                                         seconds(arrival.time - run.admitted.value_or(start_)));
     } else {
       front_.metrics().count_later_token(seconds(arrival.time - run.last_token));
     }

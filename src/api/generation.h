@@ -44,6 +44,8 @@ class Generation {
   struct Run;
 
   void submit_all();
+  void submit(size_t index);
+  bool resubmit_shorter(size_t index);
   void release();
   void take(Arrival& arrival, Gain& gain);
   std::optional<Ending> take_token(ScoredToken token, Gain& gain);

@@ -15,6 +15,7 @@ struct HttpRequest {
   std::string path;    // Without the query.
   std::string authorization;
   std::string body;
+  bool may_take_long = false;  // See TakesLong.
 };
 
 struct HttpResponse {
@@ -51,7 +52,11 @@ class PendingResponse {
   virtual HttpResponse result() = 0;
 };
 
-using HttpAnswer = std::variant<HttpResponse, std::unique_ptr<PendingResponse>>;
+// Answering would keep a worker for seconds. The request is handed over again, with may_take_long,
+// on a thread that no other kind of request needs.
+struct TakesLong {};
+
+using HttpAnswer = std::variant<HttpResponse, std::unique_ptr<PendingResponse>, TakesLong>;
 
 class HttpHandler {
  public:

@@ -57,9 +57,10 @@ struct Site {
 
   HttpHandler& handler;
   HttpLimits limits;
-  // Two pools, so that no small request queues behind large ones.
+  // Several pools, so that no small request queues behind large or slow ones.
   asio::thread_pool quick_workers{kWorkersPerPool};
   asio::thread_pool bulk_workers{kWorkersPerPool};
+  asio::thread_pool slow_workers{kWorkersPerPool};
   std::unordered_set<Connection*> connections;
   int64_t bulk_bytes = 0;  // Of large bodies that are being read or wait for a worker.
   Clock::time_point stop_by = kNever;
@@ -72,14 +73,6 @@ std::string to_string(boost::beast::string_view text) {
 // Ranks are child processes, and must not keep a port or a client's connection open.
 void close_on_exec(int descriptor) {
   fcntl(descriptor, F_SETFD, FD_CLOEXEC);
-}
-
-// Every stream takes a descriptor, and the usual soft limit is 1,024.
-void raise_descriptor_limit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 class Connection : public std::enable_shared_from_this<Connection> {
@@ -201,14 +194,18 @@ class Connection : public std::enable_shared_from_this<Connection> {
     asio::thread_pool& workers = bulk_bytes_ > 0 ? site_.bulk_workers : site_.quick_workers;
     HttpAnswer answer;
     const std::function<void()> handle = [&, wake = make_wake()] {
-      const HttpRequest consumed = std::move(request);
-      answer = site_.handler.handle(consumed, wake);
+      answer = site_.handler.handle(request, wake);
+      if (!std::holds_alternative<TakesLong>(answer)) std::string().swap(request.body);
     };
     co_await run_on(workers, handle);
+    if (!std::holds_alternative<HttpResponse>(answer)) watch_for_hang_up();
+    if (std::holds_alternative<TakesLong>(answer)) {
+      request.may_take_long = true;
+      co_await run_on(site_.slow_workers, handle);
+    }
     hold_bulk_bytes(0);
 
     if (auto* pending = std::get_if<std::unique_ptr<PendingResponse>>(&answer)) {
-      watch_for_hang_up();
       if ((*pending)->streams()) co_return co_await stream(std::move(*pending));
       std::string no_events;
       while (!(*pending)->advance(no_events)) co_await wait_for_wake();
@@ -372,6 +369,13 @@ tcp::endpoint resolve(asio::io_context& io, std::string host, int port) {
 
 }  // namespace
 
+void raise_descriptor_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 class HttpServer::Listener {
  public:
   Listener(const std::string& host, int port) : endpoint_(resolve(io_, host, port)) {
@@ -418,6 +422,7 @@ class HttpServer::Listener {
     thread_.join();
     site_->quick_workers.join();
     site_->bulk_workers.join();
+    site_->slow_workers.join();
   }
 
  private:

@@ -10,9 +10,8 @@
 namespace lockstep {
 namespace {
 
-const char* state_name(CellState state) {
-  constexpr const char* kNames[] = {"starting", "ready", "stalled", "recovering", "failed"};
-  return kNames[static_cast<size_t>(state)];
+std::optional<std::string_view> unless_empty(std::string_view text) {
+  return text.empty() ? std::nullopt : std::optional(text);
 }
 
 void write_sampling_defaults(JsonWriter& json, const SamplingDefaults& defaults) {
@@ -54,6 +53,14 @@ void write_rank(JsonWriter& json, const RankStatus& rank) {
   json.member("phase", name_of(rank.phase));
   json.member("step", rank.step);
   json.member("op", rank.op);
+  json.member("wait_seconds", rank.wait_seconds);
+}
+
+template <class T>
+void write_list(JsonWriter& json, std::string_view name, const std::vector<T>& items) {
+  json.list(name, [&] {
+    for (const T& item : items) json.value(item);
+  });
 }
 
 void write_incident(JsonWriter& json, const Incident& incident) {
@@ -64,6 +71,14 @@ void write_incident(JsonWriter& json, const Incident& incident) {
   json.member("step", incident.step);
   json.member("op", incident.op);
   json.member("message", incident.message);
+  write_list(json, "hosts", incident.hosts);
+  json.member("layer", incident.layer < 0 ? std::nullopt : std::optional(incident.layer));
+  write_list(json, "waits", incident.waits);
+  json.member("advice", incident.advice);
+  json.member("epoch", incident.epoch);
+  json.member("time", incident.time);
+  json.member("outcome", incident.outcome);
+  json.member("file", unless_empty(incident.file));
 }
 
 void write_load(JsonWriter& json, const LoadStatus& load) {
@@ -72,10 +87,11 @@ void write_load(JsonWriter& json, const LoadStatus& load) {
   json.member("used_tokens", load.used_tokens);
   json.member("cache_tokens", load.cache_tokens);
   json.member("retractions", load.retractions);
-}
-
-std::optional<std::string_view> unless_empty(std::string_view text) {
-  return text.empty() ? std::nullopt : std::optional(text);
+  json.member("idle_tokens", load.idle_tokens);
+  json.member("host_tokens", load.host_tokens);
+  json.member("reused_tokens", load.reused_tokens);
+  json.member("reloaded_tokens", load.reloaded_tokens);
+  json.member("evicted_tokens", load.evicted_tokens);
 }
 
 }  // namespace
@@ -115,7 +131,7 @@ std::string describe_server(const Front& front) {
   return json_object([&](JsonWriter& json) {
     for (const LaunchArgument& argument : options.arguments) write_argument(json, argument);
     json.member("version", options.version);
-    json.member("status", state_name(front.engine().state()));
+    json.member("status", name_of(front.engine().state()));
     json.member("max_total_num_tokens", limits.cache_tokens);
     json.member("max_req_input_len", limits.max_length() - 1);
     json.list("internal_states", [&] {
@@ -132,8 +148,11 @@ std::string describe_server(const Front& front) {
 std::string describe_cluster(const Front& front) {
   const CellStatus cell = front.engine().status();
   return json_object([&](JsonWriter& json) {
-    json.member("state", state_name(cell.state));
+    json.member("state", name_of(cell.state));
     json.member("epoch", cell.epoch);
+    json.member("restarts", cell.restarts);
+    json.member("incidents_total", cell.incidents_total);
+    write_list(json, "missing_nodes", cell.missing_nodes);
     json.list("ranks", [&] {
       for (const RankStatus& rank : cell.ranks) json.object([&] { write_rank(json, rank); });
     });

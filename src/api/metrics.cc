@@ -6,7 +6,7 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
-#include <algorithm>
+#include <map>
 #include <mutex>
 
 #include "base/units.h"
@@ -53,9 +53,11 @@ class Catalogue {
 
   Counter& counter(const Name& name, const char* help) { return counters(name, help).Add({}); }
 
-  Gauge& gauge(const Name& name, const char* help) {
-    return family(prometheus::BuildGauge(), name, help).Add({});
+  prometheus::Family<Gauge>& gauges(const Name& name, const char* help) {
+    return family(prometheus::BuildGauge(), name, help);
   }
+
+  Gauge& gauge(const Name& name, const char* help) { return gauges(name, help).Add({}); }
 
   Histogram& times(const Name& name, const char* help) {
     return family(prometheus::BuildHistogram(), name, help).Add({}, buckets(1000, 7));
@@ -109,9 +111,16 @@ double ratio(double part, double whole) {
   return whole > 0 ? part / whole : 0;
 }
 
-void raise_to(Counter& counter, double total) {
-  counter.Increment(std::max(0.0, total - counter.Value()));
-}
+// Makes a counter follow a total that the engine keeps, and that a restart may set back to 0.
+struct Tally {
+  Counter& counter;
+  double last = 0;
+
+  void follow(double total) {
+    counter.Increment(total >= last ? total - last : total);
+    last = total;
+  }
+};
 
 }  // namespace
 
@@ -128,10 +137,23 @@ struct Metrics::Instruments {
                                     "Prompt tokens found in the cache.");
   prometheus::Family<Counter>& endings = all.counters(
       {"sglang:num_requests_total", "vllm:request_success_total"}, "Sequences that have ended.");
-  Counter& retractions =
-      all.counter(own("retractions_total"), "Sequences sent back to the queue for lack of pages.");
-  Counter& incidents = all.counter(own("incidents_total"), "Faults that the cell has seen.");
+  Tally retractions{
+      all.counter(own("retractions_total"), "Sequences sent back to the queue for lack of pages.")};
+  Tally incidents{all.counter(own("incidents_total"), "Faults that the cell has seen.")};
+  Tally restarts{all.counter(own("restarts_total"), "Times that the ranks were started again.")};
+  prometheus::Family<Counter>& reuse =
+      all.counters(own("cache_reused_tokens_total"), "Prompt tokens found in each tier.");
+  Tally device_reuse{reuse.Add({{"tier", "device"}})};
+  Tally host_reuse{reuse.Add({{"tier", "host"}})};
+  Tally evictions{
+      all.counter(own("cache_evicted_tokens_total"), "Tokens evicted from the device.")};
+  prometheus::Family<Counter>& rank_waits = all.counters(
+      own("rank_wait_seconds_total"), "Time in communication. The others wait for the least.");
+  std::map<RankId, Tally> wait_of_rank;
 
+  prometheus::Family<Gauge>& cached =
+      all.gauges(own("cache_idle_tokens"), "Tokens that only the prefix cache keeps, by tier.");
+  prometheus::Family<Gauge>& states = all.gauges(own("state"), "1 for the cell's state.");
   Gauge& running =
       all.gauge({"sglang:num_running_reqs", "vllm:num_requests_running"}, "Running sequences.");
   Gauge& waiting =
@@ -153,6 +175,11 @@ struct Metrics::Instruments {
   Histogram& mean_gap = all.times(
       {"sglang:time_per_output_token_seconds", "vllm:request_time_per_output_token_seconds"},
       "A sequence's mean time between tokens.");
+  Histogram& queue_time =
+      all.times({"sglang:queue_time_seconds", "vllm:request_queue_time_seconds"},
+                "Time until a sequence starts to run.");
+  Histogram& prefill_time =
+      all.times({"", "vllm:request_prefill_time_seconds"}, "Time from then to its first token.");
   Histogram& decode_time = all.times({"", "vllm:request_decode_time_seconds"},
                                      "Time from a sequence's first token to its last.");
   Histogram& prompt_length =
@@ -168,6 +195,34 @@ struct Metrics::Instruments {
 
   Counter& ended_by(Ending ending) { return endings.Add({{"finished_reason", name_of(ending)}}); }
 
+  void follow_health(const CellStatus& cell) {
+    incidents.follow(cell.incidents_total);
+    restarts.follow(cell.restarts);
+    ready.Set(cell.state == CellState::kReady ? 1 : 0);
+    epoch.Set(cell.epoch);
+    using enum CellState;
+    for (const CellState state : {kStarting, kReady, kStalled, kRecovering, kFailed, kDraining}) {
+      states.Add({{"state", name_of(state)}}).Set(cell.state == state ? 1 : 0);
+    }
+    for (const RankStatus& rank : cell.ranks) {
+      Counter& counter = rank_waits.Add({{"rank", std::to_string(rank.rank.value)}});
+      wait_of_rank.emplace(rank.rank, Tally{counter}).first->second.follow(rank.wait_seconds);
+    }
+  }
+
+  void follow_load(const LoadStatus& load) {
+    retractions.follow(load.retractions);
+    running.Set(load.running);
+    waiting.Set(load.waiting);
+    cache_usage.Set(ratio(load.used_tokens, load.cache_tokens));
+    used_tokens.Set(load.used_tokens);
+    cached.Add({{"tier", "device"}}).Set(load.idle_tokens);
+    cached.Add({{"tier", "host"}}).Set(load.host_tokens);
+    device_reuse.follow(load.reused_tokens - load.reloaded_tokens);
+    host_reuse.follow(load.reloaded_tokens);
+    evictions.follow(load.evicted_tokens);
+  }
+
   void count_token() {
     generated.Increment();
     throughput.after(1);
@@ -179,14 +234,19 @@ Metrics::Metrics(MetricNames names, const std::string& model_name)
 
 Metrics::~Metrics() = default;
 
+void Metrics::count_admission(double wait) {
+  instruments_->queue_time.Observe(wait);
+}
+
 void Metrics::count_prompt(const Sequence& sequence) {
   instruments_->prompt_tokens.Increment(sequence.prompt().size());
   instruments_->cache_queries.Increment(sequence.prompt().size());
   instruments_->cache_hits.Increment(sequence.cached_tokens);
 }
 
-void Metrics::count_first_token(double wait) {
+void Metrics::count_first_token(double wait, double since_admission) {
   instruments_->count_token();
+  instruments_->prefill_time.Observe(since_admission);
   instruments_->first_token.Observe(wait);
 }
 
@@ -209,16 +269,10 @@ void Metrics::count_ending(const Sequence& sequence, double decode_time) {
 std::string Metrics::scrape(const CellStatus& cell) {
   Instruments& in = *instruments_;
   const std::lock_guard lock(in.scraping);
-  raise_to(in.retractions, cell.load.retractions);
-  raise_to(in.incidents, cell.incidents.size());
-  in.running.Set(cell.load.running);
-  in.waiting.Set(cell.load.waiting);
-  in.cache_usage.Set(ratio(cell.load.used_tokens, cell.load.cache_tokens));
-  in.used_tokens.Set(cell.load.used_tokens);
+  in.follow_health(cell);
+  in.follow_load(cell.load);
   in.rate.Set(in.throughput.after(0));
   in.hit_rate.Set(ratio(in.cache_hits.Value(), in.cache_queries.Value()));
-  in.ready.Set(cell.state == CellState::kReady ? 1 : 0);
-  in.epoch.Set(cell.epoch);
   return in.all.text();
 }
 

@@ -16,8 +16,9 @@ class Metrics {
   Metrics(MetricNames names, const std::string& model_name);
   ~Metrics();
 
+  void count_admission(double wait);
   void count_prompt(const Sequence& sequence);  // Once it has been through the model.
-  void count_first_token(double wait);
+  void count_first_token(double wait, double since_admission);
   void count_later_token(double gap);
   void count_ending(const Sequence& sequence, double decode_time);
 

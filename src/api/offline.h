@@ -25,8 +25,8 @@ class OfflineFront {
   OfflineFront(Engine& engine, ServedModel model);
   ~OfflineFront();
 
-  // Starts a request and returns at once. Throws an input error where the route would answer
-  // 400. The body's "stream" makes no difference.
+  // Starts a request and returns, at once unless it has a new grammar. Throws an input error where
+  // the route would answer 400. The body's "stream" makes no difference.
   void submit(std::string_view body, Receiver receiver);
 
   // Runs callbacks until no more than `open` requests are left.

@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "api/grammar/reader.h"
 #include "text/text_model.h"
 
 namespace lockstep {
@@ -24,9 +25,7 @@ struct Unsupported {
 };
 
 const Unsupported kUnsupported[] = {
-    {{"json_schema", "regex", "ebnf", "structural_tag", "structured_outputs", "guided_json",
-      "guided_regex", "guided_choice", "guided_grammar"},
-     "structured output is not supported; leave it out, and describe the format in the prompt"},
+    {{"structural_tag"}, "it is not supported; use tool_choice or response_format instead"},
     {{"functions", "function_call"}, "use tools and tool_choice instead"},
     {{"prompt_logprobs"}, "use /v1/completions with echo and logprobs instead"},
     {{"token_ids_logprob"}, "it is not supported; use top_logprobs_num instead"},
@@ -35,7 +34,7 @@ const Unsupported kUnsupported[] = {
     {{"chat_template"}, "start the server with --chat-template instead"},
     {{"image_data", "audio_data", "video_data", "audio", "input_embeds", "prompt_embeds"},
      "only text and token ids are supported; leave it out"},
-    {{"suffix", "lora_path", "priority", "cache_salt", "use_beam_search", "truncate_prompt_tokens",
+    {{"suffix", "lora_path", "priority", "use_beam_search", "truncate_prompt_tokens",
       "custom_logit_processor", "logits_processors", "return_hidden_states", "session_params",
       "bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "data_parallel_rank",
       "kv_transfer_params"},
@@ -126,12 +125,15 @@ void refuse_unsupported(const Field& object) {
       if (const Field field = object[name]; field.asks_for_something()) field.reject(group.remedy);
     }
   }
-  const Field format = object["response_format"];
-  if (format["type"].text().value_or("text") != "text") format.reject(kUnsupported[0].remedy);
 }
 
 std::string read_id(const Field& rid, std::string_view prefix, Front& front) {
   return rid.given() ? read_short_text(rid) : std::string(prefix) + front.draw_id();
+}
+
+std::string read_cache_salt(const Field& object) {
+  const Field salt = object["cache_salt"];
+  return salt.given() ? read_short_text(salt) : "";
 }
 
 Prompts split_prompts(const Field& prompt, const Front& front) {
@@ -175,7 +177,21 @@ Recipe read_recipe(const Field& fields, const Field& max_tokens, int32_t default
   reply.keep_stop =
       fields.any_of({"no_stop_trim", "include_stop_str_in_output"}).boolean().value_or(false);
   reply.skip_special_tokens = fields["skip_special_tokens"].boolean().value_or(true);
+  recipe.order.request.cache_salt = read_cache_salt(fields);
+  set_grammar(recipe, grammar::read_answer_format(fields), fields, front);
   return recipe;
+}
+
+void set_grammar(Recipe& recipe, std::shared_ptr<const grammar::Source> source, const Field& fields,
+                 const Front& front) {
+  if (!source) return;
+  front.text_for(source->field);
+  for (const char* name : {"ignore_eos", "min_tokens", "min_new_tokens"}) {
+    if (const Field field = fields[name]; field.asks_for_something()) {
+      field.reject(fmt::format("{} decides where the output ends; leave it out", source->field));
+    }
+  }
+  recipe.order.grammar = std::move(source);
 }
 
 void OrderList::add(const Field& source, std::vector<Token> prompt, const Recipe& recipe) {
@@ -187,6 +203,7 @@ void OrderList::add(const Field& source, std::vector<Token> prompt, const Recipe
   request.prompt = std::move(prompt);
   request.max_tokens =
       recipe.max_tokens.value_or(std::min<int64_t>(recipe.default_max_tokens, room));
+  order.has_default_limit = !recipe.max_tokens;
   if (recipe.score_prompt_from.value_or(INT32_MAX) < length) {
     request.score_prompt_from = recipe.score_prompt_from;
   }

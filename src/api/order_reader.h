@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,6 +18,8 @@ void refuse_unsupported(const Field& object);
 
 // The client's "rid", or else `prefix` and a fresh id.
 std::string read_id(const Field& rid, std::string_view prefix, Front& front);
+
+std::string read_cache_salt(const Field& object);
 
 // One prompt, or a batch: a string, token ids, or a list of either.
 struct Prompts {
@@ -39,6 +42,10 @@ struct Recipe {
 // `fields` holds the sampling fields. A null `max_tokens` asks for as many as fit.
 Recipe read_recipe(const Field& fields, const Field& max_tokens, int32_t default_max_tokens,
                    const Front& front);
+
+// Makes the recipe's output keep to `source`, unless that is null.
+void set_grammar(Recipe& recipe, std::shared_ptr<const grammar::Source> source, const Field& fields,
+                 const Front& front);
 
 // Collects a job's orders, and keeps it within what the front could ever admit.
 class OrderList {

@@ -25,6 +25,7 @@ struct Call {
 template <Job (*read)(const Field&, Front&)>
 HttpAnswer generating(Call& call) {
   Job job = read(call.body().root(), call.front);
+  if (!call.front.constrain(job.orders, call.request.may_take_long)) return TakesLong{};
   return start_job(std::move(job), call.front, std::move(call.wake));
 }
 
@@ -71,6 +72,20 @@ HttpAnswer abort_request(Call& call) {
   return HttpResponse{};
 }
 
+HttpAnswer flush_cache(Call& call) {
+  const LoadStatus load = call.front.engine().status().load;
+  HttpResponse response{.content_type = "text/plain; charset=utf-8", .body = "Cache flushed.\n"};
+  if (load.running + load.waiting == 0) {
+    call.front.engine().flush_cache();
+    return response;
+  }
+  response.status = 400;
+  response.body = fmt::format(
+      "The cache was not flushed: {} requests are running and {} are waiting. Retry when idle.\n",
+      load.running, load.waiting);
+  return response;
+}
+
 struct Route {
   std::string_view method;
   std::string_view path;
@@ -83,6 +98,8 @@ constexpr Route kRoutes[] = {
     {"POST", "/generate", generating<read_generate_job>},
     {"PUT", "/generate", generating<read_generate_job>},
     {"POST", "/abort_request", abort_request},
+    {"GET", "/flush_cache", flush_cache},
+    {"POST", "/flush_cache", flush_cache},
     {"POST", "/tokenize", converting<tokenize>},
     {"POST", "/detokenize", converting<detokenize>},
     {"GET", "/health", health},

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,12 +14,17 @@
 namespace lockstep {
 
 class JsonWriter;
+namespace grammar {
+struct Source;
+}
 
 // One choice of one prompt, as the client asked for it.
 struct Order {
   std::string id;  // Of its prompt, where the route names prompts.
   Request request;
   ReplyOptions reply;
+  std::shared_ptr<const grammar::Source> grammar;  // Becomes request.constraint, once compiled.
+  bool has_default_limit = false;  // Then request.max_tokens may shrink to what the cache holds.
 };
 
 enum class Ending : uint8_t { kStopToken, kStopString, kLength, kAborted };

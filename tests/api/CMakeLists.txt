@@ -1,1 +1,1 @@
-lockstep_test(api SOURCES harness.cc server_test.cc USES lockstep_api)
+lockstep_test(api SOURCES grammar_test.cc harness.cc server_test.cc USES lockstep_api)

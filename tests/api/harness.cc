@@ -58,6 +58,19 @@ ServedModel byte_model() {
   return {.name = "bytes", .text = text, .eos_tokens = {kEos}};
 }
 
+bool has(const TokenMask& mask, Token token) {
+  return (mask.at(token / 8) >> token % 8 & 1) != 0;
+}
+
+bool allows(Constraint& constraint, std::string_view text) {
+  std::vector<Token> output;
+  for (const uint8_t byte : text) {
+    if (!has(constraint.allowed_after(output), byte)) return false;
+    output.push_back(byte);
+  }
+  return has(constraint.allowed_after(output), kEos);
+}
+
 CellStatus ScriptedEngine::status() const {
   const std::lock_guard lock(mutex_);
   return status_;

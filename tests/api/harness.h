@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -20,14 +21,22 @@ namespace lockstep::test {
 inline constexpr Token kEos = 256;
 ServedModel byte_model();
 
+bool has(const TokenMask& mask, Token token);
+// Whether that model may say all of `text` and then end.
+bool allows(Constraint& constraint, std::string_view text);
+
 // An engine that generates what its test tells it to. Requests count from 0.
 class ScriptedEngine : public Engine {
  public:
   CellState state() const override { return status().state; }
   CellStatus status() const override;
-  RequestLimits limits() const override { return {kEos + 1, 1 << 20, 1 << 20}; }
+  RequestLimits limits() const override { return {kEos + 1, 1 << 20, cache_tokens}; }
   RequestId submit(Request request, Sink sink) override;
   void cancel(RequestId id) override;
+  void flush_cache() override { ++flushes; }
+
+  std::atomic<int64_t> cache_tokens = 1 << 20;
+  std::atomic<int> flushes = 0;
 
   void set_status(CellStatus status);
   size_t submitted() const;

@@ -4,7 +4,9 @@
 #include <sys/resource.h>
 
 #include "api/harness.h"
+#include "api/http_server.h"
 #include "api/offline.h"
+#include "api/routes.h"
 #include "base/json.h"
 #include "support/errors.h"
 
@@ -177,21 +179,112 @@ TEST_F(ServerTest, ReportsAFailureAsAnEventOrA503) {
 
 TEST_F(ServerTest, AFailedCellNamesItsIncident) {
   start();
-  engine_.set_status({.state = CellState::kFailed,
-                      .incidents = {{"rank_crashed", {RankId{3}}, 12, "layers.4", "rank 3 died"}}});
+  const Incident incident{.kind = "rank_crashed",
+                          .ranks = {RankId{3}},
+                          .step = 12,
+                          .op = "layers.4",
+                          .message = "rank 3 died",
+                          .hosts = {"b"},
+                          .layer = 4,
+                          .waits = {"0 waits"},
+                          .advice = "look",
+                          .epoch = 2,
+                          .time = 1.5,
+                          .outcome = "failed"};
+  engine_.set_status({.state = CellState::kFailed, .incidents = {incident}});
   EXPECT_EQ(body_of(get("/health"), 503), "");
   EXPECT_TRUE(holds(body_of(post(kCompletions, kStreamed), 503), "rank 3 died"));
   EXPECT_EQ(parse(body_of(get("/cluster")))["incidents"], parse(R"([{"kind": "rank_crashed",
-    "ranks": [3], "step": 12, "op": "layers.4", "message": "rank 3 died"}])"));
+    "ranks": [3], "step": 12, "op": "layers.4", "message": "rank 3 died", "hosts": ["b"],
+    "layer": 4, "waits": ["0 waits"], "advice": "look", "epoch": 2, "time": 1.5,
+    "outcome": "failed", "file": null}])"));
 }
 
-TEST_F(ServerTest, ARequestWaitsForACellThatIsStarting) {
+TEST_F(ServerTest, ARequestWaitsForACellThatIsNotHealthyYet) {
   start();
-  engine_.set_status({.state = CellState::kStarting});
-  Client early = post(kCompletions, R"({"prompt": "hi"})");
-  body_of(get("/health"), 503);
-  engine_.say(0, "ok", Finish::kStop);
-  EXPECT_EQ(parse(body_of(early))["choices"][0]["text"], "ok");
+  for (const auto& [state, name] : {std::pair{CellState::kStarting, "starting"},
+                                    {CellState::kStalled, "stalled"},
+                                    {CellState::kRecovering, "recovering"}}) {
+    engine_.set_status({.state = state});
+    const size_t number = engine_.submitted();
+    Client early = post(kCompletions, R"({"prompt": "hi"})");
+    body_of(get("/health"), 503);
+    EXPECT_EQ(parse(body_of(get("/cluster")))["state"], name);
+    engine_.say(number, "ok", Finish::kStop);
+    EXPECT_EQ(parse(body_of(early))["choices"][0]["text"], "ok");
+  }
+}
+
+TEST_F(ServerTest, OnlyADefaultLimitShrinksToACacheThatTurnsOutSmall) {
+  start();
+  Client unlimited = post(kCompletions, R"({"prompt": "hi", "max_tokens": null})");
+  EXPECT_EQ(engine_.request(0).max_tokens, (1 << 20) - 2);
+  Client limited = post(kCompletions, R"({"prompt": "hi", "max_tokens": 100})");
+  engine_.request(1);
+  engine_.cache_tokens = 64;
+  for (const size_t number : {0, 1}) engine_.send(number, {.finish = Finish::kFailed});
+  body_of(limited, 503);
+  EXPECT_EQ(engine_.request(2).max_tokens, 62);
+  engine_.say(2, "ok", Finish::kStop);
+  EXPECT_EQ(parse(body_of(unlimited))["choices"][0]["text"], "ok");
+}
+
+TEST_F(ServerTest, SaltsAndFlushesTheCache) {
+  start();
+  const Client client = post("/generate", R"({"text": "hi", "cache_salt": "team"})");
+  EXPECT_EQ(engine_.request(0).cache_salt, "team");
+  EXPECT_TRUE(body_of(get("/flush_cache")).starts_with("Cache flushed."));
+  engine_.set_status({.state = CellState::kReady, .load = {.waiting = 1}});
+  body_of(post("/flush_cache", ""), 400);
+  EXPECT_EQ(engine_.flushes, 1);
+}
+
+TEST_F(ServerTest, EachChoiceGetsAConstraintOfItsOwnAndABadGrammarNoStream) {
+  start();
+  const Client client = open_stream(kChat, R"({"messages": [{"role": "user", "content": "hi"}],
+    "regex": "a+", "n": 2, "enable_thinking": true, "stream": true})");
+  EXPECT_NE(engine_.request(0).constraint, engine_.request(1).constraint);
+  EXPECT_TRUE(allows(*engine_.request(1).constraint, "Hm.</think>aa"));
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    Client bad = post(kCompletions, R"({"prompt": "hi", "regex": "(", "stream": true})");
+    EXPECT_EQ(parse(body_of(bad, 400))["param"], "regex");
+  }
+}
+
+// The real routes, but whatever may take long does, until the test ends that.
+class HeldRoutes : public Routes {
+ public:
+  using Routes::Routes;
+
+  HttpAnswer handle(const HttpRequest& request, Wake wake) override {
+    if (request.may_take_long) held.wait(true);
+    return Routes::handle(request, std::move(wake));
+  }
+
+  std::atomic<bool> held = false;
+};
+
+TEST(Compiling, HoldsUpNeitherFreeTextNorAKnownGrammar) {
+  ScriptedEngine engine;
+  HeldRoutes routes(engine, byte_model(), {});
+  HttpServer server("127.0.0.1", 0);
+  server.start(routes, {1 << 20, Milliseconds(60'000)});
+  const auto post = [&](std::string_view regex) {
+    Client client(server.port());
+    client.post(kCompletions,
+                fmt::format(R"({{"prompt": "a", "regex": "{}", "stream": true}})", regex));
+    return client;
+  };
+  EXPECT_EQ(post("known").read_status(), 200);
+  routes.held = true;
+  std::vector<Client> slow;  // More of them than there are workers.
+  for (int i = 0; i < 12; ++i) slow.push_back(post(std::to_string(i)));
+  EXPECT_NO_THROW(EXPECT_EQ(post("").read_status(), 200));
+  EXPECT_NO_THROW(EXPECT_EQ(post("known").read_status(), 200));
+  EXPECT_EQ(engine.submitted(), 3U);
+  routes.held = false;
+  routes.held.notify_all();
+  for (Client& client : slow) EXPECT_EQ(client.read_status(), 200);
 }
 
 TEST_F(ServerTest, TheHealthProbeTakesOutputForAnyoneButNotAFailure) {
@@ -342,12 +435,38 @@ TEST_F(ServerTest, CountsUnderVllmsNames) {
            R"(vllm:prompt_tokens_total{model_name="bytes"} 2)",
            R"(vllm:generation_tokens_total{model_name="bytes"} 3)",
            R"(vllm:inter_token_latency_seconds_count{model_name="bytes"} 2)",
+           R"(vllm:request_queue_time_seconds_count{model_name="bytes"} 1)",
+           R"(vllm:request_prefill_time_seconds_count{model_name="bytes"} 1)",
            R"(vllm:kv_cache_usage_perc{model_name="bytes"} 0.25)",
            R"(vllm:request_success_total{model_name="bytes",finished_reason="length"} 1)",
        }) {
     EXPECT_TRUE(holds(metrics, fmt::format("\n{}\n", line))) << line << " is not in " << metrics;
   }
   EXPECT_FALSE(holds(metrics, "sglang:"));
+}
+
+TEST_F(ServerTest, CountsIncidentsRestartsTiersAndWaitsAcrossEpochs) {
+  start();
+  engine_.set_status({.load = {.reused_tokens = 50, .reloaded_tokens = 20}});
+  body_of(get("/metrics"));
+  engine_.set_status({.state = CellState::kRecovering,
+                      .ranks = {{.rank = {7}, .wait_seconds = 2.5}},
+                      .load = {.host_tokens = 64, .reused_tokens = 4},
+                      .incidents_total = 3,
+                      .restarts = 2});
+  const std::string metrics = body_of(get("/metrics"));
+  for (const char* line : {
+           R"(incidents_total{model_name="bytes"} 3)",
+           R"(restarts_total{model_name="bytes"} 2)",
+           R"(state{model_name="bytes",state="recovering"} 1)",
+           R"(state{model_name="bytes",state="starting"} 0)",
+           R"(rank_wait_seconds_total{model_name="bytes",rank="7"} 2.5)",
+           R"(cache_idle_tokens{model_name="bytes",tier="host"} 64)",
+           R"(cache_reused_tokens_total{model_name="bytes",tier="device"} 34)",
+           R"(cache_reused_tokens_total{model_name="bytes",tier="host"} 20)",
+       }) {
+    EXPECT_TRUE(holds(metrics, fmt::format("\nlockstep:{}\n", line))) << line << " in " << metrics;
+  }
 }
 
 class ToolCallTest : public ServerTest {

@@ -299,6 +299,7 @@ def test_the_api_key_guards_all_but_health():
             assert reply.usage.prompt_tokens == 1
 
 
+TOOL = {"type": "function", "function": {"name": "f"}}
 VALID = {
     "/v1/completions": {"prompt": "Hi"},
     "/v1/chat/completions": {"messages": CHAT["messages"]},
@@ -335,7 +336,8 @@ BAD = {
         ({"logit_bias": {"the": 1}}, "logit_bias.the"),
         ({"logit_bias": {"3": 101}}, "from -100 to 100"),
         ({"stream_options": 1}, "stream_options is 1"),
-        ({"regex": "a+"}, "structured output"),
+        ({"regex": "(a"}, "regex: the grammar is not valid"),
+        ({"regex": "a", "ignore_eos": True}, "regex decides where the output ends"),
         ({"suffix": "end"}, "not supported"),
     ],
     "/v1/chat/completions": [
@@ -346,9 +348,10 @@ BAD = {
         ({"messages": [{"role": "user", "content": "a " * 9000}]}, "too long"),
         ({"top_logprobs": 2}, "set logprobs to true"),
         ({"tools": 3}, "tools"),
-        ({"tool_choice": "required"}, "structured output"),
-        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "structured output"),
-        ({"response_format": {"type": "json_object"}}, "structured output"),
+        ({"tool_choice": "required"}, "no tools to call"),
+        ({"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "one of the tools"),
+        ({"response_format": {"type": "yaml"}}, 'response_format.type is "yaml"'),
+        ({"response_format": {"type": "json_schema"}}, "schema is missing"),
         ({"chat_template_kwargs": []}, "chat_template_kwargs is []"),
     ],
     "/generate": [
@@ -356,7 +359,8 @@ BAD = {
         ({"input_ids": [1]}, "not both"),
         ({"text": [1]}, "it must be a string"),
         ({"sampling_params": {"top_p": 2}}, "sampling_params.top_p is 2"),
-        ({"sampling_params": {"json_schema": "{}"}}, "structured output"),
+        ({"sampling_params": {"json_schema": "{"}}, "not valid JSON"),
+        ({"regex": "a"}, "belongs in sampling_params"),
         ({"text": ["a", "b"], "rid": ["only"]}, "each of the 2 prompts"),
         ({"return_logprob": True, "logprob_start_len": 9}, "logprob_start_len is 9"),
         ({"lora_path": "adapter"}, "not supported"),
