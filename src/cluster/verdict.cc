@@ -59,13 +59,14 @@ class Judge {
   }
 
   // One sentence for each op in which ranks wait, the earliest first.
-  std::vector<std::string> waits() const {
+  std::vector<std::string> waits(std::span<const RankId> gone) const {
     struct Crowd {
       std::set<RankId> ranks;
       std::set<RankId> on;
     };
     std::map<std::tuple<int64_t, int32_t, std::string>, Crowd> crowds;
     for (const Wait& wait : find_waits(scene_)) {
+      if (scene_.ranks[wait.rank.value].silent || std::ranges::count(gone, wait.rank) > 0) continue;
       const std::string op = roster_.op_of(wait.rank);
       Crowd& crowd = crowds[{position(wait.rank).step, layer_of(op), op}];
       crowd.ranks.insert(wait.rank);
@@ -263,7 +264,10 @@ Verdict judge(const Alarm& alarm, const Roster& roster, const FailurePolicy& pol
   const Judge judge(roster, policy);
   Verdict verdict = judge.of(alarm);
   verdict.incident.layer = layer_of(verdict.incident.op);
-  verdict.incident.waits = judge.waits();
+  // The stamp of a rank that has gone may be in a collective, but it waits for nobody.
+  const bool gone = alarm.kind == Alarm::Kind::kRankEnded || alarm.kind == Alarm::Kind::kNodeLost ||
+                    alarm.kind == Alarm::Kind::kNodeSilent;
+  verdict.incident.waits = judge.waits(gone ? verdict.incident.ranks : std::vector<RankId>());
   return verdict;
 }
 
