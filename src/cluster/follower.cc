@@ -25,7 +25,7 @@ class Follower {
   explicit Follower(Membership membership) : membership_(std::move(membership)) {}
 
   void run() {
-    for (double limit = membership_.join_seconds; join(limit); limit = terms_.policy.rejoin) {
+    while (join(terms_.ticket == 0 ? membership_.join_seconds : terms_.policy.rejoin)) {
       if (failure_) throw Error(failure_->kind, failure_->message);
       if (!follow()) return;
       leader_.reset();

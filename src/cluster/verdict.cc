@@ -124,7 +124,7 @@ class Judge {
   }
 
   // It takes its step and op from `placed`.
-  Incident incident(std::string kind, std::vector<RankId> culprits, RankId placed,
+  Incident incident(std::string kind, const std::vector<RankId>& culprits, RankId placed,
                     std::string message, std::string advice) const {
     return {.kind = std::move(kind),
             .ranks = culprits,

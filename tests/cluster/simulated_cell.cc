@@ -137,6 +137,7 @@ Position SimulatedCell::read(RankId id) {
     }
   } else {
     position.running = false;
+    if (!rank.inside.valid()) position.activity = Activity::kIdle;
   }
   Position seen = position;
   const bool moved = seen.moved_from(std::exchange(rank.reported, position));

@@ -70,7 +70,9 @@ void SimulatedCell::end_phase(RankId id) {
   const Program& program = programs_[id.value];
   rank.finished = *std::exchange(rank.phase, std::nullopt);
   rank.position.op = kNoOp;
-  const int64_t page_bytes = program.cache_bytes_per_token() * layout_.limits.page_size;
+  // A CPU's host tier comes out of the same memory.
+  const auto copies = static_cast<int64_t>(cuda() ? 1 : 1 + layout_.cache.host_ratio);
+  const int64_t page_bytes = program.cache_bytes_per_token() * layout_.limits.page_size * copies;
   const int64_t memory = program.bytes_in(Storage::kWeight) + capacity_of(id) * page_bytes;
   report(id, PhaseDone{.phase = rank.finished,
                        .device = {.total_bytes = memory, .free_bytes = int64_t{1} << 40}});
