@@ -1,0 +1,156 @@
+"""Cached prefixes, on the device or back from the host tier, give transformers' answers.
+
+LOCKSTEP_SOAK_SECONDS makes the test under pressure run for that long.
+"""
+
+import http.client
+import json
+import os
+import random
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import deployments
+import pytest
+from cell import PATIENCE, PROGRAM, Node, Server, free_port, run, serving
+from reference import EXACT, FOLDER, TOLERANCE, cases_of
+
+MODEL = "deepseek_v32"
+SOAK_SECONDS = float(os.environ.get("LOCKSTEP_SOAK_SECONDS", 0))
+
+
+def continuing(case, given, salt):
+    """A request whose prompt ends with the first `given` tokens of the case's output."""
+    return {
+        "input_ids": case["prompt"] + case["tokens"][:given],
+        "sampling_params": {"temperature": 0, "max_new_tokens": len(case["tokens"]) - given},
+        "return_logprob": True,
+        "cache_salt": salt,
+    }
+
+
+def cached_tokens(server, case, given=0, salt=""):
+    reply = server.ok("/generate", continuing(case, given, salt))
+    assert reply["output_ids"] == case["tokens"][given:]
+    logprobs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+    assert logprobs == pytest.approx(case["logprobs"][given:], abs=TOLERANCE)
+    return reply["meta_info"]["cached_tokens"]
+
+
+def case_of_96(name=MODEL):
+    return next(case for case in cases_of(name) if len(case["prompt"]) == 96)
+
+
+def test_a_prefix_is_reused_until_a_flush_and_only_under_its_salt():
+    case = case_of_96()
+    with serving(FOLDER / MODEL, *EXACT, "--tp", 2, "--dp", 2, "--enable-dp-attention") as server:
+        assert cached_tokens(server, case) == 0
+        assert cached_tokens(server, case) == 80  # Pages of 16, and the last token is computed.
+        assert cached_tokens(server, case, given=17) == 112
+        assert cached_tokens(server, case, salt="another tenant") == 0
+        completion = server.ok("/v1/completions", {"prompt": case["prompt"], "max_tokens": 1})
+        assert completion["usage"]["prompt_tokens_details"]["cached_tokens"] == 80
+        with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+            connection.request("POST", "/flush_cache")
+            assert connection.getresponse().read().startswith(b"Cache flushed.")
+        assert cached_tokens(server, case) == 0
+        assert (
+            "Prefill batch, #new-seq: 1, #new-token: 16, #cached-token: 80" in server.nodes[0].log
+        )
+
+
+def test_the_cache_can_be_turned_off():
+    with serving(FOLDER / MODEL, *EXACT, "--disable-radix-cache") as server:
+        assert [cached_tokens(server, case_of_96()) for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        (MODEL, "--tp 1"),
+        (MODEL, "--tp 2 --pp 2 --hicache-size 0.001"),
+        ("deepseek_v2", "--tp 8"),  # Some ranks have no heads.
+        ("llama", "--tp 2"),
+    ],
+)
+def test_an_evicted_prefix_comes_back_from_the_host_tier(name, flags):
+    case = case_of_96(name)
+    flags = ["--max-total-tokens", 128, "--enable-hierarchical-cache", *flags.split()]
+    with serving(FOLDER / name, *EXACT, *flags) as server:
+        assert [cached_tokens(server, case, salt=salt) for salt in "abab"] == [0, 0, 80, 80]
+        assert server.settled_cluster()["load"]["reloaded_tokens"] == 160
+
+
+def test_a_host_tier_beyond_the_machines_memory_is_refused():
+    flags = ["--enable-hierarchical-cache", "--hicache-size", 100_000, "--port", 0]
+    result = run("serve", FOLDER / "llama", *EXACT, *flags)
+    assert result.returncode == 2 and "lower --hicache-ratio or --hicache-size" in result.stderr
+
+
+def test_a_log_that_nobody_reads_stops_nothing():
+    words = [PROGRAM, "serve", FOLDER / "llama", *EXACT, "--port=0", "--decode-log-interval=1"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            ready = next(line for line in process.stderr if "ready at" in line)
+            server = Server([], int(ready.rpartition(":")[2]))
+            sampling = {"max_new_tokens": 2000, "ignore_eos": True}  # Several pipes' worth.
+            reply = server.ok("/generate", {"input_ids": [5], "sampling_params": sampling})
+            assert len(reply["output_ids"]) == 2000
+        finally:
+            process.terminate()
+
+
+def resident_bytes(pids):
+    pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
+    return pages * os.sysconf("SC_PAGESIZE")
+
+
+def press(server, seed):
+    """One client: a few requests with prefixes that others share, some of them abandoned."""
+    rng = random.Random(seed)
+    cases = [case for case in cases_of(MODEL) if len(case["prompt"]) <= 96]
+    for _ in range(4):
+        case, given, salt = rng.choice(cases), rng.choice([0, 0, 5]), str(rng.randrange(12))
+        if rng.random() > 0.15:
+            cached_tokens(server, case, given, salt)
+            continue
+        with closing(http.client.HTTPConnection("127.0.0.1", server.port, PATIENCE)) as connection:
+            connection.request("POST", "/generate", json.dumps(continuing(case, given, salt)))
+            time.sleep(rng.random())
+
+
+def test_four_stages_of_eight_lanes_under_pressure():
+    leader = f"127.0.0.1:{free_port()}"
+    small = ("--device", "cpu", *EXACT, "--max-total-tokens", 256, "--page-size", 4)
+    small += ("--schedule-conservativeness", 0.5, "--decode-log-interval", 40)
+    with ExitStack() as stack:
+        nodes = [
+            stack.enter_context(
+                Node("serve", *deployments.pp4_dp8(FOLDER / MODEL, leader, rank), *small)
+            )
+            for rank in range(4)
+        ]
+        server = Server(nodes)
+        pids = [rank["pid"] for rank in server.ok("/cluster")["ranks"]] + [nodes[0].process.pid]
+        clients = stack.enter_context(ThreadPoolExecutor(128))
+        deadline = time.monotonic() + SOAK_SECONDS
+        memory, occupancy = [], []
+        while not memory or time.monotonic() < deadline:
+            seeds = range(len(memory) * 1000, len(memory) * 1000 + (512 if SOAK_SECONDS else 128))
+            for client in [clients.submit(press, server, seed) for seed in seeds]:
+                client.result()
+                load = server.ok("/cluster")["load"]
+                occupancy.append((load["used_tokens"] + load["idle_tokens"]) / load["cache_tokens"])
+            memory.append(resident_bytes(pids))
+
+        cluster = server.settled_cluster()
+        load = cluster["load"]
+        print(load, f"occupancy {sum(occupancy) / len(occupancy):.3f}, memory {memory}")
+        assert sum(occupancy) / len(occupancy) > 0.9
+        for counter in ("retractions", "reused_tokens", "evicted_tokens", "reloaded_tokens"):
+            assert load[counter] > 0, counter
+        assert (load["used_tokens"], cluster["incidents"]) == (0, [])
+        assert memory[-1] <= 1.05 * memory[0]
