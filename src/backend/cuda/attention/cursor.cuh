@@ -11,9 +11,10 @@ struct Item {
   // A worker's last keys of a row end either a part of its attention or the whole of it.
   enum Kind : int { kEnd, kQueries, kKeys, kEndOfPart, kEndOfWhole };
 
-  Kind kind = kEnd;
-  int row = 0;
-  int keys = 0;  // From the tile's first to the row's last.
+  // Without defaults, since it lives in shared memory.
+  Kind kind;
+  int row;
+  int keys;  // From the tile's first to the row's last.
 
   __device__ bool has_keys() const { return kind >= kKeys; }
   __device__ bool ends_row() const { return kind >= kEndOfPart; }

@@ -174,8 +174,8 @@ class Adder {
   __device__ void look_ahead(unsigned requested) {
     const bool keys = kind(kRequested) >= Item::kKeys;
     plan(requested + 1);
-    if (keys)
-      shared_.stage(requested).widen<kMlaCacheDim, kAdderThreads, Value, OperandOf<Value>>();
+    if (!keys) return;
+    shared_.stage(requested).widen<kMlaCacheDim, kAdderThreads, Value, OperandOf<Value>>();
   }
 
   // Leaves as little as it can to request().

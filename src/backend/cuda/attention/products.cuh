@@ -9,7 +9,7 @@
 namespace lockstep::cuda {
 
 #if LOCKSTEP_HOPPER
-
+// NOLINTBEGIN(bugprone-macro-parentheses,bugprone-branch-clone): they cannot see into assembly.
 #define LOCKSTEP_BLOCK(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define LOCKSTEP_BLOCKS(i)                                                                \
   LOCKSTEP_BLOCK(i), LOCKSTEP_BLOCK(i + 1), LOCKSTEP_BLOCK(i + 2), LOCKSTEP_BLOCK(i + 3), \
@@ -65,7 +65,7 @@ __device__ void wgmma_from_shared(float (&sums)[16][4], uint64_t a, uint64_t b) 
   LOCKSTEP_WGMMA("", 128, " {" LOCKSTEP_FIRST_64 "}, %64, %65, 1, 1, 1, 0, 1;" : LOCKSTEP_BLOCKS(0),
                  LOCKSTEP_BLOCKS(8) : "l"(a), "l"(b))
 }
-
+// NOLINTEND(bugprone-macro-parentheses,bugprone-branch-clone)
 #undef LOCKSTEP_WGMMA
 #undef LOCKSTEP_FIRST_64
 #undef LOCKSTEP_FIRST_32
