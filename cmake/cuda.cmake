@@ -38,6 +38,8 @@ if(LOCKSTEP_WITH_CUDA)
   set(cuda_flags --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
   foreach(architecture IN LISTS CMAKE_CUDA_ARCHITECTURES)
     string(REPLACE "-real" "" architecture ${architecture})
+    # Hopper's kernels need the instructions that only it has.
+    string(REGEX REPLACE "^90$" "90a" architecture ${architecture})
     list(APPEND cuda_flags -gencode=arch=compute_${architecture},code=sm_${architecture})
   endforeach()
   set(CMAKE_CUDA_ARCHITECTURES OFF)

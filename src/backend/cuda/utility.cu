@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "backend/cuda/launch.cuh"
+#include "base/file.h"
 #include "base/random.h"
 #include "base/range.h"
 #include "plan/progress.h"
@@ -12,6 +13,7 @@
 namespace lockstep::cuda {
 namespace {
 
+constexpr int kBlackwell = 10;
 constexpr int kThreads = 256;
 constexpr int kReadsPerThread = 8;
 
@@ -67,6 +69,7 @@ int kernel_generation() {
   const cudaError_t status = cudaFuncGetAttributes(&attributes, stamp_only);
   if (status == cudaErrorNoKernelImageForDevice) return 0;
   check(status, "cannot load kernels");
+  if (environment("LOCKSTEP_PORTABLE_KERNELS") == "1") return kBlackwell;
   return attributes.ptxVersion / 10;
 }
 

@@ -9,6 +9,7 @@
 namespace lockstep::cuda {
 
 // The major compute capability that the current GPU's kernels were written for; 0 if it has none.
+// With LOCKSTEP_PORTABLE_KERNELS=1 it is Blackwell's, so that Hopper can test what other GPUs run.
 int kernel_generation();
 
 // Stamps an op whose work is done by a library.
