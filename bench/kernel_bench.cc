@@ -1,5 +1,5 @@
 // Times the CUDA products, attention and sampling, each op alone.
-// Usage: kernel_bench [TEXT]   Runs the cases whose names contain TEXT.
+// Usage: kernel_bench [TEXT...]   Runs the cases whose names contain any TEXT.
 
 #include <fmt/core.h>
 
@@ -46,7 +46,7 @@ std::vector<int32_t> choices_of(const Mixture& mixture, int32_t rows) {
   std::vector<int32_t> choices;
   for (int32_t row = 0; row < rows; ++row) {
     for (int32_t j = 0; j < mixture.top_k; ++j) {
-      std::swap(order[j], order[j + random_bits(row, j) % (mixture.count - j)]);
+      std::swap(order[j], order[j + random_bits(mix_bits(row), j) % (mixture.count - j)]);
       choices.push_back(mixture.top_k == 1 ? row % mixture.count : order[j]);
     }
   }
@@ -223,7 +223,8 @@ void run(const Report& report) {
 
 int main(int argc, char** argv) {
   try {
-    lockstep::run(lockstep::Report(argc > 1 ? argv[1] : ""));
+    if (argc == 1) lockstep::run(lockstep::Report(""));
+    for (int i = 1; i < argc; ++i) lockstep::run(lockstep::Report(argv[i]));
   } catch (const lockstep::Error& error) {
     fmt::print(stderr, "{}\n", error.what());
     return 1;

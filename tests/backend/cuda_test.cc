@@ -67,6 +67,20 @@ TEST_P(Cuda, Fp8ProductsThatAreDeepOrTall) {
   tall.check_all();
 }
 
+// Blocks work in pairs. Some pairs of tiles have one expert and some two, and both products end
+// on a lone tile.
+TEST_P(Cuda, Fp8ExpertsWithManyRows) {
+  Bench bench(GetParam(), "", steps_of({1850}));
+  const Choices choices = random_choices(bench, 2, {0, 6});
+  const auto mlp = [&](int64_t count, int64_t width) -> op::MlpWeights {
+    return {bench.fp8_matrix(count * 2 * width, 640), bench.fp8_matrix(count * 640, width)};
+  };
+  const BufferId out = bench.activation(kOutput, "out", 640, {.roundings = 7, .fp8_roundings = 4});
+  bench.add("experts", op::Experts{bench.input(640), choices.experts, choices.weights, mlp(5, 640),
+                                   mlp(1, 384), out, 0, 5});
+  bench.check_all();
+}
+
 TEST_P(Cuda, Fp8BlocksOfAnySize) {
   for (const Blocks blocks : {Blocks{1, 1}, Blocks{4, 128}, Blocks{128, 2}}) {
     Bench bench(GetParam(), "", steps_of({1, 19}));

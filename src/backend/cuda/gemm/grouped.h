@@ -59,6 +59,7 @@ struct alignas(16) Tile {
   int32_t expert;
   int32_t first_row;
   int32_t rows;
+  int32_t siblings;  // The expert's other tiles.
 };
 
 // If it has both products, they have the same format.
@@ -74,7 +75,7 @@ struct GroupedGemm {
   const Tile* tiles = nullptr;
   int max_tiles = 0;                     // May be 0.
   const int32_t* source_rows = nullptr;  // Optional: the row of routed.in for each row of a tile.
-  int32_t* claimed = nullptr;            // Optional: a zero, with which blocks share out the work.
+  int32_t* claimed = nullptr;            // Optional: two zeros, with which blocks share out the work.
   const int32_t* places = nullptr;       // [tokens, top_k]: each choice's row of routed.out, or -1.
   int tokens = 0;
   int top_k = 0;

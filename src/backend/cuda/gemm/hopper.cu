@@ -45,9 +45,7 @@ __device__ void fetch(Shared& shared, StageCursor& cursor, const WorkList& list,
   const int k = product.k;
   const int row = threadIdx.x / 8;
   const int piece = threadIdx.x % 8;
-  // Tiles are cut evenly, so one this short is the only one that reads its expert's weights.
-  const Reuse reuse =
-      work.routed && work.rows <= kHopperTileRows / 3 ? Reuse::kNone : Reuse::kNormal;
+  const Reuse reuse = work.alone ? Reuse::kNone : Reuse::kNormal;
   int sources[kPasses];
 #pragma unroll
   for (int i = 0; i < kPasses; ++i) {
@@ -77,17 +75,28 @@ __device__ void fetch(Shared& shared, StageCursor& cursor, const WorkList& list,
   }
 }
 
+// The dense and the routed items are two queues. The first `dense_blocks` blocks begin with the
+// former and the rest with the latter, and each changes over when its own is empty.
 template <bool kGated>
-__device__ void produce(Shared& shared, const WorkList& list, const WeightMaps& maps) {
+__device__ void produce(Shared& shared, const WorkList& list, const WeightMaps& maps,
+                        int dense_blocks) {
   StageCursor cursor;
-  int item = blockIdx.x;
+  const bool began_dense = blockIdx.x < dense_blocks;
+  bool dense = began_dense;
+  int item = dense ? blockIdx.x : blockIdx.x - dense_blocks;
   for (int turn = 0;; turn ^= 1) {
-    const Work work = list[item];
-    if (work.rows == 0) break;
-    fetch<kGated>(shared, cursor, list, work, work.routed ? maps.routed : maps.dense);
+    const Work work = list[dense ? item : list.dense_items + item];
+    if (work.rows > 0 && work.routed != dense) {
+      fetch<kGated>(shared, cursor, list, work, dense ? maps.dense : maps.routed);
+    } else if (dense == began_dense && list.gemm.claimed != nullptr) {
+      dense = !dense;
+    } else {
+      break;
+    }
     if (threadIdx.x == 0) {
       int32_t* claimed = list.gemm.claimed;
-      shared.next_item[turn] = gridDim.x + (claimed != nullptr ? atomicAdd(claimed, 1) : item);
+      shared.next_item[turn] = (dense ? dense_blocks : gridDim.x - dense_blocks) +
+                               (claimed != nullptr ? atomicAdd(claimed + dense, 1) : item);
     }
     sync_threads(1, kWarpgroupSize);
     item = shared.next_item[turn];
@@ -195,7 +204,7 @@ __device__ void consume(Shared& shared, const WorkList& list) {
 template <bool kGated>
 __global__ __launch_bounds__(kThreads, 1) void hopper_gemm(const __grid_constant__ WorkList list,
                                                            const __grid_constant__ WeightMaps maps,
-                                                           Stamp stamp) {
+                                                           int dense_blocks, Stamp stamp) {
 #if LOCKSTEP_HOPPER
   extern __shared__ __align__(kTileAlignment) std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -208,7 +217,7 @@ __global__ __launch_bounds__(kThreads, 1) void hopper_gemm(const __grid_constant
   enter_op(stamp);
   if (__shfl_sync(kWholeWarp, threadIdx.x / kWarpgroupSize, 0) == 0) {
     shrink_registers<56>();
-    produce<kGated>(shared, list, maps);
+    produce<kGated>(shared, list, maps, dense_blocks);
   } else {
     grow_registers<224>();
     consume<kGated>(shared, list);
@@ -216,6 +225,18 @@ __global__ __launch_bounds__(kThreads, 1) void hopper_gemm(const __grid_constant
 #else
   __trap();
 #endif
+}
+
+// Shared experts are bound by arithmetic and routed ones by memory, so they run side by side. The
+// former get a little more than their share of the blocks, since their items are the longer ones.
+int count_dense_blocks(const WorkList& list, int blocks) {
+  const GroupedGemm& gemm = list.gemm;
+  if (list.dense_items == 0) return 0;
+  const double dense = 1.0 * gemm.dense_rows * gemm.dense.n * gemm.dense.k;
+  const double routed = 1.0 * gemm.max_places * gemm.routed.n * gemm.routed.k;
+  const double share = blocks * dense / (dense + routed);
+  const int rounds = std::max(1, static_cast<int>(list.dense_items / share));
+  return gemm.max_tiles == 0 ? blocks : std::min<int>(blocks, ceil_div(list.dense_items, rounds));
 }
 
 }  // namespace
@@ -232,7 +253,8 @@ void run_hopper(const Context& context, const GroupedGemm& gemm) {
   const WorkList list(gemm, kHopperTileRows, gated ? kPanelRows : 2 * kPanelRows);
   const int blocks = std::min(context.multiprocessors, list.max_items());
   launch(context, gated ? hopper_gemm<true> : hopper_gemm<false>,
-         {dim3(blocks), dim3(kThreads), sizeof(Shared)}, list, maps, context.stamp);
+         {dim3(blocks), dim3(kThreads), sizeof(Shared)}, list, maps,
+         count_dense_blocks(list, blocks), context.stamp);
 }
 
 }  // namespace lockstep::cuda

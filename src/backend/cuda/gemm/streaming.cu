@@ -74,11 +74,12 @@ class WeightStream {
   // `input` is this lane's row, or null. The first kDepth chunks have been requested.
   __device__ void accumulate(const bf16* input, float (&sums)[4]) const {
     constexpr int kAtOnce = kDepth / Operand::kInputPieces;
-    int first_slot = 0;
-    for (int first = threadIdx.x / kWarpSize; has(first); first += kAtOnce * warps()) {
-      Operand operands[kAtOnce];
+    const int warp = threadIdx.x / kWarpSize;
+    Operand operands[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) load(input, first + i * warps(), operands[i]);
+    for (int i = 0; i < kAtOnce; ++i) operands[i] = load(input, warp + i * warps());
+    int first_slot = 0;
+    for (int first = warp; has(first); first += kAtOnce * warps()) {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int chunk = first + i * warps();
@@ -86,6 +87,7 @@ class WeightStream {
         __syncwarp();
         if (has(chunk)) multiply(first_slot + i, operands[i], sums);
         __syncwarp();
+        if (has(chunk + kAtOnce * warps())) operands[i] = load(input, chunk + kAtOnce * warps());
         request(first_slot + i, chunk + kDepth * warps());
       }
       first_slot = (first_slot + kAtOnce) % kDepth;
@@ -95,7 +97,8 @@ class WeightStream {
  private:
   __device__ bool has(int chunk) const { return chunk * kChunkRowBytes < row_bytes_; }
 
-  __device__ void load(const bf16* input, int chunk, Operand& operand) const {
+  __device__ Operand load(const bf16* input, int chunk) const {
+    Operand operand;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int offset = chunk * kChunkRowBytes + lane_piece(half) * 16;
@@ -105,10 +108,11 @@ class WeightStream {
       for (int i = 0; i < Operand::kInputPieces; ++i) operand.input[half][i] = pieces[i];
     }
     if constexpr (Operand::kScaled) {
-      if (!has(chunk)) return;
+      if (!has(chunk)) return operand;
       operand.scales[0] = __ldg(scales_[0] + chunk);
       operand.scales[1] = __ldg(scales_[1] + chunk);
     }
+    return operand;
   }
 
   __device__ void multiply(int slot, const Operand& operand, float (&sums)[4]) const {
@@ -254,6 +258,15 @@ __global__ __launch_bounds__(
   store<kGated>(sums, partial, list, work);
 }
 
+// `room` is the GPU's, in warps. Blocks of fewer warps keep more bytes in flight where rows are
+// short, and may all fit at once where a few would otherwise be left for the end.
+int choose_warps(int items, int chunks, int room) {
+  int warps = kMaxWarps;
+  if (items > room / warps && items <= 2 * room / warps) warps /= 2;
+  while (warps > 2 && items > room / warps && chunks <= warps / 2 * kDepth) warps /= 2;
+  return warps;
+}
+
 }  // namespace
 
 void run_streaming(const Context& context, const GroupedGemm& gemm) {
@@ -263,9 +276,7 @@ void run_streaming(const Context& context, const GroupedGemm& gemm) {
   const int k = std::max(gemm.dense_rows > 0 ? gemm.dense.k : 0, gemm.routed.k);
   const int chunks = ceil_div(fp8 ? k : 2 * k, kChunkRowBytes);
   const int room = kWarpsPerMultiprocessor * context.multiprocessors;
-  // With short rows, more blocks of fewer warps keep more bytes in flight.
-  int warps = kMaxWarps;
-  while (warps > 2 && chunks <= warps / 2 * kDepth && list.max_items() > room / warps) warps /= 2;
+  const int warps = choose_warps(list.max_items(), chunks, room);
   const int ring_bytes = std::min(chunks, kDepth * warps) * sizeof(Chunk);
   const int resident = room / warps;
   // The experts' second product follows a kernel that keeps memory busy to its end.

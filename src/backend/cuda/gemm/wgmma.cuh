@@ -5,6 +5,55 @@
 // What the matrix products need of Hopper, beyond hopper.cuh.
 namespace lockstep::cuda {
 
+// True in one lane. Under this condition, unlike others, a copy's operands need no loop over lanes.
+__device__ inline bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+// Whether Barrier::wait() would return at once; if so, this has the same effect.
+__device__ inline bool has_passed(Barrier& barrier, int parity) {
+  uint32_t done;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+      "selp.u32 %0, 1, 0, p; }"
+      : "=r"(done)
+      : "r"(barrier.address()), "r"(parity)
+      : "memory");
+  return done != 0;
+}
+
+// A barrier for all threads of all blocks of the cluster.
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Arrives at the same barrier in one of the cluster's blocks.
+__device__ inline void arrive_in_block(Barrier& barrier, int block) {
+  asm volatile(
+      "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+      "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier.address()),
+      "r"(block)
+      : "memory");
+}
+
+// As copy_tile(), but to the same place and barrier in both blocks of a cluster.
+__device__ inline void copy_tile_to_pair(uint32_t destination, const CUtensorMap& map, int row,
+                                         int col, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+      "cluster "
+      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
+      "l"(&map), "r"(col), "r"(row), "r"(barrier.address()), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 // Stores four 8 x 8 matrices. Lane 8i + r gives the shared address of row r of matrix i.
 __device__ inline void store_matrices(uint32_t row_address, const uint32_t (&fragments)[4]) {
   asm volatile(
@@ -76,8 +125,8 @@ LOCKSTEP_DEFINE_WGMMA(160)
 LOCKSTEP_DEFINE_WGMMA(176)
 LOCKSTEP_DEFINE_WGMMA(192)
 
-// sums[64, cols] = a[64, 32] * b[cols, 32]^T in E4M3, plus `sums` if kAdd. `a` and `b` are shared
-// addresses in units of 16 bytes, which the rest of tile_descriptor() joins in uniform registers.
+// sums[64, cols] = a[64, 32] * b[cols, 32]^T in E4M3, plus `sums` if kAdd. `a` and `b` are the
+// low halves of tile descriptors: addresses within the block's shared memory, over 16.
 #define LOCKSTEP_DEFINE_WGMMA_FP8(cols, first, second, add, ...)                        \
   template <int kAdd>                                                                   \
   __device__ inline void wgmma_fp8(float (&sums)[(cols) / 2], uint32_t a, uint32_t b) { \

@@ -13,6 +13,7 @@ struct Work {
   int first_col;
   int weight_row;  // Of first_col, counted through all experts.
   bool routed;
+  bool alone;  // No other item reads its weights.
 };
 
 // Numbers the work of a GroupedGemm, the dense product's first. Items that read the same weights
@@ -51,15 +52,16 @@ struct WorkList {
       const int first_row = (first_tile + item % band_items % tiles) * dense_tile_rows;
       const int first_col = item % band_items / tiles * item_cols;
       const int rows = min(dense_tile_rows, gemm.dense_rows - first_row);
-      return {rows, first_row, first_col, first_col, false};
+      return {rows, first_row, first_col, first_col, false, dense_tiles == 1};
     }
     if (item >= max_items()) return {};
     item -= dense_items;
     const int4 bits = __ldcg(reinterpret_cast<const int4*>(gemm.tiles + item / items_per_tile));
-    const Tile tile{bits.x, bits.y, bits.z};
+    const Tile tile{bits.x, bits.y, bits.z, bits.w};
     const int first_col = item % items_per_tile * item_cols;
     const int expert_rows = gemm.routed.n * (gemm.gated() ? 2 : 1);
-    return {tile.rows, tile.first_row, first_col, tile.expert * expert_rows + first_col, true};
+    return {tile.rows, tile.first_row,    first_col, tile.expert * expert_rows + first_col,
+            true,      tile.siblings == 0};
   }
 
   // The row of the product's input that gives row `row` of the work.
@@ -85,15 +87,21 @@ struct StageCursor {
   int stage = 0;
   int parity = 0;
 
-  __device__ void advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
+  __device__ void advance(int stages, int steps = 1) {
+    stage += steps;
+    if (stage < stages) return;
+    stage -= stages;
     parity ^= 1;
   }
 };
 
+// silu(x) = h + h * tanh(h), where h = x / 2. This takes the slow unit for special functions once,
+// and its tanh is eight times as exact as bfloat16.
 __device__ inline float gate(float gate_sum, float up_sum) {
-  return __fdividef(gate_sum, 1 + __expf(-gate_sum)) * up_sum;
+  const float half = gate_sum / 2;
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half));
+  return (half + half * tanh) * up_sum;
 }
 
 }  // namespace lockstep::cuda

@@ -58,7 +58,7 @@ Arrays lay_out(ScratchLayout& layout, const Program& program, const op::Experts&
   return {layout.take<Tile>(most_tiles(sizes.places, op.count, kStreamingTileRows)),
           layout.take<int32_t>(sizes.places),
           layout.take<int32_t>(rows * sizes.top_k),
-          layout.take<int32_t>(2),
+          layout.take<int32_t>(4),
           take_mlp(op.routed.down, sizes.places),
           take_mlp(op.shared.down, rows)};
 }
@@ -120,7 +120,7 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
            .experts = op.count,
            .tiles = arrays.tiles,
            .max_tiles = grouping_.max_tiles,
-           .claimed = arrays.claimed + 1,
+           .claimed = arrays.claimed + 2,
            .places = arrays.places,
            .tokens = rows,
            .top_k = sizes.top_k,

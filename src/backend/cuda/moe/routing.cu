@@ -162,7 +162,8 @@ __device__ void cut_tiles(const Grouping& grouping, Counts& counts) {
     const int height = own_tiles > 1 ? even_tile_rows(rows, grouping.tile_rows) : rows;
 #pragma unroll 1
     for (int i = 0; writes && i < own_tiles; ++i) {
-      grouping.tiles[tile + i] = {expert, place + i * height, min(height, rows - i * height)};
+      grouping.tiles[tile + i] = {expert, place + i * height, min(height, rows - i * height),
+                                  own_tiles - 1};
     }
     places += __reduce_add_sync(kWholeWarp, rows);
     tiles += __reduce_add_sync(kWholeWarp, own_tiles);
@@ -171,7 +172,7 @@ __device__ void cut_tiles(const Grouping& grouping, Counts& counts) {
   if (!writes) return;
 #pragma unroll 1
   for (int i = tiles + lane(); i < grouping.max_tiles; i += kWarpSize) grouping.tiles[i] = {};
-  if (lane() < 2) grouping.claimed[lane()] = 0;
+  if (lane() < 4) grouping.claimed[lane()] = 0;
   if (lane() == 0) *grouping.touched = touched;
 }
 

@@ -28,7 +28,7 @@ struct Grouping {
   Tile* tiles = nullptr;
   int32_t* source_rows = nullptr;  // For each place, the row that made the choice.
   int32_t* places = nullptr;       // For each choice, its place or -1.
-  int32_t* claimed = nullptr;      // Two zeros, for GroupedGemm.
+  int32_t* claimed = nullptr;      // Four zeros, for two GroupedGemms.
   int32_t* touched = nullptr;      // How many experts got a row.
 };
 

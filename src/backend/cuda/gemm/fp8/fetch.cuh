@@ -1,0 +1,145 @@
+#pragma once
+
+#include "backend/cuda/gemm/fp8/stages.cuh"
+
+// The warpgroup that fills the stages.
+namespace lockstep::cuda::fp8 {
+
+#if LOCKSTEP_HOPPER
+
+// Two blocks that are paired take an even item and the next. These have equally many steps, and as
+// a rule the same weights. If the work runs out between them, both do the first.
+__device__ inline Work paired_work(const WorkList& list, int item) {
+  const int dense_items = list.dense_items + list.dense_items % 2;
+  if (item < dense_items) return list[min(item, list.dense_items - 1)];
+  if (list.gemm.max_tiles == 0) return {};
+  const int index = item - dense_items;
+  const int both_tiles = 2 * list.items_per_tile;
+  const int first = list.dense_items + index / both_tiles * both_tiles + index % both_tiles / 2;
+  const Work even = list[first];
+  const Work own = list[first + index % 2 * list.items_per_tile];
+  return own.rows > 0 ? own : even;
+}
+
+// Fetches the steps of one item. Whole warps use it.
+template <int kPanelRows, bool kPaired>
+class Fetcher {
+ public:
+  __device__ Fetcher(const Plan& plan, int item)
+      : work_(kPaired ? paired_work(plan.list, item) : plan.list[item]),
+        operands_(work_.routed ? plan.routed : plan.dense) {
+    const Product& product = plan.list.product_of(work_);
+    shared_ = kPaired && paired_work(plan.list, item ^ 1).weight_row == work_.weight_row;
+    steps_ = work_.rows > 0 ? uniform(steps_of(product)) : 0;
+    second_panel_ = work_.first_col + kPanelRows < product.n ? kPanelRows : 0;
+    if (plan.list.gemm.gated()) second_panel_ = product.n;
+    bytes_ = (second_panel_ != 0 ? 2 : 1) * kPanelBytes +
+             min(plan.input_bytes, (work_.rows > kConsumerRows ? 2 : 1) * kConsumerBytes);
+    weight_scales_ = product.scales.of_row(work_.weight_row + lane() % 2 * second_panel_);
+    input_scales_ = operands_.quantised.scales + work_.first_row + lane();
+    input_scale_stride_ = uniform(operands_.quantised.rows);
+  }
+
+  __device__ int steps() const { return steps_; }
+
+  // One thread calls it. The bytes may arrive before the stage expects them.
+  __device__ void fetch_weights(const Ring& ring, int step) const {
+#pragma unroll
+    for (int panel = 0; panel < 2; ++panel) {
+      if (panel == 1 && second_panel_ == 0) break;
+      const uint32_t place = ring.weights() + panel * kPanelBytes;
+      const int row = work_.weight_row + panel * second_panel_;
+      if (!shared_) {
+        copy_tile(place, operands_.weights, row, step * kScaleCols, ring.header().full,
+                  work_.alone ? Reuse::kNone : Reuse::kNormal);
+      } else if (panel == blockIdx.x % 2) {
+        copy_tile_to_pair(place, operands_.weights, row, step * kScaleCols, ring.header().full);
+      }
+    }
+  }
+
+  __device__ void fetch(const Ring& ring, int step, bool with_weights) const {
+    Header& header = ring.header();
+    if (elect_one()) {
+      const auto copy = [&](int half) {
+        copy_tile(ring.input() + half * kConsumerBytes, operands_.input,
+                  work_.first_row + half * kConsumerRows, step * kScaleCols, header.full);
+      };
+      if (with_weights) fetch_weights(ring, step);
+      copy(0);
+      if (work_.rows > kConsumerRows) copy(1);
+      if (step == 0) header.work = work_;
+      header.full.arrive_expecting(bytes_);
+    }
+    if (lane() < 2) copy_scale(header.weight_scales[lane()], weight_scales_ + step);
+    const float* scales = input_scales_ + int64_t{step} * input_scale_stride_;
+#pragma unroll
+    for (int row = 0; row < kHopperFp8TileRows; row += kWarpSize) {
+      if (row + lane() < work_.rows) copy_scale(header.input_scales[row + lane()], scales + row);
+    }
+    header.full.arrive_after_copies();
+  }
+
+ private:
+  static constexpr int kPanelBytes = kPanelRows * kTileRowBytes;
+
+  __device__ static void copy_scale(float& to, const float* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&to)), "l"(from));
+  }
+
+  Work work_;
+  const Operands& operands_;
+  int steps_;         // 0 once the work has run out.
+  int second_panel_;  // Its distance from the first, in rows; 0 if it is past the last column.
+  bool shared_;       // The other block of the pair has the same weights.
+  int bytes_;
+  const float* weight_scales_;
+  const float* input_scales_;
+  int input_scale_stride_;
+};
+
+// The weights of a dense product can be fetched while the kernel before still runs. Returns for how
+// many steps the block has done so.
+template <int kPanelRows>
+__device__ int fetch_early(const Plan& plan, int warp) {
+  if (blockIdx.x >= plan.list.dense_items) return 0;
+  const Fetcher<kPanelRows, false> fetcher(plan, blockIdx.x);
+  const int steps = min(plan.stages, fetcher.steps());
+  Ring ring(plan, warp);
+#pragma unroll 1
+  for (int step = warp; step < steps; step += kProducerWarps, ring.advance(kProducerWarps)) {
+    if (elect_one()) fetcher.fetch_weights(ring, step);
+  }
+  return steps;
+}
+
+// The warps take steps in turn, since a narrow step is multiplied sooner than one warp fetches it.
+// They end with one more stage, whose work has no rows.
+template <int kPanelRows, bool kPaired>
+__device__ void produce(const Plan& plan, int warp, int early_steps) {
+  Ring ring(plan, warp);
+  int step = warp;
+  for (int item = blockIdx.x;; item += gridDim.x, early_steps = 0) {
+    const Fetcher<kPanelRows, kPaired> fetcher(plan, item);
+    if (fetcher.steps() == 0) break;
+#pragma unroll 1
+    for (; step < fetcher.steps(); step += kProducerWarps, ring.advance(kProducerWarps)) {
+      ring.wait_until_empty();
+      fetcher.fetch(ring, step, step >= early_steps);
+    }
+    step -= fetcher.steps();
+  }
+  commit_copies();
+  wait_for_copies<0>();
+  if (step != 0) return;
+  ring.wait_until_empty();
+  if (lane() == 0) {
+    ring.header().work.rows = 0;
+    ring.header().full.arrive();
+  }
+  ring.header().full.arrive();
+}
+
+#endif
+
+}  // namespace lockstep::cuda::fp8

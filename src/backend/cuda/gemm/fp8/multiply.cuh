@@ -1,0 +1,223 @@
+#pragma once
+
+#include <algorithm>
+
+#include "backend/cuda/gemm/fp8/stages.cuh"
+
+// The two warpgroups that take 64 rows of a tile each. They multiply one stage at a time on the
+// tensor cores, and add the scaled result to their sums in float32.
+namespace lockstep::cuda::fp8 {
+
+#if LOCKSTEP_HOPPER
+
+// Counted from the first of the consumers.
+__device__ inline int consumer_warp() {
+  return (threadIdx.x - kWarpgroupSize) / kWarpSize;
+}
+
+// Each warp of the consumers calls it once it has done with a stage.
+template <bool kPaired>
+__device__ void release(Header& header) {
+  __syncwarp();
+  if (kPaired && lane() < 2) arrive_in_block(header.empty, lane());
+  if (!kPaired && lane() == 0) header.empty.arrive();
+}
+
+// A stage, as a consumer finds it ahead of time. Addresses count 16 bytes.
+struct Step {
+  Header* header;
+  uint32_t input;
+  uint32_t weights;
+  int parity;
+  bool full;
+};
+
+template <int kSteps>
+__device__ __forceinline__ void look_ahead(Ring ring, Step (&steps)[kSteps]) {
+#pragma unroll
+  for (int s = 0; s < kSteps; ++s, ring.advance()) {
+    steps[s].header = &ring.header();
+    steps[s].input = Ring::describe(ring.input() + consumer_warp() / 4 * kConsumerBytes);
+    steps[s].weights = Ring::describe(ring.weights());
+    steps[s].parity = ring.parity();
+    steps[s].full = has_passed(ring.header().full, ring.parity());
+  }
+}
+
+// Starts partial = input * weights^T for each step, from this row of its weights on.
+template <int kSteps, int kCount>
+__device__ __forceinline__ void start_products(float (&partial)[kSteps][kCount],
+                                               const Step (&steps)[kSteps], int weight_row) {
+  for (auto& one : partial) pin_registers(one);
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < kSteps * kTileRowBytes / 32; ++i) {
+    const uint32_t a = steps[i % kSteps].input + i / kSteps * 2;
+    const uint32_t b = steps[i % kSteps].weights + i / kSteps * 2 + weight_row * kTileRowBytes / 16;
+    if (i < kSteps) {
+      wgmma_fp8<0>(partial[i % kSteps], a, b);
+    } else {
+      wgmma_fp8<1>(partial[i % kSteps], a, b);
+    }
+  }
+  wgmma_commit();
+}
+
+// Adds `rounds` times kSteps stages to `sums`, each in kPasses instructions of at most 128 weight
+// rows. Each four sums are a warp's 16 rows by 8 columns, laid out as in mma_16x8x16. All but the
+// adding is done while this warpgroup's product runs, and the adding while the other one's does.
+template <int kPanelRows, bool kPaired, int kPasses, int kSteps>
+__device__ __forceinline__ void multiply(Ring& ring, int rounds, float (&sums)[kPanelRows]) {
+  constexpr int kPassCols = std::min(2 * kPanelRows, int{kMaxPanelRows});
+  const int row = consumer_warp() * kWarpRows + lane() / 4;
+  float partial[kSteps][kPassCols / 2] = {};
+  Step steps[kSteps];
+  look_ahead(ring, steps);
+#pragma unroll 1
+  for (int round = 0; round < rounds; ++round) {
+    Header* headers[kSteps];
+    float scales[kSteps][2][2];  // By panel, for this thread's upper and lower row.
+#pragma unroll
+    for (int s = 0; s < kSteps; ++s) {
+      headers[s] = steps[s].header;
+      if (!steps[s].full) headers[s]->full.wait(steps[s].parity);
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      start_products(partial, steps, pass * kPassCols);
+#pragma unroll
+      for (int i = 0; pass == 0 && i < 4 * kSteps; ++i) {
+        const Header& header = *headers[i / 4];
+        scales[i / 4][i / 2 % 2][i % 2] =
+            header.weight_scales[i / 2 % 2] * header.input_scales[row + i % 2 * 8];
+      }
+      if (pass == kPasses - 1) {
+        ring.advance(kSteps);
+        look_ahead(ring, steps);
+      }
+      wgmma_wait<0>();
+#pragma unroll
+      for (int s = 0; s < kSteps; ++s) {
+        pin_registers(partial[s]);
+        if (pass == kPasses - 1) release<kPaired>(*headers[s]);
+#pragma unroll
+        for (int i = 0; i < kPassCols / 2; ++i) {
+          const int place = pass * kPassCols / 2 + i;
+          sums[place] += scales[s][place / (kPanelRows / 2)][i / 2 % 2] * partial[s][i];
+        }
+      }
+    }
+  }
+}
+
+template <int kPanelRows, bool kPaired>
+__device__ __forceinline__ void multiply(Ring& ring, int steps, bool both_panels,
+                                         float (&sums)[kPanelRows]) {
+  if constexpr (kPanelRows == kMaxPanelRows) {
+    if (both_panels) return multiply<kPanelRows, kPaired, 2, 1>(ring, steps, sums);
+  } else if constexpr (kPanelRows < kMaxPanelRows / 2) {
+    // Narrow instructions are bound by their latency, which two steps can share.
+    multiply<kPanelRows, kPaired, 1, 2>(ring, steps / 2, sums);
+    steps %= 2;
+  }
+  multiply<kPanelRows, kPaired, 1, 1>(ring, steps, sums);
+}
+
+// For a warp that has all its rows. `sent` counts the outboxes that it has sent.
+template <int kCount>
+__device__ __forceinline__ void send(const Plan& plan, const float (&sums)[kCount],
+                                     const Work& work, int cols, uint32_t& sent) {
+  const uint32_t outboxes = Ring(plan, 0).outboxes() + 2 * consumer_warp() * sizeof(Outbox);
+  const CUtensorMap& map = work.routed ? plan.routed.output : plan.dense.output;
+#pragma unroll
+  for (int first = 0; first < 2 * kCount; first += kTileCols) {
+    if (first >= cols) break;
+    const uint32_t outbox = outboxes + sent++ % 2 * sizeof(Outbox);
+    wait_for_tile_stores<1>();
+    __syncwarp();
+#pragma unroll
+    for (int chunk = 0; chunk < kTileCols / 8; chunk += 2) {
+      const float* four = sums + first / 2 + 4 * chunk;
+      store_matrices(
+          outbox + lane() % kWarpRows * kTileRowBytes + ((chunk + lane() / 16) ^ lane() % 8) * 16,
+          {pack_bf16(four[0], four[1]), pack_bf16(four[2], four[3]), pack_bf16(four[4], four[5]),
+           pack_bf16(four[6], four[7])});
+    }
+    fence_async_proxy();
+    __syncwarp();
+    if (lane() == 0) {
+      store_tile(outbox, map, work.first_row + consumer_warp() * kWarpRows, work.first_col + first);
+    }
+  }
+}
+
+// `Pair` holds two elements of the output.
+template <class Pair, int kCount>
+__device__ __forceinline__ void store(const Product& product, const float (&sums)[kCount],
+                                      const Work& work, int cols) {
+  const int row = consumer_warp() * kWarpRows + lane() / 4;
+  Pair* upper = static_cast<Pair*>(product.out) +
+                (int64_t{work.first_row + row} * product.n + work.first_col) / 2 + lane() % 4;
+  Pair* const rows[2] = {upper, upper + 4 * product.n};
+  const int row_cols[2] = {row < work.rows ? cols : 0, row + 8 < work.rows ? cols : 0};
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    if (i / 4 * 8 >= row_cols[i / 2 % 2]) continue;
+    if constexpr (sizeof(Pair) == sizeof(float2)) {
+      __stcg(rows[i / 2 % 2] + i / 4 * 4, float2{sums[i], sums[i + 1]});
+    } else {
+      __stcg(rows[i / 2 % 2] + i / 4 * 4, pack_bf16(sums[i], sums[i + 1]));
+    }
+  }
+}
+
+template <int kPanelRows>
+__device__ __forceinline__ void finish(const Plan& plan, float (&sums)[kPanelRows],
+                                       const Work& work, int cols, uint32_t& sent) {
+  const Product& product = plan.list.product_of(work);
+  const int rows = work.rows - consumer_warp() * kWarpRows;
+  if (rows <= 0) return;
+  if (plan.list.gemm.epilogue == Epilogue::kStoreFloat) {
+    return store<float2>(product, sums, work, cols);
+  }
+  if (plan.list.gemm.gated()) {
+#pragma unroll
+    for (int i = 0; i < kPanelRows / 2; ++i) sums[i] = gate(sums[i], sums[kPanelRows / 2 + i]);
+  }
+  if constexpr (has_outboxes(kPanelRows)) {
+    if (rows >= kWarpRows && plan.list.item_cols >= kTileCols)
+      return send(plan, sums, work, cols, sent);
+  }
+  store<uint32_t>(product, sums, work, cols);
+}
+
+template <int kPanelRows, bool kPaired>
+__device__ void consume(const Plan& plan) {
+  const WorkList& list = plan.list;
+  Ring ring(plan, 0);
+  uint32_t sent = 0;
+  for (;;) {
+    ring.wait_until_full();
+    const Work work = ring.header().work;
+    if (uniform(work.rows) == 0) break;
+    const int steps = uniform(steps_of(list.product_of(work)));
+    if (uniform(work.rows <= consumer_warp() / 4 * kConsumerRows)) {
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, ring.advance()) {
+        ring.wait_until_full();
+        release<kPaired>(ring.header());
+      }
+      continue;
+    }
+
+    const int cols = uniform(min(list.item_cols, list.product_of(work).n - work.first_col));
+    float sums[kPanelRows] = {};
+    multiply<kPanelRows, kPaired>(ring, steps, list.gemm.gated() || cols > kPanelRows, sums);
+    finish(plan, sums, work, cols, sent);
+  }
+  wait_for_tile_stores<0>();
+}
+
+#endif
+
+}  // namespace lockstep::cuda::fp8

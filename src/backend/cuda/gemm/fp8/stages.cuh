@@ -1,0 +1,110 @@
+#pragma once
+
+#include "backend/cuda/gemm/quantise.h"
+#include "backend/cuda/gemm/wgmma.cuh"
+#include "backend/cuda/gemm/work.cuh"
+
+// What the warps of Hopper's FP8 product share. A stage holds 128 columns of a tile of quantised
+// input and of two panels of weights: gate and up, or adjacent rows. Each panel lies within one
+// block of scales.
+namespace lockstep::cuda::fp8 {
+
+inline constexpr int kConsumers = 2;
+inline constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
+inline constexpr int kConsumerRows = kHopperFp8TileRows / kConsumers;
+inline constexpr int kConsumerBytes = kConsumerRows * kTileRowBytes;
+inline constexpr int kProducerWarps = kWarpgroupSize / kWarpSize;
+inline constexpr int kWarpRows = 16;
+inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
+inline constexpr int kMaxPanelRows = 128;
+inline constexpr int kMaxStages = 24;
+inline constexpr int kMostSharedBytes = 227 << 10;
+static_assert(kScaleCols == kTileRowBytes);
+
+// What a stage holds besides its matrices.
+struct Header {
+  Barrier full;
+  Barrier empty;
+  float weight_scales[2];
+  float input_scales[kHopperFp8TileRows];
+  Work work;  // Set in the first stage of each item.
+};
+
+// Output on its way to the copy engine. Each warp of the consumers has two.
+using Outbox = bf16[kWarpRows][kTileCols];
+
+struct Operands {
+  CUtensorMap weights;
+  CUtensorMap input;
+  CUtensorMap output;
+  Quantised quantised;
+};
+
+// Shared memory holds the stages' input and panels, then the outboxes, then the headers. A
+// warpgroup may read past a short input, which only feeds rows that it does not store.
+struct Plan {
+  WorkList list;
+  int stages = 0;
+  int input_bytes = 0;
+  int stage_bytes = 0;
+  int outbox_bytes = 0;
+  Operands dense{};
+  Operands routed{};
+};
+
+// Narrower panels make too little output to need the copy engine.
+constexpr bool has_outboxes(int panel_rows) {
+  return 2 * panel_rows >= kTileCols;
+}
+
+#if LOCKSTEP_HOPPER
+
+extern __shared__ __align__(kTileAlignment) std::byte memory[];
+
+__device__ inline int lane() {
+  return threadIdx.x % kWarpSize;
+}
+
+__device__ inline int uniform(int value) {
+  return __shfl_sync(kWholeWarp, value, 0);
+}
+
+// One warp's place in the ring of stages.
+class Ring {
+ public:
+  // The shuffles keep the compiler from working these out again in every step.
+  __device__ Ring(const Plan& plan, int stage)
+      : plan_(plan),
+        cursor_{stage},
+        base_(uniform(shared_address(memory))),
+        headers_(uniform(outboxes() + plan.outbox_bytes)) {}
+
+  __device__ void advance(int steps = 1) { cursor_.advance(plan_.stages, steps); }
+  __device__ void wait_until_empty() const { header().empty.wait(cursor_.parity ^ 1); }
+  __device__ void wait_until_full() const { header().full.wait(cursor_.parity); }
+
+  __device__ int parity() const { return cursor_.parity; }
+  __device__ uint32_t input() const { return base_ + cursor_.stage * plan_.stage_bytes; }
+  __device__ uint32_t weights() const { return input() + plan_.input_bytes; }
+  // For wgmma, which takes no block's number in the top of an address.
+  __device__ static uint32_t describe(uint32_t address) { return (address & 0x3ffff) / 16; }
+  __device__ uint32_t outboxes() const { return base_ + plan_.stages * plan_.stage_bytes; }
+  __device__ Header& header() const {
+    return *static_cast<Header*>(
+        __cvta_shared_to_generic(headers_ + cursor_.stage * int{sizeof(Header)}));
+  }
+
+ private:
+  const Plan& plan_;
+  StageCursor cursor_;
+  uint32_t base_;
+  uint32_t headers_;
+};
+
+__device__ inline int steps_of(const Product& product) {
+  return (product.k + kScaleCols - 1) / kScaleCols;
+}
+
+#endif
+
+}  // namespace lockstep::cuda::fp8
