@@ -51,19 +51,51 @@ __device__ Best take_best(uint32_t (&keys)[kCount]) {
   return {key, index};
 }
 
+// Lane g returns the key of group g, where keys[i] belongs to groups[i].
 template <int kCount>
-__device__ void drop_weak_groups(const op::Route& op, int experts, uint32_t (&keys)[kCount]) {
-  int groups[kCount];
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) groups[i] = (i * kWarpSize + lane()) / (experts / op.groups);
-  uint32_t group_keys[1] = {kOut};
+__device__ uint32_t rank_groups(const op::Route& op, const uint32_t (&keys)[kCount],
+                                const int (&groups)[kCount]) {
+  uint32_t key = kOut;
   for (int group = 0; group < op.groups; ++group) {
     uint32_t members[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) members[i] = groups[i] == group ? keys[i] : kOut;
     float sum = 0;
     for (int i = 0; i < op.group_top; ++i) sum += value_of(take_best(members).key);
-    if (lane() == group) group_keys[0] = key_of(sum);
+    if (lane() == group) key = key_of(sum);
+  }
+  return key;
+}
+
+// The same where group i is the warp's keys[i], as in V3, so that no group waits for another.
+template <int kCount>
+__device__ uint32_t rank_warp_wide_groups(const op::Route& op, const uint32_t (&keys)[kCount]) {
+  uint32_t best[2] = {kOut, kOut};
+#pragma unroll
+  for (int group = 0; group < kCount; ++group) {
+    uint32_t members[1] = {keys[group]};
+    const uint32_t first = take_best(members).key;
+    const uint32_t second = __reduce_max_sync(kWholeWarp, members[0]);
+    if (lane() != group) continue;
+    best[0] = first;
+    best[1] = second;
+  }
+  const float sum = value_of(best[0]) + (op.group_top > 1 ? value_of(best[1]) : 0);
+  return lane() < op.groups ? key_of(sum) : kOut;
+}
+
+template <int kCount>
+__device__ void drop_weak_groups(const op::Route& op, int experts, uint32_t (&keys)[kCount]) {
+  int groups[kCount];
+  uint32_t group_keys[1];
+  if (experts == op.groups * kWarpSize) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) groups[i] = i;
+    group_keys[0] = rank_warp_wide_groups(op, keys);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) groups[i] = (i * kWarpSize + lane()) / (experts / op.groups);
+    group_keys[0] = rank_groups(op, keys, groups);
   }
   uint32_t kept = 0;
   for (int i = 0; i < op.groups_kept; ++i) kept |= 1U << take_best(group_keys).index;
@@ -146,30 +178,43 @@ struct Counts {
 };
 
 // One warp adds each expert's first place to counts.earlier. In the first block it writes the
-// tiles.
+// tiles. A lane takes consecutive experts.
 __device__ void cut_tiles(const Grouping& grouping, Counts& counts) {
-  const bool writes = blockIdx.x == 0;
-  int places = 0;
-  int tiles = 0;
+  const int share = (grouping.experts + kWarpSize - 1) / kWarpSize;
+  const int begin = lane() * share;
+  const int end = min(begin + share, grouping.experts);
+  const auto tiles_of = [&](int rows) {
+    return rows <= grouping.tile_rows ? min(rows, 1) : (rows - 1) / grouping.tile_rows + 1;
+  };
+  int place = 0;
+  int tile = 0;
   int touched = 0;
-  for (int first = 0; first < grouping.experts; first += kWarpSize) {
-    const int expert = first + lane();
-    const int rows = expert < grouping.experts ? counts.earlier[expert] + counts.rest[expert] : 0;
-    const int own_tiles = (rows + grouping.tile_rows - 1) / grouping.tile_rows;
-    const int place = places + warp_running_sum(rows) - rows;
-    const int tile = tiles + warp_running_sum(own_tiles) - own_tiles;
-    if (expert < grouping.experts) counts.earlier[expert] += place;
+#pragma unroll 1
+  for (int expert = begin; expert < end; ++expert) {
+    const int rows = counts.earlier[expert] + counts.rest[expert];
+    place += rows;
+    tile += tiles_of(rows);
+    touched += min(rows, 1);
+  }
+  const int tiles = __reduce_add_sync(kWholeWarp, tile);
+  touched = __reduce_add_sync(kWholeWarp, touched);
+  place = warp_running_sum(place) - place;
+  tile = warp_running_sum(tile) - tile;
+#pragma unroll 1
+  for (int expert = begin; expert < end; ++expert) {
+    const int rows = counts.earlier[expert] + counts.rest[expert];
+    if (rows == 0) continue;
+    counts.earlier[expert] += place;
+    const int own_tiles = tiles_of(rows);
     const int height = own_tiles > 1 ? even_tile_rows(rows, grouping.tile_rows) : rows;
 #pragma unroll 1
-    for (int i = 0; writes && i < own_tiles; ++i) {
-      grouping.tiles[tile + i] = {expert, place + i * height, min(height, rows - i * height),
-                                  own_tiles - 1};
+    for (int i = 0; blockIdx.x == 0 && i < own_tiles; ++i) {
+      grouping.tiles[tile++] = {expert, place + i * height, min(height, rows - i * height),
+                                own_tiles - 1};
     }
-    places += __reduce_add_sync(kWholeWarp, rows);
-    tiles += __reduce_add_sync(kWholeWarp, own_tiles);
-    touched += __popc(__ballot_sync(kWholeWarp, rows > 0));
+    place += rows;
   }
-  if (!writes) return;
+  if (blockIdx.x != 0) return;
 #pragma unroll 1
   for (int i = tiles + lane(); i < grouping.max_tiles; i += kWarpSize) grouping.tiles[i] = {};
   if (lane() < 4) grouping.claimed[lane()] = 0;
