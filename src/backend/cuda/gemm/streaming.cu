@@ -60,10 +60,13 @@ class WeightStream {
     if (has(chunk)) {
       const int row = lane() / 8;
       const int offset = chunk * kChunkRowBytes + lane() % 8 * 16;
+      // The swizzle comes last. Where ptxas 13.0 can split a uniform term off the address of a copy
+      // with a cache hint, it emits an illegal instruction.
+      const uint32_t place =
+          shared_address(&ring_[slot * warps()][row][lane() % 8]) ^ swizzle(row, 0) * 16;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint4& place = ring_[slot * warps()][row + 4 * i][swizzle(row, lane() % 8)];
-        copy_async_once(shared_address(&place),
+        copy_async_once(place + 4 * i * kChunkRowBytes,
                         source_ + i / 2 * lower_half_ + i % 2 * 4 * row_bytes_ + offset,
                         offset < row_bytes_ && 4 * i < rows_left_);
       }
