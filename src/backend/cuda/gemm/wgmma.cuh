@@ -98,9 +98,10 @@ __device__ void wgmma(WgmmaSums& sums, uint64_t a, uint64_t b);
 #define LOCKSTEP_SUMS_176 LOCKSTEP_SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define LOCKSTEP_SUMS_192 LOCKSTEP_SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
 
-#define LOCKSTEP_BIND_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define LOCKSTEP_BIND_4(i) \
+  "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
 #define LOCKSTEP_BIND_16(i) \
-  LOCKSTEP_BIND_4(i), LOCKSTEP_BIND_4(i + 4), LOCKSTEP_BIND_4(i + 8), LOCKSTEP_BIND_4(i + 12)
+  LOCKSTEP_BIND_4(i), LOCKSTEP_BIND_4((i) + 4), LOCKSTEP_BIND_4((i) + 8), LOCKSTEP_BIND_4((i) + 12)
 
 #define LOCKSTEP_DEFINE_WGMMA(cols)                                                       \
   template <>                                                                             \

@@ -151,6 +151,15 @@ __device__ __forceinline__ void send(const Plan& plan, const float (&sums)[kCoun
   }
 }
 
+// Two elements of the output, stored past L1.
+__device__ inline void store_pair(float2* to, float low, float high) {
+  asm volatile("st.global.cg.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(low), "f"(high) : "memory");
+}
+
+__device__ inline void store_pair(uint32_t* to, float low, float high) {
+  asm volatile("st.global.cg.u32 [%0], %1;" ::"l"(to), "r"(pack_bf16(low, high)) : "memory");
+}
+
 // `Pair` holds two elements of the output.
 template <class Pair, int kCount>
 __device__ __forceinline__ void store(const Product& product, const float (&sums)[kCount],
@@ -163,11 +172,7 @@ __device__ __forceinline__ void store(const Product& product, const float (&sums
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
     if (i / 4 * 8 >= row_cols[i / 2 % 2]) continue;
-    if constexpr (sizeof(Pair) == sizeof(float2)) {
-      __stcg(rows[i / 2 % 2] + i / 4 * 4, float2{sums[i], sums[i + 1]});
-    } else {
-      __stcg(rows[i / 2 % 2] + i / 4 * 4, pack_bf16(sums[i], sums[i + 1]));
-    }
+    store_pair(rows[i / 2 % 2] + i / 4 * 4, sums[i], sums[i + 1]);
   }
 }
 
