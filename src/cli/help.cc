@@ -86,7 +86,7 @@ std::string flag_reference() {
       "A flag may be shortened to any unambiguous prefix, written as `--name=value`, or repeated:\n"
       "the last wins. Underscores count as dashes. In a `--config` file each flag is a key "
       "without\n"
-      "its dashes, and a dot stands for nesting. A first word that is no flag is the model.\n\n"
+      "its dashes, and a dot stands for nesting. A word that no flag takes is the model.\n\n"
       "† marks settings of the whole cell. Node 0 decides them; another node may leave them out,\n"
       "but if it gives a different value, the cell refuses to start.\n";
   text += markdown_of("In every dialect", options::common());

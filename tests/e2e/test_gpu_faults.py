@@ -7,12 +7,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import deployments
-import pytest
 from cell import Node, free_port
 from faults import Cell, Client, send
+from gpu import needs_gpu
 
-if not Path("/dev/nvidiactl").exists():
-    pytest.skip("this machine has no GPU", allow_module_level=True)
+needs_gpu()
 
 TOKENS = 120
 OP = "layers.1.attention.attend"

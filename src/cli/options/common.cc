@@ -133,7 +133,7 @@ OptionGroup server_options() {
             [](Settings& s, Argument& a) { s.serve.port = static_cast<int>(a.integer(0, 65535)); }},
            {"--served-model-name", "NAME", "The name that clients see (default: the model's path)",
             [](Settings& s, Argument& a) { s.serve.served_name = a.text(); }},
-           {"--api-key", "KEY", "The bearer token that every route but /health needs",
+           {"--api-key", "KEY", "The bearer token that every route but / and /health needs",
             [](Settings& s, Argument& a) { s.serve.api_key = a.text(); }},
            {"--random-seed --seed", "N", "Seeds the requests that bring no seed", read_seed}}};
 }
