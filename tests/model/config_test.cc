@@ -198,6 +198,10 @@ TEST_F(PublishedConfig, EachBuildsAndVerifies) {
   for (const auto& entry : std::filesystem::directory_iterator(root_)) {
     if (!file_exists(entry.path() / "config.json")) continue;
     SCOPED_TRACE(entry.path());
+    if (entry.path().string().ends_with("NVFP4")) {
+      EXPECT_TRUE(fails_with([&] { open(entry.path().filename()); }, {"hf_quant_config.json"}));
+      continue;
+    }
     const Model model = open(entry.path().filename(), R"({"num_hidden_layers": 5})");
     verified_programs(model, layout_of(model, {.lane_width = 32}));
     Layout wide = layout_of(model, {.lanes = 32, .lane_width = 2, .expert_sets = 64, .stages = 2});
