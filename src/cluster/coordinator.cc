@@ -221,7 +221,9 @@ void Coordinator::watch_stall() {
     const bool fresh = !case_;
     if (fresh) open_case(*alarm);
     case_->last_alarm = now_;
-    case_->last_step = last_step();
+    // A node may be heard again well before it hears the leader: only a later step proves both.
+    const bool silent = alarm->kind == Alarm::Kind::kNodeSilent;
+    case_->last_step = std::max(case_->last_step, last_step() + (silent ? 1 : 0));
     if (now_ - case_->since >= policy.grace || (owed() && watchdog_.overrun()) ||
         (fresh && find_mismatch(scene()))) {
       restart_or_fail();
