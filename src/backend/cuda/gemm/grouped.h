@@ -75,8 +75,8 @@ struct GroupedGemm {
   const Tile* tiles = nullptr;
   int max_tiles = 0;                     // May be 0.
   const int32_t* source_rows = nullptr;  // Optional: the row of routed.in for each row of a tile.
-  int32_t* claimed = nullptr;            // Optional: two zeros, with which blocks share out the work.
-  const int32_t* places = nullptr;       // [tokens, top_k]: each choice's row of routed.out, or -1.
+  int32_t* claimed = nullptr;       // Optional: two zeros, with which blocks share out the work.
+  const int32_t* places = nullptr;  // [tokens, top_k]: each choice's row of routed.out, or -1.
   int tokens = 0;
   int top_k = 0;
   int max_places = 0;
