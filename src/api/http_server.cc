@@ -1,7 +1,6 @@
 #include "api/http_server.h"
 
 #include <fcntl.h>
-#include <sys/resource.h>
 
 // Boost 1.74 uses std::exchange without including its header.
 #include <utility>
@@ -27,6 +26,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/soft_limits.h"
 
 namespace lockstep {
 namespace {
@@ -369,13 +369,6 @@ tcp::endpoint resolve(asio::io_context& io, std::string host, int port) {
 
 }  // namespace
 
-void raise_descriptor_limit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 class HttpServer::Listener {
  public:
   Listener(const std::string& host, int port) : endpoint_(resolve(io_, host, port)) {
@@ -405,7 +398,7 @@ class HttpServer::Listener {
 
   void start(HttpHandler& handler, HttpLimits limits) {
     LOCKSTEP_CHECK(!site_);
-    raise_descriptor_limit();
+    raise_soft_limits();
     site_.emplace(handler, limits);
     asio::co_spawn(io_, accept(), asio::detached);
     asio::co_spawn(io_, keep_time(), asio::detached);

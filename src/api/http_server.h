@@ -15,9 +15,6 @@ struct HttpLimits {
   Milliseconds client_timeout{};
 };
 
-// Every stream takes a descriptor, and the usual soft limit is 1,024.
-void raise_descriptor_limit();
-
 // HTTP/1.1 with one thread for every socket, and a few workers that run the handler.
 class HttpServer {
  public:

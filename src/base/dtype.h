@@ -40,7 +40,7 @@ float f16_to_float(uint16_t bits);
 float f8e4m3_to_float(uint8_t bits);
 
 // Converts `count` values, which need not be aligned. `from` is any floating type; `to` is
-// float32, bfloat16, float16 or the same as `from`.
+// any too, or the same as `from`. It rounds to nearest, and clamps to 448 in FP8.
 void convert(const void* source, DType from, void* destination, DType to, int64_t count);
 
 }  // namespace lockstep

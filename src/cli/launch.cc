@@ -1,7 +1,6 @@
 #include "cli/launch.h"
 
 #include <fcntl.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -10,6 +9,7 @@
 #include <thread>
 
 #include "backend/backend.h"
+#include "base/soft_limits.h"
 #include "cli/membership.h"
 #include "cli/resolve.h"
 #include "cluster/facts.h"
@@ -70,17 +70,6 @@ void never_wait_for_log() {
   if (!own.valid()) return;
   fcntl(own.get(), F_SETPIPE_SZ, kPipeBytes);
   dup2(own.get(), STDERR_FILENO);
-}
-
-// Each rank and each client costs descriptors, RDMA locks memory, and the usual soft limits are
-// too low for either.
-void raise_soft_limits() {
-  for (const auto resource : {RLIMIT_NOFILE, RLIMIT_MEMLOCK}) {
-    rlimit limit{};
-    if (getrlimit(resource, &limit) != 0) continue;
-    limit.rlim_cur = limit.rlim_max;
-    setrlimit(resource, &limit);
-  }
 }
 
 }  // namespace

@@ -28,3 +28,8 @@ def test_the_trace_holds_the_ops_end_to_end(tmp_path):
     events = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
     assert any(event["name"].startswith("layers.2.") for event in events)
     assert all(event["dur"] > 0 for event in events)
+
+
+def test_flags_for_a_running_server_need_its_url():
+    result = run("bench", *TINY, "--num-prompts", 5)
+    assert result.returncode == 2 and "--url" in result.stderr

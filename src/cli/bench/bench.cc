@@ -40,6 +40,9 @@ std::vector<int> batch_sizes(const BenchSettings& flags, const Layout& layout) {
 int bench(Invocation invocation) {
   Settings& settings = invocation.settings;
   const BenchSettings& flags = settings.bench;
+  if (flags.load != LoadSettings{}) {
+    fail_input("--num-prompts and the other flags that load a running server need --url");
+  }
   settings.model.skip_tokenizer = true;
   make_room(settings);
   PreparedCell prepared = prepare_cell(invocation);

@@ -7,9 +7,9 @@
 #include <random>
 
 #include "api/field.h"
-#include "api/http_server.h"
 #include "api/json_writer.h"
 #include "base/random.h"
+#include "base/soft_limits.h"
 #include "cli/bench/load_client.h"
 #include "cli/bench/load_report.h"
 #include "cli/commands.h"
@@ -214,7 +214,7 @@ bool report_failures(const std::vector<StreamRecord>& records) {
 
 int bench_url(const Settings& settings) {
   check_flags(settings.bench);
-  raise_descriptor_limit();
+  raise_soft_limits();
   LoadRun load(settings);
   const Clock::time_point start = Clock::now();
   const std::vector<StreamRecord> records = load.run();

@@ -13,6 +13,8 @@ struct LoadSettings {
   int concurrency = 32;
   double rate = 0;  // Requests a second; 0 sends each as soon as there is room.
   int patience_seconds = 600;
+
+  bool operator==(const LoadSettings&) const = default;
 };
 
 }  // namespace lockstep

@@ -63,7 +63,8 @@ OptionGroup load_options() {
         [](Settings& s, Argument& a) { s.bench.load.chat = a.on(); }},
        {"--token-ids", "N", "Make prompts of token ids below N rather than of words",
         [](Settings& s, Argument& a) { s.bench.load.token_ids = a.count(); }},
-       {"--stall-timeout", "SECONDS", "Give up on a request that is silent this long (default 600)",
+       {"--silence-timeout", "SECONDS",
+        "Give up on a request that is silent this long (default 600)",
         [](Settings& s, Argument& a) { s.bench.load.patience_seconds = a.count(); }}}};
 }
 
