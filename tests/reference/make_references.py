@@ -100,7 +100,7 @@ def watching_routers(model: Any) -> Iterator[list[bool]]:
         hook.remove()
 
 
-class WatchingIndexers(TorchFunctionMode):
+class WatchingIndexers(TorchFunctionMode):  # type: ignore[misc]
     """Notes whether an indexer's last choice scores nearly the same as the next best."""
 
     def __init__(self, model: Any, margin: float = INDEX_MARGIN) -> None:

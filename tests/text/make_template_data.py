@@ -74,7 +74,7 @@ def settings() -> list[dict[str, Any]]:
 
 def render(template: jinja2.Template, variables: dict[str, Any]) -> str | None:
     try:
-        return template.render(variables)
+        return str(template.render(variables))
     except (jinja2.TemplateError, ArithmeticError, TypeError, ValueError):
         return None
 
