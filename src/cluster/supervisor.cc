@@ -106,7 +106,9 @@ bool Supervisor::listen_to(Child& child, std::vector<NodeReport>& reports) const
     } catch (const Error& error) {
       report = Fault{ErrorKind::kSystem, error.what()};
     }
-    urgent = urgent || std::holds_alternative<Fault>(report);
+    // A small cell is ready before a heartbeat is due, and must know its ranks' pids by then.
+    const bool first = !std::exchange(child.heard, true);
+    urgent = urgent || first || std::holds_alternative<Fault>(report);
     reports.push_back({epoch(), FromRank{child.rank, std::move(report)}});
   }
   return urgent;

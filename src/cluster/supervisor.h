@@ -26,6 +26,7 @@ class Supervisor final : public Node {
     RankId rank;
     int lane = 0;
     std::unique_ptr<ChildRank> process;
+    bool heard = false;
     bool exit_reported = false;
   };
 

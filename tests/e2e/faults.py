@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -27,7 +27,19 @@ def children_of(pid: int) -> list[int]:
     return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
-def send(pids: Iterable[int], number: signal.Signals) -> None:
+def is_ours(pid: int) -> bool:
+    """Whether this process has started that one, directly or not."""
+    while pid > 1:
+        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[1])
+        if pid == os.getpid():
+            return True
+    return False
+
+
+def send(pids: Sequence[int], number: signal.Signals) -> None:
+    # Pids come from the program under test, and 0 would mean our whole process group.
+    if strangers := [pid for pid in pids if not is_ours(pid)]:
+        raise RuntimeError(f"this test has not started the processes {strangers}")
     for pid in pids:
         os.kill(pid, number)
 

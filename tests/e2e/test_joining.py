@@ -14,7 +14,7 @@ from pathlib import Path
 import cell as cell_module
 import pytest
 from cell import PATIENCE, PROGRAM, ROOT, run
-from faults import CASES, Cell, Load, common_cause, last_words
+from faults import CASES, Cell, Load, children_of, common_cause, last_words
 from namespaces import lan
 from reference import FOLDER
 
@@ -68,6 +68,13 @@ def test_a_follower_inherits_the_flags_that_it_leaves_out():
         client = cell.ready()
         assert len(client.pids()) == 4
         client.check_stream(CASES[3])
+
+
+def test_a_ready_cell_knows_the_pid_of_every_rank():
+    for _ in range(5):  # A quick start can end before the first regular heartbeat.
+        with Cell("--tp", 2, nodes=2) as cell:
+            client = cell.ready()
+            assert client.pids() == [children_of(node.process.pid)[0] for node in client.nodes]
 
 
 def test_a_node_that_comes_after_the_conflict_hears_of_it_too():
