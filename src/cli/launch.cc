@@ -113,6 +113,12 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   // Timings that span a restart would mean nothing.
   if (settings.command == Command::kBench) cell.policy.max_restarts = 0;
   const Layout& layout = cell.layout;
+  Membership& membership = prepared.membership;
+  if (settings.command == Command::kServe) {
+    membership.identity = identity_of(cell, membership.spec.model_folder);
+  }
+  membership.bootstrap = {settings.serve.host,
+                          static_cast<uint16_t>(settings.serve.bootstrap_port)};
   if (layout.ranks_of_node(0).size() > kMostLocalRanks) {
     fail_input("{} ranks are too many for one node, which holds at most {}: raise --nnodes",
                layout.ranks_of_node(0).size(), kMostLocalRanks);

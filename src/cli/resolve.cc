@@ -31,6 +31,10 @@ void resolve_types(const LayoutSettings& flags, Device fallback, Layout& layout)
   }
   layout.activation_dtype = cuda ? DType::kBF16 : DType::kF32;
   layout.cache_dtype = flags.cache_dtype.value_or(flags.float32 ? DType::kF32 : DType::kBF16);
+  if (cuda && flags.quantization != Quantization::kNone) {
+    fail_input("--quantization int8 and int4 run on the CPU only: use --device cpu, or remove it");
+  }
+  layout.quantization = flags.quantization;
 }
 
 void resolve_widths(const Settings& settings, const ModelFacts& model, Layout& layout) {
@@ -206,6 +210,11 @@ Layout resolve_layout(const Settings& settings, const Model& whole, Device fallb
   }
   resolve_types(settings.layout, fallback, layout);
   resolve_widths(settings, model, layout);
+  if (settings.command == Command::kServe || settings.command == Command::kPlan) {
+    layout.role = settings.layout.role;
+  } else if (settings.layout.role != CellRole::kWhole) {
+    fail_input("--disaggregation-mode is for lockstep serve, behind lockstep route: remove it");
+  }
   layout.stage_layers = resolve_stages(settings.layout, model.layers);
   layout.nodes = resolve_node(settings).count;
   if (layout.world_size() % layout.nodes != 0) {

@@ -46,6 +46,8 @@ struct LayoutSettings {
   std::optional<Device> device;
   bool float32 = false;
   std::optional<DType> cache_dtype;
+  Quantization quantization = Quantization::kNone;
+  CellRole role = CellRole::kWhole;
 
   int tp = 1;
   int dp = 1;
@@ -105,6 +107,7 @@ struct FailureSettings {
 struct ServeSettings {
   std::string host = "127.0.0.1";
   std::optional<int> port;
+  int bootstrap_port = 8998;
   std::string served_name;
   std::string api_key;
   std::optional<int> max_queued;

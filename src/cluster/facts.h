@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "control/node_messages.h"
+#include "plan/identity.h"
 
 // What nodes compare when they join.
 namespace lockstep {
@@ -26,5 +27,8 @@ std::vector<Fact> weight_facts(const std::string& folder);
 // The first of a follower's facts that contradicts the leader's, in words. `who` names it.
 std::optional<std::string> find_conflict(std::span<const Fact> leaders,
                                          std::span<const Fact> followers, std::string_view who);
+
+// What cells compare. It leaves out the bootstrap port. `folder` holds the model.
+CellIdentity identity_of(const CellSpec& cell, const std::string& folder);
 
 }  // namespace lockstep

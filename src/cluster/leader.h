@@ -33,6 +33,7 @@ class Leader : private Coordinator::Outlet {
   Leader(CellSpec cell, Membership membership, CacheBudget budget, LeaderHooks hooks = {});
 
   Mailbox& mailbox() { return mailbox_; }
+  const CellIdentity& identity() const { return membership_.identity; }
   const std::vector<Program>& programs() const { return programs_; }
 
   // Starts the cell and serves until a signal or Mailbox::request_stop. If the cell fails for good

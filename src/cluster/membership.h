@@ -7,6 +7,7 @@
 
 #include "cluster/socket.h"
 #include "control/node_messages.h"
+#include "plan/identity.h"
 
 namespace lockstep {
 
@@ -22,6 +23,8 @@ struct Membership {
   std::vector<Fact> facts;
   NodeInfo info;  // Its address, like that of `spec`, is found on joining.
   NodeSpec spec;
+  CellIdentity identity;  // Only on node 0, as is the next.
+  Endpoint bootstrap;     // Where a prefill cell waits for decode cells.
   // Throws if this node, at this address, cannot run its part of the layout.
   std::function<void(const Layout&, const std::string& address)> check;
 

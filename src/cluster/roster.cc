@@ -145,7 +145,9 @@ std::vector<RankStatus> Roster::statuses() const {
                           .phase = phase_,
                           .step = std::max<int64_t>(position.step, 0),
                           .op = op_of(rank),
-                          .wait_seconds = wait_seconds_[rank.value]});
+                          .wait_seconds = wait_seconds_[rank.value],
+                          .lane = layout_.place_of(rank).lane,
+                          .stage = layout_.place_of(rank).stage});
     }
   }
   return statuses;

@@ -13,10 +13,11 @@ struct FailurePolicy {
   double grace = 35;         // From that verdict until the restart.
   double watchdog = 300;     // With no progress at all, however busy the ranks look.
   double rejoin = 300;       // For a lost node.
+  double transfer = 10;      // With no sign of life from the other cell of a KV transfer.
   int32_t max_restarts = 8;  // In a row.
   int32_t max_replays = 8;   // Of one request.
 
-  LOCKSTEP_WIRE_FIELDS(stall, grace, watchdog, rejoin, max_restarts, max_replays)
+  LOCKSTEP_WIRE_FIELDS(stall, grace, watchdog, rejoin, transfer, max_restarts, max_replays)
 };
 
 inline Milliseconds from_seconds(double seconds) {

@@ -56,7 +56,7 @@ void attend(ShardBuilder& builder, const GqaSpec& spec, const HeadShare& share, 
                      {"self_attn.v_proj.weight", spec.kv_heads * dim, kv_rows}});
   op::GqaAttention attention{
       .qkv = builder.project("attention.qkv", in, qkv),
-      .cache = builder.plane("cache", 2 * kv_rows.size(), builder.layout.cache_dtype),
+      .cache = builder.plane("cache", kv_rows, 2, builder.layout.cache_dtype),
       .out = builder.activation("attention.heads", Rows::kTokens, share.heads.size() * dim),
       .rope = builder.rope(spec.rope),
       .heads = static_cast<int32_t>(share.heads.size()),
@@ -100,7 +100,7 @@ BufferId select_positions(ShardBuilder& builder, const MlaSpec& mla, BufferId in
       .head_weights = head_weights,
       .k_norm = builder.norm("self_attn.indexer.k_norm.weight", spec.head_dim),
       .k_bias = builder.bias("self_attn.indexer.k_norm.bias", spec.head_dim),
-      .cache = builder.plane("indexer.cache", spec.head_dim, cache),
+      .cache = builder.plane("indexer.cache", {0, spec.head_dim}, 1, cache),
       .selection = builder.activation("indexer.selection", Rows::kTokens, spec.top_k, DType::kI32),
       .rope = builder.rope(mla.rope),
       .k_column = mla.query_rank,
@@ -145,7 +145,8 @@ void attend(ShardBuilder& builder, const MlaSpec& spec, const HeadShare& share, 
   op::MlaAttention attention{
       .kv_norm = builder.norm("self_attn.kv_a_layernorm.weight", spec.latent_dim),
       .kv_up = builder.dequantised(spec.latent_dim, kv_up),
-      .cache = builder.plane("cache", spec.latent_dim + spec.rope_dim, builder.layout.cache_dtype),
+      .cache = builder.plane("cache", {0, spec.latent_dim + spec.rope_dim}, 1,
+                             builder.layout.cache_dtype),
       .out =
           builder.activation("attention.heads", Rows::kTokens, share.heads.size() * spec.value_dim),
       .rope = builder.rope(spec.rope),

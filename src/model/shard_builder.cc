@@ -94,9 +94,13 @@ BufferId ShardBuilder::last_tokens() {
       {"last_tokens", Storage::kState, DType::kI32, Rows::kFixed, layout.limits.max_running, 1});
 }
 
-BufferId ShardBuilder::plane(std::string_view name, int64_t cols, DType dtype) {
-  return shard_.program.add(
-      {scope_ + std::string(name), Storage::kPlane, dtype, Rows::kFixed, 0, cols});
+BufferId ShardBuilder::plane(std::string_view name, Range columns, int32_t parts, DType dtype) {
+  return shard_.program.add({.name = scope_ + std::string(name),
+                             .storage = Storage::kPlane,
+                             .dtype = dtype,
+                             .cols = parts * columns.size(),
+                             .parts = parts,
+                             .first_col = columns.begin});
 }
 
 op::Rope ShardBuilder::rope(const RopeSpec& spec) {

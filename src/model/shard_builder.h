@@ -62,7 +62,7 @@ class ShardBuilder {
   BufferId activation(std::string_view name, Rows rows, int64_t cols, DType dtype);
   BufferId activation(std::string_view name, Rows rows, int64_t cols);
   BufferId last_tokens();
-  BufferId plane(std::string_view name, int64_t cols, DType dtype);
+  BufferId plane(std::string_view name, Range columns, int32_t parts, DType dtype);
   op::Rope rope(const RopeSpec& spec);
 
   // Matrices for the caller to fill, through weights(). Only a projection may be FP8.

@@ -33,6 +33,8 @@ struct RankStatus {
   // Time spent inside communication, over all epochs, estimated from samples of its position. In a
   // group, the rank that waits least is the one that the others wait for.
   double wait_seconds = 0;
+  int32_t lane = 0;
+  int32_t stage = 0;
 };
 
 struct Incident {
@@ -65,6 +67,10 @@ struct LoadStatus {
   int64_t reused_tokens = 0;
   int64_t reloaded_tokens = 0;  // Those of them that came back from the host tier.
   int64_t evicted_tokens = 0;   // From the device.
+  // Between a prefill cell and a decode cell, on either side. The first is of this moment.
+  int64_t open_transfers = 0;
+  int64_t transferred_tokens = 0;
+  int64_t failed_transfers = 0;
 };
 
 struct CellStatus {
@@ -76,6 +82,8 @@ struct CellStatus {
   int64_t incidents_total = 0;
   int64_t restarts = 0;
   std::vector<int32_t> missing_nodes;  // Those that the cell is waiting for.
+  // For each MoE layer of the last stage: how many of one rank's experts the latest step used.
+  std::vector<int32_t> experts_touched;
 };
 
 // A cell as its front sees it. Every method may be called from any thread and returns at once.

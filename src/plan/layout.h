@@ -13,6 +13,12 @@ namespace lockstep {
 
 enum class Device : uint8_t { kCpu, kCuda };
 
+// A decode cell has a prefill cell compute its prompts. Either can also serve a request alone.
+enum class CellRole : uint8_t { kWhole, kPrefill, kDecode };
+
+// What matrices are rounded to while they load.
+enum class Quantization : uint8_t { kNone, kInt8, kInt4 };
+
 // How tokens reach the experts of other lanes.
 enum class ExpertExchange : uint8_t {
   kGather,    // All-gather, then reduce-scatter. Its sizes are known ahead, so graphs can hold it.
@@ -69,6 +75,8 @@ struct Layout {
   Device device = Device::kCpu;
   DType activation_dtype = DType::kF32;  // float32 on the CPU, bfloat16 on CUDA.
   DType cache_dtype = DType::kF32;
+  Quantization quantization = Quantization::kNone;
+  CellRole role = CellRole::kWhole;
 
   int32_t nodes = 1;
   int32_t lanes = 1;        // Data-parallel attention groups.
@@ -103,8 +111,9 @@ struct Layout {
 
   uint64_t hash() const;
 
-  LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, nodes, lanes, lane_width, expert_sets,
-                       exchange, stage_layers, groups, limits, cache, graph_buckets)
+  LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, quantization, role, nodes, lanes,
+                       lane_width, expert_sets, exchange, stage_layers, groups, limits, cache,
+                       graph_buckets)
 };
 
 // The groups of `layout`, from its stages, lanes and lane width.

@@ -83,6 +83,9 @@ struct Request {
   // as output in every other way: for max_tokens, min_tokens, penalties and any constraint.
   std::vector<Token> earlier_output;
   std::string cache_salt;  // Only requests with the same salt share cached prefixes.
+  // For a decode cell: HOST:PORT of the bootstrap port of the prefill cell that is to compute the
+  // prompt. If that one fails or declines, the decode cell computes the prompt itself.
+  std::string kv_source;
 };
 
 // Logprobs are those of the model's own logits, before temperature, penalties and filters.

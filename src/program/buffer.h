@@ -42,6 +42,12 @@ struct Buffer {
   int32_t block_rows = 0;
   int32_t block_cols = 0;
 
+  // Only for a plane, whose name is the same under every layout. A row has `parts` parts of equal
+  // width, such as keys and values. Each holds the columns of the whole model's from `first_col`
+  // on.
+  int32_t parts = 1;
+  int64_t first_col = 0;
+
   int64_t row_bytes() const { return cols * size_of(dtype); }
   int64_t bytes() const { return capacity * row_bytes(); }
 };

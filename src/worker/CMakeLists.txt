@@ -1,3 +1,4 @@
 lockstep_library(worker
-  SOURCES executor.cc load_watch.cc rank.cc rank_process.cc rehearsal.cc saboteur.cc slot_table.cc
+  SOURCES executor.cc load_watch.cc open_backend.cc rank.cc rank_process.cc rehearsal.cc
+          saboteur.cc slot_table.cc
   USES lockstep_backend lockstep_comm lockstep_control)

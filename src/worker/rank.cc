@@ -1,11 +1,8 @@
 #include "worker/rank.h"
 
-#include <sched.h>
-
-#include <algorithm>
-
 #include "model/checkpoint.h"
 #include "worker/load_watch.h"
+#include "worker/open_backend.h"
 #include "worker/rehearsal.h"
 
 namespace lockstep {
@@ -13,20 +10,6 @@ namespace {
 
 // The leader's watchdog sees every rank and so explains a stall better: it must fire first.
 constexpr Milliseconds kTransportGrace{30'000};
-
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
-void check_weights_fit(const Program& program, const DeviceInfo& device) {
-  const int64_t weights = program.bytes_in(Storage::kWeight);
-  if (weights * device.sharers <= device.total_bytes) return;
-  fail_input(
-      "the model does not fit: this rank's weights take {}, and {} has {} for {} rank(s); spread "
-      "it over more GPUs or nodes with --tp and --nnodes",
-      format_bytes(weights), device.name, format_bytes(device.total_bytes), device.sharers);
-}
 
 StepShape decode_shape(const Layout& layout, int64_t step, int32_t rows) {
   return {.step = step,
@@ -48,7 +31,8 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
   saboteur_.begin_phase(begin.phase);
   switch (begin.phase) {
     case Phase::kVerify:
-      done.gpu = open_device();
+      backend_ = open_backend(setup_, shard_.program, page_.progress);
+      done.gpu = backend_->info().uuid;
       break;
     case Phase::kPreflight:
       backend_->bind(shard_.program, layout().limits);
@@ -75,22 +59,6 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
       fail(ErrorKind::kPeer, "the leader asked for phase {} out of turn", name_of(begin.phase));
   }
   return done;
-}
-
-std::string Rank::open_device() {
-  const Range local = layout().ranks_of_node(layout().node_of(setup_.rank));
-  const auto local_ranks = static_cast<int32_t>(local.size());
-  const NodeSpec& node = setup_.node;
-  const BackendOptions options{
-      .local_rank = node.first_gpu + setup_.rank.value - static_cast<int32_t>(local.begin),
-      .local_ranks = local_ranks,
-      .threads = node.threads > 0 ? node.threads : std::max(1, usable_cores() / local_ranks),
-      .progress = &page_.progress};
-  const bool cuda = layout().device == Device::kCuda;
-  backend_ = cuda ? make_cuda_backend(options) : make_cpu_backend(options);
-  const DeviceInfo device = backend_->info();
-  check_weights_fit(shard_.program, device);
-  return device.uuid;
 }
 
 std::string Rank::open_transport(bool shared_gpus) {

@@ -34,7 +34,6 @@ class Rank {
  private:
   const Layout& layout() const { return setup_.cell.layout; }
 
-  std::string open_device();
   std::string open_transport(bool shared_gpus);
   DeviceReport load_weights();
   void prepare_steps(int32_t pages);

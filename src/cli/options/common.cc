@@ -23,6 +23,21 @@ void read_dtype(Settings& s, Argument& a) {
   }
 }
 
+void read_quantization(Settings& s, Argument& a) {
+  const std::string& method = a.one_of({"fp8", "int8", "int4"});
+  s.model.fp8 = method == "fp8";
+  s.layout.quantization = method == "int8"   ? Quantization::kInt8
+                          : method == "int4" ? Quantization::kInt4
+                                             : Quantization::kNone;
+}
+
+void read_role(Settings& s, Argument& a) {
+  const std::string& mode = a.one_of({"null", "prefill", "decode"});
+  s.layout.role = mode == "prefill"  ? CellRole::kPrefill
+                  : mode == "decode" ? CellRole::kDecode
+                                     : CellRole::kWhole;
+}
+
 OptionGroup model_options() {
   return {
       "Model",
@@ -38,8 +53,10 @@ OptionGroup model_options() {
        {"--device", "DEVICE", "auto, cpu or cuda", read_device},
        {"--dtype", "TYPE", "auto, bfloat16, or float32: the exact path, on the CPU", read_dtype},
        {"--kv-cache-dtype", "TYPE", "auto, bf16, or fp8 (E4M3)", read_cache_dtype},
-       {"--quantization", "METHOD", "fp8, for a checkpoint that is FP8 already",
-        [](Settings& s, Argument& a) { s.model.fp8 = a.one_of({"fp8"}) == "fp8"; }},
+       {"--quantization", "METHOD",
+        "int8 or int4, which round the weights while they load, on the CPU; or fp8, for a "
+        "checkpoint that is FP8 already",
+        read_quantization},
        no_effect("--trust-remote-code", "", "lockstep never runs code from a checkpoint")}};
 }
 
@@ -88,6 +105,8 @@ OptionGroup cell_options() {
           true,
           {{"--nnodes --node-size", "N", "The number of nodes (default 1)",
             [](Settings& s, Argument& a) { s.node.count = a.count(); }},
+           {"--disaggregation-mode", "MODE",
+            "prefill or decode, behind lockstep route; or null (default)", read_role},
            {"--max-total-tokens", "N", "The most tokens in the KV cache of one lane",
             [](Settings& s, Argument& a) {
               s.layout.max_total_tokens = a.integer(1, INT64_MAX / 2);
@@ -114,6 +133,9 @@ OptionGroup failure_options() {
         [](Settings& s, Argument& a) { s.failures.policy.watchdog = a.number(1, 1e7); }},
        {"--rejoin-timeout", "SECONDS", "How long a lost node is waited for (default 300)",
         [](Settings& s, Argument& a) { s.failures.policy.rejoin = a.number(0, 1e7); }},
+       {"--transfer-timeout", "SECONDS",
+        "Give up a KV transfer after this long without a sign of life (default 10)",
+        [](Settings& s, Argument& a) { s.failures.policy.transfer = a.number(1, 1e7); }},
        {"--max-restarts", "N", "Exit after this many restarts in a row (default 8)",
         [](Settings& s, Argument& a) { s.failures.policy.max_restarts = a.count(0); }},
        {"--max-replays", "N", "How many restarts one request may continue through (default 8)",
@@ -131,6 +153,11 @@ OptionGroup server_options() {
             [](Settings& s, Argument& a) { s.serve.host = a.text(); }},
            {"--port", "N", "The port: 30000, or 8000 in the other dialects; 0 takes a free one",
             [](Settings& s, Argument& a) { s.serve.port = static_cast<int>(a.integer(0, 65535)); }},
+           {"--disaggregation-bootstrap-port", "N",
+            "Where a prefill cell waits for decode cells (default 8998); 0 takes a free port",
+            [](Settings& s, Argument& a) {
+              s.serve.bootstrap_port = static_cast<int>(a.integer(0, 65535));
+            }},
            {"--served-model-name", "NAME", "The name that clients see (default: the model's path)",
             [](Settings& s, Argument& a) { s.serve.served_name = a.text(); }},
            {"--api-key", "KEY", "The bearer token that every route but / and /health needs",

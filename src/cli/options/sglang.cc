@@ -129,6 +129,8 @@ OptionGroup other_options() {
        no_effect("--attention-backend", "NAME", kOwnKernels),
        no_effect("--moe-dense-tp-size", "N", "dense layers always stay within their lane"),
        no_effect("--enable-dp-lm-head", "", "the head always stays within its lane"),
+       no_effect("--disaggregation-transfer-backend", "NAME", "KV always moves over UCX"),
+       no_effect("--disaggregation-ib-device", "NAME", "UCX_NET_DEVICES chooses the devices"),
        refused("--hicache-storage-backend", "NAME", "a storage tier is not built; remove it"),
        refused("--enable-eplb", "", kNoRebalancing),
        refused("--ep-num-redundant-experts", "N", kNoRebalancing),
@@ -137,10 +139,6 @@ OptionGroup other_options() {
        refused("--speculative-num-steps", "N", kNoSpeculation),
        refused("--speculative-eagle-topk", "N", kNoSpeculation),
        refused("--speculative-num-draft-tokens", "N", kNoSpeculation),
-       refused("--disaggregation-mode", "MODE", kNoDisaggregation),
-       refused("--disaggregation-transfer-backend", "NAME", kNoDisaggregation),
-       refused("--disaggregation-bootstrap-port", "N", kNoDisaggregation),
-       refused("--disaggregation-ib-device", "NAME", kNoDisaggregation),
        refused("--enable-deterministic-inference", "",
                "results that are independent of the batch are not promised; remove it")}};
 }

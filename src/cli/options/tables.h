@@ -27,7 +27,7 @@ inline constexpr std::string_view kNoRebalancing = "expert rebalancing is not bu
 inline constexpr std::string_view kNoOverlap =
     "overlapping two micro-batches is not built; remove it";
 inline constexpr std::string_view kNoDisaggregation =
-    "separate prefill and decode cells are not built; run one cell";
+    "give --disaggregation-mode instead, and put lockstep route in front";
 
 void read_cache_dtype(Settings& settings, Argument& argument);
 void read_log_level(Settings& settings, Argument& argument);
