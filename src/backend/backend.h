@@ -78,6 +78,8 @@ struct BackendOptions {
   int32_t local_ranks = 1;
   int32_t threads = 1;           // Of the CPU backend.
   Progress* progress = nullptr;  // Required; page-aligned, and outlives the backend.
+  // Whether a CPU that can multiply pairs of bfloat16 may round activations in order to.
+  bool bf16_products = false;
 };
 
 std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options);

@@ -5,6 +5,8 @@
 
 #include "base/dtype.h"
 #include "base/ids.h"
+#include "base/range.h"
+#include "plan/layout.h"
 
 namespace lockstep {
 
@@ -25,6 +27,16 @@ enum class Rows : uint8_t {
   kSent,         // What this rank sends to experts in a counted exchange, member after member.
   kReceived,     // What its own experts get there, member after member.
 };
+
+// A quantised row is cut into groups from column 0 on; the last may be partial. A group is four
+// bytes that say what its codes stand for, and then the codes.
+constexpr int64_t group_cols(Quantization quantization) {
+  return quantization == Quantization::kInt4 ? 32 : 64;
+}
+
+constexpr int64_t group_bytes(Quantization quantization) {
+  return 4 + group_cols(quantization) / (quantization == Quantization::kInt4 ? 2 : 1);
+}
 
 // A dense row-major matrix on a rank's device.
 struct Buffer {
@@ -48,8 +60,15 @@ struct Buffer {
   int32_t parts = 1;
   int64_t first_col = 0;
 
+  // Only for a matrix on the CPU. It is written in `dtype`, and the backend rounds it to this.
+  Quantization quantization = Quantization::kNone;
+
   int64_t row_bytes() const { return cols * size_of(dtype); }
-  int64_t bytes() const { return capacity * row_bytes(); }
+  // What it takes on its device.
+  int64_t bytes() const {
+    if (quantization == Quantization::kNone) return capacity * row_bytes();
+    return capacity * ceil_div(cols, group_cols(quantization)) * group_bytes(quantization);
+  }
 };
 
 // The row counts of one step on one rank.
