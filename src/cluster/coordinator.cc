@@ -89,7 +89,8 @@ void Coordinator::on_rank_report(RankId rank, RankReport report) {
   watchdog_.on_progress();
   try {
     std::visit(Overloaded{[&](PhaseDone& done) { on_phase_done(rank, std::move(done)); },
-                          [&](StepDone& done) { dispatcher_.on_step_done(std::move(done)); },
+                          [&](StepDone& done) { on_step_done(std::move(done)); },
+                          [&](PullDone& done) { on_pull_done(rank, std::move(done)); },
                           [&](Fault& fault) { watchdog_.on_fault(rank, std::move(fault)); },
                           [&](Call& call) { roster_.on_call(rank, std::move(call)); }},
                report);
@@ -112,7 +113,18 @@ void Coordinator::on_phase_done(RankId rank, PhaseDone done) {
   roster_.begin_phase(next->phase);
   outlet_.say(log::Level::kDebug, fmt::format("phase {} begins at {:.2f} s", name_of(next->phase),
                                               now_ - epoch_began_));
-  send_to_all(Relay{.command = wire::encode(RankCommand(std::move(*next)))});
+  tell_ranks(std::move(*next));
+}
+
+void Coordinator::on_step_done(StepDone done) {
+  if (done.result.lane == 0) experts_touched_ = done.result.experts_touched;
+  dispatcher_.on_step_done(std::move(done));
+}
+
+void Coordinator::on_pull_done(RankId rank, PullDone done) {
+  Scheduler* scheduler = dispatcher_.scheduler();
+  if (scheduler == nullptr) fail(ErrorKind::kPeer, "it answered a pull before the cell was ready");
+  scheduler->on_pull_done(cell_.layout.place_of(rank).lane, std::move(done));
 }
 
 void Coordinator::become_ready() {
@@ -360,7 +372,8 @@ void Coordinator::publish() {
                    .load = load(),
                    .incidents_total = incidents_total_,
                    .restarts = restarts_,
-                   .missing_nodes = missing_nodes()});
+                   .missing_nodes = missing_nodes(),
+                   .experts_touched = experts_touched_});
 }
 
 // Only the ranks that sample answer a step, and another may still be stuck in it.

@@ -58,6 +58,14 @@ class Coordinator {
   void add_past_incident(Incident incident);
   void act();
 
+  // For KV transfers. The scheduler is null unless that epoch is the present one and has begun.
+  Scheduler* scheduler_of(uint32_t epoch);
+  // Both throw an error that says why not. The second is for a cell that is serving.
+  void check_serving(uint32_t epoch) const;
+  void check_loan(const Ask& ask) const;
+  std::vector<std::vector<SourceRank>> page_sources() const;  // By lane.
+  void tell_ranks(const RankCommand& command);
+
   // Stops once no request is left, or after `seconds`.
   void drain(double seconds);
   // Ends every request, then tells every node. With no fault it is a clean stop.
@@ -89,6 +97,8 @@ class Coordinator {
   void launch();
   void on_rank_report(RankId rank, RankReport report);
   void on_phase_done(RankId rank, PhaseDone done);
+  void on_step_done(StepDone done);
+  void on_pull_done(RankId rank, PullDone done);
   void become_ready();
   void send_plans();
 
@@ -119,6 +129,7 @@ class Coordinator {
   std::vector<bool> present_;
   std::vector<std::vector<int>> nodes_of_lane_;
   std::deque<StepShape> recent_steps_;
+  std::vector<int32_t> experts_touched_;
 
   std::optional<Case> case_;
   std::deque<Incident> incidents_;

@@ -42,7 +42,11 @@ class Dispatcher {
   std::optional<StepPlan> plan();
   void deliver_updates();
 
-  bool empty() const { return entries_.empty(); }
+  // Null between epochs. Loans to other cells end with their epoch, and so go straight to it.
+  Scheduler* scheduler() { return scheduler_ ? &*scheduler_ : nullptr; }
+  const RequestLimits& limits() const { return limits_; }
+
+  bool empty() const { return entries_.empty() && load().open_transfers == 0; }
   int64_t last_step() const { return last_step_; }
   int64_t last_answered() const {
     return last_step_ - (scheduler_ ? scheduler_->steps_in_flight() : 0);

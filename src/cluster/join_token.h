@@ -12,7 +12,7 @@ std::string make_nonce();
 // Shows that a node holds the token, without revealing it: an HMAC-SHA256 over the node's role and
 // both ends' nonces, and so of no use on another connection or in the other direction.
 struct JoinProof {
-  enum class Role : char { kLeader = 'L', kFollower = 'F' };
+  enum class Role : char { kLeader = 'L', kFollower = 'F', kPrefillCell = 'P', kDecodeCell = 'D' };
 
   std::string_view token;
   std::string_view leader_nonce;

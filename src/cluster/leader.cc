@@ -41,6 +41,11 @@ Leader::Leader(CellSpec cell, Membership membership, CacheBudget budget, LeaderH
     check_injection(injection, cell_.layout, programs_);
     log::warning("the fault {} will be injected", injection.text);
   }
+  if (cell_.layout.role == CellRole::kPrefill) {
+    transfers_ = open_prefill_links(cell_, membership_, coordinator_);
+  } else if (cell_.layout.role == CellRole::kDecode) {
+    transfers_ = open_decode_links(cell_, membership_, coordinator_);
+  }
 }
 
 void Leader::run() {
@@ -50,6 +55,7 @@ void Leader::run() {
   } catch (const Error& error) {
     coordinator_.stop(Fault{error.kind(), error.what()});
   }
+  transfers_.reset();
   sentinel_.reset();
   loading_.reset();
   const std::optional<Fault>& fault = coordinator_.fault();
@@ -60,7 +66,8 @@ void Leader::run() {
 }
 
 void Leader::turn() {
-  coordinator_.pass_time(stopwatch_.lap());
+  const double seconds = stopwatch_.lap();
+  coordinator_.pass_time(seconds);
   if (std::optional<Incident> incident = sentinel_ ? sentinel_->on_turn() : std::nullopt) {
     coordinator_.add_past_incident(std::move(*incident));
   }
@@ -72,7 +79,12 @@ void Leader::turn() {
 
   for (int node = 0; node < std::ssize(nodes_); ++node) listen_to(node);
   admit_nodes();
+  if (transfers_) {
+    transfers_->receive(seconds);
+    transfers_->send();  // Already, since the last commit may let a draining cell stop.
+  }
   coordinator_.act();
+  if (transfers_) transfers_->send();
   if (coordinator_.stopped()) return;
   mailbox_.publish(coordinator_.load());
   show_loading();
@@ -171,6 +183,7 @@ void Leader::hang_if_asked() {
 void Leader::sleep() {
   interests_ = {stop_signal_.interest(), mailbox_.interest()};
   rendezvous_.add_interests(interests_);
+  if (transfers_) transfers_->add_interests(interests_);
   for (const auto& node : nodes_) {
     if (node) node->add_interests(interests_);
   }

@@ -12,6 +12,7 @@
 #include "cluster/rendezvous.h"
 #include "cluster/sentinel.h"
 #include "cluster/stop_signal.h"
+#include "cluster/transfer/transfer_links.h"
 #include "cluster/waking_time.h"
 
 namespace lockstep {
@@ -67,6 +68,7 @@ class Leader : private Coordinator::Outlet {
   Mailbox mailbox_;
   Coordinator coordinator_;
   Rendezvous rendezvous_;
+  std::unique_ptr<TransferLinks> transfers_;  // Null in a cell that works alone.
   IncidentFolder incidents_;
   std::vector<std::unique_ptr<Node>> nodes_;  // Null while missing.
   std::unordered_map<RequestId, Engine::Sink> sinks_;

@@ -26,8 +26,7 @@ Rendezvous::Rendezvous(const Membership& membership, const CellSpec& cell)
     : membership_(membership), welcome_{.layout = cell.layout, .policy = cell.policy} {
   if (cell.layout.nodes == 1) return;
   listener_ = listen_on(membership.leader.value());
-  const std::string address = local_address(listener_.get());
-  if (membership.token.empty() && !address.starts_with("127.") && address != "::1") {
+  if (membership.token.empty() && !is_loopback(local_address(listener_.get()))) {
     log::warning(
         "anyone who can reach port {} may join this cell and read its prompts: set {} to the same "
         "secret on every node",

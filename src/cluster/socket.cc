@@ -58,6 +58,23 @@ int try_connect(const UniqueFd& socket, const addrinfo& address, Milliseconds li
   return error;
 }
 
+Endpoint end_of(int socket, int (*ask)(int, sockaddr*, socklen_t*)) {
+  sockaddr_storage address{};
+  socklen_t size = sizeof(address);
+  std::array<char, NI_MAXHOST> text{};
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  if (ask(socket, generic, &size) != 0 ||
+      getnameinfo(generic, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
+    fail_errno("cannot find a connection's address");
+  }
+  // A listener on all addresses sees IPv4 peers as mapped IPv6 ones.
+  constexpr std::string_view kMapped = "::ffff:";
+  const std::string_view found = text.data();
+  // The port lies at the same offset in both families.
+  return {std::string(found.starts_with(kMapped) ? found.substr(kMapped.size()) : found),
+          ntohs(reinterpret_cast<const sockaddr_in*>(&address)->sin_port)};
+}
+
 }  // namespace
 
 Endpoint Endpoint::parse(std::string_view text) {
@@ -74,7 +91,7 @@ Endpoint Endpoint::parse(std::string_view text) {
                            std::from_chars(text.data() + colon + 1, end, endpoint.port).ptr == end;
   if (!well_formed || endpoint.port == 0) {
     fail_input(
-        "'{}' is not the leader's address: write HOST:PORT, or [ADDRESS]:PORT for IPv6, "
+        "'{}' is not an address: write HOST:PORT, or [ADDRESS]:PORT for IPv6, "
         "with a port from 1 to 65535",
         whole);
   }
@@ -86,7 +103,7 @@ std::string Endpoint::text() const {
   return ipv6 ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port);
 }
 
-UniqueFd listen_on(const Endpoint& endpoint) {
+UniqueFd listen_on(const Endpoint& endpoint, std::string_view whom, std::string_view flag) {
   const std::string own = endpoint.host == "localhost" ? "127.0.0.1" : endpoint.host;
   for (const std::string& host : {own, std::string("::"), std::string("0.0.0.0")}) {
     const Addresses address = resolve(host, endpoint.port, AI_NUMERICHOST);
@@ -94,10 +111,8 @@ UniqueFd listen_on(const Endpoint& endpoint) {
     if (UniqueFd socket = try_listen(*address); socket.valid()) return socket;
     if (errno != EADDRNOTAVAIL && errno != EAFNOSUPPORT) break;
   }
-  fail_errno(
-      fmt::format("cannot listen for the other nodes on {} (choose another port in "
-                  "--dist-init-addr)",
-                  endpoint.text()));
+  fail_errno(fmt::format("cannot listen for {} on {} (choose another port in {})", whom,
+                         endpoint.text(), flag));
 }
 
 UniqueFd accept_from(const UniqueFd& listener) {
@@ -123,18 +138,19 @@ UniqueFd connect_to(const Endpoint& endpoint, Milliseconds limit) {
 }
 
 std::string local_address(int socket) {
-  sockaddr_storage address{};
-  socklen_t size = sizeof(address);
-  std::array<char, NI_MAXHOST> text{};
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  if (getsockname(socket, generic, &size) != 0 ||
-      getnameinfo(generic, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
-    fail_errno("cannot find this node's address");
-  }
-  // A listener on all addresses sees IPv4 peers as mapped IPv6 ones.
-  constexpr std::string_view kMapped = "::ffff:";
-  const std::string_view found = text.data();
-  return std::string(found.starts_with(kMapped) ? found.substr(kMapped.size()) : found);
+  return end_of(socket, getsockname).host;
+}
+
+uint16_t local_port(int socket) {
+  return end_of(socket, getsockname).port;
+}
+
+std::string peer_address(int socket) {
+  return end_of(socket, getpeername).host;
+}
+
+bool is_loopback(std::string_view numeric_address) {
+  return numeric_address.starts_with("127.") || numeric_address == "::1";
 }
 
 std::string host_name() {

@@ -20,7 +20,9 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
   }
   finished_[rank.value] = true;
   if (phase_ == Phase::kVerify) gpus_[rank.value] = std::move(done.gpu);
-  if (phase_ == Phase::kPreflight) cards_[rank.value] = std::move(done.card);
+  if (phase_ == Phase::kPreflight || phase_ == Phase::kCapture) {
+    cards_[rank.value] = std::move(done.card);
+  }
   if (phase_ == Phase::kLoad) {
     // A rank knows only of the sharers on its own node, and two nodes may be on one machine.
     done.device.sharers = std::max({1, done.device.sharers, ranks_on(gpus_[rank.value])});
@@ -38,7 +40,7 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
     next.shared_gpus =
         std::ranges::any_of(gpus_, [&](const auto& gpu) { return ranks_on(gpu) > 1; });
   }
-  if (phase_ == Phase::kConnect) next.cards = std::move(cards_);
+  if (phase_ == Phase::kConnect) next.cards = cards_;
   if (phase_ == Phase::kCapture) next.pages = pages_;
   return next;
 }

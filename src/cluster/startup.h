@@ -24,6 +24,8 @@ class Startup {
   // Both are known from Phase::kCapture on.
   int32_t pages() const { return pages_; }
   const DeviceReport& device(RankId rank) const { return devices_[rank.value]; }
+  // Of a prefill rank's PageServer, once the cell is ready.
+  const std::string& card(RankId rank) const { return cards_[rank.value]; }
 
  private:
   int32_t ranks_on(const std::string& gpu) const;

@@ -6,7 +6,7 @@ else()
 endif()
 
 lockstep_library(comm
-  SOURCES common.cc interface.cc ucx/context.cc ucx/messenger.cc ucx/schedule.cc
+  SOURCES common.cc interface.cc ucx/context.cc ucx/courier.cc ucx/messenger.cc ucx/schedule.cc
           ucx/ucx_transport.cc ${nccl_folder}/nccl_transport.cc
   USES lockstep_program
   PRIVATE PkgConfig::UCX Threads::Threads ${nccl_libraries})

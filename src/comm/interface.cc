@@ -2,8 +2,10 @@
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
+#include <net/if.h>
 #include <netinet/in.h>
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
 
@@ -46,6 +48,17 @@ bool has_address(const ifaddrs& entry, const in6_addr& wanted) {
   return IN6_ARE_ADDR_EQUAL(&own, &wanted);
 }
 
+std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> list_addresses() {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) fail_errno("listing the network interfaces");
+  return {first, freeifaddrs};
+}
+
+std::string name_of(const ifaddrs& entry) {
+  const std::string label = entry.ifa_name;  // A further address may be labelled "eth0:1".
+  return label.substr(0, label.find(':'));
+}
+
 }  // namespace
 
 Interface interface_with(const std::string& address) {
@@ -53,18 +66,27 @@ Interface interface_with(const std::string& address) {
       address.empty() ? in6addr_loopback : parse(address.substr(0, address.find('%')));
   if (is_loopback(wanted)) return {.name = "lo", .loopback = true};
 
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) fail_errno("listing the network interfaces");
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+  const auto addresses = list_addresses();
+  for (const ifaddrs* entry = addresses.get(); entry != nullptr; entry = entry->ifa_next) {
     if (!has_address(*entry, wanted)) continue;
-    const std::string label = entry->ifa_name;  // A further address may be labelled "eth0:1".
-    return {.name = label.substr(0, label.find(':')), .ipv6 = !IN6_IS_ADDR_V4MAPPED(&wanted)};
+    return {.name = name_of(*entry), .ipv6 = !IN6_IS_ADDR_V4MAPPED(&wanted)};
   }
   fail_input(
       "no network interface of this node has the address {}: give --dist-init-addr an address "
       "that the nodes reach each other by directly",
       address);
+}
+
+std::vector<Interface> all_interfaces() {
+  std::vector<Interface> found = {interface_with("")};
+  const auto addresses = list_addresses();
+  for (const ifaddrs* entry = addresses.get(); entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
+    const sa_family_t family = entry->ifa_addr->sa_family;
+    const bool known = std::ranges::count(found, name_of(*entry), &Interface::name) > 0;
+    if (!known && (family == AF_INET || family == AF_INET6)) found.push_back({name_of(*entry)});
+  }
+  return found;
 }
 
 }  // namespace lockstep::comm

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace lockstep::comm {
 
@@ -13,5 +14,8 @@ struct Interface {
 // The network interface that has this numeric address. An empty address, like any of loopback's,
 // gives loopback over IPv4. Throws an input error if no interface has it.
 Interface interface_with(const std::string& address);
+
+// Loopback, then every other interface that is up and has an address.
+std::vector<Interface> all_interfaces();
 
 }  // namespace lockstep::comm

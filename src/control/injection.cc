@@ -75,6 +75,8 @@ void check_form(const Injection& fault) {
   require(fault.rank.valid() || (fault.kind == Kind::kHang && serving && fault.op.empty()),
           "the leader can only hang, at a step");
   require(fault.op.empty() || serving || rehearsing, "only steps and the rehearsal have ops");
+  require(!fault.strikes_transfer() || (serving && of_process && fault.token == kNoToken),
+          "a transfer can crash, freeze or hang, and takes no phase or token");
   require(!rehearsing || fault.step <= kRehearsalRounds, "the rehearsal has the steps 1 to 3");
   require(!fault.peer.valid() || fault.kind == Kind::kDrop, "only drop takes a peer");
   require(fault.token == kNoToken || (serving && of_process && fault.rank.valid()),
@@ -155,6 +157,10 @@ void check_injection(const Injection& injection, const Layout& layout,
   if (!injection.rank.valid()) return;
   if (injection.rank.value >= layout.world_size()) {
     refuse(injection, fmt::format("the ranks run from 0 to {}", layout.world_size() - 1));
+  }
+  if (injection.strikes_transfer()) {
+    if (layout.role == CellRole::kWhole) refuse(injection, "it needs --disaggregation-mode");
+    return;
   }
   if (injection.phase != Phase::kReady && injection.phase != Phase::kRehearse) return;
   const Program& program = programs[injection.rank.value];

@@ -30,6 +30,8 @@ struct Injection {
   std::string text;    // As it was written.
 
   bool applies_in(uint32_t any) const { return epoch == kEveryEpoch || epoch == any; }
+  // It strikes the thread that moves KV between cells, and `step` counts the pieces moved.
+  bool strikes_transfer() const { return op == "transfer"; }
   bool alters_collectives() const {
     return kind == Kind::kDrop || kind == Kind::kSkip || kind == Kind::kResize;
   }

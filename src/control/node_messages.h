@@ -133,7 +133,7 @@ struct RankExited {
 
 inline constexpr Milliseconds kHeartbeatInterval{100};
 
-// Sent every kHeartbeatInterval, and before any Fault or RankExited.
+// Sent every kHeartbeatInterval, and before a rank's first report, a Fault or a RankExited.
 struct Heartbeat {
   // Both are of the node's ranks, in order, or empty while it has none.
   std::vector<Position> positions;

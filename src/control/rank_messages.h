@@ -42,11 +42,13 @@ struct CellSpec {
 struct NodeSpec {
   std::string model_folder;
   std::string address;  // By which other nodes reach this one; empty if there are none.
+  std::string
+      lending_address;  // Where a prefill cell without `address` listens; may be a wildcard.
   int32_t threads = 0;  // For each CPU rank; 0 shares out the cores.
   int32_t first_gpu = 0;
   log::Level log_level = log::Level::kInfo;
 
-  LOCKSTEP_WIRE_FIELDS(model_folder, address, threads, first_gpu, log_level)
+  LOCKSTEP_WIRE_FIELDS(model_folder, address, lending_address, threads, first_gpu, log_level)
 };
 
 // A rank's first message. It begins Phase::kVerify.
@@ -74,7 +76,24 @@ struct RunStep {
   LOCKSTEP_WIRE_FIELDS(shape, delta)
 };
 
-using RankCommand = std::variant<RankSetup, BeginPhase, RunStep>;
+// A rank of a prefill cell.
+struct SourceRank {
+  RankId rank;
+  std::string address;  // Numeric.
+  std::string card;     // From its PageServer.
+
+  LOCKSTEP_WIRE_FIELDS(rank, address, card)
+};
+
+// Comes before any Pull from that source. With no lanes, it ends the source and its pulls.
+struct MeetSource {
+  SourceId source;
+  std::vector<std::vector<SourceRank>> lanes;
+
+  LOCKSTEP_WIRE_FIELDS(source, lanes)
+};
+
+using RankCommand = std::variant<RankSetup, BeginPhase, RunStep, MeetSource>;
 
 // A rank's device, as it stands with the weights loaded.
 struct DeviceReport {
@@ -90,7 +109,7 @@ struct DeviceReport {
 struct PhaseDone {
   Phase phase = Phase::kJoin;
   std::string gpu;      // After kVerify: its UUID, if the rank has one.
-  std::string card;     // After kPreflight.
+  std::string card;     // After kPreflight, its transport's; after kCapture, its PageServer's.
   DeviceReport device;  // After kLoad.
 
   LOCKSTEP_WIRE_FIELDS(phase, gpu, card, device)
@@ -112,6 +131,6 @@ struct Fault {
   LOCKSTEP_WIRE_FIELDS(kind, message, of_device)
 };
 
-using RankReport = std::variant<PhaseDone, StepDone, Fault, Call>;
+using RankReport = std::variant<PhaseDone, StepDone, Fault, Call, PullDone>;
 
 }  // namespace lockstep

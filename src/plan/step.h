@@ -6,6 +6,7 @@
 #include "base/ids.h"
 #include "base/wire.h"
 #include "plan/request.h"
+#include "plan/transfer.h"
 
 namespace lockstep {
 
@@ -58,9 +59,10 @@ struct Admission {
   std::vector<Token> tokens;  // The prompt, and after a retraction the output so far.
   int32_t prompt_length = 0;
   SamplingParams sampling;
-  int32_t cached = 0;  // Positions that its first pages hold already.
+  int32_t cached = 0;    // Positions that its first pages hold already.
+  int32_t borrowed = 0;  // Positions after those that pulls will have filled before its first row.
 
-  LOCKSTEP_WIRE_FIELDS(slot, tokens, prompt_length, sampling, cached)
+  LOCKSTEP_WIRE_FIELDS(slot, tokens, prompt_length, sampling, cached, borrowed)
 };
 
 struct PageAppend {
@@ -76,6 +78,18 @@ struct PageCopy {
   int32_t host_page = 0;
 
   LOCKSTEP_WIRE_FIELDS(page, host_page)
+};
+
+// Pages to fetch from a prefill cell. It runs beside any number of steps, none of which uses them,
+// and every rank of the lane answers it with a PullDone.
+struct Pull {
+  int64_t serial = 0;
+  SourceId source;
+  int32_t source_lane = 0;
+  std::vector<int32_t> from;
+  std::vector<PageId> to;
+
+  LOCKSTEP_WIRE_FIELDS(serial, source, source_lane, from, to)
 };
 
 // One sequence's work in a step: `length` tokens from `position` on.
@@ -107,9 +121,10 @@ struct LaneDelta {
   std::vector<PageCopy> loads;
   std::vector<Admission> admissions;
   std::vector<PageAppend> appends;
+  std::vector<Pull> pulls;
   std::vector<StepRow> rows;
 
-  LOCKSTEP_WIRE_FIELDS(releases, stores, loads, admissions, appends, rows)
+  LOCKSTEP_WIRE_FIELDS(releases, stores, loads, admissions, appends, pulls, rows)
 };
 
 struct StepPlan {

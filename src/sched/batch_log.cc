@@ -18,8 +18,9 @@ std::vector<std::string> BatchLog::lines_for(const StepPlan& plan, const Schedul
       lines.push_back(lanes_.size() > 1 ? fmt::format("[DP{}] {}", lane, line) : line);
     };
 
-    // The rows of the requests just admitted are the last ones.
-    const int64_t older = std::ssize(delta.rows) - std::ssize(delta.admissions);
+    // The rows of the requests just admitted are the last ones. Those that borrow have none yet.
+    const int64_t older =
+        std::ssize(delta.rows) - std::ranges::count(delta.admissions, 0, &Admission::borrowed);
     int64_t decodes = 0;
     int64_t prompt_tokens = 0;
     for (int64_t i = 0; i < std::ssize(delta.rows); ++i) {

@@ -13,6 +13,7 @@ Job::Job(RequestId id, Request request)
       constraint(std::move(request.constraint)),
       tokens(std::move(request.prompt)),
       cache_salt(std::move(request.cache_salt)),
+      kv_source(std::move(request.kv_source)),
       prompt_length(length()),
       max_length(prompt_length + request.max_tokens),
       next_score(std::max(1, request.score_prompt_from.value_or(prompt_length))) {

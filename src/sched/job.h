@@ -22,6 +22,7 @@ struct Job {
   TokenMask allowed;          // What may follow `tokens`; empty without a constraint.
   std::vector<Token> tokens;  // The prompt, then the output that has come back.
   std::string cache_salt;
+  std::string kv_source;  // Cleared once that cell has failed it.
   int32_t prompt_length;
   int32_t max_length;  // Of `tokens`.
   int32_t next_score;  // The first prompt position whose score is still owed, or prompt_length.
@@ -38,6 +39,7 @@ struct Job {
   int32_t planned = 0;    // Positions that have been computed or are in flight.
   int32_t confirmed = 0;  // Positions that have given finite logits, and so are fit to share.
   PrefixCache::Pin pin;
+  Ticket lease;  // While a prefill cell owes it the positions up to `planned`.
 
   int32_t length() const { return static_cast<int32_t>(tokens.size()); }
   bool complete() const { return length() == max_length && next_score >= prompt_length; }

@@ -21,12 +21,15 @@ constexpr int32_t kLookahead = 32;
 
 }  // namespace
 
-Lane::Lane(const Layout& layout, int32_t pages)
+Lane::Lane(const Layout& layout, int32_t index, int32_t pages)
     : limits_(layout.limits),
       policy_(layout.cache),
       pipelined_(layout.stages() > 1),
+      borrows_(layout.role == CellRole::kDecode),
       ledger_(pages),
-      cache_(ledger_, limits_.page_size, layout.host_pages(pages)) {
+      cache_(ledger_, limits_.page_size, layout.host_pages(pages)),
+      loans_(ledger_, cache_, limits_.page_size, index),
+      borrowings_(ledger_, layout, index) {
   for (int32_t slot = limits_.max_running; slot-- > 0;) free_slots_.push_back({slot});
 }
 
@@ -64,6 +67,7 @@ LaneRows Lane::fill_step() {
   next_.decodes = next_.totals.tokens;
   add_chunks();
   admit_waiting();
+  borrowings_.add_pulls(last_answered_, delta_.pulls);
   return next_.totals;
 }
 
@@ -97,7 +101,9 @@ void Lane::on_result(StepResult result) {
     const auto job = found->second;
     RequestUpdate& update = update_of(*job);
     job->accept(answer, row.scores, update);
-    if (policy_.reuse_prefixes && job->slot.valid() && update.finish != Finish::kFailed) {
+    const bool sound = job->slot.valid() && update.finish != Finish::kFailed;
+    if (sound && Loans::is_loan(row.id)) loans_.offer(*job, row.end);
+    if (sound && policy_.reuse_prefixes && row.logit_rows > 0) {
       job->confirmed = row.end;
       cache_.publish(job->pin, job->shareable(), job->pages);
     }
@@ -106,12 +112,34 @@ void Lane::on_result(StepResult result) {
 }
 
 void Lane::move_updates_to(std::vector<RequestUpdate>& updates) {
-  std::ranges::move(updates_, std::back_inserter(updates));
+  for (RequestUpdate& update : updates_) {
+    if (!Loans::is_loan(update.id)) updates.push_back(std::move(update));
+  }
   updates_.clear();
 }
 
-int32_t Lane::cached_pages(const Request& request) {
-  return cache_.match({request.cache_salt, request.prompt}).path.pages;
+void Lane::lend(Ticket ticket, Ask ask) {
+  loans_.open(ticket, ask);
+  submit(Loans::job_of(ticket), Loans::request_for(std::move(ask)));
+}
+
+bool Lane::end_loan(const Plea& plea) {
+  if (!loans_.has(plea.ticket)) return false;
+  if (const auto* release = std::get_if<Release>(&plea.body)) {
+    loans_.release(plea.ticket, !release->failure.empty());
+  } else {
+    loans_.commit(plea.ticket);
+  }
+  cancel(Loans::job_of(plea.ticket));
+  return true;
+}
+
+void Lane::on_answer(SourceId source, Answer answer) {
+  if (auto outcome = borrowings_.on_answer(source, std::move(answer))) settle(std::move(*outcome));
+}
+
+void Lane::on_pull_done(PullDone done) {
+  if (auto outcome = borrowings_.on_pull_done(std::move(done))) settle(std::move(*outcome));
 }
 
 void Lane::add_load_to(LoadStatus& load) const {
@@ -121,6 +149,8 @@ void Lane::add_load_to(LoadStatus& load) const {
   load.cache_tokens += int64_t{ledger_.total_pages()} * limits_.page_size;
   load.retractions += retractions_;
   cache_.add_load_to(load);
+  loans_.add_load_to(load);
+  borrowings_.add_load_to(load);
 }
 
 void Lane::audit() const {
@@ -138,6 +168,8 @@ void Lane::audit() const {
     for (const PageId page : flight.held) claims.push_back({page, Hold::kStep});
     pins.insert(pins.end(), flight.pins.begin(), flight.pins.end());
   }
+  loans_.add_claims_to(claims, pins);
+  borrowings_.add_claims_to(claims);
   cache_.audit(pins, claims);
   ledger_.audit(claims);
   LOCKSTEP_CHECK(std::ranges::count(slot_owners, 1) == limits_.max_running);
@@ -173,7 +205,7 @@ void Lane::add_decodes() {
 
 void Lane::add_chunks() {
   for (Job& job : running_) {
-    if (!job.prefilling() || !edits_fit(job)) continue;
+    if (!job.prefilling() || job.lease.valid() || !edits_fit(job)) continue;
     const StepRow row = job.next_chunk(room());
     if (row.length > 0) add_row(job, row);
   }
@@ -217,17 +249,23 @@ void Lane::admit(Jobs::iterator job, const PrefixCache::Match& match) {
   job->pin = cache_.take(match, job->pages);
   job->planned = job->confirmed = job->pin.pages * limits_.page_size;
   if (job->retractions == 0) job->cached_tokens = std::min(job->planned, job->prompt_length);
+  if (borrows_ && !job->kv_source.empty()) {
+    job->planned = static_cast<int32_t>(job->reusable().tokens.size());
+  }
+  const int32_t borrowed = job->planned - job->confirmed;
   delta_.admissions.push_back(
-      {job->slot, job->tokens, job->prompt_length, job->sampling, job->planned});
+      {job->slot, job->tokens, job->prompt_length, job->sampling, job->confirmed, borrowed});
   if (!job->pages.empty()) delta_.appends.push_back({job->slot, job->pages});
   update_of(*job);  // Even an empty one tells the front that the wait is over.
   grow(*job, job->admitted);
-  add_row(*job, job->next_chunk(room()));
+  if (borrowed == 0) return add_row(*job, job->next_chunk(room()));
+  job->last_step = next_step();
+  job->lease = borrowings_.open(*job);
 }
 
 void Lane::add_row(Job& job, const StepRow& row) {
   job.planned = row.end();
-  job.last_step = last_answered_ + std::ssize(flights_) + 1;
+  job.last_step = next_step();
   delta_.rows.push_back(row);
   if (row.sample) {
     delta_.rows.back().allowed = job.allowed;
@@ -235,7 +273,9 @@ void Lane::add_row(Job& job, const StepRow& row) {
   }
   next_.totals.tokens += row.length;
   next_.totals.samples += row.logit_rows();
-  if (row.logit_rows() > 0) next_.rows.push_back({job.id, row.scores, row.logit_rows(), row.end()});
+  if (row.logit_rows() > 0 || Loans::is_loan(job.id)) {
+    next_.rows.push_back({job.id, row.scores, row.logit_rows(), row.end()});
+  }
 }
 
 LaneRows Lane::room() const {
@@ -265,24 +305,49 @@ void Lane::grow(Job& job, int32_t positions) {
   }
 }
 
+void Lane::settle(Borrowings::Outcome outcome) {
+  const auto job = jobs_.at(outcome.id);
+  if (!outcome.failure) {
+    if (job->retractions == 0) {
+      const int32_t most = std::min(job->planned, job->prompt_length);
+      job->cached_tokens = std::clamp(outcome.cached_tokens, job->cached_tokens, most);
+    }
+    job->lease = {};
+  } else if (outcome.failure->fails_request) {
+    update_of(*job).error = std::move(outcome.failure->reason);
+    end(job, Finish::kFailed);
+  } else {
+    // Pulls may still be writing to its pages, so it computes in others.
+    job->kv_source.clear();
+    requeue(job);
+  }
+}
+
 void Lane::retract_youngest() {
-  Job& job = running_.back();
-  vacate(job);
-  ++job.retractions;
+  const auto job = std::prev(running_.end());
+  ++job->retractions;
   ++retractions_;
-  waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
+  if (!Loans::is_loan(job->id)) return requeue(job);
+  update_of(*job).error = "its KV cache is full";
+  end(job, Finish::kFailed);
+}
+
+void Lane::requeue(Jobs::iterator job) {
+  vacate(*job);
+  waiting_.splice(waiting_.begin(), running_, job);
 }
 
 // Steps take their holds only here, as the request gives up its own. Holding every page for every
 // step would make a step's cost grow with its contexts.
 void Lane::vacate(Job& job) {
+  if (job.lease.valid()) borrowings_.abandon(std::exchange(job.lease, {}));
   cache_.bequeath(job.pin, job.shareable(), job.pages);
   if (in_flight(job)) {
     Flight& flight = flights_[job.last_step - last_answered_ - 1];
     for (const PageId page : job.pages) ledger_.hold(page, Hold::kStep);
     flight.held.insert(flight.held.end(), job.pages.begin(), job.pages.end());
     flight.pins.push_back(job.pin);
-  } else {
+  } else if (!loans_.take_over(job)) {
     cache_.unpin(job.pin);
   }
   for (const PageId page : job.pages) ledger_.release(page, Hold::kRequest);
@@ -297,6 +362,7 @@ void Lane::end(Jobs::iterator job, Finish finish) {
   update_of(*job).finish = finish;
   const bool runs = job->slot.valid();
   if (runs) vacate(*job);
+  loans_.on_end(job->id, update_of(*job).error);
   jobs_.erase(job->id);
   (runs ? running_ : waiting_).erase(job);
 }

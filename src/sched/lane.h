@@ -10,7 +10,9 @@
 #include "plan/engine.h"
 #include "plan/layout.h"
 #include "plan/step.h"
+#include "sched/borrowings.h"
 #include "sched/job.h"
+#include "sched/loans.h"
 #include "sched/page_ledger.h"
 
 namespace lockstep {
@@ -21,7 +23,7 @@ namespace lockstep {
 // whole prompt on admission, so only decoding rows can run out, and they take from the youngest.
 class Lane {
  public:
-  Lane(const Layout& layout, int32_t pages);
+  Lane(const Layout& layout, int32_t index, int32_t pages);
   // Its members point at each other.
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
@@ -31,16 +33,26 @@ class Lane {
   void fail_all(const std::string& message);
   void flush_cache() { cache_.flush(); }
 
-  // Chooses the rows of the next step and returns their totals. If there are any, launch() must
-  // follow; if there are none, it may.
+  // Chooses the rows of the next step and returns their totals. If there are any, or errands,
+  // launch() must follow; otherwise it may.
   LaneRows fill_step();
+  bool has_errands() const { return !delta_.admissions.empty() || !delta_.pulls.empty(); }
   LaneDelta launch();
   void on_result(StepResult result);
   void move_updates_to(std::vector<RequestUpdate>& updates);
 
+  // See Scheduler, for all of these.
+  void lend(Ticket ticket, Ask ask);
+  bool end_loan(const Plea& plea);  // Whether the loan was here.
+  void move_answers_to(std::vector<Answer>& answers) { loans_.move_answers_to(answers); }
+  void on_answer(SourceId source, Answer answer);
+  void on_pull_done(PullDone done);
+  void move_pleas_to(std::vector<AddressedPlea>& pleas) { borrowings_.move_pleas_to(pleas); }
+  bool transfers() const { return !loans_.empty() || !borrowings_.empty(); }
+
   int64_t requests() const { return static_cast<int64_t>(jobs_.size()); }
   int32_t used_pages() const { return ledger_.total_pages() - cache_.available_pages(); }
-  int32_t cached_pages(const Request& request);  // Of its prompt.
+  int32_t cached_pages(PrefixCache::Text text) { return cache_.match(text).path.pages; }
   void add_load_to(LoadStatus& load) const;
   void audit() const;
 
@@ -58,7 +70,7 @@ class Lane {
     LaneRows totals;
     int32_t decodes = 0;
     int32_t edits = 0;                   // An upper bound.
-    std::vector<OwedRow> rows;           // Those with logits.
+    std::vector<OwedRow> rows;           // Those with logits, and those of loans.
     std::vector<PageId> held;            // Under Hold::kStep.
     std::vector<PrefixCache::Pin> pins;  // Of the requests that left those pages.
   };
@@ -75,17 +87,23 @@ class Lane {
   int32_t pages_for(int32_t positions) const;
   int32_t pages_expected(const Job& job) const;
   void grow(Job& job, int32_t positions);
+  void settle(Borrowings::Outcome outcome);
   void retract_youngest();
+  void requeue(Jobs::iterator job);
   void vacate(Job& job);
   void end(Jobs::iterator job, Finish finish);
   RequestUpdate& update_of(Job& job);
+  int64_t next_step() const { return last_answered_ + std::ssize(flights_) + 1; }
   bool in_flight(const Job& job) const { return job.last_step > last_answered_; }
 
   Limits limits_;
   CachePolicy policy_;
   bool pipelined_;
+  bool borrows_;
   PageLedger ledger_;
   PrefixCache cache_;
+  Loans loans_;
+  Borrowings borrowings_;
   std::vector<SlotId> free_slots_;
 
   Jobs running_;

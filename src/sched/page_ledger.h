@@ -11,9 +11,10 @@ namespace lockstep {
 
 // What keeps a page from being handed out again.
 enum class Hold : uint8_t {
-  kRequest,  // It is in the page table of a running request.
-  kStep,     // A step in flight uses it for a request that has let it go.
-  kCache,    // It is in the prefix cache.
+  kRequest,   // It is in the page table of a running request.
+  kStep,      // A step in flight uses it for a request that has let it go.
+  kCache,     // It is in the prefix cache.
+  kTransfer,  // Another cell may read it, or a rank may be filling it from another cell.
 };
 
 // The sole owner of the holds and the generation of every page of one lane. A page is free when
@@ -35,7 +36,7 @@ class PageLedger {
   int32_t total_pages() const { return static_cast<int32_t>(pages_.size()); }
   int32_t free_pages() const { return static_cast<int32_t>(free_.size()); }
   int32_t used_pages() const { return total_pages() - free_pages(); }
-  // Held by steps but by no request, and so available once those have been answered.
+  // Held by steps or transfers but by no request, and so available once those have ended.
   int32_t draining_pages() const { return draining_; }
 
   // Aborts unless `claims` are exactly the holds on record and every other page is free.
@@ -44,12 +45,14 @@ class PageLedger {
  private:
   struct Page {
     uint32_t generation = 0;
-    std::array<int32_t, 3> holds{};  // By Hold.
+    std::array<int32_t, 4> holds{};  // By Hold.
 
     int32_t& count(Hold hold) { return holds[static_cast<size_t>(hold)]; }
     int32_t count(Hold hold) const { return holds[static_cast<size_t>(hold)]; }
     bool free() const { return holds == decltype(holds){}; }
-    bool draining() const { return count(Hold::kRequest) == 0 && count(Hold::kStep) > 0; }
+    bool draining() const {
+      return count(Hold::kRequest) == 0 && count(Hold::kStep) + count(Hold::kTransfer) > 0;
+    }
   };
 
   const Page& held_page(PageId id) const;

@@ -18,9 +18,13 @@ bool only_decodes(const LaneDelta& delta) {
 void pad_to_bucket(StepShape& shape, const std::vector<int32_t>& buckets) {
   const int32_t busiest = std::ranges::max(shape.lanes, {}, &LaneRows::tokens).tokens;
   const auto bucket = std::ranges::lower_bound(buckets, busiest);
-  if (bucket == buckets.end()) return;
-  shape.graph_bucket = *bucket;
-  std::ranges::fill(shape.lanes, LaneRows{*bucket, *bucket});
+  if (bucket != buckets.end()) {
+    shape.graph_bucket = *bucket;
+    std::ranges::fill(shape.lanes, LaneRows{*bucket, *bucket});
+  } else if (busiest == 0) {
+    // A step of errands alone still moves a row, so that its answer speaks for all ranks of a lane.
+    std::ranges::fill(shape.lanes, LaneRows{1, 1});
+  }
 }
 
 }  // namespace
@@ -29,11 +33,11 @@ Scheduler::Scheduler(const Layout& layout, uint32_t epoch, int32_t pages_per_lan
     : limits_(layout.limits), graph_buckets_(layout.graph_buckets), epoch_(epoch) {
   LOCKSTEP_CHECK(limits_.max_running > 0 && limits_.steps_in_flight > 0);
   LOCKSTEP_CHECK(limits_.max_running <= std::min(limits_.max_step_tokens, limits_.max_samples));
-  for (int lane = 0; lane < layout.lanes; ++lane) lanes_.emplace_back(layout, pages_per_lane);
+  for (int lane = 0; lane < layout.lanes; ++lane) lanes_.emplace_back(layout, lane, pages_per_lane);
 }
 
 void Scheduler::submit(RequestId id, Request request) {
-  Lane& lane = lane_for(request);
+  Lane& lane = lane_for({request.cache_salt, request.prompt});
   lane.submit(id, std::move(request));
 }
 
@@ -58,9 +62,11 @@ std::optional<StepPlan> Scheduler::plan() {
   if (steps_in_flight() == limits_.steps_in_flight) return std::nullopt;
   StepPlan plan{.shape = {.epoch = epoch_, .step = last_step_ + 1}};
   for (Lane& lane : lanes_) plan.shape.lanes.push_back(lane.fill_step());
-  if (std::ranges::all_of(plan.shape.lanes, [](LaneRows rows) { return rows.tokens == 0; })) {
-    // Only a step in flight can hold up a lane's oldest request.
-    LOCKSTEP_CHECK(steps_in_flight() > 0 || idle());
+  if (std::ranges::all_of(plan.shape.lanes, [](LaneRows rows) { return rows.tokens == 0; }) &&
+      std::ranges::none_of(lanes_, &Lane::has_errands)) {
+    // Nothing else can hold up a lane's oldest request.
+    LOCKSTEP_CHECK(steps_in_flight() > 0 || std::ranges::any_of(lanes_, &Lane::transfers) ||
+                   idle());
     return std::nullopt;
   }
 
@@ -94,9 +100,41 @@ std::vector<RequestUpdate> Scheduler::take_updates() {
   return updates;
 }
 
+void Scheduler::on_plea(Plea plea) {
+  if (auto* ask = std::get_if<Ask>(&plea.body)) {
+    Lane& lane = lane_for({ask->cache_salt, ask->tokens});
+    return lane.lend(plea.ticket, std::move(*ask));
+  }
+  for (Lane& lane : lanes_) {
+    if (lane.end_loan(plea)) return audit_if_idle();
+  }
+}
+
+std::vector<Answer> Scheduler::take_answers() {
+  std::vector<Answer> answers;
+  for (Lane& lane : lanes_) lane.move_answers_to(answers);
+  return answers;
+}
+
+std::vector<AddressedPlea> Scheduler::take_pleas() {
+  std::vector<AddressedPlea> pleas;
+  for (Lane& lane : lanes_) lane.move_pleas_to(pleas);
+  return pleas;
+}
+
+void Scheduler::on_answer(SourceId source, Answer answer) {
+  Lane& lane = lanes_.at(Borrowings::lane_of(answer.ticket));
+  lane.on_answer(source, std::move(answer));
+}
+
+void Scheduler::on_pull_done(int lane, PullDone done) {
+  lanes_.at(lane).on_pull_done(std::move(done));
+}
+
 bool Scheduler::idle() const {
-  return answers_due_.empty() &&
-         std::ranges::all_of(lanes_, [](const Lane& lane) { return lane.requests() == 0; });
+  return answers_due_.empty() && std::ranges::all_of(lanes_, [](const Lane& lane) {
+           return lane.requests() == 0 && !lane.transfers();
+         });
 }
 
 LoadStatus Scheduler::load() const {
@@ -117,13 +155,13 @@ void Scheduler::audit() const {
 
 // The lane with the longest prefix, among those that are not much busier than the least busy one.
 // Lanes step together, so the busiest sets the pace of all.
-Lane& Scheduler::lane_for(const Request& request) {
+Lane& Scheduler::lane_for(PrefixCache::Text prompt) {
   if (lanes_.size() == 1) return lanes_.front();
   const int64_t fewest = std::ranges::min_element(lanes_, {}, &Lane::requests)->requests();
   const int64_t most = fewest + std::max<int64_t>(2, fewest / 4);
   std::vector<std::tuple<int32_t, int64_t, int32_t>> costs;
   for (Lane& lane : lanes_) {
-    const int32_t saved = lane.requests() <= most ? lane.cached_pages(request) : 0;
+    const int32_t saved = lane.requests() <= most ? lane.cached_pages(prompt) : 0;
     costs.emplace_back(-saved, lane.requests(), lane.used_pages());
   }
   return lanes_[std::ranges::min_element(costs) - costs.begin()];

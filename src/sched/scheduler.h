@@ -39,8 +39,17 @@ class Scheduler {
   // What happened since the last call: at most one update for each request.
   std::vector<RequestUpdate> take_updates();
 
+  // On a prefill cell. An Ask has a new ticket, and its request has passed check_request.
+  void on_plea(Plea plea);
+  std::vector<Answer> take_answers();
+
+  // On a decode cell. Every Ask is answered in the end, if only by a Revoked when its link is lost.
+  std::vector<AddressedPlea> take_pleas();
+  void on_answer(SourceId source, Answer answer);
+  void on_pull_done(int lane, PullDone done);  // Throws a peer error if there is no such pull.
+
   int steps_in_flight() const { return static_cast<int>(answers_due_.size()); }
-  // No request is alive and no step in flight.
+  // No request is alive, and no step or transfer in flight.
   bool idle() const;
   LoadStatus load() const;
   LoadStatus load_of(int lane) const;
@@ -49,7 +58,7 @@ class Scheduler {
   void audit() const;
 
  private:
-  Lane& lane_for(const Request& request);
+  Lane& lane_for(PrefixCache::Text prompt);
   void audit_if_idle();
 
   Limits limits_;

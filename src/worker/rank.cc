@@ -53,6 +53,7 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
       break;
     case Phase::kCapture:
       prepare_steps(begin.pages);
+      done.card = open_transfers(begin.pages);
       saboteur_.begin_phase(Phase::kReady);
       break;
     default:
@@ -122,10 +123,25 @@ void Rank::prepare_steps(int32_t pages) {
   page_.progress.step = 0;
 }
 
+// After the captures, which another thread's calls to CUDA would spoil.
+std::string Rank::open_transfers(int32_t pages) {
+  if (layout().role == CellRole::kWhole) return {};
+  PlaneMap planes(shard_.program, layout().limits.page_size, pages,
+                  [&](BufferId plane) { return backend_->address(plane); });
+  if (layout().role == CellRole::kDecode) {
+    fetcher_.emplace(std::move(planes), setup_, saboteur_);
+    return {};
+  }
+  const NodeSpec& node = setup_.node;
+  const std::string& address = node.address.empty() ? node.lending_address : node.address;
+  return server_.emplace(std::move(planes), layout().device, address, saboteur_).card();
+}
+
 void Rank::launch(const RunStep& step) {
   LOCKSTEP_CHECK(slots_ && step.shape.epoch == setup_.cell.epoch && !full());
   Batch& batch = slots_->begin_step(step.shape, step.delta);
   if (host_tier_) host_tier_->copy(step.delta.stores, step.delta.loads);
+  for (const Pull& pull : step.delta.pulls) fetcher_.value().post(pull);
   executor_->launch(step.shape, batch);
   ++in_flight_;
 }

@@ -10,6 +10,8 @@
 #include "control/rank_messages.h"
 #include "worker/executor.h"
 #include "worker/slot_table.h"
+#include "worker/transfer/page_fetcher.h"
+#include "worker/transfer/page_server.h"
 
 namespace lockstep {
 
@@ -26,6 +28,9 @@ class Rank {
   // The oldest step in flight, if it ends within `wait`.
   std::optional<StepDone> collect(Milliseconds wait);
 
+  // Null but in a decode cell that is ready.
+  PageFetcher* fetcher() { return fetcher_ ? &*fetcher_ : nullptr; }
+
   bool busy() const { return in_flight_ > 0; }
   bool full() const { return in_flight_ >= layout().limits.steps_in_flight; }
   bool samples() const { return layout().samples(setup_.rank); }
@@ -37,6 +42,7 @@ class Rank {
   std::string open_transport(bool shared_gpus);
   DeviceReport load_weights();
   void prepare_steps(int32_t pages);
+  std::string open_transfers(int32_t pages);
   std::optional<StepOutput> wait_for_output(Milliseconds wait);
 
   RankSetup setup_;
@@ -49,6 +55,8 @@ class Rank {
   std::unique_ptr<HostTier> host_tier_;
   std::optional<Executor> executor_;
   std::optional<SlotTable> slots_;
+  std::optional<PageServer> server_;
+  std::optional<PageFetcher> fetcher_;
   int in_flight_ = 0;
 };
 

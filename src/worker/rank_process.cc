@@ -3,6 +3,8 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include <array>
+
 #include "base/channel.h"
 #include "base/overloaded.h"
 #include "base/shared_memory.h"
@@ -25,6 +27,7 @@ class RankLoop {
 
   void run() {
     while (!supervisor_.closed()) {
+      report_pulls();
       const bool busy = rank_ && rank_->busy();
       if (busy && (collect(rank_->full() ? kIdlePoll : Milliseconds(0)) || rank_->full())) continue;
       if (const auto message = supervisor_.receive()) {
@@ -38,6 +41,7 @@ class RankLoop {
   // Tearing down a device or a communicator after a fault can block for ever, and exiting at once
   // would make the peers fail too. So the rank stays as it is until its supervisor is done with it.
   [[noreturn]] void fail_with(ErrorKind kind, const std::string& message) {
+    failed_ = true;
     report(Fault{kind, message, rank_ && rank_->device_faulted()});
     while (!supervisor_.closed()) {
       if (!supervisor_.receive()) sleep(kIdlePoll);
@@ -49,8 +53,16 @@ class RankLoop {
   void sleep(std::chrono::microseconds limit) {
     const ActivityScope idle(page_.vitals, Activity::kIdle);
     ++page_.vitals.pulse;
-    pollfd interest = supervisor_.interest();
-    wait_for({&interest, 1}, limit);
+    std::array interests = {supervisor_.interest(), pollfd{.fd = -1}};
+    if (fetcher() != nullptr) interests[1] = fetcher()->interest();
+    wait_for(interests, limit);
+  }
+
+  PageFetcher* fetcher() { return rank_ && !failed_ ? rank_->fetcher() : nullptr; }
+
+  void report_pulls() {
+    if (fetcher() == nullptr) return;
+    for (PullDone& done : fetcher()->take_answers()) report(std::move(done));
   }
 
   void report(const RankReport& report) {
@@ -65,10 +77,12 @@ class RankLoop {
   }
 
   void obey(RankCommand command) {
-    std::visit(Overloaded{[&](RankSetup& setup) { set_up(std::move(setup)); },
-                          [&](const BeginPhase& begin) { report(rank_.value().run_phase(begin)); },
-                          [&](const RunStep& step) { rank_.value().launch(step); }},
-               command);
+    std::visit(
+        Overloaded{[&](RankSetup& setup) { set_up(std::move(setup)); },
+                   [&](const BeginPhase& begin) { report(rank_.value().run_phase(begin)); },
+                   [&](const RunStep& step) { rank_.value().launch(step); },
+                   [&](MeetSource& source) { rank_.value().fetcher()->post(std::move(source)); }},
+        command);
   }
 
   void set_up(RankSetup setup) {
@@ -83,6 +97,7 @@ class RankLoop {
   RankPage& page_;
   Channel supervisor_;
   std::optional<Rank> rank_;
+  bool failed_ = false;
 };
 
 }  // namespace

@@ -14,7 +14,8 @@ Saboteur::Saboteur(const CellSpec& cell, const Program& program, const Progress&
     : progress_(progress), on_gpu_(cell.layout.device == Device::kCuda) {
   for (const Injection& fault : cell.injections) {
     if (fault.rank == program.rank && fault.applies_in(cell.epoch)) {
-      traps_.push_back({fault, target_of(fault, program)});
+      (fault.strikes_transfer() ? transfer_traps_ : traps_)
+          .push_back({fault, target_of(fault, program)});
     }
   }
 }
@@ -97,6 +98,13 @@ void Saboteur::after_launch() {
       std::this_thread::yield();
     }
     spring(trap);
+  }
+}
+
+void Saboteur::while_transferring() {
+  ++pieces_;
+  for (Trap& trap : transfer_traps_) {
+    if (pieces_ == trap.fault.step) spring(trap);
   }
 }
 

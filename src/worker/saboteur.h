@@ -28,6 +28,9 @@ class Saboteur {
   // A GPU reaches an op long after the host, which must therefore wait for it.
   void after_launch();
 
+  // Between reading a piece of KV and passing it on. Only the thread that does so calls it.
+  void while_transferring();
+
  private:
   struct Trap {
     Injection fault;
@@ -43,6 +46,9 @@ class Saboteur {
   std::vector<Trap> traps_;
   Phase phase_ = Phase::kJoin;
   int64_t step_ = 0;
+
+  std::vector<Trap> transfer_traps_;
+  int64_t pieces_ = 0;
 };
 
 }  // namespace lockstep

@@ -117,7 +117,7 @@ void pad(Batch& batch) {
 
 struct SlotTable::Slot {
   explicit Slot(const Admission& admission)
-      : request(admission), edited(admission), cached(admission.cached) {}
+      : request(admission), edited(admission), cached(admission.cached + admission.borrowed) {}
 
   Admission request;
   EditedTokens edited;
@@ -184,6 +184,9 @@ void SlotTable::apply(const LaneDelta& delta) {
       see(page, std::ssize(state.pages) * page_size_ >= state.request.cached);
       state.pages.push_back(page);
     }
+  }
+  for (const Pull& pull : delta.pulls) {
+    for (const PageId page : pull.to) see(page, false);
   }
 }
 

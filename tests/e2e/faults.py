@@ -127,14 +127,16 @@ class Client(Server):
 
 
 class Cell:
-    """Starts the nodes of one cell, each on its host of `network` or else on loopback."""
+    """Starts the nodes of one cell, each on its host of `network` or of `hosts`, or on loopback."""
 
-    def __init__(self, *flags: object, nodes: int = 1, network: Lan | None = None) -> None:
+    def __init__(
+        self, *flags: object, nodes: int = 1, network: Lan | None = None, hosts: Sequence[Host] = ()
+    ) -> None:
         self._stack = ExitStack()
-        self._hosts = network.hosts if network else []
+        self._hosts = network.hosts if network else hosts
         self.count = len(self._hosts) or nodes
-        self.port = 20000 if network else free_port()  # For the other nodes.
-        address = self._hosts[0].address if network else "127.0.0.1"
+        self.port = 20000 if self._hosts else free_port()  # For the other nodes.
+        address = self._hosts[0].address if self._hosts else "127.0.0.1"
         leader = f"[{address}]" if ":" in address else address
         self.words = ["serve", "--model-path", FOLDER / MODEL, "--port", 0, *ON_CPU]
         self.words += ["--nnodes", self.count, "--dist-init-addr", f"{leader}:{self.port}", *flags]

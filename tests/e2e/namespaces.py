@@ -81,13 +81,16 @@ class Lan:
     def set_plugged(self, index: int, plugged: bool) -> None:
         self._hub.ip(f"link set port{index} " + ("master hub" if plugged else "nomaster"))
 
+    def set_way(self, sender: int, receiver: int, reachable: bool) -> None:
+        mac = self._mac(receiver if reachable else 0xFF)
+        self.hosts[sender].ip(
+            f"neighbour replace {self.hosts[receiver].address} lladdr {mac} "
+            f"dev {self.interface} nud permanent"
+        )
+
     def set_pair(self, one: int, other: int, reachable: bool) -> None:
-        for sender, receiver in ((one, other), (other, one)):
-            mac = self._mac(receiver if reachable else 0xFF)
-            self.hosts[sender].ip(
-                f"neighbour replace {self.hosts[receiver].address} lladdr {mac} "
-                f"dev {self.interface} nud permanent"
-            )
+        self.set_way(one, other, reachable)
+        self.set_way(other, one, reachable)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-from cell import serving
+from cell import free_port, serving
 from gpu import needs_gpu, sharing_gpu
 from reference import FOLDER
 
@@ -33,11 +33,19 @@ SMALL = "--max-running-requests 16 --chunked-prefill-size 1024 --max-total-token
 # All 256 experts of one layer take 45 GB in float32, so there is room for no second.
 THREE_LAYERS = {"num_hidden_layers": 3, "first_k_dense_replace": 2, "num_nextn_predict_layers": 0}
 DP_EP = "--tp 4 --dp 4 --enable-dp-attention --ep 4"
+# The config's changes, prompt lengths, and layouts: "A > B" is a prefill cell and a decode cell.
 SUBJECTS = {
     "DeepSeek-V2-Lite": (
         {"num_hidden_layers": 4},
         LENGTHS,
-        ["--tp 1", "--tp 1 --disable-cuda-graph", "--tp 2", "--tp 2 --disable-cuda-graph"],
+        [
+            "--tp 1",
+            "--tp 1 --disable-cuda-graph",
+            "--tp 2",
+            "--tp 2 --disable-cuda-graph",
+            "--tp 1 > --tp 1",
+            "--tp 2 > --pp 2",
+        ],
     ),
     "DeepSeek-V3": (
         THREE_LAYERS,
@@ -52,7 +60,13 @@ SUBJECTS = {
     "DeepSeek-V3.2": (
         THREE_LAYERS,
         (1, 65, 300, 2030, 3000),  # Attention is sparse from 2,048 tokens on.
-        ["--tp 1", "--tp 1 --kv-cache-dtype fp8", DP_EP, "--tp 2 --pp 2"],
+        [
+            "--tp 1",
+            "--tp 1 --kv-cache-dtype fp8",
+            DP_EP,
+            "--tp 2 --pp 2",
+            "--kv-cache-dtype fp8 > --kv-cache-dtype fp8",
+        ],
     ),
 }
 
@@ -76,8 +90,27 @@ class Fp8Inputs(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def replies_to(request, folder, flags, env):
+    words = f"--device {DEVICE} --skip-tokenizer-init {SMALL}".split()
+    prefill, _, flags = flags.rpartition(">")
+    if not prefill:
+        with serving(folder, *words, *flags.split(), env=env) as server:
+            return server.ok("/generate", request)
+    port = free_port()
+    prefill += f" --disaggregation-mode prefill --disaggregation-bootstrap-port {port}"
+    source = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "logprob_start_len": -1}
+    with (
+        serving(folder, *words, *prefill.split(), env=env),
+        serving(folder, *words, *flags.split(), "--disaggregation-mode=decode", env=env) as server,
+    ):
+        replies = server.ok("/generate", request | source)
+        moved = server.settled_cluster()["load"]["transferred_tokens"]
+        assert moved == sum(len(prompt) - 1 for prompt in request["input_ids"])
+        return replies
+
+
 def served(folder, flags, prompts, env):
-    """For each prompt: its tokens and the output's, then each position's best ids and logprobs."""
+    """For each prompt: its tokens and the output's, then the last positions' top ids and scores."""
     request = {
         "input_ids": prompts,
         "sampling_params": {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True},
@@ -85,11 +118,8 @@ def served(folder, flags, prompts, env):
         "logprob_start_len": 0,
         "top_logprobs_num": 20,
     }
-    words = f"--device {DEVICE} --skip-tokenizer-init {SMALL} {flags}".split()
-    with serving(folder, *words, env=env) as server:
-        replies = server.ok("/generate", request)
     sequences = []
-    for prompt, reply in zip(prompts, replies, strict=True):
+    for prompt, reply in zip(prompts, replies_to(request, folder, flags, env), strict=True):
         info = reply["meta_info"]
         top = info["input_top_logprobs"][1:] + info["output_top_logprobs"]
         logprobs, ids = ([[entry[i] for entry in position] for position in top] for i in (0, 1))
@@ -103,7 +133,7 @@ def reference_logprobs(folder, dtype, runs, mode):
     with torch.no_grad(), mode:
         return [
             [
-                model(tokens[None]).logits[0].float().log_softmax(-1).gather(1, ids)
+                model(tokens[None]).logits[0, -len(ids) :].float().log_softmax(-1).gather(1, ids)
                 for tokens, ids, _ in run
             ]
             for run in runs

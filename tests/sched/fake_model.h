@@ -82,6 +82,10 @@ class FakeDevice {
     std::fill_n(cache_.begin() + page.index * page_size_, page_size_, kPoison);
   }
 
+  std::span<uint64_t> page(int32_t index) {
+    return std::span(cache_).subspan(int64_t{index} * page_size_, page_size_);
+  }
+
   void copy(const LaneDelta& delta) {
     for (const PageCopy& store : delta.stores) {
       const auto page = cache_.begin() + store.page.index * page_size_;

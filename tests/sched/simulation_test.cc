@@ -1,256 +1,33 @@
-// The real Scheduler and SlotTable under random arrivals, cancels and delays. A seed replays a run.
-#include <gtest/gtest.h>
-
-#include <algorithm>
-#include <deque>
-#include <map>
-#include <set>
-
-#include "sched/fake_model.h"
-#include "sched/scheduler.h"
-#include "worker/slot_table.h"
+// One cell under random arrivals, cancels and delays. A seed replays a run.
+#include "sched/fake_cell.h"
 
 namespace lockstep::test {
 namespace {
 
-class Dice {
- public:
-  explicit Dice(uint64_t seed) : key_(mix_bits(seed)) {}
-  int between(int low, int high) {
-    return low + static_cast<int>(random_bits(key_, ++rolls_) % (high - low + 1));
+void simulate(uint64_t seed, Coverage& coverage) {
+  constexpr int kRequests = 24;
+  Dice dice(seed);
+  FakeCell cell(random_layout(dice), dice, coverage);
+  for (int event = 0; cell.submitted() < kRequests || !cell.scheduler().idle(); ++event) {
+    ASSERT_LT(event, 100'000) << "no progress";
+    const int roll = dice.between(1, 100);
+    if (roll <= 20 && cell.submitted() < kRequests) cell.submit();
+    if (roll == 21) cell.cancel();
+    if (roll == 22 && dice.one_in(4)) cell.scheduler().flush_cache();
+    if (roll > 22 && roll <= 60) cell.plan();
+    if (roll > 60) cell.answer();
+    cell.scheduler().audit();
+    if (dice.one_in(2)) cell.take_updates();
+    if (::testing::Test::HasFailure()) return;
   }
-  bool one_in(int sides) { return between(1, sides) == 1; }
-
- private:
-  uint64_t key_;
-  uint64_t rolls_ = 0;
-};
-
-Layout random_layout(Dice& dice) {
-  const int stages = dice.one_in(2) ? 1 : dice.between(2, 4);
-  const int slots = dice.between(1, 8);
-  Layout layout{.lanes = dice.between(1, 3), .stage_layers = std::vector<Range>(stages)};
-  layout.limits = {.page_size = dice.between(1, 5),
-                   .max_running = slots,
-                   .max_step_tokens = slots + dice.between(0, 12),
-                   .max_samples = slots + dice.between(0, 3),
-                   .steps_in_flight = stages + dice.between(0, 2)};
-  if (dice.one_in(2)) layout.graph_buckets = {1, std::max(1, slots - 1)};
-  layout.cache = {.reuse_prefixes = !dice.one_in(4),
-                  .longest_prefix_first = dice.one_in(2),
-                  .conservativeness = dice.between(0, 4) / 2.0,
-                  .host_ratio = dice.between(0, 6) / 4.0};
-  return layout;
+  cell.finish();
 }
-
-Request random_request(Dice& dice, int max_length) {
-  Request request;
-  const int prompt = dice.between(1, dice.one_in(4) ? max_length : 4);
-  // Prompts follow one of a few stems for a while, so that they share prefixes.
-  const int stem = dice.between(0, 2);
-  const int shared = dice.between(0, 2 * prompt);
-  for (int i = 0; i < prompt; ++i) {
-    request.prompt.push_back(i < shared ? (stem + i) % kVocab : dice.between(0, kVocab - 1));
-  }
-  if (dice.one_in(8)) request.cache_salt = "salt";
-  request.max_tokens = dice.one_in(10) ? 0 : dice.between(0, max_length - prompt);
-  if (dice.one_in(2)) request.score_prompt_from = dice.between(1, prompt);
-
-  SamplingParams& sampling = request.sampling;
-  sampling.seed = dice.between(0, 1000);
-  if (dice.one_in(2)) sampling.stop_tokens = {dice.between(0, kVocab - 1), 0};
-  if (dice.one_in(3)) sampling.min_tokens = dice.between(0, request.max_tokens);
-  if (dice.one_in(4)) sampling.logit_bias = {{dice.between(0, kVocab - 1), -1}, {0, 1.5F}};
-  if (dice.one_in(6)) sampling.frequency_penalty = 0.25F;
-  if (dice.one_in(6)) sampling.presence_penalty = -0.5F;
-  if (dice.one_in(6)) sampling.repetition_penalty = 2;
-  if (dice.one_in(4)) request.constraint = std::make_shared<FakeConstraint>(dice.between(0, 1000));
-  return request;
-}
-
-// How often each mechanism fired, over all runs.
-using Coverage = std::map<std::string, int64_t>;
-
-class Simulation {
- public:
-  Simulation(uint64_t seed, Coverage& coverage)
-      : coverage_(coverage),
-        dice_(seed),
-        layout_(random_layout(dice_)),
-        pages_(static_cast<int32_t>(ceil_div(dice_.between(8, 48), layout_.limits.page_size))),
-        scheduler_(layout_, 1, pages_) {
-    const Limits& limits = layout_.limits;
-    for (int lane = 0; lane < layout_.lanes; ++lane) {
-      const RankId sampler = layout_.rank_at({.stage = layout_.stages() - 1, .lane = lane});
-      lanes_.push_back({SlotTable(layout_, sampler, pages_),
-                        FakeDevice(limits.page_size, pages_, limits.max_running),
-                        std::vector<int64_t>(pages_), std::vector<uint32_t>(pages_)});
-    }
-  }
-
-  void run() {
-    constexpr int kRequests = 24;
-    for (int event = 0; submitted_ < kRequests || !scheduler_.idle(); ++event) {
-      ASSERT_LT(event, 100'000) << "no progress";
-      const int roll = dice_.between(1, 100);
-      if (roll <= 20 && submitted_ < kRequests) submit();
-      if (roll == 21) cancel({dice_.between(0, submitted_)});
-      if (roll == 22 && dice_.one_in(4)) scheduler_.flush_cache();
-      if (roll > 22 && roll <= 60) plan();
-      if (roll > 60) answer(lanes_[dice_.between(0, layout_.lanes - 1)]);
-      scheduler_.audit();
-      if (dice_.one_in(2)) take_updates();
-      if (::testing::Test::HasFailure()) return;
-    }
-    take_updates();
-    EXPECT_TRUE(open_.empty());
-    EXPECT_EQ(scheduler_.load().used_tokens, 0);
-    const LoadStatus load = scheduler_.load();
-    coverage_["retractions"] += load.retractions;
-    coverage_["reused tokens"] += load.reused_tokens;
-    coverage_["evicted tokens"] += load.evicted_tokens;
-    coverage_["reloaded tokens"] += load.reloaded_tokens;
-    scheduler_.flush_cache();
-    scheduler_.audit();
-    EXPECT_EQ(scheduler_.load().idle_tokens + scheduler_.load().host_tokens, 0);
-  }
-
- private:
-  struct Queued {
-    Batch batch;
-    LaneDelta delta;
-    std::vector<PageId> fresh;  // Handed out for this step to fill.
-  };
-  struct LaneRank {
-    SlotTable table;
-    FakeDevice device;
-    std::vector<int64_t> last_use;  // By page.
-    std::vector<uint32_t> generations;
-    std::deque<Queued> queue;
-    int64_t answered = 0;
-  };
-  struct Open {
-    RequestUpdate expected;
-    size_t scores = 0;
-    size_t tokens = 0;
-    bool cancelled = false;
-  };
-
-  void submit() {
-    const Request request = random_request(dice_, pages_ * layout_.limits.page_size);
-    const RequestId id{submitted_++};
-    open_[id] = {run_alone(request)};
-    scheduler_.submit(id, request);
-  }
-
-  void cancel(RequestId id) {
-    take_updates();
-    if (open_.contains(id)) open_[id].cancelled = true;
-    scheduler_.cancel(id);
-  }
-
-  void plan() {
-    const std::optional<StepPlan> plan = scheduler_.plan();
-    if (!plan) return;
-    EXPECT_LE(scheduler_.steps_in_flight(), layout_.limits.steps_in_flight);
-    coverage_["graph steps"] += plan->shape.graph_bucket > 0 ? 1 : 0;
-    for (int index = 0; index < layout_.lanes; ++index) {
-      LaneRank& lane = lanes_[index];
-      const auto delta = wire::decode<LaneDelta>(wire::encode(plan->lanes[index]));
-      std::vector<PageId> fresh = check_pages(lane, delta);
-      if (copies_early_) lane.device.copy(delta);
-      const Batch& batch = lane.table.begin_step(plan->shape, delta);
-      check(batch);
-      for (const int32_t page : batch.pages) lane.last_use[page] = batch.step;
-      lane.queue.push_back({batch, delta, std::move(fresh)});
-    }
-  }
-
-  static std::vector<PageId> check_pages(LaneRank& lane, const LaneDelta& delta) {
-    const auto is_new = [&](PageId page) {
-      if (std::exchange(lane.generations[page.index], page.generation) == page.generation)
-        return false;
-      EXPECT_LE(lane.last_use[page.index], lane.answered) << "a step in flight uses the page";
-      return true;
-    };
-    std::set<int32_t> targets;
-    for (const PageCopy& store : delta.stores) EXPECT_TRUE(targets.insert(store.host_page).second);
-    for (const PageCopy& load : delta.loads) EXPECT_TRUE(is_new(load.page));
-    std::vector<PageId> fresh;
-    for (const PageAppend& append : delta.appends) {
-      std::ranges::copy_if(append.pages, std::back_inserter(fresh), is_new);
-    }
-    return fresh;
-  }
-
-  void check(const Batch& batch) {
-    EXPECT_LE(batch.extents.tokens, layout_.limits.max_step_tokens);
-    EXPECT_LE(batch.extents.samples, layout_.limits.max_samples);
-    EXPECT_LE(batch.sequences.size(), layout_.limits.max_running);
-    EXPECT_TRUE(std::ranges::is_partitioned(
-        batch.sequences, [](const Sequence& sequence) { return sequence.length == 1; }));
-    const auto on_device = std::ranges::count_if(batch.tokens, [](Token t) { return t < 0; });
-    EXPECT_TRUE(on_device == 0 || layout_.stages() == 1);
-    coverage_["tokens left on the device"] += on_device;
-    coverage_["masks"] += std::ssize(batch.masks);
-  }
-
-  void answer(LaneRank& lane) {
-    if (lane.queue.empty()) return;
-    if (!copies_early_) lane.device.copy(lane.queue.front().delta);
-    for (const PageId page : lane.queue.front().fresh) lane.device.poison(page);
-    scheduler_.on_result(lane.table.end_step(lane.device.run(lane.queue.front().batch)));
-    lane.queue.pop_front();
-    ++lane.answered;
-  }
-
-  static void expect_next(const std::vector<ScoredToken>& got,
-                          const std::vector<ScoredToken>& expected, size_t& seen) {
-    for (const ScoredToken& scored : got) {
-      ASSERT_LT(seen, expected.size());
-      EXPECT_EQ(scored.token, expected[seen].token);
-      EXPECT_EQ(scored.logprob, expected[seen++].logprob);
-    }
-  }
-
-  void take_updates() {
-    for (const RequestUpdate& update : scheduler_.take_updates()) {
-      ASSERT_TRUE(open_.contains(update.id)) << "an update after the last";
-      Open& open = open_[update.id];
-      expect_next(update.prompt_scores, open.expected.prompt_scores, open.scores);
-      expect_next(update.tokens, open.expected.tokens, open.tokens);
-      if (open.cancelled) {
-        EXPECT_EQ(update.finish, Finish::kCancelled);
-        EXPECT_TRUE(update.tokens.empty() && update.prompt_scores.empty());
-      } else if (update.finish) {
-        EXPECT_EQ(update.finish, open.expected.finish);
-        EXPECT_EQ(open.scores, open.expected.prompt_scores.size());
-        EXPECT_EQ(open.tokens, open.expected.tokens.size());
-      }
-      if (!update.finish) continue;
-      ++coverage_["finish " + std::to_string(static_cast<int>(*update.finish))];
-      coverage_["scored and retracted"] += open.scores > 0 && update.retractions > 0 ? 1 : 0;
-      open_.erase(update.id);
-    }
-  }
-
-  Coverage& coverage_;
-  Dice dice_;
-  // Copies run as soon as they are planned, or as late as they may.
-  bool copies_early_ = dice_.one_in(2);
-  Layout layout_;
-  int32_t pages_;
-  Scheduler scheduler_;
-  std::deque<LaneRank> lanes_;
-  std::map<RequestId, Open> open_;
-  int submitted_ = 0;
-};
 
 TEST(Simulation, EveryRequestGetsWhatItWouldAlone) {
   Coverage coverage;
   for (uint64_t seed = 1; seed <= 400 && !HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    Simulation(seed, coverage).run();
+    simulate(seed, coverage);
   }
   EXPECT_EQ(coverage.size(), 12);  // With all four ways to finish.
   for (const auto& [mechanism, count] : coverage) EXPECT_GT(count, 50) << mechanism;

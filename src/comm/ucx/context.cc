@@ -5,6 +5,7 @@
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstdarg>
@@ -14,6 +15,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/list.h"
 #include "comm/common.h"
 #include "comm/interface.h"
 
@@ -57,19 +59,27 @@ std::string rdma_ports() {
   return ports;
 }
 
-void set_defaults(const comm::Interface& interface) {
+// This one list names both the interfaces for TCP and the RDMA devices.
+std::string devices_of(const std::vector<comm::Interface>& interfaces) {
+  std::vector<std::string> names;
+  for (const comm::Interface& interface : interfaces) names.push_back(interface.name);
+  const bool local = std::ranges::all_of(interfaces, &comm::Interface::loopback);
+  return join(names, ",") + (local ? "" : rdma_ports());
+}
+
+void set_defaults(bool ipv6) {
   // "cma" and "posix" need the right to trace the peer, and "posix" needs room in /dev/shm too.
   // That leaves System V segments, which are marked for removal as soon as they are made.
   comm::set_default("UCX_TLS", "^cma,posix");
-  // This one list names both the interfaces for TCP and the RDMA devices.
-  comm::set_default("UCX_NET_DEVICES", interface.name + (interface.loopback ? "" : rdma_ports()));
-  comm::set_default("UCX_TCP_AF_PRIO", interface.ipv6 ? "inet6" : "inet");
+  comm::set_default("UCX_TCP_AF_PRIO", ipv6 ? "inet6" : "inet");
   // Otherwise large messages go by TCP's emulated remote writes, even beside shared memory.
   comm::set_default("UCX_TCP_PUT_ENABLE", "n");
   // A blocking connect() to a silent address would outlast any deadline.
   comm::set_default("UCX_TCP_CONN_NB", "y");
   // Keepalives from a rank that is stuck would look like progress.
   comm::set_default("UCX_KEEPALIVE_INTERVAL", "inf");
+  // Among TCP interfaces, UCX may pick one that the other cell cannot reach, such as Docker's.
+  comm::set_default("UCX_CM_USE_ALL_DEVICES", rdma_ports().empty() ? "n" : "y");
 }
 
 // UCX lists interfaces in /sys, which shows those of the network namespace that mounted it. After
@@ -81,31 +91,55 @@ bool mount_own_sysfs() {
              0;
 }
 
-}  // namespace
-
-Handle<ucp_context> open_context(const std::string& local_address) {
-  const comm::Interface interface = comm::interface_with(local_address);
-  set_defaults(interface);
-
+ucs_status_t init(uint64_t features, const std::string& devices, ucp_context_h& context) {
+  ucp_config_t* read = nullptr;
+  ucs_status_t status = ucp_config_read(nullptr, nullptr, &read);
+  if (status != UCS_OK) return status;
+  const Handle<ucp_config_t> config(read, ucp_config_release);
+  if (std::getenv("UCX_NET_DEVICES") == nullptr) {
+    status = ucp_config_modify(config.get(), "NET_DEVICES", devices.c_str());
+  }
   const ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES,
-                            .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP};
+                            .features = features | UCP_FEATURE_WAKEUP};
+  return status == UCS_OK ? ucp_init(&params, config.get(), &context) : status;
+}
+
+Handle<ucp_context> open_on(const std::vector<comm::Interface>& interfaces, uint64_t features) {
+  set_defaults(interfaces.front().ipv6);
+  const std::string devices = devices_of(interfaces);
+  const auto unlisted = std::ranges::find_if(interfaces, [](const comm::Interface& interface) {
+    std::error_code unreadable;
+    return !interface.loopback &&
+           !std::filesystem::exists("/sys/class/net/" + interface.name, unreadable);
+  });
   ucp_context_h context = nullptr;
   ucs_status_t status = UCS_OK;
-  std::error_code unreadable;
-  bool listed =
-      interface.loopback || std::filesystem::exists("/sys/class/net/" + interface.name, unreadable);
+  bool listed = unlisted == interfaces.end();
   std::thread([&] {
     listed = listed || mount_own_sysfs();
-    if (listed) status = ucp_init(&params, nullptr, &context);
+    if (listed) status = init(features, devices, context);
   }).join();
   if (!listed) {
     fail(ErrorKind::kSystem,
          "UCX cannot use the interface {}, which /sys/class/net does not list: mount sysfs inside "
          "this network namespace, as `ip netns exec` does",
-         interface.name);
+         unlisted->name);
   }
   check(status, "starting UCX");
   return {context, ucp_cleanup};
+}
+
+}  // namespace
+
+Handle<ucp_context> open_context(const std::string& local_address) {
+  return open_on({comm::interface_with(local_address)}, UCP_FEATURE_TAG);
+}
+
+Handle<ucp_context> open_context_for_calls(const std::string& local_address) {
+  const bool wildcard = local_address == "0.0.0.0" || local_address == "::";
+  return open_on(
+      wildcard ? comm::all_interfaces() : std::vector{comm::interface_with(local_address)},
+      UCP_FEATURE_AM);
 }
 
 void check(ucs_status_t status, std::string_view action, ErrorKind kind) {

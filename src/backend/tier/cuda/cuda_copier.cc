@@ -1,0 +1,69 @@
+#include <cstring>
+
+#include "backend/cuda/context.h"
+#include "backend/cuda/handles.h"
+#include "backend/tier/plane_copier.h"
+#include "base/error.h"
+
+namespace lockstep {
+namespace cuda {
+namespace {
+
+constexpr const char* kFailure = "cannot copy KV between the GPU and the host";
+
+// It uses the copy engines, and so need not wait for room among a step's kernels.
+class CudaCopier final : public PlaneCopier {
+ public:
+  explicit CudaCopier(int64_t most_bytes)
+      : capacity_(most_bytes), staging_(allocate_pinned(most_bytes)) {
+    check(cudaGetDevice(&gpu_), kFailure);
+  }
+
+  void read(std::span<const Strip> strips, std::byte* to) override {
+    const int64_t bytes = bytes_of(strips);
+    copy(strips, cudaMemcpyDeviceToHost);
+    std::memcpy(to, staging_.get(), bytes);
+  }
+
+  void write(std::span<const Strip> strips, const std::byte* from) override {
+    std::memcpy(staging_.get(), from, bytes_of(strips));
+    copy(strips, cudaMemcpyHostToDevice);
+  }
+
+ private:
+  int64_t bytes_of(std::span<const Strip> strips) const {
+    int64_t bytes = 0;
+    for (const Strip& strip : strips) bytes += strip.bytes();
+    LOCKSTEP_CHECK(bytes <= capacity_);
+    return bytes;
+  }
+
+  void copy(std::span<const Strip> strips, cudaMemcpyKind kind) const {
+    check(cudaSetDevice(gpu_), kFailure);
+    std::byte* host = staging_.get();
+    for (const Strip& strip : strips) {
+      check(kind == cudaMemcpyDeviceToHost
+                ? cudaMemcpy2DAsync(host, strip.width, strip.first, strip.pitch, strip.width,
+                                    strip.rows, kind, stream_.get())
+                : cudaMemcpy2DAsync(strip.first, strip.pitch, host, strip.width, strip.width,
+                                    strip.rows, kind, stream_.get()),
+            kFailure);
+      host += strip.bytes();
+    }
+    check(cudaStreamSynchronize(stream_.get()), kFailure);
+  }
+
+  int gpu_ = 0;
+  int64_t capacity_;
+  PinnedMemory staging_;
+  Stream stream_ = make_stream();
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<PlaneCopier> make_cuda_plane_copier(int64_t most_bytes) {
+  return std::make_unique<cuda::CudaCopier>(most_bytes);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,220 @@
+#include <map>
+#include <set>
+
+#include "base/overloaded.h"
+#include "cluster/join_token.h"
+#include "cluster/node.h"
+#include "cluster/transfer/dial.h"
+#include "cluster/transfer/liveness.h"
+#include "cluster/transfer/transfer_links.h"
+#include "control/transfer_messages.h"
+
+namespace lockstep {
+namespace {
+
+constexpr uint32_t kMostChallengeBytes = 1 << 10;
+constexpr size_t kMostSources = 256;
+constexpr double kSecondsBetweenWarnings = 1;
+
+class DecodeLinks final : public TransferLinks {
+ public:
+  DecodeLinks(const CellSpec& cell, const Membership& membership, Coordinator& coordinator)
+      : timeout_(cell.policy.transfer), membership_(membership), coordinator_(coordinator) {}
+
+  void receive(double seconds_passed) override {
+    for (auto entry = sources_.begin(); entry != sources_.end();) {
+      try {
+        serve(entry->second, seconds_passed);
+        ++entry;
+      } catch (const Error& error) {
+        hang_up(entry->second, error);
+        entry = sources_.erase(entry);
+      }
+    }
+  }
+
+  void send() override {
+    Scheduler* scheduler = coordinator_.scheduler_of(coordinator_.epoch());
+    if (scheduler == nullptr) return;
+    for (auto& [address, plea] : scheduler->take_pleas()) {
+      const Ticket ticket = plea.ticket;
+      try {
+        forward(address, std::move(plea));
+      } catch (const Error& error) {
+        warn(address, error.what());
+        scheduler->on_answer({}, {ticket, Revoked{error.what()}});
+      }
+    }
+  }
+
+  void add_interests(std::vector<pollfd>& interests) const override {
+    for (const auto& [address, source] : sources_) {
+      interests.push_back(source.channel ? source.channel->interest() : source.dial.interest());
+    }
+  }
+
+ private:
+  struct Source {
+    std::string address;
+    SourceId id;
+    uint32_t epoch = 0;  // Ours.
+    Liveness liveness;
+    Dial dial;
+    std::optional<Channel> channel;
+    std::string nonce = make_nonce();
+    std::optional<Challenge> challenge;
+    bool agreed = false;
+    std::vector<Plea> unsent;  // Until then.
+    std::set<Ticket> tickets;
+  };
+
+  static void tell(Source& source, const ToPrefill& message) {
+    source.channel->send(wire::encode(message));
+  }
+
+  void forward(const std::string& address, Plea plea) {
+    if (std::holds_alternative<Ask>(plea.body)) source_at(address).tickets.insert(plea.ticket);
+    const auto found = sources_.find(address);
+    // Its link may have been lost since.
+    if (found == sources_.end() || !found->second.tickets.contains(plea.ticket)) return;
+    Source& source = found->second;
+    if (const auto* release = std::get_if<Release>(&plea.body)) {
+      if (!release->failure.empty()) warn(address, release->failure);
+      source.tickets.erase(plea.ticket);
+    }
+    if (source.agreed) return tell(source, std::move(plea));
+    source.unsent.push_back(std::move(plea));
+  }
+
+  Source& source_at(const std::string& address) {
+    if (const auto known = sources_.find(address); known != sources_.end()) return known->second;
+    if (sources_.size() == kMostSources) {
+      fail(ErrorKind::kPeer, "this cell is connected to {} others already", kMostSources);
+    }
+    Source source{address,
+                  {next_id_++},
+                  coordinator_.epoch(),
+                  Liveness(timeout_),
+                  Dial(address, from_seconds(timeout_))};
+    return sources_.emplace(address, std::move(source)).first->second;
+  }
+
+  // Throws to end the connection: an input error if its requests are to fail.
+  void serve(Source& source, double seconds) {
+    coordinator_.check_serving(source.epoch);
+    if (UniqueFd socket = source.channel ? UniqueFd() : source.dial.take(); socket.valid()) {
+      source.channel.emplace(std::move(socket)).set_message_limit(kMostChallengeBytes);
+    }
+    while (const auto message = source.channel ? source.channel->receive() : std::nullopt) {
+      source.liveness.on_heard();
+      if (!source.challenge) {
+        greet(source, wire::decode<Challenge>(*message));
+        continue;
+      }
+      std::visit(Overloaded{[](Shutdown&& last) {
+                              const Fault fault = last.fault.value_or(Fault{});
+                              fail(fault.kind, "it says: {}", fault.message);
+                            },
+                            [&](Terms&& terms) { agree(source, std::move(terms)); }, [](Ping) {},
+                            [&](Answer&& answer) { on_answer(source, std::move(answer)); }},
+                 wire::decode<ToDecode>(*message));
+    }
+    if (source.channel && source.channel->closed()) {
+      fail(ErrorKind::kPeer, "it closed its connection");
+    }
+    source.liveness.pass_time(seconds);
+    if (source.agreed && source.liveness.take_turn_to_ping()) tell(source, Ping{});
+  }
+
+  JoinProof proof_for(const Source& source) const {
+    return {membership_.token, source.challenge->nonce, source.nonce};
+  }
+
+  void greet(Source& source, Challenge challenge) const {
+    if (challenge.magic != kJoinMagic) fail(ErrorKind::kPeer, "it is no bootstrap port");
+    source.challenge = std::move(challenge);
+    source.channel->set_message_limit(kMostMessageBytes);
+    source.channel->send(
+        wire::encode(Hello{.host = membership_.info.host,
+                           .build = membership_.build,
+                           .nonce = source.nonce,
+                           .proof = proof_for(source).by(JoinProof::Role::kDecodeCell)}));
+  }
+
+  void agree(Source& source, Terms terms) {
+    if (source.agreed) fail(ErrorKind::kPeer, "it gave its terms twice");
+    if (!proof_for(source).accepts(terms.proof, JoinProof::Role::kPrefillCell)) {
+      fail_input("it does not hold this cell's {}", kJoinTokenVariable);
+    }
+    for (const auto traits : {&CellIdentity::model, &CellIdentity::cache}) {
+      if (const auto difference =
+              find_difference(terms.identity.*traits, "the prefill cell",
+                              membership_.identity.*traits, "the decode cell")) {
+        fail_input("{}; make them the same", *difference);
+      }
+    }
+    const std::string reached = peer_address(source.channel->fd());
+    for (std::vector<SourceRank>& lane : terms.lanes) {
+      for (SourceRank& rank : lane) {
+        if (rank.address.empty()) rank.address = reached;
+      }
+    }
+    coordinator_.tell_ranks(MeetSource{source.id, std::move(terms.lanes)});
+    source.agreed = true;
+    for (Plea& plea : std::exchange(source.unsent, {})) tell(source, std::move(plea));
+    log::info("connected to the prefill cell at {}", source.address);
+  }
+
+  void on_answer(Source& source, Answer answer) {
+    if (!source.agreed) fail(ErrorKind::kPeer, "it answered before giving its terms");
+    if (!source.tickets.contains(answer.ticket)) return;
+    if (const auto* revoked = std::get_if<Revoked>(&answer.body)) {
+      warn(source.address, "it says: " + revoked->reason);
+    }
+    if (!std::holds_alternative<Offer>(answer.body)) source.tickets.erase(answer.ticket);
+    coordinator_.scheduler_of(source.epoch)->on_answer(source.id, std::move(answer));
+  }
+
+  void hang_up(const Source& source, const Error& why) {
+    Scheduler* scheduler = coordinator_.scheduler_of(source.epoch);
+    if (scheduler == nullptr) return;
+    if (source.agreed) coordinator_.tell_ranks(MeetSource{source.id});
+    const bool refused = why.kind() == ErrorKind::kInput;
+    const std::string text =
+        fmt::format("{} the prefill cell at {}: {}", refused ? "cannot work with" : "parted from",
+                    source.address, why.what());
+    if (refused) {
+      log::write(log::Level::kError, text);
+    } else if (source.tickets.empty()) {
+      log::write(log::Level::kInfo, text);
+    } else {
+      warn(source.address, why.what());
+    }
+    for (const Ticket ticket : source.tickets) {
+      scheduler->on_answer(source.id, {ticket, Revoked{text, refused}});
+    }
+  }
+
+  void warn(const std::string& address, std::string_view why) {
+    if (seconds_since(last_warning_) < kSecondsBetweenWarnings) return;
+    last_warning_ = Clock::now();
+    log::warning("computing prompts here that the prefill cell at {} was asked for: {}", address,
+                 why);
+  }
+
+  double timeout_;
+  const Membership& membership_;
+  Coordinator& coordinator_;
+  std::map<std::string, Source> sources_;  // By address.
+  int64_t next_id_ = 0;
+  Clock::time_point last_warning_;
+};
+
+}  // namespace
+
+std::unique_ptr<TransferLinks> open_decode_links(const CellSpec& cell, const Membership& membership,
+                                                 Coordinator& coordinator) {
+  return std::make_unique<DecodeLinks>(cell, membership, coordinator);
+}
+
+}  // namespace lockstep

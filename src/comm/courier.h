@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/ids.h"
+
+namespace lockstep {
+
+// Whole messages between ranks of different cells, over connections that come and go. What arrives
+// lands in memory of the courier's own, so a late message can overwrite nothing. One thread at a
+// time uses it, but any may call wake().
+class Courier {
+ public:
+  using Link = Id<struct CourierLinkTag, int64_t>;
+
+  struct Event {
+    Link link;
+    std::string bytes;
+    std::string failure;  // If not empty, the link has been closed.
+  };
+
+  virtual ~Courier() = default;
+
+  // Accepts connections from now on, and returns the port.
+  virtual uint16_t listen() = 0;
+  // `address` is numeric. It throws, or returns at once and reports a failure as an event.
+  virtual Link connect(const std::string& address, uint16_t port) = 0;
+  // Both do nothing if the link has been closed.
+  virtual void send(Link link, std::string bytes) = 0;
+  virtual void close(Link link) = 0;
+
+  // Returns within a tenth of a second, or sooner if there is an event or a wake().
+  virtual std::vector<Event> receive() = 0;
+  virtual void wake() = 0;
+};
+
+// `local_address` is numeric, and may be a wildcard.
+std::unique_ptr<Courier> make_ucx_courier(const std::string& local_address);
+
+}  // namespace lockstep

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "control/node_messages.h"
+#include "plan/identity.h"
+#include "plan/transfer.h"
+
+// What the leaders of a decode cell and a prefill cell say to each other. The decode cell calls the
+// other's bootstrap port. A Challenge, a Hello, and the Terms or a Shutdown come first. A
+// connection lasts for one epoch of both cells at most, and its leases end with it.
+namespace lockstep {
+
+struct Terms {
+  std::string proof;  // That the prefill cell holds the join token.
+  CellIdentity identity;
+  // An empty address stands for the one that the connection was made to.
+  std::vector<std::vector<SourceRank>> lanes;
+
+  LOCKSTEP_WIRE_FIELDS(proof, identity, lanes)
+};
+
+struct Ping {
+  LOCKSTEP_WIRE_FIELDS()
+};
+
+using ToPrefill = std::variant<Ping, Plea>;
+using ToDecode = std::variant<Shutdown, Terms, Ping, Answer>;
+
+}  // namespace lockstep

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/ids.h"
+#include "base/wire.h"
+
+// How a decode cell borrows the KV of a prompt from a prefill cell:
+//
+//   decode    Ask           (its ranks pull)    Commit
+//   prefill        Offer ... Offer                      Committed
+//
+// The prefill cell's ranks answer any read, without knowing who holds a page. So what was read
+// counts only once Committed has said that the lease held throughout.
+namespace lockstep {
+
+using Ticket = Id<struct TicketTag, int64_t>;    // One lease.
+using SourceId = Id<struct SourceTag, int64_t>;  // One connection to a prefill cell.
+
+struct Ask {
+  std::vector<Token> tokens;
+  std::string cache_salt;
+  int32_t first_page = 0;  // The decode cell has the pages before it.
+
+  LOCKSTEP_WIRE_FIELDS(tokens, cache_salt, first_page)
+};
+
+struct Commit {
+  LOCKSTEP_WIRE_FIELDS()
+};
+
+// Gives up the lease. It has no answer.
+struct Release {
+  std::string failure;  // Empty if the pages are merely not wanted any more.
+
+  LOCKSTEP_WIRE_FIELDS(failure)
+};
+
+// The pages that have been computed since the last offer. The final one may be partly filled.
+struct Offer {
+  int32_t lane = 0;
+  std::vector<int32_t> pages;
+  int32_t cached_tokens = 0;
+
+  LOCKSTEP_WIRE_FIELDS(lane, pages, cached_tokens)
+};
+
+struct Committed {
+  LOCKSTEP_WIRE_FIELDS()
+};
+
+// The lease has ended, or was never granted. It may come at any time.
+struct Revoked {
+  std::string reason;
+  bool fails_request = false;  // The cells can never work together, which must not go unnoticed.
+
+  LOCKSTEP_WIRE_FIELDS(reason, fails_request)
+};
+
+struct Plea {
+  Ticket ticket;
+  std::variant<Ask, Commit, Release> body;
+
+  LOCKSTEP_WIRE_FIELDS(ticket, body)
+};
+
+struct Answer {
+  Ticket ticket;
+  std::variant<Offer, Committed, Revoked> body;
+
+  LOCKSTEP_WIRE_FIELDS(ticket, body)
+};
+
+struct AddressedPlea {
+  std::string source;  // See Request::kv_source.
+  Plea plea;
+};
+
+// From each rank of a lane, for each Pull, once it has stopped writing to those pages.
+struct PullDone {
+  int64_t serial = 0;
+  std::string failure;  // Empty if it has its share of them all.
+
+  LOCKSTEP_WIRE_FIELDS(serial, failure)
+};
+
+}  // namespace lockstep

@@ -1,0 +1,133 @@
+#include "sched/borrowings.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "base/error.h"
+
+namespace lockstep {
+
+Borrowings::Borrowings(PageLedger& ledger, const Layout& layout, int32_t lane)
+    : ledger_(ledger),
+      page_size_(layout.limits.page_size),
+      ranks_(layout.stages() * layout.lane_width),
+      next_ticket_(int64_t{lane} << kSerialBits) {}
+
+Ticket Borrowings::open(const Job& job) {
+  const int32_t first_page = job.confirmed / page_size_;
+  const auto pages = job.pages.begin();
+  const auto lease = leases_.emplace_hint(
+      leases_.end(), Ticket{next_ticket_++},
+      Lease{.id = job.id,
+            .address = job.kv_source,
+            .admitted_in = job.last_step,
+            .tokens = job.planned - job.confirmed,
+            .unpulled = {pages + first_page, pages + ceil_div(job.planned, page_size_)}});
+  plead(lease,
+        Ask{{job.tokens.begin(), job.tokens.begin() + job.planned}, job.cache_salt, first_page});
+  return lease->first;
+}
+
+void Borrowings::abandon(Ticket ticket) {
+  const auto lease = leases_.find(ticket);
+  if (lease == leases_.end()) return;
+  plead(lease, Release{});
+  leases_.erase(lease);
+}
+
+std::optional<Borrowings::Outcome> Borrowings::on_answer(SourceId source, Answer answer) {
+  const auto found = leases_.find(answer.ticket);
+  if (found == leases_.end()) return {};
+  Lease& lease = found->second;
+  if (auto* revoked = std::get_if<Revoked>(&answer.body)) return close(found, std::move(*revoked));
+  if (std::holds_alternative<Committed>(answer.body)) {
+    return lease.filled() ? close(found, {}) : give_up(found, "it was committed too early");
+  }
+  auto& offer = std::get<Offer>(answer.body);
+  offer.pages.insert(offer.pages.begin(), lease.offered.pages.begin(), lease.offered.pages.end());
+  if (offer.pages.size() > lease.unpulled.size()) {
+    return give_up(found, "more pages were offered than asked for");
+  }
+  lease.source = source;
+  lease.offered = std::move(offer);
+  offered_.push_back(answer.ticket);
+  return {};
+}
+
+void Borrowings::add_pulls(int64_t last_answered, std::vector<Pull>& pulls) {
+  for (const Ticket ticket : std::exchange(offered_, {})) {
+    const auto found = leases_.find(ticket);
+    if (found == leases_.end() || found->second.offered.pages.empty()) continue;
+    Lease& lease = found->second;
+    if (lease.admitted_in > last_answered) {
+      offered_.push_back(ticket);
+      continue;
+    }
+    const auto end = lease.unpulled.begin() + std::ssize(lease.offered.pages);
+    const Pull& pull = pulls.emplace_back(Pull{.serial = next_serial_++,
+                                               .source = lease.source,
+                                               .source_lane = lease.offered.lane,
+                                               .from = std::exchange(lease.offered.pages, {}),
+                                               .to = {lease.unpulled.begin(), end}});
+    lease.unpulled.erase(lease.unpulled.begin(), end);
+    ++lease.open_pulls;
+    for (const PageId page : pull.to) ledger_.hold(page, Hold::kTransfer);
+    pulls_.emplace(pull.serial, OpenPull{ticket, pull.to, ranks_});
+  }
+}
+
+std::optional<Borrowings::Outcome> Borrowings::on_pull_done(PullDone done) {
+  const auto pull = pulls_.find(done.serial);
+  if (pull == pulls_.end()) fail(ErrorKind::kPeer, "it answered pull {} out of turn", done.serial);
+  const auto lease = leases_.find(pull->second.ticket);
+  const bool last = --pull->second.answers_due == 0;
+  if (last) {
+    for (const PageId page : pull->second.pages) ledger_.release(page, Hold::kTransfer);
+    pulls_.erase(pull);
+  }
+  if (lease == leases_.end()) return {};
+  if (!done.failure.empty()) return give_up(lease, std::move(done.failure));
+  if (last) --lease->second.open_pulls;
+  if (lease->second.filled()) plead(lease, Commit{});
+  return {};
+}
+
+void Borrowings::move_pleas_to(std::vector<AddressedPlea>& pleas) {
+  std::ranges::move(pleas_, std::back_inserter(pleas));
+  pleas_.clear();
+}
+
+void Borrowings::add_load_to(LoadStatus& load) const {
+  load.open_transfers += std::ssize(leases_);
+  load.transferred_tokens += transferred_tokens_;
+  load.failed_transfers += failures_;
+}
+
+void Borrowings::add_claims_to(std::vector<PageLedger::Claim>& claims) const {
+  for (const auto& [serial, pull] : pulls_) {
+    for (const PageId page : pull.pages) claims.push_back({page, Hold::kTransfer});
+  }
+}
+
+void Borrowings::plead(Leases::iterator lease, decltype(Plea::body) body) {
+  pleas_.push_back({lease->second.address, {lease->first, std::move(body)}});
+}
+
+Borrowings::Outcome Borrowings::give_up(Leases::iterator lease, std::string why) {
+  plead(lease, Release{why});
+  return close(lease, Revoked{std::move(why)});
+}
+
+Borrowings::Outcome Borrowings::close(Leases::iterator lease, std::optional<Revoked> failure) {
+  if (failure) {
+    ++failures_;
+  } else {
+    transferred_tokens_ += lease->second.tokens;
+  }
+  Outcome outcome{lease->second.id, std::move(failure), lease->second.offered.cached_tokens};
+  leases_.erase(lease);
+  return outcome;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "plan/engine.h"
+#include "plan/layout.h"
+#include "plan/step.h"
+#include "plan/transfer.h"
+#include "sched/job.h"
+#include "sched/page_ledger.h"
+
+namespace lockstep {
+
+// The leases that one lane of a decode cell has asked for, and the pulls that fill their pages.
+// A pull holds its pages until every rank has answered it, whatever has become of its request.
+class Borrowings {
+ public:
+  // How a lease has ended.
+  struct Outcome {
+    RequestId id;
+    std::optional<Revoked> failure;
+    int32_t cached_tokens = 0;  // On the prefill cell.
+  };
+
+  // `ledger` outlives it.
+  Borrowings(PageLedger& ledger, const Layout& layout, int32_t lane);
+  static int64_t lane_of(Ticket ticket) { return ticket.value >> kSerialBits; }
+
+  // Asks for the positions of a job, just admitted, from `confirmed` up to `planned`.
+  Ticket open(const Job& job);
+  // Does nothing if the lease has ended, and no more does on_answer.
+  void abandon(Ticket ticket);
+
+  std::optional<Outcome> on_answer(SourceId source, Answer answer);
+  // Throws a peer error if there is no such pull.
+  std::optional<Outcome> on_pull_done(PullDone done);
+
+  void add_pulls(int64_t last_answered, std::vector<Pull>& pulls);
+  void move_pleas_to(std::vector<AddressedPlea>& pleas);
+
+  bool empty() const { return leases_.empty() && pulls_.empty(); }
+  void add_load_to(LoadStatus& load) const;
+  void add_claims_to(std::vector<PageLedger::Claim>& claims) const;
+
+ private:
+  static constexpr int kSerialBits = 44;
+
+  struct Lease {
+    RequestId id;
+    std::string address;
+    // The step that admits its request. That may still be saving these pages to the host tier.
+    int64_t admitted_in = 0;
+    int32_t tokens = 0;
+    std::vector<PageId> unpulled;
+    SourceId source;
+    Offer offered;  // With the pages that are not being pulled yet.
+    int32_t open_pulls = 0;
+
+    bool filled() const { return unpulled.empty() && open_pulls == 0; }
+  };
+  struct OpenPull {
+    Ticket ticket;
+    std::vector<PageId> pages;
+    int32_t answers_due = 0;
+  };
+  using Leases = std::map<Ticket, Lease>;
+
+  void plead(Leases::iterator lease, decltype(Plea::body) body);
+  Outcome give_up(Leases::iterator lease, std::string why);
+  Outcome close(Leases::iterator lease, std::optional<Revoked> failure);
+
+  PageLedger& ledger_;
+  int32_t page_size_;
+  int32_t ranks_;
+  int64_t next_ticket_;
+  int64_t next_serial_ = 0;
+  Leases leases_;
+  std::vector<Ticket> offered_;  // Leases that may have pages to pull.
+  std::unordered_map<int64_t, OpenPull> pulls_;
+  std::vector<AddressedPlea> pleas_;
+  int64_t transferred_tokens_ = 0;
+  int64_t failures_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "plan/engine.h"
+#include "plan/transfer.h"
+#include "sched/job.h"
+#include "sched/page_ledger.h"
+#include "sched/prefix_cache.h"
+
+namespace lockstep {
+
+// The leases that one lane of a prefill cell has granted. An ordinary job computes each one, and
+// the pages outlive that job, and its slot, until the decode cell commits or lets go.
+class Loans {
+ public:
+  // `ledger` and `cache` outlive it.
+  Loans(PageLedger& ledger, PrefixCache& cache, int32_t page_size, int32_t lane)
+      : ledger_(ledger), cache_(cache), page_size_(page_size), lane_(lane) {}
+
+  // Their jobs have ids that no request reaches.
+  static RequestId job_of(Ticket ticket) { return {kFirstId + ticket.value}; }
+  static bool is_loan(RequestId id) { return id.value >= kFirstId; }
+  // Its one token is thrown away, but shows that the KV is finite.
+  static Request request_for(Ask ask);
+
+  void open(Ticket ticket, const Ask& ask);
+  bool has(Ticket ticket) const { return loans_.contains(ticket); }
+  // Offers the pages that this many computed positions have filled.
+  void offer(const Job& job, int32_t positions);
+  // For any job that gives up its pages. Returns whether a loan has taken them over, with the pin.
+  bool take_over(const Job& job);
+  // For any job that ends. Revokes its loan, unless that has its pages.
+  void on_end(RequestId id, const std::string& reason);
+
+  // Both end the loan. The caller then cancels its job, in case that is still there.
+  void commit(Ticket ticket);
+  void release(Ticket ticket, bool failed);
+
+  void move_answers_to(std::vector<Answer>& answers);
+  bool empty() const { return loans_.empty(); }
+  void add_load_to(LoadStatus& load) const;
+  void add_claims_to(std::vector<PageLedger::Claim>& claims,
+                     std::vector<PrefixCache::Pin>& pins) const;
+
+ private:
+  static constexpr int64_t kFirstId = int64_t{1} << 62;
+
+  struct Loan {
+    int32_t tokens = 0;
+    int32_t next_page = 0;  // To offer.
+    bool computed = false;
+    std::vector<PageId> held;
+    PrefixCache::Pin pin;
+  };
+
+  static Ticket ticket_of(RequestId id) { return {id.value - kFirstId}; }
+  Answer& answer(Ticket ticket);
+
+  PageLedger& ledger_;
+  PrefixCache& cache_;
+  int32_t page_size_;
+  int32_t lane_;
+  std::unordered_map<Ticket, Loan> loans_;
+  std::vector<Answer> answers_;
+  int64_t transferred_tokens_ = 0;
+  int64_t failures_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,189 @@
+#include "worker/transfer/page_fetcher.h"
+
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/overloaded.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kReadsInFlight = 4;  // To each peer.
+// A peer takes this much in one read whatever its planes are, and more only in a single patch.
+constexpr int64_t kReadBytes = PlaneMap::kLeastPieceBytes;
+
+}  // namespace
+
+PageFetcher::PageFetcher(PlaneMap planes, const RankSetup& setup, Saboteur& saboteur)
+    : planes_(std::move(planes)),
+      rank_(setup.rank.value),
+      deadline_(from_seconds(setup.cell.policy.transfer)),
+      copier_(make_plane_copier(setup.cell.layout.device, planes_.piece_bytes())),
+      courier_(make_ucx_courier("0.0.0.0")),
+      saboteur_(saboteur),
+      bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (!bell_.valid()) fail_errno("cannot create an event descriptor");
+  thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
+}
+
+void PageFetcher::post(Order order) {
+  const std::scoped_lock lock(mutex_);
+  orders_.push_back(std::move(order));
+  courier_->wake();
+}
+
+std::vector<PullDone> PageFetcher::take_answers() {
+  const std::scoped_lock lock(mutex_);
+  eventfd_t rings = 0;
+  if (!answers_.empty()) eventfd_read(bell_.get(), &rings);
+  return std::exchange(answers_, {});
+}
+
+void PageFetcher::run(const std::stop_token& stop) {
+  const std::stop_callback wake(stop, [this] { courier_->wake(); });
+  while (!stop.stop_requested()) {
+    for (const Courier::Event& event : courier_->receive()) {
+      const auto peer = connected_.find(event.link);
+      if (peer != connected_.end()) on_event(*peer->second, event);
+    }
+    std::vector<Order> orders;
+    {
+      const std::scoped_lock lock(mutex_);
+      orders.swap(orders_);
+    }
+    for (Order& order : orders) {
+      std::visit(Overloaded{[&](MeetSource& source) { meet(std::move(source)); },
+                            [&](const Pull& pull) { begin(pull); }},
+                 order);
+    }
+    for (auto& [key, lane] : lanes_) {
+      for (Peer& peer : lane.peers) send_reads(peer);
+    }
+  }
+}
+
+void PageFetcher::meet(MeetSource source) {
+  const SourceId id = source.source;
+  if (!source.lanes.empty()) {
+    sources_.emplace(id, std::move(source));
+    return;
+  }
+  sources_.erase(id);
+  for (auto lane = lanes_.lower_bound({id, 0}); lane != lanes_.end() && lane->first.first == id;) {
+    for (Peer& peer : lane->second.peers) drop(peer, "its cell has been lost");
+    lane = lanes_.erase(lane);
+  }
+}
+
+void PageFetcher::begin(const Pull& pull) {
+  int64_t& pieces = pieces_due_[pull.serial];
+  SourceLane* lane = nullptr;
+  try {
+    lane = &lane_of(pull);
+  } catch (const Error& error) {
+    return answer(pull.serial, error.what());
+  }
+  for (const Route& route : lane->routes) {
+    std::deque<Piece>& queue = lane->peers[route.holder].unsent;
+    for (size_t i = 0; i < pull.to.size(); ++i) {
+      const Strip strip = planes_.locate({route.plane, pull.to[i].index, route.columns});
+      if (queue.empty() || queue.back().pull != pull.serial ||
+          queue.back().bytes + strip.bytes() > kReadBytes) {
+        queue.push_back({.pull = pull.serial});
+        ++pieces;
+      }
+      queue.back().patches.push_back({route.holders_plane, pull.from[i], route.columns});
+      queue.back().strips.push_back(strip);
+      queue.back().bytes += strip.bytes();
+    }
+  }
+  if (pieces == 0) answer(pull.serial, "");  // A rank without heads has no plane.
+}
+
+PageFetcher::SourceLane& PageFetcher::lane_of(const Pull& pull) {
+  const LaneKey key{pull.source, pull.source_lane};
+  if (const auto known = lanes_.find(key); known != lanes_.end()) return known->second;
+  const auto source = sources_.find(pull.source);
+  if (source == sources_.end() || key.second < 0 ||
+      key.second >= std::ssize(source->second.lanes)) {
+    fail(ErrorKind::kPeer, "it has no lane {}", key.second);
+  }
+  SourceLane lane;
+  std::vector<std::vector<PlaneShare>> holders;
+  for (const SourceRank& rank : source->second.lanes[key.second]) {
+    lane.peers.push_back(
+        {rank, wire::decode<PageServerCard>(rank.card), comm::Patience(deadline_)});
+    holders.push_back(lane.peers.back().card.shares);
+  }
+  lane.routes = find_routes(planes_.shares(), holders, rank_);
+  return lanes_.emplace(key, std::move(lane)).first->second;
+}
+
+void PageFetcher::send_reads(Peer& peer) {
+  if (peer.sent.empty()) {
+    peer.patience.reset();
+  } else if (peer.patience.exhausted()) {
+    return drop(peer, fmt::format("no answer in {:g} s (--transfer-timeout)",
+                                  peer.patience.deadline_seconds()));
+  }
+  for (; !peer.unsent.empty() && peer.sent.size() < kReadsInFlight; peer.unsent.pop_front()) {
+    Piece& piece = peer.unsent.front();
+    if (!pieces_due_.contains(piece.pull)) continue;
+    if (!peer.link.valid()) {
+      try {
+        peer.link = courier_->connect(peer.who.address, peer.card.port);
+      } catch (const Error& error) {
+        return drop(peer, error.what());
+      }
+      connected_[peer.link] = &peer;
+    }
+    const PageRead read{next_read_++, peer.card.secret, std::move(piece.patches)};
+    courier_->send(peer.link, wire::encode(read));
+    peer.sent.emplace(read.serial, std::move(piece));
+  }
+}
+
+void PageFetcher::on_event(Peer& peer, const Courier::Event& event) {
+  if (!event.failure.empty()) return drop(peer, event.failure);
+  int64_t serial = -1;
+  const int64_t bytes = std::ssize(event.bytes) - int64_t{sizeof(serial)};
+  if (bytes >= 0) std::memcpy(&serial, &event.bytes[bytes], sizeof(serial));
+  const auto found = peer.sent.find(serial);
+  if (found == peer.sent.end() || found->second.bytes != bytes) {
+    return drop(peer, "it sent something that was not asked for");
+  }
+  peer.patience.reset();
+  const Piece& piece = found->second;
+  if (const auto due = pieces_due_.find(piece.pull); due != pieces_due_.end()) {
+    saboteur_.while_transferring();
+    try {
+      copier_->write(piece.strips, reinterpret_cast<const std::byte*>(event.bytes.data()));
+    } catch (const Error& error) {
+      return drop(peer, error.what());
+    }
+    if (--due->second == 0) answer(piece.pull, "");
+  }
+  peer.sent.erase(found);
+}
+
+// The next pull that needs this peer connects anew.
+void PageFetcher::drop(Peer& peer, const std::string& why) {
+  const std::string failure =
+      fmt::format("rank {} could not read from its rank {} at {} port {}: {}", rank_,
+                  peer.who.rank.value, peer.who.address, peer.card.port, why);
+  for (const Piece& piece : std::exchange(peer.unsent, {})) answer(piece.pull, failure);
+  for (const auto& [serial, piece] : std::exchange(peer.sent, {})) answer(piece.pull, failure);
+  courier_->close(peer.link);
+  connected_.erase(std::exchange(peer.link, {}));
+}
+
+void PageFetcher::answer(int64_t pull, std::string failure) {
+  if (pieces_due_.erase(pull) == 0) return;
+  const std::scoped_lock lock(mutex_);
+  answers_.push_back({pull, std::move(failure)});
+  eventfd_write(bell_.get(), 1);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "comm/courier.h"
+#include "worker/saboteur.h"
+#include "worker/transfer/page_messages.h"
+
+namespace lockstep {
+
+// Lets the ranks of decode cells read a prefill rank's pages, on a thread of its own. It knows
+// nothing of leases: see plan/transfer.h.
+class PageServer {
+ public:
+  // `address` is numeric, and may be a wildcard. `saboteur` outlives it.
+  PageServer(PlaneMap planes, Device device, const std::string& address, Saboteur& saboteur);
+
+  std::string card() const { return wire::encode(card_); }
+
+ private:
+  void run(const std::stop_token& stop);
+  std::string answer(const PageRead& read);
+
+  PlaneMap planes_;
+  std::unique_ptr<PlaneCopier> copier_;
+  std::unique_ptr<Courier> courier_;
+  Saboteur& saboteur_;
+  PageServerCard card_;
+  std::jthread thread_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,202 @@
+// A prefill cell and a decode cell of random layouts, under delayed messages and bytes, failed
+// pulls, cut links and restarts. A seed replays a run.
+#include <list>
+#include <optional>
+
+#include "sched/fake_cell.h"
+
+namespace lockstep::test {
+namespace {
+
+class Pair {
+ public:
+  Pair(uint64_t seed, Coverage& coverage)
+      : coverage_(coverage),
+        dice_(seed),
+        decode_(layout_for(CellRole::kDecode), dice_, coverage),
+        prefill_(std::in_place, layout_for(CellRole::kPrefill), dice_, coverage) {}
+
+  void run() {
+    constexpr int kRequests = 24;
+    for (int event = 0; decode_.submitted() < kRequests || !settled(); ++event) {
+      ASSERT_LT(event, 200'000) << "no progress";
+      const int roll = dice_.between(1, 100);
+      if (roll <= 5 && decode_.submitted() < kRequests) decode_.submit(dice_.one_in(8) ? "" : "p");
+      if (roll == 6 && decode_.submitted() < kRequests) disturb();
+      if (roll > 6 && roll <= 55) compute();
+      if (roll > 55 && roll <= 80) converse();
+      if (roll > 80) move_bytes();
+      collect_messages();
+      for (FakeCell* cell : {&decode_, &*prefill_}) {
+        cell->scheduler().audit();
+        cell->take_updates();
+      }
+      if (::testing::Test::HasFailure()) return;
+    }
+    coverage_["transferred tokens"] += decode_.scheduler().load().transferred_tokens;
+    decode_.finish();
+    prefill_->finish();
+  }
+
+ private:
+  // One rank of the lane moves the bytes, and the others only answer.
+  struct Errand {
+    int lane = 0;
+    Pull pull;
+    bool moves_bytes = false;
+    std::optional<std::vector<uint64_t>> on_the_wire;
+  };
+
+  Layout layout_for(CellRole role) {
+    Layout layout = random_layout(dice_);
+    layout.role = role;
+    layout.lane_width = dice_.between(1, 2);
+    layout.limits.page_size = page_size_;
+    return layout;
+  }
+
+  bool settled() {
+    return decode_.scheduler().idle() && prefill_->scheduler().idle() && to_prefill_.empty();
+  }
+
+  void disturb() {
+    const int roll = dice_.between(1, 12);
+    if (roll <= 5) decode_.cancel();
+    if (roll == 6) (dice_.one_in(2) ? decode_ : *prefill_).scheduler().flush_cache();
+    if (roll == 7 || roll == 8) cut();
+    if (roll == 9 && dice_.one_in(2)) {
+      cut();
+      lent_.clear();
+      prefill_.emplace(Layout(prefill_->layout()), dice_, coverage_);
+      ++restarts_;
+    }
+    if (roll > 9) prefill_->submit();
+  }
+
+  void compute() {
+    const bool plans = dice_.one_in(2);
+    if (dice_.one_in(2)) return plans ? static_cast<void>(prefill_->plan()) : prefill_->answer();
+    if (!plans) return decode_.answer();
+    const int ranks = decode_.layout().stages() * decode_.layout().lane_width;
+    for (const auto& [lane, pull] : decode_.plan()) {
+      for (int rank = 0; rank < ranks; ++rank) errands_.push_back({lane, pull, rank == 0});
+      coverage_["pulls beside later chunks"] += prefill_->scheduler().load().running > 0 ? 1 : 0;
+    }
+  }
+
+  void collect_messages() {
+    for (auto& [source, plea] : decode_.scheduler().take_pleas()) {
+      if (std::holds_alternative<Ask>(plea.body)) asked_.insert(plea.ticket);
+      if (!asked_.contains(plea.ticket)) continue;
+      if (std::holds_alternative<Release>(plea.body)) asked_.erase(plea.ticket);
+      if (!is_cut_) to_prefill_.push_back(std::move(plea));
+    }
+    for (Answer& answer : prefill_->scheduler().take_answers()) {
+      if (!is_cut_) to_decode_.push_back(std::move(answer));
+    }
+  }
+
+  void cut() {
+    is_cut_ = true;
+    to_prefill_.clear();
+    to_decode_.clear();
+  }
+
+  // The prefill cell notices a cut first, and reuses pages that the other is still reading.
+  void notice_cut() {
+    for (const Ticket ticket : std::exchange(lent_, {})) {
+      prefill_->scheduler().on_plea({ticket, Release{"cut"}});
+    }
+    if (!dice_.one_in(20)) return;
+    for (const Ticket ticket : std::exchange(asked_, {})) {
+      decode_.scheduler().on_answer({link_}, {ticket, Revoked{"cut"}});
+      ++coverage_["leases cut"];
+    }
+    is_cut_ = false;
+    ++link_;
+  }
+
+  void converse() {
+    if (is_cut_) return notice_cut();
+    if (!to_decode_.empty() && dice_.one_in(2)) {
+      const Answer answer = wire::decode<Answer>(wire::encode(to_decode_.front()));
+      to_decode_.pop_front();
+      coverage_["leases revoked"] += std::holds_alternative<Revoked>(answer.body) ? 1 : 0;
+      if (!std::holds_alternative<Offer>(answer.body)) asked_.erase(answer.ticket);
+      decode_.scheduler().on_answer({link_}, answer);
+    } else if (!to_prefill_.empty()) {
+      const Plea plea = wire::decode<Plea>(wire::encode(to_prefill_.front()));
+      to_prefill_.pop_front();
+      const auto* ask = std::get_if<Ask>(&plea.body);
+      if (ask != nullptr && std::ssize(ask->tokens) >= prefill_->max_length()) {
+        return to_decode_.push_back({plea.ticket, Revoked{"too long"}});
+      }
+      lent_.insert(plea.ticket);
+      coverage_["leases released"] += std::holds_alternative<Release>(plea.body) ? 1 : 0;
+      prefill_->scheduler().on_plea(plea);
+    }
+  }
+
+  // Bytes are read at one time and written at any later one, whatever has happened in between.
+  void move_bytes() {
+    if (errands_.empty()) return;
+    const auto errand =
+        std::next(errands_.begin(), dice_.between(0, static_cast<int>(errands_.size()) - 1));
+    const Pull& pull = errand->pull;
+    // A restarted cell has another secret, and answers no read.
+    const bool fails = dice_.one_in(60) || restarts_at(pull.source) != restarts_;
+    if (errand->moves_bytes && !errand->on_the_wire && !fails) {
+      std::vector<uint64_t>& bytes = errand->on_the_wire.emplace();
+      for (const int32_t page : pull.from) {
+        std::ranges::copy(prefill_->device(pull.source_lane).page(page), std::back_inserter(bytes));
+      }
+      return;
+    }
+    if (errand->on_the_wire) {
+      if (!dice_.one_in(4)) return;
+      auto bytes = errand->on_the_wire->begin();
+      for (const PageId page : pull.to) {
+        std::copy_n(bytes, page_size_, decode_.device(errand->lane).page(page.index).begin());
+        bytes += page_size_;
+      }
+    }
+    coverage_["pulls failed"] += fails ? 1 : 0;
+    decode_.scheduler().on_pull_done(errand->lane, {pull.serial, fails ? "lost" : ""});
+    errands_.erase(errand);
+  }
+
+  // How often the prefill cell had restarted when that link was last up.
+  int restarts_at(SourceId link) {
+    if (link.value == link_ && !is_cut_) restarts_by_link_[link] = restarts_;
+    return restarts_by_link_.try_emplace(link, -1).first->second;
+  }
+
+  Coverage& coverage_;
+  Dice dice_;
+  int32_t page_size_ = dice_.between(1, 5);
+  FakeCell decode_;
+  std::optional<FakeCell> prefill_;
+  int restarts_ = 0;
+
+  int64_t link_ = 0;
+  bool is_cut_ = false;
+  std::map<SourceId, int> restarts_by_link_;
+  std::set<Ticket> asked_;  // As each end of the link knows them.
+  std::set<Ticket> lent_;
+  std::deque<Plea> to_prefill_;
+  std::deque<Answer> to_decode_;
+  std::list<Errand> errands_;
+};
+
+TEST(TransferSimulation, EveryRequestGetsWhatItWouldAlone) {
+  Coverage coverage;
+  for (uint64_t seed = 1; seed <= 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Pair(seed, coverage).run();
+  }
+  EXPECT_EQ(coverage.size(), 18);
+  for (const auto& [mechanism, count] : coverage) EXPECT_GT(count, 20) << mechanism;
+}
+
+}  // namespace
+}  // namespace lockstep::test
