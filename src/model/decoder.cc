@@ -45,7 +45,7 @@ class Decoder {
   BufferId vocabulary_shard(const char* tensor, bool is_head) {
     const int64_t tokens = model_.facts.vocab_size;
     const int64_t hidden = model_.facts.hidden;
-    const BufferId buffer = builder_.matrix(tensor, shard_tokens_, hidden);
+    const BufferId buffer = builder_.vocabulary(tensor, shard_tokens_);
     const Range rows{first_token(), std::min(tokens, first_token() + shard_tokens_)};
     if (rows.begin < tokens) {
       WeightSlice slice = matrix_slice(tensor, {tokens, hidden}, rows, {0, hidden}, buffer, 0);

@@ -17,8 +17,11 @@ struct InnerShare {
   int64_t padded = 0;
 };
 
-// An FP8 MLP is cut between its blocks of scales.
+// An FP8 MLP is cut between its blocks of scales, and a quantised one between its groups, so that
+// its weights are rounded alike in every layout.
 int64_t cutting_unit(const ShardBuilder& builder) {
+  const Quantization quantization = builder.layout.quantization;
+  if (quantization != Quantization::kNone) return group_cols(quantization);
   return builder.model.facts.fp8 ? kScaleBlock : 1;
 }
 

@@ -116,12 +116,22 @@ BufferId ShardBuilder::weight(std::string_view name, DType dtype, int64_t rows, 
   return shard_.program.add({tensor_name(name), Storage::kWeight, dtype, Rows::kFixed, rows, cols});
 }
 
-BufferId ShardBuilder::matrix(std::string_view name, int64_t rows, int64_t cols) {
-  return weight(name, matrix_dtype_, rows, cols);
+BufferId ShardBuilder::quantised(BufferId matrix, Quantization quantization) {
+  shard_.program.buffers[matrix.value].quantization = quantization;
+  return matrix;
+}
+
+BufferId ShardBuilder::vocabulary(std::string_view name, int64_t rows) {
+  // An error here goes straight into the logits, so int4 is too coarse.
+  return quantised(
+      weight(name, matrix_dtype_, rows, model.facts.hidden),
+      layout.quantization == Quantization::kNone ? Quantization::kNone : Quantization::kInt8);
 }
 
 BufferId ShardBuilder::projection(std::string_view name, int64_t rows, int64_t cols) {
-  return weight(name, model.facts.fp8 ? DType::kF8E4M3 : matrix_dtype_, rows, cols);
+  const DType fp8 = layout.quantization == Quantization::kNone ? DType::kF8E4M3 : exact_dtype_;
+  return quantised(weight(name, model.facts.fp8 ? fp8 : matrix_dtype_, rows, cols),
+                   layout.quantization);
 }
 
 void ShardBuilder::fill_rows(BufferId buffer, int64_t first_row, const TensorRows& part) {

@@ -66,11 +66,11 @@ class ShardBuilder {
   op::Rope rope(const RopeSpec& spec);
 
   // Matrices for the caller to fill, through weights(). Only a projection may be FP8.
-  BufferId matrix(std::string_view name, int64_t rows, int64_t cols);
+  BufferId vocabulary(std::string_view name, int64_t rows);
   BufferId projection(std::string_view name, int64_t rows, int64_t cols);
   // A projection of the parts, one below another.
   BufferId stack(std::string_view name, int64_t cols, const std::vector<TensorRows>& parts);
-  // A projection for an op that cannot take FP8.
+  // A projection for an op that can take neither FP8 nor integers.
   BufferId dequantised(int64_t cols, const TensorRows& part);
   // Some of the `total` columns of the matrix that ends a branch.
   BufferId output_columns(std::string_view tensor, int64_t total, Range cols);
@@ -82,6 +82,7 @@ class ShardBuilder {
  private:
   BufferId shared(Buffer buffer);
   BufferId weight(std::string_view name, DType dtype, int64_t rows, int64_t cols);
+  BufferId quantised(BufferId matrix, Quantization quantization);
   void fill_rows(BufferId buffer, int64_t first_row, const TensorRows& part);
   BufferId float_vector(std::string_view tensor, int64_t size, float mean, float deviation);
 

@@ -1,24 +1,48 @@
 #include "worker/open_backend.h"
 
-#include <sched.h>
-
-#include <algorithm>
+#include "backend/cpu/cores.h"
+#include "model/model.h"
 
 namespace lockstep {
 namespace {
 
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+// Returns how many threads to use.
+int take_cores(const NodeSpec& node, int local_ranks, int index) {
+  const cpu::CoreShare share = cpu::share_cores(cpu::allowed_processors(), local_ranks, index);
+  // More threads than its nodes have processors can only be meant to spread over the machine.
+  if (node.threads <= std::ssize(share.processors)) cpu::move_to(share);
+  return node.threads > 0 ? node.threads : share.threads;
 }
 
-void check_weights_fit(const Program& program, const DeviceInfo& device) {
+std::string remedy(const RankSetup& setup, int64_t room) {
+  Layout layout = setup.cell.layout;
+  if (layout.device == Device::kCuda) {
+    return "spread it over more GPUs or nodes with --tp and --nnodes";
+  }
+  const Model model(setup.cell.model);
+  for (const auto& [quantization, name] :
+       {std::pair(Quantization::kInt8, "int8"), std::pair(Quantization::kInt4, "int4")}) {
+    layout.quantization = quantization;
+    const int64_t weights = model.build(layout, setup.rank).program.bytes_in(Storage::kWeight);
+    // A setting worth naming also leaves room for a KV cache.
+    if (weights <= room / 8 * 7) {
+      return fmt::format("use --quantization {}, with which they take {}", name,
+                         format_bytes(weights));
+    }
+  }
+  return "spread it over more nodes with --tp and --nnodes, and see --quantization";
+}
+
+void check_weights_fit(const RankSetup& setup, const Program& program, const DeviceInfo& device) {
+  // A GPU refuses what it cannot hold. The CPU's memory runs out only once loading is under way.
+  const int64_t bytes =
+      setup.cell.layout.device == Device::kCuda ? device.total_bytes : device.free_bytes;
   const int64_t weights = program.bytes_in(Storage::kWeight);
-  if (weights * device.sharers <= device.total_bytes) return;
+  if (weights * device.sharers <= bytes) return;
   fail_input(
-      "the model does not fit: this rank's weights take {}, and {} has {} for {} rank(s); spread "
-      "it over more GPUs or nodes with --tp and --nnodes",
-      format_bytes(weights), device.name, format_bytes(device.total_bytes), device.sharers);
+      "the model does not fit: this rank's weights take {}, and {} has {} for {} rank(s); {}",
+      format_bytes(weights), device.name, format_bytes(bytes), device.sharers,
+      remedy(setup, bytes / device.sharers));
 }
 
 }  // namespace
@@ -29,14 +53,15 @@ std::unique_ptr<Backend> open_backend(const RankSetup& setup, const Program& pro
   const Range local = layout.ranks_of_node(layout.node_of(setup.rank));
   const auto local_ranks = static_cast<int32_t>(local.size());
   const NodeSpec& node = setup.node;
-  const BackendOptions options{
-      .local_rank = node.first_gpu + setup.rank.value - static_cast<int32_t>(local.begin),
-      .local_ranks = local_ranks,
-      .threads = node.threads > 0 ? node.threads : std::max(1, usable_cores() / local_ranks),
-      .progress = &progress};
-  std::unique_ptr<Backend> backend =
-      layout.device == Device::kCuda ? make_cuda_backend(options) : make_cpu_backend(options);
-  check_weights_fit(program, backend->info());
+  const int32_t index = setup.rank.value - static_cast<int32_t>(local.begin);
+  const bool cuda = layout.device == Device::kCuda;
+  const BackendOptions options{.local_rank = node.first_gpu + index,
+                               .local_ranks = local_ranks,
+                               .threads = cuda ? 1 : take_cores(node, local_ranks, index),
+                               .progress = &progress,
+                               .bf16_products = layout.cache_dtype == DType::kBF16};
+  std::unique_ptr<Backend> backend = cuda ? make_cuda_backend(options) : make_cpu_backend(options);
+  check_weights_fit(setup, program, backend->info());
   return backend;
 }
 

@@ -83,9 +83,10 @@ BufferId Bench::add_buffer(Buffer buffer, Entry entry, float mean, float deviati
   return program_.add(std::move(buffer));
 }
 
-BufferId Bench::matrix(int64_t rows, int64_t cols) {
-  return add_buffer({"matrix", Storage::kWeight, platform_.weights, Rows::kFixed, rows, cols}, {},
-                    0, 1 / std::sqrt(static_cast<float>(cols)));
+BufferId Bench::matrix(int64_t rows, int64_t cols, Quantization quantization) {
+  Buffer buffer{"matrix", Storage::kWeight, platform_.weights, Rows::kFixed, rows, cols};
+  buffer.quantization = quantization;
+  return add_buffer(std::move(buffer), {}, 0, 1 / std::sqrt(static_cast<float>(cols)));
 }
 
 BufferId Bench::fp8_matrix(int64_t rows, int64_t cols, const Blocks& blocks) {
@@ -127,8 +128,9 @@ BufferId Bench::activation(Role role, std::string name, int64_t cols, const Spec
   return add_buffer(
       {std::move(name), Storage::kActivation, spec.dtype.value_or(platform_.activations), spec.rows,
        capacity, cols},
-      {role, spec.roundings, platform_.device == Device::kCuda ? spec.fp8_roundings : 0}, 0,
-      given ? 1 : 0);
+      {role, spec.roundings, platform_.device == Device::kCuda ? spec.fp8_roundings : 0,
+       spec.int8_roundings},
+      0, given ? 1 : 0);
 }
 
 BufferId Bench::input(int64_t cols, Rows rows) {
@@ -151,7 +153,9 @@ BufferId Bench::last_tokens(int64_t slots) {
 
 void Bench::load_with(const std::function<void(WeightSink&)>& load) {
   hwy::DisableTargets(platform_.disabled_targets);
-  const BackendOptions options{.threads = platform_.threads, .progress = progress_.get()};
+  const BackendOptions options{.threads = platform_.threads,
+                               .progress = progress_.get(),
+                               .bf16_products = platform_.bf16_products};
   backend_ =
       platform_.device == Device::kCpu ? make_cpu_backend(options) : make_cuda_backend(options);
   backend_->bind(program_, limits_);
@@ -270,7 +274,7 @@ std::string Bench::compare(BufferId id, const Matrix& got, const std::vector<boo
                            size_t op) {
   const Entry& entry = entries_[id.value];
   const Tolerance tolerance{program_[id].dtype, platform_.activations, entry.roundings,
-                            entry.fp8_roundings};
+                            entry.fp8_roundings, entry.int8_roundings};
   Matrix& want = reference_[id];
   if (tolerance.stored != DType::kI32) return compare_values(got, want, got.rows(), tolerance);
   if (std::holds_alternative<op::Indexer>(program_.ops[op].body)) {

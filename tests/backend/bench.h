@@ -24,6 +24,7 @@ struct Platform {
   int32_t threads = 1;
   int64_t disabled_targets =
       0;  // Instruction sets that the CPU must do without, as Highway's bits.
+  bool bf16_products = false;
 
   friend std::ostream& operator<<(std::ostream& out, const Platform& p) { return out << p.name; }
 };
@@ -69,13 +70,14 @@ class Bench {
     int roundings = 0;           // Of the activation type on the way here; see Tolerance.
     int fp8_roundings = 0;       // Of activations, which only CUDA may quantise.
     int64_t capacity = 0;        // Unless set, what the steps need.
+    int int8_roundings = 0;      // Of activations, which meet quantised weights.
   };
 
   // `label` names the case in failures. The limits are the least that hold every step.
   Bench(const Platform& platform, std::string label, const std::vector<Work>& steps);
 
   // Random weights that keep the size of what they multiply.
-  BufferId matrix(int64_t rows, int64_t cols);
+  BufferId matrix(int64_t rows, int64_t cols, Quantization quantization = Quantization::kNone);
   // Its scales differ by up to a factor of 4, so that a wrong one shows.
   BufferId fp8_matrix(int64_t rows, int64_t cols, const Blocks& blocks = {});
   BufferId vector(int64_t cols, float mean = 1, float deviation = 0.25F);
@@ -116,6 +118,7 @@ class Bench {
     Role role = Role::kInput;
     int roundings = 0;
     int fp8_roundings = 0;
+    int int8_roundings = 0;
     int64_t period = 0;
     Matrix given;
   };

@@ -13,7 +13,8 @@ struct Tolerance {
   DType stored = DType::kF32;  // The result is rounded to this type once,
   DType inner = DType::kF32;   // and on the way there to this one,
   int roundings = 0;           // as often as this. One that is magnified m times counts m * m.
-  int fp8_roundings = 0;  // Likewise to E4M3, of values that were scaled into its normal range.
+  int fp8_roundings = 0;   // Likewise to E4M3, of values that were scaled into its normal range.
+  int int8_roundings = 0;  // Likewise to 127 steps of the largest magnitude in a group.
 };
 
 // Over the first `rows` rows. A NaN must be matched by a NaN.

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 #include <thread>
 
 #include "backend/attention_cases.h"
+#include "backend/cpu/cores.h"
 #include "backend/cpu/machine.h"
 #include "support/errors.h"
 
@@ -47,12 +49,17 @@ std::vector<float> run_in_chunks(const Platform& platform, const Shape& shape,
   const BufferId experts = bench.activation(kOutput, "experts", 3, {.dtype = DType::kI32});
   const BufferId weights = bench.activation(kOutput, "weights", 3, {.dtype = DType::kF32});
   const BufferId out = bench.output(hidden);
+  const BufferId combined = bench.output(hidden);
   bench.add("embed", op::Embed{bench.matrix(kTokens, 1100), last_tokens, embedded, 0, 30});
   bench.add("qkv", op::Linear{embedded, bench.fp8_matrix(shape.in_cols(), 1100), qkv});
   bench.add("attention", attention(bench, shape, qkv, mixed));
   bench.add("route", op::Route{mixed, bench.matrix(5, hidden), {}, experts, weights});
   bench.add("experts", op::Experts{mixed, experts, weights, bench.mlp(hidden, 88, 5),
-                                   bench.mlp(hidden, 24), out, 0, 5});
+                                   bench.mlp(hidden, 24), combined, 0, 5});
+  bench.add("quantised", op::Mlp{combined,
+                                 {bench.matrix(2 * 72, hidden, Quantization::kInt4),
+                                  bench.matrix(hidden, 72, Quantization::kInt8)},
+                                 out});
 
   const Work whole = {{0, kTokens}};
   std::vector<float> outputs;
@@ -64,8 +71,10 @@ std::vector<float> run_in_chunks(const Platform& platform, const Shape& shape,
     for (Token& token : batch.tokens) token = done++;
     bench.submit(batch);
     bench.collect();
-    const Matrix rows = bench.read(out, length);
-    outputs.insert(outputs.end(), rows.values.begin(), rows.values.end());
+    const Matrix results[] = {bench.read(combined, length), bench.read(out, length)};
+    for (int32_t t = 0; t < length; ++t) {
+      for (const Matrix& rows : results) outputs.insert(outputs.end(), rows[t], rows[t + 1]);
+    }
   }
   return outputs;
 }
@@ -154,6 +163,48 @@ TEST(Cpu, MemoryIsThatOfTheTightestControlGroup) {
   const DeviceInfo busy = cpu::describe_machine("tests/backend/machines/cgroup_v1");
   EXPECT_EQ(busy.total_bytes, 3'500'000);
   EXPECT_EQ(busy.free_bytes, 3000 * 1024);
+}
+
+std::vector<int> processors_below(int count) {
+  std::vector<int> all(count);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+TEST(Cpu, RanksGetPhysicalCoresAndStayOnTheirNodes) {
+  // Two nodes of three cores; processors i and i + 6 share one.
+  const auto share = [](int ranks, int index,
+                        const std::vector<int>& allowed = processors_below(12)) {
+    const cpu::CoreShare got =
+        cpu::share_cores(allowed, ranks, index, "tests/backend/machines/two_sockets");
+    return std::tuple(got.threads, got.nodes, got.processors);
+  };
+  using List = std::vector<int>;
+  const List first{0, 1, 2, 6, 7, 8};
+  const List second{3, 4, 5, 9, 10, 11};
+  EXPECT_EQ(share(1, 0), std::tuple(6, List{0, 1}, processors_below(12)));
+  EXPECT_EQ(share(2, 0), std::tuple(3, List{0}, first));
+  EXPECT_EQ(share(2, 1), std::tuple(3, List{1}, second));
+  EXPECT_EQ(share(3, 1), std::tuple(2, List{0, 1}, processors_below(12)));
+  EXPECT_EQ(share(4, 1), std::tuple(1, List{0}, first));
+  EXPECT_EQ(share(4, 2), std::tuple(1, List{1}, second));
+  EXPECT_EQ(share(16, 15), std::tuple(1, List{1}, second));
+  EXPECT_EQ(share(2, 1, {0, 6, 4}), std::tuple(1, List{1}, List{4}));
+  EXPECT_EQ(share(1, 0, {0, 1, 6}), std::tuple(2, List{}, List{}));
+}
+
+TEST(Cpu, ThreadsKeepToTheQuotaOfAControlGroup) {
+  const std::string root = "tests/backend/machines/cgroup_v2";  // It grants 3.5 cores.
+  EXPECT_EQ(cpu::share_cores(processors_below(64), 2, 0, root).threads, 2);
+  EXPECT_EQ(cpu::share_cores(processors_below(3), 1, 0, root).threads, 3);
+}
+
+TEST(Cpu, AThreadMovesToItsShare) {
+  const std::vector<int> last{cpu::allowed_processors().back()};
+  const std::jthread mover([&] {
+    cpu::move_to({.nodes = {0}, .processors = last});
+    EXPECT_EQ(cpu::allowed_processors(), last);
+  });
 }
 
 }  // namespace

@@ -1,8 +1,18 @@
+set(narrow_sources narrow/portable.cc)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  list(APPEND narrow_sources narrow/avx2.cc narrow/avx512_bf16.cc narrow/avx512_vnni.cc)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  list(APPEND narrow_sources narrow/neon_dot.cc)
+endif()
+
 lockstep_library(backend_cpu
-  SOURCES attention.cc context.cc cpu_backend.cc exchange.cc experts.cc indexer.cc kernels.cc
-          linear.cc machine.cc packed_matrix.cc paged_attention.cc pages.cc planes.cc route.cc
-          row_ops.cc sample.cc thread_pool.cc
+  SOURCES attention.cc context.cc cores.cc cpu_backend.cc exchange.cc experts.cc indexer.cc
+          kernels.cc linear.cc machine.cc packed_matrix.cc paged_attention.cc pages.cc planes.cc
+          quantize.cc route.cc row_ops.cc sample.cc system_files.cc thread_pool.cc
+          ${narrow_sources}
   USES lockstep_program
   PRIVATE PkgConfig::HWY)
 # Plain loops over a row are left to the compiler, which at -O2 would not vectorise them.
 target_compile_options(lockstep_backend_cpu PRIVATE -ftree-vectorize)
+# Fused multiplications would round weights differently on some processors.
+set_source_files_properties(quantize.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

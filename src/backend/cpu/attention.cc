@@ -45,8 +45,7 @@ void attend_absorbed(const Context& context, const op::MlaAttention& op, Range t
     const InRows queries{context.row(op.q, tokens.begin) + h * (op.nope_dim + op.rope_dim),
                          context.cols(op.q), tokens.size()};
     const OutRows out{absorbed + h * key_dim, cols};
-    context.kernels.multiply(queries, kv_up.absorbed_keys->panels(h, {0, op.latent_dim}), out,
-                             false);
+    kv_up.absorbed_keys->multiply(queries, h, {0, op.latent_dim}, out);
     for (int64_t t = 0; t < tokens.size(); ++t) {
       std::copy_n(queries[t] + op.nope_dim, op.rope_dim, out[t] + op.latent_dim);
     }
@@ -57,9 +56,9 @@ void attend_absorbed(const Context& context, const op::MlaAttention& op, Range t
   core.out = {absorbed, cols};
   run(context, core);
   context.pool.run(op.heads, [&](int64_t h, int /*thread*/) {
-    context.kernels.multiply(
-        {absorbed + h * key_dim, cols, tokens.size()}, kv_up.packed->panels(h, {0, op.value_dim}),
-        {context.row(op.out, tokens.begin) + h * op.value_dim, context.cols(op.out)}, false);
+    kv_up.packed->multiply(
+        {absorbed + h * key_dim, cols, tokens.size()}, h, {0, op.value_dim},
+        {context.row(op.out, tokens.begin) + h * op.value_dim, context.cols(op.out)});
   });
 }
 
@@ -102,10 +101,10 @@ void prepare(Context& context, const op::MlaAttention& op) {
 void finish_loading(Context& context, const op::MlaAttention& op) {
   Memory& memory = context.memory[op.kv_up.value];
   if (memory.packed) return;  // Another op shares it.
-  const DType dtype = context.program[op.kv_up].dtype;
-  const int64_t panel = context.kernels.panel;
-  auto& keys = memory.absorbed_keys.emplace(dtype, op.heads, op.latent_dim, op.nope_dim, panel);
-  auto& values = memory.packed.emplace(dtype, op.heads, op.value_dim, op.latent_dim, panel);
+  const Packing packing{context.program[op.kv_up].dtype};
+  const Kernels& kernels = context.kernels;
+  auto& keys = memory.absorbed_keys.emplace(kernels, packing, op.heads, op.latent_dim, op.nope_dim);
+  auto& values = memory.packed.emplace(kernels, packing, op.heads, op.value_dim, op.latent_dim);
   context.pool.run(op.heads, [&](int64_t h, int /*thread*/) {
     const auto row = [&](int64_t r) {
       return context.row<std::byte>(op.kv_up, h * (op.nope_dim + op.value_dim) + r);

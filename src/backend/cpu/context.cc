@@ -20,14 +20,21 @@ void Context::require_matrix(BufferId id) const {
   require(id, {DType::kBF16, DType::kF16, DType::kF32});
 }
 
-void Context::pack(BufferId id, int64_t matrices) {
+const PackedMatrix& Context::pack(BufferId id, int64_t matrices) {
   const Buffer& buffer = program[id];
   if (!buffer.scales.valid()) require_matrix(id);
   std::optional<PackedMatrix>& packed = memory[id.value].packed;
   if (!packed) {
-    packed.emplace(buffer.dtype, matrices, buffer.capacity / matrices, buffer.cols, kernels.panel);
+    Packing packing{buffer.dtype, buffer.quantization};
+    if (buffer.quantization != Quantization::kNone) {
+      packing.narrow = buffer.quantization == Quantization::kInt4 ? kernels.int4 : kernels.int8;
+    } else if (bf16_products && buffer.dtype == DType::kBF16) {
+      packing.narrow = kernels.bf16;
+    }
+    packed.emplace(kernels, packing, matrices, buffer.capacity / matrices, buffer.cols);
   }
   LOCKSTEP_CHECK(packed->rows() * matrices == buffer.capacity);
+  return *packed;
 }
 
 }  // namespace lockstep::cpu

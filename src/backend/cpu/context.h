@@ -80,9 +80,11 @@ struct Context {
   Limits limits;
   const Kernels& kernels;
   ThreadPool& pool;
+  bool bf16_products = false;  // As in BackendOptions.
   std::vector<Memory> memory;  // One for each buffer.
   Scratch op_scratch;          // One copy, for all of an op's tasks.
   Scratch thread_scratch;      // A copy for each thread.
+  Scratch rounded_inputs;      // One copy; see rounded_for().
 
   const Batch* batch = nullptr;  // Set during a step,
   StepOutput output;             // which fills this.
@@ -102,7 +104,7 @@ struct Context {
   void require(BufferId id, std::initializer_list<DType> types) const;
   void require_float32(std::initializer_list<BufferId> ids) const;  // Absent ones pass.
   void require_matrix(BufferId id) const;
-  void pack(BufferId id, int64_t matrices = 1);
+  const PackedMatrix& pack(BufferId id, int64_t matrices = 1);
 
   // Calls `task(row, thread)` for `rows` rows that each cost about `cost` operations.
   template <class Task>

@@ -28,7 +28,7 @@ class CpuBackend final : public Backend {
   }
 
   void bind(const Program& program, const Limits& limits) override {
-    context_.emplace(Context{program, limits, kernels_, pool_});
+    context_.emplace(Context{program, limits, kernels_, pool_, options_.bf16_products});
     context_->memory.resize(program.buffers.size());
     for (const Op& op : program.ops) prepare_op(op);
     for (size_t i = 0; i < program.buffers.size(); ++i) {
@@ -43,6 +43,7 @@ class CpuBackend final : public Backend {
                         buffer.block_rows, buffer.block_cols});
     }
     context_->op_scratch.allocate(1);
+    context_->rounded_inputs.allocate(1);
     context_->thread_scratch.allocate(pool_.threads());
   }
 

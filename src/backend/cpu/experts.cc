@@ -2,6 +2,7 @@
 #include <span>
 
 #include "backend/cpu/ops.h"
+#include "base/error.h"
 
 // An Mlp is run as a mixture with a shared expert and no routed ones.
 namespace lockstep::cpu {
@@ -15,7 +16,7 @@ struct Group {
   InRows in;             // Its index, if any, also says which rows of the output they are.
   const float* weights;  // One for each row; null for ones.
   OutRows gated;         // silu(gate) * up, for each row.
-  int64_t first_task;    // Of the gating pass.
+  int64_t first_task;    // Of the pass under way.
 
   int64_t width() const { return down->cols(); }
 };
@@ -25,7 +26,7 @@ struct Arrays {
   int64_t* ends;  // For each expert, where its choices end in the two arrays below.
   int32_t* rows;  // The choices, sorted by expert and then by row.
   float* weights;
-  OutRows routed;  // Gated values: a row for each choice,
+  OutRows routed;  // Gated values, in whole groups: a row for each choice,
   OutRows shared;  // and one for each row of input.
 
   Arrays(Arena& arena, const Context& context, const op::Experts& op) {
@@ -36,8 +37,8 @@ struct Arrays {
     ends = arena.take<int64_t>(op.count);
     rows = arena.take<int32_t>(choices);
     weights = arena.take(choices);
-    routed = arena.take_rows(choices, cols(op.routed.down));
-    shared = arena.take_rows(capacity, cols(op.shared.down));
+    routed = arena.take_rows(choices, round_up(cols(op.routed.down), kWidestGroup));
+    shared = arena.take_rows(capacity, round_up(cols(op.shared.down), kWidestGroup));
   }
 };
 
@@ -71,7 +72,8 @@ void sort_choices(const Context& context, const op::Experts& op, const Arrays& a
 // The routed experts that got a row, in order, and then the shared one.
 std::span<Group> form_groups(const Context& context, const op::Experts& op) {
   const auto arrays = context.op_scratch.get<Arrays>(0, context, op);
-  const InRows in = context.in(op.in);
+  const BufferId gate_up = op.count > 0 ? op.routed.gate_up : op.shared.gate_up;
+  const InRows in = rounded_for(context, context.in(op.in), context.matrix(gate_up));
   size_t count = 0;
   const auto add = [&](const op::MlpWeights& mlp, int64_t expert, InRows rows, const float* weights,
                        OutRows gated) {
@@ -96,35 +98,56 @@ void for_each_tile(const Group& group, Action action) {
   }
 }
 
-void gate_all(const Context& context, std::span<Group> groups) {
-  int64_t total_width = 0;
-  for (const Group& group : groups) total_width += group.width();
-  const int64_t width = task_outputs(context, total_width);
+// Calls `task(group, index, thread)` for each of the `tasks_of(group)` of every group.
+template <class Count, class Task>
+void run_on_groups(const Context& context, std::span<Group> groups, Count tasks_of, Task task) {
   int64_t tasks = 0;
   for (Group& group : groups) {
     group.first_task = tasks;
-    tasks += ceil_div(group.width(), width);
+    tasks += tasks_of(group);
   }
-  context.pool.run(tasks, [&](int64_t task, int thread) {
-    const Group& group = std::ranges::upper_bound(groups, task, {}, &Group::first_task)[-1];
-    const Range outputs = piece(group.width(), width, task - group.first_task);
+  context.pool.run(tasks, [&](int64_t index, int thread) {
+    const Group& group = std::ranges::upper_bound(groups, index, {}, &Group::first_task)[-1];
+    task(group, index - group.first_task, thread);
+  });
+}
+
+void gate_all(const Context& context, std::span<Group> groups) {
+  int64_t total_width = 0;
+  for (const Group& group : groups) total_width += group.width();
+  const int64_t width = task_outputs(context, *groups[0].gate_up, total_width);
+  const auto tasks_of = [&](const Group& group) { return ceil_div(group.width(), width); };
+  run_on_groups(context, groups, tasks_of, [&](const Group& group, int64_t task, int thread) {
+    const Range outputs = piece(group.width(), width, task);
     const auto up = context.thread_scratch.get<Tile>(thread);
     for_each_tile(group, [&](Range rows) {
       const InRows in = group.in.slice(rows.begin, rows.size());
       const OutRows gate{group.gated[rows.begin] + outputs.begin, group.gated.stride};
-      context.kernels.multiply(in, group.gate_up->panels(2 * group.expert, outputs), gate, false);
-      context.kernels.multiply(in, group.gate_up->panels(2 * group.expert + 1, outputs), up, false);
+      group.gate_up->multiply(in, 2 * group.expert, outputs, gate);
+      group.gate_up->multiply(in, 2 * group.expert + 1, outputs, up);
       for (int64_t r = 0; r < in.count; ++r) context.kernels.gate(gate[r], up[r], outputs.size());
     });
   });
 }
 
+void round_gated(const Context& context, std::span<Group> groups) {
+  constexpr int64_t kRows = 16;
+  const auto tasks_of = [](const Group& group) {
+    return group.down->narrow() ? ceil_div(group.in.count, kRows) : 0;
+  };
+  run_on_groups(context, groups, tasks_of, [](const Group& group, int64_t task, int /*thread*/) {
+    const Range rows = piece(group.in.count, kRows, task);
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      group.down->narrow()->round(group.gated[r], group.width(), group.gated[r]);
+    }
+  });
+}
+
 // Adds a group's share to some columns of the output.
-void project(const Context& context, const Group& group, Range columns, const Tile& tile,
-             const OutRows& out) {
+void project(const Group& group, Range columns, const Tile& tile, const OutRows& out) {
   for_each_tile(group, [&](Range rows) {
-    context.kernels.multiply({group.gated[rows.begin], group.gated.stride, rows.size()},
-                             group.down->panels(group.expert, columns), tile, /*add=*/false);
+    group.down->multiply({group.gated[rows.begin], group.gated.stride, rows.size()}, group.expert,
+                         columns, tile);
     for (int64_t r = rows.begin; r < rows.end; ++r) {
       const float weight = group.weights ? group.weights[r] : 1;
       const float* share = tile[r - rows.begin];
@@ -139,21 +162,26 @@ void project(const Context& context, const Group& group, Range columns, const Ti
 void project_all(const Context& context, std::span<const Group> groups, BufferId out_id) {
   const OutRows out = context.out(out_id);
   const int64_t hidden = context.cols(out_id);
-  const int64_t width = task_outputs(context, hidden);
+  const int64_t width = task_outputs(context, *groups[0].down, hidden);
   context.pool.run(ceil_div(hidden, width), [&](int64_t task, int thread) {
     const Range columns = piece(hidden, width, task);
     for (int64_t r = 0; r < context.rows(out_id); ++r) {
       std::fill_n(out[r] + columns.begin, columns.size(), 0.0F);
     }
     const auto tile = context.thread_scratch.get<Tile>(thread);
-    for (const Group& group : groups) project(context, group, columns, tile, out);
+    for (const Group& group : groups) project(group, columns, tile, out);
   });
 }
 
 // Returns how many routed experts got a row.
-int32_t mix(const Context& context, const op::Experts& op) {
+int32_t mix(Context& context, const op::Experts& op) {
   const std::span<Group> groups = form_groups(context, op);
+  if (groups.empty()) {
+    run(context, op::Zero{op.out});
+    return 0;
+  }
   gate_all(context, groups);
+  round_gated(context, groups);
   project_all(context, groups, op.out);
   return static_cast<int32_t>(groups.size()) - (op.shared.down.valid() ? 1 : 0);
 }
@@ -164,11 +192,17 @@ void prepare(Context& context, const op::Experts& op) {
   context.require_float32({op.in, op.weights, op.out});
   const auto pack = [&](const op::MlpWeights& mlp, int64_t count) {
     if (!mlp.down.valid()) return;
-    context.pack(mlp.gate_up, 2 * count);
+    prepare_product(context, op.in, mlp.gate_up, 2 * count);
     context.pack(mlp.down, count);
   };
   pack(op.routed, op.count);
   pack(op.shared, 1);
+  if (op.routed.down.valid() && op.shared.down.valid()) {
+    // The two share their rounded input and the width of their tasks.
+    const auto kernel = [&](BufferId id) { return context.matrix(id).narrow(); };
+    LOCKSTEP_CHECK(kernel(op.routed.gate_up) == kernel(op.shared.gate_up) &&
+                   kernel(op.routed.down) == kernel(op.shared.down));
+  }
   context.op_scratch.reserve<Arrays>(context, op);
   context.thread_scratch.reserve<Tile>();
 }

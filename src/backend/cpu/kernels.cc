@@ -3,6 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/cpu/narrow/narrow.h"
+
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
 // Highway compiles this file once for each instruction set that is not disabled. SVE's vectors
 // have no size, so they cannot form the arrays that a tile needs.
 #define HWY_DISABLED_TARGETS                                                                     \
@@ -107,17 +113,31 @@ void widen_fp8(const int8_t* in, float* out, int64_t count) {
   convert(in + i, DType::kF8E4M3, out + i, DType::kF32, count - i);
 }
 
+// Highway 1.0.3 has neither these instructions nor targets that tell whether they are there.
+Kernels with_narrow_kernels(Kernels table) {
+  [[maybe_unused]] const auto use = [&](const char* name, const NarrowKernel& int8,
+                                        const NarrowKernel& int4) {
+    table.name = name;
+    table.int8 = &int8;
+    table.int4 = &int4;
+  };
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  use(HWY_TARGET == HWY_AVX2 ? "AVX2" : "AVX512", kAvx2Int8, kAvx2Int4);
+  if (HWY_TARGET == HWY_AVX3 && __builtin_cpu_supports("avx512vnni")) {
+    const bool bf16 = __builtin_cpu_supports("avx512bf16");
+    use(bf16 ? "AVX512_VNNI_BF16" : "AVX512_VNNI", kAvx512VnniInt8, kAvx512VnniInt4);
+    if (bf16) table.bf16 = &kAvx512Bf16;
+  }
+#elif defined(__aarch64__) && HWY_TARGET == HWY_NEON
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) use("NEON_DOT", kNeonDotInt8, kNeonDotInt4);
+#endif
+  return table;
+}
+
 const Kernels* kernels() {
-  static const Kernels table{hwy::TargetName(HWY_TARGET),
-                             kPanel,
-                             multiply,
-                             score,
-                             dot,
-                             largest,
-                             exponentiate,
-                             gate,
-                             widen_bf16,
-                             widen_fp8};
+  static const Kernels table = with_narrow_kernels(
+      {hwy::TargetName(HWY_TARGET), kPanel, multiply, score, dot, largest, exponentiate, gate,
+       widen_bf16, widen_fp8, &kPortableInt8, &kPortableInt4});
   return &table;
 }
 

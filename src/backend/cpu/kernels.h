@@ -5,8 +5,11 @@
 
 #include "base/dtype.h"
 
-// All the code that depends on the instruction set. A kernel runs on the calling thread, and what
-// it computes for a row does not depend on the other rows, down to the last bit.
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define LOCKSTEP_UNROLL _Pragma("GCC unroll 8")
+
+// With narrow/, all the code that depends on the instruction set. A kernel runs on the calling
+// thread, and what it computes for a row does not depend on the other rows, down to the last bit.
 namespace lockstep::cpu {
 
 // A multiple of every instruction set's panel width, and so of its vector length.
@@ -58,6 +61,8 @@ struct Panels {
   BlockScales scales;
 };
 
+struct NarrowKernel;
+
 struct Kernels {
   const char* name;
   int64_t panel;  // Two vectors of float32.
@@ -77,6 +82,10 @@ struct Kernels {
   void (*gate)(float* gate, const float* up, int64_t count);
   void (*widen_bf16)(const uint16_t* in, float* out, int64_t count);
   void (*widen_fp8)(const int8_t* in, float* out, int64_t count);  // NaN may become 480.
+
+  const NarrowKernel* int8 = nullptr;
+  const NarrowKernel* int4 = nullptr;
+  const NarrowKernel* bf16 = nullptr;  // Null on most processors.
 };
 
 // For the best instruction set that this processor has.

@@ -2,33 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <fstream>
 #include <optional>
 
 #include "backend/cpu/pages.h"
+#include "backend/cpu/system_files.h"
 #include "base/error.h"
 
 namespace lockstep::cpu {
 namespace {
-
-// The rest of the line after `key`, in which a leading newline matches the start of any line.
-// Nothing if there is no such line or file.
-std::optional<std::string> text_after(const std::string& path, std::string_view key) {
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    const size_t at = line.insert(0, "\n").find(key);
-    if (at != std::string::npos) return line.substr(at + key.size());
-  }
-  return std::nullopt;
-}
-
-std::optional<int64_t> number_after(const std::string& path, std::string_view key = "") {
-  const std::string text = text_after(path, key).value_or("");
-  char* end = nullptr;
-  const int64_t number = std::strtoll(text.c_str(), &end, 10);
-  return end == text.c_str() ? std::nullopt : std::optional(number);
-}
 
 // Where one version of control groups keeps things.
 struct GroupFiles {
@@ -46,11 +27,8 @@ constexpr GroupFiles kGroupVersions[] = {
     {":memory:", "/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "/memory.usage_in_bytes",
      "\ntotal_active_file ", "\ntotal_inactive_file "}};
 
-// Every group above this process's own limits it too.
 void apply_group_limits(const std::string& root, const GroupFiles& files, DeviceInfo& info) {
-  std::string group = text_after(root + "/proc/self/cgroup", files.membership).value_or("");
-  while (true) {
-    const std::string folder = fmt::format("{}{}{}", root, files.mount, group);
+  for (const std::string& folder : group_folders(root, files.membership, files.mount)) {
     if (const std::optional<int64_t> limit = number_after(folder + files.limit)) {
       // The kernel gives cached files up on demand, and a checkpoint just read is among them.
       const int64_t used = number_after(folder + files.usage).value_or(0) -
@@ -59,9 +37,6 @@ void apply_group_limits(const std::string& root, const GroupFiles& files, Device
       info.total_bytes = std::min(info.total_bytes, *limit);
       info.free_bytes = std::min(info.free_bytes, *limit - std::clamp<int64_t>(used, 0, *limit));
     }
-    const size_t slash = group.rfind('/');
-    if (slash == std::string::npos) return;
-    group.resize(slash);
   }
 }
 
@@ -81,7 +56,7 @@ DeviceInfo describe_machine(const std::string& root) {
 
 double measure_read_bandwidth(ThreadPool& pool, const Kernels& kernels, int64_t bytes) {
   constexpr int64_t kTaskFloats = 1 << 19;
-  constexpr int kPasses = 5;
+  constexpr int kPasses = 8;
   const int64_t tasks = bytes / (kTaskFloats * sizeof(float));
   const Pages memory(bytes, Pages::Use::kDense);
   const auto part = [&](int64_t task) {
@@ -94,7 +69,20 @@ double measure_read_bandwidth(ThreadPool& pool, const Kernels& kernels, int64_t 
   for (int pass = 0; pass < kPasses; ++pass) {
     const Clock::time_point start = Clock::now();
     pool.run(tasks, [&](int64_t task, int /*thread*/) {
-      kernels.dot(part(task), part(task) + kTaskFloats / 2, kTaskFloats / 2);
+      // Some processors are quickest on two plain streams, and others on four that are prefetched.
+      if (pass % 2 == 0) {
+        kernels.dot(part(task), part(task) + kTaskFloats / 2, kTaskFloats / 2);
+        return;
+      }
+      const int64_t depth = kTaskFloats / (4 * kernels.panel);
+      float sums[kMostTaskOutputs];
+      kernels.multiply({part(0), 0, 1},
+                       {.data = reinterpret_cast<const std::byte*>(part(task)),
+                        .outputs = 4 * kernels.panel,
+                        .depth = depth,
+                        .depth_stride = kernels.panel,
+                        .panel_stride = depth * kernels.panel},
+                       {sums, 0}, /*add=*/false);
     });
     shortest = std::min(shortest, seconds_since(start));
   }

@@ -15,9 +15,6 @@
 
 #include "backend/cpu/kernels.h"
 
-// Arrays of vectors stay in registers only if every loop over them is unrolled.
-#define LOCKSTEP_UNROLL _Pragma("GCC unroll 8")
-
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 

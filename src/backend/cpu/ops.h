@@ -23,11 +23,15 @@ void rms_norm(const Context& context, const float* in, BufferId weight, float ep
 // linear.cc
 void prepare(Context& context, const op::Linear& op);
 void run(Context& context, const op::Linear& op);
+// Packs `weight`, which holds so many matrices, and makes room to round `in` for it.
+void prepare_product(Context& context, BufferId in, BufferId weight, int64_t matrices = 1);
+// `in`, or its rounding if the weights' kernel needs that. It is valid until the next call.
+InRows rounded_for(const Context& context, const InRows& in, const PackedMatrix& weight);
 void multiply(const Context& context, const InRows& in, const PackedMatrix& weight,
               const OutRows& out);
 // The part of a product that one task takes: its weights stay in cache while its rows pass.
 inline constexpr int64_t kTaskRows = 96;
-int64_t task_outputs(const Context& context, int64_t outputs);
+int64_t task_outputs(const Context& context, const PackedMatrix& weight, int64_t outputs);
 
 // experts.cc
 void prepare(Context& context, const op::Mlp& op);

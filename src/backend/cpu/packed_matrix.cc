@@ -2,11 +2,14 @@
 
 #include <cstring>
 
+#include "backend/cpu/quantize.h"
+
 namespace lockstep::cpu {
 namespace {
 
 // This many columns of a panel stay in the first cache while its rows are filled in.
 constexpr int64_t kRun = 128;
+constexpr int64_t kMostGroupWords = group_bytes(Quantization::kInt8) / 4;
 
 // Strides count elements.
 void copy_strided(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,
@@ -18,58 +21,111 @@ void copy_strided(const std::byte* from, int64_t from_stride, std::byte* to, int
     }
   };
   if (dtype == DType::kF8E4M3) return copy(uint8_t{});
-  dtype == DType::kF32 ? copy(float{}) : copy(uint16_t{});
+  size_of(dtype) == 4 ? copy(uint32_t{}) : copy(uint16_t{});
 }
 
 }  // namespace
 
-PackedMatrix::PackedMatrix(DType dtype, int64_t count, int64_t rows, int64_t cols, int64_t panel)
-    : dtype_(dtype),
+PackedMatrix::PackedMatrix(const Kernels& kernels, const Packing& packing, int64_t count,
+                           int64_t rows, int64_t cols)
+    : kernels_(kernels),
+      packing_(packing),
       rows_(rows),
       cols_(cols),
-      panel_(panel),
-      memory_(count * round_up(rows, panel) * cols * size_of(dtype), Pages::Use::kDense) {}
+      panel_(narrow() ? narrow()->panel : kernels.panel),
+      element_(narrow() ? DType::kI32 : packing.dtype),
+      depth_(narrow() ? ceil_div(cols, narrow()->group_cols) * narrow()->group_words : cols),
+      memory_(count * round_up(rows, panel_) * depth_ * size_of(element_), Pages::Use::kDense) {}
 
 std::byte* PackedMatrix::first_of(int64_t row) const {
   const int64_t padded = row / rows_ * round_up(rows_, panel_) + row % rows_;
   const int64_t lane = padded % panel_;
   const int64_t half = panel_ / 2;
-  const int64_t place = dtype_ == DType::kBF16 ? lane % half * 2 + lane / half : lane;
-  return memory_.data() + ((padded - lane) * cols_ + place) * size_of(dtype_);
+  const int64_t place = element_ == DType::kBF16 ? lane % half * 2 + lane / half : lane;
+  return memory_.data() + ((padded - lane) * depth_ + place) * size_of(element_);
+}
+
+void PackedMatrix::set_groups(int64_t row, int64_t cols, const std::byte* values) {
+  const NarrowKernel& kernel = *narrow();
+  const int64_t size = size_of(packing_.dtype);
+  auto* to = reinterpret_cast<uint32_t*>(first_of(row));
+  for (int64_t c = 0; c < cols; c += kernel.group_cols) {
+    const int64_t count = std::min(kernel.group_cols, cols - c);
+    uint32_t words[kMostGroupWords] = {};
+    if (packing_.quantization == Quantization::kNone) {
+      std::memcpy(words, values + c * size, count * size);
+    } else {
+      float group[kWidestGroup];
+      if (packing_.dtype == DType::kBF16) {
+        kernels_.widen_bf16(reinterpret_cast<const uint16_t*>(values) + c, group, count);
+      } else {
+        convert(values + c * size, packing_.dtype, group, DType::kF32, count);
+      }
+      std::fill(group + count, group + kernel.group_cols, 0.0F);
+      quantize_group(packing_.quantization, group, words);
+    }
+    for (int64_t i = 0; i < kernel.group_words; ++i, to += panel_) *to = words[i];
+  }
+}
+
+void PackedMatrix::widen_groups(int64_t row, float* out) const {
+  const NarrowKernel& kernel = *narrow();
+  const auto* from = reinterpret_cast<const uint32_t*>(first_of(row));
+  for (int64_t c = 0; c < cols_; c += kernel.group_cols) {
+    uint32_t words[kMostGroupWords];
+    for (int64_t i = 0; i < kernel.group_words; ++i, from += panel_) words[i] = *from;
+    float group[kWidestGroup];
+    if (packing_.quantization == Quantization::kNone) {
+      convert(words, packing_.dtype, group, DType::kF32, kernel.group_cols);
+    } else {
+      dequantize_group(packing_.quantization, words, group);
+    }
+    std::copy_n(group, std::min(kernel.group_cols, cols_ - c), out + c);
+  }
 }
 
 void PackedMatrix::set(Range rows, int64_t cols, const std::byte* values, int64_t row_stride,
                        int64_t col_stride) {
-  const int64_t size = size_of(dtype_);
+  const int64_t size = size_of(packing_.dtype);
+  if (narrow()) {
+    for (int64_t r = 0; r < rows.size(); ++r) {
+      set_groups(rows.begin + r, cols, values + r * row_stride * size);
+    }
+    return;
+  }
   for (int64_t first = rows.begin; first < rows.end; first += panel_) {
     for (int64_t c = 0; c < cols; c += kRun) {
       for (int64_t r = first; r < std::min(first + panel_, rows.end); ++r) {
         copy_strided(values + ((r - rows.begin) * row_stride + c * col_stride) * size, col_stride,
-                     first_of(r) + c * panel_ * size, panel_, std::min(kRun, cols - c), dtype_);
+                     first_of(r) + c * panel_ * size, panel_, std::min(kRun, cols - c), element_);
       }
     }
   }
 }
 
 void PackedMatrix::widen_row(int64_t row, float* out) const {
+  if (narrow()) return widen_groups(row, out);
   std::byte run[kRun * sizeof(float)];
   for (int64_t c = 0; c < cols_; c += kRun) {
     const int64_t count = std::min(kRun, cols_ - c);
-    copy_strided(first_of(row) + c * panel_ * size_of(dtype_), panel_, run, 1, count, dtype_);
-    convert(run, dtype_, out + c, DType::kF32, count);
+    copy_strided(first_of(row) + c * panel_ * size_of(element_), panel_, run, 1, count, element_);
+    convert(run, element_, out + c, DType::kF32, count);
   }
 }
 
-Panels PackedMatrix::panels(int64_t matrix, Range rows) const {
+void PackedMatrix::multiply(const InRows& in, int64_t matrix, Range rows,
+                            const OutRows& out) const {
   BlockScales scales = scales_;
   scales.first_row = matrix * rows_ + rows.begin;
-  return {.data = first_of(scales.first_row),
-          .dtype = dtype_,
-          .outputs = rows.size(),
-          .depth = cols_,
-          .depth_stride = panel_,
-          .panel_stride = panel_ * cols_,
-          .scales = scales};
+  const Panels panels{.data = first_of(scales.first_row),
+                      .dtype = element_,
+                      .outputs = rows.size(),
+                      .depth = narrow() ? depth_ / narrow()->group_words : depth_,
+                      .depth_stride = panel_,
+                      .panel_stride = panel_ * depth_,
+                      .scales = scales};
+  if (narrow()) return narrow()->multiply(in, panels, out);
+  kernels_.multiply(in, panels, out, /*add=*/false);
 }
 
 }  // namespace lockstep::cpu

@@ -3,37 +3,56 @@
 #include <cstdint>
 
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/narrow/narrow.h"
 #include "backend/cpu/pages.h"
 #include "base/range.h"
+#include "plan/layout.h"
 
 namespace lockstep::cpu {
 
-// Weights in their stored type and in the order that the kernels read them (see Panels). It holds
-// `count` matrices of `rows` x `cols`, such as a layer's experts; rows are numbered through all.
+// The form in which weights are kept.
+struct Packing {
+  DType dtype = DType::kF32;  // As they are written, and as they stay unless quantised.
+  Quantization quantization = Quantization::kNone;
+  const NarrowKernel* narrow = nullptr;  // Null for Kernels::multiply.
+};
+
+// Weights in the order that their kernel reads them (see Panels and narrow.h). It holds `count`
+// matrices of `rows` x `cols`, such as a layer's experts; rows are numbered through all.
 class PackedMatrix {
  public:
-  PackedMatrix(DType dtype, int64_t count, int64_t rows, int64_t cols, int64_t panel);
+  PackedMatrix(const Kernels& kernels, const Packing& packing, int64_t count, int64_t rows,
+               int64_t cols);
 
   int64_t rows() const { return rows_; }
   int64_t cols() const { return cols_; }
+  int64_t panel() const { return panel_; }
+  const NarrowKernel* narrow() const { return packing_.narrow; }
 
   // Sets the first `cols` weights of some rows. Weight (r, c) of them is element r * row_stride +
-  // c * col_stride of `values`. Threads may set different rows at once.
+  // c * col_stride of `values`; col_stride must be 1 for a narrow kernel. Threads may set different
+  // rows at once.
   void set(Range rows, int64_t cols, const std::byte* values, int64_t row_stride,
            int64_t col_stride = 1);
   void widen_row(int64_t row, float* out) const;  // Not for FP8.
   void scale_by(const BlockScales& scales) { scales_ = scales; }
 
-  // Some rows of one matrix, from a multiple of the panel width on.
-  Panels panels(int64_t matrix, Range rows) const;
+  // `in` times some rows of one matrix, from a multiple of the panel width on. If there is a narrow
+  // kernel, it must have rounded `in`.
+  void multiply(const InRows& in, int64_t matrix, Range rows, const OutRows& out) const;
 
  private:
   std::byte* first_of(int64_t row) const;
+  void set_groups(int64_t row, int64_t cols, const std::byte* values);
+  void widen_groups(int64_t row, float* out) const;
 
-  DType dtype_;
+  const Kernels& kernels_;
+  Packing packing_;
   int64_t rows_;
   int64_t cols_;
   int64_t panel_;
+  DType element_;  // What panels interleave: weights, or a narrow kernel's words,
+  int64_t depth_;  // and how many of them a row has.
   Pages memory_;
   BlockScales scales_;
 };

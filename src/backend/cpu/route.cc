@@ -90,7 +90,7 @@ void route_row(const Context& context, const op::Route& op, int64_t row, std::sp
 
 void prepare(Context& context, const op::Route& op) {
   context.require_float32({op.in, op.bias, op.weights});
-  context.pack(op.weight);
+  prepare_product(context, op.in, op.weight);
   const int64_t experts = context.matrix(op.weight).rows();
   const int64_t top_k = context.cols(op.experts);
   if (op.groups_kept > op.groups || experts / op.groups * op.groups_kept < top_k) {

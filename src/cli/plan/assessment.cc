@@ -134,6 +134,16 @@ Settings resized(Settings settings, int tp, int pp) {
   return settings;
 }
 
+// The least rounding with which the same layout would start.
+std::vector<std::string> find_quantization(Settings settings, const Model& model) {
+  for (const auto& [quantization, flag] : {std::pair(Quantization::kInt8, "--quantization int8"),
+                                           std::pair(Quantization::kInt4, "--quantization int4")}) {
+    settings.layout.quantization = quantization;
+    if (would_start(settings, model)) return {flag};
+  }
+  return {};
+}
+
 std::vector<std::string> find_alternatives(const Settings& settings, const Model& model) {
   const LayoutSettings& flags = settings.layout;
   std::vector<std::pair<int, int>> widths = {{std::min(flags.tp, 256), std::min(flags.pp, 64)}};
@@ -146,7 +156,7 @@ std::vector<std::string> find_alternatives(const Settings& settings, const Model
   };
   std::stable_sort(widths.begin(), widths.end(),
                    [&](auto a, auto b) { return distance(a) < distance(b); });
-  std::vector<std::string> found;
+  std::vector<std::string> found = find_quantization(settings, model);
   for (const auto& [tp, pp] : widths) {
     const Settings candidate = resized(settings, tp, pp);
     const std::string text = flags_of(candidate);

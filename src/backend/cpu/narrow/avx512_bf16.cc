@@ -1,0 +1,54 @@
+#include <immintrin.h>
+
+#include "backend/cpu/narrow/prelude.h"
+
+HWY_PUSH_ATTRIBUTES("avx512f,avx512vl,avx512dq,avx512bw,avx512bf16")
+#include "backend/cpu/narrow/tile.h"
+
+namespace lockstep::cpu {
+namespace {
+
+// Its own Isa and Format. The vectors of Ints that the loops pass around hold float32 sums.
+struct Pairs {
+  using Isa = Pairs;
+  using Floats [[gnu::vector_size(64)]] = float;
+  using Ints [[gnu::vector_size(64)]] = int32_t;
+  static constexpr int kLanes = 16;
+  static constexpr int kTileRows = 6;
+  static constexpr int kCols = 32;
+  static constexpr int kHeaderWords = 0;
+  static constexpr int kSteps = kCols / 2;
+  static constexpr int kParts = 1;
+
+  struct [[gnu::may_alias]] Input {
+    int32_t words[kSteps];
+  };
+
+  static HWY_INLINE Ints broadcast(const void* word) {
+    return Ints{} + narrow::load<int32_t>(word);
+  }
+
+  static Input round(const float* values) {
+    const __m512bh rounded =
+        _mm512_cvtne2ps_pbh(_mm512_loadu_ps(values + kLanes), _mm512_loadu_ps(values));
+    return narrow::load<Input>(&rounded);
+  }
+  static HWY_INLINE Ints start(const Input& /*input*/) { return Ints{}; }
+  static HWY_INLINE Ints part(Ints word, int /*part*/) { return word; }
+  static HWY_INLINE Ints dot(Ints dots, Ints weights, Ints inputs) {
+    return reinterpret_cast<Ints>(_mm512_dpbf16_ps(reinterpret_cast<__m512>(dots),
+                                                   reinterpret_cast<__m512bh>(weights),
+                                                   reinterpret_cast<__m512bh>(inputs)));
+  }
+  static HWY_INLINE Floats finish(Ints dots, const int32_t* /*header*/, const Input& /*input*/,
+                                  Floats sums) {
+    return sums + reinterpret_cast<Floats>(dots);
+  }
+};
+
+}  // namespace
+
+const NarrowKernel kAvx512Bf16 = narrow::Loops<Pairs>::kernel();
+
+}  // namespace lockstep::cpu
+HWY_POP_ATTRIBUTES
