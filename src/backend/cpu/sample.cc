@@ -1,3 +1,5 @@
+#include <array>
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <numeric>
@@ -60,8 +62,26 @@ float select(std::span<float> values, size_t count) {
   return values[count - 1];
 }
 
-// The smallest of the fewest largest `odds` that add up to `mass`, by halving. It reorders them.
+// Selection is slow on a whole vocabulary. So this sums the odds by their leading bits, keeps only
+// those that begin like the one at which the largest reach `mass`, and takes the larger off `mass`.
+std::span<float> near_edge(std::span<float> odds, double& mass) {
+  constexpr auto kBinOf = [](float value) { return std::bit_cast<uint32_t>(value) >> 19; };
+  std::array<double, kBinOf(1) + 1> sums{};
+  uint32_t lowest = kBinOf(1);
+  for (const float value : odds) {
+    sums[kBinOf(value)] += value;
+    lowest = std::min(lowest, kBinOf(value));
+  }
+  uint32_t edge = kBinOf(1);
+  for (; edge > lowest && sums[edge] < mass; --edge) mass -= sums[edge];
+  return odds.first(odds.size() - std::ranges::remove_if(odds, [&](float v) {
+                                    return kBinOf(v) != edge;
+                                  }).size());
+}
+
+// The smallest of the fewest largest `odds` that add up to `mass`, by halving. It overwrites them.
 float nucleus_edge(std::span<float> odds, double mass) {
+  odds = near_edge(odds, mass);
   while (odds.size() > 1) {
     const size_t half = odds.size() / 2;
     select(odds, half);
@@ -94,9 +114,8 @@ Token draw(std::span<const float> odds, float least, uint64_t key) {
   Token winner = 0;
   double best = 0;
   for (Token t = 0; t < std::ssize(odds); ++t) {
-    if (odds[t] < least) continue;
     const double unit = random_unit(key, t);
-    if (odds[t] <= best * (1 - unit)) continue;
+    if (odds[t] <= best * (1 - unit) || odds[t] < least) continue;
     const double ratio = odds[t] / -std::log(unit);
     if (ratio > best) winner = t;
     best = std::max(best, ratio);
