@@ -146,7 +146,7 @@ Job read_chat_job(const Field& body, Front& front) {
   if (!body["separate_reasoning"].boolean().value_or(true)) {
     recipe.order.reply.format.reasoning = ReasoningStart::kNever;
   }
-  OrderList orders(front);
+  OrderList orders(body, front);
   orders.add(body["messages"], std::move(chat.tokens), recipe);
   job.orders = orders.take();
   return job;

@@ -141,7 +141,7 @@ Job read_completion_job(const Field& body, Front& front) {
   recipe.order.request.sampling.top_logprobs = logprobs.value_or(-1);
   if (echo && logprobs) recipe.score_prompt_from = 1;
 
-  OrderList orders(front);
+  OrderList orders(body, front);
   std::vector<std::string> echoes;
   for (const Field& prompt : split_prompts(body["prompt"], front).each) {
     const std::vector<Token> tokens = read_prompt(prompt, add_special_tokens, front);

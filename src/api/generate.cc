@@ -197,7 +197,7 @@ Job read_generate_job(const Field& body, Front& front) {
           .stream = body["stream"].boolean().value_or(false)};
 
   const std::string salt = read_cache_salt(body);
-  OrderList orders(front);
+  OrderList orders(body, front);
   std::vector<size_t> first_inputs;
   for (size_t i = 0; i < prompts.each.size(); ++i) {
     Recipe recipe = settings.recipe(i, front);

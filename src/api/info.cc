@@ -4,6 +4,7 @@
 
 #include "api/job_readers.h"
 #include "api/json_writer.h"
+#include "api/load_fields.h"
 #include "api/openai_writer.h"
 #include "text/text_model.h"
 
@@ -48,6 +49,8 @@ int64_t lanes_of(const ServerOptions& options) {
 void write_rank(JsonWriter& json, const RankStatus& rank) {
   json.member("rank", rank.rank.value);
   json.member("node", rank.node);
+  json.member("stage", rank.stage);
+  json.member("lane", rank.lane);
   json.member("host", rank.host);
   json.member("pid", rank.pid);
   json.member("phase", name_of(rank.phase));
@@ -82,16 +85,7 @@ void write_incident(JsonWriter& json, const Incident& incident) {
 }
 
 void write_load(JsonWriter& json, const LoadStatus& load) {
-  json.member("running", load.running);
-  json.member("waiting", load.waiting);
-  json.member("used_tokens", load.used_tokens);
-  json.member("cache_tokens", load.cache_tokens);
-  json.member("retractions", load.retractions);
-  json.member("idle_tokens", load.idle_tokens);
-  json.member("host_tokens", load.host_tokens);
-  json.member("reused_tokens", load.reused_tokens);
-  json.member("reloaded_tokens", load.reloaded_tokens);
-  json.member("evicted_tokens", load.evicted_tokens);
+  for (const LoadField& field : kLoadFields) json.member(field.name, load.*field.member);
 }
 
 }  // namespace
@@ -153,6 +147,7 @@ std::string describe_cluster(const Front& front) {
     json.member("restarts", cell.restarts);
     json.member("incidents_total", cell.incidents_total);
     write_list(json, "missing_nodes", cell.missing_nodes);
+    write_list(json, "experts_touched", cell.experts_touched);
     json.list("ranks", [&] {
       for (const RankStatus& rank : cell.ranks) json.object([&] { write_rank(json, rank); });
     });

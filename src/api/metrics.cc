@@ -147,6 +147,9 @@ struct Metrics::Instruments {
   Tally host_reuse{reuse.Add({{"tier", "host"}})};
   Tally evictions{
       all.counter(own("cache_evicted_tokens_total"), "Tokens evicted from the device.")};
+  Tally transferred{all.counter(own("transferred_tokens_total"),
+                                "Tokens whose KV has moved from a prefill to a decode cell.")};
+  Tally failed_transfers{all.counter(own("failed_transfers_total"), "KV transfers given up.")};
   prometheus::Family<Counter>& rank_waits = all.counters(
       own("rank_wait_seconds_total"), "Time in communication. The others wait for the least.");
   std::map<RankId, Tally> wait_of_rank;
@@ -164,6 +167,7 @@ struct Metrics::Instruments {
   Gauge& rate = all.gauge({"sglang:gen_throughput", ""}, "Generated tokens a second.");
   Gauge& hit_rate =
       all.gauge({"sglang:cache_hit_rate", ""}, "Share of prompt tokens found in the cache.");
+  Gauge& open_transfers = all.gauge(own("open_transfers"), "KV transfers under way.");
   Gauge& ready = all.gauge(own("ready"), "1 while the cell is ready.");
   Gauge& epoch = all.gauge(own("epoch"), "Rises each time the ranks are started.");
 
@@ -221,6 +225,9 @@ struct Metrics::Instruments {
     device_reuse.follow(load.reused_tokens - load.reloaded_tokens);
     host_reuse.follow(load.reloaded_tokens);
     evictions.follow(load.evicted_tokens);
+    open_transfers.Set(load.open_transfers);
+    transferred.follow(load.transferred_tokens);
+    failed_transfers.follow(load.failed_transfers);
   }
 
   void count_token() {

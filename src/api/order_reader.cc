@@ -1,6 +1,7 @@
 #include "api/order_reader.h"
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <limits>
 #include <utility>
@@ -18,6 +19,7 @@ constexpr size_t kMaxBiases = 1024;
 constexpr size_t kMaxShortText = 256;  // Bytes of a stop string or an id.
 // Below this, dividing by the temperature can overflow, and the choice is the greedy one anyway.
 constexpr double kLeastTemperature = 1e-5;
+constexpr int32_t kDefaultBootstrapPort = 8998;
 
 struct Unsupported {
   std::initializer_list<std::string_view> fields;
@@ -36,8 +38,7 @@ const Unsupported kUnsupported[] = {
      "only text and token ids are supported; leave it out"},
     {{"suffix", "lora_path", "priority", "use_beam_search", "truncate_prompt_tokens",
       "custom_logit_processor", "logits_processors", "return_hidden_states", "session_params",
-      "bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank", "data_parallel_rank",
-      "kv_transfer_params"},
+      "routed_dp_rank", "data_parallel_rank", "kv_transfer_params"},
      "it is not supported; leave it out"},
 };
 
@@ -115,6 +116,28 @@ SamplingParams read_sampling_params(const Field& fields, const Front& front) {
   params.logit_bias = read_logit_bias(fields["logit_bias"], vocab_size);
   params.stop_tokens = read_stop_tokens(fields, vocab_size, front);
   return params;
+}
+
+// As SGLang's routers send them: one value for all prompts, or a list with one for each.
+std::string read_kv_source(const Field& body, size_t prompt) {
+  const auto field_of = [&](std::string_view name) {
+    const Field field = body[name];
+    return field.is_list() ? field.item(prompt) : field;
+  };
+  const Field field = field_of("bootstrap_host");
+  if (!field.asks_for_something()) return "";
+  std::string host = read_short_text(field);
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  const auto fits = [](unsigned char c) {
+    return std::isalnum(c) != 0 || std::string_view(".:-_%").find(c) != std::string_view::npos;
+  };
+  if (host.empty() || !std::ranges::all_of(host, fits)) {
+    field.reject("it must be the name or the address of a prefill cell's host");
+  }
+  const int32_t port =
+      field_of("bootstrap_port").integer(1, UINT16_MAX).value_or(kDefaultBootstrapPort);
+  const bool ipv6 = host.find(':') != std::string::npos;
+  return ipv6 ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port);
 }
 
 }  // namespace
@@ -204,6 +227,8 @@ void OrderList::add(const Field& source, std::vector<Token> prompt, const Recipe
   request.max_tokens =
       recipe.max_tokens.value_or(std::min<int64_t>(recipe.default_max_tokens, room));
   order.has_default_limit = !recipe.max_tokens;
+  if (front_.options().takes_kv_source) request.kv_source = read_kv_source(body_, prompts_);
+  ++prompts_;
   if (recipe.score_prompt_from.value_or(INT32_MAX) < length) {
     request.score_prompt_from = recipe.score_prompt_from;
   }

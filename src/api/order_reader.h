@@ -50,15 +50,17 @@ void set_grammar(Recipe& recipe, std::shared_ptr<const grammar::Source> source, 
 // Collects a job's orders, and keeps it within what the front could ever admit.
 class OrderList {
  public:
-  explicit OrderList(Front& front) : front_(front) {}
+  OrderList(const Field& body, Front& front) : body_(body), front_(front) {}
 
   // Adds the recipe's choices of one prompt, which came from `source`.
   void add(const Field& source, std::vector<Token> prompt, const Recipe& recipe);
   std::vector<Order> take() { return std::move(orders_); }
 
  private:
+  const Field& body_;
   Front& front_;
   std::vector<Order> orders_;
+  size_t prompts_ = 0;
   int64_t prompt_tokens_ = 0;
 };
 

@@ -25,6 +25,7 @@ struct ServerOptions {
   int64_t max_open_prompt_tokens = int64_t{1} << 27;  // Of those sequences together.
   int64_t max_body_bytes = int64_t{32} << 20;
   Milliseconds client_timeout{75'000};  // For a client that neither sends nor reads when it should.
+  bool takes_kv_source = false;         // Of a decode cell: a request may name a prefill cell.
 
   // For /get_server_info.
   std::string version;

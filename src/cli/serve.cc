@@ -1,3 +1,5 @@
+#include <array>
+
 #include "api/server.h"
 #include "cli/commands.h"
 #include "cli/launch.h"
@@ -7,7 +9,9 @@ namespace lockstep {
 namespace {
 
 std::vector<LaunchArgument> launch_arguments(const Settings& settings, const PreparedCell& prepared,
-                                             const ServedModel& model, int port) {
+                                             const ServedModel& model, int port,
+                                             const CellIdentity& identity) {
+  constexpr std::array kModes = {"null", "prefill", "decode"};
   const Layout& layout = prepared.cell.layout;
   const auto integer = [](int64_t value) { return value; };
   return {{"model_path", model.path},
@@ -31,7 +35,9 @@ std::vector<LaunchArgument> launch_arguments(const Settings& settings, const Pre
           {"max_running_requests", integer(layout.limits.max_running) * layout.lanes},
           {"chunked_prefill_size", integer(layout.limits.max_prompt_tokens) * layout.lanes},
           {"mem_fraction_static", prepared.budget.memory_fraction},
-          {"disable_cuda_graph", layout.graph_buckets.empty()}};
+          {"disable_cuda_graph", layout.graph_buckets.empty()},
+          {"disaggregation_mode", std::string(kModes.at(static_cast<size_t>(identity.role)))},
+          {"disaggregation_bootstrap_port", integer(identity.bootstrap_port)}};
 }
 
 StepObserver batch_logger(const Layout& layout, const ServeSettings& flags) {
@@ -54,19 +60,21 @@ int serve(const Invocation& invocation) {
   const PreparedCell prepared = prepare_cell(invocation);
   ServedModel model = load_served_model(settings, prepared);
 
-  ServerOptions options{.api_key = settings.serve.api_key,
-                        .metric_names = settings.dialect == Dialect::kVllm ? MetricNames::kVllm
-                                                                           : MetricNames::kSglang,
-                        .version = version(),
-                        .arguments = launch_arguments(settings, prepared, model, server.port())};
+  const Layout& layout = prepared.cell.layout;
+  const auto announce = [&](const Startup& /*startup*/) { log::info("ready at {}", server.url()); };
+  leader.emplace(prepared.cell, prepared.membership, prepared.budget,
+                 LeaderHooks{announce, batch_logger(layout, settings.serve)});
+  ServerOptions options{
+      .api_key = settings.serve.api_key,
+      .metric_names =
+          settings.dialect == Dialect::kVllm ? MetricNames::kVllm : MetricNames::kSglang,
+      .takes_kv_source = layout.role == CellRole::kDecode,
+      .version = version(),
+      .arguments = launch_arguments(settings, prepared, model, server.port(), leader->identity())};
   if (settings.serve.max_queued) {
-    const Layout& layout = prepared.cell.layout;
     options.max_open_sequences =
         *settings.serve.max_queued + int64_t{layout.limits.max_running} * layout.lanes;
   }
-  const auto announce = [&](const Startup& /*startup*/) { log::info("ready at {}", server.url()); };
-  leader.emplace(prepared.cell, prepared.membership, prepared.budget,
-                 LeaderHooks{announce, batch_logger(prepared.cell.layout, settings.serve)});
   server.start(leader->mailbox(), std::move(model), std::move(options));
   log::info("listening on {}", server.url());
   leader->run();

@@ -451,13 +451,14 @@ TEST_F(ServerTest, CountsIncidentsRestartsTiersAndWaitsAcrossEpochs) {
   body_of(get("/metrics"));
   engine_.set_status({.state = CellState::kRecovering,
                       .ranks = {{.rank = {7}, .wait_seconds = 2.5}},
-                      .load = {.host_tokens = 64, .reused_tokens = 4},
+                      .load = {.host_tokens = 64, .reused_tokens = 4, .transferred_tokens = 9},
                       .incidents_total = 3,
                       .restarts = 2});
   const std::string metrics = body_of(get("/metrics"));
   for (const char* line : {
            R"(incidents_total{model_name="bytes"} 3)",
            R"(restarts_total{model_name="bytes"} 2)",
+           R"(transferred_tokens_total{model_name="bytes"} 9)",
            R"(state{model_name="bytes",state="recovering"} 1)",
            R"(state{model_name="bytes",state="starting"} 0)",
            R"(rank_wait_seconds_total{model_name="bytes",rank="7"} 2.5)",
@@ -467,6 +468,26 @@ TEST_F(ServerTest, CountsIncidentsRestartsTiersAndWaitsAcrossEpochs) {
        }) {
     EXPECT_TRUE(holds(metrics, fmt::format("\nlockstep:{}\n", line))) << line << " in " << metrics;
   }
+}
+
+TEST_F(ServerTest, ADecodeCellTakesThePrefillCellFromTheRequest) {
+  start({.takes_kv_source = true});
+  const Client one = post(kCompletions, R"({"prompt": "hi", "bootstrap_host": "gpu-a"})");
+  EXPECT_EQ(engine_.request(0).kv_source, "gpu-a:8998");
+  const Client batch = post("/generate", R"({"text": ["a", "b"], "bootstrap_room": [1, 2],
+      "bootstrap_host": ["::1", "gpu-b"], "bootstrap_port": [7, 8]})");
+  EXPECT_EQ(engine_.request(1).kv_source, "[::1]:7");
+  EXPECT_EQ(engine_.request(2).kv_source, "gpu-b:8");
+  const Json error = parse(body_of(post(kCompletions, R"({"prompt": "hi",
+      "bootstrap_host": "a b"})"),
+                                   400));
+  EXPECT_EQ(error["param"], "bootstrap_host");
+}
+
+TEST_F(ServerTest, OtherCellsIgnoreAPrefillCell) {
+  start();
+  const Client client = post(kCompletions, R"({"prompt": "hi", "bootstrap_host": "gpu-a"})");
+  EXPECT_EQ(engine_.request(0).kv_source, "");
 }
 
 class ToolCallTest : public ServerTest {
