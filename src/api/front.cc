@@ -8,7 +8,7 @@
 
 #include "api/generation.h"
 #include "api/grammar/compiler.h"
-#include "api/grammar/reader.h"
+#include "api/grammar/portable.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "text/text_model.h"
@@ -76,7 +76,8 @@ bool Front::constrain(std::span<Order> orders, bool may_wait) {
       throw FieldError(field, fmt::format("{}: {}", field, error.what()));
     }
     if (!compiled) return false;
-    order.request.constraint = compiled->make_constraint();
+    order.request.constraint =
+        std::make_shared<grammar::PortableConstraint>(order.grammar, compiled->make_constraint());
   }
   return true;
 }
@@ -94,7 +95,7 @@ std::string Front::draw_id() {
 void Front::enter(Generation& generation) {
   if (engine_.state() == CellState::kFailed) {
     const std::vector<Incident> incidents = engine_.status().incidents;
-    fail(ErrorKind::kPeer, "the cell has failed: {}",
+    fail(ErrorKind::kPeer, "{}: {}", options_.cells ? "no cell can serve" : "the cell has failed",
          incidents.empty() ? "see the server's log" : incidents.back().message);
   }
   const std::lock_guard lock(mutex_);
@@ -118,6 +119,11 @@ void Front::leave(Generation& generation) {
   open_.erase(&generation);
   open_sequences_ -= std::ssize(generation.sequences());
   open_prompt_tokens_ -= generation.prompt_tokens();
+}
+
+int64_t Front::open_sequences() {
+  const std::lock_guard lock(mutex_);
+  return open_sequences_;
 }
 
 void Front::abort(std::optional<std::string_view> id) {

@@ -61,6 +61,7 @@ class Front {
   // and a peer error if the cell has failed or the front is closed.
   void enter(Generation& generation);
   void leave(Generation& generation);
+  int64_t open_sequences();
 
   // Ends the jobs and sequences of that id, or all without one.
   void abort(std::optional<std::string_view> id);

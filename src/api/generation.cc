@@ -51,7 +51,7 @@ class Generation::Inbox {
 struct Generation::Run {
   std::atomic<RequestId> engine_id;  // Valid while the engine may still work on it.
   std::optional<ReplyDecoder> decoder;
-  std::optional<Clock::time_point> admitted;
+  Clock::time_point admission;
   Clock::time_point first_token;
   Clock::time_point last_token;
 
@@ -96,7 +96,9 @@ Generation::~Generation() {
 void Generation::submit_all() {
   for (size_t i = 0; i < sequences_.size(); ++i) {
     const Order& order = sequences_[i].order;
-    if (front_.tokenizer() != nullptr) runs_[i].decoder.emplace(*front_.tokenizer(), order.reply);
+    if (order.wants_text && front_.tokenizer() != nullptr) {
+      runs_[i].decoder.emplace(*front_.tokenizer(), order.reply);
+    }
     submit(i);
   }
 }
@@ -113,7 +115,7 @@ bool Generation::resubmit_shorter(size_t index) {
   Sequence& sequence = sequences_[index];
   Request& request = sequence.order.request;
   const int64_t room = front_.engine().limits().max_length() - std::ssize(request.prompt);
-  if (!sequence.order.has_default_limit || runs_[index].admitted || front_.closed() || room < 1 ||
+  if (!sequence.order.has_default_limit || sequence.admitted || front_.closed() || room < 1 ||
       room >= request.max_tokens) {
     return false;
   }
@@ -175,8 +177,9 @@ void Generation::take(Arrival& arrival, Gain& gain) {
   Sequence& sequence = sequences_[gain.index];
   Run& run = runs_[gain.index];
   if (update.finish && update.id.valid()) run.engine_id = RequestId();
-  if (!run.admitted && update.finish != Finish::kCancelled) {
-    run.admitted = arrival.time;
+  if (!sequence.admitted && update.finish != Finish::kCancelled) {
+    sequence.admitted = true;
+    run.admission = arrival.time;
     front_.metrics().count_admission(seconds(arrival.time - start_));
   }
   sequence.cached_tokens = std::max(sequence.cached_tokens, update.cached_tokens);
@@ -189,8 +192,9 @@ void Generation::take(Arrival& arrival, Gain& gain) {
   for (ScoredToken& token : update.tokens) {
     if (sequence.tokens.empty()) {
       run.first_token = arrival.time;
-      front_.metrics().count_first_token(seconds(arrival.time - start_),
-                                         seconds(arrival.time - run.admitted.value_or(start_)));
+      front_.metrics().count_first_token(
+          seconds(arrival.time - start_),
+          seconds(arrival.time - (sequence.admitted ? run.admission : start_)));
     } else {
       front_.metrics().count_later_token(seconds(arrival.time - run.last_token));
     }

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <variant>
 
+#include "base/file.h"
+
 // What routes see of HTTP. Only http_server.cc knows of sockets.
 namespace lockstep {
 
@@ -14,6 +16,7 @@ struct HttpRequest {
   std::string method;  // HEAD arrives as GET.
   std::string path;    // Without the query.
   std::string authorization;
+  std::string upgrade;  // The protocol that the client wants to switch to.
   std::string body;
   bool may_take_long = false;  // See TakesLong.
 };
@@ -56,7 +59,13 @@ class PendingResponse {
 // on a thread that no other kind of request needs.
 struct TakesLong {};
 
-using HttpAnswer = std::variant<HttpResponse, std::unique_ptr<PendingResponse>, TakesLong>;
+// The client is told that `protocol` follows, and `take` gets the socket.
+struct Upgrade {
+  std::string protocol;
+  std::function<void(UniqueFd)> take;
+};
+
+using HttpAnswer = std::variant<HttpResponse, std::unique_ptr<PendingResponse>, TakesLong, Upgrade>;
 
 class HttpHandler {
  public:

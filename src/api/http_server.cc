@@ -93,7 +93,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       self->socket_.set_option(tcp::no_delay(true));
       self->socket_.non_blocking(true);
       while (self->keep_alive_) co_await self->serve_request();
-      co_await self->drain();
+      if (self->socket_.is_open()) co_await self->drain();
     } catch (const boost::system::system_error& error) {
       log::debug("lost a client: {}", error.what());
     } catch (const std::exception& error) {
@@ -118,7 +118,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       co_await send(*refusal);
     } else {
       co_await answer(request);
-      socket_.cancel();  // Ends the watch for a hang-up.
+      if (socket_.is_open()) socket_.cancel();  // Ends the watch for a hang-up.
     }
     answering_ = false;
     buffer_.shrink_to_fit();
@@ -165,6 +165,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     request.method = head_only_ ? "GET" : to_string(head.method_string());
     request.path = to_string(head.target().substr(0, head.target().find('?')));
     request.authorization = to_string(head[http::field::authorization]);
+    request.upgrade = to_string(head[http::field::upgrade]);
   }
 
   HttpResponse refusal_for(error_code error) const {
@@ -198,6 +199,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (!std::holds_alternative<TakesLong>(answer)) std::string().swap(request.body);
     };
     co_await run_on(workers, handle);
+    if (const auto* upgrade = std::get_if<Upgrade>(&answer)) co_return co_await hand_over(*upgrade);
     if (!std::holds_alternative<HttpResponse>(answer)) watch_for_hang_up();
     if (std::holds_alternative<TakesLong>(answer)) {
       request.may_take_long = true;
@@ -213,6 +215,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
       co_await run_on(workers, finish);
     }
     co_await send(std::get<HttpResponse>(answer));
+  }
+
+  awaitable<void> hand_over(const Upgrade& upgrade) {
+    const std::string head =
+        "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: " + upgrade.protocol +
+        "\r\n\r\n";
+    co_await write(head);
+    upgrade.take(UniqueFd(socket_.release()));
+    keep_alive_ = false;
   }
 
   awaitable<void> stream(std::unique_ptr<PendingResponse> pending) {

@@ -27,16 +27,7 @@ void write_sampling_defaults(JsonWriter& json, const SamplingDefaults& defaults)
 }
 
 void write_argument(JsonWriter& json, const LaunchArgument& argument) {
-  json.key(argument.name);
-  std::visit(
-      [&]<class T>(const T& value) {
-        if constexpr (std::is_same_v<T, std::monostate>) {
-          json.value(nullptr);
-        } else {
-          json.value(value);
-        }
-      },
-      argument.value);
+  std::visit([&](const auto& value) { json.member(argument.name, value); }, argument.value);
 }
 
 int64_t lanes_of(const ServerOptions& options) {
@@ -84,8 +75,33 @@ void write_incident(JsonWriter& json, const Incident& incident) {
   json.member("file", unless_empty(incident.file));
 }
 
-void write_load(JsonWriter& json, const LoadStatus& load) {
-  for (const LoadField& field : kLoadFields) json.member(field.name, load.*field.member);
+// All but its state.
+void write_cell(JsonWriter& json, const CellStatus& cell) {
+  json.member("epoch", cell.epoch);
+  json.member("restarts", cell.restarts);
+  json.member("incidents_total", cell.incidents_total);
+  write_list(json, "missing_nodes", cell.missing_nodes);
+  write_list(json, "experts_touched", cell.experts_touched);
+  json.list("ranks", [&] {
+    for (const RankStatus& rank : cell.ranks) json.object([&] { write_rank(json, rank); });
+  });
+  json.list("incidents", [&] {
+    for (const Incident& one : cell.incidents) json.object([&] { write_incident(json, one); });
+  });
+  json.object("load", [&] {
+    for (const LoadField& field : kLoadFields) json.member(field.name, cell.load.*field.member);
+  });
+}
+
+void write_routed_cell(JsonWriter& json, const RoutedCell& cell) {
+  json.member("url", cell.url);
+  json.member("role", cell.role);
+  json.member("state", cell.state);
+  json.member("problem", unless_empty(cell.problem));
+  json.member("open_requests", cell.open_requests);
+  json.member("routed_requests", cell.routed_requests);
+  json.member("moved_requests", cell.moved_requests);
+  write_cell(json, cell.status);
 }
 
 }  // namespace
@@ -143,18 +159,13 @@ std::string describe_cluster(const Front& front) {
   const CellStatus cell = front.engine().status();
   return json_object([&](JsonWriter& json) {
     json.member("state", name_of(cell.state));
-    json.member("epoch", cell.epoch);
-    json.member("restarts", cell.restarts);
-    json.member("incidents_total", cell.incidents_total);
-    write_list(json, "missing_nodes", cell.missing_nodes);
-    write_list(json, "experts_touched", cell.experts_touched);
-    json.list("ranks", [&] {
-      for (const RankStatus& rank : cell.ranks) json.object([&] { write_rank(json, rank); });
+    write_cell(json, cell);
+    if (!front.options().cells) return;
+    json.list("cells", [&] {
+      for (const RoutedCell& routed : front.options().cells()) {
+        json.object([&] { write_routed_cell(json, routed); });
+      }
     });
-    json.list("incidents", [&] {
-      for (const Incident& one : cell.incidents) json.object([&] { write_incident(json, one); });
-    });
-    json.object("load", [&] { write_load(json, cell.load); });
   });
 }
 

@@ -6,6 +6,7 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -153,6 +154,14 @@ struct Metrics::Instruments {
   prometheus::Family<Counter>& rank_waits = all.counters(
       own("rank_wait_seconds_total"), "Time in communication. The others wait for the least.");
   std::map<RankId, Tally> wait_of_rank;
+  prometheus::Family<Counter>& routed =
+      all.counters(own("cell_routed_requests_total"), "Sequences that a router gave to a cell.");
+  prometheus::Family<Counter>& moved =
+      all.counters(own("cell_moved_requests_total"), "Those that it had to submit again.");
+  prometheus::Family<Gauge>& cell_open =
+      all.gauges(own("cell_open_requests"), "Those that the cell is working on.");
+  prometheus::Family<Gauge>& cell_ready =
+      all.gauges(own("cell_ready"), "1 while a router can use a cell.");
 
   prometheus::Family<Gauge>& cached =
       all.gauges(own("cache_idle_tokens"), "Tokens that only the prefix cache keeps, by tier.");
@@ -271,6 +280,21 @@ void Metrics::count_ending(const Sequence& sequence, double decode_time) {
   in.prompt_length.Observe(sequence.prompt().size());
   in.output_length.Observe(tokens);
   if (tokens > 1) in.mean_gap.Observe(decode_time / (tokens - 1));
+}
+
+void Metrics::follow_cells(const std::vector<RoutedCell>& cells) {
+  Instruments& in = *instruments_;
+  const std::lock_guard lock(in.scraping);
+  const auto raise = [](Counter& counter, double total) {
+    counter.Increment(std::max(0.0, total - counter.Value()));
+  };
+  for (const RoutedCell& cell : cells) {
+    const prometheus::Labels labels = {{"cell", cell.url}, {"role", cell.role}};
+    raise(in.routed.Add(labels), cell.routed_requests);
+    raise(in.moved.Add(labels), cell.moved_requests);
+    in.cell_open.Add(labels).Set(cell.open_requests);
+    in.cell_ready.Add(labels).Set(cell.state == name_of(CellState::kReady) ? 1 : 0);
+  }
 }
 
 std::string Metrics::scrape(const CellStatus& cell) {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "api/sequence.h"
 #include "api/server_options.h"
@@ -21,6 +22,8 @@ class Metrics {
   void count_first_token(double wait, double since_admission);
   void count_later_token(double gap);
   void count_ending(const Sequence& sequence, double decode_time);
+
+  void follow_cells(const std::vector<RoutedCell>& cells);  // Of a router, before a scrape.
 
   // In Prometheus's text format.
   std::string scrape(const CellStatus& cell);

@@ -57,8 +57,19 @@ HttpAnswer health_generate(Call& call) {
 }
 
 HttpAnswer metrics(Call& call) {
+  Front& front = call.front;
+  if (front.options().cells) front.metrics().follow_cells(front.options().cells());
   return HttpResponse{.content_type = "text/plain; version=0.0.4; charset=utf-8",
-                      .body = call.front.metrics().scrape(call.front.engine().status())};
+                      .body = front.metrics().scrape(front.engine().status())};
+}
+
+HttpAnswer link(Call& call) {
+  const auto& accept = call.front.options().accept_link;
+  if (!accept) return error_response(404, "this server takes no router: name its cells instead");
+  if (call.request.upgrade == kLinkProtocol) return Upgrade{kLinkProtocol, accept};
+  HttpResponse response = error_response(426, "this route is for lockstep route");
+  response.header = fmt::format("Upgrade: {}", kLinkProtocol);
+  return response;
 }
 
 HttpAnswer abort_request(Call& call) {
@@ -112,6 +123,7 @@ constexpr Route kRoutes[] = {
     {"GET", "/get_server_info", describing<describe_server>},
     {"GET", "/server_info", describing<describe_server>},
     {"GET", "/tokenizer_info", describing<describe_tokenizer>},
+    {"GET", kLinkPath, link},
     {"GET", "/", [](Call&) -> HttpAnswer { return status_page(); }},
 };
 

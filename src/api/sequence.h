@@ -25,6 +25,7 @@ struct Order {
   ReplyOptions reply;
   std::shared_ptr<const grammar::Source> grammar;  // Becomes request.constraint, once compiled.
   bool has_default_limit = false;  // Then request.max_tokens may shrink to what the cache holds.
+  bool wants_text = true;
 };
 
 enum class Ending : uint8_t { kStopToken, kStopString, kLength, kAborted };
@@ -38,6 +39,7 @@ struct Sequence {
   std::vector<ScoredToken> prompt_scores;  // From order.request.score_prompt_from on.
   std::vector<ScoredToken> tokens;         // With the stop token, which `reply` leaves out.
   Reply reply;                             // Stays empty without a tokenizer.
+  bool admitted = false;                   // The engine has begun to work on it.
   int32_t reasoning_tokens = 0;
   int32_t cached_tokens = 0;
   int32_t retractions = 0;

@@ -9,10 +9,10 @@
 
 namespace lockstep {
 
+class Front;
 class HttpServer;
-class Routes;
 
-// The HTTP front of one cell.
+// The HTTP front of a cell or a router.
 class Server {
  public:
   // Takes the port at once, so that a clash is found before any weight is read, but starts no
@@ -25,13 +25,18 @@ class Server {
 
   // Serves on threads of its own. `engine` need not be ready, and must live until stop() returns.
   void start(Engine& engine, ServedModel model, ServerOptions options);
+  // May come before start(), while the model is not known: only the routes that tell of health
+  // answer, and the others give a 503.
+  void start_without_model(Engine& engine, ServerOptions options);
+  Front& front();  // After start().
 
   // Fails the requests that are still open, gives clients a moment to read their last replies,
   // and closes. Does nothing unless the server is running.
   void stop();
 
  private:
-  std::unique_ptr<Routes> routes_;
+  class Handler;
+  std::unique_ptr<Handler> handler_;
   std::unique_ptr<HttpServer> http_;
 };
 

@@ -1,13 +1,21 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "api/routed_cell.h"
+#include "base/file.h"
 #include "base/units.h"
+#include "base/wire.h"
 
 namespace lockstep {
+
+// How a router asks a cell for a link.
+inline constexpr const char* kLinkPath = "/link";
+inline constexpr const char* kLinkProtocol = "lockstep-link";
 
 // Whose dashboards /metrics should feed.
 enum class MetricNames : uint8_t { kSglang, kVllm };
@@ -15,7 +23,9 @@ enum class MetricNames : uint8_t { kSglang, kVllm };
 // One launch setting, as /get_server_info shows it. No secret belongs here.
 struct LaunchArgument {
   std::string name;  // SGLang's spelling, as in "tp_size".
-  std::variant<std::monostate, bool, int64_t, double, std::string> value;
+  std::variant<bool, int64_t, double, std::string> value;
+
+  LOCKSTEP_WIRE_FIELDS(name, value)
 };
 
 struct ServerOptions {
@@ -30,6 +40,10 @@ struct ServerOptions {
   // For /get_server_info.
   std::string version;
   std::vector<LaunchArgument> arguments;
+
+  // Either may be empty. Any thread calls them, and they must not block.
+  std::function<void(UniqueFd)> accept_link;       // Of a cell: takes a router's connection.
+  std::function<std::vector<RoutedCell>()> cells;  // Of a router.
 };
 
 }  // namespace lockstep
