@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "base/file.h"
+#include "plan/identity.h"
+#include "router/model_card.h"
+
+namespace lockstep {
+class Front;
+}
+
+namespace lockstep::router {
+
+struct LinkHost;
+
+// A cell's end of its links to routers, on a thread of its own. A link is one more route of the
+// cell's front, so its requests are admitted, counted and aborted like any others.
+class LinkServer {
+ public:
+  LinkServer();
+  // Closes the front, and tells the routers how their requests have ended.
+  ~LinkServer();
+
+  // For ServerOptions::accept_link. It may outlive this.
+  std::function<void(UniqueFd)> door() const;
+  // `front` outlives this.
+  void start(Front& front, std::string build, CellIdentity identity, const ModelCard& card);
+
+ private:
+  class Inbox;
+
+  void serve(LinkHost& host, const std::stop_token& stop);
+
+  std::shared_ptr<Inbox> inbox_;
+  Front* front_ = nullptr;
+  std::jthread thread_;
+};
+
+}  // namespace lockstep::router

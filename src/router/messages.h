@@ -1,0 +1,93 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "plan/engine.h"
+#include "plan/identity.h"
+
+// What a router and a cell say over their link, which begins as an upgrade of GET /link:
+//
+//   router: Hello    cell: its build, as plain text; if that is the router's, a Greeting
+//   router: ToCell, any number    cell: FromCell, any number
+//
+// Each end sends something several times a second, so that silence means trouble.
+namespace lockstep::router {
+
+inline constexpr double kSecondsBetweenBeats = 0.25;
+
+// Its encoding must be the same in every build.
+struct Hello {
+  std::string build;
+  bool wants_card = false;
+
+  LOCKSTEP_WIRE_FIELDS(build, wants_card)
+};
+
+// On a link, a request goes by a ticket, which is new each time that the router submits it.
+struct Submit {
+  RequestId ticket;
+  Request request;  // Its constraint does not travel.
+  std::optional<std::string> grammar;
+
+  LOCKSTEP_WIRE_FIELDS(ticket, request.prompt, request.max_tokens, request.sampling,
+                       request.score_prompt_from, request.earlier_output, request.cache_salt,
+                       request.kv_source, grammar)
+};
+
+struct Cancel {
+  RequestId ticket;
+
+  LOCKSTEP_WIRE_FIELDS(ticket)
+};
+
+struct Flush {
+  LOCKSTEP_WIRE_FIELDS()
+};
+
+struct Ping {
+  LOCKSTEP_WIRE_FIELDS()
+};
+
+using ToCell = std::variant<Ping, Submit, Cancel, Flush>;
+
+// Its id is a ticket. The first one that does not end the request says that it was admitted.
+struct Update : RequestUpdate {
+  bool try_elsewhere = false;  // With Finish::kFailed: the fault is not the request's.
+
+  LOCKSTEP_WIRE_FIELDS(id, prompt_scores, tokens, finish, error, cached_tokens, retractions,
+                       try_elsewhere)
+};
+
+struct Report {
+  CellStatus status;
+  RequestLimits limits;
+  int64_t other_requests = 0;  // Those that did not come over this link.
+};
+
+using FromCell = std::variant<Report, std::vector<Update>>;
+
+struct Greeting {
+  CellIdentity identity;
+  std::string tokenizer;  // A digest.
+  Report report;
+  std::string card;  // An encoded ModelCard, if the router wants one.
+};
+
+std::string encode(const ToCell& message);
+std::string encode(const FromCell& message);
+std::string encode(const Greeting& greeting);
+
+// Each throws a peer error on anything that no router or cell would send.
+ToCell decode_to_cell(std::string_view bytes);
+FromCell decode_from_cell(std::string_view bytes);
+Greeting decode_greeting(std::string_view bytes);
+
+// The scheduler trusts a front to have checked every range, and anyone who may use the API may open
+// a link. Throws an input error for a request that no front would make.
+void check_linked_request(const Request& request, const RequestLimits& limits);
+
+}  // namespace lockstep::router

@@ -1,0 +1,95 @@
+#include "router/model_card.h"
+
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/error.h"
+
+namespace lockstep::router {
+namespace {
+
+// What TextModel reads. The file of --chat-template follows them.
+constexpr std::array kTextFiles = {"tokenizer.json",
+                                   "tokenizer_config.json",
+                                   "special_tokens_map.json",
+                                   "config.json",
+                                   "generation_config.json",
+                                   "chat_template.jinja",
+                                   "additional_chat_templates/tool_use.jinja"};
+
+class ScratchFolder {
+ public:
+  ScratchFolder() : path_(std::filesystem::temp_directory_path() / "lockstep-router-XXXXXX") {
+    if (mkdtemp(path_.data()) == nullptr) {
+      fail_errno(fmt::format("cannot make {} for the tokenizer (set TMPDIR)", path_));
+    }
+  }
+  ~ScratchFolder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  const std::string& path() const { return path_; }
+
+  std::string write(std::string_view name, std::string_view content) const {
+    const std::filesystem::path file = std::filesystem::path(path_) / name;
+    std::filesystem::create_directories(file.parent_path());
+    write_file(file, content);
+    return file;
+  }
+
+ private:
+  std::string path_;
+};
+
+}  // namespace
+
+ModelCard ModelCard::of(const ServedModel& model, const std::string& folder,
+                        const TextOptions& text, const ServerOptions& options) {
+  ModelCard card{.name = model.name,
+                 .path = model.path,
+                 .tokenizer_path = model.tokenizer_path,
+                 .eos_tokens = model.eos_tokens,
+                 .sampling = {model.sampling},
+                 .random_seed = model.random_seed,
+                 .reasoning_parser = text.reasoning_parser,
+                 .tool_call_parser = text.tool_call_parser,
+                 .vllm_metrics = options.metric_names == MetricNames::kVllm,
+                 .max_open_sequences = options.max_open_sequences,
+                 .arguments = options.arguments};
+  if (!model.text) return card;
+  for (const char* file : kTextFiles) {
+    const std::string path = folder + "/" + file;
+    card.text_files.push_back(file_exists(path) ? std::optional(read_file(path)) : std::nullopt);
+  }
+  card.text_files.emplace_back();
+  if (!text.chat_template_file.empty()) card.text_files.back() = model.text->info().chat_template;
+  return card;
+}
+
+ServedModel ModelCard::served_model() const {
+  ServedModel model{.name = name,
+                    .path = path,
+                    .tokenizer_path = tokenizer_path,
+                    .eos_tokens = eos_tokens,
+                    .sampling = sampling,
+                    .random_seed = random_seed};
+  if (text_files.size() != kTextFiles.size() + 1) return model;
+  const ScratchFolder folder;
+  for (size_t i = 0; i < kTextFiles.size(); ++i) {
+    if (text_files[i]) folder.write(kTextFiles[i], *text_files[i]);
+  }
+  const std::optional<std::string>& own_template = text_files.back();
+  model.text = std::make_shared<const TextModel>(
+      folder.path(), TextOptions{own_template ? folder.write("given.jinja", *own_template) : "",
+                                 reasoning_parser, tool_call_parser});
+  return model;
+}
+
+std::string ModelCard::tokenizer_digest() const {
+  if (text_files.empty()) return "none (--skip-tokenizer-init)";
+  return fmt::format("{:016x}", hash_bytes(text_files.front().value_or("")));
+}
+
+}  // namespace lockstep::router

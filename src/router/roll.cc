@@ -1,0 +1,259 @@
+#include "router/roll.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "api/load_fields.h"
+#include "base/list.h"
+
+namespace lockstep::router {
+namespace {
+
+constexpr size_t kKeptIncidents = 100;
+
+bool is_ready_to_serve(const Roll::Cell& cell) {
+  return cell.serves() && cell.is(CellState::kReady);
+}
+
+std::string state_of(const Roll::Cell& cell) {
+  if (cell.standing == Roll::Standing::kLinked) return name_of(cell.report.status.state);
+  if (cell.standing == Roll::Standing::kUnjudged) return name_of(CellState::kStarting);
+  return cell.standing == Roll::Standing::kRefused ? "refused" : "unreachable";
+}
+
+}  // namespace
+
+Roll::Roll(const std::vector<CellAddress>& addresses, const Policy& policy, Say say)
+    : policy_(policy), say_(std::move(say)) {
+  for (const CellAddress& address : addresses) cells_.push_back({.address = address});
+}
+
+// A cell that is starting or mending itself has deadlines of its own.
+void Roll::pass_time(double seconds, double unix_time) {
+  unix_time_ = unix_time;
+  const bool hope = std::ranges::any_of(cells_, [](const Cell& cell) {
+    return cell.serves() && cell.standing == Standing::kLinked && !cell.is(CellState::kFailed);
+  });
+  outage_ = hope ? 0 : outage_ + seconds;
+}
+
+void Roll::on_greeting(int cell, const Greeting& greeting) {
+  Cell& known = cells_.at(cell);
+  known.standing = Standing::kUnjudged;
+  known.identity = greeting.identity;
+  known.tokenizer = greeting.tokenizer;
+  known.report = greeting.report;
+}
+
+void Roll::on_report(int cell, Report report) {
+  Cell& known = cells_.at(cell);
+  const CellStatus& before = known.report.status;
+  if (known.standing == Standing::kLinked && report.status.state != before.state) {
+    const std::vector<Incident>& incidents = report.status.incidents;
+    const bool troubled =
+        report.status.state != CellState::kReady && !incidents.empty() &&
+        (report.status.state == CellState::kRecovering || incidents.back().outcome == "open" ||
+         incidents.back().outcome == "failed");
+    // A cell that has been asked to stop calls itself failed too.
+    const bool ending = report.status.state == CellState::kFailed;
+    say_(troubled ? log::Level::kWarning : log::Level::kInfo,
+         fmt::format("{} is {}{}", known.address.url(),
+                     ending ? "ending" : name_of(report.status.state),
+                     troubled ? ": " + incidents.back().message : ""));
+  }
+  if (report.status.epoch != before.epoch) known.prefixes.clear();
+  for (const LoadField& field : kLoadFields) {
+    if (!field.is_total || !known.serves()) continue;
+    const int64_t was = before.load.*field.member;
+    const int64_t now = report.status.load.*field.member;
+    totals_.*field.member += now >= was ? now - was : now;
+  }
+  known.report = std::move(report);
+  known.full = false;
+  review();
+}
+
+void Roll::on_loss(int cell, Standing standing, const std::string& problem) {
+  Cell& known = cells_.at(cell);
+  const std::string url = known.address.url();
+  const bool was_linked = known.standing == Standing::kLinked;
+  if (standing == Standing::kRefused && problem != known.problem) {
+    open_incident(cell, "cell_refused", fmt::format("{} is refused: {}", url, problem),
+                  "Start it again like the others, and it is taken in.");
+  } else if (was_linked && (known.is(CellState::kDraining) || known.is(CellState::kFailed)) &&
+             known.open == 0) {
+    say_(log::Level::kInfo, fmt::format("{} has stopped", url));
+  } else if (was_linked) {
+    open_incident(cell, "cell_lost", fmt::format("{} is lost: {}", url, problem),
+                  "See that cell's log. It is taken back when it answers again.");
+  } else if (known.standing == Standing::kUntried) {
+    say_(log::Level::kInfo, fmt::format("waiting for {} ({})", url, problem));
+  }
+  known.standing = standing;
+  known.problem = problem;
+  known.report = {};
+  known.full = false;
+  known.prefixes.clear();
+  review();
+}
+
+void Roll::choose_reference() {
+  for (int cell = 0; cell < size() && !reference_; ++cell) {
+    const Cell& known = cells_[cell];
+    if (!known.serves()) continue;
+    if (known.standing == Standing::kUntried) return;
+    if (known.standing != Standing::kUnjudged || objection(known)) continue;
+    reference_ = cell;
+    wanted_ = known.identity;
+    wanted_tokenizer_ = known.tokenizer;
+    limits_ = known.report.limits;
+  }
+}
+
+std::optional<std::string> Roll::objection(const Cell& cell) const {
+  if (cell.identity.role != cell.address.role) {
+    return fmt::format("it is named with --{}, but its --disaggregation-mode makes it a --{}",
+                       name_of_role(cell.address.role), name_of_role(cell.identity.role));
+  }
+  if (!reference_) return {};
+  const auto differs = [&](std::span<const Trait> its, std::span<const Trait> wanted) {
+    const std::string url = cells_[*reference_].address.url();
+    const bool itself = &cell == &cells_[*reference_];
+    return find_difference(its, "it", wanted, itself ? "its predecessor" : url);
+  };
+  if (auto difference = differs(cell.identity.model, wanted_.model)) return difference;
+  if (cell.address.role != CellRole::kWhole) {
+    if (auto difference = differs(cell.identity.cache, wanted_.cache)) return difference;
+  }
+  const Trait its{"the digest of tokenizer.json", cell.tokenizer};
+  const Trait wanted{its.name, wanted_tokenizer_};
+  return cell.serves() ? differs({&its, 1}, {&wanted, 1}) : std::nullopt;
+}
+
+std::vector<int> Roll::judge() {
+  choose_reference();
+  std::vector<int> refused;
+  for (int cell = 0; cell < size(); ++cell) {
+    Cell& known = cells_[cell];
+    if (known.standing != Standing::kUnjudged) continue;
+    if (const std::optional<std::string> problem = objection(known)) {
+      on_loss(cell, Standing::kRefused, *problem);
+      refused.push_back(cell);
+    } else if (reference_) {
+      known.standing = Standing::kLinked;
+      known.problem.clear();
+      say_(log::Level::kInfo, fmt::format("linked to {} ({}), which is {}", known.address.url(),
+                                          name_of_role(known.address.role), state_of(known)));
+      for (auto& [subject, incident] : incidents_) {
+        if (subject == cell) incident.outcome = "resolved";
+      }
+      outage_ = known.serves() ? 0 : outage_;
+      review();
+    }
+  }
+  return refused;
+}
+
+void Roll::review() {
+  std::optional<int64_t> room;
+  for (const Cell& cell : cells_) {
+    if (!is_ready_to_serve(cell)) continue;
+    const RequestLimits& its = cell.report.limits;
+    const bool shorter = its.context_length < limits_.context_length;
+    room =
+        std::min<int64_t>(room.value_or(INT64_MAX), shorter ? its.max_length() : its.cache_tokens);
+  }
+  if (!room) return;
+  limits_.cache_tokens = *room;
+  const auto ready = [](const Cell& cell) { return cell.is(CellState::kReady); };
+  has_served_ = has_served_ || !policy_.await_all || std::ranges::all_of(cells_, ready);
+}
+
+void Roll::open_incident(int cell, std::string kind, std::string message, std::string advice) {
+  // The launcher of a fleet that cannot start whole exits, and gives the reason itself.
+  if (has_served_ || !policy_.await_all) say_(log::Level::kError, message);
+  ++incidents_total_;
+  if (incidents_.size() == kKeptIncidents) incidents_.pop_front();
+  incidents_.emplace_back(cell, Incident{.kind = std::move(kind),
+                                         .message = std::move(message),
+                                         .hosts = {cells_[cell].address.endpoint.host},
+                                         .advice = std::move(advice),
+                                         .time = unix_time_});
+}
+
+std::optional<int> Roll::choose(bool serving, int64_t tokens, std::span<const uint64_t> prefixes) {
+  std::vector<int> able;
+  int64_t least = INT64_MAX;
+  for (int cell = 0; cell < size(); ++cell) {
+    const Cell& known = cells_[cell];
+    if (known.serves() != serving || !known.is(CellState::kReady)) continue;
+    if (known.full || !known.fits(tokens)) continue;
+    able.push_back(cell);
+    least = std::min(least, known.load());
+  }
+  if (able.empty()) return {};
+  const double worthwhile = policy_.cache_threshold * kBlockTokens * prefixes.size();
+  const int chosen = std::ranges::min(able, {}, [&](int cell) {
+    const Cell& known = cells_[cell];
+    const bool overloaded = known.load() - least > policy_.balance_difference &&
+                            known.load() > least * policy_.balance_ratio;
+    const int64_t saved = overloaded ? 0 : known.prefixes.known_tokens(prefixes);
+    return std::tuple(saved >= worthwhile ? -saved : 0, known.load(), known.last_choice);
+  });
+  Cell& cell = cells_[chosen];
+  const LoadStatus& load = cell.report.status.load;
+  cell.prefixes.add(prefixes, load.cache_tokens + load.host_tokens);
+  cell.last_choice = ++choices_;
+  return chosen;
+}
+
+void Roll::forget_prefixes() {
+  for (Cell& cell : cells_) cell.prefixes.clear();
+}
+
+CellState Roll::state() const {
+  if (outage_ > policy_.outage) return CellState::kFailed;
+  if (!has_served_) return CellState::kStarting;
+  return std::ranges::any_of(cells_, is_ready_to_serve) ? CellState::kReady
+                                                        : CellState::kRecovering;
+}
+
+// A prefill cell's tokens and transfers are a decode cell's too, so they are not added.
+CellStatus Roll::status() const {
+  CellStatus status{.state = state(), .load = totals_, .incidents_total = incidents_total_};
+  for (const auto& [cell, incident] : incidents_) status.incidents.push_back(incident);
+  for (const Cell& cell : cells_) {
+    for (const LoadField& field : kLoadFields) {
+      if (field.is_total || !cell.serves()) continue;
+      status.load.*field.member += cell.report.status.load.*field.member;
+    }
+  }
+  return status;
+}
+
+std::vector<RoutedCell> Roll::cells() const {
+  std::vector<RoutedCell> cells;
+  for (const Cell& cell : cells_) {
+    cells.push_back({.url = cell.address.url(),
+                     .role = name_of_role(cell.address.role),
+                     .state = state_of(cell),
+                     .problem = cell.standing == Standing::kUnjudged ? "" : cell.problem,
+                     .open_requests = cell.open,
+                     .routed_requests = cell.routed,
+                     .moved_requests = cell.moved,
+                     .status = cell.report.status});
+  }
+  return cells;
+}
+
+std::string Roll::problems() const {
+  std::vector<std::string> problems;
+  for (const Cell& cell : cells_) {
+    if (!cell.serves()) continue;
+    problems.push_back(fmt::format("{} is {}{}{}", cell.address.url(), state_of(cell),
+                                   cell.problem.empty() ? "" : ": ", cell.problem));
+  }
+  return join(problems, "; ");
+}
+
+}  // namespace lockstep::router

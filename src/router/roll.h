@@ -1,0 +1,101 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api/routed_cell.h"
+#include "base/log.h"
+#include "router/address.h"
+#include "router/messages.h"
+#include "router/policy.h"
+#include "router/prefix_memory.h"
+
+namespace lockstep::router {
+
+// What a router knows of its cells: which may be used, and which suits a request. It has no clock,
+// thread or socket.
+//
+// The first listed worker or decode cell that answers is the reference. It gives the router its
+// model, for good, and every other cell must match it.
+class Roll {
+ public:
+  enum class Standing : uint8_t { kUntried, kUnreachable, kRefused, kUnjudged, kLinked };
+
+  struct Cell {
+    CellAddress address;
+    Standing standing = Standing::kUntried;
+    std::string problem = "it has not answered yet";
+    CellIdentity identity;
+    std::string tokenizer;
+    Report report;
+    bool full = false;  // It has turned a request away since its last report.
+    PrefixMemory prefixes;
+    int64_t open = 0;
+    int64_t routed = 0;
+    int64_t moved = 0;
+    int64_t last_choice = 0;
+
+    bool serves() const { return address.role != CellRole::kPrefill; }
+    bool is(CellState state) const {
+      return standing == Standing::kLinked && report.status.state == state;
+    }
+    int64_t load() const { return open + report.other_requests; }
+    bool fits(int64_t tokens) const { return tokens <= report.limits.max_length(); }
+  };
+
+  using Say = std::function<void(log::Level, const std::string&)>;
+
+  Roll(const std::vector<CellAddress>& addresses, const Policy& policy, Say say);
+
+  int size() const { return static_cast<int>(cells_.size()); }
+  Cell& operator[](int cell) { return cells_.at(cell); }
+  const Cell& operator[](int cell) const { return cells_.at(cell); }
+  std::optional<int> reference() const { return reference_; }
+
+  void pass_time(double seconds, double unix_time);
+  void on_greeting(int cell, const Greeting& greeting);
+  void on_report(int cell, Report report);
+  // `standing` is kUnreachable or kRefused.
+  void on_loss(int cell, Standing standing, const std::string& problem);
+  // Admits or refuses the cells that have greeted, and returns those that it has refused.
+  std::vector<int> judge();
+
+  // Among the ready cells that serve, or else among the prefill cells, those with room for
+  // `tokens`.
+  std::optional<int> choose(bool serving, int64_t tokens, std::span<const uint64_t> prefixes);
+  void forget_prefixes();
+
+  CellState state() const;
+  // What every ready cell that serves can take; with none, what the last ones could.
+  const RequestLimits& limits() const { return limits_; }
+  // Its load leaves out the numbers of requests.
+  CellStatus status() const;
+  std::vector<RoutedCell> cells() const;
+  std::string problems() const;  // Why no cell can serve.
+
+ private:
+  void choose_reference();
+  std::optional<std::string> objection(const Cell& cell) const;
+  void review();
+  void open_incident(int cell, std::string kind, std::string message, std::string advice);
+
+  Policy policy_;
+  Say say_;
+  std::vector<Cell> cells_;
+  std::optional<int> reference_;
+  CellIdentity wanted_;  // The reference's, as are the next two.
+  std::string wanted_tokenizer_;
+  RequestLimits limits_;
+  bool has_served_ = false;
+  double outage_ = 0;
+  double unix_time_ = 0;
+  int64_t choices_ = 0;
+  LoadStatus totals_;  // They outlive a cell.
+  std::deque<std::pair<int, Incident>> incidents_;
+  int64_t incidents_total_ = 0;
+};
+
+}  // namespace lockstep::router

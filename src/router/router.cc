@@ -1,0 +1,198 @@
+#include "router/router.h"
+
+#include "api/grammar/portable.h"
+#include "base/error.h"
+
+namespace lockstep::router {
+namespace {
+
+constexpr Milliseconds kTick{50};
+constexpr Milliseconds kBetweenCalls{500};
+constexpr int kMostMessagesATurn = 256;  // One cell must not keep the router from the others.
+
+std::optional<std::string> take_grammar(Request& request) {
+  const std::shared_ptr<Constraint> constraint = std::move(request.constraint);
+  if (!constraint) return {};
+  return dynamic_cast<const grammar::PortableConstraint&>(*constraint).format().json;
+}
+
+}  // namespace
+
+Router::Router(RouterSpec spec, StopSignal& stop, RouterHooks hooks)
+    : spec_(std::move(spec)),
+      stop_(stop),
+      hooks_(std::move(hooks)),
+      switchboard_(spec_.cells, spec_.policy, *this),
+      lines_(spec_.cells.size()),
+      cells_(switchboard_.roll().cells()) {}
+
+std::vector<RoutedCell> Router::cells() const {
+  const std::lock_guard lock(mutex_);
+  return cells_;
+}
+
+void Router::run() {
+  try {
+    while (turn()) sleep();
+  } catch (const std::exception& error) {
+    close(error.what());
+    throw;
+  }
+  close("the server is shutting down");
+}
+
+// Returns whether to go on.
+bool Router::turn() {
+  switchboard_.pass_time(waking(stopwatch_.lap()), unix_time());
+  const StopSignal::Wish wish = stop_.wish();
+  if (wish == StopSignal::Wish::kFinish && !drain_start_) {
+    drain_start_ = Clock::now();
+    if (mailbox_) mailbox_->refuse_submissions();
+    log::info("draining: open requests have {:g} s to end", spec_.drain_seconds);
+  }
+  if (mailbox_) read_mail();
+  if (wish == StopSignal::Wish::kStop) return false;
+  for (int cell = 0; cell < std::ssize(lines_); ++cell) {
+    keep_calling(cell);
+    listen_to(cell);
+  }
+  switchboard_.act();
+  if (drain_start_ && (switchboard_.idle() || switchboard_.roll().state() == CellState::kStarting ||
+                       seconds_since(*drain_start_) >= spec_.drain_seconds)) {
+    return false;
+  }
+  if (const auto reference = switchboard_.roll().reference(); reference && !mailbox_) {
+    adopt_model(*reference);
+  }
+  publish();
+  if (published_state_ == CellState::kReady && hooks_.on_ready) {
+    std::exchange(hooks_.on_ready, nullptr)();
+  }
+  return true;
+}
+
+void Router::read_mail() {
+  for (Mailbox::Letter& letter : mailbox_->take_letters()) {
+    if (auto* submission = std::get_if<Mailbox::Submission>(&letter)) {
+      sinks_.emplace(submission->id, std::move(submission->sink));
+      std::optional<std::string> grammar = take_grammar(submission->request);
+      switchboard_.submit(submission->id, std::move(submission->request), std::move(grammar));
+    } else if (const auto* id = std::get_if<RequestId>(&letter)) {
+      switchboard_.cancel(*id);
+    } else {
+      switchboard_.flush_cache();
+    }
+  }
+}
+
+// Resolving a name may block, so each call has a thread.
+void Router::keep_calling(int cell) {
+  Line& line = lines_[cell];
+  if (line.link || Clock::now() < line.next_call) return;
+  if (!line.call.valid()) {
+    line.call = std::async(std::launch::async, [this, cell, wants_card = !mailbox_] {
+      return dial(spec_.cells[cell].endpoint, spec_.api_key, {spec_.build, wants_card}, stopping_);
+    });
+  }
+  if (line.call.wait_for(Milliseconds(0)) != std::future_status::ready) return;
+  Dialled dialled = line.call.get();
+  if (!dialled.link) {
+    using enum Roll::Standing;
+    return switchboard_.on_loss(cell, dialled.refused ? kRefused : kUnreachable, dialled.problem);
+  }
+  line.link = std::move(dialled.link);
+  if (!mailbox_) line.card = std::move(dialled.greeting.card);
+  switchboard_.on_greeting(cell, dialled.greeting);
+}
+
+void Router::listen_to(int cell) {
+  std::optional<Channel>& link = lines_[cell].link;
+  for (int count = 0; link && count < kMostMessagesATurn; ++count) {
+    const std::optional<std::string> bytes = link->receive();
+    if (!bytes && !link->closed()) return;
+    FromCell message;
+    try {
+      if (!bytes) fail(ErrorKind::kPeer, "it has closed the connection");
+      message = decode_from_cell(*bytes);
+    } catch (const Error& error) {
+      return switchboard_.on_loss(cell, Roll::Standing::kUnreachable, error.what());
+    }
+    switchboard_.on_message(cell, std::move(message));
+  }
+  behind_ = behind_ || link.has_value();
+}
+
+void Router::adopt_model(int cell) {
+  const auto card = wire::decode<ModelCard>(lines_[cell].card);
+  for (Line& line : lines_) std::string().swap(line.card);
+  mailbox_.emplace(switchboard_.roll().limits());
+  published_at_ = {};
+  publish();
+  hooks_.on_model(*mailbox_, card);
+}
+
+// Copying every cell's ranks takes too long to do for each token.
+void Router::publish() {
+  const Roll& roll = switchboard_.roll();
+  const CellState state = drain_start_ ? CellState::kDraining : roll.state();
+  if (state == published_state_ && Clock::now() - published_at_ < kTick) return publish_load();
+  published_state_ = state;
+  published_at_ = Clock::now();
+  {
+    std::vector<RoutedCell> cells = roll.cells();
+    const std::lock_guard lock(mutex_);
+    cells_.swap(cells);
+  }
+  CellStatus status = roll.status();
+  status.state = state;
+  switchboard_.count_requests(status.load);
+  published_load_ = status.load;
+  if (mailbox_) mailbox_->set_cache_tokens(roll.limits().cache_tokens);
+  (mailbox_ ? *mailbox_ : lobby_).publish(std::move(status));
+  // Only this thread changes cells_, so it may read them without the lock.
+  if (hooks_.on_watch && !drain_start_) hooks_.on_watch(cells_);
+}
+
+void Router::publish_load() {
+  if (!mailbox_) return;
+  switchboard_.count_requests(published_load_);
+  mailbox_->set_cache_tokens(switchboard_.roll().limits().cache_tokens);
+  mailbox_->publish(published_load_);
+}
+
+void Router::sleep() {
+  std::vector<pollfd> interests = {stop_.interest()};
+  if (mailbox_) interests.push_back(mailbox_->interest());
+  for (const Line& line : lines_) {
+    if (line.link) interests.push_back(line.link->interest());
+  }
+  if (!std::exchange(behind_, false)) wait_for(interests, kTick);
+}
+
+void Router::close(const std::string& reason) {
+  if (mailbox_) mailbox_->close(reason);
+  switchboard_.close(reason);
+  stopping_ = true;
+  lines_.clear();
+}
+
+void Router::send(int cell, const ToCell& message) {
+  if (lines_[cell].link) lines_[cell].link->send(encode(message));
+}
+
+void Router::hang_up(int cell) {
+  lines_[cell].link.reset();
+  lines_[cell].next_call = Clock::now() + kBetweenCalls;
+}
+
+void Router::deliver(RequestUpdate update) {
+  const auto sink = sinks_.find(update.id);
+  LOCKSTEP_CHECK(sink != sinks_.end());
+  const bool last = update.finish.has_value();
+  // Whoever sees a request end must not find it still counted, nor the limits out of date.
+  if (last) publish_load();
+  sink->second(std::move(update));
+  if (last) sinks_.erase(sink);
+}
+
+}  // namespace lockstep::router

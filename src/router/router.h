@@ -1,0 +1,96 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "cluster/mailbox.h"
+#include "cluster/stop_signal.h"
+#include "cluster/waking_time.h"
+#include "router/dial.h"
+#include "router/model_card.h"
+#include "router/switchboard.h"
+
+namespace lockstep::router {
+
+struct RouterSpec {
+  std::vector<CellAddress> cells;
+  Policy policy;
+  std::string api_key;  // The cells'.
+  std::string build;
+  double drain_seconds = 0;  // How long open requests may take after SIGTERM.
+};
+
+// They run on the router's thread, and what they throw ends it.
+struct RouterHooks {
+  // Once, when the first cell has told its model. From then on, the front must use this engine.
+  std::function<void(Engine&, const ModelCard&)> on_model;
+  std::function<void()> on_ready;  // The first time only.
+  // Several times a second, until the router drains. May be empty.
+  std::function<void(const std::vector<RoutedCell>&)> on_watch;
+};
+
+// One loop that connects a Switchboard to the clock, the links and a front. It decides nothing.
+class Router : private Switchboard::Outlet {
+ public:
+  // `stop` outlives it.
+  Router(RouterSpec spec, StopSignal& stop, RouterHooks hooks);
+  ~Router() override { stopping_ = true; }
+
+  // Any thread may use these two. The engine only tells the router's state.
+  Engine& engine_without_model() { return lobby_; }
+  std::vector<RoutedCell> cells() const;
+
+  // Serves until a signal. Every request has ended when it returns or throws.
+  void run();
+
+ private:
+  struct Line {
+    std::optional<Channel> link;
+    std::future<Dialled> call;
+    Clock::time_point next_call;
+    std::string card;  // Kept until the reference is chosen.
+  };
+
+  bool turn();
+  void read_mail();
+  void keep_calling(int cell);
+  void listen_to(int cell);
+  void adopt_model(int cell);
+  void publish();
+  void publish_load();
+  void sleep();
+  void close(const std::string& reason);
+
+  void send(int cell, const ToCell& message) override;
+  void hang_up(int cell) override;
+  void deliver(RequestUpdate update) override;
+  void say(log::Level level, const std::string& text) override { log::write(level, text); }
+
+  RouterSpec spec_;
+  StopSignal& stop_;
+  RouterHooks hooks_;
+  Switchboard switchboard_;
+  Mailbox lobby_{RequestLimits()};
+  std::optional<Mailbox> mailbox_;
+  std::unordered_map<RequestId, Engine::Sink> sinks_;
+  std::atomic<bool> stopping_ = false;
+  std::vector<Line> lines_;
+  std::optional<Clock::time_point> drain_start_;
+  Stopwatch stopwatch_;
+  bool behind_ = false;  // A link may hold messages that have been read from its socket.
+  CellState published_state_ = CellState::kStarting;
+  LoadStatus published_load_;
+  Clock::time_point published_at_;
+
+  mutable std::mutex mutex_;
+  std::vector<RoutedCell> cells_;  // Guarded by mutex_.
+};
+
+}  // namespace lockstep::router

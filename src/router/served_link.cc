@@ -1,0 +1,215 @@
+#include "router/served_link.h"
+
+#include "api/grammar/reader.h"
+#include "base/log.h"
+
+namespace lockstep::router {
+namespace {
+
+constexpr uint32_t kMostHelloBytes = 1 << 10;
+constexpr int64_t kMostBytesBesideTokens = 4 << 20;
+constexpr int kMostMessagesATurn = 256;
+constexpr size_t kMostWaiting = 256;
+constexpr size_t kMostCompilations = 3;
+constexpr size_t kMostUnsentUpdates = 1 << 16;
+// A router that has given this cell up has closed the link. This is for one that has vanished.
+constexpr double kSecondsOfSilence = 60;
+constexpr Milliseconds kTimeToPart{500};
+
+bool has_ended(const LinkHost::Compilation& compilation) {
+  return compilation.wait_for(Milliseconds(0)) == std::future_status::ready;
+}
+
+Finish finish_of(Ending ending) {
+  if (ending == Ending::kAborted) return Finish::kCancelled;
+  return ending == Ending::kLength ? Finish::kLength : Finish::kStop;
+}
+
+std::vector<ScoredToken> take_from(const std::vector<ScoredToken>& all, size_t& sent) {
+  return {all.begin() + std::exchange(sent, all.size()), all.end()};
+}
+
+}  // namespace
+
+ServedLink::ServedLink(LinkHost& host, UniqueFd socket) : host_(host), channel_(std::move(socket)) {
+  channel_.set_message_limit(kMostHelloBytes);
+}
+
+bool ServedLink::turn(double seconds) {
+  silence_ += seconds;
+  since_report_ += seconds;
+  try {
+    listen();
+    if (silence_ > kSecondsOfSilence) fail(ErrorKind::kPeer, "it has gone silent");
+    if (updates_.size() > kMostUnsentUpdates) fail(ErrorKind::kPeer, "it reads nothing");
+  } catch (const Error& error) {
+    log::write(
+        runs_.empty() ? log::Level::kDebug : log::Level::kWarning,
+        fmt::format("dropped a router, and its {} requests: {}", runs_.size(), error.what()));
+    return false;
+  }
+  for (auto waiting = waiting_.begin(); waiting != waiting_.end();) {
+    const bool settled = try_to_start(waiting->first, waiting->second);
+    waiting = settled ? waiting_.erase(waiting) : std::next(waiting);
+  }
+  if (greeted_ && (channel_.interest().events & POLLOUT) == 0) speak();
+  return true;
+}
+
+void ServedLink::part() {
+  if (!greeted_) return;
+  speak();
+  channel_.flush(kTimeToPart);
+}
+
+void ServedLink::listen() {
+  for (int count = 0; count < kMostMessagesATurn; ++count) {
+    const std::optional<std::string> bytes = channel_.receive();
+    if (!bytes && channel_.closed()) fail(ErrorKind::kPeer, "it has closed the connection");
+    if (!bytes) return;
+    silence_ = 0;
+    if (!greeted_) {
+      greet(wire::decode<Hello>(*bytes));
+      continue;
+    }
+    ToCell message = decode_to_cell(*bytes);
+    if (auto* submission = std::get_if<Submit>(&message)) {
+      submit(std::move(*submission));
+    } else if (const auto* cancel = std::get_if<Cancel>(&message)) {
+      waiting_.erase(cancel->ticket);
+      runs_.erase(cancel->ticket);
+    } else if (std::holds_alternative<Flush>(message)) {
+      host_.front.engine().flush_cache();
+    }
+  }
+  host_.ring();
+}
+
+void ServedLink::greet(const Hello& hello) {
+  channel_.send(host_.build);
+  if (hello.build != host_.build) fail(ErrorKind::kPeer, "it is of the build {}", hello.build);
+  greeted_ = true;
+  channel_.send(encode(
+      Greeting{host_.identity, host_.tokenizer, report(), hello.wants_card ? host_.card : ""}));
+  const int64_t tokens = host_.front.engine().limits().context_length;
+  channel_.set_message_limit(
+      std::min<int64_t>(UINT32_MAX, kMostBytesBesideTokens + tokens * sizeof(Token)));
+}
+
+void ServedLink::submit(Submit submit) {
+  const RequestId ticket = submit.ticket;
+  if (runs_.contains(ticket) || waiting_.contains(ticket)) {
+    fail(ErrorKind::kPeer, "it has used the ticket {} twice", ticket.value);
+  }
+  Front& front = host_.front;
+  try {
+    check_linked_request(submit.request, front.engine().limits());
+    if (submit.grammar) front.text_for("a grammar");
+  } catch (const Error& error) {
+    return refuse(ticket, error.what(), false);
+  }
+  Waiting waiting{.order = {.request = std::move(submit.request), .wants_text = false}};
+  if (!front.options().takes_kv_source) waiting.order.request.kv_source.clear();
+  if (submit.grammar) {
+    waiting.order.grammar = std::make_shared<const grammar::Source>(
+        grammar::Source{"the grammar", {std::move(*submit.grammar)}});
+  }
+  if (try_to_start(ticket, waiting)) return;
+  if (waiting_.size() == kMostWaiting) return refuse(ticket, "too many grammars are new", true);
+  waiting_.emplace(ticket, std::move(waiting));
+}
+
+// False while its grammar is being compiled.
+bool ServedLink::try_to_start(RequestId ticket, Waiting& waiting) {
+  const auto wake = [this, ticket] {
+    const std::lock_guard lock(mutex_);
+    woken_.push_back(ticket);
+    if (woken_.size() == 1) host_.ring();
+  };
+  try {
+    if (!has_constraint(waiting)) return false;
+    std::vector<Order> orders;
+    orders.push_back(std::move(waiting.order));
+    auto generation =
+        std::make_unique<Generation>(host_.front, host_.front.draw_id(), std::move(orders), wake);
+    runs_.emplace(ticket, Run{std::move(generation)});
+  } catch (const Error& error) {
+    refuse(ticket, error.what(), error.kind() != ErrorKind::kInput);
+  } catch (const Overloaded& error) {
+    refuse(ticket, error.what(), true);
+  }
+  return true;
+}
+
+bool ServedLink::has_constraint(Waiting& waiting) {
+  Front& front = host_.front;
+  if (waiting.compilation.valid()) {
+    if (!has_ended(waiting.compilation)) return false;
+    waiting.order.request.constraint = waiting.compilation.get();
+    return true;
+  }
+  if (front.constrain({&waiting.order, 1}, /*may_wait=*/false)) return true;
+  host_.compilations.remove_if(has_ended);
+  if (host_.compilations.size() == kMostCompilations) return false;
+  waiting.compilation = std::async(std::launch::async, [&front, source = waiting.order.grammar] {
+    Order order{.grammar = source};
+    front.constrain({&order, 1}, /*may_wait=*/true);
+    return order.request.constraint;
+  });
+  host_.compilations.push_back(waiting.compilation);
+  return false;
+}
+
+void ServedLink::refuse(RequestId ticket, std::string error, bool try_elsewhere) {
+  updates_.push_back(
+      {{.id = ticket, .finish = Finish::kFailed, .error = std::move(error)}, try_elsewhere});
+}
+
+void ServedLink::collect(RequestId ticket) {
+  const auto found = runs_.find(ticket);
+  if (found == runs_.end()) return;
+  Run& run = found->second;
+  run.generation->advance();
+  const Sequence& sequence = run.generation->sequences().front();
+  Update update{{.id = ticket,
+                 .prompt_scores = take_from(sequence.prompt_scores, run.scores_sent),
+                 .tokens = take_from(sequence.tokens, run.tokens_sent),
+                 .cached_tokens = sequence.cached_tokens,
+                 .retractions = sequence.retractions}};
+  if (sequence.ending) update.finish = finish_of(*sequence.ending);
+  const bool newly_admitted = sequence.admitted && !std::exchange(run.said_admitted, true);
+  if (newly_admitted || update.finish || !update.tokens.empty() || !update.prompt_scores.empty()) {
+    updates_.push_back(std::move(update));
+  }
+  if (!run.generation->done()) return;
+  if (!sequence.ending) {
+    const bool cell_has_ended =
+        host_.front.closed() || host_.front.engine().state() == CellState::kFailed;
+    refuse(ticket, *run.generation->failure(), cell_has_ended);
+  }
+  runs_.erase(found);
+}
+
+// The report comes first, so that a router has heard why before it gets a request back.
+void ServedLink::speak() {
+  std::unique_lock lock(mutex_);
+  const std::vector<RequestId> woken = std::exchange(woken_, {});
+  lock.unlock();
+  for (const RequestId ticket : woken) collect(ticket);
+  if (since_report_ >= kSecondsBetweenBeats || host_.front.engine().state() != reported_state_) {
+    channel_.send(encode(FromCell(report())));
+  }
+  if (!updates_.empty()) channel_.send(encode(FromCell(std::exchange(updates_, {}))));
+}
+
+Report ServedLink::report() {
+  Front& front = host_.front;
+  // In this order, since a cell has its limits by the time that it is ready.
+  Report report{front.engine().status(), front.engine().limits(),
+                front.open_sequences() - std::ssize(runs_)};
+  reported_state_ = report.status.state;
+  since_report_ = 0;
+  return report;
+}
+
+}  // namespace lockstep::router

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <functional>
+#include <future>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+
+#include "api/front.h"
+#include "api/generation.h"
+#include "base/channel.h"
+#include "router/messages.h"
+
+namespace lockstep::router {
+
+// What a cell's links share. Only their thread uses it.
+struct LinkHost {
+  using Compilation = std::shared_future<std::shared_ptr<Constraint>>;
+
+  Front& front;
+  std::string build;
+  CellIdentity identity;
+  std::string tokenizer;
+  std::string card;
+  std::function<void()> ring;  // Asks for a turn, from any thread.
+  // Dropping the last copy of one waits for it, so they are kept here until they have ended.
+  std::list<Compilation> compilations;
+};
+
+// A cell's end of one link. Destroying it cancels the link's requests.
+//
+// It takes from its requests only while the router keeps up, so nothing piles up in between.
+class ServedLink {
+ public:
+  ServedLink(LinkHost& host, UniqueFd socket);
+
+  // Returns whether the link goes on. `seconds` have passed since the last turn.
+  bool turn(double seconds);
+  pollfd interest() const { return channel_.interest(); }
+  // Sends its last words, and blocks for a moment if it must.
+  void part();
+
+ private:
+  struct Waiting {
+    Order order;
+    LinkHost::Compilation compilation;
+  };
+
+  struct Run {
+    std::unique_ptr<Generation> generation;
+    bool said_admitted = false;
+    size_t scores_sent = 0;
+    size_t tokens_sent = 0;
+  };
+
+  void listen();
+  void greet(const Hello& hello);
+  void submit(Submit submit);
+  bool try_to_start(RequestId ticket, Waiting& waiting);
+  bool has_constraint(Waiting& waiting);
+  void refuse(RequestId ticket, std::string error, bool try_elsewhere);
+  void collect(RequestId ticket);
+  void speak();
+  Report report();
+
+  LinkHost& host_;
+  Channel channel_;
+  bool greeted_ = false;
+  double silence_ = 0;
+  double since_report_ = 0;
+  CellState reported_state_ = CellState::kStarting;
+  std::vector<Update> updates_;  // Not yet sent.
+
+  std::mutex mutex_;
+  std::vector<RequestId> woken_;  // Guarded by mutex_.
+
+  std::map<RequestId, Waiting> waiting_;     // For their grammars.
+  std::unordered_map<RequestId, Run> runs_;  // Last, so that they go first and stop waking.
+};
+
+}  // namespace lockstep::router

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "router/roll.h"
+
+namespace lockstep::router {
+
+// A router's decisions: which cell gets a request, and when it moves to another. It has no clock,
+// thread or socket.
+//
+// It keeps each request with the output so far. When the request's cell is lost, another continues
+// from there, and what the old one may still say is ignored, since it bears a spent ticket.
+class Switchboard {
+ public:
+  class Outlet {
+   public:
+    virtual ~Outlet() = default;
+    virtual void send(int cell, const ToCell& message) = 0;
+    virtual void hang_up(int cell) = 0;
+    virtual void deliver(RequestUpdate update) = 0;  // Exactly one of a request's has `finish`.
+    virtual void say(log::Level level, const std::string& text) = 0;
+  };
+
+  Switchboard(const std::vector<CellAddress>& cells, const Policy& policy, Outlet& outlet);
+
+  // From the front. Ids rise.
+  void submit(RequestId id, Request request, std::optional<std::string> grammar);
+  void cancel(RequestId id);
+  void flush_cache();
+  void close(const std::string& reason);  // Fails every request.
+
+  // From the links.
+  void on_greeting(int cell, const Greeting& greeting);
+  void on_message(int cell, FromCell message);
+  void on_loss(int cell, Roll::Standing standing, const std::string& problem);
+
+  void pass_time(double seconds, double unix_time);
+  // Call it after every batch of the above.
+  void act();
+
+  const Roll& roll() const { return roll_; }
+  bool idle() const { return entries_.empty(); }
+  void count_requests(LoadStatus& load) const;
+
+ private:
+  struct Entry {
+    Request request;
+    std::optional<std::string> grammar;
+    std::vector<uint64_t> prefixes;
+    // Where it is now, unless it is held.
+    RequestId ticket;
+    std::optional<int> cell;
+    std::optional<int> prefill_cell;  // Until its prompt is computed.
+    bool admitted = false;
+    bool resumed = false;
+
+    int32_t replays = 0;
+    bool has_fled = false;
+    int32_t retractions = 0;
+    int32_t earlier_retractions = 0;  // In other cells.
+  };
+
+  void on_update(int cell, Update update);
+  bool is_possible(const Entry& entry, const Update& update) const;
+  void record(Entry& entry, const RequestUpdate& update);
+  std::vector<RequestId> requests_in(int cell) const;
+  void leave_troubled_cells();
+  void place_held();
+  bool place(RequestId id, Entry& entry);
+  void release_prefill_cell(Entry& entry);
+  void take_back(Entry& entry);
+  void replay(RequestId id, const std::string& reason);
+  void end(RequestUpdate update);
+
+  Policy policy_;
+  Outlet& outlet_;
+  Roll roll_;
+  std::map<RequestId, Entry> entries_;
+  std::set<RequestId> held_;  // In no cell. The oldest goes first.
+  std::unordered_map<RequestId, RequestId> by_ticket_;
+  std::vector<double> silence_;  // Of each cell.
+  std::vector<bool> troubled_;   // Whether it may hold requests that should leave it.
+  RequestId next_ticket_{0};
+  int64_t admitted_ = 0;
+  double since_ping_ = 0;
+};
+
+}  // namespace lockstep::router
