@@ -5,6 +5,8 @@ install(TARGETS lockstep)
 install(FILES LICENSE TYPE DOC)
 install(FILES README.md TYPE DOC OPTIONAL)
 install(DIRECTORY docs deploy TYPE DOC USE_SOURCE_PERMISSIONS)
+install(FILES src/cli/completion.bash RENAME lockstep
+        DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 # CUDA's libraries are often outside the loader's own folders.
 set_target_properties(lockstep PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 

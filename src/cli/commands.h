@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "cli/invocation.h"
@@ -7,7 +8,10 @@
 // The subcommands, on node 0. Each returns an exit status or throws an Error.
 namespace lockstep {
 
-int serve(const Invocation& invocation);
+// `on_port` learns the HTTP port as soon as it is taken. It may be empty.
+int serve(const Invocation& invocation, const std::function<void(int)>& on_port = {});
+int route(const Settings& settings);
+int status(const Settings& settings);
 int generate(const Invocation& invocation);
 int bench(Invocation invocation);
 int bench_url(const Settings& settings);

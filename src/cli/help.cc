@@ -17,7 +17,9 @@ std::string_view summary_of(Command command) {
       "Continue one prompt, or answer a file of requests",
       "Measure decode and prefill speed beside the hardware's ceiling",
       "Check a launch command from config.json alone, with no weights or GPU",
-      "Check this machine, or several and the links between them, with no model"};
+      "Check this machine, or several and the links between them, with no model",
+      "Put one endpoint in front of replicas, or of prefill and decode cells",
+      "Show the state of a running cell or router"};
   return kSummaries.at(static_cast<size_t>(command));
 }
 
@@ -64,8 +66,12 @@ std::string overview() {
 
 std::string help_for(Command command, Dialect dialect) {
   constexpr size_t kColumn = 34;
-  std::string text = fmt::format("Usage: lockstep {} --model-path MODEL [FLAGS]\n\n{}.\n",
-                                 name_of(command), summary_of(command));
+  const char* subject = describes_a_cell(command) ? "--model-path MODEL"
+                        : command == Command::kStatus
+                            ? "[URL]"
+                            : "(--worker URL... | --prefill URL... --decode URL...)";
+  std::string text = fmt::format("Usage: lockstep {} {} [FLAGS]\n\n{}.\n", name_of(command),
+                                 subject, summary_of(command));
   const OptionIndex index(command, dialect);
   for (const OptionGroup* group : index.groups()) {
     text += fmt::format("\n{}:\n", group->title);

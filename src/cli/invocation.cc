@@ -15,10 +15,11 @@ namespace {
 
 struct Section {
   std::string_view prefix;
-  std::string_view role;
+  std::string_view name;
+  CellRole role = CellRole::kWhole;
 };
-constexpr std::array kSections = {Section{"context_servers.", "prefill"},
-                                  Section{"generation_servers.", "decode"}};
+constexpr std::array kSections = {Section{"context_servers.", "prefill", CellRole::kPrefill},
+                                  Section{"generation_servers.", "decode", CellRole::kDecode}};
 
 // As in argparse, a negative number or a phrase that begins with a dash is a value.
 bool is_flag(std::string_view word) {
@@ -57,13 +58,14 @@ std::vector<Argument> read_words(const OptionIndex& index, std::span<const std::
       fail_input("{} needs a value: {} {}", name, name, option->value);
     arguments.push_back(use_of(*option, name, std::move(values)));
   }
-  // One loose word is the model, unless a flag names it.
-  const Option& model = *index.find("--model-path");
+  // One loose word is the command's subject, unless a flag names it.
+  const Option* subject = index.subject();
   for (const std::string& word : loose) {
-    if (std::ranges::count(arguments, &model, &Argument::option) > 0) {
+    if (subject == nullptr || std::ranges::count(arguments, subject, &Argument::option) > 0) {
       fail_input("'{}' follows no flag that takes it", word);
     }
-    arguments.insert(arguments.begin(), use_of(model, "--model-path", {word}));
+    arguments.insert(arguments.begin(),
+                     use_of(*subject, std::string(subject->main_name()), {word}));
   }
   return arguments;
 }
@@ -204,8 +206,11 @@ std::vector<Invocation> parse_invocations(Command command, std::span<const std::
 
   std::vector<Invocation> invocations;
   for (const Section& section : sections_in(entries)) {
-    Invocation invocation{.role = std::string(section.role),
-                          .settings = {.command = command, .dialect = dialect},
+    Invocation invocation{.role = std::string(section.name),
+                          .settings = {.command = command,
+                                       .dialect = dialect,
+                                       .layout = {.role = section.role},
+                                       .instances = {.in_section = !section.prefix.empty()}},
                           .arguments = read_variables(environment)};
     add_config(index, path, entries, section, invocation.arguments);
     invocation.arguments.insert(invocation.arguments.end(), flags.begin(), flags.end());

@@ -11,6 +11,7 @@ namespace lockstep {
 // What one cell is asked to do.
 struct Invocation {
   std::string role;  // "prefill" or "decode" if a config file describes both; otherwise empty.
+  std::string name;  // As in "decode-1", if one launcher runs it beside others.
   Settings settings;
   std::vector<Argument> arguments;  // Each with its fate. A later one overrides an earlier one.
 

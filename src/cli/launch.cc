@@ -21,8 +21,6 @@
 namespace lockstep {
 namespace {
 
-constexpr int kMostLocalRanks = 256;
-
 // Finds the model and checks this node's copy of it, which the other nodes' must match.
 ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membership& membership) {
   const std::string folder = resolve_model(
@@ -61,8 +59,9 @@ ModelSource open_model_or_tell(const Settings& settings, bool with_tokenizer,
   }
 }
 
-// If a log collector stops reading, lines are lost; otherwise the verdicts would stop too. Opening
-// the pipe anew changes nothing for the other processes that write to it.
+}  // namespace
+
+// Opening the pipe anew changes nothing for the other processes that write to it.
 void never_wait_for_log() {
   constexpr int kPipeBytes = 1 << 20;
   if (fcntl(STDERR_FILENO, F_GETPIPE_SZ) < 0) return;
@@ -70,12 +69,6 @@ void never_wait_for_log() {
   if (!own.valid()) return;
   fcntl(own.get(), F_SETPIPE_SZ, kPipeBytes);
   dup2(own.get(), STDERR_FILENO);
-}
-
-}  // namespace
-
-std::string version() {
-  return LOCKSTEP_VERSION;
 }
 
 Device default_device() {
@@ -106,6 +99,9 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   }
   cell.model = open_model_or_tell(settings, !flags.skip_tokenizer && flags.tokenizer_path.empty(),
                                   prepared.membership);
+  prepared.text_folder = flags.skip_tokenizer || flags.tokenizer_path.empty()
+                             ? prepared.membership.spec.model_folder
+                             : resolve_model(flags.tokenizer_path, "", {.weights = false});
   prepared.facts = Model(cell.model).facts();
   cell.layout = resolve_layout(settings, Model(cell.model), default_device());
   cell.dummy_weights = flags.dummy_weights;
@@ -132,6 +128,10 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   return prepared;
 }
 
+TextOptions text_options(const ModelSettings& flags) {
+  return {flags.chat_template, flags.reasoning_parser, flags.tool_call_parser};
+}
+
 ServedModel load_served_model(const Settings& settings, const PreparedCell& prepared) {
   const ModelSettings& flags = settings.model;
   ServedModel model{
@@ -142,11 +142,7 @@ ServedModel load_served_model(const Settings& settings, const PreparedCell& prep
       .sampling = prepared.facts.sampling,
       .random_seed = settings.serve.random_seed.value_or(std::random_device()())};
   if (flags.skip_tokenizer) return model;
-  const std::string folder = flags.tokenizer_path.empty()
-                                 ? prepared.membership.spec.model_folder
-                                 : resolve_model(flags.tokenizer_path, "", {.weights = false});
-  model.text = std::make_shared<const TextModel>(
-      folder, TextOptions{flags.chat_template, flags.reasoning_parser, flags.tool_call_parser});
+  model.text = std::make_shared<const TextModel>(prepared.text_folder, text_options(flags));
   for (const Token token : model.text->info().stop_tokens) {
     const bool known = std::count(model.eos_tokens.begin(), model.eos_tokens.end(), token) > 0;
     if (!known && token < prepared.facts.vocab_size) model.eos_tokens.push_back(token);

@@ -9,12 +9,15 @@
 
 namespace lockstep {
 
+struct TextOptions;
+
 // What node 0 needs to lead a cell. Getting it has checked the flags and the checkpoint.
 struct PreparedCell {
   CellSpec cell;
   Membership membership;
   CacheBudget budget;
   ModelFacts facts;
+  std::string text_folder;  // Holds the tokenizer.
 };
 
 // CUDA if this build has it and this machine shows a GPU. It makes no CUDA call.
@@ -26,6 +29,7 @@ bool follow_if_not_leader(const Invocation& invocation);
 // Finds or downloads the model, checks it, and resolves the layout.
 PreparedCell prepare_cell(const Invocation& invocation);
 
+TextOptions text_options(const ModelSettings& flags);
 // The tokenizer, template and defaults that a front needs.
 ServedModel load_served_model(const Settings& settings, const PreparedCell& prepared);
 
@@ -36,6 +40,7 @@ void run_with_client(Leader& leader, const std::function<void()>& client);
 // Blocks until the cell has started. False if it has failed or been stopped instead.
 bool wait_until_ready(const Engine& engine);
 
-std::string version();
+// If a log collector stops reading, lines are lost; otherwise the verdicts would stop too.
+void never_wait_for_log();
 
 }  // namespace lockstep

@@ -3,15 +3,18 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "backend/backend.h"
 #include "cli/commands.h"
+#include "cli/completion.h"
+#include "cli/fleet/fleet.h"
+#include "cli/fleet/slurm.h"
 #include "cli/help.h"
 #include "cli/launch.h"
 #include "cli/option_index.h"
-#include "cli/options/tables.h"
+#include "cli/version.h"
 #include "cluster/incident_file.h"
 #include "model/hub.h"
 #include "worker/rank_process.h"
@@ -50,12 +53,28 @@ int explain(std::span<const std::string> words) {
   return print(explain_incident(read_file(words[0]), words[0]));
 }
 
-void report_fates(const Invocation& invocation) {
-  for (const Argument& argument : invocation.arguments) {
-    if (argument.fate == Fate::kNoEffect)
-      log::info("{} has no effect: {}", argument.name, argument.note);
-    if (argument.fate == Fate::kTranslated) {
-      log::info("{} {} is translated: {}", argument.name, shown_value(argument), argument.note);
+int complete(std::span<const std::string> words) {
+  std::string lines;
+  for (const std::string& word : completions(words)) lines += word + "\n";
+  return print(lines);
+}
+
+// Throws if any is refused. What several cells share is told once.
+void report_fates(std::span<const Invocation> invocations) {
+  for (const Invocation& invocation : invocations) invocation.check_none_refused();
+  // The tasks of one srun share a log.
+  const auto step = invocations.front().role.empty() ? std::nullopt : SlurmStep::current();
+  if (step && step->task > 0) return;
+  std::set<std::string> told;
+  for (const Invocation& invocation : invocations) {
+    for (const Argument& argument : invocation.arguments) {
+      if (argument.fate == Fate::kHonoured) continue;
+      const std::string line =
+          argument.fate == Fate::kNoEffect
+              ? fmt::format("{} has no effect: {}", argument.name, argument.note)
+              : fmt::format("{} {} is translated: {}", argument.name, shown_value(argument),
+                            argument.note);
+      if (told.insert(line).second) log::write(log::Level::kInfo, line);
     }
   }
 }
@@ -67,17 +86,21 @@ int run(Command command, std::span<const std::string> words) {
   const Invocation& invocation = invocations.front();
   log::configure(invocation.settings.node.log_level, "");
   if (command == Command::kDoctor) return doctor(invocation);
+  if (command == Command::kStatus) return status(invocation.settings);
+  if (command == Command::kRoute) {
+    report_fates(invocations);
+    return route(invocation.settings);
+  }
   if (!invocation.settings.bench.load.url.empty()) return bench_url(invocation.settings);
   if (invocation.settings.model.path.empty()) {
     fail_input("no model is named: give --model-path a checkpoint folder or a Hugging Face id");
   }
   if (command == Command::kPlan) return plan(invocations);
-  if (!invocation.role.empty()) {
-    fail_input("context_servers and generation_servers are refused: {}",
-               options::kNoDisaggregation);
+  if (!invocation.role.empty() && command != Command::kServe) {
+    fail_input("context_servers and generation_servers are for lockstep serve and lockstep plan");
   }
-  invocation.check_none_refused();
-  report_fates(invocation);
+  report_fates(invocations);
+  if (is_fleet(invocations)) return serve_fleet(invocations);
   if (follow_if_not_leader(invocation)) return 0;
   if (command == Command::kServe) return serve(invocation);
   return command == Command::kGenerate ? generate(invocation) : bench(invocation);
@@ -90,10 +113,8 @@ int dispatch(std::span<const std::string> words) {
     return kBadInput;
   }
   if (is_help(words[0]) || words[0] == "help") return print(overview());
-  if (words[0] == "--version") {
-    return print(
-        fmt::format("lockstep {} (cpu{})\n", version(), built_with_cuda() ? ", cuda" : ""));
-  }
+  if (words[0] == "--version") return print(version_report());
+  if (words[0] == "complete") return complete(words.subspan(1));
   if (words[0] == "flags") return print(flag_reference());
   if (words[0] == "download") return download(words.subspan(1));
   if (words[0] == "explain") return explain(words.subspan(1));

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "cli/launch.h"
 #include "cli/option_index.h"
 #include "cli/resolve.h"
+#include "cli/version.h"
 #include "cluster/facts.h"
 #include "preflight/preflight.h"
 
@@ -71,7 +71,7 @@ Membership membership_of(const Invocation& invocation) {
       // A batch resumes where it stopped, so only a server has anything to wait for.
       .drain_seconds = settings.command == Command::kServe ? failures.drain_seconds : 0,
       .token = failures.join_token,
-      .build = fmt::format("{} (build {:.12})", version(), build_id()),
+      .build = build_name(),
       .incident_folder =
           failures.incident_folder.empty() ? default_incident_folder() : failures.incident_folder,
       .facts = library_facts(),

@@ -76,7 +76,8 @@ double Argument::number(double least, double most) const {
   return value;
 }
 
-const std::string& Argument::one_of(std::initializer_list<std::string_view> choices) const {
+const std::string& Argument::one_of(std::initializer_list<std::string_view> allowed) const {
+  choices = allowed;
   if (words.size() != 1 || std::find(choices.begin(), choices.end(), words[0]) == choices.end()) {
     fail_input("{} is '{}', which lockstep does not offer: use one of {}", name, text(),
                join(std::vector<std::string>(choices.begin(), choices.end()), ", "));

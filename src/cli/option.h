@@ -25,6 +25,7 @@ struct Argument {
   std::vector<std::string> words;
   Fate fate = Fate::kHonoured;  // The option's, unless the value decides otherwise.
   std::string note;
+  mutable std::vector<std::string_view> choices;  // What one_of() last allowed, for completion.
 
   std::string text() const;  // The words, joined by spaces.
   bool on() const;           // True without a word; otherwise true or false.
@@ -32,7 +33,7 @@ struct Argument {
   int count(int least = 1) const { return static_cast<int>(integer(least, kMostCount)); }
   std::vector<int> counts() const;  // Separated by spaces or commas.
   double number(double least, double most) const;
-  const std::string& one_of(std::initializer_list<std::string_view> choices) const;
+  const std::string& one_of(std::initializer_list<std::string_view> allowed) const;
 
   void report(Fate outcome, std::string reason);
 

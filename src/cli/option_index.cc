@@ -43,7 +43,7 @@ std::vector<std::string_view> names_in(const std::vector<const OptionGroup*>& gr
 }  // namespace
 
 std::string_view name_of(Command command) {
-  constexpr std::array kNames = {"serve", "generate", "bench", "plan", "doctor"};
+  constexpr std::array kNames = {"serve", "generate", "bench", "plan", "doctor", "route", "status"};
   return kNames.at(static_cast<size_t>(command));
 }
 
@@ -69,7 +69,13 @@ OptionIndex::OptionIndex(Command command, Dialect dialect) : command_(command), 
   for (const options::Groups* groups :
        {&options::of_command(command), &options::common(), &options::of_dialect(dialect)}) {
     for (const OptionGroup& group : *groups) groups_.push_back(&group);
+    if (!describes_a_cell(command)) break;
   }
+}
+
+const Option* OptionIndex::subject() const {
+  if (command_ == Command::kRoute) return nullptr;
+  return find(command_ == Command::kStatus ? "--url" : "--model-path");
 }
 
 const Option* OptionIndex::find(std::string_view name) const {
@@ -101,7 +107,7 @@ std::string OptionIndex::advice(std::string_view name) const {
   for (const Dialect other : {Dialect::kSglang, Dialect::kVllm, Dialect::kTrtllm}) {
     if (known_to(command_, other)) return fmt::format("it belongs to --dialect {}", name_of(other));
   }
-  for (const Command other : {Command::kGenerate, Command::kBench, Command::kPlan}) {
+  for (const Command other : kCommands) {
     if (known_to(other, dialect_)) return fmt::format("it belongs to lockstep {}", name_of(other));
   }
   const std::string_view guess = nearest(wanted, names_in(groups_));

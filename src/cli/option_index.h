@@ -18,6 +18,8 @@ class OptionIndex {
 
   // Null if there is none. Throws if `name` abbreviates several.
   const Option* find(std::string_view name) const;
+  // The flag that a word stands for if it follows none; null if the command has no such.
+  const Option* subject() const;
   // What to do about a name that find() does not know.
   std::string advice(std::string_view name) const;
 

@@ -45,13 +45,9 @@ void resolve_widths(const Settings& settings, const ModelFacts& model, Layout& l
                flags.dp, flags.pp, kMostRanks);
   }
   const auto width = static_cast<int>(wide);
-  layout.lanes = settings.dialect == Dialect::kTrtllm && flags.dp_attention ? width : flags.dp;
-  if (settings.dialect == Dialect::kSglang && flags.dp > 1 && !flags.dp_attention) {
-    fail_input(
-        "--dp-size {} without --enable-dp-attention asks for independent replicas, which "
-        "are not built: add that flag, or start one server for each",
-        flags.dp);
-  }
+  layout.lanes = settings.dialect == Dialect::kTrtllm && flags.dp_attention ? width
+                 : resolve_replicas(settings) > 1                           ? 1
+                                                                            : flags.dp;
   if (width % layout.lanes != 0) {
     fail_input("--dp-size {} does not divide --tp-size {}: use one of {}", layout.lanes, width,
                divisors_of(width));
@@ -200,6 +196,24 @@ NodeSettings resolve_node(const Settings& settings) {
   return node;
 }
 
+int resolve_replicas(const Settings& settings) {
+  const LayoutSettings& flags = settings.layout;
+  if (settings.dialect != Dialect::kSglang || flags.dp_attention || flags.dp == 1) return 1;
+  const char* remedy = settings.command != Command::kServe && settings.command != Command::kPlan
+                           ? "only lockstep serve runs those: add that flag, or remove this one"
+                       : settings.node.count > 1 ? "those share one node: add that flag, or start "
+                                                   "a cell for each and put lockstep route in front"
+                       : flags.role != CellRole::kWhole
+                           ? "those take no --disaggregation-mode: start a cell for each, and name "
+                             "them all to lockstep route"
+                       : int64_t{flags.dp} * flags.tp > kMostLocalRanks / flags.pp
+                           ? "one node cannot hold so many ranks: use fewer"
+                           : nullptr;
+  if (remedy == nullptr) return flags.dp;
+  fail_input("--dp-size {} without --enable-dp-attention asks for replicas, and {}", flags.dp,
+             remedy);
+}
+
 Layout resolve_layout(const Settings& settings, const Model& whole, Device fallback) {
   const ModelFacts& model = whole.facts();
   Layout layout;
@@ -239,6 +253,10 @@ CacheBudget resolve_budget(const Settings& settings) {
                      .max_tokens = settings.layout.max_total_tokens};
   budget.memory_fraction = settings.layout.memory_fraction.value_or(budget.memory_fraction);
   return budget;
+}
+
+int resolve_port(const Settings& settings) {
+  return settings.serve.port.value_or(settings.dialect == Dialect::kSglang ? 30000 : 8000);
 }
 
 std::string describe(const Layout& layout) {

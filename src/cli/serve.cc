@@ -3,6 +3,9 @@
 #include "api/server.h"
 #include "cli/commands.h"
 #include "cli/launch.h"
+#include "cli/resolve.h"
+#include "cli/version.h"
+#include "router/link_server.h"
 #include "sched/batch_log.h"
 
 namespace lockstep {
@@ -52,16 +55,20 @@ StepObserver batch_logger(const Layout& layout, const ServeSettings& flags) {
 
 }  // namespace
 
-int serve(const Invocation& invocation) {
+int serve(const Invocation& invocation, const std::function<void(int)>& on_port) {
   const Settings& settings = invocation.settings;
-  const bool sglang = settings.dialect == Dialect::kSglang;
   std::optional<Leader> leader;  // Declared first, since the server must stop before it goes.
-  Server server(settings.serve.host, settings.serve.port.value_or(sglang ? 30000 : 8000));
+  Server server(settings.serve.host, resolve_port(settings));
+  if (on_port) on_port(server.port());
   const PreparedCell prepared = prepare_cell(invocation);
   ServedModel model = load_served_model(settings, prepared);
 
   const Layout& layout = prepared.cell.layout;
-  const auto announce = [&](const Startup& /*startup*/) { log::info("ready at {}", server.url()); };
+  const auto announce = [&](const Startup& /*startup*/) {
+    // Whoever waits for "ready at" in a shared log wants the router's address.
+    log::info("{} {}", invocation.name.empty() ? "ready at" : "this cell is ready, on",
+              server.url());
+  };
   leader.emplace(prepared.cell, prepared.membership, prepared.budget,
                  LeaderHooks{announce, batch_logger(layout, settings.serve)});
   ServerOptions options{
@@ -75,8 +82,13 @@ int serve(const Invocation& invocation) {
     options.max_open_sequences =
         *settings.serve.max_queued + int64_t{layout.limits.max_running} * layout.lanes;
   }
+  router::LinkServer links;
+  options.accept_link = links.door();
+  const auto card =
+      router::ModelCard::of(model, prepared.text_folder, text_options(settings.model), options);
   server.start(leader->mailbox(), std::move(model), std::move(options));
-  log::info("listening on {}", server.url());
+  links.start(server.front(), build_name(), leader->identity(), card);
+  if (invocation.name.empty()) log::info("listening on {}", server.url());
   leader->run();
   log::info("stopped");
   return 0;

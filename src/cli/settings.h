@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/dtype.h"
@@ -11,13 +12,20 @@
 #include "cli/bench/load_settings.h"
 #include "control/failure_policy.h"
 #include "plan/layout.h"
+#include "router/policy.h"
 
 namespace lockstep {
 
-enum class Command : uint8_t { kServe, kGenerate, kBench, kPlan, kDoctor };
+enum class Command : uint8_t { kServe, kGenerate, kBench, kPlan, kDoctor, kRoute, kStatus };
 
 inline constexpr std::array kCommands = {Command::kServe, Command::kGenerate, Command::kBench,
-                                         Command::kPlan, Command::kDoctor};
+                                         Command::kPlan,  Command::kDoctor,   Command::kRoute,
+                                         Command::kStatus};
+
+// The others have no model, and none of the flags that go with one.
+constexpr bool describes_a_cell(Command command) {
+  return command != Command::kRoute && command != Command::kStatus;
+}
 
 // Whose flags these are. The same words mean different layouts in each.
 enum class Dialect : uint8_t { kSglang, kVllm, kTrtllm };
@@ -115,6 +123,25 @@ struct ServeSettings {
   int decode_log_interval = 40;
 };
 
+// Of context_servers or generation_servers in a config file.
+struct InstanceSettings {
+  bool in_section = false;
+  int count = 1;
+  std::vector<std::string> urls;
+};
+
+struct RouteSettings {
+  std::vector<std::pair<CellRole, std::string>> cells;  // With their URLs.
+  router::Policy policy;
+  std::optional<std::string> worker_api_key;
+  std::optional<int> max_open;
+};
+
+struct StatusSettings {
+  std::string url = "http://127.0.0.1:30000";
+  bool watch = false;
+};
+
 struct GenerateSettings {
   std::optional<std::string> prompt;
   bool chat = false;
@@ -145,6 +172,9 @@ struct Settings {
   NodeSettings node;
   FailureSettings failures;
   ServeSettings serve;
+  InstanceSettings instances;
+  RouteSettings route;
+  StatusSettings status;
   GenerateSettings generate;
   BenchSettings bench;
   std::string gpu = "h100";  // The card that `plan` plans for.

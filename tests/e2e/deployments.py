@@ -36,8 +36,8 @@ def offline_ep16(model: object, port: int, node: int, dp: int = 2) -> list[objec
     return [f"--model={model}", *flags.split()]
 
 
-def disaggregated_config(model: object) -> str:
-    """TensorRT-LLM: four prefill ranks and eight decode ranks."""
+def disaggregated_config(model: object, port: int = 8336) -> str:
+    """TensorRT-LLM: four prefill ranks and eight decode ranks, both cells on `port`."""
 
     def cell(ranks: int, batch: int, tokens: int, length: int, fraction: float) -> str:
         return f"""
@@ -52,7 +52,7 @@ def disaggregated_config(model: object) -> str:
   kv_cache_config: {{free_gpu_memory_fraction: {fraction}, dtype: fp8}}
   cache_transceiver_config: {{backend: default, max_tokens_in_buffer: 8320}}
   print_iter_log: true
-  urls: ["localhost:8336"]"""
+  urls: ["localhost:{port}"]"""
 
     return f"""model: {model}
 hostname: localhost

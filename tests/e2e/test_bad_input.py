@@ -10,8 +10,9 @@ from reference import EXACT, FOLDER
 TINY = FOLDER / "deepseek_v2_lite"
 
 
-def refusal(model, *flags):
-    result = run("serve", "--model-path", model, "--port", 0, "--device", "cpu", *EXACT, *flags)
+def refusal(model, *flags, env=None):
+    words = ("--model-path", model, "--port", 0, "--device", "cpu", *EXACT, *flags)
+    result = run("serve", *words, env=env)
     assert result.returncode == 2, result.stderr
     [error] = [line for line in result.stderr.splitlines() if "error" in line.lower()]
     return error
@@ -77,6 +78,9 @@ def test_a_folder_that_does_not_exist(tmp_path):
         ("--tp 2 --nnodes 2 --node-rank 2", ["--node-rank 2", "0 to 1"]),
         ("--pp 4", ["4 pipeline stages", "3 layers"]),
         ("--tp 4 --ep 3", ["3", "1, 2, 4"]),
+        ("--dp 2 --tp 2 --nnodes 2", ["replicas", "lockstep route"]),
+        ("--dp 3 --pp 4", ["replica-", "4 pipeline stages"]),
+        ("--dialect vllm --kv-transfer-config {}", ["kv_producer", "--disaggregation-mode"]),
         ("--tp 2 4", ["'4' follows no flag"]),
         ("--tp 0", ["--tp", "0"]),
         ("--tp two", ["--tp", "two"]),
@@ -99,6 +103,32 @@ def test_a_config_file_with_a_misspelt_key(tmp_path):
     config.write_text("tp-size: 2\ncontext-lenght: 100\n")
     message = refusal(TINY, "--config", config)
     assert "line 2" in message and "--context-length" in message
+
+
+def srun(tasks, each, task=0):
+    step = {"STEP_NUM_TASKS": tasks, "STEP_TASKS_PER_NODE": each, "PROCID": task, "NODEID": 0}
+    return {f"SLURM_{name}": str(value) for name, value in step.items()}
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "env", "parts"),
+    [
+        ("num_instances: 2, urls: ['localhost:0']", "tp: 1", {}, ["num_instances is 2", "lists 1"]),
+        ("tp: 1", "num_instances: 0", {}, ["no decode cell"]),
+        ("tp: 1", "urls: [localhost]", {}, ["generation_servers.urls", "HOST:PORT"]),
+        ("tp: 1", "urls: ['192.0.2.1:80']", {}, ["192.0.2.1", "srun and 2 tasks"]),
+        ("kv_cache_dtype: bf16", "kv_cache_dtype: fp8", {}, ["--kv-cache-dtype", "16", "8"]),
+        ("tp: 2", "tp: 4", srun(4, "2(x2)"), ["4 tasks", "--ntasks=6"]),
+        ("tp: 3", "tp: 1", srun(4, "2(x2)"), ["prefill-0", "unevenly"]),
+        ("tp: 2", "tp: 2", srun(4, "2(x2)"), ["context_servers.urls must give"]),
+        ("tp: 2", "tp: 2", srun(4, "2,2", task=2), ["--distribution=block"]),
+    ],
+)
+def test_prefill_and_decode_cells_that_cannot_start(tmp_path, prefill, decode, env, parts):
+    config = tmp_path / "cells.yaml"
+    config.write_text(f"context_servers: {{{prefill}}}\ngeneration_servers: {{{decode}}}\n")
+    message = refusal(TINY, "--dialect", "trtllm", "--config", config, env=env)
+    assert [part for part in parts if part not in message] == [], message
 
 
 @pytest.mark.parametrize(

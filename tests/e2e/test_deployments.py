@@ -8,9 +8,19 @@ from pathlib import Path
 
 import deployments
 import pytest
-from cell import PATIENCE, Node, Server, free_port
+from cell import PATIENCE, Node, Server, free_port, serving
+from faults import wait_until_gone
 from namespaces import two_hosts
-from reference import EXACT, FOLDER, cases_of, check_alone, check_reply, check_together, request_for
+from reference import (
+    EXACT,
+    FOLDER,
+    TOLERANCE,
+    cases_of,
+    check_alone,
+    check_reply,
+    check_together,
+    request_for,
+)
 
 MODEL = "deepseek_v2_lite"
 ON_CPU = ("--device", "cpu", *EXACT)
@@ -81,6 +91,58 @@ def test_offline_ep16_on_two_nodes(tmp_path, lanes):
         assert "experts in 16 sets" in head.log
     for case, line in zip(cases, replies.read_text().splitlines(), strict=True):
         check_reply(case, json.loads(line))
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_four_prefill_and_eight_decode_ranks_match_one_rank(tmp_path, cache):
+    name = "deepseek_v3"
+    cases = cases_of(name)
+    config = tmp_path / "config.yaml"
+    config.write_text(deployments.disaggregated_config(FOLDER / name, free_port()))
+    flags = ("--dialect", "trtllm", "--config", config, "--port", 0, *ON_CPU)
+    flags += ("--transfer-timeout", PATIENCE)  # So that a busy machine makes none fail.
+    flags += ("--kv-cache-dtype", "auto") if cache == "auto" else ()
+    batch = {
+        "input_ids": [case["prompt"] for case in cases],
+        "sampling_params": {"temperature": 0, "max_new_tokens": 20},
+        "return_logprob": True,
+    }
+    with serving(FOLDER / name, *EXACT, "--kv-cache-dtype", cache) as single:
+        expected = single.ok("/generate", batch)
+    with Node("serve", *flags) as launcher:
+        router = Server([launcher])
+        for reply, alone in zip(router.ok("/generate", batch), expected, strict=True):
+            assert reply["output_ids"] == alone["output_ids"]
+            got, wanted = (
+                [entry[0] for entry in one["meta_info"]["output_token_logprobs"]]
+                for one in (reply, alone)
+            )
+            assert got == pytest.approx(wanted, abs=TOLERANCE)
+        check_together(router, cases if cache == "auto" else cases_of(f"{name}.fp8_cache"))
+        cells = router.settled_cluster()["cells"]
+        assert [(cell["role"], len(cell["ranks"])) for cell in cells] == [
+            ("prefill", 4),
+            ("decode", 8),
+        ]
+        prefill, decode = (cell["load"] for cell in cells)
+        assert prefill["transferred_tokens"] == decode["transferred_tokens"] > 0
+        assert prefill["failed_transfers"] == decode["failed_transfers"] == 0
+        assert launcher.stop() == 0
+    wait_until_gone([rank["pid"] for cell in cells for rank in cell["ranks"]])
+
+
+def test_any_number_of_instances(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text("context_servers: {num_instances: 2}\ngeneration_servers: {num_instances: 3}")
+    flags = ("--dialect", "trtllm", "--config", config, "--port", 0, *ON_CPU)
+    with Node("serve", FOLDER / MODEL, *flags) as launcher:
+        router = Server([launcher])
+        check_together(router, cases_of(MODEL))
+        prompts = [case["prompt"][::-1] for case in cases_of(MODEL)]
+        router.ok("/generate", {"input_ids": prompts, "sampling_params": {"max_new_tokens": 2}})
+        cells = router.settled_cluster()["cells"]
+        assert [cell["role"] for cell in cells] == ["prefill"] * 2 + ["decode"] * 3
+        assert all(cell["load"]["transferred_tokens"] > 0 for cell in cells)
 
 
 def test_pp4_dp8_on_four_nodes():

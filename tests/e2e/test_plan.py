@@ -102,6 +102,13 @@ def test_each_dialect_has_its_own_meanings(flags, expected):
     assert widths(plan(TINY, *flags.split())[0]) == expected
 
 
+def test_dp_without_dp_attention_is_replicas():
+    [cell] = plan(TINY, "--tp", 4, "--dp", 2, "--max-running-requests", 10)
+    assert (cell["replicas"], widths(cell)) == (2, (1, 1, 4, 1))
+    assert cell["lane_limits"]["running_requests"] == 10
+    assert "2 replicas behind one port, each of 4" in run("plan", TINY, "--tp", 4, "--dp", 2).stdout
+
+
 def test_the_environment_can_partition_layers():
     [cell] = plan(TINY, "--pp", 2, env={"SGLANG_PP_LAYER_PARTITION": "1,3"})
     assert [rank["layers"] for rank in cell["ranks"]] == [[0, 1], [1, 4]]

@@ -31,6 +31,19 @@ def test_a_real_cell_behind_a_key(small_model):
         page.wait_for("#state", "unreachable")
 
 
+def test_the_cells_behind_a_router():
+    cells = [
+        stalled_cell() | {"url": "http://a:1", "role": "decode", "problem": None},
+        {"url": "http://b:1", "role": "prefill", "state": "refused", "problem": "<img src=x>"}
+        | {"ranks": [], "incidents": []},
+    ]
+    router = stalled_cell() | {"state": "recovering", "ranks": [], "incidents": [], "cells": cells}
+    with showing(router) as address, browsing(address) as page:
+        page.wait_for("#summary", "0 of 2 cells ready")
+        assert page.text(".rank.culprit") == "171"
+        assert "<img src=x>" in page.text("#nodes") and page.count("img") == 0
+
+
 def test_an_incident_among_320_ranks():
     cell = stalled_cell()
     markup = "<img src=x onerror=alert(1)>"

@@ -78,6 +78,17 @@ OptionGroup plan_options() {
            kJson}};
 }
 
+OptionGroup status_options() {
+  return {"Showing",
+          false,
+          {{"--url", "URL", "The cell or router (default http://127.0.0.1:30000)",
+            [](Settings& s, Argument& a) { s.status.url = a.text(); }},
+           {"--watch", "", "Show it again every second, until interrupted",
+            [](Settings& s, Argument& a) { s.status.watch = a.on(); }},
+           from_common("--api-key"),
+           kJson}};
+}
+
 }  // namespace
 
 const Groups& of_command(Command command) {
@@ -85,7 +96,9 @@ const Groups& of_command(Command command) {
                                              {generate_options()},
                                              {bench_options(), load_options()},
                                              {plan_options()},
-                                             {{"Checking", false, {kJson}}}};
+                                             {{"Checking", false, {kJson}}},
+                                             route(),
+                                             {status_options()}};
   return groups.at(static_cast<size_t>(command));
 }
 

@@ -173,6 +173,14 @@ const Groups& common() {
   return groups;
 }
 
+Option from_common(std::string_view main_name) {
+  for (const OptionGroup& group : common()) {
+    const auto found = std::ranges::find(group.options, main_name, &Option::main_name);
+    if (found != group.options.end()) return *found;
+  }
+  abort_on_broken_invariant("the option is a common one", __FILE__, __LINE__);
+}
+
 void read_cache_dtype(Settings& settings, Argument& argument) {
   settings.layout.cache_dtype.reset();
   if (argument.one_of({"auto", "bf16", "bfloat16", "fp8", "fp8_e4m3"}) != "auto") {

@@ -11,6 +11,7 @@ using Groups = std::vector<OptionGroup>;
 
 const Groups& common();  // In every dialect.
 const Groups& of_command(Command command);
+Groups route();
 const Groups& sglang();
 const Groups& vllm();
 const Groups& trtllm();
@@ -20,14 +21,14 @@ inline const Groups& of_dialect(Dialect dialect) {
   return dialect == Dialect::kSglang ? sglang() : dialect == Dialect::kVllm ? vllm() : trtllm();
 }
 
+Option from_common(std::string_view main_name);
+
 // Reasons and readers that several dialects share.
 inline constexpr std::string_view kOwnKernels = "lockstep chooses its own kernels";
 inline constexpr std::string_view kNoSpeculation = "speculative decoding is not built; remove it";
 inline constexpr std::string_view kNoRebalancing = "expert rebalancing is not built; remove it";
 inline constexpr std::string_view kNoOverlap =
     "overlapping two micro-batches is not built; remove it";
-inline constexpr std::string_view kNoDisaggregation =
-    "give --disaggregation-mode instead, and put lockstep route in front";
 
 void read_cache_dtype(Settings& settings, Argument& argument);
 void read_log_level(Settings& settings, Argument& argument);

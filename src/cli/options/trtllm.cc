@@ -12,6 +12,13 @@ void read_moe_backend(Settings& s, Argument& a) {
   }
 }
 
+bool in_section(const Settings& s, Argument& a) {
+  if (!s.instances.in_section) {
+    a.report(Fate::kNoEffect, "it is read only with context_servers and generation_servers");
+  }
+  return s.instances.in_section;
+}
+
 OptionGroup layout_options() {
   return {
       "Layout",
@@ -53,7 +60,8 @@ OptionGroup limit_options() {
 }
 
 OptionGroup other_options() {
-  constexpr std::string_view kNoTransfer = "KV is not moved between cells yet";
+  constexpr std::string_view kOwnTransfer =
+      "KV always moves over UCX, in pieces that lockstep sizes";
   return {"Other TensorRT-LLM flags",
           false,
           {{"--hostname", "ADDRESS", "The same as --host",
@@ -65,12 +73,19 @@ OptionGroup other_options() {
             }},
            no_effect("--cuda-graph-config.enable-padding --cuda-graph-padding-enabled", "",
                      "batches are always padded to a captured size"),
-           no_effect("--num-instances", "N", "each instance is a cell of its own"),
-           no_effect("--urls", "HOST:PORT...", "a cell's own port comes from --port"),
-           no_effect("--cache-transceiver-config.backend", "NAME", kNoTransfer),
+           {"--num-instances", "N", "In context_servers or generation_servers: how many such cells",
+            [](Settings& s, Argument& a) {
+              if (in_section(s, a)) s.instances.count = static_cast<int>(a.integer(0, 1024));
+            }},
+           {"--urls", "HOST:PORT...", "There too: each cell's own HTTP port (default: free ones)",
+            [](Settings& s, Argument& a) {
+              if (in_section(s, a)) s.instances.urls = a.words;
+            }},
+           no_effect("--router.type", "NAME", "requests go to cells by prefix and load"),
+           no_effect("--cache-transceiver-config.backend", "NAME", kOwnTransfer),
            no_effect("--cache-transceiver-config.max-tokens-in-buffer "
                      "--cache-transceiver-config.max-num-tokens",
-                     "N", kNoTransfer),
+                     "N", kOwnTransfer),
            refused("--moe-config.load-balancer --moe-load-balancer", "FILE", kNoRebalancing),
            refused("--speculative-config.decoding-type", "NAME", kNoSpeculation),
            refused("--speculative-config.num-nextn-predict-layers", "N", kNoSpeculation)}};

@@ -75,7 +75,9 @@ OptionGroup other_options() {
        refused("--eplb-config", "JSON", kNoRebalancing),
        refused("--enable-dbo", "", kNoOverlap),
        refused("--speculative-config", "JSON", kNoSpeculation),
-       refused("--kv-transfer-config", "JSON", kNoDisaggregation)}};
+       refused("--kv-transfer-config", "JSON",
+               "give --disaggregation-mode prefill for a kv_producer and decode for a kv_consumer, "
+               "and put lockstep route in front")}};
 }
 
 }  // namespace

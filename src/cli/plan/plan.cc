@@ -16,6 +16,12 @@ std::string span_of(Range range) {
   return range.empty() ? "-" : fmt::format("{}-{}", range.begin, range.end - 1);
 }
 
+// How many such cells stand behind the one port.
+int copies_of(const Invocation& invocation) {
+  const Settings& settings = invocation.settings;
+  return invocation.role.empty() ? resolve_replicas(settings) : settings.instances.count;
+}
+
 std::string flags_text(const Invocation& invocation) {
   std::string text = "\nFlags\n";
   for (const Argument& argument : invocation.arguments) {
@@ -53,6 +59,9 @@ std::string text_of(const Assessment& cell) {
   std::string text =
       invocation.role.empty() ? "" : fmt::format("== The {} cell ==\n", invocation.role);
   if (cell.layout) {
+    if (const int copies = copies_of(invocation); copies != 1) {
+      text += fmt::format("{} replicas behind one port, each of ", copies);
+    }
     text += fmt::format("{} ({}, {})\n", describe(*cell.layout), cell.device_name,
                         format_bytes(cell.device_bytes));
   }
@@ -118,6 +127,7 @@ Json json_of(const Assessment& cell) {
   }
   if (!cell.layout) return json;
   const Layout& layout = *cell.layout;
+  json["replicas"] = copies_of(invocation);
   json["device"] = {{"name", cell.device_name}, {"bytes", cell.device_bytes}};
   json["layout"] = {
       {"world_size", layout.world_size()},
