@@ -7,7 +7,8 @@
 #
 #   sbatch --nodes=2 --gpus-per-node=8 deploy/slurm.sh --model-path MODEL --tp 16 --host 0.0.0.0
 #
-# Tested with stand-ins for srun and scontrol. It has not run under Slurm.
+# Has run under Slurm 22.05 on two nodes that were network namespaces of one machine, with CPU
+# ranks. It has never had GPUs.
 set -euo pipefail
 
 leader=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)

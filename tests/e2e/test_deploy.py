@@ -1,12 +1,15 @@
 """The files in deploy/ and the installation, as far as they run without a cluster."""
 
+import json
 import os
 import re
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
+import pytest
 from cell import PATIENCE, PROGRAM, ROOT, eventually, free_port, run
+from namespaces import lan
 from reference import FOLDER
 
 DEPLOY = ROOT / "deploy"
@@ -19,31 +22,99 @@ STAND_INS = {
 }
 
 
-def test_the_slurm_script_checks_and_then_serves(tmp_path):
-    for name, script in STAND_INS.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    env = os.environ | {
-        "PATH": f"{tmp_path}:{os.environ['PATH']}",
-        "SLURM_JOB_NODELIST": "node[1-2]",
-        "SLURM_JOB_NUM_NODES": "2",
-        "LOCKSTEP_PROGRAM": str(PROGRAM),
-        "LOCKSTEP_LEADER_PORT": str(free_port()),
-    }
-    flags = ["--model-path", FOLDER / "deepseek_v2_lite", "--skip-tokenizer-init", "--tp", "2"]
-    command = [DEPLOY / "slurm.sh", *flags, "--device", "cpu", "--port", "0"]
-    log = tmp_path / "log"
+ARGUMENTS = ["1", "2", "4", "4480", "true", "1", "4", "16", "16", "true", "0.7", "0", "0"]
+
+
+def job_of(folder, stand_ins, **variables):
+    """The environment of a batch script."""
+    for name, script in stand_ins.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    given = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "nodes", "LOCKSTEP_PROGRAM": PROGRAM}
+    given |= {"PATH": f"{folder}:{os.environ['PATH']}", "XDG_STATE_HOME": folder, **variables}
+    return os.environ | {name: str(value) for name, value in given.items()}
+
+
+@contextmanager
+def running(command, env, log):
+    """As Slurm does, it ends all that the script has started."""
     with (
         log.open("w") as out,
         subprocess.Popen(command, env=env, stdout=out, stderr=out, start_new_session=True) as job,
     ):
         try:
-            eventually(lambda: "ready at" in log.read_text() or job.poll() is not None, "the cell")
+            yield job
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)
+
+
+def test_the_slurm_script_checks_and_then_serves(tmp_path):
+    env = job_of(tmp_path, STAND_INS, SLURM_JOB_NUM_NODES=2, LOCKSTEP_LEADER_PORT=free_port())
+    flags = ["--model-path", FOLDER / "deepseek_v2_lite", "--skip-tokenizer-init", "--tp", "2"]
+    command = [DEPLOY / "slurm.sh", *flags, "--device", "cpu", "--port", "0"]
+    log = tmp_path / "log"
+    with running(command, env, log) as job:
+        eventually(lambda: "ready at" in log.read_text() or job.poll() is not None, "the cell")
     text = log.read_text()
     assert re.search(r"every node took part.*on 2 nodes.*ready at", text, re.DOTALL), text
+
+
+def test_the_disaggregated_script_serves_and_benchmarks_on_three_nodes(tmp_path):
+    with lan(3) as network:
+        hosts = network.hosts
+        tasks = "".join(
+            f"SLURM_PROCID={task} SLURM_NODEID={task // 2} "
+            f'nsenter --target {hosts[task // 2].pid} --net --uts "$@" &\n'
+            for task in range(6)
+        )
+        stand_ins = {
+            "scontrol": "printf '%s\\n' " + " ".join(host.address for host in hosts),
+            "srun": 'while [ "${1#-}" != "$1" ]; do shift; done\n'
+            f"export SLURM_STEP_NUM_TASKS=6 SLURM_STEP_TASKS_PER_NODE='2(x3)'\n{tasks}wait",
+        }
+        env = job_of(
+            tmp_path,
+            stand_ins,
+            SLURM_NTASKS=6,
+            SLURM_JOB_SEGMENT_SIZE=6,
+            LOCKSTEP_MODEL=FOLDER / "deepseek_v3",
+            LOCKSTEP_RESULTS=tmp_path,
+            LOCKSTEP_ROUNDS=2,
+            LOCKSTEP_FLAGS="--device cpu --skip-tokenizer-init",
+            LOCKSTEP_BENCH_FLAGS="--token-ids 200 --input-len 40 --output-len 4",
+        )
+        command = [*hosts[0].prefix, DEPLOY / "disaggregated.slurm", *ARGUMENTS, "1 3"]
+        with running(command, env, tmp_path / "log") as job:
+            assert job.wait(PATIENCE) == 0, (tmp_path / "log").read_text()
+    assert "counts nodes, not tasks" in (tmp_path / "log").read_text()
+    assert (tmp_path / "concurrency-3.txt").read_text()
+    cells = json.loads((tmp_path / "cluster.json").read_text())["cells"]
+    assert [[rank["host"] for rank in cell["ranks"]] for cell in cells] == [
+        ["node-0"] * 2,
+        ["node-1"] * 2 + ["node-2"] * 2,
+    ]
+    assert all(cell["load"]["transferred_tokens"] > 0 for cell in cells)
+
+
+@pytest.mark.parametrize(
+    ("position", "value", "part"),
+    [
+        (12, "288", "eplb_num_slots is '288'"),
+        (13, "3", "mtp_size is '3'"),
+        (5, "True", "ctx_enable_attention_dp is 'True'"),
+        (14, "", "concurrency is ''"),
+        (7, "8", "--ntasks=10"),
+    ],
+)
+def test_the_disaggregated_script_refuses_by_name(tmp_path, position, value, part):
+    env = job_of(tmp_path, STAND_INS, SLURM_NTASKS=6, LOCKSTEP_MODEL="model")
+    command = [DEPLOY / "disaggregated.slurm", *ARGUMENTS, "1"]
+    command[position] = value
+    result = subprocess.run(
+        command, env=env, cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 2 and part in result.stderr
 
 
 def test_the_arguments_for_kubernetes_make_a_cell(model_files):
@@ -62,3 +133,4 @@ def test_the_installed_program_runs(tmp_path):
     version = subprocess.check_output([tmp_path / "bin" / "lockstep", "--version"], text=True)
     assert version == run("--version").stdout
     assert os.access(tmp_path / "share" / "doc" / "lockstep" / "deploy" / "slurm.sh", os.X_OK)
+    assert (tmp_path / "share" / "bash-completion" / "completions" / "lockstep").is_file()
