@@ -124,6 +124,7 @@ for concurrency in ${given[concurrency]}; do
     --num-prompts $((concurrency * ${LOCKSTEP_ROUNDS:-10})) --input-len 1024 --output-len 1024 \
     "${bench_flags[@]}" | tee "$folder/concurrency-$concurrency.txt" || status=$?
 done
+sleep 1 # The cells report to the router four times a second.
 no_proxy='*' "$program" status "$url" --json >"$folder/cluster.json" || status=$?
 # Slurm ends the cells with the job.
 exit "$status"

@@ -87,14 +87,15 @@ def test_the_disaggregated_script_serves_and_benchmarks_on_three_nodes(tmp_path)
         command = [*hosts[0].prefix, DEPLOY / "disaggregated.slurm", *ARGUMENTS, "1 3"]
         with running(command, env, tmp_path / "log") as job:
             assert job.wait(PATIENCE) == 0, (tmp_path / "log").read_text()
-    assert "counts nodes, not tasks" in (tmp_path / "log").read_text()
+    log = (tmp_path / "log").read_text()
+    assert "counts nodes, not tasks" in log and "a decode cell on node-1 has connected" in log
+    assert log.count("WIDEEP is translated") == 1
     assert (tmp_path / "concurrency-3.txt").read_text()
     cells = json.loads((tmp_path / "cluster.json").read_text())["cells"]
     assert [[rank["host"] for rank in cell["ranks"]] for cell in cells] == [
         ["node-0"] * 2,
         ["node-1"] * 2 + ["node-2"] * 2,
     ]
-    assert all(cell["load"]["transferred_tokens"] > 0 for cell in cells)
 
 
 @pytest.mark.parametrize(

@@ -208,20 +208,25 @@ def test_a_cell_with_other_weights_or_another_role_is_refused(fleet, tmp_path):
 
 def test_a_prefill_cell_must_have_the_decode_cells_kv_format(fleet):
     prefill = ("--disaggregation-mode", "prefill", "--disaggregation-bootstrap-port", 0)
+    prefill += ("--transfer-timeout", PATIENCE)
     formats = [("--kv-cache-dtype", "fp8"), ("--page-size", 4), ()]
     prefills = [fleet.cell(*prefill, *flags) for flags in formats]
-    decode = fleet.cell("--disaggregation-mode", "decode")
+    decode = fleet.cell("--disaggregation-mode", "decode", "--transfer-timeout", PATIENCE)
     named = [word for cell in prefills for word in ("--prefill", cell.url, "none")]
     router = fleet.router("--pd-disaggregation", *named, "--decode", decode.url)
     seen = until_cells(router, "refused", "refused", "ready", "ready")["cells"]
     assert re.match(r"--kv-cache-dtype is \S*8\S* on it and \S*32 on", seen[0]["problem"])
     assert seen[1]["problem"] == f"--page-size is 4 on it and 16 on {decode.url}"
-    with Load(router) as load:
-        load.wait_for_replies()
-        router.watch(lambda now: now["cells"][2]["routed_requests"] > 0, "the prefill cell's use")
-        send([pid_of(prefills[2])], signal.SIGKILL)
-        until_cells(router, "refused", "refused", "unreachable", "ready")
-        load.wait_for_replies()
+
+    def check(case):
+        reply = router.ok("/generate", request_for(case) | {"logprob_start_len": -1})
+        assert reply["output_ids"] == case["tokens"]
+
+    check(CASES[5])
+    router.watch(lambda now: now["load"]["transferred_tokens"] > 0, "the transfer to be counted")
+    send([pid_of(prefills[2])], signal.SIGKILL)
+    check(CASES[6])
+    assert until_cells(router, "refused", "refused", "unreachable", "ready")["state"] == "ready"
 
 
 def test_keys_guard_the_router_and_the_link(fleet):
