@@ -114,6 +114,7 @@ until no_proxy='*' "$program" status "$url" >"$folder/status.txt" 2>&1; do
     wait "$step" || exit
     refuse "the cells were stopped before they were ready"
   }
+  ! grep -q 'HTTP 401' "$folder/status.txt" || refuse "give the API key as VLLM_API_KEY, not as a flag"
   sleep 1
 done
 

@@ -60,6 +60,16 @@ def test_separate_prefill_and_decode(model_files, tmp_path):
     assert decode["ranks"][0]["kv_bytes_per_token"] == 61 * 576
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "part"),
+    [("dtype: fp8", "dtype: auto", "make them the same"), ("instances: 1", "instances: 2", "urls")],
+)
+def test_prefill_and_decode_must_fit_together(tmp_path, old, new, part):
+    config = tmp_path / "config.yaml"
+    config.write_text(deployments.disaggregated_config(TINY).replace(old, new, 1))
+    assert part in plan("--dialect", "trtllm", "--config", config, status=1)[1]["problems"][0]
+
+
 def test_pp4_dp8(model_files):
     words = deployments.pp4_dp8(model_files / "DeepSeek-V3.2", "a:20000", 0)
     [cell] = plan(*words, "--gpu", "h800")

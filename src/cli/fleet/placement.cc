@@ -175,9 +175,8 @@ void place_on_tasks(PlacedCell& cell, int first, const SlurmStep& step) {
 
 }  // namespace
 
-Placement place_cells(std::span<const Invocation> invocations) {
-  Placement placement;
-  std::vector<PlacedCell>& cells = placement.cells;
+std::vector<PlacedCell> list_cells(std::span<const Invocation> invocations) {
+  std::vector<PlacedCell> cells;
   const bool replicas = invocations.front().role.empty();
   for (const Invocation& invocation : invocations) {
     (replicas ? add_replicas : add_instances)(invocation, cells);
@@ -185,6 +184,13 @@ Placement place_cells(std::span<const Invocation> invocations) {
   if (cells.empty() || cells.back().address.role == CellRole::kPrefill) {
     fail_input("there is no decode cell: give generation_servers a num_instances of 1 or more");
   }
+  return cells;
+}
+
+Placement place_cells(std::span<const Invocation> invocations) {
+  Placement placement{list_cells(invocations)};
+  std::vector<PlacedCell>& cells = placement.cells;
+  const bool replicas = invocations.front().role.empty();
   const std::optional<SlurmStep> step = replicas ? std::nullopt : SlurmStep::current();
   if (!step) {
     place_on_this_machine(cells);

@@ -5,6 +5,7 @@
 #include "base/list.h"
 #include "base/units.h"
 #include "cli/commands.h"
+#include "cli/fleet/placement.h"
 #include "cli/plan/assessment.h"
 #include "cli/resolve.h"
 #include "model/hub.h"
@@ -148,18 +149,39 @@ Json json_of(const Assessment& cell) {
   return json;
 }
 
+// What keeps prefill and decode cells from working together, though each may start.
+std::optional<std::string> find_mismatch(std::span<const Invocation> invocations,
+                                         const std::optional<Layout>& first,
+                                         const std::optional<Layout>& last) {
+  try {
+    list_cells(invocations);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  if (!first || !last || first->cache_dtype == last->cache_dtype) return {};
+  return fmt::format(
+      "the KV cache is {} in context_servers and {} in generation_servers: make them the same",
+      name_of(first->cache_dtype), name_of(last->cache_dtype));
+}
+
 }  // namespace
 
 int plan(std::span<const Invocation> invocations) {
   std::vector<std::string> texts;
   Json cells = Json::array();
   bool ok = true;
+  std::optional<Layout> first;
   for (const Invocation& invocation : invocations) {
     const ModelSettings& flags = invocation.settings.model;
     const std::string folder =
         resolve_model(flags.path, flags.revision, {.weights = false, .tokenizer = false});
-    const Assessment cell =
-        assess(invocation, Model(read_model_source(folder, flags.override_args)));
+    Assessment cell = assess(invocation, Model(read_model_source(folder, flags.override_args)));
+    if (&invocation == &invocations.front()) first = cell.layout;
+    if (&invocation == &invocations.back() && !invocation.role.empty()) {
+      if (auto mismatch = find_mismatch(invocations, first, cell.layout)) {
+        cell.problems.push_back(std::move(*mismatch));
+      }
+    }
     texts.push_back(text_of(cell));
     cells.push_back(json_of(cell));
     ok = ok && cell.problems.empty();
