@@ -79,18 +79,20 @@ YAML
   done
 }
 
+ctx_port=$((port + 3))
+gen_port=$((ctx_port + given[num_ctx_servers]))
 mkdir -p "$folder"
 cat >"$folder/config.yaml" <<YAML
 model: '${LOCKSTEP_MODEL//\'/\'\'}'
 hostname: ${nodes[0]}
 port: $port
 context_servers:
-$(section ctx 0 $((port + 3)))
+$(section ctx 0 "$ctx_port")
   max_seq_len: 1152
   kv_cache_config: {free_gpu_memory_fraction: 0.85, dtype: fp8}
   disable_overlap_scheduler: true
 generation_servers:
-$(section gen "$ctx_tasks" $((port + 3 + given[num_ctx_servers])))
+$(section gen "$ctx_tasks" "$gen_port")
   max_seq_len: 2176
   kv_cache_config: {free_gpu_memory_fraction: ${given[gen_gpu_memory_fraction]}, dtype: fp8}
   cuda_graph_config:
