@@ -1,4 +1,11 @@
 lockstep_library(sched
-  SOURCES batch_log.cc borrowings.cc job.cc lane.cc loans.cc page_ledger.cc prefix_cache.cc
-          scheduler.cc
+  SOURCES batch_log.cc borrowings.cc job.cc lane.cc lane_planning.cc loans.cc page_ledger.cc
+          prefix_cache.cc prefix_index.cc scheduler.cc
   USES lockstep_plan)
+
+# Each step makes and frees a small block for every request. In a wide cell, glibc's allocator takes
+# three quarters of the leader's time over that. Sanitizers bring an allocator of their own.
+if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize" AND NOT CMAKE_CROSSCOMPILING)
+  find_library(MIMALLOC mimalloc REQUIRED)
+  target_link_libraries(lockstep_sched PUBLIC ${MIMALLOC})
+endif()

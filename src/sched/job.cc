@@ -9,26 +9,24 @@ namespace lockstep {
 
 Job::Job(RequestId id, Request request)
     : id(id),
-      sampling(std::move(request.sampling)),
-      constraint(std::move(request.constraint)),
       tokens(std::move(request.prompt)),
+      max_length(length() + request.max_tokens),
+      fixed_edits(static_cast<int32_t>(
+          std::min<size_t>(request.sampling.logit_bias.size() + request.sampling.stop_tokens.size(),
+                           kMaxStepEdits))),
+      penalised(has_penalties(request.sampling)),
+      constraint(std::move(request.constraint)),
+      prompt_length(length()),
+      next_score(std::max(1, request.score_prompt_from.value_or(prompt_length))),
       cache_salt(std::move(request.cache_salt)),
       kv_source(std::move(request.kv_source)),
-      prompt_length(length()),
-      max_length(prompt_length + request.max_tokens),
-      next_score(std::max(1, request.score_prompt_from.value_or(prompt_length))) {
+      sampling(std::move(request.sampling)) {
   tokens.insert(tokens.end(), request.earlier_output.begin(), request.earlier_output.end());
 }
 
 PrefixCache::Text Job::reusable() const {
   const int32_t first_needed = (next_score < prompt_length ? next_score : length()) - 1;
   return {cache_salt, std::span(tokens).first(first_needed)};
-}
-
-int32_t Job::max_edits() const {
-  const int64_t edits = std::ssize(sampling.logit_bias) + std::ssize(sampling.stop_tokens) +
-                        (has_penalties(sampling) ? length() : 0);
-  return static_cast<int32_t>(std::min<int64_t>(edits, kMaxStepEdits));
 }
 
 StepRow Job::next_chunk(LaneRows room) const {
@@ -45,18 +43,6 @@ StepRow Job::next_chunk(LaneRows room) const {
   // The scores fit, but the sample does not.
   if (row.logit_rows() > room.samples) row = row_until(row.end() - 1);
   return row;
-}
-
-std::optional<StepRow> Job::next_decode(bool device_keeps_tokens) const {
-  if (prefilling() || planned == max_planned()) return std::nullopt;
-  const bool known = planned < length();
-  if (!known && (!device_keeps_tokens || has_penalties(sampling) || constraint))
-    return std::nullopt;
-  return StepRow{.slot = slot,
-                 .position = planned,
-                 .length = 1,
-                 .token = known ? tokens[planned] : kNoToken,
-                 .sample = true};
 }
 
 void Job::accept(std::span<ScoredToken> answer, int32_t scores, RequestUpdate& update) {
@@ -77,7 +63,7 @@ void Job::accept(std::span<ScoredToken> answer, int32_t scores, RequestUpdate& u
       update.prompt_scores.push_back(std::move(scored));
       continue;
     }
-    tokens.push_back(token);
+    tokens.push_back(last_token = token);
     update.tokens.push_back(std::move(scored));
     if (std::ranges::find(sampling.stop_tokens, token) != sampling.stop_tokens.end()) {
       update.finish = Finish::kStop;

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -13,33 +13,38 @@
 namespace lockstep {
 
 // A request inside its lane, and the arithmetic of its positions.
-struct Job {
+struct alignas(64) Job {
   Job(RequestId id, Request request);
 
+  // A decoding row is planned from the members up to `lease`.
+  static constexpr size_t kPlanningBytes = 128;
   RequestId id;
-  SamplingParams sampling;
+  std::vector<Token> tokens;    // The prompt, then the output that has come back.
+  Token last_token = kNoToken;  // The latest to come back.
+  int32_t max_length;           // Of `tokens`.
+  int32_t fixed_edits;          // Logits that each of its rows may edit, without penalties.
+  bool penalised;
   std::shared_ptr<Constraint> constraint;
-  TokenMask allowed;          // What may follow `tokens`; empty without a constraint.
-  std::vector<Token> tokens;  // The prompt, then the output that has come back.
-  std::string cache_salt;
-  std::string kv_source;  // Cleared once that cell has failed it.
+  int64_t last_step = 0;  // The latest step in which it has a row.
+  // Only while it runs, up to `pin`.
+  std::vector<PageId> pages;
+  SlotId slot;
+  int32_t admitted = 0;   // How many of `tokens` the ranks got on admission.
+  int32_t planned = 0;    // Positions that have been computed or are in flight.
+  int32_t confirmed = 0;  // Positions that have given finite logits, and so are fit to share.
+  Ticket lease;           // While a prefill cell owes it the positions up to `planned`.
+
+  PrefixCache::Pin pin;
+  size_t update_index = 0;  // Where its lane may have an update of it.
   int32_t prompt_length;
-  int32_t max_length;  // Of `tokens`.
   int32_t next_score;  // The first prompt position whose score is still owed, or prompt_length.
   int32_t retractions = 0;
   int32_t cached_tokens = 0;  // Of its prompt, at its first admission.
   int32_t overtaken = 0;      // How often a later request was admitted while it was first in line.
-  int64_t last_step = 0;      // The latest step in which it has a row.
-  size_t update_index = 0;    // Where its lane may have an update of it.
-
-  // Only while it runs.
-  SlotId slot;
-  std::vector<PageId> pages;
-  int32_t admitted = 0;   // How many of `tokens` the ranks got on admission.
-  int32_t planned = 0;    // Positions that have been computed or are in flight.
-  int32_t confirmed = 0;  // Positions that have given finite logits, and so are fit to share.
-  PrefixCache::Pin pin;
-  Ticket lease;  // While a prefill cell owes it the positions up to `planned`.
+  std::string cache_salt;
+  std::string kv_source;  // Cleared once that cell has failed it.
+  TokenMask allowed;      // What may follow `tokens`; empty without a constraint.
+  SamplingParams sampling;
 
   int32_t length() const { return static_cast<int32_t>(tokens.size()); }
   bool complete() const { return length() == max_length && next_score >= prompt_length; }
@@ -50,17 +55,35 @@ struct Job {
   PrefixCache::Text shareable() const { return {cache_salt, std::span(tokens).first(confirmed)}; }
   bool prefilling() const { return planned < admitted; }
   // No fewer than the logits that a row of it edits, unless that is more than any vocabulary.
-  int32_t max_edits() const;
+  int32_t max_edits() const {
+    return std::min(fixed_edits + (penalised ? length() : 0), kMaxStepEdits);
+  }
 
   // The longest chunk that fits in `room`, which may be of length 0.
   StepRow next_chunk(LaneRows room) const;
-  // The next decoding row, unless it is past the limit or has to wait for its token.
-  std::optional<StepRow> next_decode(bool device_keeps_tokens) const;
+  // Whether it has a decoding row that is within its limit and need not wait for its token.
+  bool can_decode(bool device_keeps_tokens) const {
+    if (prefilling() || planned == max_planned()) return false;
+    return planned < length() || (device_keeps_tokens && !penalised && !constraint);
+  }
+  StepRow next_decode() const {
+    const Token token = planned < length() ? last_token : kNoToken;
+    return {.slot = slot, .position = planned, .length = 1, .token = token, .sample = true};
+  }
   // Takes in the answer to one of its rows, the first `scores` of which are prompt scores, and
   // moves what there is to report into `update`, with `finish` if the request has ended.
   void accept(std::span<ScoredToken> answer, int32_t scores, RequestUpdate& update);
   // Brings `allowed` up to date with `tokens`. If that fails, so does the request, in `update`.
   void constrain(RequestUpdate& update);
 };
+
+// A wide cell's jobs outgrow the processor's caches, so loops ask for them this many rows ahead.
+inline constexpr size_t kPrefetchRows = 8;
+
+inline void prefetch(const Job* job, size_t bytes) {
+  for (size_t at = 0; job != nullptr && at < bytes; at += alignof(Job)) {
+    __builtin_prefetch(reinterpret_cast<const char*>(job) + at);
+  }
+}
 
 }  // namespace lockstep

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 #include <deque>
-#include <list>
+#include <memory>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -23,7 +23,7 @@ namespace lockstep {
 // whole prompt on admission, so only decoding rows can run out, and they take from the youngest.
 class Lane {
  public:
-  Lane(const Layout& layout, int32_t index, int32_t pages);
+  Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& prefixes);
   // Its members point at each other.
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
@@ -37,8 +37,10 @@ class Lane {
   // launch() must follow; otherwise it may.
   LaneRows fill_step();
   bool has_errands() const { return !delta_.admissions.empty() || !delta_.pulls.empty(); }
+  bool only_decodes() const;  // Whether each row has one token and one sample.
   LaneDelta launch();
   void on_result(StepResult result);
+  size_t pending_updates() const { return updates_.size(); }
   void move_updates_to(std::vector<RequestUpdate>& updates);
 
   // See Scheduler, for all of these.
@@ -52,15 +54,13 @@ class Lane {
 
   int64_t requests() const { return static_cast<int64_t>(jobs_.size()); }
   int32_t used_pages() const { return ledger_.total_pages() - cache_.available_pages(); }
-  int32_t cached_pages(PrefixCache::Text text) { return cache_.match(text).path.pages; }
   void add_load_to(LoadStatus& load) const;
   void audit() const;
 
  private:
-  using Jobs = std::list<Job>;
-
   struct OwedRow {
     RequestId id;
+    SlotId slot;
     int32_t scores = 0;
     int32_t logit_rows = 0;
     int32_t end = 0;
@@ -78,9 +78,10 @@ class Lane {
   void add_decodes();
   void add_chunks();
   void admit_waiting();
-  Jobs::iterator next_to_admit();
-  void admit(Jobs::iterator job, const PrefixCache::Match& match);
-  void add_row(Job& job, const StepRow& row);
+  Job& next_to_admit();
+  void admit(Job& job, const PrefixCache::Match& match);
+  void add_row(Job& job, StepRow row);
+  Job* job_of(const OwedRow& row) const;
   LaneRows room() const;
   bool edits_fit(const Job& job) const { return next_.edits + job.max_edits() <= kMaxStepEdits; }
 
@@ -89,9 +90,9 @@ class Lane {
   void grow(Job& job, int32_t positions);
   void settle(Borrowings::Outcome outcome);
   void retract_youngest();
-  void requeue(Jobs::iterator job);
+  void requeue(Job& job);
   void vacate(Job& job);
-  void end(Jobs::iterator job, Finish finish);
+  void end(Job& job, Finish finish);
   RequestUpdate& update_of(Job& job);
   int64_t next_step() const { return last_answered_ + std::ssize(flights_) + 1; }
   bool in_flight(const Job& job) const { return job.last_step > last_answered_; }
@@ -106,9 +107,10 @@ class Lane {
   Borrowings borrowings_;
   std::vector<SlotId> free_slots_;
 
-  Jobs running_;
-  Jobs waiting_;
-  std::unordered_map<RequestId, Jobs::iterator> jobs_;
+  std::unordered_map<RequestId, std::unique_ptr<Job>> jobs_;
+  std::vector<Job*> running_;
+  std::deque<Job*> waiting_;
+  std::vector<Job*> by_slot_;  // Null where free.
 
   LaneDelta delta_;  // Of the next step. Releases gather here between steps.
   Flight next_;

@@ -8,8 +8,11 @@
 
 namespace lockstep {
 
-PrefixCache::PrefixCache(PageLedger& ledger, int32_t page_size, int32_t host_pages)
+PrefixCache::PrefixCache(PageLedger& ledger, PrefixIndex& index, int32_t lane, int32_t page_size,
+                         int32_t host_pages)
     : ledger_(ledger),
+      index_(index),
+      lane_(lane),
       page_size_(page_size),
       host_pages_(host_pages),
       free_host_pages_(host_pages) {
@@ -114,9 +117,13 @@ void PrefixCache::audit(std::span<const Pin> pins, std::vector<PageLedger::Claim
   LOCKSTEP_CHECK(nodes_.size() == pinned.size() + idle_.size() + hosted_.size());
 }
 
+std::span<const Token> PrefixCache::page_after(Pin path, Text text) const {
+  return text.tokens.subspan(int64_t{path.pages} * page_size_, page_size_);
+}
+
 const std::string& PrefixCache::key_after(Pin path, Text text) {
   const uint64_t parent = path.last == nullptr ? root_ : path.last->serial;
-  const auto page = text.tokens.subspan(int64_t{path.pages} * page_size_, page_size_);
+  const auto page = page_after(path, text);
   key_.assign(reinterpret_cast<const char*>(&parent), sizeof(parent));
   key_.append(reinterpret_cast<const char*>(page.data()), page.size_bytes());
   if (path.last == nullptr) key_ += text.salt;
@@ -134,7 +141,11 @@ void PrefixCache::extend(Pin& pin, Text text, std::span<const PageId> pages, boo
               .parent = pin.last,
               .serial = ++last_serial_,
               .root = pin.last == nullptr ? root_ : pin.last->root,
+              .digest = PrefixIndex::after(
+                  pin.last == nullptr ? PrefixIndex::root_of(text.salt) : pin.last->digest,
+                  page_after(pin, text)),
               .pins = 1};
+      index_.add(node.digest, lane_);
     } else {
       add_pin(node);
     }
@@ -182,6 +193,7 @@ void PrefixCache::erase(Node& node) {
     hosted_.erase(node.place);
     free_host_page(node);
   }
+  index_.remove(node.digest, lane_);
   nodes_.erase(nodes_.find(*node.key));
 }
 

@@ -11,6 +11,7 @@
 #include "plan/engine.h"
 #include "plan/step.h"
 #include "sched/page_ledger.h"
+#include "sched/prefix_index.h"
 
 namespace lockstep {
 
@@ -39,8 +40,9 @@ class PrefixCache {
     std::span<const Token> tokens;
   };
 
-  // `ledger` outlives the cache.
-  PrefixCache(PageLedger& ledger, int32_t page_size, int32_t host_pages);
+  // `ledger` and `index` outlive the cache, which lists its pages there under `lane`.
+  PrefixCache(PageLedger& ledger, PrefixIndex& index, int32_t lane, int32_t page_size,
+              int32_t host_pages);
 
   int32_t idle_pages() const { return static_cast<int32_t>(idle_.size()); }
   int32_t available_pages() const { return ledger_.free_pages() + idle_pages(); }
@@ -75,6 +77,7 @@ class PrefixCache {
     Node* parent = nullptr;
     uint64_t serial = 0;
     uint64_t root = 0;  // The serial of its tree. A flush starts a new one.
+    PrefixIndex::Digest digest = 0;
     int32_t pins = 0;
     PageId page;
     int32_t host_page = kOnDevice;
@@ -84,6 +87,7 @@ class PrefixCache {
     bool on_device() const { return host_page == kOnDevice; }
   };
 
+  std::span<const Token> page_after(Pin path, Text text) const;
   const std::string& key_after(Pin path, Text text);
   void extend(Pin& pin, Text text, std::span<const PageId> pages, bool past_copies);
   void add_pin(Node& node);
@@ -92,6 +96,8 @@ class PrefixCache {
   void erase(Node& node);
 
   PageLedger& ledger_;
+  PrefixIndex& index_;
+  int32_t lane_;
   int32_t page_size_;
   int32_t host_pages_;
 

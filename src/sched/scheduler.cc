@@ -1,19 +1,12 @@
 #include "sched/scheduler.h"
 
 #include <algorithm>
-#include <tuple>
 #include <utility>
 
 #include "base/error.h"
 
 namespace lockstep {
 namespace {
-
-bool only_decodes(const LaneDelta& delta) {
-  return std::ranges::all_of(delta.rows, [](const StepRow& row) {
-    return row.length == 1 && row.scores == 0 && row.sample;
-  });
-}
 
 void pad_to_bucket(StepShape& shape, const std::vector<int32_t>& buckets) {
   const int32_t busiest = std::ranges::max(shape.lanes, {}, &LaneRows::tokens).tokens;
@@ -33,7 +26,8 @@ Scheduler::Scheduler(const Layout& layout, uint32_t epoch, int32_t pages_per_lan
     : limits_(layout.limits), graph_buckets_(layout.graph_buckets), epoch_(epoch) {
   LOCKSTEP_CHECK(limits_.max_running > 0 && limits_.steps_in_flight > 0);
   LOCKSTEP_CHECK(limits_.max_running <= std::min(limits_.max_step_tokens, limits_.max_samples));
-  for (int lane = 0; lane < layout.lanes; ++lane) lanes_.emplace_back(layout, lane, pages_per_lane);
+  for (int lane = 0; lane < layout.lanes; ++lane)
+    lanes_.emplace_back(layout, lane, pages_per_lane, index_);
 }
 
 void Scheduler::submit(RequestId id, Request request) {
@@ -61,7 +55,11 @@ void Scheduler::flush_cache() {
 std::optional<StepPlan> Scheduler::plan() {
   if (steps_in_flight() == limits_.steps_in_flight) return std::nullopt;
   StepPlan plan{.shape = {.epoch = epoch_, .step = last_step_ + 1}};
-  for (Lane& lane : lanes_) plan.shape.lanes.push_back(lane.fill_step());
+  bool only_decodes = true;
+  for (Lane& lane : lanes_) {
+    plan.shape.lanes.push_back(lane.fill_step());
+    only_decodes = only_decodes && lane.only_decodes();
+  }
   if (std::ranges::all_of(plan.shape.lanes, [](LaneRows rows) { return rows.tokens == 0; }) &&
       std::ranges::none_of(lanes_, &Lane::has_errands)) {
     // Nothing else can hold up a lane's oldest request.
@@ -70,10 +68,11 @@ std::optional<StepPlan> Scheduler::plan() {
     return std::nullopt;
   }
 
+  plan.lanes.reserve(lanes_.size());
   for (Lane& lane : lanes_) plan.lanes.push_back(lane.launch());
   ++last_step_;
   answers_due_.push_back(static_cast<int>(lanes_.size()));
-  if (std::ranges::all_of(plan.lanes, only_decodes)) {
+  if (only_decodes) {
     plan.shape.shape_class = ShapeClass::kDecode;
     pad_to_bucket(plan.shape, graph_buckets_);
   }
@@ -95,7 +94,10 @@ void Scheduler::on_result(StepResult result) {
 }
 
 std::vector<RequestUpdate> Scheduler::take_updates() {
+  size_t count = 0;
+  for (const Lane& lane : lanes_) count += lane.pending_updates();
   std::vector<RequestUpdate> updates;
+  updates.reserve(count);
   for (Lane& lane : lanes_) lane.move_updates_to(updates);
   return updates;
 }
@@ -156,15 +158,19 @@ void Scheduler::audit() const {
 // The lane with the longest prefix, among those that are not much busier than the least busy one.
 // Lanes step together, so the busiest sets the pace of all.
 Lane& Scheduler::lane_for(PrefixCache::Text prompt) {
-  if (lanes_.size() == 1) return lanes_.front();
-  const int64_t fewest = std::ranges::min_element(lanes_, {}, &Lane::requests)->requests();
-  const int64_t most = fewest + std::max<int64_t>(2, fewest / 4);
-  std::vector<std::tuple<int32_t, int64_t, int32_t>> costs;
-  for (Lane& lane : lanes_) {
-    const int32_t saved = lane.requests() <= most ? lane.cached_pages(prompt) : 0;
-    costs.emplace_back(-saved, lane.requests(), lane.used_pages());
+  const auto busyness = [](const Lane& lane) {
+    return std::pair(lane.requests(), lane.used_pages());
+  };
+  Lane& least_busy = *std::ranges::min_element(lanes_, {}, busyness);
+  if (lanes_.size() == 1) return least_busy;
+  const int64_t most = least_busy.requests() + std::max<int64_t>(2, least_busy.requests() / 4);
+  auto holders = index_.holders(prompt.salt, prompt.tokens, limits_.page_size);
+  for (; !holders.empty(); holders.pop_back()) {
+    Lane& best = lanes_[std::ranges::min(holders.back(), {},
+                                         [&](int32_t lane) { return busyness(lanes_[lane]); })];
+    if (best.requests() <= most) return best;
   }
-  return lanes_[std::ranges::min_element(costs) - costs.begin()];
+  return least_busy;
 }
 
 // An audit visits every cached page, which a lone client should not wait for after each request.

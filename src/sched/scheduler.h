@@ -20,6 +20,7 @@ namespace lockstep {
 class Scheduler {
  public:
   Scheduler(const Layout& layout, uint32_t epoch, int32_t pages_per_lane);
+  Scheduler(const Scheduler&) = delete;  // Its members point at each other.
 
   // `id` is new, and the request has passed check_request for this many pages.
   void submit(RequestId id, Request request);
@@ -64,6 +65,7 @@ class Scheduler {
   Limits limits_;
   std::vector<int32_t> graph_buckets_;
   uint32_t epoch_;
+  PrefixIndex index_;
   std::deque<Lane> lanes_;
   int64_t last_step_ = 0;
   int64_t next_audit_ = 0;       // A step.

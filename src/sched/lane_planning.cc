@@ -1,0 +1,172 @@
+// How a lane chooses the rows of a step, and whom it admits.
+#include <algorithm>
+#include <utility>
+
+#include "base/range.h"
+#include "sched/lane.h"
+
+namespace lockstep {
+namespace {
+
+// Admission keeps room for each request to produce half of what it still may, up to this many
+// tokens. Most stop long before max_tokens, so reserving all of it would leave the pool half empty;
+// reserving nothing would retract a request right after paying for its prompt.
+constexpr int32_t kMaxHeadroom = 128;
+
+// The longest prefix is sought among this many requests, so that a long queue costs no more. And
+// none is overtaken more often once it is first in line, so that none starves.
+constexpr int32_t kLookahead = 32;
+
+}  // namespace
+
+LaneRows Lane::fill_step() {
+  add_decodes();
+  next_.decodes = next_.totals.tokens;
+  add_chunks();
+  admit_waiting();
+  borrowings_.add_pulls(last_answered_, delta_.pulls);
+  return next_.totals;
+}
+
+bool Lane::only_decodes() const {
+  return std::ranges::all_of(std::span(delta_.rows).subspan(next_.decodes), [](const StepRow& row) {
+    return row.length == 1 && row.scores == 0 && row.sample;
+  });
+}
+
+// Decoding rows go first, and a step has a token and a sample for every slot.
+void Lane::add_decodes() {
+  // In a pipeline a request is in one step at a time, so each step takes only its share of them.
+  const int64_t share =
+      pipelined_ ? ceil_div(std::ssize(running_), limits_.steps_in_flight) : limits_.max_running;
+  int32_t promised = 0;  // Draining pages that older requests are waiting for.
+  delta_.rows.reserve(running_.size() + 1);
+  next_.rows.reserve(running_.size() + 1);
+  // Retraction shortens the list, but only behind this job.
+  for (size_t i = 0; i < running_.size() && next_.totals.tokens < share; ++i) {
+    if (i + kPrefetchRows < running_.size()) {
+      prefetch(running_[i + kPrefetchRows], Job::kPlanningBytes);
+    }
+    Job& job = *running_[i];
+    if (!job.can_decode(!pipelined_) || !edits_fit(job)) continue;
+    if (job.planned == std::ssize(job.pages) * limits_.page_size) {
+      // A victim's pages may only drain, and then a second victim would gain nothing. The youngest
+      // has nobody to take from, and keeps its cache until an older request needs it.
+      while (cache_.available_pages() == 0 && ledger_.draining_pages() <= promised &&
+             &job != running_.back()) {
+        retract_youngest();
+      }
+      if (cache_.available_pages() == 0) {
+        ++promised;
+        continue;
+      }
+      grow(job, job.planned + 1);
+    }
+    add_row(job, job.next_decode());
+  }
+}
+
+void Lane::add_chunks() {
+  for (Job* job : running_) {
+    if (!job->prefilling() || job->lease.valid() || !edits_fit(*job)) continue;
+    StepRow row = job->next_chunk(room());
+    if (row.length > 0) add_row(*job, std::move(row));
+  }
+}
+
+void Lane::admit_waiting() {
+  if (waiting_.empty() || free_slots_.empty()) return;
+  int32_t spare = cache_.available_pages();
+  for (const Job* job : running_) spare -= pages_expected(*job) - std::ssize(job->pages);
+
+  while (!waiting_.empty() && !free_slots_.empty() && room().tokens > 0 && room().samples > 0) {
+    Job* const job = &next_to_admit();
+    const PrefixCache::Match match = cache_.match(job->reusable());
+    spare -= pages_expected(*job) - match.path.pages + match.cost;
+    // A retracted request first collects what is in flight for it, so that nothing is repeated.
+    if (spare < 0 || in_flight(*job) || !edits_fit(*job)) return;
+    if (job != waiting_.front()) ++waiting_.front()->overtaken;
+    admit(*job, match);
+  }
+}
+
+Job& Lane::next_to_admit() {
+  Job* best = waiting_.front();
+  if (!policy_.longest_prefix_first || best->retractions > 0 || best->overtaken == kLookahead) {
+    return *best;
+  }
+  int32_t longest = 0;
+  for (int64_t i = 0; i < std::min<int64_t>(kLookahead, std::ssize(waiting_)); ++i) {
+    const int32_t pages = cache_.match(waiting_[i]->reusable()).path.pages;
+    if (pages > std::exchange(longest, std::max(longest, pages))) best = waiting_[i];
+  }
+  return *best;
+}
+
+void Lane::admit(Job& job, const PrefixCache::Match& match) {
+  waiting_.erase(std::ranges::find(waiting_, &job));
+  running_.push_back(&job);
+  job.slot = free_slots_.back();
+  by_slot_[job.slot.value] = &job;
+  free_slots_.pop_back();
+  job.admitted = job.length();
+  job.pin = cache_.take(match, job.pages);
+  job.planned = job.confirmed = job.pin.pages * limits_.page_size;
+  if (job.retractions == 0) job.cached_tokens = std::min(job.planned, job.prompt_length);
+  if (borrows_ && !job.kv_source.empty()) {
+    job.planned = static_cast<int32_t>(job.reusable().tokens.size());
+  }
+  const int32_t borrowed = job.planned - job.confirmed;
+  delta_.admissions.push_back(
+      {job.slot, job.tokens, job.prompt_length, job.sampling, job.confirmed, borrowed});
+  if (!job.pages.empty()) delta_.appends.push_back({job.slot, job.pages});
+  update_of(job);  // Even an empty one tells the front that the wait is over.
+  grow(job, job.admitted);
+  if (borrowed == 0) return add_row(job, job.next_chunk(room()));
+  job.last_step = next_step();
+  job.lease = borrowings_.open(job);
+}
+
+void Lane::add_row(Job& job, StepRow row) {
+  job.planned = row.end();
+  job.last_step = next_step();
+  if (row.sample) {
+    if (job.constraint) row.allowed = job.allowed;
+    next_.edits += job.max_edits();
+  }
+  next_.totals.tokens += row.length;
+  next_.totals.samples += row.logit_rows();
+  if (row.logit_rows() > 0 || Loans::is_loan(job.id)) {
+    next_.rows.push_back({job.id, job.slot, row.scores, row.logit_rows(), row.end()});
+  }
+  delta_.rows.push_back(std::move(row));
+}
+
+LaneRows Lane::room() const {
+  const int32_t prompt_tokens = next_.totals.tokens - next_.decodes;
+  return {.tokens = std::min(limits_.max_step_tokens - next_.totals.tokens,
+                             limits_.max_prompt_tokens - prompt_tokens),
+          .samples = limits_.max_samples - next_.totals.samples};
+}
+
+int32_t Lane::pages_for(int32_t positions) const {
+  return static_cast<int32_t>(ceil_div(positions, limits_.page_size));
+}
+
+// Never more than the pool, so a request that is alone is admitted.
+int32_t Lane::pages_expected(const Job& job) const {
+  const int32_t positions = std::max(job.length(), job.planned);
+  const int32_t rest = job.max_length - positions;
+  const double headroom = policy_.conservativeness * std::min(rest / 2, kMaxHeadroom);
+  return pages_for(positions + std::min(rest, static_cast<int32_t>(headroom)));
+}
+
+void Lane::grow(Job& job, int32_t positions) {
+  PageAppend& append = delta_.appends.emplace_back(PageAppend{.slot = job.slot});
+  while (std::ssize(job.pages) < pages_for(positions)) {
+    job.pages.push_back(cache_.allocate(Hold::kRequest));
+    append.pages.push_back(job.pages.back());
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "base/ids.h"
+
+namespace lockstep {
+
+// Which lanes have cached which prefixes, so that choosing a lane need not search each one's tree.
+// It goes by digests: a collision can cost a request its best lane, but never serves wrong data.
+class PrefixIndex {
+ public:
+  using Digest = uint64_t;
+
+  static Digest root_of(std::string_view salt);
+  static Digest after(Digest parent, std::span<const Token> page);
+
+  void add(Digest prefix, int32_t lane) { lanes_[prefix].push_back(lane); }
+  void remove(Digest prefix, int32_t lane);
+
+  // The lanes that hold each whole page of a prompt, for as long as any does. They are valid until
+  // the index changes.
+  std::vector<std::span<const int32_t>> holders(std::string_view salt,
+                                                std::span<const Token> tokens,
+                                                int32_t page_size) const;
+
+ private:
+  std::unordered_map<Digest, std::vector<int32_t>> lanes_;
+};
+
+}  // namespace lockstep
