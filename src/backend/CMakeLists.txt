@@ -1,4 +1,6 @@
 add_subdirectory(cpu)
+# Unoptimised, the kernels are too slow to test a model with, under a sanitizer for instance.
+target_compile_options(lockstep_backend_cpu PRIVATE $<$<NOT:$<CONFIG:Release>>:-O1>)
 if(LOCKSTEP_WITH_CUDA)
   add_subdirectory(cuda)
 else()
