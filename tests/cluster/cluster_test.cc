@@ -104,6 +104,26 @@ TEST_F(DiagnosisTest, NodesOnOneMachineShareItsGpus) {
   }
 }
 
+TEST(Startup, EveryStageGetsThePoolThatTheFullestCanHold) {
+  constexpr int64_t kLayerPage = 16 * 4;
+  const Layout layout{.stage_layers = {{0, 3}, {3, 5}},
+                      .limits = {.context_length = 1000, .max_running = 1}};
+  std::vector<Program> programs = {{{0}}, {{1}}};
+  programs[0].add({.storage = Storage::kPlane, .cols = 3});
+  programs[1].add({.storage = Storage::kPlane, .cols = 2});
+  const std::array free = {kLayerPage * 3 * 28, kLayerPage * 2 * 40};
+  Startup startup(layout, programs, {});
+  std::optional<BeginPhase> next;
+  while (startup.phase() != Phase::kCapture) {
+    const Phase phase = startup.phase();
+    for (const int32_t rank : {0, 1}) {
+      const DeviceReport device{.total_bytes = 1 << 20, .free_bytes = free.at(rank)};
+      next = startup.on_done({rank}, {.phase = phase, .device = device});
+    }
+  }
+  EXPECT_EQ(next.value().pages, 28);
+}
+
 TEST(JoinProof, HoldsForOneTokenConnectionAndDirection) {
   const JoinProof proof{"secret", "ab", "c"};
   EXPECT_TRUE(proof.accepts(proof.by(Role::kFollower), Role::kFollower));

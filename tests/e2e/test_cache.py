@@ -84,6 +84,31 @@ def test_an_evicted_prefix_comes_back_from_the_host_tier(name, flags):
         assert server.settled_cluster()["load"]["reloaded_tokens"] == 160
 
 
+@pytest.mark.parametrize("fault", ["hang,seconds=1", "device"])
+def test_one_rank_is_late_with_its_copies_or_fails_at_them(fault):
+    case = case_of_96()
+    # A request takes a step for each token, so this is where the first reload would be.
+    fault += f",rank=1,step={2 * len(case['tokens']) + 1}"
+    flags = ["--tp", 2, "--max-total-tokens", 128, "--enable-hierarchical-cache"]
+    with serving(FOLDER / MODEL, *EXACT, *flags, "--inject-fault", fault) as server:
+        cached = [cached_tokens(server, case, salt=salt) for salt in "abab"]
+        assert "injecting the fault" in server.nodes[0].log
+        assert cached[-1] == (0 if "device" in fault else 80)
+
+
+def test_a_full_pool_makes_long_prompts_wait_and_refuses_the_impossible():
+    short = [case for case in cases_of(MODEL) if len(case["prompt"]) < 20]
+    flags = ["--max-total-tokens", 128, "--page-size", 4, "--schedule-conservativeness", 0]
+    with serving(FOLDER / MODEL, *EXACT, *flags) as server, ThreadPoolExecutor(16) as pool:
+        cases = short * 2 + [case_of_96()] * 2 + short
+        replies = [pool.submit(cached_tokens, server, c, 0, str(i)) for i, c in enumerate(cases)]
+        status, error = server.request("/generate", {"input_ids": [5] * 128})
+        assert status == 400 and "--max-total-tokens" in error["message"]
+        for reply in replies:
+            reply.result()
+        assert server.settled_cluster()["load"]["used_tokens"] == 0
+
+
 def test_a_host_tier_beyond_the_machines_memory_is_refused():
     flags = ["--enable-hierarchical-cache", "--hicache-size", 100_000, "--port", 0]
     result = run("serve", FOLDER / "llama", *EXACT, *flags)

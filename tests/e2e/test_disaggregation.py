@@ -3,6 +3,7 @@
 import http.client
 import json
 import random
+import re
 import shutil
 import signal
 import socket
@@ -105,7 +106,8 @@ def test_the_two_layouts_may_differ(name, prefill, decode):
             load = cells.settled(side)
             assert load["transferred_tokens"] == sum(len(case["prompt"]) - 1 for case in cases)
             assert load["failed_transfers"] == 0
-        assert "Prefill batch" not in cells.decode.nodes[0].log
+        # A prompt of one token has nothing to borrow.
+        assert set(re.findall(r"#new-token: (\d+)", cells.decode.nodes[0].log)) <= {"1"}
 
 
 def test_both_prefix_caches_shorten_a_transfer():

@@ -5,7 +5,7 @@
 #include <array>
 
 #include "base/channel.h"
-#include "control/node_messages.h"
+#include "control/transfer_messages.h"
 #include "fuzz/fuzz.h"
 
 namespace lockstep::test {
@@ -48,9 +48,11 @@ void unframe(std::string_view bytes) {
 }  // namespace
 
 void fuzz(std::string_view input) {
-  constexpr std::array kTargets = {
-      decode<Challenge>,  decode<Hello>,       decode<Join>,       decode<NodeCommand>,
-      decode<NodeReport>, decode<RankCommand>, decode<RankReport>, unframe};
+  constexpr std::array kTargets = {decode<Challenge>,  decode<Hello>,
+                                   decode<Join>,       decode<NodeCommand>,
+                                   decode<NodeReport>, decode<RankCommand>,
+                                   decode<RankReport>, decode<ToPrefill>,
+                                   decode<ToDecode>,   unframe};
   const size_t choice = take_choice(input, kTargets.size());
   kTargets.at(choice)(input);
 }

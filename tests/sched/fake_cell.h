@@ -74,11 +74,13 @@ using Coverage = std::map<std::string, int64_t>;
 // The real Scheduler and SlotTables over fake devices. It checks every step and every update.
 class FakeCell {
  public:
-  FakeCell(Layout layout, Dice& dice, Coverage& coverage)
+  // Without `tokens`, the size of a lane's pool is random too.
+  FakeCell(Layout layout, Dice& dice, Coverage& coverage, int tokens = 0)
       : coverage_(coverage),
         dice_(dice),
         layout_(std::move(layout)),
-        pages_(static_cast<int32_t>(ceil_div(dice_.between(8, 48), layout_.limits.page_size))),
+        pages_(static_cast<int32_t>(
+            ceil_div(tokens > 0 ? tokens : dice_.between(8, 48), layout_.limits.page_size))),
         scheduler_(layout_, 1, pages_) {
     const Limits& limits = layout_.limits;
     for (int lane = 0; lane < layout_.lanes; ++lane) {
@@ -93,18 +95,25 @@ class FakeCell {
   const Layout& layout() const { return layout_; }
   FakeDevice& device(int lane) { return lanes_.at(lane).device; }
   int max_length() const { return pages_ * layout_.limits.page_size; }
+  bool is_open(RequestId id) const { return open_.contains(id); }
   int submitted() const { return submitted_; }
 
   void submit(const std::string& kv_source = "") {
     Request request = random_request(dice_, max_length());
     request.kv_source = kv_source;
+    submit(request);
+  }
+
+  RequestId submit(const Request& request) {
     const RequestId id{submitted_++};
     open_[id] = {run_alone(request)};
     scheduler_.submit(id, request);
+    return id;
   }
 
-  void cancel() {
-    const RequestId id{dice_.between(0, submitted_)};
+  void cancel() { cancel({dice_.between(0, submitted_)}); }
+
+  void cancel(RequestId id) {
     take_updates();
     if (open_.contains(id)) open_[id].cancelled = true;
     scheduler_.cancel(id);
