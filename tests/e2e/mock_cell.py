@@ -18,6 +18,7 @@ def stalled_cell() -> dict[str, Any]:
     ranks = [
         {"rank": rank, "node": rank // 8, "host": f"gpu-{rank // 8:02}", "pid": 4200 + rank % 8}
         | {"phase": "ready", "step": 412, "op": op, "wait_seconds": 0}
+        | {"lane": rank, "stage": 0}
         for rank in range(320)
     ]
     incident = {
@@ -30,7 +31,8 @@ def stalled_cell() -> dict[str, Any]:
         "outcome": "open",
     }
     load = {"running": 18432, "waiting": 960, "used_tokens": 71, "cache_tokens": 100}
-    return {"state": "stalled", "epoch": 1, "ranks": ranks, "incidents": [incident], "load": load}
+    cell = {"state": "stalled", "epoch": 1, "ranks": ranks, "incidents": [incident], "load": load}
+    return cell | {"experts_touched": [1, 1, 1, 1]}
 
 
 @contextmanager

@@ -23,6 +23,7 @@ def test_a_real_cell_behind_a_key(small_model):
         page.submit("#key", "secret")
         page.wait_for("#state", "ready")
         assert page.count(".rank.ready") == 1
+        assert "lane 0 · stage 0" in page.text(".rank")
         page.submit("#prompt", "What is the capital of France?")
         eventually(lambda: page.text("#reply"), "a reply")
         assert page.count("#reply .failed") == 0, page.text("#reply")
@@ -56,7 +57,8 @@ def test_an_incident_among_320_ranks():
         assert markup in page.text("#verdict") and markup in page.text("#nodes")
         assert page.count("img") == 0
 
-        cell["state"] = "ready"
+        cell.update(state="ready", experts_touched=[70, 84])
+        page.wait_for("#figures", "77")
         page.wait_for("#history", "rank_stalled")
         assert (page.count(".rank.ready"), page.count("#paths path")) == (320, 0)
         for rank in cell["ranks"]:
