@@ -20,9 +20,9 @@ double unit_roundoff(DType dtype) {
 // Half the step between E4M3's subnormals, which begin at 2^-6. No case gets near another type's.
 constexpr double kFp8Underflow = 0x1p-10;
 
-// Such a rounding strays by 1/440 of a group's largest magnitude, which among 64 values is at most
-// 8 times their root mean square. Gated values come near that. This is the error as a u.
-constexpr double kInt8Roundoff = 8.0 / 440 / 0.42;
+// Such a rounding strays by 1/440 of a block's largest magnitude, which among 32 values is at most
+// 5.7 times their root mean square. Gated values come near that. This is the error as a u.
+constexpr double kInt8Roundoff = 5.7 / 440 / 0.42;
 
 // What the inner roundings amount to, as one u.
 double inner_roundoff(const Tolerance& tolerance) {

@@ -14,7 +14,7 @@ struct Tolerance {
   DType inner = DType::kF32;   // and on the way there to this one,
   int roundings = 0;           // as often as this. One that is magnified m times counts m * m.
   int fp8_roundings = 0;   // Likewise to E4M3, of values that were scaled into its normal range.
-  int int8_roundings = 0;  // Likewise to 127 steps of the largest magnitude in a group.
+  int int8_roundings = 0;  // Likewise to 127 steps of the largest magnitude in a block.
 };
 
 // Over the first `rows` rows. A NaN must be matched by a NaN.

@@ -63,9 +63,9 @@ class NarrowOps : public Ops {
     return id;
   }
 
-  static BufferId input(Bench& bench, int64_t cols, Quantization quantization) {
+  static BufferId input(Bench& bench, int64_t cols) {
     const BufferId id = bench.input(cols);
-    put_on_int8_grid(bench[id], group_cols(quantization), 1.0F / 256);
+    put_on_int8_grid(bench[id], 32, 1.0F / 256);
     // A kernel may take coarser steps where two neighbours add up to more than the largest value.
     for (int64_t r = 0; r < bench[id].rows(); ++r) {
       float* row = bench[id][r];
@@ -93,8 +93,7 @@ TEST_P(NarrowOps, Linear) {
   for_each_form(steps_of({1, 2, 3, 4, 5, 6, 7, 100}), [](Bench& bench, Quantization quantization) {
     for (const auto& [n, k] : {std::pair(171, 131), std::pair(3, 7), std::pair(33, 1408)}) {
       bench.add(fmt::format("n {}, k {}", n, k),
-                op::Linear{input(bench, k, quantization), matrix(bench, n, k, quantization),
-                           bench.output(n)});
+                op::Linear{input(bench, k), matrix(bench, n, k, quantization), bench.output(n)});
     }
   });
 }
@@ -130,14 +129,14 @@ TEST_P(NarrowOps, EmbedSharesItsTableWithTheHead) {
   for_each_form(steps_of({17}), [](Bench& bench, Quantization quantization) {
     const BufferId table = matrix(bench, 50, 100, quantization);
     bench.add("embed", op::Embed{table, bench.last_tokens(1), bench.output(100), 0, 12});
-    bench.add("head", op::Linear{input(bench, 100, quantization), table, bench.output(50)});
+    bench.add("head", op::Linear{input(bench, 100), table, bench.output(50)});
     for (int t = 0; t < 17; ++t) bench.batches()[0].tokens[t] = 3 * t;
   });
 }
 
 TEST_P(NarrowOps, MlpAndExperts) {
   for_each_form(steps_of({1, 7, 110}), [](Bench& bench, Quantization quantization) {
-    const BufferId in = input(bench, 72, quantization);
+    const BufferId in = input(bench, 72);
     const Choices choices = random_choices(bench, 3, {0, 9});
     bench.add("mlp", op::Mlp{in, mlp(bench, 72, 136, 1, quantization), rounded_output(bench, 72)});
     bench.add("experts",

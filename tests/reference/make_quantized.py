@@ -44,10 +44,8 @@ class Rounding(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear and args[1].data_ptr() not in self.exact:
             inputs, weights, *rest = args
-            if self.width == "int8":
-                args = to_int8(inputs, 64), to_int8(weights, 64), *rest
-            else:
-                args = to_int8(inputs, 32), weights, *rest
+            weights = to_int8(weights, 64) if self.width == "int8" else weights
+            args = to_int8(inputs, 32), weights, *rest
         return func(*args, **(kwargs or {}))
 
 

@@ -28,9 +28,10 @@ struct Avx2 {
 // steps that ensure this are little coarser.
 struct Int8 : narrow::UnsignedInt8<Avx2> {
   static Input round(const float* values) {
-    float pairs[kCols / 2];
-    for (int i = 0; i < kCols / 2; ++i) pairs[i] = values[2 * i] + values[2 * i + 1];
-    return round_to(std::max(top_bits(values, kCols), top_bits(pairs, kCols / 2)), values);
+    float pairs[kBlockCols / 2];
+    for (int i = 0; i < kBlockCols / 2; ++i) pairs[i] = values[2 * i] + values[2 * i + 1];
+    return round_to(std::max(top_bits(values, kBlockCols), top_bits(pairs, kBlockCols / 2)),
+                    values);
   }
   static HWY_INLINE Ints dot(Ints dots, Ints weights, Ints inputs) {
     Ints products;
@@ -41,7 +42,7 @@ struct Int8 : narrow::UnsignedInt8<Avx2> {
   }
 };
 
-// Half a group's products, at most 16 x 15 x 127, fit 16 bits. So they are widened only at its end.
+// Half a block's products, at most 16 x 15 x 127, fit 16 bits. So they are widened only at its end.
 struct Int4 : narrow::Int4<Avx2> {
   static HWY_INLINE Ints dot(Ints dots, Ints weights, Ints inputs) {
     Ints products;

@@ -15,9 +15,9 @@ struct Pairs {
   using Ints [[gnu::vector_size(64)]] = int32_t;
   static constexpr int kLanes = 16;
   static constexpr int kTileRows = 6;
-  static constexpr int kCols = 32;
+  static constexpr int kBlocks = 1;
   static constexpr int kHeaderWords = 0;
-  static constexpr int kSteps = kCols / 2;
+  static constexpr int kSteps = kBlockCols / 2;
   static constexpr int kParts = 1;
 
   struct [[gnu::may_alias]] Input {
@@ -29,9 +29,9 @@ struct Pairs {
   }
 
   static Input round(const float* values) {
-    const __m512bh rounded =
-        _mm512_cvtne2ps_pbh(_mm512_loadu_ps(values + kLanes), _mm512_loadu_ps(values));
-    return narrow::load<Input>(&rounded);
+    uint16_t rounded[kBlockCols];
+    for (int i = 0; i < kBlockCols; ++i) rounded[i] = float_to_bf16(values[i]);
+    return narrow::load<Input>(rounded);
   }
   static HWY_INLINE Ints start(const Input& /*input*/) { return Ints{}; }
   static HWY_INLINE Ints part(Ints word, int /*part*/) { return word; }

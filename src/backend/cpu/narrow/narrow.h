@@ -13,6 +13,8 @@ namespace lockstep::cpu {
 
 // A multiple of every kernel's group_cols.
 inline constexpr int64_t kWidestGroup = 64;
+// Inputs are rounded in blocks of this many, since one large value costs its whole block precision.
+inline constexpr int kBlockCols = 32;
 
 struct NarrowKernel {
   int64_t panel;  // Divides kWidestPanel.
@@ -21,7 +23,7 @@ struct NarrowKernel {
   int64_t input_floats;  // and the room that a group of inputs takes; at most group_cols.
 
   // Rounds a row of inputs into a form of the kernel's own. `out` may be `in`. For integer weights,
-  // each value becomes the nearest multiple of 1/127 of the largest magnitude in its group, or of a
+  // each value becomes the nearest multiple of 1/127 of the largest magnitude in its block, or of a
   // little more.
   void (*round)(const float* in, int64_t count, float* out);
   // Like Kernels::multiply, on rounded rows. The depth counts groups, and panel_stride words.

@@ -7,9 +7,10 @@
 //   kTileRows      as many as leave the sums of two vectors each in registers
 //   fma, broadcast
 // and a Format, which says how to multiply one word of weights:
-//   kCols, kHeaderWords, kSteps   a group's weights, and its words before and of codes
-//   kParts, part                  a word unpacks into kParts words, each to meet one of inputs
-//   round, start, dot, finish     a group's inputs, and the three stages of its sums
+//   kHeaderWords, kBlocks       a group's words before its codes, and its blocks of kBlockCols
+//   kSteps                      the words of codes in a block
+//   kParts, part                a word unpacks into kParts words, each to meet one of inputs
+//   round, start, dot, finish   a block's inputs, and the three stages of its sums
 namespace lockstep::cpu::narrow {
 
 template <class Vector>
@@ -19,13 +20,12 @@ HWY_INLINE Vector load(const void* from) {
   return vector;
 }
 
-// A group of inputs. Each stands for `scale` times its code.
-template <int kWords>
-struct [[gnu::may_alias]] RoundedGroup {
+// A block of inputs. Each stands for `scale` times its code.
+struct [[gnu::may_alias]] RoundedBlock {
   float scale;
   float total;    // Of what they stand for.
   int32_t start;  // -128 times the sum of the codes.
-  int32_t words[kWords];
+  int32_t words[kBlockCols / 4];
 };
 
 // What the formats of integer weights share. An Isa's dot_bytes(sums, weights, inputs) adds four
@@ -35,11 +35,11 @@ struct IntegerFormat {
   using Isa = Set;
   using Ints = typename Isa::Ints;
   using Floats = typename Isa::Floats;
-  static constexpr int kCols = group_cols(kQuantization);
+  using Input = RoundedBlock;
   static constexpr int kHeaderWords = 1;
-  static constexpr int kSteps = group_bytes(kQuantization) / 4 - kHeaderWords;
-  static constexpr int kParts = kCols / 4 / kSteps;
-  using Input = RoundedGroup<kSteps * kParts>;
+  static constexpr int kBlocks = group_cols(kQuantization) / kBlockCols;
+  static constexpr int kSteps = (group_bytes(kQuantization) / 4 - kHeaderWords) / kBlocks;
+  static constexpr int kParts = kBlockCols / 4 / kSteps;
 
   // Magnitudes order as their bits do, with NaN on top, from where it reaches the results.
   static HWY_INLINE int32_t top_bits(const float* values, int count) {
@@ -52,9 +52,9 @@ struct IntegerFormat {
   static HWY_INLINE Input round_to(int32_t top, const float* values) {
     const auto largest = load<float>(&top);
     const float inverse = largest > 1e-30F ? 127 / largest : 0;
-    int8_t codes[kCols];
+    int8_t codes[kBlockCols];
     int32_t code_sum = 0;
-    for (int i = 0; i < kCols; ++i) {
+    for (int i = 0; i < kBlockCols; ++i) {
       // The last bit of this sum is worth 1.
       const float sum = values[i] * inverse + 0x1.8p23F;
       codes[i] = static_cast<int8_t>(load<int32_t>(&sum));
@@ -66,7 +66,7 @@ struct IntegerFormat {
     return input;
   }
 
-  static Input round(const float* values) { return round_to(top_bits(values, kCols), values); }
+  static Input round(const float* values) { return round_to(top_bits(values, kBlockCols), values); }
   static HWY_INLINE Ints start(const Input& /*input*/) { return Ints{}; }
   static HWY_INLINE Ints dot(Ints dots, Ints weights, Ints inputs) {
     return Isa::dot_bytes(dots, weights, inputs);
@@ -119,7 +119,8 @@ template <class Format>
 class Loops {
  public:
   static constexpr NarrowKernel kernel() {
-    return {kPanel, Format::kCols, kWords, sizeof(Input) / sizeof(float), round, multiply};
+    return {kPanel, kGroupWidth, kWords, Format::kBlocks * sizeof(Input) / sizeof(float),
+            round,  multiply};
   }
 
  private:
@@ -130,57 +131,70 @@ class Loops {
 
   static constexpr int64_t kLanes = Isa::kLanes;
   static constexpr int64_t kPanel = 2 * kLanes;
-  static constexpr int64_t kWords = Format::kHeaderWords + Format::kSteps;
+  static constexpr int64_t kGroupWidth = Format::kBlocks * kBlockCols;
+  static constexpr int64_t kWords = Format::kHeaderWords + Format::kBlocks * Format::kSteps;
   // Memory delivers several streams faster than one.
   static constexpr int64_t kTilePanels = 4;
-  static constexpr int64_t kPrefetchWords = 256;
+  static constexpr int64_t kPrefetchWords = 128;
   static constexpr int64_t kLineWords = 16;
 
   static void round(const float* in, int64_t count, float* out) {
-    for (int64_t first = 0; first < count; first += Format::kCols) {
-      float values[Format::kCols];
-      if (first + Format::kCols <= count) {
+    for (int64_t first = 0; first < round_up(count, kGroupWidth); first += kBlockCols) {
+      float values[kBlockCols];
+      if (first + kBlockCols <= count) {
         std::memcpy(values, in + first, sizeof(values));
       } else {
-        std::fill(std::copy(in + first, in + count, values), values + Format::kCols, 0.0F);
+        for (int i = 0; i < kBlockCols; ++i) values[i] = first + i < count ? in[first + i] : 0;
       }
-      reinterpret_cast<Input*>(out)[first / Format::kCols] = Format::round(values);
+      reinterpret_cast<Input*>(out)[first / kBlockCols] = Format::round(values);
     }
   }
 
-  static HWY_INLINE const int32_t* next_word(const int32_t* at) {
+  static HWY_INLINE void prefetch_after(const int32_t* at) {
     for (int64_t i = 0; i < kPanel; i += kLineWords) __builtin_prefetch(at + kPrefetchWords + i);
-    return at + kPanel;
   }
 
-  // One group of one panel, times kRows rows.
   template <int kRows>
-  static HWY_INLINE void add_group(const int32_t* header, const Input* const* rows, int64_t group,
-                                   Floats (&sums)[kRows][2]) {
+  static HWY_INLINE void add_word(const int32_t* at, const Input* const* inputs, int step,
+                                  Ints (&dots)[kRows][2]) {
+    LOCKSTEP_UNROLL for (int part = 0; part < Format::kParts; ++part) {
+      const Ints low = Format::part(load<Ints>(at), part);
+      const Ints high = Format::part(load<Ints>(at + kLanes), part);
+      LOCKSTEP_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Ints word = Isa::broadcast(&inputs[r]->words[step * Format::kParts + part]);
+        dots[r][0] = Format::dot(dots[r][0], low, word);
+        dots[r][1] = Format::dot(dots[r][1], high, word);
+      }
+    }
+  }
+
+  // One block of kPanels panels, which lie `stride` apart, times kRows rows.
+  template <int kRows, int kPanels>
+  static HWY_INLINE void add_block(const int32_t* panel, int64_t stride, const Input* const* rows,
+                                   uint64_t block, Floats (*sums)[kRows][2]) {
+    const int32_t* header = panel + block / Format::kBlocks * kWords * kPanel;
+    const int32_t* words = header + block % Format::kBlocks * Format::kSteps * kPanel;
     const Input* inputs[kRows];
-    Ints dots[kRows][2];
+    Ints dots[kPanels][kRows][2];
     LOCKSTEP_UNROLL for (int r = 0; r < kRows; ++r) {
-      inputs[r] = rows[r] + group;
+      inputs[r] = rows[r] + block;
       // Or else the compiler would load the inputs once for all panels, and spill them.
       asm volatile("" : "+r"(inputs[r]));
-      dots[r][0] = dots[r][1] = Format::start(*inputs[r]);
+      LOCKSTEP_UNROLL for (auto& dot : dots) dot[r][0] = dot[r][1] = Format::start(*inputs[r]);
     }
-    const int32_t* at = Format::kHeaderWords > 0 ? next_word(header) : header;
-    _Pragma("GCC unroll 16") for (int step = 0; step < Format::kSteps; ++step) {
-      LOCKSTEP_UNROLL for (int part = 0; part < Format::kParts; ++part) {
-        const Ints low = Format::part(load<Ints>(at), part);
-        const Ints high = Format::part(load<Ints>(at + kLanes), part);
-        LOCKSTEP_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Ints word = Isa::broadcast(&inputs[r]->words[step * Format::kParts + part]);
-          dots[r][0] = Format::dot(dots[r][0], low, word);
-          dots[r][1] = Format::dot(dots[r][1], high, word);
-        }
+    _Pragma("GCC unroll 16") for (int step = -Format::kHeaderWords; step < Format::kSteps; ++step) {
+      LOCKSTEP_UNROLL for (int p = 0; p < kPanels; ++p) {
+        const int32_t* at = words + p * stride + (Format::kHeaderWords + step) * kPanel;
+        prefetch_after(at);
+        if (step >= 0) add_word<kRows>(at, inputs, step, dots[p]);
       }
-      at = next_word(at);
     }
-    LOCKSTEP_UNROLL for (int r = 0; r < kRows; ++r) {
-      LOCKSTEP_UNROLL for (int v = 0; v < 2; ++v) {
-        sums[r][v] = Format::finish(dots[r][v], header + v * kLanes, *inputs[r], sums[r][v]);
+    LOCKSTEP_UNROLL for (int p = 0; p < kPanels; ++p) {
+      LOCKSTEP_UNROLL for (int r = 0; r < kRows; ++r) {
+        LOCKSTEP_UNROLL for (int v = 0; v < 2; ++v) {
+          sums[p][r][v] = Format::finish(dots[p][r][v], header + p * stride + v * kLanes,
+                                         *inputs[r], sums[p][r][v]);
+        }
       }
     }
   }
@@ -199,8 +213,15 @@ class Loops {
     const auto* at =
         reinterpret_cast<const int32_t*>(weights.data) + outputs.begin / kPanel * stride;
     Floats sums[kTilePanels][kRows][2] = {};
-    for (int64_t group = 0; group < weights.depth; ++group, at += kWords * kPanel) {
-      for (int64_t p = 0; p < panels; ++p) add_group<kRows>(at + p * stride, rows, group, sums[p]);
+    for (int64_t block = 0; block < weights.depth * Format::kBlocks; ++block) {
+      int64_t p = 0;
+      // Few rows wait on memory, which is quickest when the panels' lines are asked for in turn.
+      if constexpr (constexpr int kTogether = kTilePanels / kRows; kTogether > 1) {
+        for (; p + kTogether <= panels; p += kTogether) {
+          add_block<kRows, kTogether>(at + p * stride, stride, rows, block, sums + p);
+        }
+      }
+      for (; p < panels; ++p) add_block<kRows, 1>(at + p * stride, stride, rows, block, sums + p);
     }
     for (int r = 0; r < kRows; ++r) {
       for (int64_t p = 0; p < panels; ++p) {
