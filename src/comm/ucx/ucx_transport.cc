@@ -16,6 +16,13 @@
 namespace lockstep::ucx {
 namespace {
 
+// A peer that is almost done answers sooner than a sleeping rank wakes. So a rank polls for this
+// long first, unless its node's ranks outnumber the processors.
+std::chrono::microseconds poll_time(const Layout& layout, RankId rank) {
+  const int64_t ranks = layout.ranks_of_node(layout.node_of(rank)).size();
+  return std::chrono::microseconds(ranks <= std::thread::hardware_concurrency() ? 1000 : 0);
+}
+
 // A collective between start and finish.
 struct Operation {
   GroupId group;
@@ -41,6 +48,7 @@ class UcxTransport final : public Transport {
       : layout_(layout),
         rank_(options.rank),
         deadline_(options.deadline),
+        poll_time_(poll_time(layout, rank_)),
         unseen_vitals_(options.vitals == nullptr ? std::make_unique<Vitals>() : nullptr),
         vitals_(options.vitals == nullptr ? *unseen_vitals_ : *options.vitals),
         messenger_(options.local_address, vitals_),
@@ -94,11 +102,14 @@ class UcxTransport final : public Transport {
       Operation& operation = operations_.at(ticket);
       const ActivityScope waiting(vitals_, Activity::kAwaitingPeers);
       comm::Patience patience(deadline_);
+      const Clock::time_point poll_until = Clock::now() + poll_time_;
       while (!operation.done()) {
         if (advance_all()) {
           patience.reset();
         } else if (patience.exhausted()) {
           in_group(operation, [&] { give_up(operation, patience); });
+        } else if (Clock::now() < poll_until) {
+          std::this_thread::yield();
         } else {
           messenger_.sleep();
         }
@@ -206,6 +217,7 @@ class UcxTransport final : public Transport {
   const Layout& layout_;
   RankId rank_;
   Milliseconds deadline_;
+  std::chrono::microseconds poll_time_;
   std::unique_ptr<Vitals> unseen_vitals_;
   Vitals& vitals_;
 
