@@ -20,16 +20,18 @@ PEER_RUNS = 2  # The better counts, since the first also maps the weights.
 
 
 def time_lockstep(arguments: argparse.Namespace, width: str, ranks: int) -> list[Any]:
-    """The results for batch 1, for BATCH, and for the prompt."""
+    """The results for batch 1 (the best of three), for BATCH, and for the prompt."""
     report = run(
         *(arguments.lockstep, "bench", arguments.model, "--json", "--load-format", "dummy"),
         *("--json-model-override-args", json.dumps({"num_hidden_layers": arguments.layers})),
         *(*lockstep_flags(width), "--tp", ranks, "--threads", arguments.threads // ranks),
-        *("--batch-size", 1, BATCH, "--input-len", CONTEXT, "--output-len", STEPS),
+        *("--batch-size", 1, BATCH, 1, 1, "--input-len", CONTEXT, "--output-len", STEPS),
         *("--prefill-len", PROMPT),
     )
     parsed = json.loads(report.stdout)
-    return [result | {"bandwidth": parsed["bytes_per_second"]} for result in parsed["results"]]
+    first, together, *others, prompt = parsed["results"]
+    alone = max([first, *others], key=lambda result: result["tokens_per_second"])
+    return [alone | {"bandwidth": parsed["bytes_per_second"]}, together, prompt]
 
 
 def time_peer(arguments: argparse.Namespace, kind: str) -> list[float]:
