@@ -118,7 +118,7 @@ struct Int4 : IntegerFormat<Isa, Quantization::kInt4> {
 template <class Format>
 class Loops {
  public:
-  static constexpr NarrowKernel kernel() {
+  static constexpr NarrowKernel kernel() noexcept {
     return {kPanel, kGroupWidth, kWords, Format::kBlocks * sizeof(Input) / sizeof(float),
             round,  multiply};
   }
