@@ -39,3 +39,14 @@ install_python() {
   [[ -x .venv/bin/pip ]] || python3 -m venv .venv
   .venv/bin/pip install --quiet --disable-pip-version-check --requirement "$1"
 }
+
+# prepare_tests BUILD_FOLDER. Gets what the end-to-end tests use.
+prepare_tests() {
+  install_packages curl iproute2 util-linux
+  install_python tests/requirements.txt
+  if [[ -z "${LOCKSTEP_SMALL_MODEL:-}" ]]; then
+    LOCKSTEP_SMALL_MODEL=$("$1/lockstep" download "$SMALL_MODEL") ||
+      echo "The tests that need $SMALL_MODEL will be skipped." >&2
+    export LOCKSTEP_SMALL_MODEL
+  fi
+}

@@ -12,3 +12,16 @@ foreach(folder IN LISTS LOCKSTEP_FOLDERS)
   endif()
 endforeach()
 add_subdirectory(fuzz)
+
+# Two types of one name link without a word, and then share their implicit members and containers.
+# They meet in this one file, which includes every header that is not for CUDA or a single target.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
+     ${PROJECT_SOURCE_DIR}/src/*.h)
+list(FILTER headers EXCLUDE REGEX "/cuda/|-inl\\.h$|/narrow/tile\\.h$")
+list(TRANSFORM headers REPLACE ".+" "#include \"\\0\"\n")
+string(JOIN "" includes ${headers})
+file(CONFIGURE OUTPUT all_headers.cc CONTENT "@includes@" @ONLY)
+add_library(all_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/all_headers.cc)
+target_link_libraries(all_headers PRIVATE lockstep_base xgrammar)
+target_include_directories(all_headers SYSTEM BEFORE PRIVATE ${XGRAMMAR_MENDED_HEADERS})
+target_compile_options(all_headers PRIVATE -O0)

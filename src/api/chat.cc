@@ -22,7 +22,7 @@ class ChatWriter : public OpenAiWriter {
 
   // Each delta has an event of its own, so that none mixes reasoning and answer. The role comes
   // with the first token and no sooner: load generators take any choice for a token.
-  void write_events(const Sequence& sequence, const Gain& gain, std::string& events) override {
+  void write_events(const ReplySequence& sequence, const Gain& gain, std::string& events) override {
     const size_t count = std::max<size_t>(gain.deltas.size(), 1);
     for (size_t i = 0; i < count; ++i) {
       const bool is_last = i + 1 == count;
@@ -37,7 +37,7 @@ class ChatWriter : public OpenAiWriter {
   }
 
  private:
-  void write_whole_choice(JsonWriter& json, const Sequence& sequence, size_t index) override {
+  void write_whole_choice(JsonWriter& json, const ReplySequence& sequence, size_t index) override {
     const Reply& reply = sequence.reply;
     const int32_t calls = std::min<int64_t>(std::ssize(reply.tool_calls), max_calls_);
     json.object("message", [&] {
@@ -87,7 +87,7 @@ class ChatWriter : public OpenAiWriter {
     });
   }
 
-  void write_logprobs(JsonWriter& json, const Sequence& sequence, size_t first_token) const {
+  void write_logprobs(JsonWriter& json, const ReplySequence& sequence, size_t first_token) const {
     const std::span tokens = std::span(sequence.tokens).subspan(first_token);
     if (sequence.order.request.sampling.top_logprobs < 0) return json.member("logprobs", nullptr);
     json.object("logprobs", [&] {
@@ -127,9 +127,9 @@ int32_t read_top_logprobs(const Field& body) {
 
 }  // namespace
 
-Job read_chat_job(const Field& body, Front& front) {
-  Job job{.id = read_id(body["rid"], "chatcmpl-", front),
-          .stream = body["stream"].boolean().value_or(false)};
+ReplyJob read_chat_job(const Field& body, Front& front) {
+  ReplyJob job{.id = read_id(body["rid"], "chatcmpl-", front),
+               .stream = body["stream"].boolean().value_or(false)};
   if (const Field echo = body["echo"]; echo.asks_for_something()) {
     echo.reject("only /v1/completions echoes; /tokenize shows the prompt of a chat");
   }

@@ -26,24 +26,24 @@ size_t characters_begun(std::string_view bytes) {
 class CompletionWriter : public OpenAiWriter {
  public:
   // `echoes` has each prompt's text, or is empty without echo.
-  CompletionWriter(const Field& body, const Job& job, int32_t choices,
+  CompletionWriter(const Field& body, const ReplyJob& job, int32_t choices,
                    std::vector<std::string> echoes, const Front& front)
       : OpenAiWriter(body, job.id, choices, {"text_completion", "text_completion"}, front),
         echoes_(std::move(echoes)),
         offsets_(job.orders.size()) {}
 
-  void write_events(const Sequence& sequence, const Gain& gain, std::string& events) override {
+  void write_events(const ReplySequence& sequence, const Gain& gain, std::string& events) override {
     write_chunk(sequence, gain, true, events, [&](JsonWriter& json) {
       write_text(json, sequence, gain.index, gain.first_token, gain.content());
     });
   }
 
  private:
-  void write_whole_choice(JsonWriter& json, const Sequence& sequence, size_t index) override {
+  void write_whole_choice(JsonWriter& json, const ReplySequence& sequence, size_t index) override {
     write_text(json, sequence, index, 0, sequence.reply.content);
   }
 
-  void write_text(JsonWriter& json, const Sequence& sequence, size_t index, size_t first_token,
+  void write_text(JsonWriter& json, const ReplySequence& sequence, size_t index, size_t first_token,
                   const std::string& text) {
     const std::string* echo =
         first_token == 0 && !echoes_.empty() ? &echoes_[index / choices()] : nullptr;
@@ -64,7 +64,7 @@ class CompletionWriter : public OpenAiWriter {
   }
 
   // A special token takes up room only if the client spelled it out, unlike an added BOS.
-  std::vector<Entry> prompt_entries(const Sequence& sequence, std::string_view echo) const {
+  std::vector<Entry> prompt_entries(const ReplySequence& sequence, std::string_view echo) const {
     std::vector<Entry> entries;
     size_t offset = 0;
     for (const Token token : sequence.prompt()) {
@@ -131,9 +131,9 @@ std::string echo_of(const Field& prompt, std::span<const Token> tokens, const Re
 
 }  // namespace
 
-Job read_completion_job(const Field& body, Front& front) {
-  Job job{.id = read_id(body["rid"], "cmpl-", front),
-          .stream = body["stream"].boolean().value_or(false)};
+ReplyJob read_completion_job(const Field& body, Front& front) {
+  ReplyJob job{.id = read_id(body["rid"], "cmpl-", front),
+               .stream = body["stream"].boolean().value_or(false)};
   Recipe recipe = read_recipe(body, body["max_tokens"], kDefaultMaxTokens, front);
   const std::optional<int32_t> logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
   const bool echo = body["echo"].boolean().value_or(false);

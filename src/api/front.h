@@ -26,7 +26,7 @@ class Compiler;
 }
 
 // The request is sound, but must come again when others have ended: HTTP 429.
-class Overloaded : public std::runtime_error {
+class TooBusy : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
@@ -57,7 +57,7 @@ class Front {
   Clock::time_point last_output() const { return last_output_; }
   void note_output(Clock::time_point now) { last_output_ = now; }
 
-  // A generation holds its place from enter() to leave(). Throws Overloaded if there is no room,
+  // A generation holds its place from enter() to leave(). Throws TooBusy if there is no room,
   // and a peer error if the cell has failed or the front is closed.
   void enter(Generation& generation);
   void leave(Generation& generation);

@@ -19,14 +19,14 @@ class GenerateWriter : public ReplyWriter {
   GenerateWriter(bool is_list, std::vector<size_t> first_inputs, const Tokenizer* tokenizer)
       : is_list_(is_list), first_inputs_(std::move(first_inputs)), tokenizer_(tokenizer) {}
 
-  void write_events(const Sequence& sequence, const Gain& gain, std::string& events) override {
+  void write_events(const ReplySequence& sequence, const Gain& gain, std::string& events) override {
     append_event(events, [&](JsonWriter& json) {
       write_sequence(json, sequence, gain.index);
       if (is_list_) json.member("index", gain.index);
     });
   }
 
-  std::string whole(std::span<const Sequence> all) override {
+  std::string whole(std::span<const ReplySequence> all) override {
     std::string text;
     JsonWriter json(text);
     const auto write_all = [&] {
@@ -37,7 +37,7 @@ class GenerateWriter : public ReplyWriter {
   }
 
  private:
-  void write_sequence(JsonWriter& json, const Sequence& sequence, size_t index) const {
+  void write_sequence(JsonWriter& json, const ReplySequence& sequence, size_t index) const {
     json.member("text", sequence.reply.content);
     json.member("output_ids", sequence.token_ids());
     json.object("meta_info", [&] {
@@ -55,7 +55,7 @@ class GenerateWriter : public ReplyWriter {
     });
   }
 
-  static void write_finish_reason(JsonWriter& json, const Sequence& sequence) {
+  static void write_finish_reason(JsonWriter& json, const ReplySequence& sequence) {
     if (!sequence.ending) return json.member("finish_reason", nullptr);
     json.object("finish_reason", [&] {
       json.member("type", name_of(*sequence.ending));
@@ -66,7 +66,7 @@ class GenerateWriter : public ReplyWriter {
     });
   }
 
-  void write_logprobs(JsonWriter& json, const Sequence& sequence, size_t first_input) const {
+  void write_logprobs(JsonWriter& json, const ReplySequence& sequence, size_t first_input) const {
     json.list("input_token_logprobs", [&] {
       for (size_t i = first_input; i < sequence.prompt().size(); ++i) {
         const ScoredToken* score = sequence.prompt_score(i);
@@ -80,7 +80,8 @@ class GenerateWriter : public ReplyWriter {
     });
   }
 
-  void write_top_logprobs(JsonWriter& json, const Sequence& sequence, size_t first_input) const {
+  void write_top_logprobs(JsonWriter& json, const ReplySequence& sequence,
+                          size_t first_input) const {
     json.list("input_top_logprobs", [&] {
       for (size_t i = first_input; i < sequence.prompt().size(); ++i) {
         const ScoredToken* score = sequence.prompt_score(i);
@@ -185,7 +186,7 @@ Prompts read_prompts(const Field& body, const Front& front) {
 
 }  // namespace
 
-Job read_generate_job(const Field& body, Front& front) {
+ReplyJob read_generate_job(const Field& body, Front& front) {
   refuse_unsupported(body);
   if (const auto source = grammar::read_answer_format(body)) {
     throw FieldError(source->field, fmt::format("{} belongs in sampling_params", source->field));
@@ -193,8 +194,8 @@ Job read_generate_job(const Field& body, Front& front) {
   const Prompts prompts = read_prompts(body, front);
   Settings settings(body, prompts);
   const Field& rid = settings.rid();
-  Job job{.id = rid.is_list() ? front.draw_id() : read_id(rid, "", front),
-          .stream = body["stream"].boolean().value_or(false)};
+  ReplyJob job{.id = rid.is_list() ? front.draw_id() : read_id(rid, "", front),
+               .stream = body["stream"].boolean().value_or(false)};
 
   const std::string salt = read_cache_salt(body);
   OrderList orders(body, front);

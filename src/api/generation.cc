@@ -112,7 +112,7 @@ void Generation::submit(size_t index) {
 // A request that comes during start-up is sized before the cache is, and the engine may then refuse
 // it. If the limit was not the client's own, it goes in again with what fits.
 bool Generation::resubmit_shorter(size_t index) {
-  Sequence& sequence = sequences_[index];
+  ReplySequence& sequence = sequences_[index];
   Request& request = sequence.order.request;
   const int64_t room = front_.engine().limits().max_length() - std::ssize(request.prompt);
   if (!sequence.order.has_default_limit || sequence.admitted || front_.closed() || room < 1 ||
@@ -152,7 +152,7 @@ void Generation::fail(const std::string& message) {
 std::vector<Gain> Generation::advance() {
   std::map<size_t, Gain> gains;
   for (Arrival& arrival : inbox_->take()) {
-    const Sequence& sequence = sequences_[arrival.index];
+    const ReplySequence& sequence = sequences_[arrival.index];
     if (sequence.ending || failure_) continue;
     if (arrival.update.finish == Finish::kFailed) {
       if (!resubmit_shorter(arrival.index)) failure_ = std::move(arrival.update.error);
@@ -163,7 +163,7 @@ std::vector<Gain> Generation::advance() {
   }
   std::vector<Gain> visible;
   for (auto& [index, gain] : gains) {
-    Sequence& sequence = sequences_[index];
+    ReplySequence& sequence = sequences_[index];
     for (const ReplyDelta& delta : gain.deltas) sequence.reply.append(delta);
     if (sequence.ending || sequence.tokens.size() > gain.first_token) {
       visible.push_back(std::move(gain));
@@ -174,7 +174,7 @@ std::vector<Gain> Generation::advance() {
 
 void Generation::take(Arrival& arrival, Gain& gain) {
   RequestUpdate& update = arrival.update;
-  Sequence& sequence = sequences_[gain.index];
+  ReplySequence& sequence = sequences_[gain.index];
   Run& run = runs_[gain.index];
   if (update.finish && update.id.valid()) run.engine_id = RequestId();
   if (!sequence.admitted && update.finish != Finish::kCancelled) {
@@ -208,7 +208,7 @@ void Generation::take(Arrival& arrival, Gain& gain) {
 }
 
 std::optional<Ending> Generation::take_token(ScoredToken token, Gain& gain) {
-  Sequence& sequence = sequences_[gain.index];
+  ReplySequence& sequence = sequences_[gain.index];
   std::optional<ReplyDecoder>& decoder = runs_[gain.index].decoder;
   const Token id = token.token;
   sequence.tokens.push_back(std::move(token));
@@ -224,7 +224,7 @@ std::optional<Ending> Generation::take_token(ScoredToken token, Gain& gain) {
 }
 
 void Generation::end(Ending ending, Clock::time_point time, Gain& gain) {
-  Sequence& sequence = sequences_[gain.index];
+  ReplySequence& sequence = sequences_[gain.index];
   Run& run = runs_[gain.index];
   run.cancel(front_.engine());
   if (run.decoder) {

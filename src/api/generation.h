@@ -28,7 +28,7 @@ class Generation {
 
   std::vector<Gain> advance();
 
-  std::span<const Sequence> sequences() const { return sequences_; }
+  std::span<const ReplySequence> sequences() const { return sequences_; }
   int64_t prompt_tokens() const { return prompt_tokens_; }
   // One failed sequence fails them all.
   const std::optional<std::string>& failure() const { return failure_; }
@@ -55,7 +55,7 @@ class Generation {
   std::string id_;
   Clock::time_point start_ = Clock::now();
   std::shared_ptr<Inbox> inbox_;
-  std::vector<Sequence> sequences_;
+  std::vector<ReplySequence> sequences_;
   std::vector<Run> runs_;  // One for each sequence.
   int64_t prompt_tokens_ = 0;
   size_t unfinished_ = 0;

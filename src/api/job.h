@@ -14,13 +14,14 @@ class ReplyWriter {
  public:
   virtual ~ReplyWriter() = default;
 
-  virtual void write_events(const Sequence& sequence, const Gain& gain, std::string& events) = 0;
-  virtual void write_last_events(std::span<const Sequence> /*all*/, std::string& /*events*/) {}
-  virtual std::string whole(std::span<const Sequence> all) = 0;
+  virtual void write_events(const ReplySequence& sequence, const Gain& gain,
+                            std::string& events) = 0;
+  virtual void write_last_events(std::span<const ReplySequence> /*all*/, std::string& /*events*/) {}
+  virtual std::string whole(std::span<const ReplySequence> all) = 0;
 };
 
 // A request to any of the generating routes, read and checked.
-struct Job {
+struct ReplyJob {
   std::string id;  // Aborts all its orders.
   std::vector<Order> orders;
   bool stream = false;

@@ -254,7 +254,7 @@ void Metrics::count_admission(double wait) {
   instruments_->queue_time.Observe(wait);
 }
 
-void Metrics::count_prompt(const Sequence& sequence) {
+void Metrics::count_prompt(const ReplySequence& sequence) {
   instruments_->prompt_tokens.Increment(sequence.prompt().size());
   instruments_->cache_queries.Increment(sequence.prompt().size());
   instruments_->cache_hits.Increment(sequence.cached_tokens);
@@ -271,7 +271,7 @@ void Metrics::count_later_token(double gap) {
   instruments_->gap.Observe(gap);
 }
 
-void Metrics::count_ending(const Sequence& sequence, double decode_time) {
+void Metrics::count_ending(const ReplySequence& sequence, double decode_time) {
   Instruments& in = *instruments_;
   const size_t tokens = sequence.tokens.size();
   in.ended_by(*sequence.ending).Increment();

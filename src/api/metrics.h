@@ -18,10 +18,10 @@ class Metrics {
   ~Metrics();
 
   void count_admission(double wait);
-  void count_prompt(const Sequence& sequence);  // Once it has been through the model.
+  void count_prompt(const ReplySequence& sequence);  // Once it has been through the model.
   void count_first_token(double wait, double since_admission);
   void count_later_token(double gap);
-  void count_ending(const Sequence& sequence, double decode_time);
+  void count_ending(const ReplySequence& sequence, double decode_time);
 
   void follow_cells(const std::vector<RoutedCell>& cells);  // Of a router, before a scrape.
 

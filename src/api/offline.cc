@@ -68,7 +68,7 @@ OfflineFront::OfflineFront(Engine& engine, ServedModel model)
 OfflineFront::~OfflineFront() = default;
 
 void OfflineFront::submit(std::string_view body, Receiver receiver) {
-  Job job = read_generate_job(JsonDocument(body, "the request").root(), state_->front);
+  ReplyJob job = read_generate_job(JsonDocument(body, "the request").root(), state_->front);
   state_->front.constrain(job.orders, /*may_wait=*/true);
   const int64_t number = state_->submitted++;
   auto generation =

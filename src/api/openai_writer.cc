@@ -33,7 +33,7 @@ OpenAiWriter::OpenAiWriter(const Field& body, std::string id, int32_t choices, O
 }
 
 // Some clients index choices[0] unguarded, so this chunk goes only to those that ask for it.
-void OpenAiWriter::write_last_events(std::span<const Sequence> all, std::string& events) {
+void OpenAiWriter::write_last_events(std::span<const ReplySequence> all, std::string& events) {
   if (!usage_at_end_) return;
   append_event(events, [&](JsonWriter& json) {
     write_envelope(json, names_.chunk);
@@ -42,7 +42,7 @@ void OpenAiWriter::write_last_events(std::span<const Sequence> all, std::string&
   });
 }
 
-std::string OpenAiWriter::whole(std::span<const Sequence> all) {
+std::string OpenAiWriter::whole(std::span<const ReplySequence> all) {
   return json_object([&](JsonWriter& json) {
     write_envelope(json, names_.whole);
     json.list("choices", [&] {
@@ -69,7 +69,7 @@ void OpenAiWriter::write_envelope(JsonWriter& json, const char* object) const {
   json.member("model", front_.model().name);
 }
 
-void OpenAiWriter::write_outcome(JsonWriter& json, const Sequence& sequence,
+void OpenAiWriter::write_outcome(JsonWriter& json, const ReplySequence& sequence,
                                  size_t first_token) const {
   if (token_ids_) {
     if (first_token == 0) json.member("prompt_token_ids", sequence.prompt());
@@ -85,7 +85,7 @@ void OpenAiWriter::write_outcome(JsonWriter& json, const Sequence& sequence,
 }
 
 // The choices of one prompt lie together, and their prompt counts once.
-void OpenAiWriter::write_usage(JsonWriter& json, std::span<const Sequence> sequences) const {
+void OpenAiWriter::write_usage(JsonWriter& json, std::span<const ReplySequence> sequences) const {
   int64_t prompt = 0;
   int64_t cached = 0;
   int64_t completion = 0;

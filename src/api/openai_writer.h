@@ -18,8 +18,8 @@ std::string token_label(Token token, const Tokenizer* tokenizer);
 // What OpenAI's two routes share: the envelope, the finish reason and usage.
 class OpenAiWriter : public ReplyWriter {
  public:
-  void write_last_events(std::span<const Sequence> all, std::string& events) override;
-  std::string whole(std::span<const Sequence> all) override;
+  void write_last_events(std::span<const ReplySequence> all, std::string& events) override;
+  std::string whole(std::span<const ReplySequence> all) override;
 
  protected:
   struct ObjectNames {
@@ -31,12 +31,13 @@ class OpenAiWriter : public ReplyWriter {
                const Front& front);
 
   // The members of a choice that only its route has.
-  virtual void write_whole_choice(JsonWriter& json, const Sequence& sequence, size_t index) = 0;
+  virtual void write_whole_choice(JsonWriter& json, const ReplySequence& sequence,
+                                  size_t index) = 0;
 
   // One event with the gain's choice, of which `write_choice(JsonWriter&)` writes the route's own
   // members. A gain may take several events; its token ids and ending go with the last.
-  void write_chunk(const Sequence& sequence, const Gain& gain, bool is_last, std::string& events,
-                   const auto& write_choice) const {
+  void write_chunk(const ReplySequence& sequence, const Gain& gain, bool is_last,
+                   std::string& events, const auto& write_choice) const {
     append_event(events, [&](JsonWriter& json) {
       write_envelope(json, names_.chunk);
       json.list("choices", [&] {
@@ -58,8 +59,8 @@ class OpenAiWriter : public ReplyWriter {
 
  private:
   void write_envelope(JsonWriter& json, const char* object) const;
-  void write_outcome(JsonWriter& json, const Sequence& sequence, size_t first_token) const;
-  void write_usage(JsonWriter& json, std::span<const Sequence> sequences) const;
+  void write_outcome(JsonWriter& json, const ReplySequence& sequence, size_t first_token) const;
+  void write_usage(JsonWriter& json, std::span<const ReplySequence> sequences) const;
 
   const Front& front_;
   std::string id_;

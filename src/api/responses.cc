@@ -13,7 +13,7 @@ constexpr size_t kEventBytesPerTurn = size_t{64} << 10;
 
 class JobResponse : public PendingResponse {
  public:
-  JobResponse(Job job, Front& front, Wake wake)
+  JobResponse(ReplyJob job, Front& front, Wake wake)
       : streams_(job.stream),
         writer_(std::move(job.writer)),
         generation_(front, std::move(job.id), std::move(job.orders), std::move(wake)) {}
@@ -29,7 +29,7 @@ class JobResponse : public PendingResponse {
       gains_ = generation_.advance();
       written_ = 0;
     }
-    const std::span<const Sequence> sequences = generation_.sequences();
+    const std::span<const ReplySequence> sequences = generation_.sequences();
     for (; written_ < gains_.size(); ++written_) {
       if (events.size() >= kEventBytesPerTurn) return false;
       writer_->write_events(sequences[gains_[written_].index], gains_[written_], events);
@@ -84,7 +84,7 @@ class HealthProbe : public PendingResponse {
 
 }  // namespace
 
-std::unique_ptr<PendingResponse> start_job(Job job, Front& front, Wake wake) {
+std::unique_ptr<PendingResponse> start_job(ReplyJob job, Front& front, Wake wake) {
   return std::make_unique<JobResponse>(std::move(job), front, std::move(wake));
 }
 

@@ -22,9 +22,9 @@ struct Call {
   JsonDocument body() const { return {request.body, "the request body"}; }
 };
 
-template <Job (*read)(const Field&, Front&)>
+template <ReplyJob (*read)(const Field&, Front&)>
 HttpAnswer generating(Call& call) {
-  Job job = read(call.body().root(), call.front);
+  ReplyJob job = read(call.body().root(), call.front);
   if (!call.front.constrain(job.orders, call.request.may_take_long)) return TakesLong{};
   return start_job(std::move(job), call.front, std::move(call.wake));
 }
@@ -51,7 +51,7 @@ HttpAnswer health_generate(Call& call) {
   if (!is_ready(call.front)) return health(call);
   try {
     return start_health_probe(call.front, std::move(call.wake));
-  } catch (const Overloaded&) {
+  } catch (const TooBusy&) {
     return health(call);  // A full queue is no reason to be restarted.
   }
 }
@@ -181,7 +181,7 @@ HttpAnswer Routes::handle(const HttpRequest& request, Wake wake) {
     return error_response(400, error.what(), error.field());
   } catch (const Error& error) {
     return error_response(error.kind() == ErrorKind::kInput ? 400 : 503, error.what());
-  } catch (const Overloaded& error) {
+  } catch (const TooBusy& error) {
     return error_response(429, error.what());
   } catch (const std::exception& error) {
     log::error("{} failed: {}", request.path, error.what());

@@ -9,20 +9,20 @@ const char* name_of(Ending ending) {
   return ending == Ending::kLength ? "length" : "stop";
 }
 
-std::vector<Token> Sequence::token_ids(size_t first) const {
+std::vector<Token> ReplySequence::token_ids(size_t first) const {
   std::vector<Token> ids;
   ids.reserve(tokens.size() - first);
   for (size_t i = first; i < tokens.size(); ++i) ids.push_back(tokens[i].token);
   return ids;
 }
 
-const ScoredToken* Sequence::prompt_score(size_t position) const {
+const ScoredToken* ReplySequence::prompt_score(size_t position) const {
   const auto first = static_cast<size_t>(order.request.score_prompt_from.value_or(0));
   if (position < first || position - first >= prompt_scores.size()) return nullptr;
   return &prompt_scores[position - first];
 }
 
-void write_matched_stop(JsonWriter& json, const Sequence& sequence) {
+void write_matched_stop(JsonWriter& json, const ReplySequence& sequence) {
   if (sequence.ending == Ending::kStopString) return json.value(sequence.matched_stop);
   if (sequence.ending == Ending::kStopToken) return json.value(sequence.tokens.back().token);
   json.value(nullptr);

@@ -34,7 +34,7 @@ enum class Ending : uint8_t { kStopToken, kStopString, kLength, kAborted };
 const char* name_of(Ending ending);
 
 // An order and what has come of it so far, cut at its stop string.
-struct Sequence {
+struct ReplySequence {
   Order order;
   std::vector<ScoredToken> prompt_scores;  // From order.request.score_prompt_from on.
   std::vector<ScoredToken> tokens;         // With the stop token, which `reply` leaves out.
@@ -57,7 +57,7 @@ struct Sequence {
 };
 
 // The stop string or the stop token's id, or null.
-void write_matched_stop(JsonWriter& json, const Sequence& sequence);
+void write_matched_stop(JsonWriter& json, const ReplySequence& sequence);
 
 // What one sequence has gained since the last look: tokens, its ending, or both.
 struct Gain {

@@ -135,7 +135,7 @@ bool ServedLink::try_to_start(RequestId ticket, Waiting& waiting) {
     runs_.emplace(ticket, Run{std::move(generation)});
   } catch (const Error& error) {
     refuse(ticket, error.what(), error.kind() != ErrorKind::kInput);
-  } catch (const Overloaded& error) {
+  } catch (const TooBusy& error) {
     refuse(ticket, error.what(), true);
   }
   return true;
@@ -170,7 +170,7 @@ void ServedLink::collect(RequestId ticket) {
   if (found == runs_.end()) return;
   Run& run = found->second;
   run.generation->advance();
-  const Sequence& sequence = run.generation->sequences().front();
+  const ReplySequence& sequence = run.generation->sequences().front();
   Update update{{.id = ticket,
                  .prompt_scores = take_from(sequence.prompt_scores, run.scores_sent),
                  .tokens = take_from(sequence.tokens, run.tokens_sent),
