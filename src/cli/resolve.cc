@@ -199,6 +199,7 @@ NodeSettings resolve_node(const Settings& settings) {
 int resolve_replicas(const Settings& settings) {
   const LayoutSettings& flags = settings.layout;
   if (settings.dialect != Dialect::kSglang || flags.dp_attention || flags.dp == 1) return 1;
+  if (settings.node.rank > 0) return 1;  // It may inherit --enable-dp-attention from node 0.
   const char* remedy = settings.command != Command::kServe && settings.command != Command::kPlan
                            ? "only lockstep serve runs those: add that flag, or remove this one"
                        : settings.node.count > 1 ? "those share one node: add that flag, or start "
