@@ -1,7 +1,9 @@
 """Runs `lockstep` processes for tests, on loopback, and always ends them."""
 
+import itertools
 import json
 import os
+import random
 import re
 import signal
 import socket
@@ -11,7 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -21,6 +23,8 @@ PATIENCE = 240.0  # Seconds. It bounds every wait, and no test depends on being 
 
 # Loopback needs no proxy, whatever the environment says.
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+_PORTS = itertools.cycle(random.sample(range(10_000, 20_000), 10_000))
 
 T = TypeVar("T")
 
@@ -35,8 +39,10 @@ def eventually(probe: Callable[[], T | None], what: str) -> T:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """It is below the kernel's own range, where any connection could take it before its server."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", next(_PORTS))) as listener:
+            return int(listener.getsockname()[1])
 
 
 def is_running(pid: int) -> bool:
