@@ -140,9 +140,11 @@ std::string Rank::open_transfers(int32_t pages) {
 void Rank::launch(const RunStep& step) {
   LOCKSTEP_CHECK(slots_ && step.shape.epoch == setup_.cell.epoch && !full());
   Batch& batch = slots_->begin_step(step.shape, step.delta);
+  if (server_) server_->synchronise();
   if (host_tier_) host_tier_->copy(step.delta.stores, step.delta.loads);
   for (const Pull& pull : step.delta.pulls) fetcher_.value().post(pull);
   executor_->launch(step.shape, batch);
+  if (server_) server_->synchronise();
   ++in_flight_;
 }
 

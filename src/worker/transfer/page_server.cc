@@ -58,7 +58,9 @@ std::string PageServer::answer(const PageRead& read) {
     bytes += strips.emplace_back(planes_.locate(patch)).bytes();
   if (bytes > planes_.piece_bytes()) fail(ErrorKind::kPeer, "it asks for {} bytes at once", bytes);
   std::string reply(bytes + sizeof(read.serial), '\0');
+  synchronise();
   copier_->read(strips, reinterpret_cast<std::byte*>(reply.data()));
+  synchronise();
   std::memcpy(&reply[bytes], &read.serial, sizeof(read.serial));
   saboteur_.while_transferring();
   return reply;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <thread>
@@ -18,6 +19,9 @@ class PageServer {
   PageServer(PlaneMap planes, Device device, const std::string& address, Saboteur& saboteur);
 
   std::string card() const { return wire::encode(card_); }
+  // A lease keeps reads and steps apart in time, but through other processes. This orders them in
+  // memory too: both threads call it before and after they touch pages.
+  void synchronise() { turns_.fetch_add(1, std::memory_order_acq_rel); }
 
  private:
   void run(const std::stop_token& stop);
@@ -28,6 +32,7 @@ class PageServer {
   std::unique_ptr<Courier> courier_;
   Saboteur& saboteur_;
   PageServerCard card_;
+  std::atomic<uint64_t> turns_ = 0;
   std::jthread thread_;
 };
 
