@@ -231,8 +231,10 @@ def test_a_prefill_cell_frees_the_leases_of_a_decode_cell_that_is_lost(number):
 
 @pytest.mark.parametrize("side", ["prefill", "decode"])
 def test_bytes_held_past_an_abort_and_past_every_timeout_corrupt_nothing(side):
-    flags = {"prefill": [], "decode": ["--max-total-tokens", 128, "--transfer-timeout", 1]}
-    flags[side] += ["--inject-fault", "hang,op=transfer,seconds=3"]
+    flags = {"prefill": [], "decode": ["--max-total-tokens", 128]}
+    flags[side] += ["--inject-fault", "hang,op=transfer,seconds=4"]
+    if side == "prefill":  # A decode rank that hangs watches no deadline meanwhile.
+        flags["decode"] += TIMEOUT
     other = {"input_ids": list(range(5, 105)), "sampling_params": {"max_new_tokens": 1}}
     with pair(flags["prefill"], flags["decode"]) as cells:
         with closing(http.client.HTTPConnection("127.0.0.1", cells.decode.port)) as connection:
