@@ -1,8 +1,6 @@
-#include <array>
-#include <bit>
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <numeric>
 #include <span>
 
 #include "backend/cpu/ops.h"
@@ -42,70 +40,28 @@ void find_top(std::span<const float> logits, std::span<TokenValue> top) {
   }
 }
 
-double sum_of(std::span<const float> values) {
-  return std::accumulate(values.begin(), values.end(), 0.0);
+// The sum of the odds of at least `least`. Short sums in separate lanes vectorise, and lose little.
+double mass_from(std::span<const float> odds, float least) {
+  constexpr size_t kLanes = 16;
+  constexpr size_t kRun = 32 * kLanes;
+  const auto kept = [least](float value) { return value >= least ? value : 0; };
+  double mass = 0;
+  for (; odds.size() >= kRun; odds = odds.subspan(kRun)) {
+    float sums[kLanes] = {};
+    for (size_t i = 0; i < kRun; i += kLanes) {
+      for (size_t lane = 0; lane < kLanes; ++lane) sums[lane] += kept(odds[i + lane]);
+    }
+    for (const float sum : sums) mass += sum;
+  }
+  for (const float value : odds) mass += kept(value);
+  return mass;
 }
 
-// Copies the odds of at least `least` to the front of `to`, which may be where they are.
-std::span<float> keep(std::span<const float> odds, float least, float* to) {
-  size_t count = 0;
-  for (const float value : odds) {
-    to[count] = value;
-    count += value >= least ? 1 : 0;
-  }
-  return {to, count};
-}
-
-// Moves the `count` largest to the front, and returns the smallest of them.
-float select(std::span<float> values, size_t count) {
-  std::ranges::nth_element(values, values.begin() + count - 1, std::greater());
-  return values[count - 1];
-}
-
-// Selection is slow on a whole vocabulary. So this sums the odds by their leading bits, keeps only
-// those that begin like the one at which the largest reach `mass`, and takes the larger off `mass`.
-std::span<float> near_edge(std::span<float> odds, double& mass) {
-  constexpr auto kBinOf = [](float value) { return std::bit_cast<uint32_t>(value) >> 19; };
-  std::array<double, kBinOf(1) + 1> sums{};
-  uint32_t lowest = kBinOf(1);
-  for (const float value : odds) {
-    sums[kBinOf(value)] += value;
-    lowest = std::min(lowest, kBinOf(value));
-  }
-  uint32_t edge = kBinOf(1);
-  for (; edge > lowest && sums[edge] < mass; --edge) mass -= sums[edge];
-  return odds.first(odds.size() - std::ranges::remove_if(odds, [&](float v) {
-                                    return kBinOf(v) != edge;
-                                  }).size());
-}
-
-// The smallest of the fewest largest `odds` that add up to `mass`, by halving. It overwrites them.
-float nucleus_edge(std::span<float> odds, double mass) {
-  odds = near_edge(odds, mass);
-  while (odds.size() > 1) {
-    const size_t half = odds.size() / 2;
-    select(odds, half);
-    const double upper = sum_of(odds.first(half));
-    odds = upper >= mass ? odds.first(half) : odds.subspan(half);
-    if (upper < mass) mass -= upper;
-  }
-  return odds[0];
-}
-
-// The least odds that pass the filters. `total` is their sum, and `spare` has room for all.
-float cutoff(std::span<const float> odds, double total, const SampleRow& row, float* spare) {
-  float least = 0;
-  if (row.top_k > 0 && row.top_k < std::ssize(odds)) {
-    least = select(keep(odds, 0, spare), row.top_k);
-    odds = keep(odds, least, spare);
-    total = sum_of(odds);
-  }
-  if (row.top_p < 1) {
-    // All the odds below this together are less than what the nucleus leaves out.
-    const auto negligible = static_cast<float>(0.5 * (1 - row.top_p) * total / odds.size());
-    least = nucleus_edge(keep(odds, negligible, spare), row.top_p * total);
-  }
-  return std::max(least, row.min_p);
+// The smallest of the `count` largest. `spare` has room for all.
+float least_of_top(std::span<const float> odds, int64_t count, std::span<float> spare) {
+  std::ranges::copy(odds, spare.begin());
+  std::ranges::nth_element(spare, spare.begin() + count - 1, std::greater());
+  return spare[count - 1];
 }
 
 // The largest logit - log(-log(u)) is the largest odds / -log(u). Since -log(u) >= 1 - u, nearly
@@ -121,6 +77,27 @@ Token draw(std::span<const float> odds, float least, uint64_t key) {
     best = std::max(best, ratio);
   }
   return winner;
+}
+
+// Finding the edge of the nucleus is slow on a whole vocabulary, and needless: a token that wins
+// among more than the nucleus, and lies within it, wins within it too. One that lies outside rules
+// out all up to its own odds, so it takes 1 - log(top_p) draws on average. `total` is the sum of
+// the odds. It overwrites the logits.
+Token draw_within_filters(const Arrays& arrays, double total, const SampleRow& row) {
+  const std::span<const float> odds = arrays.odds;
+  float least = row.min_p;
+  if (row.top_k > 0 && row.top_k < std::ssize(odds)) {
+    const float edge = least_of_top(odds, row.top_k, arrays.logits);
+    total = mass_from(odds, edge);
+    least = std::max(least, edge);
+  }
+  while (true) {
+    const Token winner = draw(odds, least, row.noise_key);
+    if (row.top_p >= 1) return winner;
+    least = std::nextafter(odds[winner], INFINITY);
+    const double likelier = mass_from(odds, least);
+    if (likelier == 0 || likelier < row.top_p * total) return winner;
+  }
 }
 
 void apply_mask(const uint32_t* words, std::span<float> logits) {
@@ -145,7 +122,7 @@ Token choose(const Context& context, const SampleRow& row, const Arrays& arrays)
     return static_cast<Token>(std::ranges::find(logits, best) - logits.begin());
   const double total = context.kernels.exponentiate(
       logits.data(), best, std::min(1 / row.temperature, FLT_MAX), odds.data(), std::ssize(odds));
-  return draw(odds, cutoff(odds, total, row, logits.data()), row.noise_key);
+  return draw_within_filters(arrays, total, row);
 }
 
 // `result.top` already has its size.
