@@ -9,6 +9,26 @@ namespace {
 
 // Left free for each rank: graphs, and what libraries allocate as they first run.
 constexpr int64_t kCudaHeadroom = int64_t{1} << 30;
+// A fraction worth naming leaves room for this many tokens, or for a whole context if that is less.
+constexpr int32_t kUsefulTokens = 4096;
+
+// `room` is the most that any fraction could give the cache.
+std::string remedy(const Layout& layout, const DeviceReport& device, int64_t weights,
+                   int64_t page_bytes, int64_t room) {
+  const int32_t tokens = std::min(kUsefulTokens, layout.limits.context_length);
+  const int64_t cache = ceil_div(tokens, layout.limits.page_size) * page_bytes;
+  if (cache <= room) {
+    const int64_t percent = ceil_div(100 * (weights + cache) * device.sharers, device.total_bytes);
+    if (percent < 100) {
+      return fmt::format(
+          "use --mem-fraction-static 0.{:02} or more, which leaves room for {} tokens", percent,
+          tokens);
+    }
+  }
+  return layout.device == Device::kCuda
+             ? "raise that fraction, free some memory, or use more GPUs or nodes"
+             : "raise that fraction, free some memory, use more nodes, or see --quantization";
+}
 
 }  // namespace
 
@@ -22,7 +42,8 @@ int32_t CacheBudget::pages_for(const Layout& layout, const Program& program,
   const int64_t allowed =
       of_free_memory ? weights + share_of(device.free_bytes) : share_of(device.total_bytes);
   const int64_t headroom = layout.device == Device::kCuda ? kCudaHeadroom : 0;
-  const int64_t bytes = std::min(allowed - weights, device.free_bytes / device.sharers - headroom);
+  const int64_t room = device.free_bytes / device.sharers - headroom;
+  const int64_t bytes = std::min(allowed - weights, room);
   // On the CPU, a host tier lies in the same memory as the pool.
   const double copies = layout.device == Device::kCpu ? 1 + layout.cache.host_ratio : 1;
   const auto page_bytes = static_cast<int64_t>(
@@ -31,10 +52,10 @@ int32_t CacheBudget::pages_for(const Layout& layout, const Program& program,
   if (bytes < page_bytes) {
     fail_input(
         "no memory is left for the KV cache on rank {}: its weights take {} of the {} that "
-        "--mem-fraction-static {} allows, and {} of {} is free; raise that fraction, free some "
-        "memory, or use more GPUs or nodes",
+        "--mem-fraction-static {} allows, and leave {} of {} free; {}",
         program.rank.value, format_bytes(weights), format_bytes(allowed), memory_fraction,
-        format_bytes(device.free_bytes), device.name);
+        format_bytes(device.free_bytes), device.name,
+        remedy(layout, device, weights, page_bytes, of_free_memory ? 0 : room));
   }
   int64_t usable = limits.max_running * ceil_div(limits.context_length, limits.page_size);
   if (max_tokens) usable = std::min(usable, ceil_div(*max_tokens, limits.page_size));

@@ -3,6 +3,26 @@
 #include <algorithm>
 
 namespace lockstep {
+namespace {
+
+// Throws now what the budget would throw once the weights were loaded. The rank with the most goes
+// first, so that the setting named for it suits the others too.
+void check_budget(const CacheBudget& budget, const Layout& layout,
+                  std::span<const Program> programs, std::span<const DeviceReport> empty_devices) {
+  std::vector<std::pair<int64_t, size_t>> loads;
+  for (size_t rank = 0; rank < programs.size(); ++rank) {
+    loads.emplace_back(programs[rank].bytes_in(Storage::kWeight) * empty_devices[rank].sharers,
+                       rank);
+  }
+  std::ranges::sort(loads, std::greater());
+  for (const auto& [weights, rank] : loads) {
+    DeviceReport device = empty_devices[rank];
+    device.free_bytes = std::max<int64_t>(0, device.free_bytes - weights);
+    budget.pages_for(layout, programs[rank], device);
+  }
+}
+
+}  // namespace
 
 Startup::Startup(const Layout& layout, std::span<const Program> programs, CacheBudget budget)
     : layout_(layout),
@@ -23,14 +43,19 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
   if (phase_ == Phase::kPreflight || phase_ == Phase::kCapture) {
     cards_[rank.value] = std::move(done.card);
   }
-  if (phase_ == Phase::kLoad) {
-    // A rank knows only of the sharers on its own node, and two nodes may be on one machine.
-    done.device.sharers = std::max({1, done.device.sharers, ranks_on(gpus_[rank.value])});
-    // One allocator serves all of a lane's ranks, so the smallest pool sets the size of all.
-    pages_ = std::min(pages_, budget_.pages_for(layout_, programs_[rank.value], done.device));
+  if (phase_ == Phase::kVerify || phase_ == Phase::kLoad) {
     devices_[rank.value] = std::move(done.device);
   }
   if (std::ranges::count(finished_, false) > 0) return {};
+
+  for (size_t i = 0; i < devices_.size(); ++i) {
+    // A rank knows only of the sharers on its own node, and two nodes may be on one machine.
+    devices_[i].sharers = std::max({1, devices_[i].sharers, ranks_on(gpus_[i])});
+    if (phase_ != Phase::kLoad) continue;
+    // One allocator serves all of a lane's ranks, so the smallest pool sets the size of all.
+    pages_ = std::min(pages_, budget_.pages_for(layout_, programs_[i], devices_[i]));
+  }
+  if (phase_ == Phase::kVerify) check_budget(budget_, layout_, programs_, devices_);
 
   phase_ = static_cast<Phase>(static_cast<int>(phase_) + 1);
   if (phase_ == Phase::kReady) return {};

@@ -95,7 +95,7 @@ struct MeetSource {
 
 using RankCommand = std::variant<RankSetup, BeginPhase, RunStep, MeetSource>;
 
-// A rank's device, as it stands with the weights loaded.
+// A rank's device, as it stands before or after the weights are loaded.
 struct DeviceReport {
   std::string name;
   int64_t total_bytes = 0;
@@ -110,7 +110,7 @@ struct PhaseDone {
   Phase phase = Phase::kJoin;
   std::string gpu;      // After kVerify: its UUID, if the rank has one.
   std::string card;     // After kPreflight, its transport's; after kCapture, its PageServer's.
-  DeviceReport device;  // After kLoad.
+  DeviceReport device;  // After kVerify and kLoad.
 
   LOCKSTEP_WIRE_FIELDS(phase, gpu, card, device)
 };

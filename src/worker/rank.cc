@@ -17,6 +17,10 @@ StepShape decode_shape(const Layout& layout, int64_t step, int32_t rows) {
           .lanes = std::vector(layout.lanes, LaneRows{rows, rows})};
 }
 
+DeviceReport report_of(const DeviceInfo& device, double bandwidth = 0) {
+  return {device.name, device.total_bytes, device.free_bytes, device.sharers, bandwidth};
+}
+
 }  // namespace
 
 Rank::Rank(RankSetup setup, RankPage& page, std::function<void(Call)> announce)
@@ -33,6 +37,7 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
     case Phase::kVerify:
       backend_ = open_backend(setup_, shard_.program, page_.progress);
       done.gpu = backend_->info().uuid;
+      done.device = report_of(backend_->info());
       break;
     case Phase::kPreflight:
       backend_->bind(shard_.program, layout().limits);
@@ -86,8 +91,7 @@ DeviceReport Rank::load_weights() {
     Checkpoint(folder).load(shard_, sink, page_.progress);
   }
   backend_->finish_loading();
-  const DeviceInfo device = backend_->info();
-  return {device.name, device.total_bytes, device.free_bytes, device.sharers, bandwidth};
+  return report_of(backend_->info(), bandwidth);
 }
 
 void Rank::prepare_steps(int32_t pages) {

@@ -98,7 +98,9 @@ TEST_F(DiagnosisTest, NodesOnOneMachineShareItsGpus) {
     Startup startup(layout_, programs_, {});
     std::optional<BeginPhase> next;
     for (RankId rank{0}; rank.value < 4; ++rank.value) {
-      next = startup.on_done(rank, {Phase::kVerify, std::to_string(rank.value % (shared ? 2 : 4))});
+      next = startup.on_done(rank, {.phase = Phase::kVerify,
+                                    .gpu = std::to_string(rank.value % (shared ? 2 : 4)),
+                                    .device = {.total_bytes = 1 << 20, .free_bytes = 1 << 20}});
     }
     EXPECT_EQ(next.value().shared_gpus, shared);
   }

@@ -93,3 +93,16 @@ def test_a_model_that_does_not_fit_is_refused_before_loading():
     assert result.returncode != 0
     # Which width fits, if any, depends on what else this machine is running.
     assert re.search("does not fit.*--quantization", result.stderr)
+
+
+@pytest.mark.parametrize("layout", [(), ("--pp", 2)])
+def test_weights_beyond_the_memory_fraction_are_refused_before_loading(layout):
+    flags = ["--skip-tokenizer-init", *llama_of(layers=3, hidden=1024, width=16384)[0], *layout]
+    crash = "crash,rank=0,phase=load"  # So a refusal after loading would never come.
+    words = ["serve", LLAMA, "--device", "cpu", "--port", 0, "--inject-fault", crash]
+    result = run(*words, *flags, "--mem-fraction-static", 0.0001)
+    assert result.returncode != 0
+    remedy = re.search(r"no memory is left.*use (--mem-fraction-static \S+)", result.stderr)
+    assert remedy, result.stderr
+    with serving(LLAMA, *flags, *remedy[1].split()) as server:
+        assert server.ok("/get_server_info")["max_total_num_tokens"] > 0
