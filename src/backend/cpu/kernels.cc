@@ -77,7 +77,7 @@ double exponentiate(const float* in, float shift, float scale, float* out, int64
       // Below this the result is subnormal, which is slow to compute with and adds nothing.
       const Vec floor = hn::Set(Floats(), -87.0F);
       const Vec y = hn::IfThenZeroElse(hn::Lt(x, floor), hn::Exp(Floats(), hn::Max(x, floor)));
-      store_sums(y, out + i, count - i, /*add=*/false);
+      store_sums(&y, out + i, count - i, /*add=*/false);
       sum = hn::Add(sum, y);
     }
     total += sum_of(sum);
@@ -91,7 +91,8 @@ void gate(float* gate, const float* up, int64_t count) {
     const Vec x = load_some(gate + i, count - i, 0);
     const Vec decay = hn::Exp(Floats(), hn::Clamp(hn::Neg(x), hn::Neg(limit), limit));
     const Vec silu = hn::Div(x, hn::Add(hn::Set(Floats(), 1.0F), decay));
-    store_sums(hn::Mul(silu, load_some(up + i, count - i, 0)), gate + i, count - i, /*add=*/false);
+    const Vec product = hn::Mul(silu, load_some(up + i, count - i, 0));
+    store_sums(&product, gate + i, count - i, /*add=*/false);
   }
 }
 

@@ -80,15 +80,25 @@ struct Slab : Panels {
   const float* factors = nullptr;  // What to multiply each output's sum by, in whole panels.
 };
 
-// Stores the first `count` lanes, of which there may be none or more than all.
-HWY_INLINE void store_sums(Vec sums, float* out, int64_t count, bool add) {
-  if (HWY_LIKELY(count >= kLanes)) {
-    hn::StoreU(add ? hn::Add(sums, hn::LoadU(Floats(), out)) : sums, Floats(), out);
+// Out of line, since a copy for each sum of each tile would double the time to compile.
+HWY_NOINLINE inline void store_floats(const float* values, float* out, int64_t count, bool add) {
+  for (int64_t i = 0; i < count; ++i) out[i] = add ? out[i] + values[i] : values[i];
+}
+
+// Stores the first `count` lanes of kVectors, which may be more than all.
+template <int kVectors = 1>
+HWY_INLINE void store_sums(const Vec* sums, float* out, int64_t count, bool add) {
+  if (HWY_LIKELY(count >= kVectors * kLanes)) {
+    LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v, out += kLanes) {
+      hn::StoreU(add ? hn::Add(sums[v], hn::LoadU(Floats(), out)) : sums[v], Floats(), out);
+    }
     return;
   }
-  float lanes[kLanes];
-  hn::StoreU(sums, Floats(), lanes);
-  for (int64_t i = 0; i < count; ++i) out[i] = add ? out[i] + lanes[i] : lanes[i];
+  float lanes[kVectors * kLanes];
+  LOCKSTEP_UNROLL for (int v = 0; v < kVectors; ++v) {
+    hn::StoreU(sums[v], Floats(), lanes + v * kLanes);
+  }
+  store_floats(lanes, out, count, add);
 }
 
 // kRows rows times kPanels panels. Each sum runs through the depth in order in a lane of its own,
@@ -119,13 +129,13 @@ HWY_NOINLINE void multiply_tile(const InRows& in, const Slab& weights, int64_t f
     }
   }
   LOCKSTEP_UNROLL for (int r = 0; r < kRows; ++r) {
-    LOCKSTEP_UNROLL for (int v = 0; v < 2 * kPanels; ++v) {
-      const int64_t first = first_output + v * kLanes;
-      if constexpr (kIsFp8<Weight>) {
-        sums[r][v] = hn::Mul(sums[r][v], hn::LoadU(Floats(), weights.factors + first));
+    if constexpr (kIsFp8<Weight>) {
+      LOCKSTEP_UNROLL for (int v = 0; v < 2 * kPanels; ++v) {
+        const float* factors = weights.factors + first_output + v * kLanes;
+        sums[r][v] = hn::Mul(sums[r][v], hn::LoadU(Floats(), factors));
       }
-      store_sums(sums[r][v], out[r] + first, weights.outputs - first, add);
     }
+    store_sums<2 * kPanels>(sums[r], out[r] + first_output, weights.outputs - first_output, add);
   }
 }
 
