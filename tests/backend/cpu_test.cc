@@ -139,7 +139,7 @@ TEST(Cpu, PoolRunsEveryTaskOnceAndNoThreadTwiceAtATime) {
     std::atomic<int> clashes = 0;
     for (int round = 0; round < 300; ++round) {
       // Now and then the workers get time to fall asleep.
-      if (round % 50 == 0) std::this_thread::sleep_for(Milliseconds(2));
+      if (round % 50 == 0) std::this_thread::sleep_for(Milliseconds(5));
       std::vector<int> runs(round % 40);
       pool.run(std::ssize(runs), [&](int64_t task, int thread) {
         clashes += busy.at(thread)++;

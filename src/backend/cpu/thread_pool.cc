@@ -1,6 +1,5 @@
 #include "backend/cpu/thread_pool.h"
 
-#include <chrono>
 #include <system_error>
 
 #include "base/error.h"
@@ -9,8 +8,9 @@
 namespace lockstep::cpu {
 namespace {
 
-// Long enough to bridge the gap between two ops, which is shorter than a wake-up.
-constexpr std::chrono::microseconds kPollTime(50);
+// Long enough to bridge the gaps within a step and between two. A wake-up costs more than its own
+// time: the kernel may put the thread on its waker's core, and take 10 ms to move it away again.
+constexpr Milliseconds kPollTime(2);
 
 int32_t wait_for_change(const std::atomic<int32_t>& value, int32_t old) {
   const Clock::time_point until = Clock::now() + kPollTime;

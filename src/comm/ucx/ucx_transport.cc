@@ -17,10 +17,12 @@ namespace lockstep::ucx {
 namespace {
 
 // A peer that is almost done answers sooner than a sleeping rank wakes. So a rank polls for this
-// long first, unless its node's ranks outnumber the processors.
-std::chrono::microseconds poll_time(const Layout& layout, RankId rank) {
+// long first, unless its node's ranks outnumber the processors. A peer on the same machine is worth
+// a longer wait, since the kernel may wake the rank on that peer's core and leave it there a while.
+Milliseconds poll_time(const Layout& layout, RankId rank) {
   const int64_t ranks = layout.ranks_of_node(layout.node_of(rank)).size();
-  return std::chrono::microseconds(ranks <= std::thread::hardware_concurrency() ? 1000 : 0);
+  if (ranks > std::thread::hardware_concurrency()) return {};
+  return Milliseconds(layout.nodes == 1 ? 10 : 1);
 }
 
 // A collective between start and finish.
@@ -217,7 +219,7 @@ class UcxTransport final : public Transport {
   const Layout& layout_;
   RankId rank_;
   Milliseconds deadline_;
-  std::chrono::microseconds poll_time_;
+  Milliseconds poll_time_;
   std::unique_ptr<Vitals> unseen_vitals_;
   Vitals& vitals_;
 
