@@ -49,6 +49,17 @@ def _tensors(c: dict[str, Any]) -> Iterator[Tensor]:
             yield from _mlp(at, "_shexp", hidden, width * c["n_shared_experts"])
 
 
+def weights_read_by_a_token(config: dict[str, Any]) -> int:
+    """All but the table of embeddings and the experts that it does not choose."""
+    total = 0
+    for name, shape, _ in _tensors(config):
+        if name.endswith("_exps"):
+            total += config["num_experts_per_tok"] * math.prod(shape[1:])
+        elif name != "token_embd":
+            total += math.prod(shape)
+    return total
+
+
 def _describe(writer: Any, c: dict[str, Any]) -> None:
     latent, rope = c["kv_lora_rank"], c["qk_rope_head_dim"]
     writer.add_tokenizer_model("none")
