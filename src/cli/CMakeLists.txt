@@ -1,7 +1,7 @@
 # Reading flags needs no backend or server, so it is a library of its own.
 lockstep_library(options
   SOURCES batch_file.cc completion.cc config_file.cc help.cc invocation.cc option.cc
-          option_index.cc resolve.cc
+          option_index.cc peer_choice.cc resolve.cc
           options/commands.cc options/common.cc options/route.cc options/sglang.cc
           options/trtllm.cc options/variables.cc options/vllm.cc
   USES lockstep_cluster

@@ -11,6 +11,7 @@
 #include "backend/backend.h"
 #include "base/soft_limits.h"
 #include "cli/membership.h"
+#include "cli/peer_choice.h"
 #include "cli/resolve.h"
 #include "cluster/facts.h"
 #include "cluster/follower.h"
@@ -125,6 +126,9 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   }
   log::info("{} ({}, {} layers{}) on {}", flags.path, prepared.facts.family, prepared.facts.layers,
             flags.dummy_weights ? ", random weights" : "", describe(layout));
+  const PeerChoice peers = choose_peer_paths(settings.layout, Model(cell.model), layout);
+  cell.peer_paths = peers.paths;
+  for (const std::string& note : peers.notes) log::info("{}", note);
   return prepared;
 }
 

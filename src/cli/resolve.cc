@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/list.h"
+#include "cli/peer_choice.h"
 
 namespace lockstep {
 namespace {
@@ -141,16 +142,6 @@ std::vector<int32_t> resolve_graphs(const LayoutSettings& flags, const Layout& l
   return sizes;
 }
 
-// Sliced experts need every token on every rank, so only whole ones can use an all-to-all.
-void resolve_exchange(const LayoutSettings& flags, Layout& layout) {
-  const bool possible = layout.expert_sets > 1 && layout.expert_sets == layout.stage_width();
-  const bool insisted = flags.exchange == ExchangeWish::kAllToAll || flags.deepep_normal;
-  if (!possible || flags.exchange == ExchangeWish::kGather) return;
-  if (!insisted && !layout.graph_buckets.empty()) return;
-  layout.exchange = ExpertExchange::kAllToAll;
-  layout.graph_buckets.clear();
-}
-
 CachePolicy resolve_cache(const Settings& settings, const Layout& layout) {
   const LayoutSettings& flags = settings.layout;
   CachePolicy cache = flags.cache;
@@ -273,7 +264,9 @@ std::string describe(const Layout& layout) {
     text += fmt::format(", {} lanes of {}", layout.lanes, counted(layout.lane_width, "rank"));
   }
   if (layout.expert_sets > 1) text += ", experts in " + counted(layout.expert_sets, "set");
-  if (layout.exchange == ExpertExchange::kAllToAll) text += " by counted all-to-all";
+  if (layout.exchange == ExpertExchange::kAllToAll) {
+    text += layout.graph_buckets.empty() ? " by counted all-to-all" : " by all-to-all";
+  }
   return text;
 }
 

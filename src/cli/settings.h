@@ -46,7 +46,7 @@ struct ModelSettings {
 enum class ExchangeWish : uint8_t {
   kGather,
   kAllToAll,
-  kAllToAllUnlessGraphs,  // The other engines' low-latency exchanges, which graphs can hold.
+  kLowLatency,  // Device-initiated where it can be; never at the cost of the graphs.
 };
 
 // In the dialect's own terms; resolve_layout gives them their meaning.
@@ -65,6 +65,7 @@ struct LayoutSettings {
   bool expert_parallel = false;  // Over all ranks of a stage, whatever `ep` says.
   ExchangeWish exchange = ExchangeWish::kGather;
   bool deepep_normal = false;  // Makes any all-to-all the counted one.
+  bool custom_all_reduce = true;
   std::vector<int> layer_partition;
   int pp_async_depth = 0;
 

@@ -43,6 +43,7 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
   if (phase_ == Phase::kPreflight || phase_ == Phase::kCapture) {
     cards_[rank.value] = std::move(done.card);
   }
+  if (peer_obstacle_.empty()) peer_obstacle_ = std::move(done.peer_obstacle);
   if (phase_ == Phase::kVerify || phase_ == Phase::kLoad) {
     devices_[rank.value] = std::move(done.device);
   }
@@ -66,6 +67,7 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
         std::ranges::any_of(gpus_, [&](const auto& gpu) { return ranks_on(gpu) > 1; });
   }
   if (phase_ == Phase::kConnect) next.cards = cards_;
+  if (phase_ == Phase::kRehearse) next.peer_obstacle = peer_obstacle_;
   if (phase_ == Phase::kCapture) next.pages = pages_;
   return next;
 }

@@ -37,6 +37,7 @@ class Startup {
   std::vector<bool> finished_;
   std::vector<std::string> gpus_;
   std::vector<std::string> cards_;
+  std::string peer_obstacle_;
   std::vector<DeviceReport> devices_;
   int32_t pages_ = INT32_MAX;
 };

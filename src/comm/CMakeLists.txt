@@ -1,15 +1,16 @@
 if(LOCKSTEP_WITH_CUDA)
-  set(nccl_folder nccl)
-  set(nccl_libraries NCCL::nccl CUDA::cudart_static)
+  set(gpu_sources nccl/nccl_transport.cc peer/cuda/all_reduce.cu peer/cuda/cuda_peer_links.cc
+                  peer/cuda/exchange.cu)
+  set(gpu_libraries NCCL::nccl lockstep_backend_cuda lockstep_cuda_common)
 else()
-  set(nccl_folder no_nccl)
+  set(gpu_sources no_nccl/nccl_transport.cc peer/no_cuda/peer_links.cc)
 endif()
 
 lockstep_library(comm
-  SOURCES common.cc interface.cc ucx/context.cc ucx/courier.cc ucx/messenger.cc ucx/schedule.cc
-          ucx/ucx_transport.cc ${nccl_folder}/nccl_transport.cc
+  SOURCES common.cc interface.cc peer/inbox.cc peer/wait_watch.cc ucx/context.cc ucx/courier.cc
+          ucx/messenger.cc ucx/schedule.cc ucx/ucx_transport.cc ${gpu_sources}
   USES lockstep_program
-  PRIVATE PkgConfig::UCX Threads::Threads ${nccl_libraries})
+  PRIVATE PkgConfig::UCX Threads::Threads ${gpu_libraries})
 
 # At -O2, GCC does not vectorise the loop that sums.
 set_source_files_properties(ucx/schedule.cc PROPERTIES COMPILE_OPTIONS -O3)

@@ -12,6 +12,7 @@
 #include "control/injection.h"
 #include "model/model.h"
 #include "plan/layout.h"
+#include "plan/peer_paths.h"
 #include "plan/progress.h"
 #include "plan/step.h"
 #include "program/position.h"
@@ -27,6 +28,7 @@ inline constexpr int kRankProgressFd = 4;
 struct CellSpec {
   uint32_t epoch = 1;
   Layout layout;
+  PeerPaths peer_paths;
   ModelSource model;
   bool dummy_weights = false;
   FailurePolicy policy;
@@ -34,8 +36,8 @@ struct CellSpec {
   bool measure_bandwidth = false;
   bool profile = false;
 
-  LOCKSTEP_WIRE_FIELDS(epoch, layout, model, dummy_weights, policy, injections, measure_bandwidth,
-                       profile)
+  LOCKSTEP_WIRE_FIELDS(epoch, layout, peer_paths, model, dummy_weights, policy, injections,
+                       measure_bandwidth, profile)
 };
 
 // What each node decides for its own ranks.
@@ -65,8 +67,9 @@ struct BeginPhase {
   std::vector<std::string> cards;  // For kConnect, by rank.
   int32_t pages = 0;               // For kCapture: the size of every lane's pool.
   bool shared_gpus = false;        // For kPreflight: whether any two ranks have the same GPU.
+  std::string peer_obstacle;       // For kRehearse: the first that any rank has reported.
 
-  LOCKSTEP_WIRE_FIELDS(phase, cards, pages, shared_gpus)
+  LOCKSTEP_WIRE_FIELDS(phase, cards, pages, shared_gpus, peer_obstacle)
 };
 
 struct RunStep {
@@ -111,8 +114,9 @@ struct PhaseDone {
   std::string gpu;      // After kVerify: its UUID, if the rank has one.
   std::string card;     // After kPreflight, its transport's; after kCapture, its PageServer's.
   DeviceReport device;  // After kVerify and kLoad.
+  std::string peer_obstacle;  // After kConnect: why it cannot use peer memory, if it cannot.
 
-  LOCKSTEP_WIRE_FIELDS(phase, gpu, card, device)
+  LOCKSTEP_WIRE_FIELDS(phase, gpu, card, device, peer_obstacle)
 };
 
 struct StepDone {

@@ -34,10 +34,15 @@ Executor::Executor(const Layout& layout, const Program& program, Backend& backen
   for (const Op& op : program.ops) row_source_.push_back(row_source_of(layout, program, op.body));
 }
 
+void Executor::use_peer_memory(PeerLinks& peers, const PeerPaths& paths) {
+  peers_ = &peers;
+  if (paths.exchanges()) direct_.emplace(layout_, program_, backend_, paths.exchange_rows);
+}
+
 void Executor::launch(const StepShape& shape, Batch& batch) {
   saboteur_.begin_step(shape.step, batch.tokens);
   backend_.begin_step(batch);
-  if (shape.graph_bucket != 0) {
+  if (shape.graph_bucket != 0 && can_capture()) {
     backend_.replay(shape.graph_bucket);
   } else {
     enqueue_ops(shape, batch.extents);
@@ -56,22 +61,58 @@ void Executor::capture(const StepShape& shape, Batch& padding) {
 
 void Executor::enqueue_ops(const StepShape& shape, Extents& extents) {
   const ActivityScope restore(page_.vitals, Activity::kBusy);
+  const bool direct = direct_ && direct_->serves(shape);
+  if (direct) extents.received = extents.stage_tokens;
   for (int32_t index = 0; index < std::ssize(program_.ops); ++index) {
     if (row_source_[index] != nullptr && extents.rows_of(*row_source_[index]) == 0) continue;
     show_activity(shape.step, index);
-    backend_.enqueue(index);
-    saboteur_.after_op(index, backend_);
-    const op::Any& body = program_.ops[index].body;
-    if (const auto* start = std::get_if<op::Start>(&body)) {
-      Collective sized = collective(*start, shape, traffic_);
-      saboteur_.alter(index, sized);
-      tickets_[index] = transport_->start(sized);
-    } else if (const auto* finish = std::get_if<op::Finish>(&body)) {
-      transport_->finish(tickets_[finish->start]);
-      const auto& finished = std::get<op::Start>(program_.ops[finish->start].body);
-      if (finished.pattern == op::Pattern::kCounts) read_counts(finished, extents);
+    if (direct && direct_->role_of(index) != DirectExchange::Role::kUnchanged) {
+      exchange_directly(index, shape);
+    } else {
+      enqueue_op(index, shape, extents);
     }
   }
+}
+
+void Executor::enqueue_op(int32_t index, const StepShape& shape, Extents& extents) {
+  const op::Any& body = program_.ops[index].body;
+  const auto* finish = std::get_if<op::Finish>(&body);
+  // A stamp costs a kernel. In a graph the next op's follows at once, if there is a next op.
+  const bool passes = finish != nullptr && shape.graph_bucket != 0 && can_capture() &&
+                      index + 1 < std::ssize(program_.ops);
+  if (!passes) backend_.enqueue(index);
+  saboteur_.after_op(index, backend_);
+  if (const auto* started = std::get_if<op::Start>(&body)) {
+    Collective sized = collective(*started, shape, traffic_);
+    saboteur_.alter(index, sized);
+    tickets_[index] = start(index, sized);
+  } else if (finish != nullptr) {
+    transport_->finish(tickets_[finish->start]);
+    const auto& finished = std::get<op::Start>(program_.ops[finish->start].body);
+    if (finished.pattern == op::Pattern::kCounts) read_counts(finished, extents);
+  }
+}
+
+void Executor::exchange_directly(int32_t index, const StepShape& shape) {
+  using enum DirectExchange::Role;
+  const DirectExchange::Role role = direct_->role_of(index);
+  if (role != kLeftOut) backend_.enqueue(index);
+  saboteur_.after_op(index, backend_);
+  if (role == kLeftOut) return;
+  const DirectExchange::Layer& layer = direct_->layer_of(index);
+  RoutedRows rows = direct_->rows_of(layer, shape);
+  Collective altered;
+  saboteur_.alter(index, altered);
+  rows.lost_to = altered.lost_to;
+  if (role == kSend) peers_->send(layer.dispatch, rows);
+  if (role == kReceive) peers_->receive(layer.dispatch, rows);
+  if (role == kCombine) peers_->combine(layer.combine, rows);
+}
+
+Transport::Ticket Executor::start(int32_t index, const Collective& collective) const {
+  if (peers_ == nullptr || !peers_->can_sum(collective)) return transport_->start(collective);
+  peers_->all_reduce(index, collective);
+  return 0;  // NCCL has nothing to finish either.
 }
 
 // The driver spins when its queue is full, and that must not pass for work.

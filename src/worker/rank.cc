@@ -11,6 +11,13 @@ namespace {
 // The leader's watchdog sees every rank and so explains a stall better: it must fire first.
 constexpr Milliseconds kTransportGrace{30'000};
 
+struct Card {
+  std::string transport;
+  std::string peer_memory;
+
+  LOCKSTEP_WIRE_FIELDS(transport, peer_memory)
+};
+
 StepShape decode_shape(const Layout& layout, int64_t step, int32_t rows) {
   return {.step = step,
           .shape_class = ShapeClass::kDecode,
@@ -45,13 +52,10 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
       executor_.emplace(layout(), shard_.program, *backend_, transport_.get(), page_, saboteur_);
       break;
     case Phase::kConnect:
-      if (transport_) transport_->connect(begin.cards);
+      if (transport_) done.peer_obstacle = connect(begin.cards);
       break;
     case Phase::kRehearse:
-      if (!transport_) break;
-      Rehearsal{layout(),    shard_.program, *executor_, *backend_,
-                *transport_, page_,          saboteur_,  announce_}
-          .run();
+      if (transport_) rehearse(begin.peer_obstacle);
       break;
     case Phase::kLoad:
       done.device = load_weights();
@@ -77,7 +81,39 @@ std::string Rank::open_transport(bool shared_gpus) {
       .vitals = &page_.vitals};
   transport_ = layout().device == Device::kCuda ? make_nccl_transport(layout(), link)
                                                 : make_ucx_transport(layout(), link);
-  return transport_->card();
+  if (setup_.cell.peer_paths.any()) {
+    peers_ =
+        make_peer_links(layout(), shard_.program, setup_.cell.peer_paths, link, page_.progress);
+  }
+  return wire::encode(Card{transport_->card(), peers_ ? peers_->card() : ""});
+}
+
+// Returns what keeps it from using peer memory.
+std::string Rank::connect(std::span<const std::string> cards) {
+  std::vector<std::string> for_transport;
+  std::vector<std::string> for_peers;
+  for (const std::string& bytes : cards) {
+    auto card = wire::decode<Card>(bytes);
+    for_transport.push_back(std::move(card.transport));
+    for_peers.push_back(std::move(card.peer_memory));
+  }
+  transport_->connect(for_transport);
+  return peers_ ? peers_->connect(for_peers) : "";
+}
+
+void Rank::rehearse(const std::string& peer_obstacle) {
+  if (!peer_obstacle.empty()) peers_.reset();
+  if (peers_) executor_->use_peer_memory(*peers_, setup_.cell.peer_paths);
+  if (!peer_obstacle.empty() && setup_.rank.value == 0) {
+    const bool loses_graphs = !layout().graph_buckets.empty() && !executor_->can_capture();
+    log::warning("no rank uses peer memory after all, but only NCCL: {}{}", peer_obstacle,
+                 loses_graphs ? "; that leaves this expert exchange without CUDA graphs, which the "
+                                "default one would keep"
+                              : "");
+  }
+  Rehearsal{layout(),     shard_.program, *executor_, *backend_, *transport_,
+            peers_.get(), page_,          saboteur_,  announce_}
+      .run();
 }
 
 DeviceReport Rank::load_weights() {
@@ -113,6 +149,7 @@ void Rank::prepare_steps(int32_t pages) {
   executor_->launch(trial, padding);
   finish();
   for (const int32_t bucket : layout().graph_buckets) {
+    if (!executor_->can_capture()) break;
     StepShape shape = decode_shape(layout(), ++step, bucket);
     shape.graph_bucket = bucket;
     padding = padding_batch(shape, lane);
@@ -158,7 +195,15 @@ std::optional<StepOutput> Rank::wait_for_output(Milliseconds wait) {
   std::optional<StepOutput> output = backend_->collect(wait);
   // A failed collective may never end, or end with garbage: check before trusting either outcome.
   if (transport_) transport_->check();
+  if (peers_) peers_->show_waits();
   return output;
+}
+
+Fault Rank::explain(ErrorKind kind, const std::string& message) const {
+  if (auto wait = peers_ ? peers_->overdue_wait() : std::nullopt) {
+    return {ErrorKind::kPeer, std::move(*wait)};
+  }
+  return {kind, message, backend_ && backend_->faulted()};
 }
 
 std::optional<StepDone> Rank::collect(Milliseconds wait) {

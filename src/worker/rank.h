@@ -34,12 +34,15 @@ class Rank {
   bool busy() const { return in_flight_ > 0; }
   bool full() const { return in_flight_ >= layout().limits.steps_in_flight; }
   bool samples() const { return layout().samples(setup_.rank); }
-  bool device_faulted() const { return backend_ && backend_->faulted(); }
+  // What to report of an error. A kernel that gave up on a peer looks like a fault of the device.
+  Fault explain(ErrorKind kind, const std::string& message) const;
 
  private:
   const Layout& layout() const { return setup_.cell.layout; }
 
   std::string open_transport(bool shared_gpus);
+  std::string connect(std::span<const std::string> cards);
+  void rehearse(const std::string& peer_obstacle);
   DeviceReport load_weights();
   void prepare_steps(int32_t pages);
   std::string open_transfers(int32_t pages);
@@ -57,6 +60,7 @@ class Rank {
   std::optional<SlotTable> slots_;
   std::optional<PageServer> server_;
   std::optional<PageFetcher> fetcher_;
+  std::unique_ptr<PeerLinks> peers_;  // It ends the waits of kernels, before others wait for those.
   int in_flight_ = 0;
 };
 

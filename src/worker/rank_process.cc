@@ -42,7 +42,7 @@ class RankLoop {
   // would make the peers fail too. So the rank stays as it is until its supervisor is done with it.
   [[noreturn]] void fail_with(ErrorKind kind, const std::string& message) {
     failed_ = true;
-    report(Fault{kind, message, rank_ && rank_->device_faulted()});
+    report(rank_ ? rank_->explain(kind, message) : Fault{kind, message});
     while (!supervisor_.closed()) {
       if (!supervisor_.receive()) sleep(kIdlePoll);
     }

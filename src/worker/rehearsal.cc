@@ -15,15 +15,14 @@ namespace {
 // is far past the sizes at which transports change protocol.
 constexpr int64_t kMostValues = 1 << 22;
 
-StepShape shape_of_round(const Layout& layout, int32_t round, int64_t width) {
+StepShape shape_of_round(const Layout& layout, int32_t round, int64_t width, int32_t most_tokens) {
   StepShape shape{.lanes = std::vector<LaneRows>(layout.lanes)};
   const auto full = [&](int64_t rows) {
     return static_cast<int32_t>(std::clamp<int64_t>(kMostValues / width / layout.lanes, 1, rows));
   };
   if (round == 2) shape.lanes.back() = {1, 1};
   if (round == 3) {
-    std::ranges::fill(shape.lanes, LaneRows{full(layout.limits.max_step_tokens),
-                                            full(layout.limits.max_samples)});
+    std::ranges::fill(shape.lanes, LaneRows{full(most_tokens), full(layout.limits.max_samples)});
   }
   return shape;
 }
@@ -69,6 +68,27 @@ Traffic traffic_for(const Layout& layout, const Group& group, RankId rank, const
   return traffic;
 }
 
+// Integers are only ever copied, so the bits of floats serve for them.
+std::string encode(const std::vector<float>& values, DType dtype) {
+  std::string bytes(values.size() * size_of(dtype), '\0');
+  convert(values.data(), DType::kF32, bytes.data(), dtype == DType::kI32 ? DType::kF32 : dtype,
+          std::ssize(values));
+  return bytes;
+}
+
+void expect_delivery(Backend& backend, const Block& block, const std::string& wanted,
+                     const std::string& name, const Group& group) {
+  std::string got(wanted.size(), '\0');
+  backend.read(block, got.data());
+  if (got == wanted) return;
+  fail(ErrorKind::kPeer,
+       "a rehearsal of {} on the group for {} delivered wrong data, from byte {} of {}: check "
+       "the links between its {} ranks",
+       name, group.purpose,
+       std::mismatch(got.begin(), got.end(), wanted.begin()).first - got.begin(), got.size(),
+       group.size());
+}
+
 // One round of one op, as this rank sees it.
 class Round {
  public:
@@ -86,24 +106,17 @@ class Round {
     const int64_t count = std::ssize(values);
     if (count == 0) return;
     backend.write({start_.in, exchange_.in_offset / in.cols, count / in.cols, in.cols},
-                  encode(values).data());
+                  encode(values, in.dtype).data());
   }
 
   void check(Backend& backend, const std::string& name) const {
     const std::vector<float> values = expected();
     if (values.empty()) return;
-    const std::string wanted = encode(values);
-    const int64_t cols = program_[start_.out].cols;
-    std::string got(wanted.size(), '\0');
-    backend.read({start_.out, exchange_.out_offset / cols, std::ssize(values) / cols, cols},
-                 got.data());
-    if (got == wanted) return;
-    fail(ErrorKind::kPeer,
-         "a rehearsal of {} on the group for {} delivered wrong data, from byte {} of {}: check "
-         "the links between its {} ranks",
-         name, group_.purpose,
-         std::mismatch(got.begin(), got.end(), wanted.begin()).first - got.begin(), got.size(),
-         group_.size());
+    const Buffer& out = program_[start_.out];
+    expect_delivery(
+        backend,
+        {start_.out, exchange_.out_offset / out.cols, std::ssize(values) / out.cols, out.cols},
+        encode(values, out.dtype), name, group_);
   }
 
  private:
@@ -147,15 +160,6 @@ class Round {
     return values;
   }
 
-  // Integers are only ever copied, so the bits of floats serve for them.
-  std::string encode(const std::vector<float>& values) const {
-    const DType dtype = program_[start_.in].dtype;
-    std::string bytes(values.size() * size_of(dtype), '\0');
-    convert(values.data(), DType::kF32, bytes.data(), dtype == DType::kI32 ? DType::kF32 : dtype,
-            std::ssize(values));
-    return bytes;
-  }
-
   const Program& program_;
   const op::Start& start_;
   const Group& group_;
@@ -171,6 +175,8 @@ void Rehearsal::run() const {
     saboteur.begin_step(round, {});
     page.progress.step = round;
     for (const int32_t op : ops) run(round, op);
+    const DirectExchange* exchange = executor.direct_exchange();
+    if (exchange != nullptr && !exchange->layers().empty()) run(round, *exchange);
   }
   page.progress.op = kNoOp;
   page.progress.step = 0;
@@ -183,7 +189,7 @@ void Rehearsal::run(int32_t round, int32_t index) const {
   // A gather's output is as wide as all of its inputs together.
   const int64_t width =
       program[start.in].cols * (start.pattern == op::Pattern::kGather ? group.size() : 1);
-  const StepShape shape = shape_of_round(layout, round, width);
+  const StepShape shape = shape_of_round(layout, round, width, layout.limits.max_step_tokens);
   const Traffic traffic = traffic_for(layout, group, program.rank, shape);
   const Round payloads(layout, program, start, shape, traffic);
   page.progress.op = index;
@@ -193,14 +199,59 @@ void Rehearsal::run(int32_t round, int32_t index) const {
   saboteur.after_op(index, backend);
   if (!saboteur.alter(index, collective)) return;
   announce(call_of(collective, op.name, round));
-  {
-    const ActivityScope waiting(page.vitals, Activity::kAwaitingPeers);
-    transport.finish(transport.start(collective));
-    // Reading nothing waits for the device, so that the rank is inside the last call it announced.
-    char nothing = 0;
-    backend.read({start.in, 0, 0, 1}, &nothing);
-  }
+  wait_inside(start.in, [&] { transport.finish(executor.start(index, collective)); });
   payloads.check(backend, op.name);
+}
+
+// Each row goes to one member, which returns it as it came. FP8 holds these values exactly.
+void Rehearsal::run(int32_t round, const DirectExchange& exchange) const {
+  const DirectExchange::Layer& layer = exchange.layers().front();
+  const op::Pack& pack = *layer.pack;
+  const Place place = layout.place_of(program.rank);
+  const GroupId stage = layout.stage_group(place);
+  const int64_t hidden = program[pack.in].cols;
+  const int64_t top_k = program[pack.experts].cols;
+  const StepShape shape = shape_of_round(
+      layout, round, hidden, std::min(exchange.most_tokens(), layout.limits.max_step_tokens));
+  const Range share = split(shape.lanes[place.lane].tokens, pack.shares, pack.share);
+  const auto block = [&](BufferId id) {
+    return Block{id, share.begin, share.size(), program[id].cols};
+  };
+
+  std::vector<float> values;
+  append_piece(program.rank.value, share.size() * hidden, values);
+  const std::string sent = encode(values, program[pack.in].dtype);
+  std::vector<int32_t> choices;
+  for (int64_t row = 0; row < share.size(); ++row) {
+    const int members = std::min(layout.stage_width(), pack.expert_count);
+    const Range held = split(pack.expert_count, layout.stage_width(), row % members);
+    choices.insert(choices.end(), top_k, static_cast<int32_t>(held.begin));
+  }
+  page.progress.op = layer.dispatch;
+  if (!share.empty()) {
+    backend.write(block(pack.in), sent.data());
+    backend.write(block(pack.experts), choices.data());
+    backend.write(block(layer.out), std::string(sent.size(), '\0').data());
+  }
+
+  RoutedRows rows = exchange.rows_of(layer, shape);
+  rows.results = rows.received;
+  const std::string name = program.ops[layer.dispatch].name + " through peer memory";
+  announce({.group = stage, .op = name, .round = round});
+  wait_inside(pack.in, [&] {
+    peers->send(layer.dispatch, rows);
+    peers->receive(layer.dispatch, rows);
+    peers->combine(layer.combine, rows);
+  });
+  if (share.empty()) return;
+  expect_delivery(backend, block(layer.out), sent, name, layout.groups[stage.value]);
+}
+
+void Rehearsal::wait_inside(BufferId any, const std::function<void()>& call) const {
+  const ActivityScope waiting(page.vitals, Activity::kAwaitingPeers);
+  call();
+  char nothing = 0;
+  backend.read({any, 0, 0, 1}, &nothing);
 }
 
 }  // namespace lockstep

@@ -15,6 +15,7 @@ struct Rehearsal {
   const Executor& executor;
   Backend& backend;
   Transport& transport;
+  PeerLinks* peers;  // Null if the executor uses none.
   RankPage& page;
   Saboteur& saboteur;
   std::function<void(Call)> announce;  // Tells the leader of a call, before it is made.
@@ -23,6 +24,9 @@ struct Rehearsal {
 
  private:
   void run(int32_t round, int32_t index) const;
+  void run(int32_t round, const DirectExchange& exchange) const;
+  // Waits for the device, so that the rank is inside the last call that it announced.
+  void wait_inside(BufferId any, const std::function<void()>& call) const;
 };
 
 }  // namespace lockstep

@@ -193,8 +193,8 @@ void wish_for(ExchangeWish wish, Settings& settings, Argument& argument) {
   constexpr std::array kReasons = {
       "experts exchange tokens by all-gather and reduce-scatter",
       "experts exchange tokens by counted all-to-all, which rules out CUDA graphs",
-      "experts exchange tokens by all-gather and reduce-scatter where there are CUDA graphs, and "
-      "otherwise by counted all-to-all"};
+      "the expert exchange is device-initiated where a stage's GPUs are on one node, and otherwise "
+      "by all-gather and reduce-scatter, or without CUDA graphs by counted all-to-all"};
   settings.layout.exchange = wish;
   argument.report(Fate::kTranslated, kReasons.at(static_cast<size_t>(wish)));
 }
@@ -203,9 +203,13 @@ void read_vllm_exchange(Settings& settings, Argument& argument) {
   const std::string& name = argument.one_of(
       {"naive", "allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency", "pplx"});
   wish_for(name == "deepep_high_throughput"                 ? ExchangeWish::kAllToAll
-           : name == "deepep_low_latency" || name == "pplx" ? ExchangeWish::kAllToAllUnlessGraphs
+           : name == "deepep_low_latency" || name == "pplx" ? ExchangeWish::kLowLatency
                                                             : ExchangeWish::kGather,
            settings, argument);
+}
+
+void read_no_custom_all_reduce(Settings& settings, Argument& argument) {
+  settings.layout.custom_all_reduce = !argument.on();
 }
 
 void read_log_level(Settings& settings, Argument& argument) {

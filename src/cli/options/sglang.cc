@@ -6,7 +6,7 @@ namespace {
 void read_moe_backend(Settings& s, Argument& a) {
   if (a.one_of({"none", "deepep", "mooncake"}) == "none") return;
   s.layout.expert_parallel = true;
-  wish_for(ExchangeWish::kAllToAllUnlessGraphs, s, a);
+  wish_for(ExchangeWish::kLowLatency, s, a);
 }
 
 void read_chunk(Settings& s, Argument& a) {
@@ -34,17 +34,20 @@ OptionGroup layout_options() {
         [](Settings& s, Argument& a) { s.layout.ep = a.count(); }},
        {"--enable-ep-moe", "", "Deals the experts to all ranks of a stage",
         [](Settings& s, Argument& a) { s.layout.expert_parallel = a.on(); }},
-       {"--moe-a2a-backend", "NAME", "none, or deepep or mooncake, which imply --enable-ep-moe",
+       {"--moe-a2a-backend", "NAME",
+        "none, or deepep or mooncake: --enable-ep-moe, with the device-initiated exchange",
         read_moe_backend},
        {"--deepep-mode", "MODE", "auto, low_latency, or normal: always the counted all-to-all",
         [](Settings& s, Argument& a) {
           s.layout.deepep_normal = a.one_of({"auto", "low_latency", "normal"}) == "normal";
         }},
+       {"--disable-custom-all-reduce", "", "Keeps all-reduces on NCCL, and out of peer memory",
+        read_no_custom_all_reduce},
        {"--enable-deepep-moe", "", "The same as --moe-a2a-backend deepep",
         [](Settings& s, Argument& a) {
           if (!a.on()) return;
           s.layout.expert_parallel = true;
-          wish_for(ExchangeWish::kAllToAllUnlessGraphs, s, a);
+          wish_for(ExchangeWish::kLowLatency, s, a);
         }},
        {"--pp-size --pp --pipeline-parallel-size", "N", "Pipeline stages (default 1)",
         [](Settings& s, Argument& a) { s.layout.pp = a.count(); }},
@@ -110,38 +113,36 @@ OptionGroup cache_options() {
 }
 
 OptionGroup other_options() {
-  return {
-      "Other SGLang flags",
-      false,
-      {{"--base-gpu-id", "N", "The GPU of this node's first rank",
-        [](Settings& s, Argument& a) { s.node.first_gpu = a.count(0); }},
-       no_effect("--enable-metrics", "", "/metrics is always on"),
-       no_effect("--enable-cache-report", "", "usage always reports cached tokens"),
-       no_effect("--hicache-io-backend", "NAME", kOwnKernels),
-       no_effect("--hicache-mem-layout", "NAME", kOwnKernels),
-       no_effect("--load-balance-method", "NAME",
-                 "requests go to the lane that holds their prefix, or else the least loaded"),
-       no_effect("--tokenizer-worker-num", "N", "tokenising runs on threads of the front"),
-       {"--decode-log-interval", "N", "Decode steps between a lane's log lines (default 40)",
-        [](Settings& s, Argument& a) { s.serve.decode_log_interval = a.count(); }},
-       no_effect("--log-requests", "", "prompts are never logged"),
-       no_effect("--stream-interval", "N", "tokens are sent as soon as they exist"),
-       no_effect("--disable-custom-all-reduce", "", "every all-reduce goes through NCCL or UCX"),
-       no_effect("--attention-backend", "NAME", kOwnKernels),
-       no_effect("--moe-dense-tp-size", "N", "dense layers always stay within their lane"),
-       no_effect("--enable-dp-lm-head", "", "the head always stays within its lane"),
-       no_effect("--disaggregation-transfer-backend", "NAME", "KV always moves over UCX"),
-       no_effect("--disaggregation-ib-device", "NAME", "UCX_NET_DEVICES chooses the devices"),
-       refused("--hicache-storage-backend", "NAME", "a storage tier is not built; remove it"),
-       refused("--enable-eplb", "", kNoRebalancing),
-       refused("--ep-num-redundant-experts", "N", kNoRebalancing),
-       refused("--enable-two-batch-overlap", "", kNoOverlap),
-       refused("--speculative-algorithm", "NAME", kNoSpeculation),
-       refused("--speculative-num-steps", "N", kNoSpeculation),
-       refused("--speculative-eagle-topk", "N", kNoSpeculation),
-       refused("--speculative-num-draft-tokens", "N", kNoSpeculation),
-       refused("--enable-deterministic-inference", "",
-               "results that are independent of the batch are not promised; remove it")}};
+  return {"Other SGLang flags",
+          false,
+          {{"--base-gpu-id", "N", "The GPU of this node's first rank",
+            [](Settings& s, Argument& a) { s.node.first_gpu = a.count(0); }},
+           no_effect("--enable-metrics", "", "/metrics is always on"),
+           no_effect("--enable-cache-report", "", "usage always reports cached tokens"),
+           no_effect("--hicache-io-backend", "NAME", kOwnKernels),
+           no_effect("--hicache-mem-layout", "NAME", kOwnKernels),
+           no_effect("--load-balance-method", "NAME",
+                     "requests go to the lane that holds their prefix, or else the least loaded"),
+           no_effect("--tokenizer-worker-num", "N", "tokenising runs on threads of the front"),
+           {"--decode-log-interval", "N", "Decode steps between a lane's log lines (default 40)",
+            [](Settings& s, Argument& a) { s.serve.decode_log_interval = a.count(); }},
+           no_effect("--log-requests", "", "prompts are never logged"),
+           no_effect("--stream-interval", "N", "tokens are sent as soon as they exist"),
+           no_effect("--attention-backend", "NAME", kOwnKernels),
+           no_effect("--moe-dense-tp-size", "N", "dense layers always stay within their lane"),
+           no_effect("--enable-dp-lm-head", "", "the head always stays within its lane"),
+           no_effect("--disaggregation-transfer-backend", "NAME", "KV always moves over UCX"),
+           no_effect("--disaggregation-ib-device", "NAME", "UCX_NET_DEVICES chooses the devices"),
+           refused("--hicache-storage-backend", "NAME", "a storage tier is not built; remove it"),
+           refused("--enable-eplb", "", kNoRebalancing),
+           refused("--ep-num-redundant-experts", "N", kNoRebalancing),
+           refused("--enable-two-batch-overlap", "", kNoOverlap),
+           refused("--speculative-algorithm", "NAME", kNoSpeculation),
+           refused("--speculative-num-steps", "N", kNoSpeculation),
+           refused("--speculative-eagle-topk", "N", kNoSpeculation),
+           refused("--speculative-num-draft-tokens", "N", kNoSpeculation),
+           refused("--enable-deterministic-inference", "",
+                   "results that are independent of the batch are not promised; remove it")}};
 }
 
 }  // namespace

@@ -31,6 +31,7 @@ inline constexpr std::string_view kNoOverlap =
     "overlapping two micro-batches is not built; remove it";
 
 void read_cache_dtype(Settings& settings, Argument& argument);
+void read_no_custom_all_reduce(Settings& settings, Argument& argument);
 void read_log_level(Settings& settings, Argument& argument);
 void read_memory_fraction(Settings& settings, Argument& argument);
 void read_page_size(Settings& settings, Argument& argument);

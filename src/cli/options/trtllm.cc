@@ -6,7 +6,7 @@ namespace {
 
 void read_moe_backend(Settings& s, Argument& a) {
   if (a.text() == "WIDEEP") {
-    wish_for(ExchangeWish::kAllToAllUnlessGraphs, s, a);
+    wish_for(ExchangeWish::kLowLatency, s, a);
   } else {
     a.report(Fate::kNoEffect, std::string(kOwnKernels));
   }
@@ -29,8 +29,8 @@ OptionGroup layout_options() {
         [](Settings& s, Argument& a) { s.layout.dp_attention = a.on(); }},
        {"--moe-expert-parallel-size --ep-size", "N", "Sets of ranks that the experts are dealt to",
         [](Settings& s, Argument& a) { s.layout.ep = a.count(); }},
-       {"--moe-config.backend --moe-backend", "NAME", "WIDEEP selects the expert exchange",
-        read_moe_backend},
+       {"--moe-config.backend --moe-backend", "NAME",
+        "WIDEEP selects the device-initiated exchange", read_moe_backend},
        {"--pipeline-parallel-size --pp-size", "N", "Pipeline stages (default 1)",
         [](Settings& s, Argument& a) { s.layout.pp = a.count(); }}}};
 }

@@ -77,6 +77,8 @@ std::string text_of(const Assessment& cell) {
         limits.max_running, limits.max_prompt_tokens, limits.context_length, cell.cache_tokens,
         name_of(cell.layout->cache_dtype), limits.page_size, limits.steps_in_flight,
         cell.layout->graph_buckets.size());
+    if (!cell.peers.notes.empty())
+      text += fmt::format("Paths: {}.\n", join(cell.peers.notes, "; "));
   }
   if (cell.verified) text += fmt::format("Verifier: {}\n", *cell.verified ? "passed" : "failed");
   for (const std::string& problem : cell.problems)
@@ -103,6 +105,7 @@ Json json_of_ranks(const Assessment& cell) {
                      {"experts", {rank.experts.begin, rank.experts.end}},
                      {"weight_bytes", rank.weight_bytes},
                      {"activation_bytes", rank.activation_bytes},
+                     {"inbox_bytes", rank.inbox_bytes},
                      {"kv_bytes", rank.cache_bytes_per_token * cell.cache_tokens},
                      {"total_bytes", rank.total_bytes(cell.cache_tokens)},
                      {"kv_bytes_per_token", rank.cache_bytes_per_token},
@@ -139,6 +142,11 @@ Json json_of(const Assessment& cell) {
       {"expert_sets", layout.expert_sets},
       {"exchange", layout.exchange == ExpertExchange::kAllToAll ? "all_to_all" : "gather"},
       {"graph_buckets", layout.graph_buckets}};
+  const PeerPaths& paths = cell.peers.paths;
+  json["peer_paths"] = {{"all_reduce", paths.all_reduce},
+                        {"exchange_rows", paths.exchange_rows},
+                        {"fp8_dispatch", paths.fp8_dispatch},
+                        {"notes", cell.peers.notes}};
   json["lane_limits"] = {{"running_requests", layout.limits.max_running},
                          {"prompt_tokens_per_step", layout.limits.max_prompt_tokens},
                          {"context_length", layout.limits.context_length},

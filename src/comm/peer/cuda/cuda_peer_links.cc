@@ -1,0 +1,199 @@
+#include <algorithm>
+#include <map>
+#include <new>
+
+#include "backend/cuda/context.h"
+#include "backend/cuda/handles.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "comm/peer/cuda/kernels.h"
+#include "comm/peer/wait_watch.h"
+
+namespace lockstep {
+namespace comm {
+namespace {
+
+constexpr const char* kFailure = "cannot set up peer memory";
+// A smaller allocation may share its pages, and so its handle, with others.
+constexpr int64_t kAllocationUnit = 2 << 20;
+
+int attribute(cudaDeviceAttr which) {
+  int device = 0;
+  int value = 0;
+  cuda::check(cudaGetDevice(&device), kFailure);
+  cuda::check(cudaDeviceGetAttribute(&value, which, device), kFailure);
+  return value;
+}
+
+// What all of a rank's channels have in common.
+Channel blank_channel(const Layout& layout, const TransportOptions& options, Progress& progress) {
+  void* mapped = nullptr;
+  cuda::check(cudaHostGetDevicePointer(&mapped, &progress, 0), kFailure);
+  const int processors = attribute(cudaDevAttrMultiProcessorCount);
+  // Ranks that wait on a shared GPU leave half of it to those that they wait for.
+  const int share = std::max(1, processors / 2 / layout.world_size());
+  return {.stamp = reinterpret_cast<int32_t*>(&static_cast<Progress*>(mapped)->op),
+          .deadline_nanoseconds =
+              static_cast<uint64_t>(std::chrono::nanoseconds(options.deadline).count()),
+          .stream = static_cast<cudaStream_t>(options.stream),
+          .most_blocks = options.shares_gpu ? share : processors,
+          .starts_early = attribute(cudaDevAttrComputeCapabilityMajor) >= cuda::kHopper,
+          .lets_next_start = !options.shares_gpu};
+}
+
+// One group's part of the inboxes.
+struct Link {
+  const Group* group = nullptr;  // Null if the link is not in use.
+  int64_t first_word = 0;
+  Channel channel;
+
+  Channel for_op(int32_t op, std::optional<RankId> lost_to) const {
+    Channel own = channel;
+    own.op = op;
+    for (int member = 0; member < own.members; ++member) {
+      if (member != own.self && is_lost(lost_to, group->members[member])) own.muted |= 1U << member;
+    }
+    return own;
+  }
+};
+
+class CudaPeerLinks final : public PeerLinks {
+ public:
+  CudaPeerLinks(const Layout& layout, const Program& program, const PeerPaths& paths,
+                const TransportOptions& options, Progress& progress)
+      : rank_(options.rank),
+        deadline_(options.deadline),
+        fp8_(paths.fp8_dispatch),
+        lane_(layout.lane_group(layout.place_of(rank_))),
+        exchange_inbox_(exchange_inbox(layout, program, paths)),
+        watch_(program, progress, *options.vitals) {
+    const Channel blank = blank_channel(layout, options, progress);
+    allocate(inbox_bytes(layout, program, paths), blank.stream);
+    if (paths.all_reduce) sums_ = make_link(layout.groups.at(lane_.value), 0, blank);
+    if (exchange_inbox_.members > 0) {
+      const GroupId stage = layout.stage_group(layout.place_of(rank_));
+      exchange_ = make_link(layout.groups.at(stage.value), sum_words(paths), blank);
+    }
+  }
+
+  ~CudaPeerLinks() override {
+    for (const Link* link : {&sums_, &exchange_}) {
+      if (link->group != nullptr) link->channel.board->released = 1;
+    }
+  }
+
+  std::string card() override {
+    cudaIpcMemHandle_t handle{};
+    const cudaError_t status = cudaIpcGetMemHandle(&handle, inboxes_.at(rank_));
+    if (status != cudaSuccess) refuse("cannot export its memory", status);
+    // Whoever sets it has found that these GPUs cannot be trusted to reach each other.
+    if (environment("NCCL_P2P_DISABLE") == "1") {
+      obstacle_ = fmt::format("rank {} has NCCL_P2P_DISABLE=1", rank_.value);
+    }
+    return obstacle_.empty() ? std::string(handle.reserved, sizeof(handle.reserved)) : "";
+  }
+
+  std::string connect(std::span<const std::string> cards) override {
+    for (Link* link : {&sums_, &exchange_}) {
+      for (int member = 0; member < link->channel.members && obstacle_.empty(); ++member) {
+        const RankId peer = link->group->members[member];
+        if (cards[peer.value].empty()) return {};  // That rank gives the reason.
+        if (uint4* inbox = inbox_of(peer, cards[peer.value])) {
+          link->channel.inboxes[member] = inbox + link->first_word;
+        }
+      }
+    }
+    return obstacle_;
+  }
+
+  bool can_sum(const Collective& collective) const override {
+    const int64_t bytes = collective.counts[0] * size_of(collective.dtype);
+    return sums_.group != nullptr && collective.pattern == op::Pattern::kAllReduce &&
+           collective.group == lane_ && collective.dtype == DType::kBF16 && bytes > 0 &&
+           bytes % kWordBytes == 0 && bytes <= kMostFusedSumBytes;
+  }
+
+  void all_reduce(int32_t op, const Collective& collective) override {
+    const int64_t words = collective.counts[0] * size_of(collective.dtype) / kWordBytes;
+    launch_all_reduce(sums_.for_op(op, collective.lost_to), collective.out, static_cast<int>(words),
+                      clock_);
+  }
+
+  void send(int32_t op, const RoutedRows& rows) override { run(launch_send, op, rows); }
+  void receive(int32_t op, const RoutedRows& rows) override { run(launch_receive, op, rows); }
+  void combine(int32_t op, const RoutedRows& rows) override { run(launch_combine, op, rows); }
+
+  void show_waits() override { watch_.show(); }
+  std::optional<std::string> overdue_wait() const override { return watch_.overdue(deadline_); }
+
+ private:
+  // The clock lies after the inbox.
+  void allocate(int64_t bytes, cudaStream_t stream) {
+    std::byte* memory = cuda::allocate_device(round_up(bytes + kWordBytes, kAllocationUnit),
+                                              "the inbox in peer memory")
+                            .release();
+    inboxes_[rank_] = reinterpret_cast<uint4*>(memory);
+    clock_ = reinterpret_cast<uint32_t*>(memory + bytes);
+    cuda::check(cudaMemsetAsync(memory, 0xff, bytes, stream), kFailure);
+    cuda::check(cudaMemsetAsync(clock_, 0, sizeof(*clock_), stream), kFailure);
+    cuda::check(cudaStreamSynchronize(stream), kFailure);
+  }
+
+  Link make_link(const Group& group, int64_t first_word, Channel channel) {
+    LOCKSTEP_CHECK(group.size() <= kMostPeers);
+    channel.members = group.size();
+    channel.self = group.index_of(rank_);
+    // It is never freed, since a kernel may read it after this object has gone.
+    channel.board = new (cuda::allocate_pinned(sizeof(WaitBoard)).release()) WaitBoard{};
+    watch_.add(group, *channel.board);
+    return {&group, first_word, channel};
+  }
+
+  // Null if it cannot be mapped.
+  uint4* inbox_of(RankId peer, const std::string& card) {
+    if (const auto known = inboxes_.find(peer); known != inboxes_.end()) return known->second;
+    cudaIpcMemHandle_t handle{};
+    card.copy(handle.reserved, sizeof(handle.reserved));
+    void* memory = nullptr;
+    const cudaError_t status =
+        cudaIpcOpenMemHandle(&memory, handle, cudaIpcMemLazyEnablePeerAccess);
+    if (status == cudaSuccess) return inboxes_[peer] = static_cast<uint4*>(memory);
+    refuse(fmt::format("cannot map the memory of rank {}", peer.value), status);
+    return nullptr;
+  }
+
+  void refuse(std::string_view what, cudaError_t status) {
+    cudaGetLastError();
+    obstacle_ = fmt::format("rank {} {} ({})", rank_.value, what, cudaGetErrorString(status));
+  }
+
+  void run(void (*launch)(const Exchange&), int32_t op, const RoutedRows& rows) const {
+    LOCKSTEP_CHECK(std::ssize(rows.shares) == exchange_inbox_.members &&
+                   std::ranges::max(rows.shares) <= exchange_inbox_.rows);
+    launch({exchange_.for_op(op, rows.lost_to), exchange_inbox_, rows, fp8_});
+  }
+
+  RankId rank_;
+  Milliseconds deadline_;
+  bool fp8_;
+  GroupId lane_;
+  ExchangeInbox exchange_inbox_;
+  WaitWatch watch_;
+
+  std::map<RankId, uint4*> inboxes_;
+  uint32_t* clock_ = nullptr;
+  Link sums_;
+  Link exchange_;
+  std::string obstacle_;
+};
+
+}  // namespace
+}  // namespace comm
+
+std::unique_ptr<PeerLinks> make_peer_links(const Layout& layout, const Program& program,
+                                           const PeerPaths& paths, const TransportOptions& options,
+                                           Progress& progress) {
+  return std::make_unique<comm::CudaPeerLinks>(layout, program, paths, options, progress);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,12 @@
+#include "comm/peer/peer_links.h"
+
+#include "base/error.h"
+
+namespace lockstep {
+
+std::unique_ptr<PeerLinks> make_peer_links(const Layout&, const Program&, const PeerPaths&,
+                                           const TransportOptions&, Progress&) {
+  fail_input("this build has no CUDA: build with -DLOCKSTEP_CUDA=ON, or use --device cpu");
+}
+
+}  // namespace lockstep

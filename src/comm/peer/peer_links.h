@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "comm/transport.h"
+#include "plan/peer_paths.h"
+#include "plan/progress.h"
+#include "program/program.h"
+
+namespace lockstep {
+
+// One layer's expert exchange on one rank, in device addresses. Matrices are bfloat16. A member's
+// rows have fixed places among the stage's, after those of the members before it.
+struct RoutedRows {
+  std::vector<int32_t> shares;  // The rows of each member; at most PeerPaths::exchange_rows.
+
+  // These four begin at this rank's share of its lane's rows.
+  const void* in = nullptr;       // [share, hidden]
+  const void* experts = nullptr;  // int32 [share, top_k]
+  const void* weights = nullptr;  // float32 [share, top_k]
+  void* out = nullptr;            // [share, hidden]
+
+  // These have the stage's rows. A row that chose none of this rank's experts is not written in
+  // `received`, and not returned from `results`.
+  void* received = nullptr;
+  void* received_experts = nullptr;
+  void* received_weights = nullptr;
+  const void* results = nullptr;
+
+  std::optional<RankId> lost_to;  // As in Collective.
+};
+
+// Communication in which kernels write into the memory of other GPUs of their node. Every call
+// enqueues one kernel and may be captured in a graph; `op` is the index of its Start.
+//
+// A kernel that waits past the deadline, or past the end of this object, traps. So nothing runs on
+// data that never came, and the GPU is of no further use to the process.
+class PeerLinks {
+ public:
+  virtual ~PeerLinks() = default;
+
+  // As in Transport. connect() returns why a peer's memory is out of reach, or else nothing. If any
+  // rank has such a reason, none may go on to use its links.
+  virtual std::string card() = 0;
+  virtual std::string connect(std::span<const std::string> cards) = 0;
+
+  // Whether all_reduce() takes it. The members agree.
+  virtual bool can_sum(const Collective& collective) const = 0;
+  // Adds in float32, in the order of members, and rounds once.
+  virtual void all_reduce(int32_t op, const Collective& collective) = 0;
+
+  // Every member of the stage calls these three in turn, with or without rows. send() waits for
+  // nobody. combine() adds to each row of `out` what returns for it, in the order of op::Unpack.
+  virtual void send(int32_t op, const RoutedRows& rows) = 0;
+  virtual void receive(int32_t op, const RoutedRows& rows) = 0;
+  virtual void combine(int32_t op, const RoutedRows& rows) = 0;
+
+  // Copies into the Vitals whom a kernel is waiting for. Call it now and then while waiting.
+  virtual void show_waits() = 0;
+  // If a kernel has given up: its op, and whom it waited for.
+  virtual std::optional<std::string> overdue_wait() const = 0;
+};
+
+// For the calling thread's current GPU, whose backend has `progress`. The options need their
+// vitals, and all references outlive the result. Only the exit of the process frees the memory,
+// since peers may still write to it. Throws if this build has no CUDA.
+std::unique_ptr<PeerLinks> make_peer_links(const Layout& layout, const Program& program,
+                                           const PeerPaths& paths, const TransportOptions& options,
+                                           Progress& progress);
+
+}  // namespace lockstep
