@@ -54,13 +54,30 @@ class ForkedRanks {
   int victim = -1;  // The rank whose body kills it.
 
   void run(const Body& body) {
+    run_unconnected([&](int rank) { body(*connect(rank), rank); });
+  }
+
+  void run_unconnected(const std::function<void(int rank)>& body) const {
     std::vector<pid_t> children(layout.world_size());
     for (int rank = 0; rank < layout.world_size(); ++rank) {
-      children[rank] = fork_child([&] { body(*connect(rank), rank); });
+      children[rank] = fork_child([&] { body(rank); });
     }
     for (int rank = 0; rank < layout.world_size(); ++rank) {
       EXPECT_EQ(wait_status(children[rank]), rank == victim ? SIGKILL : 0) << "rank " << rank;
     }
+  }
+
+  // Every rank gives its card, and gets all.
+  std::vector<std::string> swap_cards(int rank, const std::string& own) {
+    auto& card = board_->cards.at(rank);
+    board_->sizes[rank] = own.copy(card.data(), card.size());
+    meet();
+    std::vector<std::string> cards(layout.world_size());
+    for (size_t i = 0; i < cards.size(); ++i) {
+      cards[i].assign(board_->cards[i].data(), board_->sizes[i]);
+    }
+    meet();
+    return cards;
   }
 
   // Waits for every rank, without the transport.
@@ -83,14 +100,7 @@ class ForkedRanks {
     TransportOptions options{.rank = {rank}, .deadline = deadline};
     prepare(options);
     std::unique_ptr<Transport> transport = make_ucx_transport(layout, options);
-    auto& card = board_->cards.at(rank);
-    board_->sizes[rank] = transport->card().copy(card.data(), card.size());
-    meet();
-    std::vector<std::string> cards(layout.world_size());
-    for (size_t i = 0; i < cards.size(); ++i) {
-      cards[i].assign(board_->cards[i].data(), board_->sizes[i]);
-    }
-    transport->connect(cards);
+    transport->connect(swap_cards(rank, transport->card()));
     return transport;
   }
 

@@ -151,6 +151,48 @@ def plan_of(*flags, env=None):
     return json.loads(run(*words, env=env).stdout)["cells"][0]
 
 
+DEEPEP = "--enable-dp-attention --moe-a2a-backend deepep"
+VLLM = "--dialect vllm -dp 2 -tp 2 -ep --all2all-backend"
+
+
+@pytest.mark.parametrize(
+    ("flags", "exchange_name", "graphs", "all_reduce", "rows", "note"),
+    [
+        (f"--tp 8 --dp 8 {DEEPEP}", "all_to_all", True, False, 256, "with bfloat16 dispatch"),
+        (f"--tp 4 --dp 2 {DEEPEP} --pp 2 --nnodes 2", "all_to_all", True, True, 128, "256 tokens"),
+        (f"--tp 4 --dp 4 {DEEPEP} --disable-cuda-graph", "all_to_all", False, False, 256, ""),
+        (f"--tp 4 --dp 2 {DEEPEP} --nnodes 2", "gather", True, True, 0, "a stage spans nodes"),
+        (f"--tp 12 --dp 12 {DEEPEP}", "gather", True, False, 0, "more than 8 ranks"),
+        (f"--tp 4 {DEEPEP}", "gather", True, True, 0, "with one lane"),
+        (f"--tp 4 --dp 4 {DEEPEP} --deepep-mode normal", "all_to_all", False, False, 0, ""),
+        (f"{VLLM} pplx --disable-custom-all-reduce", "all_to_all", True, False, 128, "is given"),
+        (f"{VLLM} deepep_low_latency", "all_to_all", True, True, 128, "is device-initiated"),
+        ("--tp 4 --nnodes 2", "gather", True, False, 0, "a lane spans nodes"),
+        (f"--tp 4 --dp 2 {DEEPEP} --device cpu", "all_to_all", False, False, 0, ""),
+    ],
+)
+def test_what_goes_through_peer_memory(flags, exchange_name, graphs, all_reduce, rows, note):
+    plan = plan_of("--device", "cuda", *flags.split())
+    layout, paths = plan["layout"], plan["peer_paths"]
+    assert plan["verified"]
+    assert (layout["exchange"], bool(layout["graph_buckets"])) == (exchange_name, graphs)
+    assert (paths["all_reduce"], paths["exchange_rows"]) == (all_reduce, rows)
+    assert note in " ".join(paths["notes"])
+    assert (plan["ranks"][-1]["inbox_bytes"] > 0) == (all_reduce or rows > 0)
+
+
+def test_plan_counts_the_inboxes(model_files):
+    flags = f"--model-path {model_files}/DeepSeek-V3 --device cuda --gpu h200 --tp 8 --dp 8"
+    direct, counted = (
+        plan_of(*f"{flags} {DEEPEP} --deepep-mode {mode}".split()) for mode in ("auto", "normal")
+    )
+    assert direct["peer_paths"]["fp8_dispatch"]
+    ours, theirs = direct["ranks"][0], counted["ranks"][0]
+    assert ours["inbox_bytes"] == pytest.approx(2 * 8 * 256 * 7168 * 2, rel=0.01)
+    others = theirs["total_bytes"] - theirs["kv_bytes"]
+    assert ours["total_bytes"] - ours["kv_bytes"] == others + ours["inbox_bytes"]
+
+
 @pytest.fixture(scope="module")
 def memory_bytes():
     """What --mem-fraction-static is a fraction of. A container may have less than `plan` sees."""

@@ -43,6 +43,8 @@ SUBJECTS = {
             "--tp 1 --disable-cuda-graph",
             "--tp 2",
             "--tp 2 --disable-cuda-graph",
+            "--tp 2 --disable-custom-all-reduce",
+            "--tp 4 --dp 2 --enable-dp-attention --moe-a2a-backend deepep",
             "--tp 1 > --tp 1",
             "--tp 2 > --pp 2",
         ],
@@ -53,6 +55,7 @@ SUBJECTS = {
         [
             "--tp 1",
             DP_EP,
+            f"{DP_EP} --moe-a2a-backend deepep",
             f"{DP_EP} --moe-a2a-backend deepep --deepep-mode normal",
             "--tp 2 --pp 2",
         ],

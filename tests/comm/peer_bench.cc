@@ -1,0 +1,93 @@
+// Times peer memory against NCCL at DeepSeek-V3's sizes, between ranks that share one GPU.
+// Usage: peer_bench [RANKS]
+
+#include <algorithm>
+#include <array>
+
+#include "base/random.h"
+#include "comm/gpu_ranks.h"
+
+namespace lockstep::test {
+namespace {
+
+constexpr std::array kTokens = {1, 16, 128};
+constexpr MoeSizes kSizes{.hidden = 7168, .experts = 256, .top_k = 8};
+constexpr int kLayersOverNccl = 8;
+constexpr int kLayersOverPeers = 200;
+
+// Each token takes two experts from each of four groups, the most groups that V3 allows.
+void route(GpuRank& gpu, const Layers& layers) {
+  std::vector<int32_t> choices;
+  for (int64_t i = 0; i < kTokens.back() * kSizes.top_k; ++i) {
+    constexpr int kGroupExperts = 32;
+    const int64_t first_group = random_bits(layers.program.rank.value, i / kSizes.top_k) % 8;
+    const int64_t group = (first_group + i % kSizes.top_k / 2) % 8;
+    choices.push_back(static_cast<int32_t>(group * kGroupExperts + i % kGroupExperts));
+  }
+  for (const Layers::Buffers& own : layers.buffers) {
+    gpu.write(own.experts, kTokens.back(), choices.data());
+  }
+}
+
+// The median over some steps.
+double microseconds_a_step(GpuRank& gpu, Executor& executor, int32_t tokens) {
+  if (executor.can_capture()) gpu.capture(executor, tokens);
+  std::array<double, 7> times{};
+  for (double& time : times) {
+    const Clock::time_point start = Clock::now();
+    gpu.run(executor, gpu.graph_shape(tokens));
+    time = seconds_since(start) * 1e6;
+  }
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+void measure(const char* name, Layout layout, const PeerPaths& paths) {
+  ForkedRanks ranks(std::move(layout));
+  ranks.run_unconnected([&](int rank) {
+    MoeSizes sizes = kSizes;
+    sizes.layers = paths.any() ? kLayersOverPeers : kLayersOverNccl;
+    const Layers layers = ranks.layout.lanes > 1
+                              ? exchange_layers(ranks.layout, {rank}, sizes)
+                              : sum_layers(ranks.layout, {rank}, sizes.layers, sizes.hidden);
+    GpuRank gpu(ranks, layers.program, {.paths = paths});
+    route(gpu, layers);
+    std::string line = fmt::format("{:<36}", name);
+    for (const int32_t tokens : kTokens) {
+      line += fmt::format("{:>10.1f}",
+                          microseconds_a_step(gpu, *gpu.over_peers, tokens) / sizes.layers);
+    }
+    if (rank == 0) fmt::print("{}\n", line);
+    ranks.meet();
+  });
+}
+
+void measure_all(int members) {
+  using enum ExpertExchange;
+  const SharedGpu daemon;
+  const int32_t most = kTokens.back();
+  fmt::print("{} ranks on one GPU: microseconds a layer, with {}, {} and {} tokens a lane\n",
+             members, kTokens[0], kTokens[1], kTokens[2]);
+  const Layout lane = gpu_layout(1, members, most, kGather);
+  measure("all-reduce, peer memory", lane, {.all_reduce = true});
+  measure("all-reduce, NCCL", lane, {});
+  const Layout lanes = gpu_layout(members, 1, most, kAllToAll);
+  measure("exchange, peer memory, FP8", lanes, {.exchange_rows = most, .fp8_dispatch = true});
+  measure("exchange, peer memory, bfloat16", lanes, {.exchange_rows = most});
+  measure("exchange, NCCL, counted", lanes, {});
+  measure("exchange, NCCL, all-gather", gpu_layout(members, 1, most, kGather), {});
+}
+
+}  // namespace
+}  // namespace lockstep::test
+
+int main(int count, char** words) {
+  const long members = count > 1 ? std::strtol(words[1], nullptr, 10) : lockstep::kMostPeers;
+  if (members < 2 || members > lockstep::kMostPeers || !lockstep::test::has_gpu()) {
+    fmt::print(stderr, "peer_bench needs a GPU, and takes a number of ranks from 2 to {}\n",
+               lockstep::kMostPeers);
+    return 2;
+  }
+  lockstep::test::measure_all(static_cast<int>(members));
+  return ::testing::Test::HasFailure() ? 1 : 0;
+}
