@@ -346,7 +346,7 @@ void expect_report(const std::string& op, const std::string& group) {
     }
     ranks.meet();
     own.gpu.peers.reset();
-    EXPECT_THROW(own.gpu.read(own.layers.received, 1), Error);
+    EXPECT_THROW(while (!own.gpu.poll()) continue, Error);
     ranks.meet();
   });
 }

@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <map>
 #include <new>
+#include <thread>
 
 #include "backend/cuda/context.h"
 #include "backend/cuda/handles.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "comm/common.h"
 #include "comm/peer/cuda/kernels.h"
 #include "comm/peer/wait_watch.h"
 
@@ -16,6 +18,7 @@ namespace {
 constexpr const char* kFailure = "cannot set up peer memory";
 // A smaller allocation may share its pages, and so its handle, with others.
 constexpr int64_t kAllocationUnit = 2 << 20;
+constexpr Milliseconds kTimeToTrap{10'000};
 
 int attribute(cudaDeviceAttr which) {
   int device = 0;
@@ -63,12 +66,13 @@ class CudaPeerLinks final : public PeerLinks {
                 const TransportOptions& options, Progress& progress)
       : rank_(options.rank),
         deadline_(options.deadline),
+        stream_(static_cast<cudaStream_t>(options.stream)),
         fp8_(paths.fp8_dispatch),
         lane_(layout.lane_group(layout.place_of(rank_))),
         exchange_inbox_(exchange_inbox(layout, program, paths)),
         watch_(program, progress, *options.vitals) {
     const Channel blank = blank_channel(layout, options, progress);
-    allocate(inbox_bytes(layout, program, paths), blank.stream);
+    allocate(inbox_bytes(layout, program, paths));
     if (paths.all_reduce) sums_ = make_link(layout.groups.at(lane_.value), 0, blank);
     if (exchange_inbox_.members > 0) {
       const GroupId stage = layout.stage_group(layout.place_of(rank_));
@@ -76,9 +80,14 @@ class CudaPeerLinks final : public PeerLinks {
     }
   }
 
+  // It sees the trap through, since a thread that sleeps in the driver may not be woken by one.
   ~CudaPeerLinks() override {
     for (const Link* link : {&sums_, &exchange_}) {
       if (link->group != nullptr) link->channel.board->released = 1;
+    }
+    Patience patience(kTimeToTrap);
+    while (cudaStreamQuery(stream_) == cudaErrorNotReady && !patience.exhausted()) {
+      std::this_thread::sleep_for(Milliseconds(1));
     }
   }
 
@@ -128,15 +137,15 @@ class CudaPeerLinks final : public PeerLinks {
 
  private:
   // The clock lies after the inbox.
-  void allocate(int64_t bytes, cudaStream_t stream) {
+  void allocate(int64_t bytes) {
     std::byte* memory = cuda::allocate_device(round_up(bytes + kWordBytes, kAllocationUnit),
                                               "the inbox in peer memory")
                             .release();
     inboxes_[rank_] = reinterpret_cast<uint4*>(memory);
     clock_ = reinterpret_cast<uint32_t*>(memory + bytes);
-    cuda::check(cudaMemsetAsync(memory, 0xff, bytes, stream), kFailure);
-    cuda::check(cudaMemsetAsync(clock_, 0, sizeof(*clock_), stream), kFailure);
-    cuda::check(cudaStreamSynchronize(stream), kFailure);
+    cuda::check(cudaMemsetAsync(memory, 0xff, bytes, stream_), kFailure);
+    cuda::check(cudaMemsetAsync(clock_, 0, sizeof(*clock_), stream_), kFailure);
+    cuda::check(cudaStreamSynchronize(stream_), kFailure);
   }
 
   Link make_link(const Group& group, int64_t first_word, Channel channel) {
@@ -175,6 +184,7 @@ class CudaPeerLinks final : public PeerLinks {
 
   RankId rank_;
   Milliseconds deadline_;
+  cudaStream_t stream_;
   bool fp8_;
   GroupId lane_;
   ExchangeInbox exchange_inbox_;
