@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backend/cpu/narrow/narrow.h"
+#include "base/random.h"
 
 #ifdef __aarch64__
 #include <sys/auxv.h>
@@ -114,6 +115,14 @@ void widen_fp8(const int8_t* in, float* out, int64_t count) {
   convert(in + i, DType::kF8E4M3, out + i, DType::kF32, count - i);
 }
 
+double bound_noise(uint64_t key, uint64_t first) {
+  uint32_t top = 0;
+  for (int64_t i = 0; i < kNoiseRun; ++i) {
+    top = std::max(top, static_cast<uint32_t>(random_bits(key, first + i) >> 32));
+  }
+  return top * 0x1p-32 + 0x1p-23;  // A unit is the leading 23 bits, and half of the last.
+}
+
 // Highway 1.0.3 has neither these instructions nor targets that tell whether they are there.
 Kernels with_narrow_kernels(Kernels table) {
   [[maybe_unused]] const auto use = [&](const char* name, const NarrowKernel& int8,
@@ -138,7 +147,7 @@ Kernels with_narrow_kernels(Kernels table) {
 const Kernels* kernels() {
   static const Kernels table = with_narrow_kernels(
       {hwy::TargetName(HWY_TARGET), kPanel, multiply, score, dot, largest, exponentiate, gate,
-       widen_bf16, widen_fp8, &kPortableInt8, &kPortableInt4});
+       widen_bf16, widen_fp8, bound_noise, &kPortableInt8, &kPortableInt4});
   return &table;
 }
 

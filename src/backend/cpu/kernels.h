@@ -17,6 +17,8 @@ inline constexpr int64_t kWidestPanel = 32;
 // Of one task's part of a product, and of any Panels in FP8.
 inline constexpr int64_t kMostTaskOutputs = 4 * kWidestPanel;
 
+inline constexpr int64_t kNoiseRun = 128;
+
 // Rows of float32 to read: row i is at data + (index ? index[i] : i) * stride.
 struct InRows {
   const float* data = nullptr;
@@ -82,6 +84,8 @@ struct Kernels {
   void (*gate)(float* gate, const float* up, int64_t count);
   void (*widen_bf16)(const uint16_t* in, float* out, int64_t count);
   void (*widen_fp8)(const int8_t* in, float* out, int64_t count);  // NaN may become 480.
+  // At least the largest random_unit() of kNoiseRun counters from `first` on, and barely more.
+  double (*bound_noise)(uint64_t key, uint64_t first);
 
   const NarrowKernel* int8 = nullptr;
   const NarrowKernel* int4 = nullptr;

@@ -65,16 +65,24 @@ float least_of_top(std::span<const float> odds, int64_t count, std::span<float> 
 }
 
 // The largest logit - log(-log(u)) is the largest odds / -log(u). Since -log(u) >= 1 - u, nearly
-// every token is seen to lose without a logarithm.
-Token draw(std::span<const float> odds, float least, uint64_t key) {
+// every token is seen to lose without a logarithm, and most along with their whole run.
+Token draw(const Kernels& kernels, std::span<const float> odds, float least, uint64_t key) {
   Token winner = 0;
   double best = 0;
-  for (Token t = 0; t < std::ssize(odds); ++t) {
-    const double unit = random_unit(key, t);
-    if (odds[t] <= best * (1 - unit) || odds[t] < least) continue;
-    const double ratio = odds[t] / -std::log(unit);
-    if (ratio > best) winner = t;
-    best = std::max(best, ratio);
+  const auto loses = [&](float value, double unit) {
+    return value <= best * (1 - unit) || value < least;
+  };
+  for (int64_t i = 0; i * kNoiseRun < std::ssize(odds); ++i) {
+    const Range run = piece(std::ssize(odds), kNoiseRun, i);
+    const float largest = kernels.largest(&odds[run.begin], run.size());
+    if (largest < least || loses(largest, kernels.bound_noise(key, run.begin))) continue;
+    for (auto t = static_cast<Token>(run.begin); t < run.end; ++t) {
+      const double unit = random_unit(key, t);
+      if (loses(odds[t], unit)) continue;
+      const double ratio = odds[t] / -std::log(unit);
+      if (ratio > best) winner = t;
+      best = std::max(best, ratio);
+    }
   }
   return winner;
 }
@@ -83,7 +91,8 @@ Token draw(std::span<const float> odds, float least, uint64_t key) {
 // among more than the nucleus, and lies within it, wins within it too. One that lies outside rules
 // out all up to its own odds, so it takes 1 - log(top_p) draws on average. `total` is the sum of
 // the odds. It overwrites the logits.
-Token draw_within_filters(const Arrays& arrays, double total, const SampleRow& row) {
+Token draw_within_filters(const Kernels& kernels, const Arrays& arrays, double total,
+                          const SampleRow& row) {
   const std::span<const float> odds = arrays.odds;
   float least = row.min_p;
   if (row.top_k > 0 && row.top_k < std::ssize(odds)) {
@@ -92,7 +101,7 @@ Token draw_within_filters(const Arrays& arrays, double total, const SampleRow& r
     least = std::max(least, edge);
   }
   while (true) {
-    const Token winner = draw(odds, least, row.noise_key);
+    const Token winner = draw(kernels, odds, least, row.noise_key);
     if (row.top_p >= 1) return winner;
     least = std::nextafter(odds[winner], INFINITY);
     const double likelier = mass_from(odds, least);
@@ -122,7 +131,7 @@ Token choose(const Context& context, const SampleRow& row, const Arrays& arrays)
     return static_cast<Token>(std::ranges::find(logits, best) - logits.begin());
   const double total = context.kernels.exponentiate(
       logits.data(), best, std::min(1 / row.temperature, FLT_MAX), odds.data(), std::ssize(odds));
-  return draw_within_filters(arrays, total, row);
+  return draw_within_filters(context.kernels, arrays, total, row);
 }
 
 // `result.top` already has its size.
