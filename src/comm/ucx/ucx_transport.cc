@@ -22,7 +22,7 @@ namespace {
 Milliseconds poll_time(const Layout& layout, RankId rank) {
   const int64_t ranks = layout.ranks_of_node(layout.node_of(rank)).size();
   if (ranks > std::thread::hardware_concurrency()) return {};
-  return Milliseconds(layout.nodes == 1 ? 10 : 1);
+  return Milliseconds(layout.nodes == 1 ? 50 : 1);
 }
 
 // A collective between start and finish.
@@ -104,10 +104,12 @@ class UcxTransport final : public Transport {
       Operation& operation = operations_.at(ticket);
       const ActivityScope waiting(vitals_, Activity::kAwaitingPeers);
       comm::Patience patience(deadline_);
-      const Clock::time_point poll_until = Clock::now() + poll_time_;
+      Clock::time_point poll_until = Clock::now() + poll_time_;
       while (!operation.done()) {
         if (advance_all()) {
           patience.reset();
+          // A long message comes in many pieces, and a late one must not cost a sleep for each.
+          poll_until = Clock::now() + poll_time_;
         } else if (patience.exhausted()) {
           in_group(operation, [&] { give_up(operation, patience); });
         } else if (Clock::now() < poll_until) {
