@@ -1,7 +1,7 @@
 """Times lockstep and llama.cpp in turn, on DeepSeek-V2-Lite's shape with random weights.
 
-Each round times everything once, so that a busy moment of the machine falls on all alike. A figure
-is the median of the rounds, with the least and the most. The model's folder needs only config.json.
+Each round times everything, so that a busy moment of the machine falls on all alike. A figure is
+the median of its timings, with the least and the most. The model's folder needs only config.json.
 The file named by --gguf is written if it is missing. This needs the packages gguf and numpy.
 """
 
@@ -12,6 +12,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from typing import Any
 
+import bandwidth
 import random_gguf
 from peer import gguf_in, lockstep_flags, parser_for, run
 from resident import Resident, serving
@@ -19,30 +20,13 @@ from resident import Resident, serving
 PEER_TYPES = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_K_M"}
 PROMPT = 512
 CONTEXT = 128  # Of each sequence as decoding begins.
-STEPS = {1: 32, 16: 10}  # By batch size.
+STEPS = {1: 16, 16: 8}  # By batch size.
 PREFILL = f"prefill {PROMPT}"
 COLUMNS = [*(f"batch {batch}" for batch in STEPS), PREFILL]
 FLASH = ["on", "off"]  # The peer's flash attention, which alternates between rounds.
+READINGS = 3  # Of the share of bandwidth, in each round.
 
-Figures = dict[str, list[float]]  # For each column, one from each round.
-
-
-def model_flags(arguments: argparse.Namespace, width: str, **shape: int) -> list[object]:
-    return [
-        *(arguments.model, *lockstep_flags(width), "--load-format", "dummy"),
-        *("--json-model-override-args", json.dumps(shape)),
-    ]
-
-
-def measure_bandwidth(arguments: argparse.Namespace) -> float:
-    """The best that the threads read, in bytes a second. The model is cut down to start at once."""
-    shape = {"num_hidden_layers": 1, "vocab_size": 64, "intermediate_size": 64}
-    report = run(
-        *(arguments.lockstep, "bench", *model_flags(arguments, "bf16", **shape), "--json"),
-        *("--threads", arguments.threads, "--batch-size", 1, "--input-len", 1, "--output-len", 1),
-        *("--prefill-len", 0),
-    )
-    return float(json.loads(report.stdout)["bytes_per_second"])
+Figures = dict[str, list[float]]  # The timings of each column, in order.
 
 
 def time_peer(arguments: argparse.Namespace, kind: str, flash: str, figures: Figures) -> None:
@@ -59,12 +43,20 @@ def time_peer(arguments: argparse.Namespace, kind: str, flash: str, figures: Fig
         figures[PREFILL] += [result["speed_pp"] for result in long]
 
 
-def time_lockstep(servers: list[tuple[Resident, Figures]]) -> None:
+def time_lockstep(servers: dict[int, Resident], ours: dict[int, Figures]) -> None:
+    order = [*servers, *reversed(servers)]  # So that neither gains by going first.
     for batch, steps in STEPS.items():
-        for server, figures in servers:
-            figures[f"batch {batch}"].append(server.decode(batch, steps))
-    for server, figures in servers:
-        figures[PREFILL].append(server.prefill(PROMPT))
+        for ranks in order:
+            ours[ranks][f"batch {batch}"].append(servers[ranks].decode(batch, steps))
+    for ranks in order:
+        ours[ranks][PREFILL].append(servers[ranks].prefill(PROMPT))
+
+
+def time_reading(server: Resident, probe: bandwidth.Probe) -> tuple[float, float]:
+    """Tokens a second at batch 1, and the better of the bandwidths just before and just after."""
+    before = probe.bytes_per_second()
+    speed = server.decode(1, STEPS[1])
+    return speed, max(before, probe.bytes_per_second())
 
 
 def spread(values: list[float], form: str = ".1f") -> str:
@@ -91,41 +83,44 @@ def report(width: str, peer: list[Figures], whole: Figures, split: Figures) -> N
         )
 
 
+def report_reading(config: dict[str, Any], readings: list[tuple[float, float]]) -> None:
+    token_bytes = 2 * random_gguf.weights_read_by_a_token(config)
+    shares = spread([speed * token_bytes / best for speed, best in readings], ".0%")
+    bests = spread([best / 1e9 for _, best in readings])
+    print(f"  batch 1 reads weights at {shares} of {bests} GB/s", flush=True)
+
+
 def compare(arguments: argparse.Namespace, config: dict[str, Any], width: str) -> None:
     peer: list[Figures] = [defaultdict(list) for _ in FLASH]
-    bandwidths = []
+    ours: dict[int, Figures] = {ranks: defaultdict(list) for ranks in (1, 2)}
+    probe = bandwidth.Probe(arguments.threads) if width == "bf16" else None
+    readings = []
     with ExitStack() as stack:
-
-        def start(ranks: int) -> tuple[Resident, Figures]:
+        servers = {}
+        for ranks in (1, 2) if arguments.threads % 2 == 0 else (1,):
             command = serving(
-                *(arguments.lockstep, "serve", "--skip-tokenizer-init"),
-                *model_flags(arguments, width, num_hidden_layers=arguments.layers),
-                *("--tp", ranks, "--threads", arguments.threads // ranks),
+                *(arguments.lockstep, "serve", arguments.model, *lockstep_flags(width)),
+                *("--load-format", "dummy", "--skip-tokenizer-init", "--tp", ranks),
+                *("--threads", arguments.threads // ranks, "--json-model-override-args"),
+                json.dumps({"num_hidden_layers": arguments.layers}),
             )
-            server = Resident(stack.enter_context(command), config["vocab_size"], CONTEXT)
-            return server, defaultdict(list)
-
-        servers = [start(ranks) for ranks in (1, 2) if arguments.threads % ranks == 0]
+            servers[ranks] = Resident(stack.enter_context(command), config["vocab_size"], CONTEXT)
         for turn in range(arguments.rounds):
             mode = turn % len(FLASH)
             time_peer(arguments, PEER_TYPES[width], FLASH[mode], peer[mode])
-            if width == "bf16":
-                bandwidths.append(measure_bandwidth(arguments) / 1e9)
-            time_lockstep(servers)
-
-    whole = servers[0][1]
-    report(width, peer, whole, servers[1][1] if len(servers) > 1 else {})
-    if bandwidths:
-        gigabytes = 2 * random_gguf.weights_read_by_a_token(config) / 1e9
-        shares = ratios([speed * gigabytes for speed in whole["batch 1"]], bandwidths)
-        print(f"  batch 1 reads weights at {spread(shares, '.0%')} of {spread(bandwidths)} GB/s")
+            time_lockstep(servers, ours)
+            if probe:
+                readings += [time_reading(servers[1], probe) for _ in range(READINGS)]
+    report(width, peer, ours[1], ours[2])
+    if readings:
+        report_reading(config, readings)
 
 
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--widths", nargs="+", choices=PEER_TYPES, default=list(PEER_TYPES))
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
     if arguments.rounds < len(FLASH):
         parser.error(f"--rounds {arguments.rounds} is too few: the peer needs {len(FLASH)}")
