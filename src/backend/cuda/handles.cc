@@ -7,13 +7,15 @@
 namespace lockstep::cuda {
 
 DeviceMemory allocate_device(int64_t bytes, std::string_view purpose) {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "cannot ask for the GPU's free memory");
   void* memory = nullptr;
-  const cudaError_t status = cudaMalloc(&memory, bytes);
+  // What cannot fit is not asked for. The rest can still fail, if another process is quicker.
+  const cudaError_t status =
+      static_cast<size_t>(bytes) > free ? cudaErrorMemoryAllocation : cudaMalloc(&memory, bytes);
   if (status == cudaErrorMemoryAllocation) {
     cudaGetLastError();
-    size_t free = 0;
-    size_t total = 0;
-    check(cudaMemGetInfo(&free, &total), "cannot ask for the GPU's free memory");
     fail(ErrorKind::kSystem,
          "out of GPU memory: {} needs {}, and {} of {} is free; stop other programs on this GPU, "
          "lower the batch or cache size, or use more GPUs",
