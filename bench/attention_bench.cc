@@ -1,12 +1,7 @@
-// Times latent attention and the indexer on CUDA, at DeepSeek-V3's and V3.2's shapes for one rank.
-// Usage: attention_bench [TEXT...]   Runs the cases whose names contain any TEXT.
+// Times attention and the indexer on CUDA, at the shapes of one rank of DeepSeek-V2-Lite, V3 or
+// V3.2. Usage: attention_bench [TEXT...]   Runs the cases whose names contain any TEXT.
 
-#include <fmt/core.h>
-
-#include <cstdio>
-#include <string>
-
-#include "layers.h"
+#include "cases.h"
 
 namespace lockstep {
 namespace {
@@ -17,17 +12,9 @@ constexpr int32_t kHeadDim = 128;
 constexpr int32_t kIndexHeads = 64;
 constexpr int32_t kTopK = 2048;
 
-// What one layer must read from its cache and compute, and how long it took for the whole op.
-struct Timing {
-  double bytes = 0;
-  double operations = 0;
-  double seconds = 0;
-};
-
-struct Case {
-  std::string name;
-  std::function<Timing()> run;
-};
+const char* attention_kernel(bool absorbed) {
+  return absorbed ? "decode_kernel" : "prompt_kernel";
+}
 
 // A random position from each of kTopK equal stretches of what a token sees.
 std::vector<int32_t> spread_selection(const Load& load) {
@@ -44,8 +31,9 @@ std::vector<int32_t> spread_selection(const Load& load) {
 }
 
 // Operations are those of scores and values alone: over expanded keys for a dense prompt, and
-// otherwise over the latents. With `sparse`, every token must see at least kTopK positions.
-Timing time_mla(int32_t heads, DType cache, const Load& load, bool sparse) {
+// otherwise over the latents. Bytes are those of the cache, the queries and the output, as FlashMLA
+// counts them. With `sparse`, every token must see at least kTopK positions.
+Result time_mla(int32_t heads, DType cache, const Load& load, bool sparse) {
   Layers layers(load);
   op::MlaAttention op{.q = layers.activation(int64_t{heads} * (kHeadDim + kRope)),
                       .kv = layers.activation(kLatent + kRope),
@@ -62,17 +50,38 @@ Timing time_mla(int32_t heads, DType cache, const Load& load, bool sparse) {
   if (sparse) op.selection = layers.ids(kTopK, spread_selection(load));
   const double row_bytes = 1.0 * size_of(cache) * (kLatent + kRope);
   const double pairs = sparse ? 1.0 * load.tokens() * kTopK : load.pairs();
-  const int32_t widths = 2 * (sparse || load.length == 1 ? kLatent : kHeadDim) + kRope;
-  return {std::min(pairs, load.cached_tokens()) * row_bytes, pairs * 2 * heads * widths,
-          layers.seconds_each(load.length == 1 ? load.cached_tokens() * row_bytes : HUGE_VAL, [&] {
+  const bool absorbed = sparse || load.length == 1;
+  const int32_t widths = 2 * (absorbed ? kLatent : kHeadDim) + kRope;
+  const double bytes =
+      std::min(pairs, load.cached_tokens()) * row_bytes + 2.0 * load.tokens() * heads * widths;
+  return {attention_kernel(absorbed),
+          {{bytes, pairs * 2 * heads * widths}},
+          layers.time(load.length == 1 ? load.cached_tokens() * row_bytes : HUGE_VAL, [&] {
             op.kv_up = layers.weight(int64_t{heads} * 2 * kHeadDim, kLatent);
             op.cache = layers.plane(kLatent + kRope, cache);
             return op;
           })};
 }
 
-// The time includes choosing the best kTopK.
-Timing time_indexer(const Load& load) {
+Result time_gqa(int32_t heads, int32_t kv_heads, int32_t head_dim, const Load& load) {
+  Layers layers(load);
+  op::GqaAttention op{.qkv = layers.activation(int64_t{heads + 2 * kv_heads} * head_dim),
+                      .out = layers.activation(int64_t{heads} * head_dim),
+                      .rope = {layers.weight(1, head_dim / 2)},
+                      .heads = heads,
+                      .kv_heads = kv_heads,
+                      .head_dim = head_dim,
+                      .softmax_scale = 0.1F};
+  const double bytes = 4 * head_dim * (load.cached_tokens() * kv_heads + load.tokens() * heads);
+  return {attention_kernel(load.length == 1),
+          {{bytes, load.pairs() * 4 * heads * head_dim}},
+          layers.time(bytes, [&] {
+            op.cache = layers.plane(int64_t{2} * kv_heads * head_dim);
+            return op;
+          })};
+}
+
+Result time_indexer(const Load& load) {
   Layers layers(load);
   op::Indexer op{.q = layers.activation(int64_t{kIndexHeads} * kHeadDim),
                  .k = layers.activation(kHeadDim),
@@ -86,8 +95,9 @@ Timing time_indexer(const Load& load) {
                  .scale = 0.011F,
                  .epsilon = 1e-6F};
   const double bytes = load.cached_tokens() * size_of(DType::kBF16) * kHeadDim;
-  return {bytes, load.pairs() * 2 * kIndexHeads * kHeadDim,
-          layers.seconds_each(load.length == 1 ? bytes : HUGE_VAL, [&] {
+  return {"score_kernel",
+          {{bytes, load.pairs() * 2 * kIndexHeads * kHeadDim}},
+          layers.time(load.length == 1 ? bytes : HUGE_VAL, [&] {
             op.cache = layers.plane(kHeadDim);
             return op;
           })};
@@ -118,6 +128,16 @@ std::vector<Case> all_cases() {
                            Load{1, 4096, 8192}, Load{1, 2048, 131'072}}) {
     cases.push_back({"indexer " + describe(load), [=] { return time_indexer(load); }});
   }
+  for (const Load& load :
+       {Load{1, 1, 576}, Load{16, 1, 576}, Load{256, 1, 576}, Load{1, 2048, 2048}}) {
+    cases.push_back(
+        {"v2-lite " + describe(load), [=] { return time_mla(16, DType::kBF16, load, false); }});
+  }
+  for (const Load& load : {Load{1, 1, 576}, Load{128, 1, 4096}, Load{1, 4096, 4096}}) {
+    cases.push_back({"gqa 9/3 x 64 " + describe(load), [=] { return time_gqa(9, 3, 64, load); }});
+    cases.push_back(
+        {"gqa 32/4 x 128 " + describe(load), [=] { return time_gqa(32, 4, 128, load); }});
+  }
   return cases;
 }
 
@@ -125,20 +145,5 @@ std::vector<Case> all_cases() {
 }  // namespace lockstep
 
 int main(int argc, char** argv) {
-  std::vector<std::string> filters(argv + 1, argv + argc);
-  if (filters.empty()) filters.emplace_back();
-  try {
-    for (const std::string& filter : filters) {
-      for (const auto& [name, run] : lockstep::all_cases()) {
-        if (name.find(filter) == std::string::npos) continue;
-        const auto [bytes, operations, seconds] = run();
-        fmt::print("{:<46}{:9.1f} us{:6.0f} GB/s{:5.0f} TFLOP/s\n", name, seconds * 1e6,
-                   bytes / seconds / 1e9, operations / seconds / 1e12);
-        std::fflush(stdout);
-      }
-    }
-  } catch (const lockstep::Error& error) {
-    fmt::print(stderr, "{}\n", error.what());
-    return 1;
-  }
+  return lockstep::run_cases(lockstep::all_cases(), argc, argv);
 }

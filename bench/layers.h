@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "base/range.h"
+#include "kernel_clock.h"
 
 // Times one op on the GPU, through the Backend interface.
 namespace lockstep {
@@ -51,6 +52,11 @@ inline Batch make_batch(const Load& load) {
   return batch;
 }
 
+struct Timing {
+  double seconds = 0;            // Of the whole op, among others as in a model.
+  std::vector<Launch> launches;  // Its kernels, each by itself.
+};
+
 // A Program of one op, repeated as a model's layers repeat it, on random data.
 class Layers {
  public:
@@ -86,26 +92,63 @@ class Layers {
   }
   std::vector<SampleRow>& samples() { return batch_.samples; }
 
-  // The median over several steps. Layers own their data, and enough of them overflow L2.
-  double seconds_each(double bytes_each, const std::function<op::Any()>& make_op) {
+  // Gives medians. Layers own their data, and enough of them overflow L2.
+  Timing time(double bytes_each, const std::function<op::Any()>& make_op) {
     const int layers = static_cast<int>(std::clamp(2e9 / bytes_each, 4.0, 54.0));
     for (int layer = 0; layer < layers; ++layer) program_.add("op", make_op());
     const std::unique_ptr<Backend> backend = start();
-    std::vector<double> seconds;
-    submit(*backend);
-    for (int step = 0; step < 9; ++step) {
-      const Clock::time_point start = Clock::now();
-      submit(*backend);
-      collect(*backend);
-      seconds.push_back(seconds_since(start));
-    }
-    collect(*backend);
-    std::sort(seconds.begin(), seconds.end());
-    return seconds[seconds.size() / 2] / layers;
+    std::vector<Launch> launches = time_kernels(*backend);
+    return {time_steps(*backend) / layers, std::move(launches)};
   }
 
  private:
   struct alignas(4096) ProgressPage : Progress {};
+
+  static double median(std::vector<double> values) {
+    std::sort(values.begin(), values.end());
+    return values[values.size() / 2];
+  }
+
+  std::vector<Launch> time_kernels(Backend& backend) {
+    constexpr int32_t kSamples = 11;
+    const KernelClock clock;
+    const int32_t layers = std::min<int32_t>(kSamples, std::ssize(program_.ops));
+    const auto steps = static_cast<int32_t>(ceil_div(kSamples, layers));
+    for (int32_t step = 0; step < steps; ++step) {
+      submit(backend, [&] { enqueue(backend, layers); });
+      collect(backend);
+    }
+    std::vector<Launch> all = KernelClock::take();
+    std::erase_if(all, [](const Launch& launch) { return launch.kernel == "copy_spans"; });
+    std::vector<Launch> launches(all.begin(), all.begin() + std::ssize(all) / (steps * layers));
+    for (size_t i = 0; i < launches.size(); ++i) {
+      std::vector<double> seconds;
+      for (size_t j = i; j < all.size(); j += launches.size()) seconds.push_back(all[j].seconds);
+      launches[i].seconds = median(seconds);
+    }
+    return launches;
+  }
+
+  // With two steps in flight, and decoding from a graph.
+  double time_steps(Backend& backend) {
+    const auto enqueue_all = [&] { enqueue(backend, static_cast<int32_t>(program_.ops.size())); };
+    bool captured = false;
+    const auto run_step = [&] {
+      if (batch_.shape_class != ShapeClass::kDecode) return enqueue_all();
+      if (!std::exchange(captured, true)) backend.capture(load_.sequences, enqueue_all);
+      backend.replay(load_.sequences);
+    };
+    std::vector<double> seconds;
+    submit(backend, run_step);
+    for (int step = 0; step < 9; ++step) {
+      const Clock::time_point start = Clock::now();
+      submit(backend, run_step);
+      collect(backend);
+      seconds.push_back(seconds_since(start));
+    }
+    collect(backend);
+    return median(seconds);
+  }
 
   BufferId add(Buffer buffer, float deviation) {
     deviations_.push_back(deviation);
@@ -136,18 +179,14 @@ class Layers {
     return backend;
   }
 
-  void submit(Backend& backend) {
-    const auto enqueue_ops = [&] {
-      for (int32_t op = 0; op < std::ssize(program_.ops); ++op) backend.enqueue(op);
-    };
+  static void enqueue(Backend& backend, int32_t ops) {
+    for (int32_t op = 0; op < ops; ++op) backend.enqueue(op);
+  }
+
+  void submit(Backend& backend, const std::function<void()>& run_step) {
     ++batch_.step;
     backend.begin_step(batch_);
-    if (batch_.shape_class == ShapeClass::kDecode) {
-      if (batch_.step == 1) backend.capture(load_.sequences, enqueue_ops);
-      backend.replay(load_.sequences);
-    } else {
-      enqueue_ops();
-    }
+    run_step();
     backend.end_step();
   }
 
