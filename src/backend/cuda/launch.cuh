@@ -33,6 +33,7 @@ struct Geometry {
   dim3 grid;
   dim3 block;
   int shared_bytes = 0;
+  int cluster_blocks = 1;  // Along x. More than one takes Hopper or later.
 };
 
 template <class... Parameters, class... Arguments>
@@ -47,14 +48,17 @@ void launch(const Context& context, void (*kernel)(Parameters...), const Geometr
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "cannot reserve a kernel's shared memory");
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {.id = cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(geometry.cluster_blocks), 1, 1};
+  const unsigned used = context.generation < kHopper ? 0 : geometry.cluster_blocks == 1 ? 1 : 2;
   const cudaLaunchConfig_t config{.gridDim = geometry.grid,
                                   .blockDim = geometry.block,
                                   .dynamicSmemBytes = static_cast<size_t>(geometry.shared_bytes),
                                   .stream = context.stream,
-                                  .attrs = &overlap,
-                                  .numAttrs = context.generation >= kHopper ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = used};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "cannot launch a kernel");
 }
 

@@ -136,11 +136,11 @@ class RowSampler {
             if (leading / kBins == prefix) atomicAdd(&counts[leading % kBins], 1);
           },
           digit == 0 ? -INFINITY : value_of(prefix * kBins << shift));
-      Team::sync();
+      sync_cluster();
       if (threadIdx.x < kBins) {
         int count = 0;
 #pragma unroll
-        for (int i = 0; i < Team::kBlocks; ++i) count += Team::in_block(counts[threadIdx.x], i);
+        for (int i = 0; i < Team::kBlocks; ++i) count += in_block(counts[threadIdx.x], i);
         shared_.team_counts[threadIdx.x] = count;
       }
       __syncthreads();
@@ -215,11 +215,10 @@ class RowSampler {
   float coldness_ = 0;  // 1 / temperature
 };
 
-LOCKSTEP_TEAM_KERNEL __launch_bounds__(Team::kThreads,
-                                       2) void sample_kernel(const Logits logits,
-                                                             const SampleRow* rows,
-                                                             const LogitChanges changes, Token* out,
-                                                             SampleResult* results, Stamp stamp) {
+__global__ __launch_bounds__(Team::kThreads,
+                             2) void sample_kernel(const Logits logits, const SampleRow* rows,
+                                                   const LogitChanges changes, Token* out,
+                                                   SampleResult* results, Stamp stamp) {
   extern __shared__ EditWord edit_words[];
   __shared__ Shared shared;
   const int index = blockIdx.x / Team::kBlocks;
@@ -264,8 +263,9 @@ void run(const Context& context, const op::Sample& op, SampleResult* results) {
   const int edit_bytes = logits.block_tokens / 32 * sizeof(EditWord);
   ScratchLayout room(const_cast<LogitEdit*>(context.device_batch.edits));
   const LogitChanges changes(room, context.limits, op.vocab_size);
-  launch(context, sample_kernel, {dim3(logits.rows * blocks), dim3(Team::kThreads), edit_bytes},
-         logits, context.device_batch.samples, changes, context.data<Token>(op.out), results,
+  launch(context, sample_kernel,
+         {dim3(logits.rows * blocks), dim3(Team::kThreads), edit_bytes, blocks}, logits,
+         context.device_batch.samples, changes, context.data<Token>(op.out), results,
          context.stamp);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda/cluster.cuh"
 #include "backend/cuda/warp.cuh"
 
 namespace lockstep::cuda {
@@ -10,10 +11,8 @@ class Team {
  public:
   static constexpr int kClusterBlocks = 8;
 #if __CUDA_ARCH__ >= 900
-#define LOCKSTEP_TEAM_KERNEL __global__ __cluster_dims__(Team::kClusterBlocks)
   static constexpr int kBlocks = kClusterBlocks;
 #else
-#define LOCKSTEP_TEAM_KERNEL __global__
   static constexpr int kBlocks = 1;
 #endif
   static constexpr int kThreads = 512;  // Of each block.
@@ -23,29 +22,10 @@ class Team {
   using Mailboxes = uint64_t[2][kWarps];
 
   // Waits for the team: nobody may write to a block that has not started.
-  __device__ explicit Team(Mailboxes& mailboxes) : mailboxes_(mailboxes) { sync(); }
+  __device__ explicit Team(Mailboxes& mailboxes) : mailboxes_(mailboxes) { sync_cluster(); }
 
   static __device__ int block() { return blockIdx.x % kBlocks; }
   static __device__ bool leads() { return block() == 0 && threadIdx.x == 0; }
-
-  static __device__ void sync() {
-#if __CUDA_ARCH__ >= 900
-    __cluster_barrier_arrive();
-    __cluster_barrier_wait();
-#else
-    __syncthreads();
-#endif
-  }
-
-  // The same shared variable in another block.
-  template <class T>
-  static __device__ T& in_block(T& own, [[maybe_unused]] int other) {
-#if __CUDA_ARCH__ >= 900
-    return *static_cast<T*>(__cluster_map_shared_rank(&own, other));
-#else
-    return own;
-#endif
-  }
 
   __device__ uint64_t max(uint64_t value) {
     return reduce(value, [](uint64_t a, uint64_t b) { return a > b ? a : b; });
@@ -80,7 +60,7 @@ class Team {
     if (lane < kBlocks) {
       in_block(mailbox[(block() * kThreads + threadIdx.x) / kWarpSize], lane) = value;
     }
-    sync();
+    sync_cluster();
     value = 0;
     for (int warp = lane; warp < kWarps; warp += kWarpSize) value = combine(value, mailbox[warp]);
     across_warp();

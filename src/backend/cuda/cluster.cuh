@@ -1,0 +1,27 @@
+#pragma once
+
+// The blocks of a cluster run together and reach each other's shared memory. Before Hopper, and
+// unless its Geometry says otherwise, a block is a cluster by itself.
+namespace lockstep::cuda {
+
+// A barrier for all threads of all its blocks. Nobody may touch a block's memory before the first
+// one, when the block may not have started, or after the last, when it may have ended.
+__device__ inline void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#else
+  __syncthreads();
+#endif
+}
+
+// The same shared variable in one of the cluster's blocks.
+template <class T>
+__device__ T& in_block(T& own, [[maybe_unused]] int block) {
+#if __CUDA_ARCH__ >= 900
+  return *static_cast<T*>(__cluster_map_shared_rank(&own, block));
+#else
+  return own;
+#endif
+}
+
+}  // namespace lockstep::cuda
