@@ -50,7 +50,7 @@ Launcher::Launcher(const Program& program, SampleResult* samples, int32_t* touch
 void Launcher::settle() {
   if (!held_) return;
   if (held_route_ != nullptr) {
-    choose_experts(*held_, *held_route_, static_cast<float*>(held_->scratch), {});
+    choose_experts(*held_, *held_route_, {});
   } else {
     run(*held_, held_mixture_);
   }
@@ -106,10 +106,16 @@ void Launcher::launch(const Context& context, const op::Mlp& op) {
 void Launcher::launch(const Context& context, const op::Route& op) {
   settle();
   const auto experts = static_cast<int>(context.program[op.weight].capacity);
-  gemm_.run(
-      context,
-      product_of(context, context.data<void>(op.in), op.weight, context.scratch, experts, nullptr),
-      context.rows(op.in), Epilogue::kStoreFloat);
+  const GroupedGemm logits{.epilogue = Epilogue::kStoreFloat,
+                           .dense = product_of(context, context.data<void>(op.in), op.weight,
+                                               context.scratch, experts, nullptr),
+                           .dense_rows = context.rows(op.in),
+                           .parts = logit_parts(context, op)};
+  if (logits.parts > 1) {
+    run_streaming(context, logits);
+  } else {
+    gemm_.run(context, logits.dense, logits.dense_rows, logits.epilogue);
+  }
   held_.emplace(context);
   held_route_ = &op;
 }
@@ -118,7 +124,7 @@ void Launcher::launch(const Context& context, const op::Experts& op) {
   const ExpertsRun experts(context, op, touched_[context.stamp.op]);
   if (held_ && held_route_ != nullptr && held_route_->experts == op.experts &&
       context.rows(op.in) <= kMaxFusedRouteRows) {
-    choose_experts(*held_, *held_route_, static_cast<float*>(context.scratch), experts.grouping());
+    choose_experts(*held_, *held_route_, experts.grouping());
   } else {
     settle();
     group_choices(context, experts.grouping());

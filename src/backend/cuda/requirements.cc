@@ -12,7 +12,8 @@
 namespace lockstep::cuda {
 namespace {
 
-// Each call checks an op, and returns its scratch bytes.
+// Each call checks an op, and returns its scratch bytes. Those of Linear and Mlp are the
+// Launcher's.
 struct Requirements {
   const Program& program;
   const Limits& limits;
@@ -73,7 +74,7 @@ struct Requirements {
   int64_t operator()(const op::Mlp& op) const {
     need_matrices({op.in, op.out});
     need_weights({op.weights.gate_up, op.weights.down});
-    return program[op.in].capacity * program[op.weights.down].cols * size_of(DType::kBF16);
+    return 0;
   }
 
   int64_t operator()(const op::Route& op) const {
@@ -82,7 +83,8 @@ struct Requirements {
     need_at_most(experts, kMaxExperts, "experts");
     need_at_most(op.groups, kMaxExpertGroups, "groups of experts");
     need_at_most(program[op.experts].cols, kMaxTopK, "experts for each token");
-    return program[op.in].capacity * experts * size_of(DType::kF32);
+    return std::max<int64_t>(program[op.in].capacity * experts, kMaxPartLogits) *
+           size_of(DType::kF32);
   }
 
   int64_t operator()(const op::Experts& op) const {

@@ -67,6 +67,9 @@ struct GroupedGemm {
   Epilogue epilogue = Epilogue::kStore;
   Product dense;
   int dense_rows = 0;  // May be 0.
+  // The streaming kernel can cut k into parts, for a bfloat16 product that is dense and not gated.
+  // Each part has sums of its own, so `out` is [parts, dense_rows, n].
+  int parts = 1;
 
   Product routed;  // The weights of `experts` experts follow one another.
   int experts = 0;
@@ -101,6 +104,7 @@ constexpr int even_tile_rows(int rows, int most) {
 // For few rows, where only the reading of weights counts. These two run on every GPU, and leave
 // the input in bfloat16. The second is for irregular FP8.
 inline constexpr int kStreamingTileRows = 8;
+inline constexpr int kStreamingDepth = 2048;  // The bfloat16 columns that it asks for at once.
 void run_streaming(const Context& context, const GroupedGemm& gemm);
 void run_irregular(const Context& context, const GroupedGemm& gemm);
 

@@ -3,6 +3,7 @@
 #include "backend/cuda/gemm/operands.cuh"
 #include "backend/cuda/gemm/work.cuh"
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/prefetch.cuh"
 
 // A block multiplies 16 rows of weights by up to 8 rows of input, and its warps split k. It asks
 // for up to 64 KiB of weights at once, and where it can before the previous kernel has finished,
@@ -15,6 +16,8 @@ constexpr int kWarpsPerMultiprocessor = 24;
 constexpr int kDepth = 4;                   // Chunks that a warp has in flight.
 constexpr int kGentleBytesPerCycle = 1400;  // A little under what an H100's memory delivers.
 
+static_assert(kStreamingDepth * sizeof(bf16) == kMaxWarps * kDepth * kChunkRowBytes);
+
 using PartialSums = float[kMaxWarps][kStreamingTileRows][kChunkRows];
 
 __device__ int lane() {
@@ -25,23 +28,25 @@ __device__ int warps() {
   return blockDim.x / kWarpSize;
 }
 
-// Pulls a multiple of 16 bytes into L2. Before Hopper no kernel waits, so there is no need.
-__device__ void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
-#endif
-}
+// A block's share of k.
+struct Part {
+  int index;
+  int first_col;
+  int cols;
+};
 
 // One warp's chunks of the weights, on their way through shared memory.
 template <class Operand, bool kGated>
 class WeightStream {
  public:
-  __device__ WeightStream(const Product& product, const Work& work, Chunk* ring)
-      : ring_(ring + threadIdx.x / kWarpSize), row_bytes_(product.k * Operand::kWeightBytes) {
+  __device__ WeightStream(const Product& product, const Work& work, Part part, Chunk* ring)
+      : ring_(ring + threadIdx.x / kWarpSize),
+        row_bytes_(product.k * Operand::kWeightBytes),
+        part_bytes_(part.cols * Operand::kWeightBytes) {
     const int row = lane() / 8;
     const int lower_row = kGated ? product.n : 8;
     source_ = static_cast<const std::byte*>(product.weights) +
-              int64_t{work.weight_row + row} * row_bytes_;
+              int64_t{work.weight_row + row} * row_bytes_ + part.first_col * Operand::kWeightBytes;
     lower_half_ = lower_row * row_bytes_;
     rows_left_ = kGated ? kChunkRows : product.n - work.first_col - row;
     if constexpr (Operand::kScaled) {
@@ -68,7 +73,7 @@ class WeightStream {
       for (int i = 0; i < 4; ++i) {
         copy_async_once(place + 4 * i * kChunkRowBytes,
                         source_ + i / 2 * lower_half_ + i % 2 * 4 * row_bytes_ + offset,
-                        offset < row_bytes_ && 4 * i < rows_left_);
+                        offset < part_bytes_ && 4 * i < rows_left_);
       }
     }
     commit_copies();
@@ -98,14 +103,14 @@ class WeightStream {
   }
 
  private:
-  __device__ bool has(int chunk) const { return chunk * kChunkRowBytes < row_bytes_; }
+  __device__ bool has(int chunk) const { return chunk * kChunkRowBytes < part_bytes_; }
 
   __device__ Operand load(const bf16* input, int chunk) const {
     Operand operand;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int offset = chunk * kChunkRowBytes + lane_piece(half) * 16;
-      if (input == nullptr || offset >= row_bytes_) continue;
+      if (input == nullptr || offset >= part_bytes_) continue;
       const auto* pieces = reinterpret_cast<const uint4*>(input + offset / Operand::kWeightBytes);
 #pragma unroll
       for (int i = 0; i < Operand::kInputPieces; ++i) operand.input[half][i] = pieces[i];
@@ -128,13 +133,14 @@ class WeightStream {
   const std::byte* source_;
   const float* scales_[2] = {};
   int row_bytes_;
+  int part_bytes_;  // Of each row.
   int lower_half_;  // From weight row 0 to row 8, in bytes.
   int rows_left_;
 };
 
 template <bool kGated>
 __device__ void store(const float (&sums)[4], PartialSums& partial, const WorkList& list,
-                      const Work& work) {
+                      const Work& work, Part part) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     partial[threadIdx.x / kWarpSize][lane() % 4 * 2 + i % 2][lane() / 4 + i / 2 * 8] = sums[i];
@@ -153,7 +159,8 @@ __device__ void store(const float (&sums)[4], PartialSums& partial, const WorkLi
       }
       return sum;
     };
-    list.store(work, row, col, kGated ? gate(total(col), total(col + kCols)) : total(col));
+    list.store(work, part.index * list.gemm.dense_rows + row, col,
+               kGated ? gate(total(col), total(col + kCols)) : total(col));
   }
 }
 
@@ -224,7 +231,8 @@ template <class Operand, bool kGated>
 __global__ __launch_bounds__(
     kMaxWarps* kWarpSize,
     kWarpsPerMultiprocessor / kMaxWarps) void streaming_gemm(const __grid_constant__ WorkList list,
-                                                             Overlap overlap, Stamp stamp) {
+                                                             Overlap overlap, int part_cols,
+                                                             Stamp stamp) {
   extern __shared__ __align__(128) Chunk ring[];  // Copies that straddle lines are far slower.
   __shared__ PartialSums partial;
   if (!kGated) let_next_kernel_start();
@@ -234,7 +242,13 @@ __global__ __launch_bounds__(
 
   const Work work = list[item];
   const Product& product = list.product_of(work);
-  const WeightStream<Operand, kGated> weights(product, work, ring);
+  Part part{0, 0, product.k};
+  if constexpr (!kGated && !Operand::kScaled) {
+    part.index = blockIdx.y;
+    part.first_col = part.index * part_cols;
+    part.cols = min(part_cols, product.k - part.first_col);
+  }
+  const WeightStream<Operand, kGated> weights(product, work, part, ring);
   if (item < overlap.early && work.rows > 0) {
     enter_gently(weights, list.gemm, overlap, stamp);
   } else {
@@ -254,11 +268,12 @@ __global__ __launch_bounds__(
   const int row = lane() / 4;
   const bf16* input = nullptr;
   if (row < work.rows) {
-    input = static_cast<const bf16*>(product.in) + int64_t{list.source_row(work, row)} * product.k;
+    input = static_cast<const bf16*>(product.in) + int64_t{list.source_row(work, row)} * product.k +
+            part.first_col;
   }
   float sums[4] = {};
   weights.accumulate(input, sums);
-  store<kGated>(sums, partial, list, work);
+  store<kGated>(sums, partial, list, work, part);
 }
 
 // `room` is the GPU's, in warps. Blocks of fewer warps keep more bytes in flight where rows are
@@ -277,20 +292,21 @@ void run_streaming(const Context& context, const GroupedGemm& gemm) {
   const bool fp8 = gemm.format() == Format::kFp8;
   const WorkList list(gemm, kStreamingTileRows, gated ? kChunkRows / 2 : kChunkRows);
   const int k = std::max(gemm.dense_rows > 0 ? gemm.dense.k : 0, gemm.routed.k);
-  const int chunks = ceil_div(fp8 ? k : 2 * k, kChunkRowBytes);
+  const int chunk_cols = fp8 ? kChunkRowBytes : kChunkRowBytes / 2;
+  const int chunks = ceil_div(ceil_div(k, chunk_cols), gemm.parts);
   const int room = kWarpsPerMultiprocessor * context.multiprocessors;
-  const int warps = choose_warps(list.max_items(), chunks, room);
+  const int warps = choose_warps(list.max_items() * gemm.parts, chunks, room);
   const int ring_bytes = std::min(chunks, kDepth * warps) * sizeof(Chunk);
   const int resident = room / warps;
   // The experts' second product follows a kernel that keeps memory busy to its end.
   const bool waits = context.generation >= kHopper && (gated || gemm.max_tiles == 0);
   const int early = waits ? std::min(list.dense_items, resident) : 0;
-  const int pace = early * static_cast<int>(sizeof(Chunk)) / kGentleBytesPerCycle;
+  const int pace = early * gemm.parts * static_cast<int>(sizeof(Chunk)) / kGentleBytesPerCycle;
   const Overlap overlap{resident, context.multiprocessors, early, pace};
   auto* kernel = gated ? streaming_gemm<Bf16Operand, true> : streaming_gemm<Bf16Operand, false>;
   if (fp8) kernel = gated ? streaming_gemm<Fp8Operand, true> : streaming_gemm<Fp8Operand, false>;
-  launch(context, kernel, {dim3(list.max_items()), dim3(warps * kWarpSize), ring_bytes}, list,
-         overlap, context.stamp);
+  launch(context, kernel, {dim3(list.max_items(), gemm.parts), dim3(warps * kWarpSize), ring_bytes},
+         list, overlap, chunks * chunk_cols, context.stamp);
 }
 
 }  // namespace lockstep::cuda

@@ -54,7 +54,7 @@ Arrays lay_out(ScratchLayout& layout, const Program& program, const op::Experts&
             layout.take<std::byte>(quantised_bytes(program, down, height)),
             layout.take<uint16_t>(height * sizes.hidden)};
   };
-  layout.take<float>(kMaxFusedRouteRows * kMaxExperts);
+  layout.take<float>(kMaxPartLogits);
   return {layout.take<Tile>(most_tiles(sizes.places, op.count, kStreamingTileRows)),
           layout.take<int32_t>(sizes.places),
           layout.take<int32_t>(rows * sizes.top_k),

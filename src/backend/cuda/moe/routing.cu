@@ -105,21 +105,17 @@ __device__ void drop_weak_groups(const op::Route& op, int experts, uint32_t (&ke
   }
 }
 
+// Turns logits into scores.
 template <int kCount>
-__device__ void score(op::Scoring scoring, const float* logits, int experts,
-                      float (&scores)[kCount]) {
-  float largest = -INFINITY;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const int expert = i * kWarpSize + lane();
-    scores[i] = expert < experts ? logits[expert] : -INFINITY;
-    largest = fmaxf(largest, scores[i]);
-  }
+__device__ void score(op::Scoring scoring, float (&scores)[kCount]) {
   if (scoring == op::Scoring::kSigmoid) {
 #pragma unroll
     for (float& value : scores) value = 1 / (1 + expf(-value));
     return;
   }
+  float largest = -INFINITY;
+#pragma unroll
+  for (const float value : scores) largest = fmaxf(largest, value);
   largest = warp_max(largest);
   float sum = 0;
 #pragma unroll
@@ -135,16 +131,35 @@ struct ChoiceArguments {
   const float* bias;
   int32_t* choices;
   float* weights;
+  int parts;
   int rows;
   int experts;
   int top_k;
 };
 
+template <int kCount>
+__device__ void load_logits(const ChoiceArguments& args, int64_t row, float (&logits)[kCount]) {
+  const float* first = args.logits + row * args.experts + lane();
+  const auto exists = [&](int i) { return i * kWarpSize + lane() < args.experts; };
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) logits[i] = exists(i) ? first[i * kWarpSize] : -INFINITY;
+  if (args.parts == 1) return;
+#pragma unroll
+  for (int part = 1; part < kMaxLogitParts; ++part) {
+    first += args.rows * args.experts;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      logits[i] += part < args.parts && exists(i) ? first[i * kWarpSize] : 0;
+    }
+  }
+}
+
 // One warp chooses for a row. Lane j returns choice j.
 template <int kCount>
 __device__ int choose(const ChoiceArguments& args, int64_t row, const float (&bias)[kCount]) {
   float scores[kCount];
-  score(args.op.scoring, args.logits + row * args.experts, args.experts, scores);
+  load_logits(args, row, scores);
+  score(args.op.scoring, scores);
   uint32_t keys[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
@@ -298,13 +313,20 @@ __global__ __launch_bounds__(kMaxThreads) void group_rows(const __grid_constant_
 
 }  // namespace
 
-void choose_experts(const Context& context, const op::Route& op, const float* logits,
-                    const Grouping& grouping) {
+int logit_parts(const Context& context, const op::Route& op) {
+  const int64_t logits =
+      round_up(context.rows(op.in), kStreamingTileRows) * context.program[op.weight].capacity;
+  const int64_t wanted = ceil_div(context.cols(op.in), kStreamingDepth);
+  return std::clamp<int64_t>(std::min(wanted, kMaxPartLogits / logits), 1, kMaxLogitParts);
+}
+
+void choose_experts(const Context& context, const op::Route& op, const Grouping& grouping) {
   const ChoiceArguments args{.op = op,
-                             .logits = logits,
+                             .logits = static_cast<const float*>(context.scratch),
                              .bias = context.data<float>(op.bias),
                              .choices = context.data<int32_t>(op.experts),
                              .weights = context.data<float>(op.weights),
+                             .parts = logit_parts(context, op),
                              .rows = context.rows(op.in),
                              .experts = static_cast<int>(context.program[op.weight].capacity),
                              .top_k = context.cols(op.experts)};

@@ -13,6 +13,16 @@ inline constexpr int kMaxExpertGroups = 32;
 // Up to this many rows, one kernel can both choose experts and group the choices.
 inline constexpr int kMaxFusedRouteRows = 32;
 
+// A router's weights are too few rows to fill the GPU, so for few tokens its columns are cut into
+// parts. Together their logits are at most so many.
+inline constexpr int kMaxLogitParts = 4;
+inline constexpr int kMaxPartLogits = 3 << 14;
+static_assert(kMaxPartLogits >= kMaxFusedRouteRows * kMaxExperts);
+
+// How many parts the op's logits have. They lie at the start of the scratch memory, as float32
+// [parts, rows, experts].
+int logit_parts(const Context& context, const op::Route& op);
+
 // Sorts the choices that name an expert of this rank by expert, and cuts them into tiles. A
 // choice's place among those of its expert varies from run to run, but no result depends on it.
 struct Grouping {
@@ -32,9 +42,8 @@ struct Grouping {
   int32_t* touched = nullptr;      // How many experts got a row.
 };
 
-// `logits` is [rows, experts]. If `grouping` has rows, they are the op's, and are grouped too.
-void choose_experts(const Context& context, const op::Route& op, const float* logits,
-                    const Grouping& grouping);
+// If `grouping` has rows, they are the op's, and are grouped too.
+void choose_experts(const Context& context, const op::Route& op, const Grouping& grouping);
 void group_choices(const Context& context, const Grouping& grouping);
 
 }  // namespace lockstep::cuda

@@ -1,0 +1,13 @@
+#pragma once
+
+namespace lockstep::cuda {
+
+// Starts pulling a multiple of 16 aligned bytes into L2. It is only a hint, so it may come before
+// enter_op() whatever the data. Before Hopper it does nothing.
+__device__ inline void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
+#endif
+}
+
+}  // namespace lockstep::cuda
