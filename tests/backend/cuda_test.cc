@@ -67,6 +67,20 @@ TEST_P(Cuda, Fp8ProductsThatAreDeepOrTall) {
   tall.check_all();
 }
 
+// Too few columns for every block, so two share each item's odd number of steps.
+TEST_P(Cuda, Fp8ProductsInHalves) {
+  constexpr int64_t kHidden = 4208;
+  Bench bench(GetParam(), "", steps_of({70}));
+  const BufferId in = exact_input(bench, kHidden);
+  bench.add("linear", op::Linear{in, bench.fp8_matrix(2104, kHidden), bench.output(2104, 1)});
+  const op::MlpWeights mlp{bench.fp8_matrix(2 * int64_t{640}, kHidden),
+                           bench.fp8_matrix(kHidden, 640)};
+  bench.add("mlp", op::Mlp{in, mlp,
+                           bench.activation(kOutput, "out", kHidden,
+                                            {.roundings = 5, .fp8_roundings = 4})});
+  bench.check_all();
+}
+
 // Blocks work in pairs. Some pairs of tiles have one expert and some two, and both products end
 // on a lone tile.
 TEST_P(Cuda, Fp8ExpertsWithManyRows) {
@@ -121,19 +135,18 @@ TEST_P(Cuda, NormWiderThanABlock) {
 }
 
 // Route, Experts and AddNorm, which share kernels. Returns the last one's output.
-BufferId add_moe(Bench& bench, int64_t experts, int64_t top_k) {
-  constexpr int64_t kHidden = 264;
-  const BufferId in = bench.input(kHidden);
+BufferId add_moe(Bench& bench, int64_t experts, int64_t top_k, int64_t hidden = 264) {
+  const BufferId in = bench.input(hidden);
   const BufferId ids = bench.activation(kOutput, "experts", top_k, {.dtype = DType::kI32});
   const BufferId weights = bench.activation(kOutput, "weights", top_k, {.dtype = DType::kF32});
-  const BufferId mixed = bench.output(kHidden, 7);
-  const BufferId residual = bench.activation(kUpdated, "residual", kHidden, {.dtype = DType::kF32});
-  const BufferId out = bench.output(kHidden);
-  bench.add("route", op::Route{in, bench.matrix(experts, kHidden), {}, ids, weights});
+  const BufferId mixed = bench.output(hidden, 7);
+  const BufferId residual = bench.activation(kUpdated, "residual", hidden, {.dtype = DType::kF32});
+  const BufferId out = bench.output(hidden);
+  bench.add("route", op::Route{in, bench.matrix(experts, hidden), {}, ids, weights});
   bench.add("experts",
-            op::Experts{in, ids, weights, bench.mlp(kHidden, 136, experts), bench.mlp(kHidden, 144),
+            op::Experts{in, ids, weights, bench.mlp(hidden, 136, experts), bench.mlp(hidden, 144),
                         mixed, 0, static_cast<int32_t>(experts)});
-  bench.add("add_norm", op::AddNorm{mixed, residual, bench.vector(kHidden), out, 1e-6F});
+  bench.add("add_norm", op::AddNorm{mixed, residual, bench.vector(hidden), out, 1e-6F});
   return out;
 }
 
@@ -141,6 +154,21 @@ TEST_P(Cuda, FusedExpertLayer) {
   Bench bench(GetParam(), "", steps_of({1, 9, 16, 17, 32, 33, 400}));
   add_moe(bench, 160, 7);
   bench.check_all();
+}
+
+// Its logits come in four uneven parts, and with more rows in three and two.
+TEST_P(Cuda, RouterOfManyColumns) {
+  constexpr int64_t kHidden = 6216;
+  Bench bench(GetParam(), "", steps_of({1, 33, 90, 112}));
+  bench.add("route", op::Route{bench.input(kHidden),
+                               bench.matrix(160, kHidden),
+                               {},
+                               bench.activation(kOutput, "experts", 6, {.dtype = DType::kI32}),
+                               bench.activation(kOutput, "weights", 6, {.dtype = DType::kF32})});
+  bench.check_all();
+  Bench fused(GetParam(), "fused", steps_of({3}));
+  add_moe(fused, 4, 2, 2056);
+  fused.check_all();
 }
 
 TEST_P(Cuda, TilesOfEveryHeight) {

@@ -172,13 +172,22 @@ __device__ __forceinline__ void store(const WgmmaSums& sums, const Product& prod
   }
 }
 
+// Only the lane that will release the stage reads it.
+__device__ Work read_work(const Work& stored) {
+  const Work work = threadIdx.x % kWarpSize == 0 ? stored : Work{};
+  const auto spread = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
+  return {.rows = spread(work.rows),
+          .first_row = spread(work.first_row),
+          .first_col = spread(work.first_col),
+          .routed = spread(work.routed) != 0};
+}
+
 template <bool kGated>
 __device__ void consume(Shared& shared, const WorkList& list) {
   StageCursor cursor;
   for (;;) {
     shared.full[cursor.stage].wait(cursor.parity);
-    Work work = shared.work[cursor.stage];
-    work.rows = __shfl_sync(kWholeWarp, work.rows, 0);
+    const Work work = read_work(shared.work[cursor.stage]);
     if (work.rows == 0) return;
     const Product& product = list.product_of(work);
     WgmmaSums sums[2] = {};
@@ -196,6 +205,7 @@ __device__ void consume(Shared& shared, const WorkList& list) {
     }
     store(sums[0], product, work, col);
     if (!kGated) store(sums[1], product, work, col + kPanelRows);
+    __syncwarp();  // Lets ptxas see that the loop is uniform, as in the FP8 product.
   }
 }
 

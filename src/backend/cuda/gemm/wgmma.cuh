@@ -25,11 +25,6 @@ __device__ inline bool has_passed(Barrier& barrier, int parity) {
   return done != 0;
 }
 
-// A barrier for all threads of all blocks of the cluster.
-__device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 // Arrives at the same barrier in one of the cluster's blocks.
 __device__ inline void arrive_in_block(Barrier& barrier, int block) {
   asm volatile(

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/gemm/fp8/stages.cuh"
+#include "backend/cuda/prefetch.cuh"
 
 // The warpgroup that fills the stages.
 namespace lockstep::cuda::fp8 {
@@ -30,7 +31,9 @@ class Fetcher {
         operands_(work_.routed ? plan.routed : plan.dense) {
     const Product& product = plan.list.product_of(work_);
     shared_ = kPaired && paired_work(plan.list, item ^ 1).weight_row == work_.weight_row;
-    steps_ = work_.rows > 0 ? uniform(steps_of(product)) : 0;
+    const Steps steps(product, is_halved<kPanelRows>(plan));
+    steps_ = work_.rows > 0 ? uniform(steps.count) : 0;
+    first_step_ = steps.first;
     second_panel_ = work_.first_col + kPanelRows < product.n ? kPanelRows : 0;
     if (plan.list.gemm.gated()) second_panel_ = product.n;
     bytes_ = (second_panel_ != 0 ? 2 : 1) * kPanelBytes +
@@ -50,10 +53,10 @@ class Fetcher {
       const uint32_t place = ring.weights() + panel * kPanelBytes;
       const int row = work_.weight_row + panel * second_panel_;
       if (!shared_) {
-        copy_tile(place, operands_.weights, row, step * kScaleCols, ring.header().full,
+        copy_tile(place, operands_.weights, row, col_of(step), ring.header().full,
                   work_.alone ? Reuse::kNone : Reuse::kNormal);
       } else if (panel == blockIdx.x % 2) {
-        copy_tile_to_pair(place, operands_.weights, row, step * kScaleCols, ring.header().full);
+        copy_tile_to_pair(place, operands_.weights, row, col_of(step), ring.header().full);
       }
     }
   }
@@ -63,7 +66,7 @@ class Fetcher {
     if (elect_one()) {
       const auto copy = [&](int half) {
         copy_tile(ring.input() + half * kConsumerBytes, operands_.input,
-                  work_.first_row + half * kConsumerRows, step * kScaleCols, header.full);
+                  work_.first_row + half * kConsumerRows, col_of(step), header.full);
       };
       if (with_weights) fetch_weights(ring, step);
       copy(0);
@@ -71,8 +74,8 @@ class Fetcher {
       if (step == 0) header.work = work_;
       header.full.arrive_expecting(bytes_);
     }
-    if (lane() < 2) copy_scale(header.weight_scales[lane()], weight_scales_ + step);
-    const float* scales = input_scales_ + int64_t{step} * input_scale_stride_;
+    if (lane() < 2) copy_scale(header.weight_scales[lane()], weight_scales_ + first_step_ + step);
+    const float* scales = input_scales_ + int64_t{first_step_ + step} * input_scale_stride_;
 #pragma unroll
     for (int row = 0; row < kHopperFp8TileRows; row += kWarpSize) {
       if (row + lane() < work_.rows) copy_scale(header.input_scales[row + lane()], scales + row);
@@ -83,6 +86,8 @@ class Fetcher {
  private:
   static constexpr int kPanelBytes = kPanelRows * kTileRowBytes;
 
+  __device__ int col_of(int step) const { return (first_step_ + step) * kScaleCols; }
+
   __device__ static void copy_scale(float& to, const float* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&to)), "l"(from));
   }
@@ -90,6 +95,7 @@ class Fetcher {
   Work work_;
   const Operands& operands_;
   int steps_;         // 0 once the work has run out.
+  int first_step_;    // Among the product's.
   int second_panel_;  // Its distance from the first, in rows; 0 if it is past the last column.
   bool shared_;       // The other block of the pair has the same weights.
   int bytes_;
@@ -98,13 +104,35 @@ class Fetcher {
   int input_scale_stride_;
 };
 
+template <int kPanelRows>
+__device__ int first_item(const Plan& plan) {
+  return is_halved<kPanelRows>(plan) ? blockIdx.x / 2 : blockIdx.x;
+}
+
+// Setting up the stages and the copy engine takes a tenth of a small product's time. Meanwhile the
+// consumers ask L2 for the early steps' weights, a row each.
+template <int kPanelRows>
+__device__ void prefetch_early(const Plan& plan, int consumer_warp) {
+  const WorkList& list = plan.list;
+  const Product& product = list.gemm.dense;
+  const int row = lane() * kConsumerWarps + consumer_warp;
+  const bool up = row >= list.item_cols;
+  const int col = first_item<kPanelRows>(plan) * list.item_cols + (up ? row - kPanelRows : row);
+  if (list.dense_tiles != 1 || row >= 2 * kPanelRows || col >= product.n) return;
+  const int64_t weight_row = up ? product.n + col : col;
+  const int first = Steps(product, is_halved<kPanelRows>(plan)).first * kScaleCols;
+  prefetch(static_cast<const std::byte*>(product.weights) + weight_row * product.k + first,
+           min(plan.early_steps * kScaleCols, product.k - first));
+}
+
 // The weights of a dense product can be fetched while the kernel before still runs. Returns for how
 // many steps the block has done so.
 template <int kPanelRows>
 __device__ int fetch_early(const Plan& plan, int warp) {
-  if (blockIdx.x >= plan.list.dense_items) return 0;
-  const Fetcher<kPanelRows, false> fetcher(plan, blockIdx.x);
-  const int steps = min(plan.stages, fetcher.steps());
+  const int item = first_item<kPanelRows>(plan);
+  if (item >= plan.list.dense_items) return 0;
+  const Fetcher<kPanelRows, false> fetcher(plan, item);
+  const int steps = min(plan.early_steps, fetcher.steps());
   Ring ring(plan, warp);
 #pragma unroll 1
   for (int step = warp; step < steps; step += kProducerWarps, ring.advance(kProducerWarps)) {
@@ -119,7 +147,7 @@ template <int kPanelRows, bool kPaired>
 __device__ void produce(const Plan& plan, int warp, int early_steps) {
   Ring ring(plan, warp);
   int step = warp;
-  for (int item = blockIdx.x;; item += gridDim.x, early_steps = 0) {
+  for (int item = first_item<kPanelRows>(plan);; item += gridDim.x, early_steps = 0) {
     const Fetcher<kPanelRows, kPaired> fetcher(plan, item);
     if (fetcher.steps() == 0) break;
 #pragma unroll 1

@@ -8,29 +8,37 @@ namespace lockstep::cuda {
 namespace fp8 {
 namespace {
 
-// Blocks are persistent, and take items in turn.
-template <int kPanelRows, bool kPaired>
-__device__ __forceinline__ void run_block([[maybe_unused]] const Plan& plan,
-                                          [[maybe_unused]] Stamp stamp) {
+// Blocks are persistent, and take items in turn. Where the two blocks of a paired cluster need the
+// same weights, each fetches one panel for both.
+template <int kPanelRows, bool kPaired = false>
+__global__ __launch_bounds__(kThreads, 1) void fp8_gemm(const __grid_constant__ Plan plan,
+                                                        Stamp stamp) {
 #if LOCKSTEP_HOPPER
+  const int warp = uniform(threadIdx.x / kWarpSize);
+  const bool fetches = warp < kProducerWarps;
+  if (!kPaired && !fetches) prefetch_early<kPanelRows>(plan, warp - kProducerWarps);
   const Ring ring(plan, threadIdx.x);
   if (threadIdx.x < plan.stages) {
     ring.header().full.init(1 + kWarpSize);
-    ring.header().empty.init(kPaired ? 2 * kConsumerWarps : kConsumerWarps);
+    ring.header().empty.init(releases(kPaired));
     fence_async_proxy();
   }
-  if (threadIdx.x == kWarpSize && plan.list.dense_items > 0) prefetch_map(plan.dense.input);
-  kPaired ? sync_cluster() : __syncthreads();
-  const int warp = uniform(threadIdx.x / kWarpSize);
-  const bool fetches = warp < kProducerWarps;
+  if (threadIdx.x == kWarpSize && plan.list.dense_items > 0) {
+    prefetch_map(plan.dense.weights);
+    prefetch_map(plan.dense.input);
+    prefetch_map(plan.dense.output);
+  }
+  const bool halved = is_halved<kPanelRows>(plan);
+  kPaired || halved ? sync_cluster() : __syncthreads();
   const int early_steps = fetches && !kPaired ? fetch_early<kPanelRows>(plan, warp) : 0;
   enter_op(stamp);
   if (fetches) {
     if constexpr (kPanelRows == kMaxPanelRows) shrink_registers<40>();
     produce<kPanelRows, kPaired>(plan, warp, early_steps);
+    if (halved) sync_cluster();  // That of join_halves().
   } else {
     if constexpr (kPanelRows == kMaxPanelRows) grow_registers<232>();
-    consume<kPanelRows, kPaired>(plan);
+    consume<kPanelRows, kPaired>(plan, warp - kProducerWarps);
   }
   // The other block may still arrive at this one's barriers.
   if (kPaired) sync_cluster();
@@ -39,25 +47,10 @@ __device__ __forceinline__ void run_block([[maybe_unused]] const Plan& plan,
 #endif
 }
 
-template <int kPanelRows>
-__global__ __launch_bounds__(kThreads, 1) void fp8_gemm(const __grid_constant__ Plan plan,
-                                                        Stamp stamp) {
-  run_block<kPanelRows, false>(plan, stamp);
-}
-
-// Where two blocks need the same weights, each fetches one panel for both.
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-__cluster_dims__(2)
-#endif
-    __global__
-    __launch_bounds__(kThreads, 1) void paired_fp8_gemm(const __grid_constant__ Plan plan,
-                                                        Stamp stamp) {
-  run_block<kMaxPanelRows, true>(plan, stamp);
-}
-
 struct Shape {
   int tile_rows;  // Of the dense product.
   int panel_rows;
+  bool halved = false;  // As in Plan.
 };
 
 WorkList list_of(const GroupedGemm& gemm, const Shape& shape) {
@@ -73,7 +66,8 @@ int tallest_panel(const Product& product, bool stacked) {
 // Small items keep every multiprocessor busy, and large ones fetch less. Chooses the shape with
 // which the busiest block fetches least.
 Shape choose_shape(const GroupedGemm& gemm, int multiprocessors) {
-  constexpr int kStepCost = 48;  // What a step takes beside its fetching, in rows.
+  constexpr int kStepCost = 48;   // What a step takes beside its fetching, in rows.
+  constexpr int kJoinCost = 700;  // What joining halves takes, likewise.
   int tallest = kMaxPanelRows;
   if (gemm.dense_rows > 0) tallest = tallest_panel(gemm.dense, gemm.gated());
   int routed_tiles = 0;  // A guess: only the device knows.
@@ -86,16 +80,23 @@ Shape choose_shape(const GroupedGemm& gemm, int multiprocessors) {
   }
   Shape best{};
   int64_t least = INT64_MAX;
+  const auto consider = [&](const Shape& shape, int64_t cost) {
+    if (cost >= least) return;
+    least = cost;
+    best = shape;
+  };
+  const int64_t steps = ceil_div(std::max(gemm.dense.k, gemm.routed.k), kScaleCols);
   for (const int tile_rows : {kHopperFp8TileRows, kConsumerRows}) {
     for (int panel_rows = tallest; panel_rows >= 8; panel_rows /= 2) {
       const WorkList list = list_of(gemm, {tile_rows, panel_rows});
       const int64_t items = list.dense_items + routed_tiles * list.items_per_tile;
-      const int64_t cost =
-          ceil_div(items, multiprocessors) *
-          (2 * panel_rows + std::max(list.dense_tile_rows, routed_rows) + kStepCost);
-      if (cost >= least) continue;
-      least = cost;
-      best = {tile_rows, panel_rows};
+      const int step_cost =
+          2 * panel_rows + std::max(list.dense_tile_rows, routed_rows) + kStepCost;
+      consider({tile_rows, panel_rows}, ceil_div(items, multiprocessors) * steps * step_cost);
+      if (gemm.max_tiles == 0 && panel_rows <= kMaxHalvedPanelRows &&
+          2 * items <= multiprocessors) {
+        consider({tile_rows, panel_rows, true}, ceil_div(steps, 2) * step_cost + kJoinCost);
+      }
     }
   }
   return best;
@@ -127,7 +128,9 @@ auto* kernel_for(int panel_rows) {
 }
 
 Plan make_plan(const GroupedGemm& gemm, const Shape& shape) {
-  Plan plan{list_of(gemm, shape)};
+  // Enough to keep memory busy. The first input queues behind any more.
+  constexpr int kEarlyBytes = 32 << 10;
+  Plan plan{list_of(gemm, shape), shape.halved};
   const int64_t halves = gemm.gated() ? 2 : 1;
   const int most_rows = std::max(plan.list.dense_tile_rows, gemm.max_places);
   const int input_rows = most_rows > kConsumerRows ? kHopperFp8TileRows : round_up(most_rows, 8);
@@ -141,9 +144,12 @@ Plan make_plan(const GroupedGemm& gemm, const Shape& shape) {
   }
   plan.input_bytes = input_rows * kTileRowBytes;
   plan.stage_bytes = plan.input_bytes + 2 * shape.panel_rows * kTileRowBytes;
-  plan.outbox_bytes = has_outboxes(shape.panel_rows) ? 2 * kConsumerWarps * sizeof(Outbox) : 0;
-  plan.stages = std::min<int>(
-      kMaxStages, (kMostSharedBytes - plan.outbox_bytes) / (plan.stage_bytes + sizeof(Header)));
+  static_assert(!has_outboxes(kMaxHalvedPanelRows));
+  if (has_outboxes(shape.panel_rows)) plan.outbox_bytes = 2 * sizeof(Outbox);
+  if (shape.halved) plan.outbox_bytes = kWarpSize * shape.panel_rows * sizeof(float);
+  plan.stages = std::min<int>(kMaxStages, (kMostSharedBytes - kConsumerWarps * plan.outbox_bytes) /
+                                              (plan.stage_bytes + sizeof(Header)));
+  plan.early_steps = std::min(plan.stages, kEarlyBytes / (2 * shape.panel_rows * kTileRowBytes));
   return plan;
 }
 
@@ -164,11 +170,13 @@ void run_hopper_fp8(const Context& context, const GroupedGemm& gemm) {
   const Plan plan = make_plan(gemm, shape);
   const int items = plan.list.max_items();
   const bool paired = shape.panel_rows == kMaxPanelRows && pairs_well(plan.list);
-  const int blocks = paired ? 2 * std::min<int>(context.multiprocessors / 2, ceil_div(items, 2))
-                            : std::min(context.multiprocessors, items);
-  const int shared_bytes = plan.stages * (plan.stage_bytes + sizeof(Header)) + plan.outbox_bytes;
-  launch(context, paired ? paired_fp8_gemm : kernel_for(shape.panel_rows),
-         {dim3(blocks), dim3(kThreads), shared_bytes}, plan, context.stamp);
+  int blocks = shape.halved ? 2 * items : std::min(context.multiprocessors, items);
+  if (paired) blocks = 2 * std::min<int>(context.multiprocessors / 2, ceil_div(items, 2));
+  const int shared_bytes =
+      plan.stages * (plan.stage_bytes + sizeof(Header)) + kConsumerWarps * plan.outbox_bytes;
+  launch(context, paired ? fp8_gemm<kMaxPanelRows, true> : kernel_for(shape.panel_rows),
+         {dim3(blocks), dim3(kThreads), shared_bytes, paired || shape.halved ? 2 : 1}, plan,
+         context.stamp);
 }
 
 }  // namespace lockstep::cuda

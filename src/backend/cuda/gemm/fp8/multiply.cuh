@@ -5,22 +5,23 @@
 #include "backend/cuda/gemm/fp8/stages.cuh"
 
 // The two warpgroups that take 64 rows of a tile each. They multiply one stage at a time on the
-// tensor cores, and add the scaled result to their sums in float32.
+// tensor cores, and add the scaled result to their sums in float32. `warp` counts from
+// the first of theirs.
 namespace lockstep::cuda::fp8 {
 
 #if LOCKSTEP_HOPPER
 
-// Counted from the first of the consumers.
-__device__ inline int consumer_warp() {
-  return (threadIdx.x - kWarpgroupSize) / kWarpSize;
+// The arrivals that empty a stage. Every consumer has read its header and speaks for itself. The
+// other block of a pair only writes weights into it, which a warp has done with all at once.
+constexpr int releases(bool paired) {
+  return kConsumers * kWarpgroupSize + (paired ? kConsumerWarps : 0);
 }
 
-// Each warp of the consumers calls it once it has done with a stage.
+// Each of the consumers calls it once it has done with a stage.
 template <bool kPaired>
 __device__ void release(Header& header) {
-  __syncwarp();
-  if (kPaired && lane() < 2) arrive_in_block(header.empty, lane());
-  if (!kPaired && lane() == 0) header.empty.arrive();
+  header.empty.arrive();
+  if (kPaired && elect_one()) arrive_in_block(header.empty, blockIdx.x % 2 ^ 1);
 }
 
 // A stage, as a consumer finds it ahead of time. Addresses count 16 bytes.
@@ -33,11 +34,11 @@ struct Step {
 };
 
 template <int kSteps>
-__device__ __forceinline__ void look_ahead(Ring ring, Step (&steps)[kSteps]) {
+__device__ __forceinline__ void look_ahead(Ring ring, int warp, Step (&steps)[kSteps]) {
 #pragma unroll
   for (int s = 0; s < kSteps; ++s, ring.advance()) {
     steps[s].header = &ring.header();
-    steps[s].input = Ring::describe(ring.input() + consumer_warp() / 4 * kConsumerBytes);
+    steps[s].input = Ring::describe(ring.input() + warp / 4 * kConsumerBytes);
     steps[s].weights = Ring::describe(ring.weights());
     steps[s].parity = ring.parity();
     steps[s].full = has_passed(ring.header().full, ring.parity());
@@ -67,12 +68,13 @@ __device__ __forceinline__ void start_products(float (&partial)[kSteps][kCount],
 // rows. Each four sums are a warp's 16 rows by 8 columns, laid out as in mma_16x8x16. All but the
 // adding is done while this warpgroup's product runs, and the adding while the other one's does.
 template <int kPanelRows, bool kPaired, int kPasses, int kSteps>
-__device__ __forceinline__ void multiply(Ring& ring, int rounds, float (&sums)[kPanelRows]) {
+__device__ __forceinline__ void multiply(Ring& ring, int warp, int rounds,
+                                         float (&sums)[kPanelRows]) {
   constexpr int kPassCols = std::min(2 * kPanelRows, int{kMaxPanelRows});
-  const int row = consumer_warp() * kWarpRows + lane() / 4;
+  const int row = warp * kWarpRows + lane() / 4;
   float partial[kSteps][kPassCols / 2] = {};
   Step steps[kSteps];
-  look_ahead(ring, steps);
+  look_ahead(ring, warp, steps);
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round) {
     Header* headers[kSteps];
@@ -93,7 +95,7 @@ __device__ __forceinline__ void multiply(Ring& ring, int rounds, float (&sums)[k
       }
       if (pass == kPasses - 1) {
         ring.advance(kSteps);
-        look_ahead(ring, steps);
+        look_ahead(ring, warp, steps);
       }
       wgmma_wait<0>();
 #pragma unroll
@@ -111,23 +113,54 @@ __device__ __forceinline__ void multiply(Ring& ring, int rounds, float (&sums)[k
 }
 
 template <int kPanelRows, bool kPaired>
-__device__ __forceinline__ void multiply(Ring& ring, int steps, bool both_panels,
+__device__ __forceinline__ void multiply(Ring& ring, int warp, int steps, bool both_panels,
                                          float (&sums)[kPanelRows]) {
   if constexpr (kPanelRows == kMaxPanelRows) {
-    if (both_panels) return multiply<kPanelRows, kPaired, 2, 1>(ring, steps, sums);
+    if (both_panels) return multiply<kPanelRows, kPaired, 2, 1>(ring, warp, steps, sums);
   } else if constexpr (kPanelRows < kMaxPanelRows / 2) {
     // Narrow instructions are bound by their latency, which two steps can share.
-    multiply<kPanelRows, kPaired, 1, 2>(ring, steps / 2, sums);
+    multiply<kPanelRows, kPaired, 1, 2>(ring, warp, steps / 2, sums);
     steps %= 2;
   }
-  multiply<kPanelRows, kPaired, 1, 1>(ring, steps, sums);
+  multiply<kPanelRows, kPaired, 1, 1>(ring, warp, steps, sums);
+}
+
+__device__ inline uint32_t own_outboxes(const Plan& plan, int warp) {
+  return Ring(plan, 0).outboxes() + warp * plan.outbox_bytes;
+}
+
+// The two blocks of a halved item each finish every second warp's rows, and get the other's sums
+// for them where the outboxes would be. Returns whether this warp has the whole sums.
+template <int kCount>
+__device__ __forceinline__ bool join_halves(const Plan& plan, int warp, float (&sums)[kCount]) {
+  const int owner = warp % 2;
+  const bool owns = owner == blockIdx.x % 2;
+  float4* inbox = static_cast<float4*>(__cvta_shared_to_generic(own_outboxes(plan, warp))) + lane();
+  if (!owns) {
+    float4* there = &in_block(*inbox, owner);
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      there[i / 4 * kWarpSize] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    }
+  }
+  sync_cluster();
+  if (!owns) return false;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    const float4 other = inbox[i / 4 * kWarpSize];
+    sums[i] += other.x;
+    sums[i + 1] += other.y;
+    sums[i + 2] += other.z;
+    sums[i + 3] += other.w;
+  }
+  return true;
 }
 
 // For a warp that has all its rows. `sent` counts the outboxes that it has sent.
 template <int kCount>
-__device__ __forceinline__ void send(const Plan& plan, const float (&sums)[kCount],
+__device__ __forceinline__ void send(const Plan& plan, int warp, const float (&sums)[kCount],
                                      const Work& work, int cols, uint32_t& sent) {
-  const uint32_t outboxes = Ring(plan, 0).outboxes() + 2 * consumer_warp() * sizeof(Outbox);
+  const uint32_t outboxes = own_outboxes(plan, warp);
   const CUtensorMap& map = work.routed ? plan.routed.output : plan.dense.output;
 #pragma unroll
   for (int first = 0; first < 2 * kCount; first += kTileCols) {
@@ -146,7 +179,7 @@ __device__ __forceinline__ void send(const Plan& plan, const float (&sums)[kCoun
     fence_async_proxy();
     __syncwarp();
     if (lane() == 0) {
-      store_tile(outbox, map, work.first_row + consumer_warp() * kWarpRows, work.first_col + first);
+      store_tile(outbox, map, work.first_row + warp * kWarpRows, work.first_col + first);
     }
   }
 }
@@ -162,9 +195,9 @@ __device__ inline void store_pair(uint32_t* to, float low, float high) {
 
 // `Pair` holds two elements of the output.
 template <class Pair, int kCount>
-__device__ __forceinline__ void store(const Product& product, const float (&sums)[kCount],
+__device__ __forceinline__ void store(const Product& product, int warp, const float (&sums)[kCount],
                                       const Work& work, int cols) {
-  const int row = consumer_warp() * kWarpRows + lane() / 4;
+  const int row = warp * kWarpRows + lane() / 4;
   Pair* upper = static_cast<Pair*>(product.out) +
                 (int64_t{work.first_row + row} * product.n + work.first_col) / 2 + lane() % 4;
   Pair* const rows[2] = {upper, upper + 4 * product.n};
@@ -177,13 +210,13 @@ __device__ __forceinline__ void store(const Product& product, const float (&sums
 }
 
 template <int kPanelRows>
-__device__ __forceinline__ void finish(const Plan& plan, float (&sums)[kPanelRows],
+__device__ __forceinline__ void finish(const Plan& plan, int warp, float (&sums)[kPanelRows],
                                        const Work& work, int cols, uint32_t& sent) {
   const Product& product = plan.list.product_of(work);
-  const int rows = work.rows - consumer_warp() * kWarpRows;
+  const int rows = work.rows - warp * kWarpRows;
   if (rows <= 0) return;
   if (plan.list.gemm.epilogue == Epilogue::kStoreFloat) {
-    return store<float2>(product, sums, work, cols);
+    return store<float2>(product, warp, sums, work, cols);
   }
   if (plan.list.gemm.gated()) {
 #pragma unroll
@@ -191,34 +224,39 @@ __device__ __forceinline__ void finish(const Plan& plan, float (&sums)[kPanelRow
   }
   if constexpr (has_outboxes(kPanelRows)) {
     if (rows >= kWarpRows && plan.list.item_cols >= kTileCols)
-      return send(plan, sums, work, cols, sent);
+      return send(plan, warp, sums, work, cols, sent);
   }
-  store<uint32_t>(product, sums, work, cols);
+  store<uint32_t>(product, warp, sums, work, cols);
 }
 
 template <int kPanelRows, bool kPaired>
-__device__ void consume(const Plan& plan) {
+__device__ void consume(const Plan& plan, int warp) {
   const WorkList& list = plan.list;
+  const bool halved = is_halved<kPanelRows>(plan);
   Ring ring(plan, 0);
   uint32_t sent = 0;
   for (;;) {
     ring.wait_until_full();
     const Work work = ring.header().work;
     if (uniform(work.rows) == 0) break;
-    const int steps = uniform(steps_of(list.product_of(work)));
-    if (uniform(work.rows <= consumer_warp() / 4 * kConsumerRows)) {
+    const int steps = uniform(Steps(list.product_of(work), halved).count);
+    if (uniform(work.rows <= warp / 4 * kConsumerRows)) {
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ring.advance()) {
         ring.wait_until_full();
         release<kPaired>(ring.header());
       }
+      if (halved) sync_cluster();
       continue;
     }
 
     const int cols = uniform(min(list.item_cols, list.product_of(work).n - work.first_col));
     float sums[kPanelRows] = {};
-    multiply<kPanelRows, kPaired>(ring, steps, list.gemm.gated() || cols > kPanelRows, sums);
-    finish(plan, sums, work, cols, sent);
+    multiply<kPanelRows, kPaired>(ring, warp, steps, list.gemm.gated() || cols > kPanelRows, sums);
+    if (!halved || join_halves(plan, warp, sums)) finish(plan, warp, sums, work, cols, sent);
+    // Without it ptxas takes the whole loop for divergent, and each wgmma waits for its addresses
+    // to be moved into uniform registers.
+    __syncwarp();
   }
   wait_for_tile_stores<0>();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda/cluster.cuh"
 #include "backend/cuda/gemm/quantise.h"
 #include "backend/cuda/gemm/wgmma.cuh"
 #include "backend/cuda/gemm/work.cuh"
@@ -17,6 +18,8 @@ inline constexpr int kProducerWarps = kWarpgroupSize / kWarpSize;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
 inline constexpr int kMaxPanelRows = 128;
+inline constexpr int kMaxHalvedPanelRows =
+    16;  // Beyond it, joining the sums costs what halving saves.
 inline constexpr int kMaxStages = 24;
 inline constexpr int kMostSharedBytes = 227 << 10;
 static_assert(kScaleCols == kTileRowBytes);
@@ -44,10 +47,14 @@ struct Operands {
 // warpgroup may read past a short input, which only feeds rows that it does not store.
 struct Plan {
   WorkList list;
+  // Each block has one item of a dense product, and shares it with the other block of its cluster,
+  // which takes the other half of the steps.
+  bool halved = false;
+  int early_steps = 0;  // For which weights are fetched while the kernel before still runs.
   int stages = 0;
   int input_bytes = 0;
   int stage_bytes = 0;
-  int outbox_bytes = 0;
+  int outbox_bytes = 0;  // Of each warp.
   Operands dense{};
   Operands routed{};
 };
@@ -77,7 +84,7 @@ class Ring {
       : plan_(plan),
         cursor_{stage},
         base_(uniform(shared_address(memory))),
-        headers_(uniform(outboxes() + plan.outbox_bytes)) {}
+        headers_(uniform(outboxes() + kConsumerWarps * plan.outbox_bytes)) {}
 
   __device__ void advance(int steps = 1) { cursor_.advance(plan_.stages, steps); }
   __device__ void wait_until_empty() const { header().empty.wait(cursor_.parity ^ 1); }
@@ -101,9 +108,23 @@ class Ring {
   uint32_t headers_;
 };
 
-__device__ inline int steps_of(const Product& product) {
-  return (product.k + kScaleCols - 1) / kScaleCols;
+template <int kPanelRows>
+__device__ bool is_halved(const Plan& plan) {
+  return kPanelRows <= kMaxHalvedPanelRows && plan.halved;
 }
+
+// The steps that this block takes of each item of a product.
+struct Steps {
+  int first = 0;
+  int count;
+
+  __device__ Steps(const Product& product, bool halved)
+      : count((product.k + kScaleCols - 1) / kScaleCols) {
+    if (!halved) return;
+    first = blockIdx.x % 2 * (count / 2);
+    count = (count + blockIdx.x % 2) / 2;
+  }
+};
 
 #endif
 
