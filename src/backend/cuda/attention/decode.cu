@@ -158,16 +158,18 @@ class Attender {
 
   __device__ void share_scores(Stage keys) const {
     const int first_key = warp() / S::kSlices * 16;
-    float sums[2][4] = {};
+    // Even and odd steps apart, so that each product need not wait for the one before.
+    float sums[2][2][4] = {};
 #pragma unroll
     for (int step = 0; step < S::kSteps; ++step) {
       keys.from(0, step_panel(step))
-          .multiply_transposed(sums[0], sums[1], queries_[step], first_key, step_column(step));
+          .multiply_transposed(sums[step % 2][0], sums[step % 2][1], queries_[step], first_key,
+                               step_column(step));
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      shared_.scores[slice()][first_key / 8 + i][lane()] = {sums[i][0], sums[i][1], sums[i][2],
-                                                            sums[i][3]};
+      const auto sum = [&](int j) { return sums[0][i][j] + sums[1][i][j]; };
+      shared_.scores[slice()][first_key / 8 + i][lane()] = {sum(0), sum(1), sum(2), sum(3)};
     }
   }
 
@@ -185,8 +187,9 @@ class Attender {
       }
     }
     if (count < S::kKeys) hide_keys(scores, count, count);
-    softmax_.weigh(scores, decode_.scale);
-    softmax_.rescale();
+    softmax_.template weigh</*kSlack=*/6>(scores, decode_.scale);
+    if (__any_sync(kWholeWarp, softmax_.decay[0] != 1 || softmax_.decay[1] != 1))
+      softmax_.rescale();
     uint32_t weights[S::kKeys / 16][4];
     pack_weights<OperandOf<Value>>(scores, weights);
 #pragma unroll

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/attention/cursor.cuh"
 #include "backend/cuda/attention/products.cuh"
+#include "backend/cuda/prefetch.cuh"
 #include "base/range.h"
 
 // Decoding over latents with many heads is bound by arithmetic, so on Hopper a block takes 64 heads
@@ -73,7 +74,7 @@ class Scorer {
   __device__ void run() {
     for (unsigned round = 0;; ++round) {
       end_round();
-      const Item& item = shared_.items[round % kItems];
+      const Item item = shared_.items[round % kItems];
       if (item.kind == Item::kEnd) return;
       if (item.kind == Item::kQueries) {
         take_queries(shared_.stage(round));
@@ -109,17 +110,19 @@ class Scorer {
     softmax_.weigh</*kSlack=*/6>(scores, decode_.scale);
     uint32_t weights[kKeys / 16][4];
     pack_weights<Operand>(scores, weights);
+    // These come before both barriers. After this one, the round's would order them just as well,
+    // but racecheck then loses track of it whenever the adders are already waiting there.
+    publish_decay(shared_.decays[round % 2]);
+    if (item.ends_row()) {
+      softmax_.normalise();
+      publish_decay(shared_.normalisers);
+      item.store_log_weights(softmax_.top, decode_.partials, first_head(), heads_left(decode_));
+    }
     sync_threads(2, kWarpgroupSize);  // Until here another warp may still be reading the keys.
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       shared_.stages[round % kStages].weights.store(step, weights[step]);
     }
-    publish_decay(shared_.decays[round % 2]);
-    if (!item.ends_row()) return;
-
-    softmax_.normalise();
-    publish_decay(shared_.normalisers);
-    item.store_log_weights(softmax_.top, decode_.partials, first_head(), heads_left(decode_));
   }
 
   __device__ void publish_decay(float (&factors)[kHeads]) const {
@@ -147,8 +150,7 @@ class Adder {
       if (const Item::Kind added = kind(kAdded); added >= Item::kKeys) {
         start_adding(next - 2);
         look_ahead(next);
-        finish_products<0>(out_[0]);
-        finish_products<0>(out_[1]);
+        finish_products<0>(out_);
         if (added >= Item::kEndOfPart) store(shared_.items[(next - 2) % kItems]);
       } else {
         look_ahead(next);
@@ -190,6 +192,12 @@ class Adder {
     if (item.has_keys()) {
       line_ = cursor_.cache_row(decode_.keys, own);
       valid_lines_ = item.keys;
+      // The round of a row's queries is too short to hide the way to memory.
+      if (kind(kScored) == Item::kQueries && decode_.keys.selected == nullptr &&
+          threadIdx.x % kWarpSize == 0) {
+        prefetch(static_cast<const Value*>(decode_.cache.data) + int64_t{line_} * kMlaCacheDim,
+                 kWarpRows * kMlaCacheDim * sizeof(Value));
+      }
     } else {
       const int head = blockIdx.x * kHeads;
       line_ = item.row * decode_.partials.heads + head + own;
@@ -221,8 +229,7 @@ class Adder {
   __device__ void scale_by(const float (&factors)[kHeads]) {
     const float own[] = {factors[lane_head(0)], factors[lane_head(1)]};
     if (__all_sync(kWholeWarp, own[0] == 1 && own[1] == 1)) return;
-    scale_rows(out_[0], own);
-    scale_rows(out_[1], own);
+    scale_rows(out_, own);
   }
 
   __device__ void start_adding(unsigned round) {
@@ -234,11 +241,10 @@ class Adder {
   __device__ void store(const Item& added) {
     scale_by(shared_.normalisers);
     const auto [first, stride] = added.result(decode_.partials, first_head());
-    store_sums(out_[0], first + first_column(), stride, heads_left(decode_));
-    store_sums(out_[1], first + first_column() + kCols / 2, stride, heads_left(decode_));
+    store_sums(out_, first + first_column(), stride, heads_left(decode_));
     // The next row's decay of zero would not clear a NaN.
 #pragma unroll
-    for (int j = 0; j < kCols / 2; ++j) out_[j / 64][j / 4 % 16][j % 4] = 0;
+    for (int j = 0; j < kCols / 2; ++j) out_[j / 4][j % 4] = 0;
   }
 
   const Decode& decode_;
@@ -248,7 +254,7 @@ class Adder {
   unsigned kinds_ = Item::kQueries * 0x11;  // By Age. It starts as if there was nothing to add.
   int line_ = 0;  // Of the planned item: the row to copy for one of this warp's rows of the stage.
   int valid_lines_ = 0;
-  float out_[2][kCols / 16][4] = {};
+  float out_[kCols / 8][4] = {};
 };
 
 #endif

@@ -22,6 +22,13 @@ namespace lockstep::cuda {
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
   "%47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
+#define LOCKSTEP_FIRST_128                                                                     \
+  LOCKSTEP_FIRST_64                                                                            \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, "    \
+  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, " \
+  "%99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, "  \
+  "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+
 // The type of the operands is part of an instruction's name.
 #define LOCKSTEP_WGMMA(before, cols, ...)                                                         \
   if constexpr (std::is_same_v<Operand, f16>) {                                                   \
@@ -61,12 +68,14 @@ __device__ void wgmma_from_shared(float (&sums)[8][4], uint64_t a, uint64_t b) {
 
 // sums += a * b. The rows of b's tile run along n.
 template <class Operand>
-__device__ void wgmma_from_shared(float (&sums)[16][4], uint64_t a, uint64_t b) {
-  LOCKSTEP_WGMMA("", 128, " {" LOCKSTEP_FIRST_64 "}, %64, %65, 1, 1, 1, 0, 1;" : LOCKSTEP_BLOCKS(0),
-                 LOCKSTEP_BLOCKS(8) : "l"(a), "l"(b))
+__device__ void wgmma_from_shared(float (&sums)[32][4], uint64_t a, uint64_t b) {
+  LOCKSTEP_WGMMA("", 256,
+                 " {" LOCKSTEP_FIRST_128 "}, %128, %129, 1, 1, 1, 0, 1;" : LOCKSTEP_BLOCKS(0),
+                 LOCKSTEP_BLOCKS(8), LOCKSTEP_BLOCKS(16), LOCKSTEP_BLOCKS(24) : "l"(a), "l"(b))
 }
 // NOLINTEND(bugprone-macro-parentheses,bugprone-branch-clone)
 #undef LOCKSTEP_WGMMA
+#undef LOCKSTEP_FIRST_128
 #undef LOCKSTEP_FIRST_64
 #undef LOCKSTEP_FIRST_32
 #undef LOCKSTEP_BLOCKS
@@ -128,15 +137,13 @@ __device__ void add_transposed_product(float (&sums)[8][4], const SharedOperands
 
 // sums += weights * values, over 256 columns, with the weights in shared memory too.
 template <class Operand>
-__device__ void add_product(float (&sums)[2][16][4], const SharedOperands<4>& weights,
+__device__ void add_product(float (&sums)[32][4], const SharedOperands<4>& weights,
                             Panels<64> values) {
-  pin_sums(sums[0]);
-  pin_sums(sums[1]);
+  pin_sums(sums);
   wgmma_fence();
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    wgmma_from_shared<Operand>(sums[i % 2], weights.descriptor(i / 2),
-                               values_descriptor(values.from(0, i % 2 * 128), i / 2));
+  for (int step = 0; step < 4; ++step) {
+    wgmma_from_shared<Operand>(sums, weights.descriptor(step), values_descriptor(values, step));
   }
   wgmma_commit();
 }
