@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <numeric>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -98,7 +99,10 @@ class Layers {
     for (int layer = 0; layer < layers; ++layer) program_.add("op", make_op());
     const std::unique_ptr<Backend> backend = start();
     std::vector<Launch> launches = time_kernels(*backend);
-    return {time_steps(*backend) / layers, std::move(launches)};
+    const double step_seconds = time_steps(*backend);
+    // A long load lowers the GPU's clock, which the next case should not inherit.
+    std::this_thread::sleep_for(std::chrono::duration<double>(std::min(0.5, 30 * step_seconds)));
+    return {step_seconds / layers, std::move(launches)};
   }
 
  private:
