@@ -111,7 +111,7 @@ class Scorer {
     uint32_t weights[kKeys / 16][4];
     pack_weights<Operand>(scores, weights);
     // These come before both barriers. After this one, the round's would order them just as well,
-    // but racecheck then loses track of it whenever the adders are already waiting there.
+    // but racecheck then reports a race for a few of the writes.
     publish_decay(shared_.decays[round % 2]);
     if (item.ends_row()) {
       softmax_.normalise();

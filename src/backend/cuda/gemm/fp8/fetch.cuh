@@ -109,7 +109,7 @@ __device__ int first_item(const Plan& plan) {
   return is_halved<kPanelRows>(plan) ? blockIdx.x / 2 : blockIdx.x;
 }
 
-// Setting up the stages and the copy engine takes a tenth of a small product's time. Meanwhile the
+// Setting up the stages and the copy engine takes long enough to count in a small product. So the
 // consumers ask L2 for the early steps' weights, a row each.
 template <int kPanelRows>
 __device__ void prefetch_early(const Plan& plan, int consumer_warp) {
