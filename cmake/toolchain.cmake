@@ -10,6 +10,13 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
+# Parsing the standard library is most of what a file costs, so a target's files are compiled as one.
+# Their private names must therefore differ. Turn it off to recompile less after a small change.
+option(CMAKE_UNITY_BUILD "Compile the C++ files of each target together" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+# Messages name a file from the repository's root, and so checkouts can share a compiler cache.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>)
+
 # Designated initialisers leave members at their defaults on purpose.
 set(warnings -Wall -Wextra -Wshadow=local -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")

@@ -1,6 +1,6 @@
 """Runs clang-tidy on every C++ and CUDA file that the given build folders compile.
 
-A file that has passed is not checked again until it, a header of the project that it includes, its
+A unit that has passed is not checked again until it, a file of the project that it includes, its
 flags or .clang-tidy change.
 """
 
@@ -35,26 +35,32 @@ def clang_flags(command: str, source: Path) -> list[str]:
     return flags
 
 
-def compiled_sources(builds: list[Path]) -> dict[Path, list[str]]:
-    sources: dict[Path, list[str]] = {}
+def files_of(unit: Path) -> list[Path]:
+    """What a translation unit stands for: the files of a unity build, or else itself."""
+    return own_includes(unit) if unit.parent.name == "Unity" else [unit]
+
+
+def compiled_units(builds: list[Path]) -> dict[Path, list[str]]:
+    units: dict[tuple[Path, ...], tuple[Path, list[str]]] = {}
     for build in builds:
         for entry in json.loads((build / "compile_commands.json").read_text()):
-            source = Path(entry["file"])
-            generated = source.is_relative_to(build.resolve())
-            if source.is_relative_to(ROOT) and not generated:
-                sources.setdefault(source, clang_flags(entry["command"], source))
-    return sources
+            unit = Path(entry["file"])
+            files = tuple(files_of(unit))
+            if not any(file.is_relative_to(build.resolve()) for file in files):
+                units.setdefault(files, (unit, clang_flags(entry["command"], unit)))
+    return dict(units.values())
 
 
 @cache
 def own_includes(path: Path) -> list[Path]:
     folders = (ROOT / "src", ROOT / "tests", path.parent)
-    candidates = (folder / name for name in INCLUDE.findall(path.read_text()) for folder in folders)
+    names = INCLUDE.findall(path.read_text())
+    candidates = dict.fromkeys(folder / name for name in names for folder in folders)
     return [candidate for candidate in candidates if candidate.is_file()]
 
 
 def digest(source: Path, flags: list[str]) -> str:
-    files, unread = {source}, [source]
+    files, unread = set(files_of(source)), list(files_of(source))
     while unread:
         found = set(own_includes(unread.pop())) - files
         files |= found
@@ -85,15 +91,19 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
 
-    sources = compiled_sources(arguments.builds)
     chosen = [path.resolve() for path in arguments.only or [ROOT]]
-    sources = {path: sources[path] for path in sources if any(map(path.is_relative_to, chosen))}
+    sources = {
+        unit: flags
+        for unit, flags in compiled_units(arguments.builds).items()
+        if any(file.is_relative_to(path) for file in files_of(unit) for path in chosen)
+    }
     if not sources:
         parser.error("the build folders compile no such file")
     PASSES.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(arguments.jobs) as pool:
         failures = list(pool.map(passes, sources, sources.values())).count(False)
-    print(f"clang-tidy: {len(sources)} files, {failures} with findings")
+    files = {file for unit in sources for file in files_of(unit)}
+    print(f"clang-tidy: {len(files)} files in {len(sources)} units, {failures} with findings")
     return 1 if failures else 0
 
 

@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-constexpr int32_t kDefaultMaxTokens = 16;
+constexpr int32_t kDefaultCompletionTokens = 16;
 
 // One place in the parallel lists of a choice's logprobs.
 struct Entry {
@@ -134,7 +134,7 @@ std::string echo_of(const Field& prompt, std::span<const Token> tokens, const Re
 ReplyJob read_completion_job(const Field& body, Front& front) {
   ReplyJob job{.id = read_id(body["rid"], "cmpl-", front),
                .stream = body["stream"].boolean().value_or(false)};
-  Recipe recipe = read_recipe(body, body["max_tokens"], kDefaultMaxTokens, front);
+  Recipe recipe = read_recipe(body, body["max_tokens"], kDefaultCompletionTokens, front);
   const std::optional<int32_t> logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
   const bool echo = body["echo"].boolean().value_or(false);
   const bool add_special_tokens = body["add_special_tokens"].boolean().value_or(true);

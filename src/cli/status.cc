@@ -29,7 +29,7 @@ int64_t whole(const Field& field) {
 }
 
 // Ranks that are in the same place share a line, so that a large cell fits a screen.
-std::string ranks_text(const Field& cell, std::string_view indent) {
+std::string positions_text(const Field& cell, std::string_view indent) {
   std::map<std::pair<int64_t, std::string>, std::vector<int>> places;
   for (const Field& rank : cell["ranks"].items(kMostItems)) {
     const std::string host = plain(rank["host"]);
@@ -75,10 +75,10 @@ std::string cell_text(const Field& cell, const std::string& name, std::string_vi
   text += fmt::format("\n{}{} running, {} waiting; the KV cache holds {} of {} tokens\n", indent,
                       whole(load["running"]), whole(load["waiting"]), whole(load["used_tokens"]),
                       whole(load["cache_tokens"]));
-  return text + ranks_text(cell, indent) + incidents_text(cell, indent);
+  return text + positions_text(cell, indent) + incidents_text(cell, indent);
 }
 
-std::string text_of(const Field& cluster, const std::string& url) {
+std::string status_text(const Field& cluster, const std::string& url) {
   std::string text = cell_text(cluster, url, "  ");
   for (const Field& cell : cluster["cells"].items(kMostItems)) {
     text +=
@@ -105,7 +105,7 @@ bool look(const Settings& settings, LoadClient& client, std::string_view prefix)
   const Field cluster = document.root();
   if (!cluster["state"].is_string()) fail_input("{} is not a lockstep server: check the URL", url);
   write_all(STDOUT_FILENO,
-            settings.json ? cluster.dump() + "\n" : std::string(prefix) + text_of(cluster, url),
+            settings.json ? cluster.dump() + "\n" : std::string(prefix) + status_text(cluster, url),
             "standard output");
   return cluster["state"].text() == "ready";
 }

@@ -13,7 +13,7 @@ namespace lockstep::router {
 namespace {
 
 constexpr size_t kMostLinks = 256;
-constexpr Milliseconds kTick{50};
+constexpr Milliseconds kLinkTick{50};
 
 }  // namespace
 
@@ -83,7 +83,7 @@ void LinkServer::serve(LinkHost& host, const std::stop_token& stop) {
     links.remove_if([&](ServedLink& link) { return !link.turn(seconds); });
     std::vector<pollfd> interests = {inbox_->interest()};
     for (const ServedLink& link : links) interests.push_back(link.interest());
-    wait_for(interests, kTick);
+    wait_for(interests, kLinkTick);
   }
   for (ServedLink& link : links) link.part();
 }

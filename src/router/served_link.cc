@@ -8,7 +8,7 @@ namespace {
 
 constexpr uint32_t kMostHelloBytes = 1 << 10;
 constexpr int64_t kMostBytesBesideTokens = 4 << 20;
-constexpr int kMostMessagesATurn = 256;
+constexpr int kMostCommandsATurn = 256;
 constexpr size_t kMostWaiting = 256;
 constexpr size_t kMostCompilations = 3;
 constexpr size_t kMostUnsentUpdates = 1 << 16;
@@ -63,7 +63,7 @@ void ServedLink::part() {
 }
 
 void ServedLink::listen() {
-  for (int count = 0; count < kMostMessagesATurn; ++count) {
+  for (int count = 0; count < kMostCommandsATurn; ++count) {
     const std::optional<std::string> bytes = channel_.receive();
     if (!bytes && channel_.closed()) fail(ErrorKind::kPeer, "it has closed the connection");
     if (!bytes) return;

@@ -16,7 +16,7 @@ namespace lockstep::test {
 namespace {
 
 constexpr const char* kRepo = "acme/tiny";
-constexpr const char* kShard = "weights/b.safetensors";
+constexpr const char* kHubShard = "weights/b.safetensors";
 
 std::string reply(int status, const std::string& headers = "", std::string_view body = "") {
   return fmt::format("HTTP/1.1 {} \r\nConnection: close\r\nContent-Length: {}\r\n{}\r\n{}", status,
@@ -40,7 +40,7 @@ class HubTest : public ::testing::Test {
     setenv("HF_HOME", home_.path().c_str(), 1);
     setenv("HF_ENDPOINT", (hub_.url() + "/").c_str(), 1);
     setenv("no_proxy", "127.0.0.1", 1);
-    for (int i = 0; i < 20000; ++i) files_[kShard] += std::to_string(i);
+    for (int i = 0; i < 20000; ++i) files_[kHubShard] += std::to_string(i);
   }
 
   std::string in_cache(const std::string& path) const {
@@ -85,7 +85,7 @@ class HubTest : public ::testing::Test {
     EXPECT_EQ(request.header("Authorization"), "");
     const std::string name = request.path.substr(1);
     const std::string& content = files_.at(name);
-    if (name != kShard) return reply(200, "", content);
+    if (name != kHubShard) return reply(200, "", content);
     const std::string range = request.header("Range");
     ranges_.push_back(range);
     if (shard_replies_left_-- <= 0) return reply(503);
@@ -98,7 +98,7 @@ class HubTest : public ::testing::Test {
   void interrupt_a_download() {
     bytes_per_reply_ = 1000;
     shard_replies_left_ = 1;
-    EXPECT_TRUE(fails_with([] { resolve_model(kRepo); }, {kShard, "HTTP 503", "resume"}));
+    EXPECT_TRUE(fails_with([] { resolve_model(kRepo); }, {kHubShard, "HTTP 503", "resume"}));
     bytes_per_reply_ = shard_replies_left_ = kPlenty;
     ranges_.clear();
   }
@@ -119,7 +119,7 @@ class HubTest : public ::testing::Test {
   bool honours_ranges_ = true;
   int bytes_per_reply_ = kPlenty;
   int shard_replies_left_ = kPlenty;
-  std::vector<std::string> ranges_;  // Of each request for kShard.
+  std::vector<std::string> ranges_;  // Of each request for kHubShard.
 
   TemporaryFolder home_;
   MockServer storage_{[this](const MockRequest& request) { return answer_as_storage(request); }};
@@ -132,8 +132,8 @@ TEST_F(HubTest, FillsTheStandardCacheOnce) {
   EXPECT_EQ(read_file(in_cache("refs/main")), commit_);
   EXPECT_TRUE(file_exists(in_cache(".no_exist/" + commit_ + "/tokenizer_config.json")));
   std::string target(200, '\0');
-  target.resize(std::max(0L, readlink((folder + "/" + kShard).c_str(), target.data(), 200)));
-  EXPECT_EQ(target, "../../../blobs/" + etag_of(files_[kShard]));
+  target.resize(std::max(0L, readlink((folder + "/" + kHubShard).c_str(), target.data(), 200)));
+  EXPECT_EQ(target, "../../../blobs/" + etag_of(files_[kHubShard]));
 
   commit_ = std::string(40, 'b');
   files_["config.json"] = "{}";
@@ -186,7 +186,7 @@ TEST_F(HubTest, TwoAtOnceDownloadEachFileOnce) {
   auto other = std::async(std::launch::async, [] { return resolve_model(kRepo); });
   expect_everything_in(resolve_model(kRepo));
   expect_everything_in(other.get());
-  EXPECT_EQ(std::ssize(ranges_), ceil_div(std::ssize(files_[kShard]), 1000));
+  EXPECT_EQ(std::ssize(ranges_), ceil_div(std::ssize(files_[kHubShard]), 1000));
 }
 
 TEST_F(HubTest, FallsBackOnTheCache) {

@@ -19,15 +19,16 @@ using test::fails_with;
 using test::repeated;
 using test::tokenizer_data;
 
-const Json& expected() {
+const Json& tokenizers_output() {
   static const Json kExpected = read_json_file(tokenizer_data("expected.json"));
   return kExpected;
 }
 
 // The twin of seeded_string() in make_tokenizer_data.py.
 std::string seeded_string(uint64_t seed) {
-  static const auto kFragments = expected()["fragments"].get<std::vector<std::string>>();
-  static const auto kRanges = expected()["ranges"].get<std::vector<std::vector<uint32_t>>>();
+  static const auto kFragments = tokenizers_output()["fragments"].get<std::vector<std::string>>();
+  static const auto kRanges =
+      tokenizers_output()["ranges"].get<std::vector<std::vector<uint32_t>>>();
   uint64_t counter = 0;
   const auto below = [&](uint64_t bound) { return random_bits(seed, counter++) % bound; };
   std::string text;
@@ -43,7 +44,7 @@ std::string seeded_string(uint64_t seed) {
 }
 
 uint32_t block_checksum(const Tokenizer& tokenizer, size_t block) {
-  const auto size = expected()["block_size"].get<size_t>();
+  const auto size = tokenizers_output()["block_size"].get<size_t>();
   std::string record;
   for (size_t seed = block * size; seed < (block + 1) * size; ++seed) {
     const std::vector<Token> ids = tokenizer.encode(seeded_string(seed), true);
@@ -56,9 +57,9 @@ uint32_t block_checksum(const Tokenizer& tokenizer, size_t block) {
 }
 
 void expect_reference_results(const Tokenizer& tokenizer, const std::string& name) {
-  const Json& results = expected()["tokenizers"][name];
-  for (size_t i = 0; i < expected()["samples"].size(); ++i) {
-    const auto text = expected()["samples"][i].get<std::string>();
+  const Json& results = tokenizers_output()["tokenizers"][name];
+  for (size_t i = 0; i < tokenizers_output()["samples"].size(); ++i) {
+    const auto text = tokenizers_output()["samples"][i].get<std::string>();
     EXPECT_EQ(tokenizer.encode(text, true), results["samples"][i].get<std::vector<Token>>())
         << text;
   }
@@ -105,7 +106,7 @@ TEST(Tokenizer, CharacterClassesEqualTheReference) {
   for (char32_t c = 0; c < 0x40000; ++c) {
     if (c < 0xD800 || c >= 0xE000) append_character(everything, c);
   }
-  for (const auto& [pattern, checksum] : expected()["classes"].items()) {
+  for (const auto& [pattern, checksum] : tokenizers_output()["classes"].items()) {
     const bpe::Regex regex(pattern);
     std::string matched;
     for (size_t offset = 0; const auto match = regex.find(everything, offset);) {
@@ -118,7 +119,7 @@ TEST(Tokenizer, CharacterClassesEqualTheReference) {
 
 TEST(Tokenizer, ThreadsShareOne) {
   const TextModel model(tokenizer_data("qwen"));
-  const Json& checksums = expected()["tokenizers"]["qwen"]["checksums"];
+  const Json& checksums = tokenizers_output()["tokenizers"]["qwen"]["checksums"];
   std::vector<std::jthread> threads;
   threads.reserve(4);
   for (size_t block = 0; block < 4; ++block) {

@@ -12,7 +12,7 @@ namespace {
 
 using namespace reply;
 
-constexpr size_t kUnlimited = SIZE_MAX;  // FormatList limits what is made of them.
+constexpr size_t kAnyNumber = SIZE_MAX;  // FormatList limits what is made of them.
 
 // The prepared schema of a function's arguments.
 std::string arguments_of(const Field& function) {
@@ -29,7 +29,7 @@ Format dsml_parameter(const std::string& name, const Field& schema, const Field&
         fmt::format(R"({} name="{}" string="{}">)", kDsmlParameterBegin, name, is_string));
   };
   const std::string end = std::string(kDsmlParameterEnd) + "\n";
-  const std::vector<Field> choices = schema["enum"].items(kUnlimited);
+  const std::vector<Field> choices = schema["enum"].items(kAnyNumber);
   if (!choices.empty() && std::ranges::all_of(choices, &Field::is_string)) {
     FormatList words;
     for (const Field& choice : choices) words.add(literal(*choice.text()));
@@ -56,14 +56,14 @@ Format dsml_parameter(const std::string& name, const Field& schema, const Field&
 Format dsml_arguments(const std::string& arguments) {
   const JsonDocument document(arguments, "a tool's parameters");
   const Field root = document.root();
-  const auto properties = root["properties"].members(kUnlimited);
+  const auto properties = root["properties"].members(kAnyNumber);
   if (properties.empty() && root["properties"].given()) return literal("\n");
   if (properties.empty() || contains(arguments, R"("$ref":"#")") ||
       contains(arguments, R"("$ref":"#/properties)") ||
       std::ranges::any_of(properties, [](const auto& one) { return !one.second.is_object(); })) {
     return sequence({matching_schema(arguments), literal("\n")});
   }
-  const std::vector<Field> required = root["required"].items(kUnlimited);
+  const std::vector<Field> required = root["required"].items(kAnyNumber);
   FormatList parameters;
   for (const auto& property : properties) {
     const Format parameter = dsml_parameter(property.first, property.second, root);

@@ -14,5 +14,7 @@ lockstep_library(backend_cpu
   PRIVATE PkgConfig::HWY)
 # Plain loops over a row are left to the compiler, which at -O2 would not vectorise them.
 target_compile_options(lockstep_backend_cpu PRIVATE -ftree-vectorize)
+# These are compiled for particular instruction sets.
+set_source_files_properties(kernels.cc ${narrow_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Fused multiplications would round weights differently on some processors.
 set_source_files_properties(quantize.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -25,7 +25,7 @@ void read_policy(Settings& s, Argument& a) {
   }
 }
 
-OptionGroup cell_options() {
+OptionGroup target_options() {
   return {
       "Cells",
       false,
@@ -58,7 +58,7 @@ OptionGroup cell_options() {
         from_common("--max-replays").apply}}};
 }
 
-OptionGroup server_options() {
+OptionGroup front_options() {
   return {
       "The router",
       false,
@@ -76,7 +76,7 @@ OptionGroup server_options() {
        {"--config", "FILE", from_common("--config").help}}};
 }
 
-OptionGroup other_options() {
+OptionGroup route_leftovers() {
   constexpr std::string_view kWatched = "the router hears from every cell several times a second";
   return {"Other flags of SGLang's router",
           false,
@@ -101,7 +101,7 @@ OptionGroup other_options() {
 }  // namespace
 
 Groups route() {
-  return {cell_options(), server_options(), other_options()};
+  return {target_options(), front_options(), route_leftovers()};
 }
 
 }  // namespace lockstep::options

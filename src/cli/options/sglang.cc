@@ -3,7 +3,7 @@
 namespace lockstep::options {
 namespace {
 
-void read_moe_backend(Settings& s, Argument& a) {
+void read_sglang_moe_backend(Settings& s, Argument& a) {
   if (a.one_of({"none", "deepep", "mooncake"}) == "none") return;
   s.layout.expert_parallel = true;
   wish_for(ExchangeWish::kLowLatency, s, a);
@@ -19,7 +19,7 @@ void read_write_policy(Settings& /*s*/, Argument& a) {
   }
 }
 
-OptionGroup layout_options() {
+OptionGroup sglang_layout() {
   return {
       "Layout",
       true,
@@ -36,7 +36,7 @@ OptionGroup layout_options() {
         [](Settings& s, Argument& a) { s.layout.expert_parallel = a.on(); }},
        {"--moe-a2a-backend", "NAME",
         "none, or deepep or mooncake: --enable-ep-moe, with the device-initiated exchange",
-        read_moe_backend},
+        read_sglang_moe_backend},
        {"--deepep-mode", "MODE", "auto, low_latency, or normal: always the counted all-to-all",
         [](Settings& s, Argument& a) {
           s.layout.deepep_normal = a.one_of({"auto", "low_latency", "normal"}) == "normal";
@@ -60,7 +60,7 @@ OptionGroup layout_options() {
         [](Settings& s, Argument& a) { s.layout.max_micro_batch = a.count(); }}}};
 }
 
-OptionGroup limit_options() {
+OptionGroup sglang_limits() {
   return {"Limits",
           true,
           {{"--context-length", "N", "The longest prompt and output (default: the model's)",
@@ -112,7 +112,7 @@ OptionGroup cache_options() {
         read_write_policy}}};
 }
 
-OptionGroup other_options() {
+OptionGroup sglang_leftovers() {
   return {"Other SGLang flags",
           false,
           {{"--base-gpu-id", "N", "The GPU of this node's first rank",
@@ -148,8 +148,8 @@ OptionGroup other_options() {
 }  // namespace
 
 const Groups& sglang() {
-  static const Groups groups = {layout_options(), limit_options(), cache_options(),
-                                other_options()};
+  static const Groups groups = {sglang_layout(), sglang_limits(), cache_options(),
+                                sglang_leftovers()};
   return groups;
 }
 

@@ -4,7 +4,7 @@
 namespace lockstep::options {
 namespace {
 
-void read_moe_backend(Settings& s, Argument& a) {
+void read_trtllm_moe_backend(Settings& s, Argument& a) {
   if (a.text() == "WIDEEP") {
     wish_for(ExchangeWish::kLowLatency, s, a);
   } else {
@@ -19,7 +19,7 @@ bool in_section(const Settings& s, Argument& a) {
   return s.instances.in_section;
 }
 
-OptionGroup layout_options() {
+OptionGroup trtllm_layout() {
   return {
       "Layout",
       true,
@@ -30,12 +30,12 @@ OptionGroup layout_options() {
        {"--moe-expert-parallel-size --ep-size", "N", "Sets of ranks that the experts are dealt to",
         [](Settings& s, Argument& a) { s.layout.ep = a.count(); }},
        {"--moe-config.backend --moe-backend", "NAME",
-        "WIDEEP selects the device-initiated exchange", read_moe_backend},
+        "WIDEEP selects the device-initiated exchange", read_trtllm_moe_backend},
        {"--pipeline-parallel-size --pp-size", "N", "Pipeline stages (default 1)",
         [](Settings& s, Argument& a) { s.layout.pp = a.count(); }}}};
 }
 
-OptionGroup limit_options() {
+OptionGroup trtllm_limits() {
   return {"Limits",
           true,
           {{"--max-seq-len", "N", "The longest prompt and output (default: the model's)",
@@ -59,7 +59,7 @@ OptionGroup limit_options() {
             [](Settings& s, Argument& a) { s.layout.largest_graph = a.count(); }}}};
 }
 
-OptionGroup other_options() {
+OptionGroup trtllm_leftovers() {
   constexpr std::string_view kOwnTransfer =
       "KV always moves over UCX, in pieces that lockstep sizes";
   return {"Other TensorRT-LLM flags",
@@ -94,7 +94,7 @@ OptionGroup other_options() {
 }  // namespace
 
 const Groups& trtllm() {
-  static const Groups groups = {layout_options(), limit_options(), other_options()};
+  static const Groups groups = {trtllm_layout(), trtllm_limits(), trtllm_leftovers()};
   return groups;
 }
 

@@ -3,7 +3,7 @@
 namespace lockstep::options {
 namespace {
 
-OptionGroup layout_options() {
+OptionGroup vllm_layout() {
   return {
       "Layout",
       true,
@@ -30,7 +30,7 @@ OptionGroup layout_options() {
         [](Settings& s, Argument& a) { s.node.local_lanes = a.count(); }}}};
 }
 
-OptionGroup limit_options() {
+OptionGroup vllm_limits() {
   return {"Limits",
           true,
           {{"--max-model-len", "N", "The longest prompt and output (default: the model's)",
@@ -50,7 +50,7 @@ OptionGroup limit_options() {
             [](Settings& s, Argument& a) { s.layout.graphs = !a.on(); }}}};
 }
 
-OptionGroup other_options() {
+OptionGroup vllm_leftovers() {
   return {
       "Other vLLM flags",
       false,
@@ -86,7 +86,7 @@ OptionGroup other_options() {
 }  // namespace
 
 const Groups& vllm() {
-  static const Groups groups = {layout_options(), limit_options(), other_options()};
+  static const Groups groups = {vllm_layout(), vllm_limits(), vllm_leftovers()};
   return groups;
 }
 

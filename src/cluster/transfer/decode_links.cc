@@ -14,7 +14,7 @@ namespace {
 
 constexpr uint32_t kMostChallengeBytes = 1 << 10;
 constexpr size_t kMostSources = 256;
-constexpr double kSecondsBetweenWarnings = 1;
+constexpr double kSecondsBetweenComplaints = 1;
 
 class DecodeLinks final : public TransferLinks {
  public:
@@ -196,7 +196,7 @@ class DecodeLinks final : public TransferLinks {
   }
 
   void warn(const std::string& address, std::string_view why) {
-    if (seconds_since(last_warning_) < kSecondsBetweenWarnings) return;
+    if (seconds_since(last_warning_) < kSecondsBetweenComplaints) return;
     last_warning_ = Clock::now();
     log::warning("computing prompts here that the prefill cell at {} was asked for: {}", address,
                  why);

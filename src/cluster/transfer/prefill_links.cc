@@ -10,8 +10,8 @@
 namespace lockstep {
 namespace {
 
-constexpr uint32_t kMostHelloBytes = 1 << 10;
-constexpr size_t kMostStrangers = 256;
+constexpr uint32_t kMostGreetingBytes = 1 << 10;
+constexpr size_t kMostUngreeted = 256;
 
 class PrefillLinks final : public TransferLinks {
  public:
@@ -83,15 +83,15 @@ class PrefillLinks final : public TransferLinks {
 
   void accept_callers() {
     // A flood must not keep the leader from the rest of its turn.
-    for (size_t count = 0; count < kMostStrangers / 4; ++count) {
+    for (size_t count = 0; count < kMostUngreeted / 4; ++count) {
       UniqueFd socket = accept_from(listener_);
       if (!socket.valid()) return;
-      if (std::ranges::count(callers_, 0U, &Caller::epoch) == kMostStrangers) {
+      if (std::ranges::count(callers_, 0U, &Caller::epoch) == kMostUngreeted) {
         callers_.erase(std::ranges::find(callers_, 0U, &Caller::epoch));
       }
       Caller& caller =
           callers_.emplace_back(Caller{Channel(std::move(socket)), Liveness(timeout_)});
-      caller.channel.set_message_limit(kMostHelloBytes);
+      caller.channel.set_message_limit(kMostGreetingBytes);
       caller.channel.send(wire::encode(Challenge{.nonce = caller.nonce}));
     }
   }

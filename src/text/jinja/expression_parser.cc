@@ -9,8 +9,6 @@
 namespace lockstep::jinja {
 namespace {
 
-using Kind = Expression::Kind;
-
 // The height bounds the recursion of everything that walks the tree, its destructor included.
 void add_operand(Expression& parent, Expression operand) {
   parent.height = std::max(parent.height, operand.height + 1);
@@ -18,13 +16,13 @@ void add_operand(Expression& parent, Expression operand) {
   parent.operands.push_back(std::move(operand));
 }
 
-Expression wrap(Kind kind, Expression operand) {
+Expression wrap(Expression::Kind kind, Expression operand) {
   Expression parent = {.kind = kind};
   add_operand(parent, std::move(operand));
   return parent;
 }
 
-Expression wrap(Kind kind, Expression first, Expression second) {
+Expression wrap(Expression::Kind kind, Expression first, Expression second) {
   Expression parent = wrap(kind, std::move(first));
   add_operand(parent, std::move(second));
   return parent;
@@ -45,7 +43,7 @@ void check_named_builtin(const Expression& call) {
   if (name != "map" && !name.starts_with("select") && !name.starts_with("reject")) return;
   const size_t index = name.ends_with("attr") ? 2 : 1;
   if (index + call.keywords.size() >= call.operands.size()) return;
-  if (call.operands[index].kind != Kind::kString) return;
+  if (call.operands[index].kind != Expression::Kind::kString) return;
   find_builtin(name == "map" ? Builtin::Kind::kFilter : Builtin::Kind::kTest,
                call.operands[index].text);
 }
@@ -55,7 +53,7 @@ bool is_safe_filter(const Expression& expression) {
 }
 
 void check_operands(Operator op, const Expression& left, const Expression& right) {
-  if (op == Operator::kModulo && left.kind == Kind::kString) {
+  if (op == Operator::kModulo && left.kind == Expression::Kind::kString) {
     fail_input("formatting a string with '%' is not supported");
   }
   // Jinja would escape the other operand as HTML.
@@ -70,7 +68,7 @@ Expression ExpressionParser::parse() {
   const Cursor::Level level(cursor_);
   Expression value = parse_or();
   while (cursor_.accept("if")) {
-    value = wrap(Kind::kConditional, std::move(value), parse_or());
+    value = wrap(Expression::Kind::kConditional, std::move(value), parse_or());
     if (cursor_.accept("else")) add_operand(value, parse());
   }
   return value;
@@ -80,7 +78,7 @@ Expression ExpressionParser::parse_tuple(bool with_conditional) {
   const auto parse_item = [&] { return with_conditional ? parse() : parse_or(); };
   Expression first = parse_item();
   if (!cursor_.at(",")) return first;
-  Expression tuple = wrap(Kind::kTuple, std::move(first));
+  Expression tuple = wrap(Expression::Kind::kTuple, std::move(first));
   while (cursor_.accept(",") && !cursor_.at(")") && !cursor_.at(Lexeme::Kind::kTagEnd)) {
     add_operand(tuple, parse_item());
   }
@@ -89,51 +87,53 @@ Expression ExpressionParser::parse_tuple(bool with_conditional) {
 
 Expression ExpressionParser::parse_or() {
   Expression left = parse_and();
-  while (cursor_.accept("or")) left = wrap(Kind::kOr, std::move(left), parse_and());
+  while (cursor_.accept("or")) left = wrap(Expression::Kind::kOr, std::move(left), parse_and());
   return left;
 }
 
 Expression ExpressionParser::parse_and() {
   Expression left = parse_not();
-  while (cursor_.accept("and")) left = wrap(Kind::kAnd, std::move(left), parse_not());
+  while (cursor_.accept("and")) left = wrap(Expression::Kind::kAnd, std::move(left), parse_not());
   return left;
 }
 
 Expression ExpressionParser::parse_not() {
   if (!cursor_.accept("not")) return parse_comparison();
   const Cursor::Level level(cursor_);
-  return wrap(Kind::kNot, parse_not());
+  return wrap(Expression::Kind::kNot, parse_not());
 }
 
 Expression ExpressionParser::parse_comparison() {
   using enum Operator;
   return parse_chain(
-      Kind::kComparison,
+      Expression::Kind::kComparison,
       {kEqual, kNotEqual, kLess, kLessOrEqual, kGreater, kGreaterOrEqual, kIn, kNotIn},
       &ExpressionParser::parse_sum);
 }
 
 Expression ExpressionParser::parse_sum() {
-  return parse_chain(Kind::kChain, {Operator::kAdd, Operator::kSubtract},
+  return parse_chain(Expression::Kind::kChain, {Operator::kAdd, Operator::kSubtract},
                      &ExpressionParser::parse_concatenation);
 }
 
 Expression ExpressionParser::parse_concatenation() {
-  return parse_chain(Kind::kChain, {Operator::kConcatenate}, &ExpressionParser::parse_product);
+  return parse_chain(Expression::Kind::kChain, {Operator::kConcatenate},
+                     &ExpressionParser::parse_product);
 }
 
 Expression ExpressionParser::parse_product() {
   using enum Operator;
-  return parse_chain(Kind::kChain, {kMultiply, kDivide, kFloorDivide, kModulo},
+  return parse_chain(Expression::Kind::kChain, {kMultiply, kDivide, kFloorDivide, kModulo},
                      &ExpressionParser::parse_power);
 }
 
 Expression ExpressionParser::parse_power() {
-  return parse_chain(Kind::kChain, {Operator::kPower}, &ExpressionParser::parse_filtered);
+  return parse_chain(Expression::Kind::kChain, {Operator::kPower},
+                     &ExpressionParser::parse_filtered);
 }
 
-Expression ExpressionParser::parse_chain(Kind kind, std::initializer_list<Operator> operators,
-                                         Rule operand) {
+Expression ExpressionParser::parse_chain(Expression::Kind kind,
+                                         std::initializer_list<Operator> operators, Rule operand) {
   const auto next_operator = [&] {
     return std::find_if(operators.begin(), operators.end(), [&](Operator op) {
       return op == Operator::kNotIn ? cursor_.at("not") && cursor_.at("in", 1)
@@ -172,7 +172,7 @@ Expression ExpressionParser::parse_signed() {
   if (!cursor_.at("-") && !cursor_.at("+")) return parse_postfix(parse_primary());
   const Cursor::Level level(cursor_);
   const Operator op = cursor_.take().text == "-" ? Operator::kSubtract : Operator::kAdd;
-  Expression chain = wrap(Kind::kChain, {.constant = int64_t{0}}, parse_signed());
+  Expression chain = wrap(Expression::Kind::kChain, {.constant = int64_t{0}}, parse_signed());
   chain.operators.push_back(op);
   return chain;
 }
@@ -185,14 +185,14 @@ Expression ExpressionParser::parse_primary() {
     return is_integer ? number_constant<int64_t>(text) : number_constant<double>(text);
   }
   if (cursor_.at(Lexeme::Kind::kString)) {
-    Expression string = {.kind = Kind::kString};
+    Expression string = {.kind = Expression::Kind::kString};
     while (cursor_.at(Lexeme::Kind::kString)) string.text += cursor_.take().text;
     return string;
   }
-  if (cursor_.accept("[")) return parse_collection(Kind::kList, "]");
-  if (cursor_.accept("{")) return parse_collection(Kind::kDict, "}");
+  if (cursor_.accept("[")) return parse_collection(Expression::Kind::kList, "]");
+  if (cursor_.accept("{")) return parse_collection(Expression::Kind::kDict, "}");
   if (!cursor_.accept("(")) cursor_.fail_expected("an expression");
-  Expression inner = cursor_.at(")") ? Expression{.kind = Kind::kTuple} : parse_tuple();
+  Expression inner = cursor_.at(")") ? Expression{.kind = Expression::Kind::kTuple} : parse_tuple();
   cursor_.expect(")");
   return inner;
 }
@@ -205,18 +205,18 @@ Expression ExpressionParser::parse_name() {
   if (name.text == "varargs" || name.text == "kwargs") {
     fail_input("the variable '{}' is not supported", name.text);
   }
-  if (!cursor_.at("(")) return {.kind = Kind::kVariable, .text = name.text};
+  if (!cursor_.at("(")) return {.kind = Expression::Kind::kVariable, .text = name.text};
   called_names_.push_back(name);
-  Expression call = {.kind = Kind::kNamedCall, .text = name.text};
+  Expression call = {.kind = Expression::Kind::kNamedCall, .text = name.text};
   parse_arguments(call);
   return call;
 }
 
-Expression ExpressionParser::parse_collection(Kind kind, std::string_view closer) {
+Expression ExpressionParser::parse_collection(Expression::Kind kind, std::string_view closer) {
   Expression collection = {.kind = kind};
   while (!cursor_.at(closer)) {
     add_operand(collection, parse());
-    if (kind == Kind::kDict) {
+    if (kind == Expression::Kind::kDict) {
       cursor_.expect(":");
       add_operand(collection, parse());
     }
@@ -233,11 +233,11 @@ Expression ExpressionParser::parse_postfix(Expression object) {
     } else if (!cursor_.accept(".")) {
       return object;
     } else if (cursor_.at(Lexeme::Kind::kNumber)) {
-      object = wrap(Kind::kItem, std::move(object), parse_primary());
+      object = wrap(Expression::Kind::kItem, std::move(object), parse_primary());
     } else if (cursor_.at("(", 1)) {
       object = parse_builtin_call(Builtin::Kind::kMethod, cursor_.expect_name(), std::move(object));
     } else {
-      object = wrap(Kind::kAttribute, std::move(object));
+      object = wrap(Expression::Kind::kAttribute, std::move(object));
       object.text = cursor_.expect_name();
     }
   }
@@ -245,9 +245,9 @@ Expression ExpressionParser::parse_postfix(Expression object) {
 
 Expression ExpressionParser::parse_subscript(Expression object) {
   Expression subscript =
-      wrap(Kind::kItem, std::move(object), cursor_.at(":") ? Expression() : parse());
+      wrap(Expression::Kind::kItem, std::move(object), cursor_.at(":") ? Expression() : parse());
   if (cursor_.at(":")) {
-    subscript.kind = Kind::kSlice;
+    subscript.kind = Expression::Kind::kSlice;
     for (int part = 0; part < 2; ++part) {
       const bool given = cursor_.accept(":") && !cursor_.at(":") && !cursor_.at("]");
       add_operand(subscript, given ? parse() : Expression());
@@ -265,13 +265,13 @@ Expression ExpressionParser::parse_test(Expression subject) {
   if (test.operands.size() == 1 && !test.builtin->parameters.empty()) {
     add_operand(test, parse_postfix(parse_primary()));
   }
-  if (negated) return wrap(Kind::kNot, std::move(test));
+  if (negated) return wrap(Expression::Kind::kNot, std::move(test));
   return test;
 }
 
 Expression ExpressionParser::parse_builtin_call(Builtin::Kind kind, const std::string& name,
                                                 Expression subject) {
-  Expression call = wrap(Kind::kBuiltinCall, std::move(subject));
+  Expression call = wrap(Expression::Kind::kBuiltinCall, std::move(subject));
   call.builtin = &find_builtin(kind, name);
   if (cursor_.at("(")) parse_arguments(call);
   call.builtin->check_positional(call.operands.size() - 1 - call.keywords.size());

@@ -12,8 +12,7 @@
 namespace lockstep::jinja {
 namespace {
 
-using Kind = Lexeme::Kind;
-constexpr size_t kNotFound = std::string_view::npos;
+constexpr size_t kNowhere = std::string_view::npos;
 
 bool is_digit(char32_t c) {
   return c >= '0' && c <= '9';
@@ -64,12 +63,12 @@ class Lexer {
         read_tag();
       }
     }
-    add(Kind::kEnd, "");
+    add(Lexeme::Kind::kEnd, "");
     return std::move(lexemes_);
   }
 
  private:
-  void add(Kind kind, std::string_view text) {
+  void add(Lexeme::Kind kind, std::string_view text) {
     lexemes_.push_back({kind, std::string(text), line_});
   }
 
@@ -103,7 +102,7 @@ class Lexer {
         text = text.substr(0, line_start);
       }
     }
-    if (!text.empty()) add(Kind::kText, text);
+    if (!text.empty()) add(Lexeme::Kind::kText, text);
   }
 
   // Takes `closer` with its sign, and the white space that goes with it, if it comes next.
@@ -119,7 +118,7 @@ class Lexer {
   void skip_comment() {
     take(rest_.starts_with("{#-") || rest_.starts_with("{#+") ? 3 : 2);
     const size_t end = rest_.find("#}");
-    if (end == kNotFound) fail_input("a comment is never closed");
+    if (end == kNowhere) fail_input("a comment is never closed");
     take(end > 0 && contains("-+", rest_.substr(end - 1, 1)) ? end - 1 : end);
     take_closer("#}", true);
   }
@@ -127,7 +126,7 @@ class Lexer {
   void read_raw(std::string_view opening_tail) {
     take_until(opening_tail);
     take_closer("%}", false);
-    for (size_t i = rest_.find("{%"); i != kNotFound; i = rest_.find("{%", i + 1)) {
+    for (size_t i = rest_.find("{%"); i != kNowhere; i = rest_.find("{%", i + 1)) {
       if (const auto tail = after_block_name(rest_.substr(i), "endraw")) {
         read_text(i);
         take_until(*tail);
@@ -140,7 +139,7 @@ class Lexer {
 
   void read_tag() {
     const bool prints = rest_.starts_with("{{");
-    add(prints ? Kind::kPrintBegin : Kind::kBlockBegin, take(2));
+    add(prints ? Lexeme::Kind::kPrintBegin : Lexeme::Kind::kBlockBegin, take(2));
     if (rest_.starts_with('-') || rest_.starts_with('+')) take(1);
     const std::string_view closer = prints ? "}}" : "%}";
     for (int braces = 0;;) {
@@ -150,7 +149,7 @@ class Lexer {
       braces += rest_[0] == '{' ? 1 : rest_[0] == '}' ? -1 : 0;
       read_lexeme();
     }
-    add(Kind::kTagEnd, closer);
+    add(Lexeme::Kind::kTagEnd, closer);
   }
 
   void read_lexeme() {
@@ -159,14 +158,14 @@ class Lexer {
     } else if (is_digit(rest_[0])) {
       read_number();
     } else if (is_name_character(rest_[0])) {
-      add(Kind::kName, take_until(trim_start_if(rest_, is_name_character)));
+      add(Lexeme::Kind::kName, take_until(trim_start_if(rest_, is_name_character)));
     } else {
       size_t size = 0;
       next_character(rest_, size);
       for (const std::string_view pair : {"==", "!=", "<=", ">=", "//", "**"}) {
         if (rest_.starts_with(pair)) size = 2;
       }
-      add(Kind::kSymbol, take(size));
+      add(Lexeme::Kind::kSymbol, take(size));
     }
   }
 
@@ -179,12 +178,12 @@ class Lexer {
       }
     };
     // In `rows.0.1` the numbers are indices.
-    if (lexemes_.back().kind != Kind::kSymbol || lexemes_.back().text != ".") {
+    if (lexemes_.back().kind != Lexeme::Kind::kSymbol || lexemes_.back().text != ".") {
       for (const std::string_view prefix : {".", "e", "e-", "e+", "E", "E-", "E+"}) {
         extend_after(prefix);
       }
     }
-    add(Kind::kNumber, take_until(tail));
+    add(Lexeme::Kind::kNumber, take_until(tail));
   }
 
   void read_string() {
@@ -200,12 +199,12 @@ class Lexer {
       }
     }
     take(1);
-    add(Kind::kString, text);
+    add(Lexeme::Kind::kString, text);
   }
 
   void read_escape(std::string& text) {
     const char letter = rest_[0];
-    if (const size_t i = std::string_view("\\'\"abfnrtv").find(letter); i != kNotFound) {
+    if (const size_t i = std::string_view("\\'\"abfnrtv").find(letter); i != kNowhere) {
       take(1);
       text += "\\'\"\a\b\f\n\r\t\v"[i];
     } else if (letter == 'x' || letter == 'u' || letter == 'U') {

@@ -25,7 +25,7 @@ Value strip_ends(const Call& call) {
 }
 
 template <Case kStyle>
-Value in_case(const Call& call) {
+Value recased(const Call& call) {
   return change_case(call.heap, call.self.string(), kStyle);
 }
 
@@ -55,7 +55,7 @@ Value find(const Call& call) {
   return length(call.heap, call.self.string().substr(0, offset));
 }
 
-Value count(const Call& call) {
+Value occurrences(const Call& call) {
   if (call.self.is_string()) {
     return length(call.heap, split(call.heap, call.self.string(), call[0].string(), None{})) - 1;
   }
@@ -64,7 +64,7 @@ Value count(const Call& call) {
       items.begin(), items.end(), [&](Value item) { return equal(call.heap, item, call[0]); }));
 }
 
-Value replace_text(const Call& call) {
+Value replace_parts(const Call& call) {
   return replace(call.heap, call.self.string(), call[0].string(), call[1].string(), call[2]);
 }
 
@@ -73,7 +73,7 @@ Value split_text(const Call& call) {
   return kSplit(call.heap, call.self.string(), call[0], call[1]);
 }
 
-Value join_items(const Call& call) {
+Value join_with(const Call& call) {
   return join(call.heap, call.self.string(), iterate(call.heap, call[0]));
 }
 
@@ -118,21 +118,21 @@ constexpr Builtin kMethods[] = {
     {"strip", "chars", strip_ends<Ends::kBoth>},
     {"lstrip", "chars", strip_ends<Ends::kStart>},
     {"rstrip", "chars", strip_ends<Ends::kEnd>},
-    {"lower", "", in_case<Case::kLower>},
-    {"upper", "", in_case<Case::kUpper>},
-    {"capitalize", "", in_case<Case::kCapitalized>},
-    {"title", "", in_case<Case::kTitleOfMethod>},
+    {"lower", "", recased<Case::kLower>},
+    {"upper", "", recased<Case::kUpper>},
+    {"capitalize", "", recased<Case::kCapitalized>},
+    {"title", "", recased<Case::kTitleOfMethod>},
     {"startswith", "prefix", has_affix<Ends::kStart>},
     {"endswith", "suffix", has_affix<Ends::kEnd>},
     {"removeprefix", "prefix", remove_affix<Ends::kStart>},
     {"removesuffix", "suffix", remove_affix<Ends::kEnd>},
     {"find", "sub", find},
-    {"count", "sub", count},
-    {"replace", "old new count", replace_text},
+    {"count", "sub", occurrences},
+    {"replace", "old new count", replace_parts},
     {"split", "sep maxsplit", split_text<split>},
     {"rsplit", "sep maxsplit", split_text<split_from_end>},
     {"splitlines", "", [](const Call& c) { return split_lines(c.heap, c.self.string()); }},
-    {"join", "iterable", join_items},
+    {"join", "iterable", join_with},
 
     {"get", "key default", get},
     {"keys", "", entry_fields<&Entry::first>},

@@ -12,8 +12,6 @@
 namespace lockstep::jinja {
 namespace {
 
-using Kind = Statement::Kind;
-
 class Parser {
  public:
   Parser(std::string_view source, int& line)
@@ -81,34 +79,34 @@ class Parser {
       if (context.in_scope) fail_input("a macro inside a loop or block is not supported");
       parse_macro(statement);
     } else if (name == "generation") {
-      statement.kind = Kind::kScope;
+      statement.kind = Statement::Kind::kScope;
       statement.body = parse_block({.in_scope = true});
       cursor_.expect("endgeneration");
     } else if (name == "break" || name == "continue") {
       if (!context.in_loop) fail_input("'{}' is outside a loop", name);
-      statement.kind = name == "break" ? Kind::kBreak : Kind::kContinue;
+      statement.kind = name == "break" ? Statement::Kind::kBreak : Statement::Kind::kContinue;
     } else {
       fail_input("the tag '{}' is not supported", name);
     }
   }
 
   void parse_if(Statement& statement, Context context) {
-    statement.kind = Kind::kIf;
+    statement.kind = Statement::Kind::kIf;
     do {
-      Statement branch = {.kind = Kind::kBranch, .line = line_};
+      Statement branch = {.kind = Statement::Kind::kBranch, .line = line_};
       branch.condition = expressions_.parse_tuple();
       branch.body = parse_block(context);
       statement.body.push_back(std::move(branch));
     } while (cursor_.accept("elif"));
     if (cursor_.accept("else")) {
       statement.body.push_back(
-          {.kind = Kind::kBranch, .line = line_, .body = parse_block(context)});
+          {.kind = Statement::Kind::kBranch, .line = line_, .body = parse_block(context)});
     }
     cursor_.expect("endif");
   }
 
   void parse_for(Statement& statement, Context context) {
-    statement.kind = Kind::kFor;
+    statement.kind = Statement::Kind::kFor;
     statement.target = parse_targets();
     cursor_.expect("in");
     statement.value = expressions_.parse_tuple(false);
@@ -124,18 +122,18 @@ class Parser {
   void parse_set(Statement& statement) {
     statement.target = parse_targets();
     if (cursor_.accept("=")) {
-      statement.kind = Kind::kSet;
+      statement.kind = Statement::Kind::kSet;
       statement.value = expressions_.parse_tuple();
       return;
     }
     if (cursor_.at("|")) fail_input("a filter on a set block is not supported");
-    statement.kind = Kind::kSetBlock;
+    statement.kind = Statement::Kind::kSetBlock;
     statement.body = parse_block({.in_scope = true});
     cursor_.expect("endset");
   }
 
   void parse_macro(Statement& statement) {
-    statement.kind = Kind::kMacro;
+    statement.kind = Statement::Kind::kMacro;
     statement.target = {.kind = Expression::Kind::kVariable, .text = cursor_.expect_name()};
     macros_.push_back(statement.target.text);
     cursor_.expect("(");

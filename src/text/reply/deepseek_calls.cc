@@ -12,8 +12,9 @@
 namespace lockstep::reply {
 namespace {
 
-constexpr std::string_view kMarkers[] = {kDeepSeekCallsBegin, kDeepSeekCallsEnd, kDeepSeekCallBegin,
-                                         kDeepSeekCallEnd, kDeepSeekSeparator};
+constexpr std::string_view kDeepSeekMarkers[] = {kDeepSeekCallsBegin, kDeepSeekCallsEnd,
+                                                 kDeepSeekCallBegin, kDeepSeekCallEnd,
+                                                 kDeepSeekSeparator};
 
 bool is_empty_fence(std::string_view text) {
   text = trim(text);
@@ -24,7 +25,7 @@ bool is_empty_fence(std::string_view text) {
 class DeepSeekReader final : public CallReader {
  public:
   DeepSeekReader(bool fenced, DeltaWriter& writer)
-      : CallReader(kMarkers, writer), fenced_(fenced) {}
+      : CallReader(kDeepSeekMarkers, writer), fenced_(fenced) {}
 
  private:
   enum class State : uint8_t { kContent, kBeforeSeparator, kNameLine, kArguments };

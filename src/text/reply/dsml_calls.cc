@@ -13,8 +13,9 @@
 namespace lockstep::reply {
 namespace {
 
-constexpr std::string_view kMarkers[] = {kDsmlCallsBegin, kDsmlCallsEnd,       kDsmlInvokeBegin,
-                                         kDsmlInvokeEnd,  kDsmlParameterBegin, kDsmlParameterEnd};
+constexpr std::string_view kDsmlMarkers[] = {kDsmlCallsBegin,     kDsmlCallsEnd,
+                                             kDsmlInvokeBegin,    kDsmlInvokeEnd,
+                                             kDsmlParameterBegin, kDsmlParameterEnd};
 
 // Empty if the tag has no such attribute.
 std::string_view attribute(std::string_view tag, std::string_view name) {
@@ -27,7 +28,7 @@ std::string_view attribute(std::string_view tag, std::string_view name) {
 
 class DsmlReader final : public CallReader {
  public:
-  explicit DsmlReader(DeltaWriter& writer) : CallReader(kMarkers, writer) {}
+  explicit DsmlReader(DeltaWriter& writer) : CallReader(kDsmlMarkers, writer) {}
 
  private:
   enum class State : uint8_t {

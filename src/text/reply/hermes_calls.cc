@@ -12,11 +12,11 @@
 namespace lockstep::reply {
 namespace {
 
-constexpr std::string_view kMarkers[] = {kHermesCallBegin, kHermesCallEnd};
+constexpr std::string_view kHermesMarkers[] = {kHermesCallBegin, kHermesCallEnd};
 
 class HermesReader final : public CallReader {
  public:
-  explicit HermesReader(DeltaWriter& writer) : CallReader(kMarkers, writer) {}
+  explicit HermesReader(DeltaWriter& writer) : CallReader(kHermesMarkers, writer) {}
 
  private:
   enum class State : uint8_t { kContent, kAfterTag, kObject, kAfterObject };
