@@ -1,1 +1,3 @@
-lockstep_test(api SOURCES grammar_test.cc harness.cc server_test.cc USES lockstep_api)
+lockstep_test(api
+  SOURCES grammar_test.cc harness.cc http_test.cc metrics_test.cc server_test.cc tool_call_test.cc
+  USES lockstep_api)
