@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/resumption.h"
+
 namespace lockstep {
 namespace {
 
@@ -133,12 +135,7 @@ LoadStatus Dispatcher::load() const {
 }
 
 void Dispatcher::record(Entry& entry, const RequestUpdate& update) {
-  Request& request = entry.request;
-  if (request.score_prompt_from) {
-    request.score_prompt_from =
-        std::max(1, *request.score_prompt_from) + static_cast<int32_t>(update.prompt_scores.size());
-  }
-  for (const ScoredToken& scored : update.tokens) request.earlier_output.push_back(scored.token);
+  resume_after(update, entry.request);
   entry.retractions = update.retractions;
   entry.gained += static_cast<int32_t>(update.tokens.size());
   if (entry.gained < kTokensToAcquit) return;

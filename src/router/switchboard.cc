@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "plan/resumption.h"
 
 namespace lockstep::router {
 namespace {
@@ -153,10 +154,8 @@ bool Switchboard::is_possible(const Entry& entry, const Update& update) const {
 }
 
 void Switchboard::record(Entry& entry, const RequestUpdate& update) {
-  Request& request = entry.request;
   if (!std::exchange(entry.admitted, true)) ++admitted_;
-  if (request.score_prompt_from) *request.score_prompt_from += std::ssize(update.prompt_scores);
-  for (const ScoredToken& scored : update.tokens) request.earlier_output.push_back(scored.token);
+  resume_after(update, entry.request);
   if (!update.tokens.empty()) release_prefill_cell(entry);
   entry.retractions = update.retractions;
 }
