@@ -28,6 +28,7 @@ ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membersh
       flags.path, flags.revision, {.weights = !flags.dummy_weights, .tokenizer = with_tokenizer});
   membership.spec.model_folder = folder;
   ModelSource source = read_model_source(folder, flags.override_args);
+  source.wants_fp8 = flags.fp8;
   const Model understood(source);  // An unknown architecture explains more than its tensors would.
   std::optional<Checkpoint> checkpoint;
   if (!flags.dummy_weights) {

@@ -209,11 +209,6 @@ int resolve_replicas(const Settings& settings) {
 Layout resolve_layout(const Settings& settings, const Model& whole, Device fallback) {
   const ModelFacts& model = whole.facts();
   Layout layout;
-  if (settings.model.fp8 && !model.fp8) {
-    fail_input(
-        "--quantization fp8 needs a checkpoint that is FP8 already, and this one is {}: remove it",
-        name_of(model.matrix_dtype));
-  }
   resolve_types(settings.layout, fallback, layout);
   resolve_widths(settings, model, layout);
   if (settings.command == Command::kServe || settings.command == Command::kPlan) {

@@ -111,18 +111,19 @@ CellIdentity identity_of(const CellSpec& cell, const std::string& folder) {
   constexpr std::array kQuantizations = {"none", "int8", "int4"};
   const Layout& layout = cell.layout;
   const ModelFacts model = Model(cell.model).facts();
-  return {
-      .role = layout.role,
-      .model = {{"the model's family", model.family},
-                {"the number of layers", std::to_string(model.layers)},
-                {"the digest of config.json, with its overrides", digest_of(cell.model.config)},
-                {"the digest of the weights", cell.dummy_weights
-                                                  ? "none (--load-format dummy)"
-                                                  : digest_of(wire::encode(weight_facts(folder)))},
-                {"--quantization", kQuantizations.at(static_cast<size_t>(layout.quantization))}},
-      .cache = {{"--device", layout.device == Device::kCuda ? "cuda" : "cpu"},
-                {"--kv-cache-dtype", std::string(name_of(layout.cache_dtype))},
-                {"--page-size", std::to_string(layout.limits.page_size)}}};
+  return {.role = layout.role,
+          .model = {{"the model's family", model.family},
+                    {"the number of layers", std::to_string(model.layers)},
+                    {"the digest of config.json, with its overrides", digest_of(cell.model.config)},
+                    {"the digest of the weights",
+                     cell.dummy_weights ? "none (--load-format dummy)"
+                                        : digest_of(wire::encode(weight_facts(folder)))},
+                    {"--quantization", model.rounds_to_fp8 ? "fp8"
+                                                           : kQuantizations.at(static_cast<size_t>(
+                                                                 layout.quantization))}},
+          .cache = {{"--device", layout.device == Device::kCuda ? "cuda" : "cpu"},
+                    {"--kv-cache-dtype", std::string(name_of(layout.cache_dtype))},
+                    {"--page-size", std::to_string(layout.limits.page_size)}}};
 }
 
 std::optional<std::string> find_conflict(std::span<const Fact> leaders,

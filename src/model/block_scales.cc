@@ -35,7 +35,9 @@ void add_block_scales(Program& program, const WeightTable& table) {
     buffer.block_cols = static_cast<int32_t>(std::gcd(buffer.block_cols, slice.cols.begin));
   };
   for (const WeightSlice& slice : table.plain) fit(slice, 0);
-  for (const ExpertSlices& slices : table.of_experts) fit(slices.first, slices.buffer_stride);
+  for (const ExpertSlices& slices : table.of_experts) {
+    fit(slices.first, std::gcd(slices.buffer_stride, slices.tensor_stride));
+  }
 
   for (const BufferId id : scaled) {
     const Buffer& weight = program[id];

@@ -35,7 +35,8 @@ class Checkpoint {
   void check(const Model& model) const;
 
   // Reads the shard's slices and nothing else, on a few threads and through buffers of a fixed
-  // size. An FP8 tensor is dequantised unless its buffer is FP8 too. Counts bytes in `progress`.
+  // size. Each is converted to the type of its buffer, from or to FP8 too. Counts bytes in
+  // `progress`.
   void load(const Shard& shard, WeightSink& sink, Progress& progress,
             int threads = kLoaderThreads) const;
 
@@ -46,8 +47,8 @@ class Checkpoint {
   };
 
   const Located& find(const std::string& name, const std::vector<int64_t>& shape) const;
-  // The scales of a matrix, or null if it is not FP8. It has to be if `target` is.
-  const Located* find_scales(const StoredTensor& matrix, const Buffer& target) const;
+  // The scales of a matrix, or null if it is not FP8.
+  const Located* find_scales(const StoredTensor& matrix) const;
 
   std::string folder_;
   std::vector<std::string> paths_;

@@ -90,6 +90,8 @@ Architecture read_architecture(const ModelSource& source) {
   ModelFacts& facts = model.facts;
   facts.family = family.model_type;
   facts.matrix_dtype = source.stored_dtype ? *source.stored_dtype : declared_dtype(config);
+  facts.rounds_to_fp8 = source.wants_fp8 && !facts.fp8;
+  facts.fp8 = facts.fp8 || source.wants_fp8;
   facts.end_tokens = read_end_tokens(config, generation, {0, facts.vocab_size});
   facts.sampling = read_sampling(generation);
   return model;

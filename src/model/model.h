@@ -24,8 +24,10 @@ struct ModelSource {
   // The type of the checkpoint's matrices, from Checkpoint::matrix_dtype(). With dummy weights it
   // is absent, and the config's word stands.
   std::optional<DType> stored_dtype;
+  bool wants_fp8 =
+      false;  // If the checkpoint is not FP8, its projections are rounded as they load.
 
-  LOCKSTEP_WIRE_FIELDS(config, generation_config, stored_dtype)
+  LOCKSTEP_WIRE_FIELDS(config, generation_config, stored_dtype, wants_fp8)
 };
 
 // Reads the configs in `folder`. `override_args` is the text of --json-model-override-args, or
@@ -42,7 +44,8 @@ struct ModelFacts {
   int32_t experts_per_token = 0;
   int32_t context_length = 0;
   DType matrix_dtype = DType::kBF16;  // As stored, and as the CPU holds them.
-  bool fp8 = false;  // Whether the layers' projections are FP8 with block scales instead.
+  bool fp8 = false;            // Whether the layers' projections are FP8 with block scales instead.
+  bool rounds_to_fp8 = false;  // Whether they only become so while loading.
   std::vector<Token> end_tokens;  // From both configs; ascending, and all in the vocabulary.
   SamplingDefaults sampling;
 };

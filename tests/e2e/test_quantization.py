@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from cell import run, serving
-from reference import EXACT, FOLDER, cases_of
+from reference import EXACT, FOLDER, TOLERANCE, cases_of
 
 ENTRIES = json.loads((FOLDER / "quantized.json").read_text())
 LAYOUTS = {
@@ -40,6 +40,10 @@ def test_strays_from_transformers_as_far_as_rounding_does(entry, layout, tmp_pat
     with serving(folder, *EXACT, "--quantization", entry["width"], *LAYOUTS[layout]) as server:
         replies = server.ok("/generate", request)
     got = [item[0] for reply in replies for item in reply["meta_info"]["input_token_logprobs"][1:]]
+    if entry["width"] == "fp8":
+        assert got == pytest.approx(entry["logprobs"], abs=TOLERANCE)
+        assert entry["noise"] > 10 * TOLERANCE  # So unrounded weights would fail.
+        return
     error = statistics.fmean(abs(a - b) for a, b in zip(got, entry["logprobs"], strict=True))
     # Two sound ways of rounding differ by about as much as either differs from the truth.
     assert entry["noise"] / 4 < error < 2 * entry["noise"]

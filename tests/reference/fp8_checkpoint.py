@@ -55,6 +55,15 @@ def published_parts(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torc
             yield f"{prefix}.{expert}.{kind}_proj.weight", part
 
 
+def round_projections(model: torch.nn.Module) -> None:
+    """Rounds, in place, the weights that --quantization fp8 does."""
+    for whole_name, whole in model.state_dict().items():
+        for name, values in published_parts(whole_name, whole):
+            if _PROJECTION.fullmatch(name) and "kv_b_proj" not in name:
+                scales = _spread(_largest_in_blocks(values.float()) / LARGEST, values)
+                values.copy_((values / scales).to(torch.float8_e4m3fn).float() * scales)
+
+
 def save(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], powers_of_two: bool) -> None:
     """Quantises the projections among `tensors`, and writes a file for each layer."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -3,13 +3,16 @@
 For each checkpoint and width, it holds transformers' float32 logprobs of the longest prompts in
 NAME.json, and as "noise" their mean change when transformers rounds to int8 what lockstep does.
 int4 runs the checkpoint as ternary.py leaves it, so there only the products' inputs are rounded.
+For fp8, which rounds only weights, the logprobs are those with the rounded ones.
 """
 
 import json
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import fp8_checkpoint
 import ternary
 import torch
 from random_checkpoint import load_reference
@@ -19,6 +22,7 @@ FOLDER = Path(__file__).parent
 MODELS = {
     "int8": ("deepseek_v2_lite", "deepseek_v3_fp8", "granitemoe"),
     "int4": ("deepseek_v2_lite", "deepseek_v3", "llama"),
+    "fp8": ("deepseek_v2_lite", "qwen3_moe"),
 }
 PROMPTS = 3
 
@@ -65,14 +69,16 @@ def entry_for(name: str, width: str) -> dict[str, Any]:
             ternary.copy(FOLDER / name, Path(copy))
         model = load_reference(copy if width == "int4" else FOLDER / name)
         exact = logprobs_of(model, prompts)
-        with Rounding(model, width):
-            noise = (logprobs_of(model, prompts) - exact).abs().mean()
+        if width == "fp8":
+            fp8_checkpoint.round_projections(model)
+        with nullcontext() if width == "fp8" else Rounding(model, width):
+            rounded = logprobs_of(model, prompts)
     return {
         "model": name,
         "width": width,
-        "noise": round(float(noise), 5),
+        "noise": round(float((rounded - exact).abs().mean()), 5),
         "prompts": PROMPTS,
-        "logprobs": [round(value, 4) for value in exact.tolist()],
+        "logprobs": [round(value, 4) for value in (rounded if width == "fp8" else exact).tolist()],
     }
 
 

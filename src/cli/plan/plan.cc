@@ -183,7 +183,9 @@ int plan(std::span<const Invocation> invocations) {
     const ModelSettings& flags = invocation.settings.model;
     const std::string folder =
         resolve_model(flags.path, flags.revision, {.weights = false, .tokenizer = false});
-    Assessment cell = assess(invocation, Model(read_model_source(folder, flags.override_args)));
+    ModelSource source = read_model_source(folder, flags.override_args);
+    source.wants_fp8 = flags.fp8;
+    Assessment cell = assess(invocation, Model(source));
     if (&invocation == &invocations.front()) first = cell.layout;
     if (&invocation == &invocations.back() && !invocation.role.empty()) {
       if (auto mismatch = find_mismatch(invocations, first, cell.layout)) {

@@ -1,0 +1,178 @@
+#include "model/piece_reader.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+// Small enough to stay in a core's cache between the read and the sink's copy.
+constexpr int64_t kPieceBytes = 2 << 20;
+constexpr float kLargestFp8 = 448;
+
+StoredScales read_scales(const Piece& piece) {
+  const StoredTensor& tensor = *piece.scales.tensor;
+  const int64_t stride = tensor.shape.back();
+  const int64_t first = piece.first_row / kScaleBlock * stride;
+  const int64_t count = ceil_div(piece.first_row + piece.to.rows, kScaleBlock) * stride - first;
+  const int64_t size = size_of(*tensor.dtype);
+  std::vector<std::byte> stored(count * size);
+  piece.scales.file->read(tensor.offset + first * size, count * size, stored.data());
+  StoredScales scales{piece.first_row, piece.first_col, stride, std::vector<float>(count)};
+  convert(stored.data(), *tensor.dtype, scales.values.data(), DType::kF32, count);
+  return scales;
+}
+
+void write_scales(const Program& program, const Piece& piece, const StoredScales& stored,
+                  WeightSink& sink) {
+  const Buffer& weight = program[piece.to.buffer];
+  const Block block = scales_of(program, piece.to);
+  std::vector<float> scales;
+  for (int64_t row = 0; row < block.rows; ++row) {
+    for (int64_t col = 0; col < block.cols; ++col) {
+      scales.push_back(stored.at(row * weight.block_rows, col * weight.block_cols));
+    }
+  }
+  sink.write(block, scales.data());
+}
+
+std::byte* reserve(std::vector<std::byte>& memory, int64_t bytes) {
+  if (std::ssize(memory) < bytes) memory.resize(bytes);
+  return memory.data();
+}
+
+// Reading would take a system call for each row, or copy the other ranks' columns too.
+void pick_columns(const Piece& piece, DType wanted, std::byte* values) {
+  const WeightFile& file = *piece.values.file;
+  const int64_t lead = piece.offset() % sysconf(_SC_PAGESIZE);
+  const int64_t span = (piece.to.rows - 1) * piece.stride() + piece.row_bytes();
+  file.require_size(piece.offset() + span);
+  void* mapping = mmap(nullptr, lead + span, PROT_READ, MAP_SHARED | MAP_POPULATE, file.fd(),
+                       piece.offset() - lead);
+  if (mapping == MAP_FAILED) fail_errno("cannot map " + file.path());
+  for (int64_t row = 0; row < piece.to.rows; ++row) {
+    convert(static_cast<const std::byte*>(mapping) + lead + row * piece.stride(), piece.stored(),
+            values + row * piece.to.cols * size_of(wanted), wanted, piece.to.cols);
+  }
+  munmap(mapping, lead + span);
+}
+
+// The blocks of its tensor that a piece touches.
+Piece whole_blocks_of(const Piece& piece) {
+  const auto widen = [](int64_t& first, int64_t& count, int64_t total) {
+    const int64_t end = std::min(round_up(first + count, kScaleBlock), total);
+    first -= first % kScaleBlock;
+    count = end - first;
+  };
+  Piece blocks = piece;
+  widen(blocks.first_row, blocks.to.rows, piece.values.tensor->bytes / piece.stride());
+  widen(blocks.first_col, blocks.to.cols, piece.values.tensor->shape.back());
+  return blocks;
+}
+
+// Divides a block by the scale that brings its largest value to FP8's, and returns that.
+float normalise(float* block, int64_t rows, int64_t cols, int64_t stride) {
+  std::array<float, kScaleBlock> largest{};  // By column, which the compiler can vectorise.
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t col = 0; col < cols; ++col) {
+      largest[col] = std::max(largest[col], std::fabs(block[row * stride + col]));
+    }
+  }
+  const float scale = std::ranges::max(largest) / kLargestFp8;
+  if (scale == 0) return 1;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t col = 0; col < cols; ++col) block[row * stride + col] /= scale;
+  }
+  return scale;
+}
+
+}  // namespace
+
+void cut_into_pieces(const Piece& whole, std::vector<Piece>& pieces) {
+  // No two pieces may share a block of scales.
+  const bool scaled = whole.scales.tensor != nullptr || whole.wanted == DType::kF8E4M3;
+  const int64_t step = round_up(ceil_div(kPieceBytes, whole.stride()), scaled ? kScaleBlock : 1);
+  for (int64_t row = 0; row < whole.to.rows; row += step) {
+    Piece& piece = pieces.emplace_back(whole);
+    piece.first_row += row;
+    piece.to.first_row += row;
+    piece.to.rows = std::min(step, whole.to.rows - row);
+  }
+}
+
+void PieceReader::load(const Program& program, const Piece& piece, WeightSink& sink) {
+  std::byte* values = reserve(values_, piece.to.rows * piece.to.cols * size_of(piece.wanted));
+  const bool from_fp8 = piece.scales.tensor != nullptr;
+  const bool to_fp8 = piece.wanted == DType::kF8E4M3;
+  StoredScales scales;
+  if (from_fp8 == to_fp8) {
+    read_unscaled(piece, piece.wanted, values);
+    if (to_fp8) scales = read_scales(piece);
+  } else if (to_fp8) {
+    scales = read_rounded(piece, values);
+  } else {
+    read_dequantised(piece, values);
+  }
+  sink.write(piece.to, values);
+  if (to_fp8) write_scales(program, piece, scales, sink);
+}
+
+void PieceReader::read_unscaled(const Piece& piece, DType wanted, void* values) {
+  const int64_t count = piece.to.rows * piece.to.cols;
+  const int64_t bytes = count * size_of(piece.stored());
+  if (piece.row_bytes() != piece.stride()) {
+    pick_columns(piece, wanted, static_cast<std::byte*>(values));
+  } else if (piece.stored() == wanted) {
+    piece.values.file->read(piece.offset(), bytes, values);
+  } else {
+    std::byte* stored = reserve(stored_, bytes);
+    piece.values.file->read(piece.offset(), bytes, stored);
+    convert(stored, piece.stored(), values, wanted, count);
+  }
+}
+
+void PieceReader::read_dequantised(const Piece& piece, std::byte* values) {
+  floats_.resize(piece.to.rows * piece.to.cols);
+  read_unscaled(piece, DType::kF32, floats_.data());
+  const StoredScales scales = read_scales(piece);
+  for (int64_t row = 0; row < piece.to.rows; ++row) {
+    float* products = &floats_[row * piece.to.cols];
+    for (int64_t col = 0; col < piece.to.cols; ++col) products[col] *= scales.at(row, col);
+  }
+  convert(floats_.data(), DType::kF32, values, piece.wanted, std::ssize(floats_));
+}
+
+// The blocks are those of the whole tensor, so every layout gets the same weights.
+StoredScales PieceReader::read_rounded(const Piece& piece, std::byte* values) {
+  const Piece blocks = whole_blocks_of(piece);
+  const int64_t rows = blocks.to.rows;
+  const int64_t cols = blocks.to.cols;
+  floats_.resize(rows * cols);
+  read_unscaled(blocks, DType::kF32, floats_.data());
+
+  StoredScales scales{piece.first_row, piece.first_col,
+                      ceil_div(blocks.first_col + cols, kScaleBlock)};
+  scales.values.resize(ceil_div(rows, kScaleBlock) * scales.stride);
+  for (int64_t row = 0; row < rows; row += kScaleBlock) {
+    for (int64_t col = 0; col < cols; col += kScaleBlock) {
+      scales.values[row / kScaleBlock * scales.stride + (blocks.first_col + col) / kScaleBlock] =
+          normalise(&floats_[row * cols + col], std::min<int64_t>(kScaleBlock, rows - row),
+                    std::min<int64_t>(kScaleBlock, cols - col), cols);
+    }
+  }
+  const float* first =
+      &floats_[piece.first_row % kScaleBlock * cols + piece.first_col % kScaleBlock];
+  for (int64_t row = 0; row < piece.to.rows; ++row) {
+    convert(first + row * cols, DType::kF32, values + row * piece.to.cols, piece.wanted,
+            piece.to.cols);
+  }
+  return scales;
+}
+
+}  // namespace lockstep

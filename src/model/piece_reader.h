@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "model/block_scales.h"
+#include "model/safetensors.h"
+#include "program/weight_sink.h"
+
+// Reads rectangles of a checkpoint's tensors, in the types of their buffers.
+namespace lockstep {
+
+// A tensor, and the open file that holds it.
+struct OpenTensor {
+  const WeightFile* file = nullptr;
+  const StoredTensor* tensor = nullptr;
+};
+
+// Some rows of a slice: what one thread reads at a time.
+struct Piece {
+  OpenTensor values;
+  OpenTensor scales;      // Only of an FP8 tensor.
+  int64_t first_row = 0;  // Within the tensor.
+  int64_t first_col = 0;
+  Block to;
+  DType wanted = DType::kF32;
+
+  DType stored() const { return *values.tensor->dtype; }
+  int64_t row_bytes() const { return to.cols * size_of(stored()); }
+  // Bytes from one row to the next, and where in the file the first value lies.
+  int64_t stride() const { return values.tensor->shape.back() * size_of(stored()); }
+  int64_t offset() const {
+    return values.tensor->offset + first_row * stride() + first_col * size_of(stored());
+  }
+};
+
+// Adds pieces that cover `whole`.
+void cut_into_pieces(const Piece& whole, std::vector<Piece>& pieces);
+
+// One thread's memory for pieces.
+class PieceReader {
+ public:
+  // Writes the piece's values, and their scales if they are wanted in FP8.
+  void load(const Program& program, const Piece& piece, WeightSink& sink);
+
+ private:
+  void read_unscaled(const Piece& piece, DType wanted, void* values);
+  void read_dequantised(const Piece& piece, std::byte* values);
+  StoredScales read_rounded(const Piece& piece, std::byte* values);
+
+  std::vector<std::byte> values_;
+  std::vector<std::byte> stored_;
+  std::vector<float> floats_;
+};
+
+}  // namespace lockstep
