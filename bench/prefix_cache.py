@@ -9,15 +9,20 @@ import json
 import random
 import statistics
 import time
-import urllib.request
+from http.client import HTTPConnection
 from typing import Any
+from urllib.parse import urlsplit
 
 ROUNDS = 5
+PAUSE = 0.02  # Seconds. No request waits for the copies that the one before it left.
 
 
-def post(url: str, body: object) -> Any:
-    with urllib.request.urlopen(url, json.dumps(body).encode(), timeout=600) as reply:
-        return json.load(reply)
+def timed_post(server: HTTPConnection, body: object) -> tuple[float, Any]:
+    encoded = json.dumps(body).encode()
+    begin = time.perf_counter()
+    server.request("POST", "/generate", encoded)
+    reply = server.getresponse().read()
+    return time.perf_counter() - begin, json.loads(reply)
 
 
 def main() -> None:
@@ -25,6 +30,7 @@ def main() -> None:
     parser.add_argument("url")
     parser.add_argument("--tokens", type=int, default=8192)
     arguments = parser.parse_args()
+    server = HTTPConnection(urlsplit(arguments.url).netloc, timeout=600)
     rng = random.Random(0)
 
     times: dict[str, list[float]] = {}
@@ -34,9 +40,10 @@ def main() -> None:
         # The second prompt evicts the first, which in turn evicts the second as it comes back.
         for tier, ids in [("cold", first), ("device", first), ("cold", second), ("host", first)]:
             request = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}}
-            begin = time.perf_counter()
-            cached[tier] = post(arguments.url + "/generate", request)["meta_info"]["cached_tokens"]
-            times.setdefault(tier, []).append(time.perf_counter() - begin)
+            time.sleep(PAUSE)
+            elapsed, reply = timed_post(server, request)
+            cached[tier] = reply["meta_info"]["cached_tokens"]
+            times.setdefault(tier, []).append(elapsed)
     for tier, seconds in times.items():
         print(f"{tier:<8}{1e3 * statistics.median(seconds):8.1f} ms{cached[tier]:8} tokens cached")
 

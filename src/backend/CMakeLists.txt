@@ -10,4 +10,4 @@ add_subdirectory(tier)
 
 add_library(lockstep_backend INTERFACE)
 target_link_libraries(lockstep_backend
-  INTERFACE lockstep_host_tier lockstep_backend_cpu lockstep_backend_cuda lockstep_program)
+  INTERFACE lockstep_tier lockstep_backend_cpu lockstep_backend_cuda lockstep_program)

@@ -47,9 +47,10 @@ struct CachePolicy {
   // The tier in host memory, under the device's pool. A size in tokens overrides the ratio.
   double host_ratio = 0;
   int64_t host_tokens = 0;
+  bool poison = false;  // Whether freed pages are filled with NaN, which exposes any later use.
 
   LOCKSTEP_WIRE_FIELDS(reuse_prefixes, longest_prefix_first, conservativeness, host_ratio,
-                       host_tokens)
+                       host_tokens, poison)
 };
 
 // Ranks that communicate. Every group exists before the first step.

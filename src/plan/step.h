@@ -80,6 +80,14 @@ struct PageCopy {
   LOCKSTEP_WIRE_FIELDS(page, host_page)
 };
 
+// All planes of a cached page, into one that a request goes on to fill.
+struct PageClone {
+  PageId from;
+  PageId to;
+
+  LOCKSTEP_WIRE_FIELDS(from, to)
+};
+
 // Pages to fetch from a prefill cell. It runs beside any number of steps, none of which uses them,
 // and every rank of the lane answers it with a PullDone.
 struct Pull {
@@ -118,13 +126,15 @@ struct LaneDelta {
   // No step in flight writes these pages, or reads those that are loaded. So the copies may run
   // beside earlier steps, and need only end before this one begins.
   std::vector<PageCopy> stores;
+  std::vector<int32_t> freed;  // Only with CachePolicy::poison: pages to fill with NaN.
   std::vector<PageCopy> loads;
   std::vector<Admission> admissions;
   std::vector<PageAppend> appends;
+  std::vector<PageClone> clones;  // An earlier step may still be writing to their sources.
   std::vector<Pull> pulls;
   std::vector<StepRow> rows;
 
-  LOCKSTEP_WIRE_FIELDS(releases, stores, loads, admissions, appends, pulls, rows)
+  LOCKSTEP_WIRE_FIELDS(releases, stores, freed, loads, admissions, appends, clones, pulls, rows)
 };
 
 struct StepPlan {

@@ -14,7 +14,7 @@ Lane::Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& pref
       policy_(layout.cache),
       pipelined_(layout.stages() > 1),
       borrows_(layout.role == CellRole::kDecode),
-      ledger_(pages),
+      ledger_(pages, policy_.poison),
       cache_(ledger_, prefixes, index, limits_.page_size, layout.host_pages(pages)),
       loans_(ledger_, cache_, limits_.page_size, index),
       borrowings_(ledger_, layout, index),
@@ -53,6 +53,7 @@ void Lane::fail_all(const std::string& message) {
 LaneDelta Lane::launch() {
   flights_.push_back(std::exchange(next_, {}));
   cache_.launch(delta_);
+  delta_.freed = ledger_.take_freed();
   return std::exchange(delta_, {});
 }
 

@@ -72,14 +72,14 @@ class Lane {
     int32_t edits = 0;                   // An upper bound.
     std::vector<OwedRow> rows;           // Those with logits, and those of loans.
     std::vector<PageId> held;            // Under Hold::kStep.
-    std::vector<PrefixCache::Pin> pins;  // Of the requests that left those pages.
+    std::vector<PrefixCache::Pin> pins;  // Of the requests that left those pages, and of tails.
   };
 
   void add_decodes();
   void add_chunks();
   void admit_waiting();
   Job& next_to_admit();
-  void admit(Job& job, const PrefixCache::Match& match);
+  void admit(Job& job, const PrefixCache::Match& match, int32_t& spare);
   void add_row(Job& job, StepRow row);
   Job* job_of(const OwedRow& row) const;
   LaneRows room() const;

@@ -86,7 +86,7 @@ void Lane::admit_waiting() {
     // A retracted request first collects what is in flight for it, so that nothing is repeated.
     if (spare < 0 || in_flight(*job) || !edits_fit(*job)) return;
     if (job != waiting_.front()) ++waiting_.front()->overtaken;
-    admit(*job, match);
+    admit(*job, match, spare);
   }
 }
 
@@ -103,7 +103,7 @@ Job& Lane::next_to_admit() {
   return *best;
 }
 
-void Lane::admit(Job& job, const PrefixCache::Match& match) {
+void Lane::admit(Job& job, const PrefixCache::Match& match, int32_t& spare) {
   waiting_.erase(std::ranges::find(waiting_, &job));
   running_.push_back(&job);
   job.slot = free_slots_.back();
@@ -112,16 +112,24 @@ void Lane::admit(Job& job, const PrefixCache::Match& match) {
   job.admitted = job.length();
   job.pin = cache_.take(match, job.pages);
   job.planned = job.confirmed = job.pin.pages * limits_.page_size;
-  if (job.retractions == 0) job.cached_tokens = std::min(job.planned, job.prompt_length);
-  if (borrows_ && !job.kv_source.empty()) {
-    job.planned = static_cast<int32_t>(job.reusable().tokens.size());
-  }
-  const int32_t borrowed = job.planned - job.confirmed;
+  const bool borrows = borrows_ && !job.kv_source.empty();
+  // With its tail too, a repeated prompt is one token short: it reads a few experts, not all.
+  const auto tail =
+      spare > 0 && !borrows ? cache_.take_tail(job.pin, job.reusable()) : std::nullopt;
+  const int32_t cached = job.confirmed + (tail ? tail->tokens : 0);
+  if (job.retractions == 0) job.cached_tokens = std::min(cached, job.prompt_length);
+  job.planned = borrows ? static_cast<int32_t>(job.reusable().tokens.size()) : cached;
+  const int32_t borrowed = job.planned - cached;
   delta_.admissions.push_back(
-      {job.slot, job.tokens, job.prompt_length, job.sampling, job.confirmed, borrowed});
+      {job.slot, job.tokens, job.prompt_length, job.sampling, cached, borrowed});
   if (!job.pages.empty()) delta_.appends.push_back({job.slot, job.pages});
   update_of(job);  // Even an empty one tells the front that the wait is over.
   grow(job, job.admitted);
+  if (tail) {
+    --spare;
+    next_.pins.push_back(tail->path);
+    delta_.clones.push_back({tail->page, job.pages[job.pin.pages]});
+  }
   if (borrowed == 0) return add_row(job, job.next_chunk(room()));
   job.last_step = next_step();
   job.lease = borrowings_.open(job);

@@ -6,7 +6,8 @@
 
 namespace lockstep {
 
-PageLedger::PageLedger(int32_t pages) : pages_(pages), free_(pages) {
+PageLedger::PageLedger(int32_t pages, bool lists_freed)
+    : pages_(pages), free_(pages), lists_freed_(lists_freed) {
   std::iota(free_.rbegin(), free_.rend(), 0);
 }
 
@@ -26,7 +27,9 @@ void PageLedger::hold(PageId page, Hold hold) {
 void PageLedger::release(PageId page, Hold hold) {
   LOCKSTEP_CHECK(held_page(page).count(hold) > 0);
   add_holds(page.index, hold, -1);
-  if (pages_[page.index].free()) free_.push_back(page.index);
+  if (!pages_[page.index].free()) return;
+  free_.push_back(page.index);
+  if (lists_freed_) freed_.push_back(page.index);
 }
 
 void PageLedger::audit(std::span<const Claim> claims) const {

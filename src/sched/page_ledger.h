@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "plan/step.h"
@@ -26,12 +27,14 @@ class PageLedger {
     Hold hold = Hold::kRequest;
   };
 
-  explicit PageLedger(int32_t pages);
+  explicit PageLedger(int32_t pages, bool lists_freed = false);
 
   // A free page, in a new generation and with this one hold.
   PageId allocate(Hold hold);
   void hold(PageId page, Hold hold);
   void release(PageId page, Hold hold);
+  // With `lists_freed`, the pages that have fallen free since the last call.
+  std::vector<int32_t> take_freed() { return std::exchange(freed_, {}); }
 
   int32_t total_pages() const { return static_cast<int32_t>(pages_.size()); }
   int32_t free_pages() const { return static_cast<int32_t>(free_.size()); }
@@ -61,6 +64,8 @@ class PageLedger {
   std::vector<Page> pages_;
   std::vector<int32_t> free_;  // A stack, so that a lightly used pool touches little memory.
   int32_t draining_ = 0;
+  bool lists_freed_;
+  std::vector<int32_t> freed_;
 };
 
 }  // namespace lockstep

@@ -44,15 +44,27 @@ PrefixCache::Pin PrefixCache::take(const Match& match, std::vector<PageId>& page
   }
   for (Node* node : path) {
     if (!node->on_device()) {
-      node->page = allocate(Hold::kCache);
-      loads_.push_back({node->page, std::exchange(node->host_page, kOnDevice)});
-      ++reloaded_pages_;
+      reload(*node);
+      reloaded_tokens_ += page_size_;
     }
     ledger_.hold(node->page, Hold::kRequest);
     pages.push_back(node->page);
   }
-  reused_pages_ += match.path.pages;
+  reused_tokens_ += int64_t{match.path.pages} * page_size_;
   return match.path;
+}
+
+std::optional<PrefixCache::Tail> PrefixCache::take_tail(Pin path, Text text) {
+  Node* const tail = find_tail(path, text);
+  if (tail == nullptr) return {};
+  const auto tokens = static_cast<int32_t>(page_after(path, text).size());
+  for (Node* node = tail; node != nullptr; node = node->parent) add_pin(*node);
+  if (!tail->on_device()) {
+    reload(*tail);
+    reloaded_tokens_ += tokens;
+  }
+  reused_tokens_ += tokens;
+  return Tail{{tail, path.pages + 1}, tail->page, tokens};
 }
 
 void PrefixCache::publish(Pin& pin, Text text, std::span<const PageId> pages) {
@@ -61,6 +73,8 @@ void PrefixCache::publish(Pin& pin, Text text, std::span<const PageId> pages) {
 
 void PrefixCache::bequeath(Pin& pin, Text text, std::span<const PageId> pages) {
   extend(pin, text, pages, true);
+  const bool has_rest = std::ssize(text.tokens) > int64_t{pin.pages} * page_size_;
+  if (has_rest && find_tail(pin, text) == nullptr) append(pin, text, pages[pin.pages]);
 }
 
 void PrefixCache::unpin(Pin pin) {
@@ -89,8 +103,8 @@ void PrefixCache::launch(LaneDelta& delta) {
 void PrefixCache::add_load_to(LoadStatus& load) const {
   load.idle_tokens += std::ssize(idle_) * page_size_;
   load.host_tokens += std::ssize(hosted_) * page_size_;
-  load.reused_tokens += reused_pages_ * page_size_;
-  load.reloaded_tokens += reloaded_pages_ * page_size_;
+  load.reused_tokens += reused_tokens_;
+  load.reloaded_tokens += reloaded_tokens_;
   load.evicted_tokens += evicted_pages_ * page_size_;
 }
 
@@ -118,39 +132,69 @@ void PrefixCache::audit(std::span<const Pin> pins, std::vector<PageLedger::Claim
 }
 
 std::span<const Token> PrefixCache::page_after(Pin path, Text text) const {
-  return text.tokens.subspan(int64_t{path.pages} * page_size_, page_size_);
+  const auto rest = text.tokens.subspan(int64_t{path.pages} * page_size_);
+  return rest.first(std::min<size_t>(rest.size(), page_size_));
 }
 
+// The tokens come last, so that the key of a part of a page is a prefix of the whole one's.
 const std::string& PrefixCache::key_after(Pin path, Text text) {
-  const uint64_t parent = path.last == nullptr ? root_ : path.last->serial;
+  const auto add = [this](uint64_t word) {
+    key_.append(reinterpret_cast<const char*>(&word), sizeof(word));
+  };
+  key_.clear();
+  add(path.last == nullptr ? root_ : path.last->serial);
+  if (path.last == nullptr) {
+    add(text.salt.size());
+    key_ += text.salt;
+  }
   const auto page = page_after(path, text);
-  key_.assign(reinterpret_cast<const char*>(&parent), sizeof(parent));
   key_.append(reinterpret_cast<const char*>(page.data()), page.size_bytes());
-  if (path.last == nullptr) key_ += text.salt;
   return key_;
+}
+
+PrefixCache::Node* PrefixCache::find_tail(Pin path, Text text) {
+  const int64_t rest = std::ssize(text.tokens) - int64_t{path.pages} * page_size_;
+  if (rest <= 0 || rest >= page_size_) return nullptr;
+  const auto found = ordered_keys_.lower_bound(key_after(path, text));
+  if (found == ordered_keys_.end() || !found->starts_with(key_)) return nullptr;
+  return &nodes_.at(std::string(*found));
+}
+
+void PrefixCache::append(Pin& pin, Text text, PageId page) {
+  auto& [key, node] = *nodes_.try_emplace(key_after(pin, text)).first;
+  ordered_keys_.insert(key);
+  node = {.key = &key,
+          .parent = pin.last,
+          .serial = ++last_serial_,
+          .root = pin.last == nullptr ? root_ : pin.last->root,
+          .pins = 1,
+          .page = page};
+  ledger_.hold(page, Hold::kCache);
+  if (const auto tokens = page_after(pin, text); std::ssize(tokens) == page_size_) {
+    node.digest = PrefixIndex::after(
+        pin.last == nullptr ? PrefixIndex::root_of(text.salt) : *pin.last->digest, tokens);
+    index_.add(*node.digest, lane_);
+  }
+  pin = {&node, pin.pages + 1};
+}
+
+void PrefixCache::reload(Node& node) {
+  node.page = allocate(Hold::kCache);
+  loads_.push_back({node.page, std::exchange(node.host_page, kOnDevice)});
 }
 
 void PrefixCache::extend(Pin& pin, Text text, std::span<const PageId> pages, bool past_copies) {
   while (pin.pages < std::ssize(text.tokens) / page_size_) {
-    const auto [entry, is_new] = nodes_.try_emplace(key_after(pin, text));
-    Node& node = entry->second;
-    const bool has_page = !is_new && node.on_device();
-    if (has_page && !past_copies) return;
-    if (is_new) {
-      node = {.key = &entry->first,
-              .parent = pin.last,
-              .serial = ++last_serial_,
-              .root = pin.last == nullptr ? root_ : pin.last->root,
-              .digest = PrefixIndex::after(
-                  pin.last == nullptr ? PrefixIndex::root_of(text.salt) : pin.last->digest,
-                  page_after(pin, text)),
-              .pins = 1};
-      index_.add(node.digest, lane_);
-    } else {
-      add_pin(node);
+    const auto found = nodes_.find(key_after(pin, text));
+    if (found == nodes_.end()) {
+      append(pin, text, pages[pin.pages]);
+      continue;
     }
-    if (!has_page) {
-      if (!node.on_device()) free_host_page(node);
+    Node& node = found->second;
+    if (node.on_device() && !past_copies) return;
+    add_pin(node);
+    if (!node.on_device()) {
+      free_host_page(node);
       node.page = pages[pin.pages];
       ledger_.hold(node.page, Hold::kCache);
     }
@@ -193,7 +237,8 @@ void PrefixCache::erase(Node& node) {
     hosted_.erase(node.place);
     free_host_page(node);
   }
-  index_.remove(node.digest, lane_);
+  if (node.digest) index_.remove(*node.digest, lane_);
+  ordered_keys_.erase(*node.key);
   nodes_.erase(nodes_.find(*node.key));
 }
 

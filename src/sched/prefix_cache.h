@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <list>
+#include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,8 +17,9 @@
 
 namespace lockstep {
 
-// The full pages of one lane that later requests may reuse: a tree with a page at each node, on the
-// device or in the host tier. It hands out the lane's pages, evicting when none is free.
+// The pages of one lane that later requests may reuse: a tree with a page at each node, on the
+// device or in the host tier. Only a leaf's page may be partly filled. It hands out the lane's
+// pages, evicting when none is free.
 //
 // A Pin keeps a whole path on the device. So a node falls idle no earlier than its children, and
 // the longest idle node of a tier never has a child left in that tier. Eviction needs no search.
@@ -33,6 +36,12 @@ class PrefixCache {
   struct Match {
     Pin path;
     int32_t cost = 0;  // By how much taking it lowers available_pages().
+  };
+  // A cached page that begins with the tokens after a text's last full page.
+  struct Tail {
+    Pin path;  // It ends with that page.
+    PageId page;
+    int32_t tokens = 0;
   };
   // A sequence's tokens, as far as the cache may see them.
   struct Text {
@@ -51,11 +60,15 @@ class PrefixCache {
   Match match(Text text);
   // Pins the match, brings it to the device, and adds its pages to `pages` under Hold::kRequest.
   Pin take(const Match& match, std::vector<PageId>& pages);
+  // Pins the tail of `text` and brings it to the device, if `path` covers all that comes before. It
+  // may lower available_pages() by one.
+  std::optional<Tail> take_tail(Pin path, Text text);
 
   // Extends `pin` over the full pages of `text`, which are computed and lie in `pages`. It stops
   // where another request's copy got there first: pinning that as well could fill the pool.
   void publish(Pin& pin, Text text, std::span<const PageId> pages);
-  // The same for a request that is leaving, and whose pin is brief. It goes past such copies.
+  // The same for a request that is leaving, and whose pin is brief. It goes past such copies,
+  // and takes a last page that is not full too.
   void bequeath(Pin& pin, Text text, std::span<const PageId> pages);
   void unpin(Pin pin);
 
@@ -76,8 +89,8 @@ class PrefixCache {
     const std::string* key = nullptr;
     Node* parent = nullptr;
     uint64_t serial = 0;
-    uint64_t root = 0;  // The serial of its tree. A flush starts a new one.
-    PrefixIndex::Digest digest = 0;
+    uint64_t root = 0;                          // The serial of its tree. A flush starts a new one.
+    std::optional<PrefixIndex::Digest> digest;  // Only of a full page.
     int32_t pins = 0;
     PageId page;
     int32_t host_page = kOnDevice;
@@ -89,6 +102,9 @@ class PrefixCache {
 
   std::span<const Token> page_after(Pin path, Text text) const;
   const std::string& key_after(Pin path, Text text);
+  Node* find_tail(Pin path, Text text);
+  void append(Pin& pin, Text text, PageId page);
+  void reload(Node& node);
   void extend(Pin& pin, Text text, std::span<const PageId> pages, bool past_copies);
   void add_pin(Node& node);
   void evict();
@@ -103,6 +119,7 @@ class PrefixCache {
 
   // A key is the parent's serial and the page's tokens, so no collision can serve wrong data.
   std::unordered_map<std::string, Node> nodes_;
+  std::set<std::string_view> ordered_keys_;
   std::string key_;
   uint64_t last_serial_ = 0;
   uint64_t root_ = 0;
@@ -114,8 +131,8 @@ class PrefixCache {
   std::vector<PageCopy> stores_;
   std::vector<PageCopy> loads_;  // Their host pages are free only after the launch.
 
-  int64_t reused_pages_ = 0;
-  int64_t reloaded_pages_ = 0;
+  int64_t reused_tokens_ = 0;
+  int64_t reloaded_tokens_ = 0;
   int64_t evicted_pages_ = 0;
 };
 

@@ -132,9 +132,8 @@ DeviceReport Rank::load_weights() {
 
 void Rank::prepare_steps(int32_t pages) {
   backend_->allocate_pages(pages);
-  if (const int32_t host_pages = layout().host_pages(pages); host_pages > 0) {
-    host_tier_ = make_host_tier(layout(), shard_.program, *backend_, host_pages, page_.progress);
-  }
+  mover_ = make_page_mover(layout(), shard_.program, *backend_, layout().host_pages(pages),
+                           page_.progress);
   slots_.emplace(layout(), setup_.rank, pages);
   const int lane = layout().place_of(setup_.rank).lane;
   const auto finish = [&] {
@@ -182,7 +181,7 @@ void Rank::launch(const RunStep& step) {
   LOCKSTEP_CHECK(slots_ && step.shape.epoch == setup_.cell.epoch && !full());
   Batch& batch = slots_->begin_step(step.shape, step.delta);
   if (server_) server_->synchronise();
-  if (host_tier_) host_tier_->copy(step.delta.stores, step.delta.loads);
+  mover_->move(step.delta);
   for (const Pull& pull : step.delta.pulls) fetcher_.value().post(pull);
   executor_->launch(step.shape, batch);
   if (server_) server_->synchronise();

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "backend/backend.h"
-#include "backend/tier/host_tier.h"
+#include "backend/tier/page_mover.h"
 #include "comm/transport.h"
 #include "control/rank_messages.h"
 #include "worker/executor.h"
@@ -55,7 +55,7 @@ class Rank {
   Saboteur saboteur_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Transport> transport_;  // It goes first, since it may still use buffers.
-  std::unique_ptr<HostTier> host_tier_;
+  std::unique_ptr<PageMover> mover_;
   std::optional<Executor> executor_;
   std::optional<SlotTable> slots_;
   std::optional<PageServer> server_;

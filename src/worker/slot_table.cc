@@ -181,9 +181,12 @@ void SlotTable::apply(const LaneDelta& delta) {
   for (const PageAppend& append : delta.appends) {
     Slot& state = slot(append.slot);
     for (const PageId page : append.pages) {
-      see(page, std::ssize(state.pages) * page_size_ >= state.request.cached);
+      see(page, std::ssize(state.pages) >= state.request.cached / page_size_);
       state.pages.push_back(page);
     }
+  }
+  for (const PageClone& clone : delta.clones) {
+    for (const PageId page : {clone.from, clone.to}) see(page, false);
   }
   for (const Pull& pull : delta.pulls) {
     for (const PageId page : pull.to) see(page, false);

@@ -34,7 +34,8 @@ Layout random_layout(Timeline& time, bool large) {
                    .max_step_tokens = slots + time.below(16),
                    .max_samples = slots + time.below(4),
                    .steps_in_flight = stages + time.below(2)};
-  layout.cache = {.reuse_prefixes = time.chance(0.7), .host_ratio = time.pick({0.0, 2.0})};
+  layout.cache = {
+      .reuse_prefixes = time.chance(0.7), .host_ratio = time.pick({0.0, 2.0}), .poison = true};
   return layout;
 }
 

@@ -117,6 +117,7 @@ void SimulatedCell::collect_step(RankId id) {
   if (rank.slots) {
     rank.device->copy(done.delta);
     for (const PageId page : done.fresh) rank.device->poison(page);
+    rank.device->clone(done.delta);
     report(id, StepDone{rank.slots->end_step(rank.device->run(done.batch))});
   }
   rank.queue.pop_front();

@@ -48,18 +48,16 @@ def test_a_prefix_is_reused_until_a_flush_and_only_under_its_salt():
     case = case_of_96()
     with serving(FOLDER / MODEL, *EXACT, "--tp", 2, "--dp", 2, "--enable-dp-attention") as server:
         assert cached_tokens(server, case) == 0
-        assert cached_tokens(server, case) == 80  # Pages of 16, and the last token is computed.
+        assert cached_tokens(server, case) == 95  # The last token is computed.
         assert cached_tokens(server, case, given=17) == 112
         assert cached_tokens(server, case, salt="another tenant") == 0
         completion = server.ok("/v1/completions", {"prompt": case["prompt"], "max_tokens": 1})
-        assert completion["usage"]["prompt_tokens_details"]["cached_tokens"] == 80
+        assert completion["usage"]["prompt_tokens_details"]["cached_tokens"] == 95
         with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
             connection.request("POST", "/flush_cache")
             assert connection.getresponse().read().startswith(b"Cache flushed.")
         assert cached_tokens(server, case) == 0
-        assert (
-            "Prefill batch, #new-seq: 1, #new-token: 16, #cached-token: 80" in server.nodes[0].log
-        )
+        assert "Prefill batch, #new-seq: 1, #new-token: 1, #cached-token: 95" in server.nodes[0].log
 
 
 def test_the_cache_can_be_turned_off():
@@ -79,9 +77,10 @@ def test_the_cache_can_be_turned_off():
 def test_an_evicted_prefix_comes_back_from_the_host_tier(name, flags):
     case = case_of_96(name)
     flags = ["--max-total-tokens", 128, "--enable-hierarchical-cache", *flags.split()]
+    flags.append("--poison-freed-pages")
     with serving(FOLDER / name, *EXACT, *flags) as server:
-        assert [cached_tokens(server, case, salt=salt) for salt in "abab"] == [0, 0, 80, 80]
-        assert server.settled_cluster()["load"]["reloaded_tokens"] == 160
+        assert [cached_tokens(server, case, salt=salt) for salt in "abab"] == [0, 0, 95, 95]
+        assert server.settled_cluster()["load"]["reloaded_tokens"] == 190
 
 
 @pytest.mark.parametrize("fault", ["hang,seconds=1", "device"])
@@ -93,7 +92,7 @@ def test_one_rank_is_late_with_its_copies_or_fails_at_them(fault):
     with serving(FOLDER / MODEL, *EXACT, *flags, "--inject-fault", fault) as server:
         cached = [cached_tokens(server, case, salt=salt) for salt in "abab"]
         assert "injecting the fault" in server.nodes[0].log
-        assert cached[-1] == (0 if "device" in fault else 80)
+        assert cached[-1] == (0 if "device" in fault else 95)
 
 
 def test_a_full_pool_makes_long_prompts_wait_and_refuses_the_impossible():
@@ -150,7 +149,13 @@ def press(server, seed):
 def test_four_stages_of_eight_lanes_under_pressure():
     leader = f"127.0.0.1:{free_port()}"
     small = ("--device", "cpu", *EXACT, "--max-total-tokens", 256, "--page-size", 4)
-    small += ("--schedule-conservativeness", 0.5, "--decode-log-interval", 40)
+    small += (
+        "--poison-freed-pages",
+        "--schedule-conservativeness",
+        0.5,
+        "--decode-log-interval",
+        40,
+    )
     with ExitStack() as stack:
         nodes = [
             stack.enter_context(

@@ -6,6 +6,7 @@ It needs torch and transformers. -s shows the figures.
 """
 
 import json
+import math
 import random
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-from cell import free_port, serving
+from cell import Server, free_port, serving
 from gpu import needs_gpu, sharing_gpu
 from reference import FOLDER
 
@@ -33,6 +34,8 @@ SMALL = "--max-running-requests 16 --chunked-prefill-size 1024 --max-total-token
 # All 256 experts of one layer take 45 GB in float32, so there is room for no second.
 THREE_LAYERS = {"num_hidden_layers": 3, "first_k_dense_replace": 2, "num_nextn_predict_layers": 0}
 DP_EP = "--tp 4 --dp 4 --enable-dp-attention --ep 4"
+FP8 = "--quantization fp8"  # Here transformers rounds its weights, and the products' inputs, too.
+HOST_TIER = "--enable-hierarchical-cache"  # The prompts come back from there.
 # The config's changes, prompt lengths, and layouts: "A > B" is a prefill cell and a decode cell.
 SUBJECTS = {
     "DeepSeek-V2-Lite": (
@@ -47,6 +50,8 @@ SUBJECTS = {
             "--tp 4 --dp 2 --enable-dp-attention --moe-a2a-backend deepep",
             "--tp 1 > --tp 1",
             "--tp 2 > --pp 2",
+            HOST_TIER,
+            FP8,
         ],
     ),
     "DeepSeek-V3": (
@@ -86,11 +91,24 @@ class Fp8Inputs(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.nn.functional.linear and args[1].shape[0] not in self.exempt:
-            groups = args[0].float().unflatten(-1, (-1, 128))
+            width = args[0].shape[-1]
+            padded = torch.nn.functional.pad(args[0].float(), (0, -width % 128))
+            groups = padded.unflatten(-1, (-1, 128))
             scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
             rounded = (groups / scales).to(torch.float8_e4m3fn).float() * scales
-            args = (rounded.flatten(-2).to(args[0].dtype), *args[1:])
+            args = (rounded.flatten(-2)[..., :width].to(args[0].dtype), *args[1:])
         return function(*args, **(kwargs or {}))
+
+
+def from_host_tier(server, path, request):
+    request = request | {"logprob_start_len": -1}
+    server.ok(path, request)
+    server.ok(path, {"input_ids": [0] * 8100, "sampling_params": {"max_new_tokens": 1}})
+    replies = server.ok(path, request)
+    cached = sum(reply["meta_info"]["cached_tokens"] for reply in replies)
+    assert cached == sum(len(prompt) - 1 for prompt in request["input_ids"])
+    assert server.settled_cluster()["load"]["reloaded_tokens"] > 0.9 * cached
+    return replies
 
 
 def replies_to(request, folder, flags, env):
@@ -98,7 +116,8 @@ def replies_to(request, folder, flags, env):
     prefill, _, flags = flags.rpartition(">")
     if not prefill:
         with serving(folder, *words, *flags.split(), env=env) as server:
-            return server.ok("/generate", request)
+            ask = from_host_tier if flags == HOST_TIER else Server.ok
+            return ask(server, "/generate", request)
     port = free_port()
     prefill += f" --disaggregation-mode prefill --disaggregation-bootstrap-port {port}"
     source = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "logprob_start_len": -1}
@@ -131,8 +150,10 @@ def served(folder, flags, prompts, env):
     return sequences
 
 
-def reference_logprobs(folder, dtype, runs, mode):
+def reference_logprobs(folder, dtype, runs, mode, round_weights=False):
     model = checkpoints.load_reference(folder, dtype, DEVICE)
+    if round_weights:
+        checkpoints.fp8_checkpoint.round_projections(model)
     with torch.no_grad(), mode:
         return [
             [
@@ -165,6 +186,9 @@ def test_logprobs(model_files, name):
         torch.cuda.empty_cache()
         mode = Fp8Inputs(config) if "quantization_config" in config else nullcontext()
         rounded = reference_logprobs(folder, torch.bfloat16, runs, mode)
+        if layouts[-1] == FP8:
+            mode = Fp8Inputs(config)
+            rounded[-1:] = reference_logprobs(folder, torch.bfloat16, runs[-1:], mode, True)
         torch.cuda.empty_cache()
 
     ratios = []
@@ -172,6 +196,8 @@ def test_logprobs(model_files, name):
         ours = mean_errors([logprobs for *_, logprobs in run], truth)
         theirs = mean_errors(peer, truth)
         for part, error, allowed in zip(("prefill", "decode"), ours, theirs, strict=True):
+            if math.isnan(allowed):  # No position of a prompt was scored.
+                continue
             print(f"{name} {flags}: {part} error {error:.4f}, transformers' {allowed:.4f}")
             ratios.append(error / allowed)
     assert all(ratio <= FACTOR for ratio in ratios)

@@ -32,9 +32,10 @@ def test_plan_is_within_five_percent(model_files, name, layers):
     assert cell["lane_limits"]["kv_tokens"] == pytest.approx(tokens, rel=0.05)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp8"])
-def test_a_host_tier_hit_equals_a_hit_on_the_device(model_files, dtype):
-    flags = [*DUMMY, *cut_to(2), "--kv-cache-dtype", dtype, "--max-total-tokens", 4096]
+@pytest.mark.parametrize(("dtype", "poison"), [("bf16", False), ("fp8", True)])
+def test_a_host_tier_hit_equals_a_hit_on_the_device(model_files, dtype, poison):
+    flags = [*DUMMY, *cut_to(2), "--kv-cache-dtype", dtype, "--max-total-tokens", 4160]
+    flags += ["--poison-freed-pages"] * poison
     rng = random.Random(0)
     first, second = ([rng.randrange(1000) for _ in range(4000)] for _ in range(2))
     with serving(model_files / "DeepSeek-V3.2", *flags, "--enable-hierarchical-cache") as server:
@@ -47,7 +48,7 @@ def test_a_host_tier_hit_equals_a_hit_on_the_device(model_files, dtype):
 
         assert answer(first)[0] == 0
         from_device = answer(first)
-        assert from_device[0] == 3968
+        assert from_device[0] == 3999
         answer(second)
         assert answer(first) == from_device
         assert server.settled_cluster()["load"]["reloaded_tokens"] > 3800

@@ -39,7 +39,8 @@ inline Layout random_layout(Dice& dice) {
   layout.cache = {.reuse_prefixes = !dice.one_in(4),
                   .longest_prefix_first = dice.one_in(2),
                   .conservativeness = dice.between(0, 4) / 2.0,
-                  .host_ratio = dice.between(0, 6) / 4.0};
+                  .host_ratio = dice.between(0, 6) / 4.0,
+                  .poison = true};
   return layout;
 }
 
@@ -130,6 +131,7 @@ class FakeCell {
       LaneRank& lane = lanes_[index];
       const auto delta = wire::decode<LaneDelta>(wire::encode(plan->lanes[index]));
       std::vector<PageId> fresh = check_pages(lane, delta);
+      coverage_["clones"] += std::ssize(delta.clones);
       if (copies_early_) lane.device.copy(delta);
       const Batch& batch = lane.table.begin_step(plan->shape, delta);
       check(batch);
@@ -145,6 +147,7 @@ class FakeCell {
     if (lane.queue.empty()) return;
     if (!copies_early_) lane.device.copy(lane.queue.front().delta);
     for (const PageId page : lane.queue.front().fresh) lane.device.poison(page);
+    lane.device.clone(lane.queue.front().delta);
     scheduler_.on_result(lane.table.end_step(lane.device.run(lane.queue.front().batch)));
     lane.queue.pop_front();
     ++lane.answered;

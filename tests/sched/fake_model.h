@@ -91,9 +91,16 @@ class FakeDevice {
       const auto page = cache_.begin() + store.page.index * page_size_;
       host_[store.host_page].assign(page, page + page_size_);
     }
+    for (const int32_t index : delta.freed) poison({index});
     for (const PageCopy& load : delta.loads) {
       std::ranges::copy(host_.at(load.host_page), cache_.begin() + load.page.index * page_size_);
       host_.erase(load.host_page);
+    }
+  }
+
+  void clone(const LaneDelta& delta) {
+    for (const auto& [from, to] : delta.clones) {
+      std::ranges::copy(page(from.index), page(to.index).begin());
     }
   }
 

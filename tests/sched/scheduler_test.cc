@@ -296,14 +296,22 @@ Request prompt_of(Token token, int length) {
   return {.prompt = std::vector(length, token), .max_tokens = 1};
 }
 
-TEST(PrefixCache, ReusesWholePagesButNeverTheLastToken) {
+TEST(PrefixCache, ReusesAllButTheLastTokenOrElseWholePages) {
   Scheduler scheduler(caching(), kEpoch, 100);
   EXPECT_EQ(cached_by(scheduler, prompt_of(1, 12)), 0);
-  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 12)), 8);
-  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 30)), 12);
+  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 12)), 11);
+  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 31)), 12);
+  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 31)), 30);
+  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 34)), 28);
   Request scored = prompt_of(1, 30);
   scored.score_prompt_from = 8;  // The logits of position 7 are needed.
-  EXPECT_EQ(cached_by(scheduler, scored), 4);
+  EXPECT_EQ(cached_by(scheduler, scored), 7);
+}
+
+TEST(PrefixCache, DoesWithoutATailThatWouldNeedAPageBeyondThePool) {
+  Scheduler scheduler(caching(), kEpoch, 3);
+  cached_by(scheduler, prompt_of(1, 11));
+  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 11)), 8);
 }
 
 TEST(PrefixCache, KeepsAnOutputForTheNextTurn) {

@@ -29,7 +29,7 @@ TEST(Simulation, EveryRequestGetsWhatItWouldAlone) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     simulate(seed, coverage);
   }
-  EXPECT_EQ(coverage.size(), 12);  // With all four ways to finish.
+  EXPECT_EQ(coverage.size(), 13);  // With all four ways to finish.
   for (const auto& [mechanism, count] : coverage) EXPECT_GT(count, 50) << mechanism;
 }
 

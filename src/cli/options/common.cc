@@ -54,9 +54,7 @@ OptionGroup model_options() {
        {"--dtype", "TYPE", "auto, bfloat16, or float32: the exact path, on the CPU", read_dtype},
        {"--kv-cache-dtype", "TYPE", "auto, bf16, or fp8 (E4M3)", read_cache_dtype},
        {"--quantization", "METHOD",
-        "int8 or int4, which round the weights while they load, on the CPU; or fp8, for a "
-        "checkpoint that is FP8 already",
-        read_quantization},
+        "Round the weights while they load: fp8, or on the CPU int8 or int4", read_quantization},
        no_effect("--trust-remote-code", "", "lockstep never runs code from a checkpoint")}};
 }
 
@@ -142,6 +140,8 @@ OptionGroup failure_options() {
         [](Settings& s, Argument& a) { s.failures.policy.max_replays = a.count(0); }},
        {"--drain-timeout", "SECONDS", "How long open requests may take after SIGTERM (default 30)",
         [](Settings& s, Argument& a) { s.failures.drain_seconds = a.number(0, 1e7); }},
+       {"--poison-freed-pages", "", "Fill freed KV pages with NaN, so that a stale use fails; slow",
+        [](Settings& s, Argument& a) { s.layout.cache.poison = a.on(); }},
        {"--inject-fault", "FAULT",
         "Rehearse a failure, as in crash,rank=1,step=20; may be repeated", read_injection}}};
 }

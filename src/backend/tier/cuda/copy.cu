@@ -3,14 +3,11 @@
 namespace lockstep::cuda {
 namespace {
 
-// A few blocks keep enough bytes in flight for PCIe, and leave the rest of the GPU to the model.
-// The copy engines would need a call for each plane of each page.
-constexpr int kBlocks = 8;
 constexpr int kThreads = 512;
 constexpr int kDepth = 4;
 
 __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyList list) {
-  for (int piece = blockIdx.x; piece < list.count * list.plane_count; piece += kBlocks) {
+  for (int piece = blockIdx.x; piece < list.count * list.plane_count; piece += gridDim.x) {
     const int page = piece / list.plane_count;
     const PlaneSpan plane = list.planes[piece % list.plane_count];
     std::byte* device = plane.pages + int64_t{list.device_pages[page]} * plane.page_bytes;
@@ -32,10 +29,23 @@ __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ 
   }
 }
 
+__global__ void __launch_bounds__(kThreads)
+    clone_kernel(const PlaneSpan* planes, int from, int to) {
+  const PlaneSpan plane = planes[blockIdx.x];
+  auto* pages = reinterpret_cast<uint4*>(plane.pages);
+  const int64_t words = plane.page_bytes / 16;
+  for (int i = threadIdx.x; i < words; i += kThreads)
+    pages[to * words + i] = pages[from * words + i];
+}
+
 }  // namespace
 
-void copy_pages(cudaStream_t stream, const CopyList& list) {
-  copy_kernel<<<kBlocks, kThreads, 0, stream>>>(list);
+void clone_page(cudaStream_t stream, const PlaneSpan* planes, int plane_count, int from, int to) {
+  clone_kernel<<<plane_count, kThreads, 0, stream>>>(planes, from, to);
+}
+
+void copy_pages(cudaStream_t stream, const CopyList& list, int blocks) {
+  copy_kernel<<<blocks, kThreads, 0, stream>>>(list);
 }
 
 }  // namespace lockstep::cuda

@@ -21,10 +21,17 @@ struct CopyList {
   int32_t plane_count = 0;
   int32_t count = 0;
   bool to_host = false;
-  std::byte* host_pages[kCapacity];  // Pinned.
+  std::byte* host_pages[kCapacity];  // Pinned, or on the device.
   int32_t device_pages[kCapacity];
 };
 
-void copy_pages(cudaStream_t stream, const CopyList& list);
+// A few blocks keep enough bytes in flight for PCIe, and leave the rest of the GPU to the model.
+inline constexpr int kPcieBlocks = 8;
+inline constexpr int kDeviceBlocks = 64;
+
+// The copy engines would need a call for each plane of each page.
+void copy_pages(cudaStream_t stream, const CopyList& list, int blocks);
+// `planes` is on the device.
+void clone_page(cudaStream_t stream, const PlaneSpan* planes, int plane_count, int from, int to);
 
 }  // namespace lockstep::cuda

@@ -9,14 +9,14 @@ namespace lockstep {
 namespace cuda {
 namespace {
 
-constexpr const char* kFailure = "cannot copy KV between the GPU and the host";
+constexpr const char* kCopyFailure = "cannot copy KV between the GPU and the host";
 
 // It uses the copy engines, and so need not wait for room among a step's kernels.
 class CudaCopier final : public PlaneCopier {
  public:
   explicit CudaCopier(int64_t most_bytes)
       : capacity_(most_bytes), staging_(allocate_pinned(most_bytes)) {
-    check(cudaGetDevice(&gpu_), kFailure);
+    check(cudaGetDevice(&gpu_), kCopyFailure);
   }
 
   void read(std::span<const Strip> strips, std::byte* to) override {
@@ -39,7 +39,7 @@ class CudaCopier final : public PlaneCopier {
   }
 
   void copy(std::span<const Strip> strips, cudaMemcpyKind kind) const {
-    check(cudaSetDevice(gpu_), kFailure);
+    check(cudaSetDevice(gpu_), kCopyFailure);
     std::byte* host = staging_.get();
     for (const Strip& strip : strips) {
       check(kind == cudaMemcpyDeviceToHost
@@ -47,10 +47,10 @@ class CudaCopier final : public PlaneCopier {
                                     strip.rows, kind, stream_.get())
                 : cudaMemcpy2DAsync(strip.first, strip.pitch, host, strip.width, strip.width,
                                     strip.rows, kind, stream_.get()),
-            kFailure);
+            kCopyFailure);
       host += strip.bytes();
     }
-    check(cudaStreamSynchronize(stream_.get()), kFailure);
+    check(cudaStreamSynchronize(stream_.get()), kCopyFailure);
   }
 
   int gpu_ = 0;

@@ -1,4 +1,4 @@
-#include "backend/tier/host_tier.h"
+#include "backend/tier/page_mover.h"
 #include "backend/tier/plane_copier.h"
 #include "base/error.h"
 
@@ -11,7 +11,7 @@ namespace {
 
 }  // namespace
 
-std::unique_ptr<HostTier> make_cuda_tier(const TierShape&, void*, Progress&) {
+std::unique_ptr<PageMover> make_cuda_mover(const TierShape&, void*, Progress&) {
   refuse();
 }
 

@@ -1,4 +1,4 @@
-#include "backend/tier/host_tier.h"
+#include "backend/tier/page_mover.h"
 
 #include <cstring>
 #include <utility>
@@ -10,26 +10,34 @@
 namespace lockstep {
 namespace {
 
-// The CPU has one kind of memory, so this only rehearses what a GPU's tier does.
-class CpuTier final : public HostTier {
+// The CPU has one kind of memory, so its host tier only rehearses a GPU's.
+class CpuMover final : public PageMover {
  public:
-  explicit CpuTier(TierShape shape)
+  explicit CpuMover(TierShape shape)
       : shape_(std::move(shape)),
         memory_(shape_.pages * shape_.page_bytes, cpu::Pages::Use::kSparse) {}
 
-  void copy(std::span<const PageCopy> stores, std::span<const PageCopy> loads) override {
-    for (const PageCopy& store : stores) copy_page(store, true);
-    for (const PageCopy& load : loads) copy_page(load, false);
+  void move(const LaneDelta& delta) override {
+    for (const TierShape::Plane& plane : shape_.planes) {
+      const int64_t bytes = plane.page_bytes;
+      const auto device = [&](int32_t page) { return plane.pages + page * bytes; };
+      for (const PageCopy& store : delta.stores) {
+        std::memcpy(host(store) + plane.offset, device(store.page.index), bytes);
+      }
+      for (const int32_t page : delta.freed) std::memset(device(page), kPoisonByte, bytes);
+      for (const PageCopy& load : delta.loads) {
+        std::memcpy(device(load.page.index), host(load) + plane.offset, bytes);
+      }
+      for (const PageClone& clone : delta.clones) {
+        std::memcpy(device(clone.to.index), device(clone.from.index), bytes);
+      }
+    }
   }
 
  private:
-  void copy_page(const PageCopy& copy, bool to_host) const {
+  std::byte* host(const PageCopy& copy) const {
     LOCKSTEP_CHECK(copy.host_page >= 0 && copy.host_page < shape_.pages);
-    for (const TierShape::Plane& plane : shape_.planes) {
-      std::byte* device = plane.pages + copy.page.index * plane.page_bytes;
-      std::byte* host = memory_.data() + copy.host_page * shape_.page_bytes + plane.offset;
-      std::memcpy(to_host ? host : device, to_host ? device : host, plane.page_bytes);
-    }
+    return memory_.data() + copy.host_page * shape_.page_bytes;
   }
 
   TierShape shape_;
@@ -48,8 +56,9 @@ void check_fits(const Layout& layout, RankId rank, int64_t bytes) {
 
 }  // namespace
 
-std::unique_ptr<HostTier> make_host_tier(const Layout& layout, const Program& program,
-                                         Backend& backend, int32_t host_pages, Progress& progress) {
+std::unique_ptr<PageMover> make_page_mover(const Layout& layout, const Program& program,
+                                           Backend& backend, int32_t host_pages,
+                                           Progress& progress) {
   TierShape shape{.pages = host_pages};
   for (BufferId id{0}; id.value < std::ssize(program.buffers); ++id.value) {
     if (program[id].storage != Storage::kPlane) continue;
@@ -60,9 +69,9 @@ std::unique_ptr<HostTier> make_host_tier(const Layout& layout, const Program& pr
   check_fits(layout, program.rank, shape.pages * shape.page_bytes);
   // A rank without attention heads has no plane, and so nothing to copy.
   if (layout.device == Device::kCuda && !shape.planes.empty()) {
-    return make_cuda_tier(shape, backend.stream(), progress);
+    return make_cuda_mover(shape, backend.stream(), progress);
   }
-  return std::make_unique<CpuTier>(std::move(shape));
+  return std::make_unique<CpuMover>(std::move(shape));
 }
 
 }  // namespace lockstep

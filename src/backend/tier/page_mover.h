@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "backend/backend.h"
+#include "plan/step.h"
+
+namespace lockstep {
+
+// Copies one rank's part of whole pages: within the device, and to and from the host tier. What a
+// page holds, only the scheduler knows. A host page holds every plane's share, end to end.
+class PageMover {
+ public:
+  virtual ~PageMover() = default;
+
+  // Runs the stores, the poisoning and the loads, as if in that order and after all earlier ones.
+  // They may overlap what the backend has enqueued so far. The clones follow that too, and all of
+  // it ends before anything that the backend enqueues later.
+  virtual void move(const LaneDelta& delta) = 0;
+};
+
+// Call it after Backend::allocate_pages. Throws an input error if the tiers of this node's ranks
+// together would not fit in its memory. Pinning is slow, and shows as loading in `progress`.
+std::unique_ptr<PageMover> make_page_mover(const Layout& layout, const Program& program,
+                                           Backend& backend, int32_t host_pages,
+                                           Progress& progress);
+
+// What the movers of both devices are made from.
+struct TierShape {
+  struct Plane {
+    std::byte* pages = nullptr;  // On the device.
+    int64_t page_bytes = 0;
+    int64_t offset = 0;  // Within a host page.
+  };
+
+  std::vector<Plane> planes;
+  int64_t page_bytes = 0;  // Of a host page.
+  int32_t pages = 0;       // Of the host tier; 0 without one.
+};
+
+inline constexpr int kPoisonByte = 0xff;  // NaN in every type that a plane may have.
+
+std::unique_ptr<PageMover> make_cuda_mover(const TierShape& shape, void* stream,
+                                           Progress& progress);
+
+}  // namespace lockstep
