@@ -22,6 +22,8 @@ set(warnings -Wall -Wextra -Wshadow=local -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 reports overlap inside std::string's own operators (GCC bug 105651).
   list(APPEND warnings -Wno-restrict)
+  # In a unity build it takes every source for a header.
+  list(APPEND warnings -Wno-subobject-linkage)
 else()
   list(REMOVE_ITEM warnings -Wshadow=local)
 endif()

@@ -131,7 +131,7 @@ TEST_P(LargeOps, Fp8LinearAtV3Widths) {
   check_linear(GetParam(), 128, 16384, {}, {1, 16, 70});  // and some rows of it whole
 }
 
-struct Mixture {
+struct Fp8Mixture {
   int64_t hidden = 0;
   int64_t width = 0;
   int64_t shared_width = 0;
@@ -156,7 +156,7 @@ void check_mlp(const Platform& platform, int64_t hidden, int64_t width,
   bench.check_all();
 }
 
-void check(const Platform& platform, const Mixture& m, const std::vector<int32_t>& row_counts) {
+void check(const Platform& platform, const Fp8Mixture& m, const std::vector<int32_t>& row_counts) {
   Bench bench(platform,
               fmt::format("hidden {}, width {}, shared {}, top {}, holding {}", m.hidden, m.width,
                           m.shared_width, m.top_k, m.held.size()),

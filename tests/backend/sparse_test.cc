@@ -54,7 +54,7 @@ void check(const Platform& platform, const IndexShape& shape, const std::vector<
 }
 
 // Contexts lie on both sides of 64, which is the cases' top_k and a page on CUDA.
-std::vector<Work> decode_steps() {
+std::vector<Work> sparse_decode_steps() {
   return {decodes(1),
           decodes(1, 700),
           {{62, 1}, {63, 1}, {64, 1}, {15, 1}, {128, 1}, {300, 1}, kPadding, kPadding},
@@ -62,18 +62,18 @@ std::vector<Work> decode_steps() {
           {kPadding, kPadding}};
 }
 
-std::vector<Work> prompt_steps() {
+std::vector<Work> sparse_prompt_steps() {
   return {{{0, 2}}, {{0, 131}}, {{70, 1}, {0, 1}, {0, 17}, {61, 36}, {128, 3}}, {{300, 20}}};
 }
 
 TEST_P(Ops, IndexerDecode) {
-  check(GetParam(), {64}, decode_steps());
-  if (on_cpu()) check(GetParam(), {5, 3, 10, 4}, decode_steps());
+  check(GetParam(), {64}, sparse_decode_steps());
+  if (on_cpu()) check(GetParam(), {5, 3, 10, 4}, sparse_decode_steps());
 }
 
 TEST_P(Ops, IndexerPrompts) {
-  check(GetParam(), {64}, prompt_steps());
-  if (on_cpu()) check(GetParam(), {5, 3, 10, 4}, prompt_steps());
+  check(GetParam(), {64}, sparse_prompt_steps());
+  if (on_cpu()) check(GetParam(), {5, 3, 10, 4}, sparse_prompt_steps());
 }
 
 TEST_P(Ops, IndexerBreaksTiesByPosition) {
@@ -137,15 +137,15 @@ Platform with_fp8_plane(Platform platform) {
 }
 
 TEST_P(Ops, SparseMlaDecode) {
-  check(GetParam(), MlaShape{4}, 64, decode_steps());
-  check(with_fp8_plane(GetParam()), MlaShape{16}, 128, decode_steps());
-  if (on_cpu()) check(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, 5, decode_steps());
+  check(GetParam(), MlaShape{4}, 64, sparse_decode_steps());
+  check(with_fp8_plane(GetParam()), MlaShape{16}, 128, sparse_decode_steps());
+  if (on_cpu()) check(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, 5, sparse_decode_steps());
 }
 
 TEST_P(Ops, SparseMlaPrompts) {
-  check(GetParam(), MlaShape{3}, 64, prompt_steps());
-  check(with_fp8_plane(GetParam()), MlaShape{1}, 128, prompt_steps());
-  if (on_cpu()) check(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, 70, prompt_steps());
+  check(GetParam(), MlaShape{3}, 64, sparse_prompt_steps());
+  check(with_fp8_plane(GetParam()), MlaShape{1}, 128, sparse_prompt_steps());
+  if (on_cpu()) check(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, 70, sparse_prompt_steps());
 }
 
 TEST_P(LargeOps, SparseMlaAtV32Size) {

@@ -21,7 +21,7 @@ struct Group {
   int64_t width() const { return down->cols(); }
 };
 
-struct Arrays {
+struct ExpertArrays {
   Group* groups;
   int64_t* ends;  // For each expert, where its choices end in the two arrays below.
   int32_t* rows;  // The choices, sorted by expert and then by row.
@@ -29,7 +29,7 @@ struct Arrays {
   OutRows routed;  // Gated values, in whole groups: a row for each choice,
   OutRows shared;  // and one for each row of input.
 
-  Arrays(Arena& arena, const Context& context, const op::Experts& op) {
+  ExpertArrays(Arena& arena, const Context& context, const op::Experts& op) {
     const auto cols = [&](BufferId id) { return id.valid() ? context.cols(id) : 0; };
     const int64_t capacity = context.program[op.in].capacity;
     const int64_t choices = capacity * cols(op.experts);
@@ -51,7 +51,7 @@ op::Experts as_mixture(const op::Mlp& op) {
 }
 
 // A counting sort of the choices that fall on this rank.
-void sort_choices(const Context& context, const op::Experts& op, const Arrays& arrays) {
+void sort_choices(const Context& context, const op::Experts& op, const ExpertArrays& arrays) {
   const int64_t top_k = context.cols(op.experts);
   const int32_t* chosen = context.row<int32_t>(op.experts);
   const auto for_each_held = [&](auto action) {
@@ -71,7 +71,7 @@ void sort_choices(const Context& context, const op::Experts& op, const Arrays& a
 
 // The routed experts that got a row, in order, and then the shared one.
 std::span<Group> form_groups(const Context& context, const op::Experts& op) {
-  const auto arrays = context.op_scratch.get<Arrays>(0, context, op);
+  const auto arrays = context.op_scratch.get<ExpertArrays>(0, context, op);
   const BufferId gate_up = op.count > 0 ? op.routed.gate_up : op.shared.gate_up;
   const InRows in = rounded_for(context, context.in(op.in), context.matrix(gate_up));
   size_t count = 0;
@@ -203,7 +203,7 @@ void prepare(Context& context, const op::Experts& op) {
     LOCKSTEP_CHECK(kernel(op.routed.gate_up) == kernel(op.shared.gate_up) &&
                    kernel(op.routed.down) == kernel(op.shared.down));
   }
-  context.op_scratch.reserve<Arrays>(context, op);
+  context.op_scratch.reserve<ExpertArrays>(context, op);
   context.thread_scratch.reserve<Tile>();
 }
 

@@ -10,20 +10,20 @@
 namespace lockstep::cpu {
 namespace {
 
-constexpr int64_t kBlockKeys = 64;
+constexpr int64_t kIndexBlockKeys = 64;
 
 // Of one thread. Queries and keys are padded to whole panels.
-struct Arrays {
+struct IndexArrays {
   OutRows queries;
   OutRows keys;
   OutRows products;  // [heads, keys]
   float* scores;     // One for each position,
   int32_t* order;    // and the positions themselves.
 
-  Arrays(Arena& arena, const Context& context, const op::Indexer& op)
+  IndexArrays(Arena& arena, const Context& context, const op::Indexer& op)
       : queries(arena.take_rows(op.heads, round_up(op.head_dim, kWidestPanel))),
-        keys(arena.take_rows(kBlockKeys, queries.stride)),
-        products(arena.take_rows(op.heads, kBlockKeys)),
+        keys(arena.take_rows(kIndexBlockKeys, queries.stride)),
+        products(arena.take_rows(op.heads, kIndexBlockKeys)),
         scores(arena.take(context.limits.context_length)),
         order(arena.take<int32_t>(context.limits.context_length)) {}
 };
@@ -38,14 +38,14 @@ void layer_norm(const Context& context, const op::Indexer& op, float* key) {
 }
 
 void score_context(const Context& context, const op::Indexer& op, int64_t token, int64_t visible,
-                   const Arrays& arrays) {
+                   const IndexArrays& arrays) {
   for (int64_t h = 0; h < op.heads; ++h) {
     const float* query = context.row(op.q, token) + h * op.head_dim;
     std::fill(std::copy_n(query, op.head_dim, arrays.queries[h]), arrays.queries[h + 1], 0.0F);
   }
   const Sequence& sequence = sequence_of(context, token);
-  for (int64_t i = 0; i * kBlockKeys < visible; ++i) {
-    const Range block = piece(visible, kBlockKeys, i);
+  for (int64_t i = 0; i * kIndexBlockKeys < visible; ++i) {
+    const Range block = piece(visible, kIndexBlockKeys, i);
     for (int64_t k = 0; k < block.size(); ++k) {
       const int64_t row = cache_row(context, sequence, static_cast<int32_t>(block.begin + k));
       load_from_cache(context, op.cache, row, {0, op.head_dim}, arrays.keys, k);
@@ -64,7 +64,7 @@ void score_context(const Context& context, const op::Indexer& op, int64_t token,
 }
 
 void select(const Context& context, const op::Indexer& op, int64_t token, int thread) {
-  const auto arrays = context.thread_scratch.get<Arrays>(thread, context, op);
+  const auto arrays = context.thread_scratch.get<IndexArrays>(thread, context, op);
   const int64_t top_k = context.cols(op.selection);
   const int64_t visible = visible_to(sequence_of(context, token), token);
   std::iota(arrays.order, arrays.order + visible, 0);
@@ -89,7 +89,7 @@ void prepare(Context& context, const op::Indexer& op) {
   context.require_float32({op.q, op.k, op.head_weights, op.k_norm, op.k_bias, op.rope.frequencies});
   context.require(op.cache, {DType::kBF16, DType::kF32});
   context.thread_scratch.reserve<Rotation>(context, op.rope);
-  context.thread_scratch.reserve<Arrays>(context, op);
+  context.thread_scratch.reserve<IndexArrays>(context, op);
 }
 
 void run(Context& context, const op::Indexer& op) {

@@ -20,7 +20,7 @@ struct TokenRun {
 };
 
 // A thread's copies of what it works on: contiguous, float32, and padded to whole panels.
-struct Arrays {
+struct AttentionArrays {
   OutRows queries;
   OutRows keys;
   OutRows values;
@@ -29,7 +29,7 @@ struct Arrays {
   float* largest;  // Each query's largest score so far,
   float* totals;   // and the sum of its weights relative to that.
 
-  Arrays(Arena& arena, const PagedAttention& attention) {
+  AttentionArrays(Arena& arena, const PagedAttention& attention) {
     const int64_t key_cols = round_up(attention.key_dim, kWidestPanel);
     const int64_t value_cols = round_up(attention.value_dim, kWidestPanel);
     queries = arena.take_rows(kTileQueries, key_cols);
@@ -42,16 +42,16 @@ struct Arrays {
   }
 };
 
-class Tile {
+class QueryTile {
  public:
-  Tile(const Context& context, const PagedAttention& attention, const TokenRun& run, Range heads,
-       int thread)
+  QueryTile(const Context& context, const PagedAttention& attention, const TokenRun& run,
+            Range heads, int thread)
       : context_(context),
         attention_(attention),
         run_(run),
         heads_(heads),
         count_(run.tokens.size() * heads.size()),
-        arrays_(context.thread_scratch.get<Arrays>(thread, attention)) {}
+        arrays_(context.thread_scratch.get<AttentionArrays>(thread, attention)) {}
 
   void attend() const {
     load_queries();
@@ -153,14 +153,14 @@ class Tile {
   TokenRun run_;
   Range heads_;
   int64_t count_;  // Queries: every head of the first token, then of the next.
-  Arrays arrays_;
+  AttentionArrays arrays_;
 };
 
 }  // namespace
 
 void prepare(Context& context, const PagedAttention& attention) {
   context.require(attention.cache, {DType::kBF16, DType::kF32, DType::kF8E4M3});
-  context.thread_scratch.reserve<Arrays>(attention);
+  context.thread_scratch.reserve<AttentionArrays>(attention);
 }
 
 void run(const Context& context, const PagedAttention& attention) {
@@ -184,8 +184,8 @@ void run(const Context& context, const PagedAttention& attention) {
         {token + run_length, sequence.first_row + sequence.length, attention.tokens.end});
     const int64_t first = task % head_tiles / parts * group;
     const Range part = split(group, parts, task % parts);
-    Tile(context, attention, {&sequence, {token, end}}, {first + part.begin, first + part.end},
-         thread)
+    QueryTile(context, attention, {&sequence, {token, end}}, {first + part.begin, first + part.end},
+              thread)
         .attend();
   });
 }

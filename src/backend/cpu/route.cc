@@ -8,13 +8,13 @@
 namespace lockstep::cpu {
 namespace {
 
-struct Arrays {
+struct RouteArrays {
   float* ranks;         // For each expert.
   float* merits;        // For each group.
   int32_t* groups;      // Indices to sort,
   int32_t* candidates;  // likewise.
 
-  Arrays(Arena& arena, int64_t experts)
+  RouteArrays(Arena& arena, int64_t experts)
       : ranks(arena.take(experts)),
         merits(arena.take(experts)),
         groups(arena.take<int32_t>(experts)),
@@ -46,7 +46,7 @@ void score(const Kernels& kernels, op::Scoring scoring, std::span<float> logits)
 }
 
 // The experts of the groups that are kept.
-std::span<int32_t> candidates(const op::Route& op, int64_t experts, const Arrays& arrays) {
+std::span<int32_t> candidates(const op::Route& op, int64_t experts, const RouteArrays& arrays) {
   const int64_t size = experts / op.groups;
   for (int32_t g = 0; g < op.groups; ++g) {
     float best = -INFINITY;
@@ -67,7 +67,7 @@ std::span<int32_t> candidates(const op::Route& op, int64_t experts, const Arrays
 }
 
 void route_row(const Context& context, const op::Route& op, int64_t row, std::span<float> scores,
-               const Arrays& arrays) {
+               const RouteArrays& arrays) {
   score(context.kernels, op.scoring, scores);
   const float* bias = op.bias.valid() ? context.row(op.bias) : nullptr;
   for (size_t e = 0; e < scores.size(); ++e) {
@@ -98,7 +98,7 @@ void prepare(Context& context, const op::Route& op) {
                op.groups, experts / op.groups, top_k);
   }
   context.op_scratch.reserve<FloatArray>(context.program[op.in].capacity * experts);
-  context.thread_scratch.reserve<Arrays>(experts);
+  context.thread_scratch.reserve<RouteArrays>(experts);
 }
 
 void run(Context& context, const op::Route& op) {
@@ -108,7 +108,7 @@ void run(Context& context, const op::Route& op) {
   multiply(context, context.in(op.in), context.matrix(op.weight), logits);
   context.for_each_row(rows, 16 * experts, [&](int64_t r, int thread) {
     route_row(context, op, r, {logits[r], logits[r + 1]},
-              context.thread_scratch.get<Arrays>(thread, experts));
+              context.thread_scratch.get<RouteArrays>(thread, experts));
   });
 }
 

@@ -17,7 +17,7 @@ namespace ucx {
 namespace {
 
 constexpr unsigned kMessageKind = 1;
-constexpr Milliseconds kCloseDeadline{1000};
+constexpr Milliseconds kParcelCloseDeadline{1000};
 
 using Address = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
 
@@ -53,7 +53,7 @@ class UcxCourier final : public Courier {
   ~UcxCourier() override {
     listener_.reset();
     while (!endpoints_.empty()) UcxCourier::close(endpoints_.begin()->first);
-    for (comm::Patience patience(kCloseDeadline); unfinished_ > 0;) {
+    for (comm::Patience patience(kParcelCloseDeadline); unfinished_ > 0;) {
       if (ucp_worker_progress(worker_.get()) != 0) continue;
       std::this_thread::sleep_for(Milliseconds(1));
       if (!patience.exhausted()) continue;
