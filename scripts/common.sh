@@ -50,3 +50,9 @@ prepare_tests() {
     export LOCKSTEP_SMALL_MODEL
   fi
 }
+
+prepare_lint() {
+  # Each release formats and warns a little differently, so the release is fixed.
+  install_packages clang-format-22 clang-tidy-22 git
+  install_python scripts/lint-requirements.txt
+}

@@ -1,81 +1,99 @@
 """The simulator finds bugs that this test plants in copies of the product's sources."""
 
+import json
+import os
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 from cell import PATIENCE, PROGRAM, ROOT
 
 BUILD = PROGRAM.resolve().parent
 
-# The source, the text to replace, its replacement, and what the simulator should then say.
+# The source, the text to replace, its replacement, and what the simulator should then say. All go
+# into one program, where BUG is true for the one that is chosen.
 BUGS = {
     "the ledger frees pages that a step still uses": (
         "src/sched/lane.cc",
         "if (in_flight(job)) {",
-        "if (false) {",
+        "if (!BUG && in_flight(job)) {",
         "was handed out while step",
     ),
     "a restart forgets the tokens already sent": (
         "src/cluster/dispatcher.cc",
-        "request.earlier_output.push_back(scored.token);",
-        "static_cast<void>(scored);",
+        "resume_after(update, entry.request);",
+        "if (!BUG) resume_after(update, entry.request);",
         "wrong token",
     ),
     "start-up sizes the cache by the last rank to load": (
         "src/cluster/startup.cc",
         "std::min(pages_, ",
-        "std::min(INT32_MAX, ",
+        "std::min(BUG ? INT32_MAX : pages_, ",
         "has room for",
     ),
     "diagnosis takes a GPU that has left a collective to be inside it": (
         "src/program/diagnosis.cc",
         "stamped_start(scene, rank, false)",
-        "stamped_start(scene, rank, true)",
+        "stamped_start(scene, rank, BUG)",
         "expected rank_stalled",
     ),
     "reports of an earlier epoch are believed": (
         "src/cluster/coordinator.cc",
         " || report.epoch != cell_.epoch",
-        "",
+        " || (!BUG && report.epoch != cell_.epoch)",
         "false alarm|expected",
     ),
 }
 
 
-def simulate(program, first, count):
+def simulate(program, first, count, bug=""):
     command = [program, str(first), str(count)]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
+    options = {"cwd": ROOT, "env": os.environ | {"BUG": bug}, "timeout": PATIENCE}
+    return subprocess.run(command, capture_output=True, text=True, **options)
 
 
-def build_with(source, text, folder):
-    """The simulator, with `text` in the place of one source file."""
+def planted_units(folder):
+    """The translation units with a bug, each as one file in `folder`, with its flags."""
+    copies = {}
+    for bug, (source, old, new, _) in BUGS.items():
+        text = (ROOT / source).read_text()
+        assert text.count(old) == 1, f"{source} has changed: plant this bug anew"
+        chosen = f'(std::string_view(std::getenv("BUG")) == "{bug}")'
+        copies[str(ROOT / source)] = text.replace(old, new.replace("BUG", chosen))
+    for number, entry in enumerate(json.loads((BUILD / "compile_commands.json").read_text())):
+        unit = Path(entry["file"])
+        unity = unit.parent.name == "Unity"
+        files = re.findall(r'#include "(.*)"', unit.read_text()) if unity else [str(unit)]
+        if copies.keys() & files:
+            path = folder / f"{number}.cc"
+            path.write_text("".join(copies.get(file) or Path(file).read_text() for file in files))
+            yield path, re.findall(r"(?<= )(?:-I|-D|-std)\S+", entry["command"])
+
+
+@pytest.fixture(scope="module")
+def flawed(tmp_path_factory):
+    if not (BUILD / "simulate").exists():
+        pytest.skip("the simulator has not been built")
+    folder = tmp_path_factory.mktemp("bugs")
     listing = ["ninja", "-C", BUILD, "-t", "commands", "simulate"]
     commands = subprocess.run(listing, capture_output=True, text=True, check=True).stdout
-    [compiling] = [line for line in commands.splitlines() if line.endswith(source)]
     # The last command links, between two that do nothing.
     compiler, *linking = shlex.split(commands.splitlines()[-1].strip(":& "))
-    flags = [word for word in shlex.split(compiling) if word.startswith(("-I", "-D", "-std"))]
-    (folder / "bug.cc").write_text(text)
     linking[linking.index("-o") + 1] = folder / "simulate"
+    linking = [word for word in linking if word != "-O2"]
+    units = [word for path, flags in planted_units(folder) for word in (*flags, path)]
     # The linker takes nothing from a library that it has already.
-    subprocess.run([compiler, *flags, folder / "bug.cc", *linking], cwd=BUILD, check=True)
+    subprocess.run([compiler, *units, *linking], cwd=BUILD, check=True)
     return folder / "simulate"
 
 
 @pytest.mark.parametrize("bug", BUGS)
-def test_the_simulator_finds_it_and_the_seed_replays(tmp_path, bug):
-    if not (BUILD / "simulate").exists():
-        pytest.skip("the simulator has not been built")
-    source, old, new, symptom = BUGS[bug]
-    text = (ROOT / source).read_text()
-    assert text.count(old) == 1, f"{source} has changed: plant this bug anew"
-    flawed = build_with(source, text.replace(old, new), tmp_path)
-
-    found = re.search(r"seed (\d+) fails: .*", simulate(flawed, 1, 2000).stdout)
-    assert found and re.search(symptom, found[0])
+def test_the_simulator_finds_it_and_the_seed_replays(flawed, bug):
+    found = re.search(r"seed (\d+) fails: .*", simulate(flawed, 1, 2000, bug).stdout)
+    assert found and re.search(BUGS[bug][-1], found[0])
     print(found[0])
-    replay = simulate(flawed, found[1], 1).stdout
-    assert found[0] in replay and replay == simulate(flawed, found[1], 1).stdout
+    replay = simulate(flawed, found[1], 1, bug).stdout
+    assert found[0] in replay and replay == simulate(flawed, found[1], 1, bug).stdout
     assert simulate(BUILD / "simulate", found[1], 1).returncode == 0
