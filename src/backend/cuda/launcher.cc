@@ -12,12 +12,13 @@
 namespace lockstep::cuda {
 namespace {
 
-struct MlpArrays {
+struct DenseArrays {
   uint16_t* hidden;
   std::byte* quantised;
 };
 
-MlpArrays lay_out(ScratchLayout& layout, const Program& program, const op::Mlp& op, int64_t rows) {
+DenseArrays lay_out_mlp(ScratchLayout& layout, const Program& program, const op::Mlp& op,
+                        int64_t rows) {
   return {layout.take<uint16_t>(rows * program[op.weights.down].cols),
           layout.take<std::byte>(std::max(quantised_bytes(program, op.weights.gate_up, rows),
                                           quantised_bytes(program, op.weights.down, rows)))};
@@ -33,7 +34,7 @@ int64_t Launcher::scratch_bytes(const Program& program) {
       layout.take<std::byte>(
           quantised_bytes(program, linear->weight, program[linear->in].capacity));
     } else if (const auto* mlp = std::get_if<op::Mlp>(&op.body)) {
-      lay_out(layout, program, *mlp, program[mlp->in].capacity);
+      lay_out_mlp(layout, program, *mlp, program[mlp->in].capacity);
     }
     most = std::max(most, layout.bytes());
   }
@@ -92,7 +93,7 @@ void Launcher::launch(const Context& context, const op::Mlp& op) {
   settle();
   const int rows = context.rows(op.in);
   ScratchLayout layout(context.scratch);
-  const auto [hidden, quantised] = lay_out(layout, context.program, op, rows);
+  const auto [hidden, quantised] = lay_out_mlp(layout, context.program, op, rows);
   gemm_.run(context,
             product_of(context, context.data<void>(op.in), op.weights.gate_up, hidden,
                        context.cols(op.weights.down), quantised),
