@@ -17,7 +17,7 @@ BufferId add_attention(Bench& bench, const Shape& shape) {
 
 // Also that a second run of the last step gives the same bits.
 template <class Shape>
-void check(const Platform& platform, const Shape& shape, const std::vector<Work>& steps) {
+void check_split(const Platform& platform, const Shape& shape, const std::vector<Work>& steps) {
   Bench bench(platform, std::to_string(shape.heads) + " heads", steps);
   const BufferId out = add_attention(bench, shape);
   bench.check_all();
@@ -49,21 +49,22 @@ Work many_prompts() {
 
 TEST_P(Ops, AttentionSharesOutLopsidedRows) {
   SKIP_ON_CPU();
-  check(GetParam(), MlaShape{20}, {lopsided_rows(), decodes(2, 5000, 700)});
-  check(GetParam(), GqaShape{36, 2, 128}, {lopsided_rows(), decodes(1, 9000)});
+  check_split(GetParam(), MlaShape{20}, {lopsided_rows(), decodes(2, 5000, 700)});
+  check_split(GetParam(), GqaShape{36, 2, 128}, {lopsided_rows(), decodes(1, 9000)});
 }
 
 TEST_P(Ops, AttentionJoinsThePiecesOfAContext) {
   SKIP_ON_CPU();
   // With so few new tokens, contexts are expanded 256 keys at a time, and then 1,280.
-  check(GetParam(), MlaShape{2}, {{{250, 20}}, {{236, 20}}, {{256, 20}}, {{500, 13}, {760, 7}}});
-  check(GetParam(), MlaShape{1}, {{{1140, 150}}, {{1200, 150}}});
+  check_split(GetParam(), MlaShape{2},
+              {{{250, 20}}, {{236, 20}}, {{256, 20}}, {{500, 13}, {760, 7}}});
+  check_split(GetParam(), MlaShape{1}, {{{1140, 150}}, {{1200, 150}}});
 }
 
 TEST_P(Ops, AttentionTakesManyPromptsAndLongOnes) {
   SKIP_ON_CPU();
-  check(GetParam(), MlaShape{2}, {many_prompts(), {{0, 128}, {0, 129}, {100, 420}}});
-  check(GetParam(), GqaShape{18, 2, 64}, {many_prompts(), {{650, 130}}});
+  check_split(GetParam(), MlaShape{2}, {many_prompts(), {{0, 128}, {0, 129}, {100, 420}}});
+  check_split(GetParam(), GqaShape{18, 2, 64}, {many_prompts(), {{650, 130}}});
 }
 
 TEST_P(Ops, AttentionRefusesShapesWithoutAKernel) {

@@ -26,7 +26,8 @@ std::vector<Work> crowded_steps() {
   return {decodes(150, 2), {{0, 300}, {30, 270}}};
 }
 
-void check(const Platform& platform, const GqaShape& shape, const std::vector<Work>& steps) {
+void check_attention(const Platform& platform, const GqaShape& shape,
+                     const std::vector<Work>& steps) {
   Bench bench(platform,
               fmt::format("{} heads on {} of {}{}", shape.heads, shape.kv_heads, shape.head_dim,
                           shape.norms ? " with norms" : ""),
@@ -38,8 +39,8 @@ void check(const Platform& platform, const GqaShape& shape, const std::vector<Wo
 }
 
 // With `low_rank_query`, the latent lies in a buffer of its own, behind other columns.
-void check(const Platform& platform, const MlaShape& shape, const std::vector<Work>& steps,
-           bool low_rank_query = false) {
+void check_attention(const Platform& platform, const MlaShape& shape,
+                     const std::vector<Work>& steps, bool low_rank_query = false) {
   Bench bench(platform, fmt::format("{} heads on a latent of {}", shape.heads, shape.latent_dim),
               steps);
   const BufferId in = bench.input(low_rank_query ? shape.q_cols() : shape.in_cols());
@@ -54,18 +55,20 @@ void check(const Platform& platform, const MlaShape& shape, const std::vector<Wo
 }
 
 void check_gqa_shapes(const Platform& platform, const std::vector<Work>& steps) {
-  check(platform, GqaShape{9, 3, 64}, steps);
-  check(platform, GqaShape{2, 2, 128, /*norms=*/true}, steps);
-  check(platform, GqaShape{8, 1, 128}, steps);
-  check(platform, GqaShape{20, 1, 64, /*norms=*/true, /*adjacent_pairs=*/true}, steps);
-  if (platform.device == Device::kCpu) check(platform, GqaShape{6, 2, 10, /*norms=*/true}, steps);
+  check_attention(platform, GqaShape{9, 3, 64}, steps);
+  check_attention(platform, GqaShape{2, 2, 128, /*norms=*/true}, steps);
+  check_attention(platform, GqaShape{8, 1, 128}, steps);
+  check_attention(platform, GqaShape{20, 1, 64, /*norms=*/true, /*adjacent_pairs=*/true}, steps);
+  if (platform.device == Device::kCpu)
+    check_attention(platform, GqaShape{6, 2, 10, /*norms=*/true}, steps);
 }
 
 void check_mla_shapes(const Platform& platform, const std::vector<Work>& steps) {
-  check(platform, MlaShape{1}, steps);
-  check(platform, MlaShape{3, /*adjacent_pairs=*/false}, steps, /*low_rank_query=*/true);
-  check(platform, MlaShape{8}, steps);
-  if (platform.device == Device::kCpu) check(platform, MlaShape{5, true, 21, 6, 11, 7}, steps);
+  check_attention(platform, MlaShape{1}, steps);
+  check_attention(platform, MlaShape{3, /*adjacent_pairs=*/false}, steps, /*low_rank_query=*/true);
+  check_attention(platform, MlaShape{8}, steps);
+  if (platform.device == Device::kCpu)
+    check_attention(platform, MlaShape{5, true, 21, 6, 11, 7}, steps);
 }
 
 TEST_P(Ops, GqaDecode) {
@@ -77,28 +80,28 @@ TEST_P(Ops, GqaPrompts) {
 }
 
 TEST_P(Ops, GqaLongAndCrowded) {
-  check(GetParam(), GqaShape{4, 2, 64}, long_steps());
-  check(GetParam(), GqaShape{3, 1, 128}, crowded_steps());
+  check_attention(GetParam(), GqaShape{4, 2, 64}, long_steps());
+  check_attention(GetParam(), GqaShape{3, 1, 128}, crowded_steps());
 }
 
 TEST_P(Ops, MlaDecode) {
   check_mla_shapes(GetParam(), decode_steps());
-  check(GetParam(), MlaShape{16}, decode_steps());
+  check_attention(GetParam(), MlaShape{16}, decode_steps());
 }
 
 TEST_P(Ops, MlaPrompts) {
   check_mla_shapes(GetParam(), prompt_steps());
-  check(GetParam(), MlaShape{16}, {{{9, 1}, {40, 35}}});
+  check_attention(GetParam(), MlaShape{16}, {{{9, 1}, {40, 35}}});
 }
 
 TEST_P(Ops, MlaWith128Heads) {
-  check(GetParam(), MlaShape{128}, {{{130, 1}, {5, 1}, kPadding}, {{7, 1}, {62, 5}}},
-        /*low_rank_query=*/true);
+  check_attention(GetParam(), MlaShape{128}, {{{130, 1}, {5, 1}, kPadding}, {{7, 1}, {62, 5}}},
+                  /*low_rank_query=*/true);
 }
 
 TEST_P(Ops, MlaLongAndCrowded) {
-  check(GetParam(), MlaShape{3}, long_steps());
-  check(GetParam(), MlaShape{1}, crowded_steps());
+  check_attention(GetParam(), MlaShape{3}, long_steps());
+  check_attention(GetParam(), MlaShape{1}, crowded_steps());
 }
 
 }  // namespace

@@ -21,7 +21,8 @@ struct Parcels {
 };
 
 // Extents::sent is 0 for a lone Pack, which runs before its rows are counted.
-void check(const Platform& platform, const Parcels& p, const std::vector<int32_t>& row_counts) {
+void check_parcels(const Platform& platform, const Parcels& p,
+                   const std::vector<int32_t>& row_counts) {
   for (const bool unpacks : {false, true}) {
     Bench bench(platform,
                 fmt::format("top {} of {} experts on {} members, share {} of {}", p.top_k,
@@ -58,24 +59,24 @@ void check(const Platform& platform, const Parcels& p, const std::vector<int32_t
 }
 
 TEST_P(Ops, PackAndUnpack) {
-  check(GetParam(), {256, 32, 8, {0, 256}}, {1, 2, 17, 64, 300, 1030, 5});
-  check(GetParam(), {8, 2, 6, {0, 8}}, {1, 33, 300});
-  check(GetParam(), {256, 8, 8, {0, 256}, 1, 0, 7168}, {1, 9});
-  if (on_cpu()) check(GetParam(), {7, 3, 2, {0, 7}, 1, 0, 13}, {1, 20});
+  check_parcels(GetParam(), {256, 32, 8, {0, 256}}, {1, 2, 17, 64, 300, 1030, 5});
+  check_parcels(GetParam(), {8, 2, 6, {0, 8}}, {1, 33, 300});
+  check_parcels(GetParam(), {256, 8, 8, {0, 256}, 1, 0, 7168}, {1, 9});
+  if (on_cpu()) check_parcels(GetParam(), {7, 3, 2, {0, 7}, 1, 0, 13}, {1, 20});
 }
 
 TEST_P(Ops, PackForUnevenAndEmptyMembers) {
-  check(GetParam(), {160, 64, 6, {0, 160}}, {1, 100});
-  check(GetParam(), {256, 320, 8, {0, 256}}, {3, 100});
+  check_parcels(GetParam(), {160, 64, 6, {0, 160}}, {1, 100});
+  check_parcels(GetParam(), {256, 320, 8, {0, 256}}, {3, 100});
 }
 
 TEST_P(Ops, PackTakesOnlyItsShareOfTheLane) {
-  check(GetParam(), {64, 16, 6, {0, 64}, 4, 0}, {1, 3, 101});
-  check(GetParam(), {64, 16, 6, {0, 64}, 4, 3}, {101, 1, 3, 4});
+  check_parcels(GetParam(), {64, 16, 6, {0, 64}, 4, 0}, {1, 3, 101});
+  check_parcels(GetParam(), {64, 16, 6, {0, 64}, 4, 3}, {101, 1, 3, 4});
 }
 
 TEST_P(Ops, PackWithEveryRowForOneMember) {
-  check(GetParam(), {64, 8, 6, {40, 48}}, {1, 17, 1030});
+  check_parcels(GetParam(), {64, 8, 6, {40, 48}}, {1, 17, 1030});
 }
 
 }  // namespace

@@ -121,7 +121,8 @@ void add_experts(Bench& bench, const Mixture& m) {
   bench.add("experts", op);
 }
 
-void check(const Platform& platform, const Mixture& m, const std::vector<int32_t>& row_counts) {
+void check_experts(const Platform& platform, const Mixture& m,
+                   const std::vector<int32_t>& row_counts) {
   Bench bench(platform,
               fmt::format("hidden {}, width {}, shared {}, top {} of {}..{}, holding {}..{}",
                           m.hidden, m.width, m.shared_width, m.top_k, m.chosen.begin, m.chosen.end,
@@ -132,26 +133,26 @@ void check(const Platform& platform, const Mixture& m, const std::vector<int32_t
 }
 
 TEST_P(Ops, Experts) {
-  check(GetParam(), {72, 88, 176, 2, {0, 8}, {0, 8}},
-        {1, 2, 3, 8, 16, 17, 64, 100, 256, 300, 1030, 5});
-  check(GetParam(), {128, 64, 0, 6, {0, 64}, {0, 64}}, {1, 8, 64, 300});
-  check(GetParam(), {576, 688, 88, 2, {0, 3}, {0, 3}}, {1, 17});
-  if (on_cpu()) check(GetParam(), {13, 8, 24, 3, {0, 5}, {0, 5}}, {1, 7, 100});
+  check_experts(GetParam(), {72, 88, 176, 2, {0, 8}, {0, 8}},
+                {1, 2, 3, 8, 16, 17, 64, 100, 256, 300, 1030, 5});
+  check_experts(GetParam(), {128, 64, 0, 6, {0, 64}, {0, 64}}, {1, 8, 64, 300});
+  check_experts(GetParam(), {576, 688, 88, 2, {0, 3}, {0, 3}}, {1, 17});
+  if (on_cpu()) check_experts(GetParam(), {13, 8, 24, 3, {0, 5}, {0, 5}}, {1, 7, 100});
 }
 
 TEST_P(Ops, ExpertsAtRealWidths) {
-  check(GetParam(), {2048, 1408, 704, 2, {0, 3}, {0, 2}}, {1, 12});
+  check_experts(GetParam(), {2048, 1408, 704, 2, {0, 3}, {0, 2}}, {1, 12});
 }
 
 TEST_P(Ops, ExpertsWithEveryRowOnOne) {
-  check(GetParam(), {64, 88, 0, 1, {5, 6}, {0, 8}}, {1, 17, 300, 1030});
+  check_experts(GetParam(), {64, 88, 0, 1, {5, 6}, {0, 8}}, {1, 17, 300, 1030});
 }
 
 TEST_P(Ops, ExpertsOfOtherRanksAreLeftOut) {
-  check(GetParam(), {64, 88, 0, 8, {0, 256}, {96, 128}}, {1, 3, 64, 300});
-  check(GetParam(), {64, 88, 40, 2, {0, 8}, {6, 8}}, {1, 17, 300});
-  check(GetParam(), {64, 88, 0, 2, {0, 4}, {4, 8}}, {1, 100});
-  check(GetParam(), {64, 88, 40, 2, {4, 8}, {0, 4}}, {1, 100});
+  check_experts(GetParam(), {64, 88, 0, 8, {0, 256}, {96, 128}}, {1, 3, 64, 300});
+  check_experts(GetParam(), {64, 88, 40, 2, {0, 8}, {6, 8}}, {1, 17, 300});
+  check_experts(GetParam(), {64, 88, 0, 2, {0, 4}, {4, 8}}, {1, 100});
+  check_experts(GetParam(), {64, 88, 40, 2, {4, 8}, {0, 4}}, {1, 100});
 }
 
 TEST_P(Ops, ExpertsTakeTheRowsOfACountedExchange) {

@@ -57,8 +57,8 @@ BufferId grouped_input(Bench& bench, int64_t cols, bool exact) {
   return in;
 }
 
-void check_linear(const Platform& platform, int64_t n, int64_t k, const Blocks& blocks,
-                  const std::vector<int32_t>& row_counts) {
+void check_fp8_linear(const Platform& platform, int64_t n, int64_t k, const Blocks& blocks,
+                      const std::vector<int32_t>& row_counts) {
   Bench bench(platform, fmt::format("n {}, k {}, blocks {} x {}", n, k, blocks.rows, blocks.cols),
               steps_of(row_counts));
   const BufferId weight = bench.fp8_matrix(n, k, blocks);
@@ -71,22 +71,22 @@ void check_linear(const Platform& platform, int64_t n, int64_t k, const Blocks& 
 }
 
 TEST_P(Ops, Fp8Linear) {
-  check_linear(GetParam(), 256, 256, {}, {1, 2, 3, 8, 16, 17, 64, 100, 256, 300, 1030, 5});
-  check_linear(GetParam(), 128, 128, {.largest = 0x1p-6F}, {1, 70});  // Subnormal weights.
+  check_fp8_linear(GetParam(), 256, 256, {}, {1, 2, 3, 8, 16, 17, 64, 100, 256, 300, 1030, 5});
+  check_fp8_linear(GetParam(), 128, 128, {.largest = 0x1p-6F}, {1, 70});  // Subnormal weights.
 }
 
 TEST_P(Ops, Fp8LinearWithPartialEdgeBlocks) {
-  check_linear(GetParam(), 576, 256, {}, {1, 4, 17, 130});
-  check_linear(GetParam(), 200, 320, {}, {1, 7, 33, 130});
-  if (on_cpu()) check_linear(GetParam(), 171, 131, {}, {1, 2, 3, 4, 5, 67});
+  check_fp8_linear(GetParam(), 576, 256, {}, {1, 4, 17, 130});
+  check_fp8_linear(GetParam(), 200, 320, {}, {1, 7, 33, 130});
+  if (on_cpu()) check_fp8_linear(GetParam(), 171, 131, {}, {1, 2, 3, 4, 5, 67});
 }
 
 TEST_P(Ops, Fp8LinearWithSmallerBlocks) {
-  check_linear(GetParam(), 192, 384, {64, 128}, {1, 17, 130});
-  check_linear(GetParam(), 256, 192, {128, 64}, {1, 17, 130});
+  check_fp8_linear(GetParam(), 192, 384, {64, 128}, {1, 17, 130});
+  check_fp8_linear(GetParam(), 256, 192, {128, 64}, {1, 17, 130});
   if (!on_cpu()) return;
-  check_linear(GetParam(), 137, 45, {4, 2}, {1, 9});
-  check_linear(GetParam(), 5, 3, {1, 1}, {1, 9});
+  check_fp8_linear(GetParam(), 137, 45, {4, 2}, {1, 9});
+  check_fp8_linear(GetParam(), 5, 3, {1, 1}, {1, 9});
 }
 
 TEST_P(Ops, Fp8LinearToFloat32) {
@@ -125,10 +125,10 @@ TEST_P(Ops, Fp8WeightsAreFilledInPiecesAndTheRestIsZero) {
 }
 
 TEST_P(LargeOps, Fp8LinearAtV3Widths) {
-  check_linear(GetParam(), 576, 7168, {}, {1, 8, 70});    // kv_a_proj_with_mqa
-  check_linear(GetParam(), 768, 1536, {}, {1, 32, 260});  // q_b_proj on 32 ranks
-  check_linear(GetParam(), 7168, 512, {}, {1, 3, 66});    // o_proj on 32 ranks,
-  check_linear(GetParam(), 128, 16384, {}, {1, 16, 70});  // and some rows of it whole
+  check_fp8_linear(GetParam(), 576, 7168, {}, {1, 8, 70});    // kv_a_proj_with_mqa
+  check_fp8_linear(GetParam(), 768, 1536, {}, {1, 32, 260});  // q_b_proj on 32 ranks
+  check_fp8_linear(GetParam(), 7168, 512, {}, {1, 3, 66});    // o_proj on 32 ranks,
+  check_fp8_linear(GetParam(), 128, 16384, {}, {1, 16, 70});  // and some rows of it whole
 }
 
 struct Fp8Mixture {
@@ -147,8 +147,8 @@ op::MlpWeights fp8_mlp(Bench& bench, int64_t hidden, int64_t width, int64_t expe
           bench.fp8_matrix(experts * hidden, width, {experts > 1 ? dividing(hidden) : 128})};
 }
 
-void check_mlp(const Platform& platform, int64_t hidden, int64_t width,
-               const std::vector<int32_t>& row_counts) {
+void check_fp8_mlp(const Platform& platform, int64_t hidden, int64_t width,
+                   const std::vector<int32_t>& row_counts) {
   Bench bench(platform, fmt::format("hidden {}, width {}", hidden, width), steps_of(row_counts));
   const Bench::Spec spec{.roundings = 5, .fp8_roundings = kMlpFp8Roundings};
   bench.add("mlp", op::Mlp{bench.input(hidden), fp8_mlp(bench, hidden, width),
@@ -156,7 +156,8 @@ void check_mlp(const Platform& platform, int64_t hidden, int64_t width,
   bench.check_all();
 }
 
-void check(const Platform& platform, const Fp8Mixture& m, const std::vector<int32_t>& row_counts) {
+void check_fp8_experts(const Platform& platform, const Fp8Mixture& m,
+                       const std::vector<int32_t>& row_counts) {
   Bench bench(platform,
               fmt::format("hidden {}, width {}, shared {}, top {}, holding {}", m.hidden, m.width,
                           m.shared_width, m.top_k, m.held.size()),
@@ -177,28 +178,30 @@ void check(const Platform& platform, const Fp8Mixture& m, const std::vector<int3
 }
 
 TEST_P(Ops, Fp8Mlp) {
-  check_mlp(GetParam(), 256, 128, {1, 2, 8, 17, 64, 100, 300, 5});
-  check_mlp(GetParam(), 320, 384, {1, 17, 70});
-  if (on_cpu()) check_mlp(GetParam(), 141, 136, {1, 7});
+  check_fp8_mlp(GetParam(), 256, 128, {1, 2, 8, 17, 64, 100, 300, 5});
+  check_fp8_mlp(GetParam(), 320, 384, {1, 17, 70});
+  if (on_cpu()) check_fp8_mlp(GetParam(), 141, 136, {1, 7});
 }
 
 TEST_P(Ops, Fp8Experts) {
-  check(GetParam(), {256, 128, 256, 2, {0, 8}, {0, 8}}, {1, 2, 8, 17, 64, 300, 5});
-  check(GetParam(), {320, 256, 128, 2, {0, 3}, {0, 3}}, {1, 17, 70});
-  if (on_cpu()) check(GetParam(), {141, 24, 136, 3, {0, 5}, {0, 5}}, {1, 7});
+  check_fp8_experts(GetParam(), {256, 128, 256, 2, {0, 8}, {0, 8}}, {1, 2, 8, 17, 64, 300, 5});
+  check_fp8_experts(GetParam(), {320, 256, 128, 2, {0, 3}, {0, 3}}, {1, 17, 70});
+  if (on_cpu()) check_fp8_experts(GetParam(), {141, 24, 136, 3, {0, 5}, {0, 5}}, {1, 7});
 }
 
 TEST_P(Ops, Fp8ExpertsOfOneRankAmongMany) {
-  check(GetParam(), {128, 128, 0, 8, {0, 256}, {96, 128}}, {1, 3, 64, 300});
-  check(GetParam(), {128, 128, 0, 1, {5, 6}, {0, 8}}, {1, 17, 1030});
-  check(GetParam(), {128, 128, 128, 2, {4, 8}, {0, 4}}, {1, 100});
-  check(GetParam(), {128, 128, 0, 2, {0, 4}, {4, 8}}, {1, 100});
+  check_fp8_experts(GetParam(), {128, 128, 0, 8, {0, 256}, {96, 128}}, {1, 3, 64, 300});
+  check_fp8_experts(GetParam(), {128, 128, 0, 1, {5, 6}, {0, 8}}, {1, 17, 1030});
+  check_fp8_experts(GetParam(), {128, 128, 128, 2, {4, 8}, {0, 4}}, {1, 100});
+  check_fp8_experts(GetParam(), {128, 128, 0, 2, {0, 4}, {4, 8}}, {1, 100});
 }
 
 TEST_P(LargeOps, Fp8MlpsAtV3Widths) {
-  check_mlp(GetParam(), 7168, 640, {1, 20});                           // Dense, on 32 ranks.
-  check(GetParam(), {7168, 128, 128, 2, {0, 4}, {0, 3}}, {1, 8, 70});  // Sliced over 16 ranks.
-  check(GetParam(), {512, 2048, 0, 2, {0, 4}, {1, 3}}, {1, 8, 130});   // Whole, but for hidden.
+  check_fp8_mlp(GetParam(), 7168, 640, {1, 20});  // Dense, on 32 ranks.
+  check_fp8_experts(GetParam(), {7168, 128, 128, 2, {0, 4}, {0, 3}},
+                    {1, 8, 70});  // Sliced over 16 ranks.
+  check_fp8_experts(GetParam(), {512, 2048, 0, 2, {0, 4}, {1, 3}},
+                    {1, 8, 130});  // Whole, but for hidden.
 }
 
 template <class Shape>

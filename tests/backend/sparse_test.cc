@@ -47,7 +47,8 @@ op::Indexer add_indexer(Bench& bench, const IndexShape& shape) {
   return add_indexer(bench, shape, k, 96);
 }
 
-void check(const Platform& platform, const IndexShape& shape, const std::vector<Work>& steps) {
+void check_sparse(const Platform& platform, const IndexShape& shape,
+                  const std::vector<Work>& steps) {
   Bench bench(platform, fmt::format("top {} by {} heads", shape.top_k, shape.heads), steps);
   add_indexer(bench, shape);
   bench.check_all();
@@ -67,13 +68,13 @@ std::vector<Work> sparse_prompt_steps() {
 }
 
 TEST_P(Ops, IndexerDecode) {
-  check(GetParam(), {64}, sparse_decode_steps());
-  if (on_cpu()) check(GetParam(), {5, 3, 10, 4}, sparse_decode_steps());
+  check_sparse(GetParam(), {64}, sparse_decode_steps());
+  if (on_cpu()) check_sparse(GetParam(), {5, 3, 10, 4}, sparse_decode_steps());
 }
 
 TEST_P(Ops, IndexerPrompts) {
-  check(GetParam(), {64}, sparse_prompt_steps());
-  if (on_cpu()) check(GetParam(), {5, 3, 10, 4}, sparse_prompt_steps());
+  check_sparse(GetParam(), {64}, sparse_prompt_steps());
+  if (on_cpu()) check_sparse(GetParam(), {5, 3, 10, 4}, sparse_prompt_steps());
 }
 
 TEST_P(Ops, IndexerBreaksTiesByPosition) {
@@ -96,10 +97,10 @@ TEST_P(Ops, IndexerSelectsValidPositionsForNanScores) {
 }
 
 TEST_P(LargeOps, IndexerAtV32Size) {
-  check(GetParam(), {2048},
-        {{{2046, 1}, {2047, 1}, {2048, 1}, {9000, 1}, kPadding},
-         {{5, 1}, {2040, 20}, {4500, 3}},
-         decodes(1, 40000)});
+  check_sparse(GetParam(), {2048},
+               {{{2046, 1}, {2047, 1}, {2048, 1}, {9000, 1}, kPadding},
+                {{5, 1}, {2040, 20}, {4500, 3}},
+                decodes(1, 40000)});
 }
 
 // Positions as an Indexer leaves them, but chosen at random.
@@ -115,8 +116,8 @@ void select_randomly(const Batch& batch, Matrix& selection) {
   }
 }
 
-void check(const Platform& platform, const MlaShape& shape, int64_t top_k,
-           const std::vector<Work>& steps) {
+void check_sparse(const Platform& platform, const MlaShape& shape, int64_t top_k,
+                  const std::vector<Work>& steps) {
   Bench bench(platform,
               fmt::format("{} heads on {} of {}", shape.heads, top_k, name_of(platform.cache)),
               steps);
@@ -137,21 +138,22 @@ Platform with_fp8_plane(Platform platform) {
 }
 
 TEST_P(Ops, SparseMlaDecode) {
-  check(GetParam(), MlaShape{4}, 64, sparse_decode_steps());
-  check(with_fp8_plane(GetParam()), MlaShape{16}, 128, sparse_decode_steps());
-  if (on_cpu()) check(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, 5, sparse_decode_steps());
+  check_sparse(GetParam(), MlaShape{4}, 64, sparse_decode_steps());
+  check_sparse(with_fp8_plane(GetParam()), MlaShape{16}, 128, sparse_decode_steps());
+  if (on_cpu()) check_sparse(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, 5, sparse_decode_steps());
 }
 
 TEST_P(Ops, SparseMlaPrompts) {
-  check(GetParam(), MlaShape{3}, 64, sparse_prompt_steps());
-  check(with_fp8_plane(GetParam()), MlaShape{1}, 128, sparse_prompt_steps());
-  if (on_cpu()) check(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, 70, sparse_prompt_steps());
+  check_sparse(GetParam(), MlaShape{3}, 64, sparse_prompt_steps());
+  check_sparse(with_fp8_plane(GetParam()), MlaShape{1}, 128, sparse_prompt_steps());
+  if (on_cpu())
+    check_sparse(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, 70, sparse_prompt_steps());
 }
 
 TEST_P(LargeOps, SparseMlaAtV32Size) {
   const std::vector<Work> steps = {{{5000, 1}, {130, 1}, kPadding}, {{7, 1}, {2046, 3}}};
-  check(GetParam(), MlaShape{128}, 2048, steps);
-  check(with_fp8_plane(GetParam()), MlaShape{16}, 2048, steps);
+  check_sparse(GetParam(), MlaShape{128}, 2048, steps);
+  check_sparse(with_fp8_plane(GetParam()), MlaShape{16}, 2048, steps);
 }
 
 // As in a model, the indexer's key and the latent lie in one buffer.
