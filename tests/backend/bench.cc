@@ -260,7 +260,8 @@ void Bench::submit(const Batch& batch, bool replay) {
 }
 
 StepOutput Bench::collect() {
-  std::optional<StepOutput> output = backend_->collect(Milliseconds(60'000));
+  // Under compute-sanitizer a step can take minutes.
+  std::optional<StepOutput> output = backend_->collect(Milliseconds(500'000));
   if (!output) fail(ErrorKind::kSystem, "{}: the step did not end", label_);
   return std::move(*output);
 }

@@ -334,7 +334,7 @@ TEST(PrefixCache, SharesNothingAcrossSaltsOrAFlushOrAfterLogitsThatAreNotFinite)
 
 TEST(PrefixCache, EvictsTheTailOfTheLongestIdleAndKeepsItInTheHostTier) {
   for (const auto& [ratio, kept] : {std::pair(0.0, 4), std::pair(1.0, 12)}) {
-    Scheduler scheduler(caching({.host_ratio = ratio}), kEpoch, 8);
+    Scheduler scheduler(caching({.host_ratio = ratio}), kEpoch, 10);
     for (const Token token : {1, 2, 3}) cached_by(scheduler, prompt_of(token, 13));
     EXPECT_EQ(cached_by(scheduler, prompt_of(2, 13)), 12);
     EXPECT_EQ(cached_by(scheduler, prompt_of(1, 13)), kept);

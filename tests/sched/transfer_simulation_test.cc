@@ -194,7 +194,7 @@ TEST(TransferSimulation, EveryRequestGetsWhatItWouldAlone) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Pair(seed, coverage).run();
   }
-  EXPECT_EQ(coverage.size(), 18);
+  EXPECT_EQ(coverage.size(), 19);
   for (const auto& [mechanism, count] : coverage) EXPECT_GT(count, 20) << mechanism;
 }
 
