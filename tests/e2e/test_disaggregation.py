@@ -113,12 +113,12 @@ def test_the_two_layouts_may_differ(name, prefill, decode):
 def test_both_prefix_caches_shorten_a_transfer():
     with pair() as cells:
         assert cells.check(SHORT)["cached_tokens"] == 0
-        assert cells.check(SHORT)["cached_tokens"] == 80
+        assert cells.check(SHORT)["cached_tokens"] == 94  # The prefill cell computes one of its 95.
         assert cells.settled(cells.decode)["transferred_tokens"] == 95 + 15
         with closing(http.client.HTTPConnection("127.0.0.1", cells.decode.port)) as connection:
             connection.request("POST", "/flush_cache")
             assert connection.getresponse().status == 200
-        assert cells.check(SHORT)["cached_tokens"] == 80
+        assert cells.check(SHORT)["cached_tokens"] == 94
         assert cells.settled(cells.decode)["transferred_tokens"] == 95 + 15 + 95
 
 
@@ -246,7 +246,7 @@ def test_bytes_held_past_an_abort_and_past_every_timeout_corrupt_nothing(side):
         eventually(
             lambda: cells.check(SHORT) and cells.settled(cells.decode)["transferred_tokens"], "KV"
         )
-        assert cells.check(SHORT)["cached_tokens"] == 80
+        assert cells.check(SHORT)["cached_tokens"] == 94
 
 
 @pytest.mark.parametrize("cut", ["everything", "one rank", "to prefill", "to decode"])
