@@ -5,12 +5,13 @@ import random
 import re
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from typing import Any
+from urllib.parse import urlsplit
 
-from prefix_cache import post
+from prefix_cache import timed_post
 
 PATIENCE = 60  # Seconds, for the server to stop.
 
@@ -19,7 +20,7 @@ class Resident:
     """Each timing is of one whole HTTP request, in tokens a second."""
 
     def __init__(self, url: str, vocabulary: int, context: int) -> None:
-        self._url = url
+        self._address = urlsplit(url).netloc
         self._tokens = range(vocabulary)
         self._rng = random.Random(0)
         self._context = self._rng.choices(self._tokens, k=context)
@@ -27,9 +28,10 @@ class Resident:
 
     def _generate(self, prompts: list[list[int]], steps: int, cached: int) -> float:
         sampling = {"max_new_tokens": steps, "temperature": 1, "top_p": 0.95, "ignore_eos": True}
-        begin = time.perf_counter()
-        replies = post(self._url + "/generate", {"input_ids": prompts, "sampling_params": sampling})
-        seconds = time.perf_counter() - begin
+        request = {"input_ids": prompts, "sampling_params": sampling}
+        # The server would close a connection that was kept while the peer is timed.
+        with closing(HTTPConnection(self._address, timeout=600)) as server:
+            seconds, replies = timed_post(server, request)
         for reply in replies:
             info: dict[str, Any] = reply["meta_info"]
             if (info["cached_tokens"], info["completion_tokens"]) != (cached, steps):

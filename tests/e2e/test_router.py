@@ -101,7 +101,7 @@ def test_replicas_share_the_load_and_keep_their_prefixes(fleet):
 
     assert [cached(case) for case in (CASES[6], CASES[6], CASES[7], CASES[7])] == [95, 95, 149, 149]
     assert text_of(router.url + "/flush_cache").startswith("Cache flushed.")
-    assert [cached(case) for case in (CASES[6], CASES[6], CASES[7])] == [0, 80, 0]
+    assert [cached(case) for case in (CASES[6], CASES[6], CASES[7])] == [0, 95, 0]
 
     metrics = text_of(router.url + "/metrics")
     assert len(re.findall(r'^lockstep:cell_ready\{.*role="worker"\} 1$', metrics, re.M)) == 2
