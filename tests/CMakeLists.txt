@@ -17,7 +17,7 @@ add_subdirectory(fuzz)
 # They meet in this one file, which includes every header that is not for CUDA or a single target.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src
      ${PROJECT_SOURCE_DIR}/src/*.h)
-list(FILTER headers EXCLUDE REGEX "/cuda/|-inl\\.h$|/narrow/tile\\.h$")
+list(FILTER headers EXCLUDE REGEX "/cuda/|-inl\\.h$|/narrow/tile\\.h$|/http_connection\\.h$")
 list(TRANSFORM headers REPLACE ".+" "#include \"\\0\"\n")
 string(JOIN "" includes ${headers})
 file(CONFIGURE OUTPUT all_headers.cc CONTENT "@includes@" @ONLY)

@@ -5,25 +5,17 @@
 // Boost 1.74 uses std::exchange without including its header.
 #include <utility>
 
-#include <algorithm>
-#include <atomic>
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/detached.hpp>
 #include <boost/asio/io_context.hpp>
-#include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/ip/v6_only.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/redirect_error.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/asio/thread_pool.hpp>
 #include <boost/asio/use_awaitable.hpp>
-#include <boost/beast/core/flat_buffer.hpp>
-#include <boost/beast/http/parser.hpp>
-#include <boost/beast/http/read.hpp>
-#include <boost/beast/http/string_body.hpp>
 #include <thread>
-#include <unordered_set>
 
+#include "api/http_connection.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/soft_limits.h"
@@ -32,334 +24,18 @@ namespace lockstep {
 namespace {
 
 namespace asio = boost::asio;
-namespace http = boost::beast::http;
 using asio::awaitable;
 using asio::redirect_error;
 using asio::use_awaitable;
 using asio::ip::tcp;
 using boost::system::error_code;
-using Parser = http::request_parser<http::string_body>;
 
-constexpr size_t kMaxHeadBytes = size_t{64} << 10;
-constexpr size_t kBulkBytes = size_t{64} << 10;  // A larger body takes milliseconds to tokenise.
-constexpr int64_t kBulkBodiesHeld = 32;  // Of the largest size, or as many bytes in smaller ones.
-constexpr size_t kWorkersPerPool = 3;
 constexpr Milliseconds kTick{250};
-constexpr Milliseconds kGrace{2000};
-constexpr Clock::time_point kNever = Clock::time_point::max();
-
-class Connection;
-
-// What all connections share. Only the sockets' thread touches it.
-struct Site {
-  Site(HttpHandler& site_handler, HttpLimits site_limits)
-      : handler(site_handler), limits(site_limits) {}
-
-  HttpHandler& handler;
-  HttpLimits limits;
-  // Several pools, so that no small request queues behind large or slow ones.
-  asio::thread_pool quick_workers{kWorkersPerPool};
-  asio::thread_pool bulk_workers{kWorkersPerPool};
-  asio::thread_pool slow_workers{kWorkersPerPool};
-  std::unordered_set<Connection*> connections;
-  int64_t bulk_bytes = 0;  // Of large bodies that are being read or wait for a worker.
-  Clock::time_point stop_by = kNever;
-};
-
-std::string to_string(boost::beast::string_view text) {
-  return {text.data(), text.size()};
-}
 
 // Ranks are child processes, and must not keep a port or a client's connection open.
 void close_on_exec(int descriptor) {
   fcntl(descriptor, F_SETFD, FD_CLOEXEC);
 }
-
-class Connection : public std::enable_shared_from_this<Connection> {
- public:
-  Connection(Site& site, tcp::socket socket)
-      : site_(site), socket_(std::move(socket)), signal_(socket_.get_executor(), kNever) {
-    site_.connections.insert(this);
-  }
-
-  ~Connection() {
-    hold_bulk_bytes(0);
-    site_.connections.erase(this);
-  }
-
-  static awaitable<void> run(std::shared_ptr<Connection> self) {
-    try {
-      close_on_exec(self->socket_.native_handle());
-      self->socket_.set_option(tcp::no_delay(true));
-      self->socket_.non_blocking(true);
-      while (self->keep_alive_) co_await self->serve_request();
-      if (self->socket_.is_open()) co_await self->drain();
-    } catch (const boost::system::system_error& error) {
-      log::debug("lost a client: {}", error.what());
-    } catch (const std::exception& error) {
-      log::error("dropped a client: {}", error.what());
-    }
-    self->close();
-  }
-
-  void tick(Clock::time_point now) {
-    const bool stopping = site_.stop_by != kNever;
-    if (now >= std::min(deadline_, site_.stop_by) || (stopping && !answering_)) close();
-    signal();
-  }
-
- private:
-  awaitable<void> serve_request() {
-    HttpRequest request;
-    const std::optional<HttpResponse> refusal = co_await read(request);
-    answering_ = true;
-    if (refusal) {
-      keep_alive_ = false;  // The rest of the request may still be on its way.
-      co_await send(*refusal);
-    } else {
-      co_await answer(request);
-      if (socket_.is_open()) socket_.cancel();  // Ends the watch for a hang-up.
-    }
-    answering_ = false;
-    buffer_.shrink_to_fit();
-  }
-
-  // Returns the response to a request that is not worth reading to its end.
-  awaitable<std::optional<HttpResponse>> read(HttpRequest& request) {
-    Parser parser;
-    parser.header_limit(kMaxHeadBytes);
-    parser.body_limit(static_cast<uint64_t>(site_.limits.max_body_bytes));
-    error_code error;
-    allow(site_.limits.client_timeout);
-    co_await http::async_read_header(socket_, buffer_, parser,
-                                     redirect_error(use_awaitable, error));
-    if (error) co_return refusal_for(error);
-    take_head(parser, request);
-    if (auto refusal = site_.handler.screen(request)) co_return refusal;
-
-    const bool awaits_leave =
-        boost::beast::iequals(parser.get()[http::field::expect], "100-continue");
-    if (awaits_leave && chunked_) co_await write("HTTP/1.1 100 Continue\r\n\r\n");
-    allow(site_.limits.client_timeout);
-    parser.eager(true);
-    while (!parser.is_done()) {
-      co_await http::async_read_some(socket_, buffer_, parser,
-                                     redirect_error(use_awaitable, error));
-      if (error) co_return refusal_for(error);
-      const size_t received = parser.get().body().size();
-      buffer_.reserve(std::min(received, kBulkBytes));  // Beast reads as much as fits.
-      if (received > kBulkBytes && !hold_bulk_bytes(received)) {
-        co_return error_response(429, "too many large requests are being read: retry shortly");
-      }
-    }
-    request.body = std::move(parser.get().body());
-    deadline_ = kNever;
-    co_return std::nullopt;
-  }
-
-  void take_head(const Parser& parser, HttpRequest& request) {
-    const auto& head = parser.get();
-    head_only_ = head.method() == http::verb::head;
-    chunked_ = head.version() >= 11;
-    keep_alive_ = chunked_ && head.keep_alive();
-    request.method = head_only_ ? "GET" : to_string(head.method_string());
-    request.path = to_string(head.target().substr(0, head.target().find('?')));
-    request.authorization = to_string(head[http::field::authorization]);
-    request.upgrade = to_string(head[http::field::upgrade]);
-  }
-
-  HttpResponse refusal_for(error_code error) const {
-    if (error == http::error::body_limit) {
-      return error_response(413, fmt::format("the request body is larger than {}: send less",
-                                             format_bytes(site_.limits.max_body_bytes)));
-    }
-    if (error == http::error::header_limit) {
-      return error_response(431, fmt::format("the request's headers are larger than {}: send less",
-                                             format_bytes(kMaxHeadBytes)));
-    }
-    const bool client_left =
-        error == http::error::end_of_stream || error == http::error::partial_message ||
-        error.category() != make_error_code(http::error::bad_method).category();
-    if (client_left) throw boost::system::system_error(error);
-    return error_response(400, fmt::format("the request is not valid HTTP: {}", error.message()));
-  }
-
-  // Returns whether all connections together are still within bounds.
-  bool hold_bulk_bytes(size_t bytes) {
-    site_.bulk_bytes += static_cast<int64_t>(bytes) - static_cast<int64_t>(bulk_bytes_);
-    bulk_bytes_ = bytes;
-    return site_.bulk_bytes <= kBulkBodiesHeld * site_.limits.max_body_bytes;
-  }
-
-  awaitable<void> answer(HttpRequest& request) {
-    asio::thread_pool& workers = bulk_bytes_ > 0 ? site_.bulk_workers : site_.quick_workers;
-    HttpAnswer answer;
-    const std::function<void()> handle = [&, wake = make_wake()] {
-      answer = site_.handler.handle(request, wake);
-      if (!std::holds_alternative<TakesLong>(answer)) std::string().swap(request.body);
-    };
-    co_await run_on(workers, handle);
-    if (const auto* upgrade = std::get_if<Upgrade>(&answer)) co_return co_await hand_over(*upgrade);
-    if (!std::holds_alternative<HttpResponse>(answer)) watch_for_hang_up();
-    if (std::holds_alternative<TakesLong>(answer)) {
-      request.may_take_long = true;
-      co_await run_on(site_.slow_workers, handle);
-    }
-    hold_bulk_bytes(0);
-
-    if (auto* pending = std::get_if<std::unique_ptr<PendingResponse>>(&answer)) {
-      if ((*pending)->streams()) co_return co_await stream(std::move(*pending));
-      std::string no_events;
-      while (!(*pending)->advance(no_events)) co_await wait_for_wake();
-      const std::function<void()> finish = [&] { answer = (*pending)->result(); };
-      co_await run_on(workers, finish);
-    }
-    co_await send(std::get<HttpResponse>(answer));
-  }
-
-  awaitable<void> hand_over(const Upgrade& upgrade) {
-    const std::string head =
-        "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: " + upgrade.protocol +
-        "\r\n\r\n";
-    co_await write(head);
-    upgrade.take(UniqueFd(socket_.release()));
-    keep_alive_ = false;
-  }
-
-  awaitable<void> stream(std::unique_ptr<PendingResponse> pending) {
-    std::string out = head_of(200, "text/event-stream");
-    out += "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n";
-    out += chunked_ ? "Transfer-Encoding: chunked\r\n\r\n" : "\r\n";
-    while (pending) {
-      std::string events;
-      if (pending->advance(events)) pending.reset();
-      const bool framed = chunked_ && !events.empty();
-      out += framed ? fmt::format("{:x}\r\n{}\r\n", events.size(), events) : events;
-      if (chunked_ && !pending) out += "0\r\n\r\n";
-      co_await write(out);
-      out.clear();
-      if (pending && events.empty()) co_await wait_for_wake();
-    }
-  }
-
-  awaitable<void> send(const HttpResponse& response) {
-    std::string out = head_of(response.status, response.content_type);
-    if (!response.header.empty()) out += response.header + "\r\n";
-    out += fmt::format("Content-Length: {}\r\n\r\n", response.body.size());
-    if (!head_only_) out += response.body;
-    co_await write(out);
-  }
-
-  std::string head_of(int status, std::string_view content_type) {
-    if (site_.stop_by != kNever) keep_alive_ = false;
-    const std::string reason = to_string(http::obsolete_reason(http::int_to_status(status)));
-    std::string head = fmt::format("HTTP/1.1 {} {}\r\n", status, reason);
-    if (!content_type.empty()) head += fmt::format("Content-Type: {}\r\n", content_type);
-    if (!keep_alive_) head += "Connection: close\r\n";
-    return head;
-  }
-
-  awaitable<void> write(std::string_view bytes) {
-    while (!bytes.empty()) {
-      allow(site_.limits.client_timeout);
-      const asio::const_buffer rest(bytes.data(), bytes.size());
-      bytes.remove_prefix(co_await socket_.async_write_some(rest, use_awaitable));
-    }
-    deadline_ = kNever;
-  }
-
-  // Closing with unread input resets the connection, and the client may lose the response.
-  awaitable<void> drain() {
-    socket_.shutdown(tcp::socket::shutdown_send);
-    allow(kGrace);
-    buffer_.clear();
-    const asio::mutable_buffer scratch = buffer_.prepare(kBulkBytes);
-    for (error_code error; !error;) {
-      co_await socket_.async_read_some(scratch, redirect_error(use_awaitable, error));
-    }
-  }
-
-  // Only a read shows that a client has left while nothing is being written to it. What it finds
-  // instead is the next request, which is kept.
-  void watch_for_hang_up() {
-    socket_.async_wait(tcp::socket::wait_read, [self = shared_from_this()](error_code error) {
-      if (error || !self->answering_) return;
-      self->buffer_.commit(self->socket_.read_some(self->buffer_.prepare(512), error));
-      if (error && error != asio::error::would_block) return self->close();
-      if (self->buffer_.size() < kMaxHeadBytes) self->watch_for_hang_up();
-    });
-  }
-
-  // Waits for `job` even if the client leaves, since it refers to the caller's variables.
-  awaitable<void> run_on(asio::thread_pool& workers, const std::function<void()>& job) {
-    std::exception_ptr failure;
-    bool done = false;
-    asio::post(workers, [&, executor = socket_.get_executor()] {
-      try {
-        if (!closed_) job();
-      } catch (...) {
-        failure = std::current_exception();
-      }
-      asio::post(executor, [&] {
-        done = true;
-        signal();
-      });
-    });
-    while (!done) co_await wait_for_signal();
-    if (failure) std::rethrow_exception(failure);
-    throw_if_closed();
-  }
-
-  Wake make_wake() {
-    return [weak = weak_from_this(), executor = socket_.get_executor()] {
-      asio::post(executor, [weak] {
-        if (const auto self = weak.lock()) self->signal();
-      });
-    };
-  }
-
-  awaitable<void> wait_for_wake() {
-    co_await wait_for_signal();
-    throw_if_closed();
-  }
-
-  awaitable<void> wait_for_signal() {
-    error_code cancelled;
-    if (!signalled_) co_await signal_.async_wait(redirect_error(use_awaitable, cancelled));
-    signalled_ = false;
-  }
-
-  void signal() {
-    signalled_ = true;
-    signal_.cancel();
-  }
-
-  void allow(Milliseconds time) { deadline_ = Clock::now() + time; }
-
-  void throw_if_closed() const {
-    if (closed_) throw boost::system::system_error(asio::error::connection_aborted);
-  }
-
-  void close() {
-    closed_ = true;
-    error_code already_closed;
-    socket_.close(already_closed);  // NOLINT(bugprone-unused-return-value)
-    signal();
-  }
-
-  Site& site_;
-  tcp::socket socket_;
-  boost::beast::flat_buffer buffer_;
-  asio::steady_timer signal_;  // Never expires: cancelling it resumes the coroutine.
-  Clock::time_point deadline_ = kNever;
-  size_t bulk_bytes_ = 0;
-  std::atomic<bool> closed_ = false;
-  bool signalled_ = false;
-  bool answering_ = false;
-  bool keep_alive_ = true;
-  bool chunked_ = true;  // False for HTTP/1.0, whose streams end by closing.
-  bool head_only_ = false;
-};
 
 // A name with both kinds of address takes IPv4, which every client tries.
 tcp::endpoint resolve(asio::io_context& io, std::string host, int port) {
@@ -419,7 +95,7 @@ class HttpServer::Listener {
   void stop() {
     if (!thread_.joinable()) return;
     asio::post(io_, [this] {
-      site_->stop_by = Clock::now() + kGrace;
+      site_->stop_by = Clock::now() + kHttpGrace;
       acceptor_.close();
       ticker_.cancel();
     });
@@ -442,8 +118,8 @@ class HttpServer::Listener {
         co_await pause.async_wait(use_awaitable);
         continue;
       }
-      auto connection = std::make_shared<Connection>(*site_, std::move(socket));
-      asio::co_spawn(io_, Connection::run(std::move(connection)), asio::detached);
+      close_on_exec(socket.native_handle());
+      site_->serve(std::move(socket));
     }
   }
 
@@ -453,8 +129,7 @@ class HttpServer::Listener {
       error_code cancelled;
       ticker_.expires_after(acceptor_.is_open() ? kTick : kTick / 25);
       co_await ticker_.async_wait(redirect_error(use_awaitable, cancelled));
-      const Clock::time_point now = Clock::now();
-      for (Connection* connection : site_->connections) connection->tick(now);
+      site_->sweep();
     }
   }
 
@@ -462,7 +137,7 @@ class HttpServer::Listener {
   tcp::endpoint endpoint_;
   tcp::acceptor acceptor_{io_};
   asio::steady_timer ticker_{io_};
-  std::optional<Site> site_;
+  std::optional<HttpSite> site_;
   std::thread thread_;
 };
 
