@@ -12,10 +12,6 @@ namespace {
 
 using Cause = Diagnosis::Cause;
 
-constexpr const char* kCheckTheLink =
-    "check the network between these hosts: interfaces, firewall, MTU and RDMA adapters; "
-    "lockstep doctor tests every pair";
-
 template <class Ranks>
 std::string ranks_text(const Ranks& ranks) {
   std::vector<int> numbers;
@@ -123,6 +119,19 @@ class Judge {
     return fmt::format("during start-up (phase {}{})", name_of(scene_.phase), detail);
   }
 
+  // `local`: both ends are known to be on one node.
+  std::string link_advice(bool local = false) const {
+    if (!local && scene_.layout.nodes > 1) {
+      return "check the network between these hosts: interfaces, firewall, MTU and RDMA adapters; "
+             "lockstep doctor tests every pair";
+    }
+    return scene_.layout.device == Device::kCuda
+               ? "these GPUs share a node: look in dmesg for Xid and NVLink errors, and try "
+                 "NCCL_P2P_DISABLE=1; lockstep doctor tests every pair"
+               : "these ranks share a node: run lockstep doctor there, try UCX_TLS=tcp, and "
+                 "report the incident file";
+  }
+
   // It takes its step and op from `placed`.
   Incident incident(std::string kind, const std::vector<RankId>& culprits, RankId placed,
                     std::string message, std::string advice) const {
@@ -149,7 +158,7 @@ class Judge {
     for (const int rank : alarm.who) ranks.push_back({rank});
     const Fault& fault = alarm.fault;
     if (alarm.kind == Alarm::Kind::kPeerError) {
-      return {blame("link_failed", ranks, "lost contact with a peer", fault.message, kCheckTheLink),
+      return {blame("link_failed", ranks, "lost contact with a peer", fault.message, link_advice()),
               fault.kind};
     }
     if (alarm.kind == Alarm::Kind::kRankEnded) {
@@ -206,6 +215,9 @@ class Judge {
   Verdict of_lost_messages(const Diagnosis& diagnosis) const {
     const auto [from, to] = diagnosis.lost[0];
     const size_t others = diagnosis.lost.size() - 1;
+    const auto within_a_node = [&](const LostMessage& lost) {
+      return scene_.layout.node_of(lost.from) == scene_.layout.node_of(lost.to);
+    };
     return {
         incident("link_stalled", diagnosis.culprits, to,
                  fmt::format("a message from {} to {} was sent and has not arrived, {}{}",
@@ -213,7 +225,7 @@ class Judge {
                              others == 0 ? ""
                                          : fmt::format("; {} more are missing, all involving {}",
                                                        others, ranks_text(diagnosis.culprits))),
-                 kCheckTheLink),
+                 link_advice(std::ranges::all_of(diagnosis.lost, within_a_node))),
         ErrorKind::kPeer};
   }
 
@@ -223,7 +235,7 @@ class Judge {
     if (diagnosis.cause == Cause::kLostMessages) return of_lost_messages(diagnosis);
     if (diagnosis.cause == Cause::kCollective) {
       return {blame("link_stalled", ranks, "stalled",
-                    "every member has entered this collective, and it does not end", kCheckTheLink),
+                    "every member has entered this collective, and it does not end", link_advice()),
               ErrorKind::kPeer};
     }
     if (diagnosis.cause == Cause::kUnanswered) {

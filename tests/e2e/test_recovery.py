@@ -32,6 +32,17 @@ def test_a_crash_is_named_on_every_node_and_streams_continue():
         wait_until_gone(before)
 
 
+@pytest.mark.parametrize(("peer", "advice"), [(1, "share a node"), (2, "between these hosts")])
+def test_the_advice_for_a_lost_message_fits_the_way_that_it_took(peer, advice):
+    fault = f"drop,rank=0,peer={peer},step=3"
+    with Cell("--tp", 4, "--inject-fault", fault, "--stall-grace", 0, nodes=2) as cell:
+        client = cell.ready()
+        client.check_stream(CASES[0])
+        incident = client.incident()
+    assert (incident["kind"], incident["ranks"]) == ("link_stalled", [0, peer])
+    assert advice in incident["advice"]
+
+
 def test_a_short_part_of_the_campaign():
     outcomes, replies = run_faults(LAYOUTS[-1], count=5, seed=1)
     assert len({outcome.name for outcome in outcomes}) == 5 and replies > 0
