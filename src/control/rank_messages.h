@@ -31,12 +31,13 @@ struct CellSpec {
   PeerPaths peer_paths;
   ModelSource model;
   bool dummy_weights = false;
+  bool float32 = false;  // --dtype float32, under which no product may round its inputs.
   FailurePolicy policy;
   std::vector<Injection> injections;
   bool measure_bandwidth = false;
   bool profile = false;
 
-  LOCKSTEP_WIRE_FIELDS(epoch, layout, peer_paths, model, dummy_weights, policy, injections,
+  LOCKSTEP_WIRE_FIELDS(epoch, layout, peer_paths, model, dummy_weights, float32, policy, injections,
                        measure_bandwidth, profile)
 };
 

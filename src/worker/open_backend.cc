@@ -59,7 +59,7 @@ std::unique_ptr<Backend> open_backend(const RankSetup& setup, const Program& pro
                                .local_ranks = local_ranks,
                                .threads = cuda ? 1 : take_cores(node, local_ranks, index),
                                .progress = &progress,
-                               .bf16_products = layout.cache_dtype == DType::kBF16};
+                               .bf16_products = !setup.cell.float32};
   std::unique_ptr<Backend> backend = cuda ? make_cuda_backend(options) : make_cpu_backend(options);
   check_weights_fit(setup, program, backend->info());
   return backend;

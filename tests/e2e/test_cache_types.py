@@ -1,8 +1,8 @@
-"""An FP8 KV cache changes the answers by its rounding, and by nothing else."""
+"""A narrower KV cache changes the answers by its rounding, and by nothing else."""
 
 import pytest
 from cell import serving
-from reference import EXACT, FOLDER, cases_of, check_alone, check_together
+from reference import EXACT, FOLDER, cases_of, check_alone, check_together, request_for
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32", "qwen3"])
@@ -12,3 +12,14 @@ def test_fp8_matches_transformers_with_its_cache_rounded_alike(name, flags):
     with serving(FOLDER / name, *EXACT, "--kv-cache-dtype", "fp8_e4m3", *flags) as server:
         check_alone(server, cases)
         check_together(server, cases)
+
+
+def test_a_bfloat16_cache_does_not_let_float32_round_the_inputs_of_products():
+    def logprobs(*flags):
+        with serving(FOLDER / "llama", "--skip-tokenizer-init", *flags) as server:
+            if "AVX512_VNNI_BF16" not in server.nodes[0].log:
+                pytest.skip("only a processor with AVX-512 BF16 rounds them")
+            reply = server.ok("/generate", request_for(cases_of("llama")[-1]))
+        return reply["meta_info"]["input_token_logprobs"]
+
+    assert logprobs("--dtype", "float32", "--kv-cache-dtype", "bf16") != logprobs()
