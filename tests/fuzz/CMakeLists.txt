@@ -2,6 +2,7 @@
 option(LOCKSTEP_FUZZ "Link the fuzz targets; the fuzz preset has the flags that they need" OFF)
 file(GLOB fuzzers CONFIGURE_DEPENDS *_fuzz.cc)
 set(safetensors_uses lockstep_base)
+set(link_uses lockstep_plan)
 set(requests_uses lockstep_api)
 foreach(name jinja reply tokenizer)
   set(${name}_uses lockstep_text)
@@ -25,6 +26,7 @@ foreach(source IN LISTS fuzzers)
 endforeach()
 
 if(LOCKSTEP_FUZZ)
-  # One file of the model library is all that it needs.
+  # One file of a large library is all that each needs.
+  target_sources(link_fuzz PRIVATE ${PROJECT_SOURCE_DIR}/src/router/messages.cc)
   target_sources(safetensors_fuzz PRIVATE ${PROJECT_SOURCE_DIR}/src/model/safetensors.cc)
 endif()
