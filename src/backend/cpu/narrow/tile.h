@@ -135,8 +135,10 @@ class Loops {
   static constexpr int64_t kWords = Format::kHeaderWords + Format::kBlocks * Format::kSteps;
   // Memory delivers several streams faster than one.
   static constexpr int64_t kTilePanels = 4;
-  static constexpr int64_t kPrefetchWords = 128;
   static constexpr int64_t kLineWords = 16;
+  // With AVX-512, the sums of this many rows fit in registers for all of a tile's panels at once.
+  static constexpr int kFewRows = 3;
+  static constexpr bool kWide = kLanes == kLineWords;
 
   static void round(const float* in, int64_t count, float* out) {
     for (int64_t first = 0; first < round_up(count, kGroupWidth); first += kBlockCols) {
@@ -150,8 +152,17 @@ class Loops {
     }
   }
 
+  // Zen 3 gains by a short prefetch into the first cache. With AVX-512, Zen 4 loses a third by it:
+  // there few rows are best left to the hardware, and more by a long one into the second cache.
+  template <int kRows>
   static HWY_INLINE void prefetch_after(const int32_t* at) {
-    for (int64_t i = 0; i < kPanel; i += kLineWords) __builtin_prefetch(at + kPrefetchWords + i);
+    for (int64_t i = 0; i < kPanel; i += kLineWords) {
+      if constexpr (!kWide) {
+        __builtin_prefetch(at + 128 + i);
+      } else if constexpr (kRows > kFewRows) {
+        __builtin_prefetch(at + 512 + i, /*rw=*/0, /*locality=*/1);
+      }
+    }
   }
 
   template <int kRows>
@@ -185,7 +196,7 @@ class Loops {
     _Pragma("GCC unroll 16") for (int step = -Format::kHeaderWords; step < Format::kSteps; ++step) {
       LOCKSTEP_UNROLL for (int p = 0; p < kPanels; ++p) {
         const int32_t* at = words + p * stride + (Format::kHeaderWords + step) * kPanel;
-        prefetch_after(at);
+        prefetch_after<kRows>(at);
         if (step >= 0) add_word<kRows>(at, inputs, step, dots[p]);
       }
     }
@@ -216,7 +227,8 @@ class Loops {
     for (int64_t block = 0; block < weights.depth * Format::kBlocks; ++block) {
       int64_t p = 0;
       // Few rows wait on memory, which is quickest when the panels' lines are asked for in turn.
-      if constexpr (constexpr int kTogether = kTilePanels / kRows; kTogether > 1) {
+      constexpr int kTogether = kWide && kRows <= kFewRows ? kTilePanels : kTilePanels / kRows;
+      if constexpr (kTogether > 1) {
         for (; p + kTogether <= panels; p += kTogether) {
           add_block<kRows, kTogether>(at + p * stride, stride, rows, block, sums + p);
         }
