@@ -4,7 +4,7 @@ import random
 
 import openai
 import pytest
-from cell import serving
+from cell import eventually, serving
 from reference import EXACT, FOLDER, cases_of, check_alone, check_together
 
 FAMILIES = sorted(path.parent.name for path in FOLDER.glob("*/config.json"))
@@ -60,8 +60,13 @@ def test_chunked(name, chunk):
 def test_retracted(name, ranks):
     flags = ["--tp", ranks, "--max-total-tokens", 176, "--page-size", 4]
     with serving(FOLDER / name, *EXACT, *flags) as server:
-        replies = check_together(server, cases_of(name)[:5] * 4 + cases_of(name))
-        assert sum(reply["meta_info"]["total_retractions"] for reply in replies) > 0
+
+        def retracts():
+            replies = check_together(server, cases_of(name)[:5] * 4 + cases_of(name))
+            return any(reply["meta_info"]["total_retractions"] for reply in replies)
+
+        # On a busy machine they may reach the scheduler so far apart that all fit.
+        eventually(retracts, "a retraction")
         assert server.settled_cluster()["load"]["used_tokens"] == 0
 
 
