@@ -69,6 +69,7 @@ def peak_memory(*flags):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
 
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="a sanitizer's shadow memory counts too")
 @pytest.mark.parametrize(("width", "bits"), [("int8", 8.5), ("int4", 5)])
 def test_loading_takes_the_memory_that_plan_counts(width, bits):
     flags, weights = llama_of(layers=6, hidden=2048, width=8192)
