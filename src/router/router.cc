@@ -126,9 +126,9 @@ void Router::adopt_model(int cell) {
   const auto card = wire::decode<ModelCard>(lines_[cell].card);
   for (Line& line : lines_) std::string().swap(line.card);
   mailbox_.emplace(switchboard_.roll().limits());
-  published_at_ = {};
-  publish();
+  // Loading the tokenizer takes a while. No cell may show as ready until requests can be taken.
   hooks_.on_model(*mailbox_, card);
+  published_at_ = {};
 }
 
 // Copying every cell's ranks takes too long to do for each token.
