@@ -1,9 +1,12 @@
 // A real PageServer and PageFetcher, over UCX on loopback.
 #include <gtest/gtest.h>
+#include <sys/socket.h>
 
 #include <numeric>
 
 #include "base/channel.h"
+#include "base/error.h"
+#include "comm/forked_ranks.h"
 #include "worker/transfer/page_fetcher.h"
 #include "worker/transfer/page_server.h"
 
@@ -50,19 +53,44 @@ struct Holder {
   Progress progress;
 };
 
-struct Lender : Holder {
+// It has a process of its own, as in a cell. UCX 1.13 aborts if one worker of a process reuses a
+// descriptor that another has closed with an event still queued.
+class Lender : Holder {
+ public:
   explicit Lender(Range held) : Holder(held) {
+    std::array<int, 2> ends{};
+    LOCKSTEP_CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+    line_ = UniqueFd(ends[0]);
+    child_ = test::fork_child([&] { lend(ends[1]); });
+    close(ends[1]);
+    card_ = read_all(line_.get(), "the lender");
+  }
+  ~Lender() { stop(); }
+
+  SourceRank rank() const { return {{0}, "127.0.0.1", card_}; }
+
+  void stop() {
+    if (child_ == 0) return;
+    shutdown(line_.get(), SHUT_WR);
+    EXPECT_EQ(test::wait_status(std::exchange(child_, 0)), 0);
+  }
+
+ private:
+  void lend(int line) {
     values.clear();
     for (int32_t number = 0; number < kPages; ++number) {
       std::ranges::copy(contents(number), std::back_inserter(values));
     }
-    server.emplace(planes(), Device::kCpu, "127.0.0.1", saboteur);
+    Saboteur saboteur{{}, program, progress};
+    const PageServer server(planes(), Device::kCpu, "127.0.0.1", saboteur);
+    write_all(line, server.card(), "the test");
+    shutdown(line, SHUT_WR);
+    read_all(line, "the test");  // Until stop().
   }
 
-  SourceRank rank() const { return {{0}, "127.0.0.1", server->card()}; }
-
-  Saboteur saboteur{{}, program, progress};
-  std::optional<PageServer> server;
+  UniqueFd line_;
+  pid_t child_ = 0;
+  std::string card_;
 };
 
 struct Borrower : Holder {
@@ -134,7 +162,7 @@ TEST(Transfer, NothingIsReadWithoutTheSecretOrFromAServerThatHasGone) {
   EXPECT_EQ(stranger.page(0).front(), -1);
 
   Borrower late({0, kWidth}, {lender.rank()});
-  lender.server.reset();
+  lender.stop();
   EXPECT_NE(late.pull({5}), "");
 }
 
