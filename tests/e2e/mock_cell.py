@@ -32,7 +32,7 @@ def stalled_cell() -> dict[str, Any]:
     }
     load = {"running": 18432, "waiting": 960, "used_tokens": 71, "cache_tokens": 100}
     cell = {"state": "stalled", "epoch": 1, "ranks": ranks, "incidents": [incident], "load": load}
-    return cell | {"experts_touched": [1, 1, 1, 1]}
+    return cell | {"experts_touched": [256] * 58}
 
 
 @contextmanager
@@ -67,6 +67,6 @@ def showing(cell: dict[str, Any]) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    with showing(stalled_cell()) as address, browsing(address) as page:
+    with showing(stalled_cell()) as address, browsing(address, "1400,930") as page:
         page.wait_for("#figures b", "0")
         (ROOT / "docs" / "status.png").write_bytes(page.screenshot())
