@@ -81,7 +81,7 @@ Result time_gqa(int32_t heads, int32_t kv_heads, int32_t head_dim, const Load& l
           })};
 }
 
-Result time_indexer(const Load& load) {
+Result time_indexer(DType cache, const Load& load) {
   Layers layers(load);
   op::Indexer op{.q = layers.activation(int64_t{kIndexHeads} * kHeadDim),
                  .k = layers.activation(kHeadDim),
@@ -94,11 +94,11 @@ Result time_indexer(const Load& load) {
                  .head_dim = kHeadDim,
                  .scale = 0.011F,
                  .epsilon = 1e-6F};
-  const double bytes = load.cached_tokens() * size_of(DType::kBF16) * kHeadDim;
+  const double bytes = load.cached_tokens() * size_of(cache) * kHeadDim;
   return {"score_kernel",
           {{bytes, load.pairs() * 2 * kIndexHeads * kHeadDim}},
           layers.time(load.length == 1 ? bytes : HUGE_VAL, [&] {
-            op.cache = layers.plane(kHeadDim);
+            op.cache = layers.plane(kHeadDim, cache);
             return op;
           })};
 }
@@ -126,7 +126,10 @@ std::vector<Case> all_cases() {
   add_mla(true, {{1, 1, 131'072}, {128, 1, 32'768}, {1, 4096, 8192}, {1, 4096, 131'072}});
   for (const Load& load : {Load{1, 1, 131'072}, Load{128, 1, 8192}, Load{32, 1, 131'072},
                            Load{1, 4096, 8192}, Load{1, 2048, 131'072}}) {
-    cases.push_back({"indexer " + describe(load), [=] { return time_indexer(load); }});
+    cases.push_back(
+        {"indexer bf16 " + describe(load), [=] { return time_indexer(DType::kBF16, load); }});
+    cases.push_back(
+        {"indexer fp8 " + describe(load), [=] { return time_indexer(DType::kF8E4M3, load); }});
   }
   for (const Load& load :
        {Load{1, 1, 576}, Load{16, 1, 576}, Load{256, 1, 576}, Load{1, 2048, 2048}}) {

@@ -81,8 +81,7 @@ BufferId normalise_low_rank(ShardBuilder& builder, int64_t rank, BufferId fused)
   return normed;
 }
 
-// Every rank of the lane runs the whole indexer on the same values, so all select alike. DeepSeek's
-// Hadamard transform is left out: it keeps dot products, and serves only to quantise them.
+// Every rank of the lane runs the whole indexer on the same values, so all select alike.
 BufferId select_positions(ShardBuilder& builder, const MlaSpec& mla, BufferId in, BufferId low_rank,
                           BufferId fused) {
   const IndexerSpec& spec = *mla.indexer;
@@ -92,7 +91,6 @@ BufferId select_positions(ShardBuilder& builder, const MlaSpec& mla, BufferId in
   builder.add("indexer.weights",
               op::Linear{in, builder.router("self_attn.indexer.weights_proj.weight", spec.heads),
                          head_weights});
-  const DType cache = builder.layout.cache_dtype == DType::kF32 ? DType::kF32 : DType::kBF16;
   op::Indexer indexer{
       .q = builder.project("indexer.q", low_rank,
                            builder.stack(queries.tensor, mla.query_rank, {queries})),
@@ -100,7 +98,7 @@ BufferId select_positions(ShardBuilder& builder, const MlaSpec& mla, BufferId in
       .head_weights = head_weights,
       .k_norm = builder.norm("self_attn.indexer.k_norm.weight", spec.head_dim),
       .k_bias = builder.bias("self_attn.indexer.k_norm.bias", spec.head_dim),
-      .cache = builder.plane("indexer.cache", {0, spec.head_dim}, 1, cache),
+      .cache = builder.plane("indexer.cache", {0, spec.head_dim}, 1, builder.layout.cache_dtype),
       .selection = builder.activation("indexer.selection", Rows::kTokens, spec.top_k, DType::kI32),
       .rope = builder.rope(mla.rope),
       .k_column = mla.query_rank,

@@ -113,13 +113,16 @@ struct MlaAttention {
 // and rotation, and rotates each query; both turn their first 2 * cols(frequencies) dimensions.
 // A visible position scores the sum over heads of scale * head_weights[h] * relu(q[h] . key). The
 // best are chosen, the earlier on a tie; they are distinct and visible even if the scores are NaN.
+// With an FP8 cache, keys and queries also pass through the orthonormal Hadamard transform, in
+// blocks of the largest power of two that divides head_dim. It keeps their products, and spreads
+// an outlier over all dimensions before they are rounded. CUDA then rounds the queries to FP8 too.
 struct Indexer {
   BufferId q;             // act [tokens, heads * head_dim]; may be overwritten.
   BufferId k;             // act [tokens, ...]: head_dim from k_column; may be overwritten.
   BufferId head_weights;  // float32 [tokens, heads]
   BufferId k_norm;        // float32 [1, head_dim]
   BufferId k_bias;        // float32 [1, head_dim]
-  BufferId cache;         // Plane of head_dim, in float32 or bfloat16.
+  BufferId cache;         // Plane of head_dim.
   BufferId selection;     // int32 [tokens, top_k]: positions, ascending, then -1 if too few exist.
   Rope rope;
   int32_t k_column = 0;

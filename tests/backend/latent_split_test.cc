@@ -24,7 +24,10 @@ op::Indexer add_indexer(Bench& bench, int64_t top_k, bool adjacent_pairs = false
   op.k_bias = bench.vector(kDim, 0);
   op.cache = bench.plane(kDim, 2);
   op.rope = bench.rope(64, 1, adjacent_pairs);
-  op.selection = bench.activation(kOutput, "chosen", top_k, {.dtype = DType::kI32, .roundings = 2});
+  const int fp8_roundings = bench.buffer(op.cache).dtype == DType::kF8E4M3 ? 1 : 0;
+  op.selection =
+      bench.activation(kOutput, "chosen", top_k,
+                       {.dtype = DType::kI32, .roundings = 2, .fp8_roundings = fp8_roundings});
   bench.add("indexer", op);
   return op;
 }
@@ -88,9 +91,13 @@ TEST_P(LatentOps, RunsOfSelectingRows) {
 }
 
 TEST_P(LatentOps, IndexerWithAdjacentPairs) {
-  Bench bench(GetParam(), "", {decodes(3, 10, 300), {{0, 50}, {1000, 30}}});
-  add_indexer(bench, 33, /*adjacent_pairs=*/true);
-  bench.check_all();
+  for (Platform platform = GetParam(); const DType cache : {DType::kBF16, DType::kF8E4M3}) {
+    platform.cache = cache;
+    Bench bench(platform, std::string(name_of(cache)),
+                {decodes(3, 10, 300), {{0, 50}, {1000, 30}}});
+    add_indexer(bench, 33, /*adjacent_pairs=*/true);
+    bench.check_all();
+  }
 }
 
 // So many positions tie that their ranks must be told apart before they fit into shared memory.
@@ -104,9 +111,12 @@ TEST_P(LatentOps, IndexerAmongManyTies) {
 TEST_P(LatentOps, IndexerAt128kTokens) {
   Work work = decodes(520, 100);
   work[400].cached = 131'071;
-  Bench bench(GetParam(), "", {work, {{131'068, 4}}});
-  add_indexer(bench, 64);
-  bench.check_all();
+  for (Platform platform = GetParam(); const DType cache : {DType::kBF16, DType::kF8E4M3}) {
+    platform.cache = cache;
+    Bench bench(platform, std::string(name_of(cache)), {work, {{131'068, 4}}});
+    add_indexer(bench, 64);
+    bench.check_all();
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, LatentOps,

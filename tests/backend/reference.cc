@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <set>
@@ -42,6 +43,19 @@ Vector normalised(Vector x, const Matrix& weight, double epsilon) {
   const double mean_square = std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / x.size();
   for (size_t i = 0; i < x.size(); ++i) x[i] *= weight[0][i] / std::sqrt(mean_square + epsilon);
   return x;
+}
+
+// By Sylvester's matrix, in blocks of the largest power of two that divides the size.
+Vector hadamard(const Vector& x) {
+  const size_t block = size_t{1} << std::countr_zero(x.size());
+  const double entry = 1 / std::sqrt(block);
+  Vector y(x.size());
+  for (size_t i = 0; i < x.size(); ++i) {
+    for (size_t j = 0; j < block; ++j) {
+      y[i] += (std::popcount(i & j) % 2 == 0 ? entry : -entry) * x[i - i % block + j];
+    }
+  }
+  return y;
 }
 
 Vector softmax(Vector x) {
@@ -253,20 +267,26 @@ struct Interpreter {
     });
   }
 
+  // A query or a key, as it enters the scores.
+  Vector turned(const op::Indexer& op, const Vector& head, int64_t t) const {
+    const Vector x = rotated(head, op.rope, t);
+    return ref.program[op.cache].dtype == DType::kF8E4M3 ? hadamard(x) : x;
+  }
+
   Vector index_key(const op::Indexer& op, int64_t t) const {
     Vector key = widen(ref[op.k][t] + op.k_column, op.head_dim);
     const double mean = std::accumulate(key.begin(), key.end(), 0.0) / op.head_dim;
     for (double& value : key) value -= mean;
     key = normalised(key, ref[op.k_norm], op.epsilon);
     for (int64_t i = 0; i < op.head_dim; ++i) key[i] += ref[op.k_bias][0][i];
-    return rotated(key, op.rope, t);
+    return turned(op, key, t);
   }
 
   Vector index_scores(const op::Indexer& op, int64_t t) const {
     const CachedRows seen = seen_by(t, op.cache);
     Vector scores(seen.size());
     for (int64_t h = 0; h < op.heads; ++h) {
-      const Vector query = rotated(widen(ref[op.q][t] + h * op.head_dim, op.head_dim), op.rope, t);
+      const Vector query = turned(op, widen(ref[op.q][t] + h * op.head_dim, op.head_dim), t);
       const double weight = double{op.scale} * ref[op.head_weights][t][h];
       for (size_t i = 0; i < seen.size(); ++i) {
         scores[i] += weight * std::max(dot(query.data(), seen[i], op.head_dim), 0.0);

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "backend/attention_cases.h"
@@ -12,17 +13,25 @@ namespace {
 
 using enum Bench::Role;
 
+Platform with_fp8_plane(Platform platform) {
+  platform.cache = DType::kF8E4M3;
+  return platform;
+}
+
 struct IndexShape {
   int64_t top_k = 0;
   int32_t heads = 64;
   int32_t head_dim = 128;
   int32_t rope_dim = 64;
+  int fp8_roundings = 0;  // Of the queries.
+  float rope_scale = 1.1F;
 };
 
 // The key lies at `k_column` of `k`.
 op::Indexer add_indexer(Bench& bench, const IndexShape& shape, BufferId k, int32_t k_column) {
   // Queries are rounded once turned, and may be again once weighted.
-  const Bench::Spec selection{.dtype = DType::kI32, .roundings = 2};
+  const Bench::Spec selection{
+      .dtype = DType::kI32, .roundings = 2, .fp8_roundings = shape.fp8_roundings};
   const op::Indexer op{
       .q = bench.input(int64_t{shape.heads} * shape.head_dim),
       .k = k,
@@ -31,7 +40,7 @@ op::Indexer add_indexer(Bench& bench, const IndexShape& shape, BufferId k, int32
       .k_bias = bench.vector(shape.head_dim, 0.2F),
       .cache = bench.plane(shape.head_dim, 2),
       .selection = bench.activation(kOutput, "selection", shape.top_k, selection),
-      .rope = bench.rope(shape.rope_dim, 1.1F, /*adjacent_pairs=*/false),
+      .rope = bench.rope(shape.rope_dim, shape.rope_scale, /*adjacent_pairs=*/false),
       .k_column = k_column,
       .heads = shape.heads,
       .head_dim = shape.head_dim,
@@ -77,23 +86,56 @@ TEST_P(Ops, IndexerPrompts) {
   if (on_cpu()) check_sparse(GetParam(), {5, 3, 10, 4}, sparse_prompt_steps());
 }
 
-TEST_P(Ops, IndexerBreaksTiesByPosition) {
-  Bench bench(GetParam(), "", {decodes(3, 200, 450), {{90, 1}, {500, 9}}});
-  const op::Indexer op = add_indexer(bench, {64});
-  bench.repeat_cached(op.cache, 7);
-  // Every score of this row is zero, of either sign.
-  for (int h = 0; h < op.heads; ++h) bench[op.head_weights][1][h] = h % 2 == 0 ? -0.0F : 0.0F;
+TEST_P(Ops, IndexerOverFp8Keys) {
+  const Platform platform = with_fp8_plane(GetParam());
+  for (const std::vector<Work>& steps : {sparse_decode_steps(), sparse_prompt_steps()}) {
+    check_sparse(platform, {.top_k = 64, .fp8_roundings = 1}, steps);
+    if (on_cpu()) check_sparse(platform, {5, 3, 24, 4}, steps);
+  }
+}
+
+// These queries do not turn, and their transforms are multiples of -2 to 2. FP8 keeps those
+// exactly, so the scores must be as good as without it.
+TEST_P(Ops, IndexerOverFp8KeysWithExactQueries) {
+  Bench bench(with_fp8_plane(GetParam()), "",
+              {decodes(5, 62, 1), decodes(4, 700, 333), {{3000, 1}, {0, 131}, {1015, 21}}});
+  const op::Indexer op = add_indexer(bench, {.top_k = 64, .heads = 61, .rope_scale = 1});
+  std::ranges::fill(bench[op.rope.frequencies].values, 0);
+  std::vector<float>& queries = bench[op.q].values;
+  for (size_t i = 0; i < queries.size(); ++i) {
+    int sum = 0;
+    for (size_t j = 0; j < 128; ++j) {
+      const int transformed = static_cast<int>(random_bits(i / 128, j) % 5) - 2;
+      sum += std::popcount(i & j) % 2 == 0 ? transformed : -transformed;
+    }
+    queries[i] = std::ldexp(static_cast<float>(sum), -static_cast<int>(i / 128 % 3));
+  }
   bench.check_all();
 }
 
+TEST_P(Ops, IndexerBreaksTiesByPosition) {
+  for (const bool fp8 : {false, true}) {
+    Bench bench(fp8 ? with_fp8_plane(GetParam()) : GetParam(), fp8 ? "FP8" : "",
+                {decodes(3, 200, 450), {{90, 1}, {500, 9}}});
+    const op::Indexer op = add_indexer(bench, {.top_k = 64, .fp8_roundings = fp8 ? 1 : 0});
+    bench.repeat_cached(op.cache, 7);
+    // Every score of this row is zero, of either sign.
+    for (int h = 0; h < op.heads; ++h) bench[op.head_weights][1][h] = h % 2 == 0 ? -0.0F : 0.0F;
+    bench.check_all();
+  }
+}
+
 TEST_P(Ops, IndexerSelectsValidPositionsForNanScores) {
-  Bench bench(GetParam(), "", {decodes(5, 200), {{100, 5}}});
-  const op::Indexer op = add_indexer(bench, {64});
-  bench[op.q][0][3] = NAN;
-  bench[op.head_weights][1][3] = NAN;
-  bench[op.head_weights][2][3] = INFINITY;
-  bench[op.k][3][op.k_column] = NAN;
-  bench.check_all();
+  for (const bool fp8 : {false, true}) {
+    Bench bench(fp8 ? with_fp8_plane(GetParam()) : GetParam(), fp8 ? "FP8" : "",
+                {decodes(5, 200), {{100, 5}}});
+    const op::Indexer op = add_indexer(bench, {.top_k = 64, .fp8_roundings = fp8 ? 1 : 0});
+    bench[op.q][0][3] = NAN;
+    bench[op.head_weights][1][3] = NAN;
+    bench[op.head_weights][2][3] = INFINITY;
+    bench[op.k][3][op.k_column] = NAN;
+    bench.check_all();
+  }
 }
 
 TEST_P(LargeOps, IndexerAtV32Size) {
@@ -130,11 +172,6 @@ void check_sparse(const Platform& platform, const MlaShape& shape, int64_t top_k
     select_randomly(batch, bench[op.selection]);
     bench.check(batch);
   }
-}
-
-Platform with_fp8_plane(Platform platform) {
-  platform.cache = DType::kF8E4M3;
-  return platform;
 }
 
 TEST_P(Ops, SparseMlaDecode) {

@@ -10,7 +10,7 @@ NAME/ is a checkpoint, and NAME.json holds {"cases": [...]}, each with:
   top_logprobs     for each of `tokens`, the best five [token, logprob]
 smollm2.json has no checkpoint here. Its cases also hold "messages" and "text".
 NAME.VARIANT.json is for the checkpoint NAME/ run in another way:
-  fp8_cache        with keys and values rounded to E4M3 as they are cached, index keys to bfloat16
+  fp8_cache        with all that is cached rounded to E4M3; index keys after a Hadamard transform
   skewed_*         with the float32 tensors under "tensors" in place of the checkpoint's
 """
 
@@ -42,7 +42,6 @@ GREEDY_MARGIN = 0.02
 TOP_MARGIN = 1e-3
 ROUTER_NOISE = 3e-4
 INDEX_MARGIN = 2e-5
-ROUNDED_INDEX_MARGIN = 2e-3  # Covers a bfloat16 key that rounds the other way.
 CACHE_MARGIN = 4e-6
 
 # Every cached value is a chance to come near a tie, so these runs are short.
@@ -103,16 +102,22 @@ def watching_routers(model: Any) -> Iterator[list[bool]]:
 class WatchingIndexers(TorchFunctionMode):  # type: ignore[misc]
     """Notes whether an indexer's last choice scores nearly the same as the next best."""
 
-    def __init__(self, model: Any, margin: float = INDEX_MARGIN) -> None:
-        self.margin = margin
+    def __init__(self, model: Any) -> None:
         self.top_k = getattr(model.config, "index_topk", None)
         self.near_tie = False
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.topk and args[0].shape[-1] > args[1] == self.top_k:
             best = args[0].topk(self.top_k + 1).values
-            self.near_tie |= bool((best[..., -2] - best[..., -1] < self.margin).any())
+            self.near_tie |= bool((best[..., -2] - best[..., -1] < INDEX_MARGIN).any())
         return func(*args, **(kwargs or {}))
+
+
+def hadamard(size: int) -> torch.Tensor:
+    """Orthonormal, in blocks of the largest power of two that divides the size."""
+    if size % 2 == 1:
+        return torch.eye(size)
+    return torch.kron(hadamard(size // 2), torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5)
 
 
 @contextmanager
@@ -125,13 +130,16 @@ def rounding_cache() -> Iterator[list[bool]]:
     def to_fp8(values: torch.Tensor) -> torch.Tensor:
         return values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
 
+    def rounded(part: torch.Tensor) -> torch.Tensor:
+        swayed.append(not torch.equal(to_fp8(part - CACHE_MARGIN), to_fp8(part + CACHE_MARGIN)))
+        return to_fp8(part)
+
     def store(cache: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
-        for part in keys, values:
-            swayed.append(not torch.equal(to_fp8(part - CACHE_MARGIN), to_fp8(part + CACHE_MARGIN)))
-        return update(cache, to_fp8(keys), to_fp8(values), *args, **kwargs)
+        return update(cache, rounded(keys), rounded(values), *args, **kwargs)
 
     def store_index(cache: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return update_index(cache, keys.bfloat16().float(), *args, **kwargs)
+        transform = hadamard(keys.shape[-1])  # It is its own inverse.
+        return update_index(cache, rounded(keys @ transform) @ transform, *args, **kwargs)
 
     with mock.patch.multiple(kind, update=store, update_compressed_states=store_index):
         yield swayed
@@ -190,10 +198,9 @@ def fp8_cache_cases(name: str) -> list[Case]:
 
     def draw(length: int) -> Case:
         for _ in range(500):
-            indexers = WatchingIndexers(model, ROUNDED_INDEX_MARGIN)
-            with rounding_cache() as swayed, indexers:
+            with rounding_cache() as swayed:
                 case = draw_case(model, length, rng, FP8_CACHE_NEW_TOKENS)
-            if not any(swayed) and not indexers.near_tie:
+            if not any(swayed):
                 return case
         raise RuntimeError(f"every prompt of {length} tokens caches a value near a tie")
 

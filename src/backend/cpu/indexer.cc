@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "backend/cpu/ops.h"
@@ -35,6 +36,19 @@ void layer_norm(const Context& context, const op::Indexer& op, float* key) {
   rms_norm(context, key, op.k_norm, op.epsilon, key);
   const float* bias = context.row(op.k_bias);
   for (int64_t i = 0; i < op.head_dim; ++i) key[i] += bias[i];
+}
+
+void hadamard(float* values, int64_t count) {
+  constexpr float kHalfRoot = std::numbers::sqrt2_v<float> / 2;
+  for (int64_t span = 1; count % (2 * span) == 0; span *= 2) {
+    for (float* block = values; block < values + count; block += 2 * span) {
+      for (int64_t i = 0; i < span; ++i) {
+        const float sum = block[i] + block[i + span];
+        block[i + span] = kHalfRoot * (block[i] - block[i + span]);
+        block[i] = kHalfRoot * sum;
+      }
+    }
+  }
 }
 
 void score_context(const Context& context, const op::Indexer& op, int64_t token, int64_t visible,
@@ -87,7 +101,7 @@ void select(const Context& context, const op::Indexer& op, int64_t token, int th
 
 void prepare(Context& context, const op::Indexer& op) {
   context.require_float32({op.q, op.k, op.head_weights, op.k_norm, op.k_bias, op.rope.frequencies});
-  context.require(op.cache, {DType::kBF16, DType::kF32});
+  context.require(op.cache, {DType::kF8E4M3, DType::kBF16, DType::kF32});
   context.thread_scratch.reserve<Rotation>(context, op.rope);
   context.thread_scratch.reserve<IndexArrays>(context, op);
 }
@@ -96,10 +110,14 @@ void run(Context& context, const op::Indexer& op) {
   const int64_t tokens = context.rows(op.selection);
   context.for_each_row(tokens, context.cols(op.q), [&](int64_t t, int thread) {
     const Rotation rotation = Rotation::of(context, op.rope, t, thread);
-    for (int64_t h = 0; h < op.heads; ++h) rotation.apply(context.row(op.q, t) + h * op.head_dim);
+    const auto turn = [&](float* head) {
+      rotation.apply(head);
+      if (context.program[op.cache].dtype == DType::kF8E4M3) hadamard(head, op.head_dim);
+    };
+    for (int64_t h = 0; h < op.heads; ++h) turn(context.row(op.q, t) + h * op.head_dim);
     float* key = context.row(op.k, t) + op.k_column;
     layer_norm(context, op, key);
-    rotation.apply(key);
+    turn(key);
     store_in_cache(context, op.cache, t, key);
   });
   context.pool.run(tokens, [&](int64_t t, int thread) { select(context, op, t, thread); });

@@ -23,10 +23,7 @@ struct Plane {
 
   __device__ void store(int64_t row, int col, const float (&values)[8]) const {
     if (is_fp8) {
-      const auto pack = [&](int i) {
-        return __nv_fp8x4_e4m3(float4{values[i], values[i + 1], values[i + 2], values[i + 3]}).__x;
-      };
-      *reinterpret_cast<uint2*>(at<fp8>(row, col)) = {pack(0), pack(4)};
+      *reinterpret_cast<uint2*>(at<fp8>(row, col)) = {pack_fp8(values), pack_fp8(values + 4)};
     } else {
       *reinterpret_cast<uint4*>(at<bf16>(row, col)) = pack_bf16(values);
     }

@@ -50,12 +50,22 @@ __device__ void wgmma_from_registers(float (&sums)[8][4], const uint32_t (&a)[4]
 
 template <bool kAlongN, class Operand = bf16>
 __device__ void wgmma_from_registers(float (&sums)[16][4], const uint32_t (&a)[4], uint64_t b,
-                                     bool add) {
-  LOCKSTEP_WGMMA("{ .reg .pred p; setp.ne.b32 p, %69, 0;", 128,
-                 " {" LOCKSTEP_FIRST_64
-                 "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70; }" : LOCKSTEP_BLOCKS(0),
-                 LOCKSTEP_BLOCKS(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
-                 "r"(int{add}), "n"(int{kAlongN}))
+                                     bool add){
+    LOCKSTEP_WGMMA("{ .reg .pred p; setp.ne.b32 p, %69, 0;", 128,
+                   " {" LOCKSTEP_FIRST_64
+                   "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70; }" : LOCKSTEP_BLOCKS(0),
+                   LOCKSTEP_BLOCKS(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
+                   "r"(int{add}), "n"(int{kAlongN}))}
+
+// sums = a * b + (add ? sums : 0), over 32 columns of E4M3. The rows of b's tile run along k.
+__device__ inline void wgmma_fp8_from_registers(float (&sums)[8][4], const uint32_t (&a)[4],
+                                                uint64_t b, bool add) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %37, 0;"
+      "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" LOCKSTEP_FIRST_32
+      "}, {%32, %33, %34, %35}, %36, p, 1, 1; }"
+      : LOCKSTEP_BLOCKS(0)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}));
 }
 
 // sums += a * b. The rows of b's tile run along k.
@@ -190,6 +200,39 @@ __device__ void start_transposed_product(float (&sums)[kKeys / 8][4],
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
       keys.multiply_transposed(sums[key / 8], sums[key / 8 + 1], queries[step], key, 16 * step);
+    }
+  }
+#endif
+}
+
+// sums = left * right^T, over 128 columns of E4M3. Both were moved as if each two columns were one
+// of bfloat16, so `left` is four steps and `right` one panel.
+__device__ inline void start_fp8_product(float (&sums)[8][4], const uint32_t (*left)[4],
+                                         Panels<64> right) {
+#if LOCKSTEP_HOPPER
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    wgmma_fp8_from_registers(sums, left[step], keys_descriptor(right, step), step > 0);
+  }
+  wgmma_commit();
+#else
+  // Widening puts the columns of both sides into the same new order.
+  const auto multiply = [](float (&to)[4], const uint32_t* a, uint32_t b) {
+    const uint32_t wide[] = {widen_pair<bf16, 0>(a[0]), widen_pair<bf16, 0>(a[1]),
+                             widen_pair<bf16, 1>(a[0]), widen_pair<bf16, 1>(a[1])};
+    mma_16x8x16(to, wide, widen_pair<bf16, 0>(b), widen_pair<bf16, 1>(b));
+  };
+#pragma unroll
+  for (int i = 0; i < 32; ++i) sums[i / 4][i % 4] = 0;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+#pragma unroll
+    for (int block = 0; block < 8; block += 2) {
+      uint32_t b[4];
+      right.load(b, 8 * block, 16 * step);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) multiply(sums[block + i % 2], left[step] + i / 2 * 2, b[i]);
     }
   }
 #endif

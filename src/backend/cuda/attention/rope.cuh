@@ -79,12 +79,14 @@ class HeadPart {
     for (int i = 0; i < 2; ++i) cache.store(row, col + column(i), values_[i]);
   }
 
- private:
-  static __device__ int part() { return threadIdx.x % kThreads; }
-
+  // The eight values from column(i) on.
+  __device__ const float* run(int i) const { return values_[i]; }
   __device__ int column(int i) const {
     return adjacent_ ? 16 * part() + 8 * i : 8 * part() + kDim / 2 * i;
   }
+
+ private:
+  static __device__ int part() { return threadIdx.x % kThreads; }
 
   bool adjacent_;
   float values_[2][8];

@@ -1,3 +1,4 @@
+#include "backend/cuda/attention/plane.cuh"
 #include "backend/cuda/attention/products.cuh"
 #include "backend/cuda/attention/share.cuh"
 #include "backend/cuda/attention/work.h"
@@ -8,14 +9,16 @@
 // page of keys into registers and multiplies it by one token's heads after another, so a key's sum
 // over the heads stays within four lanes. Warpgroups do not wait for each other: while one adds up,
 // the others keep the tensor cores busy.
+//
+// Two consecutive FP8 keys travel as one row of bfloat16, so there a warpgroup takes two pages.
 namespace lockstep::cuda {
 namespace {
 
 // Bound by memory: every key is read for one token.
 struct Decoding {
   static constexpr int kTokens = 1;
-  static constexpr int kWarpgroups = 1;
-  static constexpr int kBlocksPerMultiprocessor = 5;
+  static constexpr int kWarpgroups = 2;
+  static constexpr int kBlocksPerMultiprocessor = 2;
 };
 
 // Bound by arithmetic. It takes as many tokens as the shared memory holds.
@@ -29,7 +32,7 @@ struct Prompting {
 struct Scoring {
   const bf16* queries;
   const float* head_weights;
-  const bf16* cache;
+  Plane cache;
   int heads;
   int top_k;
   float scale;
@@ -37,16 +40,19 @@ struct Scoring {
   DeviceBatch batch;
 };
 
-template <class S>
+template <class S, class Key>
 class Scorer {
  public:
   static constexpr int kThreads = S::kWarpgroups * kWarpgroupSize;
 
+  static constexpr int kRowKeys = std::is_same_v<Key, fp8> ? 2 : 1;
+  static constexpr int kQueryCols = kIndexDim / kRowKeys;  // Of 16 bits.
+
   using Queries = Panels<kMostIndexHeads>;
   struct Shared {
-    char queries[S::kTokens][Queries::bytes(kIndexDim)];
+    char queries[S::kTokens][Queries::bytes(kQueryCols)];
     char keys[kThreads / kWarpSize][OperandFeed::kBytes];
-    float2 head_weights[S::kTokens][kMostIndexHeads / 2];
+    float4 head_weights[S::kTokens][kMostIndexHeads / 4];  // See place_of().
   };
 
   __device__ Scorer(const Scoring& scoring, Shared& shared)
@@ -66,11 +72,12 @@ class Scorer {
     const int end = visible(group);
     const auto page_of = [&](int key) { return key < end ? pages[key / kPageSize] : 0; };
     const auto request = [&](int key, int64_t page) {
-      feed_.request(scoring_.cache + (page * kPageSize + key % kPageSize) * kIndexDim, kIndexDim,
-                    end - key);
+      const Key* first = scoring_.cache.at<Key>(page * kPageSize + key % kPageSize);
+      feed_.request(reinterpret_cast<const bf16*>(first), kIndexDim,
+                    (end - key + kRowKeys - 1) / kRowKeys);
     };
 
-    int key = first_tile * kTileKeys + threadIdx.x / kWarpSize * 16;
+    int key = first_tile * kTileKeys + threadIdx.x / kWarpSize * kWarpKeys;
     request(key, page_of(key));
     int next_page = page_of(key + kTileKeys);
     load_queries(group);
@@ -80,6 +87,7 @@ class Scorer {
       feed_.take(keys);
       if (left > 1) request(key + kTileKeys, next_page);
       next_page = page_of(key + 2 * kTileKeys);
+      if (key - key % kWarpgroupKeys >= end) continue;
 #pragma unroll 1
       for (int token = 0; token < tokens(group); ++token) {
         score_token(keys, token, scores + token * run.stride + key);
@@ -88,7 +96,9 @@ class Scorer {
   }
 
  private:
-  static constexpr int kTileKeys = S::kWarpgroups * kPageSize;
+  static constexpr int kWarpKeys = 16 * kRowKeys;
+  static constexpr int kWarpgroupKeys = kWarpgroupSize / kWarpSize * kWarpKeys;
+  static constexpr int kTileKeys = S::kWarpgroups * kWarpgroupKeys;
   static_assert(kIndexDim == OperandFeed::kCols && kScoreAlignment % kTileKeys == 0);
 
   __device__ int first_token(int group) const {
@@ -103,42 +113,74 @@ class Scorer {
   }
   __device__ Queries queries(int token) const { return {shared_address(shared_.queries[token])}; }
 
+  // Of every 16 heads, the four whose products one lane holds lie together.
+  static __device__ int place_of(int head) {
+    return head / 16 * 16 + head % 8 / 2 * 4 + head % 16 / 8 * 2 + head % 2;
+  }
+
+  __device__ float weight_of(int64_t query) const {
+    const float weight = scoring_.scale * scoring_.head_weights[query];
+    if constexpr (kRowKeys == 1) return weight;
+    return weight * scoring_.run.rounded.scales[query];
+  }
+
   __device__ void load_queries(int group) {
     const int heads = scoring_.heads;
     const int64_t first = int64_t{first_token(group)} * heads;
     __syncthreads();
+    const bf16* all = kRowKeys == 1 ? scoring_.queries
+                                    : reinterpret_cast<const bf16*>(scoring_.run.rounded.values);
     for (int token = 0; token < tokens(group); ++token) {
-      queries(token).template fill<kIndexDim, kThreads>(
-          scoring_.queries + (first + token * heads) * kIndexDim, kIndexDim, heads);
+      queries(token).template fill<kQueryCols, kThreads>(all + (first + token * heads) * kQueryCols,
+                                                         kQueryCols, heads);
     }
     commit_copies();
     static_assert(kThreads >= S::kTokens * kMostIndexHeads);
     const int token = threadIdx.x / kMostIndexHeads;
     const int head = threadIdx.x % kMostIndexHeads;
     if (token < tokens(group)) {
-      reinterpret_cast<float*>(shared_.head_weights[token])[head] =
-          head < heads ? scoring_.head_weights[first + token * heads + head] : 0;
+      reinterpret_cast<float*>(shared_.head_weights[token])[place_of(head)] =
+          head < heads ? weight_of(first + token * heads + head) : 0;
     }
     publish_tiles();
   }
 
-  __device__ void score_token(const OperandFeed::Operands& keys, int token, float* scores) {
-    const int lane = threadIdx.x % kWarpSize;
-    start_transposed_product(products_, keys, queries(token));
+  // Adds one term of the lane `span` away. The lower of the two adds up `low`, the other `high`.
+  static __device__ float trade(float low, float high, int span) {
+    const bool lower = (threadIdx.x & span) == 0;
+    return (lower ? low : high) + __shfl_xor_sync(kWholeWarp, lower ? high : low, span);
+  }
+
+  // Waits for the products, and adds up half of the heads: in lane 4r + i, for row r + 8 * (i % 2).
+  __device__ float weigh_heads(int token) {
     finish_products<0>(products_);
     float sums[4] = {};
 #pragma unroll
-    for (int block = 0; block < kMostIndexHeads / 8; ++block) {
-      const float2 weights = shared_.head_weights[token][4 * block + lane % 4];
+    for (int block = 0; block < kMostIndexHeads / 8; block += 2) {
+      const float4 four = shared_.head_weights[token][2 * block + threadIdx.x % 4];
+      const float weights[2][2] = {{four.x, four.y}, {four.z, four.w}};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums[i] += (i % 2 == 0 ? weights.x : weights.y) * fmaxf(products_[block][i], 0);
+      for (int i = 0; i < 8; ++i) {
+        sums[i % 4] += weights[i / 4][i % 2] * fmaxf(products_[block + i / 4][i % 4], 0);
       }
     }
-    const float upper = warp_sum<4>(sums[0] + sums[1]);
-    const float lower = warp_sum<4>(sums[2] + sums[3]);
-    if (lane % 4 < 2)
-      scores[lane / 4 + lane % 4 * 8] = scoring_.scale * (lane % 4 == 0 ? upper : lower);
+    return trade(sums[0] + sums[1], sums[2] + sums[3], 1);
+  }
+
+  __device__ void score_token(const OperandFeed::Operands& keys, int token, float* scores) {
+    const int lane = threadIdx.x % kWarpSize;
+    const int row = lane / 4 + lane % 2 * 8;
+    if constexpr (kRowKeys == 1) {
+      start_transposed_product(products_, keys, queries(token));
+      const float half = weigh_heads(token);
+      const float score = half + __shfl_xor_sync(kWholeWarp, half, 2);
+      if (lane % 4 < 2) scores[row] = score;
+    } else {
+      start_fp8_product(products_, keys, queries(token));
+      const float even = weigh_heads(token);
+      start_fp8_product(products_, keys + 4, queries(token));
+      scores[2 * row + lane % 4 / 2] = trade(even, weigh_heads(token), 2);
+    }
   }
 
   const Scoring& scoring_;
@@ -147,12 +189,14 @@ class Scorer {
   float products_[kMostIndexHeads / 8][4] = {};
 };
 
-template <class S>
-__global__ __launch_bounds__(Scorer<S>::kThreads, S::kBlocksPerMultiprocessor) void score_kernel(
-    const __grid_constant__ Scoring scoring, Stamp stamp) {
+template <class S, class Key>
+__global__ __launch_bounds__(
+    Scorer<S, Key>::kThreads,
+    S::kBlocksPerMultiprocessor) void score_kernel(const __grid_constant__ Scoring scoring,
+                                                   Stamp stamp) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   let_next_kernel_start();
-  Scorer<S> scorer(scoring, *reinterpret_cast<typename Scorer<S>::Shared*>(memory));
+  Scorer<S, Key> scorer(scoring, *reinterpret_cast<typename Scorer<S, Key>::Shared*>(memory));
   Share share(scorer.groups(), [&](int group) { return scorer.tiles(group); });
   if (share.left <= 0 && blockIdx.y > 0) return;
   enter_op(stamp);
@@ -163,11 +207,11 @@ __global__ __launch_bounds__(Scorer<S>::kThreads, S::kBlocksPerMultiprocessor) v
   }
 }
 
-template <class S>
+template <class S, class Key>
 void score(const Context& context, const Scoring& scoring) {
-  launch(context, score_kernel<S>,
-         {dim3(1, context.multiprocessors * S::kBlocksPerMultiprocessor), dim3(Scorer<S>::kThreads),
-          sizeof(typename Scorer<S>::Shared)},
+  launch(context, score_kernel<S, Key>,
+         {dim3(1, context.multiprocessors * S::kBlocksPerMultiprocessor),
+          dim3(Scorer<S, Key>::kThreads), sizeof(typename Scorer<S, Key>::Shared)},
          scoring, context.stamp);
 }
 
@@ -176,14 +220,19 @@ void score(const Context& context, const Scoring& scoring) {
 void score_positions(const Context& context, const op::Indexer& op, const ScoredRun& run) {
   const Scoring scoring{.queries = context.data<bf16>(op.q),
                         .head_weights = context.data<float>(op.head_weights),
-                        .cache = context.data<bf16>(op.cache),
+                        .cache = Plane::of(context, op.cache),
                         .heads = op.heads,
                         .top_k = context.cols(op.selection),
                         .scale = op.scale,
                         .run = run,
                         .batch = context.device_batch};
-  if (run.sequence == ScoredRun::kDecoding) return score<Decoding>(context, scoring);
-  (context.generation >= kHopper ? score<Prompting<8>> : score<Prompting<6>>)(context, scoring);
+  const bool decoding = run.sequence == ScoredRun::kDecoding;
+  if (scoring.cache.is_fp8) {
+    return (decoding ? score<Decoding, fp8> : score<Prompting<8>, fp8>)(context, scoring);
+  }
+  if (decoding) return score<Decoding, bf16>(context, scoring);
+  const bool roomy = context.generation >= kHopper;
+  (roomy ? score<Prompting<8>, bf16> : score<Prompting<6>, bf16>)(context, scoring);
 }
 
 }  // namespace lockstep::cuda

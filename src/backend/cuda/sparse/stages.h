@@ -12,7 +12,13 @@ inline constexpr int kIndexDim = 128;
 inline constexpr int kMostIndexHeads = 64;
 inline constexpr int kMostSelected = 8192;
 inline constexpr int kMostIndexedPositions = 1 << 20;
-inline constexpr int kScoreAlignment = 256;
+inline constexpr int kScoreAlignment = 512;
+
+// The queries as they meet an FP8 cache.
+struct RoundedQueries {
+  uint8_t* values = nullptr;  // [tokens, heads, kIndexDim], in E4M3.
+  float* scales = nullptr;    // [tokens, heads]
+};
 
 // Consecutive tokens whose scores are in the scratch memory at once.
 struct ScoredRun {
@@ -23,10 +29,11 @@ struct ScoredRun {
   int sequence = kDecoding;  // The prompt that they belong to, unless row i is sequence i.
   float* scores = nullptr;   // [rows, stride], by position.
   int stride = 0;            // A multiple of kScoreAlignment.
+  RoundedQueries rounded;
 };
 
 // Caches every token's key, rotates its queries, and writes the selections that involve no choice.
-void store_index_keys(const Context& context, const op::Indexer& op);
+void store_index_keys(const Context& context, const op::Indexer& op, RoundedQueries rounded);
 void score_positions(const Context& context, const op::Indexer& op, const ScoredRun& run);
 void select_positions(const Context& context, const op::Indexer& op, const ScoredRun& run);
 

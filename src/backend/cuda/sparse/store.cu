@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "backend/cuda/attention/rope.cuh"
 #include "backend/cuda/attention/work.h"
 #include "backend/cuda/sparse/stages.h"
@@ -14,11 +16,12 @@ constexpr int kThreads = kQueryThreads + kWarpSize;
 
 struct NewTokens {
   bf16* q;
+  RoundedQueries rounded;
   const bf16* k;  // From k_column on.
   int k_cols;
   const float* k_norm;
   const float* k_bias;
-  bf16* cache;
+  Plane cache;
   int32_t* selection;
   Rope rope;
   int heads;
@@ -26,8 +29,34 @@ struct NewTokens {
   float epsilon;
 };
 
+// The orthonormal Hadamard transform of a head that the neighbouring `lanes` share. It treats all
+// bits of a column's number alike, so it does not matter which of them choose the lane.
+template <int kOwn>
+__device__ void hadamard(float (&values)[kOwn], unsigned lanes) {
+  constexpr float kFactor = std::numbers::sqrt2_v<float> / 16;
+  static_assert(kIndexDim == 128);
+#pragma unroll
+  for (int span = 1; span < kOwn; span *= 2) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if ((i & span) != 0) continue;
+      const float sum = values[i] + values[i + span];
+      values[i + span] = values[i] - values[i + span];
+      values[i] = sum;
+    }
+  }
+#pragma unroll
+  for (int span = 1; span < kIndexDim / kOwn; span *= 2) {
+    const float sign = (threadIdx.x & span) == 0 ? 1 : -1;
+#pragma unroll
+    for (float& value : values) value = __shfl_xor_sync(lanes, value, span) + sign * value;
+  }
+#pragma unroll
+  for (float& value : values) value *= kFactor;
+}
+
 __device__ void store_key(const NewTokens& tokens, const Turns& turns, const bf16* key,
-                          bf16* cached) {
+                          int64_t cache_row) {
   constexpr int kOwn = kIndexDim / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   // A lane's first two values are the pair that has its number.
@@ -47,8 +76,45 @@ __device__ void store_key(const NewTokens& tokens, const Turns& turns, const bf1
     values[i] = (values[i] - mean) * factor * tokens.k_norm[column(i)] + tokens.k_bias[column(i)];
   }
   Rope::turn(values[0], values[1], turns[lane]);
+  if (tokens.cache.is_fp8) hadamard(values, kWholeWarp);
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) cached[column(i)] = __float2bfloat16(values[i]);
+  for (int i = 0; i < kOwn; ++i) {
+    if (tokens.cache.is_fp8) {
+      *tokens.cache.at<fp8>(cache_row, column(i)) = fp8(values[i]);
+    } else {
+      *tokens.cache.at<bf16>(cache_row, column(i)) = __float2bfloat16(values[i]);
+    }
+  }
+}
+
+// All of the head's threads call it.
+__device__ void round_query(const QueryPart (&halves)[2], RoundedQueries rounded, int64_t index) {
+  constexpr float kLargest = 448;
+  constexpr float kLeastRange = 1e-4F;  // As in the model's reference code.
+  constexpr int kLanes = QueryPart::kThreads;
+  const unsigned lanes = ((1U << kLanes) - 1) << threadIdx.x % kWarpSize / kLanes * kLanes;
+  float values[kIndexDim / kLanes];
+#pragma unroll
+  for (int i = 0; i < kIndexDim / kLanes; ++i) values[i] = halves[i / 16].run(i / 8 % 2)[i % 8];
+  hadamard(values, lanes);
+  float range = kLeastRange;
+#pragma unroll
+  for (const float value : values) range = fmaxf(range, fabsf(value));
+#pragma unroll
+  for (int span = 1; span < kLanes; span *= 2) {
+    range = fmaxf(range, __shfl_xor_sync(lanes, range, span));
+  }
+  const float factor = __fdividef(kLargest, range);
+#pragma unroll
+  for (float& value : values) value *= factor;
+
+#pragma unroll
+  for (int run = 0; run < 4; ++run) {
+    const int column = run / 2 * kRopeDim + halves[0].column(run % 2);
+    *reinterpret_cast<uint2*>(rounded.values + index * kIndexDim + column) = {
+        pack_fp8(values + 8 * run), pack_fp8(values + 8 * run + 4)};
+  }
+  if (threadIdx.x % kLanes == 0) rounded.scales[index] = range * (1 / kLargest);
 }
 
 __global__ __launch_bounds__(kThreads) void store_index_kernel(const NewTokens tokens,
@@ -64,8 +130,7 @@ __global__ __launch_bounds__(kThreads) void store_index_kernel(const NewTokens t
 
   if (threadIdx.x >= kQueryThreads) {
     if (cache_row < 0) return;
-    store_key(tokens, turns, tokens.k + token * tokens.k_cols,
-              tokens.cache + cache_row * kIndexDim);
+    store_key(tokens, turns, tokens.k + token * tokens.k_cols, cache_row);
   } else if (visible <= tokens.top_k) {
     for (int i = threadIdx.x; i < tokens.top_k; i += kQueryThreads) {
       tokens.selection[token * tokens.top_k + i] = i < visible ? i : -1;
@@ -74,19 +139,22 @@ __global__ __launch_bounds__(kThreads) void store_index_kernel(const NewTokens t
     bf16* query = tokens.q + (token * tokens.heads + head) * kIndexDim;
     QueryPart part(tokens.rope, query);
     part.rotate(turns);
-    part.store(query);
+    if (!tokens.cache.is_fp8) return part.store(query);
+    round_query({part, QueryPart(tokens.rope, query + kRopeDim)}, tokens.rounded,
+                token * tokens.heads + head);
   }
 }
 
 }  // namespace
 
-void store_index_keys(const Context& context, const op::Indexer& op) {
+void store_index_keys(const Context& context, const op::Indexer& op, RoundedQueries rounded) {
   const NewTokens tokens{.q = context.data<bf16>(op.q),
+                         .rounded = rounded,
                          .k = context.data<bf16>(op.k) + op.k_column,
                          .k_cols = context.cols(op.k),
                          .k_norm = context.data<float>(op.k_norm),
                          .k_bias = context.data<float>(op.k_bias),
-                         .cache = context.data<bf16>(op.cache),
+                         .cache = Plane::of(context, op.cache),
                          .selection = context.data<int32_t>(op.selection),
                          .rope = {context, op.rope},
                          .heads = op.heads,
