@@ -80,6 +80,9 @@ struct BackendOptions {
   Progress* progress = nullptr;  // Required; page-aligned, and outlives the backend.
   // Whether a CPU that can multiply pairs of bfloat16 may round activations in order to.
   bool bf16_products = false;
+  // Unless 0, CUDA divides work as if the GPU had so many, and small tests reach what large steps
+  // do.
+  int32_t multiprocessors = 0;
 };
 
 std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options);

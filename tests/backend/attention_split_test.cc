@@ -61,6 +61,14 @@ TEST_P(Ops, AttentionJoinsThePiecesOfAContext) {
   check_split(GetParam(), MlaShape{1}, {{{1140, 150}}, {{1200, 150}}});
 }
 
+TEST_P(Ops, AttentionTakesALongContextAFewHeadsAtATime) {
+  SKIP_ON_CPU();
+  Platform small = GetParam();
+  small.multiprocessors = 1;
+  // All 11 heads have room for 256 keys, 6 for 384, 3 for 896, and 2 for 1,408.
+  check_split(small, MlaShape{11}, {{{300, 20}}, {{800, 20}}, {{40, 1}, {1900, 12}, {0, 7}}});
+}
+
 TEST_P(Ops, AttentionTakesManyPromptsAndLongOnes) {
   SKIP_ON_CPU();
   check_split(GetParam(), MlaShape{2}, {many_prompts(), {{0, 128}, {0, 129}, {100, 420}}});

@@ -155,7 +155,8 @@ void Bench::load_with(const std::function<void(WeightSink&)>& load) {
   hwy::DisableTargets(platform_.disabled_targets);
   const BackendOptions options{.threads = platform_.threads,
                                .progress = progress_.get(),
-                               .bf16_products = platform_.bf16_products};
+                               .bf16_products = platform_.bf16_products,
+                               .multiprocessors = platform_.multiprocessors};
   backend_ =
       platform_.device == Device::kCpu ? make_cpu_backend(options) : make_cuda_backend(options);
   backend_->bind(program_, limits_);

@@ -25,6 +25,7 @@ struct Platform {
   int64_t disabled_targets =
       0;  // Instruction sets that the CPU must do without, as Highway's bits.
   bool bf16_products = false;
+  int32_t multiprocessors = 0;  // As in BackendOptions.
 
   friend std::ostream& operator<<(std::ostream& out, const Platform& p) { return out << p.name; }
 };

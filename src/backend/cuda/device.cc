@@ -28,7 +28,8 @@ Gpu open_gpu(const BackendOptions& options) {
     gpu.uuid += fmt::format("{:02x}", static_cast<unsigned char>(byte));
   }
   gpu.generation = kernel_generation();
-  gpu.multiprocessors = properties.multiProcessorCount;
+  gpu.multiprocessors =
+      options.multiprocessors > 0 ? options.multiprocessors : properties.multiProcessorCount;
   if (gpu.generation == 0) {
     fail_input(
         "this lockstep has no kernels for the {}: build it with "

@@ -94,8 +94,9 @@ __global__ __launch_bounds__(kThreads, 1) void expand_kernel(const Expansion exp
 }  // namespace
 
 void expand_latents(const Context& context, const op::MlaAttention& op, const Piece& piece,
-                    bf16* out) {
-  const int out_cols = op.heads * kExpandedDim;
+                    Range heads, bf16* out) {
+  const int out_cols = static_cast<int>(heads.size()) * kExpandedDim;
+  const bf16* kv_up = context.data<bf16>(op.kv_up) + heads.begin * kExpandedDim * kLatentDim;
   const int tiles = out_cols / kTileOutputs;
   const int pairs = ceil_div(piece.key_rows, kPages * kPageSize);
   const int runs_at_once = std::max(1, context.multiprocessors / pairs);
@@ -103,8 +104,8 @@ void expand_latents(const Context& context, const op::MlaAttention& op, const Pi
   const Plane cache = Plane::of(context, op.cache);
   launch(context, cache.is_fp8 ? expand_kernel<fp8> : expand_kernel<bf16>,
          {dim3(pairs, ceil_div(tiles, block_tiles)), dim3(kThreads), 2 * kStageBytes},
-         Expansion{cache, context.data<bf16>(op.kv_up), out, out_cols, block_tiles}, piece,
-         context.device_batch.pages, context.stamp);
+         Expansion{cache, kv_up, out, out_cols, block_tiles}, piece, context.device_batch.pages,
+         context.stamp);
 }
 
 }  // namespace lockstep::cuda

@@ -121,19 +121,24 @@ void attend_absorbed(const Context& context, const op::MlaAttention& op,
 
 void attend_prompts(const Context& context, const op::MlaAttention& op) {
   const PromptScratch scratch(context.scratch, context.program, context.limits, op);
-  const Prompt prompt{.queries = context.data<bf16>(op.q),
-                      .query_cols = context.cols(op.q),
-                      .cache = Plane::of(context, op.cache),
-                      .out = context.data<bf16>(op.out),
-                      .heads = op.heads,
-                      .scale = base2_scale(op.softmax_scale),
-                      .expanded = scratch.expanded,
-                      .carried_out = scratch.carried_out,
-                      .carried_log_weights = scratch.carried_log_weights};
-  for (const Piece& piece :
-       cut_into_pieces(context.batch, scratch.key_rows, top_k_of(context.program, op))) {
-    expand_latents(context, op, piece, scratch.expanded);
-    attend_expanded(context, prompt, piece);
+  Prompt prompt{.queries = context.data<bf16>(op.q),
+                .query_cols = context.cols(op.q),
+                .cache = Plane::of(context, op.cache),
+                .out = context.data<bf16>(op.out),
+                .heads = op.heads,
+                .scale = base2_scale(op.softmax_scale),
+                .expanded = scratch.expanded,
+                .carried_out = scratch.carried_out,
+                .carried_log_weights = scratch.carried_log_weights};
+  const Passes passes = plan_passes(context.batch, op.heads, scratch.key_rows,
+                                    top_k_of(context.program, op), context.multiprocessors);
+  for (const Range heads : cut_evenly({0, op.heads}, passes.heads)) {
+    prompt.first_head = static_cast<int>(heads.begin);
+    prompt.end_head = static_cast<int>(heads.end);
+    for (const Piece& piece : passes.pieces) {
+      expand_latents(context, op, piece, heads, scratch.expanded);
+      attend_expanded(context, prompt, piece);
+    }
   }
 }
 

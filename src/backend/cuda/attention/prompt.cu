@@ -12,6 +12,7 @@ constexpr int kThreads = kPromptTileRows / 16 * kWarpSize;
 constexpr int kKeys = 128;
 // Blocks that run together should share keys in L2, so heads take turns in runs of this many.
 constexpr int kHeadsTogether = 16;
+constexpr int kSlack = 6;  // Of the softmax, so that after the first tiles few need rescaling.
 
 using KeyTile = Panels<kKeys>;
 
@@ -37,7 +38,7 @@ class Attender {
     rows_ = min(kPromptTileRows, sequence.length - skipped);
     first_position_ = sequence.context - sequence.length + skipped;
     key_end_ = min(segment.key_end, first_position_ + rows_);
-    key_column_ = kExpanded ? head * kExpandedDim
+    key_column_ = kExpanded ? (head - prompt.first_head) * kExpandedDim
                             : head / (prompt.heads * 2 * kKeyDim / prompt.cache.cols) * kKeyDim;
   }
 
@@ -66,7 +67,9 @@ class Attender {
       finish_products<1>(scores);
       weigh(scores, tile);
       finish_products<0>(softmax_.out);
-      softmax_.rescale();
+      if (__any_sync(kWholeWarp, softmax_.decay[0] != 1 || softmax_.decay[1] != 1)) {
+        softmax_.rescale();
+      }
       pack_weights(scores, weights);
     }
     widen_values(tiles - 1);
@@ -112,7 +115,7 @@ class Attender {
   }
 
   __device__ void request_expanded(KeyTile into, int col, int tile) const {
-    const int cols = prompt_.heads * kExpandedDim;
+    const int cols = (prompt_.end_head - prompt_.first_head) * kExpandedDim;
     const int64_t row = segment_.first_key_row + tile * kKeys;
     into.fill<kValueDim, kThreads>(prompt_.expanded + row * cols + col, cols,
                                    key_end_ - first_key(tile));
@@ -168,9 +171,9 @@ class Attender {
     if (first + kKeys > min(key_end_, first_position_ + 1)) {
       hide_keys(scores, min(key_end_, first_position_ + lane_row(0) + 1) - first,
                 min(key_end_, first_position_ + lane_row(1) + 1) - first);
-      softmax_.weigh(scores, prompt_.scale);
+      softmax_.template weigh<kSlack>(scores, prompt_.scale);
     } else {
-      softmax_.weigh(scores, prompt_.scale);
+      softmax_.template weigh<kSlack>(scores, prompt_.scale);
       // Keeps the branches apart. In one straight run of code with the wait for the values'
       // product, the assembler would put that wait first.
 #pragma unroll
@@ -233,17 +236,17 @@ __global__ __launch_bounds__(kThreads, 1) void prompt_kernel(const Prompt prompt
   extern __shared__ __align__(kTileAlignment) char shared[];
   // Later queries see more keys, so they go first.
   const int tile = piece.tiles - 1 - blockIdx.y;
-  const int head = blockIdx.z * kHeadsTogether + blockIdx.x;
+  const int head = prompt.first_head + blockIdx.z * kHeadsTogether + blockIdx.x;
   Attender<kKeyDim, kValueDim, Value> attender(prompt, piece.find(&Segment::first_tile, tile),
                                                pages, tile, head, shared);
   enter_op(stamp);
-  if (head < prompt.heads) attender.run();
+  if (head < prompt.end_head) attender.run();
 }
 
 template <int kKeyDim, int kValueDim>
 void attend(const Context& context, const Prompt& prompt, const Piece& piece) {
-  const dim3 grid(std::min(prompt.heads, kHeadsTogether), piece.tiles,
-                  ceil_div(prompt.heads, kHeadsTogether));
+  const int heads = prompt.end_head - prompt.first_head;
+  const dim3 grid(std::min(heads, kHeadsTogether), piece.tiles, ceil_div(heads, kHeadsTogether));
   launch(context,
          prompt.cache.is_fp8 ? prompt_kernel<kKeyDim, kValueDim, fp8>
                              : prompt_kernel<kKeyDim, kValueDim, bf16>,

@@ -14,6 +14,9 @@ struct Prompt {
   int heads;
   float scale;  // From base2_scale().
 
+  int first_head = 0;  // A launch takes the heads from here on, up to end_head.
+  int end_head = heads;
+
   // For latent attention only, where the cache gives just the rotated part of each key.
   const bf16* expanded = nullptr;  // From expand_latents().
   // What a segment that ends before its queries do leaves for the next one.
@@ -21,9 +24,9 @@ struct Prompt {
   float* carried_log_weights = nullptr;  // [tokens, heads]
 };
 
-// out = the piece's latents * kv_up^T, [key_rows, heads * kExpandedDim].
+// out = the piece's latents * kv_up^T, [key_rows, heads.size() * kExpandedDim].
 void expand_latents(const Context& context, const op::MlaAttention& op, const Piece& piece,
-                    bf16* out);
+                    Range heads, bf16* out);
 void attend_expanded(const Context& context, const Prompt& prompt, const Piece& piece);
 // The cache is that of an op::GqaAttention, and no segment is cut.
 void attend_paged(const Context& context, const Prompt& prompt, const Piece& piece, int head_dim);

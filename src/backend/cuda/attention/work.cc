@@ -88,6 +88,23 @@ std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int
   return pieces;
 }
 
+Passes plan_passes(const Batch& batch, int32_t heads, int32_t key_rows, int32_t top_k,
+                   int multiprocessors) {
+  constexpr int kLeastWaves = 3;  // Of blocks, in a launch.
+  const auto resumes = [](const Piece& piece) { return piece.segments[0].key_begin > 0; };
+  Passes passes{heads, cut_into_pieces(batch, key_rows, top_k)};
+  while (passes.heads > 1 && std::ranges::any_of(passes.pieces, resumes)) {
+    const auto fewer = static_cast<int32_t>(ceil_div(passes.heads, 2));
+    const int64_t longer = int64_t{key_rows} * heads / fewer / kPromptTileRows * kPromptTileRows;
+    std::vector<Piece> pieces = cut_into_pieces(batch, static_cast<int32_t>(longer), top_k);
+    int64_t tiles = 0;
+    for (const Piece& piece : pieces) tiles += piece.tiles;
+    if (tiles * fewer < std::ssize(pieces) * kLeastWaves * multiprocessors) break;
+    passes = {fewer, std::move(pieces)};
+  }
+  return passes;
+}
+
 Range selecting_rows(const Sequence& sequence, int32_t top_k) {
   const int32_t end = sequence.first_row + sequence.length;
   return {end - std::clamp(sequence.context - top_k, 0, sequence.length), end};

@@ -65,6 +65,17 @@ struct Piece {
 // pieces.
 std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int32_t top_k);
 
+// How latent attention goes through the prompts: all the pieces, for so many heads at a time.
+struct Passes {
+  int32_t heads = 0;
+  std::vector<Piece> pieces;
+};
+
+// There is room to expand `key_rows` keys for all heads. A context that is cut makes its queries
+// stop and start again, so fewer heads take longer pieces, for as long as they fill the GPU.
+Passes plan_passes(const Batch& batch, int32_t heads, int32_t key_rows, int32_t top_k,
+                   int multiprocessors);
+
 // The rows of a prompt's tokens that see more than `top_k` positions, and so must select among
 // them.
 Range selecting_rows(const Sequence& sequence, int32_t top_k);
