@@ -70,6 +70,11 @@ Shape choose_shape(const GroupedGemm& gemm, int multiprocessors) {
   constexpr int kJoinCost = 700;  // What joining halves takes, likewise.
   int tallest = kMaxPanelRows;
   if (gemm.dense_rows > 0) tallest = tallest_panel(gemm.dense, gemm.gated());
+  // One tile of rows is bound by its weights. Short panels share those out more evenly, and a
+  // block stores one item while it fetches the next.
+  if (gemm.max_tiles == 0 && gemm.dense_rows <= kHopperFp8TileRows && !gemm.gated()) {
+    tallest = std::min(tallest, 32);
+  }
   int routed_tiles = 0;  // A guess: only the device knows.
   int routed_rows = 0;
   if (gemm.max_tiles > 0) {
