@@ -16,6 +16,18 @@ int shell(const char* command) {
   return wait_status(fork_child([&] { execl("/bin/sh", "sh", "-c", command, nullptr); }));
 }
 
+class NoTransport : public Transport {
+ public:
+  std::string card() override { return {}; }
+  void connect(std::span<const std::string> /*cards*/) override {}
+  Ticket start(const Collective& collective) override {
+    if (collective.counts[0] > 0) fail(ErrorKind::kSystem, "this rank has no NCCL");
+    return 0;
+  }
+  void finish(Ticket /*ticket*/) override {}
+  void check() override {}
+};
+
 class LayerBuilder {
  public:
   LayerBuilder(const Layout& layout, RankId rank, const MoeSizes& sizes)
@@ -27,7 +39,7 @@ class LayerBuilder {
     received_ = parcel(arriving);
     layers.received = received_.in;
     results_ = activation(arriving, sizes.hidden, DType::kBF16);
-    norm_ = weight(DType::kF32, 1, sizes.hidden);
+    layers.norm = weight(DType::kF32, 1, sizes.hidden);
   }
 
   Layers layers;
@@ -47,7 +59,7 @@ class LayerBuilder {
   }
 
   void gather(const Layers::Buffers& own) {
-    add("shared", op::Norm{own.in, norm_, own.out, 1e-6F});
+    add("shared", op::Norm{own.in, layers.norm, own.out, 1e-6F});
     communicate("dispatch", op::Pattern::kAllGather, own.in, received_.in);
     add("experts", experts());
     communicate("combine", op::Pattern::kReduceScatter, results_, own.out);
@@ -66,7 +78,7 @@ class LayerBuilder {
     communicate("dispatch.weights", kDispatch, sent_.weights, received_.weights);
     const op::Finish arrival{static_cast<int32_t>(program().ops.size())};
     add("dispatch", op::Start{kDispatch, layout_.stage_group(place_), sent_.in, received_.in});
-    add("shared", op::Norm{own.in, norm_, own.out, 1e-6F});
+    add("shared", op::Norm{own.in, layers.norm, own.out, 1e-6F});
     add("dispatch", arrival);
     add("experts", experts());
     communicate("combine", kReturn, results_, sent_.in);
@@ -103,7 +115,7 @@ class LayerBuilder {
   }
 
   op::Any experts() {
-    if (!sizes_.weights) return op::Norm{received_.in, norm_, results_, 1e-6F};
+    if (!sizes_.weights) return op::Norm{received_.in, layers.norm, results_, 1e-6F};
     const Range held = split(sizes_.experts, layout_.stage_width(), program().rank.value);
     return op::Experts{
         .in = received_.in,
@@ -123,7 +135,6 @@ class LayerBuilder {
   Layers::Buffers sent_;
   Layers::Buffers received_;
   BufferId results_;
-  BufferId norm_;
 };
 
 }  // namespace
@@ -200,7 +211,7 @@ GpuRank::GpuRank(ForkedRanks& ranks, const Program& program, const GpuOptions& o
                         .stream = backend->stream(),
                         .shares_gpu = true,
                         .vitals = &page.vitals};
-  transport = make_nccl_transport(layout_, link);
+  transport = options.nccl ? make_nccl_transport(layout_, link) : std::make_unique<NoTransport>();
   transport->connect(ranks.swap_cards(rank.value, transport->card()));
   link.deadline = options.deadline;
   link.shares_gpu = !options.as_if_alone;

@@ -51,6 +51,7 @@ struct Layers {
   Program program;
   std::vector<Buffers> buffers;
   BufferId received;
+  BufferId norm;  // The weight of every norm.
 };
 
 // Each has the layout's expert exchange, with a norm in the place of the shared expert.
@@ -62,6 +63,7 @@ struct GpuOptions {
   PeerPaths paths;
   Milliseconds deadline{60'000};  // Of the waits on the device.
   bool as_if_alone = false;       // Launches kernels as on a GPU of its own.
+  bool nccl = true;               // Without it, only what goes through peer memory can run.
   std::string injection;          // As in --inject-fault.
 };
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <span>
 
 #include "base/random.h"
 #include "comm/gpu_ranks.h"
@@ -102,11 +103,15 @@ class Exchanges {
     return step;
   }
 
+  std::span<const uint16_t> input(const Step::Layer& layer, int64_t row) const {
+    return std::span(pool_).subspan((layer.first_row + row) * sizes_.hidden, sizes_.hidden);
+  }
+
   void load(const Step& step) {
     for (int index = 0; index < sizes_.layers; ++index) {
       const Layers::Buffers& own = layers.buffers[index];
       const Step::Layer& layer = step.layers[index];
-      gpu.write(own.in, step.tokens, &pool_[layer.first_row * sizes_.hidden]);
+      gpu.write(own.in, step.tokens, input(layer, 0).data());
       gpu.write(own.experts, step.tokens, layer.experts.data());
       if (sizes_.weights) gpu.write(own.weights, step.tokens, layer.weights.data());
     }
@@ -285,7 +290,8 @@ void compare_with_plain_sum(int members, int steps, bool as_if_alone = false) {
   ForkedRanks ranks(gpu_layout(1, members, kMostRows, ExpertExchange::kGather));
   ranks.run_unconnected([&](int rank) {
     const Layers layers = sum_layers(ranks.layout, {rank}, kLayers, kHidden);
-    GpuRank gpu(ranks, layers.program, {.paths = {.all_reduce = true}, .as_if_alone = as_if_alone});
+    GpuRank gpu(ranks, layers.program,
+                {.paths = {.all_reduce = true}, .as_if_alone = as_if_alone, .nccl = false});
     const Summands summands(members, rank);
     gpu.capture(*gpu.over_peers, kGraphRows);
     int wrong = 0;
@@ -313,13 +319,66 @@ TEST_F(WithMps, EveryRankGetsThePlainSum) {
 
 // Their kernels fill the GPU, so the ranks have to take turns.
 TEST_F(OnGpu, KernelsLaunchedAsOnGpusOfTheirOwn) {
-  compare_with_plain_sum(3, 4, true);
   compare_with_counted_exchange({.tokens = 64,
                                  .fp8 = true,
                                  .sizes = kV3,
                                  .distinct_steps = 3,
                                  .steps = 6,
                                  .as_if_alone = true});
+}
+
+// Allows for three roundings to bfloat16.
+bool is_normed(std::span<const uint16_t> in, int factor, const uint16_t* out) {
+  double squares = 0;
+  for (const uint16_t value : in) squares += std::pow(bf16_to_float(value), 2);
+  const double scale = factor / std::sqrt(squares / static_cast<double>(in.size()) + 1e-6);
+  return std::ranges::all_of(in, [&](uint16_t value) {
+    const double expected = scale * bf16_to_float(value);
+    return std::abs(bf16_to_float(*out++) - expected) <= 3 * 0x1p-8 * std::abs(expected);
+  });
+}
+
+// Rank r's norms multiply by 2^r, so a row's sum shows which ranks have added to it.
+void compare_with_host(const Scenario& scenario) {
+  const MoeSizes& sizes = scenario.sizes;
+  ForkedRanks ranks(gpu_layout(scenario.lanes, 1, scenario.tokens, kCounted));
+  ranks.run_unconnected([&](int rank) {
+    Exchanges own(ranks, rank, sizes, {.paths = paths_of(scenario), .nccl = false});
+    own.gpu.write(own.layers.norm, 1, std::vector(sizes.hidden, std::ldexp(1.0F, rank)).data());
+    own.gpu.capture(*own.gpu.over_peers, scenario.tokens);
+    int wrong = 0;
+    for (int seed = 0; seed < scenario.steps; ++seed) {
+      const Step step = own.step_of(seed, own.shape_of(seed));
+      const std::vector<Values> outputs = own.run(*own.gpu.over_peers, step);
+      for (int64_t i = 0; i < int64_t{sizes.layers} * step.tokens; ++i) {
+        const int64_t row = i % step.tokens;
+        const Step::Layer& layer = step.layers[i / step.tokens];
+        int holders = 0;
+        for (int member = 0; member < scenario.lanes; ++member) {
+          const Range held = split(sizes.experts, scenario.lanes, member);
+          for (const int32_t expert :
+               std::span(layer.experts).subspan(row * sizes.top_k, sizes.top_k)) {
+            if (held.contains(expert)) holders |= 1 << member;
+          }
+        }
+        const uint16_t* out = &outputs[i / step.tokens][row * sizes.hidden];
+        wrong += !is_normed(own.input(layer, row), holders + (1 << rank), out);
+      }
+    }
+    EXPECT_EQ(wrong, 0) << "rank " << rank;
+    ranks.meet();
+  });
+}
+
+// These two reach every kernel in a few steps and need no NCCL, which suits compute-sanitizer.
+TEST_F(OnGpu, WithoutNcclTheExchangeMatchesTheHost) {
+  for (const bool fp8 : {false, true}) {
+    compare_with_host({.lanes = 3, .tokens = 40, .fp8 = fp8, .sizes = {.layers = 2}, .steps = 4});
+  }
+}
+
+TEST_F(OnGpu, WithoutNcclTheSumMatchesTheHost) {
+  compare_with_plain_sum(3, 4, /*as_if_alone=*/true);
 }
 
 // Rank 3 sends nothing to rank 2 in that op.
