@@ -1,4 +1,4 @@
-"""What the comparisons with llama.cpp share."""
+"""What the comparisons with other engines share."""
 
 import argparse
 import subprocess
