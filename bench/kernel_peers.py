@@ -32,7 +32,8 @@ def microseconds(kernel: str, launch: Callable[[], object], *activations: Tensor
     """The median time of the kernel whose name matches."""
     evictor = torch.zeros(256 << 20, dtype=torch.uint8)  # Reading it leaves no line to write back.
     launch()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    kernels = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=kernels, acc_events=True) as profile:
         for _ in range(SAMPLES):
             evictor.max()
             for activation in activations:
