@@ -127,7 +127,7 @@ class Follower {
     Stopwatch stopwatch;
     double since_signal = 0;
     silence_ = 0;
-    pulsed_ = draining_ = false;
+    pulse_due_ = draining_ = false;
     for (;;) {
       const double seconds = waking(stopwatch.lap());
       if (!obey(supervisor)) return false;
@@ -151,16 +151,17 @@ class Follower {
   // False once the cell has stopped.
   bool obey(Supervisor& supervisor) {
     while (const auto message = leader_->receive()) {
-      if (pulsed_ && silence_ > terms_.policy.stall) log::info("node 0 is heard again");
+      if (pulse_due_ && silence_ > terms_.policy.stall) log::info("node 0 is heard again");
       silence_ = 0;
       const auto command = wire::decode<NodeCommand>(*message);
       supervisor.send(command);
       if (const auto* pulse = std::get_if<Pulse>(&command)) {
-        pulsed_ = true;
+        pulse_due_ = true;
         draining_ = pulse->draining;
       } else if (const auto* notice = std::get_if<Notice>(&command)) {
         log::write(std::min(notice->level, log::Level::kError), notice->text);
       } else if (const auto* launch = std::get_if<Launch>(&command)) {
+        pulse_due_ = true;
         log::info("joined the cell in epoch {}; node 0 reports its progress and serves requests",
                   launch->cell.epoch);
       } else if (const auto* shutdown = std::get_if<Shutdown>(&command)) {
@@ -177,7 +178,7 @@ class Follower {
   bool bear_silence(double seconds) {
     const FailurePolicy& policy = terms_.policy;
     const double before = std::exchange(silence_, silence_ + seconds);
-    if (pulsed_ && before <= policy.stall && silence_ > policy.stall) {
+    if (pulse_due_ && before <= policy.stall && silence_ > policy.stall) {
       log::error("node_unreachable: node 0 ({}) sent nothing for {:g} s",
                  membership_.leader->text(), policy.stall);
     }
@@ -189,8 +190,8 @@ class Follower {
   std::optional<Fault> failure_;  // Why this node cannot take part.
   std::optional<Channel> leader_;
   Welcome terms_;
-  double silence_ = 0;  // Seconds since the leader was heard.
-  bool pulsed_ = false;
+  double silence_ = 0;      // Seconds since the leader was heard.
+  bool pulse_due_ = false;  // From the first pulse or the launch on, silence is a fault.
   bool draining_ = false;
 };
 

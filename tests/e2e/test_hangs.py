@@ -103,6 +103,22 @@ def test_a_frozen_rank_or_a_cut_link_is_named_and_survived(fault, loaded):
         assert incident["kind"] in cell.nodes[1].log
 
 
+def test_a_node_that_is_cut_off_as_it_joins_names_the_cause():
+    with lan(2) as network, Cell("--tp", 2, "--stall-timeout", 1, network=network) as cell:
+        follower = cell.start()[1]
+        # No pause between looks: the leader's first pulse comes within a tenth of a second.
+        deadline = time.monotonic() + PATIENCE
+        while "joined the cell" not in follower.log:
+            assert time.monotonic() < deadline
+        network.set_plugged(1, False)
+        eventually(
+            lambda: "lost the connection" in follower.log or "unreachable" in follower.log,
+            "it to notice",
+        )
+        assert "node_unreachable: node 0" in follower.log
+        network.set_plugged(1, True)
+
+
 @pytest.mark.parametrize("layout", ["--tp 4", "--pp 4"])
 def test_a_wedged_thread_is_named_and_not_those_that_wait_for_it(layout):
     fault = f"hang,rank=1,step=3,op={ATTENTION}.norm"
