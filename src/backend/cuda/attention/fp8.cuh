@@ -50,11 +50,6 @@ __device__ uint32_t pack_as(float low, float high) {
   }
 }
 
-// Four values, rounded to nearest and clamped.
-__device__ inline uint32_t pack_fp8(const float* values) {
-  return __nv_fp8x4_e4m3(float4{values[0], values[1], values[2], values[3]}).__x;
-}
-
 // Converts a left operand from bfloat16.
 template <class Operand>
 __device__ void convert_operand(uint32_t (&a)[4]) {

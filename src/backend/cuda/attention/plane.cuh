@@ -2,6 +2,7 @@
 
 #include "backend/cuda/attention/fp8.cuh"
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/rounding.cuh"
 
 namespace lockstep::cuda {
 
@@ -23,7 +24,7 @@ struct Plane {
 
   __device__ void store(int64_t row, int col, const float (&values)[8]) const {
     if (is_fp8) {
-      *reinterpret_cast<uint2*>(at<fp8>(row, col)) = {pack_fp8(values), pack_fp8(values + 4)};
+      *reinterpret_cast<uint2*>(at<fp8>(row, col)) = pack_fp8(values);
     } else {
       *reinterpret_cast<uint4*>(at<bf16>(row, col)) = pack_bf16(values);
     }

@@ -1,10 +1,9 @@
 #include "backend/cuda/gemm/quantise.h"
 
-#include <cuda_fp8.h>
-
 #include <algorithm>
 
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/rounding.cuh"
 #include "base/range.h"
 
 // A warp takes a segment of one token's rows, and a lane 16 columns of it.
@@ -15,8 +14,6 @@ constexpr int kWarps = 8;
 constexpr int kLaneCols = 16;
 constexpr int kSegmentCols = kWarpSize * kLaneCols;
 constexpr int kGroupLanes = kScaleCols / kLaneCols;
-constexpr float kLargest = 448;
-constexpr float kLeastRange = 1e-4F;  // As in the model's reference code.
 
 // The input of one product.
 struct Part {
@@ -47,17 +44,9 @@ __device__ Piece round_piece(const Part& part, int64_t row, int col) {
     unpack_bf16(from[0], values[0]);
     unpack_bf16(from[1], values[1]);
   }
-  float range = kLeastRange;
-#pragma unroll
-  for (int i = 0; i < kLaneCols; ++i) range = fmaxf(range, fabsf(values[i / 8][i % 8]));
-  range = warp_max<kGroupLanes>(range);
-  const float factor = __fdividef(kLargest, range);
-  const auto four = [&](const float* first) {
-    const float4 scaled{first[0] * factor, first[1] * factor, first[2] * factor, first[3] * factor};
-    return __nv_fp8x4_e4m3(scaled).__x;
-  };
-  return {{four(values[0]), four(values[0] + 4), four(values[1]), four(values[1] + 4)},
-          range * (1 / kLargest)};
+  uint2 codes[2];
+  const float scale = round_group<kGroupLanes>(values, codes);
+  return {{codes[0].x, codes[0].y, codes[1].x, codes[1].y}, scale};
 }
 
 __device__ void store(const Piece& piece, const Part& part, int64_t row, int col) {

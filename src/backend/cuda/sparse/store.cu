@@ -2,6 +2,7 @@
 
 #include "backend/cuda/attention/rope.cuh"
 #include "backend/cuda/attention/work.h"
+#include "backend/cuda/rounding.cuh"
 #include "backend/cuda/sparse/stages.h"
 
 namespace lockstep::cuda {
@@ -89,32 +90,23 @@ __device__ void store_key(const NewTokens& tokens, const Turns& turns, const bf1
 
 // All of the head's threads call it.
 __device__ void round_query(const QueryPart (&halves)[2], RoundedQueries rounded, int64_t index) {
-  constexpr float kLargest = 448;
-  constexpr float kLeastRange = 1e-4F;  // As in the model's reference code.
   constexpr int kLanes = QueryPart::kThreads;
   const unsigned lanes = ((1U << kLanes) - 1) << threadIdx.x % kWarpSize / kLanes * kLanes;
   float values[kIndexDim / kLanes];
 #pragma unroll
   for (int i = 0; i < kIndexDim / kLanes; ++i) values[i] = halves[i / 16].run(i / 8 % 2)[i % 8];
   hadamard(values, lanes);
-  float range = kLeastRange;
+  float runs[4][8];
 #pragma unroll
-  for (const float value : values) range = fmaxf(range, fabsf(value));
-#pragma unroll
-  for (int span = 1; span < kLanes; span *= 2) {
-    range = fmaxf(range, __shfl_xor_sync(lanes, range, span));
-  }
-  const float factor = __fdividef(kLargest, range);
-#pragma unroll
-  for (float& value : values) value *= factor;
-
+  for (int i = 0; i < kIndexDim / kLanes; ++i) runs[i / 8][i % 8] = values[i];
+  uint2 codes[4];
+  const float scale = round_group<kLanes>(runs, codes, lanes);
 #pragma unroll
   for (int run = 0; run < 4; ++run) {
     const int column = run / 2 * kRopeDim + halves[0].column(run % 2);
-    *reinterpret_cast<uint2*>(rounded.values + index * kIndexDim + column) = {
-        pack_fp8(values + 8 * run), pack_fp8(values + 8 * run + 4)};
+    *reinterpret_cast<uint2*>(rounded.values + index * kIndexDim + column) = codes[run];
   }
-  if (threadIdx.x % kLanes == 0) rounded.scales[index] = range * (1 / kLargest);
+  if (threadIdx.x % kLanes == 0) rounded.scales[index] = scale;
 }
 
 __global__ __launch_bounds__(kThreads) void store_index_kernel(const NewTokens tokens,

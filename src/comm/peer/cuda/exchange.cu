@@ -1,5 +1,6 @@
 #include <cuda_fp8.h>
 
+#include "backend/cuda/rounding.cuh"
 #include "comm/peer/cuda/post.cuh"
 
 // The device-initiated expert exchange. A row's choices go to every member, and its values only to
@@ -18,8 +19,6 @@ constexpr int kThreads = kWarps * kWarpSize;
 
 // FP8 values are scaled exactly as the experts would scale them. A segment's scales fill one word.
 constexpr int kGroupLanes = 8;
-constexpr float kLargestFp8 = 448;
-constexpr float kLeastRange = 1e-4F;
 
 enum Phase { kDispatch, kCombine };
 
@@ -105,24 +104,16 @@ struct Rounded {
 // The whole warp calls it, and each lane gives 16 values or null.
 __device__ Rounded round_to_fp8(const uint4* pair) {
   float halves[2][8] = {};
-  float range = kLeastRange;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (pair != nullptr) cuda::unpack_bf16(pair[half], halves[half]);
-#pragma unroll
-    for (const float value : halves[half]) range = fmaxf(range, fabsf(value));
+  if (pair != nullptr) {
+    cuda::unpack_bf16(pair[0], halves[0]);
+    cuda::unpack_bf16(pair[1], halves[1]);
   }
-  range = cuda::warp_max<kGroupLanes>(range);
-  const float factor = __fdividef(kLargestFp8, range);
-  const auto codes = [&](int half, int first) {
-    const float* of = halves[half] + first;
-    return __nv_fp8x4_e4m3(float4{of[0] * factor, of[1] * factor, of[2] * factor, of[3] * factor})
-        .__x;
-  };
+  uint2 codes[2];
+  const float own_scale = cuda::round_group<kGroupLanes>(halves, codes);
   const auto scale = [&](int group) {
-    return __float_as_uint(__shfl_sync(kWholeWarp, range, group * kGroupLanes) * (1 / kLargestFp8));
+    return __float_as_uint(__shfl_sync(kWholeWarp, own_scale, group * kGroupLanes));
   };
-  return {{codes(0, 0), codes(0, 4), codes(1, 0), codes(1, 4)},
+  return {{codes[0].x, codes[0].y, codes[1].x, codes[1].y},
           {scale(0), scale(1), scale(2), scale(3)}};
 }
 
