@@ -1,6 +1,7 @@
 """`lockstep doctor`, with real processes on loopback and in network namespaces."""
 
 import json
+import os
 import random
 import shutil
 import signal
@@ -59,7 +60,9 @@ def test_one_node_prints_text_that_cannot_drive_a_terminal():
 
 
 def test_every_pair_of_three_nodes_is_measured():
-    report = together(flags(3), [{}, {}, {}])
+    # A pair that happens to share a core is half as fast as the rest, so all share one.
+    prefix = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    report = together(flags(3), [{"prefix": prefix} for _ in range(3)])
     assert {"members", "reachability", "transport"} <= rows(report, "pass").keys()
     assert measured_pairs(report) == [(0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2)]
 
