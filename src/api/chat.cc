@@ -4,7 +4,7 @@
 #include "api/grammar/reader.h"
 #include "api/job_readers.h"
 #include "api/openai_writer.h"
-#include "api/order_reader.h"
+#include "api/request_reader.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {
@@ -22,7 +22,8 @@ class ChatWriter : public OpenAiWriter {
 
   // Each delta has an event of its own, so that none mixes reasoning and answer. The role comes
   // with the first token and no sooner: load generators take any choice for a token.
-  void write_events(const ReplySequence& sequence, const Gain& gain, std::string& events) override {
+  void write_events(const ReplySequence& sequence, const SequenceDelta& gain,
+                    std::string& events) override {
     const size_t count = std::max<size_t>(gain.deltas.size(), 1);
     for (size_t i = 0; i < count; ++i) {
       const bool is_last = i + 1 == count;
@@ -127,14 +128,14 @@ int32_t read_top_logprobs(const Field& body) {
 
 }  // namespace
 
-ReplyJob read_chat_job(const Field& body, Front& front) {
-  ReplyJob job{.id = read_id(body["rid"], "chatcmpl-", front),
-               .stream = body["stream"].boolean().value_or(false)};
+CompletionRequest read_chat_job(const Field& body, Front& front) {
+  CompletionRequest job{.id = read_id(body["rid"], "chatcmpl-", front),
+                        .stream = body["stream"].boolean().value_or(false)};
   if (const Field echo = body["echo"]; echo.asks_for_something()) {
     echo.reject("only /v1/completions echoes; /tokenize shows the prompt of a chat");
   }
   const Field max_tokens = body.any_of({"max_completion_tokens", "max_tokens"});
-  Recipe recipe = read_recipe(body, max_tokens, INT32_MAX, front);
+  SequenceOptions recipe = read_sequence_options(body, max_tokens, INT32_MAX, front);
   recipe.order.request.sampling.top_logprobs = read_top_logprobs(body);
   job.writer = std::make_unique<ChatWriter>(body, job.id, recipe.choices, front);
 
@@ -146,7 +147,7 @@ ReplyJob read_chat_job(const Field& body, Front& front) {
   if (!body["separate_reasoning"].boolean().value_or(true)) {
     recipe.order.reply.format.reasoning = ReasoningStart::kNever;
   }
-  OrderList orders(body, front);
+  SequenceList orders(body, front);
   orders.add(body["messages"], std::move(chat.tokens), recipe);
   job.orders = orders.take();
   return job;

@@ -3,7 +3,7 @@
 
 #include "api/job_readers.h"
 #include "api/openai_writer.h"
-#include "api/order_reader.h"
+#include "api/request_reader.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
 
@@ -26,13 +26,14 @@ size_t characters_begun(std::string_view bytes) {
 class CompletionWriter : public OpenAiWriter {
  public:
   // `echoes` has each prompt's text, or is empty without echo.
-  CompletionWriter(const Field& body, const ReplyJob& job, int32_t choices,
+  CompletionWriter(const Field& body, const CompletionRequest& job, int32_t choices,
                    std::vector<std::string> echoes, const Front& front)
       : OpenAiWriter(body, job.id, choices, {"text_completion", "text_completion"}, front),
         echoes_(std::move(echoes)),
         offsets_(job.orders.size()) {}
 
-  void write_events(const ReplySequence& sequence, const Gain& gain, std::string& events) override {
+  void write_events(const ReplySequence& sequence, const SequenceDelta& gain,
+                    std::string& events) override {
     write_chunk(sequence, gain, true, events, [&](JsonWriter& json) {
       write_text(json, sequence, gain.index, gain.first_token, gain.content());
     });
@@ -122,8 +123,8 @@ class CompletionWriter : public OpenAiWriter {
   std::vector<size_t> offsets_;  // Of each choice's next token.
 };
 
-std::string echo_of(const Field& prompt, std::span<const Token> tokens, const Recipe& recipe,
-                    const Front& front) {
+std::string echo_of(const Field& prompt, std::span<const Token> tokens,
+                    const SequenceOptions& recipe, const Front& front) {
   if (prompt.is_string()) return std::string(*prompt.text());
   if (front.tokenizer() == nullptr) return "";
   return front.tokenizer()->decode(tokens, recipe.order.reply.skip_special_tokens);
@@ -131,17 +132,18 @@ std::string echo_of(const Field& prompt, std::span<const Token> tokens, const Re
 
 }  // namespace
 
-ReplyJob read_completion_job(const Field& body, Front& front) {
-  ReplyJob job{.id = read_id(body["rid"], "cmpl-", front),
-               .stream = body["stream"].boolean().value_or(false)};
-  Recipe recipe = read_recipe(body, body["max_tokens"], kDefaultCompletionTokens, front);
+CompletionRequest read_completion_job(const Field& body, Front& front) {
+  CompletionRequest job{.id = read_id(body["rid"], "cmpl-", front),
+                        .stream = body["stream"].boolean().value_or(false)};
+  SequenceOptions recipe =
+      read_sequence_options(body, body["max_tokens"], kDefaultCompletionTokens, front);
   const std::optional<int32_t> logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
   const bool echo = body["echo"].boolean().value_or(false);
   const bool add_special_tokens = body["add_special_tokens"].boolean().value_or(true);
   recipe.order.request.sampling.top_logprobs = logprobs.value_or(-1);
   if (echo && logprobs) recipe.score_prompt_from = 1;
 
-  OrderList orders(body, front);
+  SequenceList orders(body, front);
   std::vector<std::string> echoes;
   for (const Field& prompt : split_prompts(body["prompt"], front).each) {
     const std::vector<Token> tokens = read_prompt(prompt, add_special_tokens, front);

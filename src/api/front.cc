@@ -56,16 +56,16 @@ const TextModel& Front::text_for(std::string_view use) const {
   return *model_.text;
 }
 
-bool Front::constrain(std::span<Order> orders, bool may_wait) {
+bool Front::constrain(std::span<SequenceRequest> orders, bool may_wait) {
   std::map<std::string_view, std::shared_ptr<const grammar::Compiled>> distinct;
-  for (const Order& order : orders) {
+  for (const SequenceRequest& order : orders) {
     if (order.grammar) distinct[order.grammar->format.json];
   }
   if (distinct.size() > kMaxGrammarsPerJob) {
     fail_input("the request has {} different grammars, and at most {} are allowed: split it",
                distinct.size(), kMaxGrammarsPerJob);
   }
-  for (Order& order : orders) {
+  for (SequenceRequest& order : orders) {
     if (!order.grammar) continue;
     const auto& [field, format] = *order.grammar;
     std::shared_ptr<const grammar::Compiled>& compiled = distinct[format.json];

@@ -48,7 +48,7 @@ class Front {
 
   // Gives each order that has a grammar its constraint. A new grammar may take seconds to compile:
   // unless `may_wait`, this then returns false instead. Throws an input error for a bad grammar.
-  bool constrain(std::span<Order> orders, bool may_wait);
+  bool constrain(std::span<SequenceRequest> orders, bool may_wait);
 
   uint64_t draw_seed();
   std::string draw_id();  // 32 hex digits, unrelated to the model's random seed.

@@ -3,7 +3,7 @@
 #include "api/grammar/reader.h"
 #include "api/job_readers.h"
 #include "api/json_writer.h"
-#include "api/order_reader.h"
+#include "api/request_reader.h"
 #include "text/text_model.h"
 
 namespace lockstep {
@@ -19,7 +19,8 @@ class GenerateWriter : public ReplyWriter {
   GenerateWriter(bool is_list, std::vector<size_t> first_inputs, const Tokenizer* tokenizer)
       : is_list_(is_list), first_inputs_(std::move(first_inputs)), tokenizer_(tokenizer) {}
 
-  void write_events(const ReplySequence& sequence, const Gain& gain, std::string& events) override {
+  void write_events(const ReplySequence& sequence, const SequenceDelta& gain,
+                    std::string& events) override {
     append_event(events, [&](JsonWriter& json) {
       write_sequence(json, sequence, gain.index);
       if (is_list_) json.member("index", gain.index);
@@ -123,12 +124,12 @@ class Settings {
         rid_(checked(body["rid"], prompts)) {}
 
   // As in SGLang, the input logprobs begin with a null for the token at logprob_start_len.
-  Recipe recipe(size_t index, const Front& front) {
+  SequenceOptions recipe(size_t index, const Front& front) {
     if (!sampling_ || params_.is_list()) {
       const Field params = of(params_, index);
-      sampling_ = read_recipe(params, params["max_new_tokens"], kDefaultMaxTokens, front);
+      sampling_ = read_sequence_options(params, params["max_new_tokens"], kDefaultMaxTokens, front);
     }
-    Recipe recipe = *sampling_;
+    SequenceOptions recipe = *sampling_;
     const int32_t top = of(top_, index).integer(0, kMaxTopLogprobs).value_or(0);
     const int32_t start = of(start_, index).integer(-1, INT32_MAX - 1).value_or(-1);
     if (of(return_logprob_, index).boolean().value_or(false)) {
@@ -139,7 +140,7 @@ class Settings {
   }
 
   // Where the input logprobs begin.
-  size_t first_input(size_t index, const Recipe& recipe, size_t prompt_length) const {
+  size_t first_input(size_t index, const SequenceOptions& recipe, size_t prompt_length) const {
     if (!recipe.score_prompt_from) return prompt_length;
     const size_t start = *recipe.score_prompt_from - 1;
     if (start > prompt_length) {
@@ -168,7 +169,7 @@ class Settings {
   Field start_;
   Field top_;
   Field rid_;
-  std::optional<Recipe> sampling_;  // Read from `params_` last.
+  std::optional<SequenceOptions> sampling_;  // Read from `params_` last.
 };
 
 Prompts read_prompts(const Field& body, const Front& front) {
@@ -186,7 +187,7 @@ Prompts read_prompts(const Field& body, const Front& front) {
 
 }  // namespace
 
-ReplyJob read_generate_job(const Field& body, Front& front) {
+CompletionRequest read_generate_job(const Field& body, Front& front) {
   refuse_unsupported(body);
   if (const auto source = grammar::read_answer_format(body)) {
     throw FieldError(source->field, fmt::format("{} belongs in sampling_params", source->field));
@@ -194,14 +195,14 @@ ReplyJob read_generate_job(const Field& body, Front& front) {
   const Prompts prompts = read_prompts(body, front);
   Settings settings(body, prompts);
   const Field& rid = settings.rid();
-  ReplyJob job{.id = rid.is_list() ? front.draw_id() : read_id(rid, "", front),
-               .stream = body["stream"].boolean().value_or(false)};
+  CompletionRequest job{.id = rid.is_list() ? front.draw_id() : read_id(rid, "", front),
+                        .stream = body["stream"].boolean().value_or(false)};
 
   const std::string salt = read_cache_salt(body);
-  OrderList orders(body, front);
+  SequenceList orders(body, front);
   std::vector<size_t> first_inputs;
   for (size_t i = 0; i < prompts.each.size(); ++i) {
-    Recipe recipe = settings.recipe(i, front);
+    SequenceOptions recipe = settings.recipe(i, front);
     recipe.order.id = rid.is_list()      ? read_id(rid.item(i), "", front)
                       : prompts.is_batch ? fmt::format("{}_{}", job.id, i)
                                          : job.id;

@@ -68,7 +68,7 @@ double seconds(Clock::duration duration) {
 
 }  // namespace
 
-Generation::Generation(Front& front, std::string id, std::vector<Order> orders,
+Generation::Generation(Front& front, std::string id, std::vector<SequenceRequest> orders,
                        std::function<void()> wake)
     : front_(front),
       id_(std::move(id)),
@@ -76,7 +76,7 @@ Generation::Generation(Front& front, std::string id, std::vector<Order> orders,
       runs_(orders.size()),
       unfinished_(orders.size()) {
   sequences_.reserve(orders.size());
-  for (Order& order : orders) {
+  for (SequenceRequest& order : orders) {
     prompt_tokens_ += std::ssize(order.request.prompt);
     sequences_.push_back({.order = std::move(order)});
   }
@@ -95,7 +95,7 @@ Generation::~Generation() {
 
 void Generation::submit_all() {
   for (size_t i = 0; i < sequences_.size(); ++i) {
-    const Order& order = sequences_[i].order;
+    const SequenceRequest& order = sequences_[i].order;
     if (order.wants_text && front_.tokenizer() != nullptr) {
       runs_[i].decoder.emplace(*front_.tokenizer(), order.reply);
     }
@@ -149,8 +149,8 @@ void Generation::fail(const std::string& message) {
   }
 }
 
-std::vector<Gain> Generation::advance() {
-  std::map<size_t, Gain> gains;
+std::vector<SequenceDelta> Generation::advance() {
+  std::map<size_t, SequenceDelta> gains;
   for (Arrival& arrival : inbox_->take()) {
     const ReplySequence& sequence = sequences_[arrival.index];
     if (sequence.ending || failure_) continue;
@@ -158,10 +158,10 @@ std::vector<Gain> Generation::advance() {
       if (!resubmit_shorter(arrival.index)) failure_ = std::move(arrival.update.error);
       continue;
     }
-    const Gain empty{.index = arrival.index, .first_token = sequence.tokens.size()};
+    const SequenceDelta empty{.index = arrival.index, .first_token = sequence.tokens.size()};
     take(arrival, gains.try_emplace(arrival.index, empty).first->second);
   }
-  std::vector<Gain> visible;
+  std::vector<SequenceDelta> visible;
   for (auto& [index, gain] : gains) {
     ReplySequence& sequence = sequences_[index];
     for (const ReplyDelta& delta : gain.deltas) sequence.reply.append(delta);
@@ -172,7 +172,7 @@ std::vector<Gain> Generation::advance() {
   return visible;
 }
 
-void Generation::take(Arrival& arrival, Gain& gain) {
+void Generation::take(Arrival& arrival, SequenceDelta& gain) {
   RequestUpdate& update = arrival.update;
   ReplySequence& sequence = sequences_[gain.index];
   Run& run = runs_[gain.index];
@@ -207,7 +207,7 @@ void Generation::take(Arrival& arrival, Gain& gain) {
   end(update.finish == Finish::kCancelled ? Ending::kAborted : Ending::kLength, arrival.time, gain);
 }
 
-std::optional<Ending> Generation::take_token(ScoredToken token, Gain& gain) {
+std::optional<Ending> Generation::take_token(ScoredToken token, SequenceDelta& gain) {
   ReplySequence& sequence = sequences_[gain.index];
   std::optional<ReplyDecoder>& decoder = runs_[gain.index].decoder;
   const Token id = token.token;
@@ -223,7 +223,7 @@ std::optional<Ending> Generation::take_token(ScoredToken token, Gain& gain) {
   return is_stop ? std::optional(Ending::kStopToken) : std::nullopt;
 }
 
-void Generation::end(Ending ending, Clock::time_point time, Gain& gain) {
+void Generation::end(Ending ending, Clock::time_point time, SequenceDelta& gain) {
   ReplySequence& sequence = sequences_[gain.index];
   Run& run = runs_[gain.index];
   run.cancel(front_.engine());

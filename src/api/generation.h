@@ -22,11 +22,12 @@ class Generation {
  public:
   // Submits every order, or throws and leaves none running. `wake` is called from any thread when
   // there is work for advance(), and never after destruction.
-  Generation(Front& front, std::string id, std::vector<Order> orders, std::function<void()> wake);
+  Generation(Front& front, std::string id, std::vector<SequenceRequest> orders,
+             std::function<void()> wake);
   ~Generation();  // Cancels what still runs.
   Generation(const Generation&) = delete;
 
-  std::vector<Gain> advance();
+  std::vector<SequenceDelta> advance();
 
   std::span<const ReplySequence> sequences() const { return sequences_; }
   int64_t prompt_tokens() const { return prompt_tokens_; }
@@ -47,9 +48,9 @@ class Generation {
   void submit(size_t index);
   bool resubmit_shorter(size_t index);
   void release();
-  void take(Arrival& arrival, Gain& gain);
-  std::optional<Ending> take_token(ScoredToken token, Gain& gain);
-  void end(Ending ending, Clock::time_point time, Gain& gain);
+  void take(Arrival& arrival, SequenceDelta& gain);
+  std::optional<Ending> take_token(ScoredToken token, SequenceDelta& gain);
+  void end(Ending ending, Clock::time_point time, SequenceDelta& gain);
 
   Front& front_;
   std::string id_;

@@ -10,9 +10,9 @@
 // The job does not refer to `body`, but does to `front`.
 namespace lockstep {
 
-ReplyJob read_chat_job(const Field& body, Front& front);
-ReplyJob read_completion_job(const Field& body, Front& front);
-ReplyJob read_generate_job(const Field& body, Front& front);
+CompletionRequest read_chat_job(const Field& body, Front& front);
+CompletionRequest read_completion_job(const Field& body, Front& front);
+CompletionRequest read_generate_job(const Field& body, Front& front);
 
 struct RenderedChat {
   ChatPrompt prompt;

@@ -19,7 +19,7 @@ struct OpenJob {
 
   // Returns whether the job is over.
   bool advance() const {
-    for (const Gain& gain : generation->advance()) {
+    for (const SequenceDelta& gain : generation->advance()) {
       const std::string text = gain.content();
       if (receiver.on_text && gain.index == 0 && !text.empty()) receiver.on_text(text);
     }
@@ -68,7 +68,8 @@ OfflineFront::OfflineFront(Engine& engine, ServedModel model)
 OfflineFront::~OfflineFront() = default;
 
 void OfflineFront::submit(std::string_view body, Receiver receiver) {
-  ReplyJob job = read_generate_job(JsonDocument(body, "the request").root(), state_->front);
+  CompletionRequest job =
+      read_generate_job(JsonDocument(body, "the request").root(), state_->front);
   state_->front.constrain(job.orders, /*may_wait=*/true);
   const int64_t number = state_->submitted++;
   auto generation =

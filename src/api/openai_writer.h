@@ -36,7 +36,7 @@ class OpenAiWriter : public ReplyWriter {
 
   // One event with the gain's choice, of which `write_choice(JsonWriter&)` writes the route's own
   // members. A gain may take several events; its token ids and ending go with the last.
-  void write_chunk(const ReplySequence& sequence, const Gain& gain, bool is_last,
+  void write_chunk(const ReplySequence& sequence, const SequenceDelta& gain, bool is_last,
                    std::string& events, const auto& write_choice) const {
     append_event(events, [&](JsonWriter& json) {
       write_envelope(json, names_.chunk);

@@ -13,7 +13,7 @@ constexpr size_t kEventBytesPerTurn = size_t{64} << 10;
 
 class JobResponse : public PendingResponse {
  public:
-  JobResponse(ReplyJob job, Front& front, Wake wake)
+  JobResponse(CompletionRequest job, Front& front, Wake wake)
       : streams_(job.stream),
         writer_(std::move(job.writer)),
         generation_(front, std::move(job.id), std::move(job.orders), std::move(wake)) {}
@@ -53,7 +53,7 @@ class JobResponse : public PendingResponse {
   bool streams_;
   std::unique_ptr<ReplyWriter> writer_;
   Generation generation_;
-  std::vector<Gain> gains_;
+  std::vector<SequenceDelta> gains_;
   size_t written_ = 0;  // Of `gains_`.
 };
 
@@ -84,7 +84,7 @@ class HealthProbe : public PendingResponse {
 
 }  // namespace
 
-std::unique_ptr<PendingResponse> start_job(ReplyJob job, Front& front, Wake wake) {
+std::unique_ptr<PendingResponse> start_job(CompletionRequest job, Front& front, Wake wake) {
   return std::make_unique<JobResponse>(std::move(job), front, std::move(wake));
 }
 

@@ -9,7 +9,7 @@
 // The responses that wait for the engine. Both throw what Generation's constructor throws.
 namespace lockstep {
 
-std::unique_ptr<PendingResponse> start_job(ReplyJob job, Front& front, Wake wake);
+std::unique_ptr<PendingResponse> start_job(CompletionRequest job, Front& front, Wake wake);
 
 // Asks for one token. On a busy server that may take long, so output for anyone else will do.
 std::unique_ptr<PendingResponse> start_health_probe(Front& front, Wake wake);

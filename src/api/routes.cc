@@ -22,9 +22,9 @@ struct Call {
   JsonDocument body() const { return {request.body, "the request body"}; }
 };
 
-template <ReplyJob (*read)(const Field&, Front&)>
+template <CompletionRequest (*read)(const Field&, Front&)>
 HttpAnswer generating(Call& call) {
-  ReplyJob job = read(call.body().root(), call.front);
+  CompletionRequest job = read(call.body().root(), call.front);
   if (!call.front.constrain(job.orders, call.request.may_take_long)) return TakesLong{};
   return start_job(std::move(job), call.front, std::move(call.wake));
 }

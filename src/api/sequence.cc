@@ -28,7 +28,7 @@ void write_matched_stop(JsonWriter& json, const ReplySequence& sequence) {
   json.value(nullptr);
 }
 
-std::string Gain::content() const {
+std::string SequenceDelta::content() const {
   Reply joined;
   for (const ReplyDelta& delta : deltas) joined.append(delta);
   return joined.content;

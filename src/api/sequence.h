@@ -19,7 +19,7 @@ struct Source;
 }
 
 // One choice of one prompt, as the client asked for it.
-struct Order {
+struct SequenceRequest {
   std::string id;  // Of its prompt, where the route names prompts.
   Request request;
   ReplyOptions reply;
@@ -35,7 +35,7 @@ const char* name_of(Ending ending);
 
 // An order and what has come of it so far, cut at its stop string.
 struct ReplySequence {
-  Order order;
+  SequenceRequest order;
   std::vector<ScoredToken> prompt_scores;  // From order.request.score_prompt_from on.
   std::vector<ScoredToken> tokens;         // With the stop token, which `reply` leaves out.
   Reply reply;                             // Stays empty without a tokenizer.
@@ -60,7 +60,7 @@ struct ReplySequence {
 void write_matched_stop(JsonWriter& json, const ReplySequence& sequence);
 
 // What one sequence has gained since the last look: tokens, its ending, or both.
-struct Gain {
+struct SequenceDelta {
   size_t index = 0;        // Of the sequence.
   size_t first_token = 0;  // 0 exactly on its first gain.
   std::vector<ReplyDelta> deltas;

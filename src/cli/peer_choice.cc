@@ -23,7 +23,7 @@ bool has_whole_experts(const Layout& layout) {
 }
 
 bool insists_on_counting(const LayoutSettings& flags) {
-  return flags.exchange == ExchangeWish::kAllToAll || flags.deepep_normal;
+  return flags.exchange == RequestedExchange::kAllToAll || flags.deepep_normal;
 }
 
 std::string exchange_obstacle(const Layout& layout) {
@@ -70,7 +70,7 @@ std::string choose_exchange(const Model& model, const Layout& layout, PeerPaths&
 }  // namespace
 
 void resolve_exchange(const LayoutSettings& flags, Layout& layout) {
-  if (!has_whole_experts(layout) || flags.exchange == ExchangeWish::kGather) return;
+  if (!has_whole_experts(layout) || flags.exchange == RequestedExchange::kGather) return;
   if (insists_on_counting(flags)) layout.graph_buckets.clear();
   if (layout.graph_buckets.empty() || exchange_obstacle(layout).empty()) {
     layout.exchange = ExpertExchange::kAllToAll;
@@ -82,7 +82,7 @@ PeerChoice choose_peer_paths(const LayoutSettings& flags, const Model& model,
   PeerChoice choice;
   if (layout.device != Device::kCuda) return choice;
   if (layout.lane_width > 1) choice.notes.push_back(choose_all_reduce(flags, layout, choice.paths));
-  if (flags.exchange != ExchangeWish::kGather && !insists_on_counting(flags) &&
+  if (flags.exchange != RequestedExchange::kGather && !insists_on_counting(flags) &&
       model.facts().experts > 0 && layout.stage_width() > 1) {
     choice.notes.push_back(choose_exchange(model, layout, choice.paths));
   }

@@ -43,7 +43,7 @@ struct ModelSettings {
   std::string tool_call_parser;
 };
 
-enum class ExchangeWish : uint8_t {
+enum class RequestedExchange : uint8_t {
   kGather,
   kAllToAll,
   kLowLatency,  // Device-initiated where it can be; never at the cost of the graphs.
@@ -63,7 +63,7 @@ struct LayoutSettings {
   int ep = 1;
   bool dp_attention = false;
   bool expert_parallel = false;  // Over all ranks of a stage, whatever `ep` says.
-  ExchangeWish exchange = ExchangeWish::kGather;
+  RequestedExchange exchange = RequestedExchange::kGather;
   bool deepep_normal = false;  // Makes any all-to-all the counted one.
   bool custom_all_reduce = true;
   std::vector<int> layer_partition;

@@ -77,10 +77,10 @@ int64_t cpu_nanoseconds_of(pid_t pid) {
   return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
 
-std::vector<Tally> tallies_of(const Vitals& vitals, int world_size) {
+std::vector<Tally> tallies_of(const RankCounters& vitals, int world_size) {
   std::vector<Tally> tallies;
   for (RankId peer{0}; peer.value < world_size; ++peer.value) {
-    const Vitals::Counters& count = vitals.peers.at(peer.value);
+    const RankCounters::Counters& count = vitals.peers.at(peer.value);
     const Tally tally{peer, count.sent, count.taken, count.expected, count.received};
     if (tally.sent != 0 || tally.expected != 0) tallies.push_back(tally);
   }

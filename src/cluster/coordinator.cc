@@ -20,15 +20,15 @@ constexpr size_t kListedIncidents = 100;
 }  // namespace
 
 Coordinator::Coordinator(CellSpec cell, std::span<const Program> programs, Options options,
-                         Outlet& outlet)
+                         Actions& outlet)
     : cell_(std::move(cell)),
       programs_(programs),
       options_(std::move(options)),
-      outlet_(outlet),
-      dispatcher_([this](RequestUpdate update) { outlet_.deliver(std::move(update)); },
+      actions_(outlet),
+      dispatcher_([this](RequestUpdate update) { actions_.deliver(std::move(update)); },
                   options_.steps),
-      roster_(cell_.layout, programs, cell_.policy),
-      watchdog_(roster_, cell_.policy),
+      rank_table_(cell_.layout, programs, cell_.policy),
+      watchdog_(rank_table_, cell_.policy),
       present_(cell_.layout.nodes) {
   for (int lane = 0; lane < cell_.layout.lanes; ++lane) {
     nodes_of_lane_.push_back(cell_.layout.nodes_of_lane(lane));
@@ -43,10 +43,10 @@ void Coordinator::pass_time(double seconds) {
 void Coordinator::on_join(int node, NodeInfo info) {
   if (present_.at(node)) on_disconnect(node, "has been started again");
   if (node != 0) {
-    outlet_.say(log::Level::kInfo, fmt::format("node {} ({}) has joined", node, info.host));
+    actions_.say(log::Level::kInfo, fmt::format("node {} ({}) has joined", node, info.host));
   }
   present_[node] = true;
-  roster_.set_node(node, std::move(info));
+  rank_table_.set_node(node, std::move(info));
   watchdog_.on_heartbeat(node);
 }
 
@@ -55,7 +55,7 @@ void Coordinator::on_disconnect(int node, std::string how) {
   if (startup_) {
     watchdog_.on_disconnect(node, std::move(how));
   } else {
-    outlet_.say(log::Level::kWarning, fmt::format("node {} {}", node, how));
+    actions_.say(log::Level::kWarning, fmt::format("node {} {}", node, how));
   }
 }
 
@@ -71,7 +71,7 @@ void Coordinator::on_report(int node, NodeReport report) {
   };
   try {
     if (heartbeat != nullptr) {
-      if (roster_.update(node, std::move(*heartbeat), seconds)) watchdog_.on_progress();
+      if (rank_table_.update(node, std::move(*heartbeat), seconds)) watchdog_.on_progress();
     } else if (const auto* exit = std::get_if<RankExited>(&report.body)) {
       own(exit->rank);
       watchdog_.on_exit(*exit);
@@ -81,7 +81,7 @@ void Coordinator::on_report(int node, NodeReport report) {
     }
   } catch (const Error& error) {
     on_disconnect(node, fmt::format("was dropped: {}", error.what()));
-    outlet_.hang_up(node);
+    actions_.hang_up(node);
   }
 }
 
@@ -92,7 +92,7 @@ void Coordinator::on_rank_report(RankId rank, RankReport report) {
                           [&](StepDone& done) { on_step_done(std::move(done)); },
                           [&](PullDone& done) { on_pull_done(rank, std::move(done)); },
                           [&](Fault& fault) { watchdog_.on_fault(rank, std::move(fault)); },
-                          [&](Call& call) { roster_.on_call(rank, std::move(call)); }},
+                          [&](Call& call) { rank_table_.on_call(rank, std::move(call)); }},
                report);
   } catch (const Error& error) {
     const bool bad_input = error.kind() == ErrorKind::kInput;
@@ -101,18 +101,18 @@ void Coordinator::on_rank_report(RankId rank, RankReport report) {
 }
 
 void Coordinator::on_phase_done(RankId rank, PhaseDone done) {
-  roster_.on_phase_done(rank);
+  rank_table_.on_phase_done(rank);
   // A rank can leave out a call, or change it, without making anyone wait.
-  if (!roster_.any_owes() && find_mismatch(scene())) {
+  if (!rank_table_.any_owes() && find_mismatch(scene())) {
     watchdog_.on_fault(rank, {ErrorKind::kPeer, "the ranks' calls differ"});
   }
   if (watchdog_.broken()) return;  // The phase stays as it is, for the verdict to name.
   std::optional<BeginPhase> next = startup_->on_done(rank, std::move(done));
   if (ready()) become_ready();
   if (!next) return;
-  roster_.begin_phase(next->phase);
-  outlet_.say(log::Level::kDebug, fmt::format("phase {} begins at {:.2f} s", name_of(next->phase),
-                                              now_ - epoch_began_));
+  rank_table_.begin_phase(next->phase);
+  actions_.say(log::Level::kDebug, fmt::format("phase {} begins at {:.2f} s", name_of(next->phase),
+                                               now_ - epoch_began_));
   tell_ranks(std::move(*next));
 }
 
@@ -131,7 +131,7 @@ void Coordinator::become_ready() {
   const Layout& layout = cell_.layout;
   const DeviceReport& device = startup_->device({0});
   const int64_t tokens = int64_t{startup_->pages()} * layout.limits.page_size;
-  roster_.begin_phase(Phase::kReady);
+  rank_table_.begin_phase(Phase::kReady);
   ready_since_ = now_;
   if (std::exchange(has_served_, true)) {
     announce(log::Level::kInfo,
@@ -139,11 +139,11 @@ void Coordinator::become_ready() {
                          now_ - epoch_began_, cell_.epoch, load().waiting));
   } else {
     if (layout.device == Device::kCuda && device.sharers > 1) {
-      outlet_.say(log::Level::kWarning,
-                  fmt::format("{} ranks share each GPU, which is for trials and not for speed",
-                              device.sharers));
+      actions_.say(log::Level::kWarning,
+                   fmt::format("{} ranks share each GPU, which is for trials and not for speed",
+                               device.sharers));
     }
-    outlet_.say(
+    actions_.say(
         log::Level::kInfo,
         fmt::format("started in {:.1f} s on {}; rank 0 holds {} of weights and a KV cache of {} "
                     "tokens ({})",
@@ -152,7 +152,7 @@ void Coordinator::become_ready() {
   }
   dispatcher_.open(layout, cell_.epoch, startup_->pages(), options_.vocab_size);
   publish();
-  outlet_.on_ready(*startup_);
+  actions_.on_ready(*startup_);
 }
 
 void Coordinator::act() {
@@ -166,7 +166,7 @@ void Coordinator::act() {
   next_tick_ = now_ + kSecondsBetweenTicks;
   if (startup_) watch();
   if (stopped_) return;
-  send_to_all(Pulse{drain_deadline_.has_value()});
+  send_to_all(LeaderHeartbeat{drain_deadline_.has_value()});
   publish();
 }
 
@@ -194,7 +194,7 @@ void Coordinator::gather() {
 
 void Coordinator::launch() {
   startup_.emplace(cell_.layout, programs_, options_.budget);
-  roster_.begin_phase(startup_->phase());
+  rank_table_.begin_phase(startup_->phase());
   watchdog_.begin_epoch();
   send_to_all(Launch{cell_});
 }
@@ -205,9 +205,9 @@ void Coordinator::send_plans() {
     for (int lane = 0; lane < cell_.layout.lanes; ++lane) {
       const NodeCommand relay = Relay{
           lane, wire::encode(RankCommand(RunStep{plan->shape, std::move(plan->lanes[lane])}))};
-      for (const int node : nodes_of_lane_[lane]) outlet_.send(node, relay);
+      for (const int node : nodes_of_lane_[lane]) actions_.send(node, relay);
     }
-    roster_.on_plan(plan->shape.step);
+    rank_table_.on_plan(plan->shape.step);
     watchdog_.on_progress();
     if (recent_steps_.size() == kRecentSteps) recent_steps_.pop_front();
     recent_steps_.push_back(std::move(plan->shape));
@@ -258,14 +258,14 @@ void Coordinator::watch_stall() {
 }
 
 void Coordinator::open_case(const Alarm& alarm) {
-  Verdict verdict = judge(alarm, roster_, cell_.policy);
+  Verdict verdict = judge(alarm, rank_table_, cell_.policy);
   verdict.incident.epoch = cell_.epoch;
-  IncidentRecord record = record_of(verdict.incident, roster_);
+  IncidentRecord record = record_of(verdict.incident, rank_table_);
   record.recent_steps = recent_steps_;
   record.load = load();
   // A wrong flag or checkpoint has its whole explanation in its message.
   const bool worth_a_file = verdict.error != ErrorKind::kInput || has_served_;
-  if (worth_a_file) outlet_.keep(record);
+  if (worth_a_file) actions_.keep(record);
   remember(record.incident);
   case_ = {std::move(verdict), std::move(record), now_, now_, startup_->phase()};
   publish();
@@ -278,7 +278,7 @@ void Coordinator::open_case(const Alarm& alarm) {
 Verdict Coordinator::close_case(const char* outcome) {
   Case closed = *std::exchange(case_, std::nullopt);
   closed.record.incident.outcome = outcome;
-  if (!closed.record.incident.file.empty()) outlet_.keep(closed.record);
+  if (!closed.record.incident.file.empty()) actions_.keep(closed.record);
   for (Incident& incident : incidents_) {
     if (incident.outcome == "open") incident.outcome = outcome;
   }
@@ -299,7 +299,7 @@ void Coordinator::restart_or_fail() {
   next_notice_ = epoch_began_ = now_;
   startup_.reset();
   recent_steps_.clear();
-  roster_.begin_phase(Phase::kJoin);
+  rank_table_.begin_phase(Phase::kJoin);
   ++cell_.epoch;
   ++restarts_;
   ++restarts_in_a_row_;
@@ -347,38 +347,38 @@ void Coordinator::stop(std::optional<Fault> fault) {
 void Coordinator::hang_up(int node) {
   if (!present_[node]) return;
   present_[node] = false;
-  outlet_.hang_up(node);
+  actions_.hang_up(node);
 }
 
 void Coordinator::send_to_all(const NodeCommand& command) {
   // Node 0 comes last, since its supervisor acts on the command before returning.
   for (int node = cell_.layout.nodes; node-- > 0;) {
-    if (present_[node]) outlet_.send(node, command);
+    if (present_[node]) actions_.send(node, command);
   }
 }
 
 void Coordinator::announce(log::Level level, const std::string& text) {
   for (int node = 1; node < cell_.layout.nodes; ++node) {
-    if (present_[node]) outlet_.send(node, Notice{level, text});
+    if (present_[node]) actions_.send(node, Notice{level, text});
   }
-  outlet_.say(level, text);
+  actions_.say(level, text);
 }
 
 void Coordinator::publish() {
-  outlet_.publish({.state = state(),
-                   .epoch = cell_.epoch,
-                   .ranks = roster_.statuses(),
-                   .incidents = {incidents_.begin(), incidents_.end()},
-                   .load = load(),
-                   .incidents_total = incidents_total_,
-                   .restarts = restarts_,
-                   .missing_nodes = missing_nodes(),
-                   .experts_touched = experts_touched_});
+  actions_.publish({.state = state(),
+                    .epoch = cell_.epoch,
+                    .ranks = rank_table_.statuses(),
+                    .incidents = {incidents_.begin(), incidents_.end()},
+                    .load = load(),
+                    .incidents_total = incidents_total_,
+                    .restarts = restarts_,
+                    .missing_nodes = missing_nodes(),
+                    .experts_touched = experts_touched_});
 }
 
 // Only the ranks that sample answer a step, and another may still be stuck in it.
 bool Coordinator::owed() const {
-  return !ready() || dispatcher_.last_answered() < last_step() || roster_.any_owes();
+  return !ready() || dispatcher_.last_answered() < last_step() || rank_table_.any_owes();
 }
 
 CellState Coordinator::state() const {

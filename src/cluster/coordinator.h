@@ -15,12 +15,12 @@ namespace lockstep {
 
 // All of the leader's decisions: gathering nodes, start-up, steps, verdicts and recovery. A pure
 // state machine. Its caller tells it the time and what has arrived, then calls act(); whatever it
-// does goes through an Outlet, which may call back only to read.
+// does goes through an Actions, which may call back only to read.
 class Coordinator {
  public:
-  class Outlet {
+  class Actions {
    public:
-    virtual ~Outlet() = default;
+    virtual ~Actions() = default;
 
     virtual void send(int node, const NodeCommand& command) = 0;
     virtual void hang_up(int node) = 0;
@@ -42,7 +42,7 @@ class Coordinator {
   };
 
   // `programs`, which is indexed by rank, and `outlet` outlive it.
-  Coordinator(CellSpec cell, std::span<const Program> programs, Options options, Outlet& outlet);
+  Coordinator(CellSpec cell, std::span<const Program> programs, Options options, Actions& outlet);
   Coordinator(const Coordinator&) = delete;
 
   // Call it, and act(), several times a second.
@@ -80,7 +80,7 @@ class Coordinator {
   uint32_t epoch() const { return cell_.epoch; }
   int64_t last_step() const { return dispatcher_.last_step(); }
   LoadStatus load() const { return dispatcher_.load(); }
-  Scene scene() const { return roster_.scene(); }
+  CellSnapshot scene() const { return rank_table_.scene(); }
 
  private:
   // A verdict that has no outcome yet.
@@ -121,9 +121,9 @@ class Coordinator {
   CellSpec cell_;
   std::span<const Program> programs_;
   Options options_;
-  Outlet& outlet_;
+  Actions& actions_;
   Dispatcher dispatcher_;
-  Roster roster_;
+  RankTable rank_table_;
   Watchdog watchdog_;
   std::optional<Startup> startup_;  // Absent while it gathers nodes.
   std::vector<bool> present_;

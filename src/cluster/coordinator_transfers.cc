@@ -16,7 +16,7 @@ void Coordinator::check_serving(uint32_t epoch) const {
 
 void Coordinator::check_loan(const Ask& ask) const {
   if (drain_deadline_) fail(ErrorKind::kPeer, "the prefill cell is draining");
-  check_request(Loans::request_for(ask), dispatcher_.limits());
+  check_request(KvExports::request_for(ask), dispatcher_.limits());
 }
 
 std::vector<std::vector<SourceRank>> Coordinator::page_sources() const {
@@ -24,7 +24,7 @@ std::vector<std::vector<SourceRank>> Coordinator::page_sources() const {
   std::vector<std::vector<SourceRank>> lanes(layout.lanes);
   for (RankId rank{0}; rank.value < layout.world_size(); ++rank.value) {
     lanes[layout.place_of(rank).lane].push_back(
-        {rank, roster_.node_of(rank).address, startup_.value().card(rank)});
+        {rank, rank_table_.node_of(rank).address, startup_.value().card(rank)});
   }
   return lanes;
 }

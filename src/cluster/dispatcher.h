@@ -42,7 +42,7 @@ class Dispatcher {
   std::optional<StepPlan> plan();
   void deliver_updates();
 
-  // Null between epochs. Loans to other cells end with their epoch, and so go straight to it.
+  // Null between epochs. KvExports to other cells end with their epoch, and so go straight to it.
   Scheduler* scheduler() { return scheduler_ ? &*scheduler_ : nullptr; }
   const RequestLimits& limits() const { return limits_; }
 

@@ -155,7 +155,7 @@ class Follower {
       silence_ = 0;
       const auto command = wire::decode<NodeCommand>(*message);
       supervisor.send(command);
-      if (const auto* pulse = std::get_if<Pulse>(&command)) {
+      if (const auto* pulse = std::get_if<LeaderHeartbeat>(&command)) {
         pulse_due_ = true;
         draining_ = pulse->draining;
       } else if (const auto* notice = std::get_if<Notice>(&command)) {

@@ -19,8 +19,8 @@ std::vector<std::string> ops_up_to(const Program& program, int32_t stamp) {
   return names;
 }
 
-const char* state_of(const Scene& scene, RankId rank) {
-  const Sighting& seen = scene.ranks[rank.value];
+const char* state_of(const CellSnapshot& scene, RankId rank) {
+  const RankSnapshot& seen = scene.ranks[rank.value];
   if (seen.position.suspended) return "stopped";
   if (seen.silent) return "silent";
   if (is_waiting(scene, rank)) return "waiting";
@@ -29,12 +29,12 @@ const char* state_of(const Scene& scene, RankId rank) {
 
 }  // namespace
 
-IncidentRecord record_of(Incident incident, const Roster& roster) {
-  const Scene scene = roster.scene();
+IncidentRecord record_of(Incident incident, const RankTable& roster) {
+  const CellSnapshot scene = roster.scene();
   IncidentRecord record{std::move(incident), scene.layout, roster.nodes()};
   for (RankStatus& status : roster.statuses()) {
     const RankId rank = status.rank;
-    const Sighting& seen = scene.ranks[rank.value];
+    const RankSnapshot& seen = scene.ranks[rank.value];
     RankRecord& entry = record.ranks.emplace_back(RankRecord{.status = std::move(status),
                                                              .state = state_of(scene, rank),
                                                              .steps_done = seen.position.steps_done,

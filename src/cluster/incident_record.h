@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cluster/roster.h"
+#include "cluster/rank_table.h"
 
 namespace lockstep {
 
@@ -28,6 +28,6 @@ struct IncidentRecord {
 };
 
 // Fills in the layout, the nodes and the ranks.
-IncidentRecord record_of(Incident incident, const Roster& roster);
+IncidentRecord record_of(Incident incident, const RankTable& roster);
 
 }  // namespace lockstep

@@ -56,7 +56,7 @@ void Leader::run() {
     coordinator_.stop(Fault{error.kind(), error.what()});
   }
   transfers_.reset();
-  sentinel_.reset();
+  leader_watchdog_.reset();
   loading_.reset();
   const std::optional<Fault>& fault = coordinator_.fault();
   mailbox_.close(fault ? fault->message : "the server is shutting down");
@@ -68,7 +68,8 @@ void Leader::run() {
 void Leader::turn() {
   const double seconds = stopwatch_.lap();
   coordinator_.pass_time(seconds);
-  if (std::optional<Incident> incident = sentinel_ ? sentinel_->on_turn() : std::nullopt) {
+  if (std::optional<Incident> incident =
+          leader_watchdog_ ? leader_watchdog_->on_turn() : std::nullopt) {
     coordinator_.add_past_incident(std::move(*incident));
   }
   const StopSignal::Wish wish = stop_signal_.wish();
@@ -102,7 +103,7 @@ void Leader::open_own_node(const std::string& address) {
   }
   nodes_[0] = std::make_unique<Supervisor>(0, membership_.spec);
   coordinator_.on_join(0, membership_.info);
-  sentinel_.emplace(mailbox_, cell_.policy);
+  leader_watchdog_.emplace(mailbox_, cell_.policy);
 }
 
 void Leader::admit_nodes() {
@@ -158,12 +159,12 @@ void Leader::read_mail() {
 }
 
 void Leader::show_loading() {
-  const Scene scene = coordinator_.scene();
+  const CellSnapshot scene = coordinator_.scene();
   if (scene.phase != Phase::kLoad) return loading_.reset();
   if (!loading_) loading_.emplace("loading weights");
   int64_t done = 0;
   int64_t total = 0;
-  for (const Sighting& seen : scene.ranks) {
+  for (const RankSnapshot& seen : scene.ranks) {
     done += seen.position.bytes_loaded;
     total += seen.position.bytes_to_load;
   }

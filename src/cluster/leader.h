@@ -9,8 +9,8 @@
 #include "base/progress_bar.h"
 #include "cluster/coordinator.h"
 #include "cluster/incident_file.h"
+#include "cluster/leader_watchdog.h"
 #include "cluster/rendezvous.h"
-#include "cluster/sentinel.h"
 #include "cluster/stop_signal.h"
 #include "cluster/transfer/transfer_links.h"
 #include "cluster/waking_time.h"
@@ -27,7 +27,7 @@ struct LeaderHooks {
 
 // Node 0 of a cell: one loop, on the main thread, that connects the Coordinator to the clock, the
 // sockets and the disk. It decides nothing itself.
-class Leader : private Coordinator::Outlet {
+class Leader : private Coordinator::Actions {
  public:
   // Verifies the Programs and takes the port for the other nodes, but starts nothing. Make it
   // before any thread: see StopSignal.
@@ -72,7 +72,7 @@ class Leader : private Coordinator::Outlet {
   IncidentFolder incidents_;
   std::vector<std::unique_ptr<Node>> nodes_;  // Null while missing.
   std::unordered_map<RequestId, Engine::Sink> sinks_;
-  std::optional<Sentinel> sentinel_;
+  std::optional<LeaderWatchdog> leader_watchdog_;
   std::optional<ProgressBar> loading_;
   std::vector<pollfd> interests_;
   Stopwatch stopwatch_;

@@ -34,34 +34,34 @@ Rendezvous::Rendezvous(const Membership& membership, const CellSpec& cell)
   }
 }
 
-void Rendezvous::poll(const Doorman& doorman) {
+void Rendezvous::poll(const Acceptor& acceptor) {
   if (!listener_.valid()) return;
-  accept_strangers();
-  strangers_.remove_if([&](Stranger& stranger) { return serve(stranger, doorman); });
+  accept_connections();
+  pending_.remove_if([&](PendingConnection& pending) { return serve(pending, acceptor); });
 }
 
-void Rendezvous::accept_strangers() {
+void Rendezvous::accept_connections() {
   // A flood must not keep the leader from the rest of its turn.
   for (size_t count = 0; count < kMostStrangers / 4; ++count) {
     UniqueFd socket = accept_from(listener_);
     if (!socket.valid()) return;
-    if (strangers_.size() == kMostStrangers) {
+    if (pending_.size() == kMostStrangers) {
       const auto mute = std::ranges::find(
-          strangers_, false, [](const Stranger& any) { return any.hello.has_value(); });
-      strangers_.erase(mute != strangers_.end() ? mute : strangers_.begin());
+          pending_, false, [](const PendingConnection& any) { return any.hello.has_value(); });
+      pending_.erase(mute != pending_.end() ? mute : pending_.begin());
     }
-    Stranger& stranger =
-        strangers_.emplace_back(Stranger{Channel(std::move(socket)), make_nonce()});
-    stranger.channel.set_message_limit(kMostHelloBytes);
-    stranger.channel.send(wire::encode(Challenge{.nonce = stranger.nonce}));
+    PendingConnection& pending =
+        pending_.emplace_back(PendingConnection{Channel(std::move(socket)), make_nonce()});
+    pending.channel.set_message_limit(kMostHelloBytes);
+    pending.channel.send(wire::encode(Challenge{.nonce = pending.nonce}));
   }
 }
 
-bool Rendezvous::serve(Stranger& stranger, const Doorman& doorman) {
-  while (const std::optional<std::string> message = stranger.channel.receive()) {
+bool Rendezvous::serve(PendingConnection& pending, const Acceptor& acceptor) {
+  while (const std::optional<std::string> message = pending.channel.receive()) {
     std::variant<Hello, Join> decoded;
     try {
-      if (stranger.hello) {
+      if (pending.hello) {
         decoded = wire::decode<Join>(*message);
       } else {
         decoded = wire::decode<Hello>(*message);
@@ -70,24 +70,24 @@ bool Rendezvous::serve(Stranger& stranger, const Doorman& doorman) {
       log::debug("dropped a connection to the leader's port: {}", error.what());
       return true;
     }
-    if (stranger.hello) {
-      admit(stranger, std::get<Join>(std::move(decoded)), doorman);
+    if (pending.hello) {
+      admit(pending, std::get<Join>(std::move(decoded)), acceptor);
       return true;
     }
-    if (greet(stranger, std::get<Hello>(std::move(decoded)), doorman)) return true;
+    if (greet(pending, std::get<Hello>(std::move(decoded)), acceptor)) return true;
   }
-  return stranger.channel.closed() || seconds_since(stranger.arrived) > kSecondsToJoin;
+  return pending.channel.closed() || seconds_since(pending.arrived) > kSecondsToJoin;
 }
 
-bool Rendezvous::greet(Stranger& stranger, Hello hello, const Doorman& doorman) {
+bool Rendezvous::greet(PendingConnection& pending, Hello hello, const Acceptor& acceptor) {
   if (hello.magic != kJoinMagic) return true;
   const auto turn_down = [&](const std::string& why) {
     const std::string text = fmt::format("node 0 has refused {}: {}", who_is(hello), why);
     warn(text);
-    refuse(stranger, {ErrorKind::kInput, text});
+    refuse(pending, {ErrorKind::kInput, text});
     return true;
   };
-  const JoinProof proof{membership_.token, stranger.nonce, hello.nonce};
+  const JoinProof proof{membership_.token, pending.nonce, hello.nonce};
   if (!proof.accepts(hello.proof, JoinProof::Role::kFollower)) {
     return turn_down(fmt::format("its {} is missing or different", kJoinTokenVariable));
   }
@@ -102,36 +102,36 @@ bool Rendezvous::greet(Stranger& stranger, Hello hello, const Doorman& doorman) 
   if (closed_ || conflict) {
     const Fault fault = closed_ ? *closed_ : Fault{ErrorKind::kInput, *conflict};
     seen_.insert(hello.node);
-    refuse(stranger, fault);
-    doorman.on_conflict(fault);
+    refuse(pending, fault);
+    acceptor.on_conflict(fault);
     return true;
   }
-  stranger.ticket = hello.ticket != 0 ? hello.ticket : hash_bytes(make_nonce()) | 1;
-  welcome_.ticket = stranger.ticket;
+  pending.ticket = hello.ticket != 0 ? hello.ticket : hash_bytes(make_nonce()) | 1;
+  welcome_.ticket = pending.ticket;
   welcome_.proof = proof.by(JoinProof::Role::kLeader);
-  stranger.channel.send(wire::encode(NodeCommand(welcome_)));
-  stranger.channel.set_message_limit(kMostJoinBytes);
-  stranger.hello = std::move(hello);
+  pending.channel.send(wire::encode(NodeCommand(welcome_)));
+  pending.channel.set_message_limit(kMostJoinBytes);
+  pending.hello = std::move(hello);
   return false;
 }
 
-void Rendezvous::admit(Stranger& stranger, Join join, const Doorman& doorman) {
-  const Hello& hello = *stranger.hello;
-  const std::optional<Fault> fault = closed_ ? closed_ : objection(hello, join, doorman);
+void Rendezvous::admit(PendingConnection& pending, Join join, const Acceptor& acceptor) {
+  const Hello& hello = *pending.hello;
+  const std::optional<Fault> fault = closed_ ? closed_ : objection(hello, join, acceptor);
   seen_.insert(hello.node);
   if (fault) {
-    refuse(stranger, *fault);
-    doorman.on_conflict(*fault);
+    refuse(pending, *fault);
+    acceptor.on_conflict(*fault);
     return;
   }
-  tickets_[hello.node] = stranger.ticket;
-  std::string address = local_address(stranger.channel.fd());
-  doorman.admit({hello.node, std::move(address), std::move(join.info),
-                 std::make_unique<RemoteNode>(std::move(stranger.channel))});
+  tickets_[hello.node] = pending.ticket;
+  std::string address = local_address(pending.channel.fd());
+  acceptor.admit({hello.node, std::move(address), std::move(join.info),
+                  std::make_unique<RemoteNode>(std::move(pending.channel))});
 }
 
 std::optional<Fault> Rendezvous::objection(const Hello& hello, const Join& join,
-                                           const Doorman& doorman) const {
+                                           const Acceptor& acceptor) const {
   const std::string who = who_is(hello);
   if (join.failure) {
     return Fault{join.failure->kind,
@@ -142,7 +142,7 @@ std::optional<Fault> Rendezvous::objection(const Hello& hello, const Join& join,
   }
   const int nodes = welcome_.layout.nodes;
   // One with a ticket has held this place, and has given up its old connection.
-  if (hello.node > 0 && hello.node < nodes && (hello.ticket != 0 || doorman.vacant(hello.node))) {
+  if (hello.node > 0 && hello.node < nodes && (hello.ticket != 0 || acceptor.vacant(hello.node))) {
     return {};
   }
   return Fault{ErrorKind::kInput,
@@ -151,8 +151,8 @@ std::optional<Fault> Rendezvous::objection(const Hello& hello, const Join& join,
                            who, nodes, nodes - 1)};
 }
 
-void Rendezvous::refuse(Stranger& stranger, const Fault& fault) {
-  stranger.channel.send(wire::encode(NodeCommand(Shutdown{fault})));
+void Rendezvous::refuse(PendingConnection& pending, const Fault& fault) {
+  pending.channel.send(wire::encode(NodeCommand(Shutdown{fault})));
 }
 
 void Rendezvous::warn(const std::string& text) {
@@ -178,7 +178,7 @@ void Rendezvous::turn_away(const Fault& fault) {
 
 void Rendezvous::add_interests(std::vector<pollfd>& interests) const {
   interests.push_back({.fd = listener_.get(), .events = POLLIN});
-  for (const Stranger& stranger : strangers_) interests.push_back(stranger.channel.interest());
+  for (const PendingConnection& pending : pending_) interests.push_back(pending.channel.interest());
 }
 
 }  // namespace lockstep

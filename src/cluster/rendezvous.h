@@ -23,7 +23,7 @@ class Rendezvous {
     NodeInfo info;
     std::unique_ptr<Node> link;
   };
-  struct Doorman {
+  struct Acceptor {
     std::function<bool(int node)> vacant;
     std::function<void(Arrival)> admit;
     // A node has been refused because it disagrees with the leader or cannot take part.
@@ -33,13 +33,13 @@ class Rendezvous {
   // Takes the port at once. `membership` outlives it.
   Rendezvous(const Membership& membership, const CellSpec& cell);
 
-  void poll(const Doorman& doorman);
+  void poll(const Acceptor& acceptor);
   void add_interests(std::vector<pollfd>& interests) const;
   // The cell will not start. Tells each node that has not been here yet why, for a few seconds.
   void turn_away(const Fault& fault);
 
  private:
-  struct Stranger {
+  struct PendingConnection {
     Channel channel;
     std::string nonce;
     std::optional<Hello> hello;  // Once it has been welcomed.
@@ -47,20 +47,20 @@ class Rendezvous {
     Clock::time_point arrived = Clock::now();
   };
 
-  void accept_strangers();
+  void accept_connections();
   // Both return whether the stranger is done with.
-  bool serve(Stranger& stranger, const Doorman& doorman);
-  bool greet(Stranger& stranger, Hello hello, const Doorman& doorman);
-  void admit(Stranger& stranger, Join join, const Doorman& doorman);
+  bool serve(PendingConnection& pending, const Acceptor& acceptor);
+  bool greet(PendingConnection& pending, Hello hello, const Acceptor& acceptor);
+  void admit(PendingConnection& pending, Join join, const Acceptor& acceptor);
   std::optional<Fault> objection(const Hello& hello, const Join& join,
-                                 const Doorman& doorman) const;
-  void refuse(Stranger& stranger, const Fault& fault);
+                                 const Acceptor& acceptor) const;
+  void refuse(PendingConnection& pending, const Fault& fault);
   void warn(const std::string& text);
 
   const Membership& membership_;
   Welcome welcome_;
   UniqueFd listener_;
-  std::list<Stranger> strangers_;
+  std::list<PendingConnection> pending_;
   std::map<int, uint64_t> tickets_;  // By node.
   std::set<int> seen_;               // The nodes that have been admitted or told of a conflict.
   std::optional<Fault> closed_;

@@ -33,10 +33,10 @@ std::string call_text(const Call* call) {
   return fmt::format("{} of round {} with {} bytes", call->op, call->round, bytes);
 }
 
-class Judge {
+class VerdictBuilder {
  public:
-  Judge(const Roster& roster, const FailurePolicy& policy)
-      : roster_(roster), scene_(roster.scene()), policy_(policy) {}
+  VerdictBuilder(const RankTable& roster, const FailurePolicy& policy)
+      : rank_table_(roster), snapshot_(roster.scene()), policy_(policy) {}
 
   Verdict of(const Alarm& alarm) const {
     switch (alarm.kind) {
@@ -44,13 +44,13 @@ class Judge {
       case Alarm::Kind::kRankFailed:
         return of_ranks(alarm);
       case Alarm::Kind::kPeerError:
-        if (const auto mismatch = find_mismatch(scene_)) return of_mismatch(*mismatch);
+        if (const auto mismatch = find_mismatch(snapshot_)) return of_mismatch(*mismatch);
         return of_ranks(alarm);
       case Alarm::Kind::kNodeLost:
       case Alarm::Kind::kNodeSilent:
         return of_nodes(alarm);
       default:
-        return of_standstill(diagnose(scene_), alarm.kind == Alarm::Kind::kOverrun);
+        return of_standstill(diagnose(snapshot_), alarm.kind == Alarm::Kind::kOverrun);
     }
   }
 
@@ -61,9 +61,10 @@ class Judge {
       std::set<RankId> on;
     };
     std::map<std::tuple<int64_t, int32_t, std::string>, Crowd> crowds;
-    for (const Wait& wait : find_waits(scene_)) {
-      if (scene_.ranks[wait.rank.value].silent || std::ranges::count(gone, wait.rank) > 0) continue;
-      const std::string op = roster_.op_of(wait.rank);
+    for (const Wait& wait : find_waits(snapshot_)) {
+      if (snapshot_.ranks[wait.rank.value].silent || std::ranges::count(gone, wait.rank) > 0)
+        continue;
+      const std::string op = rank_table_.op_of(wait.rank);
       Crowd& crowd = crowds[{position(wait.rank).step, layer_of(op), op}];
       crowd.ranks.insert(wait.rank);
       crowd.on.insert(wait.on.begin(), wait.on.end());
@@ -75,8 +76,8 @@ class Judge {
       const auto& [step, layer, op] = place;
       sentences.push_back(fmt::format(
           "{} {} in {}{}{}", ranks_text(crowd.ranks), crowd.ranks.size() == 1 ? "waits" : "wait",
-          op.empty() ? name_of(scene_.phase) : op,
-          scene_.phase == Phase::kReady ? fmt::format(" of step {}", step) : "",
+          op.empty() ? name_of(snapshot_.phase) : op,
+          snapshot_.phase == Phase::kReady ? fmt::format(" of step {}", step) : "",
           !others.empty() ? " for " + ranks_text(others)
                           : (crowd.on.empty() ? "" : " for each other")));
     }
@@ -84,12 +85,12 @@ class Judge {
   }
 
  private:
-  const Position& position(RankId rank) const { return scene_.ranks[rank.value].position; }
+  const Position& position(RankId rank) const { return snapshot_.ranks[rank.value].position; }
 
   std::vector<std::string> hosts_of(const std::vector<RankId>& ranks) const {
     std::vector<std::string> hosts;
     for (const RankId rank : ranks) {
-      const std::string& host = roster_.node_of(rank).host;
+      const std::string& host = rank_table_.node_of(rank).host;
       if (std::ranges::find(hosts, host) == hosts.end()) hosts.push_back(host);
     }
     return hosts;
@@ -100,32 +101,32 @@ class Judge {
   }
 
   std::string who_at_address(RankId rank) const {
-    const std::string& address = roster_.node_of(rank).address;
+    const std::string& address = rank_table_.node_of(rank).address;
     return who({rank}) + (address.empty() ? "" : fmt::format(" ({})", address));
   }
 
   std::string where(RankId rank) const {
     const Position& at = position(rank);
-    const std::string op = roster_.op_of(rank);
-    if (scene_.phase == Phase::kReady) {
+    const std::string op = rank_table_.op_of(rank);
+    if (snapshot_.phase == Phase::kReady) {
       if (at.step <= at.steps_done) return fmt::format("after step {}", at.steps_done);
       return fmt::format("in step {}{}{}", at.step, op.empty() ? "" : " at ", op);
     }
     std::string detail = op.empty() ? "" : ", at " + op;
-    if (scene_.phase == Phase::kLoad && !at.reading.empty()) {
+    if (snapshot_.phase == Phase::kLoad && !at.reading.empty()) {
       detail = fmt::format(", after {} of {}, reading {}", format_bytes(at.bytes_loaded),
                            format_bytes(at.bytes_to_load), at.reading);
     }
-    return fmt::format("during start-up (phase {}{})", name_of(scene_.phase), detail);
+    return fmt::format("during start-up (phase {}{})", name_of(snapshot_.phase), detail);
   }
 
   // `local`: both ends are known to be on one node.
   std::string link_advice(bool local = false) const {
-    if (!local && scene_.layout.nodes > 1) {
+    if (!local && snapshot_.layout.nodes > 1) {
       return "check the network between these hosts: interfaces, firewall, MTU and RDMA adapters; "
              "lockstep doctor tests every pair";
     }
-    return scene_.layout.device == Device::kCuda
+    return snapshot_.layout.device == Device::kCuda
                ? "these GPUs share a node: look in dmesg for Xid and NVLink errors, and try "
                  "NCCL_P2P_DISABLE=1; lockstep doctor tests every pair"
                : "these ranks share a node: run lockstep doctor there, try UCX_TLS=tcp, and "
@@ -138,7 +139,7 @@ class Judge {
     return {.kind = std::move(kind),
             .ranks = culprits,
             .step = std::max<int64_t>(position(placed).step, 0),
-            .op = roster_.op_of(placed),
+            .op = rank_table_.op_of(placed),
             .message = std::move(message),
             .hosts = hosts_of(culprits),
             .advice = std::move(advice)};
@@ -180,7 +181,7 @@ class Judge {
   Verdict of_nodes(const Alarm& alarm) const {
     std::vector<RankId> ranks;
     for (const int node : alarm.who) {
-      const Range own = scene_.layout.ranks_of_node(node);
+      const Range own = snapshot_.layout.ranks_of_node(node);
       for (int64_t rank = own.begin; rank < own.end; ++rank) {
         ranks.push_back({static_cast<int32_t>(rank)});
       }
@@ -199,7 +200,7 @@ class Judge {
   Verdict of_mismatch(const Diagnosis& diagnosis) const {
     const auto& [odd, witness, usual] = diagnosis.mismatch;
     const Call& named = usual != nullptr ? *usual : *odd;
-    const Group& group = scene_.layout.groups[named.group.value];
+    const Group& group = snapshot_.layout.groups[named.group.value];
     Incident found = incident(
         "collective_mismatch", diagnosis.culprits, witness,
         fmt::format("{} fell out of step with the group for {} during start-up (phase rehearse): "
@@ -216,7 +217,7 @@ class Judge {
     const auto [from, to] = diagnosis.lost[0];
     const size_t others = diagnosis.lost.size() - 1;
     const auto within_a_node = [&](const LostMessage& lost) {
-      return scene_.layout.node_of(lost.from) == scene_.layout.node_of(lost.to);
+      return snapshot_.layout.node_of(lost.from) == snapshot_.layout.node_of(lost.to);
     };
     return {
         incident("link_stalled", diagnosis.culprits, to,
@@ -254,26 +255,26 @@ class Judge {
                     "if the work really takes that long, raise --watchdog-timeout"),
               ErrorKind::kSystem, true};
     }
-    return {
-        blame("rank_stalled", ranks, "stalled",
-              fmt::format("no progress for {:g} s, and not for want of a peer", roster_.patience()),
-              scene_.phase == Phase::kLoad
-                  ? "check the storage that holds the checkpoint"
-                  : fmt::format("see where it is stuck with gdb -p {}, and check that host's "
-                                "memory, disks and dmesg",
-                                first.pid)),
-        ErrorKind::kSystem, true};
+    return {blame("rank_stalled", ranks, "stalled",
+                  fmt::format("no progress for {:g} s, and not for want of a peer",
+                              rank_table_.patience()),
+                  snapshot_.phase == Phase::kLoad
+                      ? "check the storage that holds the checkpoint"
+                      : fmt::format("see where it is stuck with gdb -p {}, and check that host's "
+                                    "memory, disks and dmesg",
+                                    first.pid)),
+            ErrorKind::kSystem, true};
   }
 
-  const Roster& roster_;
-  Scene scene_;
+  const RankTable& rank_table_;
+  CellSnapshot snapshot_;
   const FailurePolicy& policy_;
 };
 
 }  // namespace
 
-Verdict judge(const Alarm& alarm, const Roster& roster, const FailurePolicy& policy) {
-  const Judge judge(roster, policy);
+Verdict judge(const Alarm& alarm, const RankTable& roster, const FailurePolicy& policy) {
+  const VerdictBuilder judge(roster, policy);
   Verdict verdict = judge.of(alarm);
   verdict.incident.layer = layer_of(verdict.incident.op);
   // The stamp of a rank that has gone may be in a collective, but it waits for nobody.

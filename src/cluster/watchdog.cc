@@ -17,8 +17,8 @@ constexpr double kTimeForTransport = 60;
 
 }  // namespace
 
-Watchdog::Watchdog(const Roster& roster, const FailurePolicy& policy)
-    : roster_(roster), policy_(policy), last_heard_(roster.nodes().size()) {}
+Watchdog::Watchdog(const RankTable& roster, const FailurePolicy& policy)
+    : rank_table_(roster), policy_(policy), last_heard_(roster.nodes().size()) {}
 
 void Watchdog::begin_epoch() {
   cause_.reset();
@@ -90,8 +90,8 @@ std::optional<Alarm> Watchdog::stall(bool owed) const {
   if (std::vector<int> nodes = silent_nodes(); !nodes.empty()) {
     return Alarm{Alarm::Kind::kNodeSilent, std::move(nodes), {ErrorKind::kPeer}};
   }
-  if (roster_.any_silent() ||
-      (owed && roster_.all_stuck() && now_ - last_progress_ > roster_.patience())) {
+  if (rank_table_.any_silent() ||
+      (owed && rank_table_.all_stuck() && now_ - last_progress_ > rank_table_.patience())) {
     return Alarm{Alarm::Kind::kStandstill};
   }
   if (owed && overrun()) return Alarm{Alarm::Kind::kOverrun};
@@ -99,7 +99,7 @@ std::optional<Alarm> Watchdog::stall(bool owed) const {
 }
 
 bool Watchdog::overrun() const {
-  const bool connecting = roster_.scene().phase == Phase::kConnect;
+  const bool connecting = rank_table_.scene().phase == Phase::kConnect;
   return now_ - last_progress_ > policy_.watchdog + (connecting ? kTimeForTransport : 0);
 }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cluster/roster.h"
+#include "cluster/rank_table.h"
 
 namespace lockstep {
 
@@ -30,7 +30,7 @@ struct Alarm {
 class Watchdog {
  public:
   // `roster` outlives it.
-  Watchdog(const Roster& roster, const FailurePolicy& policy);
+  Watchdog(const RankTable& roster, const FailurePolicy& policy);
 
   void set_time(double now) { now_ = now; }
   void begin_epoch();
@@ -60,7 +60,7 @@ class Watchdog {
 
   void note(std::optional<Pending>& pending, Alarm::Kind kind, int who, Fault fault) const;
 
-  const Roster& roster_;
+  const RankTable& rank_table_;
   FailurePolicy policy_;
   double now_ = 0;
   double last_progress_ = 0;

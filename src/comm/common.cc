@@ -42,7 +42,7 @@ void set_default(const char* variable, const std::string& value) {
   if (setenv(variable, value.c_str(), 0) != 0) fail_errno(fmt::format("setting {}", variable));
 }
 
-bool Patience::exhausted() {
+bool WaitBackoff::exhausted() {
   const Clock::time_point now = Clock::now();
   waited_ += std::min<Clock::duration>(now - std::exchange(last_look_, now), 2 * kLongestSleep);
   return waited_ >= deadline_;

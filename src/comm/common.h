@@ -26,15 +26,15 @@ void set_default(const char* variable, const std::string& value);
 
 // Measures a wait against a deadline. Time in which this process did not run is left out, so that
 // pausing a whole job does not make its ranks blame each other.
-class Patience {
+class WaitBackoff {
  public:
   // The waiter sleeps no longer than this between two calls of exhausted().
   static constexpr Milliseconds kLongestSleep{100};
 
-  explicit Patience(Milliseconds deadline) : deadline_(deadline) {}
+  explicit WaitBackoff(Milliseconds deadline) : deadline_(deadline) {}
 
   bool exhausted();
-  void reset() { *this = Patience(deadline_); }
+  void reset() { *this = WaitBackoff(deadline_); }
   Clock::duration waited() const { return waited_; }
   double deadline_seconds() const { return std::chrono::duration<double>(deadline_).count(); }
 

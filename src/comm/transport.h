@@ -67,9 +67,10 @@ struct TransportOptions {
   // The address by which this node reaches the leader, or is reached as the leader. Empty on one
   // node.
   std::string local_address;
-  void* stream = nullptr;    // Backend::stream().
-  bool shares_gpu = false;   // Whether any two ranks use the same GPU; the same on all.
-  Vitals* vitals = nullptr;  // Optional: where to show whom this rank waits for. It outlives it.
+  void* stream = nullptr;   // Backend::stream().
+  bool shares_gpu = false;  // Whether any two ranks use the same GPU; the same on all.
+  RankCounters* vitals =
+      nullptr;  // Optional: where to show whom this rank waits for. It outlives it.
 };
 
 // `layout` outlives the transport. Both set those of their library's environment variables that the

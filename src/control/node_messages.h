@@ -108,13 +108,13 @@ struct Notice {
 };
 
 // Sent several times a second, to show the leader alive.
-struct Pulse {
+struct LeaderHeartbeat {
   bool draining = false;
 
   LOCKSTEP_WIRE_FIELDS(draining)
 };
 
-using NodeCommand = std::variant<Shutdown, Welcome, Launch, Halt, Relay, Notice, Pulse>;
+using NodeCommand = std::variant<Shutdown, Welcome, Launch, Halt, Relay, Notice, LeaderHeartbeat>;
 
 struct FromRank {
   RankId rank;

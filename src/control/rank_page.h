@@ -11,7 +11,7 @@ namespace lockstep {
 // The memory that a supervisor owns and one of its ranks writes. It outlasts the rank.
 struct RankPage {
   Progress progress;  // First, so that it starts a page.
-  alignas(64) Vitals vitals;
+  alignas(64) RankCounters vitals;
   std::array<char, 256> reading;  // Position::reading. Its last byte is always 0.
 };
 

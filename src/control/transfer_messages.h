@@ -9,11 +9,11 @@
 #include "plan/transfer.h"
 
 // What the leaders of a decode cell and a prefill cell say to each other. The decode cell calls the
-// other's bootstrap port. A Challenge, a Hello, and the Terms or a Shutdown come first. A
+// other's bootstrap port. A Challenge, a Hello, and the PrefillCellInfo or a Shutdown come first. A
 // connection lasts for one epoch of both cells at most, and its leases end with it.
 namespace lockstep {
 
-struct Terms {
+struct PrefillCellInfo {
   std::string proof;  // That the prefill cell holds the join token.
   CellIdentity identity;
   // An empty address stands for the one that the connection was made to.
@@ -26,7 +26,7 @@ struct Ping {
   LOCKSTEP_WIRE_FIELDS()
 };
 
-using ToPrefill = std::variant<Ping, Plea>;
-using ToDecode = std::variant<Shutdown, Terms, Ping, Answer>;
+using ToPrefill = std::variant<Ping, KvRequest>;
+using ToDecode = std::variant<Shutdown, PrefillCellInfo, Ping, Answer>;
 
 }  // namespace lockstep

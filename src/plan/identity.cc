@@ -7,19 +7,19 @@
 namespace lockstep {
 namespace {
 
-std::string_view value_in(std::span<const Trait> traits, const std::string& name) {
-  const auto found = std::ranges::find(traits, name, &Trait::name);
+std::string_view value_in(std::span<const IdentityField> traits, const std::string& name) {
+  const auto found = std::ranges::find(traits, name, &IdentityField::name);
   return found == traits.end() ? std::string_view("absent") : found->value;
 }
 
 }  // namespace
 
-std::optional<std::string> find_difference(std::span<const Trait> first,
+std::optional<std::string> find_difference(std::span<const IdentityField> first,
                                            std::string_view first_name,
-                                           std::span<const Trait> second,
+                                           std::span<const IdentityField> second,
                                            std::string_view second_name) {
-  for (const std::span<const Trait> side : {first, second}) {
-    for (const Trait& trait : side) {
+  for (const std::span<const IdentityField> side : {first, second}) {
+    for (const IdentityField& trait : side) {
       const std::string_view one = value_in(first, trait.name);
       const std::string_view other = value_in(second, trait.name);
       if (one == other) continue;

@@ -60,7 +60,7 @@ struct Revoked {
   LOCKSTEP_WIRE_FIELDS(reason, fails_request)
 };
 
-struct Plea {
+struct KvRequest {
   Ticket ticket;
   std::variant<Ask, Commit, Release> body;
 
@@ -74,9 +74,9 @@ struct Answer {
   LOCKSTEP_WIRE_FIELDS(ticket, body)
 };
 
-struct AddressedPlea {
+struct AddressedKvRequest {
   std::string source;  // See Request::kv_source.
-  Plea plea;
+  KvRequest kv_request;
 };
 
 // From each rank of a lane, for each Pull, once it has stopped writing to those pages.

@@ -9,7 +9,7 @@ namespace {
 using Cause = Diagnosis::Cause;
 
 template <class Test>
-std::vector<RankId> ranks_where(const Scene& scene, Test test) {
+std::vector<RankId> ranks_where(const CellSnapshot& scene, Test test) {
   std::vector<RankId> ranks;
   for (RankId rank{0}; rank.value < std::ssize(scene.ranks); ++rank.value) {
     if (test(rank, scene.ranks[rank.value])) ranks.push_back(rank);
@@ -18,7 +18,7 @@ std::vector<RankId> ranks_where(const Scene& scene, Test test) {
 }
 
 // The Start that the rank's stamp is on, or whose Finish it is on.
-const op::Start* stamped_start(const Scene& scene, RankId rank, bool or_finish) {
+const op::Start* stamped_start(const CellSnapshot& scene, RankId rank, bool or_finish) {
   const std::vector<Op>& ops = scene.programs[rank.value].ops;
   const int32_t index = scene.ranks[rank.value].position.op;
   if (index < 0 || index >= std::ssize(ops)) return nullptr;
@@ -26,7 +26,7 @@ const op::Start* stamped_start(const Scene& scene, RankId rank, bool or_finish) 
   return std::get_if<op::Start>(&ops[finish != nullptr ? finish->start : index].body);
 }
 
-GroupId current_group(const Scene& scene, RankId rank) {
+GroupId current_group(const CellSnapshot& scene, RankId rank) {
   const std::vector<Call>& calls = scene.ranks[rank.value].calls;
   if (scene.phase == Phase::kRehearse) return calls.empty() ? GroupId{} : calls.back().group;
   const op::Start* start = stamped_start(scene, rank, true);
@@ -34,8 +34,8 @@ GroupId current_group(const Scene& scene, RankId rank) {
 }
 
 // Grows with every collective that the rank enters on `group`, alike on all members.
-std::pair<int64_t, int64_t> entered(const Scene& scene, RankId rank, GroupId group) {
-  const Sighting& seen = scene.ranks[rank.value];
+std::pair<int64_t, int64_t> entered(const CellSnapshot& scene, RankId rank, GroupId group) {
+  const RankSnapshot& seen = scene.ranks[rank.value];
   if (scene.phase == Phase::kRehearse) {
     return {0, std::ranges::count(seen.calls, group, &Call::group)};
   }
@@ -67,10 +67,10 @@ Tally tally_of(const Position& position, RankId peer) {
 
 // Two ranks exchange messages in one order, which the verifier has shown. So if a peer has sent
 // more than this rank has received, it has sent the one that this rank waits for.
-std::vector<LostMessage> find_lost_messages(const Scene& scene) {
+std::vector<LostMessage> find_lost_messages(const CellSnapshot& scene) {
   std::vector<LostMessage> lost;
-  for (const RankId rank :
-       ranks_where(scene, [&](RankId any, const Sighting&) { return is_waiting(scene, any); })) {
+  for (const RankId rank : ranks_where(
+           scene, [&](RankId any, const RankSnapshot&) { return is_waiting(scene, any); })) {
     for (const Tally& ours : scene.ranks[rank.value].position.tallies) {
       const Tally theirs = tally_of(scene.ranks[ours.peer.value].position, rank);
       const bool message = ours.expected != ours.received && ahead(theirs.sent, ours.received);
@@ -132,7 +132,7 @@ std::optional<Diagnosis> compare(const Group& group, const Entries& entries) {
   return diagnosis;
 }
 
-std::optional<Diagnosis> find_mismatch_on(const Scene& scene, GroupId id) {
+std::optional<Diagnosis> find_mismatch_on(const CellSnapshot& scene, GroupId id) {
   const Group& group = scene.layout.groups[id.value];
   std::vector<std::vector<const Call*>> calls;
   size_t longest = 0;
@@ -156,8 +156,8 @@ std::optional<Diagnosis> find_mismatch_on(const Scene& scene, GroupId id) {
 
 }  // namespace
 
-bool is_waiting(const Scene& scene, RankId rank) {
-  const Sighting& seen = scene.ranks[rank.value];
+bool is_waiting(const CellSnapshot& scene, RankId rank) {
+  const RankSnapshot& seen = scene.ranks[rank.value];
   if (!seen.owes) return false;
   // A GPU runs behind its host, and stamps a Finish only when the collective has ended.
   if (scene.layout.device == Device::kCuda && scene.phase >= Phase::kCapture) {
@@ -166,7 +166,7 @@ bool is_waiting(const Scene& scene, RankId rank) {
   return seen.position.activity == Activity::kAwaitingPeers;
 }
 
-std::vector<Wait> find_waits(const Scene& scene) {
+std::vector<Wait> find_waits(const CellSnapshot& scene) {
   std::vector<Wait> waits;
   for (RankId rank{0}; rank.value < std::ssize(scene.ranks); ++rank.value) {
     if (!is_waiting(scene, rank)) continue;
@@ -182,7 +182,7 @@ std::vector<Wait> find_waits(const Scene& scene) {
   return waits;
 }
 
-std::optional<Diagnosis> find_mismatch(const Scene& scene) {
+std::optional<Diagnosis> find_mismatch(const CellSnapshot& scene) {
   if (scene.phase != Phase::kRehearse) return {};
   for (GroupId group{0}; group.value < std::ssize(scene.layout.groups); ++group.value) {
     if (std::optional<Diagnosis> diagnosis = find_mismatch_on(scene, group)) return diagnosis;
@@ -190,13 +190,13 @@ std::optional<Diagnosis> find_mismatch(const Scene& scene) {
   return {};
 }
 
-Diagnosis diagnose(const Scene& scene) {
+Diagnosis diagnose(const CellSnapshot& scene) {
   if (std::optional<Diagnosis> mismatch = find_mismatch(scene)) return *mismatch;
   std::vector<RankId> ranks =
-      ranks_where(scene, [](RankId, const Sighting& seen) { return seen.silent; });
+      ranks_where(scene, [](RankId, const RankSnapshot& seen) { return seen.silent; });
   if (!ranks.empty()) return {Cause::kSilent, ranks};
 
-  ranks = ranks_where(scene, [&](RankId rank, const Sighting& seen) {
+  ranks = ranks_where(scene, [&](RankId rank, const RankSnapshot& seen) {
     return seen.owes && !is_waiting(scene, rank);
   });
   if (!ranks.empty()) return {Cause::kStuck, ranks};
@@ -212,7 +212,7 @@ Diagnosis diagnose(const Scene& scene) {
     for (const Wait& wait : waits) ranks.push_back(wait.rank);
   }
   if (!ranks.empty()) return {Cause::kCollective, ranks};
-  return {Cause::kUnanswered, ranks_where(scene, [&](RankId rank, const Sighting&) {
+  return {Cause::kUnanswered, ranks_where(scene, [&](RankId rank, const RankSnapshot&) {
             return scene.layout.samples(rank);
           })};
 }

@@ -12,7 +12,7 @@
 namespace lockstep {
 
 // All that is known of one rank.
-struct Sighting {
+struct RankSnapshot {
   Position position;
   bool owes = false;        // It has a step or a phase to finish.
   bool silent = false;      // It has shown no sign of life for too long.
@@ -20,10 +20,10 @@ struct Sighting {
 };
 
 // A whole cell. Both lists are indexed by rank.
-struct Scene {
+struct CellSnapshot {
   const Layout& layout;
   std::span<const Program> programs;
-  std::span<const Sighting> ranks;
+  std::span<const RankSnapshot> ranks;
   Phase phase = Phase::kReady;
 };
 
@@ -62,14 +62,14 @@ struct Diagnosis {
 };
 
 // Whether the rank is inside communication, and so not the cause of its own standstill.
-bool is_waiting(const Scene& scene, RankId rank);
+bool is_waiting(const CellSnapshot& scene, RankId rank);
 // Of every rank that is waiting, in the order of ranks.
-std::vector<Wait> find_waits(const Scene& scene);
+std::vector<Wait> find_waits(const CellSnapshot& scene);
 
 // Compares the members' calls in a rehearsal. With no majority, both sides are named.
-std::optional<Diagnosis> find_mismatch(const Scene& scene);
+std::optional<Diagnosis> find_mismatch(const CellSnapshot& scene);
 
 // Follows the waits of a cell that stands still to their root.
-Diagnosis diagnose(const Scene& scene);
+Diagnosis diagnose(const CellSnapshot& scene);
 
 }  // namespace lockstep

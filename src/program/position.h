@@ -20,7 +20,7 @@ enum class Activity : uint8_t {
 };
 
 // The signs of life that a rank's host code leaves beside its Progress, in the same shared memory.
-struct Vitals {
+struct RankCounters {
   static constexpr int kMostPeers = 4096;
 
   // Messages to and from one peer, where the transport can count them.
@@ -40,17 +40,17 @@ struct Vitals {
 // Sets a rank's activity for as long as it lives.
 class ActivityScope {
  public:
-  ActivityScope(Vitals& vitals, Activity activity)
-      : vitals_(vitals), before_(vitals.activity.exchange(activity)) {}
+  ActivityScope(RankCounters& vitals, Activity activity)
+      : counters_(vitals), before_(vitals.activity.exchange(activity)) {}
   ActivityScope(const ActivityScope&) = delete;
-  ~ActivityScope() { vitals_.activity = before_; }
+  ~ActivityScope() { counters_.activity = before_; }
 
  private:
-  Vitals& vitals_;
+  RankCounters& counters_;
   Activity before_;
 };
 
-// A reading of Vitals::Counters.
+// A reading of RankCounters::Counters.
 struct Tally {
   RankId peer;
   uint32_t sent = 0;
@@ -61,7 +61,7 @@ struct Tally {
   LOCKSTEP_WIRE_FIELDS(peer, sent, taken, expected, received)
 };
 
-// A reading of a rank's Progress and Vitals, with what its supervisor knows of the process.
+// A reading of a rank's Progress and RankCounters, with what its supervisor knows of the process.
 struct Position {
   int32_t pid = 0;
   bool suspended = false;  // By SIGSTOP or the like.

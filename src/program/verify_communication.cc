@@ -173,9 +173,9 @@ std::optional<Violation> check_outputs(const Layout& layout, const Program& prog
 
 // Plays the Programs with every Start blocking until all members have reached it. That is
 // stricter than any transport, so what passes here cannot deadlock on one.
-class Playthrough {
+class DeadlockCheck {
  public:
-  Playthrough(const Layout& layout, std::span<const Program> programs)
+  DeadlockCheck(const Layout& layout, std::span<const Program> programs)
       : layout_(layout), ranks_(programs.size()), arrived_(layout.groups.size()) {
     for (const Program& program : programs) ranks_[program.rank.value].ops = starts_of(program);
   }
@@ -254,7 +254,7 @@ std::optional<Violation> verify_communication(const Layout& layout,
   for (GroupId group{0}; group.value < std::ssize(layout.groups); ++group.value) {
     if (auto violation = compare_members(layout, programs, group)) return violation;
   }
-  if (auto violation = Playthrough(layout, programs).find_deadlock()) return violation;
+  if (auto violation = DeadlockCheck(layout, programs).find_deadlock()) return violation;
   for (const Program& program : programs) {
     if (auto violation = compare_with_stage(layout, programs, program)) return violation;
     if (auto violation = check_receives_first(layout, program)) return violation;

@@ -22,9 +22,9 @@ Router::Router(RouterSpec spec, StopSignal& stop, RouterHooks hooks)
     : spec_(std::move(spec)),
       stop_(stop),
       hooks_(std::move(hooks)),
-      switchboard_(spec_.cells, spec_.policy, *this),
+      request_router_(spec_.cells, spec_.policy, *this),
       lines_(spec_.cells.size()),
-      cells_(switchboard_.roll().cells()) {}
+      cells_(request_router_.roll().cells()) {}
 
 std::vector<RoutedCell> Router::cells() const {
   const std::lock_guard lock(mutex_);
@@ -43,7 +43,7 @@ void Router::run() {
 
 // Returns whether to go on.
 bool Router::turn() {
-  switchboard_.pass_time(waking(stopwatch_.lap()), unix_time());
+  request_router_.pass_time(waking(stopwatch_.lap()), unix_time());
   const StopSignal::Wish wish = stop_.wish();
   if (wish == StopSignal::Wish::kFinish && !drain_start_) {
     drain_start_ = Clock::now();
@@ -56,12 +56,13 @@ bool Router::turn() {
     keep_calling(cell);
     listen_to(cell);
   }
-  switchboard_.act();
-  if (drain_start_ && (switchboard_.idle() || switchboard_.roll().state() == CellState::kStarting ||
-                       seconds_since(*drain_start_) >= spec_.drain_seconds)) {
+  request_router_.act();
+  if (drain_start_ &&
+      (request_router_.idle() || request_router_.roll().state() == CellState::kStarting ||
+       seconds_since(*drain_start_) >= spec_.drain_seconds)) {
     return false;
   }
-  if (const auto reference = switchboard_.roll().reference(); reference && !mailbox_) {
+  if (const auto reference = request_router_.roll().reference(); reference && !mailbox_) {
     adopt_model(*reference);
   }
   publish();
@@ -76,11 +77,11 @@ void Router::read_mail() {
     if (auto* submission = std::get_if<Mailbox::Submission>(&letter)) {
       sinks_.emplace(submission->id, std::move(submission->sink));
       std::optional<std::string> grammar = take_grammar(submission->request);
-      switchboard_.submit(submission->id, std::move(submission->request), std::move(grammar));
+      request_router_.submit(submission->id, std::move(submission->request), std::move(grammar));
     } else if (const auto* id = std::get_if<RequestId>(&letter)) {
-      switchboard_.cancel(*id);
+      request_router_.cancel(*id);
     } else {
-      switchboard_.flush_cache();
+      request_router_.flush_cache();
     }
   }
 }
@@ -97,12 +98,13 @@ void Router::keep_calling(int cell) {
   if (line.call.wait_for(Milliseconds(0)) != std::future_status::ready) return;
   Dialled dialled = line.call.get();
   if (!dialled.link) {
-    using enum Roll::Standing;
-    return switchboard_.on_loss(cell, dialled.refused ? kRefused : kUnreachable, dialled.problem);
+    using enum CellPool::LinkState;
+    return request_router_.on_loss(cell, dialled.refused ? kRefused : kUnreachable,
+                                   dialled.problem);
   }
   line.link = std::move(dialled.link);
   if (!mailbox_) line.card = std::move(dialled.greeting.card);
-  switchboard_.on_greeting(cell, dialled.greeting);
+  request_router_.on_greeting(cell, dialled.greeting);
 }
 
 void Router::listen_to(int cell) {
@@ -115,9 +117,9 @@ void Router::listen_to(int cell) {
       if (!bytes) fail(ErrorKind::kPeer, "it has closed the connection");
       message = decode_from_cell(*bytes);
     } catch (const Error& error) {
-      return switchboard_.on_loss(cell, Roll::Standing::kUnreachable, error.what());
+      return request_router_.on_loss(cell, CellPool::LinkState::kUnreachable, error.what());
     }
-    switchboard_.on_message(cell, std::move(message));
+    request_router_.on_message(cell, std::move(message));
   }
   behind_ = behind_ || link.has_value();
 }
@@ -125,7 +127,7 @@ void Router::listen_to(int cell) {
 void Router::adopt_model(int cell) {
   const auto card = wire::decode<ModelCard>(lines_[cell].card);
   for (Line& line : lines_) std::string().swap(line.card);
-  mailbox_.emplace(switchboard_.roll().limits());
+  mailbox_.emplace(request_router_.roll().limits());
   // Loading the tokenizer takes a while. No cell may show as ready until requests can be taken.
   hooks_.on_model(*mailbox_, card);
   published_at_ = {};
@@ -133,7 +135,7 @@ void Router::adopt_model(int cell) {
 
 // Copying every cell's ranks takes too long to do for each token.
 void Router::publish() {
-  const Roll& roll = switchboard_.roll();
+  const CellPool& roll = request_router_.roll();
   const CellState state = drain_start_ ? CellState::kDraining : roll.state();
   if (state == published_state_ && Clock::now() - published_at_ < kTick) return publish_load();
   published_state_ = state;
@@ -145,7 +147,7 @@ void Router::publish() {
   }
   CellStatus status = roll.status();
   status.state = state;
-  switchboard_.count_requests(status.load);
+  request_router_.count_requests(status.load);
   published_load_ = status.load;
   if (mailbox_) mailbox_->set_cache_tokens(roll.limits().cache_tokens);
   (mailbox_ ? *mailbox_ : lobby_).publish(std::move(status));
@@ -155,8 +157,8 @@ void Router::publish() {
 
 void Router::publish_load() {
   if (!mailbox_) return;
-  switchboard_.count_requests(published_load_);
-  mailbox_->set_cache_tokens(switchboard_.roll().limits().cache_tokens);
+  request_router_.count_requests(published_load_);
+  mailbox_->set_cache_tokens(request_router_.roll().limits().cache_tokens);
   mailbox_->publish(published_load_);
 }
 
@@ -171,7 +173,7 @@ void Router::sleep() {
 
 void Router::close(const std::string& reason) {
   if (mailbox_) mailbox_->close(reason);
-  switchboard_.close(reason);
+  request_router_.close(reason);
   stopping_ = true;
   lines_.clear();
 }

@@ -15,7 +15,7 @@
 #include "cluster/waking_time.h"
 #include "router/dial.h"
 #include "router/model_card.h"
-#include "router/switchboard.h"
+#include "router/request_router.h"
 
 namespace lockstep::router {
 
@@ -36,8 +36,8 @@ struct RouterHooks {
   std::function<void(const std::vector<RoutedCell>&)> on_watch;
 };
 
-// One loop that connects a Switchboard to the clock, the links and a front. It decides nothing.
-class Router : private Switchboard::Outlet {
+// One loop that connects a RequestRouter to the clock, the links and a front. It decides nothing.
+class Router : private RequestRouter::Actions {
  public:
   // `stop` outlives it.
   Router(RouterSpec spec, StopSignal& stop, RouterHooks hooks);
@@ -76,7 +76,7 @@ class Router : private Switchboard::Outlet {
   RouterSpec spec_;
   StopSignal& stop_;
   RouterHooks hooks_;
-  Switchboard switchboard_;
+  RequestRouter request_router_;
   Mailbox lobby_{RequestLimits()};
   std::optional<Mailbox> mailbox_;
   std::unordered_map<RequestId, Engine::Sink> sinks_;

@@ -128,7 +128,7 @@ bool ServedLink::try_to_start(RequestId ticket, Waiting& waiting) {
   };
   try {
     if (!has_constraint(waiting)) return false;
-    std::vector<Order> orders;
+    std::vector<SequenceRequest> orders;
     orders.push_back(std::move(waiting.order));
     auto generation =
         std::make_unique<Generation>(host_.front, host_.front.draw_id(), std::move(orders), wake);
@@ -152,7 +152,7 @@ bool ServedLink::has_constraint(Waiting& waiting) {
   host_.compilations.remove_if(has_ended);
   if (host_.compilations.size() == kMostCompilations) return false;
   waiting.compilation = std::async(std::launch::async, [&front, source = waiting.order.grammar] {
-    Order order{.grammar = source};
+    SequenceRequest order{.grammar = source};
     front.constrain({&order, 1}, /*may_wait=*/true);
     return order.request.constraint;
   });

@@ -45,7 +45,7 @@ class ServedLink {
 
  private:
   struct Waiting {
-    Order order;
+    SequenceRequest order;
     LinkHost::Compilation compilation;
   };
 

@@ -16,8 +16,8 @@ Lane::Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& pref
       borrows_(layout.role == CellRole::kDecode),
       ledger_(pages, policy_.poison),
       cache_(ledger_, prefixes, index, limits_.page_size, layout.host_pages(pages)),
-      loans_(ledger_, cache_, limits_.page_size, index),
-      borrowings_(ledger_, layout, index),
+      exports_(ledger_, cache_, limits_.page_size, index),
+      imports_(ledger_, layout, index),
       by_slot_(limits_.max_running) {
   for (int32_t slot = limits_.max_running; slot-- > 0;) free_slots_.push_back({slot});
 }
@@ -85,7 +85,7 @@ void Lane::on_result(StepResult result) {
     RequestUpdate& update = update_of(*job);
     job->accept(answer, row.scores, update);
     const bool sound = job->slot.valid() && update.finish != Finish::kFailed;
-    if (sound && Loans::is_loan(row.id)) loans_.offer(*job, row.end);
+    if (sound && KvExports::is_export(row.id)) exports_.offer(*job, row.end);
     if (sound && policy_.reuse_prefixes && row.logit_rows > 0) {
       job->confirmed = row.end;
       cache_.publish(job->pin, job->shareable(), job->pages);
@@ -103,33 +103,33 @@ Job* Lane::job_of(const OwedRow& row) const {
 
 void Lane::move_updates_to(std::vector<RequestUpdate>& updates) {
   for (RequestUpdate& update : updates_) {
-    if (!Loans::is_loan(update.id)) updates.push_back(std::move(update));
+    if (!KvExports::is_export(update.id)) updates.push_back(std::move(update));
   }
   updates_.clear();
 }
 
 void Lane::lend(Ticket ticket, Ask ask) {
-  loans_.open(ticket, ask);
-  submit(Loans::job_of(ticket), Loans::request_for(std::move(ask)));
+  exports_.open(ticket, ask);
+  submit(KvExports::job_of(ticket), KvExports::request_for(std::move(ask)));
 }
 
-bool Lane::end_loan(const Plea& plea) {
-  if (!loans_.has(plea.ticket)) return false;
-  if (const auto* release = std::get_if<Release>(&plea.body)) {
-    loans_.release(plea.ticket, !release->failure.empty());
+bool Lane::end_loan(const KvRequest& kv_request) {
+  if (!exports_.has(kv_request.ticket)) return false;
+  if (const auto* release = std::get_if<Release>(&kv_request.body)) {
+    exports_.release(kv_request.ticket, !release->failure.empty());
   } else {
-    loans_.commit(plea.ticket);
+    exports_.commit(kv_request.ticket);
   }
-  cancel(Loans::job_of(plea.ticket));
+  cancel(KvExports::job_of(kv_request.ticket));
   return true;
 }
 
 void Lane::on_answer(SourceId source, Answer answer) {
-  if (auto outcome = borrowings_.on_answer(source, std::move(answer))) settle(std::move(*outcome));
+  if (auto outcome = imports_.on_answer(source, std::move(answer))) settle(std::move(*outcome));
 }
 
 void Lane::on_pull_done(PullDone done) {
-  if (auto outcome = borrowings_.on_pull_done(std::move(done))) settle(std::move(*outcome));
+  if (auto outcome = imports_.on_pull_done(std::move(done))) settle(std::move(*outcome));
 }
 
 void Lane::add_load_to(LoadStatus& load) const {
@@ -139,8 +139,8 @@ void Lane::add_load_to(LoadStatus& load) const {
   load.cache_tokens += int64_t{ledger_.total_pages()} * limits_.page_size;
   load.retractions += retractions_;
   cache_.add_load_to(load);
-  loans_.add_load_to(load);
-  borrowings_.add_load_to(load);
+  exports_.add_load_to(load);
+  imports_.add_load_to(load);
 }
 
 void Lane::audit() const {
@@ -159,15 +159,15 @@ void Lane::audit() const {
     for (const PageId page : flight.held) claims.push_back({page, Hold::kStep});
     pins.insert(pins.end(), flight.pins.begin(), flight.pins.end());
   }
-  loans_.add_claims_to(claims, pins);
-  borrowings_.add_claims_to(claims);
+  exports_.add_claims_to(claims, pins);
+  imports_.add_claims_to(claims);
   cache_.audit(pins, claims);
   ledger_.audit(claims);
   LOCKSTEP_CHECK(std::ranges::count(slot_owners, 1) == limits_.max_running);
   LOCKSTEP_CHECK(jobs_.size() == running_.size() + waiting_.size());
 }
 
-void Lane::settle(Borrowings::Outcome outcome) {
+void Lane::settle(KvImports::Outcome outcome) {
   Job& job = *jobs_.at(outcome.id);
   if (!outcome.failure) {
     if (job.retractions == 0) {
@@ -189,7 +189,7 @@ void Lane::retract_youngest() {
   Job& job = *running_.back();
   ++job.retractions;
   ++retractions_;
-  if (!Loans::is_loan(job.id)) return requeue(job);
+  if (!KvExports::is_export(job.id)) return requeue(job);
   update_of(job).error = "its KV cache is full";
   end(job, Finish::kFailed);
 }
@@ -202,14 +202,14 @@ void Lane::requeue(Job& job) {
 // Steps take their holds only here, as the request gives up its own. Holding every page for every
 // step would make a step's cost grow with its contexts.
 void Lane::vacate(Job& job) {
-  if (job.lease.valid()) borrowings_.abandon(std::exchange(job.lease, {}));
-  cache_.bequeath(job.pin, job.shareable(), job.pages);
+  if (job.lease.valid()) imports_.abandon(std::exchange(job.lease, {}));
+  cache_.hand_over(job.pin, job.shareable(), job.pages);
   if (in_flight(job)) {
     Flight& flight = flights_[job.last_step - last_answered_ - 1];
     for (const PageId page : job.pages) ledger_.hold(page, Hold::kStep);
     flight.held.insert(flight.held.end(), job.pages.begin(), job.pages.end());
     flight.pins.push_back(job.pin);
-  } else if (!loans_.take_over(job)) {
+  } else if (!exports_.take_over(job)) {
     cache_.unpin(job.pin);
   }
   for (const PageId page : job.pages) ledger_.release(page, Hold::kRequest);
@@ -229,7 +229,7 @@ void Lane::end(Job& job, Finish finish) {
   } else {
     waiting_.erase(std::ranges::find(waiting_, &job));
   }
-  loans_.on_end(job.id, update_of(job).error);
+  exports_.on_end(job.id, update_of(job).error);
   jobs_.erase(jobs_.find(job.id));
 }
 

@@ -10,9 +10,9 @@
 #include "plan/engine.h"
 #include "plan/layout.h"
 #include "plan/step.h"
-#include "sched/borrowings.h"
 #include "sched/job.h"
-#include "sched/loans.h"
+#include "sched/kv_exports.h"
+#include "sched/kv_imports.h"
 #include "sched/page_ledger.h"
 
 namespace lockstep {
@@ -45,12 +45,14 @@ class Lane {
 
   // See Scheduler, for all of these.
   void lend(Ticket ticket, Ask ask);
-  bool end_loan(const Plea& plea);  // Whether the loan was here.
-  void move_answers_to(std::vector<Answer>& answers) { loans_.move_answers_to(answers); }
+  bool end_loan(const KvRequest& kv_request);  // Whether the loan was here.
+  void move_answers_to(std::vector<Answer>& answers) { exports_.move_answers_to(answers); }
   void on_answer(SourceId source, Answer answer);
   void on_pull_done(PullDone done);
-  void move_pleas_to(std::vector<AddressedPlea>& pleas) { borrowings_.move_pleas_to(pleas); }
-  bool transfers() const { return !loans_.empty() || !borrowings_.empty(); }
+  void move_kv_requests_to(std::vector<AddressedKvRequest>& kv_requests) {
+    imports_.move_kv_requests_to(kv_requests);
+  }
+  bool transfers() const { return !exports_.empty() || !imports_.empty(); }
 
   int64_t requests() const { return static_cast<int64_t>(jobs_.size()); }
   int32_t used_pages() const { return ledger_.total_pages() - cache_.available_pages(); }
@@ -88,7 +90,7 @@ class Lane {
   int32_t pages_for(int32_t positions) const;
   int32_t pages_expected(const Job& job) const;
   void grow(Job& job, int32_t positions);
-  void settle(Borrowings::Outcome outcome);
+  void settle(KvImports::Outcome outcome);
   void retract_youngest();
   void requeue(Job& job);
   void vacate(Job& job);
@@ -103,8 +105,8 @@ class Lane {
   bool borrows_;
   PageLedger ledger_;
   PrefixCache cache_;
-  Loans loans_;
-  Borrowings borrowings_;
+  KvExports exports_;
+  KvImports imports_;
   std::vector<SlotId> free_slots_;
 
   std::unordered_map<RequestId, std::unique_ptr<Job>> jobs_;

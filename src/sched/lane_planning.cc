@@ -24,7 +24,7 @@ LaneRows Lane::fill_step() {
   next_.decodes = next_.totals.tokens;
   add_chunks();
   admit_waiting();
-  borrowings_.add_pulls(last_answered_, delta_.pulls);
+  imports_.add_pulls(last_answered_, delta_.pulls);
   return next_.totals;
 }
 
@@ -132,7 +132,7 @@ void Lane::admit(Job& job, const PrefixCache::Match& match, int32_t& spare) {
   }
   if (borrowed == 0) return add_row(job, job.next_chunk(room()));
   job.last_step = next_step();
-  job.lease = borrowings_.open(job);
+  job.lease = imports_.open(job);
 }
 
 void Lane::add_row(Job& job, StepRow row) {
@@ -144,7 +144,7 @@ void Lane::add_row(Job& job, StepRow row) {
   }
   next_.totals.tokens += row.length;
   next_.totals.samples += row.logit_rows();
-  if (row.logit_rows() > 0 || Loans::is_loan(job.id)) {
+  if (row.logit_rows() > 0 || KvExports::is_export(job.id)) {
     next_.rows.push_back({job.id, job.slot, row.scores, row.logit_rows(), row.end()});
   }
   delta_.rows.push_back(std::move(row));

@@ -71,7 +71,7 @@ void PrefixCache::publish(Pin& pin, Text text, std::span<const PageId> pages) {
   extend(pin, text, pages, false);
 }
 
-void PrefixCache::bequeath(Pin& pin, Text text, std::span<const PageId> pages) {
+void PrefixCache::hand_over(Pin& pin, Text text, std::span<const PageId> pages) {
   extend(pin, text, pages, true);
   const bool has_rest = std::ssize(text.tokens) > int64_t{pin.pages} * page_size_;
   if (has_rest && find_tail(pin, text) == nullptr) append(pin, text, pages[pin.pages]);

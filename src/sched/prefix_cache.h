@@ -69,7 +69,7 @@ class PrefixCache {
   void publish(Pin& pin, Text text, std::span<const PageId> pages);
   // The same for a request that is leaving, and whose pin is brief. It goes past such copies,
   // and takes a last page that is not full too.
-  void bequeath(Pin& pin, Text text, std::span<const PageId> pages);
+  void hand_over(Pin& pin, Text text, std::span<const PageId> pages);
   void unpin(Pin pin);
 
   // Nothing that is cached now will match again.

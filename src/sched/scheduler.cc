@@ -102,13 +102,13 @@ std::vector<RequestUpdate> Scheduler::take_updates() {
   return updates;
 }
 
-void Scheduler::on_plea(Plea plea) {
-  if (auto* ask = std::get_if<Ask>(&plea.body)) {
+void Scheduler::on_kv_request(KvRequest kv_request) {
+  if (auto* ask = std::get_if<Ask>(&kv_request.body)) {
     Lane& lane = lane_for({ask->cache_salt, ask->tokens});
-    return lane.lend(plea.ticket, std::move(*ask));
+    return lane.lend(kv_request.ticket, std::move(*ask));
   }
   for (Lane& lane : lanes_) {
-    if (lane.end_loan(plea)) return audit_if_idle();
+    if (lane.end_loan(kv_request)) return audit_if_idle();
   }
 }
 
@@ -118,14 +118,14 @@ std::vector<Answer> Scheduler::take_answers() {
   return answers;
 }
 
-std::vector<AddressedPlea> Scheduler::take_pleas() {
-  std::vector<AddressedPlea> pleas;
-  for (Lane& lane : lanes_) lane.move_pleas_to(pleas);
-  return pleas;
+std::vector<AddressedKvRequest> Scheduler::take_kv_requests() {
+  std::vector<AddressedKvRequest> kv_requests;
+  for (Lane& lane : lanes_) lane.move_kv_requests_to(kv_requests);
+  return kv_requests;
 }
 
 void Scheduler::on_answer(SourceId source, Answer answer) {
-  Lane& lane = lanes_.at(Borrowings::lane_of(answer.ticket));
+  Lane& lane = lanes_.at(KvImports::lane_of(answer.ticket));
   lane.on_answer(source, std::move(answer));
 }
 

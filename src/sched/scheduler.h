@@ -41,11 +41,11 @@ class Scheduler {
   std::vector<RequestUpdate> take_updates();
 
   // On a prefill cell. An Ask has a new ticket, and its request has passed check_request.
-  void on_plea(Plea plea);
+  void on_kv_request(KvRequest kv_request);
   std::vector<Answer> take_answers();
 
   // On a decode cell. Every Ask is answered in the end, if only by a Revoked when its link is lost.
-  std::vector<AddressedPlea> take_pleas();
+  std::vector<AddressedKvRequest> take_kv_requests();
   void on_answer(SourceId source, Answer answer);
   void on_pull_done(int lane, PullDone done);  // Throws a peer error if there is no such pull.
 

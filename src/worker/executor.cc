@@ -23,13 +23,13 @@ const Buffer* row_source_of(const Layout& layout, const Program& program, const 
 }  // namespace
 
 Executor::Executor(const Layout& layout, const Program& program, Backend& backend,
-                   Transport* transport, RankPage& page, Saboteur& saboteur)
+                   Transport* transport, RankPage& page, FaultInjector& injector)
     : layout_(layout),
       program_(program),
       backend_(backend),
       transport_(transport),
       page_(page),
-      saboteur_(saboteur),
+      injector_(injector),
       tickets_(program.ops.size()) {
   for (const Op& op : program.ops) row_source_.push_back(row_source_of(layout, program, op.body));
 }
@@ -40,7 +40,7 @@ void Executor::use_peer_memory(PeerLinks& peers, const PeerPaths& paths) {
 }
 
 void Executor::launch(const StepShape& shape, Batch& batch) {
-  saboteur_.begin_step(shape.step, batch.tokens);
+  injector_.begin_step(shape.step, batch.tokens);
   backend_.begin_step(batch);
   if (shape.graph_bucket != 0 && can_capture()) {
     backend_.replay(shape.graph_bucket);
@@ -48,7 +48,7 @@ void Executor::launch(const StepShape& shape, Batch& batch) {
     enqueue_ops(shape, batch.extents);
   }
   backend_.end_step();
-  saboteur_.after_launch();
+  injector_.after_launch();
 }
 
 void Executor::capture(const StepShape& shape, Batch& padding) {
@@ -81,10 +81,10 @@ void Executor::enqueue_op(int32_t index, const StepShape& shape, Extents& extent
   const bool passes = finish != nullptr && shape.graph_bucket != 0 && can_capture() &&
                       index + 1 < std::ssize(program_.ops);
   if (!passes) backend_.enqueue(index);
-  saboteur_.after_op(index, backend_);
+  injector_.after_op(index, backend_);
   if (const auto* started = std::get_if<op::Start>(&body)) {
     Collective sized = collective(*started, shape, traffic_);
-    saboteur_.alter(index, sized);
+    injector_.alter(index, sized);
     tickets_[index] = start(index, sized);
   } else if (finish != nullptr) {
     transport_->finish(tickets_[finish->start]);
@@ -97,12 +97,12 @@ void Executor::exchange_directly(int32_t index, const StepShape& shape) {
   using enum DirectExchange::Role;
   const DirectExchange::Role role = direct_->role_of(index);
   if (role != kLeftOut) backend_.enqueue(index);
-  saboteur_.after_op(index, backend_);
+  injector_.after_op(index, backend_);
   if (role == kLeftOut) return;
   const DirectExchange::Layer& layer = direct_->layer_of(index);
   RoutedRows rows = direct_->rows_of(layer, shape);
   Collective altered;
-  saboteur_.alter(index, altered);
+  injector_.alter(index, altered);
   rows.lost_to = altered.lost_to;
   if (role == kSend) peers_->send(layer.dispatch, rows);
   if (role == kReceive) peers_->receive(layer.dispatch, rows);

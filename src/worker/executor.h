@@ -10,7 +10,7 @@
 #include "program/exchange.h"
 #include "program/program.h"
 #include "worker/direct_exchange.h"
-#include "worker/saboteur.h"
+#include "worker/fault_injector.h"
 
 namespace lockstep {
 
@@ -20,7 +20,7 @@ class Executor {
  public:
   // All outlive it. `transport` is null on a lone rank.
   Executor(const Layout& layout, const Program& program, Backend& backend, Transport* transport,
-           RankPage& page, Saboteur& saboteur);
+           RankPage& page, FaultInjector& injector);
 
   // Before any step. `peers` is connected, and outlives the executor.
   void use_peer_memory(PeerLinks& peers, const PeerPaths& paths);
@@ -55,7 +55,7 @@ class Executor {
   PeerLinks* peers_ = nullptr;
   std::optional<DirectExchange> direct_;
   RankPage& page_;
-  Saboteur& saboteur_;
+  FaultInjector& injector_;
   // By op: the buffer with its rows; null if it always runs.
   std::vector<const Buffer*> row_source_;
   Traffic traffic_;

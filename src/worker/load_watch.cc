@@ -7,8 +7,8 @@
 namespace lockstep {
 
 LoadWatch::LoadWatch(const std::string& folder, const WeightTable& table, WeightSink& backend,
-                     RankPage& page, Saboteur& saboteur)
-    : backend_(backend), page_(page), saboteur_(saboteur) {
+                     RankPage& page, FaultInjector& injector)
+    : backend_(backend), page_(page), injector_(injector) {
   std::multimap<std::string, Block> blocks;
   for (WeightSlice& slice : table.slices()) blocks.emplace(std::move(slice.tensor), slice.to);
   const auto add = [&](const Block& block, std::string place) {
@@ -50,7 +50,7 @@ void LoadWatch::count(const Block& block) {
   part.rows_left -= block.rows;
   if (part.rows_left > 0) return;
   ++done_;
-  saboteur_.while_loading(static_cast<double>(done_) / static_cast<double>(parts_.size()),
+  injector_.while_loading(static_cast<double>(done_) / static_cast<double>(parts_.size()),
                           parts_.size());
   if (found->second == next_) show_next();
 }

@@ -7,7 +7,7 @@
 
 #include "control/rank_page.h"
 #include "model/model.h"
-#include "worker/saboteur.h"
+#include "worker/fault_injector.h"
 
 namespace lockstep {
 
@@ -17,7 +17,7 @@ class LoadWatch final : public WeightSink {
  public:
   // `folder` is empty for dummy weights. The references outlive it.
   LoadWatch(const std::string& folder, const WeightTable& table, WeightSink& backend,
-            RankPage& page, Saboteur& saboteur);
+            RankPage& page, FaultInjector& injector);
   ~LoadWatch() override { page_.reading[0] = '\0'; }
 
   void write(const Block& block, const void* data) override;
@@ -34,7 +34,7 @@ class LoadWatch final : public WeightSink {
 
   WeightSink& backend_;
   RankPage& page_;
-  Saboteur& saboteur_;
+  FaultInjector& injector_;
 
   std::mutex mutex_;                                        // Guards all below.
   std::vector<Part> parts_;                                 // In the order of the files.

@@ -1,9 +1,9 @@
 #include "worker/rank.h"
 
 #include "model/checkpoint.h"
+#include "worker/comm_self_test.h"
 #include "worker/load_watch.h"
 #include "worker/open_backend.h"
-#include "worker/rehearsal.h"
 
 namespace lockstep {
 namespace {
@@ -35,11 +35,11 @@ Rank::Rank(RankSetup setup, RankPage& page, std::function<void(Call)> announce)
       page_(page),
       announce_(std::move(announce)),
       shard_(Model(setup_.cell.model).build(layout(), setup_.rank)),
-      saboteur_(setup_.cell, shard_.program, page.progress) {}
+      injector_(setup_.cell, shard_.program, page.progress) {}
 
 PhaseDone Rank::run_phase(const BeginPhase& begin) {
   PhaseDone done{.phase = begin.phase};
-  saboteur_.begin_phase(begin.phase);
+  injector_.begin_phase(begin.phase);
   switch (begin.phase) {
     case Phase::kVerify:
       backend_ = open_backend(setup_, shard_.program, page_.progress);
@@ -49,7 +49,7 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
     case Phase::kPreflight:
       backend_->bind(shard_.program, layout().limits);
       if (layout().world_size() > 1) done.card = open_transport(begin.shared_gpus);
-      executor_.emplace(layout(), shard_.program, *backend_, transport_.get(), page_, saboteur_);
+      executor_.emplace(layout(), shard_.program, *backend_, transport_.get(), page_, injector_);
       break;
     case Phase::kConnect:
       if (transport_) done.peer_obstacle = connect(begin.cards);
@@ -63,7 +63,7 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
     case Phase::kCapture:
       prepare_steps(begin.pages);
       done.card = open_transfers(begin.pages);
-      saboteur_.begin_phase(Phase::kReady);
+      injector_.begin_phase(Phase::kReady);
       break;
     default:
       fail(ErrorKind::kPeer, "the leader asked for phase {} out of turn", name_of(begin.phase));
@@ -111,8 +111,8 @@ void Rank::rehearse(const std::string& peer_obstacle) {
                                 "default one would keep"
                               : "");
   }
-  Rehearsal{layout(),     shard_.program, *executor_, *backend_, *transport_,
-            peers_.get(), page_,          saboteur_,  announce_}
+  CommSelfTest{layout(),     shard_.program, *executor_, *backend_, *transport_,
+               peers_.get(), page_,          injector_,  announce_}
       .run();
 }
 
@@ -120,7 +120,7 @@ DeviceReport Rank::load_weights() {
   const double bandwidth = setup_.cell.measure_bandwidth ? backend_->measure_bandwidth() : 0;
   const bool dummy = setup_.cell.dummy_weights;
   const std::string& folder = setup_.node.model_folder;
-  LoadWatch sink(dummy ? "" : folder, shard_.weights, *backend_, page_, saboteur_);
+  LoadWatch sink(dummy ? "" : folder, shard_.weights, *backend_, page_, injector_);
   if (dummy) {
     load_dummy_weights(shard_.program, shard_.weights, sink, page_.progress);
   } else {
@@ -169,12 +169,12 @@ std::string Rank::open_transfers(int32_t pages) {
   PlaneMap planes(shard_.program, layout().limits.page_size, pages,
                   [&](BufferId plane) { return backend_->address(plane); });
   if (layout().role == CellRole::kDecode) {
-    fetcher_.emplace(std::move(planes), setup_, saboteur_);
+    fetcher_.emplace(std::move(planes), setup_, injector_);
     return {};
   }
   const NodeSpec& node = setup_.node;
   const std::string& address = node.address.empty() ? node.lending_address : node.address;
-  return server_.emplace(std::move(planes), layout().device, address, saboteur_).card();
+  return server_.emplace(std::move(planes), layout().device, address, injector_).card();
 }
 
 void Rank::launch(const RunStep& step) {

@@ -52,7 +52,7 @@ class Rank {
   RankPage& page_;
   std::function<void(Call)> announce_;
   Shard shard_;
-  Saboteur saboteur_;
+  FaultInjector injector_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Transport> transport_;  // It goes first, since it may still use buffers.
   std::unique_ptr<PageMover> mover_;

@@ -31,16 +31,18 @@ class DiagnosisTest : public ::testing::Test {
     }
   }
 
-  Scene scene(Phase phase = Phase::kReady) const { return {layout_, programs_, ranks_, phase}; }
+  CellSnapshot scene(Phase phase = Phase::kReady) const {
+    return {layout_, programs_, ranks_, phase};
+  }
 
   Layout layout_{.lane_width = 4, .stage_layers = {{0, 1}}};
   std::vector<Program> programs_;
-  std::vector<Sighting> ranks_;
+  std::vector<RankSnapshot> ranks_;
 };
 
 TEST_F(DiagnosisTest, AGpuWaitsAtItsStartAndHasLeftAtItsFinish) {
   layout_.device = Device::kCuda;
-  for (Sighting& seen : ranks_) seen.position.op = kSecond + kStart;
+  for (RankSnapshot& seen : ranks_) seen.position.op = kSecond + kStart;
   ranks_[2].position.op = kFinish;
   EXPECT_EQ(diagnose(scene()).cause, Cause::kStuck);
   EXPECT_EQ(diagnose(scene()).culprits, Ranks{{2}});
@@ -71,7 +73,7 @@ TEST_F(DiagnosisTest, ARankThatNobodyHearsIsAloneAtFault) {
 }
 
 TEST_F(DiagnosisTest, TheMinorityOfARehearsalIsNamed) {
-  for (Sighting& seen : ranks_) seen.calls = {{{0}, "first", 1, 0}, {{0}, "first", 2, 64}};
+  for (RankSnapshot& seen : ranks_) seen.calls = {{{0}, "first", 1, 0}, {{0}, "first", 2, 64}};
   ranks_[3].calls.pop_back();  // It is merely late.
   EXPECT_FALSE(find_mismatch(scene(Phase::kRehearse)));
 

@@ -64,7 +64,7 @@ struct Expectation {
   bool given = false;
 };
 
-class Scenario final : Coordinator::Outlet {
+class Scenario final : Coordinator::Actions {
  public:
   Scenario(uint64_t seed, bool verbose, Census& census)
       : verbose_(verbose),

@@ -67,7 +67,7 @@ void SimulatedCell::heal(int node, double lag) {
 }
 
 void SimulatedCell::send(int node, NodeCommand command) {
-  if (!connected(node) || std::holds_alternative<Pulse>(command)) return;
+  if (!connected(node) || std::holds_alternative<LeaderHeartbeat>(command)) return;
   transmit(node, kDown, [=, this, command = std::move(command)] { obey(node, command); });
 }
 

@@ -194,7 +194,7 @@ GpuRank::GpuRank(ForkedRanks& ranks, const Program& program, const GpuOptions& o
   const RankId rank = program.rank;
   CellSpec cell{.layout = layout_};
   if (!options.injection.empty()) cell.injections = {parse_injection(options.injection)};
-  saboteur_.emplace(cell, program, page.progress).begin_phase(Phase::kReady);
+  injector_.emplace(cell, program, page.progress).begin_phase(Phase::kReady);
 
   backend = make_cuda_backend({.local_ranks = layout_.world_size(), .progress = &page.progress});
   backend->bind(program, layout_.limits);
@@ -219,7 +219,7 @@ GpuRank::GpuRank(ForkedRanks& ranks, const Program& program, const GpuOptions& o
   const std::string obstacle = peers->connect(ranks.swap_cards(rank.value, peers->card()));
   if (!obstacle.empty()) fail(ErrorKind::kSystem, "{}", obstacle);
 
-  over_nccl.emplace(layout_, program, *backend, transport.get(), page, *saboteur_);
+  over_nccl.emplace(layout_, program, *backend, transport.get(), page, *injector_);
   over_peers.emplace(*over_nccl).use_peer_memory(*peers, options.paths);
   ranks.meet();
 }

@@ -90,7 +90,7 @@ class GpuRank {
   const Layout& layout_;
   const Program& program_;
   SharedMemory memory_ = SharedMemory::create(sizeof(RankPage));
-  std::optional<Saboteur> saboteur_;
+  std::optional<FaultInjector> injector_;
   int64_t steps_ = 0;
 
  public:

@@ -400,7 +400,7 @@ void expect_report(const std::string& op, const std::string& group) {
     } else {
       // The others come to wait for rank 2, until they are released.
       own.gpu.launch(*own.gpu.over_peers, step.shape);
-      const Vitals::Counters& counters = own.gpu.page.vitals.peers[2];
+      const RankCounters::Counters& counters = own.gpu.page.vitals.peers[2];
       while (counters.expected == counters.received) ASSERT_FALSE(own.gpu.poll());
     }
     ranks.meet();
@@ -426,7 +426,7 @@ TEST(WaitWatch, ShowsTheMissingPeerUntilItArrives) {
   watch.add(layout.groups[0], board);
   const auto counts = [&](int peer) {
     watch.show();
-    const Vitals::Counters& counters = page->vitals.peers[peer];
+    const RankCounters::Counters& counters = page->vitals.peers[peer];
     return std::array<uint32_t, 3>{counters.sent, counters.expected, counters.received};
   };
 

@@ -1,1 +1,1 @@
-lockstep_test(router SOURCES link_test.cc switchboard_test.cc ../api/harness.cc USES lockstep_router)
+lockstep_test(router SOURCES link_test.cc request_router_test.cc ../api/harness.cc USES lockstep_router)

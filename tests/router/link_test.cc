@@ -56,9 +56,9 @@ class LinkTest : public ::testing::Test {
 
 TEST_F(LinkTest, NeedsTheKeyAndTheSameBuild) {
   start({.api_key = "secret"});
-  const Dialled stranger = call("wrong");
-  EXPECT_TRUE(stranger.refused);
-  EXPECT_EQ(stranger.problem, "it wants another API key: give that as --worker-api-key");
+  const Dialled pending = call("wrong");
+  EXPECT_TRUE(pending.refused);
+  EXPECT_EQ(pending.problem, "it wants another API key: give that as --worker-api-key");
   const Dialled newer = call("secret", "build B");
   EXPECT_TRUE(newer.refused);
   EXPECT_EQ(newer.problem, "the build of lockstep is build A on it and build B on this router");

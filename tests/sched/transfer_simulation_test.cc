@@ -85,11 +85,11 @@ class Pair {
   }
 
   void collect_messages() {
-    for (auto& [source, plea] : decode_.scheduler().take_pleas()) {
-      if (std::holds_alternative<Ask>(plea.body)) asked_.insert(plea.ticket);
-      if (!asked_.contains(plea.ticket)) continue;
-      if (std::holds_alternative<Release>(plea.body)) asked_.erase(plea.ticket);
-      if (!is_cut_) to_prefill_.push_back(std::move(plea));
+    for (auto& [source, kv_request] : decode_.scheduler().take_kv_requests()) {
+      if (std::holds_alternative<Ask>(kv_request.body)) asked_.insert(kv_request.ticket);
+      if (!asked_.contains(kv_request.ticket)) continue;
+      if (std::holds_alternative<Release>(kv_request.body)) asked_.erase(kv_request.ticket);
+      if (!is_cut_) to_prefill_.push_back(std::move(kv_request));
     }
     for (Answer& answer : prefill_->scheduler().take_answers()) {
       if (!is_cut_) to_decode_.push_back(std::move(answer));
@@ -105,7 +105,7 @@ class Pair {
   // The prefill cell notices a cut first, and reuses pages that the other is still reading.
   void notice_cut() {
     for (const Ticket ticket : std::exchange(lent_, {})) {
-      prefill_->scheduler().on_plea({ticket, Release{"cut"}});
+      prefill_->scheduler().on_kv_request({ticket, Release{"cut"}});
     }
     if (!dice_.one_in(20)) return;
     for (const Ticket ticket : std::exchange(asked_, {})) {
@@ -125,15 +125,15 @@ class Pair {
       if (!std::holds_alternative<Offer>(answer.body)) asked_.erase(answer.ticket);
       decode_.scheduler().on_answer({link_}, answer);
     } else if (!to_prefill_.empty()) {
-      const Plea plea = wire::decode<Plea>(wire::encode(to_prefill_.front()));
+      const KvRequest kv_request = wire::decode<KvRequest>(wire::encode(to_prefill_.front()));
       to_prefill_.pop_front();
-      const auto* ask = std::get_if<Ask>(&plea.body);
+      const auto* ask = std::get_if<Ask>(&kv_request.body);
       if (ask != nullptr && std::ssize(ask->tokens) >= prefill_->max_length()) {
-        return to_decode_.push_back({plea.ticket, Revoked{"too long"}});
+        return to_decode_.push_back({kv_request.ticket, Revoked{"too long"}});
       }
-      lent_.insert(plea.ticket);
-      coverage_["leases released"] += std::holds_alternative<Release>(plea.body) ? 1 : 0;
-      prefill_->scheduler().on_plea(plea);
+      lent_.insert(kv_request.ticket);
+      coverage_["leases released"] += std::holds_alternative<Release>(kv_request.body) ? 1 : 0;
+      prefill_->scheduler().on_kv_request(kv_request);
     }
   }
 
@@ -183,7 +183,7 @@ class Pair {
   std::map<SourceId, int> restarts_by_link_;
   std::set<Ticket> asked_;  // As each end of the link knows them.
   std::set<Ticket> lent_;
-  std::deque<Plea> to_prefill_;
+  std::deque<KvRequest> to_prefill_;
   std::deque<Answer> to_decode_;
   std::list<Errand> errands_;
 };

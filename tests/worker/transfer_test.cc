@@ -81,8 +81,8 @@ class Lender : Holder {
     for (int32_t number = 0; number < kPages; ++number) {
       std::ranges::copy(contents(number), std::back_inserter(values));
     }
-    Saboteur saboteur{{}, program, progress};
-    const PageServer server(planes(), Device::kCpu, "127.0.0.1", saboteur);
+    FaultInjector injector{{}, program, progress};
+    const PageServer server(planes(), Device::kCpu, "127.0.0.1", injector);
     write_all(line, server.card(), "the test");
     shutdown(line, SHUT_WR);
     read_all(line, "the test");  // Until stop().
@@ -113,8 +113,8 @@ struct Borrower : Holder {
   }
 
   int64_t serial = 0;
-  Saboteur saboteur{{}, program, progress};
-  PageFetcher fetcher{planes(), {.rank = {0}, .cell = {.policy = {.transfer = 200}}}, saboteur};
+  FaultInjector injector{{}, program, progress};
+  PageFetcher fetcher{planes(), {.rank = {0}, .cell = {.policy = {.transfer = 200}}}, injector};
 };
 
 bool mentions(const std::string& text, const char* part) {
@@ -154,12 +154,12 @@ TEST(Transfer, ABadReadFailsAloneAndTheNextOneReconnects) {
 TEST(Transfer, NothingIsReadWithoutTheSecretOrFromAServerThatHasGone) {
   Lender lender({0, kWidth});
   SourceRank guessed = lender.rank();
-  auto card = wire::decode<PageServerCard>(guessed.card);
+  auto card = wire::decode<PageServerAddress>(guessed.card);
   card.secret.back() ^= 1;
   guessed.card = wire::encode(card);
-  Borrower stranger({0, kWidth}, {guessed});
-  EXPECT_NE(stranger.pull({5}), "");
-  EXPECT_EQ(stranger.page(0).front(), -1);
+  Borrower pending({0, kWidth}, {guessed});
+  EXPECT_NE(pending.pull({5}), "");
+  EXPECT_EQ(pending.page(0).front(), -1);
 
   Borrower late({0, kWidth}, {lender.rank()});
   lender.stop();

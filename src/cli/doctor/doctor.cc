@@ -21,7 +21,7 @@ using preflight::named;
 
 constexpr double kLongestStepSeconds = 60;
 
-Meeting::Terms terms_of(const Invocation& invocation) {
+Meeting::PrefillCellInfo terms_of(const Invocation& invocation) {
   const Settings& settings = invocation.settings;
   const Membership membership = membership_of(invocation);
   return {
@@ -35,7 +35,7 @@ Meeting::Terms terms_of(const Invocation& invocation) {
 }
 
 // Unlike serve, it takes GPUs that this build cannot use too: another engine may.
-Member examine_this_node(const Settings& settings, const Meeting::Terms& terms) {
+Member examine_this_node(const Settings& settings, const Meeting::PrefillCellInfo& terms) {
   Member own{.node = terms.node, .machine = preflight::read_machine(settings.node.system_root)};
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   const bool hidden = visible != nullptr && (visible[0] == '\0' || visible[0] == '-');

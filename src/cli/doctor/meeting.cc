@@ -67,7 +67,7 @@ double seconds_of(Milliseconds time) {
 
 }  // namespace
 
-struct Meeting::Stranger {
+struct Meeting::PendingConnection {
   Channel channel;
   std::optional<Hello> hello;
   std::string nonce;
@@ -75,7 +75,7 @@ struct Meeting::Stranger {
   JoinProof proof(std::string_view token) const { return {token, nonce, hello->nonce}; }
 };
 
-Meeting::Meeting(Terms terms) : terms_(std::move(terms)) {
+Meeting::Meeting(PrefillCellInfo terms) : terms_(std::move(terms)) {
   if (terms_.nodes == 1 || terms_.node != 0) return;
   try {
     listener_ = listen_on(terms_.leader);
@@ -105,18 +105,19 @@ std::vector<int> Meeting::missing() const {
 
 void Meeting::wait_for_followers() {
   const Clock::time_point start = Clock::now();
-  std::list<Stranger> strangers;
+  std::list<PendingConnection> strangers;
   while (arrivals_ < terms_.nodes - 1 && Clock::now() - start < terms_.join_limit) {
     announce_wait(missing(), "joining " + terms_.leader.text());
     std::vector<pollfd> interests = {{.fd = listener_.get(), .events = POLLIN}};
-    for (const Stranger& stranger : strangers) interests.push_back(stranger.channel.interest());
+    for (const PendingConnection& pending : strangers)
+      interests.push_back(pending.channel.interest());
     wait_for(interests, kPause);
     if (UniqueFd socket = accept_from(listener_); socket.valid()) {
       if (strangers.size() == kMostStrangers) strangers.pop_front();
       strangers.push_back({Channel(std::move(socket))});
       strangers.back().channel.set_message_limit(kMostGreetingBytes);
     }
-    strangers.remove_if([&](Stranger& stranger) { return !hear(stranger); });
+    strangers.remove_if([&](PendingConnection& pending) { return !hear(pending); });
   }
   if (missing().empty()) return;
   troubles_.push_back(failed(
@@ -127,34 +128,34 @@ void Meeting::wait_for_followers() {
 }
 
 // Whether there is more to hear from it.
-bool Meeting::hear(Stranger& stranger) {
+bool Meeting::hear(PendingConnection& pending) {
   try {
-    while (const std::optional<std::string> message = stranger.channel.receive()) {
-      if (!stranger.hello) {
-        stranger.hello = wire::decode<Hello>(*message);
-        if (stranger.hello->magic != kMagic) return false;
-        stranger.nonce = make_nonce();
-        stranger.channel.send(wire::encode(Challenge{stranger.nonce}));
-      } else if (stranger.proof(terms_.token).accepts(*message, Role::kFollower)) {
-        admit(stranger);
+    while (const std::optional<std::string> message = pending.channel.receive()) {
+      if (!pending.hello) {
+        pending.hello = wire::decode<Hello>(*message);
+        if (pending.hello->magic != kMagic) return false;
+        pending.nonce = make_nonce();
+        pending.channel.send(wire::encode(Challenge{pending.nonce}));
+      } else if (pending.proof(terms_.token).accepts(*message, Role::kFollower)) {
+        admit(pending);
         return false;
       } else {
         log::warning("turned away a node whose LOCKSTEP_JOIN_TOKEN differs");
-        stranger.channel.send(wire::encode(
+        pending.channel.send(wire::encode(
             Verdict{"its LOCKSTEP_JOIN_TOKEN differs from node 0's: give every node the same"}));
         return false;
       }
     }
-    return !stranger.channel.closed();
+    return !pending.channel.closed();
   } catch (const Error& error) {
     log::debug("dropped a connection to the leader's port: {}", error.what());
     return false;
   }
 }
 
-void Meeting::admit(Stranger& stranger) {
-  const Hello& hello = *stranger.hello;
-  Verdict verdict{.proof = stranger.proof(terms_.token).by(Role::kLeader)};
+void Meeting::admit(PendingConnection& pending) {
+  const Hello& hello = *pending.hello;
+  Verdict verdict{.proof = pending.proof(terms_.token).by(Role::kLeader)};
   if (hello.version != terms_.version) {
     verdict.refusal =
         fmt::format("it runs lockstep {}, and node 0 runs {}", hello.version, terms_.version);
@@ -164,7 +165,7 @@ void Meeting::admit(Stranger& stranger) {
   } else if (hello.node < 1 || hello.node >= terms_.nodes || peers_.contains(hello.node)) {
     verdict.refusal = fmt::format("--node-rank {} is taken", hello.node);
   }
-  stranger.channel.send(wire::encode(verdict));
+  pending.channel.send(wire::encode(verdict));
   ++arrivals_;
   if (!verdict.refusal.empty()) {
     troubles_.push_back(failed(
@@ -174,10 +175,10 @@ void Meeting::admit(Stranger& stranger) {
   }
   log::info("node {} ({}) has joined", hello.node, hello.host);
   if (address_.empty() || preflight::is_loopback(address_)) {
-    address_ = local_address(stranger.channel.fd());
+    address_ = local_address(pending.channel.fd());
   }
-  stranger.channel.set_message_limit(kMostShareBytes);
-  peers_.emplace(hello.node, std::move(stranger.channel));
+  pending.channel.set_message_limit(kMostShareBytes);
+  peers_.emplace(hello.node, std::move(pending.channel));
 }
 
 void Meeting::find_leader() {

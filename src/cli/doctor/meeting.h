@@ -17,7 +17,7 @@ namespace lockstep::checkup {
 // silent, is left out and recorded in troubles(), and the rest carry on.
 class Meeting {
  public:
-  struct Terms {
+  struct PrefillCellInfo {
     int node = 0;
     int nodes = 1;
     Endpoint leader;  // Unused on one node.
@@ -28,7 +28,7 @@ class Meeting {
   };
 
   // Node 0 takes its port at once.
-  explicit Meeting(Terms terms);
+  explicit Meeting(PrefillCellInfo terms);
 
   // Throws an input error on a node that node 0 turns away.
   void join();
@@ -47,7 +47,7 @@ class Meeting {
     return values;
   }
 
-  const Terms& terms() const { return terms_; }
+  const PrefillCellInfo& terms() const { return terms_; }
   // By which the others reach this node. Empty if it has met none.
   const std::string& address() const { return address_; }
   // The nodes in the last exchange.
@@ -63,12 +63,12 @@ class Meeting {
   };
 
  private:
-  struct Stranger;
+  struct PendingConnection;
   using Check = void (*)(std::string_view);
 
   void wait_for_followers();
-  bool hear(Stranger& stranger);
-  void admit(Stranger& stranger);
+  bool hear(PendingConnection& pending);
+  void admit(PendingConnection& pending);
   void find_leader();
   void greet_leader(Clock::time_point deadline);
 
@@ -78,7 +78,7 @@ class Meeting {
   void announce_wait(const std::vector<int>& nodes, const std::string& step);
   std::vector<int> missing() const;
 
-  Terms terms_;
+  PrefillCellInfo terms_;
   UniqueFd listener_;
   std::map<int, Channel> peers_;  // By node: the followers on node 0, and node 0 on a follower.
   int arrivals_ = 0;              // Admitted or turned away.

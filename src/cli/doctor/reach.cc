@@ -150,7 +150,7 @@ std::vector<Blockage> find_blockages(Meeting& meeting) {
 }
 
 Finding check_leader_name(const Meeting& meeting) {
-  const Meeting::Terms& terms = meeting.terms();
+  const Meeting::PrefillCellInfo& terms = meeting.terms();
   if (terms.nodes == 1) return preflight::not_checked("there is only one node");
   const std::string& name = terms.leader.host;
   const std::string fix = "Correct /etc/hosts or DNS, or give --dist-init-addr node 0's address.";

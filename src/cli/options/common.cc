@@ -189,7 +189,7 @@ void read_cache_dtype(Settings& settings, Argument& argument) {
   }
 }
 
-void wish_for(ExchangeWish wish, Settings& settings, Argument& argument) {
+void wish_for(RequestedExchange wish, Settings& settings, Argument& argument) {
   constexpr std::array kReasons = {
       "experts exchange tokens by all-gather and reduce-scatter",
       "experts exchange tokens by counted all-to-all, which rules out CUDA graphs",
@@ -202,9 +202,9 @@ void wish_for(ExchangeWish wish, Settings& settings, Argument& argument) {
 void read_vllm_exchange(Settings& settings, Argument& argument) {
   const std::string& name = argument.one_of(
       {"naive", "allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency", "pplx"});
-  wish_for(name == "deepep_high_throughput"                 ? ExchangeWish::kAllToAll
-           : name == "deepep_low_latency" || name == "pplx" ? ExchangeWish::kLowLatency
-                                                            : ExchangeWish::kGather,
+  wish_for(name == "deepep_high_throughput"                 ? RequestedExchange::kAllToAll
+           : name == "deepep_low_latency" || name == "pplx" ? RequestedExchange::kLowLatency
+                                                            : RequestedExchange::kGather,
            settings, argument);
 }
 

@@ -6,7 +6,7 @@ namespace {
 void read_sglang_moe_backend(Settings& s, Argument& a) {
   if (a.one_of({"none", "deepep", "mooncake"}) == "none") return;
   s.layout.expert_parallel = true;
-  wish_for(ExchangeWish::kLowLatency, s, a);
+  wish_for(RequestedExchange::kLowLatency, s, a);
 }
 
 void read_chunk(Settings& s, Argument& a) {
@@ -47,7 +47,7 @@ OptionGroup sglang_layout() {
         [](Settings& s, Argument& a) {
           if (!a.on()) return;
           s.layout.expert_parallel = true;
-          wish_for(ExchangeWish::kLowLatency, s, a);
+          wish_for(RequestedExchange::kLowLatency, s, a);
         }},
        {"--pp-size --pp --pipeline-parallel-size", "N", "Pipeline stages (default 1)",
         [](Settings& s, Argument& a) { s.layout.pp = a.count(); }},

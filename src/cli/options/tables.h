@@ -37,6 +37,6 @@ void read_memory_fraction(Settings& settings, Argument& argument);
 void read_page_size(Settings& settings, Argument& argument);
 void read_seed(Settings& settings, Argument& argument);
 void read_vllm_exchange(Settings& settings, Argument& argument);
-void wish_for(ExchangeWish wish, Settings& settings, Argument& argument);
+void wish_for(RequestedExchange wish, Settings& settings, Argument& argument);
 
 }  // namespace lockstep::options

@@ -6,7 +6,7 @@ namespace {
 
 void read_trtllm_moe_backend(Settings& s, Argument& a) {
   if (a.text() == "WIDEEP") {
-    wish_for(ExchangeWish::kLowLatency, s, a);
+    wish_for(RequestedExchange::kLowLatency, s, a);
   } else {
     a.report(Fate::kNoEffect, std::string(kOwnKernels));
   }

@@ -36,10 +36,10 @@ class DecodeLinks final : public TransferLinks {
   void send() override {
     Scheduler* scheduler = coordinator_.scheduler_of(coordinator_.epoch());
     if (scheduler == nullptr) return;
-    for (auto& [address, plea] : scheduler->take_pleas()) {
-      const Ticket ticket = plea.ticket;
+    for (auto& [address, kv_request] : scheduler->take_kv_requests()) {
+      const Ticket ticket = kv_request.ticket;
       try {
-        forward(address, std::move(plea));
+        forward(address, std::move(kv_request));
       } catch (const Error& error) {
         warn(address, error.what());
         scheduler->on_answer({}, {ticket, Revoked{error.what()}});
@@ -64,7 +64,7 @@ class DecodeLinks final : public TransferLinks {
     std::string nonce = make_nonce();
     std::optional<Challenge> challenge;
     bool agreed = false;
-    std::vector<Plea> unsent;  // Until then.
+    std::vector<KvRequest> unsent;  // Until then.
     std::set<Ticket> tickets;
   };
 
@@ -72,18 +72,19 @@ class DecodeLinks final : public TransferLinks {
     source.channel->send(wire::encode(message));
   }
 
-  void forward(const std::string& address, Plea plea) {
-    if (std::holds_alternative<Ask>(plea.body)) source_at(address).tickets.insert(plea.ticket);
+  void forward(const std::string& address, KvRequest kv_request) {
+    if (std::holds_alternative<Ask>(kv_request.body))
+      source_at(address).tickets.insert(kv_request.ticket);
     const auto found = sources_.find(address);
     // Its link may have been lost since.
-    if (found == sources_.end() || !found->second.tickets.contains(plea.ticket)) return;
+    if (found == sources_.end() || !found->second.tickets.contains(kv_request.ticket)) return;
     Source& source = found->second;
-    if (const auto* release = std::get_if<Release>(&plea.body)) {
+    if (const auto* release = std::get_if<Release>(&kv_request.body)) {
       if (!release->failure.empty()) warn(address, release->failure);
-      source.tickets.erase(plea.ticket);
+      source.tickets.erase(kv_request.ticket);
     }
-    if (source.agreed) return tell(source, std::move(plea));
-    source.unsent.push_back(std::move(plea));
+    if (source.agreed) return tell(source, std::move(kv_request));
+    source.unsent.push_back(std::move(kv_request));
   }
 
   Source& source_at(const std::string& address) {
@@ -111,13 +112,14 @@ class DecodeLinks final : public TransferLinks {
         greet(source, wire::decode<Challenge>(*message));
         continue;
       }
-      std::visit(Overloaded{[](Shutdown&& last) {
-                              const Fault fault = last.fault.value_or(Fault{});
-                              fail(fault.kind, "it says: {}", fault.message);
-                            },
-                            [&](Terms&& terms) { agree(source, std::move(terms)); }, [](Ping) {},
-                            [&](Answer&& answer) { on_answer(source, std::move(answer)); }},
-                 wire::decode<ToDecode>(*message));
+      std::visit(
+          Overloaded{[](Shutdown&& last) {
+                       const Fault fault = last.fault.value_or(Fault{});
+                       fail(fault.kind, "it says: {}", fault.message);
+                     },
+                     [&](PrefillCellInfo&& terms) { agree(source, std::move(terms)); }, [](Ping) {},
+                     [&](Answer&& answer) { on_answer(source, std::move(answer)); }},
+          wire::decode<ToDecode>(*message));
     }
     if (source.channel && source.channel->closed()) {
       fail(ErrorKind::kPeer, "it closed its connection");
@@ -141,7 +143,7 @@ class DecodeLinks final : public TransferLinks {
                            .proof = proof_for(source).by(JoinProof::Role::kDecodeCell)}));
   }
 
-  void agree(Source& source, Terms terms) {
+  void agree(Source& source, PrefillCellInfo terms) {
     if (source.agreed) fail(ErrorKind::kPeer, "it gave its terms twice");
     if (!proof_for(source).accepts(terms.proof, JoinProof::Role::kPrefillCell)) {
       fail_input("it does not hold this cell's {}", kJoinTokenVariable);
@@ -161,7 +163,8 @@ class DecodeLinks final : public TransferLinks {
     }
     coordinator_.tell_ranks(MeetSource{source.id, std::move(terms.lanes)});
     source.agreed = true;
-    for (Plea& plea : std::exchange(source.unsent, {})) tell(source, std::move(plea));
+    for (KvRequest& kv_request : std::exchange(source.unsent, {}))
+      tell(source, std::move(kv_request));
     log::info("connected to the prefill cell at {}", source.address);
   }
 

@@ -106,7 +106,8 @@ class PrefillLinks final : public TransferLinks {
         continue;
       }
       auto decoded = wire::decode<ToPrefill>(*message);
-      if (auto* plea = std::get_if<Plea>(&decoded)) on_plea(caller, std::move(*plea));
+      if (auto* kv_request = std::get_if<KvRequest>(&decoded))
+        on_kv_request(caller, std::move(*kv_request));
     }
     if (caller.channel.closed()) fail(ErrorKind::kPeer, "it closed its connection");
     caller.liveness.pass_time(seconds);
@@ -127,14 +128,14 @@ class PrefillLinks final : public TransferLinks {
     caller.host = hello.host;
     caller.epoch = coordinator_.epoch();
     caller.channel.set_message_limit(kMostMessageBytes);
-    tell(caller, Terms{proof.by(JoinProof::Role::kPrefillCell), membership_.identity,
-                       coordinator_.page_sources()});
+    tell(caller, PrefillCellInfo{proof.by(JoinProof::Role::kPrefillCell), membership_.identity,
+                                 coordinator_.page_sources()});
     log::info("a decode cell on {} has connected", caller.host);
   }
 
-  void on_plea(Caller& caller, Plea plea) {
-    const Ticket theirs = plea.ticket;
-    if (const auto* ask = std::get_if<Ask>(&plea.body)) {
+  void on_kv_request(Caller& caller, KvRequest kv_request) {
+    const Ticket theirs = kv_request.ticket;
+    if (const auto* ask = std::get_if<Ask>(&kv_request.body)) {
       try {
         coordinator_.check_loan(*ask);
       } catch (const Error& error) {
@@ -149,9 +150,9 @@ class PrefillLinks final : public TransferLinks {
     // The lease may have been revoked while this was on its way.
     const auto found = caller.own_tickets.find(theirs);
     if (found == caller.own_tickets.end()) return;
-    plea.ticket = found->second;
-    if (std::holds_alternative<Release>(plea.body)) forget(caller, theirs);
-    coordinator_.scheduler_of(caller.epoch)->on_plea(std::move(plea));
+    kv_request.ticket = found->second;
+    if (std::holds_alternative<Release>(kv_request.body)) forget(caller, theirs);
+    coordinator_.scheduler_of(caller.epoch)->on_kv_request(std::move(kv_request));
   }
 
   void forget(Caller& caller, Ticket theirs) {
@@ -168,7 +169,7 @@ class PrefillLinks final : public TransferLinks {
     Scheduler* scheduler = coordinator_.scheduler_of(caller.epoch);
     for (const auto& [theirs, ours] : caller.own_tickets) {
       borrowers_.erase(ours);
-      if (scheduler != nullptr) scheduler->on_plea({ours, Release{why.what()}});
+      if (scheduler != nullptr) scheduler->on_kv_request({ours, Release{why.what()}});
     }
   }
 

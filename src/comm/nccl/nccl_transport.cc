@@ -219,7 +219,7 @@ class Communicator {
   void wait_until(std::string_view action, const std::function<bool()>& done) const {
     // An enqueue takes microseconds and lies on a step's path; joining takes seconds.
     constexpr Milliseconds kEager{2};
-    comm::Patience patience(deadline_);
+    comm::WaitBackoff patience(deadline_);
     while (!done()) {
       if (patience.exhausted()) {
         fail(ErrorKind::kPeer, "{}: NCCL was still {} after {:g} s{}", comm::describe(group_),

@@ -60,7 +60,7 @@ class PeerLinks {
   virtual void receive(int32_t op, const RoutedRows& rows) = 0;
   virtual void combine(int32_t op, const RoutedRows& rows) = 0;
 
-  // Copies into the Vitals whom a kernel is waiting for. Call it now and then while waiting.
+  // Copies into the RankCounters whom a kernel is waiting for. Call it now and then while waiting.
   virtual void show_waits() = 0;
   // If a kernel has given up: its op, and whom it waited for.
   virtual std::optional<std::string> overdue_wait() const = 0;

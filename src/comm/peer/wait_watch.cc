@@ -17,8 +17,8 @@ void add_marked(const Group& group, const volatile int32_t* marks, std::vector<i
 
 }  // namespace
 
-WaitWatch::WaitWatch(const Program& program, const Progress& progress, Vitals& vitals)
-    : program_(program), progress_(progress), vitals_(vitals), starts_before_{0} {
+WaitWatch::WaitWatch(const Program& program, const Progress& progress, RankCounters& vitals)
+    : program_(program), progress_(progress), counters_(vitals), starts_before_{0} {
   for (const Op& op : program.ops) {
     const bool starts = std::holds_alternative<op::Start>(op.body);
     starts_before_.push_back(starts_before_.back() + (starts ? 1 : 0));
@@ -38,14 +38,14 @@ void WaitWatch::show() {
   for (const auto& [group, board] : watched_) {
     for (const RankId peer : group->members) {
       if (peer == program_.rank) continue;
-      Vitals::Counters& counters = vitals_.peers.at(peer.value);
+      RankCounters::Counters& counters = counters_.peers.at(peer.value);
       counters.sent = counters.taken = counters.expected = starts;
       counters.received = std::ranges::count(missing, peer.value) > 0 ? starts - 1 : starts;
     }
   }
   shown_starts_ = starts;
   shown_missing_ = std::move(missing);
-  ++vitals_.transfers;  // The supervisor reads the counters again only after a move.
+  ++counters_.transfers;  // The supervisor reads the counters again only after a move.
 }
 
 std::optional<std::string> WaitWatch::overdue(Milliseconds deadline) const {

@@ -18,7 +18,7 @@ namespace lockstep::comm {
 class WaitWatch {
  public:
   // Every reference here outlives it. A waiting kernel keeps its Start stamped in `progress`.
-  WaitWatch(const Program& program, const Progress& progress, Vitals& vitals);
+  WaitWatch(const Program& program, const Progress& progress, RankCounters& vitals);
 
   void add(const Group& group, const WaitBoard& board);
 
@@ -35,7 +35,7 @@ class WaitWatch {
 
   const Program& program_;
   const Progress& progress_;
-  Vitals& vitals_;
+  RankCounters& counters_;
   std::vector<uint32_t> starts_before_;  // By op, and then in all.
   std::vector<Watched> watched_;
 

@@ -10,8 +10,8 @@
 #include "base/error.h"
 #include "comm/common.h"
 #include "comm/transport.h"
-#include "comm/ucx/messenger.h"
 #include "comm/ucx/schedule.h"
+#include "comm/ucx/tag_endpoint.h"
 
 namespace lockstep::ucx {
 namespace {
@@ -51,10 +51,10 @@ class UcxTransport final : public Transport {
         rank_(options.rank),
         deadline_(options.deadline),
         poll_time_(poll_time(layout, rank_)),
-        unseen_vitals_(options.vitals == nullptr ? std::make_unique<Vitals>() : nullptr),
-        vitals_(options.vitals == nullptr ? *unseen_vitals_ : *options.vitals),
-        messenger_(options.local_address, vitals_),
-        card_(messenger_.card()),
+        unseen_vitals_(options.vitals == nullptr ? std::make_unique<RankCounters>() : nullptr),
+        counters_(options.vitals == nullptr ? *unseen_vitals_ : *options.vitals),
+        endpoint_(options.local_address, counters_),
+        card_(endpoint_.card()),
         sequences_(layout.groups.size()) {
     LOCKSTEP_CHECK(deadline_.count() > 0);
   }
@@ -67,8 +67,7 @@ class UcxTransport final : public Transport {
     for (const GroupId group : groups) {
       for (const RankId peer : layout_.groups[group.value].members) {
         if (peer == rank_) continue;
-        messenger_.connect(peer, cards[peer.value],
-                           layout_.node_of(peer) == layout_.node_of(rank_));
+        endpoint_.connect(peer, cards[peer.value], layout_.node_of(peer) == layout_.node_of(rank_));
       }
     }
     if (groups.empty()) return;
@@ -102,8 +101,8 @@ class UcxTransport final : public Transport {
   void finish(Ticket ticket) override {
     guarded([&] {
       Operation& operation = operations_.at(ticket);
-      const ActivityScope waiting(vitals_, Activity::kAwaitingPeers);
-      comm::Patience patience(deadline_);
+      const ActivityScope waiting(counters_, Activity::kAwaitingPeers);
+      comm::WaitBackoff patience(deadline_);
       Clock::time_point poll_until = Clock::now() + poll_time_;
       while (!operation.done()) {
         if (advance_all()) {
@@ -115,7 +114,7 @@ class UcxTransport final : public Transport {
         } else if (Clock::now() < poll_until) {
           std::this_thread::yield();
         } else {
-          messenger_.sleep();
+          endpoint_.sleep();
         }
       }
       if (operation.scratch.size() > spare_scratch_.size()) spare_scratch_.swap(operation.scratch);
@@ -156,14 +155,14 @@ class UcxTransport final : public Transport {
     const Round& round = operation.rounds[operation.round];
     for (const Receive& receive : round.receives) {
       const RankId peer = members[receive.member];
-      operation.messages.push_back(messenger_.receive(peer, operation.tag(peer), receive.data));
+      operation.messages.push_back(endpoint_.receive(peer, operation.tag(peer), receive.data));
     }
     for (const Send& send : round.sends) {
       const RankId peer = members[send.member];
       if (is_lost(operation.lost_to, peer)) {
-        messenger_.lose(peer);
+        endpoint_.lose(peer);
       } else {
-        operation.messages.push_back(messenger_.send(peer, operation.tag(rank_), send.data));
+        operation.messages.push_back(endpoint_.send(peer, operation.tag(rank_), send.data));
       }
     }
   }
@@ -171,7 +170,7 @@ class UcxTransport final : public Transport {
   // Returns whether anything moved. Peers may finish their collectives in another order, so a wait
   // for one advances them all.
   bool advance_all() {
-    bool moved = messenger_.progress();
+    bool moved = endpoint_.progress();
     for (auto& entry : operations_) {
       in_group(entry.second, [&] { moved |= advance(entry.second); });
     }
@@ -181,7 +180,7 @@ class UcxTransport final : public Transport {
   bool advance(Operation& operation) {
     const size_t first_round = operation.round;
     while (!operation.done()) {
-      for (Message& message : operation.messages) messenger_.update(message);
+      for (Message& message : operation.messages) endpoint_.update(message);
       std::erase_if(operation.messages, std::mem_fn(&Message::done));
       if (!operation.messages.empty()) break;
       for (const Sum& sum : operation.rounds[operation.round].sums) sum.run();
@@ -191,7 +190,7 @@ class UcxTransport final : public Transport {
     return operation.round != first_round;
   }
 
-  [[noreturn]] void give_up(const Operation& operation, const comm::Patience& patience) const {
+  [[noreturn]] void give_up(const Operation& operation, const comm::WaitBackoff& patience) const {
     const Message& message = operation.messages.front();
     fail(ErrorKind::kPeer, "rank {} waited {:g} s, with no progress, for rank {} to {} {} bytes",
          rank_.value, patience.deadline_seconds(), message.peer.value,
@@ -212,7 +211,7 @@ class UcxTransport final : public Transport {
     while (!stopping.wait_for(own_lock, stop, pause, [&] { return stop.stop_requested(); })) {
       const std::unique_lock lock(mutex_, std::try_to_lock);
       if (lock && failure_) return;
-      const bool busy = !lock || messenger_.progress() || seen != next_ticket_;
+      const bool busy = !lock || endpoint_.progress() || seen != next_ticket_;
       if (lock) seen = next_ticket_;
       pause = busy ? kBusyPause : std::min(2 * pause, kIdlePause);
     }
@@ -222,11 +221,11 @@ class UcxTransport final : public Transport {
   RankId rank_;
   Milliseconds deadline_;
   Milliseconds poll_time_;
-  std::unique_ptr<Vitals> unseen_vitals_;
-  Vitals& vitals_;
+  std::unique_ptr<RankCounters> unseen_vitals_;
+  RankCounters& counters_;
 
   std::mutex mutex_;  // Guards all below.
-  Messenger messenger_;
+  TagEndpoint endpoint_;
   std::string card_;
   std::vector<uint32_t> sequences_;  // By GroupId.
   Ticket next_ticket_ = 0;

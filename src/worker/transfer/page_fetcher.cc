@@ -16,22 +16,22 @@ constexpr int64_t kReadBytes = PlaneMap::kLeastPieceBytes;
 
 }  // namespace
 
-PageFetcher::PageFetcher(PlaneMap planes, const RankSetup& setup, Saboteur& saboteur)
+PageFetcher::PageFetcher(PlaneMap planes, const RankSetup& setup, FaultInjector& injector)
     : planes_(std::move(planes)),
       rank_(setup.rank.value),
       deadline_(from_seconds(setup.cell.policy.transfer)),
       copier_(make_plane_copier(setup.cell.layout.device, planes_.piece_bytes())),
-      courier_(make_ucx_courier("0.0.0.0")),
-      saboteur_(saboteur),
+      channel_(make_ucx_kv_channel("0.0.0.0")),
+      injector_(injector),
       bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!bell_.valid()) fail_errno("cannot create an event descriptor");
   thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
 }
 
-void PageFetcher::post(Order order) {
+void PageFetcher::post(SequenceRequest order) {
   const std::scoped_lock lock(mutex_);
   orders_.push_back(std::move(order));
-  courier_->wake();
+  channel_->wake();
 }
 
 std::vector<PullDone> PageFetcher::take_answers() {
@@ -42,18 +42,18 @@ std::vector<PullDone> PageFetcher::take_answers() {
 }
 
 void PageFetcher::run(const std::stop_token& stop) {
-  const std::stop_callback wake(stop, [this] { courier_->wake(); });
+  const std::stop_callback wake(stop, [this] { channel_->wake(); });
   while (!stop.stop_requested()) {
-    for (const Courier::Event& event : courier_->receive()) {
+    for (const KvChannel::Event& event : channel_->receive()) {
       const auto peer = connected_.find(event.link);
       if (peer != connected_.end()) on_event(*peer->second, event);
     }
-    std::vector<Order> orders;
+    std::vector<SequenceRequest> orders;
     {
       const std::scoped_lock lock(mutex_);
       orders.swap(orders_);
     }
-    for (Order& order : orders) {
+    for (SequenceRequest& order : orders) {
       std::visit(Overloaded{[&](MeetSource& source) { meet(std::move(source)); },
                             [&](const Pull& pull) { begin(pull); }},
                  order);
@@ -114,7 +114,7 @@ PageFetcher::SourceLane& PageFetcher::lane_of(const Pull& pull) {
   std::vector<std::vector<PlaneShare>> holders;
   for (const SourceRank& rank : source->second.lanes[key.second]) {
     lane.peers.push_back(
-        {rank, wire::decode<PageServerCard>(rank.card), comm::Patience(deadline_)});
+        {rank, wire::decode<PageServerAddress>(rank.card), comm::WaitBackoff(deadline_)});
     holders.push_back(lane.peers.back().card.shares);
   }
   lane.routes = find_routes(planes_.shares(), holders, rank_);
@@ -133,19 +133,19 @@ void PageFetcher::send_reads(Peer& peer) {
     if (!pieces_due_.contains(piece.pull)) continue;
     if (!peer.link.valid()) {
       try {
-        peer.link = courier_->connect(peer.who.address, peer.card.port);
+        peer.link = channel_->connect(peer.who.address, peer.card.port);
       } catch (const Error& error) {
         return drop(peer, error.what());
       }
       connected_[peer.link] = &peer;
     }
     const PageRead read{next_read_++, peer.card.secret, std::move(piece.patches)};
-    courier_->send(peer.link, wire::encode(read));
+    channel_->send(peer.link, wire::encode(read));
     peer.sent.emplace(read.serial, std::move(piece));
   }
 }
 
-void PageFetcher::on_event(Peer& peer, const Courier::Event& event) {
+void PageFetcher::on_event(Peer& peer, const KvChannel::Event& event) {
   if (!event.failure.empty()) return drop(peer, event.failure);
   int64_t serial = -1;
   const int64_t bytes = std::ssize(event.bytes) - int64_t{sizeof(serial)};
@@ -157,7 +157,7 @@ void PageFetcher::on_event(Peer& peer, const Courier::Event& event) {
   peer.patience.reset();
   const Piece& piece = found->second;
   if (const auto due = pieces_due_.find(piece.pull); due != pieces_due_.end()) {
-    saboteur_.while_transferring();
+    injector_.while_transferring();
     try {
       copier_->write(piece.strips, reinterpret_cast<const std::byte*>(event.bytes.data()));
     } catch (const Error& error) {
@@ -175,7 +175,7 @@ void PageFetcher::drop(Peer& peer, const std::string& why) {
                   peer.who.rank.value, peer.who.address, peer.card.port, why);
   for (const Piece& piece : std::exchange(peer.unsent, {})) answer(piece.pull, failure);
   for (const auto& [serial, piece] : std::exchange(peer.sent, {})) answer(piece.pull, failure);
-  courier_->close(peer.link);
+  channel_->close(peer.link);
   connected_.erase(std::exchange(peer.link, {}));
 }
 

@@ -12,9 +12,9 @@
 
 #include "base/file.h"
 #include "comm/common.h"
-#include "comm/courier.h"
+#include "comm/kv_channel.h"
 #include "control/rank_messages.h"
-#include "worker/saboteur.h"
+#include "worker/fault_injector.h"
 #include "worker/transfer/page_messages.h"
 
 namespace lockstep {
@@ -23,12 +23,12 @@ namespace lockstep {
 // thread writes them, and never for a pull that it has answered: bytes that come late are dropped.
 class PageFetcher {
  public:
-  using Order = std::variant<MeetSource, Pull>;
+  using SequenceRequest = std::variant<MeetSource, Pull>;
 
   // `saboteur` outlives it.
-  PageFetcher(PlaneMap planes, const RankSetup& setup, Saboteur& saboteur);
+  PageFetcher(PlaneMap planes, const RankSetup& setup, FaultInjector& injector);
 
-  void post(Order order);
+  void post(SequenceRequest order);
   std::vector<PullDone> take_answers();
   pollfd interest() const { return {.fd = bell_.get(), .events = POLLIN}; }
 
@@ -43,9 +43,9 @@ class PageFetcher {
   // A prefill rank that this one has work with, or has had.
   struct Peer {
     SourceRank who;
-    PageServerCard card;
-    comm::Patience patience;
-    Courier::Link link;
+    PageServerAddress card;
+    comm::WaitBackoff patience;
+    KvChannel::Link link;
     std::deque<Piece> unsent;
     std::map<int64_t, Piece> sent;  // By the serial of their read.
   };
@@ -60,7 +60,7 @@ class PageFetcher {
   void begin(const Pull& pull);
   SourceLane& lane_of(const Pull& pull);
   void send_reads(Peer& peer);
-  void on_event(Peer& peer, const Courier::Event& event);
+  void on_event(Peer& peer, const KvChannel::Event& event);
   void drop(Peer& peer, const std::string& why);
   void answer(int64_t pull, std::string failure);
 
@@ -68,18 +68,18 @@ class PageFetcher {
   int32_t rank_;
   Milliseconds deadline_;
   std::unique_ptr<PlaneCopier> copier_;
-  std::unique_ptr<Courier> courier_;
-  Saboteur& saboteur_;
+  std::unique_ptr<KvChannel> channel_;
+  FaultInjector& injector_;
 
   std::map<SourceId, MeetSource> sources_;
   std::map<LaneKey, SourceLane> lanes_;
-  std::map<Courier::Link, Peer*> connected_;
+  std::map<KvChannel::Link, Peer*> connected_;
   std::map<int64_t, int64_t> pieces_due_;  // Of each pull not yet answered.
   int64_t next_read_ = 0;
 
   UniqueFd bell_;
   std::mutex mutex_;  // Guards the next two.
-  std::vector<Order> orders_;
+  std::vector<SequenceRequest> orders_;
   std::vector<PullDone> answers_;
   std::jthread thread_;
 };

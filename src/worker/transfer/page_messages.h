@@ -10,7 +10,7 @@
 namespace lockstep {
 
 // It reaches a decode cell through the leaders, once that has shown the join token.
-struct PageServerCard {
+struct PageServerAddress {
   uint16_t port = 0;
   std::string secret;  // New with each process, so no read is answered from another epoch.
   std::vector<PlaneShare> shares;

@@ -27,24 +27,24 @@ bool same_secret(std::string_view ours, std::string_view theirs) {
 }  // namespace
 
 PageServer::PageServer(PlaneMap planes, Device device, const std::string& address,
-                       Saboteur& saboteur)
+                       FaultInjector& injector)
     : planes_(std::move(planes)),
       copier_(make_plane_copier(device, planes_.piece_bytes())),
-      courier_(make_ucx_courier(address)),
-      saboteur_(saboteur),
-      card_{courier_->listen(), make_secret(), planes_.shares()},
+      channel_(make_ucx_kv_channel(address)),
+      injector_(injector),
+      card_{channel_->listen(), make_secret(), planes_.shares()},
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 void PageServer::run(const std::stop_token& stop) {
-  const std::stop_callback wake(stop, [this] { courier_->wake(); });
+  const std::stop_callback wake(stop, [this] { channel_->wake(); });
   while (!stop.stop_requested()) {
-    for (const Courier::Event& event : courier_->receive()) {
+    for (const KvChannel::Event& event : channel_->receive()) {
       if (!event.failure.empty()) continue;
       try {
-        courier_->send(event.link, answer(wire::decode<PageRead>(event.bytes)));
+        channel_->send(event.link, answer(wire::decode<PageRead>(event.bytes)));
       } catch (const Error& error) {
         log::warning("refused a read of KV: {}", error.what());
-        courier_->close(event.link);
+        channel_->close(event.link);
       }
     }
   }
@@ -62,7 +62,7 @@ std::string PageServer::answer(const PageRead& read) {
   copier_->read(strips, reinterpret_cast<std::byte*>(reply.data()));
   synchronise();
   std::memcpy(&reply[bytes], &read.serial, sizeof(read.serial));
-  saboteur_.while_transferring();
+  injector_.while_transferring();
   return reply;
 }
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <thread>
 
-#include "comm/courier.h"
-#include "worker/saboteur.h"
+#include "comm/kv_channel.h"
+#include "worker/fault_injector.h"
 #include "worker/transfer/page_messages.h"
 
 namespace lockstep {
@@ -16,7 +16,7 @@ namespace lockstep {
 class PageServer {
  public:
   // `address` is numeric, and may be a wildcard. `saboteur` outlives it.
-  PageServer(PlaneMap planes, Device device, const std::string& address, Saboteur& saboteur);
+  PageServer(PlaneMap planes, Device device, const std::string& address, FaultInjector& injector);
 
   std::string card() const { return wire::encode(card_); }
   // A lease keeps reads and steps apart in time, but through other processes. This orders them in
@@ -29,9 +29,9 @@ class PageServer {
 
   PlaneMap planes_;
   std::unique_ptr<PlaneCopier> copier_;
-  std::unique_ptr<Courier> courier_;
-  Saboteur& saboteur_;
-  PageServerCard card_;
+  std::unique_ptr<KvChannel> channel_;
+  FaultInjector& injector_;
+  PageServerAddress card_;
   std::atomic<uint64_t> turns_ = 0;
   std::jthread thread_;
 };

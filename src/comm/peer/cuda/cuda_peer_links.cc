@@ -85,7 +85,7 @@ class CudaPeerLinks final : public PeerLinks {
     for (const Link* link : {&sums_, &exchange_}) {
       if (link->group != nullptr) link->channel.board->released = 1;
     }
-    Patience patience(kTimeToTrap);
+    WaitBackoff patience(kTimeToTrap);
     while (cudaStreamQuery(stream_) == cudaErrorNotReady && !patience.exhausted()) {
       std::this_thread::sleep_for(Milliseconds(1));
     }

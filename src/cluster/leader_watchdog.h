@@ -12,10 +12,10 @@ namespace lockstep {
 
 // Watches the watcher, from a thread of its own. If the leader's loop stops turning, it makes the
 // cell unhealthy, and after the grace it ends the process, which takes all ranks with it.
-class Sentinel {
+class LeaderWatchdog {
  public:
   // `mailbox` outlives it.
-  Sentinel(Mailbox& mailbox, const FailurePolicy& policy);
+  LeaderWatchdog(Mailbox& mailbox, const FailurePolicy& policy);
 
   // For the leader's every turn. Returns the incident, if the loop has been found stalled.
   std::optional<Incident> on_turn();

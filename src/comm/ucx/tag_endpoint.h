@@ -25,12 +25,12 @@ struct Message {
 
 // Tagged messages between ranks: one UCX worker and its endpoints. One thread at a time may call
 // it. Messages move only during progress(). Errors are peer errors that name the other rank.
-class Messenger {
+class TagEndpoint {
  public:
   // It counts messages in `vitals`, which outlives it.
-  Messenger(const std::string& local_address, Vitals& vitals);
-  Messenger(const Messenger&) = delete;
-  ~Messenger();
+  TagEndpoint(const std::string& local_address, RankCounters& vitals);
+  TagEndpoint(const TagEndpoint&) = delete;
+  ~TagEndpoint();
 
   std::string card() const;
   // Does nothing if the peer is connected.
@@ -46,7 +46,7 @@ class Messenger {
 
   // Does all that can be done without waiting, and returns whether there was anything.
   bool progress();
-  // Returns when progress() may have work again, and within Patience::kLongestSleep.
+  // Returns when progress() may have work again, and within WaitBackoff::kLongestSleep.
   void sleep();
 
  private:
@@ -60,7 +60,7 @@ class Messenger {
   void count(const Message& message, bool ended);
   bool close_endpoints();
 
-  Vitals& vitals_;
+  RankCounters& counters_;
   Handle<ucp_context> context_;
   Handle<ucp_worker> worker_;
   int event_fd_ = -1;

@@ -1,4 +1,4 @@
-#include "cluster/sentinel.h"
+#include "cluster/leader_watchdog.h"
 
 #include <unistd.h>
 
@@ -11,18 +11,18 @@
 
 namespace lockstep {
 
-Sentinel::Sentinel(Mailbox& mailbox, const FailurePolicy& policy)
+LeaderWatchdog::LeaderWatchdog(Mailbox& mailbox, const FailurePolicy& policy)
     : mailbox_(mailbox),
       policy_(policy),
       thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
-std::optional<Incident> Sentinel::on_turn() {
+std::optional<Incident> LeaderWatchdog::on_turn() {
   ++turns_;
   const std::scoped_lock lock(mutex_);
   return std::exchange(incident_, std::nullopt);
 }
 
-void Sentinel::watch(const std::stop_token& stop) {
+void LeaderWatchdog::watch(const std::stop_token& stop) {
   constexpr Milliseconds kPause{250};
   std::mutex own_mutex;
   std::unique_lock own_lock(own_mutex);
@@ -45,7 +45,7 @@ void Sentinel::watch(const std::stop_token& stop) {
   }
 }
 
-void Sentinel::raise_alarm() {
+void LeaderWatchdog::raise_alarm() {
   CellStatus status = mailbox_.status();
   const Incident incident{
       .kind = "leader_stalled",

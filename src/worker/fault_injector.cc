@@ -1,4 +1,4 @@
-#include "worker/saboteur.h"
+#include "worker/fault_injector.h"
 
 #include <sys/resource.h>
 
@@ -10,7 +10,7 @@ namespace lockstep {
 
 using Kind = Injection::Kind;
 
-Saboteur::Saboteur(const CellSpec& cell, const Program& program, const Progress& progress)
+FaultInjector::FaultInjector(const CellSpec& cell, const Program& program, const Progress& progress)
     : progress_(progress), on_gpu_(cell.layout.device == Device::kCuda) {
   for (const Injection& fault : cell.injections) {
     if (fault.rank == program.rank && fault.applies_in(cell.epoch)) {
@@ -20,7 +20,7 @@ Saboteur::Saboteur(const CellSpec& cell, const Program& program, const Progress&
   }
 }
 
-void Saboteur::spring(Trap& trap) {
+void FaultInjector::spring(Trap& trap) {
   trap.spent = true;
   trap.armed = false;
   log::warning("injecting the fault {}", trap.fault.text);
@@ -34,7 +34,7 @@ void Saboteur::spring(Trap& trap) {
                                            : SIGSEGV);
 }
 
-void Saboteur::begin_phase(Phase phase) {
+void FaultInjector::begin_phase(Phase phase) {
   phase_ = phase;
   if (phase == Phase::kRehearse || phase == Phase::kLoad || phase == Phase::kReady) return;
   for (Trap& trap : traps_) {
@@ -42,7 +42,7 @@ void Saboteur::begin_phase(Phase phase) {
   }
 }
 
-void Saboteur::while_loading(double fraction, size_t blocks) {
+void FaultInjector::while_loading(double fraction, size_t blocks) {
   for (Trap& trap : traps_) {
     if (trap.fault.phase != Phase::kLoad) continue;
     if (trap.fault.kind == Kind::kSlow) {
@@ -53,7 +53,7 @@ void Saboteur::while_loading(double fraction, size_t blocks) {
   }
 }
 
-void Saboteur::begin_step(int64_t step, std::span<const Token> tokens) {
+void FaultInjector::begin_step(int64_t step, std::span<const Token> tokens) {
   step_ = step;
   for (Trap& trap : traps_) {
     const Injection& fault = trap.fault;
@@ -62,7 +62,7 @@ void Saboteur::begin_step(int64_t step, std::span<const Token> tokens) {
   }
 }
 
-void Saboteur::after_op(int32_t op, Backend& backend) {
+void FaultInjector::after_op(int32_t op, Backend& backend) {
   for (Trap& trap : traps_) {
     if (trap.op != op || trap.fault.alters_collectives()) continue;
     if (on_gpu_ && trap.fault.kind == Kind::kDevice) {
@@ -74,7 +74,7 @@ void Saboteur::after_op(int32_t op, Backend& backend) {
   }
 }
 
-bool Saboteur::alter(int32_t op, Collective& collective) const {
+bool FaultInjector::alter(int32_t op, Collective& collective) const {
   for (const Trap& trap : traps_) {
     if (!trap.armed || trap.op != op) continue;
     const Injection& fault = trap.fault;
@@ -88,7 +88,7 @@ bool Saboteur::alter(int32_t op, Collective& collective) const {
   return true;
 }
 
-void Saboteur::after_launch() {
+void FaultInjector::after_launch() {
   constexpr double kSecondsToReachTheOp = 2;
   for (Trap& trap : traps_) {
     if (!on_gpu_ || !trap.armed || trap.fault.kind > Kind::kHang) continue;
@@ -101,7 +101,7 @@ void Saboteur::after_launch() {
   }
 }
 
-void Saboteur::while_transferring() {
+void FaultInjector::while_transferring() {
   ++pieces_;
   for (Trap& trap : transfer_traps_) {
     if (pieces_ == trap.fault.step) spring(trap);

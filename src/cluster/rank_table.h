@@ -12,15 +12,15 @@ namespace lockstep {
 
 // Where every rank was last seen, what it owes, and how long it has stood still. A rank's times
 // grow only with the heartbeats of its node, so a node that is not heard makes no rank look stuck.
-class Roster {
+class RankTable {
  public:
   // `layout` and `programs`, which is indexed by rank, outlive it.
-  Roster(const Layout& layout, std::span<const Program> programs, const FailurePolicy& policy);
+  RankTable(const Layout& layout, std::span<const Program> programs, const FailurePolicy& policy);
 
   void set_node(int node, NodeInfo info) { nodes_.at(node) = std::move(info); }
   // Phase::kJoin forgets the ranks of the last epoch.
   void begin_phase(Phase phase);
-  void on_phase_done(RankId rank) { sightings_[rank.value].owes = false; }
+  void on_phase_done(RankId rank) { snapshots_[rank.value].owes = false; }
   // This and update() throw a peer error if the report does not fit the layout.
   void on_call(RankId rank, Call call);
   void on_plan(int64_t step);
@@ -34,7 +34,7 @@ class Roster {
   // No rank has moved or worked for longer than that.
   bool all_stuck() const;
 
-  Scene scene() const { return {layout_, programs_, sightings_, phase_}; }
+  CellSnapshot scene() const { return {layout_, programs_, snapshots_, phase_}; }
   const std::vector<NodeInfo>& nodes() const { return nodes_; }
   const NodeInfo& node_of(RankId rank) const { return nodes_[layout_.node_of(rank)]; }
   const std::string& output_of(RankId rank) const { return histories_[rank.value].output; }
@@ -59,7 +59,7 @@ class Roster {
   Phase phase_ = Phase::kJoin;
   int64_t last_step_ = 0;
   std::vector<NodeInfo> nodes_;
-  std::vector<Sighting> sightings_;
+  std::vector<RankSnapshot> snapshots_;
   std::vector<History> histories_;
   std::vector<double> wait_seconds_;  // Over all epochs.
 };

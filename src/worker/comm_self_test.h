@@ -9,7 +9,7 @@ namespace lockstep {
 // Runs each distinct communication op of the Program on its real buffers, in three rounds with
 // empty, skewed and full batches, and checks every value that arrives. A link that connects but
 // does not deliver is so found before any weight is read. Every rank runs it at the same time.
-struct Rehearsal {
+struct CommSelfTest {
   const Layout& layout;
   const Program& program;
   const Executor& executor;
@@ -17,7 +17,7 @@ struct Rehearsal {
   Transport& transport;
   PeerLinks* peers;  // Null if the executor uses none.
   RankPage& page;
-  Saboteur& saboteur;
+  FaultInjector& injector;
   std::function<void(Call)> announce;  // Tells the leader of a call, before it is made.
 
   void run() const;

@@ -1,4 +1,4 @@
-#include "comm/courier.h"
+#include "comm/kv_channel.h"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -30,9 +30,9 @@ Address parse_address(const std::string& address, uint16_t port) {
   return {parsed, freeaddrinfo};
 }
 
-class UcxCourier final : public Courier {
+class UcxKvChannel final : public KvChannel {
  public:
-  explicit UcxCourier(const std::string& local_address)
+  explicit UcxKvChannel(const std::string& local_address)
       : address_(local_address), context_(open_context_for_calls(local_address)) {
     const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
@@ -50,10 +50,10 @@ class UcxCourier final : public Courier {
     check(ucp_worker_set_am_recv_handler(worker, &handler), "listening to UCX");
   }
 
-  ~UcxCourier() override {
+  ~UcxKvChannel() override {
     listener_.reset();
-    while (!endpoints_.empty()) UcxCourier::close(endpoints_.begin()->first);
-    for (comm::Patience patience(kParcelCloseDeadline); unfinished_ > 0;) {
+    while (!endpoints_.empty()) UcxKvChannel::close(endpoints_.begin()->first);
+    for (comm::WaitBackoff patience(kParcelCloseDeadline); unfinished_ > 0;) {
       if (ucp_worker_progress(worker_.get()) != 0) continue;
       std::this_thread::sleep_for(Milliseconds(1));
       if (!patience.exhausted()) continue;
@@ -127,7 +127,7 @@ class UcxCourier final : public Courier {
     if (events_.empty()) {
       if (ucp_worker_arm(worker_.get()) == UCS_OK) {
         pollfd event{.fd = event_fd_, .events = POLLIN};
-        poll(&event, 1, static_cast<int>(comm::Patience::kLongestSleep.count()));
+        poll(&event, 1, static_cast<int>(comm::WaitBackoff::kLongestSleep.count()));
       } else {
         std::this_thread::yield();
       }
@@ -145,7 +145,7 @@ class UcxCourier final : public Courier {
  private:
   // What has to live until a request has finished.
   struct Parcel {
-    UcxCourier* courier = nullptr;
+    UcxKvChannel* courier = nullptr;
     std::string bytes;
   };
 
@@ -181,7 +181,7 @@ class UcxCourier final : public Courier {
   // If it cannot be accepted, the caller hears of that.
   static void on_call(ucp_conn_request_h request, void* self) {
     Link link;
-    static_cast<UcxCourier*>(self)->open(
+    static_cast<UcxKvChannel*>(self)->open(
         {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = request}, link);
   }
 
@@ -189,14 +189,14 @@ class UcxCourier final : public Courier {
                                  const ucp_am_recv_param_t* params) {
     const bool has_sender = (params->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) != 0;
     if (has_sender && (params->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
-      static_cast<UcxCourier*>(self)->report(params->reply_ep,
-                                             {static_cast<const char*>(data), bytes}, "");
+      static_cast<UcxKvChannel*>(self)->report(params->reply_ep,
+                                               {static_cast<const char*>(data), bytes}, "");
     }
     return UCS_OK;
   }
 
   static void on_lost(void* self, ucp_ep_h endpoint, ucs_status_t status) {
-    static_cast<UcxCourier*>(self)->report(endpoint, "", ucs_status_string(status));
+    static_cast<UcxKvChannel*>(self)->report(endpoint, "", ucs_status_string(status));
   }
 
   static void on_finished(void* request, ucs_status_t, void* data) {
@@ -220,8 +220,8 @@ class UcxCourier final : public Courier {
 }  // namespace
 }  // namespace ucx
 
-std::unique_ptr<Courier> make_ucx_courier(const std::string& local_address) {
-  return std::make_unique<ucx::UcxCourier>(local_address);
+std::unique_ptr<KvChannel> make_ucx_kv_channel(const std::string& local_address) {
+  return std::make_unique<ucx::UcxKvChannel>(local_address);
 }
 
 }  // namespace lockstep

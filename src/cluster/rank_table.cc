@@ -1,4 +1,4 @@
-#include "cluster/roster.h"
+#include "cluster/rank_table.h"
 
 #include <algorithm>
 #include <limits>
@@ -14,23 +14,24 @@ constexpr size_t kMostCalls = 4096;
 
 }  // namespace
 
-Roster::Roster(const Layout& layout, std::span<const Program> programs, const FailurePolicy& policy)
+RankTable::RankTable(const Layout& layout, std::span<const Program> programs,
+                     const FailurePolicy& policy)
     : layout_(layout),
       programs_(programs),
       stall_seconds_(policy.stall),
       nodes_(layout.nodes),
-      sightings_(programs.size()),
+      snapshots_(programs.size()),
       histories_(programs.size()),
       wait_seconds_(programs.size()) {}
 
-void Roster::begin_phase(Phase phase) {
+void RankTable::begin_phase(Phase phase) {
   phase_ = phase;
   if (phase == Phase::kJoin) {
-    std::ranges::fill(sightings_, Sighting{});
+    std::ranges::fill(snapshots_, RankSnapshot{});
     std::ranges::fill(histories_, History{});
     last_step_ = 0;
   }
-  for (Sighting& seen : sightings_) {
+  for (RankSnapshot& seen : snapshots_) {
     seen.owes = phase != Phase::kJoin && phase != Phase::kReady;
     seen.calls = {};
   }
@@ -40,8 +41,8 @@ void Roster::begin_phase(Phase phase) {
   }
 }
 
-void Roster::on_call(RankId rank, Call call) {
-  std::vector<Call>& calls = sightings_[rank.value].calls;
+void RankTable::on_call(RankId rank, Call call) {
+  std::vector<Call>& calls = snapshots_[rank.value].calls;
   if (phase_ != Phase::kRehearse || calls.size() == kMostCalls || !call.group.valid() ||
       call.group.value >= std::ssize(layout_.groups)) {
     fail(ErrorKind::kPeer, "rank {} announced a collective out of turn", rank.value);
@@ -49,12 +50,12 @@ void Roster::on_call(RankId rank, Call call) {
   calls.push_back(std::move(call));
 }
 
-void Roster::on_plan(int64_t step) {
+void RankTable::on_plan(int64_t step) {
   last_step_ = step;
   for (History& history : histories_) history.stuck = 0;
 }
 
-void Roster::check(const Heartbeat& heartbeat, int node) const {
+void RankTable::check(const Heartbeat& heartbeat, int node) const {
   const auto size = static_cast<size_t>(layout_.ranks_of_node(node).size());
   const auto known = [&](const Tally& tally) {
     return tally.peer.valid() && tally.peer.value < layout_.world_size();
@@ -70,7 +71,7 @@ void Roster::check(const Heartbeat& heartbeat, int node) const {
   }
 }
 
-bool Roster::update(int node, Heartbeat heartbeat, double seconds) {
+bool RankTable::update(int node, Heartbeat heartbeat, double seconds) {
   if (heartbeat.positions.empty()) return false;
   check(heartbeat, node);
   RankId rank{static_cast<int32_t>(layout_.ranks_of_node(node).begin)};
@@ -82,8 +83,8 @@ bool Roster::update(int node, Heartbeat heartbeat, double seconds) {
   return moved;
 }
 
-bool Roster::update(RankId rank, Position position, double seconds) {
-  Sighting& seen = sightings_[rank.value];
+bool RankTable::update(RankId rank, Position position, double seconds) {
+  RankSnapshot& seen = snapshots_[rank.value];
   const bool moved = position.moved_from(seen.position);
   const bool breathes = position.running || position.pulse != seen.position.pulse;
   if (!moved && position.tallies.empty()) position.tallies = std::move(seen.position.tallies);
@@ -109,35 +110,35 @@ bool Roster::update(RankId rank, Position position, double seconds) {
   return moved;
 }
 
-double Roster::patience() const {
+double RankTable::patience() const {
   const bool stamped = phase_ == Phase::kRehearse || phase_ == Phase::kReady;
   return stall_seconds_ * (stamped ? 1 : kStartupPatience);
 }
 
-bool Roster::any_owes() const {
-  return std::ranges::any_of(sightings_, &Sighting::owes);
+bool RankTable::any_owes() const {
+  return std::ranges::any_of(snapshots_, &RankSnapshot::owes);
 }
 
-bool Roster::any_silent() const {
-  return std::ranges::any_of(sightings_, &Sighting::silent);
+bool RankTable::any_silent() const {
+  return std::ranges::any_of(snapshots_, &RankSnapshot::silent);
 }
 
-bool Roster::all_stuck() const {
+bool RankTable::all_stuck() const {
   return std::ranges::all_of(histories_, [&](const History& of) { return of.stuck > patience(); });
 }
 
-std::string Roster::op_of(RankId rank) const {
+std::string RankTable::op_of(RankId rank) const {
   const std::vector<Op>& ops = programs_[rank.value].ops;
-  const int32_t op = sightings_[rank.value].position.op;
+  const int32_t op = snapshots_[rank.value].position.op;
   return op >= 0 && op < std::ssize(ops) ? ops[op].name : "";
 }
 
-std::vector<RankStatus> Roster::statuses() const {
+std::vector<RankStatus> RankTable::statuses() const {
   std::vector<RankStatus> statuses;
   for (int node = 0; node < layout_.nodes; ++node) {
     const Range ranks = layout_.ranks_of_node(node);
     for (RankId rank{static_cast<int32_t>(ranks.begin)}; rank.value < ranks.end; ++rank.value) {
-      const Position& position = sightings_[rank.value].position;
+      const Position& position = snapshots_[rank.value].position;
       statuses.push_back({.rank = rank,
                           .node = node,
                           .host = nodes_[node].host,

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "router/roll.h"
+#include "router/cell_pool.h"
 
 namespace lockstep::router {
 
@@ -16,18 +16,18 @@ namespace lockstep::router {
 //
 // It keeps each request with the output so far. When the request's cell is lost, another continues
 // from there, and what the old one may still say is ignored, since it bears a spent ticket.
-class Switchboard {
+class RequestRouter {
  public:
-  class Outlet {
+  class Actions {
    public:
-    virtual ~Outlet() = default;
+    virtual ~Actions() = default;
     virtual void send(int cell, const ToCell& message) = 0;
     virtual void hang_up(int cell) = 0;
     virtual void deliver(RequestUpdate update) = 0;  // Exactly one of a request's has `finish`.
     virtual void say(log::Level level, const std::string& text) = 0;
   };
 
-  Switchboard(const std::vector<CellAddress>& cells, const Policy& policy, Outlet& outlet);
+  RequestRouter(const std::vector<CellAddress>& cells, const Policy& policy, Actions& outlet);
 
   // From the front. Ids rise.
   void submit(RequestId id, Request request, std::optional<std::string> grammar);
@@ -38,13 +38,13 @@ class Switchboard {
   // From the links.
   void on_greeting(int cell, const Greeting& greeting);
   void on_message(int cell, FromCell message);
-  void on_loss(int cell, Roll::Standing standing, const std::string& problem);
+  void on_loss(int cell, CellPool::LinkState standing, const std::string& problem);
 
   void pass_time(double seconds, double unix_time);
   // Call it after every batch of the above.
   void act();
 
-  const Roll& roll() const { return roll_; }
+  const CellPool& roll() const { return pool_; }
   bool idle() const { return entries_.empty(); }
   void count_requests(LoadStatus& load) const;
 
@@ -79,8 +79,8 @@ class Switchboard {
   void end(RequestUpdate update);
 
   Policy policy_;
-  Outlet& outlet_;
-  Roll roll_;
+  Actions& actions_;
+  CellPool pool_;
   std::map<RequestId, Entry> entries_;
   std::set<RequestId> held_;  // In no cell. The oldest goes first.
   std::unordered_map<RequestId, RequestId> by_ticket_;

@@ -1,4 +1,4 @@
-#include "worker/rehearsal.h"
+#include "worker/comm_self_test.h"
 
 #include <algorithm>
 #include <numeric>
@@ -169,10 +169,10 @@ class Round {
 
 }  // namespace
 
-void Rehearsal::run() const {
+void CommSelfTest::run() const {
   const std::vector<int32_t> ops = rehearsed_ops(program);
   for (int32_t round = 1; round <= kRehearsalRounds; ++round) {
-    saboteur.begin_step(round, {});
+    injector.begin_step(round, {});
     page.progress.step = round;
     for (const int32_t op : ops) run(round, op);
     const DirectExchange* exchange = executor.direct_exchange();
@@ -182,7 +182,7 @@ void Rehearsal::run() const {
   page.progress.step = 0;
 }
 
-void Rehearsal::run(int32_t round, int32_t index) const {
+void CommSelfTest::run(int32_t round, int32_t index) const {
   const Op& op = program.ops[index];
   const auto& start = std::get<op::Start>(op.body);
   const Group& group = layout.groups[start.group.value];
@@ -196,15 +196,15 @@ void Rehearsal::run(int32_t round, int32_t index) const {
   payloads.send(backend);
 
   Collective collective = executor.collective(start, shape, traffic);
-  saboteur.after_op(index, backend);
-  if (!saboteur.alter(index, collective)) return;
+  injector.after_op(index, backend);
+  if (!injector.alter(index, collective)) return;
   announce(call_of(collective, op.name, round));
   wait_inside(start.in, [&] { transport.finish(executor.start(index, collective)); });
   payloads.check(backend, op.name);
 }
 
 // Each row goes to one member, which returns it as it came. FP8 holds these values exactly.
-void Rehearsal::run(int32_t round, const DirectExchange& exchange) const {
+void CommSelfTest::run(int32_t round, const DirectExchange& exchange) const {
   const DirectExchange::Layer& layer = exchange.layers().front();
   const op::Pack& pack = *layer.pack;
   const Place place = layout.place_of(program.rank);
@@ -247,7 +247,7 @@ void Rehearsal::run(int32_t round, const DirectExchange& exchange) const {
   expect_delivery(backend, block(layer.out), sent, name, layout.groups[stage.value]);
 }
 
-void Rehearsal::wait_inside(BufferId any, const std::function<void()>& call) const {
+void CommSelfTest::wait_inside(BufferId any, const std::function<void()>& call) const {
   const ActivityScope waiting(page.vitals, Activity::kAwaitingPeers);
   call();
   char nothing = 0;

@@ -1,4 +1,4 @@
-#include "comm/ucx/messenger.h"
+#include "comm/ucx/tag_endpoint.h"
 
 #include <poll.h>
 
@@ -43,12 +43,14 @@ void check_message(ucs_status_t status, const Message& message) {
 
 }  // namespace
 
-Messenger::Messenger(const std::string& local_address, Vitals& vitals)
-    : vitals_(vitals), context_(open_context(local_address)), worker_(open_worker(context_.get())) {
+TagEndpoint::TagEndpoint(const std::string& local_address, RankCounters& vitals)
+    : counters_(vitals),
+      context_(open_context(local_address)),
+      worker_(open_worker(context_.get())) {
   check(ucp_worker_get_efd(worker_.get(), &event_fd_), "getting UCX's event descriptor");
 }
 
-Messenger::~Messenger() {
+TagEndpoint::~TagEndpoint() {
   if (unfinished_ == 0 && close_endpoints()) return;
   // UCX cannot cancel a message that is partly sent, and asserts if its worker goes first. So after
   // a failure the worker is left to the exit of the process. Without progress it touches no buffer.
@@ -56,11 +58,11 @@ Messenger::~Messenger() {
   std::ignore = context_.release();
 }
 
-std::string Messenger::card() const {
+std::string TagEndpoint::card() const {
   return wire::encode(Card{address(0), address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY)});
 }
 
-void Messenger::connect(RankId peer, const std::string& card, bool same_node) {
+void TagEndpoint::connect(RankId peer, const std::string& card, bool same_node) {
   if (endpoints_.contains(peer)) return;
   const auto addresses = wire::decode<Card>(card);
   Endpoint& endpoint = endpoints_[peer];
@@ -80,7 +82,7 @@ void Messenger::connect(RankId peer, const std::string& card, bool same_node) {
         fmt::format("connecting to rank {}", peer.value), ErrorKind::kPeer);
 }
 
-Message Messenger::send(RankId peer, uint64_t tag, std::span<const std::byte> data) {
+Message TagEndpoint::send(RankId peer, uint64_t tag, std::span<const std::byte> data) {
   const Message message{.peer = peer, .bytes = data.size()};
   const Endpoint& endpoint = endpoints_.at(peer);
   check_message(endpoint.status, message);
@@ -88,7 +90,7 @@ Message Messenger::send(RankId peer, uint64_t tag, std::span<const std::byte> da
   return track(message, ucp_tag_send_nbx(endpoint.handle, data.data(), data.size(), tag, &params));
 }
 
-Message Messenger::receive(RankId peer, uint64_t tag, std::span<std::byte> data) {
+Message TagEndpoint::receive(RankId peer, uint64_t tag, std::span<std::byte> data) {
   // Only a request tells how many bytes came.
   const ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
   return track(
@@ -96,11 +98,11 @@ Message Messenger::receive(RankId peer, uint64_t tag, std::span<std::byte> data)
       ucp_tag_recv_nbx(worker_.get(), data.data(), data.size(), tag, ~ucp_tag_t{0}, &params));
 }
 
-void Messenger::lose(RankId peer) {
+void TagEndpoint::lose(RankId peer) {
   track({.peer = peer}, nullptr);
 }
 
-void Messenger::update(Message& message) {
+void TagEndpoint::update(Message& message) {
   if (message.done()) return;
   ucp_tag_recv_info_t received{.length = message.bytes};
   const ucs_status_t status = message.incoming
@@ -122,17 +124,17 @@ void Messenger::update(Message& message) {
   count(message, true);
 }
 
-bool Messenger::progress() {
+bool TagEndpoint::progress() {
   bool any = false;
   while (ucp_worker_progress(worker_.get()) != 0) any = true;
   if (!any) return false;
   refused_sleeps_ = 0;
-  ++vitals_.transfers;
+  ++counters_.transfers;
   return true;
 }
 
-void Messenger::sleep() {
-  ++vitals_.pulse;
+void TagEndpoint::sleep() {
+  ++counters_.pulse;
   const ucs_status_t status = ucp_worker_arm(worker_.get());
   if (status == UCS_ERR_BUSY) {
     // Usually an event has just come. But a send to a full shared-memory queue has no event at all,
@@ -145,10 +147,10 @@ void Messenger::sleep() {
   check(status, "arming the UCX worker");
   refused_sleeps_ = 0;
   pollfd event{.fd = event_fd_, .events = POLLIN};
-  poll(&event, 1, static_cast<int>(comm::Patience::kLongestSleep.count()));
+  poll(&event, 1, static_cast<int>(comm::WaitBackoff::kLongestSleep.count()));
 }
 
-std::string Messenger::address(uint32_t flags) const {
+std::string TagEndpoint::address(uint32_t flags) const {
   ucp_worker_attr_t attributes{
       .field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
       .address_flags = flags};
@@ -158,7 +160,7 @@ std::string Messenger::address(uint32_t flags) const {
   return bytes;
 }
 
-Message Messenger::track(Message message, ucs_status_ptr_t request) {
+Message TagEndpoint::track(Message message, ucs_status_ptr_t request) {
   if (UCS_PTR_IS_ERR(request)) check_message(UCS_PTR_STATUS(request), message);
   message.request = request;
   count(message, false);
@@ -170,14 +172,14 @@ Message Messenger::track(Message message, ucs_status_ptr_t request) {
   return message;
 }
 
-void Messenger::count(const Message& message, bool ended) {
-  Vitals::Counters& peer = vitals_.peers.at(message.peer.value);
+void TagEndpoint::count(const Message& message, bool ended) {
+  RankCounters::Counters& peer = counters_.peers.at(message.peer.value);
   ++(message.incoming ? (ended ? peer.received : peer.expected) : (ended ? peer.taken : peer.sent));
-  ++vitals_.transfers;
+  ++counters_.transfers;
 }
 
 // Closing delivers what has been sent. Returns whether all endpoints closed in time.
-bool Messenger::close_endpoints() {
+bool TagEndpoint::close_endpoints() {
   std::vector<void*> closing;
   for (const auto& [peer, endpoint] : endpoints_) {
     if (endpoint.handle == nullptr) continue;
@@ -187,7 +189,7 @@ bool Messenger::close_endpoints() {
     void* request = ucp_ep_close_nbx(endpoint.handle, &params);
     if (UCS_PTR_IS_PTR(request)) closing.push_back(request);
   }
-  comm::Patience patience(kCloseDeadline);
+  comm::WaitBackoff patience(kCloseDeadline);
   for (void* request : closing) {
     while (ucp_request_check_status(request) == UCS_INPROGRESS) {
       if (patience.exhausted()) return false;

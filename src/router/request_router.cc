@@ -1,4 +1,4 @@
-#include "router/switchboard.h"
+#include "router/request_router.h"
 
 #include <algorithm>
 
@@ -8,123 +8,123 @@
 namespace lockstep::router {
 namespace {
 
-using Standing = Roll::Standing;
+using LinkState = CellPool::LinkState;
 
-bool is_connected(const Roll::Cell& cell) {
-  return cell.standing == Standing::kLinked || cell.standing == Standing::kUnjudged;
+bool is_connected(const CellPool::Cell& cell) {
+  return cell.standing == LinkState::kLinked || cell.standing == LinkState::kUnjudged;
 }
 
-bool is_troubled(const Roll::Cell& cell) {
+bool is_troubled(const CellPool::Cell& cell) {
   return cell.is(CellState::kStalled) || cell.is(CellState::kRecovering);
 }
 
 }  // namespace
 
-Switchboard::Switchboard(const std::vector<CellAddress>& cells, const Policy& policy,
-                         Outlet& outlet)
+RequestRouter::RequestRouter(const std::vector<CellAddress>& cells, const Policy& policy,
+                             Actions& outlet)
     : policy_(policy),
-      outlet_(outlet),
-      roll_(cells, policy,
+      actions_(outlet),
+      pool_(cells, policy,
             [&outlet](log::Level level, const std::string& text) { outlet.say(level, text); }),
       silence_(cells.size()),
       troubled_(cells.size()) {}
 
-void Switchboard::submit(RequestId id, Request request, std::optional<std::string> grammar) {
+void RequestRouter::submit(RequestId id, Request request, std::optional<std::string> grammar) {
   Entry entry{.request = std::move(request), .grammar = std::move(grammar)};
   if (policy_.by_prefix) entry.prefixes = prefix_hashes(entry.request);
   entries_.emplace(id, std::move(entry));
   held_.insert(id);
 }
 
-void Switchboard::cancel(RequestId id) {
+void RequestRouter::cancel(RequestId id) {
   const auto found = entries_.find(id);
   if (found == entries_.end()) return;
   const Entry& entry = found->second;
-  if (entry.cell) outlet_.send(*entry.cell, Cancel{entry.ticket});
+  if (entry.cell) actions_.send(*entry.cell, Cancel{entry.ticket});
   end({.id = id, .finish = Finish::kCancelled, .retractions = entry.retractions});
 }
 
-void Switchboard::flush_cache() {
-  roll_.forget_prefixes();
-  for (int cell = 0; cell < roll_.size(); ++cell) {
-    if (roll_[cell].standing == Standing::kLinked) outlet_.send(cell, Flush{});
+void RequestRouter::flush_cache() {
+  pool_.forget_prefixes();
+  for (int cell = 0; cell < pool_.size(); ++cell) {
+    if (pool_[cell].standing == LinkState::kLinked) actions_.send(cell, Flush{});
   }
 }
 
-void Switchboard::close(const std::string& reason) {
+void RequestRouter::close(const std::string& reason) {
   while (!entries_.empty()) {
     end({.id = entries_.begin()->first, .finish = Finish::kFailed, .error = reason});
   }
 }
 
-void Switchboard::on_greeting(int cell, const Greeting& greeting) {
+void RequestRouter::on_greeting(int cell, const Greeting& greeting) {
   silence_.at(cell) = 0;
-  roll_.on_greeting(cell, greeting);
+  pool_.on_greeting(cell, greeting);
 }
 
-void Switchboard::on_message(int cell, FromCell message) {
+void RequestRouter::on_message(int cell, FromCell message) {
   silence_.at(cell) = 0;
   if (auto* report = std::get_if<Report>(&message)) {
-    roll_.on_report(cell, std::move(*report));
-    troubled_[cell] = is_troubled(roll_[cell]);
+    pool_.on_report(cell, std::move(*report));
+    troubled_[cell] = is_troubled(pool_[cell]);
     return;
   }
   for (Update& update : std::get<std::vector<Update>>(message)) on_update(cell, std::move(update));
 }
 
-void Switchboard::on_loss(int cell, Standing standing, const std::string& problem) {
-  outlet_.hang_up(cell);
-  roll_.on_loss(cell, standing, problem);
+void RequestRouter::on_loss(int cell, LinkState standing, const std::string& problem) {
+  actions_.hang_up(cell);
+  pool_.on_loss(cell, standing, problem);
   troubled_[cell] = false;
-  if (roll_[cell].open == 0) return;
-  const std::string reason = fmt::format("{} was lost: {}", roll_[cell].address.url(), problem);
+  if (pool_[cell].open == 0) return;
+  const std::string reason = fmt::format("{} was lost: {}", pool_[cell].address.url(), problem);
   for (const RequestId id : requests_in(cell)) replay(id, reason);
 }
 
-void Switchboard::pass_time(double seconds, double unix_time) {
-  roll_.pass_time(seconds, unix_time);
+void RequestRouter::pass_time(double seconds, double unix_time) {
+  pool_.pass_time(seconds, unix_time);
   for (double& silence : silence_) silence += seconds;
   since_ping_ += seconds;
 }
 
-void Switchboard::act() {
-  for (const int cell : roll_.judge()) outlet_.hang_up(cell);
+void RequestRouter::act() {
+  for (const int cell : pool_.judge()) actions_.hang_up(cell);
   const bool ping = since_ping_ >= kSecondsBetweenBeats;
   if (ping) since_ping_ = 0;
-  for (int cell = 0; cell < roll_.size(); ++cell) {
-    if (!is_connected(roll_[cell])) continue;
+  for (int cell = 0; cell < pool_.size(); ++cell) {
+    if (!is_connected(pool_[cell])) continue;
     if (silence_[cell] > policy_.silence) {
-      on_loss(cell, Standing::kUnreachable,
+      on_loss(cell, LinkState::kUnreachable,
               fmt::format("it has sent nothing for {:g} s", policy_.silence));
     } else if (ping) {
-      outlet_.send(cell, Ping{});
+      actions_.send(cell, Ping{});
     }
   }
-  const CellState state = roll_.state();
+  const CellState state = pool_.state();
   if (state == CellState::kFailed && !idle()) {
     close(fmt::format("no cell could serve for {:g} s (--rejoin-timeout): {}", policy_.outage,
-                      roll_.problems()));
+                      pool_.problems()));
   }
   if (state != CellState::kReady) return;
   leave_troubled_cells();
   place_held();
 }
 
-void Switchboard::count_requests(LoadStatus& load) const {
+void RequestRouter::count_requests(LoadStatus& load) const {
   load.running = admitted_;
   load.waiting = std::ssize(entries_) - admitted_;
 }
 
-void Switchboard::on_update(int cell, Update update) {
+void RequestRouter::on_update(int cell, Update update) {
   const auto ticket = by_ticket_.find(update.id);
   if (ticket == by_ticket_.end()) return;
   const RequestId id = update.id = ticket->second;
   Entry& entry = entries_.at(id);
   if (entry.cell != cell || !is_possible(entry, update)) {
-    return on_loss(cell, Standing::kUnreachable, "it has sent a reply that fits no request");
+    return on_loss(cell, LinkState::kUnreachable, "it has sent a reply that fits no request");
   }
   if (update.try_elsewhere) {
-    roll_[cell].full = true;
+    pool_[cell].full = true;
     if (entry.admitted) return replay(id, update.error);
     take_back(entry);
     held_.insert(id);
@@ -134,13 +134,13 @@ void Switchboard::on_update(int cell, Update update) {
   update.retractions += entry.earlier_retractions;
   if (update.finish) return end(std::move(update));
   record(entry, update);
-  outlet_.deliver(std::move(update));
+  actions_.deliver(std::move(update));
 }
 
 // The front indexes tables with what it is given.
-bool Switchboard::is_possible(const Entry& entry, const Update& update) const {
+bool RequestRouter::is_possible(const Entry& entry, const Update& update) const {
   const auto is_token = [&](Token token) {
-    return token >= 0 && token < roll_.limits().vocab_size;
+    return token >= 0 && token < pool_.limits().vocab_size;
   };
   const auto is_sound = [&](const ScoredToken& scored) {
     return is_token(scored.token) && std::ranges::all_of(scored.top, is_token, &TokenValue::token);
@@ -153,14 +153,14 @@ bool Switchboard::is_possible(const Entry& entry, const Update& update) const {
          request.score_prompt_from.value_or(length) + std::ssize(update.prompt_scores) <= length;
 }
 
-void Switchboard::record(Entry& entry, const RequestUpdate& update) {
+void RequestRouter::record(Entry& entry, const RequestUpdate& update) {
   if (!std::exchange(entry.admitted, true)) ++admitted_;
   resume_after(update, entry.request);
   if (!update.tokens.empty()) release_prefill_cell(entry);
   entry.retractions = update.retractions;
 }
 
-std::vector<RequestId> Switchboard::requests_in(int cell) const {
+std::vector<RequestId> RequestRouter::requests_in(int cell) const {
   std::vector<RequestId> ids;
   for (const auto& [id, entry] : entries_) {
     if (entry.cell == cell) ids.push_back(id);
@@ -171,20 +171,20 @@ std::vector<RequestId> Switchboard::requests_in(int cell) const {
 // A restart may take minutes, so requests go where they can run. But one of them may be the cause,
 // and must not bring down cell after cell: each flees once, and is then left to a cell's own
 // trials.
-void Switchboard::leave_troubled_cells() {
-  for (int cell = 0; cell < roll_.size(); ++cell) {
+void RequestRouter::leave_troubled_cells() {
+  for (int cell = 0; cell < pool_.size(); ++cell) {
     if (!troubled_[cell]) continue;
     troubled_[cell] = false;
     for (const RequestId id : requests_in(cell)) {
       Entry& entry = entries_.at(id);
       if (entry.replays >= policy_.max_replays || std::exchange(entry.has_fled, true)) continue;
-      outlet_.send(cell, Cancel{entry.ticket});
+      actions_.send(cell, Cancel{entry.ticket});
       replay(id, "");
     }
   }
 }
 
-void Switchboard::place_held() {
+void RequestRouter::place_held() {
   while (!held_.empty()) {
     const RequestId id = *held_.begin();
     Entry& entry = entries_.at(id);
@@ -194,7 +194,7 @@ void Switchboard::place_held() {
     }
     try {
       // It may have been accepted before the sizes of the caches were known.
-      check_request(entry.request, roll_.limits());
+      check_request(entry.request, pool_.limits());
     } catch (const Error& error) {
       end({.id = id, .finish = Finish::kFailed, .error = error.what()});
       continue;
@@ -203,42 +203,42 @@ void Switchboard::place_held() {
   }
 }
 
-bool Switchboard::place(RequestId id, Entry& entry) {
+bool RequestRouter::place(RequestId id, Entry& entry) {
   Request& request = entry.request;
   const int64_t length = std::ssize(request.prompt);
-  entry.cell = roll_.choose(true, length + request.max_tokens, entry.prefixes);
+  entry.cell = pool_.choose(true, length + request.max_tokens, entry.prefixes);
   if (!entry.cell) return false;
   entry.resumed = !request.earlier_output.empty();
   // A decode cell computes the last token, and all whose successors are still to be scored.
   const int64_t first_score = request.score_prompt_from.value_or(length);
   const int64_t lent =
       (first_score < length ? first_score : length + std::ssize(request.earlier_output)) - 1;
-  if (lent > 0) entry.prefill_cell = roll_.choose(false, lent + 1, entry.prefixes);
+  if (lent > 0) entry.prefill_cell = pool_.choose(false, lent + 1, entry.prefixes);
   request.kv_source.clear();
   if (entry.prefill_cell) {
-    const Roll::Cell& prefill = roll_[*entry.prefill_cell];
+    const CellPool::Cell& prefill = pool_[*entry.prefill_cell];
     request.kv_source =
         Endpoint{prefill.address.endpoint.host, prefill.identity.bootstrap_port}.text();
   }
   for (const std::optional<int> cell : {entry.cell, entry.prefill_cell}) {
     if (!cell) continue;
-    ++roll_[*cell].open;
-    ++roll_[*cell].routed;
+    ++pool_[*cell].open;
+    ++pool_[*cell].routed;
   }
   entry.ticket = {next_ticket_.value++};
   by_ticket_.emplace(entry.ticket, id);
-  outlet_.send(*entry.cell, Submit{entry.ticket, request, entry.grammar});
+  actions_.send(*entry.cell, Submit{entry.ticket, request, entry.grammar});
   return true;
 }
 
-void Switchboard::release_prefill_cell(Entry& entry) {
-  if (entry.prefill_cell) --roll_[*entry.prefill_cell].open;
+void RequestRouter::release_prefill_cell(Entry& entry) {
+  if (entry.prefill_cell) --pool_[*entry.prefill_cell].open;
   entry.prefill_cell.reset();
 }
 
-void Switchboard::take_back(Entry& entry) {
+void RequestRouter::take_back(Entry& entry) {
   if (!entry.cell) return;
-  --roll_[*entry.cell].open;
+  --pool_[*entry.cell].open;
   entry.cell.reset();
   release_prefill_cell(entry);
   by_ticket_.erase(entry.ticket);
@@ -246,9 +246,9 @@ void Switchboard::take_back(Entry& entry) {
   entry.earlier_retractions = entry.retractions;
 }
 
-void Switchboard::replay(RequestId id, const std::string& reason) {
+void RequestRouter::replay(RequestId id, const std::string& reason) {
   Entry& entry = entries_.at(id);
-  ++roll_[*entry.cell].moved;
+  ++pool_[*entry.cell].moved;
   take_back(entry);
   held_.insert(id);
   if (++entry.replays <= policy_.max_replays) return;
@@ -259,11 +259,11 @@ void Switchboard::replay(RequestId id, const std::string& reason) {
            policy_.max_replays, reason)});
 }
 
-void Switchboard::end(RequestUpdate update) {
+void RequestRouter::end(RequestUpdate update) {
   take_back(entries_.at(update.id));
   entries_.erase(update.id);
   held_.erase(update.id);
-  outlet_.deliver(std::move(update));
+  actions_.deliver(std::move(update));
 }
 
 }  // namespace lockstep::router

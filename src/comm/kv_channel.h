@@ -12,9 +12,9 @@ namespace lockstep {
 // Whole messages between ranks of different cells, over connections that come and go. What arrives
 // lands in memory of the courier's own, so a late message can overwrite nothing. One thread at a
 // time uses it, but any may call wake().
-class Courier {
+class KvChannel {
  public:
-  using Link = Id<struct CourierLinkTag, int64_t>;
+  using Link = Id<struct KvLinkTag, int64_t>;
 
   struct Event {
     Link link;
@@ -22,7 +22,7 @@ class Courier {
     std::string failure;  // If not empty, the link has been closed.
   };
 
-  virtual ~Courier() = default;
+  virtual ~KvChannel() = default;
 
   // Accepts connections from now on, and returns the port.
   virtual uint16_t listen() = 0;
@@ -38,6 +38,6 @@ class Courier {
 };
 
 // `local_address` is numeric, and may be a wildcard.
-std::unique_ptr<Courier> make_ucx_courier(const std::string& local_address);
+std::unique_ptr<KvChannel> make_ucx_kv_channel(const std::string& local_address);
 
 }  // namespace lockstep

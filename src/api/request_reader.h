@@ -30,8 +30,8 @@ Prompts split_prompts(const Field& prompt, const Front& front);
 std::vector<Token> read_prompt(const Field& prompt, bool add_special_tokens, const Front& front);
 
 // Everything about a sequence but its prompt.
-struct Recipe {
-  Order order;
+struct SequenceOptions {
+  SequenceRequest order;
   int32_t choices = 1;
   std::optional<uint64_t> seed;
   std::optional<int32_t> max_tokens;       // As the client gave it: too many is then an error.
@@ -40,26 +40,26 @@ struct Recipe {
 };
 
 // `fields` holds the sampling fields. A null `max_tokens` asks for as many as fit.
-Recipe read_recipe(const Field& fields, const Field& max_tokens, int32_t default_max_tokens,
-                   const Front& front);
+SequenceOptions read_sequence_options(const Field& fields, const Field& max_tokens,
+                                      int32_t default_max_tokens, const Front& front);
 
 // Makes the recipe's output keep to `source`, unless that is null.
-void set_grammar(Recipe& recipe, std::shared_ptr<const grammar::Source> source, const Field& fields,
-                 const Front& front);
+void set_grammar(SequenceOptions& recipe, std::shared_ptr<const grammar::Source> source,
+                 const Field& fields, const Front& front);
 
 // Collects a job's orders, and keeps it within what the front could ever admit.
-class OrderList {
+class SequenceList {
  public:
-  OrderList(const Field& body, Front& front) : body_(body), front_(front) {}
+  SequenceList(const Field& body, Front& front) : body_(body), front_(front) {}
 
   // Adds the recipe's choices of one prompt, which came from `source`.
-  void add(const Field& source, std::vector<Token> prompt, const Recipe& recipe);
-  std::vector<Order> take() { return std::move(orders_); }
+  void add(const Field& source, std::vector<Token> prompt, const SequenceOptions& recipe);
+  std::vector<SequenceRequest> take() { return std::move(orders_); }
 
  private:
   const Field& body_;
   Front& front_;
-  std::vector<Order> orders_;
+  std::vector<SequenceRequest> orders_;
   size_t prompts_ = 0;
   int64_t prompt_tokens_ = 0;
 };

@@ -10,10 +10,10 @@ namespace lockstep {
 
 // Carries out the faults of --inject-fault that are meant for one rank in this epoch. The rank
 // calls it at every place where one may strike; without any, no call does anything.
-class Saboteur {
+class FaultInjector {
  public:
   // `progress` outlives it.
-  Saboteur(const CellSpec& cell, const Program& program, const Progress& progress);
+  FaultInjector(const CellSpec& cell, const Program& program, const Progress& progress);
 
   void begin_phase(Phase phase);
   // After one of `blocks` blocks of weights, with which `fraction` of them are loaded.

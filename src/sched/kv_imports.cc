@@ -1,4 +1,4 @@
-#include "sched/borrowings.h"
+#include "sched/kv_imports.h"
 
 #include <algorithm>
 #include <iterator>
@@ -8,13 +8,13 @@
 
 namespace lockstep {
 
-Borrowings::Borrowings(PageLedger& ledger, const Layout& layout, int32_t lane)
+KvImports::KvImports(PageLedger& ledger, const Layout& layout, int32_t lane)
     : ledger_(ledger),
       page_size_(layout.limits.page_size),
       ranks_(layout.stages() * layout.lane_width),
       next_ticket_(int64_t{lane} << kSerialBits) {}
 
-Ticket Borrowings::open(const Job& job) {
+Ticket KvImports::open(const Job& job) {
   const int32_t first_page = job.confirmed / page_size_;
   const auto pages = job.pages.begin();
   const auto lease = leases_.emplace_hint(
@@ -24,19 +24,20 @@ Ticket Borrowings::open(const Job& job) {
             .admitted_in = job.last_step,
             .tokens = job.planned - job.confirmed,
             .unpulled = {pages + first_page, pages + ceil_div(job.planned, page_size_)}});
-  plead(lease,
-        Ask{{job.tokens.begin(), job.tokens.begin() + job.planned}, job.cache_salt, first_page});
+  send_kv_request(
+      lease,
+      Ask{{job.tokens.begin(), job.tokens.begin() + job.planned}, job.cache_salt, first_page});
   return lease->first;
 }
 
-void Borrowings::abandon(Ticket ticket) {
+void KvImports::abandon(Ticket ticket) {
   const auto lease = leases_.find(ticket);
   if (lease == leases_.end()) return;
-  plead(lease, Release{});
+  send_kv_request(lease, Release{});
   leases_.erase(lease);
 }
 
-std::optional<Borrowings::Outcome> Borrowings::on_answer(SourceId source, Answer answer) {
+std::optional<KvImports::Outcome> KvImports::on_answer(SourceId source, Answer answer) {
   const auto found = leases_.find(answer.ticket);
   if (found == leases_.end()) return {};
   Lease& lease = found->second;
@@ -55,7 +56,7 @@ std::optional<Borrowings::Outcome> Borrowings::on_answer(SourceId source, Answer
   return {};
 }
 
-void Borrowings::add_pulls(int64_t last_answered, std::vector<Pull>& pulls) {
+void KvImports::add_pulls(int64_t last_answered, std::vector<Pull>& pulls) {
   for (const Ticket ticket : std::exchange(offered_, {})) {
     const auto found = leases_.find(ticket);
     if (found == leases_.end() || found->second.offered.pages.empty()) continue;
@@ -77,7 +78,7 @@ void Borrowings::add_pulls(int64_t last_answered, std::vector<Pull>& pulls) {
   }
 }
 
-std::optional<Borrowings::Outcome> Borrowings::on_pull_done(PullDone done) {
+std::optional<KvImports::Outcome> KvImports::on_pull_done(PullDone done) {
   const auto pull = pulls_.find(done.serial);
   if (pull == pulls_.end()) fail(ErrorKind::kPeer, "it answered pull {} out of turn", done.serial);
   const auto lease = leases_.find(pull->second.ticket);
@@ -89,37 +90,37 @@ std::optional<Borrowings::Outcome> Borrowings::on_pull_done(PullDone done) {
   if (lease == leases_.end()) return {};
   if (!done.failure.empty()) return give_up(lease, std::move(done.failure));
   if (last) --lease->second.open_pulls;
-  if (lease->second.filled()) plead(lease, Commit{});
+  if (lease->second.filled()) send_kv_request(lease, Commit{});
   return {};
 }
 
-void Borrowings::move_pleas_to(std::vector<AddressedPlea>& pleas) {
-  std::ranges::move(pleas_, std::back_inserter(pleas));
-  pleas_.clear();
+void KvImports::move_kv_requests_to(std::vector<AddressedKvRequest>& kv_requests) {
+  std::ranges::move(kv_requests_, std::back_inserter(kv_requests));
+  kv_requests_.clear();
 }
 
-void Borrowings::add_load_to(LoadStatus& load) const {
+void KvImports::add_load_to(LoadStatus& load) const {
   load.open_transfers += std::ssize(leases_);
   load.transferred_tokens += transferred_tokens_;
   load.failed_transfers += failures_;
 }
 
-void Borrowings::add_claims_to(std::vector<PageLedger::Claim>& claims) const {
+void KvImports::add_claims_to(std::vector<PageLedger::Claim>& claims) const {
   for (const auto& [serial, pull] : pulls_) {
     for (const PageId page : pull.pages) claims.push_back({page, Hold::kTransfer});
   }
 }
 
-void Borrowings::plead(Leases::iterator lease, decltype(Plea::body) body) {
-  pleas_.push_back({lease->second.address, {lease->first, std::move(body)}});
+void KvImports::send_kv_request(Leases::iterator lease, decltype(KvRequest::body) body) {
+  kv_requests_.push_back({lease->second.address, {lease->first, std::move(body)}});
 }
 
-Borrowings::Outcome Borrowings::give_up(Leases::iterator lease, std::string why) {
-  plead(lease, Release{why});
+KvImports::Outcome KvImports::give_up(Leases::iterator lease, std::string why) {
+  send_kv_request(lease, Release{why});
   return close(lease, Revoked{std::move(why)});
 }
 
-Borrowings::Outcome Borrowings::close(Leases::iterator lease, std::optional<Revoked> failure) {
+KvImports::Outcome KvImports::close(Leases::iterator lease, std::optional<Revoked> failure) {
   if (failure) {
     ++failures_;
   } else {

@@ -1,4 +1,4 @@
-#include "api/order_reader.h"
+#include "api/request_reader.h"
 
 #include <algorithm>
 #include <cctype>
@@ -172,10 +172,10 @@ std::vector<Token> read_prompt(const Field& prompt, bool add_special_tokens, con
   return text.tokenizer().encode(*prompt.text(), add_special_tokens);
 }
 
-Recipe read_recipe(const Field& fields, const Field& max_tokens, int32_t default_max_tokens,
-                   const Front& front) {
+SequenceOptions read_sequence_options(const Field& fields, const Field& max_tokens,
+                                      int32_t default_max_tokens, const Front& front) {
   refuse_unsupported(fields);
-  Recipe recipe;
+  SequenceOptions recipe;
   recipe.choices = fields["n"].integer(1, kMaxChoices).value_or(1);
   if (const Field best_of = fields["best_of"]; best_of.integer(1).value_or(1) > recipe.choices) {
     best_of.reject("it must not exceed n; ask for n choices with logprobs, and pick one");
@@ -205,8 +205,8 @@ Recipe read_recipe(const Field& fields, const Field& max_tokens, int32_t default
   return recipe;
 }
 
-void set_grammar(Recipe& recipe, std::shared_ptr<const grammar::Source> source, const Field& fields,
-                 const Front& front) {
+void set_grammar(SequenceOptions& recipe, std::shared_ptr<const grammar::Source> source,
+                 const Field& fields, const Front& front) {
   if (!source) return;
   front.text_for(source->field);
   for (const char* name : {"ignore_eos", "min_tokens", "min_new_tokens"}) {
@@ -217,11 +217,12 @@ void set_grammar(Recipe& recipe, std::shared_ptr<const grammar::Source> source, 
   recipe.order.grammar = std::move(source);
 }
 
-void OrderList::add(const Field& source, std::vector<Token> prompt, const Recipe& recipe) {
+void SequenceList::add(const Field& source, std::vector<Token> prompt,
+                       const SequenceOptions& recipe) {
   const RequestLimits limits = front_.engine().limits();
   const int64_t length = std::ssize(prompt);
   const int64_t room = std::max<int64_t>(limits.max_length() - length, 1);
-  Order order = recipe.order;
+  SequenceRequest order = recipe.order;
   Request& request = order.request;
   request.prompt = std::move(prompt);
   request.max_tokens =

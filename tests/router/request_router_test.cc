@@ -1,4 +1,4 @@
-#include "router/switchboard.h"
+#include "router/request_router.h"
 
 #include <gtest/gtest.h>
 
@@ -13,7 +13,7 @@ namespace {
 
 using enum CellRole;
 using enum CellState;
-using Standing = Roll::Standing;
+using LinkState = CellPool::LinkState;
 
 constexpr int32_t kVocabulary = 1000;
 
@@ -38,7 +38,7 @@ bool holds(std::string_view text, std::string_view part) {
 }
 
 // A switchboard with all that it has said. The host of cell N is "cN".
-class Rig : public Switchboard::Outlet {
+class Rig : public RequestRouter::Actions {
  public:
   struct Sent : Submit {
     int cell = 0;
@@ -74,7 +74,7 @@ class Rig : public Switchboard::Outlet {
   }
 
   void lose(int cell) {
-    board.on_loss(cell, Standing::kUnreachable, "it has gone");
+    board.on_loss(cell, LinkState::kUnreachable, "it has gone");
     board.act();
   }
 
@@ -104,7 +104,7 @@ class Rig : public Switchboard::Outlet {
   std::vector<RequestId> cancelled;
   std::vector<int> hung_up;
   std::vector<RequestUpdate> delivered;
-  Switchboard board;
+  RequestRouter board;
 
  private:
   static std::vector<CellAddress> addresses_of(const std::vector<CellRole>& roles) {
@@ -118,13 +118,13 @@ class Rig : public Switchboard::Outlet {
   int64_t next_id_ = 0;
 };
 
-TEST(Switchboard, APrefixAttractsRequestsUntilItsCellIsOverloaded) {
+TEST(RequestRouter, APrefixAttractsRequestsUntilItsCellIsOverloaded) {
   Rig rig({kWhole, kWhole}, {.balance_difference = 2});
   for (int i = 0; i < 3; ++i) EXPECT_EQ(rig.cell_for(counting_from(0)), 0);
   EXPECT_EQ(rig.cell_for(counting_from(0)), 1);
 }
 
-TEST(Switchboard, OnlyAWorthwhilePrefixWithTheSameSaltAttracts) {
+TEST(RequestRouter, OnlyAWorthwhilePrefixWithTheSameSaltAttracts) {
   Request salted = counting_from(0);
   salted.cache_salt = "other";
   for (const Request& request : {counting_from(1), counting_from(0, 640), salted}) {
@@ -134,7 +134,7 @@ TEST(Switchboard, OnlyAWorthwhilePrefixWithTheSameSaltAttracts) {
   }
 }
 
-TEST(Switchboard, PrefixesAreForgottenOnAFlushOrARestart) {
+TEST(RequestRouter, PrefixesAreForgottenOnAFlushOrARestart) {
   for (const bool flush : {false, true}) {
     Rig rig({kWhole, kWhole});
     EXPECT_EQ(rig.cell_for(counting_from(0)), 0);
@@ -145,7 +145,7 @@ TEST(Switchboard, PrefixesAreForgottenOnAFlushOrARestart) {
   }
 }
 
-TEST(Switchboard, OtherClientsOfACellCountAsItsLoad) {
+TEST(RequestRouter, OtherClientsOfACellCountAsItsLoad) {
   Rig rig({kWhole, kWhole}, {.by_prefix = false});
   Report busy = report_of(kReady);
   busy.other_requests = 2;
@@ -161,7 +161,7 @@ TEST(PrefixMemory, KeepsTheLatestAndDropsTheOldest) {
   EXPECT_EQ(memory.known_tokens(prefix_hashes(counting_from(9, 200))), 64);
 }
 
-TEST(Switchboard, ADecodeCellIsToldOfAPrefillCellThatCanTakeThePrompt) {
+TEST(RequestRouter, ADecodeCellIsToldOfAPrefillCellThatCanTakeThePrompt) {
   Rig rig({kPrefill, kDecode});
   rig.tell(0, report_of(kReady, 100));
   EXPECT_EQ(rig.cell_for(counting_from(0, 64, 500)), 1);
@@ -182,7 +182,7 @@ TEST(Switchboard, ADecodeCellIsToldOfAPrefillCellThatCanTakeThePrompt) {
   EXPECT_EQ(rig.sent.back().request.kv_source, "");
 }
 
-TEST(Switchboard, ALostCellsRequestContinuesFromWhatWasDelivered) {
+TEST(RequestRouter, ALostCellsRequestContinuesFromWhatWasDelivered) {
   Rig rig({kWhole, kWhole});
   Request request = counting_from(0);
   request.sampling = {.seed = 42, .frequency_penalty = 1, .top_logprobs = 0};
@@ -204,7 +204,7 @@ TEST(Switchboard, ALostCellsRequestContinuesFromWhatWasDelivered) {
   EXPECT_EQ(rig.board.roll().status().incidents.at(0).kind, "cell_lost");
 }
 
-TEST(Switchboard, ASilentCellIsGivenUpAndLaterTakenBack) {
+TEST(RequestRouter, ASilentCellIsGivenUpAndLaterTakenBack) {
   Rig rig({kWhole});
   rig.submit(counting_from(0));
   rig.wait(4);
@@ -220,7 +220,7 @@ TEST(Switchboard, ASilentCellIsGivenUpAndLaterTakenBack) {
   EXPECT_EQ(rig.board.roll().status().incidents.at(0).outcome, "resolved");
 }
 
-TEST(Switchboard, ARequestFleesARestartOnlyOnce) {
+TEST(RequestRouter, ARequestFleesARestartOnlyOnce) {
   Rig rig({kWhole, kWhole, kWhole});
   rig.submit(counting_from(0));
   rig.tell(0, report_of(kRecovering));
@@ -231,7 +231,7 @@ TEST(Switchboard, ARequestFleesARestartOnlyOnce) {
   EXPECT_EQ(rig.sent.size(), 2);
 }
 
-TEST(Switchboard, ARequestStaysInACellThatDrainsOrIsTheOnlyOne) {
+TEST(RequestRouter, ARequestStaysInACellThatDrainsOrIsTheOnlyOne) {
   Rig rig({kWhole, kWhole});
   rig.submit(counting_from(0));
   rig.tell(0, report_of(kDraining));
@@ -241,7 +241,7 @@ TEST(Switchboard, ARequestStaysInACellThatDrainsOrIsTheOnlyOne) {
   EXPECT_TRUE(rig.cancelled.empty());
 }
 
-TEST(Switchboard, AFullCellIsAskedAgainAfterItsNextReport) {
+TEST(RequestRouter, AFullCellIsAskedAgainAfterItsNextReport) {
   Rig rig({kWhole}, {.max_replays = 0});
   rig.submit(counting_from(0));
   rig.answer(rig.sent[0], {{.finish = Finish::kFailed}, true});
@@ -251,7 +251,7 @@ TEST(Switchboard, AFullCellIsAskedAgainAfterItsNextReport) {
   EXPECT_TRUE(rig.delivered.empty());
 }
 
-TEST(Switchboard, ReplaysAndOutagesAreBounded) {
+TEST(RequestRouter, ReplaysAndOutagesAreBounded) {
   Rig rig({kWhole, kWhole}, {.outage = 10, .max_replays = 1});
   rig.submit(counting_from(0));
   rig.lose(0);
@@ -267,7 +267,7 @@ TEST(Switchboard, ReplaysAndOutagesAreBounded) {
   EXPECT_EQ(rig.state(), kReady);
 }
 
-TEST(Switchboard, ARequestThatTurnsOutTooLongFailsAndHoldsUpNoOther) {
+TEST(RequestRouter, ARequestThatTurnsOutTooLongFailsAndHoldsUpNoOther) {
   Rig rig({kWhole}, {}, false);
   rig.greet(0, greeting_of(kWhole, kStarting));
   rig.submit(counting_from(0, 200));
@@ -278,7 +278,7 @@ TEST(Switchboard, ARequestThatTurnsOutTooLongFailsAndHoldsUpNoOther) {
   EXPECT_EQ(rig.sent.size(), 1);
 }
 
-TEST(Switchboard, AFleetStartsWhole) {
+TEST(RequestRouter, AFleetStartsWhole) {
   Rig rig({kPrefill, kDecode}, {.await_all = true}, false);
   rig.greet(1, greeting_of(kDecode));
   rig.submit(counting_from(0));
@@ -287,7 +287,7 @@ TEST(Switchboard, AFleetStartsWhole) {
   EXPECT_EQ(rig.sent.at(0).request.kv_source, "c0:7000");
 }
 
-TEST(Switchboard, TheFirstListedCellDecidesTheModelWhoeverAnswersFirst) {
+TEST(RequestRouter, TheFirstListedCellDecidesTheModelWhoeverAnswersFirst) {
   Rig rig({kWhole, kWhole}, {}, false);
   Greeting other = greeting_of(kWhole);
   other.identity.model[0].value = "b";
@@ -300,7 +300,7 @@ TEST(Switchboard, TheFirstListedCellDecidesTheModelWhoeverAnswersFirst) {
   EXPECT_EQ(rig.board.roll().status().incidents_total, 1);
 }
 
-TEST(Switchboard, TheKvFormatMattersOnlyBetweenPrefillAndDecode) {
+TEST(RequestRouter, TheKvFormatMattersOnlyBetweenPrefillAndDecode) {
   for (const CellRole role : {kWhole, kPrefill}) {
     Rig rig({role, role == kWhole ? kWhole : kDecode});
     rig.lose(0);
@@ -312,7 +312,7 @@ TEST(Switchboard, TheKvFormatMattersOnlyBetweenPrefillAndDecode) {
   }
 }
 
-TEST(Switchboard, ACellThatInventsTokensIsDropped) {
+TEST(RequestRouter, ACellThatInventsTokensIsDropped) {
   Rig rig({kWhole, kWhole});
   rig.submit(counting_from(0));
   rig.answer(rig.sent[0], {{.tokens = {{kVocabulary}}}});
@@ -320,7 +320,7 @@ TEST(Switchboard, ACellThatInventsTokensIsDropped) {
   EXPECT_EQ(rig.sent.at(1).cell, 1);
 }
 
-TEST(Switchboard, TotalsOutliveACell) {
+TEST(RequestRouter, TotalsOutliveACell) {
   Rig rig({kWhole, kWhole});
   Report report = report_of(kReady);
   report.status.load.reused_tokens = 32;
@@ -358,7 +358,7 @@ class Storm {
   }
 
   int below(size_t bound) { return static_cast<int>(chance_() % bound); }
-  bool up(int cell) const { return rig_.board.roll()[cell].standing == Standing::kLinked; }
+  bool up(int cell) const { return rig_.board.roll()[cell].standing == LinkState::kLinked; }
 
   void disturb() {
     const int cell = below(kCells);
@@ -435,7 +435,7 @@ class Storm {
   std::set<int> cancelled_;
 };
 
-TEST(Switchboard, NothingIsRepeatedOrLostWhateverTheCellsDo) {
+TEST(RequestRouter, NothingIsRepeatedOrLostWhateverTheCellsDo) {
   for (uint64_t seed = 0; seed < 200 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Storm(seed).run();

@@ -19,7 +19,7 @@ namespace lockstep {
 
 // The leases that one lane of a decode cell has asked for, and the pulls that fill their pages.
 // A pull holds its pages until every rank has answered it, whatever has become of its request.
-class Borrowings {
+class KvImports {
  public:
   // How a lease has ended.
   struct Outcome {
@@ -29,7 +29,7 @@ class Borrowings {
   };
 
   // `ledger` outlives it.
-  Borrowings(PageLedger& ledger, const Layout& layout, int32_t lane);
+  KvImports(PageLedger& ledger, const Layout& layout, int32_t lane);
   static int64_t lane_of(Ticket ticket) { return ticket.value >> kSerialBits; }
 
   // Asks for the positions of a job, just admitted, from `confirmed` up to `planned`.
@@ -42,7 +42,7 @@ class Borrowings {
   std::optional<Outcome> on_pull_done(PullDone done);
 
   void add_pulls(int64_t last_answered, std::vector<Pull>& pulls);
-  void move_pleas_to(std::vector<AddressedPlea>& pleas);
+  void move_kv_requests_to(std::vector<AddressedKvRequest>& kv_requests);
 
   bool empty() const { return leases_.empty() && pulls_.empty(); }
   void add_load_to(LoadStatus& load) const;
@@ -71,7 +71,7 @@ class Borrowings {
   };
   using Leases = std::map<Ticket, Lease>;
 
-  void plead(Leases::iterator lease, decltype(Plea::body) body);
+  void send_kv_request(Leases::iterator lease, decltype(KvRequest::body) body);
   Outcome give_up(Leases::iterator lease, std::string why);
   Outcome close(Leases::iterator lease, std::optional<Revoked> failure);
 
@@ -83,7 +83,7 @@ class Borrowings {
   Leases leases_;
   std::vector<Ticket> offered_;  // Leases that may have pages to pull.
   std::unordered_map<int64_t, OpenPull> pulls_;
-  std::vector<AddressedPlea> pleas_;
+  std::vector<AddressedKvRequest> kv_requests_;
   int64_t transferred_tokens_ = 0;
   int64_t failures_ = 0;
 };

@@ -15,20 +15,20 @@ namespace lockstep {
 
 // The leases that one lane of a prefill cell has granted. An ordinary job computes each one, and
 // the pages outlive that job, and its slot, until the decode cell commits or lets go.
-class Loans {
+class KvExports {
  public:
   // `ledger` and `cache` outlive it.
-  Loans(PageLedger& ledger, PrefixCache& cache, int32_t page_size, int32_t lane)
+  KvExports(PageLedger& ledger, PrefixCache& cache, int32_t page_size, int32_t lane)
       : ledger_(ledger), cache_(cache), page_size_(page_size), lane_(lane) {}
 
   // Their jobs have ids that no request reaches.
   static RequestId job_of(Ticket ticket) { return {kFirstId + ticket.value}; }
-  static bool is_loan(RequestId id) { return id.value >= kFirstId; }
+  static bool is_export(RequestId id) { return id.value >= kFirstId; }
   // Its one token is thrown away, but shows that the KV is finite.
   static Request request_for(Ask ask);
 
   void open(Ticket ticket, const Ask& ask);
-  bool has(Ticket ticket) const { return loans_.contains(ticket); }
+  bool has(Ticket ticket) const { return exports_.contains(ticket); }
   // Offers the pages that this many computed positions have filled.
   void offer(const Job& job, int32_t positions);
   // For any job that gives up its pages. Returns whether a loan has taken them over, with the pin.
@@ -41,7 +41,7 @@ class Loans {
   void release(Ticket ticket, bool failed);
 
   void move_answers_to(std::vector<Answer>& answers);
-  bool empty() const { return loans_.empty(); }
+  bool empty() const { return exports_.empty(); }
   void add_load_to(LoadStatus& load) const;
   void add_claims_to(std::vector<PageLedger::Claim>& claims,
                      std::vector<PrefixCache::Pin>& pins) const;
@@ -49,7 +49,7 @@ class Loans {
  private:
   static constexpr int64_t kFirstId = int64_t{1} << 62;
 
-  struct Loan {
+  struct Export {
     int32_t tokens = 0;
     int32_t next_page = 0;  // To offer.
     bool computed = false;
@@ -64,7 +64,7 @@ class Loans {
   PrefixCache& cache_;
   int32_t page_size_;
   int32_t lane_;
-  std::unordered_map<Ticket, Loan> loans_;
+  std::unordered_map<Ticket, Export> exports_;
   std::vector<Answer> answers_;
   int64_t transferred_tokens_ = 0;
   int64_t failures_ = 0;

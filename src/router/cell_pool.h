@@ -20,13 +20,13 @@ namespace lockstep::router {
 //
 // The first listed worker or decode cell that answers is the reference. It gives the router its
 // model, for good, and every other cell must match it.
-class Roll {
+class CellPool {
  public:
-  enum class Standing : uint8_t { kUntried, kUnreachable, kRefused, kUnjudged, kLinked };
+  enum class LinkState : uint8_t { kUntried, kUnreachable, kRefused, kUnjudged, kLinked };
 
   struct Cell {
     CellAddress address;
-    Standing standing = Standing::kUntried;
+    LinkState standing = LinkState::kUntried;
     std::string problem = "it has not answered yet";
     CellIdentity identity;
     std::string tokenizer;
@@ -40,7 +40,7 @@ class Roll {
 
     bool serves() const { return address.role != CellRole::kPrefill; }
     bool is(CellState state) const {
-      return standing == Standing::kLinked && report.status.state == state;
+      return standing == LinkState::kLinked && report.status.state == state;
     }
     int64_t load() const { return open + report.other_requests; }
     bool fits(int64_t tokens) const { return tokens <= report.limits.max_length(); }
@@ -48,7 +48,7 @@ class Roll {
 
   using Say = std::function<void(log::Level, const std::string&)>;
 
-  Roll(const std::vector<CellAddress>& addresses, const Policy& policy, Say say);
+  CellPool(const std::vector<CellAddress>& addresses, const Policy& policy, Say say);
 
   int size() const { return static_cast<int>(cells_.size()); }
   Cell& operator[](int cell) { return cells_.at(cell); }
@@ -59,7 +59,7 @@ class Roll {
   void on_greeting(int cell, const Greeting& greeting);
   void on_report(int cell, Report report);
   // `standing` is kUnreachable or kRefused.
-  void on_loss(int cell, Standing standing, const std::string& problem);
+  void on_loss(int cell, LinkState standing, const std::string& problem);
   // Admits or refuses the cells that have greeted, and returns those that it has refused.
   std::vector<int> judge();
 

@@ -1,4 +1,4 @@
-#include "router/roll.h"
+#include "router/cell_pool.h"
 
 #include <algorithm>
 #include <tuple>
@@ -11,44 +11,44 @@ namespace {
 
 constexpr size_t kKeptIncidents = 100;
 
-bool is_ready_to_serve(const Roll::Cell& cell) {
+bool is_ready_to_serve(const CellPool::Cell& cell) {
   return cell.serves() && cell.is(CellState::kReady);
 }
 
-std::string state_of(const Roll::Cell& cell) {
-  if (cell.standing == Roll::Standing::kLinked) return name_of(cell.report.status.state);
-  if (cell.standing == Roll::Standing::kUnjudged) return name_of(CellState::kStarting);
-  return cell.standing == Roll::Standing::kRefused ? "refused" : "unreachable";
+std::string state_of(const CellPool::Cell& cell) {
+  if (cell.standing == CellPool::LinkState::kLinked) return name_of(cell.report.status.state);
+  if (cell.standing == CellPool::LinkState::kUnjudged) return name_of(CellState::kStarting);
+  return cell.standing == CellPool::LinkState::kRefused ? "refused" : "unreachable";
 }
 
 }  // namespace
 
-Roll::Roll(const std::vector<CellAddress>& addresses, const Policy& policy, Say say)
+CellPool::CellPool(const std::vector<CellAddress>& addresses, const Policy& policy, Say say)
     : policy_(policy), say_(std::move(say)) {
   for (const CellAddress& address : addresses) cells_.push_back({.address = address});
 }
 
 // A cell that is starting or mending itself has deadlines of its own.
-void Roll::pass_time(double seconds, double unix_time) {
+void CellPool::pass_time(double seconds, double unix_time) {
   unix_time_ = unix_time;
   const bool hope = std::ranges::any_of(cells_, [](const Cell& cell) {
-    return cell.serves() && cell.standing == Standing::kLinked && !cell.is(CellState::kFailed);
+    return cell.serves() && cell.standing == LinkState::kLinked && !cell.is(CellState::kFailed);
   });
   outage_ = hope ? 0 : outage_ + seconds;
 }
 
-void Roll::on_greeting(int cell, const Greeting& greeting) {
+void CellPool::on_greeting(int cell, const Greeting& greeting) {
   Cell& known = cells_.at(cell);
-  known.standing = Standing::kUnjudged;
+  known.standing = LinkState::kUnjudged;
   known.identity = greeting.identity;
   known.tokenizer = greeting.tokenizer;
   known.report = greeting.report;
 }
 
-void Roll::on_report(int cell, Report report) {
+void CellPool::on_report(int cell, Report report) {
   Cell& known = cells_.at(cell);
   const CellStatus& before = known.report.status;
-  if (known.standing == Standing::kLinked && report.status.state != before.state) {
+  if (known.standing == LinkState::kLinked && report.status.state != before.state) {
     const std::vector<Incident>& incidents = report.status.incidents;
     const bool troubled =
         report.status.state != CellState::kReady && !incidents.empty() &&
@@ -73,11 +73,11 @@ void Roll::on_report(int cell, Report report) {
   review();
 }
 
-void Roll::on_loss(int cell, Standing standing, const std::string& problem) {
+void CellPool::on_loss(int cell, LinkState standing, const std::string& problem) {
   Cell& known = cells_.at(cell);
   const std::string url = known.address.url();
-  const bool was_linked = known.standing == Standing::kLinked;
-  if (standing == Standing::kRefused && problem != known.problem) {
+  const bool was_linked = known.standing == LinkState::kLinked;
+  if (standing == LinkState::kRefused && problem != known.problem) {
     open_incident(cell, "cell_refused", fmt::format("{} is refused: {}", url, problem),
                   "Start it again like the others, and it is taken in.");
   } else if (was_linked && (known.is(CellState::kDraining) || known.is(CellState::kFailed)) &&
@@ -86,7 +86,7 @@ void Roll::on_loss(int cell, Standing standing, const std::string& problem) {
   } else if (was_linked) {
     open_incident(cell, "cell_lost", fmt::format("{} is lost: {}", url, problem),
                   "See that cell's log. It is taken back when it answers again.");
-  } else if (known.standing == Standing::kUntried) {
+  } else if (known.standing == LinkState::kUntried) {
     say_(log::Level::kInfo, fmt::format("waiting for {} ({})", url, problem));
   }
   known.standing = standing;
@@ -97,12 +97,12 @@ void Roll::on_loss(int cell, Standing standing, const std::string& problem) {
   review();
 }
 
-void Roll::choose_reference() {
+void CellPool::choose_reference() {
   for (int cell = 0; cell < size() && !reference_; ++cell) {
     const Cell& known = cells_[cell];
     if (!known.serves()) continue;
-    if (known.standing == Standing::kUntried) return;
-    if (known.standing != Standing::kUnjudged || objection(known)) continue;
+    if (known.standing == LinkState::kUntried) return;
+    if (known.standing != LinkState::kUnjudged || objection(known)) continue;
     reference_ = cell;
     wanted_ = known.identity;
     wanted_tokenizer_ = known.tokenizer;
@@ -110,13 +110,14 @@ void Roll::choose_reference() {
   }
 }
 
-std::optional<std::string> Roll::objection(const Cell& cell) const {
+std::optional<std::string> CellPool::objection(const Cell& cell) const {
   if (cell.identity.role != cell.address.role) {
     return fmt::format("it is named with --{}, but its --disaggregation-mode makes it a --{}",
                        name_of_role(cell.address.role), name_of_role(cell.identity.role));
   }
   if (!reference_) return {};
-  const auto differs = [&](std::span<const Trait> its, std::span<const Trait> wanted) {
+  const auto differs = [&](std::span<const IdentityField> its,
+                           std::span<const IdentityField> wanted) {
     const std::string url = cells_[*reference_].address.url();
     const bool itself = &cell == &cells_[*reference_];
     return find_difference(its, "it", wanted, itself ? "its predecessor" : url);
@@ -125,22 +126,22 @@ std::optional<std::string> Roll::objection(const Cell& cell) const {
   if (cell.address.role != CellRole::kWhole) {
     if (auto difference = differs(cell.identity.cache, wanted_.cache)) return difference;
   }
-  const Trait its{"the digest of tokenizer.json", cell.tokenizer};
-  const Trait wanted{its.name, wanted_tokenizer_};
+  const IdentityField its{"the digest of tokenizer.json", cell.tokenizer};
+  const IdentityField wanted{its.name, wanted_tokenizer_};
   return cell.serves() ? differs({&its, 1}, {&wanted, 1}) : std::nullopt;
 }
 
-std::vector<int> Roll::judge() {
+std::vector<int> CellPool::judge() {
   choose_reference();
   std::vector<int> refused;
   for (int cell = 0; cell < size(); ++cell) {
     Cell& known = cells_[cell];
-    if (known.standing != Standing::kUnjudged) continue;
+    if (known.standing != LinkState::kUnjudged) continue;
     if (const std::optional<std::string> problem = objection(known)) {
-      on_loss(cell, Standing::kRefused, *problem);
+      on_loss(cell, LinkState::kRefused, *problem);
       refused.push_back(cell);
     } else if (reference_) {
-      known.standing = Standing::kLinked;
+      known.standing = LinkState::kLinked;
       known.problem.clear();
       say_(log::Level::kInfo, fmt::format("linked to {} ({}), which is {}", known.address.url(),
                                           name_of_role(known.address.role), state_of(known)));
@@ -154,7 +155,7 @@ std::vector<int> Roll::judge() {
   return refused;
 }
 
-void Roll::review() {
+void CellPool::review() {
   std::optional<int64_t> room;
   for (const Cell& cell : cells_) {
     if (!is_ready_to_serve(cell)) continue;
@@ -169,7 +170,7 @@ void Roll::review() {
   has_served_ = has_served_ || !policy_.await_all || std::ranges::all_of(cells_, ready);
 }
 
-void Roll::open_incident(int cell, std::string kind, std::string message, std::string advice) {
+void CellPool::open_incident(int cell, std::string kind, std::string message, std::string advice) {
   // The launcher of a fleet that cannot start whole exits, and gives the reason itself.
   if (has_served_ || !policy_.await_all) say_(log::Level::kError, message);
   ++incidents_total_;
@@ -181,7 +182,8 @@ void Roll::open_incident(int cell, std::string kind, std::string message, std::s
                                          .time = unix_time_});
 }
 
-std::optional<int> Roll::choose(bool serving, int64_t tokens, std::span<const uint64_t> prefixes) {
+std::optional<int> CellPool::choose(bool serving, int64_t tokens,
+                                    std::span<const uint64_t> prefixes) {
   std::vector<int> able;
   int64_t least = INT64_MAX;
   for (int cell = 0; cell < size(); ++cell) {
@@ -207,11 +209,11 @@ std::optional<int> Roll::choose(bool serving, int64_t tokens, std::span<const ui
   return chosen;
 }
 
-void Roll::forget_prefixes() {
+void CellPool::forget_prefixes() {
   for (Cell& cell : cells_) cell.prefixes.clear();
 }
 
-CellState Roll::state() const {
+CellState CellPool::state() const {
   if (outage_ > policy_.outage) return CellState::kFailed;
   if (!has_served_) return CellState::kStarting;
   return std::ranges::any_of(cells_, is_ready_to_serve) ? CellState::kReady
@@ -219,7 +221,7 @@ CellState Roll::state() const {
 }
 
 // A prefill cell's tokens and transfers are a decode cell's too, so they are not added.
-CellStatus Roll::status() const {
+CellStatus CellPool::status() const {
   CellStatus status{.state = state(), .load = totals_, .incidents_total = incidents_total_};
   for (const auto& [cell, incident] : incidents_) status.incidents.push_back(incident);
   for (const Cell& cell : cells_) {
@@ -231,13 +233,13 @@ CellStatus Roll::status() const {
   return status;
 }
 
-std::vector<RoutedCell> Roll::cells() const {
+std::vector<RoutedCell> CellPool::cells() const {
   std::vector<RoutedCell> cells;
   for (const Cell& cell : cells_) {
     cells.push_back({.url = cell.address.url(),
                      .role = name_of_role(cell.address.role),
                      .state = state_of(cell),
-                     .problem = cell.standing == Standing::kUnjudged ? "" : cell.problem,
+                     .problem = cell.standing == LinkState::kUnjudged ? "" : cell.problem,
                      .open_requests = cell.open,
                      .routed_requests = cell.routed,
                      .moved_requests = cell.moved,
@@ -246,7 +248,7 @@ std::vector<RoutedCell> Roll::cells() const {
   return cells;
 }
 
-std::string Roll::problems() const {
+std::string CellPool::problems() const {
   std::vector<std::string> problems;
   for (const Cell& cell : cells_) {
     if (!cell.serves()) continue;
