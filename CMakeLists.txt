@@ -13,7 +13,7 @@ include(cmake/embed.cmake)
 
 # In dependency order: a folder links only folders that come before it.
 set(LOCKSTEP_FOLDERS base plan preflight program model control sched backend comm worker cluster
-                     text api router cli)
+                     text api router config launch generate bench loadgen doctor fleet planner cli)
 foreach(folder IN LISTS LOCKSTEP_FOLDERS)
   add_subdirectory(src/${folder})
 endforeach()

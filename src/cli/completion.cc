@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "cli/invocation.h"
 #include "cli/option_index.h"
+#include "cli/parser.h"
 
 namespace lockstep {
 namespace {

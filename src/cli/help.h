@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "cli/settings.h"
+#include "config/settings.h"
 
 namespace lockstep {
 

@@ -7,16 +7,24 @@
 #include <string>
 #include <vector>
 
-#include "cli/commands.h"
+#include "bench/bench.h"
 #include "cli/completion.h"
-#include "cli/fleet/fleet.h"
-#include "cli/fleet/slurm.h"
 #include "cli/help.h"
-#include "cli/launch.h"
 #include "cli/option_index.h"
-#include "cli/version.h"
+#include "cli/parser.h"
+#include "cli/status.h"
 #include "cluster/incident_file.h"
+#include "doctor/doctor.h"
+#include "fleet/fleet.h"
+#include "fleet/slurm.h"
+#include "generate/generate.h"
+#include "launch/launch.h"
+#include "launch/route.h"
+#include "launch/serve.h"
+#include "launch/version.h"
+#include "loadgen/load.h"
 #include "model/hub.h"
+#include "planner/plan.h"
 #include "worker/rank_process.h"
 
 namespace lockstep {

@@ -42,16 +42,6 @@ std::vector<std::string_view> names_in(const std::vector<const OptionGroup*>& gr
 
 }  // namespace
 
-std::string_view name_of(Command command) {
-  constexpr std::array kNames = {"serve", "generate", "bench", "plan", "doctor", "route", "status"};
-  return kNames.at(static_cast<size_t>(command));
-}
-
-std::string_view name_of(Dialect dialect) {
-  constexpr std::array kNames = {"sglang", "vllm", "trtllm"};
-  return kNames.at(static_cast<size_t>(dialect));
-}
-
 std::string_view nearest(std::string_view word, const std::vector<std::string_view>& candidates) {
   std::string_view best;
   size_t best_distance = std::max<size_t>(word.size() / 3, 2) + 1;

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cli/option.h"
+#include "config/invocation.h"
 
 namespace lockstep {
 
@@ -30,9 +30,6 @@ class OptionIndex {
   Dialect dialect_;
   std::vector<const OptionGroup*> groups_;
 };
-
-std::string_view name_of(Command command);
-std::string_view name_of(Dialect dialect);
 
 // The candidate that `word` is most likely a misspelling of; empty if none is near.
 std::string_view nearest(std::string_view word, const std::vector<std::string_view>& candidates);

@@ -1,3 +1,5 @@
+#include "cli/status.h"
+
 #include <unistd.h>
 
 #include <map>
@@ -5,8 +7,7 @@
 
 #include "api/field.h"
 #include "base/list.h"
-#include "cli/bench/load_client.h"
-#include "cli/commands.h"
+#include "loadgen/load_client.h"
 
 namespace lockstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "cli/doctor/links.h"
+#include "doctor/links.h"
 
 #include <gtest/gtest.h>
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "cli/option.h"
+#include "config/option.h"
 
 // The option tables. Parsing, help and the flag reference all read them.
 namespace lockstep::options {

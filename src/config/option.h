@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "config/settings.h"
+
+namespace lockstep {
+
+// What becomes of a flag. None is dropped silently.
+enum class Fate : uint8_t { kHonoured, kTranslated, kNoEffect, kRefused };
+
+std::string_view name_of(Fate fate);
+
+struct Option;
+
+// One use of an option, with the words that followed it. The readers throw an input error that
+// names the flag, the value and what would do.
+struct Argument {
+  const Option* option = nullptr;
+  std::string name;  // As the user wrote it.
+  std::vector<std::string> words;
+  Fate fate = Fate::kHonoured;  // The option's, unless the value decides otherwise.
+  std::string note;
+  mutable std::vector<std::string_view> choices;  // What one_of() last allowed, for completion.
+
+  std::string text() const;  // The words, joined by spaces.
+  bool on() const;           // True without a word; otherwise true or false.
+  int64_t integer(int64_t least, int64_t most) const;
+  int count(int least = 1) const { return static_cast<int>(integer(least, kMostCount)); }
+  std::vector<int> counts() const;  // Separated by spaces or commas.
+  double number(double least, double most) const;
+  const std::string& one_of(std::initializer_list<std::string_view> allowed) const;
+
+  void report(Fate outcome, std::string reason);
+
+  static constexpr int kMostCount = 1 << 30;
+};
+
+// A flag, a key of a config file, or an environment variable.
+struct Option {
+  using Apply = void (*)(Settings&, Argument&);
+
+  std::string_view names;  // Separated by spaces; the first is the main one.
+  // Stands for the value in help. Empty for a switch; with "..." at the end, one or more words.
+  std::string_view value;
+  std::string_view help;  // What it does, or else why it does not.
+  Apply apply = nullptr;
+  Fate fate = Fate::kHonoured;
+
+  std::string_view main_name() const { return names.substr(0, names.find(' ')); }
+  std::vector<std::string_view> all_names() const;
+};
+
+// Options that belong together in help.
+struct OptionGroup {
+  std::string_view title;
+  bool cell_wide = false;  // Whether nodes that give one of them must agree with node 0.
+  std::vector<Option> options;
+};
+
+constexpr Option no_effect(std::string_view names, std::string_view value, std::string_view why) {
+  return {names, value, why, nullptr, Fate::kNoEffect};
+}
+
+constexpr Option refused(std::string_view names, std::string_view value, std::string_view why) {
+  return {names, value, why, nullptr, Fate::kRefused};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,185 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/log.h"
+#include "config/load_settings.h"
+#include "control/failure_policy.h"
+#include "plan/layout.h"
+#include "router/policy.h"
+
+namespace lockstep {
+
+enum class Command : uint8_t { kServe, kGenerate, kBench, kPlan, kDoctor, kRoute, kStatus };
+
+inline constexpr std::array kCommands = {Command::kServe, Command::kGenerate, Command::kBench,
+                                         Command::kPlan,  Command::kDoctor,   Command::kRoute,
+                                         Command::kStatus};
+
+// The others have no model, and none of the flags that go with one.
+constexpr bool describes_a_cell(Command command) {
+  return command != Command::kRoute && command != Command::kStatus;
+}
+
+// Whose flags these are. The same words mean different layouts in each.
+enum class Dialect : uint8_t { kSglang, kVllm, kTrtllm };
+
+struct ModelSettings {
+  std::string path;  // A folder or a Hugging Face id.
+  std::string revision;
+  std::string override_args;
+  bool dummy_weights = false;
+  bool fp8 = false;
+  bool skip_tokenizer = false;
+  std::string tokenizer_path;
+  std::string chat_template;
+  std::string reasoning_parser;
+  std::string tool_call_parser;
+};
+
+enum class RequestedExchange : uint8_t {
+  kGather,
+  kAllToAll,
+  kLowLatency,  // Device-initiated where it can be; never at the cost of the graphs.
+};
+
+// In the dialect's own terms; resolve_layout gives them their meaning.
+struct LayoutSettings {
+  std::optional<Device> device;
+  bool float32 = false;
+  std::optional<DType> cache_dtype;
+  Quantization quantization = Quantization::kNone;
+  CellRole role = CellRole::kWhole;
+
+  int tp = 1;
+  int dp = 1;
+  int pp = 1;
+  int ep = 1;
+  bool dp_attention = false;
+  bool expert_parallel = false;  // Over all ranks of a stage, whatever `ep` says.
+  RequestedExchange exchange = RequestedExchange::kGather;
+  bool deepep_normal = false;  // Makes any all-to-all the counted one.
+  bool custom_all_reduce = true;
+  std::vector<int> layer_partition;
+  int pp_async_depth = 0;
+
+  std::optional<int> context_length;
+  std::optional<int> max_running;
+  std::optional<int> max_micro_batch;
+  std::optional<int> chunk;  // -1 for no chunking.
+  std::optional<int> max_prefill_tokens;
+  std::optional<int> page_size;
+  bool overlap = true;
+
+  bool graphs = true;
+  std::vector<int> graph_sizes;
+  std::optional<int> largest_graph;
+
+  std::optional<double> memory_fraction;
+  std::optional<int64_t> max_total_tokens;
+
+  CachePolicy cache{.reuse_prefixes = true, .host_ratio = 2};
+  bool host_tier = false;
+  double host_gigabytes = 0;  // For each rank.
+};
+
+struct NodeSettings {
+  int count = 1;
+  int rank = 0;
+  std::string leader;  // HOST:PORT, or HOST alone with leader_port.
+  std::optional<int> leader_port;
+  // vLLM's way to say `count` and `rank`.
+  std::optional<int> local_lanes;
+  int first_lane = 0;
+
+  double join_seconds = 600;
+  int threads = 0;
+  int first_gpu = 0;
+  std::string system_root = "/";  // Where checks look for /proc, /sys and /dev.
+  log::Level log_level = log::Level::kInfo;
+};
+
+struct FailureSettings {
+  FailurePolicy policy;
+  double drain_seconds = 30;
+  std::string incident_folder;  // Empty for the default.
+  std::string join_token;
+  std::vector<std::string> injections;
+};
+
+struct ServeSettings {
+  std::string host = "127.0.0.1";
+  std::optional<int> port;
+  int bootstrap_port = 8998;
+  std::string served_name;
+  std::string api_key;
+  std::optional<int> max_queued;
+  std::optional<uint64_t> random_seed;
+  int decode_log_interval = 40;
+};
+
+// Of context_servers or generation_servers in a config file.
+struct InstanceSettings {
+  bool in_section = false;
+  int count = 1;
+  std::vector<std::string> urls;
+};
+
+struct RouteSettings {
+  std::vector<std::pair<CellRole, std::string>> cells;  // With their URLs.
+  router::Policy policy;
+  std::optional<std::string> worker_api_key;
+  std::optional<int> max_open;
+};
+
+struct StatusSettings {
+  std::string url = "http://127.0.0.1:30000";
+  bool watch = false;
+};
+
+struct GenerateSettings {
+  std::optional<std::string> prompt;
+  bool chat = false;
+  std::optional<int> max_tokens;
+  std::optional<double> temperature;
+  std::optional<double> top_p;
+  std::optional<int> top_k;
+  std::string input;
+  std::string output;
+};
+
+struct BenchSettings {
+  std::vector<int> batch_sizes;
+  int input_length = 512;
+  int output_length = 128;
+  int prefill_length = 2048;
+  bool profile = false;
+  std::string trace;
+  LoadSettings load;
+};
+
+// All that a command line, its config file and the environment say.
+struct Settings {
+  Command command = Command::kServe;
+  Dialect dialect = Dialect::kSglang;
+  ModelSettings model;
+  LayoutSettings layout;
+  NodeSettings node;
+  FailureSettings failures;
+  ServeSettings serve;
+  InstanceSettings instances;
+  RouteSettings route;
+  StatusSettings status;
+  GenerateSettings generate;
+  BenchSettings bench;
+  std::string gpu = "h100";  // The card that `plan` plans for.
+  bool json = false;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "doctor/meeting.h"
+#include "preflight/finding.h"
+
+namespace lockstep::checkup {
+
+// A connection from one node to another that did not carry both a small and a large message.
+struct Blockage {
+  int32_t from = 0;
+  int32_t to = 0;
+  preflight::Finding finding;
+
+  LOCKSTEP_WIRE_FIELDS(from, to, finding)
+};
+
+// Every node calls every other on a port that the kernel picks, as NCCL and UCX do. All nodes get
+// the same result.
+std::vector<Blockage> find_blockages(Meeting& meeting);
+
+// What the leader's name means on this node.
+preflight::Finding check_leader_name(const Meeting& meeting);
+
+}  // namespace lockstep::checkup

@@ -1,0 +1,1 @@
+lockstep_library(fleet SOURCES child_cell.cc fleet.cc placement.cc slurm.cc USES lockstep_launch)

@@ -1,0 +1,94 @@
+#include "fleet/fleet.h"
+
+#include <algorithm>
+#include <list>
+
+#include "config/resolve.h"
+#include "fleet/child_cell.h"
+#include "fleet/placement.h"
+#include "launch/launch.h"
+#include "launch/route.h"
+#include "launch/serve.h"
+
+namespace lockstep {
+namespace {
+
+int run_node(const Invocation& invocation, const std::function<void(int)>& on_port) {
+  log::configure(invocation.settings.node.log_level, invocation.name);
+  return follow_if_not_leader(invocation) ? 0 : serve(invocation, on_port);
+}
+
+// The cells that the router's process has started.
+class Children {
+ public:
+  // Fills in the ports that the cells have taken.
+  explicit Children(std::vector<PlacedCell>& cells) {
+    for (const PlacedCell& cell : cells) {
+      serving_ += cell.address.role != CellRole::kPrefill ? 1 : 0;
+      if (!cell.here) continue;
+      children_.emplace_back(cell.invocation.name, cell.address.role, [&](const auto& on_port) {
+        return run_node(cell.invocation, on_port);
+      });
+    }
+    auto child = children_.begin();
+    for (PlacedCell& cell : cells) {
+      if (cell.here) cell.address.endpoint.port = (child++)->wait_for_port();
+    }
+  }
+
+  ~Children() {
+    for (ChildCell& child : children_) child.ask_to_stop();
+  }
+
+  // A fleet must start whole. After that it goes on for as long as any cell can serve.
+  void watch(const std::vector<RoutedCell>& cells, bool has_been_ready) {
+    children_.remove_if([&](ChildCell& child) {
+      const std::optional<Error> ending = child.ending();
+      if (!ending) return false;
+      serving_ -= child.role() != CellRole::kPrefill ? 1 : 0;
+      if (!has_been_ready || serving_ == 0) throw Error(*ending);
+      log::error("{}; the other cells go on", ending->what());
+      return true;
+    });
+    for (const RoutedCell& cell : cells) {
+      if (has_been_ready || cell.state != "refused") continue;
+      fail_input("the {} cell {} cannot join: {}", cell.role, cell.url, cell.problem);
+    }
+  }
+
+ private:
+  std::list<ChildCell> children_;
+  int serving_ = 0;  // Of all cells, here or not.
+};
+
+}  // namespace
+
+bool is_fleet(std::span<const Invocation> invocations) {
+  const Invocation& first = invocations.front();
+  return !first.role.empty() || resolve_replicas(first.settings) > 1;
+}
+
+int serve_fleet(std::span<const Invocation> invocations) {
+  Placement placement = place_cells(invocations);
+  std::vector<PlacedCell>& cells = placement.cells;
+  if (!placement.has_router) {
+    const auto own = std::ranges::find(cells, true, &PlacedCell::here);
+    return own == cells.end() ? 0 : run_node(own->invocation, {});
+  }
+  Settings settings = invocations.back().settings;
+  settings.route.policy.await_all = true;
+  settings.route.policy.silence =
+      std::max(settings.route.policy.silence, settings.failures.policy.stall);
+  {
+    Children children(cells);
+    std::vector<router::CellAddress> addresses;
+    for (const PlacedCell& cell : cells) addresses.push_back(cell.address);
+    run_router(settings, std::move(addresses), [&](const auto& seen, bool has_been_ready) {
+      children.watch(seen, has_been_ready);
+    });
+  }
+  log::info("stopped");
+  return 0;
+}
+
+}  // namespace lockstep

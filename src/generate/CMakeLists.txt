@@ -1,0 +1,1 @@
+lockstep_library(generate SOURCES batch_file.cc generate.cc USES lockstep_launch)

@@ -1,0 +1,181 @@
+#include "launch/launch.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <exception>
+#include <random>
+#include <thread>
+
+#include "backend/backend.h"
+#include "base/soft_limits.h"
+#include "cluster/facts.h"
+#include "cluster/follower.h"
+#include "config/peer_choice.h"
+#include "config/resolve.h"
+#include "launch/membership.h"
+#include "model/checkpoint.h"
+#include "model/hub.h"
+#include "text/text_model.h"
+
+namespace lockstep {
+namespace {
+
+// Finds the model and checks this node's copy of it, which the other nodes' must match.
+ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membership& membership) {
+  const std::string folder = resolve_model(
+      flags.path, flags.revision, {.weights = !flags.dummy_weights, .tokenizer = with_tokenizer});
+  membership.spec.model_folder = folder;
+  ModelSource source = read_model_source(folder, flags.override_args);
+  source.wants_fp8 = flags.fp8;
+  const Model understood(source);  // An unknown architecture explains more than its tensors would.
+  std::optional<Checkpoint> checkpoint;
+  if (!flags.dummy_weights) {
+    source.stored_dtype = checkpoint.emplace(folder).matrix_dtype();
+    checkpoint->check(Model(source));
+  }
+  if (!membership.leader) return source;
+
+  std::vector<Fact>& facts = membership.facts;
+  for (const char* name : {"config.json", "tokenizer.json", "tokenizer_config.json"}) {
+    facts.push_back(file_fact(folder, name));
+  }
+  if (!checkpoint) return source;
+  for (Fact& fact : weight_facts(folder)) facts.push_back(std::move(fact));
+  facts.push_back({"the digest of the weight files' headers",
+                   fmt::format("{:016x}", checkpoint->fingerprint())});
+  return source;
+}
+
+// The other nodes would otherwise wait for this one, and never learn why.
+ModelSource open_model_or_tell(const Settings& settings, bool with_tokenizer,
+                               Membership& membership) {
+  try {
+    return open_model(settings.model, with_tokenizer, membership);
+  } catch (const Error& error) {
+    if (membership.leader) {
+      report_absence(membership, resolve_node(settings).count, {error.kind(), error.what()});
+    }
+    throw;
+  }
+}
+
+}  // namespace
+
+// Opening the pipe anew changes nothing for the other processes that write to it.
+void never_wait_for_log() {
+  constexpr int kPipeBytes = 1 << 20;
+  if (fcntl(STDERR_FILENO, F_GETPIPE_SZ) < 0) return;
+  const UniqueFd own(open("/proc/self/fd/2", O_WRONLY | O_NONBLOCK | O_CLOEXEC));
+  if (!own.valid()) return;
+  fcntl(own.get(), F_SETPIPE_SZ, kPipeBytes);
+  dup2(own.get(), STDERR_FILENO);
+}
+
+Device default_device() {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  const bool hidden = visible != nullptr && (visible[0] == '\0' || visible[0] == '-');
+  const bool present = access("/dev/nvidiactl", F_OK) == 0 || access("/dev/dxg", F_OK) == 0;
+  return built_with_cuda() && present && !hidden ? Device::kCuda : Device::kCpu;
+}
+
+bool follow_if_not_leader(const Invocation& invocation) {
+  raise_soft_limits();
+  never_wait_for_log();
+  if (resolve_node(invocation.settings).rank == 0) return false;
+  Membership membership = membership_of(invocation);
+  open_model_or_tell(invocation.settings, false, membership);
+  run_follower(std::move(membership));
+  return true;
+}
+
+PreparedCell prepare_cell(const Invocation& invocation) {
+  const Settings& settings = invocation.settings;
+  const ModelSettings& flags = settings.model;
+  PreparedCell prepared{.membership = membership_of(invocation),
+                        .budget = resolve_budget(settings)};
+  CellSpec& cell = prepared.cell;
+  for (const std::string& text : settings.failures.injections) {
+    cell.injections.push_back(parse_injection(text));
+  }
+  cell.model = open_model_or_tell(settings, !flags.skip_tokenizer && flags.tokenizer_path.empty(),
+                                  prepared.membership);
+  prepared.text_folder = flags.skip_tokenizer || flags.tokenizer_path.empty()
+                             ? prepared.membership.spec.model_folder
+                             : resolve_model(flags.tokenizer_path, "", {.weights = false});
+  prepared.facts = Model(cell.model).facts();
+  cell.layout = resolve_layout(settings, Model(cell.model), default_device());
+  cell.dummy_weights = flags.dummy_weights;
+  cell.float32 = settings.layout.float32;
+  cell.policy = settings.failures.policy;
+  // Timings that span a restart would mean nothing.
+  if (settings.command == Command::kBench) cell.policy.max_restarts = 0;
+  const Layout& layout = cell.layout;
+  Membership& membership = prepared.membership;
+  if (settings.command == Command::kServe) {
+    membership.identity = identity_of(cell, membership.spec.model_folder);
+  }
+  membership.bootstrap = {settings.serve.host,
+                          static_cast<uint16_t>(settings.serve.bootstrap_port)};
+  if (layout.ranks_of_node(0).size() > kMostLocalRanks) {
+    fail_input("{} ranks are too many for one node, which holds at most {}: raise --nnodes",
+               layout.ranks_of_node(0).size(), kMostLocalRanks);
+  }
+  if (settings.layout.page_size.value_or(layout.limits.page_size) != layout.limits.page_size) {
+    log::info("a page size of {} has no effect: on CUDA a page holds {} tokens",
+              *settings.layout.page_size, layout.limits.page_size);
+  }
+  log::info("{} ({}, {} layers{}) on {}", flags.path, prepared.facts.family, prepared.facts.layers,
+            flags.dummy_weights ? ", random weights" : "", describe(layout));
+  const PeerChoice peers = choose_peer_paths(settings.layout, Model(cell.model), layout);
+  cell.peer_paths = peers.paths;
+  for (const std::string& note : peers.notes) log::info("{}", note);
+  return prepared;
+}
+
+TextOptions text_options(const ModelSettings& flags) {
+  return {flags.chat_template, flags.reasoning_parser, flags.tool_call_parser};
+}
+
+ServedModel load_served_model(const Settings& settings, const PreparedCell& prepared) {
+  const ModelSettings& flags = settings.model;
+  ServedModel model{
+      .name = settings.serve.served_name.empty() ? flags.path : settings.serve.served_name,
+      .path = flags.path,
+      .tokenizer_path = flags.tokenizer_path.empty() ? flags.path : flags.tokenizer_path,
+      .eos_tokens = prepared.facts.end_tokens,
+      .sampling = prepared.facts.sampling,
+      .random_seed = settings.serve.random_seed.value_or(std::random_device()())};
+  if (flags.skip_tokenizer) return model;
+  model.text = std::make_shared<const TextModel>(prepared.text_folder, text_options(flags));
+  for (const Token token : model.text->info().stop_tokens) {
+    const bool known = std::count(model.eos_tokens.begin(), model.eos_tokens.end(), token) > 0;
+    if (!known && token < prepared.facts.vocab_size) model.eos_tokens.push_back(token);
+  }
+  return model;
+}
+
+void run_with_client(Leader& leader, const std::function<void()>& client) {
+  std::exception_ptr failure;
+  {
+    // When run() ends it has failed every request, so the client ends too.
+    const std::jthread thread([&] {
+      try {
+        client();
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      leader.mailbox().request_stop();
+    });
+    leader.run();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+bool wait_until_ready(const Engine& engine) {
+  while (engine.state() == CellState::kStarting) std::this_thread::sleep_for(Milliseconds(10));
+  return engine.state() != CellState::kFailed && engine.state() != CellState::kDraining;
+}
+
+}  // namespace lockstep

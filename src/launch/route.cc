@@ -1,0 +1,108 @@
+#include "launch/route.h"
+
+#include <algorithm>
+#include <set>
+
+#include "api/server.h"
+#include "config/resolve.h"
+#include "launch/launch.h"
+#include "launch/version.h"
+#include "router/router.h"
+
+namespace lockstep {
+namespace {
+
+using router::CellAddress;
+
+std::vector<CellAddress> named_cells(const RouteSettings& flags) {
+  std::vector<CellAddress> cells;
+  std::set<std::string> urls;
+  for (const auto& [role, url] : flags.cells) {
+    const std::string flag = fmt::format("--{}", router::name_of_role(role));
+    cells.push_back({router::parse_url(url, flag), role});
+    if (cells.back().endpoint.port == 0) fail_input("{} is '{}': give the cell's port", flag, url);
+    if (!urls.insert(cells.back().url()).second) fail_input("{} is named twice: remove one", url);
+  }
+  const auto any = [&](CellRole role) {
+    return std::ranges::count(cells, role, &CellAddress::role) > 0;
+  };
+  if (any(CellRole::kWhole) ? any(CellRole::kPrefill) || any(CellRole::kDecode)
+                            : !any(CellRole::kDecode)) {
+    fail_input("name the cells: either with --worker URL, or with --prefill URL and --decode URL");
+  }
+  return cells;
+}
+
+// Those of a cell, but for what the router changes.
+std::vector<LaunchArgument> arguments_of(std::vector<LaunchArgument> arguments,
+                                         const Settings& settings, const ServedModel& model,
+                                         int64_t port, int64_t serving_cells) {
+  for (auto& [name, value] : arguments) {
+    if (name == "host") value = settings.serve.host;
+    if (name == "port") value = port;
+    if (name == "served_model_name") value = model.name;
+    if (name == "dp_size") value = std::get<int64_t>(value) * serving_cells;
+    if (name == "disaggregation_mode") value = std::string("null");
+  }
+  return arguments;
+}
+
+router::RouterSpec spec_of(const Settings& settings, std::vector<CellAddress> cells) {
+  router::RouterSpec spec{.cells = std::move(cells),
+                          .policy = settings.route.policy,
+                          .api_key = settings.route.worker_api_key.value_or(settings.serve.api_key),
+                          .build = build_name(),
+                          .drain_seconds = settings.failures.drain_seconds};
+  spec.policy.outage = settings.failures.policy.rejoin;
+  spec.policy.max_replays = settings.failures.policy.max_replays;
+  return spec;
+}
+
+}  // namespace
+
+void run_router(const Settings& settings, std::vector<CellAddress> cells,
+                const CellWatcher& watch) {
+  const int64_t serving =
+      std::ssize(cells) - std::ranges::count(cells, CellRole::kPrefill, &CellAddress::role);
+  never_wait_for_log();
+  StopSignal stop;
+  std::optional<router::Router> router;  // Before the server, which must stop before it goes.
+  Server server(settings.serve.host, resolve_port(settings));
+  ServerOptions options{.api_key = settings.serve.api_key, .version = version(), .cells = [&] {
+                          return router->cells();
+                        }};
+  bool has_been_ready = false;
+
+  router::RouterHooks hooks;
+  hooks.on_model = [&](Engine& engine, const router::ModelCard& card) {
+    ServedModel model = card.served_model();
+    if (!settings.serve.served_name.empty()) model.name = settings.serve.served_name;
+    model.random_seed = settings.serve.random_seed.value_or(model.random_seed);
+    options.metric_names = card.vllm_metrics ? MetricNames::kVllm : MetricNames::kSglang;
+    options.max_open_sequences =
+        settings.route.max_open ? *settings.route.max_open : card.max_open_sequences * serving;
+    options.arguments = arguments_of(card.arguments, settings, model, server.port(), serving);
+    server.start(engine, std::move(model), options);
+  };
+  hooks.on_ready = [&] {
+    has_been_ready = true;
+    log::info("ready at {}", server.url());
+  };
+  if (watch) hooks.on_watch = [&](const auto& seen) { watch(seen, has_been_ready); };
+  router.emplace(spec_of(settings, std::move(cells)), stop, std::move(hooks));
+  // TensorRT-LLM's benchmark takes any answer for a sign to begin, so it gets none before its
+  // requests can be taken.
+  if (settings.dialect != Dialect::kTrtllm) {
+    server.start_without_model(router->engine_without_model(), options);
+  }
+  log::info("listening on {}", server.url());
+  router->run();
+}
+
+int route(const Settings& settings) {
+  run_router(settings, named_cells(settings.route));
+  log::info("stopped");
+  return 0;
+}
+
+}  // namespace lockstep

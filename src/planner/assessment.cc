@@ -1,0 +1,196 @@
+#include "planner/assessment.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "comm/peer/inbox.h"
+#include "config/resolve.h"
+#include "program/cost.h"
+#include "program/verifier.h"
+
+namespace lockstep {
+namespace {
+
+struct Card {
+  std::string_view name;
+  int64_t mebibytes;  // That a process can allocate.
+};
+constexpr std::array kCards = {Card{"h100", 81'079}, Card{"h200", 143'155}, Card{"h20", 97'280},
+                               Card{"h800", 81'079}, Card{"gb200", 188'416}};
+
+// The CUDA context, NCCL's buffers and the kernels' scratch memory, which no Program lists.
+constexpr int64_t kCudaOverhead = int64_t{2} << 30;
+constexpr size_t kMostAlternatives = 3;
+
+DeviceReport device_of(const Settings& settings, const Layout& layout) {
+  if (layout.device == Device::kCpu) {
+    return {.name = "this machine",
+            .total_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
+            .sharers = static_cast<int32_t>(layout.ranks_of_node(0).size())};
+  }
+  const auto* card = std::find_if(kCards.begin(), kCards.end(),
+                                  [&](const Card& known) { return known.name == settings.gpu; });
+  return {.name = std::string(card->name), .total_bytes = card->mebibytes << 20};
+}
+
+int32_t pages_of(const Settings& settings, const Layout& layout, const PeerPaths& paths,
+                 const Program& program) {
+  DeviceReport device = device_of(settings, layout);
+  int64_t used = program.bytes_in(Storage::kWeight) + comm::inbox_bytes(layout, program, paths);
+  if (layout.device == Device::kCuda)
+    used += program.bytes_in(Storage::kActivation) + kCudaOverhead;
+  device.free_bytes = std::max<int64_t>(0, device.total_bytes - used * device.sharers);
+  return resolve_budget(settings).pages_for(layout, program, device);
+}
+
+RankAssessment assess_rank(const Layout& layout, const PeerPaths& paths, const Program& program) {
+  const auto exchanged = [&](LaneRows rows) {
+    return bytes_exchanged(layout, program, {.lanes = std::vector(layout.lanes, rows)});
+  };
+  const Limits& limits = layout.limits;
+  RankAssessment rank{.weight_bytes = program.bytes_in(Storage::kWeight),
+                      .activation_bytes = program.bytes_in(Storage::kActivation),
+                      .inbox_bytes = comm::inbox_bytes(layout, program, paths),
+                      .overhead_bytes = layout.device == Device::kCuda ? kCudaOverhead : 0,
+                      .cache_bytes_per_token = program.cache_bytes_per_token(),
+                      .decode_exchange_bytes = exchanged({limits.max_running, limits.max_running}),
+                      .prefill_exchange_bytes = exchanged({limits.max_prompt_tokens, 1})};
+  for (const Op& op : program.ops) {
+    if (const auto* experts = std::get_if<op::Experts>(&op.body)) {
+      rank.experts = {experts->first_expert, experts->first_expert + experts->count};
+    }
+  }
+  return rank;
+}
+
+void assess_layout(const Settings& settings, const Model& model, Assessment& result) {
+  const Layout& layout = result.layout.emplace(resolve_layout(settings, model, Device::kCuda));
+  const DeviceReport device = device_of(settings, layout);
+  result.device_name = device.name;
+  result.device_bytes = device.total_bytes;
+  result.peers = choose_peer_paths(settings.layout, model, layout);
+  const PeerPaths& paths = result.peers.paths;
+  std::vector<Program> programs;
+  for (RankId rank{0}; rank.value < layout.world_size(); ++rank.value) {
+    programs.push_back(model.build(layout, rank).program);
+    result.ranks.push_back(assess_rank(layout, paths, programs.back()));
+  }
+  const std::optional<Violation> violation = verify(layout, programs);
+  result.verified = !violation;
+  if (violation) result.problems.push_back(violation->message);
+  int32_t pages = INT32_MAX;
+  for (const Program& program : programs)
+    pages = std::min(pages, pages_of(settings, layout, paths, program));
+  result.cache_tokens = int64_t{pages} * layout.limits.page_size;
+}
+
+// Earlier ranks take the remainders, so the first of each stage is the fullest.
+bool would_start(const Settings& settings, const Model& model) {
+  try {
+    const Layout layout = resolve_layout(settings, model, Device::kCuda);
+    const PeerPaths paths = choose_peer_paths(settings.layout, model, layout).paths;
+    for (int stage = 0; stage < layout.stages(); ++stage) {
+      pages_of(settings, layout, paths,
+               model.build(layout, layout.rank_at({.stage = stage})).program);
+    }
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+std::string flags_of(const Settings& settings) {
+  const LayoutSettings& flags = settings.layout;
+  std::string text = fmt::format("--tp {}", flags.tp);
+  if (flags.dp > 1) {
+    text += settings.dialect == Dialect::kVllm
+                ? fmt::format(" --data-parallel-size {}", flags.dp)
+                : fmt::format(" --dp-size {} --enable-dp-attention", flags.dp);
+  }
+  if (flags.ep > 1) text += fmt::format(" --ep-size {}", flags.ep);
+  if (flags.pp > 1) text += fmt::format(" --pipeline-parallel-size {}", flags.pp);
+  return text + fmt::format(" --nnodes {}", settings.node.count);
+}
+
+// The user's settings with other widths; dp and ep become the nearest values that divide.
+Settings resized(Settings settings, int tp, int pp) {
+  LayoutSettings& flags = settings.layout;
+  const auto nearest_divisor = [tp](int wanted) {
+    int best = 1;
+    for (int n = 1; n <= tp; ++n) {
+      if (tp % n == 0 && std::abs(n - wanted) <= std::abs(best - wanted)) best = n;
+    }
+    return best;
+  };
+  flags.tp = tp;
+  flags.pp = pp;
+  flags.ep = nearest_divisor(flags.ep);
+  flags.layer_partition.clear();
+  if (settings.dialect == Dialect::kSglang) {
+    flags.dp = nearest_divisor(flags.dp);
+    flags.dp_attention = flags.dp > 1;
+  }
+  constexpr int kGpusInNode = 8;
+  const int64_t ranks = int64_t{tp} * pp * (settings.dialect == Dialect::kVllm ? flags.dp : 1);
+  const bool keeps = ranks % settings.node.count == 0 && ranks / settings.node.count <= kGpusInNode;
+  settings.node = {.count = keeps ? settings.node.count
+                                  : static_cast<int>(ceil_div(ranks, kGpusInNode))};
+  return settings;
+}
+
+// The least rounding with which the same layout would start.
+std::vector<std::string> find_quantization(Settings settings, const Model& model) {
+  for (const auto& [quantization, flag] : {std::pair(Quantization::kInt8, "--quantization int8"),
+                                           std::pair(Quantization::kInt4, "--quantization int4")}) {
+    settings.layout.quantization = quantization;
+    if (would_start(settings, model)) return {flag};
+  }
+  return {};
+}
+
+std::vector<std::string> find_alternatives(const Settings& settings, const Model& model) {
+  const LayoutSettings& flags = settings.layout;
+  std::vector<std::pair<int, int>> widths = {{std::min(flags.tp, 256), std::min(flags.pp, 64)}};
+  for (int tp = 1; tp <= 256; tp *= 2) {
+    for (const int pp : {1, 2, 4, 8}) widths.emplace_back(tp, pp);
+  }
+  const auto distance = [&](std::pair<int, int> to) {
+    return std::abs(std::log2(1.0 * to.first / flags.tp)) +
+           std::abs(std::log2(1.0 * to.second / flags.pp));
+  };
+  std::stable_sort(widths.begin(), widths.end(),
+                   [&](auto a, auto b) { return distance(a) < distance(b); });
+  std::vector<std::string> found = find_quantization(settings, model);
+  for (const auto& [tp, pp] : widths) {
+    const Settings candidate = resized(settings, tp, pp);
+    const std::string text = flags_of(candidate);
+    if (std::count(found.begin(), found.end(), text) == 0 && would_start(candidate, model)) {
+      found.push_back(text);
+    }
+    if (found.size() == kMostAlternatives) break;
+  }
+  return found;
+}
+
+}  // namespace
+
+Assessment assess(const Invocation& invocation, const Model& model) {
+  Assessment result{.invocation = &invocation};
+  try {
+    invocation.check_none_refused();
+  } catch (const Error& error) {
+    result.problems.emplace_back(error.what());
+  }
+  try {
+    assess_layout(invocation.settings, model, result);
+  } catch (const Error& error) {
+    result.problems.emplace_back(error.what());
+    result.alternatives = find_alternatives(invocation.settings, model);
+  }
+  return result;
+}
+
+}  // namespace lockstep

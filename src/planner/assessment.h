@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "config/invocation.h"
+#include "config/peer_choice.h"
+#include "model/model.h"
+
+namespace lockstep {
+
+struct RankAssessment {
+  Range experts;  // Those that it holds, whole or sliced.
+  int64_t weight_bytes = 0;
+  int64_t activation_bytes = 0;
+  int64_t inbox_bytes = 0;     // In peer memory.
+  int64_t overhead_bytes = 0;  // An estimate of what no Program lists.
+  int64_t cache_bytes_per_token = 0;
+  int64_t decode_exchange_bytes = 0;   // In a step with every slot decoding.
+  int64_t prefill_exchange_bytes = 0;  // In a step with a full prompt chunk in every lane.
+
+  int64_t total_bytes(int64_t cache_tokens) const {
+    return weight_bytes + activation_bytes + inbox_bytes + overhead_bytes +
+           cache_bytes_per_token * cache_tokens;
+  }
+};
+
+// What a launch command would do, worked out from config.json alone.
+struct Assessment {
+  const Invocation* invocation = nullptr;
+  std::string device_name;
+  int64_t device_bytes = 0;
+  std::optional<Layout> layout;  // None if the flags allow none.
+  PeerChoice peers;
+  std::vector<RankAssessment> ranks;
+  std::optional<bool> verified;
+  int64_t cache_tokens = 0;  // For each lane.
+
+  std::vector<std::string> problems;      // Empty if it would start.
+  std::vector<std::string> alternatives;  // The flags of the nearest layouts that would.
+};
+
+Assessment assess(const Invocation& invocation, const Model& model);
+
+}  // namespace lockstep

@@ -1,0 +1,207 @@
+#include "planner/plan.h"
+
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/list.h"
+#include "base/units.h"
+#include "config/resolve.h"
+#include "fleet/placement.h"
+#include "model/hub.h"
+#include "planner/assessment.h"
+
+namespace lockstep {
+namespace {
+
+std::string span_of(Range range) {
+  return range.empty() ? "-" : fmt::format("{}-{}", range.begin, range.end - 1);
+}
+
+// How many such cells stand behind the one port.
+int copies_of(const Invocation& invocation) {
+  const Settings& settings = invocation.settings;
+  return invocation.role.empty() ? resolve_replicas(settings) : settings.instances.count;
+}
+
+std::string flags_text(const Invocation& invocation) {
+  std::string text = "\nFlags\n";
+  for (const Argument& argument : invocation.arguments) {
+    std::string value = shown_value(argument);
+    if (value.size() > 30) value = value.substr(0, 27) + "...";
+    text += fmt::format("  {:<11} {} {}{}{}\n", name_of(argument.fate), argument.name, value,
+                        argument.note.empty() ? "" : "  # ", argument.note);
+  }
+  return text;
+}
+
+std::string ranks_text(const Assessment& cell) {
+  const Layout& layout = *cell.layout;
+  constexpr std::string_view kRow =
+      "{:>6}{:>6}{:>6}{:>6}{:>8}{:>9}{:>11}{:>12}{:>11}{:>11}{:>14}{:>15}\n";
+  std::string text =
+      "\n" + fmt::format(kRow, "rank", "node", "stage", "lane", "layers", "experts", "weights",
+                         "activations", "KV cache", "in all", "moves/decode", "moves/prefill");
+  for (RankId id{0}; id.value < std::ssize(cell.ranks); ++id.value) {
+    const RankAssessment& rank = cell.ranks[id.value];
+    const Place place = layout.place_of(id);
+    text += fmt::format(kRow, id.value, layout.node_of(id), place.stage, place.lane,
+                        span_of(layout.stage_layers[place.stage]), span_of(rank.experts),
+                        format_bytes(rank.weight_bytes), format_bytes(rank.activation_bytes),
+                        format_bytes(rank.cache_bytes_per_token * cell.cache_tokens),
+                        format_bytes(rank.total_bytes(cell.cache_tokens)),
+                        format_bytes(rank.decode_exchange_bytes),
+                        format_bytes(rank.prefill_exchange_bytes));
+  }
+  return text;
+}
+
+std::string text_of(const Assessment& cell) {
+  const Invocation& invocation = *cell.invocation;
+  std::string text =
+      invocation.role.empty() ? "" : fmt::format("== The {} cell ==\n", invocation.role);
+  if (cell.layout) {
+    if (const int copies = copies_of(invocation); copies != 1) {
+      text += fmt::format("{} replicas behind one port, each of ", copies);
+    }
+    text += fmt::format("{} ({}, {})\n", describe(*cell.layout), cell.device_name,
+                        format_bytes(cell.device_bytes));
+  }
+  text += flags_text(invocation);
+  if (cell.layout) {
+    const Limits& limits = cell.layout->limits;
+    text += ranks_text(cell);
+    text += fmt::format(
+        "\nEach lane: {} running requests, {} prompt tokens a step, a context of {}, and a KV "
+        "cache "
+        "of {} tokens ({}, pages of {}). {} steps in flight; {} graphs.\n",
+        limits.max_running, limits.max_prompt_tokens, limits.context_length, cell.cache_tokens,
+        name_of(cell.layout->cache_dtype), limits.page_size, limits.steps_in_flight,
+        cell.layout->graph_buckets.size());
+    if (!cell.peers.notes.empty())
+      text += fmt::format("Paths: {}.\n", join(cell.peers.notes, "; "));
+  }
+  if (cell.verified) text += fmt::format("Verifier: {}\n", *cell.verified ? "passed" : "failed");
+  for (const std::string& problem : cell.problems)
+    text += fmt::format("\nIt would not start: {}\n", problem);
+  if (!cell.alternatives.empty()) {
+    text +=
+        fmt::format("\nThe nearest layouts that work:\n  {}\n", join(cell.alternatives, "\n  "));
+  }
+  return text;
+}
+
+Json json_of_ranks(const Assessment& cell) {
+  Json ranks = Json::array();
+  for (RankId id{0}; id.value < std::ssize(cell.ranks); ++id.value) {
+    const Layout& layout = *cell.layout;
+    const RankAssessment& rank = cell.ranks[id.value];
+    const Place place = layout.place_of(id);
+    const Range layers = layout.stage_layers[place.stage];
+    ranks.push_back({{"rank", id.value},
+                     {"node", layout.node_of(id)},
+                     {"stage", place.stage},
+                     {"lane", place.lane},
+                     {"layers", {layers.begin, layers.end}},
+                     {"experts", {rank.experts.begin, rank.experts.end}},
+                     {"weight_bytes", rank.weight_bytes},
+                     {"activation_bytes", rank.activation_bytes},
+                     {"inbox_bytes", rank.inbox_bytes},
+                     {"kv_bytes", rank.cache_bytes_per_token * cell.cache_tokens},
+                     {"total_bytes", rank.total_bytes(cell.cache_tokens)},
+                     {"kv_bytes_per_token", rank.cache_bytes_per_token},
+                     {"decode_exchange_bytes", rank.decode_exchange_bytes},
+                     {"prefill_exchange_bytes", rank.prefill_exchange_bytes}});
+  }
+  return ranks;
+}
+
+Json json_of(const Assessment& cell) {
+  const Invocation& invocation = *cell.invocation;
+  Json json = {{"role", invocation.role.empty() ? "serve" : invocation.role},
+               {"ok", cell.problems.empty()},
+               {"problems", cell.problems},
+               {"alternatives", cell.alternatives},
+               {"verified", cell.verified ? Json(*cell.verified) : Json()},
+               {"flags", Json::array()}};
+  for (const Argument& argument : invocation.arguments) {
+    json["flags"].push_back({{"name", argument.name},
+                             {"value", shown_value(argument)},
+                             {"fate", name_of(argument.fate)},
+                             {"note", argument.note}});
+  }
+  if (!cell.layout) return json;
+  const Layout& layout = *cell.layout;
+  json["replicas"] = copies_of(invocation);
+  json["device"] = {{"name", cell.device_name}, {"bytes", cell.device_bytes}};
+  json["layout"] = {
+      {"world_size", layout.world_size()},
+      {"nodes", layout.nodes},
+      {"stages", layout.stages()},
+      {"lanes", layout.lanes},
+      {"lane_width", layout.lane_width},
+      {"expert_sets", layout.expert_sets},
+      {"exchange", layout.exchange == ExpertExchange::kAllToAll ? "all_to_all" : "gather"},
+      {"graph_buckets", layout.graph_buckets}};
+  const PeerPaths& paths = cell.peers.paths;
+  json["peer_paths"] = {{"all_reduce", paths.all_reduce},
+                        {"exchange_rows", paths.exchange_rows},
+                        {"fp8_dispatch", paths.fp8_dispatch},
+                        {"notes", cell.peers.notes}};
+  json["lane_limits"] = {{"running_requests", layout.limits.max_running},
+                         {"prompt_tokens_per_step", layout.limits.max_prompt_tokens},
+                         {"context_length", layout.limits.context_length},
+                         {"kv_tokens", cell.cache_tokens},
+                         {"page_size", layout.limits.page_size},
+                         {"steps_in_flight", layout.limits.steps_in_flight}};
+  json["ranks"] = json_of_ranks(cell);
+  return json;
+}
+
+// What keeps prefill and decode cells from working together, though each may start.
+std::optional<std::string> find_mismatch(std::span<const Invocation> invocations,
+                                         const std::optional<Layout>& first,
+                                         const std::optional<Layout>& last) {
+  try {
+    list_cells(invocations);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  if (!first || !last || first->cache_dtype == last->cache_dtype) return {};
+  return fmt::format(
+      "the KV cache is {} in context_servers and {} in generation_servers: make them the same",
+      name_of(first->cache_dtype), name_of(last->cache_dtype));
+}
+
+}  // namespace
+
+int plan(std::span<const Invocation> invocations) {
+  std::vector<std::string> texts;
+  Json cells = Json::array();
+  bool ok = true;
+  std::optional<Layout> first;
+  for (const Invocation& invocation : invocations) {
+    const ModelSettings& flags = invocation.settings.model;
+    const std::string folder =
+        resolve_model(flags.path, flags.revision, {.weights = false, .tokenizer = false});
+    ModelSource source = read_model_source(folder, flags.override_args);
+    source.wants_fp8 = flags.fp8;
+    Assessment cell = assess(invocation, Model(source));
+    if (&invocation == &invocations.front()) first = cell.layout;
+    if (&invocation == &invocations.back() && !invocation.role.empty()) {
+      if (auto mismatch = find_mismatch(invocations, first, cell.layout)) {
+        cell.problems.push_back(std::move(*mismatch));
+      }
+    }
+    texts.push_back(text_of(cell));
+    cells.push_back(json_of(cell));
+    ok = ok && cell.problems.empty();
+  }
+  const bool as_json = invocations.front().settings.json;
+  write_all(STDOUT_FILENO,
+            as_json ? dump_json({{"ok", ok}, {"cells", cells}}) + "\n" : join(texts, "\n"),
+            "standard output");
+  return ok ? 0 : 1;
+}
+
+}  // namespace lockstep
