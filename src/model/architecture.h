@@ -58,6 +58,7 @@ struct Architecture {
   std::variant<GqaSpec, MlaSpec> attention;
   int32_t dense_width = 0;
   MoeSpec moe;
+  ScaleFormat input_scale_format = ScaleFormat::kFloat32;  // Of the FP8 projections.
   bool tied_head = false;
   float epsilon = 0;
   float embedding_scale = 1;

@@ -4,8 +4,8 @@
 
 namespace lockstep {
 
-bool declares_fp8(const Config& config) {
-  if (!config.has("quantization_config")) return false;
+std::optional<ScaleFormat> read_fp8_format(const Config& config) {
+  if (!config.has("quantization_config")) return {};
   const Config format = config.object("quantization_config");
   if (format.text("quant_method", "") != "fp8") {
     format.refuse("quant_method", "lockstep runs only \"fp8\" and unquantised checkpoints");
@@ -15,18 +15,18 @@ bool declares_fp8(const Config& config) {
   }
   format.choice("fmt", {"e4m3"});
   format.choice("activation_scheme", {"dynamic"});
-  // Scales that are powers of two are stored and applied like any others.
-  format.choice("scale_fmt", {"float", "ue8m0"});
-  return true;
+  return format.choice("scale_fmt", {"float", "ue8m0"}) == "ue8m0" ? ScaleFormat::kPowerOfTwo
+                                                                   : ScaleFormat::kFloat32;
 }
 
-void add_block_scales(Program& program, const WeightTable& table) {
+void add_block_scales(Program& program, const WeightTable& table, ScaleFormat input_format) {
   std::vector<BufferId> scaled;
   const auto fit = [&](const WeightSlice& slice, int64_t repeats_after) {
     Buffer& buffer = program.buffers[slice.to.buffer.value];
     if (buffer.dtype != DType::kF8E4M3) return;
     if (buffer.block_rows == 0) {
       buffer.block_rows = buffer.block_cols = kScaleBlock;
+      buffer.input_scale_format = input_format;
       scaled.push_back(slice.to.buffer);
     }
     for (const int64_t edge : {slice.rows.begin, slice.to.first_row, repeats_after}) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "model/config.h"
@@ -13,11 +14,11 @@ namespace lockstep {
 inline constexpr int32_t kScaleBlock = 128;  // Rows and columns. Edge blocks may be partial.
 inline constexpr const char* kScaleSuffix = "_scale_inv";
 
-// Whether the config declares this format. Any other quantisation is refused.
-bool declares_fp8(const Config& config);
+// How activations are scaled, if the config declares this format. Other quantisations are refused.
+std::optional<ScaleFormat> read_fp8_format(const Config& config);
 
 // Gives each FP8 weight its scales, in the largest blocks that no slice of it straddles.
-void add_block_scales(Program& program, const WeightTable& table);
+void add_block_scales(Program& program, const WeightTable& table, ScaleFormat input_format);
 
 // The scales of a part of an FP8 weight, which begins on one of its blocks.
 Block scales_of(const Program& program, const Block& block);

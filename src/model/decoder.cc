@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <limits>
+#include <optional>
 
 #include "model/block_scales.h"
 #include "model/layers.h"
@@ -161,7 +162,9 @@ Architecture read_decoder(const Config& config) {
   refuse_missing_features(config);
   Architecture model;
   ModelFacts& facts = model.facts;
-  facts.fp8 = declares_fp8(config);
+  const std::optional<ScaleFormat> fp8_format = read_fp8_format(config);
+  facts.fp8 = fp8_format.has_value();
+  model.input_scale_format = fp8_format.value_or(ScaleFormat::kFloat32);
   facts.layers = config.integer("num_hidden_layers", kCount);
   facts.vocab_size = config.integer("vocab_size", {1, 1 << 24});
   facts.hidden = config.integer("hidden_size", kWidth);

@@ -29,7 +29,7 @@ ShardBuilder::ShardBuilder(const Architecture& architecture, const Layout& cell,
 }
 
 Shard ShardBuilder::take() {
-  add_block_scales(shard_.program, shard_.weights);
+  add_block_scales(shard_.program, shard_.weights, model.input_scale_format);
   return std::move(shard_);
 }
 

@@ -22,8 +22,9 @@ struct AccessOf {
             {op.out, op.qkv, op.cache}};
   }
   Access operator()(const op::MlaAttention& op) const {
-    return {{op.q, op.kv, op.kv_norm, op.kv_up, op.rope.frequencies, op.cache, op.selection},
-            {op.out, op.q, op.kv, op.cache}};
+    return {{op.q, op.kv, op.kv_norm, op.kv_up, op.rope.frequencies, op.cache, op.selection,
+             op.rope_cache},
+            {op.out, op.q, op.kv, op.cache, op.rope_cache}};
   }
   Access operator()(const op::Indexer& op) const {
     return {{op.q, op.k, op.head_weights, op.k_norm, op.k_bias, op.rope.frequencies, op.cache},

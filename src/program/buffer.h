@@ -14,8 +14,7 @@ enum class Storage : uint8_t {
   kWeight,      // Written once, while loading. Whatever loading leaves out is zero.
   kActivation,  // Lives within one step.
   kState,       // Starts as zero and lives from step to step.
-  kPlane,       // Cached data: row page * page_size + offset belongs to one token. In FP8 it
-                // holds each value rounded to nearest and clamped to 448, with no scale.
+  kPlane,       // Cached data: row page * page_size + offset belongs to one token.
 };
 
 // What decides the number of rows in use.
@@ -38,6 +37,12 @@ constexpr int64_t group_bytes(Quantization quantization) {
   return 4 + group_cols(quantization) / (quantization == Quantization::kInt4 ? 2 : 1);
 }
 
+// A group of activations is rounded to E4M3 after a division by max(largest magnitude, 1e-4) / 448.
+enum class ScaleFormat : uint8_t {
+  kFloat32,
+  kPowerOfTwo,  // That scale is first rounded up to a power of two: DeepSeek's "ue8m0".
+};
+
 // A dense row-major matrix on a rank's device.
 struct Buffer {
   std::string name;
@@ -47,12 +52,15 @@ struct Buffer {
   int64_t capacity = 0;  // In rows. 0 for a plane, which is sized once the weights are loaded.
   int64_t cols = 0;
 
-  // Only for an FP8 weight: element (r, c) stands for its value times scales[r / block_rows]
-  // [c / block_cols], where `scales` is a float32 weight. Edge blocks may be partial. Both sizes
+  // Only in FP8: element (r, c) stands for its value times scales[r / block_rows][c / block_cols],
+  // where `scales` is float32 in the same storage. Edge blocks may be partial. A weight's sizes
   // divide 128, and are less only where shards or fused matrices do not begin on a stored block.
+  // A plane's blocks have one row, and their scales are always ScaleFormat::kPowerOfTwo.
   BufferId scales;
   int32_t block_rows = 0;
   int32_t block_cols = 0;
+  // Only for an FP8 weight: how a kernel scales the activations, if it rounds them to meet it.
+  ScaleFormat input_scale_format = ScaleFormat::kFloat32;
 
   // Only for a plane, whose name is the same under every layout. A row has `parts` parts of equal
   // width, such as keys and values. Each holds the columns of the whole model's from `first_col`

@@ -95,7 +95,7 @@ struct MlaAttention {
   BufferId kv;       // act [tokens, ...]: latent_dim + rope_dim from kv_column. May be `q`.
   BufferId kv_norm;  // float32 [1, latent_dim]
   BufferId kv_up;    // [heads * (nope_dim + value_dim), latent_dim]: per head, key then value rows.
-  BufferId cache;    // Plane of latent_dim + rope_dim.
+  BufferId cache;    // Plane of latent_dim + rope_dim, or of latent_dim alone in FP8.
   BufferId out;      // act [tokens, heads * value_dim]. `q` and `kv` may be overwritten.
   Rope rope;
   int32_t kv_column = 0;
@@ -106,7 +106,8 @@ struct MlaAttention {
   int32_t latent_dim = 0;
   float softmax_scale = 0;
   float epsilon = 0;
-  BufferId selection;  // Optional; from Indexer. Each token attends to those positions alone.
+  BufferId selection;   // Optional; from Indexer. Each token attends to those positions alone.
+  BufferId rope_cache;  // Present with an FP8 cache: a bfloat16 plane of rope_dim.
 };
 
 // Chooses the positions that each token attends to. It caches each token's key, after a layer norm

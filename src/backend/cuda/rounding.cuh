@@ -3,6 +3,7 @@
 #include <cuda_fp8.h>
 
 #include "backend/cuda/warp.cuh"
+#include "program/buffer.h"
 
 // Rounding to E4M3.
 namespace lockstep::cuda {
@@ -16,23 +17,40 @@ __device__ inline uint2 pack_fp8(const float (&values)[8], float factor = 1) {
   return {four(values), four(values + 4)};
 }
 
-// Rounds the values of each aligned group of kLanes so that the largest fills E4M3's range, and
-// returns the group's scale. All of `lanes` call it.
+// The scale of a group of values, as ScaleFormat defines it.
+struct GroupScale {
+  float scale;
+  float inverse;
+
+  // Each aligned run of kLanes is a group, and `largest` is a lane's own. All of `lanes` call it.
+  template <int kLanes>
+  static __device__ GroupScale of(float largest, ScaleFormat format, unsigned lanes = kWholeWarp) {
+    constexpr float kLargestCode = 448;
+    largest = fmaxf(largest, 1e-4F);
+#pragma unroll
+    for (int step = kLanes / 2; step > 0; step /= 2) {
+      largest = fmaxf(largest, __shfl_xor_sync(lanes, largest, step));
+    }
+    const float scale = largest * (1 / kLargestCode);
+    if (format == ScaleFormat::kFloat32) return {scale, __fdividef(kLargestCode, largest)};
+    // Any bit of the mantissa carries into the exponent.
+    const uint32_t power = (__float_as_uint(scale) + 0x7fffffU) & 0x7f800000U;
+    return {__uint_as_float(power), __uint_as_float(0x7f000000U - power)};
+  }
+};
+
+// Rounds a group that kLanes share, and returns its scale. All of `lanes` call it.
 template <int kLanes, int kRuns>
 __device__ float round_group(const float (&values)[kRuns][8], uint2 (&codes)[kRuns],
+                             ScaleFormat format = ScaleFormat::kFloat32,
                              unsigned lanes = kWholeWarp) {
-  constexpr float kLargest = 448;
-  float range = 1e-4F;  // The least, as in the model's reference code.
+  float largest = 0;
 #pragma unroll
-  for (int i = 0; i < 8 * kRuns; ++i) range = fmaxf(range, fabsf(values[i / 8][i % 8]));
+  for (int i = 0; i < 8 * kRuns; ++i) largest = fmaxf(largest, fabsf(values[i / 8][i % 8]));
+  const GroupScale group = GroupScale::of<kLanes>(largest, format, lanes);
 #pragma unroll
-  for (int step = kLanes / 2; step > 0; step /= 2) {
-    range = fmaxf(range, __shfl_xor_sync(lanes, range, step));
-  }
-  const float factor = __fdividef(kLargest, range);
-#pragma unroll
-  for (int run = 0; run < kRuns; ++run) codes[run] = pack_fp8(values[run], factor);
-  return range * (1 / kLargest);
+  for (int run = 0; run < kRuns; ++run) codes[run] = pack_fp8(values[run], group.inverse);
+  return group.scale;
 }
 
 }  // namespace lockstep::cuda

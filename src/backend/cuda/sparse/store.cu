@@ -100,7 +100,7 @@ __device__ void round_query(const QueryPart (&halves)[2], RoundedQueries rounded
 #pragma unroll
   for (int i = 0; i < kIndexDim / kLanes; ++i) runs[i / 8][i % 8] = values[i];
   uint2 codes[4];
-  const float scale = round_group<kLanes>(runs, codes, lanes);
+  const float scale = round_group<kLanes>(runs, codes, ScaleFormat::kFloat32, lanes);
 #pragma unroll
   for (int run = 0; run < 4; ++run) {
     const int column = run / 2 * kRopeDim + halves[0].column(run % 2);
