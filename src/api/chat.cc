@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "api/completion_request.h"
 #include "api/grammar/reader.h"
-#include "api/job_readers.h"
 #include "api/openai_writer.h"
 #include "api/request_reader.h"
 #include "text/tokenizer.h"
@@ -90,7 +90,7 @@ class ChatWriter : public OpenAiWriter {
 
   void write_logprobs(JsonWriter& json, const ReplySequence& sequence, size_t first_token) const {
     const std::span tokens = std::span(sequence.tokens).subspan(first_token);
-    if (sequence.order.request.sampling.top_logprobs < 0) return json.member("logprobs", nullptr);
+    if (sequence.spec.request.sampling.top_logprobs < 0) return json.member("logprobs", nullptr);
     json.object("logprobs", [&] {
       json.list("content", [&] {
         for (const ScoredToken& token : tokens) json.object([&] { write_scores(json, token); });
@@ -128,29 +128,29 @@ int32_t read_top_logprobs(const Field& body) {
 
 }  // namespace
 
-CompletionRequest read_chat_job(const Field& body, Front& front) {
-  CompletionRequest job{.id = read_id(body["rid"], "chatcmpl-", front),
-                        .stream = body["stream"].boolean().value_or(false)};
+CompletionRequest read_chat_request(const Field& body, Front& front) {
+  CompletionRequest request{.id = read_id(body["rid"], "chatcmpl-", front),
+                            .stream = body["stream"].boolean().value_or(false)};
   if (const Field echo = body["echo"]; echo.asks_for_something()) {
     echo.reject("only /v1/completions echoes; /tokenize shows the prompt of a chat");
   }
   const Field max_tokens = body.any_of({"max_completion_tokens", "max_tokens"});
-  SequenceOptions recipe = read_sequence_options(body, max_tokens, INT32_MAX, front);
-  recipe.order.request.sampling.top_logprobs = read_top_logprobs(body);
-  job.writer = std::make_unique<ChatWriter>(body, job.id, recipe.choices, front);
+  SequenceOptions options = read_sequence_options(body, max_tokens, INT32_MAX, front);
+  options.spec.request.sampling.top_logprobs = read_top_logprobs(body);
+  request.writer = std::make_unique<ChatWriter>(body, request.id, options.choices, front);
 
   RenderedChat chat = render_chat(body, front);
-  recipe.order.reply.format = chat.prompt.reply_format;
-  set_grammar(recipe,
-              grammar::read_chat_format(body, chat.prompt.reply_format, recipe.order.grammar.get()),
+  options.spec.reply.format = chat.prompt.reply_format;
+  set_grammar(options,
+              grammar::read_chat_format(body, chat.prompt.reply_format, options.spec.grammar.get()),
               body, front);
   if (!body["separate_reasoning"].boolean().value_or(true)) {
-    recipe.order.reply.format.reasoning = ReasoningStart::kNever;
+    options.spec.reply.format.reasoning = ReasoningStart::kNever;
   }
-  SequenceList orders(body, front);
-  orders.add(body["messages"], std::move(chat.tokens), recipe);
-  job.orders = orders.take();
-  return job;
+  SequenceList sequences(body, front);
+  sequences.add(body["messages"], std::move(chat.tokens), options);
+  request.sequences = sequences.take();
+  return request;
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-#include "api/job_readers.h"
+#include "api/completion_request.h"
 #include "api/json_writer.h"
 #include "text/text_model.h"
 

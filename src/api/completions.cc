@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "api/job_readers.h"
+#include "api/completion_request.h"
 #include "api/openai_writer.h"
 #include "api/request_reader.h"
 #include "text/tokenizer.h"
@@ -13,7 +13,7 @@ namespace {
 constexpr int32_t kDefaultCompletionTokens = 16;
 
 // One place in the parallel lists of a choice's logprobs.
-struct Entry {
+struct LogprobEntry {
   Token token = 0;
   const ScoredToken* score = nullptr;  // Null for a prompt's first token.
   size_t offset = 0;                   // In characters, into the choice's whole text.
@@ -26,11 +26,11 @@ size_t characters_begun(std::string_view bytes) {
 class CompletionWriter : public OpenAiWriter {
  public:
   // `echoes` has each prompt's text, or is empty without echo.
-  CompletionWriter(const Field& body, const CompletionRequest& job, int32_t choices,
+  CompletionWriter(const Field& body, const CompletionRequest& request, int32_t choices,
                    std::vector<std::string> echoes, const Front& front)
-      : OpenAiWriter(body, job.id, choices, {"text_completion", "text_completion"}, front),
+      : OpenAiWriter(body, request.id, choices, {"text_completion", "text_completion"}, front),
         echoes_(std::move(echoes)),
-        offsets_(job.orders.size()) {}
+        offsets_(request.sequences.size()) {}
 
   void write_events(const ReplySequence& sequence, const SequenceDelta& gain,
                     std::string& events) override {
@@ -49,24 +49,25 @@ class CompletionWriter : public OpenAiWriter {
     const std::string* echo =
         first_token == 0 && !echoes_.empty() ? &echoes_[index / choices()] : nullptr;
     json.member("text", echo != nullptr ? *echo + text : text);
-    if (sequence.order.request.sampling.top_logprobs < 0) return json.member("logprobs", nullptr);
+    if (sequence.spec.request.sampling.top_logprobs < 0) return json.member("logprobs", nullptr);
 
-    std::vector<Entry> entries;
+    std::vector<LogprobEntry> entries;
     if (echo != nullptr) {
       entries = prompt_entries(sequence, *echo);
       offsets_[index] = count_characters(*echo);
     }
     for (const ScoredToken& scored : std::span(sequence.tokens).subspan(first_token)) {
       entries.push_back({scored.token, &scored, offsets_[index]});
-      if (sequence.order.reply.skip_special_tokens && is_special(scored.token)) continue;
+      if (sequence.spec.reply.skip_special_tokens && is_special(scored.token)) continue;
       offsets_[index] += characters_begun(bytes(scored.token));
     }
     json.object("logprobs", [&] { write_logprobs(json, entries); });
   }
 
   // A special token takes up room only if the client spelled it out, unlike an added BOS.
-  std::vector<Entry> prompt_entries(const ReplySequence& sequence, std::string_view echo) const {
-    std::vector<Entry> entries;
+  std::vector<LogprobEntry> prompt_entries(const ReplySequence& sequence,
+                                           std::string_view echo) const {
+    std::vector<LogprobEntry> entries;
     size_t offset = 0;
     for (const Token token : sequence.prompt()) {
       entries.push_back({token, sequence.prompt_score(entries.size()), offset});
@@ -78,22 +79,22 @@ class CompletionWriter : public OpenAiWriter {
     return entries;
   }
 
-  void write_logprobs(JsonWriter& json, std::span<const Entry> entries) const {
+  void write_logprobs(JsonWriter& json, std::span<const LogprobEntry> entries) const {
     json.list("tokens", [&] {
-      for (const Entry& entry : entries) json.value(label(entry.token));
+      for (const LogprobEntry& entry : entries) json.value(label(entry.token));
     });
     json.list("token_logprobs", [&] {
-      for (const Entry& entry : entries) {
+      for (const LogprobEntry& entry : entries) {
         entry.score != nullptr ? json.value(entry.score->logprob) : json.value(nullptr);
       }
     });
     json.list("top_logprobs", [&] {
-      for (const Entry& entry : entries) {
+      for (const LogprobEntry& entry : entries) {
         entry.score != nullptr ? write_top(json, *entry.score) : json.value(nullptr);
       }
     });
     json.list("text_offset", [&] {
-      for (const Entry& entry : entries) json.value(entry.offset);
+      for (const LogprobEntry& entry : entries) json.value(entry.offset);
     });
   }
 
@@ -124,36 +125,36 @@ class CompletionWriter : public OpenAiWriter {
 };
 
 std::string echo_of(const Field& prompt, std::span<const Token> tokens,
-                    const SequenceOptions& recipe, const Front& front) {
+                    const SequenceOptions& options, const Front& front) {
   if (prompt.is_string()) return std::string(*prompt.text());
   if (front.tokenizer() == nullptr) return "";
-  return front.tokenizer()->decode(tokens, recipe.order.reply.skip_special_tokens);
+  return front.tokenizer()->decode(tokens, options.spec.reply.skip_special_tokens);
 }
 
 }  // namespace
 
-CompletionRequest read_completion_job(const Field& body, Front& front) {
-  CompletionRequest job{.id = read_id(body["rid"], "cmpl-", front),
-                        .stream = body["stream"].boolean().value_or(false)};
-  SequenceOptions recipe =
+CompletionRequest read_completion_request(const Field& body, Front& front) {
+  CompletionRequest request{.id = read_id(body["rid"], "cmpl-", front),
+                            .stream = body["stream"].boolean().value_or(false)};
+  SequenceOptions options =
       read_sequence_options(body, body["max_tokens"], kDefaultCompletionTokens, front);
   const std::optional<int32_t> logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
   const bool echo = body["echo"].boolean().value_or(false);
   const bool add_special_tokens = body["add_special_tokens"].boolean().value_or(true);
-  recipe.order.request.sampling.top_logprobs = logprobs.value_or(-1);
-  if (echo && logprobs) recipe.score_prompt_from = 1;
+  options.spec.request.sampling.top_logprobs = logprobs.value_or(-1);
+  if (echo && logprobs) options.score_prompt_from = 1;
 
-  SequenceList orders(body, front);
+  SequenceList sequences(body, front);
   std::vector<std::string> echoes;
   for (const Field& prompt : split_prompts(body["prompt"], front).each) {
     const std::vector<Token> tokens = read_prompt(prompt, add_special_tokens, front);
-    orders.add(prompt, tokens, recipe);
-    if (echo) echoes.push_back(echo_of(prompt, tokens, recipe, front));
+    sequences.add(prompt, tokens, options);
+    if (echo) echoes.push_back(echo_of(prompt, tokens, options, front));
   }
-  job.orders = orders.take();
-  job.writer =
-      std::make_unique<CompletionWriter>(body, job, recipe.choices, std::move(echoes), front);
-  return job;
+  request.sequences = sequences.take();
+  request.writer =
+      std::make_unique<CompletionWriter>(body, request, options.choices, std::move(echoes), front);
+  return request;
 }
 
 }  // namespace lockstep

@@ -18,7 +18,7 @@ namespace {
 
 constexpr const char* kShuttingDown = "the server is shutting down";
 constexpr grammar::Confinement kGrammarLimits{.cpu_seconds = 60, .memory_bytes = int64_t{4} << 30};
-constexpr size_t kMaxGrammarsPerJob = 64;
+constexpr size_t kMaxGrammarsPerRequest = 64;
 
 uint64_t fresh_key() {
   uint64_t key = 0;
@@ -56,18 +56,18 @@ const TextModel& Front::text_for(std::string_view use) const {
   return *model_.text;
 }
 
-bool Front::constrain(std::span<SequenceRequest> orders, bool may_wait) {
+bool Front::constrain(std::span<SequenceRequest> specs, bool may_wait) {
   std::map<std::string_view, std::shared_ptr<const grammar::Compiled>> distinct;
-  for (const SequenceRequest& order : orders) {
-    if (order.grammar) distinct[order.grammar->format.json];
+  for (const SequenceRequest& spec : specs) {
+    if (spec.grammar) distinct[spec.grammar->format.json];
   }
-  if (distinct.size() > kMaxGrammarsPerJob) {
+  if (distinct.size() > kMaxGrammarsPerRequest) {
     fail_input("the request has {} different grammars, and at most {} are allowed: split it",
-               distinct.size(), kMaxGrammarsPerJob);
+               distinct.size(), kMaxGrammarsPerRequest);
   }
-  for (SequenceRequest& order : orders) {
-    if (!order.grammar) continue;
-    const auto& [field, format] = *order.grammar;
+  for (SequenceRequest& spec : specs) {
+    if (!spec.grammar) continue;
+    const auto& [field, format] = *spec.grammar;
     std::shared_ptr<const grammar::Compiled>& compiled = distinct[format.json];
     try {
       if (!compiled) compiled = may_wait ? grammars_->compile(format) : grammars_->find(format);
@@ -76,8 +76,8 @@ bool Front::constrain(std::span<SequenceRequest> orders, bool may_wait) {
       throw FieldError(field, fmt::format("{}: {}", field, error.what()));
     }
     if (!compiled) return false;
-    order.request.constraint =
-        std::make_shared<grammar::PortableConstraint>(order.grammar, compiled->make_constraint());
+    spec.request.constraint =
+        std::make_shared<grammar::PortableConstraint>(spec.grammar, compiled->make_constraint());
   }
   return true;
 }

@@ -46,9 +46,10 @@ class Front {
   // Throws an input error that says that `use` needs a tokenizer, if there is none.
   const TextModel& text_for(std::string_view use) const;
 
-  // Gives each order that has a grammar its constraint. A new grammar may take seconds to compile:
-  // unless `may_wait`, this then returns false instead. Throws an input error for a bad grammar.
-  bool constrain(std::span<SequenceRequest> orders, bool may_wait);
+  // Gives each sequence that has a grammar its constraint. A new grammar may take seconds to
+  // compile: unless `may_wait`, this then returns false instead. Throws an input error for a bad
+  // grammar.
+  bool constrain(std::span<SequenceRequest> specs, bool may_wait);
 
   uint64_t draw_seed();
   std::string draw_id();  // 32 hex digits, unrelated to the model's random seed.
@@ -63,7 +64,7 @@ class Front {
   void leave(Generation& generation);
   int64_t open_sequences();
 
-  // Ends the jobs and sequences of that id, or all without one.
+  // Ends the requests and sequences of that id, or all without one.
   void abort(std::optional<std::string_view> id);
 
   // Fails every open generation, and refuses new ones.

@@ -1,7 +1,7 @@
 #include <utility>
 
+#include "api/completion_request.h"
 #include "api/grammar/reader.h"
-#include "api/job_readers.h"
 #include "api/json_writer.h"
 #include "api/request_reader.h"
 #include "text/text_model.h"
@@ -42,7 +42,7 @@ class GenerateWriter : public ReplyWriter {
     json.member("text", sequence.reply.content);
     json.member("output_ids", sequence.token_ids());
     json.object("meta_info", [&] {
-      json.member("id", sequence.order.id);
+      json.member("id", sequence.spec.id);
       write_finish_reason(json, sequence);
       json.member("prompt_tokens", sequence.prompt().size());
       json.member("completion_tokens", sequence.tokens.size());
@@ -50,7 +50,7 @@ class GenerateWriter : public ReplyWriter {
       json.member("weight_version", "default");
       json.member("total_retractions", sequence.retractions);
       if (sequence.ending) json.member("e2e_latency", sequence.seconds);
-      const int32_t top_logprobs = sequence.order.request.sampling.top_logprobs;
+      const int32_t top_logprobs = sequence.spec.request.sampling.top_logprobs;
       if (top_logprobs >= 0) write_logprobs(json, sequence, first_inputs_[index]);
       if (top_logprobs > 0) write_top_logprobs(json, sequence, first_inputs_[index]);
     });
@@ -114,9 +114,9 @@ class GenerateWriter : public ReplyWriter {
 };
 
 // Settings are given once for all prompts, or as a list with an item for each.
-class Settings {
+class PerPromptSettings {
  public:
-  Settings(const Field& body, const Prompts& prompts)
+  PerPromptSettings(const Field& body, const Prompts& prompts)
       : params_(checked(body["sampling_params"], prompts)),
         return_logprob_(checked(body["return_logprob"], prompts)),
         start_(checked(body["logprob_start_len"], prompts)),
@@ -124,25 +124,25 @@ class Settings {
         rid_(checked(body["rid"], prompts)) {}
 
   // As in SGLang, the input logprobs begin with a null for the token at logprob_start_len.
-  SequenceOptions recipe(size_t index, const Front& front) {
+  SequenceOptions options_of(size_t index, const Front& front) {
     if (!sampling_ || params_.is_list()) {
       const Field params = of(params_, index);
       sampling_ = read_sequence_options(params, params["max_new_tokens"], kDefaultMaxTokens, front);
     }
-    SequenceOptions recipe = *sampling_;
+    SequenceOptions options = *sampling_;
     const int32_t top = of(top_, index).integer(0, kMaxTopLogprobs).value_or(0);
     const int32_t start = of(start_, index).integer(-1, INT32_MAX - 1).value_or(-1);
     if (of(return_logprob_, index).boolean().value_or(false)) {
-      recipe.order.request.sampling.top_logprobs = top;
-      if (start >= 0) recipe.score_prompt_from = start + 1;
+      options.spec.request.sampling.top_logprobs = top;
+      if (start >= 0) options.score_prompt_from = start + 1;
     }
-    return recipe;
+    return options;
   }
 
   // Where the input logprobs begin.
-  size_t first_input(size_t index, const SequenceOptions& recipe, size_t prompt_length) const {
-    if (!recipe.score_prompt_from) return prompt_length;
-    const size_t start = *recipe.score_prompt_from - 1;
+  size_t first_input(size_t index, const SequenceOptions& options, size_t prompt_length) const {
+    if (!options.score_prompt_from) return prompt_length;
+    const size_t start = *options.score_prompt_from - 1;
     if (start > prompt_length) {
       of(start_, index).reject(fmt::format("the prompt has only {} tokens", prompt_length));
     }
@@ -187,38 +187,38 @@ Prompts read_prompts(const Field& body, const Front& front) {
 
 }  // namespace
 
-CompletionRequest read_generate_job(const Field& body, Front& front) {
+CompletionRequest read_generate_request(const Field& body, Front& front) {
   refuse_unsupported(body);
   if (const auto source = grammar::read_answer_format(body)) {
     throw FieldError(source->field, fmt::format("{} belongs in sampling_params", source->field));
   }
   const Prompts prompts = read_prompts(body, front);
-  Settings settings(body, prompts);
+  PerPromptSettings settings(body, prompts);
   const Field& rid = settings.rid();
-  CompletionRequest job{.id = rid.is_list() ? front.draw_id() : read_id(rid, "", front),
-                        .stream = body["stream"].boolean().value_or(false)};
+  CompletionRequest request{.id = rid.is_list() ? front.draw_id() : read_id(rid, "", front),
+                            .stream = body["stream"].boolean().value_or(false)};
 
   const std::string salt = read_cache_salt(body);
-  SequenceList orders(body, front);
+  SequenceList sequences(body, front);
   std::vector<size_t> first_inputs;
   for (size_t i = 0; i < prompts.each.size(); ++i) {
-    SequenceOptions recipe = settings.recipe(i, front);
-    recipe.order.id = rid.is_list()      ? read_id(rid.item(i), "", front)
-                      : prompts.is_batch ? fmt::format("{}_{}", job.id, i)
-                                         : job.id;
-    if (!salt.empty()) recipe.order.request.cache_salt = salt;
+    SequenceOptions options = settings.options_of(i, front);
+    options.spec.id = rid.is_list()      ? read_id(rid.item(i), "", front)
+                      : prompts.is_batch ? fmt::format("{}_{}", request.id, i)
+                                         : request.id;
+    if (!salt.empty()) options.spec.request.cache_salt = salt;
     std::vector<Token> tokens = read_prompt(prompts.each[i], true, front);
-    first_inputs.insert(first_inputs.end(), recipe.choices,
-                        settings.first_input(i, recipe, tokens.size()));
-    orders.add(prompts.each[i], std::move(tokens), recipe);
+    first_inputs.insert(first_inputs.end(), options.choices,
+                        settings.first_input(i, options, tokens.size()));
+    sequences.add(prompts.each[i], std::move(tokens), options);
   }
-  job.orders = orders.take();
+  request.sequences = sequences.take();
 
   const bool with_text = body["return_text_in_logprobs"].boolean().value_or(false);
-  job.writer = std::make_unique<GenerateWriter>(
-      prompts.is_batch || job.orders.size() > 1, std::move(first_inputs),
+  request.writer = std::make_unique<GenerateWriter>(
+      prompts.is_batch || request.sequences.size() > 1, std::move(first_inputs),
       with_text ? &front.text_for("return_text_in_logprobs").tokenizer() : nullptr);
-  return job;
+  return request;
 }
 
 }  // namespace lockstep

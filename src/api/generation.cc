@@ -68,17 +68,17 @@ double seconds(Clock::duration duration) {
 
 }  // namespace
 
-Generation::Generation(Front& front, std::string id, std::vector<SequenceRequest> orders,
+Generation::Generation(Front& front, std::string id, std::vector<SequenceRequest> specs,
                        std::function<void()> wake)
     : front_(front),
       id_(std::move(id)),
       inbox_(std::make_shared<Inbox>(front, std::move(wake))),
-      runs_(orders.size()),
-      unfinished_(orders.size()) {
-  sequences_.reserve(orders.size());
-  for (SequenceRequest& order : orders) {
-    prompt_tokens_ += std::ssize(order.request.prompt);
-    sequences_.push_back({.order = std::move(order)});
+      runs_(specs.size()),
+      unfinished_(specs.size()) {
+  sequences_.reserve(specs.size());
+  for (SequenceRequest& spec : specs) {
+    prompt_tokens_ += std::ssize(spec.request.prompt);
+    sequences_.push_back({.spec = std::move(spec)});
   }
   front_.enter(*this);
   try {
@@ -95,9 +95,9 @@ Generation::~Generation() {
 
 void Generation::submit_all() {
   for (size_t i = 0; i < sequences_.size(); ++i) {
-    const SequenceRequest& order = sequences_[i].order;
-    if (order.wants_text && front_.tokenizer() != nullptr) {
-      runs_[i].decoder.emplace(*front_.tokenizer(), order.reply);
+    const SequenceRequest& spec = sequences_[i].spec;
+    if (spec.wants_text && front_.tokenizer() != nullptr) {
+      runs_[i].decoder.emplace(*front_.tokenizer(), spec.reply);
     }
     submit(i);
   }
@@ -105,7 +105,7 @@ void Generation::submit_all() {
 
 void Generation::submit(size_t index) {
   runs_[index].engine_id = front_.engine().submit(
-      sequences_[index].order.request,
+      sequences_[index].spec.request,
       [inbox = inbox_, index](RequestUpdate update) { inbox->push(index, std::move(update)); });
 }
 
@@ -113,9 +113,9 @@ void Generation::submit(size_t index) {
 // it. If the limit was not the client's own, it goes in again with what fits.
 bool Generation::resubmit_shorter(size_t index) {
   ReplySequence& sequence = sequences_[index];
-  Request& request = sequence.order.request;
+  Request& request = sequence.spec.request;
   const int64_t room = front_.engine().limits().max_length() - std::ssize(request.prompt);
-  if (!sequence.order.has_default_limit || sequence.admitted || front_.closed() || room < 1 ||
+  if (!sequence.spec.has_default_limit || sequence.admitted || front_.closed() || room < 1 ||
       room >= request.max_tokens) {
     return false;
   }
@@ -136,7 +136,7 @@ void Generation::release() {
 
 void Generation::abort(std::optional<std::string_view> id) {
   for (size_t i = 0; i < sequences_.size(); ++i) {
-    if (id && id != id_ && id != sequences_[i].order.id) continue;
+    if (id && id != id_ && id != sequences_[i].spec.id) continue;
     // The inbox ends it even if it is not yet submitted; the engine, even if its client is slow.
     inbox_->push(i, {.finish = Finish::kCancelled});
     runs_[i].cancel(front_.engine());
@@ -213,9 +213,9 @@ std::optional<Ending> Generation::take_token(ScoredToken token, SequenceDelta& g
   const Token id = token.token;
   sequence.tokens.push_back(std::move(token));
 
-  const std::vector<Token>& stops = sequence.order.request.sampling.stop_tokens;
+  const std::vector<Token>& stops = sequence.spec.request.sampling.stop_tokens;
   const bool is_stop = std::find(stops.begin(), stops.end(), id) != stops.end();
-  if (decoder && (!is_stop || sequence.order.reply.keep_stop)) {
+  if (decoder && (!is_stop || sequence.spec.reply.keep_stop)) {
     const bool goes_on = decoder->push(id, gain.deltas);
     sequence.reasoning_tokens = decoder->reasoning_tokens();
     if (!goes_on) return Ending::kStopString;

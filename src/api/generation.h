@@ -16,13 +16,13 @@ namespace lockstep {
 
 class Front;
 
-// The sequences of one job, from submission to their endings: the one pipeline behind every
+// The sequences of one request, from submission to their endings: the one pipeline behind every
 // route. The engine's updates wait in an inbox until the owner takes them with advance().
 class Generation {
  public:
-  // Submits every order, or throws and leaves none running. `wake` is called from any thread when
-  // there is work for advance(), and never after destruction.
-  Generation(Front& front, std::string id, std::vector<SequenceRequest> orders,
+  // Submits every sequence, or throws and leaves none running. `wake` is called from any thread
+  // when there is work for advance(), and never after destruction.
+  Generation(Front& front, std::string id, std::vector<SequenceRequest> specs,
              std::function<void()> wake);
   ~Generation();  // Cancels what still runs.
   Generation(const Generation&) = delete;
@@ -36,7 +36,7 @@ class Generation {
   bool done() const { return unfinished_ == 0 || failure_.has_value(); }
 
   // Any thread may call these two.
-  void abort(std::optional<std::string_view> id);  // The job's, a sequence's, or none for all.
+  void abort(std::optional<std::string_view> id);  // The request's, a sequence's, or none for all.
   void fail(const std::string& message);
 
  private:

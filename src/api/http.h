@@ -18,7 +18,7 @@ struct HttpRequest {
   std::string authorization;
   std::string upgrade;  // The protocol that the client wants to switch to.
   std::string body;
-  bool may_take_long = false;  // See TakesLong.
+  bool may_take_long = false;  // See NeedsSlowWorker.
 };
 
 struct HttpResponse {
@@ -57,7 +57,7 @@ class PendingResponse {
 
 // Answering would keep a worker for seconds. The request is handed over again, with may_take_long,
 // on a thread that no other kind of request needs.
-struct TakesLong {};
+struct NeedsSlowWorker {};
 
 // The client is told that `protocol` follows, and `take` gets the socket.
 struct Upgrade {
@@ -65,7 +65,8 @@ struct Upgrade {
   std::function<void(UniqueFd)> take;
 };
 
-using HttpAnswer = std::variant<HttpResponse, std::unique_ptr<PendingResponse>, TakesLong, Upgrade>;
+using HttpAnswer =
+    std::variant<HttpResponse, std::unique_ptr<PendingResponse>, NeedsSlowWorker, Upgrade>;
 
 class HttpHandler {
  public:

@@ -40,14 +40,16 @@ std::string copy_of(boost::beast::string_view text) {
 
 class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
  public:
-  HttpConnection(HttpSite& site, tcp::socket socket)
-      : site_(site), socket_(std::move(socket)), signal_(socket_.get_executor(), kNever) {
-    site_.connections.insert(this);
+  HttpConnection(HttpConnections& connections, tcp::socket socket)
+      : connections_(connections),
+        socket_(std::move(socket)),
+        signal_(socket_.get_executor(), kNever) {
+    connections_.open.insert(this);
   }
 
   ~HttpConnection() {
     hold_bulk_bytes(0);
-    site_.connections.erase(this);
+    connections_.open.erase(this);
   }
 
   static awaitable<void> run(std::shared_ptr<HttpConnection> self) {
@@ -65,8 +67,8 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   }
 
   void tick(Clock::time_point now) {
-    const bool stopping = site_.stop_by != kNever;
-    if (now >= std::min(deadline_, site_.stop_by) || (stopping && !answering_)) close();
+    const bool stopping = connections_.stop_by != kNever;
+    if (now >= std::min(deadline_, connections_.stop_by) || (stopping && !answering_)) close();
     signal();
   }
 
@@ -90,19 +92,19 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   awaitable<std::optional<HttpResponse>> read(HttpRequest& request) {
     Parser parser;
     parser.header_limit(kMaxHeadBytes);
-    parser.body_limit(static_cast<uint64_t>(site_.limits.max_body_bytes));
+    parser.body_limit(static_cast<uint64_t>(connections_.limits.max_body_bytes));
     error_code error;
-    allow(site_.limits.client_timeout);
+    allow(connections_.limits.client_timeout);
     co_await http::async_read_header(socket_, buffer_, parser,
                                      redirect_error(use_awaitable, error));
     if (error) co_return refusal_for(error);
     take_head(parser, request);
-    if (auto refusal = site_.handler.screen(request)) co_return refusal;
+    if (auto refusal = connections_.handler.screen(request)) co_return refusal;
 
     const bool awaits_leave =
         boost::beast::iequals(parser.get()[http::field::expect], "100-continue");
     if (awaits_leave && chunked_) co_await write("HTTP/1.1 100 Continue\r\n\r\n");
-    allow(site_.limits.client_timeout);
+    allow(connections_.limits.client_timeout);
     parser.eager(true);
     while (!parser.is_done()) {
       co_await http::async_read_some(socket_, buffer_, parser,
@@ -133,7 +135,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   HttpResponse refusal_for(error_code error) const {
     if (error == http::error::body_limit) {
       return error_response(413, fmt::format("the request body is larger than {}: send less",
-                                             format_bytes(site_.limits.max_body_bytes)));
+                                             format_bytes(connections_.limits.max_body_bytes)));
     }
     if (error == http::error::header_limit) {
       return error_response(431, fmt::format("the request's headers are larger than {}: send less",
@@ -148,24 +150,25 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
 
   // Returns whether all connections together are still within bounds.
   bool hold_bulk_bytes(size_t bytes) {
-    site_.bulk_bytes += static_cast<int64_t>(bytes) - static_cast<int64_t>(bulk_bytes_);
+    connections_.bulk_bytes += static_cast<int64_t>(bytes) - static_cast<int64_t>(bulk_bytes_);
     bulk_bytes_ = bytes;
-    return site_.bulk_bytes <= kBulkBodiesHeld * site_.limits.max_body_bytes;
+    return connections_.bulk_bytes <= kBulkBodiesHeld * connections_.limits.max_body_bytes;
   }
 
   awaitable<void> answer(HttpRequest& request) {
-    asio::thread_pool& workers = bulk_bytes_ > 0 ? site_.bulk_workers : site_.quick_workers;
+    asio::thread_pool& workers =
+        bulk_bytes_ > 0 ? connections_.bulk_workers : connections_.quick_workers;
     HttpAnswer answer;
     const std::function<void()> handle = [&, wake = make_wake()] {
-      answer = site_.handler.handle(request, wake);
-      if (!std::holds_alternative<TakesLong>(answer)) std::string().swap(request.body);
+      answer = connections_.handler.handle(request, wake);
+      if (!std::holds_alternative<NeedsSlowWorker>(answer)) std::string().swap(request.body);
     };
     co_await run_on(workers, handle);
     if (const auto* upgrade = std::get_if<Upgrade>(&answer)) co_return co_await hand_over(*upgrade);
     if (!std::holds_alternative<HttpResponse>(answer)) watch_for_hang_up();
-    if (std::holds_alternative<TakesLong>(answer)) {
+    if (std::holds_alternative<NeedsSlowWorker>(answer)) {
       request.may_take_long = true;
-      co_await run_on(site_.slow_workers, handle);
+      co_await run_on(connections_.slow_workers, handle);
     }
     hold_bulk_bytes(0);
 
@@ -213,7 +216,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   }
 
   std::string head_of(int status, std::string_view content_type) {
-    if (site_.stop_by != kNever) keep_alive_ = false;
+    if (connections_.stop_by != kNever) keep_alive_ = false;
     const std::string reason = copy_of(http::obsolete_reason(http::int_to_status(status)));
     std::string head = fmt::format("HTTP/1.1 {} {}\r\n", status, reason);
     if (!content_type.empty()) head += fmt::format("Content-Type: {}\r\n", content_type);
@@ -223,7 +226,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
 
   awaitable<void> write(std::string_view bytes) {
     while (!bytes.empty()) {
-      allow(site_.limits.client_timeout);
+      allow(connections_.limits.client_timeout);
       const asio::const_buffer rest(bytes.data(), bytes.size());
       bytes.remove_prefix(co_await socket_.async_write_some(rest, use_awaitable));
     }
@@ -309,7 +312,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     signal();
   }
 
-  HttpSite& site_;
+  HttpConnections& connections_;
   tcp::socket socket_;
   boost::beast::flat_buffer buffer_;
   asio::steady_timer signal_;  // Never expires: cancelling it resumes the coroutine.
@@ -323,15 +326,15 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   bool head_only_ = false;
 };
 
-void HttpSite::serve(tcp::socket socket) {
+void HttpConnections::serve(tcp::socket socket) {
   const auto executor = socket.get_executor();
   auto connection = std::make_shared<HttpConnection>(*this, std::move(socket));
   asio::co_spawn(executor, HttpConnection::run(std::move(connection)), asio::detached);
 }
 
-void HttpSite::sweep() const {
+void HttpConnections::sweep() const {
   const Clock::time_point now = Clock::now();
-  for (HttpConnection* connection : connections) connection->tick(now);
+  for (HttpConnection* connection : open) connection->tick(now);
 }
 
 }  // namespace lockstep

@@ -18,11 +18,11 @@ inline constexpr Milliseconds kHttpGrace{2000};
 class HttpConnection;
 
 // What all connections share. Only the sockets' thread touches it.
-struct HttpSite {
+struct HttpConnections {
   static constexpr size_t kWorkersPerPool = 3;
 
-  HttpSite(HttpHandler& site_handler, HttpLimits site_limits)
-      : handler(site_handler), limits(site_limits) {}
+  HttpConnections(HttpHandler& request_handler, HttpLimits request_limits)
+      : handler(request_handler), limits(request_limits) {}
 
   // Answers requests on `socket`, by its own executor, until either side closes it.
   void serve(boost::asio::ip::tcp::socket socket);
@@ -36,7 +36,7 @@ struct HttpSite {
   boost::asio::thread_pool quick_workers{kWorkersPerPool};
   boost::asio::thread_pool bulk_workers{kWorkersPerPool};
   boost::asio::thread_pool slow_workers{kWorkersPerPool};
-  std::unordered_set<HttpConnection*> connections;
+  std::unordered_set<HttpConnection*> open;
   int64_t bulk_bytes = 0;  // Of large bodies that are being read or wait for a worker.
   Clock::time_point stop_by = Clock::time_point::max();
 };

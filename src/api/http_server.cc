@@ -84,9 +84,9 @@ class HttpServer::Listener {
   }
 
   void start(HttpHandler& handler, HttpLimits limits) {
-    LOCKSTEP_CHECK(!site_);
+    LOCKSTEP_CHECK(!connections_);
     raise_soft_limits();
-    site_.emplace(handler, limits);
+    connections_.emplace(handler, limits);
     asio::co_spawn(io_, accept(), asio::detached);
     asio::co_spawn(io_, keep_time(), asio::detached);
     thread_ = std::thread([this] { io_.run(); });
@@ -95,14 +95,14 @@ class HttpServer::Listener {
   void stop() {
     if (!thread_.joinable()) return;
     asio::post(io_, [this] {
-      site_->stop_by = Clock::now() + kHttpGrace;
+      connections_->stop_by = Clock::now() + kHttpGrace;
       acceptor_.close();
       ticker_.cancel();
     });
     thread_.join();
-    site_->quick_workers.join();
-    site_->bulk_workers.join();
-    site_->slow_workers.join();
+    connections_->quick_workers.join();
+    connections_->bulk_workers.join();
+    connections_->slow_workers.join();
   }
 
  private:
@@ -119,17 +119,17 @@ class HttpServer::Listener {
         continue;
       }
       close_on_exec(socket.native_handle());
-      site_->serve(std::move(socket));
+      connections_->serve(std::move(socket));
     }
   }
 
   // One sweep over all connections is far cheaper than a timer set for every write.
   awaitable<void> keep_time() {
-    while (acceptor_.is_open() || !site_->connections.empty()) {
+    while (acceptor_.is_open() || !connections_->open.empty()) {
       error_code cancelled;
       ticker_.expires_after(acceptor_.is_open() ? kTick : kTick / 25);
       co_await ticker_.async_wait(redirect_error(use_awaitable, cancelled));
-      site_->sweep();
+      connections_->sweep();
     }
   }
 
@@ -137,7 +137,7 @@ class HttpServer::Listener {
   tcp::endpoint endpoint_;
   tcp::acceptor acceptor_{io_};
   asio::steady_timer ticker_{io_};
-  std::optional<HttpSite> site_;
+  std::optional<HttpConnections> connections_;
   std::thread thread_;
 };
 

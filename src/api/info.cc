@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "api/job_readers.h"
+#include "api/completion_request.h"
 #include "api/json_writer.h"
 #include "api/load_fields.h"
 #include "api/openai_writer.h"

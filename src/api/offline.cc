@@ -6,18 +6,18 @@
 #include <utility>
 #include <vector>
 
+#include "api/completion_request.h"
 #include "api/generation.h"
-#include "api/job_readers.h"
 
 namespace lockstep {
 namespace {
 
-struct OpenJob {
+struct OpenRequest {
   OfflineFront::Receiver receiver;
   std::unique_ptr<ReplyWriter> writer;
   std::unique_ptr<Generation> generation;
 
-  // Returns whether the job is over.
+  // Returns whether the request has ended.
   bool advance() const {
     for (const SequenceDelta& gain : generation->advance()) {
       const std::string text = gain.content();
@@ -53,13 +53,13 @@ struct OfflineFront::State {
     return std::exchange(woken, {});
   }
 
-  // Jobs come last, so that they go first and stop waking.
+  // `requests` is last, so that it is destroyed first and calls wake() no more.
   Front front;
   std::mutex mutex;
   std::condition_variable has_woken;
   std::vector<int64_t> woken;
   int64_t submitted = 0;
-  std::map<int64_t, OpenJob> jobs;
+  std::map<int64_t, OpenRequest> requests;
 };
 
 OfflineFront::OfflineFront(Engine& engine, ServedModel model)
@@ -68,21 +68,23 @@ OfflineFront::OfflineFront(Engine& engine, ServedModel model)
 OfflineFront::~OfflineFront() = default;
 
 void OfflineFront::submit(std::string_view body, Receiver receiver) {
-  CompletionRequest job =
-      read_generate_job(JsonDocument(body, "the request").root(), state_->front);
-  state_->front.constrain(job.orders, /*may_wait=*/true);
+  CompletionRequest request =
+      read_generate_request(JsonDocument(body, "the request").root(), state_->front);
+  state_->front.constrain(request.sequences, /*may_wait=*/true);
   const int64_t number = state_->submitted++;
-  auto generation =
-      std::make_unique<Generation>(state_->front, std::move(job.id), std::move(job.orders),
-                                   [state = state_.get(), number] { state->wake(number); });
-  state_->jobs[number] = {std::move(receiver), std::move(job.writer), std::move(generation)};
+  auto generation = std::make_unique<Generation>(
+      state_->front, std::move(request.id), std::move(request.sequences),
+      [state = state_.get(), number] { state->wake(number); });
+  state_->requests[number] = {std::move(receiver), std::move(request.writer),
+                              std::move(generation)};
 }
 
 void OfflineFront::wait(size_t open) {
-  while (state_->jobs.size() > open) {
+  while (state_->requests.size() > open) {
     for (const int64_t number : state_->wait_for_wakes()) {
-      const auto job = state_->jobs.find(number);
-      if (job != state_->jobs.end() && job->second.advance()) state_->jobs.erase(job);
+      const auto request = state_->requests.find(number);
+      if (request != state_->requests.end() && request->second.advance())
+        state_->requests.erase(request);
     }
   }
 }

@@ -4,9 +4,9 @@
 #include <span>
 #include <string>
 
+#include "api/completion_request.h"
 #include "api/field.h"
 #include "api/front.h"
-#include "api/job.h"
 #include "api/json_writer.h"
 
 namespace lockstep {

@@ -175,37 +175,37 @@ std::vector<Token> read_prompt(const Field& prompt, bool add_special_tokens, con
 SequenceOptions read_sequence_options(const Field& fields, const Field& max_tokens,
                                       int32_t default_max_tokens, const Front& front) {
   refuse_unsupported(fields);
-  SequenceOptions recipe;
-  recipe.choices = fields["n"].integer(1, kMaxChoices).value_or(1);
-  if (const Field best_of = fields["best_of"]; best_of.integer(1).value_or(1) > recipe.choices) {
+  SequenceOptions options;
+  options.choices = fields["n"].integer(1, kMaxChoices).value_or(1);
+  if (const Field best_of = fields["best_of"]; best_of.integer(1).value_or(1) > options.choices) {
     best_of.reject("it must not exceed n; ask for n choices with logprobs, and pick one");
   }
   // -1 asks for a random seed, as in vLLM and llama.cpp.
-  recipe.seed = fields.any_of({"seed", "sampling_seed"}).bits();
-  if (recipe.seed == UINT64_MAX) recipe.seed.reset();
-  recipe.max_tokens = max_tokens.integer(0);
-  if (!max_tokens.is_null()) recipe.default_max_tokens = default_max_tokens;
+  options.seed = fields.any_of({"seed", "sampling_seed"}).bits();
+  if (options.seed == UINT64_MAX) options.seed.reset();
+  options.max_tokens = max_tokens.integer(0);
+  if (!max_tokens.is_null()) options.default_max_tokens = default_max_tokens;
 
-  SamplingParams& sampling = recipe.order.request.sampling;
+  SamplingParams& sampling = options.spec.request.sampling;
   sampling = read_sampling_params(fields, front);
   const Field min_tokens = fields.any_of({"min_tokens", "min_new_tokens"});
   sampling.min_tokens = min_tokens.integer(0).value_or(0);
-  if (const int32_t most = recipe.max_tokens.value_or(recipe.default_max_tokens);
+  if (const int32_t most = options.max_tokens.value_or(options.default_max_tokens);
       sampling.min_tokens > most) {
     min_tokens.reject(fmt::format("it must not exceed {}, which is {}", max_tokens.path(), most));
   }
 
-  ReplyOptions& reply = recipe.order.reply;
+  ReplyOptions& reply = options.spec.reply;
   reply.stop = read_stop_strings(fields["stop"], front);
   reply.keep_stop =
       fields.any_of({"no_stop_trim", "include_stop_str_in_output"}).boolean().value_or(false);
   reply.skip_special_tokens = fields["skip_special_tokens"].boolean().value_or(true);
-  recipe.order.request.cache_salt = read_cache_salt(fields);
-  set_grammar(recipe, grammar::read_answer_format(fields), fields, front);
-  return recipe;
+  options.spec.request.cache_salt = read_cache_salt(fields);
+  set_grammar(options, grammar::read_answer_format(fields), fields, front);
+  return options;
 }
 
-void set_grammar(SequenceOptions& recipe, std::shared_ptr<const grammar::Source> source,
+void set_grammar(SequenceOptions& options, std::shared_ptr<const grammar::Source> source,
                  const Field& fields, const Front& front) {
   if (!source) return;
   front.text_for(source->field);
@@ -214,24 +214,24 @@ void set_grammar(SequenceOptions& recipe, std::shared_ptr<const grammar::Source>
       field.reject(fmt::format("{} decides where the output ends; leave it out", source->field));
     }
   }
-  recipe.order.grammar = std::move(source);
+  options.spec.grammar = std::move(source);
 }
 
 void SequenceList::add(const Field& source, std::vector<Token> prompt,
-                       const SequenceOptions& recipe) {
+                       const SequenceOptions& options) {
   const RequestLimits limits = front_.engine().limits();
   const int64_t length = std::ssize(prompt);
   const int64_t room = std::max<int64_t>(limits.max_length() - length, 1);
-  SequenceRequest order = recipe.order;
-  Request& request = order.request;
+  SequenceRequest spec = options.spec;
+  Request& request = spec.request;
   request.prompt = std::move(prompt);
   request.max_tokens =
-      recipe.max_tokens.value_or(std::min<int64_t>(recipe.default_max_tokens, room));
-  order.has_default_limit = !recipe.max_tokens;
+      options.max_tokens.value_or(std::min<int64_t>(options.default_max_tokens, room));
+  spec.has_default_limit = !options.max_tokens;
   if (front_.options().takes_kv_source) request.kv_source = read_kv_source(body_, prompts_);
   ++prompts_;
-  if (recipe.score_prompt_from.value_or(INT32_MAX) < length) {
-    request.score_prompt_from = recipe.score_prompt_from;
+  if (options.score_prompt_from.value_or(INT32_MAX) < length) {
+    request.score_prompt_from = options.score_prompt_from;
   }
   try {
     check_request(request, limits);
@@ -239,18 +239,18 @@ void SequenceList::add(const Field& source, std::vector<Token> prompt,
     throw FieldError(source.path(), fmt::format("{}: {}", source.path(), error.what()));
   }
 
-  prompt_tokens_ += length * recipe.choices;
+  prompt_tokens_ += length * options.choices;
   const int64_t most = front_.options().max_open_sequences;
-  if (std::ssize(orders_) + recipe.choices > most ||
+  if (std::ssize(sequences_) + options.choices > most ||
       prompt_tokens_ > front_.options().max_open_prompt_tokens) {
     fail_input(
         "the request is too large: its prompts times n ({}) make more than {} sequences or {} "
         "prompt tokens; split it",
-        recipe.choices, most, front_.options().max_open_prompt_tokens);
+        options.choices, most, front_.options().max_open_prompt_tokens);
   }
-  for (int32_t choice = 0; choice < recipe.choices; ++choice) {
-    request.sampling.seed = recipe.seed ? *recipe.seed + choice : front_.draw_seed();
-    orders_.push_back(order);
+  for (int32_t choice = 0; choice < options.choices; ++choice) {
+    request.sampling.seed = options.seed ? *options.seed + choice : front_.draw_seed();
+    sequences_.push_back(spec);
   }
 }
 

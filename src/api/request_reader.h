@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "api/completion_request.h"
 #include "api/field.h"
 #include "api/front.h"
-#include "api/job.h"
 
 // The fields that the generating routes have in common. Everything here throws input errors.
 namespace lockstep {
@@ -31,7 +31,7 @@ std::vector<Token> read_prompt(const Field& prompt, bool add_special_tokens, con
 
 // Everything about a sequence but its prompt.
 struct SequenceOptions {
-  SequenceRequest order;
+  SequenceRequest spec;
   int32_t choices = 1;
   std::optional<uint64_t> seed;
   std::optional<int32_t> max_tokens;       // As the client gave it: too many is then an error.
@@ -43,23 +43,23 @@ struct SequenceOptions {
 SequenceOptions read_sequence_options(const Field& fields, const Field& max_tokens,
                                       int32_t default_max_tokens, const Front& front);
 
-// Makes the recipe's output keep to `source`, unless that is null.
-void set_grammar(SequenceOptions& recipe, std::shared_ptr<const grammar::Source> source,
+// Makes the output keep to `source`, unless that is null.
+void set_grammar(SequenceOptions& options, std::shared_ptr<const grammar::Source> source,
                  const Field& fields, const Front& front);
 
-// Collects a job's orders, and keeps it within what the front could ever admit.
+// Collects a request's sequences, and keeps them within what the front could ever admit.
 class SequenceList {
  public:
   SequenceList(const Field& body, Front& front) : body_(body), front_(front) {}
 
-  // Adds the recipe's choices of one prompt, which came from `source`.
-  void add(const Field& source, std::vector<Token> prompt, const SequenceOptions& recipe);
-  std::vector<SequenceRequest> take() { return std::move(orders_); }
+  // Adds the choices of one prompt, which came from `source`.
+  void add(const Field& source, std::vector<Token> prompt, const SequenceOptions& options);
+  std::vector<SequenceRequest> take() { return std::move(sequences_); }
 
  private:
   const Field& body_;
   Front& front_;
-  std::vector<SequenceRequest> orders_;
+  std::vector<SequenceRequest> sequences_;
   size_t prompts_ = 0;
   int64_t prompt_tokens_ = 0;
 };

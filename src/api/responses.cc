@@ -11,12 +11,12 @@ constexpr int kUnavailable = 503;
 // A large batch can gain megabytes of events at once, while other streams wait for their turn.
 constexpr size_t kEventBytesPerTurn = size_t{64} << 10;
 
-class JobResponse : public PendingResponse {
+class CompletionResponse : public PendingResponse {
  public:
-  JobResponse(CompletionRequest job, Front& front, Wake wake)
-      : streams_(job.stream),
-        writer_(std::move(job.writer)),
-        generation_(front, std::move(job.id), std::move(job.orders), std::move(wake)) {}
+  CompletionResponse(CompletionRequest request, Front& front, Wake wake)
+      : streams_(request.stream),
+        writer_(std::move(request.writer)),
+        generation_(front, std::move(request.id), std::move(request.sequences), std::move(wake)) {}
 
   bool streams() const override { return streams_; }
 
@@ -84,8 +84,9 @@ class HealthProbe : public PendingResponse {
 
 }  // namespace
 
-std::unique_ptr<PendingResponse> start_job(CompletionRequest job, Front& front, Wake wake) {
-  return std::make_unique<JobResponse>(std::move(job), front, std::move(wake));
+std::unique_ptr<PendingResponse> start_completion(CompletionRequest request, Front& front,
+                                                  Wake wake) {
+  return std::make_unique<CompletionResponse>(std::move(request), front, std::move(wake));
 }
 
 std::unique_ptr<PendingResponse> start_health_probe(Front& front, Wake wake) {

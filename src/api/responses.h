@@ -2,14 +2,15 @@
 
 #include <memory>
 
+#include "api/completion_request.h"
 #include "api/front.h"
 #include "api/http.h"
-#include "api/job.h"
 
 // The responses that wait for the engine. Both throw what Generation's constructor throws.
 namespace lockstep {
 
-std::unique_ptr<PendingResponse> start_job(CompletionRequest job, Front& front, Wake wake);
+std::unique_ptr<PendingResponse> start_completion(CompletionRequest request, Front& front,
+                                                  Wake wake);
 
 // Asks for one token. On a busy server that may take long, so output for anyone else will do.
 std::unique_ptr<PendingResponse> start_health_probe(Front& front, Wake wake);

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "api/completion_request.h"
 #include "api/info.h"
-#include "api/job_readers.h"
 #include "api/responses.h"
 #include "api/status_page.h"
 #include "base/log.h"
@@ -24,9 +24,10 @@ struct Call {
 
 template <CompletionRequest (*read)(const Field&, Front&)>
 HttpAnswer generating(Call& call) {
-  CompletionRequest job = read(call.body().root(), call.front);
-  if (!call.front.constrain(job.orders, call.request.may_take_long)) return TakesLong{};
-  return start_job(std::move(job), call.front, std::move(call.wake));
+  CompletionRequest request = read(call.body().root(), call.front);
+  if (!call.front.constrain(request.sequences, call.request.may_take_long))
+    return NeedsSlowWorker{};
+  return start_completion(std::move(request), call.front, std::move(call.wake));
 }
 
 template <std::string (*convert)(const Field&, const Front&)>
@@ -104,10 +105,10 @@ struct Route {
 };
 
 constexpr Route kRoutes[] = {
-    {"POST", "/v1/chat/completions", generating<read_chat_job>},
-    {"POST", "/v1/completions", generating<read_completion_job>},
-    {"POST", "/generate", generating<read_generate_job>},
-    {"PUT", "/generate", generating<read_generate_job>},
+    {"POST", "/v1/chat/completions", generating<read_chat_request>},
+    {"POST", "/v1/completions", generating<read_completion_request>},
+    {"POST", "/generate", generating<read_generate_request>},
+    {"PUT", "/generate", generating<read_generate_request>},
     {"POST", "/abort_request", abort_request},
     {"GET", "/flush_cache", flush_cache},
     {"POST", "/flush_cache", flush_cache},

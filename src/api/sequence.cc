@@ -17,7 +17,7 @@ std::vector<Token> ReplySequence::token_ids(size_t first) const {
 }
 
 const ScoredToken* ReplySequence::prompt_score(size_t position) const {
-  const auto first = static_cast<size_t>(order.request.score_prompt_from.value_or(0));
+  const auto first = static_cast<size_t>(spec.request.score_prompt_from.value_or(0));
   if (position < first || position - first >= prompt_scores.size()) return nullptr;
   return &prompt_scores[position - first];
 }

@@ -33,10 +33,10 @@ enum class Ending : uint8_t { kStopToken, kStopString, kLength, kAborted };
 // "stop", "length" or "abort".
 const char* name_of(Ending ending);
 
-// An order and what has come of it so far, cut at its stop string.
+// A sequence as requested, and what has been generated of it so far, cut at its stop string.
 struct ReplySequence {
-  SequenceRequest order;
-  std::vector<ScoredToken> prompt_scores;  // From order.request.score_prompt_from on.
+  SequenceRequest spec;
+  std::vector<ScoredToken> prompt_scores;  // From spec.request.score_prompt_from on.
   std::vector<ScoredToken> tokens;         // With the stop token, which `reply` leaves out.
   Reply reply;                             // Stays empty without a tokenizer.
   bool admitted = false;                   // The engine has begun to work on it.
@@ -50,7 +50,7 @@ struct ReplySequence {
   bool made_tool_calls = false;
   double seconds = 0;
 
-  const std::vector<Token>& prompt() const { return order.request.prompt; }
+  const std::vector<Token>& prompt() const { return spec.request.prompt; }
   std::vector<Token> token_ids(size_t first = 0) const;
   // Null for a position that was not scored.
   const ScoredToken* prompt_score(size_t position) const;

@@ -108,10 +108,10 @@ void ServedLink::submit(Submit submit) {
   } catch (const Error& error) {
     return refuse(ticket, error.what(), false);
   }
-  Waiting waiting{.order = {.request = std::move(submit.request), .wants_text = false}};
-  if (!front.options().takes_kv_source) waiting.order.request.kv_source.clear();
+  Waiting waiting{.spec = {.request = std::move(submit.request), .wants_text = false}};
+  if (!front.options().takes_kv_source) waiting.spec.request.kv_source.clear();
   if (submit.grammar) {
-    waiting.order.grammar = std::make_shared<const grammar::Source>(
+    waiting.spec.grammar = std::make_shared<const grammar::Source>(
         grammar::Source{"the grammar", {std::move(*submit.grammar)}});
   }
   if (try_to_start(ticket, waiting)) return;
@@ -128,10 +128,10 @@ bool ServedLink::try_to_start(RequestId ticket, Waiting& waiting) {
   };
   try {
     if (!has_constraint(waiting)) return false;
-    std::vector<SequenceRequest> orders;
-    orders.push_back(std::move(waiting.order));
+    std::vector<SequenceRequest> specs;
+    specs.push_back(std::move(waiting.spec));
     auto generation =
-        std::make_unique<Generation>(host_.front, host_.front.draw_id(), std::move(orders), wake);
+        std::make_unique<Generation>(host_.front, host_.front.draw_id(), std::move(specs), wake);
     runs_.emplace(ticket, Run{std::move(generation)});
   } catch (const Error& error) {
     refuse(ticket, error.what(), error.kind() != ErrorKind::kInput);
@@ -145,16 +145,16 @@ bool ServedLink::has_constraint(Waiting& waiting) {
   Front& front = host_.front;
   if (waiting.compilation.valid()) {
     if (!has_ended(waiting.compilation)) return false;
-    waiting.order.request.constraint = waiting.compilation.get();
+    waiting.spec.request.constraint = waiting.compilation.get();
     return true;
   }
-  if (front.constrain({&waiting.order, 1}, /*may_wait=*/false)) return true;
+  if (front.constrain({&waiting.spec, 1}, /*may_wait=*/false)) return true;
   host_.compilations.remove_if(has_ended);
   if (host_.compilations.size() == kMostCompilations) return false;
-  waiting.compilation = std::async(std::launch::async, [&front, source = waiting.order.grammar] {
-    SequenceRequest order{.grammar = source};
-    front.constrain({&order, 1}, /*may_wait=*/true);
-    return order.request.constraint;
+  waiting.compilation = std::async(std::launch::async, [&front, source = waiting.spec.grammar] {
+    SequenceRequest spec{.grammar = source};
+    front.constrain({&spec, 1}, /*may_wait=*/true);
+    return spec.request.constraint;
   });
   host_.compilations.push_back(waiting.compilation);
   return false;

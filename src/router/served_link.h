@@ -45,7 +45,7 @@ class ServedLink {
 
  private:
   struct Waiting {
-    SequenceRequest order;
+    SequenceRequest spec;
     LinkHost::Compilation compilation;
   };
 
