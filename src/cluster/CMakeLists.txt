@@ -1,5 +1,3 @@
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-
 # The leader's decisions: no clock, thread, socket or file.
 lockstep_library(coordinator
   SOURCES cache_budget.cc coordinator.cc coordinator_transfers.cc dispatcher.cc incident_record.cc
@@ -7,8 +5,8 @@ lockstep_library(coordinator
   USES lockstep_control lockstep_sched)
 
 lockstep_library(cluster
-  SOURCES child_rank.cc facts.cc follower.cc incident_file.cc join_token.cc leader.cc mailbox.cc
-          rendezvous.cc leader_watchdog.cc socket.cc stop_signal.cc supervisor.cc
+  SOURCES child_rank.cc facts.cc follower.cc incident_file.cc join_token.cc leader.cc
+          rendezvous.cc leader_watchdog.cc socket.cc supervisor.cc
           transfer/decode_links.cc transfer/dial.cc transfer/prefill_links.cc
   USES lockstep_coordinator
   PRIVATE OpenSSL::Crypto ${CMAKE_DL_LIBS})

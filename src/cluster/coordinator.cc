@@ -4,7 +4,7 @@
 
 #include "base/list.h"
 #include "base/overloaded.h"
-#include "cluster/waking_time.h"
+#include "base/waking_time.h"
 
 namespace lockstep {
 namespace {

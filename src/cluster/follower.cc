@@ -4,11 +4,11 @@
 #include <cerrno>
 #include <system_error>
 
+#include "base/stop_signal.h"
+#include "base/waking_time.h"
 #include "cluster/join_token.h"
 #include "cluster/rendezvous.h"
-#include "cluster/stop_signal.h"
 #include "cluster/supervisor.h"
-#include "cluster/waking_time.h"
 
 namespace lockstep {
 namespace {

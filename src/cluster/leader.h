@@ -7,13 +7,13 @@
 #include <vector>
 
 #include "base/progress_bar.h"
+#include "base/stop_signal.h"
+#include "base/waking_time.h"
 #include "cluster/coordinator.h"
 #include "cluster/incident_file.h"
 #include "cluster/leader_watchdog.h"
 #include "cluster/rendezvous.h"
-#include "cluster/stop_signal.h"
 #include "cluster/transfer/transfer_links.h"
-#include "cluster/waking_time.h"
 
 namespace lockstep {
 

@@ -5,9 +5,9 @@
 #include <condition_variable>
 
 #include "base/log.h"
+#include "base/waking_time.h"
 #include "cluster/socket.h"
 #include "cluster/verdict.h"
-#include "cluster/waking_time.h"
 
 namespace lockstep {
 

@@ -5,8 +5,8 @@
 #include <optional>
 #include <thread>
 
-#include "cluster/mailbox.h"
 #include "control/failure_policy.h"
+#include "plan/mailbox.h"
 
 namespace lockstep {
 

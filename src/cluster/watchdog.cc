@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "cluster/waking_time.h"
+#include "base/waking_time.h"
 
 namespace lockstep {
 namespace {

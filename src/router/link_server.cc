@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "cluster/waking_time.h"
+#include "base/waking_time.h"
 #include "router/served_link.h"
 
 namespace lockstep::router {

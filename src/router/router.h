@@ -10,9 +10,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "cluster/mailbox.h"
-#include "cluster/stop_signal.h"
-#include "cluster/waking_time.h"
+#include "base/stop_signal.h"
+#include "base/waking_time.h"
+#include "plan/mailbox.h"
 #include "router/dial.h"
 #include "router/model_card.h"
 #include "router/request_router.h"

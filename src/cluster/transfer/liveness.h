@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "cluster/waking_time.h"
+#include "base/waking_time.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "cluster/mailbox.h"
+#include "plan/mailbox.h"
 
 #include <sys/eventfd.h>
 

@@ -1,4 +1,4 @@
-#include "cluster/stop_signal.h"
+#include "base/stop_signal.h"
 
 #include <sys/signalfd.h>
 #include <unistd.h>

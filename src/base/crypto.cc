@@ -1,0 +1,74 @@
+#include "base/crypto.h"
+
+#include <openssl/crypto.h>
+#include <openssl/evp.h>
+#include <openssl/hmac.h>
+#include <openssl/rand.h>
+#include <openssl/sha.h>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+void check_openssl(bool succeeded, const char* action) {
+  if (!succeeded) fail(ErrorKind::kSystem, "OpenSSL cannot {}", action);
+}
+
+unsigned char* writable_bytes(std::string& bytes) {
+  return reinterpret_cast<unsigned char*>(bytes.data());
+}
+
+}  // namespace
+
+std::string random_bytes(size_t count) {
+  std::string bytes(count, '\0');
+  check_openssl(RAND_bytes(writable_bytes(bytes), static_cast<int>(count)) == 1,
+                "make random bytes");
+  return bytes;
+}
+
+bool same_secret(std::string_view one, std::string_view other) {
+  return CRYPTO_memcmp(sha256(one).data(), sha256(other).data(), SHA256_DIGEST_LENGTH) == 0;
+}
+
+std::string hmac_sha256(std::string_view key, std::string_view message) {
+  std::string code(SHA256_DIGEST_LENGTH, '\0');
+  // To OpenSSL a null key, which an empty view may have, means "the previous key".
+  check_openssl(HMAC(EVP_sha256(), key.empty() ? "" : key.data(), static_cast<int>(key.size()),
+                     reinterpret_cast<const unsigned char*>(message.data()), message.size(),
+                     writable_bytes(code), nullptr) != nullptr,
+                "compute an HMAC");
+  return code;
+}
+
+Sha256::Sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+  check_openssl(context_ && EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr) == 1,
+                "begin a SHA-256");
+}
+
+void Sha256::update(std::string_view bytes) {
+  check_openssl(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()) == 1,
+                "continue a SHA-256");
+}
+
+std::string Sha256::finish() {
+  std::string digest(SHA256_DIGEST_LENGTH, '\0');
+  check_openssl(EVP_DigestFinal_ex(context_.get(), writable_bytes(digest), nullptr) == 1,
+                "end a SHA-256");
+  return digest;
+}
+
+std::string sha256(std::string_view bytes) {
+  Sha256 hash;
+  hash.update(bytes);
+  return hash.finish();
+}
+
+std::string to_hex(std::string_view bytes) {
+  std::string digits;
+  for (const char byte : bytes) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  return digits;
+}
+
+}  // namespace lockstep
