@@ -21,7 +21,7 @@ Names flag_names(const OptionIndex& index) {
   Names names = {"--help"};
   for (const OptionGroup* group : index.groups()) {
     for (const Option& option : group->options) {
-      if (option.fate == Fate::kRefused) continue;
+      if (option.status == FlagStatus::kRefused) continue;
       for (const std::string_view name : option.all_names()) names.push_back(name);
     }
   }

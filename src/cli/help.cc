@@ -24,8 +24,8 @@ std::string_view summary_of(Command command) {
 }
 
 std::string description_of(const Option& option) {
-  if (option.fate == Fate::kHonoured) return std::string(option.help);
-  return fmt::format("{}: {}", option.fate == Fate::kRefused ? "Refused" : "No effect",
+  if (option.status == FlagStatus::kHonoured) return std::string(option.help);
+  return fmt::format("{}: {}", option.status == FlagStatus::kRefused ? "Refused" : "No effect",
                      option.help);
 }
 

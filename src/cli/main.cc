@@ -68,7 +68,7 @@ int complete(std::span<const std::string> words) {
 }
 
 // Throws if any is refused. What several cells share is told once.
-void report_fates(std::span<const Invocation> invocations) {
+void report_flags(std::span<const Invocation> invocations) {
   for (const Invocation& invocation : invocations) invocation.check_none_refused();
   // The tasks of one srun share a log.
   const auto step = invocations.front().role.empty() ? std::nullopt : SlurmStep::current();
@@ -76,9 +76,9 @@ void report_fates(std::span<const Invocation> invocations) {
   std::set<std::string> told;
   for (const Invocation& invocation : invocations) {
     for (const Argument& argument : invocation.arguments) {
-      if (argument.fate == Fate::kHonoured) continue;
+      if (argument.status == FlagStatus::kHonoured) continue;
       const std::string line =
-          argument.fate == Fate::kNoEffect
+          argument.status == FlagStatus::kNoEffect
               ? fmt::format("{} has no effect: {}", argument.name, argument.note)
               : fmt::format("{} {} is translated: {}", argument.name, shown_value(argument),
                             argument.note);
@@ -96,7 +96,7 @@ int run(Command command, std::span<const std::string> words) {
   if (command == Command::kDoctor) return doctor(invocation);
   if (command == Command::kStatus) return status(invocation.settings);
   if (command == Command::kRoute) {
-    report_fates(invocations);
+    report_flags(invocations);
     return route(invocation.settings);
   }
   if (!invocation.settings.bench.load.url.empty()) return bench_url(invocation.settings);
@@ -107,7 +107,7 @@ int run(Command command, std::span<const std::string> words) {
   if (!invocation.role.empty() && command != Command::kServe) {
     fail_input("context_servers and generation_servers are for lockstep serve and lockstep plan");
   }
-  report_fates(invocations);
+  report_flags(invocations);
   if (is_fleet(invocations)) return serve_fleet(invocations);
   if (follow_if_not_leader(invocation)) return 0;
   if (command == Command::kServe) return serve(invocation);

@@ -28,8 +28,8 @@ bool is_flag(std::string_view word) {
 }
 
 Argument use_of(const Option& option, std::string name, std::vector<std::string> words) {
-  const bool explained = option.fate != Fate::kHonoured;
-  return {&option, std::move(name), std::move(words), option.fate,
+  const bool explained = option.status != FlagStatus::kHonoured;
+  return {&option, std::move(name), std::move(words), option.status,
           std::string(explained ? option.help : "")};
 }
 
@@ -140,9 +140,10 @@ void apply(Invocation& invocation) {
     if (option.apply != nullptr) option.apply(invocation.settings, argument);
     // Turning off, or asking for none of, something that we lack is easily done.
     const bool declined = option.value.empty()
-                              ? argument.fate == Fate::kRefused && !argument.on()
+                              ? argument.status == FlagStatus::kRefused && !argument.on()
                               : argument.text() == "0" || argument.text() == "null";
-    if (argument.fate == Fate::kRefused && declined) argument.report(Fate::kHonoured, "");
+    if (argument.status == FlagStatus::kRefused && declined)
+      argument.report(FlagStatus::kHonoured, "");
   }
 }
 
@@ -159,7 +160,8 @@ std::vector<std::pair<std::string, std::string>> cell_wide_values(
   for (const OptionGroup& group : options::variables()) groups.push_back(&group);
   std::vector<std::pair<std::string, std::string>> values;
   for (const Argument& argument : arguments) {
-    if (argument.fate == Fate::kNoEffect || !is_cell_wide(argument.option, groups)) continue;
+    if (argument.status == FlagStatus::kNoEffect || !is_cell_wide(argument.option, groups))
+      continue;
     const std::string_view name = argument.option->main_name();
     std::erase_if(values, [&](const auto& earlier) { return earlier.first == name; });
     const bool is_switch = argument.option->value.empty();

@@ -20,7 +20,7 @@ std::string_view name_of(Dialect dialect) {
 void Invocation::check_none_refused() const {
   std::vector<std::string> refusals;
   for (const Argument& argument : arguments) {
-    if (argument.fate != Fate::kRefused) continue;
+    if (argument.status != FlagStatus::kRefused) continue;
     refusals.push_back(fmt::format("{} is refused: {}", argument.name, argument.note));
   }
   if (!refusals.empty()) fail_input("{}", join(refusals, ". "));

@@ -16,7 +16,7 @@ struct Invocation {
   std::string role;  // "prefill" or "decode" if a config file describes both; otherwise empty.
   std::string name;  // As in "decode-1", if one launcher runs it beside others.
   Settings settings;
-  std::vector<Argument> arguments;  // Each with its fate. A later one overrides an earlier one.
+  std::vector<Argument> arguments;  // Each with its status. A later one overrides an earlier one.
   // The main name and final value of each argument that nodes must agree on.
   std::vector<std::pair<std::string, std::string>> cell_wide_values;
 

@@ -29,9 +29,9 @@ std::vector<std::string_view> split_words(std::string_view text, std::string_vie
 
 }  // namespace
 
-std::string_view name_of(Fate fate) {
+std::string_view name_of(FlagStatus status) {
   constexpr std::array kNames = {"honoured", "translated", "no effect", "refused"};
-  return kNames.at(static_cast<size_t>(fate));
+  return kNames.at(static_cast<size_t>(status));
 }
 
 std::vector<std::string_view> Option::all_names() const {
@@ -85,8 +85,8 @@ const std::string& Argument::one_of(std::initializer_list<std::string_view> allo
   return words[0];
 }
 
-void Argument::report(Fate outcome, std::string reason) {
-  fate = outcome;
+void Argument::report(FlagStatus outcome, std::string reason) {
+  status = outcome;
   note = std::move(reason);
 }
 

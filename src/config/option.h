@@ -11,9 +11,9 @@
 namespace lockstep {
 
 // What becomes of a flag. None is dropped silently.
-enum class Fate : uint8_t { kHonoured, kTranslated, kNoEffect, kRefused };
+enum class FlagStatus : uint8_t { kHonoured, kTranslated, kNoEffect, kRefused };
 
-std::string_view name_of(Fate fate);
+std::string_view name_of(FlagStatus status);
 
 struct Option;
 
@@ -23,7 +23,7 @@ struct Argument {
   const Option* option = nullptr;
   std::string name;  // As the user wrote it.
   std::vector<std::string> words;
-  Fate fate = Fate::kHonoured;  // The option's, unless the value decides otherwise.
+  FlagStatus status = FlagStatus::kHonoured;  // The option's, unless the value decides otherwise.
   std::string note;
   mutable std::vector<std::string_view> choices;  // What one_of() last allowed, for completion.
 
@@ -35,7 +35,7 @@ struct Argument {
   double number(double least, double most) const;
   const std::string& one_of(std::initializer_list<std::string_view> allowed) const;
 
-  void report(Fate outcome, std::string reason);
+  void report(FlagStatus outcome, std::string reason);
 
   static constexpr int kMostCount = 1 << 30;
 };
@@ -49,7 +49,7 @@ struct Option {
   std::string_view value;
   std::string_view help;  // What it does, or else why it does not.
   Apply apply = nullptr;
-  Fate fate = Fate::kHonoured;
+  FlagStatus status = FlagStatus::kHonoured;
 
   std::string_view main_name() const { return names.substr(0, names.find(' ')); }
   std::vector<std::string_view> all_names() const;
@@ -63,11 +63,11 @@ struct OptionGroup {
 };
 
 constexpr Option no_effect(std::string_view names, std::string_view value, std::string_view why) {
-  return {names, value, why, nullptr, Fate::kNoEffect};
+  return {names, value, why, nullptr, FlagStatus::kNoEffect};
 }
 
 constexpr Option refused(std::string_view names, std::string_view value, std::string_view why) {
-  return {names, value, why, nullptr, Fate::kRefused};
+  return {names, value, why, nullptr, FlagStatus::kRefused};
 }
 
 }  // namespace lockstep

@@ -41,7 +41,8 @@ std::string recorded_value(const Argument& argument) {
     return argument.name.find(hint) != std::string::npos;
   };
   const bool hidden = argument.option->main_name() == "--prompt" ||
-                      argument.fate == Fate::kNoEffect || std::ranges::any_of(kHints, hinted);
+                      argument.status == FlagStatus::kNoEffect ||
+                      std::ranges::any_of(kHints, hinted);
   return hidden && !argument.words.empty() ? "***" : shown_value(argument);
 }
 

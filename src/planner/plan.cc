@@ -29,7 +29,7 @@ std::string flags_text(const Invocation& invocation) {
   for (const Argument& argument : invocation.arguments) {
     std::string value = shown_value(argument);
     if (value.size() > 30) value = value.substr(0, 27) + "...";
-    text += fmt::format("  {:<11} {} {}{}{}\n", name_of(argument.fate), argument.name, value,
+    text += fmt::format("  {:<11} {} {}{}{}\n", name_of(argument.status), argument.name, value,
                         argument.note.empty() ? "" : "  # ", argument.note);
   }
   return text;
@@ -127,7 +127,7 @@ Json json_of(const Assessment& cell) {
   for (const Argument& argument : invocation.arguments) {
     json["flags"].push_back({{"name", argument.name},
                              {"value", shown_value(argument)},
-                             {"fate", name_of(argument.fate)},
+                             {"fate", name_of(argument.status)},
                              {"note", argument.note}});
   }
   if (!cell.layout) return json;

@@ -19,7 +19,7 @@ void read_dtype(Settings& s, Argument& a) {
       a.one_of({"auto", "bfloat16", "bf16", "float32", "float", "float16", "half"});
   s.layout.float32 = dtype == "float32" || dtype == "float";
   if (dtype == "float16" || dtype == "half") {
-    a.report(Fate::kTranslated, "lockstep's 16-bit type is bfloat16");
+    a.report(FlagStatus::kTranslated, "lockstep's 16-bit type is bfloat16");
   }
 }
 
@@ -196,7 +196,7 @@ void wish_for(RequestedExchange wish, Settings& settings, Argument& argument) {
       "the expert exchange is device-initiated where a stage's GPUs are on one node, and otherwise "
       "by all-gather and reduce-scatter, or without CUDA graphs by counted all-to-all"};
   settings.layout.exchange = wish;
-  argument.report(Fate::kTranslated, kReasons.at(static_cast<size_t>(wish)));
+  argument.report(FlagStatus::kTranslated, kReasons.at(static_cast<size_t>(wish)));
 }
 
 void read_vllm_exchange(Settings& settings, Argument& argument) {

@@ -10,7 +10,7 @@ void read_cells(Settings& s, Argument& a) {
     const bool is_port =
         word == "none" || word.find_first_not_of("0123456789") == std::string::npos;
     if (kRole == CellRole::kPrefill && is_port && &word != &a.words.front()) {
-      a.report(Fate::kTranslated, "a prefill cell tells the router its bootstrap port");
+      a.report(FlagStatus::kTranslated, "a prefill cell tells the router its bootstrap port");
     } else {
       s.route.cells.emplace_back(kRole, word);
     }
@@ -21,7 +21,8 @@ void read_policy(Settings& s, Argument& a) {
   s.route.policy.by_prefix =
       a.one_of({"cache_aware", "round_robin", "power_of_two", "random"}) == "cache_aware";
   if (!s.route.policy.by_prefix) {
-    a.report(Fate::kTranslated, "a request goes to the least loaded cell, in turn among equals");
+    a.report(FlagStatus::kTranslated,
+             "a request goes to the least loaded cell, in turn among equals");
   }
 }
 

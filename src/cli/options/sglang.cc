@@ -15,7 +15,8 @@ void read_chunk(Settings& s, Argument& a) {
 
 void read_write_policy(Settings& /*s*/, Argument& a) {
   if (a.one_of({"write_back", "write_through", "write_through_selective"}) != "write_back") {
-    a.report(Fate::kTranslated, "a page goes to the host tier when the device needs its room");
+    a.report(FlagStatus::kTranslated,
+             "a page goes to the host tier when the device needs its room");
   }
 }
 

@@ -8,13 +8,13 @@ void read_trtllm_moe_backend(Settings& s, Argument& a) {
   if (a.text() == "WIDEEP") {
     wish_for(RequestedExchange::kLowLatency, s, a);
   } else {
-    a.report(Fate::kNoEffect, std::string(kOwnKernels));
+    a.report(FlagStatus::kNoEffect, std::string(kOwnKernels));
   }
 }
 
 bool in_section(const Settings& s, Argument& a) {
   if (!s.instances.in_section) {
-    a.report(Fate::kNoEffect, "it is read only with context_servers and generation_servers");
+    a.report(FlagStatus::kNoEffect, "it is read only with context_servers and generation_servers");
   }
   return s.instances.in_section;
 }

@@ -8,7 +8,7 @@ void read_exchange_variable(Settings& s, Argument& a) {
   if (s.dialect == Dialect::kVllm) {
     read_vllm_exchange(s, a);
   } else {
-    a.report(Fate::kNoEffect, "it is read only with --dialect vllm");
+    a.report(FlagStatus::kNoEffect, "it is read only with --dialect vllm");
   }
 }
 
