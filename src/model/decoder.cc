@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <limits>
 #include <optional>
 
 #include "model/block_scales.h"
 #include "model/layers.h"
+#include "model/rope.h"
 
 namespace lockstep {
 namespace {
@@ -169,8 +169,7 @@ Architecture read_decoder(const Config& config) {
   facts.vocab_size = config.integer("vocab_size", {1, 1 << 24});
   facts.hidden = config.integer("hidden_size", kWidth);
   facts.heads = config.integer("num_attention_heads", kCount);
-  facts.context_length =
-      config.integer("max_position_embeddings", {2, std::numeric_limits<int32_t>::max()});
+  facts.context_length = read_context_length(config);
   model.dense_width = config.integer("intermediate_size", kWidth);
   model.tied_head = config.flag("tie_word_embeddings", false);
   model.epsilon = static_cast<float>(config.number("rms_norm_eps", {1e-30, 1}, 1e-6));

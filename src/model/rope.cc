@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 namespace lockstep {
@@ -16,6 +17,16 @@ constexpr Bounds kMagnitude{0, 1e3};
 void slow_down(float& frequency, double factor, double share) {
   share = std::clamp(share, 0.0, 1.0);
   frequency = static_cast<float>(frequency * (1 - share + share / factor));
+}
+
+// transformers 5 renamed both keys.
+Config rope_object(const Config& config) {
+  return config.object(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+}
+
+std::string rope_type(const Config& rope) {
+  return rope.choice(rope.has("rope_type") ? "rope_type" : "type",
+                     {"default", "linear", "llama3", "yarn"});
 }
 
 double original_context(const Config& config, const Config& rope) {
@@ -67,8 +78,7 @@ void apply_yarn(const Config& config, const Config& rope, double theta, RopeSpec
 }  // namespace
 
 RopeSpec read_rope(const Config& config, int32_t dimensions) {
-  const Config rope =
-      config.object(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  const Config rope = rope_object(config);
   for (const Config* holder : {&config, &rope}) {
     if (holder->number("partial_rotary_factor", kPositive, 1) != 1) {
       holder->refuse("partial_rotary_factor", "lockstep rotates only whole heads");
@@ -83,8 +93,7 @@ RopeSpec read_rope(const Config& config, int32_t dimensions) {
     spec.frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
   }
 
-  const std::string type = rope.choice(rope.has("rope_type") ? "rope_type" : "type",
-                                       {"default", "linear", "llama3", "yarn"});
+  const std::string type = rope_type(rope);
   if (type == "linear") {
     const double factor = rope.number("factor", kStretch);
     for (float& frequency : spec.frequencies) slow_down(frequency, factor, 1);
@@ -96,6 +105,16 @@ RopeSpec read_rope(const Config& config, int32_t dimensions) {
     rope.refuse("rope_type", "a factor means nothing without it");
   }
   return spec;
+}
+
+int32_t read_context_length(const Config& config) {
+  constexpr double kLongest = std::numeric_limits<int32_t>::max();
+  const int32_t stated = config.integer("max_position_embeddings", {2, kLongest});
+  const Config rope = rope_object(config);
+  const std::string type = rope_type(rope);
+  if (type != "linear" && type != "yarn") return stated;
+  const double stretched = original_context(config, rope) * rope.number("factor", kStretch);
+  return static_cast<int32_t>(std::clamp<double>(stretched, stated, kLongest));
 }
 
 }  // namespace lockstep

@@ -17,4 +17,8 @@ struct RopeSpec {
 // For heads that rotate `dimensions` values, an even number.
 RopeSpec read_rope(const Config& config, int32_t dimensions);
 
+// The longest context that the model was made for: max_position_embeddings, or more where linear
+// scaling or YaRN stretches the original length beyond it.
+int32_t read_context_length(const Config& config);
+
 }  // namespace lockstep
