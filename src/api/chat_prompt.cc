@@ -30,14 +30,20 @@ std::optional<bool> read_thinking(const Field& body) {
   return std::nullopt;
 }
 
-// chat_template_kwargs, on top of what the request's other fields imply.
-std::string template_arguments(const Field& body) {
+// chat_template_kwargs, on top of what the request's other fields imply, on top of the server's
+// `defaults`. Of two members with one name, the later counts.
+std::string template_arguments(const Field& body, const Field& defaults) {
   const Field given = body["chat_template_kwargs"];
+  const bool gives_thinking = given.any_of({"thinking", "enable_thinking"}).given();
+  const std::optional<bool> thinking = read_thinking(body);
   return json_object([&](JsonWriter& json) {
-    const std::optional<bool> thinking = read_thinking(body);
-    if (thinking && !given.any_of({"thinking", "enable_thinking"}).given()) {
-      json.member("thinking", *thinking);
+    for (const auto& [name, value] : defaults.members(kMaxTemplateArguments)) {
+      if ((thinking || gives_thinking) && (name == "thinking" || name == "enable_thinking"))
+        continue;
+      json.key(name);
+      json.raw(value.dump());
     }
+    if (thinking && !gives_thinking) json.member("thinking", *thinking);
     if (const auto effort = body["reasoning_effort"].text())
       json.member("reasoning_effort", effort);
     for (const auto& [name, value] : given.members(kMaxTemplateArguments)) {
@@ -53,7 +59,9 @@ RenderedChat render_chat(const Field& body, const Front& front) {
   const Field messages = body["messages"];
   if (!messages.item(0).given()) messages.reject("it must be a list of at least one message");
   const TextModel& text = front.text_for("a chat request");
-  const JsonDocument arguments(template_arguments(body), "chat_template_kwargs");
+  const JsonDocument defaults(front.model().requests.template_kwargs,
+                              "--default-chat-template-kwargs");
+  const JsonDocument arguments(template_arguments(body, defaults.root()), "chat_template_kwargs");
   RenderedChat chat;
   chat.prompt = text.render_chat({
       .messages = messages.json(),

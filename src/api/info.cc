@@ -107,18 +107,22 @@ void write_routed_cell(JsonWriter& json, const RoutedCell& cell) {
 }  // namespace
 
 std::string list_models(const Front& front) {
+  std::vector<std::string> names = front.model().aliases;
+  names.insert(names.begin(), front.model().name);
   return json_object([&](JsonWriter& json) {
     json.member("object", "list");
     json.list("data", [&] {
-      json.object([&] {
-        json.member("id", front.model().name);
-        json.member("object", "model");
-        json.member("created", front.start_time());
-        json.member("owned_by", "lockstep");
-        json.member("root", front.model().path);
-        json.member("parent", nullptr);
-        json.member("max_model_len", front.engine().limits().max_length());
-      });
+      for (const std::string& name : names) {
+        json.object([&] {
+          json.member("id", name);
+          json.member("object", "model");
+          json.member("created", front.start_time());
+          json.member("owned_by", "lockstep");
+          json.member("root", front.model().path);
+          json.member("parent", nullptr);
+          json.member("max_model_len", front.engine().limits().max_length());
+        });
+      }
     });
   });
 }

@@ -26,9 +26,11 @@ OpenAiWriter::OpenAiWriter(const Field& body, std::string id, int32_t choices, O
       created_(std::time(nullptr)),
       usage_in_every_chunk_(
           body["stream_options"]["continuous_usage_stats"].boolean().value_or(false)),
-      usage_at_end_(body["stream_options"]["include_usage"].boolean().value_or(false)),
+      usage_at_end_(body["stream_options"]["include_usage"].boolean().value_or(false) ||
+                    front.model().requests.include_usage),
       token_ids_(body["return_token_ids"].boolean().value_or(front.tokenizer() == nullptr)),
-      label_by_id_(body["return_tokens_as_token_ids"].boolean().value_or(false)) {
+      label_by_id_(body["return_tokens_as_token_ids"].boolean().value_or(
+          front.model().requests.tokens_as_ids)) {
   body["model"].text();  // Any name will do, since one model is served.
 }
 

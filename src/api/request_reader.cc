@@ -100,6 +100,7 @@ std::vector<TokenValue> read_logit_bias(const Field& field, int32_t vocab_size) 
 SamplingParams read_sampling_params(const Field& fields, const Front& front) {
   const int32_t vocab_size = front.engine().limits().vocab_size;
   const SamplingDefaults& model = front.model().sampling;
+  const RequestDefaults& server = front.model().requests;
   const double temperature =
       fields["temperature"].number(0, 100).value_or(model.temperature.value_or(1));
   const int32_t top_k = fields["top_k"].integer(-1).value_or(model.top_k.value_or(0));
@@ -109,8 +110,10 @@ SamplingParams read_sampling_params(const Field& fields, const Front& front) {
   params.top_k = top_k < 0 || top_k >= vocab_size ? 0 : top_k;
   params.top_p = std::max<float>(top_p, std::numeric_limits<float>::min());
   params.min_p = fields["min_p"].number(0, 1).value_or(model.min_p.value_or(0));
-  params.frequency_penalty = fields["frequency_penalty"].number(-2, 2).value_or(0);
-  params.presence_penalty = fields["presence_penalty"].number(-2, 2).value_or(0);
+  params.frequency_penalty =
+      fields["frequency_penalty"].number(-2, 2).value_or(server.frequency_penalty);
+  params.presence_penalty =
+      fields["presence_penalty"].number(-2, 2).value_or(server.presence_penalty);
   params.repetition_penalty =
       fields["repetition_penalty"].number(0.01, 100).value_or(model.repetition_penalty.value_or(1));
   params.logit_bias = read_logit_bias(fields["logit_bias"], vocab_size);
@@ -220,6 +223,10 @@ void set_grammar(SequenceOptions& options, std::shared_ptr<const grammar::Source
 void SequenceList::add(const Field& source, std::vector<Token> prompt,
                        const SequenceOptions& options) {
   const RequestLimits limits = front_.engine().limits();
+  const RequestDefaults& server = front_.model().requests;
+  if (server.auto_truncate && std::ssize(prompt) >= limits.max_length()) {
+    prompt.resize(limits.max_length() - 1);
+  }
   const int64_t length = std::ssize(prompt);
   const int64_t room = std::max<int64_t>(limits.max_length() - length, 1);
   SequenceRequest spec = options.spec;
@@ -227,6 +234,8 @@ void SequenceList::add(const Field& source, std::vector<Token> prompt,
   request.prompt = std::move(prompt);
   request.max_tokens =
       options.max_tokens.value_or(std::min<int64_t>(options.default_max_tokens, room));
+  request.max_tokens = std::min(request.max_tokens, server.max_new_tokens);
+  if (server.auto_truncate) request.max_tokens = std::min<int64_t>(request.max_tokens, room);
   spec.has_default_limit = !options.max_tokens;
   if (front_.options().takes_kv_source) request.kv_source = read_kv_source(body_, prompts_);
   ++prompts_;

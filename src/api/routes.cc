@@ -166,8 +166,9 @@ Routes::Routes(Engine& engine, ServedModel model, ServerOptions options)
 
 std::optional<HttpResponse> Routes::screen(const HttpRequest& head) const {
   const std::string& key = front_.options().api_key;
-  if (key.empty() || head.path == "/health" || head.path == "/" ||
-      bears_key(head.authorization, key)) {
+  const auto borne = [&](const std::string& any) { return bears_key(head.authorization, any); };
+  if (key.empty() || head.path == "/health" || head.path == "/" || borne(key) ||
+      std::ranges::any_of(front_.options().other_api_keys, borne)) {
     return std::nullopt;
   }
   return error_response(

@@ -7,6 +7,7 @@
 
 #include "base/ids.h"
 #include "plan/request.h"
+#include "plan/request_defaults.h"
 
 namespace lockstep {
 
@@ -14,12 +15,14 @@ class TextModel;
 
 // What the front knows of the model behind its engine.
 struct ServedModel {
-  std::string name;  // As /v1/models lists it.
-  std::string path;  // As the user gave it: a folder or a Hugging Face id.
+  std::string name;                  // As replies give it.
+  std::vector<std::string> aliases;  // /v1/models lists these after it.
+  std::string path;                  // As the user gave it: a folder or a Hugging Face id.
   std::string tokenizer_path;
   std::shared_ptr<const TextModel> text;  // Null under --skip-tokenizer-init.
   std::vector<Token> eos_tokens;
   SamplingDefaults sampling;
+  RequestDefaults requests;
   uint64_t random_seed = 0;  // Requests without a seed draw theirs from it, in order of arrival.
 };
 

@@ -29,7 +29,8 @@ struct LaunchArgument {
 };
 
 struct ServerOptions {
-  std::string api_key;  // If not empty, every route but /health needs it.
+  std::string api_key;                      // If not empty, every route but /health needs it.
+  std::vector<std::string> other_api_keys;  // Each opens the same routes.
   MetricNames metric_names = MetricNames::kSglang;
   int64_t max_open_sequences = 16384;  // Running and waiting together; one more gets a 429.
   int64_t max_open_prompt_tokens = int64_t{1} << 27;  // Of those sequences together.

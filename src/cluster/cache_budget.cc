@@ -43,7 +43,7 @@ int32_t CacheBudget::pages_for(const Layout& layout, const Program& program,
       of_free_memory ? weights + share_of(device.free_bytes) : share_of(device.total_bytes);
   const int64_t headroom = layout.device == Device::kCuda ? kCudaHeadroom : 0;
   const int64_t room = device.free_bytes / device.sharers - headroom;
-  const int64_t bytes = std::min(allowed - weights, room);
+  const int64_t bytes = std::min({allowed - weights, room, max_bytes});
   // On the CPU, a host tier lies in the same memory as the pool.
   const double copies = layout.device == Device::kCpu ? 1 + layout.cache.host_ratio : 1;
   const auto page_bytes = static_cast<int64_t>(

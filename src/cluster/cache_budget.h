@@ -13,6 +13,7 @@ struct CacheBudget {
   double memory_fraction = 0.9;       // Of a device, for weights and cache together.
   bool of_free_memory = false;        // Then it is of what loading leaves, and for the cache alone.
   std::optional<int64_t> max_tokens;  // For each lane.
+  int64_t max_bytes = INT64_MAX;      // For each rank.
 
   // The pages that a rank can hold, and that its lane could use. Throws an input error if none fit.
   int32_t pages_for(const Layout& layout, const Program& program, const DeviceReport& device) const;

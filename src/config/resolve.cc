@@ -237,7 +237,8 @@ Layout resolve_layout(const Settings& settings, const Model& whole, Device fallb
 
 CacheBudget resolve_budget(const Settings& settings) {
   CacheBudget budget{.of_free_memory = settings.dialect == Dialect::kTrtllm,
-                     .max_tokens = settings.layout.max_total_tokens};
+                     .max_tokens = settings.layout.max_total_tokens,
+                     .max_bytes = settings.layout.max_cache_bytes};
   budget.memory_fraction = settings.layout.memory_fraction.value_or(budget.memory_fraction);
   return budget;
 }

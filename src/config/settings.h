@@ -12,6 +12,8 @@
 #include "config/load_settings.h"
 #include "control/failure_policy.h"
 #include "plan/layout.h"
+#include "plan/request.h"
+#include "plan/request_defaults.h"
 #include "router/policy.h"
 
 namespace lockstep {
@@ -38,9 +40,12 @@ struct ModelSettings {
   bool fp8 = false;
   bool skip_tokenizer = false;
   std::string tokenizer_path;
+  std::string tokenizer_revision;
   std::string chat_template;
   std::string reasoning_parser;
   std::string tool_call_parser;
+  // Variables of the Hugging Face client that flags stand for, with their values.
+  std::vector<std::pair<std::string, std::string>> hub_variables;
 };
 
 enum class RequestedExchange : uint8_t {
@@ -70,9 +75,11 @@ struct LayoutSettings {
   int pp_async_depth = 0;
 
   std::optional<int> context_length;
+  bool allow_long_context = false;  // Whether that may exceed the model's.
   std::optional<int> max_running;
   std::optional<int> max_micro_batch;
-  std::optional<int> chunk;  // -1 for no chunking.
+  std::optional<int> chunk;       // -1 for no chunking.
+  bool batched_exchange = false;  // The exchange asked for is one under which vLLM has small steps.
   std::optional<int> max_prefill_tokens;
   std::optional<int> page_size;
   bool overlap = true;
@@ -83,6 +90,7 @@ struct LayoutSettings {
 
   std::optional<double> memory_fraction;
   std::optional<int64_t> max_total_tokens;
+  int64_t max_cache_bytes = INT64_MAX;  // For each rank.
 
   CachePolicy cache{.reuse_prefixes = true, .host_ratio = 2};
   bool host_tier = false;
@@ -118,10 +126,16 @@ struct ServeSettings {
   std::optional<int> port;
   int bootstrap_port = 8998;
   std::string served_name;
+  std::vector<std::string> served_aliases;
   std::string api_key;
+  std::vector<std::string> other_api_keys;  // For clients only.
   std::optional<int> max_queued;
   std::optional<uint64_t> random_seed;
   int decode_log_interval = 40;
+
+  bool model_sampling = true;  // Whether generation_config.json supplies sampling defaults.
+  SamplingDefaults sampling;   // Each that is set replaces the model's.
+  RequestDefaults requests;
 };
 
 // Of context_servers or generation_servers in a config file.

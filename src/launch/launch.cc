@@ -61,6 +61,23 @@ ModelSource open_model_or_tell(const Settings& settings, bool with_tokenizer,
   }
 }
 
+const std::string& tokenizer_of(const ModelSettings& flags) {
+  return flags.tokenizer_path.empty() ? flags.path : flags.tokenizer_path;
+}
+
+SamplingDefaults sampling_defaults(const ServeSettings& flags, const ModelFacts& facts) {
+  SamplingDefaults defaults = flags.sampling;
+  const auto inherit = [&](auto member) {
+    if (flags.model_sampling && !(defaults.*member)) defaults.*member = facts.sampling.*member;
+  };
+  inherit(&SamplingDefaults::temperature);
+  inherit(&SamplingDefaults::top_k);
+  inherit(&SamplingDefaults::top_p);
+  inherit(&SamplingDefaults::min_p);
+  inherit(&SamplingDefaults::repetition_penalty);
+  return defaults;
+}
+
 }  // namespace
 
 // Opening the pipe anew changes nothing for the other processes that write to it.
@@ -99,11 +116,13 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   for (const std::string& text : settings.failures.injections) {
     cell.injections.push_back(parse_injection(text));
   }
-  cell.model = open_model_or_tell(settings, !flags.skip_tokenizer && flags.tokenizer_path.empty(),
-                                  prepared.membership);
-  prepared.text_folder = flags.skip_tokenizer || flags.tokenizer_path.empty()
-                             ? prepared.membership.spec.model_folder
-                             : resolve_model(flags.tokenizer_path, "", {.weights = false});
+  const bool same_tokenizer = flags.tokenizer_path.empty() && flags.tokenizer_revision.empty();
+  cell.model =
+      open_model_or_tell(settings, !flags.skip_tokenizer && same_tokenizer, prepared.membership);
+  prepared.text_folder =
+      flags.skip_tokenizer || same_tokenizer
+          ? prepared.membership.spec.model_folder
+          : resolve_model(tokenizer_of(flags), flags.tokenizer_revision, {.weights = false});
   prepared.facts = Model(cell.model).facts();
   cell.layout = resolve_layout(settings, Model(cell.model), default_device());
   cell.dummy_weights = flags.dummy_weights;
@@ -142,10 +161,12 @@ ServedModel load_served_model(const Settings& settings, const PreparedCell& prep
   const ModelSettings& flags = settings.model;
   ServedModel model{
       .name = settings.serve.served_name.empty() ? flags.path : settings.serve.served_name,
+      .aliases = settings.serve.served_aliases,
       .path = flags.path,
-      .tokenizer_path = flags.tokenizer_path.empty() ? flags.path : flags.tokenizer_path,
+      .tokenizer_path = tokenizer_of(flags),
       .eos_tokens = prepared.facts.end_tokens,
-      .sampling = prepared.facts.sampling,
+      .sampling = sampling_defaults(settings.serve, prepared.facts),
+      .requests = settings.serve.requests,
       .random_seed = settings.serve.random_seed.value_or(std::random_device()())};
   if (flags.skip_tokenizer) return model;
   model.text = std::make_shared<const TextModel>(prepared.text_folder, text_options(flags));

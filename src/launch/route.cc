@@ -68,15 +68,19 @@ void run_router(const Settings& settings, std::vector<CellAddress> cells,
   StopSignal stop;
   std::optional<router::Router> router;  // Before the server, which must stop before it goes.
   Server server(settings.serve.host, resolve_port(settings));
-  ServerOptions options{.api_key = settings.serve.api_key, .version = version(), .cells = [&] {
-                          return router->cells();
-                        }};
+  ServerOptions options{.api_key = settings.serve.api_key,
+                        .other_api_keys = settings.serve.other_api_keys,
+                        .version = version(),
+                        .cells = [&] { return router->cells(); }};
   bool has_been_ready = false;
 
   router::RouterHooks hooks;
   hooks.on_model = [&](Engine& engine, const router::ModelCard& card) {
     ServedModel model = card.served_model();
-    if (!settings.serve.served_name.empty()) model.name = settings.serve.served_name;
+    if (!settings.serve.served_name.empty()) {
+      model.name = settings.serve.served_name;
+      model.aliases = settings.serve.served_aliases;
+    }
     model.random_seed = settings.serve.random_seed.value_or(model.random_seed);
     options.metric_names = card.vllm_metrics ? MetricNames::kVllm : MetricNames::kSglang;
     options.max_open_sequences =

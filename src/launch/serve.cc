@@ -74,6 +74,7 @@ int serve(const Invocation& invocation, const std::function<void(int)>& on_port)
                  LeaderHooks{announce, batch_logger(layout, settings.serve)});
   ServerOptions options{
       .api_key = settings.serve.api_key,
+      .other_api_keys = settings.serve.other_api_keys,
       .metric_names =
           settings.dialect == Dialect::kVllm ? MetricNames::kVllm : MetricNames::kSglang,
       .takes_kv_source = layout.role == CellRole::kDecode,

@@ -48,10 +48,12 @@ class ScratchFolder {
 ModelCard ModelCard::of(const ServedModel& model, const std::string& folder,
                         const TextOptions& text, const ServerOptions& options) {
   ModelCard card{.name = model.name,
+                 .aliases = model.aliases,
                  .path = model.path,
                  .tokenizer_path = model.tokenizer_path,
                  .eos_tokens = model.eos_tokens,
                  .sampling = {model.sampling},
+                 .requests = model.requests,
                  .random_seed = model.random_seed,
                  .reasoning_parser = text.reasoning_parser,
                  .tool_call_parser = text.tool_call_parser,
@@ -70,10 +72,12 @@ ModelCard ModelCard::of(const ServedModel& model, const std::string& folder,
 
 ServedModel ModelCard::served_model() const {
   ServedModel model{.name = name,
+                    .aliases = aliases,
                     .path = path,
                     .tokenizer_path = tokenizer_path,
                     .eos_tokens = eos_tokens,
                     .sampling = sampling,
+                    .requests = requests,
                     .random_seed = random_seed};
   if (text_files.size() != kTextFiles.size() + 1) return model;
   const ScratchFolder folder;

@@ -19,10 +19,12 @@ struct ModelCard {
   };
 
   std::string name;
+  std::vector<std::string> aliases;
   std::string path;
   std::string tokenizer_path;
   std::vector<Token> eos_tokens;
   Defaults sampling;
+  RequestDefaults requests;
   uint64_t random_seed = 0;
   // In a fixed order, so that no file's name comes from a peer. Empty without a tokenizer.
   std::vector<std::optional<std::string>> text_files;
@@ -41,9 +43,9 @@ struct ModelCard {
   ServedModel served_model() const;
   std::string tokenizer_digest() const;
 
-  LOCKSTEP_WIRE_FIELDS(name, path, tokenizer_path, eos_tokens, sampling, random_seed, text_files,
-                       reasoning_parser, tool_call_parser, vllm_metrics, max_open_sequences,
-                       arguments)
+  LOCKSTEP_WIRE_FIELDS(name, aliases, path, tokenizer_path, eos_tokens, sampling, requests,
+                       random_seed, text_files, reasoning_parser, tool_call_parser, vllm_metrics,
+                       max_open_sequences, arguments)
 };
 
 }  // namespace lockstep::router

@@ -101,12 +101,13 @@ std::optional<chat::TemplateSource> find_template(const std::string& folder, con
 std::optional<chat::TemplateSource> find_default_template(const std::string& folder,
                                                           const Json& config,
                                                           const TextOptions& options) {
+  const chat::TemplateSource built_in{chat::deepseek_v32_template(), "the built-in template"};
   if (const std::string& file = options.chat_template_file; !file.empty()) {
-    return chat::TemplateSource{read_file(file), file};
+    return file == "deepseek_v32" ? built_in : chat::TemplateSource{read_file(file), file};
   }
   if (auto source = find_template(folder, config, "default")) return source;
   if (member(read_optional_object(folder + "/config.json"), "model_type") == "deepseek_v32") {
-    return chat::TemplateSource{chat::deepseek_v32_template(), "the built-in template"};
+    return built_in;
   }
   return std::nullopt;
 }
