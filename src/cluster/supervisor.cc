@@ -1,6 +1,7 @@
 #include "cluster/supervisor.h"
 
 #include <algorithm>
+#include <csignal>
 
 #include "base/overloaded.h"
 
@@ -28,7 +29,9 @@ void Supervisor::send(const NodeCommand& command) {
 }
 
 void Supervisor::start_ranks(std::vector<NodeReport>& reports) {
-  std::erase_if(dying_, [](const Child& child) { return child.process->gone(); });
+  std::erase_if(dying_, [](const Child& child) {
+    return child.process->process().wait_status().has_value();
+  });
   // The ranks of the last epoch must first give back their memory.
   if (!dying_.empty() && seconds_since(last_halt_) < kSecondsToDie) return;
   const Clock::time_point start = Clock::now();
@@ -56,7 +59,7 @@ void Supervisor::relay(const Relay& relay) {
 }
 
 void Supervisor::halt() {
-  for (const Child& child : children_) child.process->kill();
+  for (const Child& child : children_) child.process->process().signal(SIGKILL);
   for (Child& child : children_) {
     child.process->pass_on_output();
     dying_.push_back(std::move(child));
@@ -70,7 +73,9 @@ void Supervisor::halt() {
 void Supervisor::shut_down(bool cleanly) {
   const auto wait_until_gone = [](const std::vector<Child>& children, double seconds) {
     const Clock::time_point start = Clock::now();
-    const auto gone = [](const Child& child) { return child.process->gone(); };
+    const auto gone = [](const Child& child) {
+      return child.process->process().wait_status().has_value();
+    };
     while (!std::ranges::all_of(children, gone) && seconds_since(start) < seconds) {
       wait_for({}, Milliseconds(2));
     }

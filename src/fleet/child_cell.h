@@ -1,12 +1,10 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <functional>
 #include <optional>
 #include <string>
 
-#include "base/channel.h"
+#include "base/child_process.h"
 #include "base/error.h"
 #include "plan/layout.h"
 
@@ -21,7 +19,6 @@ class ChildCell {
 
   ChildCell(std::string name, CellRole role, const Body& body);
   ~ChildCell();  // Gives it some seconds to stop, and then kills it.
-  ChildCell(const ChildCell&) = delete;
 
   CellRole role() const { return role_; }
   uint16_t wait_for_port();  // Throws its failure if it ends first.
@@ -30,14 +27,11 @@ class ChildCell {
 
  private:
   void listen();
-  bool reap(int options);
 
   std::string name_;
   CellRole role_;
-  std::optional<Channel> channel_;
-  pid_t pid_ = 0;
-  std::optional<int> wait_status_;
-  std::optional<Clock::time_point> asked_;
+  ChildProcess process_;
+  std::optional<Clock::time_point> deadline_;  // Set once it has been asked to stop.
   std::optional<uint16_t> port_;
   std::optional<Error> failure_;
 };
