@@ -128,18 +128,10 @@ CellIdentity identity_of(const CellSpec& cell, const std::string& folder) {
 
 std::optional<std::string> find_conflict(std::span<const Fact> leaders,
                                          std::span<const Fact> followers, std::string_view who) {
-  const Fact unset{.value = "not set"};
-  for (const Fact& theirs : followers) {
-    const auto found = std::ranges::find(leaders, theirs.name, &Fact::name);
-    const Fact& ours = found != leaders.end() ? *found : unset;
-    if (ours.value == theirs.value || ours.value.empty() || theirs.value.empty()) continue;
-    const size_t part = std::ranges::mismatch(ours.parts, theirs.parts).in1 - ours.parts.begin();
-    return fmt::format(
-        "the nodes disagree on {}: it is {} on node 0 and {} on {}{}; make them the same",
-        theirs.name, ours.value, theirs.value, who,
-        part < ours.part_names.size() ? ", first in the tensor " + ours.part_names[part] : "");
-  }
-  return {};
+  const std::optional<Difference> found = find_difference(leaders, "node 0", followers, who);
+  if (!found) return {};
+  return fmt::format("the nodes disagree on {}: it is {}; make them the same", found->name,
+                     found->values);
 }
 
 }  // namespace lockstep

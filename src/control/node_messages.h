@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "control/rank_messages.h"
+#include "plan/identity.h"
 
 // What the leader and a node's supervisor say to each other. A connection begins with a Challenge,
 // a Hello, a Welcome and a Join; a Shutdown may take the place of any message of the leader's but
@@ -49,16 +50,6 @@ struct Welcome {
   FailurePolicy policy;
 
   LOCKSTEP_WIRE_FIELDS(proof, ticket, layout, policy)
-};
-
-// Something that all nodes must agree on: a flag, a library, or a digest of a file.
-struct Fact {
-  std::string name;
-  std::string value;                    // Empty on either side agrees with anything.
-  std::vector<uint64_t> parts;          // Of a digest, to find where two files differ.
-  std::vector<std::string> part_names;  // They stay on their node.
-
-  LOCKSTEP_WIRE_FIELDS(name, value, parts)
 };
 
 // What an incident file says of a node. It holds no secret.

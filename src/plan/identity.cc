@@ -1,31 +1,40 @@
 #include "plan/identity.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
+#include <array>
+#include <set>
+
+#include "base/list.h"
 
 namespace lockstep {
-namespace {
 
-std::string_view value_in(std::span<const IdentityField> traits, const std::string& name) {
-  const auto found = std::ranges::find(traits, name, &IdentityField::name);
-  return found == traits.end() ? std::string_view("absent") : found->value;
+std::optional<std::string> describe_difference(std::span<const ValueAt> values,
+                                               std::string_view separator) {
+  std::set<std::string_view> known;
+  std::vector<std::string> parts;
+  for (const auto& [value, place] : values) {
+    if (value.empty()) continue;
+    known.insert(value);
+    parts.push_back(fmt::format("{} on {}", value, place));
+  }
+  if (known.size() < 2) return {};
+  return join(parts, separator);
 }
 
-}  // namespace
-
-std::optional<std::string> find_difference(std::span<const IdentityField> first,
-                                           std::string_view first_name,
-                                           std::span<const IdentityField> second,
-                                           std::string_view second_name) {
-  for (const std::span<const IdentityField> side : {first, second}) {
-    for (const IdentityField& trait : side) {
-      const std::string_view one = value_in(first, trait.name);
-      const std::string_view other = value_in(second, trait.name);
-      if (one == other) continue;
-      return fmt::format("{} is {} on {} and {} on {}", trait.name, one, first_name, other,
-                         second_name);
-    }
+std::optional<Difference> find_difference(std::span<const Fact> first, std::string_view first_name,
+                                          std::span<const Fact> second,
+                                          std::string_view second_name) {
+  const Fact unset{.value = "not set"};
+  for (const Fact& other : second) {
+    const auto found = std::ranges::find(first, other.name, &Fact::name);
+    const Fact& one = found != first.end() ? *found : unset;
+    std::optional<std::string> values =
+        describe_difference(std::array{ValueAt{one.value, std::string(first_name)},
+                                       ValueAt{other.value, std::string(second_name)}});
+    if (!values) continue;
+    const size_t part = std::ranges::mismatch(one.parts, other.parts).in1 - one.parts.begin();
+    if (part < one.part_names.size()) *values += ", first in the tensor " + one.part_names[part];
+    return Difference{other.name, std::move(*values)};
   }
   return {};
 }

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "base/list.h"
+#include "plan/identity.h"
 #include "preflight/text.h"
 
 namespace lockstep::preflight {
@@ -25,17 +26,16 @@ std::map<std::string, std::vector<int>> tally(Members members, const Property& p
   return nodes;
 }
 
-// Passes if all that have the property agree on it. A difference has the status `gravity`.
-Finding compare(Members members, const std::string& what, Status gravity, const std::string& fix,
+// Passes if all that have the property agree on it. A difference has the status `severity`.
+Finding compare(Members members, const std::string& what, Status severity, const std::string& fix,
                 const Property& property) {
-  const auto values = tally(members, property);
-  if (values.empty()) return not_checked("no node has " + what);
-  std::vector<std::string> parts;
-  for (const auto& [value, nodes] : values) {
-    parts.push_back(fmt::format("{} on {}", value, counted_list("node", nodes)));
+  std::vector<ValueAt> values;
+  for (const auto& [value, nodes] : tally(members, property)) {
+    values.push_back({value, counted_list("node", nodes)});
   }
-  if (values.size() == 1) return passed(parts[0]);
-  return {gravity, join(parts, ", but "), fix};
+  if (values.empty()) return not_checked("no node has " + what);
+  if (const auto found = describe_difference(values, ", but ")) return {severity, *found, fix};
+  return passed(fmt::format("{} on {}", values[0].value, values[0].place));
 }
 
 std::string mtu_of(const Member& member) {
@@ -68,7 +68,7 @@ std::string link_layers_of(const Member& member) {
 }
 
 // Nodes that have one kind of network in common can still use that.
-Status gravity_of_networks(Members members) {
+Status severity_of_networks(Members members) {
   for (const char* kind : {"InfiniBand", "Ethernet"}) {
     const auto has = [&](const Member& each) {
       return link_layers_of(each).find(kind) != std::string::npos;
@@ -148,7 +148,7 @@ std::vector<Finding> compare_members(Members members) {
                                     "Install one version of the driver.", cuda_of)),
        named("same nccl",
              compare(members, "NCCL", Status::kFail, "Use one image on every node.", nccl_of)),
-       named("same network", compare(members, "a network", gravity_of_networks(members),
+       named("same network", compare(members, "a network", severity_of_networks(members),
                                      "Select adapters of one kind on every node with NCCL_IB_HCA.",
                                      link_layers_of)),
        named("same domain",

@@ -116,18 +116,18 @@ std::optional<std::string> CellPool::objection(const Cell& cell) const {
                        name_of_role(cell.address.role), name_of_role(cell.identity.role));
   }
   if (!reference_) return {};
-  const auto differs = [&](std::span<const IdentityField> its,
-                           std::span<const IdentityField> wanted) {
+  const auto differs = [&](std::span<const Fact> its, std::span<const Fact> wanted) {
     const std::string url = cells_[*reference_].address.url();
     const bool itself = &cell == &cells_[*reference_];
-    return find_difference(its, "it", wanted, itself ? "its predecessor" : url);
+    const auto found = find_difference(its, "it", wanted, itself ? "its predecessor" : url);
+    return found ? std::optional(found->text()) : std::nullopt;
   };
   if (auto difference = differs(cell.identity.model, wanted_.model)) return difference;
   if (cell.address.role != CellRole::kWhole) {
     if (auto difference = differs(cell.identity.cache, wanted_.cache)) return difference;
   }
-  const IdentityField its{"the digest of tokenizer.json", cell.tokenizer};
-  const IdentityField wanted{its.name, wanted_tokenizer_};
+  const Fact its{"the digest of tokenizer.json", cell.tokenizer};
+  const Fact wanted{its.name, wanted_tokenizer_};
   return cell.serves() ? differs({&its, 1}, {&wanted, 1}) : std::nullopt;
 }
 

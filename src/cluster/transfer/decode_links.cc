@@ -152,7 +152,7 @@ class DecodeLinks final : public TransferLinks {
       if (const auto difference =
               find_difference(terms.identity.*traits, "the prefill cell",
                               membership_.identity.*traits, "the decode cell")) {
-        fail_input("{}; make them the same", *difference);
+        fail_input("{}; make them the same", difference->text());
       }
     }
     const std::string reached = peer_address(source.channel->fd());
