@@ -3,18 +3,29 @@
 #include <algorithm>
 #include <csignal>
 
+#include "base/log.h"
 #include "base/overloaded.h"
 
 namespace lockstep {
 namespace {
 
 constexpr double kSecondsToLeave = 2;
-// A process that is stuck in a driver cannot be reaped, and must not hold up its supervisor.
+// A process that is stuck in a driver cannot be reaped, and must not keep its node from exiting.
 constexpr double kSecondsToDie = 5;
 // Starting many ranks takes several turns, so that heartbeats keep going out.
 constexpr double kSecondsOfStarting = 0.1;
 
 }  // namespace
+
+std::vector<Supervisor::Child>& Supervisor::killed() {
+  static std::vector<Child> children;
+  std::erase_if(children, gone);
+  return children;
+}
+
+bool Supervisor::gone(const Child& child) {
+  return child.rank->process().wait_status().has_value();
+}
 
 void Supervisor::send(const NodeCommand& command) {
   std::visit(
@@ -28,12 +39,36 @@ void Supervisor::send(const NodeCommand& command) {
       command);
 }
 
+bool Supervisor::await_killed_ranks(std::vector<NodeReport>& reports) {
+  // So that the culprit is named before the leader's watchdog blames the ranks that wait for it.
+  const double limit = cell_->policy.watchdog / 2;
+  for (Child& child : killed()) {
+    const ChildProcess& process = child.rank->process();
+    if (process.seconds_since_kill() > limit) {
+      report_fault(child.id,
+                   {ErrorKind::kSystem,
+                    fmt::format("its earlier process, {}, has not ended within {:g} s of SIGKILL "
+                                "(half of --watchdog-timeout) and may still hold its memory; look "
+                                "in dmesg for Xid errors and hung tasks, and reset the GPU or "
+                                "restart the host",
+                                process.pid(), limit)},
+                   reports);
+    } else if (process.seconds_since_kill() > kSecondsToDie && !std::exchange(child.late, true)) {
+      log::warning("waiting up to {:g} s for the killed process of rank {}, {}, to end", limit,
+                   child.id.value, process.pid());
+    }
+  }
+  return !killed().empty();
+}
+
+void Supervisor::report_fault(RankId rank, Fault fault, std::vector<NodeReport>& reports) {
+  NodeReport& report = reports.emplace_back();
+  report.epoch = epoch();
+  report.body = FromRank{rank, std::move(fault)};
+  unstarted_ = {};
+}
+
 void Supervisor::start_ranks(std::vector<NodeReport>& reports) {
-  std::erase_if(dying_, [](const Child& child) {
-    return child.process->process().wait_status().has_value();
-  });
-  // The ranks of the last epoch must first give back their memory.
-  if (!dying_.empty() && seconds_since(last_halt_) < kSecondsToDie) return;
   const Clock::time_point start = Clock::now();
   for (; !unstarted_.empty() && seconds_since(start) < kSecondsOfStarting; ++unstarted_.begin) {
     const RankId rank{static_cast<int32_t>(unstarted_.begin)};
@@ -41,70 +76,64 @@ void Supervisor::start_ranks(std::vector<NodeReport>& reports) {
       children_.push_back({rank, cell_->layout.place_of(rank).lane,
                            std::make_unique<ChildRank>(cell_->layout.world_size())});
     } catch (const Error& error) {
-      NodeReport& report = reports.emplace_back();
-      report.epoch = epoch();
-      report.body = FromRank{rank, Fault{error.kind(), error.what()}};
-      unstarted_ = {};
-      return;
+      return report_fault(rank, {error.kind(), error.what()}, reports);
     }
-    children_.back().process->channel().send(
+    children_.back().rank->channel().send(
         wire::encode(RankCommand(RankSetup{rank, *cell_, spec_})));
   }
 }
 
 void Supervisor::relay(const Relay& relay) {
   for (const Child& child : children_) {
-    if (relay.lane.value_or(child.lane) == child.lane) child.process->channel().send(relay.command);
+    if (relay.lane.value_or(child.lane) == child.lane) child.rank->channel().send(relay.command);
   }
 }
 
 void Supervisor::halt() {
-  for (const Child& child : children_) child.process->process().signal(SIGKILL);
+  for (const Child& child : children_) child.rank->process().signal(SIGKILL);
+  std::vector<Child>& dying = killed();
   for (Child& child : children_) {
-    child.process->pass_on_output();
-    dying_.push_back(std::move(child));
+    child.rank->pass_on_output();
+    dying.push_back(std::move(child));
   }
   children_.clear();
   cell_.reset();
   unstarted_ = {};
-  last_halt_ = Clock::now();
 }
 
 void Supervisor::shut_down(bool cleanly) {
   const auto wait_until_gone = [](const std::vector<Child>& children, double seconds) {
     const Clock::time_point start = Clock::now();
-    const auto gone = [](const Child& child) {
-      return child.process->process().wait_status().has_value();
-    };
     while (!std::ranges::all_of(children, gone) && seconds_since(start) < seconds) {
       wait_for({}, Milliseconds(2));
     }
   };
   if (cleanly) {
-    for (const Child& child : children_) child.process->dismiss();
+    for (const Child& child : children_) child.rank->dismiss();
     wait_until_gone(children_, kSecondsToLeave);
   }
   halt();
-  wait_until_gone(dying_, kSecondsToDie);
-  dying_.clear();
+  wait_until_gone(killed(), kSecondsToDie);
 }
 
 Heartbeat Supervisor::heartbeat() {
   last_heartbeat_ = Clock::now();
   Heartbeat beat;
   for (const Child& child : children_) {
-    beat.positions.push_back(child.process->position());
-    beat.output.push_back(child.process->pass_on_output());
+    beat.positions.push_back(child.rank->position());
+    beat.output.push_back(child.rank->pass_on_output());
   }
   const int64_t ranks = cell_ ? cell_->layout.ranks_of_node(node_).size() : 0;
-  beat.positions.resize(ranks);
+  // A rank that has yet to be started is not stalled: its supervisor works on that, or reports why
+  // not.
+  beat.positions.resize(ranks, {.running = !unstarted_.empty()});
   beat.output.resize(ranks);
   return beat;
 }
 
 bool Supervisor::listen_to(Child& child, std::vector<NodeReport>& reports) const {
   bool urgent = false;
-  while (const auto message = child.process->channel().receive()) {
+  while (const auto message = child.rank->channel().receive()) {
     RankReport report;
     try {
       report = wire::decode<RankReport>(*message);
@@ -114,22 +143,22 @@ bool Supervisor::listen_to(Child& child, std::vector<NodeReport>& reports) const
     // A small cell is ready before a heartbeat is due, and must know its ranks' pids by then.
     const bool first = !std::exchange(child.heard, true);
     urgent = urgent || first || std::holds_alternative<Fault>(report);
-    reports.push_back({epoch(), FromRank{child.rank, std::move(report)}});
+    reports.push_back({epoch(), FromRank{child.id, std::move(report)}});
   }
   return urgent;
 }
 
 std::vector<NodeReport> Supervisor::receive() {
   std::vector<NodeReport> reports;
-  if (!unstarted_.empty() || !dying_.empty()) start_ranks(reports);
+  if (!unstarted_.empty() && !await_killed_ranks(reports)) start_ranks(reports);
   // A little early, so that a loop that wakes every kHeartbeatInterval misses none.
   const bool due = Clock::now() - last_heartbeat_ >= kHeartbeatInterval * 9 / 10;
   bool beat = due;
   for (Child& child : children_) {
     beat = listen_to(child, reports) || beat;
-    if (child.exit_reported || !(due || child.process->channel().closed())) continue;
-    if (std::optional<std::string> how = child.process->ending()) {
-      reports.push_back({epoch(), RankExited{child.rank, std::move(*how)}});
+    if (child.exit_reported || !(due || child.rank->channel().closed())) continue;
+    if (std::optional<std::string> how = child.rank->ending()) {
+      reports.push_back({epoch(), RankExited{child.id, std::move(*how)}});
       child.exit_reported = beat = true;
     }
   }
@@ -138,7 +167,7 @@ std::vector<NodeReport> Supervisor::receive() {
 }
 
 void Supervisor::add_interests(std::vector<pollfd>& interests) const {
-  for (const Child& child : children_) interests.push_back(child.process->channel().interest());
+  for (const Child& child : children_) interests.push_back(child.rank->channel().interest());
 }
 
 }  // namespace lockstep

@@ -23,13 +23,23 @@ class Supervisor final : public Node {
 
  private:
   struct Child {
-    RankId rank;
+    RankId id;
     int lane = 0;
-    std::unique_ptr<ChildRank> process;
+    std::unique_ptr<ChildRank> rank;
     bool heard = false;
     bool exit_reported = false;
+    bool late = false;  // The log has said that it is slow to end.
   };
 
+  // Ranks that have been killed and still hold their memory. They are this process's children, and
+  // so outlast a Supervisor that ends when its node loses the leader.
+  static std::vector<Child>& killed();
+  static bool gone(const Child& child);
+
+  // Returns whether any is left, and reports each that has stayed for too long.
+  bool await_killed_ranks(std::vector<NodeReport>& reports);
+  // Starts no more ranks in this epoch.
+  void report_fault(RankId rank, Fault fault, std::vector<NodeReport>& reports);
   void start_ranks(std::vector<NodeReport>& reports);
   void relay(const Relay& relay);
   void halt();
@@ -44,8 +54,6 @@ class Supervisor final : public Node {
   std::optional<CellSpec> cell_;  // From a Launch until a Halt.
   Range unstarted_;               // Ranks.
   std::vector<Child> children_;
-  std::vector<Child> dying_;
-  Clock::time_point last_halt_;
   Clock::time_point last_heartbeat_;
 };
 
