@@ -129,6 +129,8 @@ struct ServeSettings {
   std::vector<std::string> served_aliases;
   std::string api_key;
   std::vector<std::string> other_api_keys;  // For clients only.
+  std::string admin_api_key;
+  std::vector<std::string> allowed_origins;
   std::optional<int> max_queued;
   std::optional<uint64_t> random_seed;
   int decode_log_interval = 40;

@@ -3,6 +3,7 @@
 #include <cctype>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "cli/options/tables.h"
 
 namespace lockstep::options {
@@ -146,6 +147,17 @@ OptionGroup failure_options() {
         "Rehearse a failure, as in crash,rank=1,step=20; may be repeated", read_injection}}};
 }
 
+// vLLM takes one JSON list, and SGLang's router plain words.
+void read_origins(Settings& s, Argument& a) {
+  s.serve.allowed_origins = a.words;
+  if (!a.text().starts_with('[')) return;
+  s.serve.allowed_origins.clear();
+  for (const Json& origin : parse_json(a.text(), a.name)) {
+    if (!origin.is_string()) fail_input("{} is '{}': it must list strings", a.name, a.text());
+    s.serve.allowed_origins.push_back(origin.get<std::string>());
+  }
+}
+
 OptionGroup server_options() {
   return {"Server",
           false,
@@ -162,6 +174,11 @@ OptionGroup server_options() {
             [](Settings& s, Argument& a) { s.serve.served_name = a.text(); }},
            {"--api-key", "KEY", "The bearer token that every route but / and /health needs",
             [](Settings& s, Argument& a) { s.serve.api_key = a.text(); }},
+           {"--admin-api-key", "KEY",
+            "The bearer token that /flush_cache and /abort_request need, in place of --api-key",
+            [](Settings& s, Argument& a) { s.serve.admin_api_key = a.text(); }},
+           {"--allowed-origins --cors-allowed-origins", "ORIGIN...",
+            "Web origins whose pages may call the server; * for any (default: none)", read_origins},
            {"--random-seed --seed", "N", "Seeds the requests that bring no seed", read_seed}}};
 }
 

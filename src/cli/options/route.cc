@@ -66,6 +66,8 @@ OptionGroup front_options() {
       {from_common("--host"),
        {"--port", "N", "The port (default 30000); 0 takes a free one", from_common("--port").apply},
        from_common("--api-key"),
+       from_common("--admin-api-key"),
+       from_common("--allowed-origins"),
        {"--served-model-name", "NAME", "The name that clients see (default: the cells')",
         from_common("--served-model-name").apply},
        {"--max-concurrent-requests", "N",
