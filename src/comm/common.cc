@@ -1,7 +1,6 @@
 #include "comm/common.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "base/error.h"
@@ -36,10 +35,6 @@ std::vector<Range> end_to_end(std::span<const int64_t> counts) {
     begin += count;
   }
   return pieces;
-}
-
-void set_default(const char* variable, const std::string& value) {
-  if (setenv(variable, value.c_str(), 0) != 0) fail_errno(fmt::format("setting {}", variable));
 }
 
 bool WaitBackoff::exhausted() {

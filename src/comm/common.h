@@ -21,9 +21,6 @@ std::vector<GroupId> groups_of(const Layout& layout, RankId rank);
 // Where pieces of these sizes lie when put end to end.
 std::vector<Range> end_to_end(std::span<const int64_t> counts);
 
-// Sets an environment variable, unless the user has.
-void set_default(const char* variable, const std::string& value);
-
 // Measures a wait against a deadline. Time in which this process did not run is left out, so that
 // pausing a whole job does not make its ranks blame each other.
 class WaitBackoff {

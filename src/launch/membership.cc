@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/site_settings.h"
 #include "cluster/facts.h"
 #include "config/resolve.h"
 #include "launch/version.h"
@@ -33,16 +34,17 @@ std::string default_incident_folder() {
   return home.empty() ? "lockstep-incidents" : home + "/.local/state/lockstep";
 }
 
+bool may_be_secret(std::string_view name) {
+  constexpr std::array kHints = {"KEY", "TOKEN", "SECRET", "PASSWORD", "CREDENTIAL"};
+  return std::ranges::any_of(
+      kHints, [&](const char* hint) { return name.find(hint) != std::string_view::npos; });
+}
+
 // An incident file is meant to be passed on. So it leaves out prompts, and the value of whatever is
 // secret or, having no effect here, could be anything.
 std::string recorded_value(const Argument& argument) {
-  constexpr std::array kHints = {"KEY", "TOKEN", "SECRET", "PASSWORD", "CREDENTIAL"};
-  const auto hinted = [&](const char* hint) {
-    return argument.name.find(hint) != std::string::npos;
-  };
   const bool hidden = argument.option->main_name() == "--prompt" ||
-                      argument.status == FlagStatus::kNoEffect ||
-                      std::ranges::any_of(kHints, hinted);
+                      argument.status == FlagStatus::kNoEffect || may_be_secret(argument.name);
   return hidden && !argument.words.empty() ? "***" : shown_value(argument);
 }
 
@@ -55,6 +57,10 @@ NodeInfo info_of(const Invocation& invocation) {
     } else {
       info.environment.push_back(argument.name + "=" + value);
     }
+  }
+  for (SiteSetting& setting : read_site_settings()) {
+    if (may_be_secret(setting.name)) setting.value = "***";
+    if (!setting.file.empty()) info.environment.push_back(setting.text());
   }
   return info;
 }

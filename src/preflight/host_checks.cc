@@ -47,8 +47,12 @@ Finding check_limits(const Machine& machine, const Job& job) {
 
 Finding check_nccl_settings(const Machine& machine, const Job& /*job*/) {
   const Variable* blocking = machine.variable("NCCL_COMM_BLOCKING");
-  if (blocking != nullptr && blocking->value != "0") {
+  if (blocking != nullptr && !blocking->value.empty() && blocking->value != "0") {
     return failed(blocking->text() + " lets NCCL wait for a lost rank forever", "Remove it.");
+  }
+  if (!machine.value_of("NCCL_COMM_ID").empty()) {
+    return failed(machine.variable("NCCL_COMM_ID")->text() + " gives every group one identity",
+                  "Remove it.");
   }
   const std::optional<int64_t> timeout = number_in(machine.value_of("NCCL_IB_TIMEOUT"));
   if (timeout && (*timeout == 0 || *timeout > 31)) {

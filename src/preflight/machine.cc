@@ -68,25 +68,6 @@ class Root {
   std::string folder_;
 };
 
-// The first setting of a name counts: the environment, then the user's file, then the system's.
-void read_variables(const Root& root, Machine& machine) {
-  const auto add = [&](std::string_view setting, const std::string& file) {
-    const size_t equals = setting.find('=');
-    const bool wanted =
-        setting.starts_with("NCCL_") || setting.starts_with("UCX_") || setting.starts_with("GLOO_");
-    if (!wanted || equals == std::string_view::npos) return;
-    const std::string name(setting.substr(0, equals));
-    if (machine.variable(name) != nullptr) return;
-    machine.variables.push_back({name, std::string(setting.substr(equals + 1)), file});
-  };
-  for (char** entry = environ; *entry != nullptr; ++entry) add(*entry, "");
-  std::string own_file = machine.value_of("NCCL_CONF_FILE");
-  if (own_file.empty()) own_file = environment("HOME") + "/.nccl.conf";
-  for (const std::string& file : {own_file, std::string("/etc/nccl.conf")}) {
-    for (const std::string& line : root.lines(file)) add(line, file);
-  }
-}
-
 std::vector<InterfaceAddress> read_interfaces() {
   // The second is IFF_LOWER_UP, which the first follows by up to a second.
   constexpr unsigned kLive = IFF_RUNNING | 1U << 16;
@@ -229,10 +210,6 @@ void read_simulated_gpus(const Root& root, Machine& machine) {
 
 }  // namespace
 
-std::string Variable::text() const {
-  return fmt::format("{}={}{}", name, value, file.empty() ? "" : " (from " + file + ")");
-}
-
 std::string RdmaPort::name() const {
   return fmt::format("{}:{}", device, number);
 }
@@ -256,8 +233,7 @@ const InterfaceAddress* Machine::interface_with(std::string_view address) const 
 
 Machine read_machine(const std::string& system_root) {
   const Root root(system_root);
-  Machine machine{.interfaces = read_interfaces()};
-  read_variables(root, machine);
+  Machine machine{.variables = read_site_settings(system_root), .interfaces = read_interfaces()};
   read_names(root, machine);
   read_limits(root, machine);
   read_shared_memory(root, machine);

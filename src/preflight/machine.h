@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/site_settings.h"
 #include "base/wire.h"
 
 // What a node knows about itself. Checks are pure functions of it, so nodes that share these values
@@ -14,15 +15,7 @@ namespace lockstep::preflight {
 
 inline constexpr int64_t kUnlimited = INT64_MAX;
 
-struct Variable {
-  std::string name;
-  std::string value;
-  std::string file;  // The one of NCCL's files that sets it. Empty if the environment does.
-
-  std::string text() const;  // As in "NCCL_NET=IB (from /etc/nccl.conf)".
-
-  LOCKSTEP_WIRE_FIELDS(name, value, file)
-};
+using Variable = SiteSetting;
 
 // One address of an interface that is up.
 struct InterfaceAddress {

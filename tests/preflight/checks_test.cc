@@ -62,9 +62,10 @@ class Checks : public testing::Test {
     put("/dev/infiniband/uverbs0");
   }
 
-  // With `settings` as its /etc/nccl.conf, and nothing from the test's own environment.
+  // With `settings` in NCCL's and UCX's files, and nothing from the test's own environment.
   Machine machine(const std::string& settings = "") {
     put("/etc/nccl.conf", settings);
+    put("/etc/ucx/ucx.conf", settings);
     Machine machine = read_machine(root_);
     std::erase_if(machine.variables, [](const Variable& each) { return each.file.empty(); });
     machine.interfaces = {
@@ -177,8 +178,11 @@ TEST_F(Checks, UcxDevices) {
 TEST_F(Checks, AHostNameOnLoopbackWarns) {
   put("/etc/hosts", "127.0.0.1 localhost\n127.0.1.1\t" + machine().host + " # Debian's default");
   EXPECT_TRUE(is(check(), "host name", kWarn));
-  EXPECT_TRUE(is(check("GLOO_SOCKET_IFNAME=bond0"), "host name", kPass));
-  EXPECT_TRUE(is(check("GLOO_SOCKET_IFNAME=bond1"), "host name", kWarn, "bond1"));
+  Machine node = machine();
+  node.variables = {{"GLOO_SOCKET_IFNAME", "bond0"}};
+  EXPECT_TRUE(is(check(node), "host name", kPass));
+  node.variables = {{"GLOO_SOCKET_IFNAME", "bond1"}};
+  EXPECT_TRUE(is(check(node), "host name", kWarn, "bond1"));
 }
 
 TEST_F(Checks, SharedMemoryAndLimits) {
@@ -203,6 +207,7 @@ TEST_F(Checks, EndlessWaits) {
   EXPECT_TRUE(is(check("NCCL_IB_TIMEOUT=22\n#NCCL_COMM_BLOCKING=1"), "nccl settings", kPass));
   EXPECT_TRUE(is(check("NCCL_IB_TIMEOUT=32"), "nccl settings", kWarn));
   EXPECT_TRUE(is(check("NCCL_COMM_BLOCKING=1"), "nccl settings", kFail));
+  EXPECT_TRUE(is(check("NCCL_COMM_ID=node0:1234"), "nccl settings", kFail));
 }
 
 TEST_F(Checks, RdmaAdapters) {

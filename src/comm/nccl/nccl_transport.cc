@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -13,39 +12,11 @@
 #include "base/error.h"
 #include "base/wire.h"
 #include "comm/common.h"
-#include "comm/interface.h"
+#include "comm/nccl_settings.h"
 #include "comm/transport.h"
 
 namespace lockstep {
 namespace {
-
-void refuse_variable(const char* name, std::string_view harmless, std::string_view reason) {
-  const char* value = std::getenv(name);
-  if (value != nullptr && value != harmless) {
-    fail_input("{}={} {}: unset it", name, value, reason);
-  }
-}
-
-void prepare_environment(const TransportOptions& options) {
-  refuse_variable("NCCL_COMM_BLOCKING", "0", "would let NCCL wait for a lost rank forever");
-  refuse_variable("NCCL_COMM_ID", "", "would give every group the same identity");
-  comm::set_default("NCCL_RUNTIME_CONNECT", "0");
-  // ncclGetLastError keeps only the last warning; an incident keeps the rank's output.
-  comm::set_default("NCCL_DEBUG", "WARN");
-
-  const comm::Interface interface = comm::interface_with(options.local_address);
-  if (options.shares_gpu || !options.local_address.empty()) {
-    comm::set_default("NCCL_SOCKET_IFNAME", "=" + interface.name);  // "=": exactly this name.
-    if (interface.ipv6) comm::set_default("NCCL_SOCKET_FAMILY", "AF_INET6");
-  }
-  if (options.shares_gpu) {
-    // NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-    comm::set_default("NCCL_HOSTID", fmt::format("rank{}", options.rank.value));
-    comm::set_default("NCCL_NET", "Socket");
-    comm::set_default("NCCL_IB_DISABLE", "1");
-    comm::set_default("NCCL_RAS_ENABLE", "0");
-  }
-}
 
 ncclDataType_t summable(DType dtype) {
   LOCKSTEP_CHECK(dtype == DType::kF32 || dtype == DType::kBF16);
@@ -273,7 +244,7 @@ class NcclTransport final : public Transport {
  public:
   NcclTransport(const Layout& layout, const TransportOptions& options) : layout_(layout) {
     LOCKSTEP_CHECK(options.deadline.count() > 0);
-    prepare_environment(options);
+    comm::prepare_nccl_environment(options);
     for (const GroupId group : comm::groups_of(layout, options.rank)) {
       const Communicator& communicator =
           communicators_.try_emplace(group, layout.groups[group.value], options).first->second;

@@ -10,13 +10,12 @@
 #include <csignal>
 #include <cstdarg>
 #include <cstdio>
-#include <cstdlib>
 #include <filesystem>
 #include <mutex>
 #include <thread>
 
 #include "base/list.h"
-#include "comm/common.h"
+#include "base/site_settings.h"
 #include "comm/interface.h"
 
 namespace lockstep::ucx {
@@ -41,9 +40,9 @@ ucs_log_func_rc_t keep_last_error(const char*, unsigned, const char*, ucs_log_le
 // UCX takes these signals as soon as it is loaded, in every process of the program, whether or not
 // it opens a transport. Left alone, it would swallow SIGHUP.
 [[gnu::constructor]] void take_back_logs_and_signals() {
-  if (std::getenv("UCX_LOG_LEVEL") == nullptr) ucs_log_push_handler(keep_last_error);
-  if (std::getenv("UCX_DEBUG_SIGNO") == nullptr) ucs_debug_disable_signal(SIGHUP);
-  if (std::getenv("UCX_HANDLE_ERRORS") != nullptr) return;
+  if (!site_setting("UCX_LOG_LEVEL")) ucs_log_push_handler(keep_last_error);
+  if (!site_setting("UCX_DEBUG_SIGNO")) ucs_debug_disable_signal(SIGHUP);
+  if (site_setting("UCX_HANDLE_ERRORS")) return;
   for (const int signal : {SIGILL, SIGSEGV, SIGBUS, SIGFPE}) ucs_debug_disable_signal(signal);
 }
 
@@ -70,16 +69,16 @@ std::string devices_of(const std::vector<comm::Interface>& interfaces) {
 void set_defaults(bool ipv6) {
   // "cma" and "posix" need the right to trace the peer, and "posix" needs room in /dev/shm too.
   // That leaves System V segments, which are marked for removal as soon as they are made.
-  comm::set_default("UCX_TLS", "^cma,posix");
-  comm::set_default("UCX_TCP_AF_PRIO", ipv6 ? "inet6" : "inet");
+  set_unless_site_has("UCX_TLS", "^cma,posix");
+  set_unless_site_has("UCX_TCP_AF_PRIO", ipv6 ? "inet6" : "inet");
   // Otherwise large messages go by TCP's emulated remote writes, even beside shared memory.
-  comm::set_default("UCX_TCP_PUT_ENABLE", "n");
+  set_unless_site_has("UCX_TCP_PUT_ENABLE", "n");
   // A blocking connect() to a silent address would outlast any deadline.
-  comm::set_default("UCX_TCP_CONN_NB", "y");
+  set_unless_site_has("UCX_TCP_CONN_NB", "y");
   // Keepalives from a rank that is stuck would look like progress.
-  comm::set_default("UCX_KEEPALIVE_INTERVAL", "inf");
+  set_unless_site_has("UCX_KEEPALIVE_INTERVAL", "inf");
   // Among TCP interfaces, UCX may pick one that the other cell cannot reach, such as Docker's.
-  comm::set_default("UCX_CM_USE_ALL_DEVICES", rdma_ports().empty() ? "n" : "y");
+  set_unless_site_has("UCX_CM_USE_ALL_DEVICES", rdma_ports().empty() ? "n" : "y");
 }
 
 // UCX lists interfaces in /sys, which shows those of the network namespace that mounted it. After
@@ -96,7 +95,7 @@ ucs_status_t init(uint64_t features, const std::string& devices, ucp_context_h& 
   ucs_status_t status = ucp_config_read(nullptr, nullptr, &read);
   if (status != UCS_OK) return status;
   const Handle<ucp_config_t> config(read, ucp_config_release);
-  if (std::getenv("UCX_NET_DEVICES") == nullptr) {
+  if (!site_setting("UCX_NET_DEVICES")) {
     status = ucp_config_modify(config.get(), "NET_DEVICES", devices.c_str());
   }
   const ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES,

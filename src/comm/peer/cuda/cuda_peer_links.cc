@@ -6,7 +6,7 @@
 #include "backend/cuda/context.h"
 #include "backend/cuda/handles.h"
 #include "base/error.h"
-#include "base/file.h"
+#include "comm/nccl_settings.h"
 #include "comm/common.h"
 #include "comm/peer/cuda/kernels.h"
 #include "comm/peer/wait_watch.h"
@@ -96,8 +96,8 @@ class CudaPeerLinks final : public PeerLinks {
     const cudaError_t status = cudaIpcGetMemHandle(&handle, inboxes_.at(rank_));
     if (status != cudaSuccess) refuse("cannot export its memory", status);
     // Whoever sets it has found that these GPUs cannot be trusted to reach each other.
-    if (environment("NCCL_P2P_DISABLE") == "1") {
-      obstacle_ = fmt::format("rank {} has NCCL_P2P_DISABLE=1", rank_.value);
+    if (const std::string setting = comm::setting_against_peer_access(); !setting.empty()) {
+      obstacle_ = fmt::format("rank {} has {}", rank_.value, setting);
     }
     return obstacle_.empty() ? std::string(handle.reserved, sizeof(handle.reserved)) : "";
   }
