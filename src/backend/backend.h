@@ -74,8 +74,10 @@ class Backend : public WeightSink {
 };
 
 struct BackendOptions {
-  int32_t local_rank = 0;  // Among this node's ranks. It picks the GPU, modulo their number.
+  int32_t first_gpu = 0;   // That of this node's first rank.
+  int32_t local_rank = 0;  // Among this node's ranks.
   int32_t local_ranks = 1;
+  bool share_gpus = false;       // Whether there may be more ranks than GPUs.
   int32_t threads = 1;           // Of the CPU backend.
   Progress* progress = nullptr;  // Required; page-aligned, and outlives the backend.
   // Whether a CPU that can multiply pairs of bfloat16 may round activations in order to.

@@ -193,7 +193,7 @@ void Coordinator::gather() {
 }
 
 void Coordinator::launch() {
-  startup_.emplace(cell_.layout, programs_, options_.budget);
+  startup_.emplace(cell_.layout, programs_, options_.budget, cell_.share_gpus);
   rank_table_.begin_phase(startup_->phase());
   watchdog_.begin_epoch();
   send_to_all(Launch{cell_});

@@ -24,10 +24,12 @@ void check_budget(const CacheBudget& budget, const Layout& layout,
 
 }  // namespace
 
-Startup::Startup(const Layout& layout, std::span<const Program> programs, CacheBudget budget)
+Startup::Startup(const Layout& layout, std::span<const Program> programs, CacheBudget budget,
+                 bool share_gpus)
     : layout_(layout),
       programs_(programs),
       budget_(budget),
+      share_gpus_(share_gpus),
       finished_(programs.size()),
       gpus_(programs.size()),
       cards_(programs.size()),
@@ -49,6 +51,7 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
   }
   if (std::ranges::count(finished_, false) > 0) return {};
 
+  if (phase_ == Phase::kVerify && !share_gpus_) refuse_shared_gpus();
   for (size_t i = 0; i < devices_.size(); ++i) {
     // A rank knows only of the sharers on its own node, and two nodes may be on one machine.
     devices_[i].sharers = std::max({1, devices_[i].sharers, ranks_on(gpus_[i])});
@@ -70,6 +73,19 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
   if (phase_ == Phase::kRehearse) next.peer_obstacle = peer_obstacle_;
   if (phase_ == Phase::kCapture) next.pages = pages_;
   return next;
+}
+
+// A node refuses more ranks than it has GPUs by itself. This finds two nodes on one machine.
+void Startup::refuse_shared_gpus() const {
+  for (RankId rank{0}; rank.value < std::ssize(gpus_); ++rank.value) {
+    const std::string& gpu = gpus_[rank.value];
+    const RankId first{static_cast<int32_t>(std::ranges::find(gpus_, gpu) - gpus_.begin())};
+    if (gpu.empty() || first == rank) continue;
+    fail_input(
+        "rank {} on node {} and rank {} on node {} have the same GPU: give each node its own with "
+        "CUDA_VISIBLE_DEVICES or --base-gpu-id, or pass --share-gpus for a slow trial",
+        first.value, layout_.node_of(first), rank.value, layout_.node_of(rank));
+  }
 }
 
 int32_t Startup::ranks_on(const std::string& gpu) const {

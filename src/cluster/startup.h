@@ -14,7 +14,8 @@ namespace lockstep {
 class Startup {
  public:
   // `layout` and `programs`, which is indexed by rank, outlive it.
-  Startup(const Layout& layout, std::span<const Program> programs, CacheBudget budget);
+  Startup(const Layout& layout, std::span<const Program> programs, CacheBudget budget,
+          bool share_gpus = false);
 
   // The command for all ranks, if this report completes a phase and another follows.
   std::optional<BeginPhase> on_done(RankId rank, PhaseDone done);
@@ -29,10 +30,12 @@ class Startup {
 
  private:
   int32_t ranks_on(const std::string& gpu) const;
+  void refuse_shared_gpus() const;
 
   const Layout& layout_;
   std::span<const Program> programs_;
   CacheBudget budget_;
+  bool share_gpus_;
   Phase phase_ = Phase::kVerify;
   std::vector<bool> finished_;
   std::vector<std::string> gpus_;

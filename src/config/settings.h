@@ -71,6 +71,7 @@ struct LayoutSettings {
   RequestedExchange exchange = RequestedExchange::kGather;
   bool deepep_normal = false;  // Makes any all-to-all the counted one.
   bool custom_all_reduce = true;
+  bool share_gpus = false;
   std::vector<int> layer_partition;
   int pp_async_depth = 0;
 

@@ -32,13 +32,14 @@ struct CellSpec {
   ModelSource model;
   bool dummy_weights = false;
   bool float32 = false;  // --dtype float32, under which no product may round its inputs.
+  bool share_gpus = false;
   FailurePolicy policy;
   std::vector<Injection> injections;
   bool measure_bandwidth = false;
   bool profile = false;
 
-  LOCKSTEP_WIRE_FIELDS(epoch, layout, peer_paths, model, dummy_weights, float32, policy, injections,
-                       measure_bandwidth, profile)
+  LOCKSTEP_WIRE_FIELDS(epoch, layout, peer_paths, model, dummy_weights, float32, share_gpus, policy,
+                       injections, measure_bandwidth, profile)
 };
 
 // What each node decides for its own ranks.

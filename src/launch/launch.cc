@@ -127,6 +127,7 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   cell.layout = resolve_layout(settings, Model(cell.model), default_device());
   cell.dummy_weights = flags.dummy_weights;
   cell.float32 = settings.layout.float32;
+  cell.share_gpus = settings.layout.share_gpus;
   cell.policy = settings.failures.policy;
   // Timings that span a restart would mean nothing.
   if (settings.command == Command::kBench) cell.policy.max_restarts = 0;

@@ -55,8 +55,10 @@ std::unique_ptr<Backend> open_backend(const RankSetup& setup, const Program& pro
   const NodeSpec& node = setup.node;
   const int32_t index = setup.rank.value - static_cast<int32_t>(local.begin);
   const bool cuda = layout.device == Device::kCuda;
-  const BackendOptions options{.local_rank = node.first_gpu + index,
+  const BackendOptions options{.first_gpu = node.first_gpu,
+                               .local_rank = index,
                                .local_ranks = local_ranks,
+                               .share_gpus = setup.cell.share_gpus,
                                .threads = cuda ? 1 : take_cores(node, local_ranks, index),
                                .progress = &progress,
                                .bf16_products = !setup.cell.float32};

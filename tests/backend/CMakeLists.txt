@@ -11,3 +11,4 @@ lockstep_test(backend
           exchange_test.cc experts_test.cc fp8_test.cc latent_split_test.cc narrow_test.cc
           platforms.cc sampling_test.cc sparse_test.cc step_test.cc
   USES lockstep_op_bench)
+lockstep_test(gpu_placement SOURCES gpu_placement_test.cc USES lockstep_program)

@@ -4,6 +4,7 @@
 #include "cluster/join_token.h"
 #include "cluster/startup.h"
 #include "program/diagnosis.h"
+#include "support/errors.h"
 
 namespace lockstep {
 namespace {
@@ -95,17 +96,21 @@ TEST_F(DiagnosisTest, AnAllToAllIsComparedPairByPair) {
   EXPECT_EQ(find_mismatch(scene(Phase::kRehearse))->culprits, Ranks{{1}});
 }
 
-TEST_F(DiagnosisTest, NodesOnOneMachineShareItsGpus) {
-  for (const bool shared : {false, true}) {
-    Startup startup(layout_, programs_, {});
+TEST_F(DiagnosisTest, NodesOnOneMachineShareItsGpusOnlyIfAsked) {
+  const auto verify = [&](int gpus, bool share_gpus) {
+    Startup startup(layout_, programs_, {}, share_gpus);
     std::optional<BeginPhase> next;
     for (RankId rank{0}; rank.value < 4; ++rank.value) {
       next = startup.on_done(rank, {.phase = Phase::kVerify,
-                                    .gpu = std::to_string(rank.value % (shared ? 2 : 4)),
+                                    .gpu = std::to_string(rank.value % gpus),
                                     .device = {.total_bytes = 1 << 20, .free_bytes = 1 << 20}});
     }
-    EXPECT_EQ(next.value().shared_gpus, shared);
-  }
+    return next.value();
+  };
+  EXPECT_FALSE(verify(4, false).shared_gpus);
+  EXPECT_FALSE(verify(4, true).shared_gpus);
+  EXPECT_TRUE(verify(2, true).shared_gpus);
+  EXPECT_TRUE(test::fails_with([&] { verify(2, false); }, {"rank 0", "rank 2", "--share-gpus"}));
 }
 
 TEST(Startup, EveryStageGetsThePoolThatTheFullestCanHold) {

@@ -196,7 +196,8 @@ GpuRank::GpuRank(ForkedRanks& ranks, const Program& program, const GpuOptions& o
   if (!options.injection.empty()) cell.injections = {parse_injection(options.injection)};
   injector_.emplace(cell, program, page.progress).begin_phase(Phase::kReady);
 
-  backend = make_cuda_backend({.local_ranks = layout_.world_size(), .progress = &page.progress});
+  backend = make_cuda_backend(
+      {.local_ranks = layout_.world_size(), .share_gpus = true, .progress = &page.progress});
   backend->bind(program, layout_.limits);
   for (BufferId id{0}; id.value < std::ssize(program.buffers); ++id.value) {
     const Buffer& buffer = program[id];

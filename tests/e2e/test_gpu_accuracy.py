@@ -112,7 +112,7 @@ def from_host_tier(server, path, request):
 
 
 def replies_to(request, folder, flags, env):
-    words = f"--device {DEVICE} --skip-tokenizer-init {SMALL}".split()
+    words = f"--device {DEVICE} --share-gpus --skip-tokenizer-init {SMALL}".split()
     prefill, _, flags = flags.rpartition(">")
     if not prefill:
         with serving(folder, *words, *flags.split(), env=env) as server:

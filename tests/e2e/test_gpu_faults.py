@@ -23,7 +23,7 @@ def test_a_device_fault_a_kill_and_a_freeze_under_one_stream(model_files):
     model = model_files / "DeepSeek-V2-Lite"
     flags = f"""--model-path {model} --load-format dummy --device cuda --dtype bfloat16
         --tp 2 --dp 2 --enable-dp-attention --pp 2 --cuda-graph-bs 1 4 --max-running-requests 8
-        --chunked-prefill-size 512 --max-total-tokens 4096 --stall-grace 1
+        --chunked-prefill-size 512 --max-total-tokens 4096 --stall-grace 1 --share-gpus
         --inject-fault device,rank=0,step=10,op={OP}"""
     layers = ["--json-model-override-args", '{"num_hidden_layers": 4}']
     request = {"input_ids": list(range(5, 45))}
@@ -58,7 +58,7 @@ def over_peer_memory(model_files, *flags, nodes=1):
     words = f"""--model-path {model_files / "DeepSeek-V2-Lite"} --load-format dummy --device cuda
         --dtype bfloat16 --dp 2 --enable-dp-attention --moe-a2a-backend deepep --cuda-graph-bs 1
         --max-running-requests 8 --chunked-prefill-size 512 --max-total-tokens 4096
-        --stall-grace 1 --json-model-override-args"""
+        --stall-grace 1 --share-gpus --json-model-override-args"""
     return Cell(*words.split(), json.dumps(changes), *flags, nodes=nodes)
 
 
@@ -123,7 +123,7 @@ def test_an_illegal_access_in_a_graph_of_pp4_dp8(model_files):
     op = "layers.0.attention.attend"
     flags = f"""--load-format dummy --skip-tokenizer-init --cuda-graph-bs 1 --stall-timeout 10
         --max-running-requests 16 --chunked-prefill-size 512
-        --max-total-tokens 1024 --context-length 1024
+        --max-total-tokens 1024 --context-length 1024 --share-gpus
         --inject-fault device,rank=1,step=3,op={op} --json-model-override-args""".split()
     flags.append('{"num_hidden_layers": 4, "vocab_size": 8192, "eos_token_id": 1}')
     env = {"NCCL_MAX_NCHANNELS": "1", "NCCL_BUFFSIZE": "1048576"}

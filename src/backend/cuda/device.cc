@@ -4,8 +4,8 @@
 
 #include "backend/cuda/handles.h"
 #include "backend/cuda/utility.h"
+#include "backend/gpu_placement.h"
 #include "base/error.h"
-#include "base/range.h"
 
 namespace lockstep::cuda {
 
@@ -15,8 +15,8 @@ Gpu open_gpu(const BackendOptions& options) {
     fail_input("no usable NVIDIA GPU ({}): check nvidia-smi, or use --device cpu",
                cudaGetErrorString(status));
   }
-  Gpu gpu{.ordinal = options.local_rank % count};
-  gpu.sharers = static_cast<int>(ceil_div(options.local_ranks - gpu.ordinal, count));
+  const GpuPlacement place = place_on_gpu(options, count);
+  Gpu gpu{.ordinal = place.ordinal, .sharers = place.sharers};
   check(cudaSetDevice(gpu.ordinal), "cannot open the GPU");
   if (gpu.sharers > 1) {
     check(cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync), "cannot open the GPU");

@@ -104,6 +104,8 @@ OptionGroup cell_options() {
           true,
           {{"--nnodes --node-size", "N", "The number of nodes (default 1)",
             [](Settings& s, Argument& a) { s.node.count = a.count(); }},
+           {"--share-gpus", "", "Allow more ranks than GPUs, which is slow and only for trials",
+            [](Settings& s, Argument& a) { s.layout.share_gpus = a.on(); }},
            {"--disaggregation-mode", "MODE",
             "prefill or decode, behind lockstep route; or null (default)", read_role},
            {"--max-total-tokens", "N", "The most tokens in the KV cache of one lane",

@@ -6,8 +6,8 @@
 #include "backend/cuda/context.h"
 #include "backend/cuda/handles.h"
 #include "base/error.h"
-#include "comm/nccl_settings.h"
 #include "comm/common.h"
+#include "comm/nccl_settings.h"
 #include "comm/peer/cuda/kernels.h"
 #include "comm/peer/wait_watch.h"
 
