@@ -1,4 +1,5 @@
 # Resolves LOCKSTEP_CUDA to the boolean LOCKSTEP_WITH_CUDA and sets up the compiler.
+# LOCKSTEP_GPU_CODE then lists what the kernels are compiled for, as in "sm_90a;compute_80".
 find_program(NVCC nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ENV NCCL_HOME ENV CUDA_HOME /usr/local/cuda
           PATH_SUFFIXES include)
@@ -27,12 +28,22 @@ else()
   set(LOCKSTEP_WITH_CUDA ON)
 endif()
 
+set(LOCKSTEP_GPU_CODE "")
 if(LOCKSTEP_WITH_CUDA)
   if(NOT CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_COMPILER ${NVCC})
   endif()
+  # By default this machine's GPUs from Ampere on, or Hopper if it has none.
   if(NOT CMAKE_CUDA_ARCHITECTURES)
-    set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                    OUTPUT_VARIABLE capabilities ERROR_QUIET TIMEOUT 30)
+    string(REPLACE "." "" capabilities "${capabilities}")
+    string(REPLACE "\n" ";" CMAKE_CUDA_ARCHITECTURES "${capabilities}")
+    list(FILTER CMAKE_CUDA_ARCHITECTURES INCLUDE REGEX "^([89]|1[0-9])[0-9]$")
+    list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
+  endif()
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 90)
   endif()
   # CMake 3.25 rejects the "a" in 90a when it probes the compiler, so it goes in as a plain flag.
   set(cuda_flags --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
@@ -47,6 +58,7 @@ if(LOCKSTEP_WITH_CUDA)
     # Hopper's kernels need the instructions that only it has.
     string(REGEX REPLACE "^90$" "90a" architecture ${architecture})
     list(APPEND cuda_flags -gencode=arch=compute_${architecture},code=${form}_${architecture})
+    list(APPEND LOCKSTEP_GPU_CODE ${form}_${architecture})
   endforeach()
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   if(LOCKSTEP_WERROR)

@@ -84,7 +84,8 @@ Membership membership_of(const Invocation& invocation) {
       .info = info_of(invocation),
       .spec = {.threads = node.threads, .first_gpu = node.first_gpu, .log_level = node.log_level},
       .check = [node](const Layout& layout, const std::string& address) {
-        preflight::enforce(preflight::check_node(layout, {node.rank, address, node.system_root}));
+        preflight::enforce(
+            preflight::check_node(layout, {node.rank, address, node.system_root, node.first_gpu}));
       }};
   if (node.count > 1) membership.leader = leader_endpoint(settings, node);
   membership.facts.push_back({"the command", std::string(name_of(settings.command))});

@@ -3,3 +3,6 @@ lockstep_library(preflight
           name_filter.cc network_checks.cc preflight.cc probes.cc rdma_checks.cc text.cc
   USES lockstep_plan
   PRIVATE ${CMAKE_DL_LIBS})
+
+list(JOIN LOCKSTEP_GPU_CODE " " gpu_code)
+target_compile_definitions(lockstep_preflight PRIVATE LOCKSTEP_GPU_CODE="${gpu_code}")

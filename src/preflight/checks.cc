@@ -23,6 +23,7 @@ std::vector<Finding> check_machine(const Machine& machine, const Job& job, Scope
       {"locked memory", check_locked_memory, spread},
       {"gpudirect", check_gpudirect, nccl && spread},
       {"gpus", check_gpus, job.gpus},
+      {"gpu code", check_gpu_code, job.gpus && !machine.gpu_code.empty()},
       {"nvlink fabric", check_fabric, nccl},
       {"imex", check_imex, may_use_fabric(machine, job)}};
 

@@ -14,9 +14,10 @@ struct Job {
   bool gpus = false;
   int32_t nodes = 1;
   int32_t local_ranks = 1;
+  int32_t first_gpu = 0;
   std::string address;  // This node's, as the others reach it. Empty if unknown or alone.
 
-  LOCKSTEP_WIRE_FIELDS(gpus, nodes, local_ranks, address)
+  LOCKSTEP_WIRE_FIELDS(gpus, nodes, local_ranks, first_gpu, address)
 };
 
 enum class Scope : uint8_t {
@@ -46,6 +47,7 @@ Finding check_roce_gid(const Machine& machine, const Job& job);
 Finding check_locked_memory(const Machine& machine, const Job& job);
 Finding check_gpudirect(const Machine& machine, const Job& job);
 Finding check_gpus(const Machine& machine, const Job& job);
+Finding check_gpu_code(const Machine& machine, const Job& job);
 Finding check_fabric(const Machine& machine, const Job& job);
 Finding check_imex(const Machine& machine, const Job& job);
 

@@ -20,13 +20,12 @@ Cuda::Cuda() : library_("libcuda.so.1") {
   call("cuInit", 0U);
 }
 
-int Cuda::use(int ordinal) const {
+void Cuda::use(int ordinal) const {
   int device = 0;
   void* context = nullptr;
   call("cuDeviceGet", &device, ordinal);
   call("cuDevicePrimaryCtxRetain", &context, device);
   call("cuCtxSetCurrent", context);
-  return device;
 }
 
 Cuda::Address Cuda::allocate(size_t bytes) const {

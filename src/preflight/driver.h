@@ -37,8 +37,8 @@ class Cuda {
     require(library_.call(function, args...), function);
   }
 
-  // Makes the GPU's primary context current, as cudaSetDevice does, and returns its CUdevice.
-  int use(int ordinal) const;
+  // Makes the GPU's primary context current, as cudaSetDevice does.
+  void use(int ordinal) const;
   Address allocate(size_t bytes) const;
   // Whether the default stream has done all that it was given.
   bool idle() const;

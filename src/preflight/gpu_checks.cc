@@ -26,6 +26,17 @@ bool has_lost_bandwidth(const FabricPort& port) {
   return (port.health & 3U) == 1;
 }
 
+// Machine code ("sm_80") runs on later GPUs of its major version, and PTX ("compute_80") on all
+// later ones. A final "a" ties either to one compute capability, and an "f" to one major version.
+bool runs_on(std::string_view code, int32_t capability) {
+  const bool exact = code.ends_with('a');
+  const bool one_major = code.starts_with("sm_") || code.ends_with('f');
+  code = code.substr(0, code.find_last_not_of("af") + 1);
+  const int64_t built = number_in(code.substr(code.find('_') + 1)).value_or(0);
+  if (exact) return capability == built;
+  return capability >= built && (!one_major || capability / 10 == built / 10);
+}
+
 }  // namespace
 
 bool may_use_fabric(const Machine& machine, const Job& job) {
@@ -62,6 +73,30 @@ Finding check_gpus(const Machine& machine, const Job& job) {
     names.push_back(gpu.name);
   }
   return passed(fmt::format("{} x {}", gpus.size(), distinct_list(names)));
+}
+
+Finding check_gpu_code(const Machine& machine, const Job& job) {
+  constexpr int32_t kAmpere = 80;
+  if (!job.gpus) return not_checked(kNoGpu);
+  const std::vector<Gpu>& gpus = machine.gpus.items;
+  if (gpus.empty() || gpus[0].capability == 0) return not_checked("the driver has named no GPU");
+  const std::string built = machine.gpu_code.empty() ? "the CPU" : distinct_list(machine.gpu_code);
+  for (int64_t rank = 0; rank < job.local_ranks; ++rank) {
+    const int64_t ordinal = (job.first_gpu + rank) % std::ssize(gpus);
+    const Gpu& gpu = gpus[ordinal];
+    const auto runs = [&](const std::string& code) { return runs_on(code, gpu.capability); };
+    if (std::ranges::any_of(machine.gpu_code, runs)) continue;
+    return failed(
+        fmt::format("this lockstep is built for {}, and GPU {} ({}) is sm_{}", built, ordinal,
+                    gpu.name, gpu.capability),
+        gpu.capability < kAmpere
+            ? "lockstep needs sm_80 or later: hide this GPU with CUDA_VISIBLE_DEVICES, or pass "
+              "--device cpu."
+            : fmt::format("Build it with -DLOCKSTEP_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES={0}, or the "
+                          "image with --build-arg ARCHITECTURES={0}.",
+                          gpu.capability));
+  }
+  return passed(fmt::format("this lockstep is built for {}, which every GPU runs", built));
 }
 
 Finding check_fabric(const Machine& machine, const Job& job) {

@@ -187,7 +187,8 @@ Imex read_imex(const Root& root, bool simulated) {
   return imex;
 }
 
-// Each line is a GPU, as in "name=GB200 state=3 cluster=5f0c clique=1 health=0xaa".
+// Each line is a GPU, as in "name=GB200 capability=100 state=3 cluster=5f0c clique=1 health=0xaa".
+// With "code=sm_80,sm_90a" a line also stands in for the build.
 void read_simulated_gpus(const Root& root, Machine& machine) {
   for (const std::string& line : root.lines("/simulated-gpus")) {
     if (line.starts_with('#')) continue;
@@ -200,7 +201,9 @@ void read_simulated_gpus(const Root& root, Machine& machine) {
     };
     const auto number = [&](const std::string& key) { return number_in(field(key)).value_or(0); };
     machine.simulated = true;
-    machine.gpus.items.push_back({.name = "simulated " + field("name")});
+    machine.gpus.items.push_back({.name = "simulated " + field("name"),
+                                  .capability = static_cast<int32_t>(number("capability"))});
+    if (!field("code").empty()) machine.gpu_code = parts_of(field("code"), ",");
     machine.fabric.items.push_back({.state = static_cast<int32_t>(number("state")),
                                     .cluster = field("cluster"),
                                     .clique = static_cast<uint32_t>(number("clique")),
@@ -234,6 +237,7 @@ const InterfaceAddress* Machine::interface_with(std::string_view address) const 
 Machine read_machine(const std::string& system_root) {
   const Root root(system_root);
   Machine machine{.variables = read_site_settings(system_root), .interfaces = read_interfaces()};
+  machine.gpu_code = parts_of(LOCKSTEP_GPU_CODE, " ");
   read_names(root, machine);
   read_limits(root, machine);
   read_shared_memory(root, machine);

@@ -59,12 +59,13 @@ struct Probed {
 struct Gpu {
   std::string name;
   std::string uuid;
+  int32_t capability = 0;  // As 10 major + minor: 90 for an H100. 0 if unknown.
   int64_t total_bytes = 0;
   int64_t free_bytes = 0;
   // Of creating, exporting and importing fabric memory: empty on success, absent if not tried.
   std::optional<std::string> fabric_error;
 
-  LOCKSTEP_WIRE_FIELDS(name, uuid, total_bytes, free_bytes, fabric_error)
+  LOCKSTEP_WIRE_FIELDS(name, uuid, capability, total_bytes, free_bytes, fabric_error)
 };
 
 // A GPU's place in an NVLink fabric, in NVML's numbers.
@@ -111,6 +112,8 @@ struct Machine {
   bool shows_gpus = false;
   bool simulated = false;  // Its GPUs come from the file `simulated-gpus`.
   Imex imex;
+  // What this program's kernels are compiled for, as in "sm_90a". Empty in a build for the CPU.
+  std::vector<std::string> gpu_code;
 
   // These are left to probes.h, unless they are simulated.
   Probed<Gpu> gpus;
@@ -125,8 +128,8 @@ struct Machine {
 
   LOCKSTEP_WIRE_FIELDS(host, boot_id, listed_address, variables, interfaces, shared_bytes,
                        lockable_bytes, stack_bytes, open_files, loses_ipc, rdma_ports,
-                       has_verbs_devices, has_peer_memory, shows_gpus, simulated, imex, gpus,
-                       fabric, registrations, cuda_version, nccl_version)
+                       has_verbs_devices, has_peer_memory, shows_gpus, simulated, imex, gpu_code,
+                       gpus, fabric, registrations, cuda_version, nccl_version)
 };
 
 // From the files under `system_root`, and from this process's environment, host name and network

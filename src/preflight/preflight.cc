@@ -14,7 +14,12 @@ std::vector<Finding> check_node(const Layout& layout, const LocalNode& local) {
   const Job job{.gpus = layout.device == Device::kCuda || machine.simulated,
                 .nodes = layout.nodes,
                 .local_ranks = static_cast<int>(layout.ranks_of_node(local.node).size()),
+                .first_gpu = local.first_gpu,
                 .address = local.address};
+  if (!machine.simulated && job.gpus) {
+    // A driver that fails is left to the ranks to report: it may only have been slow to start.
+    machine.gpus.items = probe_gpu_models(kProbeLimit).items;
+  }
   if (!machine.simulated && !machine.imex.channel && may_use_fabric(machine, job)) {
     machine.fabric = probe_fabric(kProbeLimit);
   }

@@ -22,11 +22,13 @@ struct LocalNode {
   int node = 0;
   std::string address;  // By which it reaches the leader, or is reached. Empty on one node.
   std::string system_root = "/";
+  int first_gpu = 0;
 };
 
-// Makes only the checks that `layout` needs, and contacts nobody. It reads a few files, except that
-// a CUDA cell of several nodes that has no IMEX channel also asks NVML, in a child process, and
-// blocks for up to 10 s. Throws an input error if the system root is no folder.
+// Makes only the checks that `layout` needs, and contacts nobody. It reads a few files. A CUDA cell
+// also has the driver list its GPUs, and asks NVML if it spans nodes and has no IMEX channel; each
+// of those runs in a child process, for up to 10 s. Throws an input error if the system root is no
+// folder.
 std::vector<Finding> check_node(const Layout& layout, const LocalNode& local);
 
 // Logs each warning. If any check has failed, throws a system error with every failure and its fix.

@@ -98,22 +98,37 @@ void share_fabric_memory(const Cuda& cuda, int ordinal) {
   cuda.call("cuMemImportFromShareableHandle", &handle, exported.data(), kFabricHandle);
 }
 
-std::vector<Gpu> ask_cuda(bool with_fabric) {
-  const Cuda cuda;
+// It makes no context, and so takes no memory on any GPU.
+std::vector<Gpu> list_gpus(const Cuda& cuda) {
+  constexpr int kCapabilityMajor = 75;
+  constexpr int kCapabilityMinor = 76;
   int count = 0;
   cuda.call("cuDeviceGetCount", &count);
   if (count == 0) fail(ErrorKind::kSystem, "the CUDA driver shows no GPU");
-  std::vector<Gpu> gpus(count);
+  std::vector<Gpu> gpus;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
-    Gpu& gpu = gpus[ordinal];
-    const int device = cuda.use(ordinal);
+    int device = 0;
     std::array<char, 256> name{};
     Uuid uuid{};
+    int major = 0;
+    int minor = 0;
+    cuda.call("cuDeviceGet", &device, ordinal);
     cuda.call("cuDeviceGetName", name.data(), static_cast<int>(name.size() - 1), device);
     cuda.call("cuDeviceGetUuid_v2", uuid.data(), device);
+    cuda.call("cuDeviceGetAttribute", &major, kCapabilityMajor, device);
+    cuda.call("cuDeviceGetAttribute", &minor, kCapabilityMinor, device);
+    gpus.push_back({name.data(), hexadecimal(uuid), 10 * major + minor});
+  }
+  return gpus;
+}
+
+std::vector<Gpu> try_gpus(bool with_fabric) {
+  const Cuda cuda;
+  std::vector<Gpu> gpus = list_gpus(cuda);
+  for (int ordinal = 0; ordinal < std::ssize(gpus); ++ordinal) {
+    Gpu& gpu = gpus[ordinal];
+    cuda.use(ordinal);
     cuda.call("cuMemGetInfo_v2", &gpu.free_bytes, &gpu.total_bytes);
-    gpu.name = name.data();
-    gpu.uuid = hexadecimal(uuid);
     if (with_fabric) gpu.fabric_error = error_of([&] { share_fabric_memory(cuda, ordinal); });
   }
   return gpus;
@@ -197,12 +212,16 @@ Probed<FabricPort> probe_fabric(Milliseconds limit) {
   return probe<FabricPort>("NVML", limit, ask_nvml);
 }
 
+Probed<Gpu> probe_gpu_models(Milliseconds limit) {
+  return probe<Gpu>("the CUDA driver", limit, [] { return list_gpus(Cuda()); });
+}
+
 void probe_drivers(Machine& machine, bool gpus, Milliseconds limit) {
   if (machine.simulated) return;
   if (gpus) {
     machine.fabric = probe_fabric(limit);
     const bool with_fabric = !nvlink_domain(machine).empty();
-    machine.gpus = probe<Gpu>("the CUDA driver", limit, [&] { return ask_cuda(with_fabric); });
+    machine.gpus = probe<Gpu>("the CUDA driver", limit, [&] { return try_gpus(with_fabric); });
     machine.cuda_version = version_of("libcuda.so.1", "cuDriverGetVersion", limit);
     machine.nccl_version = version_of("libnccl.so.2", "ncclGetVersion", limit);
   }

@@ -10,6 +10,9 @@ namespace lockstep::preflight {
 // NVML's view of all of the machine's GPUs.
 Probed<FabricPort> probe_fabric(Milliseconds limit);
 
+// The names and compute capabilities of the GPUs that CUDA shows.
+Probed<Gpu> probe_gpu_models(Milliseconds limit);
+
 // Fills in all that read_machine leaves out. It leaves the GPUs alone unless `gpus` is set, and a
 // simulated machine altogether.
 void probe_drivers(Machine& machine, bool gpus, Milliseconds limit);

@@ -146,6 +146,37 @@ TEST_F(Checks, FabricHealthIsReadByField) {
   EXPECT_TRUE(is(check(), "nvlink fabric", kWarn, "GPU 1 has not joined"));
 }
 
+// The rules are those of "Binary Compatibility" and "PTX Compatibility" in CUDA's programming
+// guide.
+TEST_F(Checks, TheBuildMustHaveCodeForEachGpu) {
+  for (const auto& [gpu, status] : {std::pair{"capability=90 code=sm_90a", kPass},
+                                    {"capability=100 code=sm_90a", kFail},
+                                    {"capability=100 code=compute_90a", kFail},
+                                    {"capability=89 code=sm_80,sm_90a", kPass},
+                                    {"capability=80 code=sm_86", kFail},
+                                    {"capability=90 code=sm_80", kFail},
+                                    {"capability=103 code=sm_100", kPass},
+                                    {"capability=103 code=sm_100a", kFail},
+                                    {"capability=120 code=compute_100f", kFail},
+                                    {"capability=120 code=compute_80", kPass},
+                                    {"capability=75 code=compute_80", kFail}}) {
+    put("/simulated-gpus", gpu);
+    EXPECT_TRUE(is(check(), "gpu code", status)) << gpu;
+  }
+  Machine without_cuda = machine();
+  without_cuda.gpu_code.clear();
+  EXPECT_TRUE(is(check(without_cuda), "gpu code", kWarn, "built for the CPU"));
+}
+
+TEST_F(Checks, ServeIsRefusedOnlyForTheGpusThatItTakes) {
+  put("/simulated-gpus", "name=H100 capability=90 code=sm_90a\nname=B200 capability=100");
+  const Layout layout{.stage_layers = {{0, 1}}};
+  EXPECT_NO_THROW(enforce(check_node(layout, {.system_root = root_})));
+  EXPECT_TRUE(
+      fails_with([&] { enforce(check_node(layout, {.system_root = root_, .first_gpu = 1})); },
+                 {"GPU 1 (simulated B200) is sm_100", "-DCMAKE_CUDA_ARCHITECTURES=100"}));
+}
+
 TEST(NameFilter, FollowsNcclsManual) {
   EXPECT_TRUE(NameFilter("eth").selects("eth1"));
   EXPECT_FALSE(NameFilter("=eth").selects("eth1"));
@@ -295,11 +326,14 @@ TEST_F(Checks, ProbesTryWhatNcclWould) {
     setenv("FAILING_CALL", failing_call, 1);
     Machine node = machine();
     node.imex.channel = 0;
+    node.gpu_code = {"sm_90a"};
     probe_drivers(node, true, Milliseconds(60'000));
     return check(node);
   };
   const std::vector<Finding> healthy = probed("");
   EXPECT_TRUE(is(healthy, "gpus", kPass, "1 x NVIDIA GB200"));
+  EXPECT_TRUE(is(healthy, "gpu code", kFail, "(NVIDIA GB200) is sm_100"));
+  EXPECT_EQ(probe_gpu_models(Milliseconds(60'000)).items.at(0).capability, 100);
   EXPECT_TRUE(is(healthy, "nvlink fabric", kPass, "ab" + std::string(30, '0') + ".7"));
   for (const char* name : {"imex", "locked memory", "gpudirect"})
     EXPECT_TRUE(is(healthy, name, kPass));

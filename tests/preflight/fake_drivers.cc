@@ -66,6 +66,11 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice) {
   std::strncpy(name, "NVIDIA GB200", size);
   return CUDA_SUCCESS;
 }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  const bool major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+  *value = major ? 10 : 0;
+  return result(__func__, major || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice) {
   return give(uuid, CUuuid{{1, 2}});
 }
