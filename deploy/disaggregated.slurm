@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
 #SBATCH --job-name=lockstep-disaggregated
+#SBATCH --exclusive
+#SBATCH --mem=0
 #
 # Starts prefill cells, decode cells and their router, with one task a GPU, and benchmarks them. It
 # takes the 14 arguments of TensorRT-LLM's disaggr_torch.slurm:
@@ -7,6 +9,7 @@
 #   LOCKSTEP_MODEL=MODEL sbatch --nodes=3 --ntasks=12 --ntasks-per-node=4 --gres=gpu:4 --segment=3 \
 #     deploy/disaggregated.slurm 1 4 4 4480 true 1 8 1024 1024 true 0.7 0 0 "64 512"
 #
+# The two lines above take whole nodes: Slurm's default is one CPU, and its memory, for each task.
 # docs/deploy.md lists the arguments and the other variables.
 #
 # Has run under Slurm 22.05 on three nodes that were network namespaces of one machine, with CPU
@@ -103,10 +106,10 @@ YAML
 # srun hands the environment to every task, so only this job's nodes can join a cell.
 export LOCKSTEP_JOIN_TOKEN=${LOCKSTEP_JOIN_TOKEN:-$(head -c 24 /dev/urandom | base64)}
 
-# On each node, a cell's first task runs all its ranks there. So that one needs all the cores, and
-# the others end at once, which must not end the step.
+# On each node, a cell's first task runs all its ranks there. So that one needs all the cores and
+# GPUs, and the others end at once, which must not end the step.
 srun --ntasks="$tasks" --ntasks-per-node="$per_node" --distribution=block --cpu-bind=none \
-  --propagate=NONE --wait=0 --kill-on-bad-exit=1 \
+  --gpu-bind=none --propagate=NONE --wait=0 --kill-on-bad-exit=1 \
   "$program" serve --dialect trtllm --config "$folder/config.yaml" "${serve_flags[@]}" &
 step=$!
 

@@ -45,7 +45,10 @@ spec:
                   valueFrom:
                     secretKeyRef: {name: lockstep, key: join-token}
               # For RDMA, also ask for your device plug-in's resource, such as rdma/hca.
+              # Without a request for CPUs, a pod is the first to be starved and evicted. A limit on
+              # them would throttle the ranks, which poll.
               resources:
+                requests: {cpu: 32, memory: 128Gi}
                 limits: {nvidia.com/gpu: 8}
               securityContext:
                 capabilities: {add: [IPC_LOCK]}

@@ -2,6 +2,7 @@
 #SBATCH --job-name=lockstep
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #
 # Checks the allocation with lockstep doctor, then serves on all of it:
 #

@@ -135,3 +135,18 @@ def test_the_installed_program_runs(tmp_path):
     assert version == run("--version").stdout
     assert os.access(tmp_path / "share" / "doc" / "lockstep" / "deploy" / "slurm.sh", os.X_OK)
     assert (tmp_path / "share" / "bash-completion" / "completions" / "lockstep").is_file()
+
+
+@pytest.mark.parametrize("script", ["slurm.sh", "disaggregated.slurm"])
+def test_a_slurm_job_takes_all_the_cores_and_memory_of_its_nodes(script):
+    # sbatch reads its options up to the first command.
+    head = re.split(r"^[^#]", (DEPLOY / script).read_text(), maxsplit=1, flags=re.M)[0]
+    assert {"--exclusive", "--mem=0"} <= set(re.findall(r"^#SBATCH (\S+)$", head, re.M))
+
+
+def test_the_image_has_nccl_and_code_for_every_deployments_gpu():
+    _, build, final = re.split(r"^FROM ", (DEPLOY / "Dockerfile").read_text(), flags=re.M)
+    assert {"90", "100"} <= set(re.search('ARCHITECTURES="(.*)"', build)[1].split(";"))
+    assert "-DCMAKE_CUDA_ARCHITECTURES=$ARCHITECTURES" in build
+    assert "libnccl-dev=$NCCL" in build
+    assert all("\nARG NCCL\n" in stage and "libnccl2=$NCCL" in stage for stage in (build, final))
