@@ -42,25 +42,26 @@ std::string hmac_sha256(std::string_view key, std::string_view message) {
   return code;
 }
 
-Sha256::Sha256() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
-  check_openssl(context_ && EVP_DigestInit_ex(context_.get(), EVP_sha256(), nullptr) == 1,
-                "begin a SHA-256");
+Digest::Digest(Algorithm algorithm) : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+  const EVP_MD* type = algorithm == Algorithm::kSha1 ? EVP_sha1() : EVP_sha256();
+  check_openssl(context_ && EVP_DigestInit_ex(context_.get(), type, nullptr) == 1,
+                "begin a digest");
 }
 
-void Sha256::update(std::string_view bytes) {
+void Digest::update(std::string_view bytes) {
   check_openssl(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()) == 1,
-                "continue a SHA-256");
+                "continue a digest");
 }
 
-std::string Sha256::finish() {
-  std::string digest(SHA256_DIGEST_LENGTH, '\0');
+std::string Digest::finish() {
+  std::string digest(EVP_MD_CTX_get_size(context_.get()), '\0');
   check_openssl(EVP_DigestFinal_ex(context_.get(), writable_bytes(digest), nullptr) == 1,
-                "end a SHA-256");
+                "end a digest");
   return digest;
 }
 
 std::string sha256(std::string_view bytes) {
-  Sha256 hash;
+  Digest hash(Digest::Algorithm::kSha256);
   hash.update(bytes);
   return hash.finish();
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -19,12 +20,14 @@ bool same_secret(std::string_view one, std::string_view other);
 // 32 bytes.
 std::string hmac_sha256(std::string_view key, std::string_view message);
 
-class Sha256 {
+class Digest {
  public:
-  Sha256();
+  enum class Algorithm : uint8_t { kSha256, kSha1 };  // SHA-1 only to check git's object ids.
+
+  explicit Digest(Algorithm algorithm);
 
   void update(std::string_view bytes);
-  // The 32 bytes of the digest. Call it once.
+  // The bytes of the digest. Call it once.
   std::string finish();
 
  private:

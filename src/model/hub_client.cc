@@ -1,15 +1,10 @@
 #include "model/hub_client.h"
 
 #include <curl/curl.h>
-#include <unistd.h>
 
-#include <algorithm>
-#include <cerrno>
 #include <charconv>
-
-#include "base/error.h"
-#include "base/file.h"
-#include "model/hub_cache.h"
+#include <exception>
+#include <utility>
 
 namespace lockstep {
 namespace {
@@ -17,77 +12,47 @@ namespace {
 constexpr long kMaxRedirects = 10;
 constexpr long kConnectSeconds = 10;
 
-int64_t parse_count(std::string_view text, int64_t fallback) {
-  std::from_chars(text.data(), text.data() + text.size(), fallback);
-  return fallback;
+int64_t leading_number(std::string_view text, int64_t otherwise) {
+  std::from_chars(text.data(), text.data() + text.size(), otherwise);
+  return otherwise;
 }
 
-long seconds_in(const char* variable) {
-  return std::clamp<long>(parse_count(environment(variable), 30), 1, 600);
+// As in "https://host:port/", from an address that may go on with a path.
+std::string origin_of(const std::string& url) {
+  const size_t scheme = url.find("://");
+  return url.substr(0, url.find('/', scheme == std::string::npos ? 0 : scheme + 3)) + "/";
 }
 
-std::string read_token() {
-  std::string token = first_set({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
-  if (token.empty()) {
-    std::string path = environment("HF_TOKEN_PATH");
-    if (path.empty()) path = hub_home() + "/token";
-    if (access(path.c_str(), R_OK) == 0) token = read_file(path);
-  }
-  std::erase_if(token, [](unsigned char letter) { return letter <= ' '; });
-  return token;
-}
+// Carries an exception past libcurl, which is C.
+struct BodyReceiver {
+  std::function<void(std::string_view)> take;
+  std::exception_ptr failure;
 
-int status_of(CURL* curl) {
-  long status = 0;
-  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
-  return static_cast<int>(status);
-}
-
-struct Appender {
-  CURL* curl;
-  int fd;
-  const std::function<void(int64_t)>& report;
-  int64_t size = 0;
-  bool started = false;
-  int error = 0;  // The errno of a failed write.
-
-  bool take(std::string_view bytes) {
-    // A server that ignores the range sends the whole file again.
-    if (!std::exchange(started, true) && status_of(curl) != 206) {
-      size = 0;
-      if (ftruncate(fd, 0) != 0) error = errno;
+  static size_t receive(char* data, size_t /*unit*/, size_t bytes, void* address) {
+    auto& self = *static_cast<BodyReceiver*>(address);
+    try {
+      self.take({data, bytes});
+      return bytes;
+    } catch (...) {
+      self.failure = std::current_exception();
+      return 0;
     }
-    while (error == 0 && !bytes.empty()) {
-      const ssize_t count = pwrite(fd, bytes.data(), bytes.size(), size);
-      if (count >= 0) {
-        size += count;
-        bytes.remove_prefix(count);
-      } else if (errno != EINTR) {
-        error = errno;
-      }
-    }
-    report(size);
-    return error == 0;
-  }
-
-  static size_t receive(char* data, size_t /*unit*/, size_t bytes, void* self) {
-    return static_cast<Appender*>(self)->take({data, bytes}) ? bytes : 0;
   }
 };
 
-}  // namespace
-
-HubClient::HubClient()
-    : endpoint_(environment("HF_ENDPOINT")),
-      token_(read_token()),
-      curl_(curl_easy_init(), curl_easy_cleanup) {
-  if (!curl_) fail(ErrorKind::kSystem, "libcurl could not start");
-  while (endpoint_.ends_with('/')) endpoint_.pop_back();
-  if (endpoint_.empty()) endpoint_ = "https://huggingface.co";
+int abort_if_stopped(void* stop, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+  return static_cast<std::stop_token*>(stop)->stop_requested() ? 1 : 0;
 }
 
-std::string HubClient::locate(const std::string& repo, const std::string& revision,
-                              const std::string& file) {
+}  // namespace
+
+HubClient::HubClient(const HubSettings& settings, std::stop_token stop)
+    : settings_(settings), stop_(std::move(stop)), curl_(curl_easy_init(), curl_easy_cleanup) {
+  if (!curl_) fail(ErrorKind::kSystem, "libcurl could not start");
+}
+
+std::string HubClient::url_of(const std::string& repo, const std::string& revision,
+                              const std::string& file) const {
   const auto escape = [&](const std::string& text) {
     const std::unique_ptr<char, void (*)(void*)> escaped(
         curl_easy_escape(curl_.get(), text.data(), static_cast<int>(text.size())), curl_free);
@@ -97,35 +62,59 @@ std::string HubClient::locate(const std::string& repo, const std::string& revisi
   for (size_t at = name.find("%2F"); at != std::string::npos; at = name.find("%2F", at)) {
     name.replace(at, 3, "/");
   }
-  return fmt::format("/{}/resolve/{}/{}", repo, escape(revision), name);
+  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repo, escape(revision), name);
 }
 
-void HubClient::prepare(const std::string& path, long patience_seconds) {
+void HubClient::prepare(const std::string& url, std::chrono::seconds timeout) {
   CURL* curl = curl_.get();
   curl_easy_reset(curl);
-  curl_easy_setopt(curl, CURLOPT_URL, (endpoint_ + path).c_str());
+  curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
   curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
   curl_easy_setopt(curl, CURLOPT_USERAGENT, "lockstep");
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, patience_seconds);
-  if (!token_.empty()) {
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, static_cast<long>(timeout.count()));
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, abort_if_stopped);
+  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &stop_);
+  if (!settings_.token.empty()) {
     // libcurl withholds this once a redirect changes the host, port or scheme.
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, token_.c_str());
+    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings_.token.c_str());
   }
-  const std::string bundle = first_set({"CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"});
-  if (!bundle.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle.c_str());
+  if (!settings_.certificates.empty()) {
+    curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.certificates.c_str());
+  }
 }
 
-void HubClient::fail_transfer(const std::string& path, int code) const {
-  const std::string reason = code == CURLE_HTTP_RETURNED_ERROR
-                                 ? fmt::format("HTTP {}", status_of(curl_.get()))
-                                 : curl_easy_strerror(static_cast<CURLcode>(code));
-  fail(ErrorKind::kPeer,
-       "cannot fetch {}{}: {}; check the network and HF_ENDPOINT, then run again to resume",
-       endpoint_, path, reason);
+void HubClient::throw_if_transient(const std::string& url, int code) const {
+  if (status() == 408 || status() == 429 || status() >= 500) {
+    throw TransientHubError(fmt::format("{} answered HTTP {}", url, status()), retry_after());
+  }
+  if (code == CURLE_OK) return;
+  throw TransientHubError(
+      fmt::format("cannot fetch {}: {}", url, curl_easy_strerror(static_cast<CURLcode>(code))));
+}
+
+std::optional<std::chrono::seconds> HubClient::retry_after() const {
+  // huggingface.co gives the end of its window instead, as in: RateLimit: "resolvers";r=0;t=55
+  std::string limit = header("RateLimit");
+  std::erase(limit, ' ');
+  constexpr std::string_view kSpent = ";r=0;t=";
+  if (const size_t at = limit.find(kSpent); status() == 429 && at != std::string::npos) {
+    return std::chrono::seconds(leading_number(limit.substr(at + kSpent.size()), 0));
+  }
+  curl_off_t seconds = 0;  // libcurl reads both a number and a date.
+  curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &seconds);
+  if (seconds <= 0) return std::nullopt;
+  return std::chrono::seconds(seconds);
+}
+
+int HubClient::status() const {
+  long status = 0;
+  curl_easy_getinfo(curl_.get(), CURLINFO_RESPONSE_CODE, &status);
+  return static_cast<int>(status);
 }
 
 std::string HubClient::header(const char* name) const {
@@ -135,54 +124,55 @@ std::string HubClient::header(const char* name) const {
              : "";
 }
 
-RemoteFile HubClient::describe(const std::string& path) {
+RemoteFile HubClient::describe(const std::string& url) {
   CURL* curl = curl_.get();
-  prepare(path, seconds_in("HF_HUB_ETAG_TIMEOUT"));
+  prepare(url, settings_.describe_timeout);
   curl_easy_setopt(curl, CURLOPT_NOBODY, 1L);
   // Only the hub knows the commit, so follow it to a renamed repository or its own cache, but not
   // to the storage of a large file.
   for (long hops = 0;; ++hops) {
-    const CURLcode code = hops < kMaxRedirects ? curl_easy_perform(curl) : CURLE_TOO_MANY_REDIRECTS;
-    if (code != CURLE_OK) fail_transfer(path, code);
+    throw_if_transient(url,
+                       hops < kMaxRedirects ? curl_easy_perform(curl) : CURLE_TOO_MANY_REDIRECTS);
     char* target = nullptr;
     curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &target);
     const std::string next = target != nullptr ? target : "";
-    if (!next.starts_with(endpoint_ + "/") || !header("X-Linked-Size").empty()) break;
+    if (!next.starts_with(origin_of(url)) || !header("X-Linked-Size").empty()) break;
     curl_easy_setopt(curl, CURLOPT_URL, next.c_str());
   }
 
-  const bool stored_elsewhere = status_of(curl) / 100 == 3;
-  RemoteFile file{.status = stored_elsewhere ? 200 : status_of(curl),
+  const bool stored_elsewhere = status() / 100 == 3;
+  RemoteFile file{.status = stored_elsewhere ? 200 : status(),
                   .commit = header("X-Repo-Commit"),
                   .etag = header("X-Linked-Etag")};
   if (file.etag.empty()) file.etag = header("ETag");
   if (file.etag.starts_with("W/")) file.etag.erase(0, 2);
   std::erase(file.etag, '"');
-  file.size = parse_count(header("X-Linked-Size"),
-                          stored_elsewhere ? -1 : parse_count(header("Content-Length"), -1));
+  file.size = leading_number(header("X-Linked-Size"),
+                             stored_elsewhere ? -1 : leading_number(header("Content-Length"), -1));
   return file;
 }
 
-void HubClient::append(const std::string& path, int fd,
-                       const std::function<void(int64_t)>& report) {
+void HubClient::get(const std::string& url, int64_t first,
+                    const std::function<void(int64_t, std::string_view)>& take) {
+  int64_t received = 0;
+  const auto sends_file = [this] { return status() == 200 || status() == 206; };
+  BodyReceiver receiver{[&](std::string_view bytes) {
+    if (!sends_file()) return;
+    take((status() == 206 ? first : 0) + received, bytes);
+    received += std::ssize(bytes);
+  }};
   CURL* curl = curl_.get();
-  Appender appender{.curl = curl, .fd = fd, .report = report, .size = lseek(fd, 0, SEEK_END)};
-  prepare(path, seconds_in("HF_HUB_DOWNLOAD_TIMEOUT"));
+  prepare(url, settings_.download_timeout);
   curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
   curl_easy_setopt(curl, CURLOPT_MAXREDIRS, kMaxRedirects);
-  curl_easy_setopt(curl, CURLOPT_FAILONERROR, 1L);
   curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L << 10);
-  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Appender::receive);
-  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &appender);
-  if (appender.size > 0) {
-    curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", appender.size).c_str());
-  }
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, BodyReceiver::receive);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &receiver);
+  if (first > 0) curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", first).c_str());
   const CURLcode code = curl_easy_perform(curl);
-  if (appender.error != 0) {
-    errno = appender.error;
-    fail_errno(fmt::format("cannot store {}{} in the cache (HF_HOME moves it)", endpoint_, path));
-  }
-  if (code != CURLE_OK) fail_transfer(path, code);
+  if (receiver.failure) std::rethrow_exception(receiver.failure);
+  throw_if_transient(url, code);
+  if (!sends_file()) fail(ErrorKind::kPeer, "{} answered HTTP {}", url, status());
 }
 
 }  // namespace lockstep

@@ -1,9 +1,16 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <stop_token>
 #include <string>
+#include <string_view>
+
+#include "base/error.h"
+#include "model/hub_settings.h"
 
 namespace lockstep {
 
@@ -15,28 +22,40 @@ struct RemoteFile {
   int64_t size = -1;  // -1 if unknown.
 };
 
-// HTTP to the hub at HF_ENDPOINT, as the user whose token is in the environment or on disk. The
-// token goes to that host alone. A hub that cannot be reached, or falls silent, is a peer error.
+// A failure that another attempt may not have: a broken or silent connection, or HTTP 408, 429 or
+// 5xx.
+struct TransientHubError : Error {
+  explicit TransientHubError(const std::string& message,
+                             std::optional<std::chrono::seconds> wait = {})
+      : Error(ErrorKind::kPeer, message), retry_after(wait) {}
+
+  std::optional<std::chrono::seconds> retry_after;  // How long the hub has asked to be left alone.
+};
+
+// One thread's HTTP connection to the hub. The token goes to that host alone.
 class HubClient {
  public:
-  HubClient();
+  // `settings` outlives it. Once `stop` is requested, a request fails within a second.
+  HubClient(const HubSettings& settings, std::stop_token stop);
 
-  const std::string& endpoint() const { return endpoint_; }
-  // The path of a file's address.
-  std::string locate(const std::string& repo, const std::string& revision, const std::string& file);
+  std::string url_of(const std::string& repo, const std::string& revision,
+                     const std::string& file) const;
 
-  RemoteFile describe(const std::string& path);
-  // Appends the rest of the file to `fd`, which holds its first bytes, and reports how many it
-  // holds as they arrive. What has arrived is kept if the transfer fails.
-  void append(const std::string& path, int fd, const std::function<void(int64_t)>& report);
+  RemoteFile describe(const std::string& url);
+  // Asks for the file from byte `first` on, and hands `take` each block with its offset. The first
+  // offset is 0 if the server ignores ranges.
+  void get(const std::string& url, int64_t first,
+           const std::function<void(int64_t offset, std::string_view bytes)>& take);
 
  private:
-  void prepare(const std::string& path, long patience_seconds);
-  [[noreturn]] void fail_transfer(const std::string& path, int code) const;
+  void prepare(const std::string& url, std::chrono::seconds timeout);
+  void throw_if_transient(const std::string& url, int code) const;
+  std::optional<std::chrono::seconds> retry_after() const;
+  int status() const;
   std::string header(const char* name) const;
 
-  std::string endpoint_;
-  std::string token_;
+  const HubSettings& settings_;
+  std::stop_token stop_;
   std::unique_ptr<void, void (*)(void*)> curl_;
 };
 

@@ -1,13 +1,20 @@
 #include "model/hub.h"
 
+#include <fcntl.h>
 #include <gtest/gtest.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <condition_variable>
 #include <cstdlib>
+#include <ctime>
+#include <filesystem>
 #include <future>
 #include <map>
+#include <mutex>
 
+#include "base/crypto.h"
 #include "model/mock_server.h"
 #include "model/support.h"
 #include "support/errors.h"
@@ -24,7 +31,17 @@ std::string reply(int status, const std::string& headers = "", std::string_view 
 }
 
 std::string etag_of(const std::string& content) {
-  return fmt::format("{:x}", hash_bytes(content));
+  if (content == "tokens")
+    return "de2423c9d1f20f8f077ffcf5882e68bffaf247a3";  // From git hash-object.
+  if (content == "first shard")
+    return "a3e22cd5cca8db957aece026c784a8a626125cc0402be8f62c8eab5a8065506a";  // From sha256sum.
+  // Most small files come with an ETag that is no hash, as from some mirrors.
+  return content.size() < 1000 ? fmt::format("x{:x}", hash_bytes(content))
+                               : to_hex(sha256(content));
+}
+
+std::string download(const std::string& revision = "", ModelFiles files = {}) {
+  return resolve_model(kRepo, revision, files, {.first_retry_pause = Milliseconds(1)});
 }
 
 // Answers as huggingface.co does: small files come by a redirect within the hub, and weights by
@@ -34,7 +51,8 @@ class HubTest : public ::testing::Test {
   HubTest() {
     for (const char* name :
          {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE",
-          "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH"}) {
+          "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_DOWNLOAD_TIMEOUT",
+          "HF_HUB_DISABLE_IMPLICIT_TOKEN"}) {
       unsetenv(name);
     }
     setenv("HF_HOME", home_.path().c_str(), 1);
@@ -57,6 +75,29 @@ class HubTest : public ::testing::Test {
         EXPECT_TRUE(read_file(path) == content) << name;
       }
     }
+  }
+
+  std::string shard_blob() const { return in_cache("blobs/" + etag_of(files_.at(kHubShard))); }
+
+  // What a process on another machine has written of the shard, whose lock does not show here.
+  std::string leave_partial(const std::string& content) const {
+    std::filesystem::create_directories(in_cache("blobs"));
+    std::string path = shard_blob() + ".0a1b2c3d.incomplete";
+    write_file(path, content);
+    return path;
+  }
+
+  void expect_no_partial_file() const {
+    for (const auto& entry : std::filesystem::directory_iterator(in_cache("blobs"))) {
+      EXPECT_NE(entry.path().extension(), ".incomplete") << entry.path();
+    }
+  }
+
+  std::string answer(const MockRequest& request, bool as_hub) {
+    std::unique_lock lock(mutex_);
+    const std::string special = intercept_ ? intercept_(request, lock) : "";
+    if (!special.empty()) return special;
+    return as_hub ? answer_as_hub(request) : answer_as_storage(request);
   }
 
   std::string answer_as_hub(const MockRequest& request) {
@@ -98,7 +139,7 @@ class HubTest : public ::testing::Test {
   void interrupt_a_download() {
     bytes_per_reply_ = 1000;
     shard_replies_left_ = 1;
-    EXPECT_TRUE(fails_with([] { resolve_model(kRepo); }, {kHubShard, "HTTP 503", "resume"}));
+    EXPECT_TRUE(fails_with([] { download(); }, {kHubShard, "HTTP 503", "resume"}));
     bytes_per_reply_ = shard_replies_left_ = kPlenty;
     ranges_.clear();
   }
@@ -121,13 +162,17 @@ class HubTest : public ::testing::Test {
   int shard_replies_left_ = kPlenty;
   std::vector<std::string> ranges_;  // Of each request for kHubShard.
 
+  // Sees each request first, and answers in place of both servers unless it returns nothing.
+  std::function<std::string(const MockRequest&, std::unique_lock<std::mutex>&)> intercept_;
+  std::mutex mutex_;  // Held while a request is answered.
+
   TemporaryFolder home_;
-  MockServer storage_{[this](const MockRequest& request) { return answer_as_storage(request); }};
-  MockServer hub_{[this](const MockRequest& request) { return answer_as_hub(request); }};
+  MockServer storage_{[this](const MockRequest& request) { return answer(request, false); }};
+  MockServer hub_{[this](const MockRequest& request) { return answer(request, true); }};
 };
 
 TEST_F(HubTest, FillsTheStandardCacheOnce) {
-  const std::string folder = resolve_model(kRepo);
+  const std::string folder = download();
   expect_everything_in(folder);
   EXPECT_EQ(read_file(in_cache("refs/main")), commit_);
   EXPECT_TRUE(file_exists(in_cache(".no_exist/" + commit_ + "/tokenizer_config.json")));
@@ -137,13 +182,13 @@ TEST_F(HubTest, FillsTheStandardCacheOnce) {
 
   commit_ = std::string(40, 'b');
   files_["config.json"] = "{}";
-  expect_everything_in(resolve_model(kRepo));
+  expect_everything_in(download());
   EXPECT_EQ(read_file(in_cache("refs/main")), commit_);
   EXPECT_EQ(ranges_.size(), 1);
 }
 
 TEST_F(HubTest, FetchesOnlyWhatIsAskedFor) {
-  const std::string folder = resolve_model(kRepo, "", {.weights = false, .tokenizer = false});
+  const std::string folder = download("", {.weights = false, .tokenizer = false});
   EXPECT_TRUE(file_exists(folder + "/config.json"));
   EXPECT_FALSE(file_exists(folder + "/tokenizer.json"));
   EXPECT_FALSE(file_exists(folder + "/a.safetensors"));
@@ -151,64 +196,177 @@ TEST_F(HubTest, FetchesOnlyWhatIsAskedFor) {
 
 TEST_F(HubTest, TakesABranchOrACommit) {
   branch_ = "refs%2Fpr%2F1";
-  expect_everything_in(resolve_model(kRepo, "refs/pr/1"));
+  expect_everything_in(download("refs/pr/1"));
   EXPECT_EQ(read_file(in_cache("refs/refs/pr/1")), commit_);
-  expect_everything_in(resolve_model(kRepo, commit_));
-  EXPECT_TRUE(fails_with([] { resolve_model(kRepo, "v2"); }, {"revision v2"}));
-  EXPECT_TRUE(fails_with([] { resolve_model(kRepo, "../x"); }, {"not a branch"}));
+  expect_everything_in(download(commit_));
+  EXPECT_TRUE(fails_with([] { download("v2"); }, {"revision v2"}));
+  EXPECT_TRUE(fails_with([] { download("../x"); }, {"not a branch"}));
 }
 
 TEST_F(HubTest, SendsTheTokenToTheHubAlone) {
   authorization_ = "Bearer from-file";
-  EXPECT_TRUE(fails_with([] { resolve_model(kRepo); }, {"HTTP 401", "HF_TOKEN"}));
+  EXPECT_TRUE(fails_with([] { download(); }, {"HTTP 401", "HF_TOKEN"}));
   home_.write("token", "from-file\n");
-  EXPECT_NO_THROW(resolve_model(kRepo, "", {.weights = false}));
+  EXPECT_NO_THROW(download("", {.weights = false}));
   authorization_ = "Bearer from-variable";
   setenv("HF_TOKEN", "from-variable", 1);
-  expect_everything_in(resolve_model(kRepo));
+  expect_everything_in(download());
 }
 
 TEST_F(HubTest, ResumesAcrossRunsAndBrokenConnections) {
   interrupt_a_download();
   bytes_per_reply_ = 40000;
-  expect_everything_in(resolve_model(kRepo));
+  expect_everything_in(download());
   EXPECT_EQ(ranges_, (std::vector<std::string>{"bytes=1000-", "bytes=41000-", "bytes=81000-"}));
+  expect_no_partial_file();
 }
 
 TEST_F(HubTest, StartsAgainIfTheServerIgnoresRanges) {
   interrupt_a_download();
   honours_ranges_ = false;
-  expect_everything_in(resolve_model(kRepo));
+  expect_everything_in(download());
 }
 
 TEST_F(HubTest, TwoAtOnceDownloadEachFileOnce) {
   bytes_per_reply_ = 1000;  // Slow enough for the two to meet.
-  auto other = std::async(std::launch::async, [] { return resolve_model(kRepo); });
-  expect_everything_in(resolve_model(kRepo));
+  auto other = std::async(std::launch::async, [] { return download(); });
+  expect_everything_in(download());
   expect_everything_in(other.get());
   EXPECT_EQ(std::ssize(ranges_), ceil_div(std::ssize(files_[kHubShard]), 1000));
 }
 
+TEST_F(HubTest, LeavesAloneWhatAnotherMachineIsWriting) {
+  const std::string& content = files_[kHubShard];
+  const std::string partial = leave_partial(content.substr(0, 5000));
+  bool finished = false;
+  const auto finish_once_seen = [&](int64_t done, int64_t total) {
+    if (total - done != std::ssize(content) - 5000 || std::exchange(finished, true)) return;
+    EXPECT_EQ(std::filesystem::file_size(partial), 5000);
+    write_file(partial, content);
+    std::filesystem::rename(partial, shard_blob());
+  };
+  expect_everything_in(resolve_model(kRepo, "", {}, {.on_progress = finish_once_seen}));
+  EXPECT_TRUE(ranges_.empty());
+}
+
+TEST_F(HubTest, TakesOverFromAFrozenWriterWithoutSharingItsFile) {
+  setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1", 1);
+  const std::string partial = leave_partial(files_[kHubShard].substr(0, 5000));
+  const std::string locks = home_ / "hub/.locks/models--acme--tiny/";
+  std::filesystem::create_directories(locks);
+  const UniqueFd lock(creat((locks + etag_of(files_[kHubShard]) + ".lock").c_str(), 0664));
+  ASSERT_EQ(flock(lock.get(), LOCK_EX), 0);
+  const UniqueFd frozen(open(partial.c_str(), O_WRONLY));
+  const std::string folder = download();
+  write_all(frozen.get(), "it wakes up", partial);
+  expect_everything_in(folder);
+  EXPECT_EQ(ranges_, std::vector<std::string>{"bytes=5000-"});
+  expect_no_partial_file();
+}
+
+TEST_F(HubTest, DownloadsAgainWhatWasLeftDamaged) {
+  const std::string partial = leave_partial(std::string(5000, '\0'));
+  std::filesystem::last_write_time(
+      partial, std::filesystem::file_time_type::clock::now() - std::chrono::hours(1));
+  expect_everything_in(download());
+  EXPECT_EQ(ranges_, (std::vector<std::string>{"bytes=5000-", ""}));
+}
+
+TEST_F(HubTest, NeverCachesWhatDoesNotMatchItsHash) {
+  for (const std::string name : {"tokenizer.json", "a.safetensors"}) {
+    intercept_ = [&](const MockRequest& request, auto&) {
+      if (request.method != "GET" || !request.path.ends_with(name)) return std::string();
+      return reply(200, "", std::string(files_[name].size(), '?'));
+    };
+    EXPECT_TRUE(fails_with([] { download(); }, {name, "does not match its hash"}));
+    EXPECT_FALSE(file_exists(in_cache("blobs/" + etag_of(files_[name]))));
+  }
+  intercept_ = nullptr;
+  expect_everything_in(download());
+  expect_no_partial_file();
+}
+
+TEST_F(HubTest, DownloadsFilesSideBySide) {
+  std::condition_variable arrival;
+  int waiting = 0;
+  intercept_ = [&](const MockRequest& request, std::unique_lock<std::mutex>& lock) {
+    if (request.path != "/a.safetensors" && request.path != "/weights/b.safetensors") return "";
+    ++waiting;
+    arrival.notify_all();
+    EXPECT_TRUE(arrival.wait_for(lock, std::chrono::seconds(20), [&] { return waiting >= 2; }));
+    return "";
+  };
+  std::pair<int64_t, int64_t> last;
+  const auto note = [&](int64_t done, int64_t total) { last = {done, total}; };
+  expect_everything_in(resolve_model(kRepo, "", {}, {.on_progress = note}));
+  int64_t bytes = 0;
+  for (const auto& [name, content] : files_) bytes += name.ends_with(".bin") ? 0 : content.size();
+  EXPECT_EQ(last, std::pair(bytes, bytes));
+}
+
+TEST_F(HubTest, OutlastsAFailureOfEveryRequest) {
+  for (const std::string& failure : {reply(429), reply(500, "", "sorry"), std::string("HTTP/")}) {
+    std::filesystem::remove_all(home_ / "hub");
+    std::map<std::string, int> seen;
+    intercept_ = [&](const MockRequest& request, auto&) {
+      return seen[request.method + request.path]++ == 0 ? failure : "";
+    };
+    expect_everything_in(download());
+  }
+}
+
+TEST_F(HubTest, WaitsAsLongAsTheHubAsks) {
+  const auto date_in_3_s = [] {
+    const std::time_t then = std::time(nullptr) + 3;
+    std::string text(64, '\0');
+    text.resize(std::strftime(text.data(), 64, "%a, %d %b %Y %H:%M:%S GMT", std::gmtime(&then)));
+    return text;
+  };
+  for (const char* header : {"Retry-After: 1", "Retry-After: {}", R"(RateLimit: "api";r=0;t=1)"}) {
+    std::vector<Clock::time_point> times;
+    intercept_ = [&](const MockRequest&, auto&) {
+      times.push_back(Clock::now());
+      const std::string line = fmt::format(fmt::runtime(header), date_in_3_s());
+      return times.size() == 1 ? reply(429, line + "\r\n") : "";
+    };
+    std::filesystem::remove_all(home_ / "hub");
+    download("", {.weights = false});
+    EXPECT_GE(times.at(1) - times.at(0), std::chrono::seconds(1)) << header;
+  }
+  intercept_ = [](const MockRequest&, auto&) { return reply(429, "Retry-After: 86400\r\n"); };
+  EXPECT_TRUE(fails_with([] { download(); }, {"HTTP 429", "a pause of 86400 s"}));
+}
+
+TEST_F(HubTest, DoesNotPassOffACopyThatLacksAFile) {
+  download("", {.weights = false});
+  std::filesystem::remove(in_cache("snapshots/" + commit_ + "/chat_template.jinja"));
+  files_["chat_template.jinja"] = "{{ messages }}";
+  intercept_ = [](const MockRequest& request, auto&) {
+    return request.method == "GET" ? reply(503) : "";
+  };
+  EXPECT_TRUE(fails_with([] { download("", {.weights = false}); }, {"chat_template.jinja", "503"}));
+}
+
 TEST_F(HubTest, FallsBackOnTheCache) {
-  const std::string folder = resolve_model(kRepo, "", {.weights = false});
+  const std::string folder = download("", {.weights = false});
   hub_is_down_ = true;
-  EXPECT_EQ(resolve_model(kRepo, "", {.weights = false}), folder);
-  EXPECT_TRUE(fails_with([] { resolve_model(kRepo); }, {hub_.url(), "check the network"}));
+  EXPECT_EQ(download("", {.weights = false}), folder);
+  EXPECT_TRUE(fails_with([] { download(); }, {hub_.url(), "check the network"}));
 
   hub_is_down_ = false;
   setenv("HF_HUB_OFFLINE", "True", 1);
-  EXPECT_EQ(resolve_model(kRepo, "", {.weights = false}), folder);
-  EXPECT_TRUE(fails_with([] { resolve_model(kRepo); }, {"weights", "HF_HUB_OFFLINE"}));
+  EXPECT_EQ(download("", {.weights = false}), folder);
+  EXPECT_TRUE(fails_with([] { download(); }, {"weights", "HF_HUB_OFFLINE"}));
 }
 
 TEST_F(HubTest, NamesWhatTheRepositoryLacks) {
   files_.erase("a.safetensors");
-  EXPECT_TRUE(fails_with([] { resolve_model(kRepo); }, {"has no a.safetensors"}));
+  EXPECT_TRUE(fails_with([] { download(); }, {"has no a.safetensors"}));
   commit_ = std::string(40, 'b');
   files_.erase("tokenizer.json");
-  EXPECT_TRUE(fails_with([] { resolve_model(kRepo); }, {"--skip-tokenizer-init"}));
+  EXPECT_TRUE(fails_with([] { download(); }, {"--skip-tokenizer-init"}));
   commit_ = "not-a-commit";
-  EXPECT_TRUE(fails_with([] { resolve_model(kRepo); }, {"without a usable commit"}));
+  EXPECT_TRUE(fails_with([] { download(); }, {"without a usable commit"}));
 }
 
 TEST_F(HubTest, TellsAMistypedFolderFromAnId) {

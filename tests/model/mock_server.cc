@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <sstream>
+#include <vector>
 
 #include "base/error.h"
 
@@ -25,9 +26,9 @@ MockServer::MockServer(std::function<std::string(const MockRequest&)> handler)
                  getsockname(listener_.get(), generic, &size) == 0);
   url_ = fmt::format("http://127.0.0.1:{}", ntohs(address.sin_port));
   thread_ = std::thread([this] {
-    for (UniqueFd next; (next = UniqueFd(accept(listener_.get(), nullptr, nullptr))).valid();) {
-      serve(next.get());
-      next = {};
+    std::vector<std::jthread> connections;
+    for (int next = 0; (next = accept(listener_.get(), nullptr, nullptr)) >= 0;) {
+      connections.emplace_back([this, next] { serve(UniqueFd(next).get()); });
     }
   });
 }

@@ -16,7 +16,7 @@ struct MockRequest {
   std::string header(const std::string& name) const;  // Empty if absent.
 };
 
-// An HTTP server on loopback. For each connection in turn, it reads one request, sends whatever
+// An HTTP server on loopback. On a thread for each connection, it reads one request, sends whatever
 // bytes the handler returns, and hangs up.
 class MockServer {
  public:
