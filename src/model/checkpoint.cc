@@ -6,10 +6,14 @@
 
 #include "base/error.h"
 #include "model/block_scales.h"
+#include "model/parallel.h"
 #include "model/piece_reader.h"
 
 namespace lockstep {
 namespace {
+
+// How many pieces the storage is asked for before they are needed.
+constexpr size_t kPiecesAhead = 32;
 
 std::vector<std::string> weight_files(const std::string& folder) {
   const std::string index = folder + "/" + kWeightsIndexFile;
@@ -33,6 +37,20 @@ bool is_router(const std::string& name) {
 }
 
 }  // namespace
+
+NodeColumns columns_of_node(const Model& model, const Layout& layout, int node) {
+  NodeColumns columns;
+  if (layout.nodes == 1) return columns;
+  const Range ranks = layout.ranks_of_node(node);
+  for (RankId rank{static_cast<int32_t>(ranks.begin)}; rank.value < ranks.end; ++rank.value) {
+    for (const WeightSlice& slice : model.build(layout, rank).weights.slices()) {
+      if (slice.rows.empty() || slice.cols.empty()) continue;
+      Range& range = columns.try_emplace(slice.tensor, slice.cols).first->second;
+      range = {std::min(range.begin, slice.cols.begin), std::max(range.end, slice.cols.end)};
+    }
+  }
+  return columns;
+}
 
 Checkpoint::Checkpoint(std::string folder) : folder_(std::move(folder)) {
   for (const std::string& name : weight_files(folder_)) {
@@ -131,21 +149,27 @@ void Checkpoint::check(const Model& model) const {
   }
 }
 
-void Checkpoint::load(const Shard& shard, WeightSink& sink, Progress& progress, int threads) const {
+void Checkpoint::load(const Shard& shard, WeightSink& sink, Progress& progress,
+                      const NodeColumns& node) const {
   const std::vector<WeightSlice> slices = shard.weights.slices();
   std::vector<Piece> pieces;
   std::vector<std::optional<WeightFile>> files(paths_.size());
   const auto open = [&](const Located& located) {
     std::optional<WeightFile>& file = files[located.file];
-    if (!file) file.emplace(paths_[located.file]);
+    if (!file) {
+      file.emplace(paths_[located.file]);
+      if (!node.empty()) file->read_only_on_request();
+    }
     return OpenTensor{&*file, &located.tensor};
   };
   for (const WeightSlice& slice : slices) {
     const Located& values = find(slice.tensor, slice.shape);
     const Located* scales = find_scales(values.tensor);
+    const auto shared = node.find(slice.tensor);
+    const Range node_cols = shared != node.end() ? shared->second : Range{0, slice.shape.back()};
     cut_into_pieces(
         {open(values), scales != nullptr ? open(*scales) : OpenTensor{}, slice.rows.begin,
-         slice.cols.begin, slice.to, shard.program[slice.to.buffer].dtype},
+         slice.cols.begin, slice.to, shard.program[slice.to.buffer].dtype, node_cols},
         pieces);
   }
   // In file order, for the sake of read-ahead.
@@ -154,8 +178,13 @@ void Checkpoint::load(const Shard& shard, WeightSink& sink, Progress& progress, 
 
   begin_loading(shard.program, slices, progress);
   shard.weights.write_computed(sink);
-  std::vector<PieceReader> readers(std::max(threads, 1));
-  run_in_parallel(pieces.size(), threads, [&](size_t item, int thread) {
+  const auto ask_for = [&](size_t item) {
+    if (!node.empty() && item < pieces.size()) prefetch(pieces[item]);
+  };
+  for (size_t item = 0; item < kPiecesAhead; ++item) ask_for(item);
+  std::vector<PieceReader> readers(kLoaderThreads);
+  run_in_parallel(pieces.size(), kLoaderThreads, [&](size_t item, int thread) {
+    ask_for(item + kPiecesAhead);
     const Piece& piece = pieces[item];
     readers[thread].load(shard.program, piece, sink);
     progress.bytes_loaded += bytes_of(shard.program, piece.to);

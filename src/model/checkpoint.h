@@ -7,12 +7,17 @@
 
 #include "base/dtype.h"
 #include "model/model.h"
-#include "model/parallel.h"
 #include "model/safetensors.h"
 #include "plan/progress.h"
 #include "program/weight_sink.h"
 
 namespace lockstep {
+
+// For each tensor, the range of columns that holds all that one node's ranks need of it.
+using NodeColumns = std::unordered_map<std::string, Range>;
+
+// Empty in a cell of one node, which needs everything.
+NodeColumns columns_of_node(const Model& model, const Layout& layout, int node);
 
 // The safetensors files of a folder: those that its index lists, or else model.safetensors. Every
 // failure is an input error that names the file or tensor, and the remedy.
@@ -36,9 +41,10 @@ class Checkpoint {
 
   // Reads the shard's slices and nothing else, on a few threads and through buffers of a fixed
   // size. Each is converted to the type of its buffer, from or to FP8 too. Counts bytes in
-  // `progress`.
+  // `progress`. With `node`, storage is asked for what that node needs, and not for what the kernel
+  // would read ahead.
   void load(const Shard& shard, WeightSink& sink, Progress& progress,
-            int threads = kLoaderThreads) const;
+            const NodeColumns& node = {}) const;
 
  private:
   struct Located {

@@ -47,7 +47,8 @@ std::byte* reserve(std::vector<std::byte>& memory, int64_t bytes) {
   return memory.data();
 }
 
-// Reading would take a system call for each row, or copy the other ranks' columns too.
+// Maps all the piece's rows: reading would take a system call for each, or copy the other ranks'
+// columns too.
 void pick_columns(const Piece& piece, DType wanted, std::byte* values) {
   const WeightFile& file = *piece.values.file;
   const int64_t lead = piece.offset() % sysconf(_SC_PAGESIZE);
@@ -106,6 +107,22 @@ void cut_into_pieces(const Piece& whole, std::vector<Piece>& pieces) {
   }
 }
 
+void prefetch(const Piece& piece) {
+  const int64_t size = size_of(piece.stored());
+  const int64_t first = piece.offset() - (piece.first_col - piece.node_cols.begin) * size;
+  const int64_t width = piece.node_cols.size() * size;
+  if (piece.skips_blocks()) {
+    for (int64_t row = 0; row < piece.to.rows; ++row) {
+      piece.values.file->prefetch(first + row * piece.stride(), width);
+    }
+  } else {
+    piece.values.file->prefetch(first, (piece.to.rows - 1) * piece.stride() + width);
+  }
+  if (const StoredTensor* scales = piece.scales.tensor) {
+    piece.scales.file->prefetch(scales->offset, scales->bytes);
+  }
+}
+
 void PieceReader::load(const Program& program, const Piece& piece, WeightSink& sink) {
   std::byte* values = reserve(values_, piece.to.rows * piece.to.cols * size_of(piece.wanted));
   const bool from_fp8 = piece.scales.tensor != nullptr;
@@ -126,15 +143,18 @@ void PieceReader::load(const Program& program, const Piece& piece, WeightSink& s
 void PieceReader::read_unscaled(const Piece& piece, DType wanted, void* values) {
   const int64_t count = piece.to.rows * piece.to.cols;
   const int64_t bytes = count * size_of(piece.stored());
-  if (piece.row_bytes() != piece.stride()) {
-    pick_columns(piece, wanted, static_cast<std::byte*>(values));
-  } else if (piece.stored() == wanted) {
-    piece.values.file->read(piece.offset(), bytes, values);
-  } else {
-    std::byte* stored = reserve(stored_, bytes);
-    piece.values.file->read(piece.offset(), bytes, stored);
-    convert(stored, piece.stored(), values, wanted, count);
+  const bool whole_rows = piece.row_bytes() == piece.stride();
+  if (!whole_rows && !piece.skips_blocks()) {
+    return pick_columns(piece, wanted, static_cast<std::byte*>(values));
   }
+  const bool converts = piece.stored() != wanted;
+  std::byte* stored = converts ? reserve(stored_, bytes) : static_cast<std::byte*>(values);
+  const int64_t reads = whole_rows ? 1 : piece.to.rows;
+  for (int64_t i = 0; i < reads; ++i) {
+    piece.values.file->read(piece.offset() + i * piece.stride(), bytes / reads,
+                            stored + i * piece.row_bytes());
+  }
+  if (converts) convert(stored, piece.stored(), values, wanted, count);
 }
 
 void PieceReader::read_dequantised(const Piece& piece, std::byte* values) {

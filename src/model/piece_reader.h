@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/range.h"
 #include "model/block_scales.h"
 #include "model/safetensors.h"
 #include "program/weight_sink.h"
@@ -25,6 +26,7 @@ struct Piece {
   int64_t first_col = 0;
   Block to;
   DType wanted = DType::kF32;
+  Range node_cols;  // Those that any rank of this node needs.
 
   DType stored() const { return *values.tensor->dtype; }
   int64_t row_bytes() const { return to.cols * size_of(stored()); }
@@ -33,10 +35,17 @@ struct Piece {
   int64_t offset() const {
     return values.tensor->offset + first_row * stride() + first_col * size_of(stored());
   }
+  // Whether other nodes' columns are wide enough to hold a whole block of the file in every row.
+  bool skips_blocks() const {
+    return stride() - node_cols.size() * size_of(stored()) >= 2 * values.file->block_bytes();
+  }
 };
 
 // Adds pieces that cover `whole`.
 void cut_into_pieces(const Piece& whole, std::vector<Piece>& pieces);
+
+// Starts to read this node's part of the piece's rows, and their scales, into the page cache.
+void prefetch(const Piece& piece);
 
 // One thread's memory for pieces.
 class PieceReader {

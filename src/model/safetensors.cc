@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <set>
@@ -93,9 +94,25 @@ std::string read_header_text(const WeightFile& file) {
 // O_NONBLOCK keeps a pipe of this name from hanging the caller; regular files ignore it.
 WeightFile::WeightFile(std::string path)
     : path_(std::move(path)), fd_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  if (fd_.valid()) return;
+  if (struct stat status{}; fd_.valid() && fstat(fd(), &status) == 0) {
+    block_bytes_ = status.st_blksize;
+    return;
+  }
   if (errno == ENOENT) fail_input("{} is missing; download or copy it again", path_);
   fail_errno("cannot read " + path_, ErrorKind::kInput);
+}
+
+void WeightFile::read_only_on_request() const {
+  posix_fadvise(fd(), 0, 0, POSIX_FADV_RANDOM);
+}
+
+void WeightFile::prefetch(int64_t offset, int64_t bytes) const {
+  // Linux silently cuts a request to the device's read-ahead window, which is 128 KiB by default.
+  // One page less leaves room for a range that is not aligned.
+  const int64_t step = std::max<int64_t>(124 << 10, block_bytes_);
+  for (int64_t done = 0; done < bytes; done += step) {
+    posix_fadvise(fd(), offset + done, std::min(step, bytes - done), POSIX_FADV_WILLNEED);
+  }
 }
 
 void WeightFile::require_size(int64_t bytes) const {

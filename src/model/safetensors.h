@@ -21,12 +21,22 @@ class WeightFile {
   const std::string& path() const { return path_; }
   int fd() const { return fd_.get(); }
 
+  // What its file system prefers to read at once: a page on a local disk, and 1 MiB or more on NFS,
+  // Lustre and GPFS.
+  int64_t block_bytes() const { return block_bytes_; }
+
+  // Turns off the kernel's read-ahead, which would bring in whatever follows each read.
+  void read_only_on_request() const;
+  // Starts to bring these bytes into the page cache, and does not wait for them.
+  void prefetch(int64_t offset, int64_t bytes) const;
+
   void require_size(int64_t bytes) const;
   void read(int64_t offset, int64_t bytes, void* data) const;
 
  private:
   std::string path_;
   UniqueFd fd_;
+  int64_t block_bytes_ = 0;
 };
 
 struct StoredTensor {

@@ -124,7 +124,9 @@ DeviceReport Rank::load_weights() {
   if (dummy) {
     load_dummy_weights(shard_.program, shard_.weights, sink, page_.progress);
   } else {
-    Checkpoint(folder).load(shard_, sink, page_.progress);
+    const int node = layout().node_of(setup_.rank);
+    Checkpoint(folder).load(shard_, sink, page_.progress,
+                            columns_of_node(Model(setup_.cell.model), layout(), node));
   }
   backend_->finish_loading();
   return report_of(backend_->info(), bandwidth);

@@ -1,10 +1,12 @@
 #include "model/checkpoint.h"
 
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "base/file.h"
 #include "model/support.h"
@@ -219,18 +221,51 @@ TEST_F(CheckpointTest, ConvertsSlicesLargerThanOneRead) {
   const Model model =
       small_model("llama", R"({"num_hidden_layers": 1, "intermediate_size": 16001})");
   store(counting_tensors(model, DType::kF32));
-  const Shard shard = model.build(layout_of(model, {.lane_width = 2}), {1});
-  MemorySink sink(shard.program);
-  Progress progress;
-  Checkpoint(folder_.path()).load(shard, sink, progress);
-  for (const WeightSlice& slice : shard.weights.slices()) {
-    const int64_t last_col = slice.cols.size() - 1;
-    for (int64_t row = 0; row < slice.rows.size(); ++row) {
-      ASSERT_EQ(sink.at(slice.to.buffer, slice.to.first_row + row, last_col),
-                ((slice.rows.begin + row) * slice.shape.back() + slice.cols.end - 1) % 251)
-          << slice.tensor;
+  for (const int nodes : {1, 2}) {
+    Layout layout = layout_of(model, {.lane_width = 4});
+    layout.nodes = nodes;
+    const Shard shard = model.build(layout, {3});
+    MemorySink sink(shard.program);
+    Progress progress;
+    Checkpoint(folder_.path())
+        .load(shard, sink, progress, columns_of_node(model, layout, nodes - 1));
+    for (const WeightSlice& slice : shard.weights.slices()) {
+      const int64_t last_col = slice.cols.size() - 1;
+      for (int64_t row = 0; row < slice.rows.size(); ++row) {
+        ASSERT_EQ(sink.at(slice.to.buffer, slice.to.first_row + row, last_col),
+                  ((slice.rows.begin + row) * slice.shape.back() + slice.cols.end - 1) % 251)
+            << slice.tensor;
+      }
     }
   }
+}
+
+TEST_F(CheckpointTest, LeavesOtherNodesColumnsOnTheDisk) {
+  const Model model =
+      small_model("llama", R"({"num_hidden_layers": 1, "intermediate_size": 16000})");
+  store(counting_tensors(model, DType::kF32));
+  const Checkpoint checkpoint(folder_.path());
+  // Holes take no memory until they are read, even where the folder is itself in memory.
+  const std::string path = folder_ / kWeightsFile;
+  const auto bytes = static_cast<int64_t>(std::filesystem::file_size(path));
+  std::filesystem::resize_file(path, 0);
+  std::filesystem::resize_file(path, bytes);
+
+  Layout layout = layout_of(model, {.lane_width = 8});
+  layout.nodes = 4;
+  for (const int32_t rank : {2, 3}) {
+    const Shard shard = model.build(layout, {rank});
+    MemorySink sink(shard.program);
+    Progress progress;
+    checkpoint.load(shard, sink, progress, columns_of_node(model, layout, 1));
+  }
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  std::vector<unsigned char> cached(ceil_div(bytes, page));
+  void* mapping = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, WeightFile(path).fd(), 0);
+  ASSERT_EQ(mincore(mapping, bytes, cached.data()), 0);
+  munmap(mapping, bytes);
+  // The node needs a quarter. With all of down_proj it would be a half.
+  EXPECT_LT(std::ranges::count(cached, 1) * page, bytes / 3);
 }
 
 TEST_F(CheckpointTest, NamesAFileCutShortAfterTheCheck) {

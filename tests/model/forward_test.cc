@@ -47,7 +47,7 @@ class Cell {
       rank.backend = make_cpu_backend({.progress = &rank.progress});
       rank.backend->bind(rank.shard.program, layout_.limits);
       if (checkpoint != nullptr) {
-        checkpoint->load(rank.shard, *rank.backend, rank.progress, 1);
+        checkpoint->load(rank.shard, *rank.backend, rank.progress);
       } else {
         load_dummy_weights(rank.shard.program, rank.shard.weights, *rank.backend, rank.progress);
       }
