@@ -21,7 +21,7 @@ Names flag_names(const OptionIndex& index) {
   Names names = {"--help"};
   for (const OptionGroup* group : index.groups()) {
     for (const Option& option : group->options) {
-      if (option.status == FlagStatus::kRefused) continue;
+      if (option.status != FlagStatus::kHonoured) continue;
       for (const std::string_view name : option.all_names()) names.push_back(name);
     }
   }
@@ -50,7 +50,8 @@ Names candidates(std::span<const std::string> before, std::string_view typed) {
   }
   const OptionIndex index(*command, dialect_of(before));
   if (typed.starts_with('-')) return flag_names(index);
-  const Option* option = before.back().starts_with('-') ? index.find(before.back()) : nullptr;
+  const Option* option =
+      before.back().starts_with('-') ? index.match(before.back()).option : nullptr;
   return option != nullptr ? choices_of(*option) : Names();
 }
 

@@ -4,63 +4,120 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/json.h"
+#include "config/option.h"
 
 namespace lockstep {
 namespace {
 
 // Aliases can make a small file describe an endless tree.
-constexpr int kMostDepth = 8;
-constexpr size_t kMostEntries = 10'000;
+constexpr int kMostDepth = 12;
+constexpr int kMostNodes = 100'000;
 
-struct Flattener {
-  const std::string& path;
-  std::vector<ConfigEntry> entries;
+Json typed(const std::string& word) {
+  const std::string lower = lower_case(word);
+  if (lower == "true" || lower == "yes" || lower == "on") return true;
+  if (lower == "false" || lower == "no" || lower == "off") return false;
+  return Json::accept(word) ? parse_json(word, "a value") : Json(word);
+}
 
-  void add_map(const YAML::Node& map, const std::string& prefix, int depth) {
-    if (depth > kMostDepth || entries.size() > kMostEntries) {
-      fail_input("{} is nested too deeply, or too large, for a file of flags", path);
+class Flattener {
+ public:
+  Flattener(std::string_view source, bool is_file) : source_(source), is_file_(is_file) {}
+
+  std::vector<ConfigEntry> take() { return std::move(entries_); }
+
+  void add(const std::string& key, const YAML::Node& value, const YAML::Mark& mark, int depth) {
+    visit(depth);
+    if (value.IsMap()) return add_map(key.empty() ? "" : key + ".", value, depth + 1);
+    ConfigEntry entry{.key = key, .json = dump_json(to_json(value, depth)), .origin = origin(mark)};
+    if (value.IsScalar()) entry.words.push_back(value.Scalar());
+    for (const YAML::Node& item : value) {
+      entry.words.push_back(item.IsScalar() ? item.Scalar() : dump_json(to_json(item, depth)));
     }
+    entries_.push_back(std::move(entry));
+  }
+
+ private:
+  std::string origin(const YAML::Mark& mark) const {
+    return is_file_ ? fmt::format("{}, line {}: ", source_, mark.line + 1) : "";
+  }
+
+  void visit(int depth) {
+    if (depth > kMostDepth || ++nodes_ > kMostNodes) {
+      fail_input("{} is nested too deeply, or too large, for settings", source_);
+    }
+  }
+
+  void add_map(const std::string& prefix, const YAML::Node& map, int depth) {
+    visit(depth);
     // What is merged in comes first, so that the map's own keys win.
-    if (const YAML::Node merged = map["<<"]) add_merged(merged, prefix, depth);
+    if (const YAML::Node merged = map["<<"]) {
+      if (!merged.IsMap()) fail_input("{}<< must name one map", origin(merged.Mark()));
+      add_map(prefix, merged, depth + 1);
+    }
     for (const auto& item : map) {
       const auto key = item.first.as<std::string>();
-      if (key != "<<") add({prefix + key, {}, item.first.Mark().line + 1}, item.second, depth);
+      if (key != "<<") add(prefix + key, item.second, item.first.Mark(), depth);
     }
   }
 
-  void add_merged(const YAML::Node& merged, const std::string& prefix, int depth) {
-    if (!merged.IsMap())
-      fail_input("{}, line {}: << must name one map", path, merged.Mark().line + 1);
-    add_map(merged, prefix, depth + 1);
-  }
-
-  void add(ConfigEntry entry, const YAML::Node& value, int depth) {
-    if (value.IsNull()) return;
-    if (value.IsMap()) return add_map(value, entry.key + ".", depth + 1);
-    if (value.IsScalar()) entry.words.push_back(value.Scalar());
-    for (const auto& element : value) {
-      if (!element.IsScalar()) {
-        fail_input("{}, line {}: {} must be a list of plain values", path, entry.line, entry.key);
+  Json to_json(const YAML::Node& node, int depth) {
+    visit(depth);
+    if (node.IsNull()) return nullptr;
+    const bool quoted = node.Tag() == "!";
+    if (node.IsScalar()) return quoted ? Json(node.Scalar()) : typed(node.Scalar());
+    Json value = node.IsMap() ? Json::object() : Json::array();
+    for (const auto& item : node) {
+      if (node.IsMap()) {
+        value[item.first.as<std::string>()] = to_json(item.second, depth + 1);
+      } else {
+        value.push_back(to_json(item, depth + 1));
       }
-      entry.words.push_back(element.Scalar());
     }
-    entries.push_back(std::move(entry));
+    return value;
   }
+
+  std::string_view source_;
+  bool is_file_;
+  int nodes_ = 0;
+  std::vector<ConfigEntry> entries_;
 };
 
 }  // namespace
 
 std::vector<ConfigEntry> read_config_file(const std::string& path) {
   try {
-    const YAML::Node root = YAML::Load(read_file(path));
-    if (root.IsNull()) return {};
-    if (!root.IsMap()) fail_input("{} must hold lines of the form 'key: value'", path);
-    Flattener flattener{path};
-    flattener.add_map(root, "", 0);
-    return std::move(flattener.entries);
+    Flattener flattener(path, true);
+    int documents = 0;
+    for (const YAML::Node& root : YAML::LoadAll(read_file(path))) {
+      if (root.IsNull()) continue;
+      if (!root.IsMap()) fail_input("{} must hold lines of the form 'key: value'", path);
+      if (++documents > 1) {
+        fail_input("{}, line {}: a second YAML document begins; remove the --- before it", path,
+                   root.Mark().line + 1);
+      }
+      flattener.add("", root, root.Mark(), 0);
+    }
+    return flattener.take();
   } catch (const YAML::Exception& error) {
     fail_input("{}, line {}, is not valid YAML: {}", path, error.mark.line + 1, error.msg);
   }
+}
+
+std::vector<ConfigEntry> read_nested_value(const std::string& key, const std::string& text,
+                                           std::string_view flag) {
+  try {
+    Flattener flattener(flag, false);
+    flattener.add(key, YAML::Load(text), {}, 0);
+    return flattener.take();
+  } catch (const YAML::Exception& error) {
+    fail_input("{} is not valid JSON or YAML: {}", flag, error.msg);
+  }
+}
+
+std::string json_of_word(const std::string& word) {
+  return dump_json(typed(word));
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/list.h"
@@ -25,16 +26,34 @@ std::string_view summary_of(Command command) {
 
 std::string description_of(const Option& option) {
   if (option.status == FlagStatus::kHonoured) return std::string(option.help);
-  return fmt::format("{}: {}", option.status == FlagStatus::kRefused ? "Refused" : "No effect",
-                     option.help);
+  return fmt::format("{}{}: {}", option.status == FlagStatus::kRefused ? "Refused" : "No effect",
+                     option.keyed ? ", but for the keys that have rows" : "", option.help);
 }
 
-std::string usage_of(const Option& option, std::string_view quote) {
-  std::vector<std::string> names;
-  for (const std::string_view name : option.all_names()) {
-    names.push_back(fmt::format("{0}{1}{0}", quote, name));
+struct Row {
+  std::string usage;
+  std::string description;
+};
+
+// Neighbours that lockstep leaves unused for one reason share a row.
+std::vector<Row> rows_of(const OptionGroup& group, std::string_view quote) {
+  std::vector<Row> rows;
+  for (const Option& option : group.options) {
+    std::vector<std::string> names;
+    for (const std::string_view name : option.all_names()) {
+      names.push_back(fmt::format("{0}{1}{0}", quote, name));
+    }
+    Row row{join(names, ", "), description_of(option)};
+    const bool unused = option.status != FlagStatus::kHonoured;
+    if (unused && !rows.empty() && rows.back().description == row.description) {
+      rows.back().usage += ", " + row.usage;
+      continue;
+    }
+    if (!option.is_switch() && (!unused || option.keyed))
+      row.usage += fmt::format(" {}", option.value);
+    rows.push_back(std::move(row));
   }
-  return join(names, ", ") + (option.value.empty() ? "" : " ") + std::string(option.value);
+  return rows;
 }
 
 std::string markdown_of(std::string_view heading, const options::Groups& groups) {
@@ -42,11 +61,15 @@ std::string markdown_of(std::string_view heading, const options::Groups& groups)
   for (const OptionGroup& group : groups) {
     text +=
         fmt::format("\n| {}{} | Meaning |\n|---|---|\n", group.title, group.cell_wide ? " †" : "");
-    for (const Option& option : group.options) {
-      text += fmt::format("| {} | {} |\n", usage_of(option, "`"), description_of(option));
+    for (const Row& row : rows_of(group, "`")) {
+      text += fmt::format("| {} | {} |\n", row.usage, row.description);
     }
   }
   return text;
+}
+
+bool is_unused(const OptionGroup& group) {
+  return std::ranges::count(group.options, FlagStatus::kHonoured, &Option::status) == 0;
 }
 
 }  // namespace
@@ -74,12 +97,17 @@ std::string help_for(Command command, Dialect dialect) {
                                  subject, summary_of(command));
   const OptionIndex index(command, dialect);
   for (const OptionGroup* group : index.groups()) {
+    if (is_unused(*group)) {
+      text += fmt::format("\n{}: lockstep flags lists these {}.\n", group->title,
+                          group->options.size());
+      continue;
+    }
     text += fmt::format("\n{}:\n", group->title);
-    for (const Option& option : group->options) {
-      const std::string usage = "  " + usage_of(option, "");
+    for (const Row& row : rows_of(*group, "")) {
+      const std::string usage = "  " + row.usage;
       const bool fits = usage.size() + 2 <= kColumn;
       text += fmt::format("{}{:<{}}{}\n", fits ? "" : usage + "\n", fits ? usage : "", kColumn,
-                          description_of(option));
+                          row.description);
     }
   }
   return text;
@@ -89,10 +117,8 @@ std::string flag_reference() {
   std::string text =
       "# Flags\n\n"
       "`lockstep flags` prints this page from the option tables.\n\n"
-      "A flag may be shortened to any unambiguous prefix, written as `--name=value`, or repeated:\n"
-      "the last wins. Underscores count as dashes. In a `--config` file each flag is a key "
-      "without\n"
-      "its dashes, and a dot stands for nesting. A word that no flag takes is the model.\n\n"
+      "[Launching](launching.md#how-flags-are-read) has the rules for abbreviations, sizes, JSON\n"
+      "keys and config files.\n\n"
       "† marks settings of the whole cell. Node 0 decides them; another node may leave them out,\n"
       "but if it gives a different value, the cell refuses to start.\n";
   text += markdown_of("In every dialect", options::common());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <set>
 #include <string>
 #include <vector>
@@ -67,9 +68,29 @@ int complete(std::span<const std::string> words) {
   return print(lines);
 }
 
+Problems flag_problems(std::span<const Invocation> invocations) {
+  Problems problems;
+  for (const Invocation& invocation : invocations) invocation.add_problems(problems);
+  return problems;
+}
+
+bool has_errors(std::span<const Invocation> invocations) {
+  return std::ranges::any_of(invocations,
+                             [](const Invocation& one) { return !one.errors.empty(); });
+}
+
+// The report comes even after a bad flag, so that it can name the layout's problems too.
+int plan_or_fail(std::span<const Invocation> invocations) {
+  Problems problems = flag_problems(invocations);
+  int exit_status = kFailed;
+  const bool planned = problems.check([&] { exit_status = plan(invocations); });
+  if (!planned || has_errors(invocations)) problems.throw_if_any();
+  return exit_status;
+}
+
 // Throws if any is refused. What several cells share is told once.
 void report_flags(std::span<const Invocation> invocations) {
-  for (const Invocation& invocation : invocations) invocation.check_none_refused();
+  flag_problems(invocations).throw_if_any();
   // The tasks of one srun share a log.
   const auto step = invocations.front().role.empty() ? std::nullopt : SlurmStep::current();
   if (step && step->task > 0) return;
@@ -93,6 +114,10 @@ int run(Command command, std::span<const std::string> words) {
   const std::vector<Invocation> invocations = parse_invocations(command, words, environment);
   const Invocation& invocation = invocations.front();
   log::configure(invocation.settings.node.log_level, "");
+  const ModelSettings& model = invocation.settings.model;
+  for (const auto& [name, value] : model.hub_variables) setenv(name.c_str(), value.c_str(), 1);
+  if (command == Command::kPlan && !model.path.empty()) return plan_or_fail(invocations);
+  if (has_errors(invocations)) flag_problems(invocations).throw_if_any();
   if (command == Command::kDoctor) return doctor(invocation);
   if (command == Command::kStatus) return status(invocation.settings);
   if (command == Command::kRoute) {
@@ -100,10 +125,9 @@ int run(Command command, std::span<const std::string> words) {
     return route(invocation.settings);
   }
   if (!invocation.settings.bench.load.url.empty()) return bench_url(invocation.settings);
-  if (invocation.settings.model.path.empty()) {
+  if (model.path.empty()) {
     fail_input("no model is named: give --model-path a checkpoint folder or a Hugging Face id");
   }
-  if (command == Command::kPlan) return plan(invocations);
   if (!invocation.role.empty() && command != Command::kServe) {
     fail_input("context_servers and generation_servers are for lockstep serve and lockstep plan");
   }

@@ -30,16 +30,6 @@ size_t edit_distance(std::string_view from, std::string_view to) {
   return row.back();
 }
 
-std::vector<std::string_view> names_in(const std::vector<const OptionGroup*>& groups) {
-  std::vector<std::string_view> names;
-  for (const OptionGroup* group : groups) {
-    for (const Option& option : group->options) {
-      for (const std::string_view name : option.all_names()) names.push_back(name);
-    }
-  }
-  return names;
-}
-
 }  // namespace
 
 std::string_view nearest(std::string_view word, const std::vector<std::string_view>& candidates) {
@@ -61,46 +51,88 @@ OptionIndex::OptionIndex(Command command, Dialect dialect) : command_(command), 
     for (const OptionGroup& group : *groups) groups_.push_back(&group);
     if (!describes_a_cell(command)) break;
   }
+  // Of two rows with one name, the earlier counts.
+  for (const OptionGroup* group : groups_) {
+    for (const Option& option : group->options) {
+      for (const std::string_view name : option.all_names()) by_name_.emplace(name, &option);
+    }
+  }
 }
 
 const Option* OptionIndex::subject() const {
   if (command_ == Command::kRoute) return nullptr;
-  return find(command_ == Command::kStatus ? "--url" : "--model-path");
+  return exactly(command_ == Command::kStatus ? "--url" : "--model-path");
 }
 
-const Option* OptionIndex::find(std::string_view name) const {
+const Option* OptionIndex::exactly(std::string_view name) const {
+  const auto found = by_name_.find(with_dashes(name));
+  return found == by_name_.end() ? nullptr : found->second;
+}
+
+// Flags that act come first, so that the many that do not take no abbreviation from them.
+const Option* OptionIndex::abbreviated_by(std::string_view name) const {
   const std::string wanted = with_dashes(name);
-  const Option* abbreviated = nullptr;
-  std::vector<std::string> meanings;
-  for (const OptionGroup* group : groups_) {
-    for (const Option& option : group->options) {
-      for (const std::string_view candidate : option.all_names()) {
-        if (candidate == wanted) return &option;
-        if (wanted.size() > 2 && candidate.starts_with(wanted) && abbreviated != &option) {
-          abbreviated = &option;
-          meanings.emplace_back(candidate);
-        }
+  if (wanted.size() <= 2) return nullptr;
+  for (const bool only_acting : {true, false}) {
+    std::vector<const Option*> options;
+    std::vector<std::string> meanings;
+    for (const auto& [candidate, option] : by_name_) {
+      const bool acts = option->status == FlagStatus::kHonoured;
+      if (!candidate.starts_with(wanted) || candidate.find('.') != std::string_view::npos ||
+          (only_acting && !acts) || std::ranges::count(options, option) > 0) {
+        continue;
       }
+      options.push_back(option);
+      meanings.emplace_back(candidate);
     }
+    if (options.size() == 1) return options.front();
+    if (!options.empty())
+      fail_input("{} could mean {}: write it out", name, join(meanings, " or "));
   }
-  if (meanings.size() > 1)
-    fail_input("{} could mean {}: write it out", name, join(meanings, " or "));
-  return abbreviated;
+  return nullptr;
+}
+
+// The row of the key itself, or else that of the innermost object around it.
+OptionIndex::Match OptionIndex::match_key(std::string_view name) const {
+  const size_t first_dot = name.find('.');
+  const Option* root = exactly(name.substr(0, first_dot));
+  const std::string full =
+      std::string(root != nullptr ? root->main_name() : name.substr(0, first_dot))
+          .append(name.substr(first_dot));
+  if (const Option* option = exactly(full)) return {option, false, root != nullptr};
+  for (size_t dot = full.rfind('.'); dot != std::string::npos; dot = full.rfind('.', dot - 1)) {
+    const Option* outer = exactly(full.substr(0, dot));
+    if (outer == nullptr || outer->is_switch()) continue;
+    if (outer->status == FlagStatus::kHonoured && outer->value != "JSON") break;
+    return {outer, false, true, full.substr(dot + 1)};
+  }
+  return {};
+}
+
+OptionIndex::Match OptionIndex::match(std::string_view name) const {
+  if (name.find('.') != std::string_view::npos) return match_key(name);
+  if (const Option* option = exactly(name)) return {option};
+  constexpr std::string_view kNo = "--no-";
+  if (with_dashes(name).starts_with(kNo)) {
+    const Option* option = exactly("--" + std::string(name.substr(kNo.size())));
+    if (option != nullptr && option->is_switch()) return {option, true};
+  }
+  return {abbreviated_by(name)};
 }
 
 std::string OptionIndex::advice(std::string_view name) const {
-  const std::string wanted = with_dashes(name);
-  const auto known_to = [&](Command command, Dialect dialect) {
-    const std::vector<std::string_view> names = names_in(OptionIndex(command, dialect).groups_);
-    return std::find(names.begin(), names.end(), wanted) != names.end();
-  };
   for (const Dialect other : {Dialect::kSglang, Dialect::kVllm, Dialect::kTrtllm}) {
-    if (known_to(command_, other)) return fmt::format("it belongs to --dialect {}", name_of(other));
+    if (OptionIndex(command_, other).exactly(name) == nullptr) continue;
+    return fmt::format("it belongs to --dialect {}", name_of(other));
   }
   for (const Command other : kCommands) {
-    if (known_to(other, dialect_)) return fmt::format("it belongs to lockstep {}", name_of(other));
+    if (OptionIndex(other, dialect_).exactly(name) == nullptr) continue;
+    return fmt::format("it belongs to lockstep {}", name_of(other));
   }
-  const std::string_view guess = nearest(wanted, names_in(groups_));
+  std::vector<std::string_view> names;
+  names.reserve(by_name_.size());
+  for (const auto& [known, option] : by_name_) names.push_back(known);
+  const std::string_view guess = nearest(lower_case(with_dashes(name)), names);
   if (!guess.empty()) return fmt::format("did you mean {}?", guess);
   return fmt::format("lockstep {} --help lists the flags", name_of(command_));
 }

@@ -3,7 +3,6 @@
 #include <array>
 
 #include "base/error.h"
-#include "base/list.h"
 
 namespace lockstep {
 
@@ -17,18 +16,26 @@ std::string_view name_of(Dialect dialect) {
   return kNames.at(static_cast<size_t>(dialect));
 }
 
-void Invocation::check_none_refused() const {
-  std::vector<std::string> refusals;
+void Invocation::add_problems(Problems& problems) const {
+  for (const std::string& error : errors) problems.add(error);
   for (const Argument& argument : arguments) {
     if (argument.status != FlagStatus::kRefused) continue;
-    refusals.push_back(fmt::format("{} is refused: {}", argument.name, argument.note));
+    problems.add(fmt::format("{} is refused: {}", argument.name, argument.note));
   }
-  if (!refusals.empty()) fail_input("{}", join(refusals, ". "));
+}
+
+void Invocation::check_none_refused() const {
+  Problems problems;
+  add_problems(problems);
+  problems.throw_if_any();
 }
 
 std::string shown_value(const Argument& argument) {
-  const auto mentions = [&](std::string_view word) { return argument.name.ends_with(word); };
-  const bool secret = argument.option->value == "KEY" || mentions("_KEY") || mentions("_TOKEN");
+  const std::string name = lower_case(argument.name);
+  const auto holds = [&](const char* word) { return name.find(word) != std::string::npos; };
+  const bool secret = argument.option->value.find("KEY") != std::string_view::npos ||
+                      name.ends_with("key") || name.ends_with("_token") || holds("password") ||
+                      holds("secret") || holds("watermark");
   return secret ? "***" : argument.text();
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "config/option.h"
+#include "config/problems.h"
 
 namespace lockstep {
 
@@ -20,7 +21,12 @@ struct Invocation {
   // The main name and final value of each argument that nodes must agree on.
   std::vector<std::pair<std::string, std::string>> cell_wide_values;
 
-  // Throws an input error that names every refused argument.
+  // About flags that are unknown or have a bad value. They are not among `arguments`.
+  std::vector<std::string> errors;
+
+  // Adds the errors, and the reason of every refused argument.
+  void add_problems(Problems& problems) const;
+  // Throws an input error that names all of those.
   void check_none_refused() const;
 };
 

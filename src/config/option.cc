@@ -2,20 +2,41 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
+#include <cmath>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/list.h"
 
 namespace lockstep {
 namespace {
 
 template <class Number>
-bool parse(std::string_view text, Number& value) {
+bool parse(std::string text, Number& value) {
+  std::erase(text, '_');  // Python and YAML group digits with it.
   const char* end = text.data() + text.size();
-  const std::from_chars_result result = std::from_chars(text.begin(), end, value);
+  const std::from_chars_result result = std::from_chars(text.data(), end, value);
   return result.ec == std::errc() && result.ptr == end;
 }
+
+// What a size's suffix multiplies it by; 0 if the dialect has no such. vLLM's capitals are powers
+// of 1,024, where SGLang's are those of the SI and an "i" makes them binary.
+int64_t multiplier_of(std::string_view suffix, Dialect dialect) {
+  const bool vllm = dialect == Dialect::kVllm;
+  int64_t decimal = 1;
+  int64_t binary = 1;
+  for (const std::string_view known : split_words(vllm ? "kK mM gG tT" : "kKi MMi GGi TTi", " ")) {
+    decimal *= 1000;
+    binary *= 1024;
+    if (suffix == known.substr(0, 1)) return decimal;
+    if (suffix == known.substr(1)) return binary;
+  }
+  return 0;
+}
+
+}  // namespace
 
 std::vector<std::string_view> split_words(std::string_view text, std::string_view separators) {
   std::vector<std::string_view> words;
@@ -27,7 +48,11 @@ std::vector<std::string_view> split_words(std::string_view text, std::string_vie
   return words;
 }
 
-}  // namespace
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return lower;
+}
 
 std::string_view name_of(FlagStatus status) {
   constexpr std::array kNames = {"honoured", "translated", "no effect", "refused"};
@@ -44,10 +69,9 @@ std::string Argument::text() const {
 
 bool Argument::on() const {
   if (words.empty()) return true;
-  std::string word = text();
-  for (char& c : word) c = static_cast<char>(c | 0x20);
-  if (word == "true" || word == "yes" || word == "on" || word == "1") return true;
-  if (word == "false" || word == "no" || word == "off" || word == "0") return false;
+  const std::string word = lower_case(text());
+  if (word == "true" || word == "yes" || word == "y" || word == "on" || word == "1") return true;
+  if (word == "false" || word == "no" || word == "n" || word == "off" || word == "0") return false;
   fail_input("{} is '{}': it must be true or false", name, text());
 }
 
@@ -59,10 +83,29 @@ int64_t Argument::integer(int64_t least, int64_t most) const {
   return value;
 }
 
+int64_t Argument::size(Dialect dialect, int64_t least, int64_t most) const {
+  const std::string word = text();
+  const size_t digits = word.find_first_not_of("-0123456789._");
+  if (digits == std::string::npos) return integer(least, most);
+  const int64_t multiplier = multiplier_of(std::string_view(word).substr(digits), dialect);
+  const std::string factor = word.substr(0, digits);
+  // Neither engine takes a fraction of a binary unit.
+  const bool fraction_allowed = multiplier % 1000 == 0;
+  double value = 0;
+  if (multiplier > 0 && parse(factor, value) && (fraction_allowed || value == std::floor(value))) {
+    value = std::round(value * static_cast<double>(multiplier));
+    if (value >= static_cast<double>(least) && value <= static_cast<double>(most)) {
+      return static_cast<int64_t>(value);
+    }
+  }
+  fail_input("{} is '{}': it must be a whole number from {} to {}, such as 32000, 32k, 25.6k or {}",
+             name, word, least, most, dialect == Dialect::kVllm ? "32K (32768)" : "32Ki (32768)");
+}
+
 std::vector<int> Argument::counts() const {
   const std::string all = text();
   std::vector<int> values;
-  for (const std::string_view word : split_words(all, " ,")) {
+  for (const std::string_view word : split_words(all, " ,[]")) {
     values.push_back(Argument{.name = name, .words = {std::string(word)}}.count());
   }
   return values;
@@ -76,13 +119,21 @@ double Argument::number(double least, double most) const {
   return value;
 }
 
-const std::string& Argument::one_of(std::initializer_list<std::string_view> allowed) const {
+std::string Argument::one_of(std::initializer_list<std::string_view> allowed) const {
   choices = allowed;
-  if (words.size() != 1 || std::find(choices.begin(), choices.end(), words[0]) == choices.end()) {
+  std::string word = lower_case(text());
+  if (std::ranges::count(choices, word) == 0) {
     fail_input("{} is '{}', which lockstep does not offer: use one of {}", name, text(),
                join(std::vector<std::string>(choices.begin(), choices.end()), ", "));
   }
-  return words[0];
+  return word;
+}
+
+std::string Argument::json_object() const {
+  if (!parse_json(text(), name).is_object()) {
+    fail_input("{} is '{}': it must be a JSON object", name, text());
+  }
+  return text();
 }
 
 void Argument::report(FlagStatus outcome, std::string reason) {

@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-// What becomes of a flag. None is dropped silently.
+// What lockstep does with a flag. None is dropped silently.
 enum class FlagStatus : uint8_t { kHonoured, kTranslated, kNoEffect, kRefused };
 
 std::string_view name_of(FlagStatus status);
@@ -29,11 +29,15 @@ struct Argument {
 
   std::string text() const;  // The words, joined by spaces.
   bool on() const;           // True without a word; otherwise true or false.
+  // A whole number that may have one of the dialect's suffixes, as in 32k.
+  int64_t size(Dialect dialect, int64_t least, int64_t most = kMostCount) const;
   int64_t integer(int64_t least, int64_t most) const;
   int count(int least = 1) const { return static_cast<int>(integer(least, kMostCount)); }
   std::vector<int> counts() const;  // Separated by spaces or commas.
   double number(double least, double most) const;
-  const std::string& one_of(std::initializer_list<std::string_view> allowed) const;
+  // The one of `allowed`, which are in lower case, that the word spells in any case.
+  std::string one_of(std::initializer_list<std::string_view> allowed) const;
+  std::string json_object() const;  // The text, once it is known to be one.
 
   void report(FlagStatus outcome, std::string reason);
 
@@ -45,12 +49,25 @@ struct Option {
   using Apply = void (*)(Settings&, Argument&);
 
   std::string_view names;  // Separated by spaces; the first is the main one.
-  // Stands for the value in help. Empty for a switch; with "..." at the end, one or more words.
+  // Stands for the value in help. Empty for a switch. With "..." it is several words, and in
+  // brackets it may be left out.
   std::string_view value;
   std::string_view help;  // What it does, or else why it does not.
   Apply apply = nullptr;
   FlagStatus status = FlagStatus::kHonoured;
+  // Of a refused option: the values, separated by "|", that ask for what lockstep does anyway.
+  std::string_view harmless = {};
+  // It builds on other settings, so only its last use is applied, and after all other options.
+  bool deferred = false;
+  // Its value is a JSON object whose keys have rows, as in --a-config.key. Then `status` and `help`
+  // are those of any other key.
+  bool keyed = false;
 
+  bool is_switch() const { return value.empty(); }
+  bool takes_several() const { return value.find("...") != std::string_view::npos; }
+  bool needs_value() const { return !is_switch() && !value.starts_with('['); }
+  // These two decide how the rest is read.
+  bool is_read_first() const { return main_name() == "--dialect" || main_name() == "--config"; }
   std::string_view main_name() const { return names.substr(0, names.find(' ')); }
   std::vector<std::string_view> all_names() const;
 };
@@ -69,5 +86,19 @@ constexpr Option no_effect(std::string_view names, std::string_view value, std::
 constexpr Option refused(std::string_view names, std::string_view value, std::string_view why) {
   return {names, value, why, nullptr, FlagStatus::kRefused};
 }
+
+constexpr Option deferred(Option option) {
+  option.deferred = true;
+  return option;
+}
+
+constexpr Option keyed(Option option) {
+  option.keyed = true;
+  return option;
+}
+
+// The words of `text` that are not empty.
+std::vector<std::string_view> split_words(std::string_view text, std::string_view separators);
+std::string lower_case(std::string_view text);
 
 }  // namespace lockstep

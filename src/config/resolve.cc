@@ -1,11 +1,13 @@
 #include "config/resolve.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "base/error.h"
 #include "base/list.h"
 #include "config/peer_choice.h"
+#include "config/problems.h"
 
 namespace lockstep {
 namespace {
@@ -50,8 +52,8 @@ void resolve_widths(const Settings& settings, const ModelFacts& model, Layout& l
                  : resolve_replicas(settings) > 1                           ? 1
                                                                             : flags.dp;
   if (width % layout.lanes != 0) {
-    fail_input("--dp-size {} does not divide --tp-size {}: use one of {}", layout.lanes, width,
-               divisors_of(width));
+    fail_input("--attn-dp-size or --dp-size {} does not divide --tp-size {}: use one of {}",
+               layout.lanes, width, divisors_of(width));
   }
   layout.lane_width = width / layout.lanes;
   const int sets = flags.expert_parallel ? width : flags.ep;
@@ -72,7 +74,7 @@ std::vector<Range> resolve_stages(const LayoutSettings& flags, int layers) {
   const int64_t total = std::accumulate(given.begin(), given.end(), int64_t{0});
   if (!given.empty() && (std::ssize(given) != flags.pp || total != layers)) {
     fail_input(
-        "the layer partition in the environment has {} stages and {} layers, but the cell "
+        "the layer partition has {} stages and {} layers, but the cell "
         "has {} stages and the model {} layers",
         given.size(), total, flags.pp, layers);
   }
@@ -83,6 +85,48 @@ std::vector<Range> resolve_stages(const LayoutSettings& flags, int layers) {
                                    : Range{begin, begin + given[stage]});
   }
   return stages;
+}
+
+CellRole resolve_role(const Settings& settings) {
+  const bool serves = settings.command == Command::kServe || settings.command == Command::kPlan;
+  if (!serves && settings.layout.role != CellRole::kWhole) {
+    fail_input("--disaggregation-mode is for lockstep serve, behind lockstep route: remove it");
+  }
+  return settings.layout.role;
+}
+
+void check_spread(const Layout& layout) {
+  if (layout.world_size() % layout.nodes == 0) return;
+  fail_input(
+      "{} ranks cannot be spread evenly over --nnodes {}: make --tp a multiple of {}, or use {} "
+      "nodes",
+      layout.world_size(), layout.nodes, layout.nodes, divisors_of(layout.world_size()));
+}
+
+void check_context_length(const Settings& settings, const ModelFacts& model) {
+  constexpr std::array kVariables = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
+                                     "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
+                                     "TLLM_ALLOW_LONG_MAX_MODEL_LEN"};
+  const LayoutSettings& flags = settings.layout;
+  if (flags.allow_long_context || flags.context_length.value_or(0) <= model.context_length) return;
+  fail_input(
+      "a context length of {} is more than the model's {}: ask for at most that, give it YaRN with "
+      "--json-model-override-args, or set {}=1 to go beyond what it was trained for",
+      *flags.context_length, model.context_length,
+      kVariables.at(static_cast<size_t>(settings.dialect)));
+}
+
+// A lane's prompt tokens in a step, where no flag says. On CUDA these are each engine's own for a
+// Hopper GPU, so that a command takes the memory here that it took there.
+int default_chunk(const Settings& settings, const Layout& layout) {
+  constexpr int kCpuChunk = 512;
+  constexpr int kCudaChunk = 8192;
+  constexpr int kBatchedExchangeChunk = 256;
+  const LayoutSettings& flags = settings.layout;
+  if (layout.device != Device::kCuda) return kCpuChunk;
+  if (settings.dialect == Dialect::kSglang) return kCudaChunk / layout.lanes;
+  const bool batched = flags.batched_exchange && flags.expert_parallel && layout.lanes > 1;
+  return batched ? kBatchedExchangeChunk : kCudaChunk;
 }
 
 Limits resolve_limits(const Settings& settings, const ModelFacts& model, const Layout& layout) {
@@ -96,19 +140,13 @@ Limits resolve_limits(const Settings& settings, const ModelFacts& model, const L
   Limits limits;
   limits.page_size = cuda ? kCudaPageSize : flags.page_size.value_or(limits.page_size);
   limits.context_length = flags.context_length.value_or(model.context_length);
-  if (limits.context_length > model.context_length) {
-    fail_input(
-        "a context length of {} is more than the model's {}: ask for at most that, or raise "
-        "max_position_embeddings with --json-model-override-args",
-        limits.context_length, model.context_length);
-  }
   limits.max_running = per_lane(flags.max_running, cuda ? 256 : 64);
   if (flags.max_micro_batch && layout.stages() > 1) {
     limits.max_running = static_cast<int>(
         std::min<int64_t>(limits.max_running, int64_t{*flags.max_micro_batch} * layout.stages()));
   }
-  const int chunk =
-      flags.chunk == -1 ? limits.context_length : per_lane(flags.chunk, cuda ? 8192 : 512);
+  const int chunk = flags.chunk == -1 ? limits.context_length
+                                      : per_lane(flags.chunk, default_chunk(settings, layout));
   limits.max_prompt_tokens = std::min(chunk, flags.max_prefill_tokens.value_or(chunk));
   const int64_t step_tokens = int64_t{limits.max_prompt_tokens} + limits.max_running;
   if (step_tokens > kMostStepTokens) {
@@ -209,26 +247,20 @@ int resolve_replicas(const Settings& settings) {
 Layout resolve_layout(const Settings& settings, const Model& whole, Device fallback) {
   const ModelFacts& model = whole.facts();
   Layout layout;
-  resolve_types(settings.layout, fallback, layout);
-  resolve_widths(settings, model, layout);
-  if (settings.command == Command::kServe || settings.command == Command::kPlan) {
-    layout.role = settings.layout.role;
-  } else if (settings.layout.role != CellRole::kWhole) {
-    fail_input("--disaggregation-mode is for lockstep serve, behind lockstep route: remove it");
-  }
-  layout.stage_layers = resolve_stages(settings.layout, model.layers);
-  layout.nodes = resolve_node(settings).count;
-  if (layout.world_size() % layout.nodes != 0) {
-    fail_input(
-        "{} ranks cannot be spread evenly over --nnodes {}: make --tp a multiple of {}, or "
-        "use {} nodes",
-        layout.world_size(), layout.nodes, layout.nodes, divisors_of(layout.world_size()));
-  }
+  Problems problems;
+  problems.check([&] { resolve_types(settings.layout, fallback, layout); });
+  problems.check([&] { layout.role = resolve_role(settings); });
+  problems.check([&] { layout.nodes = resolve_node(settings).count; });
+  const bool has_widths = problems.check([&] { resolve_widths(settings, model, layout); });
+  problems.check([&] { layout.stage_layers = resolve_stages(settings.layout, model.layers); });
+  if (has_widths) problems.check([&] { check_spread(layout); });
+  problems.check([&] { check_context_length(settings, model); });
+  problems.check([&] { layout.cache = resolve_cache(settings, layout); });
+  problems.throw_if_any();
   layout.groups = make_groups(layout);
   layout.limits = resolve_limits(settings, model, layout);
   layout.graph_buckets = resolve_graphs(settings.layout, layout);
   resolve_exchange(settings.layout, layout);
-  layout.cache = resolve_cache(settings, layout);
   if (settings.layout.host_tier && settings.layout.host_gigabytes > 0) {
     layout.cache.host_tokens = host_tokens_in(settings.layout.host_gigabytes, whole, layout);
   }

@@ -27,6 +27,11 @@ def model_files() -> Path:
 
 
 @pytest.fixture(scope="session")
+def launch_commands() -> Path:
+    return _folder_from("LOCKSTEP_LAUNCH_COMMANDS", "commands.txt") / "commands.txt"
+
+
+@pytest.fixture(scope="session")
 def chat_server(small_model: Path) -> Iterator[Server]:
     """SmolLM2 on one rank, in float32, under the name "smol"."""
     with serving(small_model, "--dtype", "float32", "--served-model-name", "smol") as server:

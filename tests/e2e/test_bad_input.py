@@ -80,7 +80,7 @@ def test_a_folder_that_does_not_exist(tmp_path):
         ("--tp 4 --ep 3", ["3", "1, 2, 4"]),
         ("--dp 2 --tp 2 --nnodes 2", ["replicas", "lockstep route"]),
         ("--dp 3 --pp 4", ["replica-", "4 pipeline stages"]),
-        ("--dialect vllm --kv-transfer-config {}", ["kv_producer", "--disaggregation-mode"]),
+        ("--dialect vllm --kv-transfer-config.kv_role both", ["both", "kv_producer"]),
         ("--tp 2 4", ["'4' follows no flag"]),
         ("--tp 0", ["--tp", "0"]),
         ("--tp two", ["--tp", "two"]),
@@ -90,7 +90,7 @@ def test_a_folder_that_does_not_exist(tmp_path):
         ("--json-model-override-args {", ["--json-model-override-args"]),
         ("--mem-fraction-statik 0.5", ["did you mean --mem-fraction-static"]),
         ("--max-num-seqs 4", ["--dialect vllm"]),
-        ("--enable-two-batch-overlap", ["--enable-two-batch-overlap is refused"]),
+        ("--enable-lora", ["--enable-lora is refused"]),
     ],
 )
 def test_flags(flags, parts):

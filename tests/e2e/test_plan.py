@@ -106,10 +106,49 @@ def test_an_impossible_layout_gets_possible_ones():
         ("--dialect trtllm --tp_size 8 --enable_attention_dp --ep_size 4", (1, 8, 1, 4)),
         ("--tp=2 --tp 4 --moe-a2a-backend deepep", (1, 1, 4, 4)),
         ("--tensor-par 3 --pipeline 2", (2, 1, 3, 1)),
+        ("--attn-dp-size 4 --tp 8 --dp-size 1 --moe-a2a-backend megamoe", (1, 4, 2, 8)),
+        ("--dialect vllm -tp 2 -dp 2 -ep --no-enable-expert-parallel", (1, 2, 2, 1)),
+        ("--dialect trtllm --moe_tensor_parallel_size 2 --tp_size 8", (1, 1, 8, 4)),
     ],
 )
 def test_each_dialect_has_its_own_meanings(flags, expected):
     assert widths(plan(TINY, *flags.split())[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks"),
+    [
+        ("--tp 8 --attn-cp-size 4", 8),
+        ("--tp 8 --dcp-size 2", 8),
+        ("--dialect vllm -tp 4 -dcp 2", 4),
+        ("--dialect vllm -tp 4 -pcp 2", 8),
+        ("--dialect trtllm --tp_size 2 --cp_size 3", 6),
+    ],
+)
+def test_context_parallelism_runs_on_the_same_gpus_as_tensor_parallelism(flags, ranks):
+    [cell] = plan(TINY, *flags.split())
+    assert widths(cell) == (1, 1, ranks, 1)
+    assert cell["flags"][-1]["fate"] == "translated"
+    assert "context parallelism is not built" in cell["flags"][-1]["note"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [
+        ("--tp 16", 8192),
+        ("--tp 16 --attn-dp-size 16", 512),
+        ("--tp 16 --dp 2 --enable-dp-attention", 4096),
+        ("--tp 8 --attn-dp-size 8 --chunked-prefill-size 32768", 4096),
+        ("--tp 2 --dp 4", 8192),
+        ("--dialect vllm -dp 16 -ep", 8192),
+        ("--dialect vllm -dp 16 -ep --all2all-backend deepep_high_throughput", 8192),
+        ("--dialect vllm -dp 16 -ep --all2all-backend deepep_low_latency", 256),
+        ("--dialect vllm -dp 8 -ep --all2all-backend nixl_ep --max-num-batched-tokens 2K", 2048),
+        ("--dialect trtllm --tp_size 8 --enable_attention_dp", 8192),
+    ],
+)
+def test_a_lane_gets_the_prompt_tokens_that_its_engine_would_give_it(flags, tokens):
+    assert plan(TINY, *flags.split())[0]["lane_limits"]["prompt_tokens_per_step"] == tokens
 
 
 def test_dp_without_dp_attention_is_replicas():
@@ -133,8 +172,8 @@ def test_the_command_line_wins_over_a_config_file(tmp_path):
 
 
 def test_what_is_not_built_is_refused_by_name():
-    [cell] = plan(TINY, "--enable-eplb", "--speculative-algorithm", "EAGLE", status=1)
-    assert fates(cell)["--enable-eplb"] == fates(cell)["--speculative-algorithm"] == "refused"
+    [cell] = plan(TINY, "--enable-lora", "--speculative-algorithm", "EAGLE", status=1)
+    assert fates(cell)["--enable-lora"] == fates(cell)["--speculative-algorithm"] == "refused"
 
 
 def test_the_text_has_a_row_for_each_rank_and_hides_the_key():

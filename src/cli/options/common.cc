@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <array>
-#include <cctype>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "cli/options/readers.h"
 #include "cli/options/tables.h"
+#include "text/reply_format.h"
 
 namespace lockstep::options {
 namespace {
@@ -32,6 +32,28 @@ void read_quantization(Settings& s, Argument& a) {
                                              : Quantization::kNone;
 }
 
+void read_load_format(Settings& s, Argument& a) {
+  const std::string format = a.one_of({"auto", "safetensors", "dummy", "hf", "fastsafetensors",
+                                       "instanttensor", "runai_streamer", "layered"});
+  s.model.dummy_weights = format == "dummy";
+  if (format != "auto" && format != "safetensors" && format != "dummy") {
+    a.report(FlagStatus::kTranslated, "lockstep's own loader reads the same safetensors files");
+  }
+}
+
+// The name is looked up here too, so that `plan` knows a bad one.
+template <auto kLookUp>
+std::string parser_name(const Argument& a) {
+  std::string name = lower_case(a.text());
+  if (name.empty() || name == "auto") return "";
+  try {
+    kLookUp(name);
+  } catch (const Error& error) {
+    fail_input("{}: {}", a.name, error.what());
+  }
+  return name;
+}
+
 void read_role(Settings& s, Argument& a) {
   const std::string& mode = a.one_of({"null", "prefill", "decode"});
   s.layout.role = mode == "prefill"  ? CellRole::kPrefill
@@ -43,18 +65,16 @@ OptionGroup model_options() {
   return {
       "Model",
       true,
-      {{"--revision", "NAME", "The branch, tag or commit of a Hugging Face model",
+      {{"--revision --hf-revision", "NAME", "The branch, tag or commit of a Hugging Face model",
         [](Settings& s, Argument& a) { s.model.revision = a.text(); }},
        {"--load-format", "FORMAT", "auto, safetensors, or dummy for random weights",
-        [](Settings& s, Argument& a) {
-          s.model.dummy_weights = a.one_of({"auto", "safetensors", "dummy"}) == "dummy";
-        }},
+        read_load_format},
        {"--json-model-override-args --hf-overrides", "JSON", "Replaces keys of config.json",
-        [](Settings& s, Argument& a) { s.model.override_args = a.text(); }},
+        read_overrides},
        {"--device", "DEVICE", "auto, cpu or cuda", read_device},
        {"--dtype", "TYPE", "auto, bfloat16, or float32: the exact path, on the CPU", read_dtype},
        {"--kv-cache-dtype", "TYPE", "auto, bf16, or fp8 (E4M3)", read_cache_dtype},
-       {"--quantization", "METHOD",
+       {"--quantization -q", "METHOD",
         "Round the weights while they load: fp8, or on the CPU int8 or int4", read_quantization},
        no_effect("--trust-remote-code", "", "lockstep never runs code from a checkpoint")}};
 }
@@ -66,12 +86,20 @@ OptionGroup text_options() {
             [](Settings& s, Argument& a) { s.model.skip_tokenizer = a.on(); }},
            {"--tokenizer-path --tokenizer", "MODEL", "Take the tokenizer from another model",
             [](Settings& s, Argument& a) { s.model.tokenizer_path = a.text(); }},
+           {"--tokenizer-revision", "NAME", "Take it from another branch, tag or commit",
+            [](Settings& s, Argument& a) { s.model.tokenizer_revision = a.text(); }},
+           {"--tokenizer-mode", "MODE", "auto, hf, slow, or deepseek_v32 for V3.2's prompt format",
+            read_tokenizer_mode},
            {"--chat-template", "FILE", "A Jinja template to use instead of the model's",
             [](Settings& s, Argument& a) { s.model.chat_template = a.text(); }},
            {"--reasoning-parser", "NAME", "Separates reasoning; by default chosen from the model",
-            [](Settings& s, Argument& a) { s.model.reasoning_parser = a.text(); }},
-           {"--tool-call-parser", "NAME", "Finds tool calls; by default chosen from the model",
-            [](Settings& s, Argument& a) { s.model.tool_call_parser = a.text(); }}}};
+            [](Settings& s, Argument& a) {
+              s.model.reasoning_parser = parser_name<reasoning_parser_named>(a);
+            }},
+           {"--tool-call-parser --tool-parser", "NAME",
+            "Finds tool calls; by default chosen from the model", [](Settings& s, Argument& a) {
+              s.model.tool_call_parser = parser_name<tool_call_parser_named>(a);
+            }}}};
 }
 
 OptionGroup node_options() {
@@ -80,10 +108,15 @@ OptionGroup node_options() {
       false,
       {{"--model-path --model", "MODEL", "A checkpoint folder or a Hugging Face id",
         [](Settings& s, Argument& a) { s.model.path = a.text(); }},
+       {"--download-dir", "FOLDER", "Where Hugging Face models are kept; the same as HF_HUB_CACHE",
+        [](Settings& s, Argument& a) {
+          s.model.hub_variables.emplace_back("HF_HUB_CACHE", a.text());
+        }},
        // The parser reads these two before all others.
        {"--dialect", "NAME", "Whose flags these are: sglang (default), vllm or trtllm"},
-       {"--config --extra-llm-api-options", "FILE", "A YAML file of flags; the command line wins"},
-       {"--node-rank", "N", "This node's index; node 0 leads and serves (default 0)",
+       {"--config --extra-llm-api-options --config-file -c", "FILE",
+        "A YAML file of flags; the command line wins"},
+       {"--node-rank -r", "N", "This node's index; node 0 leads and serves (default 0)",
         [](Settings& s, Argument& a) { s.node.rank = a.count(0); }},
        {"--dist-init-addr --nccl-init-addr", "HOST:PORT", "Where node 0 waits for the others",
         [](Settings& s, Argument& a) { s.node.leader = a.text(); }},
@@ -102,7 +135,7 @@ OptionGroup node_options() {
 OptionGroup cell_options() {
   return {"Cell",
           true,
-          {{"--nnodes --node-size", "N", "The number of nodes (default 1)",
+          {{"--nnodes --node-size -n", "N", "The number of nodes (default 1)",
             [](Settings& s, Argument& a) { s.node.count = a.count(); }},
            {"--share-gpus", "", "Allow more ranks than GPUs, which is slow and only for trials",
             [](Settings& s, Argument& a) { s.layout.share_gpus = a.on(); }},
@@ -110,7 +143,7 @@ OptionGroup cell_options() {
             "prefill or decode, behind lockstep route; or null (default)", read_role},
            {"--max-total-tokens", "N", "The most tokens in the KV cache of one lane",
             [](Settings& s, Argument& a) {
-              s.layout.max_total_tokens = a.integer(1, INT64_MAX / 2);
+              s.layout.max_total_tokens = a.size(s.dialect, 1, INT64_MAX / 2);
             }}}};
 }
 
@@ -172,10 +205,16 @@ OptionGroup server_options() {
             [](Settings& s, Argument& a) {
               s.serve.bootstrap_port = static_cast<int>(a.integer(0, 65535));
             }},
-           {"--served-model-name", "NAME", "The name that clients see (default: the model's path)",
-            [](Settings& s, Argument& a) { s.serve.served_name = a.text(); }},
-           {"--api-key", "KEY", "The bearer token that every route but / and /health needs",
-            [](Settings& s, Argument& a) { s.serve.api_key = a.text(); }},
+           {"--served-model-name", "NAME...",
+            "The names that clients see; replies give the first (default: the model's path)",
+            [](Settings& s, Argument& a) {
+              s.serve.served_name = a.words.front();
+              s.serve.served_aliases.assign(a.words.begin() + 1, a.words.end());
+            }},
+           {"--api-key", "KEY...",
+            "The bearer token that every route but / and /health needs, or several of which any "
+            "will do",
+            read_api_keys},
            {"--admin-api-key", "KEY",
             "The bearer token that /flush_cache and /abort_request need, in place of --api-key",
             [](Settings& s, Argument& a) { s.serve.admin_api_key = a.text(); }},
@@ -184,11 +223,57 @@ OptionGroup server_options() {
            {"--random-seed --seed", "N", "Seeds the requests that bring no seed", read_seed}}};
 }
 
+// vLLM's caps every request, where SGLang's is only a default for /generate.
+void read_output_cap(Settings& s, Argument& a) {
+  if (s.dialect == Dialect::kSglang) {
+    return a.report(FlagStatus::kRefused, "only a cap is built: set SGLANG_MAX_NEW_TOKENS_LIMIT");
+  }
+  s.serve.requests.max_new_tokens = a.count();
+}
+
+OptionGroup request_options() {
+  return {"Every request",
+          false,
+          {{"--default-chat-template-kwargs", "JSON",
+            "Arguments for the chat template, unless the request gives them",
+            [](Settings& s, Argument& a) { s.serve.requests.template_kwargs = a.json_object(); }},
+           {"--allow-auto-truncate", "",
+            "Cut the end of a prompt, and the output, to fit the context, instead of a 400",
+            [](Settings& s, Argument& a) { s.serve.requests.auto_truncate = a.on(); }},
+           {"--enable-force-include-usage --stream-response-default-include-usage", "",
+            "End every stream with its usage",
+            [](Settings& s, Argument& a) { s.serve.requests.include_usage = a.on(); }},
+           {"--return-tokens-as-token-ids", "",
+            "Logprobs name tokens by id, unless the request says otherwise",
+            [](Settings& s, Argument& a) { s.serve.requests.tokens_as_ids = a.on(); }},
+           keyed(refused("--override-generation-config --preferred-sampling-params", "JSON",
+                         "no such default is built; send it in each request")),
+           {"--override-generation-config.temperature", "F", "The default, in place of the model's",
+            [](Settings& s, Argument& a) { s.serve.sampling.temperature = a.number(0, 100); }},
+           {"--override-generation-config.top-p", "F", "Likewise",
+            [](Settings& s, Argument& a) { s.serve.sampling.top_p = a.number(1e-30, 1); }},
+           {"--override-generation-config.top-k", "N", "Likewise",
+            [](Settings& s, Argument& a) { s.serve.sampling.top_k = std::max(0, a.count(-1)); }},
+           {"--override-generation-config.min-p", "F", "Likewise",
+            [](Settings& s, Argument& a) { s.serve.sampling.min_p = a.number(0, 1); }},
+           {"--override-generation-config.repetition-penalty", "F", "Likewise",
+            [](Settings& s, Argument& a) {
+              s.serve.sampling.repetition_penalty = a.number(0.01, 100);
+            }},
+           {"--override-generation-config.presence-penalty", "F", "Likewise",
+            [](Settings& s, Argument& a) { s.serve.requests.presence_penalty = a.number(-2, 2); }},
+           {"--override-generation-config.frequency-penalty", "F", "Likewise",
+            [](Settings& s, Argument& a) { s.serve.requests.frequency_penalty = a.number(-2, 2); }},
+           {"--override-generation-config.max-new-tokens", "N", "Caps every reply, as in vLLM",
+            read_output_cap}}};
+}
+
 }  // namespace
 
 const Groups& common() {
   static const Groups groups = {node_options(),    model_options(), cell_options(),
-                                failure_options(), text_options(),  server_options()};
+                                failure_options(), text_options(),  server_options(),
+                                request_options()};
   return groups;
 }
 
@@ -200,59 +285,20 @@ Option from_common(std::string_view main_name) {
   abort_on_broken_invariant("the option is a common one", __FILE__, __LINE__);
 }
 
-void read_cache_dtype(Settings& settings, Argument& argument) {
-  settings.layout.cache_dtype.reset();
-  if (argument.one_of({"auto", "bf16", "bfloat16", "fp8", "fp8_e4m3"}) != "auto") {
-    settings.layout.cache_dtype =
-        argument.text().starts_with("fp8") ? DType::kF8E4M3 : DType::kBF16;
+OptionGroup group_of(std::string_view title, std::initializer_list<UnusedOptions> lists) {
+  OptionGroup group{title};
+  for (const UnusedOptions& list : lists) {
+    for (const std::string_view entry : split_words(list.names, " \n")) {
+      const size_t equals = entry.find('=');
+      Option option{entry.substr(0, equals), "", list.why, nullptr, list.status};
+      if (equals != std::string_view::npos) {
+        option.harmless = entry.substr(equals + 1);
+        option.value = option.harmless == "..." ? "[VALUE...]" : "VALUE";
+      }
+      group.options.push_back(option);
+    }
   }
-}
-
-void wish_for(RequestedExchange wish, Settings& settings, Argument& argument) {
-  constexpr std::array kReasons = {
-      "experts exchange tokens by all-gather and reduce-scatter",
-      "experts exchange tokens by counted all-to-all, which rules out CUDA graphs",
-      "the expert exchange is device-initiated where a stage's GPUs are on one node, and otherwise "
-      "by all-gather and reduce-scatter, or without CUDA graphs by counted all-to-all"};
-  settings.layout.exchange = wish;
-  argument.report(FlagStatus::kTranslated, kReasons.at(static_cast<size_t>(wish)));
-}
-
-void read_vllm_exchange(Settings& settings, Argument& argument) {
-  const std::string& name = argument.one_of(
-      {"naive", "allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency", "pplx"});
-  wish_for(name == "deepep_high_throughput"                 ? RequestedExchange::kAllToAll
-           : name == "deepep_low_latency" || name == "pplx" ? RequestedExchange::kLowLatency
-                                                            : RequestedExchange::kGather,
-           settings, argument);
-}
-
-void read_no_custom_all_reduce(Settings& settings, Argument& argument) {
-  settings.layout.custom_all_reduce = !argument.on();
-}
-
-void read_log_level(Settings& settings, Argument& argument) {
-  for (std::string& word : argument.words) {
-    std::transform(word.begin(), word.end(), word.begin(),
-                   [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  }
-  const std::string& level = argument.one_of({"debug", "info", "warning", "warn", "error"});
-  settings.node.log_level = level == "debug"   ? log::Level::kDebug
-                            : level == "info"  ? log::Level::kInfo
-                            : level == "error" ? log::Level::kError
-                                               : log::Level::kWarning;
-}
-
-void read_memory_fraction(Settings& settings, Argument& argument) {
-  settings.layout.memory_fraction = argument.number(0, 1);
-}
-
-void read_page_size(Settings& settings, Argument& argument) {
-  settings.layout.page_size = static_cast<int>(argument.integer(1, 4096));
-}
-
-void read_seed(Settings& settings, Argument& argument) {
-  settings.serve.random_seed = argument.integer(0, INT64_MAX);
+  return group;
 }
 
 }  // namespace lockstep::options

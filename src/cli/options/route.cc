@@ -68,7 +68,7 @@ OptionGroup front_options() {
        from_common("--api-key"),
        from_common("--admin-api-key"),
        from_common("--allowed-origins"),
-       {"--served-model-name", "NAME", "The name that clients see (default: the cells')",
+       {"--served-model-name", "NAME...", "The names that clients see (default: the cells')",
         from_common("--served-model-name").apply},
        {"--max-concurrent-requests", "N",
         "Open requests beyond which clients get a 429 (default: what the cells take together)",

@@ -1,16 +1,46 @@
+#include "base/error.h"
+#include "cli/options/readers.h"
+#include "cli/options/reasons.h"
 #include "cli/options/tables.h"
 
 namespace lockstep::options {
 namespace {
 
 void read_sglang_moe_backend(Settings& s, Argument& a) {
-  if (a.one_of({"none", "deepep", "mooncake"}) == "none") return;
+  const std::string name =
+      a.one_of({"none", "deepep", "deepep_v2", "mooncake", "nixl", "mori", "pplx", "megamoe",
+                "flashinfer", "flashinfer_megamoe", "flashinfer_nvlink_one_sided"});
+  if (name == "none") return;
   s.layout.expert_parallel = true;
-  wish_for(RequestedExchange::kLowLatency, s, a);
+  request_exchange(RequestedExchange::kLowLatency, s, a);
 }
 
 void read_chunk(Settings& s, Argument& a) {
   s.layout.chunk = a.text() == "-1" ? -1 : a.count();
+}
+
+void read_attention_dp(Settings& s, Argument& a) {
+  const int lanes = a.count();
+  if (lanes == 1) return;
+  if (s.layout.dp > 1 && !(s.layout.dp_attention && s.layout.dp == lanes)) {
+    fail_input(
+        "{} {} does not go with --dp-size {}, as in SGLang: remove that, or start a cell for each "
+        "replica and put lockstep route in front",
+        a.name, lanes, s.layout.dp);
+  }
+  s.layout.dp = lanes;
+  s.layout.dp_attention = true;
+}
+
+void read_schedule_policy(Settings& s, Argument& a) {
+  const std::string policy =
+      a.one_of({"fcfs", "lpm", "dfs-weight", "random", "lof", "priority", "routing-key", "hrrn",
+                "shortest-prefill-first", "uniboost"});
+  const bool by_prefix = policy == "lpm" || policy == "dfs-weight";
+  s.layout.cache.longest_prefix_first = by_prefix;
+  if (policy != "fcfs" && policy != "lpm") {
+    a.report(FlagStatus::kTranslated, by_prefix ? "it is read as lpm" : "it is read as fcfs");
+  }
 }
 
 void read_write_policy(Settings& /*s*/, Argument& a) {
@@ -26,17 +56,20 @@ OptionGroup sglang_layout() {
       true,
       {{"--tp-size --tp --tensor-parallel-size", "N", "Ranks in a stage, across nodes (default 1)",
         [](Settings& s, Argument& a) { s.layout.tp = a.count(); }},
-       {"--dp-size --dp --data-parallel-size", "N",
-        "Replicas of those ranks; with the next flag, lanes that they divide into",
+       deferred({"--attn-dp-size --attention-data-parallel-size", "N",
+                 "Lanes that those ranks divide into, each with its own requests and KV cache",
+                 read_attention_dp}),
+       {"--dp-size --dp --data-parallel-size", "N", "Replicas of those ranks",
         [](Settings& s, Argument& a) { s.layout.dp = a.count(); }},
-       {"--enable-dp-attention", "", "Gives each lane its own requests and KV cache",
+       {"--enable-dp-attention", "",
+        "Makes --dp-size stand for --attn-dp-size, as before SGLang 1.0",
         [](Settings& s, Argument& a) { s.layout.dp_attention = a.on(); }},
        {"--ep-size --ep --expert-parallel-size", "N", "Sets of ranks that the experts are dealt to",
         [](Settings& s, Argument& a) { s.layout.ep = a.count(); }},
        {"--enable-ep-moe", "", "Deals the experts to all ranks of a stage",
         [](Settings& s, Argument& a) { s.layout.expert_parallel = a.on(); }},
        {"--moe-a2a-backend", "NAME",
-        "none, or deepep or mooncake: --enable-ep-moe, with the device-initiated exchange",
+        "none, or deepep or any other: --enable-ep-moe, with the device-initiated exchange",
         read_sglang_moe_backend},
        {"--deepep-mode", "MODE", "auto, low_latency, or normal: always the counted all-to-all",
         [](Settings& s, Argument& a) {
@@ -48,7 +81,7 @@ OptionGroup sglang_layout() {
         [](Settings& s, Argument& a) {
           if (!a.on()) return;
           s.layout.expert_parallel = true;
-          wish_for(RequestedExchange::kLowLatency, s, a);
+          request_exchange(RequestedExchange::kLowLatency, s, a);
         }},
        {"--pp-size --pp --pipeline-parallel-size", "N", "Pipeline stages (default 1)",
         [](Settings& s, Argument& a) { s.layout.pp = a.count(); }},
@@ -62,32 +95,41 @@ OptionGroup sglang_layout() {
 }
 
 OptionGroup sglang_limits() {
-  return {"Limits",
-          true,
-          {{"--context-length", "N", "The longest prompt and output (default: the model's)",
-            [](Settings& s, Argument& a) { s.layout.context_length = a.count(2); }},
-           {"--max-running-requests", "N", "Over all lanes (default 256 a lane, or 64 on the CPU)",
-            [](Settings& s, Argument& a) { s.layout.max_running = a.count(); }},
-           {"--max-queued-requests", "N", "Waiting requests beyond which clients get a 429",
-            [](Settings& s, Argument& a) { s.serve.max_queued = a.count(0); }},
-           {"--chunked-prefill-size", "N",
-            "Prompt tokens a step, over all lanes; -1 for no limit (default 8192 a lane, or 512 on "
-            "the CPU)",
-            read_chunk},
-           {"--max-prefill-tokens", "N", "A further limit on prompt tokens a step, for each lane",
-            [](Settings& s, Argument& a) { s.layout.max_prefill_tokens = a.count(); }},
-           {"--mem-fraction-static", "F",
-            "The share of memory for weights and KV cache (default 0.9)", read_memory_fraction},
-           {"--page-size", "N", "Tokens in a KV page on the CPU (default 16); CUDA uses 64",
-            read_page_size},
-           {"--disable-overlap-schedule", "", "Keeps one step in flight instead of two",
-            [](Settings& s, Argument& a) { s.layout.overlap = !a.on(); }},
-           {"--disable-cuda-graph", "", "Launches every kernel by itself",
-            [](Settings& s, Argument& a) { s.layout.graphs = !a.on(); }},
-           {"--cuda-graph-bs", "N...", "The decode batch sizes to capture",
-            [](Settings& s, Argument& a) { s.layout.graph_sizes = a.counts(); }},
-           {"--cuda-graph-max-bs", "N", "The largest of the default sizes (default 256)",
-            [](Settings& s, Argument& a) { s.layout.largest_graph = a.count(); }}}};
+  return {
+      "Limits",
+      true,
+      {{"--context-length", "N", "The longest prompt and output (default: the model's)",
+        read_context_length},
+       {"--max-running-requests", "N", "Over all lanes (default 256 a lane, or 64 on the CPU)",
+        [](Settings& s, Argument& a) { s.layout.max_running = a.count(); }},
+       deferred({"--max-running-requests-cap", "N", "A further limit on those", read_running_cap}),
+       {"--max-queued-requests", "N", "Waiting requests beyond which clients get a 429",
+        [](Settings& s, Argument& a) { s.serve.max_queued = a.count(0); }},
+       {"--chunked-prefill-size", "N",
+        "Prompt tokens a step, over all lanes; -1 for no limit (default 8192, or on the CPU 512 a "
+        "lane)",
+        read_chunk},
+       {"--max-prefill-tokens", "N", "A further limit on prompt tokens a step, for each lane",
+        [](Settings& s, Argument& a) {
+          s.layout.max_prefill_tokens = static_cast<int>(a.size(s.dialect, 1));
+        }},
+       {"--mem-fraction-static", "F", "The share of memory for weights and KV cache (default 0.9)",
+        read_memory_fraction},
+       {"--page-size", "N", "Tokens in a KV page on the CPU (default 16); CUDA uses 64",
+        read_page_size},
+       {"--disable-overlap-schedule", "", "Keeps one step in flight instead of two",
+        [](Settings& s, Argument& a) { s.layout.overlap = !a.on(); }},
+       {"--disable-cuda-graph --disable-decode-cuda-graph", "", "Launches every kernel by itself",
+        [](Settings& s, Argument& a) { s.layout.graphs = !a.on(); }},
+       {"--cuda-graph-backend-decode --cuda-graph-config.decode.backend", "NAME",
+        "disabled does the same; full and breakable capture whole steps",
+        [](Settings& s, Argument& a) {
+          s.layout.graphs = a.one_of({"full", "breakable", "disabled"}) != "disabled";
+        }},
+       {"--cuda-graph-bs --cuda-graph-bs-decode --cuda-graph-config.decode.bs", "N...",
+        "The decode batch sizes to capture", read_graph_sizes},
+       {"--cuda-graph-max-bs --cuda-graph-max-bs-decode --cuda-graph-config.decode.max-bs", "N",
+        "The largest of the default sizes (default 256)", read_largest_graph}}};
 }
 
 OptionGroup cache_options() {
@@ -97,13 +139,11 @@ OptionGroup cache_options() {
       {{"--disable-radix-cache", "", "Computes every prompt in full",
         [](Settings& s, Argument& a) { s.layout.cache.reuse_prefixes = !a.on(); }},
        {"--schedule-policy", "NAME", "fcfs (default), or lpm: the longest cached prefix first",
-        [](Settings& s, Argument& a) {
-          s.layout.cache.longest_prefix_first = a.one_of({"fcfs", "lpm"}) == "lpm";
-        }},
+        read_schedule_policy},
        {"--schedule-conservativeness", "F",
         "Scales the room kept for output on admission; times 0.3 under DP attention (default 1)",
         [](Settings& s, Argument& a) { s.layout.cache.conservativeness = a.number(0, 1000); }},
-       {"--enable-hierarchical-cache", "", "Keeps evicted prefixes in host memory",
+       {"--enable-hierarchical-cache --enable-hicache", "", "Keeps evicted prefixes in host memory",
         [](Settings& s, Argument& a) { s.layout.host_tier = a.on(); }},
        {"--hicache-ratio", "F", "That tier's size, in device pools (default 2)",
         [](Settings& s, Argument& a) { s.layout.cache.host_ratio = a.number(0, 1000); }},
@@ -113,44 +153,46 @@ OptionGroup cache_options() {
         read_write_policy}}};
 }
 
-OptionGroup sglang_leftovers() {
-  return {"Other SGLang flags",
-          false,
-          {{"--base-gpu-id", "N", "The GPU of this node's first rank",
-            [](Settings& s, Argument& a) { s.node.first_gpu = a.count(0); }},
-           no_effect("--enable-metrics", "", "/metrics is always on"),
-           no_effect("--enable-cache-report", "", "usage always reports cached tokens"),
-           no_effect("--hicache-io-backend", "NAME", kOwnKernels),
-           no_effect("--hicache-mem-layout", "NAME", kOwnKernels),
-           no_effect("--load-balance-method", "NAME",
-                     "requests go to the lane that holds their prefix, or else the least loaded"),
-           no_effect("--tokenizer-worker-num", "N", "tokenising runs on threads of the front"),
-           {"--decode-log-interval", "N", "Decode steps between a lane's log lines (default 40)",
-            [](Settings& s, Argument& a) { s.serve.decode_log_interval = a.count(); }},
-           no_effect("--log-requests", "", "prompts are never logged"),
-           no_effect("--stream-interval", "N", "tokens are sent as soon as they exist"),
-           no_effect("--attention-backend", "NAME", kOwnKernels),
-           no_effect("--moe-dense-tp-size", "N", "dense layers always stay within their lane"),
-           no_effect("--enable-dp-lm-head", "", "the head always stays within its lane"),
-           no_effect("--disaggregation-transfer-backend", "NAME", "KV always moves over UCX"),
-           no_effect("--disaggregation-ib-device", "NAME", "UCX_NET_DEVICES chooses the devices"),
-           refused("--hicache-storage-backend", "NAME", "a storage tier is not built; remove it"),
-           refused("--enable-eplb", "", kNoRebalancing),
-           refused("--ep-num-redundant-experts", "N", kNoRebalancing),
-           refused("--enable-two-batch-overlap", "", kNoOverlap),
-           refused("--speculative-algorithm", "NAME", kNoSpeculation),
-           refused("--speculative-num-steps", "N", kNoSpeculation),
-           refused("--speculative-eagle-topk", "N", kNoSpeculation),
-           refused("--speculative-num-draft-tokens", "N", kNoSpeculation),
-           refused("--enable-deterministic-inference", "",
-                   "results that are independent of the batch are not promised; remove it")}};
+void read_expert_dispatch(Settings& /*s*/, Argument& a) {
+  if (a.one_of({"static", "dynamic", "lp", "fake"}) == "fake") {
+    a.report(FlagStatus::kRefused, "it replaces the model's routing with noise; remove it");
+  } else {
+    a.report(FlagStatus::kNoEffect, std::string(kNoBalancing));
+  }
+}
+
+OptionGroup other_sglang_options() {
+  return {
+      "Other SGLang flags",
+      false,
+      {{"--base-gpu-id", "N", "The GPU of this node's first rank",
+        [](Settings& s, Argument& a) { s.node.first_gpu = a.count(0); }},
+       {"--decode-log-interval", "N", "Decode steps between a lane's log lines (default 40)",
+        [](Settings& s, Argument& a) { s.serve.decode_log_interval = a.count(); }},
+       {"--sampling-defaults", "NAME",
+        "model (default), or openai to leave out generation_config.json's",
+        [](Settings& s, Argument& a) {
+          s.serve.model_sampling = a.one_of({"model", "openai"}) == "model";
+        }},
+       {"--attn-cp-size --attention-context-parallel-size", "N",
+        "Runs as tensor parallelism over the same ranks", read_context_parallel_within},
+       {"--dcp-size --decode-context-parallel-size", "N", "Likewise", read_context_parallel_within},
+       {"--enable-prefill-cp --enable-nsa-prefill-context-parallel "
+        "--enable-prefill-context-parallel",
+        "", "Likewise",
+        [](Settings& /*s*/, Argument& a) {
+          if (a.on()) a.report(FlagStatus::kTranslated, std::string(kRunsAsTensorParallel));
+        }},
+       {"--ep-dispatch-algorithm", "NAME", "static, dynamic and lp have no effect; fake is refused",
+        read_expert_dispatch},
+       keyed(no_effect("--cuda-graph-config", "JSON", kNoPrefillGraphs))}};
 }
 
 }  // namespace
 
 const Groups& sglang() {
-  static const Groups groups = {sglang_layout(), sglang_limits(), cache_options(),
-                                sglang_leftovers()};
+  static const Groups groups = with_unused(
+      {sglang_layout(), sglang_limits(), cache_options(), other_sglang_options()}, sglang_unused());
   return groups;
 }
 

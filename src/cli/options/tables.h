@@ -1,5 +1,7 @@
 #pragma once
 
+#include <initializer_list>
+#include <string_view>
 #include <vector>
 
 #include "config/option.h"
@@ -23,20 +25,33 @@ inline const Groups& of_dialect(Dialect dialect) {
 
 Option from_common(std::string_view main_name);
 
-// Reasons and readers that several dialects share.
-inline constexpr std::string_view kOwnKernels = "lockstep chooses its own kernels";
-inline constexpr std::string_view kNoSpeculation = "speculative decoding is not built; remove it";
-inline constexpr std::string_view kNoRebalancing = "expert rebalancing is not built; remove it";
-inline constexpr std::string_view kNoOverlap =
-    "overlapping two micro-batches is not built; remove it";
+// Flags or variables that lockstep does not act on, all for one reason. In `names`, a bare name is
+// a switch, NAME= takes a value and NAME=... any number of them. Under a refusal, NAME=a|b lets
+// those values pass, since they ask for what lockstep does anyway.
+struct UnusedOptions {
+  FlagStatus status = FlagStatus::kNoEffect;
+  std::string_view why;
+  std::string_view names;
+};
 
-void read_cache_dtype(Settings& settings, Argument& argument);
-void read_no_custom_all_reduce(Settings& settings, Argument& argument);
-void read_log_level(Settings& settings, Argument& argument);
-void read_memory_fraction(Settings& settings, Argument& argument);
-void read_page_size(Settings& settings, Argument& argument);
-void read_seed(Settings& settings, Argument& argument);
-void read_vllm_exchange(Settings& settings, Argument& argument);
-void wish_for(RequestedExchange wish, Settings& settings, Argument& argument);
+constexpr UnusedOptions ignore(std::string_view why, std::string_view names) {
+  return {FlagStatus::kNoEffect, why, names};
+}
+
+constexpr UnusedOptions refuse(std::string_view why, std::string_view names) {
+  return {FlagStatus::kRefused, why, names};
+}
+
+OptionGroup group_of(std::string_view title, std::initializer_list<UnusedOptions> lists);
+
+inline Groups with_unused(Groups groups, const Groups& unused) {
+  groups.insert(groups.end(), unused.begin(), unused.end());
+  return groups;
+}
+
+// The rest of each engine's flags. One that changes replies or isolation is never ignored.
+Groups sglang_unused();
+Groups vllm_unused();
+Groups trtllm_unused();
 
 }  // namespace lockstep::options
