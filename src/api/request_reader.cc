@@ -199,7 +199,7 @@ SequenceOptions read_sequence_options(const Field& fields, const Field& max_toke
   }
 
   ReplyOptions& reply = options.spec.reply;
-  reply.stop = read_stop_strings(fields["stop"], front);
+  reply.stop = StopStrings(read_stop_strings(fields["stop"], front));
   reply.keep_stop =
       fields.any_of({"no_stop_trim", "include_stop_str_in_output"}).boolean().value_or(false);
   reply.skip_special_tokens = fields["skip_special_tokens"].boolean().value_or(true);

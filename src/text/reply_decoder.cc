@@ -5,7 +5,6 @@
 #include "text/reply/call_reader.h"
 #include "text/reply/delta_writer.h"
 #include "text/reply/reasoning.h"
-#include "text/reply/stop_strings.h"
 #include "text/utf8.h"
 
 namespace lockstep {
@@ -15,30 +14,29 @@ class ReplyDecoder::Stages {
   Stages(const Tokenizer& tokenizer, ReplyOptions options)
       : tokenizer_(tokenizer),
         skip_special_tokens_(options.skip_special_tokens),
+        reasoning_output_(options.reasoning_output),
+        reasoning_(options.format.reasoning, reasoning_output_ == ReasoningOutput::kInContent),
         stops_(std::move(options.stop), options.keep_stop),
-        reasoning_(options.format.reasoning),
         calls_(reply::make_call_reader(options.format.tool_calls, writer_)) {}
 
   void push(Token token) {
     if (stops_.matched()) return;
     ++tokens_;
     const bool reasoning_had_ended = reasoning_.ended();
-    write(reasoning_.push(stops_.push(characters_.push(visible_bytes(token)))));
+    write(reasoning_.push(characters_.push(visible_bytes(token))));
     if (reasoning_.began() && !reasoning_had_ended) reasoning_tokens_ = tokens_;
   }
 
   void finish() {
-    write(reasoning_.push(stops_.finish()));
-    // Half a character of a marker that was cut short goes with the rest of it.
-    if (!stops_.matched() && !(calls_ && calls_->is_inside_marker())) {
-      write(reasoning_.push(characters_.finish()));
-    }
+    // Half a character of a marker that was cut short is dropped with the rest of that marker.
+    if (!calls_ || !calls_->is_inside_marker()) write(reasoning_.push(characters_.finish()));
     write(reasoning_.finish());
+    write_answer(stops_.finish());
     if (calls_) calls_->finish();
     writer_.finish();
   }
 
-  const reply::StopStrings& stops() const { return stops_; }
+  const StopScanner& stops() const { return stops_; }
   reply::DeltaWriter& writer() { return writer_; }
   int32_t reasoning_tokens() const { return reasoning_tokens_; }
 
@@ -50,22 +48,27 @@ class ReplyDecoder::Stages {
   }
 
   void write(const reply::ReasoningSplitter::Parts& parts) {
-    writer_.write(ReplyDelta::Kind::kReasoning, parts.reasoning);
-    if (calls_) {
-      calls_->push(parts.answer);
-    } else {
-      writer_.write(ReplyDelta::Kind::kContent, parts.answer);
+    using enum ReplyDelta::Kind;
+    if (reasoning_output_ != ReasoningOutput::kOmitted) {
+      const bool separate = reasoning_output_ == ReasoningOutput::kSeparate;
+      writer_.write(separate ? kReasoning : kContent, parts.reasoning);
     }
+    write_answer(stops_.push(parts.answer));
+  }
+
+  void write_answer(std::string_view text) {
+    calls_ ? calls_->push(text) : writer_.write(ReplyDelta::Kind::kContent, text);
   }
 
   const Tokenizer& tokenizer_;
   bool skip_special_tokens_;
+  ReasoningOutput reasoning_output_;
   int32_t tokens_ = 0;
   int32_t reasoning_tokens_ = 0;
 
   Utf8Stream characters_;
-  reply::StopStrings stops_;
   reply::ReasoningSplitter reasoning_;
+  StopScanner stops_;
   reply::DeltaWriter writer_;
   std::unique_ptr<reply::CallReader> calls_;  // Null if the reply can have none.
 };

@@ -9,20 +9,29 @@
 #include "base/ids.h"
 #include "text/reply.h"
 #include "text/reply_format.h"
+#include "text/stop_strings.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {
 
+// Where a reply's reasoning goes.
+enum class ReasoningOutput : uint8_t {
+  kSeparate,
+  kInContent,  // Before the answer, with its tags.
+  kOmitted,
+};
+
 struct ReplyOptions {
-  std::vector<std::string> stop;    // Empty strings are ignored.
+  StopStrings stop;                 // They apply to the answer, and not to the reasoning.
   bool keep_stop = false;           // Leave the matched stop string in the text.
   bool skip_special_tokens = true;  // Those that are the format's markup still reach its parsers.
   ReplyFormat format;
+  ReasoningOutput reasoning_output = ReasoningOutput::kSeparate;
 };
 
 // Turns one sequence's tokens into deltas, for streamed and whole replies alike:
-// tokens -> text -> stop strings -> reasoning -> tool calls. It holds back only what may yet turn
-// out to be part of a character, a stop string or markup.
+// tokens -> text -> reasoning -> stop strings -> tool calls. It holds back only what may yet turn
+// out to be part of a character, a stop string or markup. Every stage is linear in the text.
 class ReplyDecoder {
  public:
   // `tokenizer` must outlive the decoder.
@@ -36,7 +45,8 @@ class ReplyDecoder {
   // tokens with their logprobs. Do not push a stop token unless its text is wanted.
   bool push(Token token, std::vector<ReplyDelta>& deltas);
 
-  // Releases what was held back. Call it once, however the reply ended.
+  // Releases what was held back. Call it once, however the reply ended. That text may still
+  // complete a stop string.
   void finish(std::vector<ReplyDelta>& deltas);
 
   const std::optional<std::string>& matched_stop() const;

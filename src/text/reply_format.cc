@@ -34,6 +34,7 @@ constexpr Name<ToolCallParser> kToolCallNames[] = {
     {"qwen", ToolCallParser::kHermes},
     {"qwen25", ToolCallParser::kHermes},
     {"hermes", ToolCallParser::kHermes},
+    {"granite", ToolCallParser::kGranite},
     {"none", ToolCallParser::kNone},
 };
 

@@ -13,7 +13,14 @@ enum class ReasoningStart : uint8_t {
 };
 
 enum class ReasoningParser : uint8_t { kNone, kDeepSeekR1, kDeepSeekV3, kQwen3 };
-enum class ToolCallParser : uint8_t { kNone, kDeepSeekV3, kDeepSeekV31, kDeepSeekV32, kHermes };
+enum class ToolCallParser : uint8_t {
+  kNone,
+  kDeepSeekV3,
+  kDeepSeekV31,
+  kDeepSeekV32,
+  kHermes,
+  kGranite
+};
 
 // The markup to expect in one reply. The default is plain text.
 struct ReplyFormat {

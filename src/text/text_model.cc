@@ -1,7 +1,5 @@
 #include "text/text_model.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <optional>
 #include <utility>
@@ -17,12 +15,8 @@
 namespace lockstep {
 namespace {
 
-bool exists(const std::string& path) {
-  return access(path.c_str(), F_OK) == 0;
-}
-
 Json read_optional_object(const std::string& path) {
-  if (!exists(path)) return Json::object();
+  if (!file_exists(path)) return Json::object();
   Json json = read_json_file(path);
   if (!json.is_object()) fail_input("{} must hold a JSON object, not {}", path, json.type_name());
   return json;
@@ -38,7 +32,7 @@ Json read_tokenizer_config(const std::string& folder) {
 
 Tokenizer load_tokenizer(const std::string& folder, const Json& config) {
   const std::string path = folder + "/tokenizer.json";
-  if (!exists(path)) {
+  if (!file_exists(path)) {
     fail_input("{} is missing; add it, or pass --skip-tokenizer-init and send token ids", path);
   }
   const Json definition = read_json_file(path);
@@ -82,8 +76,8 @@ std::optional<chat::TemplateSource> find_template(const std::string& folder, con
   const std::string default_file = folder + "/chat_template.jinja";
   const std::string file =
       is_default ? default_file : folder + "/additional_chat_templates/" + name + ".jinja";
-  if (exists(file)) return chat::TemplateSource{read_file(file), file};
-  if (exists(default_file)) return std::nullopt;
+  if (file_exists(file)) return chat::TemplateSource{read_file(file), file};
+  if (file_exists(default_file)) return std::nullopt;
 
   const std::string origin = folder + "/tokenizer_config.json";
   for (const Json& entry : member(config, "chat_template")) {

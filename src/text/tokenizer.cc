@@ -1,6 +1,6 @@
 #include "text/tokenizer.h"
 
-#include <limits>
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -15,8 +15,9 @@
 namespace lockstep {
 namespace {
 
-// Positions in a word are 32-bit, and normalisation can triple a text.
-constexpr size_t kMaxTextBytes = std::numeric_limits<int32_t>::max() / 4;
+// Merging takes 20 bytes of memory for each byte of a word.
+constexpr size_t kMaxWordBytes = size_t{2} << 20;
+constexpr size_t kMaxTextTokens = size_t{1} << 22;
 
 // What an added token matches, and decodes to.
 std::string text_of(const bpe::AddedToken& token, bool nfc) {
@@ -48,7 +49,8 @@ struct Tokenizer::Parts {
         pre_tokenizer(definition.pre_tokenizer),
         model(std::move(definition.model)),
         prefix(std::move(definition.prefix)),
-        suffix(std::move(definition.suffix)) {
+        suffix(std::move(definition.suffix)),
+        prefix_is_optional(definition.prefix_is_optional) {
     for (const auto& [spelling, id] : model.vocabulary()) add_entry(id, spelling, false);
     for (const bpe::AddedToken& token : definition.added_tokens) {
       add_entry(token.id, text_of(token, nfc), token.special);
@@ -71,6 +73,7 @@ struct Tokenizer::Parts {
   bpe::Model model;
   std::vector<Token> prefix;
   std::vector<Token> suffix;
+  bool prefix_is_optional;
 
   bpe::Vocabulary added_ids;
   std::vector<Entry> entries;  // By id.
@@ -82,16 +85,19 @@ Tokenizer::Tokenizer(const Json& definition, const Json& config)
 Tokenizer::~Tokenizer() = default;
 
 std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
-  if (text.size() > kMaxTextBytes) {
-    fail_input("the text has {} bytes; at most {} can be tokenized", text.size(), kMaxTextBytes);
-  }
   if (!is_utf8(text)) fail_input("the text is not valid UTF-8; convert it first");
 
   std::vector<Token> tokens;
-  if (add_special_tokens) tokens = parts_->prefix;
   bpe::WordEncoder encoder(parts_->model);
   const bpe::PreTokenizer::WordSink encode_word = [&](std::string_view word) {
+    if (word.size() > kMaxWordBytes) {
+      fail_input("the text is too long: it has a word of {} bytes, and at most {} are allowed",
+                 word.size(), kMaxWordBytes);
+    }
     encoder.encode(word, tokens);
+    if (tokens.size() > kMaxTextTokens) {
+      fail_input("the text is too long: it has more than {} tokens; split it", kMaxTextTokens);
+    }
   };
   parts_->raw_tokens.split(text, tokens, [&](std::string_view raw) {
     const std::string composed = parts_->nfc ? bpe::to_nfc(raw) : "";
@@ -99,8 +105,31 @@ std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tok
         parts_->nfc ? composed : raw, tokens,
         [&](std::string_view plain) { parts_->pre_tokenizer.split(plain, encode_word); });
   });
-  if (add_special_tokens) tokens.insert(tokens.end(), parts_->suffix.begin(), parts_->suffix.end());
+  if (!add_special_tokens) return tokens;
+  const std::vector<Token>& prefix = parts_->prefix;
+  const bool has_prefix = !prefix.empty() && !tokens.empty() && tokens[0] == prefix[0];
+  if (!has_prefix || !parts_->prefix_is_optional) {
+    tokens.insert(tokens.begin(), prefix.begin(), prefix.end());
+  }
+  tokens.insert(tokens.end(), parts_->suffix.begin(), parts_->suffix.end());
   return tokens;
+}
+
+// Counts slices of the text one by one. A cut changes only the tokens next to it.
+std::optional<std::string_view> Tokenizer::overlong_start(std::string_view text,
+                                                          size_t count) const {
+  constexpr size_t kSliceBytes = size_t{64} << 10;
+  constexpr size_t kMostTokensPerCut = 64;
+  constexpr size_t kBytesPerToken = 8;  // Twice that of prose, so that few prompts are read twice.
+  if (text.size() <= std::max(count * kBytesPerToken, kSliceBytes)) return std::nullopt;
+  for (size_t end = 0, seen = 0; end < text.size();) {
+    const size_t begin = std::exchange(end, std::min(text.size(), end + kSliceBytes));
+    while (end < text.size() && is_continuation_byte(text[end])) ++end;
+    const size_t tokens = encode(text.substr(begin, end - begin), false).size();
+    seen += tokens - std::min(tokens, kMostTokensPerCut);
+    if (seen > count) return text.substr(0, end);
+  }
+  return std::nullopt;
 }
 
 std::string Tokenizer::decode(std::span<const Token> tokens, bool skip_special_tokens) const {

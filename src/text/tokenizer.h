@@ -22,9 +22,13 @@ class Tokenizer {
   Tokenizer(const Json& definition, const Json& config);
   ~Tokenizer();
 
-  // `add_special_tokens` applies the post-processor, which may add BOS or EOS: true for a plain
-  // prompt, false for a rendered chat. Throws an input error if `text` is not UTF-8.
+  // `add_special_tokens` adds the BOS or EOS that the checkpoint asks for: true for a plain prompt,
+  // false for a rendered chat. Throws an input error if `text` is not UTF-8, or passes a limit.
   std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
+
+  // If `text` has far more than `count` tokens: a start of it that already has more. The rest is
+  // not read. If there is no result, `text` may still have more, and encode() is quick to tell.
+  std::optional<std::string_view> overlong_start(std::string_view text, size_t count) const;
 
   // Always valid UTF-8: broken sequences become U+FFFD.
   std::string decode(std::span<const Token> tokens, bool skip_special_tokens) const;

@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "support/errors.h"
 #include "text/json_member.h"
+#include "text/reply_decoder.h"
 #include "text/support.h"
 #include "text/text_model.h"
 #include "text/utf8.h"
@@ -82,7 +83,7 @@ TEST_F(Chat, PrefersTheOverrideThenTheFileThenTheConfig) {
       {"name": "tool_use", "template": "{{ tools[0].function.name if messages }}"},
       {"name": "default", "template": "{{ 'config' if messages }}"}]})");
   EXPECT_EQ(render(TextModel(folder_), {kQuestion}).text, "config");
-  EXPECT_EQ(render(TextModel(folder_), {kQuestion, kTools}).text, "find_train");
+  EXPECT_EQ(render(TextModel(folder_, {"", "", "qwen"}), {kQuestion, kTools}).text, "find_train");
   EXPECT_EQ(render(with_template("{{ 'file' if messages }}"), {kQuestion}).text, "file");
   write("other", "{{ 'override' if messages }}");
   EXPECT_EQ(render(TextModel(folder_, {folder_ + "/other"}), {kQuestion}).text, "override");
@@ -120,6 +121,11 @@ TEST_F(Chat, RejectsMalformedRequestsByField) {
       {R"("messages": [{"role": "assistant", "tool_calls":
           [{"function": {"name": "f", "arguments": "{"}}]}])",
        "function.arguments is not valid JSON"},
+      {R"("messages": [{"role": "assistant", "function_call": {"name": "f"}}])", "use tool_calls"},
+      {R"("messages": [{"role": "user", "tool_calls": [{}]}])", "must be assistant"},
+      {R"("messages": [{"role": "assistant", "prefix": true, "tool_calls":
+          [{"function": {"name": "f"}}]}])",
+       "cannot be continued"},
       {R"("tools": {})", "tools must be a list"},
       {R"("tools": [{"type": "web", "function": {"name": "f"}}])", "tools[0].type"},
       {R"("kwargs": [])", "chat_template_kwargs"},
@@ -155,6 +161,110 @@ TEST_F(Chat, TeachesToolsToATemplateThatHasNone) {
   EXPECT_EQ(render(model, {kQuestion}).reply_format.tool_calls, ToolCallParser::kNone);
 }
 
+// A question, two calls in a message with the members `content`, and their results.
+std::string history_with(std::string_view content) {
+  return fmt::format(R"("messages": [{{"role": "user", "content": "Hi"}},
+      {{"role": "assistant", {0} "tool_calls": [
+        {{"id": "first_call", "function": {{"name": "first_call", "arguments": {1}}}}},
+        {{"id": "second_call", "function": {{"name": "second_call", "arguments": {1}}}}}]}},
+      {{"role": "tool", "content": "at 9"}}, {{"role": "tool", "content": null}}])",
+                     content, R"("{\"to\": \"北京\"}")");
+}
+
+constexpr std::string_view kNoContent[] = {R"("content": null,)", "", R"("content": "",)",
+                                           R"("content": [],)"};
+
+// As the first templates of DeepSeek-V3 and R1 do.
+TEST_F(Chat, KeepsCallsWhereTheTemplateShowsThemOnlyForNullContent) {
+  const TextModel model = with_template(
+      "{% for m in messages %}[{{ m.role }}]{% if m.content is none %}{% for c in m.tool_calls %}"
+      "{{ '<｜tool▁sep｜>' + c.function.name + '```json' + c.function.arguments }}{% endfor %}"
+      "{% else %}{{ m.content }}{% endif %}{% endfor %}");
+  for (const std::string_view content : kNoContent) {
+    EXPECT_EQ(render(model, {history_with(content)}).text,
+              R"([user]Hi[assistant]<｜tool▁sep｜>first_call```json{"to": "北京"})"
+              R"(<｜tool▁sep｜>second_call```json{"to": "北京"}[tool]at 9[tool])");
+  }
+  EXPECT_EQ(
+      render(model, {history_with(R"("content": "Wait.",)")}).text,
+      "[user]Hi[assistant]Wait.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function"
+      "<｜tool▁sep｜>first_call\n```json\n{\"to\": \"北京\"}\n```<｜tool▁call▁end｜>\n"
+      "<｜tool▁call▁begin｜>function<｜tool▁sep｜>second_call\n```json\n{\"to\": \"北京\"}\n```"
+      "<｜tool▁call▁end｜><｜tool▁calls▁end｜>[tool]at 9[tool]");
+}
+
+TEST_F(Chat, PublishedTemplatesKeepCallsWhateverStandsForNoContent) {
+  FOLDER_OR_SKIP(files, "LOCKSTEP_MODEL_FILES");
+  const Json expected = read_json_file("tests/text/data/templates.json")["after_calls"];
+  ASSERT_GE(expected.size(), 7);
+  write("tokenizer_config.json", R"({"bos_token": "<s>", "eos_token": "</s>"})");
+  for (const auto& [file, checksum] : expected.items()) {
+    const std::string path = fmt::format("{}/{}", files, file);
+    const TextModel model = with_template(
+        file.ends_with(".jinja") ? read_file(path)
+                                 : read_json_file(path)["chat_template"].get<std::string>());
+    for (const std::string_view content : kNoContent) {
+      const std::string text = render(model, {history_with(content)}).text;
+      EXPECT_TRUE(contains(text, "second_call") && contains(text, "at 9")) << file << text;
+      EXPECT_TRUE(checksum.is_null() || checksum == test::crc32(text)) << file << text;
+    }
+  }
+}
+
+TEST_F(Chat, CallsWrittenIntoAMessageAreWhatItsParserReads) {
+  for (const char* parser : {"deepseekv3", "deepseekv31", "deepseekv32", "hermes", "granite"}) {
+    const TextModel model = with_template("{{ messages[1].content }}", {"", "", parser});
+    const std::string text = render(model, {history_with(R"("content": "Wait.",)")}).text;
+    ReplyDecoder decoder(model.tokenizer(),
+                         {.format = {.tool_calls = tool_call_parser_named(parser)}});
+    std::vector<ReplyDelta> deltas;
+    for (const Token token : model.tokenizer().encode(text, false)) decoder.push(token, deltas);
+    decoder.finish(deltas);
+    Reply reply;
+    for (const ReplyDelta& delta : deltas) reply.append(delta);
+    const std::string arguments = R"({"to": "北京"})";
+    EXPECT_TRUE(
+        (reply == Reply{"Wait.", "", {{"first_call", arguments}, {"second_call", arguments}}}))
+        << text;
+  }
+}
+
+// As Granite 3.1's does.
+TEST_F(Chat, KeepsCallsWhereTheTemplateShowsToolsButNoCalls) {
+  const TextModel model = with_template(
+      "{{ 'Say <|tool_call|> for ' ~ tools | tojson if tools }}"
+      "{% for m in messages %}<|start_of_role|>{{ m.role }}:{{ m.content }}{% endfor %}");
+  const ChatPrompt prompt = render(model, {kToolLoop, kTools});
+  EXPECT_EQ(prompt.reply_format.tool_calls, ToolCallParser::kGranite);
+  EXPECT_TRUE(prompt.text.ends_with(R"(assistant:<|tool_call|>[{"name": "f", "arguments": )"
+                                    R"({"to": "北京"}}]<|start_of_role|>tool:at 9)"))
+      << prompt.text;
+}
+
+TEST_F(Chat, RefusesToolsAndCallsThatNoParserReads) {
+  const std::string source = fmt::format("{{{{ tools | tojson }}}}{}", kPlainTemplate);
+  const TextModel model = with_template(source);
+  EXPECT_TRUE(fails_with([&] { render(model, {kQuestion, kTools}); }, {"--tool-call-parser"}));
+  EXPECT_TRUE(fails_with([&] { render(model, {kToolLoop}); }, {"drop messages[2].tool_calls"}));
+  const ChatPrompt raw = render(with_template(source, {"", "", "none"}), {kQuestion, kTools});
+  EXPECT_EQ(raw.reply_format.tool_calls, ToolCallParser::kNone);
+}
+
+TEST_F(Chat, OffersTheToolsOfAMessage) {
+  const ChatPrompt prompt =
+      render(with_template(kPlainTemplate),
+             {fmt::format(R"("messages": [{{"role": "system", "content": "", {}}}])", kTools)});
+  EXPECT_TRUE(contains(prompt.text, "find_train")) << prompt.text;
+}
+
+TEST_F(Chat, BoundsTheJsonInsideArguments) {
+  const std::string messages = fmt::format(R"("messages": [{{"role": "assistant", "tool_calls":
+      [{{"function": {{"name": "f", "arguments": "[{}{{}}]"}}}}]}}])",
+                                           test::repeated("{},", 300'000));
+  EXPECT_TRUE(fails_with([&] { render(with_template(kPlainTemplate), {messages}); },
+                         {"arguments has too many JSON values"}));
+}
+
 TEST_F(Chat, ReasoningStartsWhereThePromptSays) {
   const auto start = [&](std::string_view ending, const std::string& parser) {
     const std::string source = fmt::format("{{{{ messages }}}}{}", ending);
@@ -179,6 +289,16 @@ TEST_F(Chat, ContinuesTheFinalMessage) {
   EXPECT_EQ(continued(model, "It is ").reply_format.reasoning, ReasoningStart::kNever);
   EXPECT_EQ(continued(model, "<think>So").reply_format.reasoning, ReasoningStart::kAtOnce);
   EXPECT_EQ(continued(model, "<think>a</think>").reply_format.reasoning, ReasoningStart::kNever);
+  EXPECT_EQ(continued(model, "<think>a</think>b<think>c").reply_format.reasoning,
+            ReasoningStart::kAtOnce);
+  EXPECT_EQ(
+      render(model, {R"("messages": [{"role": "assistant", "content": "A", "prefix": true}])"})
+          .text,
+      "A");
+  // Qwen3's template puts an empty block before a final message that has no closed one.
+  const TextModel qwen = with_template("<think>\n\n</think>\n\n{{ messages[0].content }}<end>");
+  EXPECT_EQ(continued(qwen, "<think>\\nFirst I").reply_format.reasoning, ReasoningStart::kAtOnce);
+  EXPECT_EQ(continued(qwen, "First I").reply_format.reasoning, ReasoningStart::kNever);
   EXPECT_EQ(continued(with_template("{{ messages[0].content | trim }}."), "It is ").text, "It is");
   EXPECT_TRUE(fails_with([&] { continued(with_template("{{ messages | length }}"), "a"); },
                          {"drops the final message"}));
@@ -253,7 +373,7 @@ TEST_F(Chat, PublishedTemplatesGetTheirParsersAndTools) {
        R"(string="true">北京<)"},
       {"Qwen3-30B-A3B/tokenizer_config.json", "qwen3 qwen", kAtTag, kNever,
        "Look.\n</think>\n\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"to\": \"北京\"}}"},
-      {"Kimi-K2/chat_template.jinja", "none none", kNever, kNever, R"(|>{"to": "北京"}<|)"},
+      {"Kimi-K2/chat_template.jinja", "none none", kNever, kNever, ""},
   };
   for (const auto& [file, parsers, thinking, not_thinking, call] : cases) {
     SCOPED_TRACE(file);
@@ -268,6 +388,7 @@ TEST_F(Chat, PublishedTemplatesGetTheirParsersAndTools) {
     EXPECT_EQ(render(model, {kQuestion, R"("kwargs": {"thinking": false})"}).reply_format.reasoning,
               not_thinking);
 
+    if (parsers.ends_with("none")) continue;
     const std::string text = render(model, {kToolLoop, kTools}).text;
     EXPECT_TRUE(contains(text, "find_train") && text.find("find_train") == text.rfind("find_train"))
         << text;

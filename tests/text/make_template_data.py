@@ -106,6 +106,24 @@ def checksums(source: str) -> list[int | None]:
     return [None if output is None else zlib.crc32(output.encode()) for output in outputs]
 
 
+def prompt_after_calls(source: str) -> int | None:
+    """A CRC-32 of the prompt for two calls in a message that has no text, or None if the template
+    does not show them. SGLang and vLLM give the template "" for null or absent content, and the
+    arguments as an object; DeepSeek's own templates take only a string."""
+    template = lenient_environment().from_string(source)
+    for arguments in ({"to": "北京"}, '{"to": "北京"}'):
+        calls = [
+            {"id": name, "function": {"name": name, "arguments": arguments}, "type": "function"}
+            for name in ("first_call", "second_call")
+        ]
+        results = [message("tool", "at 9"), message("tool", "")]
+        messages = [message("user", "Hi"), message("assistant", "", tool_calls=calls), *results]
+        prompt = render(template, settings()[0] | {"messages": messages})
+        if prompt and "second_call" in prompt:
+            return zlib.crc32(prompt.encode())
+    return None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_files", type=Path)
@@ -122,6 +140,11 @@ def main() -> None:
         "settings": settings(),
         "published": {
             path.relative_to(args.model_files).as_posix(): checksums(source)
+            for path in sorted(paths)
+            if (source := read_template(path))
+        },
+        "after_calls": {
+            path.relative_to(args.model_files).as_posix(): prompt_after_calls(source)
             for path in sorted(paths)
             if (source := read_template(path))
         },

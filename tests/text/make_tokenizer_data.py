@@ -62,6 +62,12 @@ QWEN_SPLIT = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 LLAMA3_SPLIT = QWEN_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+CLASSES = {
+    "deepseek_v2": "LlamaTokenizerFast",
+    "deepseek_v3": "LlamaTokenizerFast",
+    "qwen": "Qwen2Tokenizer",
+    "gpt2": "GPT2Tokenizer",
+}
 CATEGORIES = ["L", "Lu", "Ll", "Lt", "Lm", "Lo", "M", "N", "P", "S"]
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -196,9 +202,10 @@ def write_folder(name: str, tokenizer: Tokenizer) -> Path:
     if name.startswith("deepseek"):
         definition["model"]["merges"] = [" ".join(pair) for pair in definition["model"]["merges"]]
     write_json(DATA / name / "tokenizer.json", definition)
-    # add_bos_token says the opposite of the post-processor, to record which of them wins.
+    # add_bos_token says the opposite of the post-processor. The class decides which of them wins.
     adds_bos = bool(tokenizer.encode("").ids)
     config = {"bos_token": BOS, "eos_token": EOS, "add_bos_token": not adds_bos}
+    config["tokenizer_class"] = CLASSES.get(name, "PreTrainedTokenizerFast")
     write_json(DATA / name / "tokenizer_config.json", config)
     return DATA / name
 
@@ -206,15 +213,25 @@ def write_folder(name: str, tokenizer: Tokenizer) -> Path:
 def expectations(folder: Path, strings: list[str]) -> dict[str, Any]:
     """Ids for the samples, and a CRC-32 of ids and decodings for each block of seeded strings."""
     loaded = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    config = json.loads((folder / "tokenizer_config.json").read_text("utf-8"))
+    restores_bos = config["tokenizer_class"] == "LlamaTokenizerFast"
+    if restores_bos:
+        loaded.add_bos_token = config["add_bos_token"]  # As SGLang does after loading.
     tokenizer = loaded.backend_tokenizer
+
+    def encode(text: str) -> list[int]:
+        ids: list[int] = tokenizer.encode(text).ids
+        # lockstep's one departure: add_bos_token does not double a BOS that the text starts with.
+        return ids[1:] if restores_bos and ids[:2] == [loaded.bos_token_id] * 2 else ids
+
     checksums = [0] * BLOCKS
     for index, text in enumerate(strings):
-        ids = tokenizer.encode(text).ids
+        ids = encode(text)
         record = struct.pack(f"<{len(ids)}i", *ids)
         record += tokenizer.decode(ids, skip_special_tokens=False).encode()
         record += tokenizer.decode(ids[::2], skip_special_tokens=True).encode()
         checksums[index // BLOCK_SIZE] = zlib.crc32(record, checksums[index // BLOCK_SIZE])
-    return {"samples": [loaded.encode(text) for text in SAMPLES], "checksums": checksums}
+    return {"samples": [encode(text) for text in SAMPLES], "checksums": checksums}
 
 
 def class_checksums() -> dict[str, int]:

@@ -201,11 +201,27 @@ TEST(Reasoning, IsSeparatedFromTheAnswer) {
   }
 }
 
-TEST(Reasoning, CountsItsTokensAfterTruncation) {
-  const ReplyOptions options = {.stop = {"!"}, .format = {ReasoningStart::kAtTag}};
+TEST(Reasoning, CountsItsTokensWithTheTags) {
+  const ReplyOptions options = {.format = {ReasoningStart::kAtTag}};
   EXPECT_EQ(run({"<think>", "a", "b", "</think>", "c"}, options).reasoning_tokens, 4);
-  EXPECT_EQ(run({"<think>", "a!", "b", "</think>"}, options).reasoning_tokens, 2);
+  EXPECT_EQ(run({"<think>", "a"}, options).reasoning_tokens, 2);
   EXPECT_EQ(run({"a", "b"}, options).reasoning_tokens, 0);
+}
+
+TEST(Reasoning, IsNotCutByStopStrings) {
+  const std::string text = "<think>\na!\nb\n</think>\n\nyes\nno!";
+  for (const auto& [output, reply] :
+       {std::pair{ReasoningOutput::kSeparate, Reply{"yes", "a!\nb"}},
+        {ReasoningOutput::kInContent, Reply{"<think>\na!\nb\n</think>\n\nyes"}},
+        {ReasoningOutput::kOmitted, Reply{"yes"}}}) {
+    const Outcome outcome = under_every_split(text, {.stop = {"!", "\n", "think"},
+                                                     .format = {ReasoningStart::kAtTag},
+                                                     .reasoning_output = output});
+    EXPECT_EQ(outcome.reply, reply);
+    EXPECT_EQ(outcome.matched_stop, "\n");
+  }
+  const ReplyOptions options = {.stop = {"<"}, .format = {ReasoningStart::kAtTag}};
+  EXPECT_EQ(under_every_split(" <thi", options).reply, Reply{" "});
 }
 
 constexpr const char* kNested = R"({"q": "é}\"\n", "n": -1.5e3, "o": {"l": [1, {}]}})";
@@ -243,6 +259,10 @@ std::string two_calls(ToolCallParser parser) {
            invoke_of("f", parameter("q", true, "é}\"\n") + parameter("n", false, "-1.5e3") +
                               parameter("o", false, R"({"l": [1, {}]})")) +
            invoke_of("g", "\n") + "</｜DSML｜function_calls>";
+  }
+  if (parser == kGranite) {
+    return R"(<|tool_call|>[{"name": "f", "arguments": )" + nested +
+           R"(}, {"name": "g", "arguments": {}}])";
   }
   return "\n<tool_call>\n{\"name\": \"f\", \"arguments\": " + nested +
          "}\n</tool_call>\n<tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>";
@@ -294,7 +314,8 @@ TEST_P(ToolCalls, GiveOneResultForDamagedMarkup) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Reply, ToolCalls,
-                         testing::Values(kDeepSeekV3, kDeepSeekV31, kDeepSeekV32, kHermes),
+                         testing::Values(kDeepSeekV3, kDeepSeekV31, kDeepSeekV32, kHermes,
+                                         kGranite),
                          [](const auto& test) { return std::string(name_of(test.param)); });
 
 TEST(IrregularToolCalls, AreReadAsFarAsTheyMakeSense) {
@@ -336,6 +357,16 @@ TEST(IrregularToolCalls, AreReadAsFarAsTheyMakeSense) {
        true},
       {kHermes, "Use <tool_call> and </tool_call>.", {"Use <tool_call> and </tool_call>."}, false},
       {kHermes, R"(<tool_call>{"a": 1}</tool_call>)", {R"({"a": 1})"}, false},
+      {kGranite,
+       R"(<tool_call>[{"arguments": {"city": "Boston"}, "name": "get_weather"}])",
+       {"", "", {{"get_weather", R"({"city": "Boston"})"}}},
+       true},
+      {kGranite,
+       "<|tool_call|><tool_call> [\n {\"name\": \"f\"} ,\n{\"name\": \"g\"}\n] Done.",
+       {"Done.", "", {{"f", "{}"}, {"g", "{}"}}},
+       true},
+      {kGranite, "Say <tool_call> [1].", {"Say <tool_call> [1]."}, false},
+      {kGranite, R"([{"name": "Al"}])", {R"([{"name": "Al"}])"}, false},
   };
   for (const auto& [parser, text, reply, complete] : cases) {
     const Outcome outcome = under_every_split(text, {.format = {.tool_calls = parser}});

@@ -152,6 +152,48 @@ TEST(Tokenizer, TakesTokensFromTheConfig) {
   EXPECT_EQ(tokenizer.decode(tokenizer.encode("az<new>", false), true), "a");
 }
 
+// SGLang's rule, but for a config without a class, whose `add_bos_token: true` is believed.
+TEST(Tokenizer, TheClassDecidesWhetherAddBosTokenCounts) {
+  const std::string bos = "<｜begin▁of▁sentence｜>";
+  const struct {
+    const char* pipeline;  // The post-processor of llama3 adds BOS, and that of deepseek_v3 none.
+    Json name;
+    Json add_bos_token;
+    bool adds;
+  } cases[] = {
+      {"deepseek_v3", "LlamaTokenizerFast", true, true},
+      {"deepseek_v3", "LlamaTokenizer", nullptr, true},
+      {"deepseek_v3", "LlamaTokenizerFast", false, false},
+      {"deepseek_v3", "PreTrainedTokenizerFast", true, false},
+      {"deepseek_v3", nullptr, true, true},
+      {"deepseek_v3", nullptr, nullptr, false},
+      {"llama3", "LlamaTokenizerFast", true, true},
+      {"llama3", "LlamaTokenizerFast", false, false},
+      {"llama3", "PreTrainedTokenizerFast", false, true},
+  };
+  for (const auto& [pipeline, name, add_bos_token, adds] : cases) {
+    const Json config = {
+        {"bos_token", bos}, {"tokenizer_class", name}, {"add_bos_token", add_bos_token}};
+    const Tokenizer tokenizer(read_json_file(tokenizer_data(pipeline) + "/tokenizer.json"), config);
+    EXPECT_EQ(tokenizer.decode(tokenizer.encode("a", true), false), adds ? bos + "a" : "a")
+        << pipeline << config;
+    EXPECT_EQ(tokenizer.encode("a", false).size(), 1);
+  }
+}
+
+TEST(Tokenizer, TellsEarlyThatATextIsTooLongButNeverWrongly) {
+  const TextModel model(tokenizer_data("qwen"));
+  const Tokenizer& tokenizer = model.tokenizer();
+  // The byte that is not UTF-8 would be an error if it were reached.
+  EXPECT_TRUE(tokenizer.overlong_start(repeated("世", 100'000) + "\xFF", 1000));
+  // One token in 29 bytes, so that the slices are counted, and cut tokens in two.
+  const std::string sparse = repeated("<｜begin▁of▁sentence｜>", 10'000);
+  EXPECT_FALSE(tokenizer.overlong_start(sparse, 10'000));
+  EXPECT_TRUE(tokenizer.overlong_start(sparse, 9000));
+  EXPECT_TRUE(fails_with([&] { tokenizer.encode(std::string(3 << 20, 'x'), false); },
+                         {"too long", "a word of 3145728 bytes"}));
+}
+
 TEST(Tokenizer, RefusesWhatItLacksByName) {
   const Json original = read_json_file(tokenizer_data("qwen/tokenizer.json"));
   const std::string split = "/pre_tokenizer/pretokenizers/0";

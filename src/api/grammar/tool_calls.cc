@@ -91,6 +91,8 @@ Format call_of(const Field& function, ToolCallParser parser) {
     case ToolCallParser::kDeepSeekV32:
       return sequence({literal(fmt::format("{} name=\"{}\">\n", kDsmlInvokeBegin, name)),
                        dsml_arguments(arguments), literal(kDsmlInvokeEnd)});
+    case ToolCallParser::kGranite:
+      return between(fmt::format("{{\"name\": {}, \"arguments\": ", function["name"].dump()), "}");
     default:
       return between(fmt::format("{}\n{{\"name\": {}, \"arguments\": ", kHermesCallBegin,
                                  function["name"].dump()),
@@ -104,6 +106,10 @@ Format tool_calls(const std::vector<Field>& functions, ToolCallParser parser, bo
   FormatList choices;
   for (const Field& function : functions) choices.add(call_of(function, parser));
   Format calls = one_of(choices.all());
+  if (parser == ToolCallParser::kGranite) {
+    return sequence({literal(fmt::format("{}[", kGraniteCallsBegin)),
+                     several ? separated(calls, ", ") : calls, literal("]")});
+  }
   if (several) calls = separated(calls, parser == ToolCallParser::kDeepSeekV31 ? "" : "\n");
   if (parser == ToolCallParser::kHermes) return calls;
   if (parser != ToolCallParser::kDeepSeekV32) {

@@ -1,6 +1,7 @@
 #include "text/bpe/definition.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 
 #include "base/error.h"
@@ -211,10 +212,32 @@ std::vector<AddedToken> read_added_tokens(const Json& tokenizer, const Json& con
   return result;
 }
 
+// transformers 4 built the post-processor of these classes from add_bos_token. transformers 5 does
+// not, which loses DeepSeek's BOS, so SGLang puts it back. Other classes never read the flag.
+bool class_reads_add_bos_token(const Json& name) {
+  constexpr std::array kFamilies = {"LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer",
+                                    "CohereTokenizer"};
+  return std::ranges::any_of(kFamilies,
+                             [&](const char* family) { return text_of(name).starts_with(family); });
+}
+
+void apply_add_bos_token(const Json& config, Definition& definition) {
+  const Json& name = member(config, "tokenizer_class");
+  if (name.is_null() ? !flag(config, "add_bos_token") : !class_reads_add_bos_token(name)) return;
+  const std::string bos = named_token(config, "bos_token");
+  const auto token = std::ranges::find(definition.added_tokens, bos, &AddedToken::content);
+  if (token != definition.added_tokens.end()) {
+    definition.prefix.assign(flag(config, "add_bos_token", true) ? 1 : 0, token->id);
+    definition.prefix_is_optional = true;
+    definition.suffix.clear();
+  } else if (!bos.empty() && flag(config, "add_bos_token")) {
+    fail_input("add_bos_token is true, but the bos_token '{}' is not in the vocabulary", bos);
+  }
+}
+
 }  // namespace
 
-// add_bos_token and add_eos_token are not read: where there is a tokenizer.json, transformers 5
-// leaves them to its post-processor. Truncation and padding are the caller's choice there too.
+// Truncation and padding are not read: in transformers too they are the caller's choice.
 Definition read_definition(const Json& tokenizer, const Json& config) {
   try {
     check_model(tokenizer.at("model"));
@@ -226,6 +249,7 @@ Definition read_definition(const Json& tokenizer, const Json& config) {
     read_post_processor(member(tokenizer, "post_processor"), definition);
     definition.model = read_model(tokenizer.at("model"));
     definition.added_tokens = read_added_tokens(tokenizer, config, definition.model.vocabulary);
+    apply_add_bos_token(config, definition);
     return definition;
   } catch (const Json::exception& error) {
     fail_input("it is not a tokenizer as the `tokenizers` library writes one: {}", error.what());

@@ -54,8 +54,9 @@ struct Definition {
   bool nfc = false;
   PreTokenizerDefinition pre_tokenizer;
   ModelDefinition model;
-  std::vector<Token> prefix;  // What the post-processor puts around a text.
+  std::vector<Token> prefix;  // The special tokens around a plain prompt.
   std::vector<Token> suffix;
+  bool prefix_is_optional = false;  // `prefix` is BOS, and a text that starts with BOS gets none.
 };
 
 // Throws an input error that names whatever is malformed or is not byte-level BPE.

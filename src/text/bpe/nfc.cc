@@ -3,8 +3,10 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <array>
+#include <cstddef>
 #include <cstdint>
-#include <map>
+#include <numeric>
 #include <vector>
 
 #include "base/error.h"
@@ -38,10 +40,14 @@ void order_marks(std::vector<int32_t>& characters) {
   for (auto end = characters.begin(); end != characters.end();) {
     const auto begin = std::find_if_not(end, characters.end(), is_starter);
     end = std::find_if(begin, characters.end(), is_starter);
-    std::multimap<int, int32_t> marks;  // Those of one class keep their order.
-    std::for_each(begin, end, [&](int32_t mark) { marks.emplace(combining_class(mark), mark); });
-    std::transform(marks.begin(), marks.end(), begin,
-                   [](const auto& entry) { return entry.second; });
+    if (end - begin < 2) continue;
+    // A counting sort, so that marks of one class keep their order.
+    std::array<size_t, 257> starts{};
+    std::for_each(begin, end, [&](int32_t mark) { ++starts[combining_class(mark) + 1]; });
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    for (const int32_t mark : std::vector(begin, end)) {
+      begin[static_cast<ptrdiff_t>(starts[combining_class(mark)]++)] = mark;
+    }
   }
 }
 

@@ -43,15 +43,7 @@ Here are the functions available in JSONSchema format:
 {% endmacro %}
 )jinja";
 
-constexpr std::string_view kDeepSeekV32 = R"jinja(
-{%- macro attachments(tools, response_format) %}
-  {%- if tools %}{{ '\n\n' ~ describe(tools) }}{% endif %}
-  {%- if response_format %}
-    {{- '\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n' }}
-    {{- response_format | tojson }}
-  {%- endif %}
-{%- endmacro %}
-
+constexpr std::string_view kDsmlCallsMacro = R"jinja(
 {%- macro invoke(function) %}
   {{- '<｜DSML｜invoke name="' ~ function.name ~ '">\n' }}
   {%- for name, value in function.arguments.items() %}
@@ -61,6 +53,22 @@ constexpr std::string_view kDeepSeekV32 = R"jinja(
     {{- '\n' }}
   {%- endfor %}
   {{- '</｜DSML｜invoke>\n' }}
+{%- endmacro %}
+
+{%- macro function_calls(calls) %}
+  {{- '\n\n<｜DSML｜function_calls>\n' }}
+  {%- for call in calls %}{{ invoke(call.function) }}{% endfor %}
+  {{- '</｜DSML｜function_calls>' }}
+{%- endmacro %}
+)jinja";
+
+constexpr std::string_view kDeepSeekV32 = R"jinja(
+{%- macro attachments(tools, response_format) %}
+  {%- if tools %}{{ '\n\n' ~ describe(tools) }}{% endif %}
+  {%- if response_format %}
+    {{- '\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n' }}
+    {{- response_format | tojson }}
+  {%- endif %}
 {%- endmacro %}
 
 {%- set chat = namespace(last_user=-1, calls=0, results=0) %}
@@ -83,11 +91,7 @@ constexpr std::string_view kDeepSeekV32 = R"jinja(
   {%- elif message.role == 'assistant' %}
     {%- if thinks %}{{ message.reasoning_content ~ '</think>' }}{% endif %}
     {{- message.content }}
-    {%- if message.tool_calls %}
-      {{- '\n\n<｜DSML｜function_calls>\n' }}
-      {%- for call in message.tool_calls %}{{ invoke(call.function) }}{% endfor %}
-      {{- '</｜DSML｜function_calls>' }}
-    {%- endif %}
+    {%- if message.tool_calls %}{{ function_calls(message.tool_calls) }}{% endif %}
     {{- '<｜end▁of▁sentence｜>' }}
   {%- elif message.role == 'tool' %}
     {%- set chat.results = chat.results + 1 %}
@@ -166,24 +170,49 @@ Write each call in this form:
 </tool_call>
 )jinja";
 
-constexpr std::string_view kHermesMessage = R"jinja(
-{%- if message.role == 'tool' %}
-  {{- '<tool_response>\n' ~ message.content ~ '\n</tool_response>' }}
-{%- else %}
-  {{- message.content }}
-  {%- for call in message.tool_calls %}
-    {{- '\n' if message.content or not loop.first }}
-    {{- '<tool_call>\n' }}
-    {{- {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}
-    {{- '\n</tool_call>' }}
-  {%- endfor %}
-{%- endif %}
+constexpr std::string_view kGraniteTools = R"jinja(You can call these functions:
+{{ tools | tojson }}
+
+To call some, write <|tool_call|>[{"name": <function name>, "arguments": <JSON object>}, ...]
+)jinja";
+
+constexpr std::string_view kHermesCalls = R"jinja(
+{%- for call in calls %}
+  {{- '\n' if content or not loop.first }}
+  {{- '<tool_call>\n' }}
+  {{- {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}
+  {{- '\n</tool_call>' }}
+{%- endfor %}
+)jinja";
+
+constexpr std::string_view kGraniteCalls = R"jinja(
+{{- '<|tool_call|>[' }}
+{%- for call in calls %}
+  {{- {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}
+  {{- ']' if loop.last else ', ' }}
+{%- endfor %}
+)jinja";
+
+constexpr std::string_view kDeepSeekCalls = R"jinja(
+{{- '<｜tool▁calls▁begin｜>' }}
+{%- for call in calls %}
+  {%- set name, arguments = call.function.name, call.function.arguments | tojson %}
+  {{- '\n' if fenced and not loop.first }}
+  {{- '<｜tool▁call▁begin｜>' }}
+  {%- if fenced %}
+    {{- 'function<｜tool▁sep｜>' ~ name ~ '\n```json\n' ~ arguments ~ '\n```' }}
+  {%- else %}
+    {{- name ~ '<｜tool▁sep｜>' ~ arguments }}
+  {%- endif %}
+  {{- '<｜tool▁call▁end｜>' }}
+{%- endfor %}
+{{- '<｜tool▁calls▁end｜>' }}
 )jinja";
 
 }  // namespace
 
 std::string deepseek_v32_template() {
-  return std::string(kDsmlToolsMacro).append(kDeepSeekV32);
+  return std::string(kDsmlToolsMacro).append(kDsmlCallsMacro).append(kDeepSeekV32);
 }
 
 std::string tool_section_template(ToolCallParser parser) {
@@ -195,11 +224,22 @@ std::string tool_section_template(ToolCallParser parser) {
         .append(parser == ToolCallParser::kDeepSeekV3 ? kDeepSeekV3Form : kDeepSeekV31Form)
         .append(kDeepSeekToolRules);
   }
-  return std::string(kHermesTools);
+  return std::string(parser == ToolCallParser::kGranite ? kGraniteTools : kHermesTools);
 }
 
-std::string hermes_message_template() {
-  return std::string(kHermesMessage);
+std::string tool_calls_template(ToolCallParser parser) {
+  switch (parser) {
+    case ToolCallParser::kDeepSeekV3:
+      return std::string("{% set fenced = true %}").append(kDeepSeekCalls);
+    case ToolCallParser::kDeepSeekV31:
+      return std::string(kDeepSeekCalls);
+    case ToolCallParser::kDeepSeekV32:
+      return std::string(kDsmlCallsMacro).append("{{ function_calls(calls) }}");
+    case ToolCallParser::kGranite:
+      return std::string(kGraniteCalls);
+    default:
+      return std::string(kHermesCalls);
+  }
 }
 
 }  // namespace lockstep::chat

@@ -14,8 +14,8 @@ std::string deepseek_v32_template();
 // The section asks for calls in the form that `parser` reads.
 std::string tool_section_template(ToolCallParser parser);
 
-// Renders the `message` that holds tool calls or a result as plain text in Hermes's form, for a
-// chat template that knows nothing of tools.
-std::string hermes_message_template();
+// Renders `calls` as the text that follows a message's `content`, in the form that `parser` reads,
+// for a chat template that leaves them out.
+std::string tool_calls_template(ToolCallParser parser);
 
 }  // namespace lockstep::chat

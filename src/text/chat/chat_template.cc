@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "text/chat/builtin_templates.h"
 #include "text/chat/conversation.h"
+#include "text/json_member.h"
 #include "text/reply/markup.h"
 #include "text/utf8.h"
 
@@ -16,16 +17,6 @@ namespace {
 // Marks where the final message ends in the rendered text. As in transformers, its trailing space
 // shows whether the template trims the message.
 constexpr std::string_view kContinuationMark = "LOCKSTEP_CONTINUES_HERE ";
-
-constexpr std::string_view kProbeTools = R"([{"type": "function", "function": {
-  "name": "probe_offered", "description": "d",
-  "parameters": {"type": "object", "required": ["a"],
-                 "properties": {"a": {"type": "string", "description": "d"}}}}}])";
-constexpr std::string_view kProbeQuestion = R"([{"role": "user", "content": "q"}])";
-constexpr std::string_view kProbeCall = R"([{"role": "user", "content": "q"},
-  {"role": "assistant", "tool_calls": [{"id": "123456789",
-    "function": {"name": "probe_called", "arguments": {"a": "probe_value"}}}]},
-  {"role": "tool", "tool_call_id": "123456789", "name": "f", "content": "r"}])";
 
 // Clients see errors from rendering, and have no use for a path on the server.
 jinja::Template compile(const TemplateSource& source) {
@@ -51,6 +42,9 @@ ToolCallParser parser_for_markup(std::string_view source) {
   if (contains(source, reply::kDeepSeekSeparator)) {
     return contains(source, "```json") ? ToolCallParser::kDeepSeekV3 : ToolCallParser::kDeepSeekV31;
   }
+  if (contains(source, reply::kGraniteCallsBegin) && contains(source, "<|start_of_role|>")) {
+    return ToolCallParser::kGranite;
+  }
   // Qwen3-Coder and GLM put XML, not JSON, inside the same tags.
   const bool holds_xml = contains(source, "<function=") || contains(source, "<arg_key>");
   return contains(source, reply::kHermesCallBegin) && !holds_xml ? ToolCallParser::kHermes
@@ -65,39 +59,45 @@ ReasoningStart usual_reasoning_start(ReasoningParser parser, bool was_requested)
                                                                  : ReasoningStart::kAtTag;
 }
 
-// `usual` holds unless the prompt ends in a tag. `continued` is the text of the final message, if
-// the reply continues it.
+// `continued` is the text of the final message, if the reply continues it. Its last tag decides;
+// without one, a tag that ends the prompt before it; and without that, `usual`.
 ReasoningStart reasoning_start(ReasoningStart usual, std::string_view prompt,
                                std::string_view continued) {
   if (usual == ReasoningStart::kNever) return usual;
+  if (const size_t tag = continued.rfind(reply::kThinkBegin); tag != std::string_view::npos) {
+    const bool closed = contains(continued.substr(tag), reply::kThinkEnd);
+    return closed ? ReasoningStart::kNever : ReasoningStart::kAtOnce;
+  }
+  if (contains(continued, reply::kThinkEnd)) return ReasoningStart::kNever;
   prompt = trim_end(prompt);
   continued = trim(continued);
   if (prompt.ends_with(continued)) {
     prompt = trim_end(prompt.substr(0, prompt.size() - continued.size()));
   }
-  if (contains(continued, reply::kThinkEnd) || prompt.ends_with(reply::kThinkEnd)) {
-    return ReasoningStart::kNever;
-  }
-  if (continued.starts_with(reply::kThinkBegin) || prompt.ends_with(reply::kThinkBegin)) {
-    return ReasoningStart::kAtOnce;
-  }
-  return continued.empty() ? usual : ReasoningStart::kNever;
+  if (prompt.ends_with(reply::kThinkBegin)) return ReasoningStart::kAtOnce;
+  return continued.empty() && !prompt.ends_with(reply::kThinkEnd) ? usual : ReasoningStart::kNever;
 }
 
-void fold_tool_messages_into_text(Json& messages) {
-  static const jinja::Template kMessage(hermes_message_template(), "the tool-call template");
+void move_tools_of_messages(Json& messages, Json& tools) {
   for (Json& message : messages) {
-    if (message["role"] != "tool" && !message.contains("tool_calls")) continue;
-    message["content"] = kMessage.render({{"message", message}});
-    message.erase("tool_calls");
-    if (message["role"] == "tool") message["role"] = "user";
+    for (Json& tool : normalize_tools(member(message, "tools"))) tools.push_back(std::move(tool));
+    message.erase("tools");
   }
+}
+
+// DeepSeek's API asks for that with "prefix" on the message.
+bool continues_final_message(const ChatRequest& request, const Json& last) {
+  if (!request.continue_final_message && member(last, "prefix") != true) return false;
+  if (last.contains("tool_calls") || last["role"] == "tool") {
+    fail_input("the final message is a tool call or a result, and cannot be continued");
+  }
+  return true;
 }
 
 void cut_at_continuation_mark(std::string& prompt) {
   const size_t mark = prompt.rfind(trim(kContinuationMark));
   if (mark == std::string::npos) {
-    fail_input("continue_final_message is set, but the chat template drops the final message");
+    fail_input("the chat template drops the final message, so that cannot be continued");
   }
   const bool trims = !std::string_view(prompt).substr(mark).starts_with(kContinuationMark);
   prompt.resize(mark);
@@ -117,40 +117,23 @@ ChatTemplate::ChatTemplate(const TemplateSource& source, const Json& special_tok
     : source_(source.text),
       special_tokens_(std::make_shared<Json>(special_tokens)),
       template_(compile(source)),
-      abilities_(probe()),
+      support_(probe_tool_support([this](const Json& messages, const Json& tools) {
+        return render_turns(messages, tools, Json::object(), true);
+      })),
       reasoning_parser_(reasoning.value_or(suggested_reasoning_parser(source_))),
       usual_reasoning_start_(usual_reasoning_start(reasoning_parser_, reasoning.has_value())),
-      tool_call_parser_(choose_tool_call_parser(tool_calls)),
-      tool_section_(tool_section_template(tool_call_parser_), "the tool template") {}
+      call_markup_(choose_call_markup(tool_calls)),
+      leaves_calls_in_content_(tool_calls == ToolCallParser::kNone),
+      tool_section_(tool_section_template(call_markup_), "the tool template"),
+      tool_calls_(tool_calls_template(call_markup_), "the tool-call template") {}
 
-ChatTemplate::Abilities ChatTemplate::probe() const {
-  const Json tools = parse_json(kProbeTools, "the probe");
-  const auto rendered = [&](std::string_view messages, bool objects) -> std::string {
-    try {
-      return render_turns(normalize_messages(parse_json(messages, "the probe"), source_, objects),
-                          tools, Json::object(), true);
-    } catch (const Error&) {
-      return "";  // Rejecting the sample is an answer too.
-    }
-  };
-  const std::string with_objects = rendered(kProbeCall, true);
-  // A template that prints the arguments as they come would show Python's quotes.
-  const bool takes_objects =
-      contains(with_objects, "probe_value") && !contains(with_objects, "{'a': ");
-  return {.shows_tools = contains(rendered(kProbeQuestion, false), "probe_offered"),
-          .shows_calls = takes_objects || contains(rendered(kProbeCall, false), "probe_called"),
-          .takes_object_arguments = takes_objects};
-}
-
-ToolCallParser ChatTemplate::choose_tool_call_parser(
-    std::optional<ToolCallParser> requested) const {
+ToolCallParser ChatTemplate::choose_call_markup(std::optional<ToolCallParser> requested) const {
   const ToolCallParser native = parser_for_markup(source_);
-  if (!requested) {
-    const bool knows_tools = abilities_.shows_tools || abilities_.shows_calls;
+  if (requested.value_or(ToolCallParser::kNone) == ToolCallParser::kNone) {
+    const bool knows_tools = support_.shows_tools || support_.shows_calls;
     return native == ToolCallParser::kNone && !knows_tools ? ToolCallParser::kHermes : native;
   }
-  if (*requested != native && *requested != ToolCallParser::kNone &&
-      native != ToolCallParser::kNone) {
+  if (*requested != native && native != ToolCallParser::kNone) {
     log::warning("--tool-call-parser is {}, but the chat template writes calls for {}",
                  name_of(*requested), name_of(native));
   }
@@ -180,30 +163,62 @@ void ChatTemplate::add_tool_section(Json& messages, const Json& tools) const {
   content += tool_section_.render({{"tools", tools}});
 }
 
-ChatPrompt ChatTemplate::render(const ChatRequest& request) const {
-  const bool folds = !abilities_.shows_calls && tool_call_parser_ == ToolCallParser::kHermes;
-  Json messages = normalize_messages(or_null(request.messages), source_,
-                                     folds || abilities_.takes_object_arguments);
-  const Json tools = normalize_tools(or_null(request.tools));
-  const Json kwargs = normalize_template_kwargs(or_null(request.template_kwargs));
+// Puts calls and results in the form that the template shows, or else into the messages' text.
+void ChatTemplate::adapt_tool_history(Json& messages) const {
+  const bool taught_hermes = call_markup_ == ToolCallParser::kHermes && !support_.shows_calls;
+  JsonBudget budget(JsonBudget::kChatBytes);
+  for (size_t i = 0; i < messages.size(); ++i) {
+    Json& message = messages[i];
+    auto& text = message["content"].get_ref<std::string&>();
+    if (message["role"] == "tool" && (taught_hermes || !support_.shows_results)) {
+      text = fmt::format("<tool_response>\n{}\n</tool_response>", text);
+      message["role"] = "user";
+    }
+    if (!message.contains("tool_calls")) continue;
+    const bool shown = (text.empty() ? support_.shows_calls : support_.shows_calls_beside_text) &&
+                       (message["tool_calls"].size() == 1 || support_.shows_several_calls);
+    normalize_arguments(messages, i, !shown || support_.takes_object_arguments, budget);
+    if (shown) {
+      if (text.empty() && support_.calls_need_null_content) message["content"] = nullptr;
+    } else if (call_markup_ == ToolCallParser::kNone) {
+      fail_input(
+          "the chat template would drop messages[{}].tool_calls; start the server with a "
+          "--tool-call-parser or a --chat-template that fits the model",
+          i);
+    } else {
+      text += tool_calls_.render({{"content", text}, {"calls", message["tool_calls"]}});
+      message.erase("tool_calls");
+    }
+  }
+}
 
-  // DeepSeek-V3.2 also takes tools on a message.
+ChatPrompt ChatTemplate::render(const ChatRequest& request) const {
+  Json messages = normalize_messages(or_null(request.messages), source_);
+  Json tools = normalize_tools(or_null(request.tools));
+  const Json kwargs = normalize_template_kwargs(or_null(request.template_kwargs));
+  const bool continues = continues_final_message(request, messages.back());
+
+  if (!support_.shows_tools_of_messages) move_tools_of_messages(messages, tools);
   bool offers_tools = !tools.is_null();
   for (const Json& message : messages) offers_tools = offers_tools || message.contains("tools");
-  if (folds) fold_tool_messages_into_text(messages);
-  if (!tools.is_null() && !abilities_.shows_tools) add_tool_section(messages, tools);
+  if (offers_tools && call_markup_ == ToolCallParser::kNone && !leaves_calls_in_content_) {
+    fail_input(
+        "the request has tools, but no parser reads this model's tool calls; start the server "
+        "with a --tool-call-parser that does, or with 'none' to get the calls as content");
+  }
+  adapt_tool_history(messages);
+  if (!tools.is_null() && !support_.shows_tools) add_tool_section(messages, tools);
 
   std::string continued;
-  if (request.continue_final_message) {
+  if (continues) {
     continued = messages.back()["content"].get<std::string>();
     messages.back()["content"] = continued + std::string(kContinuationMark);
   }
-  ChatPrompt prompt = {
-      render_turns(std::move(messages), tools, kwargs,
-                   request.add_generation_prompt && !request.continue_final_message)};
-  if (request.continue_final_message) cut_at_continuation_mark(prompt.text);
+  ChatPrompt prompt = {render_turns(std::move(messages), tools, kwargs,
+                                    request.add_generation_prompt && !continues)};
+  if (continues) cut_at_continuation_mark(prompt.text);
   prompt.reply_format = {reasoning_start(usual_reasoning_start_, prompt.text, continued),
-                         offers_tools ? tool_call_parser_ : ToolCallParser::kNone};
+                         offers_tools ? tool_call_parser() : ToolCallParser::kNone};
   return prompt;
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/json_fwd.h"
 #include "text/chat.h"
+#include "text/chat/tool_support.h"
 #include "text/jinja/template.h"
 #include "text/reply_format.h"
 
@@ -27,30 +28,27 @@ class ChatTemplate {
   ChatPrompt render(const ChatRequest& request) const;
 
   ReasoningParser reasoning_parser() const { return reasoning_parser_; }
-  ToolCallParser tool_call_parser() const { return tool_call_parser_; }
+  ToolCallParser tool_call_parser() const {
+    return leaves_calls_in_content_ ? ToolCallParser::kNone : call_markup_;
+  }
 
  private:
-  // Found by rendering sample conversations.
-  struct Abilities {
-    bool shows_tools = false;
-    bool shows_calls = false;
-    bool takes_object_arguments = false;  // Otherwise it wants them as a string of JSON.
-  };
-
-  Abilities probe() const;
-  ToolCallParser choose_tool_call_parser(std::optional<ToolCallParser> requested) const;
+  ToolCallParser choose_call_markup(std::optional<ToolCallParser> requested) const;
   std::string render_turns(Json messages, const Json& tools, const Json& kwargs,
                            bool add_generation_prompt) const;
   void add_tool_section(Json& messages, const Json& tools) const;
+  void adapt_tool_history(Json& messages) const;
 
   std::string source_;
   std::shared_ptr<const Json> special_tokens_;
   jinja::Template template_;
-  Abilities abilities_;
+  ToolSupport support_;
   ReasoningParser reasoning_parser_;
   ReasoningStart usual_reasoning_start_;
-  ToolCallParser tool_call_parser_;
+  ToolCallParser call_markup_;    // How the model writes calls; kNone if we cannot read that.
+  bool leaves_calls_in_content_;  // Under --tool-call-parser none.
   jinja::Template tool_section_;
+  jinja::Template tool_calls_;
 };
 
 }  // namespace lockstep::chat

@@ -44,14 +44,15 @@ std::string content_text(const Json& content, std::string_view path) {
   return text;
 }
 
-Json normalize_arguments(const Json& given, const std::string& path, bool as_object) {
+Json convert_arguments(const Json& given, const std::string& path, bool as_object,
+                       JsonBudget& budget) {
   Json arguments = given.is_null() ? Json::object() : given;
   if (given.is_string()) {
     const auto& text = given.get_ref<const std::string&>();
     if (trim(text).empty()) {
       arguments = Json::object();
     } else if (as_object) {
-      arguments = parse_json(text, path);
+      arguments = budget.parse(text, path);
     } else {
       return given;
     }
@@ -72,13 +73,17 @@ void check_function(Json& entry, std::string_view path) {
   if (type != "function") fail_input("{}.type is '{:.40}'; only function is supported", path, type);
 }
 
-void normalize_calls(Json& calls, std::string_view path, bool arguments_as_objects) {
-  require_array(calls, path);
+void check_calls(Json& message, const std::string& path) {
+  if (message.contains("function_call")) {
+    fail_input("{}.function_call is not supported; use tool_calls instead", path);
+  }
+  if (!message.contains("tool_calls")) return;
+  if (message["role"] != "assistant")
+    fail_input("{} has tool_calls, so its role must be assistant", path);
+  Json& calls = message["tool_calls"];
+  require_array(calls, path + ".tool_calls");
   for (size_t i = 0; i < calls.size(); ++i) {
-    const std::string call = fmt::format("{}[{}]", path, i);
-    check_function(calls[i], call);
-    Json& arguments = calls[i]["function"]["arguments"];
-    arguments = normalize_arguments(arguments, call + ".function.arguments", arguments_as_objects);
+    check_function(calls[i], fmt::format("{}.tool_calls[{}]", path, i));
   }
 }
 
@@ -86,7 +91,8 @@ void normalize_calls(Json& calls, std::string_view path, bool arguments_as_objec
 Json without_empty_members(const Json& message) {
   Json::object_t members;
   for (const auto& [key, value] : message.get_ref<const Json::object_t&>()) {
-    const bool is_empty = value.is_null() || (key == "tool_calls" && value.empty());
+    const bool is_empty =
+        value.is_null() || ((key == "tool_calls" || key == "tools") && value.empty());
     if (!is_empty) members.emplace_back(key, value);
   }
   return members;
@@ -94,8 +100,7 @@ Json without_empty_members(const Json& message) {
 
 }  // namespace
 
-Json normalize_messages(const Json& messages, std::string_view template_source,
-                        bool arguments_as_objects) {
+Json normalize_messages(const Json& messages, std::string_view template_source) {
   require_array(messages, "messages");
   if (messages.empty()) fail_input("messages is empty; send at least one");
   Json result = Json::array();
@@ -109,12 +114,21 @@ Json normalize_messages(const Json& messages, std::string_view template_source,
       const Json& reasoning = member(given, key);
       if (!reasoning.is_null()) message["reasoning_content"] = require_string(reasoning, path, key);
     }
-    if (message.contains("tool_calls")) {
-      normalize_calls(message["tool_calls"], path + ".tool_calls", arguments_as_objects);
-    }
+    if (message.contains("audio")) fail_input("{}.audio is not supported; send text", path);
+    check_calls(message, path);
     result.push_back(std::move(message));
   }
   return result;
+}
+
+void normalize_arguments(Json& messages, size_t index, bool as_objects, JsonBudget& budget) {
+  Json& calls = messages[index]["tool_calls"];
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const std::string path =
+        fmt::format("messages[{}].tool_calls[{}].function.arguments", index, i);
+    Json& arguments = calls[i]["function"]["arguments"];
+    arguments = convert_arguments(arguments, path, as_objects, budget);
+  }
 }
 
 Json normalize_tools(const Json& tools) {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/json.h"
+#include "text/json_budget.h"
 #include "text/utf8.h"
 
 namespace lockstep::jinja {
@@ -31,7 +32,8 @@ Value from_json(Heap& heap, const Json& json) {
 
 Value from_json_text(Heap& heap, std::string_view text) {
   heap.spend_steps(text.size() / 2);
-  return from_json(heap, parse_json(text, "the text given to from_json"));
+  return from_json(heap,
+                   JsonBudget(JsonBudget::kChatBytes).parse(text, "the text given to from_json"));
 }
 
 }  // namespace lockstep::jinja

@@ -31,7 +31,8 @@ std::unique_ptr<CallReader> make_call_reader(ToolCallParser parser, DeltaWriter&
     case ToolCallParser::kDeepSeekV32:
       return make_dsml_reader(writer);
     case ToolCallParser::kHermes:
-      return make_hermes_reader(writer);
+    case ToolCallParser::kGranite:
+      return make_json_reader(parser == ToolCallParser::kGranite, writer);
     case ToolCallParser::kNone:
       break;
   }

@@ -41,7 +41,8 @@ class CallReader {
 // `fenced` is the form of V3 and R1; V3.1 has neither the word "function" nor a code fence.
 std::unique_ptr<CallReader> make_deepseek_reader(bool fenced, DeltaWriter& writer);
 std::unique_ptr<CallReader> make_dsml_reader(DeltaWriter& writer);
-std::unique_ptr<CallReader> make_hermes_reader(DeltaWriter& writer);
+// `listed` is the form of Granite 3: one tag, and a JSON list of all calls.
+std::unique_ptr<CallReader> make_json_reader(bool listed, DeltaWriter& writer);
 
 // Null for ToolCallParser::kNone.
 std::unique_ptr<CallReader> make_call_reader(ToolCallParser parser, DeltaWriter& writer);

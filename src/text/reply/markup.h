@@ -24,4 +24,6 @@ inline constexpr std::string_view kDsmlParameterEnd = "</｜DSML｜parameter>";
 inline constexpr std::string_view kHermesCallBegin = "<tool_call>";
 inline constexpr std::string_view kHermesCallEnd = "</tool_call>";
 
+inline constexpr std::string_view kGraniteCallsBegin = "<|tool_call|>";
+
 }  // namespace lockstep::reply

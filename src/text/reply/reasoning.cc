@@ -16,10 +16,11 @@ bool is_line_feed(char32_t character) {
 
 }  // namespace
 
-ReasoningSplitter::ReasoningSplitter(ReasoningStart start)
+ReasoningSplitter::ReasoningSplitter(ReasoningStart start, bool verbatim)
     : scanner_(kTags),
       state_(start == ReasoningStart::kNever ? State::kAnswer : State::kOpening),
-      began_(start == ReasoningStart::kAtOnce) {}
+      began_(start == ReasoningStart::kAtOnce),
+      verbatim_(verbatim) {}
 
 ReasoningSplitter::Parts ReasoningSplitter::push(std::string_view text) {
   Parts parts;
@@ -38,6 +39,7 @@ ReasoningSplitter::Parts ReasoningSplitter::finish() {
   Parts parts;
   add_text(scanner_.take_rest(), parts);
   if (!began_) parts.answer += padding_;
+  if (began_ && verbatim_) parts.reasoning += padding_;
   return parts;
 }
 
@@ -50,7 +52,7 @@ void ReasoningSplitter::add_text(std::string_view text, Parts& parts) {
       add_text(std::exchange(padding_, {}), parts);
       return;
     case State::kReasoning: {
-      if (!has_reasoning_) text = trim_start_if(text, is_line_feed);
+      if (!has_reasoning_ && !verbatim_) text = trim_start_if(text, is_line_feed);
       const std::string_view body = trim_end_if(text, is_line_feed);
       if (!body.empty()) {
         parts.reasoning.append(std::exchange(padding_, {})).append(body);
@@ -59,10 +61,13 @@ void ReasoningSplitter::add_text(std::string_view text, Parts& parts) {
       padding_ += text.substr(body.size());
       return;
     }
-    case State::kAfterTag:
-      text = trim_start_if(text, is_line_feed);
-      if (!text.empty()) state_ = State::kAnswer;
-      [[fallthrough]];
+    case State::kAfterTag: {
+      const std::string_view answer = trim_start_if(text, is_line_feed);
+      if (verbatim_) parts.reasoning += text.substr(0, text.size() - answer.size());
+      if (!answer.empty()) state_ = State::kAnswer;
+      parts.answer += answer;
+      return;
+    }
     case State::kAnswer:
       parts.answer += text;
   }
@@ -77,6 +82,7 @@ void ReasoningSplitter::add_marker(std::string_view marker, Parts& parts) {
   }
   state_ = opens ? State::kReasoning : State::kAfterTag;
   began_ = true;
+  if (verbatim_) parts.reasoning.append(padding_).append(marker);
   padding_.clear();
 }
 

@@ -10,7 +10,7 @@
 namespace lockstep::reply {
 
 // Separates the reasoning at the start of a reply from the answer. The line feeds that pad the
-// two tags belong to neither.
+// two tags belong to neither; with `verbatim`, they and the tags count as reasoning.
 class ReasoningSplitter {
  public:
   struct Parts {
@@ -18,7 +18,7 @@ class ReasoningSplitter {
     std::string answer;
   };
 
-  explicit ReasoningSplitter(ReasoningStart start);
+  ReasoningSplitter(ReasoningStart start, bool verbatim);
 
   Parts push(std::string_view text);
   Parts finish();
@@ -36,6 +36,7 @@ class ReasoningSplitter {
   MarkerScanner scanner_;
   State state_;
   bool began_;
+  bool verbatim_;
   bool has_reasoning_ = false;
   std::string padding_;  // Held until it is known not to touch a tag.
 };

@@ -1,4 +1,6 @@
-// Qwen and Hermes: <tool_call>{"name": ..., "arguments": {...}}</tool_call>, members in any order.
+// Calls that are JSON objects with the members "name" and "arguments", in any order.
+// Qwen and Hermes:  <tool_call>{...}</tool_call>, for each call
+// Granite 3:        <|tool_call|>[{...}, {...}]; 3.1 often spells the tag <tool_call>
 
 #include <cstdint>
 #include <string>
@@ -13,10 +15,12 @@ namespace lockstep::reply {
 namespace {
 
 constexpr std::string_view kHermesMarkers[] = {kHermesCallBegin, kHermesCallEnd};
+constexpr std::string_view kGraniteMarkers[] = {kGraniteCallsBegin, kHermesCallBegin};
 
-class HermesReader final : public CallReader {
+class JsonCallReader final : public CallReader {
  public:
-  explicit HermesReader(DeltaWriter& writer) : CallReader(kHermesMarkers, writer) {}
+  JsonCallReader(bool listed, DeltaWriter& writer)
+      : CallReader(listed ? kGraniteMarkers : kHermesMarkers, writer), listed_(listed) {}
 
  private:
   enum class State : uint8_t { kContent, kAfterTag, kObject, kAfterObject };
@@ -31,13 +35,19 @@ class HermesReader final : public CallReader {
   };
 
   void on_text(std::string_view text) override {
-    if (state_ == State::kAfterTag) text = find_object(text);
-    while (state_ == State::kObject && !text.empty()) {
-      read_object_byte(text[0]);
-      text.remove_prefix(1);
+    if (state_ == State::kAfterTag) text = find_first_object(text);
+    while (!text.empty() && (state_ == State::kObject || (listed_ && is_after_object()))) {
+      if (is_after_object()) {
+        text = find_next_object(text);
+      } else {
+        read_object_byte(text[0]);
+        text.remove_prefix(1);
+      }
     }
     if (state_ == State::kContent) writer_.write_prose(text);
   }
+
+  bool is_after_object() const { return state_ == State::kAfterObject; }
 
   void on_marker(std::string_view marker) override {
     // These tags are ordinary text too, as in an argument that holds a chat template.
@@ -45,10 +55,10 @@ class HermesReader final : public CallReader {
       on_text(marker);
       return;
     }
-    if (state_ == State::kAfterTag) give_tag_back();
+    if (state_ == State::kAfterTag && !listed_) give_tag_back();
     if (state_ == State::kObject) end_call(false);
-    if (marker == kHermesCallBegin) {
-      call_ = {};
+    if (marker != kHermesCallEnd) {
+      opening_ += marker;
       state_ = State::kAfterTag;
     } else if (std::exchange(state_, State::kContent) == State::kContent) {
       writer_.write_prose(marker);
@@ -56,21 +66,42 @@ class HermesReader final : public CallReader {
   }
 
   // Only an object makes the tag a call; otherwise the model is talking about the tag.
-  std::string_view find_object(std::string_view text) {
-    const std::string_view rest = trim_start(text);
-    call_.text += text.substr(0, text.size() - rest.size());
+  std::string_view find_first_object(std::string_view text) {
+    const std::string_view rest = trim_start_if(text, [&](char32_t character) {
+      return is_white_space(character) || (listed_ && character == '[');
+    });
+    opening_ += text.substr(0, text.size() - rest.size());
     if (rest.starts_with('{')) {
-      writer_.open_call();
-      state_ = State::kObject;
+      begin_call();
     } else if (!rest.empty()) {
       give_tag_back();
     }
     return rest;
   }
 
+  // Between two objects of a list, or after the last.
+  std::string_view find_next_object(std::string_view text) {
+    text = trim_start_if(
+        text, [](char32_t character) { return is_white_space(character) || character == ','; });
+    if (text.starts_with('{')) {
+      begin_call();
+    } else if (!text.empty()) {
+      if (text.starts_with(']')) text.remove_prefix(1);
+      state_ = State::kContent;
+    }
+    return text;
+  }
+
   void give_tag_back() {
-    writer_.write_prose(std::string(kHermesCallBegin) + call_.text);
+    writer_.write_prose(std::exchange(opening_, {}));
     state_ = State::kContent;
+  }
+
+  void begin_call() {
+    opening_.clear();
+    call_ = {};
+    writer_.open_call();
+    state_ = State::kObject;
   }
 
   void read_object_byte(char byte) {
@@ -113,14 +144,16 @@ class HermesReader final : public CallReader {
     state_ = State::kAfterObject;
   }
 
+  bool listed_;
   State state_ = State::kContent;
+  std::string opening_;  // The tag and what has followed it, until an object begins.
   Call call_;
 };
 
 }  // namespace
 
-std::unique_ptr<CallReader> make_hermes_reader(DeltaWriter& writer) {
-  return std::make_unique<HermesReader>(writer);
+std::unique_ptr<CallReader> make_json_reader(bool listed, DeltaWriter& writer) {
+  return std::make_unique<JsonCallReader>(listed, writer);
 }
 
 }  // namespace lockstep::reply
