@@ -1,7 +1,8 @@
 lockstep_library(api
-  SOURCES chat.cc chat_prompt.cc completions.cc field.cc front.cc generate.cc generation.cc http.cc
+  SOURCES access.cc chat.cc chat_prompt.cc completions.cc field.cc front.cc generate.cc generation.cc http.cc
           http_connection.cc http_server.cc info.cc json_writer.cc metrics.cc offline.cc
           openai_writer.cc request_reader.cc responses.cc routes.cc sequence.cc server.cc
+          unsupported_fields.cc
           grammar/compiler.cc grammar/confined.cc grammar/format.cc grammar/pattern.cc
           grammar/reader.cc grammar/schema.cc grammar/tool_calls.cc grammar/vocabulary.cc
   USES lockstep_plan lockstep_text

@@ -126,6 +126,24 @@ int32_t read_top_logprobs(const Field& body) {
   return -1;
 }
 
+ReasoningOutput read_reasoning_output(const Field& body) {
+  if (!body["include_reasoning"].boolean().value_or(true)) return ReasoningOutput::kOmitted;
+  const bool separate = body["separate_reasoning"].boolean().value_or(true);
+  return separate ? ReasoningOutput::kSeparate : ReasoningOutput::kInContent;
+}
+
+// Every template shows what the user says, and rendering would copy a huge text several times.
+void refuse_overlong_question(const Field& messages, const Front& front) {
+  if (front.tokenizer() == nullptr) return;
+  for (size_t i = 0; messages.item(i).is_object(); ++i) {
+    const Field message = messages.item(i);
+    const Field content = message["content"];
+    if (content.is_string() && message["role"].text() == "user") {
+      within_context(*content.text(), content, front);
+    }
+  }
+}
+
 }  // namespace
 
 CompletionRequest read_chat_request(const Field& body, Front& front) {
@@ -134,21 +152,27 @@ CompletionRequest read_chat_request(const Field& body, Front& front) {
   if (const Field echo = body["echo"]; echo.asks_for_something()) {
     echo.reject("only /v1/completions echoes; /tokenize shows the prompt of a chat");
   }
-  const Field max_tokens = body.any_of({"max_completion_tokens", "max_tokens"});
-  SequenceOptions options = read_sequence_options(body, max_tokens, INT32_MAX, front);
+  SequenceOptions options = read_sequence_options(body, "max_completion_tokens", INT32_MAX, front);
   options.spec.request.sampling.top_logprobs = read_top_logprobs(body);
   request.writer = std::make_unique<ChatWriter>(body, request.id, options.choices, front);
 
-  RenderedChat chat = render_chat(body, front);
-  options.spec.reply.format = chat.prompt.reply_format;
+  refuse_overlong_question(body["messages"], front);
+  const ChatPrompt prompt = render_chat(body, front);
+  options.spec.reply.format = prompt.reply_format;
+  options.spec.reply.reasoning_output = read_reasoning_output(body);
   set_grammar(options,
-              grammar::read_chat_format(body, chat.prompt.reply_format, options.spec.grammar.get()),
+              grammar::read_chat_format(body, prompt.reply_format, options.spec.grammar.get()),
               body, front);
-  if (!body["separate_reasoning"].boolean().value_or(true)) {
-    options.spec.reply.format.reasoning = ReasoningStart::kNever;
-  }
   SequenceList sequences(body, front);
-  sequences.add(body["messages"], std::move(chat.tokens), options);
+  // As in SGLang, input_ids take the place of the rendered prompt.
+  if (const Field ids = body["input_ids"]; ids.given()) {
+    sequences.add(ids, ids.tokens(), options);
+  } else {
+    const Field messages = body["messages"];
+    const bool add_special_tokens = body["add_special_tokens"].boolean().value_or(false);
+    const std::string_view text = within_context(prompt.text, messages, front);
+    sequences.add(messages, front.tokenizer()->encode(text, add_special_tokens), options);
+  }
   request.sequences = sequences.take();
   return request;
 }

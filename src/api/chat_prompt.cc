@@ -16,8 +16,16 @@ bool offers_tools(const Field& choice) {
   return word != "none";
 }
 
-// DeepSeek's, Qwen's and OpenAI's ways of asking, in that order.
+std::optional<std::string_view> read_effort(const Field& body) {
+  const Field nested = body["reasoning"].any_of({"effort", "reasoning_effort"});
+  return (nested.given() ? nested : body["reasoning_effort"]).text();
+}
+
+// DeepSeek's, Qwen's, OpenAI's and OpenRouter's ways of asking, in that order.
 std::optional<bool> read_thinking(const Field& body) {
+  for (const Field& budget : {body["thinking"]["budget_tokens"], body["reasoning"]["max_tokens"]}) {
+    if (budget.given()) budget.reject("it is not supported; limit the whole reply instead");
+  }
   const Field type = body["thinking"]["type"];
   if (const auto word = type.text()) {
     if (word != "enabled" && word != "disabled") {
@@ -26,8 +34,8 @@ std::optional<bool> read_thinking(const Field& body) {
     return word == "enabled";
   }
   if (const auto enabled = body["enable_thinking"].boolean()) return enabled;
-  if (const auto effort = body["reasoning_effort"].text()) return effort != "none";
-  return std::nullopt;
+  if (const auto effort = read_effort(body)) return effort != "none";
+  return body["reasoning"].any_of({"enabled", "enable"}).boolean();
 }
 
 // chat_template_kwargs, on top of what the request's other fields imply, on top of the server's
@@ -44,8 +52,12 @@ std::string template_arguments(const Field& body, const Field& defaults) {
       json.raw(value.dump());
     }
     if (thinking && !gives_thinking) json.member("thinking", *thinking);
-    if (const auto effort = body["reasoning_effort"].text())
-      json.member("reasoning_effort", effort);
+    if (const auto effort = read_effort(body)) json.member("reasoning_effort", effort);
+    if (const Field documents = body["documents"]; documents.given()) {
+      if (!documents.is_list()) documents.reject("it must be a list");
+      json.key("documents");
+      json.raw(documents.dump());
+    }
     for (const auto& [name, value] : given.members(kMaxTemplateArguments)) {
       json.key(name);
       json.raw(value.dump());
@@ -55,24 +67,20 @@ std::string template_arguments(const Field& body, const Field& defaults) {
 
 }  // namespace
 
-RenderedChat render_chat(const Field& body, const Front& front) {
+ChatPrompt render_chat(const Field& body, const Front& front) {
   const Field messages = body["messages"];
   if (!messages.item(0).given()) messages.reject("it must be a list of at least one message");
   const TextModel& text = front.text_for("a chat request");
   const JsonDocument defaults(front.model().requests.template_kwargs,
                               "--default-chat-template-kwargs");
   const JsonDocument arguments(template_arguments(body, defaults.root()), "chat_template_kwargs");
-  RenderedChat chat;
-  chat.prompt = text.render_chat({
+  return text.render_chat({
       .messages = messages.json(),
       .tools = offers_tools(body["tool_choice"]) ? body["tools"].json() : nullptr,
       .template_kwargs = arguments.root().json(),
       .add_generation_prompt = body["add_generation_prompt"].boolean().value_or(true),
       .continue_final_message = body["continue_final_message"].boolean().value_or(false),
   });
-  const bool add_special_tokens = body["add_special_tokens"].boolean().value_or(false);
-  chat.tokens = text.tokenizer().encode(chat.prompt.text, add_special_tokens);
-  return chat;
 }
 
 }  // namespace lockstep

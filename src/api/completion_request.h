@@ -28,6 +28,7 @@ struct CompletionRequest {
   std::string id;  // /abort_request with this id ends all of `sequences`.
   std::vector<SequenceRequest> sequences;
   bool stream = false;
+  bool events_are_cumulative = false;  // Each event repeats all of its sequence so far.
   std::unique_ptr<ReplyWriter> writer;
 };
 
@@ -38,12 +39,7 @@ CompletionRequest read_chat_request(const Field& body, Front& front);
 CompletionRequest read_completion_request(const Field& body, Front& front);
 CompletionRequest read_generate_request(const Field& body, Front& front);
 
-struct RenderedChat {
-  ChatPrompt prompt;
-  std::vector<Token> tokens;
-};
-
 // The prompt that /v1/chat/completions makes of `body`.
-RenderedChat render_chat(const Field& body, const Front& front);
+ChatPrompt render_chat(const Field& body, const Front& front);
 
 }  // namespace lockstep

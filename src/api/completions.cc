@@ -11,6 +11,7 @@ namespace lockstep {
 namespace {
 
 constexpr int32_t kDefaultCompletionTokens = 16;
+constexpr size_t kMaxEchoBytes = size_t{256} << 20;
 
 // One place in the parallel lists of a choice's logprobs.
 struct LogprobEntry {
@@ -137,7 +138,7 @@ CompletionRequest read_completion_request(const Field& body, Front& front) {
   CompletionRequest request{.id = read_id(body["rid"], "cmpl-", front),
                             .stream = body["stream"].boolean().value_or(false)};
   SequenceOptions options =
-      read_sequence_options(body, body["max_tokens"], kDefaultCompletionTokens, front);
+      read_sequence_options(body, "max_tokens", kDefaultCompletionTokens, front);
   const std::optional<int32_t> logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
   const bool echo = body["echo"].boolean().value_or(false);
   const bool add_special_tokens = body["add_special_tokens"].boolean().value_or(true);
@@ -146,10 +147,18 @@ CompletionRequest read_completion_request(const Field& body, Front& front) {
 
   SequenceList sequences(body, front);
   std::vector<std::string> echoes;
+  size_t echo_bytes = 0;
   for (const Field& prompt : split_prompts(body["prompt"], front).each) {
     const std::vector<Token> tokens = read_prompt(prompt, add_special_tokens, front);
     sequences.add(prompt, tokens, options);
-    if (echo) echoes.push_back(echo_of(prompt, tokens, options, front));
+    if (!echo) continue;
+    echo_bytes += options.choices * (prompt.is_string() ? prompt.text()->size()
+                                                        : decoded_size(tokens, front.tokenizer()));
+    if (echo_bytes > kMaxEchoBytes) {
+      body["echo"].reject(fmt::format("it would return more than {}; split the request",
+                                      format_bytes(kMaxEchoBytes)));
+    }
+    echoes.push_back(echo_of(prompt, tokens, options, front));
   }
   request.sequences = sequences.take();
   request.writer =

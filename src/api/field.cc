@@ -155,6 +155,19 @@ void Field::reject(std::string_view remedy) const {
 
 JsonDocument::JsonDocument(std::string_view text, std::string_view source)
     : root_(std::make_unique<const Json>(parse_json(text, source))) {
+  require_object(source);
+}
+
+JsonDocument::JsonDocument(std::string_view text, std::string_view source, JsonBudget budget)
+    : root_(std::make_unique<const Json>(budget.parse(text, source))) {
+  constexpr size_t kMaxMembers = 1024;  // Finding one is a linear search.
+  require_object(source);
+  if (root_->size() > kMaxMembers) {
+    fail_input("{} has {} fields, and at most {} are allowed", source, root_->size(), kMaxMembers);
+  }
+}
+
+void JsonDocument::require_object(std::string_view source) const {
   if (!root_->is_object()) {
     fail_input("{} is {}: it must be a JSON object", source, describe(root_.get()));
   }

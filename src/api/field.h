@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/ids.h"
 #include "base/json_fwd.h"
+#include "text/json_budget.h"
 
 namespace lockstep {
 
@@ -48,6 +49,8 @@ class Field {
   // The first of these members that is given, or else the first.
   Field any_of(std::initializer_list<std::string_view> keys) const;
   Field item(size_t index) const;  // Of a list; missing beyond its end.
+  // For a setting of a batch, which is one value for all prompts or a list with one for each.
+  Field for_prompt(size_t index) const { return is_list() ? item(index) : *this; }
 
   // These are empty if the field is not given.
   std::vector<Field> items(size_t most) const;
@@ -74,11 +77,15 @@ class JsonDocument {
  public:
   // Throws an input error that names `source` unless `text` is a JSON object.
   JsonDocument(std::string_view text, std::string_view source);
+  // For a client's request: also throws if it has too many members, or passes `budget`.
+  JsonDocument(std::string_view text, std::string_view source, JsonBudget budget);
   ~JsonDocument();
 
   Field root() const { return {root_.get(), ""}; }
 
  private:
+  void require_object(std::string_view source) const;
+
   std::unique_ptr<const Json> root_;
 };
 

@@ -52,6 +52,7 @@ class Front {
   bool constrain(std::span<SequenceRequest> specs, bool may_wait);
 
   uint64_t draw_seed();
+  void seek_seeds(uint64_t count) { seeds_drawn_ = count; }  // As if so many had been drawn.
   std::string draw_id();  // 32 hex digits, unrelated to the model's random seed.
 
   // When the engine last reported on any request.

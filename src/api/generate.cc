@@ -4,6 +4,7 @@
 #include "api/grammar/reader.h"
 #include "api/json_writer.h"
 #include "api/request_reader.h"
+#include "api/unsupported_fields.h"
 #include "text/text_model.h"
 
 namespace lockstep {
@@ -126,13 +127,13 @@ class PerPromptSettings {
   // As in SGLang, the input logprobs begin with a null for the token at logprob_start_len.
   SequenceOptions options_of(size_t index, const Front& front) {
     if (!sampling_ || params_.is_list()) {
-      const Field params = of(params_, index);
-      sampling_ = read_sequence_options(params, params["max_new_tokens"], kDefaultMaxTokens, front);
+      const Field params = params_.for_prompt(index);
+      sampling_ = read_sequence_options(params, "max_new_tokens", kDefaultMaxTokens, front);
     }
     SequenceOptions options = *sampling_;
-    const int32_t top = of(top_, index).integer(0, kMaxTopLogprobs).value_or(0);
-    const int32_t start = of(start_, index).integer(-1, INT32_MAX - 1).value_or(-1);
-    if (of(return_logprob_, index).boolean().value_or(false)) {
+    const int32_t top = top_.for_prompt(index).integer(0, kMaxTopLogprobs).value_or(0);
+    const int32_t start = start_.for_prompt(index).integer(-1, INT32_MAX - 1).value_or(-1);
+    if (return_logprob_.for_prompt(index).boolean().value_or(false)) {
       options.spec.request.sampling.top_logprobs = top;
       if (start >= 0) options.score_prompt_from = start + 1;
     }
@@ -144,7 +145,7 @@ class PerPromptSettings {
     if (!options.score_prompt_from) return prompt_length;
     const size_t start = *options.score_prompt_from - 1;
     if (start > prompt_length) {
-      of(start_, index).reject(fmt::format("the prompt has only {} tokens", prompt_length));
+      start_.for_prompt(index).reject(fmt::format("the prompt has only {} tokens", prompt_length));
     }
     return start;
   }
@@ -158,10 +159,6 @@ class PerPromptSettings {
                                prompts.each.size()));
     }
     return field;
-  }
-
-  static Field of(const Field& field, size_t index) {
-    return field.is_list() ? field.item(index) : field;
   }
 
   Field params_;
@@ -196,9 +193,9 @@ CompletionRequest read_generate_request(const Field& body, Front& front) {
   PerPromptSettings settings(body, prompts);
   const Field& rid = settings.rid();
   CompletionRequest request{.id = rid.is_list() ? front.draw_id() : read_id(rid, "", front),
-                            .stream = body["stream"].boolean().value_or(false)};
+                            .stream = body["stream"].boolean().value_or(false),
+                            .events_are_cumulative = true};
 
-  const std::string salt = read_cache_salt(body);
   SequenceList sequences(body, front);
   std::vector<size_t> first_inputs;
   for (size_t i = 0; i < prompts.each.size(); ++i) {
@@ -206,7 +203,6 @@ CompletionRequest read_generate_request(const Field& body, Front& front) {
     options.spec.id = rid.is_list()      ? read_id(rid.item(i), "", front)
                       : prompts.is_batch ? fmt::format("{}_{}", request.id, i)
                                          : request.id;
-    if (!salt.empty()) options.spec.request.cache_salt = salt;
     std::vector<Token> tokens = read_prompt(prompts.each[i], true, front);
     first_inputs.insert(first_inputs.end(), options.choices,
                         settings.first_input(i, options, tokens.size()));

@@ -1,6 +1,7 @@
 #include "api/generation.h"
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -9,6 +10,22 @@
 #include "base/error.h"
 
 namespace lockstep {
+
+namespace {
+
+constexpr size_t kJsonBytesPerPromptToken = 8;
+constexpr size_t kJsonBytesPerLogprob = 32;
+constexpr size_t kJsonBytesPerEvent = 256;
+
+size_t json_bytes(const std::vector<ScoredToken>& tokens) {
+  return tokens.empty() ? 0 : tokens.size() * (1 + tokens.back().top.size()) * kJsonBytesPerLogprob;
+}
+
+double seconds(Clock::duration duration) {
+  return std::chrono::duration<double>(duration).count();
+}
+
+}  // namespace
 
 struct Generation::Arrival {
   size_t index = 0;  // Of the sequence.
@@ -26,12 +43,16 @@ class Generation::Inbox {
     if (front_ == nullptr) return;
     const Clock::time_point now = Clock::now();
     if (!update.tokens.empty() || !update.prompt_scores.empty()) front_->note_output(now);
+    const size_t bytes = json_bytes(update.prompt_scores) + json_bytes(update.tokens);
+    bytes_received += bytes;
+    bytes_waiting += bytes + kJsonBytesPerEvent;
     arrivals_.push_back({index, now, std::move(update)});
     if (arrivals_.size() == 1) wake_();
   }
 
   std::vector<Arrival> take() {
     const std::lock_guard lock(mutex_);
+    bytes_waiting = 0;
     return std::exchange(arrivals_, {});
   }
 
@@ -40,6 +61,10 @@ class Generation::Inbox {
     front_ = nullptr;
     wake_ = nullptr;
   }
+
+  // Estimates of the updates' size as JSON.
+  std::atomic<size_t> bytes_received = 0;
+  std::atomic<size_t> bytes_waiting = 0;
 
  private:
   std::mutex mutex_;
@@ -60,14 +85,6 @@ struct Generation::Run {
   }
 };
 
-namespace {
-
-double seconds(Clock::duration duration) {
-  return std::chrono::duration<double>(duration).count();
-}
-
-}  // namespace
-
 Generation::Generation(Front& front, std::string id, std::vector<SequenceRequest> specs,
                        std::function<void()> wake)
     : front_(front),
@@ -80,6 +97,7 @@ Generation::Generation(Front& front, std::string id, std::vector<SequenceRequest
     prompt_tokens_ += std::ssize(spec.request.prompt);
     sequences_.push_back({.spec = std::move(spec)});
   }
+  unreported_prompt_tokens_ = prompt_tokens_;
   front_.enter(*this);
   try {
     submit_all();
@@ -149,6 +167,16 @@ void Generation::fail(const std::string& message) {
   }
 }
 
+// A sequence's first event may repeat its prompt.
+size_t Generation::bytes_to_advance() const {
+  return inbox_->bytes_waiting + unreported_prompt_tokens_ * kJsonBytesPerPromptToken;
+}
+
+size_t Generation::bytes_held() const {
+  return inbox_->bytes_received + prompt_tokens_ * kJsonBytesPerPromptToken +
+         sequences_.size() * kJsonBytesPerEvent;
+}
+
 std::vector<SequenceDelta> Generation::advance() {
   std::map<size_t, SequenceDelta> gains;
   for (Arrival& arrival : inbox_->take()) {
@@ -166,6 +194,7 @@ std::vector<SequenceDelta> Generation::advance() {
     ReplySequence& sequence = sequences_[index];
     for (const ReplyDelta& delta : gain.deltas) sequence.reply.append(delta);
     if (sequence.ending || sequence.tokens.size() > gain.first_token) {
+      if (gain.first_token == 0) unreported_prompt_tokens_ -= std::ssize(sequence.prompt());
       visible.push_back(std::move(gain));
     }
   }
@@ -230,6 +259,7 @@ void Generation::end(Ending ending, Clock::time_point time, SequenceDelta& gain)
   if (run.decoder) {
     run.decoder->finish(gain.deltas);
     sequence.matched_stop = run.decoder->matched_stop().value_or("");
+    if (run.decoder->matched_stop()) ending = Ending::kStopString;
     sequence.reasoning_tokens = run.decoder->reasoning_tokens();
     sequence.made_tool_calls = run.decoder->made_tool_calls();
     run.decoder.reset();

@@ -31,6 +31,10 @@ class Generation {
 
   std::span<const ReplySequence> sequences() const { return sequences_; }
   int64_t prompt_tokens() const { return prompt_tokens_; }
+  // Roughly how many bytes of JSON it takes to write what advance() would now return, and to write
+  // all sequences with their prompts.
+  size_t bytes_to_advance() const;
+  size_t bytes_held() const;
   // One failed sequence fails them all.
   const std::optional<std::string>& failure() const { return failure_; }
   bool done() const { return unfinished_ == 0 || failure_.has_value(); }
@@ -59,6 +63,7 @@ class Generation {
   std::vector<ReplySequence> sequences_;
   std::vector<Run> runs_;  // One for each sequence.
   int64_t prompt_tokens_ = 0;
+  int64_t unreported_prompt_tokens_ = 0;  // Of the sequences that have had no delta yet.
   size_t unfinished_ = 0;
   std::optional<std::string> failure_;
 };

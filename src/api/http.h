@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -9,7 +10,7 @@
 
 #include "base/file.h"
 
-// What routes see of HTTP. Only http_server.cc knows of sockets.
+// What routes see of HTTP. Only http_server.cc and http_connection.cc know of sockets.
 namespace lockstep {
 
 struct HttpRequest {
@@ -19,13 +20,21 @@ struct HttpRequest {
   std::string upgrade;  // The protocol that the client wants to switch to.
   std::string body;
   bool may_take_long = false;  // See NeedsSlowWorker.
+
+  // What tells a web page's request from a program's. A header that is absent is empty.
+  std::string host;
+  std::string origin;
+  std::string fetch_site;         // Sec-Fetch-Site.
+  std::string preflight_headers;  // Access-Control-Request-Headers.
+  bool has_browser_agent = false;
+  bool over_loopback = false;
 };
 
 struct HttpResponse {
   int status = 200;
   std::string content_type;  // Empty with no body.
   std::string body;
-  std::string header;  // One more, as in "Allow: GET", or empty. Never a client's text.
+  std::string header;  // More of them, as in "Allow: GET", with CRLF between two.
 };
 
 HttpResponse json_response(std::string json);
@@ -47,16 +56,20 @@ class PendingResponse {
   virtual bool streams() const = 0;
 
   // Appends some new events and returns whether it is complete. It is called again once those are
-  // sent, after each wake, and at least once a second. It runs on the thread that serves every
-  // socket, so it must not block.
+  // sent, after each wake, and at least once a second. It must not block.
   virtual bool advance(std::string& events) = 0;
 
-  // Of a complete response that does not stream. It runs on a worker thread.
+  // Of a complete response that does not stream.
   virtual HttpResponse result() = 0;
+
+  // Roughly how much data the next advance() handles, and how much result() and the destructor do.
+  // Only small work runs on the thread that serves every socket; the rest goes to a worker.
+  virtual size_t bytes_to_advance() { return 0; }
+  virtual size_t bytes_held() const { return 0; }
 };
 
-// Answering would keep a worker for seconds. The request is handed over again, with may_take_long,
-// on a thread that no other kind of request needs.
+// Answering would keep a worker for seconds. The handler gets the request again, with
+// may_take_long, on a thread that no other kind of request needs.
 struct NeedsSlowWorker {};
 
 // The client is told that `protocol` follows, and `take` gets the socket.
@@ -72,8 +85,11 @@ class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
 
-  // May refuse a request before its body is read. It must not block.
+  // May answer a request before its body is read, usually to refuse it. It must not block.
   virtual std::optional<HttpResponse> screen(const HttpRequest& head) const = 0;
+
+  // Headers for any response to that request, each ending in CRLF.
+  virtual std::string common_headers(const HttpRequest& head) const = 0;
 
   // Runs on worker threads, several at once.
   virtual HttpAnswer handle(const HttpRequest& request, Wake wake) = 0;

@@ -28,12 +28,17 @@ using boost::system::error_code;
 using Parser = http::request_parser<http::string_body>;
 
 constexpr size_t kMaxHeadBytes = size_t{64} << 10;
-constexpr size_t kBulkBytes = size_t{64} << 10;  // A larger body takes milliseconds to tokenise.
-constexpr int64_t kBulkBodiesHeld = 32;  // Of the largest size, or as many bytes in smaller ones.
+constexpr size_t kChunkBytes = size_t{64} << 10;  // A body beyond this counts as large.
+constexpr int64_t kLargestBodiesHeld = 32;        // Or as many bytes in smaller ones.
 constexpr Clock::time_point kNever = Clock::time_point::max();
 
 std::string copy_of(boost::beast::string_view text) {
   return {text.data(), text.size()};
+}
+
+bool is_loopback(const asio::ip::address& address) {
+  if (address.is_v4() || !address.to_v6().is_v4_mapped()) return address.is_loopback();
+  return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6()).is_loopback();
 }
 
 }  // namespace
@@ -48,7 +53,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   }
 
   ~HttpConnection() {
-    hold_bulk_bytes(0);
+    hold_body_bytes(0);
     connections_.open.erase(this);
   }
 
@@ -64,17 +69,28 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
       log::error("dropped a client: {}", error.what());
     }
     self->close();
+    self->discard_pending();
   }
 
   void tick(Clock::time_point now) {
     const bool stopping = connections_.stop_by != kNever;
     if (now >= std::min(deadline_, connections_.stop_by) || (stopping && !answering_)) close();
-    signal();
+    wake();
   }
 
  private:
+  HttpWorkers& workers() const { return connections_.workers; }
+
+  // Cancels the request of a client that has left.
+  void discard_pending() {
+    HttpWorkers::Pool* pool = pending_ ? workers().for_reply(pending_->bytes_held()) : nullptr;
+    if (pool == nullptr) return pending_.reset();
+    workers().post(*pool, [pending = std::move(pending_)]() mutable { pending.reset(); });
+  }
+
   awaitable<void> serve_request() {
     HttpRequest request;
+    common_headers_.clear();
     const std::optional<HttpResponse> refusal = co_await read(request);
     answering_ = true;
     if (refusal) {
@@ -99,11 +115,12 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
                                      redirect_error(use_awaitable, error));
     if (error) co_return refusal_for(error);
     take_head(parser, request);
+    common_headers_ = connections_.handler.common_headers(request);
     if (auto refusal = connections_.handler.screen(request)) co_return refusal;
 
-    const bool awaits_leave =
+    const bool expects_continue =
         boost::beast::iequals(parser.get()[http::field::expect], "100-continue");
-    if (awaits_leave && chunked_) co_await write("HTTP/1.1 100 Continue\r\n\r\n");
+    if (expects_continue && chunked_) co_await write("HTTP/1.1 100 Continue\r\n\r\n");
     allow(connections_.limits.client_timeout);
     parser.eager(true);
     while (!parser.is_done()) {
@@ -111,9 +128,10 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
                                      redirect_error(use_awaitable, error));
       if (error) co_return refusal_for(error);
       const size_t received = parser.get().body().size();
-      buffer_.reserve(std::min(received, kBulkBytes));  // Beast reads as much as fits.
-      if (received > kBulkBytes && !hold_bulk_bytes(received)) {
-        co_return error_response(429, "too many large requests are being read: retry shortly");
+      buffer_.reserve(std::min(received, kChunkBytes));  // Beast reads as much as fits.
+      if (!hold_body_bytes(received)) {
+        hold_body_bytes(0);
+        co_return error_response(429, "too many requests are being read: retry shortly");
       }
     }
     request.body = std::move(parser.get().body());
@@ -130,6 +148,12 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     request.path = copy_of(head.target().substr(0, head.target().find('?')));
     request.authorization = copy_of(head[http::field::authorization]);
     request.upgrade = copy_of(head[http::field::upgrade]);
+    request.host = copy_of(head[http::field::host]);
+    request.origin = copy_of(head[http::field::origin]);
+    request.fetch_site = copy_of(head["Sec-Fetch-Site"]);
+    request.preflight_headers = copy_of(head[http::field::access_control_request_headers]);
+    request.has_browser_agent = head[http::field::user_agent].starts_with("Mozilla/");
+    request.over_loopback = is_loopback(socket_.local_endpoint().address());
   }
 
   HttpResponse refusal_for(error_code error) const {
@@ -148,38 +172,37 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     return error_response(400, fmt::format("the request is not valid HTTP: {}", error.message()));
   }
 
-  // Returns whether all connections together are still within bounds.
-  bool hold_bulk_bytes(size_t bytes) {
-    connections_.bulk_bytes += static_cast<int64_t>(bytes) - static_cast<int64_t>(bulk_bytes_);
-    bulk_bytes_ = bytes;
-    return connections_.bulk_bytes <= kBulkBodiesHeld * connections_.limits.max_body_bytes;
+  // Counts this connection's body as that large. Returns whether all together are within bounds.
+  bool hold_body_bytes(size_t bytes) {
+    const auto total = [&](size_t size) -> int64_t& {
+      return size > kChunkBytes ? connections_.large_body_bytes : connections_.small_body_bytes;
+    };
+    total(body_bytes_) -= static_cast<int64_t>(body_bytes_);
+    body_bytes_ = bytes;
+    total(bytes) += static_cast<int64_t>(bytes);
+    return total(bytes) <= kLargestBodiesHeld * connections_.limits.max_body_bytes;
   }
 
   awaitable<void> answer(HttpRequest& request) {
-    asio::thread_pool& workers =
-        bulk_bytes_ > 0 ? connections_.bulk_workers : connections_.quick_workers;
     HttpAnswer answer;
-    const std::function<void()> handle = [&, wake = make_wake()] {
-      answer = connections_.handler.handle(request, wake);
+    const std::function<void()> handle = [&, wake_up = make_wake()] {
+      answer = connections_.handler.handle(request, wake_up);
       if (!std::holds_alternative<NeedsSlowWorker>(answer)) std::string().swap(request.body);
     };
-    co_await run_on(workers, handle);
+    co_await run_on(&workers().for_request(request.body.size()), handle);
     if (const auto* upgrade = std::get_if<Upgrade>(&answer)) co_return co_await hand_over(*upgrade);
     if (!std::holds_alternative<HttpResponse>(answer)) watch_for_hang_up();
     if (std::holds_alternative<NeedsSlowWorker>(answer)) {
       request.may_take_long = true;
-      co_await run_on(connections_.slow_workers, handle);
+      co_await run_on(&workers().for_slow_request(), handle);
     }
-    hold_bulk_bytes(0);
+    hold_body_bytes(0);
 
-    if (auto* pending = std::get_if<std::unique_ptr<PendingResponse>>(&answer)) {
-      if ((*pending)->streams()) co_return co_await stream(std::move(*pending));
-      std::string no_events;
-      while (!(*pending)->advance(no_events)) co_await wait_for_wake();
-      const std::function<void()> finish = [&] { answer = (*pending)->result(); };
-      co_await run_on(workers, finish);
-    }
-    co_await send(std::get<HttpResponse>(answer));
+    if (const auto* response = std::get_if<HttpResponse>(&answer))
+      co_return co_await send(*response);
+    pending_ = std::move(std::get<std::unique_ptr<PendingResponse>>(answer));
+    if (pending_->streams()) co_return co_await stream();
+    co_await send_when_complete();
   }
 
   awaitable<void> hand_over(const Upgrade& upgrade) {
@@ -191,19 +214,47 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     keep_alive_ = false;
   }
 
-  awaitable<void> stream(std::unique_ptr<PendingResponse> pending) {
+  awaitable<void> send_when_complete() {
+    bool complete = false;
+    const std::function<void()> advance = [&] {
+      std::string no_events;
+      complete = pending_->advance(no_events);
+    };
+    while (true) {
+      co_await run_on(workers().for_reply(pending_->bytes_to_advance()), advance);
+      if (complete) break;
+      co_await wait_for_wake();
+    }
+    HttpResponse response;
+    const std::function<void()> finish = [&] {
+      response = std::exchange(pending_, nullptr)->result();
+    };
+    co_await run_on(workers().for_reply(pending_->bytes_held()), finish);
+    co_await send(response);
+  }
+
+  awaitable<void> stream() {
     std::string out = head_of(200, "text/event-stream");
     out += "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n";
     out += chunked_ ? "Transfer-Encoding: chunked\r\n\r\n" : "\r\n";
-    while (pending) {
+    bool complete = false;
+    bool has_events = false;
+    const std::function<void()> advance = [&] {
       std::string events;
-      if (pending->advance(events)) pending.reset();
-      const bool framed = chunked_ && !events.empty();
-      out += framed ? fmt::format("{:x}\r\n{}\r\n", events.size(), events) : events;
-      if (chunked_ && !pending) out += "0\r\n\r\n";
+      complete = pending_->advance(events);
+      has_events = !events.empty();
+      if (chunked_ && has_events) out += fmt::format("{:x}\r\n", events.size());
+      out.append(events).append(chunked_ && has_events ? "\r\n" : "");
+      if (chunked_ && complete) out += "0\r\n\r\n";
+    };
+    const std::function<void()> release = [&] { pending_.reset(); };
+    while (!complete) {
+      co_await run_on(workers().for_reply(pending_->bytes_to_advance()), advance);
+      // Before the last event is sent, so that the client's next request finds room in the queue.
+      if (complete) co_await run_on(workers().for_reply(pending_->bytes_held()), release);
       co_await write(out);
-      out.clear();
-      if (pending && events.empty()) co_await wait_for_wake();
+      std::string().swap(out);
+      if (!complete && !has_events) co_await wait_for_wake();
     }
   }
 
@@ -211,8 +262,11 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     std::string out = head_of(response.status, response.content_type);
     if (!response.header.empty()) out += response.header + "\r\n";
     out += fmt::format("Content-Length: {}\r\n\r\n", response.body.size());
-    if (!head_only_) out += response.body;
+    const std::string_view body = head_only_ ? std::string_view() : response.body;
+    const std::string_view start = body.substr(0, kChunkBytes);  // The rest is not copied.
+    out += start;
     co_await write(out);
+    co_await write(body.substr(start.size()));
   }
 
   std::string head_of(int status, std::string_view content_type) {
@@ -221,7 +275,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     std::string head = fmt::format("HTTP/1.1 {} {}\r\n", status, reason);
     if (!content_type.empty()) head += fmt::format("Content-Type: {}\r\n", content_type);
     if (!keep_alive_) head += "Connection: close\r\n";
-    return head;
+    return head + common_headers_;
   }
 
   awaitable<void> write(std::string_view bytes) {
@@ -238,7 +292,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     socket_.shutdown(tcp::socket::shutdown_send);
     allow(kHttpGrace);
     buffer_.clear();
-    const asio::mutable_buffer scratch = buffer_.prepare(kBulkBytes);
+    const asio::mutable_buffer scratch = buffer_.prepare(kChunkBytes);
     for (error_code error; !error;) {
       co_await socket_.async_read_some(scratch, redirect_error(use_awaitable, error));
     }
@@ -255,11 +309,13 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     });
   }
 
-  // Waits for `job` even if the client leaves, since it refers to the caller's variables.
-  awaitable<void> run_on(asio::thread_pool& workers, const std::function<void()>& job) {
+  // Runs `job` on this thread if `pool` is null. Waits for it even if the client leaves, since it
+  // refers to the caller's variables.
+  awaitable<void> run_on(HttpWorkers::Pool* pool, const std::function<void()>& job) {
+    if (pool == nullptr) co_return job();
     std::exception_ptr failure;
     bool done = false;
-    asio::post(workers, [&, executor = socket_.get_executor()] {
+    workers().post(*pool, [&, executor = socket_.get_executor()] {
       try {
         if (!closed_) job();
       } catch (...) {
@@ -278,25 +334,27 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   Wake make_wake() {
     return [weak = weak_from_this(), executor = socket_.get_executor()] {
       asio::post(executor, [weak] {
-        if (const auto self = weak.lock()) self->signal();
+        if (const auto self = weak.lock()) self->wake();
       });
     };
   }
 
   awaitable<void> wait_for_wake() {
-    co_await wait_for_signal();
+    while (!woken_) co_await wait_for_signal();
+    woken_ = false;
     throw_if_closed();
   }
 
   awaitable<void> wait_for_signal() {
     error_code cancelled;
-    if (!signalled_) co_await signal_.async_wait(redirect_error(use_awaitable, cancelled));
-    signalled_ = false;
+    co_await signal_.async_wait(redirect_error(use_awaitable, cancelled));
   }
 
-  void signal() {
-    signalled_ = true;
-    signal_.cancel();
+  void signal() { signal_.cancel(); }
+
+  void wake() {
+    woken_ = true;
+    signal();
   }
 
   void allow(Milliseconds time) { deadline_ = Clock::now() + time; }
@@ -309,7 +367,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     closed_ = true;
     error_code already_closed;
     socket_.close(already_closed);  // NOLINT(bugprone-unused-return-value)
-    signal();
+    wake();
   }
 
   HttpConnections& connections_;
@@ -317,9 +375,11 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   boost::beast::flat_buffer buffer_;
   asio::steady_timer signal_;  // Never expires: cancelling it resumes the coroutine.
   Clock::time_point deadline_ = kNever;
-  size_t bulk_bytes_ = 0;
+  std::string common_headers_;  // Of the request that is being answered.
+  std::unique_ptr<PendingResponse> pending_;
+  size_t body_bytes_ = 0;
   std::atomic<bool> closed_ = false;
-  bool signalled_ = false;
+  bool woken_ = false;  // Since pending_ last advanced.
   bool answering_ = false;
   bool keep_alive_ = true;
   bool chunked_ = true;  // False for HTTP/1.0, whose streams end by closing.

@@ -4,10 +4,10 @@
 #include <utility>
 
 #include <boost/asio/ip/tcp.hpp>
-#include <boost/asio/thread_pool.hpp>
 #include <unordered_set>
 
 #include "api/http_server.h"
+#include "api/http_workers.h"
 
 // The connections of an HttpServer, from the first byte of a request to the last of its response.
 namespace lockstep {
@@ -19,8 +19,6 @@ class HttpConnection;
 
 // What all connections share. Only the sockets' thread touches it.
 struct HttpConnections {
-  static constexpr size_t kWorkersPerPool = 3;
-
   HttpConnections(HttpHandler& request_handler, HttpLimits request_limits)
       : handler(request_handler), limits(request_limits) {}
 
@@ -32,12 +30,11 @@ struct HttpConnections {
 
   HttpHandler& handler;
   HttpLimits limits;
-  // Several pools, so that no small request queues behind large or slow ones.
-  boost::asio::thread_pool quick_workers{kWorkersPerPool};
-  boost::asio::thread_pool bulk_workers{kWorkersPerPool};
-  boost::asio::thread_pool slow_workers{kWorkersPerPool};
+  HttpWorkers workers;
   std::unordered_set<HttpConnection*> open;
-  int64_t bulk_bytes = 0;  // Of large bodies that are being read or wait for a worker.
+  // Of the bodies that are being read or wait for a worker. Large ones cannot crowd out small ones.
+  int64_t small_body_bytes = 0;
+  int64_t large_body_bytes = 0;
   Clock::time_point stop_by = Clock::time_point::max();
 };
 

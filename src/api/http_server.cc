@@ -100,9 +100,7 @@ class HttpServer::Listener {
       ticker_.cancel();
     });
     thread_.join();
-    connections_->quick_workers.join();
-    connections_->bulk_workers.join();
-    connections_->slow_workers.join();
+    connections_->workers.join();
   }
 
  private:

@@ -1,11 +1,13 @@
 #include "api/info.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "api/completion_request.h"
 #include "api/json_writer.h"
 #include "api/load_fields.h"
 #include "api/openai_writer.h"
+#include "api/unsupported_fields.h"
 #include "text/text_model.h"
 
 namespace lockstep {
@@ -104,27 +106,33 @@ void write_routed_cell(JsonWriter& json, const RoutedCell& cell) {
   write_cell(json, cell.status);
 }
 
+void write_model(JsonWriter& json, std::string_view name, const Front& front) {
+  json.member("id", name);
+  json.member("object", "model");
+  json.member("created", front.start_time());
+  json.member("owned_by", "lockstep");
+  json.member("root", front.model().path);
+  json.member("parent", nullptr);
+  json.member("max_model_len", front.engine().limits().max_length());
+}
+
 }  // namespace
 
 std::string list_models(const Front& front) {
-  std::vector<std::string> names = front.model().aliases;
-  names.insert(names.begin(), front.model().name);
   return json_object([&](JsonWriter& json) {
     json.member("object", "list");
     json.list("data", [&] {
-      for (const std::string& name : names) {
-        json.object([&] {
-          json.member("id", name);
-          json.member("object", "model");
-          json.member("created", front.start_time());
-          json.member("owned_by", "lockstep");
-          json.member("root", front.model().path);
-          json.member("parent", nullptr);
-          json.member("max_model_len", front.engine().limits().max_length());
-        });
+      json.object([&] { write_model(json, front.model().name, front); });
+      for (const std::string& alias : front.model().aliases) {
+        json.object([&] { write_model(json, alias, front); });
       }
     });
   });
+}
+
+std::optional<std::string> retrieve_model(std::string_view name, const Front& front) {
+  if (!front.model().has_name(name)) return std::nullopt;
+  return json_object([&](JsonWriter& json) { write_model(json, name, front); });
 }
 
 std::string describe_model(const Front& front) {
@@ -188,16 +196,12 @@ std::string tokenize(const Field& body, const Front& front) {
   const Field prompt = body["prompt"];
   const bool is_chat = body["messages"].given();
   if (prompt.given() == is_chat) prompt.reject("give either a prompt or messages");
+  refuse_unsupported(body);
+  const std::string rendered = is_chat ? render_chat(body, front).text : "";
+  const std::vector<Token> tokens = tokenizer.encode(
+      is_chat ? rendered : *prompt.text(), body["add_special_tokens"].boolean().value_or(!is_chat));
   return json_object([&](JsonWriter& json) {
-    std::vector<Token> tokens;
-    if (is_chat) {
-      RenderedChat chat = render_chat(body, front);
-      json.member("prompt", chat.prompt.text);
-      tokens = std::move(chat.tokens);
-    } else {
-      tokens =
-          tokenizer.encode(*prompt.text(), body["add_special_tokens"].boolean().value_or(true));
-    }
+    if (is_chat) json.member("prompt", rendered);
     json.member("count", tokens.size());
     json.member("max_model_len", front.engine().limits().max_length());
     json.member("tokens", tokens);
@@ -218,6 +222,10 @@ std::string detokenize(const Field& body, const Front& front) {
     if (tokens[i] < size) continue;
     field.item(i).reject(
         fmt::format("that token id is out of range: this model's ids run from 0 to {}", size - 1));
+  }
+  if (const int64_t most = front.options().max_body_bytes;
+      std::cmp_greater(decoded_size(tokens, &tokenizer), most)) {
+    field.reject(fmt::format("their text is larger than {}; send fewer", format_bytes(most)));
   }
   const bool skip_special_tokens = body["skip_special_tokens"].boolean().value_or(false);
   return json_object([&](JsonWriter& json) {

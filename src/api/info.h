@@ -1,6 +1,8 @@
 #pragma once
 
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "api/field.h"
 #include "api/front.h"
@@ -9,6 +11,8 @@
 namespace lockstep {
 
 std::string list_models(const Front& front);
+// GET /v1/models/NAME; empty if the model has no such name.
+std::optional<std::string> retrieve_model(std::string_view name, const Front& front);
 std::string describe_model(const Front& front);
 std::string describe_server(const Front& front);
 std::string describe_cluster(const Front& front);

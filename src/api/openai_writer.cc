@@ -17,6 +17,13 @@ std::string token_label(Token token, const Tokenizer* tokenizer) {
   return label;
 }
 
+size_t decoded_size(std::span<const Token> tokens, const Tokenizer* tokenizer) {
+  size_t size = 0;
+  for (const Token token : tokens)
+    size += tokenizer != nullptr ? tokenizer->bytes(token).size() : 0;
+  return size;
+}
+
 OpenAiWriter::OpenAiWriter(const Field& body, std::string id, int32_t choices, ObjectNames names,
                            const Front& front)
     : front_(front),
@@ -31,7 +38,11 @@ OpenAiWriter::OpenAiWriter(const Field& body, std::string id, int32_t choices, O
       token_ids_(body["return_token_ids"].boolean().value_or(front.tokenizer() == nullptr)),
       label_by_id_(body["return_tokens_as_token_ids"].boolean().value_or(
           front.model().requests.tokens_as_ids)) {
-  body["model"].text();  // Any name will do, since one model is served.
+  // Any name will do, since one model is served; but SGLang reads "model:name" as a LoRA adapter.
+  const std::string_view name = body["model"].text().value_or("");
+  if (name.starts_with(front.model().name + ":") && !front.model().has_name(name)) {
+    body["model"].reject("LoRA adapters are not supported; leave out the part after the colon");
+  }
 }
 
 // Some clients index choices[0] unguarded, so this chunk goes only to those that ask for it.

@@ -15,6 +15,9 @@ namespace lockstep {
 // character, or "token_id:7" if `tokenizer` is null or does not have it.
 std::string token_label(Token token, const Tokenizer* tokenizer);
 
+// The bytes of the tokens' text; 0 if `tokenizer` is null.
+size_t decoded_size(std::span<const Token> tokens, const Tokenizer* tokenizer);
+
 // What OpenAI's two routes share: the envelope, the finish reason and usage.
 class OpenAiWriter : public ReplyWriter {
  public:

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "api/grammar/reader.h"
+#include "api/unsupported_fields.h"
 #include "text/text_model.h"
 
 namespace lockstep {
@@ -16,31 +17,11 @@ constexpr int32_t kMaxChoices = 128;
 constexpr size_t kMaxStopStrings = 64;
 constexpr size_t kMaxStopTokens = 256;
 constexpr size_t kMaxBiases = 1024;
-constexpr size_t kMaxShortText = 256;  // Bytes of a stop string or an id.
+constexpr size_t kMaxSaltBytes = 1024;  // As in vLLM.
+constexpr size_t kMaxShortText = 256;   // Bytes of a stop string or an id.
 // Below this, dividing by the temperature can overflow, and the choice is the greedy one anyway.
 constexpr double kLeastTemperature = 1e-5;
 constexpr int32_t kDefaultBootstrapPort = 8998;
-
-struct Unsupported {
-  std::initializer_list<std::string_view> fields;
-  std::string_view remedy;
-};
-
-const Unsupported kUnsupported[] = {
-    {{"structural_tag"}, "it is not supported; use tool_choice or response_format instead"},
-    {{"functions", "function_call"}, "use tools and tool_choice instead"},
-    {{"prompt_logprobs"}, "use /v1/completions with echo and logprobs instead"},
-    {{"token_ids_logprob"}, "it is not supported; use top_logprobs_num instead"},
-    {{"allowed_token_ids", "bad_words"}, "it is not supported; use logit_bias instead"},
-    {{"stop_regex"}, "it is not supported; use stop instead"},
-    {{"chat_template"}, "start the server with --chat-template instead"},
-    {{"image_data", "audio_data", "video_data", "audio", "input_embeds", "prompt_embeds"},
-     "only text and token ids are supported; leave it out"},
-    {{"suffix", "lora_path", "priority", "use_beam_search", "truncate_prompt_tokens",
-      "custom_logit_processor", "logits_processors", "return_hidden_states", "session_params",
-      "routed_dp_rank", "data_parallel_rank", "kv_transfer_params"},
-     "it is not supported; leave it out"},
-};
 
 std::optional<double> read_top_p(const Field& field) {
   const std::optional<double> top_p = field.number(0, 1);
@@ -48,12 +29,25 @@ std::optional<double> read_top_p(const Field& field) {
   return top_p;
 }
 
-std::string read_short_text(const Field& field) {
+std::string read_short_text(const Field& field, size_t most_bytes = kMaxShortText) {
   const std::optional<std::string_view> text = field.text();
-  if (!text || text->size() > kMaxShortText) {
-    field.reject(fmt::format("it must be a string of at most {} bytes", kMaxShortText));
+  if (!text || text->size() > most_bytes) {
+    field.reject(fmt::format("it must be a string of at most {} bytes", most_bytes));
   }
   return std::string(*text);
+}
+
+// Prompts share cached prefixes only if both their cache_salt and their extra_key are the same.
+std::string read_cache_salt(const Field& object, size_t prompt) {
+  const auto read = [&](std::string_view name, size_t most_bytes) -> std::string {
+    const Field field = object[name].for_prompt(prompt);
+    // A list that is too short must not leave the last prompts in the shared cache.
+    if (object[name].is_list() && field.json() == nullptr) field.reject("give one for each prompt");
+    return field.given() ? read_short_text(field, most_bytes) : "";
+  };
+  const std::string salt = read("cache_salt", kMaxSaltBytes);
+  const std::string key = read("extra_key", kMaxSaltBytes / 2);
+  return key.empty() ? salt : salt + '\xFF' + key;  // No UTF-8 text holds that byte.
 }
 
 std::vector<std::string> read_stop_strings(const Field& field, const Front& front) {
@@ -145,21 +139,8 @@ std::string read_kv_source(const Field& body, size_t prompt) {
 
 }  // namespace
 
-void refuse_unsupported(const Field& object) {
-  for (const Unsupported& group : kUnsupported) {
-    for (const std::string_view name : group.fields) {
-      if (const Field field = object[name]; field.asks_for_something()) field.reject(group.remedy);
-    }
-  }
-}
-
 std::string read_id(const Field& rid, std::string_view prefix, Front& front) {
   return rid.given() ? read_short_text(rid) : std::string(prefix) + front.draw_id();
-}
-
-std::string read_cache_salt(const Field& object) {
-  const Field salt = object["cache_salt"];
-  return salt.given() ? read_short_text(salt) : "";
 }
 
 Prompts split_prompts(const Field& prompt, const Front& front) {
@@ -172,10 +153,20 @@ std::vector<Token> read_prompt(const Field& prompt, bool add_special_tokens, con
   if (prompt.is_list()) return prompt.tokens();
   if (!prompt.is_string()) prompt.reject("it must be a string or a list of token ids");
   const TextModel& text = front.text_for(fmt::format("the text in {}", prompt.path()));
-  return text.tokenizer().encode(*prompt.text(), add_special_tokens);
+  return text.tokenizer().encode(within_context(*prompt.text(), prompt, front), add_special_tokens);
 }
 
-SequenceOptions read_sequence_options(const Field& fields, const Field& max_tokens,
+std::string_view within_context(std::string_view text, const Field& source, const Front& front) {
+  const int32_t most = front.engine().limits().max_length();
+  const std::optional<std::string_view> start = front.tokenizer()->overlong_start(text, most);
+  if (!start || front.model().requests.auto_truncate) return start.value_or(text);
+  throw FieldError(source.path(),
+                   fmt::format("{}: the prompt is too long: the first {} of its {} bytes already "
+                               "make more than the {} tokens that a request may have; shorten it",
+                               source.path(), start->size(), text.size(), most));
+}
+
+SequenceOptions read_sequence_options(const Field& fields, std::string_view limit_name,
                                       int32_t default_max_tokens, const Front& front) {
   refuse_unsupported(fields);
   SequenceOptions options;
@@ -186,6 +177,8 @@ SequenceOptions read_sequence_options(const Field& fields, const Field& max_toke
   // -1 asks for a random seed, as in vLLM and llama.cpp.
   options.seed = fields.any_of({"seed", "sampling_seed"}).bits();
   if (options.seed == UINT64_MAX) options.seed.reset();
+  const Field max_tokens =
+      fields.any_of({limit_name, "max_tokens", "max_completion_tokens", "max_new_tokens"});
   options.max_tokens = max_tokens.integer(0);
   if (!max_tokens.is_null()) options.default_max_tokens = default_max_tokens;
 
@@ -203,7 +196,7 @@ SequenceOptions read_sequence_options(const Field& fields, const Field& max_toke
   reply.keep_stop =
       fields.any_of({"no_stop_trim", "include_stop_str_in_output"}).boolean().value_or(false);
   reply.skip_special_tokens = fields["skip_special_tokens"].boolean().value_or(true);
-  options.spec.request.cache_salt = read_cache_salt(fields);
+  if (!fields.path().empty()) options.spec.request.cache_salt = read_cache_salt(fields, 0);
   set_grammar(options, grammar::read_answer_format(fields), fields, front);
   return options;
 }
@@ -238,6 +231,10 @@ void SequenceList::add(const Field& source, std::vector<Token> prompt,
   if (server.auto_truncate) request.max_tokens = std::min<int64_t>(request.max_tokens, room);
   spec.has_default_limit = !options.max_tokens;
   if (front_.options().takes_kv_source) request.kv_source = read_kv_source(body_, prompts_);
+  // /generate may have a salt in its sampling_params too, and both count.
+  if (const std::string salt = read_cache_salt(body_, prompts_); !salt.empty()) {
+    request.cache_salt += request.cache_salt.empty() ? salt : '\xFE' + salt;
+  }
   ++prompts_;
   if (options.score_prompt_from.value_or(INT32_MAX) < length) {
     request.score_prompt_from = options.score_prompt_from;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "api/completion_request.h"
@@ -13,13 +14,8 @@
 // The fields that the generating routes have in common. Everything here throws input errors.
 namespace lockstep {
 
-// Rejects any member that SGLang, vLLM or OpenAI would honour and we cannot.
-void refuse_unsupported(const Field& object);
-
 // The client's "rid", or else `prefix` and a fresh id.
 std::string read_id(const Field& rid, std::string_view prefix, Front& front);
-
-std::string read_cache_salt(const Field& object);
 
 // One prompt, or a batch: a string, token ids, or a list of either.
 struct Prompts {
@@ -28,6 +24,11 @@ struct Prompts {
 };
 Prompts split_prompts(const Field& prompt, const Front& front);
 std::vector<Token> read_prompt(const Field& prompt, bool add_special_tokens, const Front& front);
+
+// The part of `text` that is worth tokenizing as a prompt: all of it, unless it is far too long.
+// Then this throws, naming `source`; or, if the server truncates prompts, gives a start that is
+// still too long.
+std::string_view within_context(std::string_view text, const Field& source, const Front& front);
 
 // Everything about a sequence but its prompt.
 struct SequenceOptions {
@@ -39,8 +40,9 @@ struct SequenceOptions {
   std::optional<int32_t> score_prompt_from;
 };
 
-// `fields` holds the sampling fields. A null `max_tokens` asks for as many as fit.
-SequenceOptions read_sequence_options(const Field& fields, const Field& max_tokens,
+// `fields` holds the sampling fields. `limit_name` is the route's own name for the token limit,
+// which asks for as many as fit if it is null.
+SequenceOptions read_sequence_options(const Field& fields, std::string_view limit_name,
                                       int32_t default_max_tokens, const Front& front);
 
 // Makes the output keep to `source`, unless that is null.

@@ -15,6 +15,7 @@ class CompletionResponse : public PendingResponse {
  public:
   CompletionResponse(CompletionRequest request, Front& front, Wake wake)
       : streams_(request.stream),
+        repeats_history_(request.stream && request.events_are_cumulative),
         writer_(std::move(request.writer)),
         generation_(front, std::move(request.id), std::move(request.sequences), std::move(wake)) {}
 
@@ -49,12 +50,23 @@ class CompletionResponse : public PendingResponse {
     return json_response(writer_->whole(generation_.sequences()));
   }
 
+  size_t bytes_to_advance() override {
+    if (written_ == gains_.size()) {
+      gains_bytes_ = generation_.bytes_to_advance() + (repeats_history_ ? bytes_held() : 0);
+    }
+    return gains_bytes_;
+  }
+
+  size_t bytes_held() const override { return generation_.bytes_held(); }
+
  private:
   bool streams_;
+  bool repeats_history_;
   std::unique_ptr<ReplyWriter> writer_;
   Generation generation_;
   std::vector<SequenceDelta> gains_;
   size_t written_ = 0;  // Of `gains_`.
+  size_t gains_bytes_ = 0;
 };
 
 class HealthProbe : public PendingResponse {

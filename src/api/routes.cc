@@ -1,10 +1,9 @@
 #include "api/routes.h"
 
-#include <strings.h>
-
-#include <algorithm>
+#include <charconv>
 #include <utility>
 
+#include "api/access.h"
 #include "api/completion_request.h"
 #include "api/info.h"
 #include "api/responses.h"
@@ -14,41 +13,67 @@
 namespace lockstep {
 namespace {
 
-struct Call {
+struct RouteCall {
   const HttpRequest& request;
   Front& front;
   Wake wake;
 
-  JsonDocument body() const { return {request.body, "the request body"}; }
+  JsonDocument body(int64_t json_bytes = JsonBudget::kChatBytes) const {
+    return {request.body, "the request body", JsonBudget(json_bytes)};
+  }
 };
 
-template <CompletionRequest (*read)(const Field&, Front&)>
-HttpAnswer generating(Call& call) {
-  CompletionRequest request = read(call.body().root(), call.front);
+template <CompletionRequest (*read)(const Field&, Front&),
+          int64_t kJsonBytes = JsonBudget::kPromptBytes>
+HttpAnswer generating(RouteCall& call) {
+  CompletionRequest request = read(call.body(kJsonBytes).root(), call.front);
   if (!call.front.constrain(request.sequences, call.request.may_take_long))
     return NeedsSlowWorker{};
   return start_completion(std::move(request), call.front, std::move(call.wake));
 }
 
 template <std::string (*convert)(const Field&, const Front&)>
-HttpAnswer converting(Call& call) {
+HttpAnswer converting(RouteCall& call) {
   return json_response(convert(call.body().root(), call.front));
 }
 
 template <std::string (*describe)(const Front&)>
-HttpAnswer describing(Call& call) {
+HttpAnswer describing(RouteCall& call) {
   return json_response(describe(call.front));
+}
+
+constexpr std::string_view kModelPath = "/v1/models/";
+
+std::string percent_decoded(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    uint8_t byte = 0;
+    const char* digits = text.data() + i + 1;
+    const bool escaped = text[i] == '%' && i + 2 < text.size() &&
+                         std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
+    decoded += escaped ? static_cast<char>(byte) : text[i];
+    if (escaped) i += 2;
+  }
+  return decoded;
+}
+
+HttpAnswer one_model(RouteCall& call) {
+  const std::string name = percent_decoded(call.request.path.substr(kModelPath.size()));
+  if (auto model = retrieve_model(name, call.front)) return json_response(std::move(*model));
+  return error_response(
+      404, fmt::format("there is no model '{}': /v1/models lists the names", name.substr(0, 200)),
+      "model");
 }
 
 bool is_ready(const Front& front) {
   return !front.closed() && front.engine().state() == CellState::kReady;
 }
 
-HttpAnswer health(Call& call) {
+HttpAnswer health(RouteCall& call) {
   return HttpResponse{.status = is_ready(call.front) ? 200 : 503};
 }
 
-HttpAnswer health_generate(Call& call) {
+HttpAnswer health_generate(RouteCall& call) {
   if (!is_ready(call.front)) return health(call);
   try {
     return start_health_probe(call.front, std::move(call.wake));
@@ -57,14 +82,14 @@ HttpAnswer health_generate(Call& call) {
   }
 }
 
-HttpAnswer metrics(Call& call) {
+HttpAnswer metrics(RouteCall& call) {
   Front& front = call.front;
   if (front.options().cells) front.metrics().follow_cells(front.options().cells());
   return HttpResponse{.content_type = "text/plain; version=0.0.4; charset=utf-8",
                       .body = front.metrics().scrape(front.engine().status())};
 }
 
-HttpAnswer link(Call& call) {
+HttpAnswer link(RouteCall& call) {
   const auto& accept = call.front.options().accept_link;
   if (!accept) return error_response(404, "this server takes no router: name its cells instead");
   if (call.request.upgrade == kLinkProtocol) return Upgrade{kLinkProtocol, accept};
@@ -73,7 +98,7 @@ HttpAnswer link(Call& call) {
   return response;
 }
 
-HttpAnswer abort_request(Call& call) {
+HttpAnswer abort_request(RouteCall& call) {
   const JsonDocument body = call.body();
   const Field rid = body.root()["rid"];
   const bool all = body.root()["abort_all"].boolean().value_or(false);
@@ -84,7 +109,7 @@ HttpAnswer abort_request(Call& call) {
   return HttpResponse{};
 }
 
-HttpAnswer flush_cache(Call& call) {
+HttpAnswer flush_cache(RouteCall& call) {
   const LoadStatus load = call.front.engine().status().load;
   HttpResponse response{.content_type = "text/plain; charset=utf-8", .body = "Cache flushed.\n"};
   if (load.running + load.waiting == 0) {
@@ -101,38 +126,44 @@ HttpAnswer flush_cache(Call& call) {
 struct Route {
   std::string_view method;
   std::string_view path;
-  HttpAnswer (*answer)(Call&);
+  HttpAnswer (*answer)(RouteCall&);
+  AccessLevel level = AccessLevel::kClient;  // The same for all methods of a path.
+
+  bool matches(std::string_view requested) const {
+    return path == kModelPath ? requested.starts_with(path) : requested == path;
+  }
 };
 
 constexpr Route kRoutes[] = {
-    {"POST", "/v1/chat/completions", generating<read_chat_request>},
+    {"POST", "/v1/chat/completions", generating<read_chat_request, JsonBudget::kChatBytes>},
     {"POST", "/v1/completions", generating<read_completion_request>},
     {"POST", "/generate", generating<read_generate_request>},
     {"PUT", "/generate", generating<read_generate_request>},
-    {"POST", "/abort_request", abort_request},
-    {"GET", "/flush_cache", flush_cache},
-    {"POST", "/flush_cache", flush_cache},
+    {"POST", "/abort_request", abort_request, AccessLevel::kAdmin},
+    {"GET", "/flush_cache", flush_cache, AccessLevel::kAdmin},
+    {"POST", "/flush_cache", flush_cache, AccessLevel::kAdmin},
     {"POST", "/tokenize", converting<tokenize>},
     {"POST", "/detokenize", converting<detokenize>},
-    {"GET", "/health", health},
+    {"GET", "/health", health, AccessLevel::kPublic},
     {"GET", "/health_generate", health_generate},
     {"GET", "/metrics", metrics},
     {"GET", "/cluster", describing<describe_cluster>},
     {"GET", "/v1/models", describing<list_models>},
+    {"GET", kModelPath, one_model},
     {"GET", "/get_model_info", describing<describe_model>},
     {"GET", "/model_info", describing<describe_model>},
     {"GET", "/get_server_info", describing<describe_server>},
     {"GET", "/server_info", describing<describe_server>},
     {"GET", "/tokenizer_info", describing<describe_tokenizer>},
-    {"GET", kLinkPath, link},
-    {"GET", "/", [](Call&) -> HttpAnswer { return status_page(); }},
+    {"GET", kLinkPath, link, AccessLevel::kAdmin},
+    {"GET", "/", [](RouteCall&) -> HttpAnswer { return status_page(); }, AccessLevel::kPublic},
 };
 
-HttpAnswer dispatch(Call& call) {
+HttpAnswer dispatch(RouteCall& call) {
   const HttpRequest& request = call.request;
   std::string allowed;
   for (const Route& route : kRoutes) {
-    if (route.path != request.path) continue;
+    if (!route.matches(request.path)) continue;
     if (route.method == request.method) return route.answer(call);
     allowed += fmt::format("{}{}", allowed.empty() ? "" : ", ", route.method);
   }
@@ -147,36 +178,25 @@ HttpAnswer dispatch(Call& call) {
   return response;
 }
 
-// The time that this takes says nothing of how much of the key was right.
-bool bears_key(const std::string& authorization, std::string_view key) {
-  constexpr std::string_view kScheme = "Bearer ";
-  if (strncasecmp(authorization.c_str(), kScheme.data(), kScheme.size()) != 0) return false;
-  const std::string_view given = std::string_view(authorization).substr(kScheme.size());
-  size_t difference = given.size() ^ key.size();
-  for (size_t i = 0; i < given.size(); ++i) {
-    difference |= static_cast<uint8_t>(given[i] ^ key[i % key.size()]);
-  }
-  return difference == 0;
-}
-
 }  // namespace
 
 Routes::Routes(Engine& engine, ServedModel model, ServerOptions options)
     : front_(engine, std::move(model), std::move(options)) {}
 
 std::optional<HttpResponse> Routes::screen(const HttpRequest& head) const {
-  const std::string& key = front_.options().api_key;
-  const auto borne = [&](const std::string& any) { return bears_key(head.authorization, any); };
-  if (key.empty() || head.path == "/health" || head.path == "/" || borne(key) ||
-      std::ranges::any_of(front_.options().other_api_keys, borne)) {
-    return std::nullopt;
+  AccessLevel level = AccessLevel::kClient;
+  for (const Route& route : kRoutes) {
+    if (route.matches(head.path)) level = route.level;
   }
-  return error_response(
-      401, "the API key is missing or wrong: send the header \"Authorization: Bearer <key>\"");
+  return check_access(head, level, front_.options());
+}
+
+std::string Routes::common_headers(const HttpRequest& head) const {
+  return cors_headers(head, front_.options());
 }
 
 HttpAnswer Routes::handle(const HttpRequest& request, Wake wake) {
-  Call call{request, front_, std::move(wake)};
+  RouteCall call{request, front_, std::move(wake)};
   try {
     return dispatch(call);
   } catch (const FieldError& error) {

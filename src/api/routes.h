@@ -1,13 +1,14 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "api/front.h"
 #include "api/http.h"
 
 namespace lockstep {
 
-// Checks the API key, finds a request's route, and turns what that throws into a status.
+// Checks who is calling, finds a request's route, and turns what that throws into a status.
 class Routes : public HttpHandler {
  public:
   Routes(Engine& engine, ServedModel model, ServerOptions options);
@@ -15,6 +16,7 @@ class Routes : public HttpHandler {
   Front& front() { return front_; }
 
   std::optional<HttpResponse> screen(const HttpRequest& head) const override;
+  std::string common_headers(const HttpRequest& head) const override;
   HttpAnswer handle(const HttpRequest& request, Wake wake) override;
 
  private:

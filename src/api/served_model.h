@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/ids.h"
@@ -24,6 +26,10 @@ struct ServedModel {
   SamplingDefaults sampling;
   RequestDefaults requests;
   uint64_t random_seed = 0;  // Requests without a seed draw theirs from it, in order of arrival.
+
+  bool has_name(std::string_view other) const {
+    return other == name || std::find(aliases.begin(), aliases.end(), other) != aliases.end();
+  }
 };
 
 }  // namespace lockstep

@@ -24,6 +24,10 @@ class Server::Handler : public HttpHandler {
     return error_response(503, "no cell has answered this router yet: /cluster says why");
   }
 
+  std::string common_headers(const HttpRequest& head) const override {
+    return current.load()->common_headers(head);
+  }
+
   HttpAnswer handle(const HttpRequest& request, Wake wake) override {
     return current.load()->handle(request, std::move(wake));
   }

@@ -29,8 +29,10 @@ struct LaunchArgument {
 };
 
 struct ServerOptions {
-  std::string api_key;                      // If not empty, every route but /health needs it.
+  std::string api_key;                      // If not empty, all routes but / and /health need it.
   std::vector<std::string> other_api_keys;  // Each opens the same routes.
+  std::string admin_api_key;  // If not empty, the admin routes need it in place of those.
+  std::vector<std::string> allowed_origins;  // Of web pages that may call; "*" stands for any.
   MetricNames metric_names = MetricNames::kSglang;
   int64_t max_open_sequences = 16384;  // Running and waiting together; one more gets a 429.
   int64_t max_open_prompt_tokens = int64_t{1} << 27;  // Of those sequences together.

@@ -48,9 +48,12 @@ std::vector<LaunchArgument> arguments_of(std::vector<LaunchArgument> arguments,
 }
 
 router::RouterSpec spec_of(const Settings& settings, std::vector<CellAddress> cells) {
+  // A router can flush its cells, so a cell that has an admin key takes no other from it.
+  const std::string& admin_key = settings.serve.admin_api_key;
   router::RouterSpec spec{.cells = std::move(cells),
                           .policy = settings.route.policy,
-                          .api_key = settings.route.worker_api_key.value_or(settings.serve.api_key),
+                          .api_key = settings.route.worker_api_key.value_or(
+                              admin_key.empty() ? settings.serve.api_key : admin_key),
                           .build = build_name(),
                           .drain_seconds = settings.failures.drain_seconds};
   spec.policy.outage = settings.failures.policy.rejoin;
@@ -70,6 +73,8 @@ void run_router(const Settings& settings, std::vector<CellAddress> cells,
   Server server(settings.serve.host, resolve_port(settings));
   ServerOptions options{.api_key = settings.serve.api_key,
                         .other_api_keys = settings.serve.other_api_keys,
+                        .admin_api_key = settings.serve.admin_api_key,
+                        .allowed_origins = settings.serve.allowed_origins,
                         .version = version(),
                         .cells = [&] { return router->cells(); }};
   bool has_been_ready = false;

@@ -75,6 +75,8 @@ int serve(const Invocation& invocation, const std::function<void(int)>& on_port)
   ServerOptions options{
       .api_key = settings.serve.api_key,
       .other_api_keys = settings.serve.other_api_keys,
+      .admin_api_key = settings.serve.admin_api_key,
+      .allowed_origins = settings.serve.allowed_origins,
       .metric_names =
           settings.dialect == Dialect::kVllm ? MetricNames::kVllm : MetricNames::kSglang,
       .takes_kv_source = layout.role == CellRole::kDecode,

@@ -43,6 +43,7 @@ std::shared_ptr<const TextModel> load_byte_text() {
   std::ofstream(folder + "/tokenizer_config.json")
       << R"({"eos_token": "<eos>", "chat_template":
     "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %})"
+         R"({% for document in documents or [] %}({{ document.text }}){% endfor %})"
          R"({% for message in messages %}{{ message.content }}{% endfor %})"
          R"({% if thinking %}<think>{% endif %}"})";
   auto text = std::make_shared<const TextModel>(

@@ -71,6 +71,7 @@ class Client {
   void post(std::string_view path, std::string_view body);
 
   int read_status();  // And the rest of the head.
+  const std::string& head() const { return head_; }
   std::string read_body();
   std::string read_event();  // What follows "data: ".
   std::string read_until_closed();

@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include "api/http_server.h"
+#include "api/routes.h"
 #include "api/server_fixture.h"
 #include "support/errors.h"
 
@@ -84,6 +85,88 @@ TEST_F(ServerTest, BoundsTheUnfinishedBodiesThatItHolds) {
   // Each round trip gives the server a turn at the other sockets too.
   for (int i = 0; i < 100; ++i) body_of(post("/tokenize", R"({"prompt": "small"})"));
   body_of(post("/tokenize", std::string(kLargest, ' ')), 429);
+}
+
+TEST_F(ServerTest, BoundsSmallUnfinishedBodiesToo) {
+  start({.max_body_bytes = 1000});
+  std::vector<Client> holders;
+  for (int i = 0; i < 32; ++i) {
+    holders.push_back(connect());
+    holders.back().write("POST /tokenize HTTP/1.1\r\nContent-Length: 1000\r\n\r\n" +
+                         std::string(999, ' '));
+  }
+  for (int i = 0; i < 100; ++i) body_of(get("/health"));
+  body_of(post("/tokenize", std::string(1000, ' ')), 429);
+}
+
+// The real routes, and a stream at /large that takes as long to write as the test wants.
+class RoutesWithALargeReply : public Routes {
+ public:
+  using Routes::Routes;
+
+  HttpAnswer handle(const HttpRequest& request, Wake wake) override {
+    if (request.path != "/large") return Routes::handle(request, std::move(wake));
+    return std::make_unique<LargeReply>(*this);
+  }
+
+  std::atomic<bool> writing = false;
+  std::atomic<bool> may_finish = false;
+
+ private:
+  struct LargeReply : PendingResponse {
+    explicit LargeReply(RoutesWithALargeReply& owner) : routes(owner) {}
+    bool streams() const override { return true; }
+    HttpResponse result() override { return {}; }
+    size_t bytes_to_advance() override { return 1 << 20; }
+
+    bool advance(std::string& /*events*/) override {
+      routes.writing = true;
+      routes.writing.notify_all();
+      routes.may_finish.wait(false);
+      return true;
+    }
+
+    RoutesWithALargeReply& routes;
+  };
+};
+
+TEST(LargeReplies, HoldUpNoOtherStream) {
+  ScriptedEngine engine;
+  RoutesWithALargeReply routes(engine, byte_model(), {});
+  HttpServer server("127.0.0.1", 0);
+  server.start(routes, {1 << 20, Milliseconds(60'000)});
+  Client large(server.port());
+  large.post("/large", "");
+  routes.writing.wait(false);
+  Client other(server.port());
+  other.post(kCompletions, kStreamed);
+  EXPECT_NO_THROW({
+    engine.say(0, "b", Finish::kStop);
+    other.read_status();
+    EXPECT_EQ(read_events(other).at(0)["choices"][0]["text"], "b");
+  });
+  routes.may_finish = true;
+  routes.may_finish.notify_all();
+  EXPECT_EQ(large.read_status(), 200);
+}
+
+TEST(LargeReplies, AreThoseThatRepeatMuch) {
+  ScriptedEngine engine;
+  Routes routes(engine, byte_model(), {});
+  const auto bytes_for_a_late_token = [&](const char* path, const char* body) {
+    const size_t number = engine.submitted();
+    const HttpAnswer answer = routes.handle({.method = "POST", .path = path, .body = body}, [] {});
+    PendingResponse& pending = *std::get<std::unique_ptr<PendingResponse>>(answer);
+    engine.say(number, std::string(10'000, 'a'));
+    std::string events;
+    pending.advance(events);
+    engine.say(number, "a");
+    return pending.bytes_to_advance();
+  };
+  EXPECT_LT(bytes_for_a_late_token(kCompletions, kStreamed), 1000U);
+  EXPECT_GT(bytes_for_a_late_token("/generate", R"({"text": "a", "stream": true,
+    "sampling_params": {"max_new_tokens": null}})"),
+            100'000U);
 }
 
 TEST_F(ServerTest, SpeaksContinueChunkedBodiesPipeliningAndHttp10) {

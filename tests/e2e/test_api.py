@@ -246,6 +246,7 @@ def test_the_info_routes(chat_server, client, small_model):
     (model,) = client.models.list().data
     context = json.loads((small_model / "config.json").read_text())["max_position_embeddings"]
     assert (model.id, model.max_model_len) == ("smol", context)
+    assert client.models.retrieve("smol") == model
     assert chat_server.ok("/get_model_info")["model_path"] == str(small_model)
     server = chat_server.ok("/get_server_info")
     assert (server["tp_size"], len(server["internal_states"])) == (1, 1)
@@ -297,6 +298,19 @@ def test_the_api_key_guards_all_but_health():
                 client.completions.create(model="any", prompt=[5])
             reply = client.with_options(api_key="sesame").completions.create(model="", prompt=[5])
             assert reply.usage.prompt_tokens == 1
+
+
+def test_a_router_keeps_the_admin_key_and_the_origins_apart():
+    keys = ("--api-key", "client", "--admin-api-key", "admin")
+    client, admin = ({"Authorization": f"Bearer {key}"} for key in ("client", "admin"))
+    flags = (*EXACT, *keys, "--allowed-origins", '["https://app.example"]', "--dp", 2)
+    with serving(FOLDER / "llama", *flags) as router:
+        assert fetch(router, "/flush_cache", {}, client)[0] == 401
+        assert fetch(router, "/abort_request", {"abort_all": True}, client)[0] == 401
+        assert fetch(router, "/flush_cache", {}, admin)[0] == 200
+        for origin, status in (("https://app.example", 200), ("https://page.example", 403)):
+            headers = client | {"Origin": origin}
+            assert fetch(router, "/generate", {"input_ids": [5]}, headers)[0] == status
 
 
 TOOL = {"type": "function", "function": {"name": "f"}}
