@@ -58,7 +58,6 @@ struct OfflineFront::State {
   std::mutex mutex;
   std::condition_variable has_woken;
   std::vector<int64_t> woken;
-  int64_t submitted = 0;
   std::map<int64_t, OpenRequest> requests;
 };
 
@@ -67,11 +66,12 @@ OfflineFront::OfflineFront(Engine& engine, ServedModel model)
 
 OfflineFront::~OfflineFront() = default;
 
-void OfflineFront::submit(std::string_view body, Receiver receiver) {
-  CompletionRequest request =
-      read_generate_request(JsonDocument(body, "the request").root(), state_->front);
+void OfflineFront::submit(int64_t number, std::string_view body, Receiver receiver) {
+  state_->front.seek_seeds(static_cast<uint64_t>(number) << 32);
+  CompletionRequest request = read_generate_request(
+      JsonDocument(body, "the request", JsonBudget(JsonBudget::kPromptBytes)).root(),
+      state_->front);
   state_->front.constrain(request.sequences, /*may_wait=*/true);
-  const int64_t number = state_->submitted++;
   auto generation = std::make_unique<Generation>(
       state_->front, std::move(request.id), std::move(request.sequences),
       [state = state_.get(), number] { state->wake(number); });

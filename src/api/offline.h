@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -26,8 +27,9 @@ class OfflineFront {
   ~OfflineFront();
 
   // Starts a request and returns, at once unless it has a new grammar. Throws an input error where
-  // the route would answer 400. The body's "stream" makes no difference.
-  void submit(std::string_view body, Receiver receiver);
+  // the route would answer 400. The body's "stream" makes no difference. `number` is unique to the
+  // request, and decides its seeds if it names none, so a resumed batch draws the same ones.
+  void submit(int64_t number, std::string_view body, Receiver receiver);
 
   // Runs callbacks until no more than `open` requests are left.
   void wait(size_t open = 0);

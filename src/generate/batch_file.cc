@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 
 #include "base/error.h"
+#include "generate/resume_marker.h"
 
 namespace lockstep {
 namespace {
@@ -41,7 +43,7 @@ std::vector<RequestLine> request_lines(std::string_view content) {
   return lines;
 }
 
-ReplyFile::ReplyFile(std::string path, uint64_t input_digest) : path_(std::move(path)) {
+BatchOutput::BatchOutput(std::string path, const ResumeMarker& marker) : path_(std::move(path)) {
   file_ = path_.empty() ? UniqueFd(dup(STDOUT_FILENO)) : open_to_append(path_);
   if (path_.empty() || !is_regular(file_) || path_.starts_with("/dev/")) {
     path_.clear();
@@ -50,29 +52,34 @@ ReplyFile::ReplyFile(std::string path, uint64_t input_digest) : path_(std::move(
   if (flock(file_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     fail_input("another run is writing {}: wait for it, or choose another --output", path_);
   }
-  const std::string marker = fmt::format("lockstep batch 1 {:016x}\n", input_digest);
   size_t kept = 0;
   if (access(marker_path().c_str(), F_OK) == 0) {
     const std::string earlier = read_file(path_);
     kept = earlier.rfind('\n') + 1;  // npos wraps to 0.
     lines_ = std::count(earlier.begin(), earlier.end(), '\n');
-    if (lines_ > 0 && read_file(marker_path()) != marker) {
+    const auto difference =
+        lines_ > 0 ? marker.difference_from(read_file(marker_path())) : std::nullopt;
+    if (difference) {
       fail_input(
-          "{} holds {} replies of an interrupted run with another input or model: run that "
-          "again, choose another --output, or delete {} to start afresh",
-          path_, lines_, marker_path());
+          "{} holds {} replies of an interrupted run with {}: repeat that run, choose another "
+          "--output, or delete {} to start afresh",
+          path_, lines_, *difference, marker_path());
     }
   }
   if (ftruncate(file_.get(), static_cast<off_t>(kept)) != 0) fail_errno("cannot write " + path_);
-  if (lines_ == 0) write_file(marker_path(), marker);
+  // In one step, since half a marker would keep the replies from being resumed.
+  const std::string draft = marker_path() + ".new";
+  write_file(draft, marker.text());
+  if (std::rename(draft.c_str(), marker_path().c_str()) != 0)
+    fail_errno("cannot write " + marker_path());
 }
 
-void ReplyFile::append(std::string_view line) {
+void BatchOutput::append(std::string_view line) {
   write_all(file_.get(), std::string(line) + '\n', path_.empty() ? "the replies" : path_);
   ++lines_;
 }
 
-void ReplyFile::mark_complete() {
+void BatchOutput::mark_complete() {
   if (path_.empty()) return;
   if (fsync(file_.get()) != 0) fail_errno("cannot write " + path_);
   unlink(marker_path().c_str());

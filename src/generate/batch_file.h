@@ -17,15 +17,17 @@ struct RequestLine {
 // The lines of `content` that are not blank, without a byte-order mark or line endings.
 std::vector<RequestLine> request_lines(std::string_view content);
 
+class ResumeMarker;
+
 // The replies of a batch, one a line.
 //
-// While a run is incomplete, a marker file "<path>.incomplete" holds a digest of its input. A run
-// that finds its own digest there keeps the whole lines that exist and goes on after them. Without
-// a marker the file is replaced.
-class ReplyFile {
+// While a run is incomplete, "<path>.incomplete" holds its ResumeMarker. A run whose marker agrees
+// keeps the whole lines that exist and goes on after them. Without that file the output is
+// replaced.
+class BatchOutput {
  public:
-  // An empty path means standard output. Throws if the marker belongs to another input.
-  ReplyFile(std::string path, uint64_t input_digest);
+  // An empty path means standard output. Throws if the file belongs to a different run.
+  BatchOutput(std::string path, const ResumeMarker& marker);
 
   // Lines written, by earlier runs too.
   int64_t lines() const { return lines_; }

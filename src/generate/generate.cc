@@ -8,6 +8,7 @@
 #include "api/offline.h"
 #include "base/json.h"
 #include "generate/batch_file.h"
+#include "generate/resume_marker.h"
 #include "launch/launch.h"
 #include "text/text_model.h"
 
@@ -41,8 +42,9 @@ int generate_one(const Settings& settings, const PreparedCell& prepared, const S
     const auto print = [](std::string_view text) { write_all(STDOUT_FILENO, text, "the reply"); };
     std::optional<std::string> failure;
     OfflineFront front(leader.mailbox(), model);
-    front.submit(request, {.on_text = print,
-                           .on_failure = [&](const std::string& message) { failure = message; }});
+    front.submit(0, request, {.on_text = print, .on_failure = [&](const std::string& message) {
+                                failure = message;
+                              }});
     front.wait();
     if (failure) fail(ErrorKind::kSystem, "{}", *failure);
     print("\n");
@@ -54,12 +56,12 @@ int generate_one(const Settings& settings, const PreparedCell& prepared, const S
 class BatchRun {
  public:
   BatchRun(Engine& engine, const ServedModel& model, const std::vector<RequestLine>& lines,
-           ReplyFile& replies)
+           BatchOutput& replies)
       : engine_(engine), lines_(lines), replies_(replies), front_(engine, model) {}
 
   // Returns how many lines were answered with an error.
   int64_t run(size_t window) {
-    for (size_t index = replies_.lines(); index < lines_.size() && alive(); ++index) {
+    for (size_t index = replies_.lines(); index < lines_.size() && cell_serves(); ++index) {
       submit(index);
       front_.wait(window - 1);
     }
@@ -68,21 +70,26 @@ class BatchRun {
   }
 
  private:
-  bool alive() const { return engine_.state() == CellState::kReady; }
+  // A cell that is stalled or recovering keeps its requests, and takes new ones.
+  bool cell_serves() const {
+    const CellState state = engine_.state();
+    return state != CellState::kFailed && state != CellState::kDraining;
+  }
 
+  // A line that fails because the cell has ended gets no reply, and is left for a resumed run.
   void submit(size_t index) {
-    // The cell's failure is no verdict on a line, which is left for a resumed run.
     const auto reject = [this, index](const std::string& message) {
-      if (!alive()) return;
+      if (!cell_serves()) return;
       ++errors_;
       const Json error = {{"message", message}, {"line", lines_[index].number}};
       record(index, dump_json({{"error", error}}));
     };
     const auto accept = [this, index](const std::string& reply) { record(index, reply); };
     try {
-      front_.submit(lines_[index].text, {.on_reply = accept, .on_failure = reject});
+      front_.submit(static_cast<int64_t>(index), lines_[index].text,
+                    {.on_reply = accept, .on_failure = reject});
     } catch (const Error& error) {
-      reject(error.what());
+      if (error.kind() != ErrorKind::kPeer) reject(error.what());
     }
   }
 
@@ -94,7 +101,7 @@ class BatchRun {
 
   Engine& engine_;
   const std::vector<RequestLine>& lines_;
-  ReplyFile& replies_;
+  BatchOutput& replies_;
   std::map<size_t, std::string> early_;  // Replies that wait for an earlier one.
   int64_t errors_ = 0;
   ProgressBar bar_{"requests", ProgressBar::Unit::kItems};
@@ -123,8 +130,8 @@ int generate_batch(const Settings& settings, const std::string& input, const Pre
   const std::vector<RequestLine> lines = request_lines(input);
   const std::string& output = settings.generate.output;
   Leader leader(prepared.cell, prepared.membership, prepared.budget);
-  ReplyFile replies(output == "-" ? "" : output,
-                    hash_bytes(input) ^ hash_bytes(prepared.cell.model.config));
+  BatchOutput replies(output == "-" ? "" : output,
+                      ResumeMarker(input, lines, settings, prepared, model));
   int64_t errors = 0;
   if (replies.lines() > 0)
     log::info("resuming after {} of {} requests", replies.lines(), lines.size());

@@ -276,9 +276,9 @@ TEST(Offline, DeliversTextRepliesAndFailures) {
   const OfflineFront::Receiver receiver{[&](std::string_view more) { text += more; },
                                         [&](const std::string& json) { reply = json; },
                                         [&](const std::string& message) { failure = message; }};
-  EXPECT_TRUE(fails_with([&] { front.submit("{}", receiver); }, {"text", "input_ids"}));
-  front.submit(R"({"text": "a", "sampling_params": {"stop": "!"}})", receiver);
-  front.submit(R"({"input_ids": [1]})", receiver);
+  EXPECT_TRUE(fails_with([&] { front.submit(0, "{}", receiver); }, {"text", "input_ids"}));
+  front.submit(1, R"({"text": "a", "sampling_params": {"stop": "!"}})", receiver);
+  front.submit(2, R"({"input_ids": [1]})", receiver);
   engine.say(0, "yes!no");
   front.wait(1);
   EXPECT_EQ(text, "yes");
