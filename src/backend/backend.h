@@ -43,8 +43,8 @@ class Backend : public WeightSink {
 
   // `batch` stays unchanged until end_step, but for Extents::sent and Extents::received.
   virtual void begin_step(const Batch& batch) = 0;
-  // Stamps Progress and runs the op, in order. For Start and Finish it only stamps; the caller then
-  // hands the op to the transport. The caller skips the compute ops that have no rows.
+  // Stamps Progress and runs the op, in order. For communication it only stamps; the caller then
+  // carries that out. The caller skips the compute ops that have no rows.
   virtual void enqueue(int32_t op) = 0;
   virtual void end_step() = 0;
   // The output of the oldest step not yet collected, or nothing if that takes longer than `wait`.

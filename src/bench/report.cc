@@ -19,12 +19,6 @@ void add_scaled(std::vector<double>& totals, const std::vector<T>& values, doubl
   for (size_t i = 0; i < values.size(); ++i) totals[i] += scale * static_cast<double>(values[i]);
 }
 
-// "layers.7.moe.route" gives "moe.route".
-std::string without_layer(const std::string& name) {
-  constexpr std::string_view kPrefix = "layers.";
-  return name.starts_with(kPrefix) ? name.substr(name.find('.', kPrefix.size()) + 1) : name;
-}
-
 }  // namespace
 
 double BenchReport::Entry::tokens_per_second() const {
@@ -49,8 +43,8 @@ void BenchReport::add(Measurement measurement) {
   const double weight = 1.0 / static_cast<double>(measurement.steps.size());
   for (const StepRecord& step : measurement.steps) {
     add_scaled(entry.op_floors,
-               bytes_to_read(layout_, program_, step.context_tokens, step.experts_touched,
-                             measurement.decodes ? measurement.size : 1),
+               bytes_to_read(layout_, program_, step.pass, step.context_tokens,
+                             step.experts_touched, measurement.decodes ? measurement.size : 1),
                weight * 1e6 / device_.bytes_per_second);
     add_scaled(entry.op_times, step.op_microseconds, weight);
     add_scaled(entry.experts_touched, step.experts_touched, weight);
@@ -87,7 +81,7 @@ std::string BenchReport::table() const {
 
 std::string BenchReport::profile() const {
   struct Total {
-    std::string name;
+    std::string_view name;
     int count = 0;
     double time = 0;
     double floor = 0;
@@ -95,8 +89,9 @@ std::string BenchReport::profile() const {
   std::string text;
   for (const Entry& entry : entries_) {
     std::vector<Total> totals;
-    for (size_t op = 0; op < program_.ops.size(); ++op) {
-      const std::string name = without_layer(program_.ops[op].name);
+    const Range pass = program_.pass(entry.measurement.steps.front().pass);
+    for (int64_t op = pass.begin; op < pass.end; ++op) {
+      const std::string_view name = name_in_layer(program_.ops[op].name);
       auto total = std::find_if(totals.begin(), totals.end(),
                                 [&](const Total& t) { return t.name == name; });
       if (total == totals.end()) total = totals.insert(total, {name});

@@ -23,7 +23,8 @@ struct Completion {
 
 StepObserver BenchRunner::observer() {
   const auto on_plan = [this](const StepPlan& plan, const Scheduler& /*scheduler*/) {
-    StepRecord record{.decodes = plan.shape.shape_class == ShapeClass::kDecode};
+    StepRecord record{.decodes = plan.shape.shape_class == ShapeClass::kDecode,
+                      .pass = plan.shape.pass};
     for (const LaneDelta& lane : plan.lanes) {
       for (const StepRow& row : lane.rows) record.tokens += row.length;
     }

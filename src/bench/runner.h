@@ -13,6 +13,7 @@ namespace lockstep {
 // One step as the leader saw it. What belongs to one rank is that of lane 0's sampling rank.
 struct StepRecord {
   bool decodes = false;
+  int32_t pass = 0;
   int64_t tokens = 0;          // Of all lanes, without padding.
   int64_t context_tokens = 0;  // Of lane 0.
   Clock::time_point finished;

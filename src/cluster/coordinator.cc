@@ -111,6 +111,15 @@ void Coordinator::on_phase_done(RankId rank, PhaseDone done) {
   if (ready()) become_ready();
   if (!next) return;
   rank_table_.begin_phase(next->phase);
+  if (!next->peer_obstacle.empty()) {
+    const bool loses_graphs = startup_->layout().graph_buckets != cell_.layout.graph_buckets;
+    actions_.say(log::Level::kWarning,
+                 fmt::format("no rank uses peer memory after all, but only the transport: {}{}",
+                             next->peer_obstacle,
+                             loses_graphs ? "; that leaves this expert exchange without CUDA "
+                                            "graphs, which the default one would keep"
+                                          : ""));
+  }
   actions_.say(log::Level::kDebug, fmt::format("phase {} begins at {:.2f} s", name_of(next->phase),
                                                now_ - epoch_began_));
   tell_ranks(std::move(*next));
@@ -128,7 +137,7 @@ void Coordinator::on_pull_done(RankId rank, PullDone done) {
 }
 
 void Coordinator::become_ready() {
-  const Layout& layout = cell_.layout;
+  const Layout& layout = startup_->layout();
   const DeviceReport& device = startup_->device({0});
   const int64_t tokens = int64_t{startup_->pages()} * layout.limits.page_size;
   rank_table_.begin_phase(Phase::kReady);

@@ -50,7 +50,7 @@ Json layout_json(const Layout& layout) {
           {"lanes", layout.lanes},
           {"lane_width", layout.lane_width},
           {"expert_sets", layout.expert_sets},
-          {"exchange", layout.exchange == ExpertExchange::kGather ? "gather" : "all-to-all"},
+          {"exchange", layout.exchange == ExchangeForm::kGathered ? "gather" : "all-to-all"},
           {"graphs", layout.graph_buckets.size()}};
 }
 

@@ -10,7 +10,8 @@ constexpr size_t kRecentOps = 8;
 std::vector<std::string> ops_up_to(const Program& program, int32_t stamp) {
   std::vector<std::string> names;
   if (stamp >= std::ssize(program.ops)) return names;
-  for (int32_t op = stamp; op >= 0 && names.size() < kRecentOps; --op) {
+  const int64_t first = program.pass(program.pass_of(stamp)).begin;
+  for (int32_t op = stamp; op >= first && names.size() < kRecentOps; --op) {
     const std::string& name = program.ops[op].name;
     // A Start and its Finish have one name.
     if (names.empty() || names.back() != name) names.push_back(name);

@@ -24,9 +24,9 @@ void check_budget(const CacheBudget& budget, const Layout& layout,
 
 }  // namespace
 
-Startup::Startup(const Layout& layout, std::span<const Program> programs, CacheBudget budget,
+Startup::Startup(Layout layout, std::span<const Program> programs, CacheBudget budget,
                  bool share_gpus)
-    : layout_(layout),
+    : layout_(std::move(layout)),
       programs_(programs),
       budget_(budget),
       share_gpus_(share_gpus),
@@ -70,7 +70,10 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
         std::ranges::any_of(gpus_, [&](const auto& gpu) { return ranks_on(gpu) > 1; });
   }
   if (phase_ == Phase::kConnect) next.cards = cards_;
-  if (phase_ == Phase::kRehearse) next.peer_obstacle = peer_obstacle_;
+  if (phase_ == Phase::kRehearse && !peer_obstacle_.empty()) {
+    next.peer_obstacle = peer_obstacle_;
+    layout_.give_up_peer_memory();
+  }
   if (phase_ == Phase::kCapture) next.pages = pages_;
   return next;
 }

@@ -13,14 +13,17 @@ namespace lockstep {
 // every rank has finished the last, so nobody waits in a collective for a rank that still loads.
 class Startup {
  public:
-  // `layout` and `programs`, which is indexed by rank, outlive it.
-  Startup(const Layout& layout, std::span<const Program> programs, CacheBudget budget,
+  // `programs`, which is indexed by rank, outlives it.
+  Startup(Layout layout, std::span<const Program> programs, CacheBudget budget,
           bool share_gpus = false);
 
   // The command for all ranks, if this report completes a phase and another follows.
   std::optional<BeginPhase> on_done(RankId rank, PhaseDone done);
 
   Phase phase() const { return phase_; }
+
+  // From Phase::kRehearse on it has no peer paths, if any rank could not use them.
+  const Layout& layout() const { return layout_; }
 
   // Both are known from Phase::kCapture on.
   int32_t pages() const { return pages_; }
@@ -32,7 +35,7 @@ class Startup {
   int32_t ranks_on(const std::string& gpu) const;
   void refuse_shared_gpus() const;
 
-  const Layout& layout_;
+  Layout layout_;
   std::span<const Program> programs_;
   CacheBudget budget_;
   bool share_gpus_;

@@ -1,7 +1,6 @@
 #include "cluster/verdict.h"
 
 #include <algorithm>
-#include <charconv>
 #include <map>
 #include <set>
 
@@ -17,13 +16,6 @@ std::string ranks_text(const Ranks& ranks) {
   std::vector<int> numbers;
   for (const RankId rank : ranks) numbers.push_back(rank.value);
   return counted_list("rank", numbers);
-}
-
-int32_t layer_of(std::string_view op) {
-  constexpr std::string_view kPrefix = "layers.";
-  int32_t layer = -1;
-  if (op.starts_with(kPrefix)) std::from_chars(op.begin() + kPrefix.size(), op.end(), layer);
-  return layer;
 }
 
 std::string call_text(const Call* call) {

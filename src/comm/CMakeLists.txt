@@ -7,8 +7,9 @@ else()
 endif()
 
 lockstep_library(comm
-  SOURCES common.cc interface.cc nccl_settings.cc peer/inbox.cc peer/wait_watch.cc ucx/context.cc
-          ucx/kv_channel.cc ucx/tag_endpoint.cc ucx/schedule.cc ucx/ucx_transport.cc ${gpu_sources}
+  SOURCES common.cc interface.cc nccl_settings.cc peer/cpu_peer_links.cc peer/wait_watch.cc
+          ucx/context.cc ucx/kv_channel.cc ucx/tag_endpoint.cc ucx/schedule.cc ucx/ucx_transport.cc
+          ${gpu_sources}
   USES lockstep_program
   PRIVATE PkgConfig::UCX Threads::Threads ${gpu_libraries})
 

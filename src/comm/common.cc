@@ -1,6 +1,7 @@
 #include "comm/common.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "base/error.h"
@@ -35,6 +36,12 @@ std::vector<Range> end_to_end(std::span<const int64_t> counts) {
     begin += count;
   }
   return pieces;
+}
+
+Milliseconds poll_time(const Layout& layout, RankId rank) {
+  const int64_t ranks = layout.ranks_of_node(layout.node_of(rank)).size();
+  if (ranks > std::thread::hardware_concurrency()) return {};
+  return Milliseconds(layout.nodes == 1 ? 50 : 1);
 }
 
 bool WaitBackoff::exhausted() {

@@ -21,6 +21,12 @@ std::vector<GroupId> groups_of(const Layout& layout, RankId rank);
 // Where pieces of these sizes lie when put end to end.
 std::vector<Range> end_to_end(std::span<const int64_t> counts);
 
+// A peer that is almost done answers sooner than a sleeping CPU rank wakes. So a rank polls for
+// this long first, unless its node's ranks outnumber the processors. A peer on the same machine is
+// worth a longer wait, since the kernel may wake the rank on that peer's core and leave it there a
+// while.
+Milliseconds poll_time(const Layout& layout, RankId rank);
+
 // Measures a wait against a deadline. Time in which this process did not run is left out, so that
 // pausing a whole job does not make its ranks blame each other.
 class WaitBackoff {

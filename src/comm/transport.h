@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/dtype.h"
@@ -71,6 +73,8 @@ struct TransportOptions {
   bool shares_gpu = false;  // Whether any two ranks use the same GPU; the same on all.
   RankCounters* vitals =
       nullptr;  // Optional: where to show whom this rank waits for. It outlives it.
+  // From point_to_point_patterns(). NCCL makes these connections in connect(), and no others.
+  std::set<std::pair<GroupId, op::Pattern>> point_to_point;
 };
 
 // `layout` outlives the transport. Both set those of their library's environment variables that the

@@ -9,7 +9,6 @@ namespace lockstep {
 namespace {
 
 constexpr int32_t kDirectRowsWithoutGraphs = 256;
-constexpr int64_t kColsPerScale = 128;
 
 // Why groups of `width` consecutive ranks cannot use peer memory; empty if they can.
 std::string peer_obstacle(const Layout& layout, int width, std::string_view group) {
@@ -32,61 +31,60 @@ std::string exchange_obstacle(const Layout& layout) {
   return peer_obstacle(layout, layout.stage_width(), "stage");
 }
 
-// FP8 experts round their input in the same way, so there it costs nothing to do so before sending.
-bool experts_take_fp8(const Model& model, const Layout& layout) {
-  const Program program =
-      model.build(layout, layout.rank_at({.stage = layout.stages() - 1})).program;
-  return std::ranges::any_of(program.ops, [&](const Op& op) {
-    const auto* experts = std::get_if<op::Experts>(&op.body);
-    return experts != nullptr && program[experts->routed.gate_up].dtype == DType::kF8E4M3 &&
-           program[experts->in].cols % kColsPerScale == 0;
-  });
+bool wants_device_initiated(const LayoutSettings& flags, const ModelFacts& model,
+                            const Layout& layout) {
+  return flags.exchange != RequestedExchange::kGather && !insists_on_counting(flags) &&
+         model.experts > 0 && layout.stage_width() > 1;
 }
 
-std::string choose_all_reduce(const LayoutSettings& flags, const Layout& layout, PeerPaths& paths) {
-  const std::string obstacle = flags.custom_all_reduce
-                                   ? peer_obstacle(layout, layout.lane_width, "lane")
-                                   : "--disable-custom-all-reduce is given";
-  if (!obstacle.empty()) return "all-reduces go through NCCL: " + obstacle;
-  paths.all_reduce = true;
-  return fmt::format("all-reduces of up to {} go through peer memory",
-                     format_bytes(kMostFusedSumBytes));
+bool has_gpu_all_reduce(const Layout& layout) {
+  return layout.device == Device::kCuda && layout.lane_width > 1;
 }
 
-std::string choose_exchange(const Model& model, const Layout& layout, PeerPaths& paths) {
-  if (const std::string obstacle = exchange_obstacle(layout); !obstacle.empty()) {
-    return "the expert exchange is not device-initiated: " + obstacle;
-  }
-  const int32_t tokens = std::max(layout.graph_buckets.empty() ? 0 : layout.graph_buckets.back(),
-                                  std::min(layout.limits.max_running, kDirectRowsWithoutGraphs));
-  paths.exchange_rows = static_cast<int32_t>(ceil_div(tokens, layout.lane_width));
-  paths.fp8_dispatch = experts_take_fp8(model, layout);
-  return fmt::format(
-      "the expert exchange is device-initiated, through peer memory and with {} dispatch, in steps "
-      "of up to {} tokens a lane",
-      paths.fp8_dispatch ? "FP8" : "bfloat16", paths.exchange_rows * layout.lane_width);
+std::string all_reduce_obstacle(const LayoutSettings& flags, const Layout& layout) {
+  return flags.custom_all_reduce ? peer_obstacle(layout, layout.lane_width, "lane")
+                                 : "--disable-custom-all-reduce is given";
 }
 
 }  // namespace
 
-void resolve_exchange(const LayoutSettings& flags, Layout& layout) {
+void resolve_communication(const LayoutSettings& flags, const ModelFacts& model, Layout& layout) {
+  PeerPaths& paths = layout.peer_paths;
+  if (has_gpu_all_reduce(layout) && all_reduce_obstacle(flags, layout).empty()) {
+    paths.all_reduce_tokens =
+        static_cast<int32_t>(kMostPeerSumBytes / (model.hidden * size_of(layout.activation_dtype)));
+  }
   if (!has_whole_experts(layout) || flags.exchange == RequestedExchange::kGather) return;
   if (insists_on_counting(flags)) layout.graph_buckets.clear();
-  if (layout.graph_buckets.empty() || exchange_obstacle(layout).empty()) {
-    layout.exchange = ExpertExchange::kAllToAll;
+  if (wants_device_initiated(flags, model, layout) && exchange_obstacle(layout).empty()) {
+    const int32_t tokens = std::max(layout.graph_buckets.empty() ? 0 : layout.graph_buckets.back(),
+                                    std::min(layout.limits.max_running, kDirectRowsWithoutGraphs));
+    paths.exchange_tokens = static_cast<int32_t>(round_up(tokens, layout.lane_width));
+  }
+  if (layout.graph_buckets.empty() || paths.exchange_tokens > 0) {
+    layout.exchange = ExchangeForm::kCounted;
   }
 }
 
-PeerChoice choose_peer_paths(const LayoutSettings& flags, const Model& model,
-                             const Layout& layout) {
-  PeerChoice choice;
-  if (layout.device != Device::kCuda) return choice;
-  if (layout.lane_width > 1) choice.notes.push_back(choose_all_reduce(flags, layout, choice.paths));
-  if (flags.exchange != RequestedExchange::kGather && !insists_on_counting(flags) &&
-      model.facts().experts > 0 && layout.stage_width() > 1) {
-    choice.notes.push_back(choose_exchange(model, layout, choice.paths));
+std::vector<std::string> describe_paths(const LayoutSettings& flags, const ModelFacts& model,
+                                        const Layout& layout) {
+  std::vector<std::string> notes;
+  if (layout.peer_paths.all_reduce_tokens > 0) {
+    notes.push_back(fmt::format("all-reduces of up to {} go through peer memory",
+                                format_bytes(kMostPeerSumBytes)));
+  } else if (has_gpu_all_reduce(layout)) {
+    notes.push_back("all-reduces go through NCCL: " + all_reduce_obstacle(flags, layout));
   }
-  return choice;
+  if (layout.peer_paths.exchange_tokens > 0) {
+    notes.push_back(fmt::format(
+        "the expert exchange is device-initiated, through peer memory and with {} dispatch, in "
+        "steps of up to {} tokens a lane",
+        model.dispatches_fp8(layout.device) ? "FP8" : name_of(layout.activation_dtype),
+        layout.peer_paths.exchange_tokens));
+  } else if (wants_device_initiated(flags, model, layout)) {
+    notes.push_back("the expert exchange is not device-initiated: " + exchange_obstacle(layout));
+  }
+  return notes;
 }
 
 }  // namespace lockstep

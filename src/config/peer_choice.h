@@ -6,19 +6,15 @@
 #include "config/settings.h"
 #include "model/model.h"
 #include "plan/layout.h"
-#include "plan/peer_paths.h"
 
 namespace lockstep {
 
-// Makes the expert exchange an all-to-all where the flags ask for one and the rest of the layout
-// allows it. The graphs go if only the host can count its rows.
-void resolve_exchange(const LayoutSettings& flags, Layout& layout);
+// Chooses the form of the expert exchange and what goes through peer memory, from the flags and the
+// rest of the layout. The graphs go if only the host can count the exchange's rows.
+void resolve_communication(const LayoutSettings& flags, const ModelFacts& model, Layout& layout);
 
-struct PeerChoice {
-  PeerPaths paths;
-  std::vector<std::string> notes;  // For the user: what takes which path, and why.
-};
-
-PeerChoice choose_peer_paths(const LayoutSettings& flags, const Model& model, const Layout& layout);
+// For the user: what takes which path, and why.
+std::vector<std::string> describe_paths(const LayoutSettings& flags, const ModelFacts& model,
+                                        const Layout& layout);
 
 }  // namespace lockstep

@@ -260,7 +260,7 @@ Layout resolve_layout(const Settings& settings, const Model& whole, Device fallb
   layout.groups = make_groups(layout);
   layout.limits = resolve_limits(settings, model, layout);
   layout.graph_buckets = resolve_graphs(settings.layout, layout);
-  resolve_exchange(settings.layout, layout);
+  resolve_communication(settings.layout, model, layout);
   if (settings.layout.host_tier && settings.layout.host_gigabytes > 0) {
     layout.cache.host_tokens = host_tokens_in(settings.layout.host_gigabytes, whole, layout);
   }
@@ -292,8 +292,8 @@ std::string describe(const Layout& layout) {
     text += fmt::format(", {} lanes of {}", layout.lanes, counted(layout.lane_width, "rank"));
   }
   if (layout.expert_sets > 1) text += ", experts in " + counted(layout.expert_sets, "set");
-  if (layout.exchange == ExpertExchange::kAllToAll) {
-    text += layout.graph_buckets.empty() ? " by counted all-to-all" : " by all-to-all";
+  if (layout.exchange == ExchangeForm::kCounted) {
+    text += layout.peer_paths.exchange_tokens > 0 ? " by all-to-all" : " by counted all-to-all";
   }
   return text;
 }

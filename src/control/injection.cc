@@ -96,8 +96,7 @@ std::vector<int32_t> candidates(const Injection& injection, const Program& progr
   std::vector<int32_t> ops(program.ops.size());
   std::iota(ops.begin(), ops.end(), 0);
   std::erase_if(ops, [&](int32_t op) {
-    return injection.kind == Kind::kDrop &&
-           !std::holds_alternative<op::Start>(program.ops[op].body);
+    return injection.kind == Kind::kDrop && !group_of(program.ops[op].body).valid();
   });
   return ops;
 }
@@ -145,11 +144,17 @@ Injection parse_injection(std::string_view text) {
   return injection;
 }
 
-int32_t target_of(const Injection& injection, const Program& program) {
-  for (const int32_t op : candidates(injection, program)) {
-    if (injection.op.empty() || program.ops[op].name == injection.op) return op;
+std::vector<int32_t> targets_of(const Injection& injection, const Program& program) {
+  const std::vector<int32_t> ops = candidates(injection, program);
+  std::vector<int32_t> targets;
+  for (int32_t pass = 0; pass < program.passes(); ++pass) {
+    const auto found = std::ranges::find_if(ops, [&](int32_t op) {
+      return program.pass(pass).contains(op) &&
+             (injection.op.empty() || program.ops[op].name == injection.op);
+    });
+    targets.push_back(found != ops.end() ? *found : kNoOp);
   }
-  return kNoOp;
+  return targets;
 }
 
 void check_injection(const Injection& injection, const Layout& layout,
@@ -164,7 +169,7 @@ void check_injection(const Injection& injection, const Layout& layout,
   }
   if (injection.phase != Phase::kReady && injection.phase != Phase::kRehearse) return;
   const Program& program = programs[injection.rank.value];
-  const int32_t target = target_of(injection, program);
+  const int32_t target = std::ranges::max(targets_of(injection, program));
   if (target == kNoOp) {
     refuse(injection,
            fmt::format("the ops of rank {} that it can strike are: {}", injection.rank.value,
@@ -174,7 +179,7 @@ void check_injection(const Injection& injection, const Layout& layout,
   if (injection.phase == Phase::kReady && !layout.graph_buckets.empty()) {
     refuse(injection, "a CUDA graph cannot drop a message: turn graphs off");
   }
-  const Group& group = layout.groups[std::get<op::Start>(program.ops[target].body).group.value];
+  const Group& group = layout.groups[group_of(program.ops[target].body).value];
   const RankId peer = injection.peer;
   if (peer.valid() && (peer == injection.rank || group.index_of(peer) < 0)) {
     refuse(injection,

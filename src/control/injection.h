@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/wire.h"
 #include "plan/layout.h"
@@ -45,8 +46,8 @@ Injection parse_injection(std::string_view text);
 void check_injection(const Injection& injection, const Layout& layout,
                      std::span<const Program> programs);
 
-// The index of the op at which it strikes in its rank's Program, or kNoOp if there is none.
-int32_t target_of(const Injection& injection, const Program& program);
+// For each pass of its rank's Program, the op at which it strikes, or kNoOp if there is none.
+std::vector<int32_t> targets_of(const Injection& injection, const Program& program);
 
 // Sleeps for that long, or for ever if it is 0.
 void hang_for(double seconds);

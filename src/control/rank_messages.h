@@ -12,7 +12,6 @@
 #include "control/injection.h"
 #include "model/model.h"
 #include "plan/layout.h"
-#include "plan/peer_paths.h"
 #include "plan/progress.h"
 #include "plan/step.h"
 #include "program/position.h"
@@ -28,7 +27,6 @@ inline constexpr int kRankProgressFd = 4;
 struct CellSpec {
   uint32_t epoch = 1;
   Layout layout;
-  PeerPaths peer_paths;
   ModelSource model;
   bool dummy_weights = false;
   bool float32 = false;  // --dtype float32, under which no product may round its inputs.
@@ -38,8 +36,8 @@ struct CellSpec {
   bool measure_bandwidth = false;
   bool profile = false;
 
-  LOCKSTEP_WIRE_FIELDS(epoch, layout, peer_paths, model, dummy_weights, float32, share_gpus, policy,
-                       injections, measure_bandwidth, profile)
+  LOCKSTEP_WIRE_FIELDS(epoch, layout, model, dummy_weights, float32, share_gpus, policy, injections,
+                       measure_bandwidth, profile)
 };
 
 // What each node decides for its own ranks.

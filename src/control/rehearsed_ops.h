@@ -10,8 +10,9 @@ namespace lockstep {
 // The rounds of a rehearsal count from 1: empty, skewed and full batches.
 inline constexpr int32_t kRehearsalRounds = 3;
 
-// The Starts that each round runs: the first of each group, pattern, type and width. The verifier
-// has shown those to be the same on every member, so all leave out the same repeats.
+// The ops that each round runs: the first with a collective of each group, pattern, type and width,
+// and the first device-initiated Dispatch, which runs with its Combine. The verifier has shown
+// those to be the same on every member, so all leave out the same repeats.
 std::vector<int32_t> rehearsed_ops(const Program& program);
 
 }  // namespace lockstep

@@ -43,7 +43,8 @@ class Prober {
     const TransportOptions options{.rank = {side_},
                                    .deadline = setup.deadline,
                                    .local_address = setup.address,
-                                   .shares_gpu = setup.same_gpu};
+                                   .shares_gpu = setup.same_gpu,
+                                   .point_to_point = {{GroupId{0}, op::Pattern::kCounts}}};
     if (setup.gpu) {
       cuda_.emplace().use(*setup.gpu);
       given_on_gpu_ = cuda_->allocate(bytes());

@@ -148,9 +148,9 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   }
   log::info("{} ({}, {} layers{}) on {}", flags.path, prepared.facts.family, prepared.facts.layers,
             flags.dummy_weights ? ", random weights" : "", describe(layout));
-  const PeerChoice peers = choose_peer_paths(settings.layout, Model(cell.model), layout);
-  cell.peer_paths = peers.paths;
-  for (const std::string& note : peers.notes) log::info("{}", note);
+  for (const std::string& note : describe_paths(settings.layout, prepared.facts, layout)) {
+    log::info("{}", note);
+  }
   return prepared;
 }
 

@@ -68,8 +68,8 @@ class Decoder {
   void transfer(Place sender) {
     const std::string name = "stages." + std::to_string(sender.stage) + ".output";
     const GroupId link = layout_.link_to_next_stage(sender);
-    builder_.communicate(name + ".hidden", op::Pattern::kTransfer, link, hidden_, hidden_);
-    builder_.communicate(name + ".residual", op::Pattern::kTransfer, link, residual_, residual_);
+    builder_.communicate(name + ".hidden", {op::Pattern::kTransfer, link, hidden_, hidden_});
+    builder_.communicate(name + ".residual", {op::Pattern::kTransfer, link, residual_, residual_});
   }
 
   void add_norm(std::string_view name, std::string_view tensor, bool after_embedding = false) {
@@ -109,8 +109,8 @@ class Decoder {
       all = builder_.activation("lane_logits", Rows::kSamples, layout_.lane_width * shard_tokens_,
                                 DType::kF32);
     }
-    builder_.communicate("head.gather", op::Pattern::kGather, layout_.lane_group(builder_.place),
-                         own, all);
+    builder_.communicate("head.gather",
+                         {op::Pattern::kGather, layout_.lane_group(builder_.place), own, all});
     return all;
   }
 
@@ -122,8 +122,8 @@ class Decoder {
     }
     // With several stages, tokens return to the first through the leader.
     if (layout_.stages() > 1) return;
-    builder_.communicate("sample.broadcast", op::Pattern::kBroadcast,
-                         layout_.lane_group(builder_.place), tokens, tokens);
+    builder_.communicate("sample.broadcast", {op::Pattern::kBroadcast,
+                                              layout_.lane_group(builder_.place), tokens, tokens});
     builder_.add("sample.keep", op::KeepTokens{tokens, builder_.last_tokens()});
   }
 

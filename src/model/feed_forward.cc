@@ -151,62 +151,118 @@ void run_experts(ShardBuilder& builder, Rows rows, BufferId in, BufferId out) {
                                          .count = static_cast<int32_t>(experts.size())});
 }
 
-// Each token goes to the ranks that hold its experts, whole. The shared expert stays in the lane,
-// and runs while the tokens travel.
-void exchange_counted(ShardBuilder& builder, BufferId in, BufferId out) {
-  using enum op::Pattern;
+op::Exchange exchange_in(const ShardBuilder& builder, const PassSpec& pass) {
   const Layout& layout = builder.layout;
-  const ModelFacts& facts = builder.model.facts;
-  const MoeSpec& moe = builder.model.moe;
-  const GroupId stage = layout.stage_group(builder.place);
-  const int members = layout.stage_width();
-  const int top_k = facts.experts_per_token;
-  const auto parcel = [&](const std::string& name, Rows rows) {
-    return std::array{builder.activation(name, rows, facts.hidden),
-                      builder.activation(name + ".chosen", rows, top_k, DType::kI32),
-                      builder.activation(name + ".weights", rows, top_k, DType::kF32)};
-  };
-  const std::array sent = parcel("moe.sent", Rows::kSent);
-  const std::array received = parcel("moe.received", Rows::kReceived);
-  const BufferId places = builder.activation("moe.places", Rows::kTokens, top_k, DType::kI32);
-  const BufferId counts = builder.activation("moe.counts", Rows::kFixed, members, DType::kI32);
-  const BufferId results = builder.activation("moe.results", Rows::kReceived, facts.hidden);
-
-  const op::Route routing = route(builder, Rows::kTokens, in);
-  builder.add("moe.clear", op::Zero{counts});  // An idle lane skips Pack, and sends these.
-  builder.add("moe.pack",
-              op::Pack{in, routing.experts, routing.weights, places, counts, sent[0], sent[1],
-                       sent[2], facts.experts, layout.lane_width, builder.place.index});
-  builder.communicate("moe.count", kCounts, stage, counts,
-                      builder.activation("moe.arrivals", Rows::kFixed, members, DType::kI32));
-  builder.communicate("moe.dispatch.chosen", kDispatch, stage, sent[1], received[1]);
-  builder.communicate("moe.dispatch.weights", kDispatch, stage, sent[2], received[2]);
-  const op::Finish arrival =
-      builder.start("moe.dispatch", {kDispatch, stage, sent[0], received[0]});
-  const InnerShare shared =
-      share_width(builder, moe.shared_width, layout.lane_width, builder.place.index);
-  builder.add("moe.shared",
-              mlp_or_zero(in, mlp_weights(builder, "mlp.shared_experts", shared), out));
-  builder.add("moe.dispatch", arrival);
-
-  const Range experts = split(facts.experts, members, index_in_stage(builder));
-  if (experts.empty()) {
-    builder.add("moe.experts", op::Zero{results});
-  } else {
-    builder.add("moe.experts",
-                op::Experts{.in = received[0],
-                            .experts = received[1],
-                            .weights = received[2],
-                            .routed = expert_weights(builder, experts,
-                                                     share_width(builder, moe.width, 1, 0)),
-                            .out = results,
-                            .first_expert = static_cast<int32_t>(experts.begin),
-                            .count = static_cast<int32_t>(experts.size())});
-  }
-  builder.communicate("moe.combine", kReturn, stage, results, sent[0]);
-  builder.add("moe.unpack", op::Unpack{sent[0], places, out});
-  builder.sum_over_lane("moe.reduce", out);
+  return {pass.exchange, layout.stage_group(builder.place),
+          static_cast<int32_t>(ceil_div(pass.max_tokens, layout.lane_width)),
+          builder.model.facts.experts};
 }
+
+// Every rank gets every token of the stage, and adds its term to the sum of each.
+void exchange_gathered(ShardBuilder& builder, BufferId in, BufferId out) {
+  const int64_t hidden = builder.model.facts.hidden;
+  const BufferId stage_in = builder.activation("moe.in", Rows::kStageTokens, hidden);
+  const BufferId stage_out = builder.activation("moe.out", Rows::kStageTokens, hidden);
+  builder.for_each_pass([&](const PassSpec& pass) {
+    builder.add("moe.dispatch", op::Dispatch{exchange_in(builder, pass), {in}, {stage_in}});
+  });
+  builder.finish();
+  run_experts(builder, Rows::kStageTokens, stage_in, stage_out);
+  builder.for_each_pass([&](const PassSpec& pass) {
+    builder.add("moe.combine", op::Combine{exchange_in(builder, pass), stage_out, out});
+  });
+  builder.finish();
+  builder.communicate(
+      "moe.share", {op::Pattern::kAllGather, builder.layout.lane_group(builder.place), out, out});
+}
+
+// Each token goes only to the ranks that hold its experts, whole. The shared expert stays in the
+// lane, and runs while the tokens travel.
+class RoutedExchange {
+ public:
+  RoutedExchange(ShardBuilder& builder, BufferId in, BufferId out)
+      : builder_(builder),
+        facts_(builder.model.facts),
+        out_(out),
+        held_(split(facts_.experts, builder.layout.stage_width(), index_in_stage(builder))) {
+    const MoeSpec& moe = builder.model.moe;
+    const op::Route routing = route(builder, Rows::kTokens, in);
+    tokens_ = {in, routing.experts, routing.weights};
+    shared_ = mlp_weights(
+        builder, "mlp.shared_experts",
+        share_width(builder, moe.shared_width, builder.layout.lane_width, builder.place.index));
+    if (held_.empty()) return;
+    routed_ = expert_weights(builder, held_, share_width(builder, moe.width, 1, 0));
+  }
+
+  void build() {
+    builder_.for_each_pass([&](const PassSpec& pass) {
+      const op::Exchange exchange = exchange_in(builder_, pass);
+      pass.exchange == ExchangeForm::kCounted ? counted(exchange) : device_initiated(exchange);
+    });
+    builder_.sum_over_lane("moe.reduce", out_);
+  }
+
+ private:
+  void counted(const op::Exchange& exchange) {
+    const Layout& layout = builder_.layout;
+    const auto by_member = [&](const char* name) {
+      return builder_.activation(name, Rows::kFixed, layout.stage_width(), DType::kI32);
+    };
+    const op::RoutedRows sent = rows("moe.sent", Rows::kSent);
+    const BufferId counts = by_member("moe.counts");
+    const BufferId places =
+        builder_.activation("moe.places", Rows::kTokens, facts_.experts_per_token, DType::kI32);
+    builder_.add("moe.clear", op::Zero{counts});  // An idle lane skips Pack, and sends these.
+    builder_.add("moe.pack", op::Pack{tokens_.values, tokens_.experts, tokens_.weights, places,
+                                      counts, sent.values, sent.experts, sent.weights,
+                                      facts_.experts, layout.lane_width, builder_.place.index});
+    round_trip(
+        {exchange, sent, rows("moe.received", Rows::kReceived), counts, by_member("moe.arrivals")},
+        {exchange, builder_.activation("moe.results", Rows::kReceived, facts_.hidden),
+         sent.values});
+    builder_.add("moe.unpack", op::Unpack{sent.values, places, out_});
+  }
+
+  void device_initiated(const op::Exchange& exchange) {
+    op::Dispatch dispatch{exchange, tokens_, rows("moe.in", Rows::kStageTokens)};
+    if (facts_.dispatches_fp8(builder_.layout.device))
+      dispatch.fp8 = builder_.model.input_scale_format;
+    round_trip(dispatch,
+               {exchange, builder_.activation("moe.out", Rows::kStageTokens, facts_.hidden), out_,
+                tokens_.experts, dispatch.out.experts});
+  }
+
+  void round_trip(const op::Dispatch& dispatch, const op::Combine& combine) {
+    builder_.add("moe.dispatch", dispatch);
+    builder_.add("moe.shared", mlp_or_zero(tokens_.values, shared_, out_));
+    builder_.finish();
+    const op::Experts experts{.in = dispatch.out.values,
+                              .experts = dispatch.out.experts,
+                              .weights = dispatch.out.weights,
+                              .routed = routed_,
+                              .out = combine.in,
+                              .first_expert = static_cast<int32_t>(held_.begin),
+                              .count = static_cast<int32_t>(held_.size())};
+    builder_.add("moe.experts", held_.empty() ? op::Any(op::Zero{combine.in}) : experts);
+    builder_.add("moe.combine", combine);
+    builder_.finish();
+  }
+
+  op::RoutedRows rows(const std::string& name, Rows count) {
+    return {builder_.activation(name, count, facts_.hidden),
+            builder_.activation(name + ".chosen", count, facts_.experts_per_token, DType::kI32),
+            builder_.activation(name + ".weights", count, facts_.experts_per_token, DType::kF32)};
+  }
+
+  ShardBuilder& builder_;
+  const ModelFacts& facts_;
+  BufferId out_;
+  Range held_;  // This rank's experts.
+  op::RoutedRows tokens_;
+  op::MlpWeights shared_;
+  op::MlpWeights routed_;
+};
 
 }  // namespace
 
@@ -231,21 +287,10 @@ void build_mlp(ShardBuilder& builder, BufferId in, BufferId out) {
 
 void build_moe(ShardBuilder& builder, BufferId in, BufferId out) {
   const Layout& layout = builder.layout;
-  if (layout.exchange == ExpertExchange::kAllToAll) return exchange_counted(builder, in, out);
-  if (layout.lanes == 1) {
-    run_experts(builder, Rows::kTokens, in, out);
-    builder.sum_over_lane("moe.combine", out);
-    return;
-  }
-  const int64_t hidden = builder.model.facts.hidden;
-  const BufferId stage_in = builder.activation("moe.in", Rows::kStageTokens, hidden);
-  const BufferId stage_out = builder.activation("moe.out", Rows::kStageTokens, hidden);
-  const GroupId stage = layout.stage_group(builder.place);
-  builder.communicate("moe.dispatch", op::Pattern::kAllGather, stage, in, stage_in);
-  run_experts(builder, Rows::kStageTokens, stage_in, stage_out);
-  builder.communicate("moe.combine", op::Pattern::kReduceScatter, stage, stage_out, out);
-  builder.communicate("moe.share", op::Pattern::kAllGather, layout.lane_group(builder.place), out,
-                      out);
+  if (layout.exchange == ExchangeForm::kCounted) return RoutedExchange(builder, in, out).build();
+  if (layout.lanes > 1) return exchange_gathered(builder, in, out);
+  run_experts(builder, Rows::kTokens, in, out);
+  builder.sum_over_lane("moe.combine", out);
 }
 
 }  // namespace lockstep

@@ -48,6 +48,12 @@ struct ModelFacts {
   bool rounds_to_fp8 = false;  // Whether they only become so while loading.
   std::vector<Token> end_tokens;  // From both configs; ascending, and all in the vocabulary.
   SamplingDefaults sampling;
+
+  // A GPU's FP8 experts round their input in groups of 128, so rounding it before it travels loses
+  // nothing.
+  bool dispatches_fp8(Device device) const {
+    return device == Device::kCuda && fp8 && hidden % 128 == 0;
+  }
 };
 
 // One rank's part of a model.

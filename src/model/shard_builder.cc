@@ -26,9 +26,20 @@ ShardBuilder::ShardBuilder(const Architecture& architecture, const Layout& cell,
       matrix_dtype_(cell.device == Device::kCuda ? DType::kBF16 : model.facts.matrix_dtype),
       exact_dtype_(cell.device == Device::kCuda ? DType::kBF16 : DType::kF32) {
   shard_.program.rank = rank;
+  for (const PassSpec& spec : layout.passes()) passes_.push_back({spec});
+  open_passes_ = passes_;
 }
 
 Shard ShardBuilder::take() {
+  Program& program = shard_.program;
+  program.pass_starts.clear();
+  for (Pass& pass : passes_) {
+    const int32_t first = program.pass_starts.emplace_back(std::ssize(program.ops));
+    for (Op& op : pass.ops) {
+      if (auto* finish = std::get_if<op::Finish>(&op.body)) finish->start += first;
+      program.ops.push_back(std::move(op));
+    }
+  }
   add_block_scales(shard_.program, shard_.weights, model.input_scale_format);
   return std::move(shard_);
 }
@@ -45,22 +56,38 @@ std::string ShardBuilder::tensor_name(std::string_view name) const {
   return scope_.empty() ? std::string(name) : fmt::format("model.{}{}", scope_, name);
 }
 
-void ShardBuilder::add(std::string_view name, op::Any body) {
-  shard_.program.add(scope_ + std::string(name), body);
+void ShardBuilder::for_each_pass(const std::function<void(const PassSpec&)>& build) {
+  const std::span<Pass> open = open_passes_;
+  for (Pass& pass : open) {
+    open_passes_ = {&pass, 1};
+    build(pass.spec);
+  }
+  open_passes_ = open;
 }
 
-void ShardBuilder::communicate(std::string_view name, op::Pattern pattern, GroupId group,
-                               BufferId in, BufferId out) {
-  shard_.program.communicate(scope_ + std::string(name), {pattern, group, in, out});
+void ShardBuilder::add(std::string_view name, const op::Any& body) {
+  for (Pass& pass : open_passes_) pass.ops.push_back({scope_ + std::string(name), body});
 }
 
-op::Finish ShardBuilder::start(std::string_view name, op::Start start) {
+void ShardBuilder::finish() {
+  for (Pass& pass : open_passes_) {
+    auto start = static_cast<int32_t>(pass.ops.size()) - 1;
+    while (!group_of(pass.ops.at(start).body).valid()) --start;
+    pass.ops.push_back({pass.ops[start].name, op::Finish{start}});
+  }
+}
+
+void ShardBuilder::communicate(std::string_view name, const op::Start& start) {
+  if (!start.group.valid()) return;
   add(name, start);
-  return {static_cast<int32_t>(shard_.program.ops.size()) - 1};
+  finish();
 }
 
 void ShardBuilder::sum_over_lane(std::string_view name, BufferId buffer) {
-  communicate(name, op::Pattern::kAllReduce, layout.lane_group(place), buffer, buffer);
+  for_each_pass([&](const PassSpec& pass) {
+    communicate(name, {op::Pattern::kAllReduce, layout.lane_group(place), buffer, buffer,
+                       pass.peer_all_reduce});
+  });
 }
 
 BufferId ShardBuilder::project(std::string_view name, BufferId in, BufferId weight) {
@@ -81,7 +108,9 @@ BufferId ShardBuilder::shared(Buffer buffer) {
 
 BufferId ShardBuilder::activation(std::string_view name, Rows rows, int64_t cols, DType dtype) {
   Buffer buffer{std::string(name), Storage::kActivation, dtype, rows, 1, cols};
-  buffer.capacity = largest_extents(layout, model.facts.experts_per_token).rows_of(buffer);
+  // Larger passes come first, so the first use of a name is the one that needs the most rows.
+  const int32_t tokens = open_passes_.front().spec.max_tokens;
+  buffer.capacity = largest_extents(layout, tokens, model.facts.experts_per_token).rows_of(buffer);
   return shared(std::move(buffer));
 }
 

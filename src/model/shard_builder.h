@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,6 +40,7 @@ WeightSlice matrix_slice(std::string tensor, std::vector<int64_t> shape, Range r
 class ShardBuilder {
  public:
   ShardBuilder(const Architecture& architecture, const Layout& cell, RankId rank);
+  ShardBuilder(const ShardBuilder&) = delete;
   Shard take();
 
   const Architecture& model;
@@ -49,11 +52,13 @@ class ShardBuilder {
   std::string tensor_name(std::string_view name) const;
   WeightTable& weights() { return shard_.weights; }
 
-  void add(std::string_view name, op::Any body);
-  void communicate(std::string_view name, op::Pattern pattern, GroupId group, BufferId in,
-                   BufferId out);
-  // Adds the Start alone, and returns the Finish for the caller to add later.
-  op::Finish start(std::string_view name, op::Start start);
+  // Ops go to every pass, or inside for_each_pass to the one at hand. Weights are made outside it.
+  void for_each_pass(const std::function<void(const PassSpec&)>& build);
+  void add(std::string_view name, const op::Any& body);
+  // Adds the Finish of the last op that began communication.
+  void finish();
+  // Both add a collective and its Finish, or nothing if its group would hold one rank.
+  void communicate(std::string_view name, const op::Start& start);
   void sum_over_lane(std::string_view name, BufferId buffer);
   // Adds a Linear op, and returns its output: the activation of the same name.
   BufferId project(std::string_view name, BufferId in, BufferId weight);
@@ -80,6 +85,11 @@ class ShardBuilder {
   BufferId bias(std::string_view tensor, int64_t size);
 
  private:
+  struct Pass {
+    PassSpec spec;
+    std::vector<Op> ops;
+  };
+
   BufferId shared(Buffer buffer);
   BufferId weight(std::string_view name, DType dtype, int64_t rows, int64_t cols);
   BufferId quantised(BufferId matrix, Quantization quantization);
@@ -87,6 +97,8 @@ class ShardBuilder {
   BufferId float_vector(std::string_view tensor, int64_t size, float mean, float deviation);
 
   Shard shard_;
+  std::vector<Pass> passes_;
+  std::span<Pass> open_passes_;  // Those that ops go to.
   DType matrix_dtype_;
   DType exact_dtype_;  // The widest that the device multiplies by.
   std::string scope_;  // As in "layers.7.".

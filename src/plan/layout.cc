@@ -1,6 +1,8 @@
 #include "plan/layout.h"
 
 #include <algorithm>
+#include <array>
+#include <set>
 
 #include "base/error.h"
 
@@ -24,6 +26,17 @@ Group consecutive(std::string purpose, int first, int count) {
 }
 
 }  // namespace
+
+std::string_view name_of(ExchangeForm form) {
+  constexpr std::array kNames = {"gathered", "counted", "device-initiated"};
+  return kNames.at(static_cast<size_t>(form));
+}
+
+int32_t choose_pass(std::span<const PassSpec> passes, int32_t tokens) {
+  int32_t pass = 0;
+  while (pass + 1 < std::ssize(passes) && tokens <= passes[pass + 1].max_tokens) ++pass;
+  return pass;
+}
 
 int Group::index_of(RankId rank) const {
   const auto found = std::find(members.begin(), members.end(), rank);
@@ -85,6 +98,23 @@ int32_t Layout::host_pages(int32_t device_pages) const {
                             ? ceil_div(cache.host_tokens, limits.page_size)
                             : static_cast<int64_t>(cache.host_ratio * device_pages);
   return static_cast<int32_t>(std::min<int64_t>(pages, INT32_MAX));
+}
+
+std::vector<PassSpec> Layout::passes() const {
+  std::vector<PassSpec> specs = {{limits.max_step_tokens, exchange}};
+  const auto [sums, exchanges] = peer_paths;
+  for (const int32_t tokens : std::set<int32_t, std::greater<>>{sums, exchanges}) {
+    if (tokens == 0) continue;
+    specs.push_back({std::min(tokens, limits.max_step_tokens),
+                     tokens <= exchanges ? ExchangeForm::kDeviceInitiated : exchange,
+                     tokens <= sums});
+  }
+  return specs;
+}
+
+void Layout::give_up_peer_memory() {
+  peer_paths = {};
+  if (exchange == ExchangeForm::kCounted) graph_buckets.clear();
 }
 
 uint64_t Layout::hash() const {

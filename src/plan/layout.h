@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/dtype.h"
@@ -19,11 +21,39 @@ enum class CellRole : uint8_t { kWhole, kPrefill, kDecode };
 // What matrices are rounded to while they load.
 enum class Quantization : uint8_t { kNone, kInt8, kInt4 };
 
-// How tokens reach the experts of other lanes.
-enum class ExpertExchange : uint8_t {
-  kGather,    // All-gather, then reduce-scatter. Its sizes are known ahead, so graphs can hold it.
-  kAllToAll,  // Counts first; then each token goes only to the ranks that hold its experts.
+// How tokens reach the experts of other lanes. Only kGathered can serve sliced experts.
+enum class ExchangeForm : uint8_t {
+  kGathered,  // All-gather, then reduce-scatter. Its sizes are known ahead, so graphs can hold it.
+  kCounted,   // The hosts exchange counts; then a token goes only to the ranks of its experts.
+  kDeviceInitiated,  // The same with no counts: rows go to fixed slots in peer memory.
 };
+
+std::string_view name_of(ExchangeForm form);
+
+// The most ranks of a group that communicates through peer memory.
+inline constexpr int kMostPeers = 8;
+inline constexpr int64_t kMostPeerSumBytes = 4 << 20;
+
+// What ranks do by writing into each other's memory, in the steps where no lane has more tokens
+// than this. With 0, it always goes through the transport.
+struct PeerPaths {
+  int32_t all_reduce_tokens = 0;
+  int32_t exchange_tokens = 0;
+
+  bool any() const { return all_reduce_tokens > 0 || exchange_tokens > 0; }
+
+  LOCKSTEP_WIRE_FIELDS(all_reduce_tokens, exchange_tokens)
+};
+
+// How ranks communicate in one class of steps. Every Program has a pass for each class.
+struct PassSpec {
+  int32_t max_tokens = 0;  // Of any lane.
+  ExchangeForm exchange = ExchangeForm::kGathered;
+  bool peer_all_reduce = false;
+};
+
+// The index of the last of `passes` that has room for a lane of so many tokens.
+int32_t choose_pass(std::span<const PassSpec> passes, int32_t tokens);
 
 // The bounds that size buffers and that the scheduler keeps to. Counts are per lane.
 struct Limits {
@@ -84,7 +114,8 @@ struct Layout {
   int32_t lane_width = 1;   // Tensor-parallel ranks of one lane in one stage.
   int32_t expert_sets = 1;  // A stage's ranks form this many sets, each with its own experts;
                             // within a set every expert is sliced.
-  ExpertExchange exchange = ExpertExchange::kGather;  // kAllToAll needs sets of one rank.
+  ExchangeForm exchange = ExchangeForm::kGathered;  // Through the transport: gathered or counted.
+  PeerPaths peer_paths;
   std::vector<Range> stage_layers;
   std::vector<Group> groups;  // Indexed by GroupId; only those of two ranks or more.
 
@@ -110,11 +141,16 @@ struct Layout {
 
   int32_t host_pages(int32_t device_pages) const;  // Of each lane.
 
+  // The first takes any step and uses only the transport. Those for smaller steps follow.
+  std::vector<PassSpec> passes() const;
+  // Leaves only the first pass, and the graphs only if they can hold it.
+  void give_up_peer_memory();
+
   uint64_t hash() const;
 
   LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, quantization, role, nodes, lanes,
-                       lane_width, expert_sets, exchange, stage_layers, groups, limits, cache,
-                       graph_buckets)
+                       lane_width, expert_sets, exchange, peer_paths, stage_layers, groups, limits,
+                       cache, graph_buckets)
 };
 
 // The groups of `layout`, from its stages, lanes and lane width.

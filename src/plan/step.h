@@ -31,8 +31,9 @@ struct StepShape {
   // Not 0: replay the graph of this many decoding rows. Every lane is padded to it, idle ones too.
   int32_t graph_bucket = 0;
   std::vector<LaneRows> lanes;  // Padding included.
+  int32_t pass = 0;             // The one that every rank runs, of Layout::passes().
 
-  LOCKSTEP_WIRE_FIELDS(epoch, step, shape_class, graph_bucket, lanes)
+  LOCKSTEP_WIRE_FIELDS(epoch, step, shape_class, graph_bucket, lanes, pass)
 };
 
 // The generation counts how often the page has been handed out, which exposes a stale use.

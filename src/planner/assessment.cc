@@ -6,9 +6,10 @@
 #include <array>
 #include <cmath>
 
-#include "comm/peer/inbox.h"
+#include "config/peer_choice.h"
 #include "config/resolve.h"
 #include "program/cost.h"
+#include "program/inbox.h"
 #include "program/verifier.h"
 
 namespace lockstep {
@@ -36,24 +37,25 @@ DeviceReport device_of(const Settings& settings, const Layout& layout) {
   return {.name = std::string(card->name), .total_bytes = card->mebibytes << 20};
 }
 
-int32_t pages_of(const Settings& settings, const Layout& layout, const PeerPaths& paths,
-                 const Program& program) {
+int32_t pages_of(const Settings& settings, const Layout& layout, const Program& program) {
   DeviceReport device = device_of(settings, layout);
-  int64_t used = program.bytes_in(Storage::kWeight) + comm::inbox_bytes(layout, program, paths);
+  int64_t used = program.bytes_in(Storage::kWeight) + inbox_bytes(layout, program);
   if (layout.device == Device::kCuda)
     used += program.bytes_in(Storage::kActivation) + kCudaOverhead;
   device.free_bytes = std::max<int64_t>(0, device.total_bytes - used * device.sharers);
   return resolve_budget(settings).pages_for(layout, program, device);
 }
 
-RankAssessment assess_rank(const Layout& layout, const PeerPaths& paths, const Program& program) {
+RankAssessment assess_rank(const Layout& layout, const Program& program) {
   const auto exchanged = [&](LaneRows rows) {
-    return bytes_exchanged(layout, program, {.lanes = std::vector(layout.lanes, rows)});
+    return bytes_exchanged(layout, program,
+                           {.lanes = std::vector(layout.lanes, rows),
+                            .pass = choose_pass(layout.passes(), rows.tokens)});
   };
   const Limits& limits = layout.limits;
   RankAssessment rank{.weight_bytes = program.bytes_in(Storage::kWeight),
                       .activation_bytes = program.bytes_in(Storage::kActivation),
-                      .inbox_bytes = comm::inbox_bytes(layout, program, paths),
+                      .inbox_bytes = inbox_bytes(layout, program),
                       .overhead_bytes = layout.device == Device::kCuda ? kCudaOverhead : 0,
                       .cache_bytes_per_token = program.cache_bytes_per_token(),
                       .decode_exchange_bytes = exchanged({limits.max_running, limits.max_running}),
@@ -71,19 +73,18 @@ void assess_layout(const Settings& settings, const Model& model, Assessment& res
   const DeviceReport device = device_of(settings, layout);
   result.device_name = device.name;
   result.device_bytes = device.total_bytes;
-  result.peers = choose_peer_paths(settings.layout, model, layout);
-  const PeerPaths& paths = result.peers.paths;
-  std::vector<Program> programs;
+  result.path_notes = describe_paths(settings.layout, model.facts(), layout);
+  std::vector<Program>& programs = result.programs;
   for (RankId rank{0}; rank.value < layout.world_size(); ++rank.value) {
     programs.push_back(model.build(layout, rank).program);
-    result.ranks.push_back(assess_rank(layout, paths, programs.back()));
+    result.ranks.push_back(assess_rank(layout, programs.back()));
   }
   const std::optional<Violation> violation = verify(layout, programs);
   result.verified = !violation;
   if (violation) result.problems.push_back(violation->message);
   int32_t pages = INT32_MAX;
   for (const Program& program : programs)
-    pages = std::min(pages, pages_of(settings, layout, paths, program));
+    pages = std::min(pages, pages_of(settings, layout, program));
   result.cache_tokens = int64_t{pages} * layout.limits.page_size;
 }
 
@@ -91,10 +92,8 @@ void assess_layout(const Settings& settings, const Model& model, Assessment& res
 bool would_start(const Settings& settings, const Model& model) {
   try {
     const Layout layout = resolve_layout(settings, model, Device::kCuda);
-    const PeerPaths paths = choose_peer_paths(settings.layout, model, layout).paths;
     for (int stage = 0; stage < layout.stages(); ++stage) {
-      pages_of(settings, layout, paths,
-               model.build(layout, layout.rank_at({.stage = stage})).program);
+      pages_of(settings, layout, model.build(layout, layout.rank_at({.stage = stage})).program);
     }
     return true;
   } catch (const Error&) {

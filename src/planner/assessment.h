@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "config/invocation.h"
-#include "config/peer_choice.h"
 #include "model/model.h"
 
 namespace lockstep {
@@ -33,7 +32,8 @@ struct Assessment {
   std::string device_name;
   int64_t device_bytes = 0;
   std::optional<Layout> layout;  // None if the flags allow none.
-  PeerChoice peers;
+  std::vector<std::string> path_notes;
+  std::vector<Program> programs;  // By rank.
   std::vector<RankAssessment> ranks;
   std::optional<bool> verified;
   int64_t cache_tokens = 0;  // For each lane.

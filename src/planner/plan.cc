@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "base/file.h"
 #include "base/json.h"
 #include "base/list.h"
@@ -10,6 +12,7 @@
 #include "fleet/placement.h"
 #include "model/hub.h"
 #include "planner/assessment.h"
+#include "program/listing.h"
 
 namespace lockstep {
 namespace {
@@ -56,6 +59,33 @@ std::string ranks_text(const Assessment& cell) {
   return text;
 }
 
+// The ranks of a stage differ only in their shards, so its first stands for all.
+std::string programs_text(const Assessment& cell) {
+  const Layout& layout = *cell.layout;
+  const std::vector<PassSpec> passes = layout.passes();
+  std::string text;
+  for (int stage = 0; stage < layout.stages() && !cell.programs.empty(); ++stage) {
+    const Program& program = cell.programs.at(layout.rank_at({.stage = stage}).value);
+    for (int32_t pass = 0; pass < program.passes(); ++pass) {
+      text +=
+          fmt::format("\nRank {} runs, in steps of up to {} tokens a lane:\n{}", program.rank.value,
+                      passes[pass].max_tokens, list_pass(layout, program, pass));
+    }
+  }
+  return text;
+}
+
+Json json_of_passes(const Layout& layout, const Program& program) {
+  Json passes = Json::array();
+  for (const PassSpec& spec : layout.passes()) {
+    const auto pass = static_cast<int32_t>(passes.size());
+    passes.push_back({{"max_tokens", spec.max_tokens},
+                      {"exchange", name_of(spec.exchange)},
+                      {"ops", list_pass(layout, program, pass)}});
+  }
+  return passes;
+}
+
 std::string text_of(const Assessment& cell) {
   const Invocation& invocation = *cell.invocation;
   std::string text =
@@ -70,7 +100,7 @@ std::string text_of(const Assessment& cell) {
   text += flags_text(invocation);
   if (cell.layout) {
     const Limits& limits = cell.layout->limits;
-    text += ranks_text(cell);
+    text += programs_text(cell) + ranks_text(cell);
     text += fmt::format(
         "\nEach lane: {} running requests, {} prompt tokens a step, a context of {}, and a KV "
         "cache "
@@ -78,8 +108,7 @@ std::string text_of(const Assessment& cell) {
         limits.max_running, limits.max_prompt_tokens, limits.context_length, cell.cache_tokens,
         name_of(cell.layout->cache_dtype), limits.page_size, limits.steps_in_flight,
         cell.layout->graph_buckets.size());
-    if (!cell.peers.notes.empty())
-      text += fmt::format("Paths: {}.\n", join(cell.peers.notes, "; "));
+    if (!cell.path_notes.empty()) text += fmt::format("Paths: {}.\n", join(cell.path_notes, "; "));
   }
   if (cell.verified) text += fmt::format("Verifier: {}\n", *cell.verified ? "passed" : "failed");
   for (const std::string& problem : cell.problems)
@@ -111,7 +140,8 @@ Json json_of_ranks(const Assessment& cell) {
                      {"total_bytes", rank.total_bytes(cell.cache_tokens)},
                      {"kv_bytes_per_token", rank.cache_bytes_per_token},
                      {"decode_exchange_bytes", rank.decode_exchange_bytes},
-                     {"prefill_exchange_bytes", rank.prefill_exchange_bytes}});
+                     {"prefill_exchange_bytes", rank.prefill_exchange_bytes},
+                     {"passes", json_of_passes(layout, cell.programs[id.value])}});
   }
   return ranks;
 }
@@ -141,13 +171,17 @@ Json json_of(const Assessment& cell) {
       {"lanes", layout.lanes},
       {"lane_width", layout.lane_width},
       {"expert_sets", layout.expert_sets},
-      {"exchange", layout.exchange == ExpertExchange::kAllToAll ? "all_to_all" : "gather"},
+      {"exchange", layout.exchange == ExchangeForm::kCounted ? "all_to_all" : "gather"},
       {"graph_buckets", layout.graph_buckets}};
-  const PeerPaths& paths = cell.peers.paths;
-  json["peer_paths"] = {{"all_reduce", paths.all_reduce},
-                        {"exchange_rows", paths.exchange_rows},
-                        {"fp8_dispatch", paths.fp8_dispatch},
-                        {"notes", cell.peers.notes}};
+  const auto in_fp8 = [](const Op& op) {
+    const auto* dispatch = std::get_if<op::Dispatch>(&op.body);
+    return dispatch != nullptr && dispatch->fp8;
+  };
+  const bool fp8 = !cell.programs.empty() && std::ranges::any_of(cell.programs.back().ops, in_fp8);
+  json["peer_paths"] = {{"all_reduce", layout.peer_paths.all_reduce_tokens > 0},
+                        {"exchange_rows", layout.peer_paths.exchange_tokens / layout.lane_width},
+                        {"fp8_dispatch", fp8},
+                        {"notes", cell.path_notes}};
   json["lane_limits"] = {{"running_requests", layout.limits.max_running},
                          {"prompt_tokens_per_step", layout.limits.max_prompt_tokens},
                          {"context_length", layout.limits.context_length},

@@ -48,6 +48,14 @@ struct AccessOf {
   Access operator()(const op::PickSamples& op) const { return {{op.in}, {op.out}}; }
   Access operator()(const op::Sample& op) const { return {{op.logits}, {op.out, op.logits}}; }
   Access operator()(const op::KeepTokens& op) const { return {{op.in}, {op.last_tokens}}; }
+  Access operator()(const op::Dispatch& op) const {
+    return {{op.in.values, op.in.experts, op.in.weights, op.counts},
+            {op.out.values, op.out.experts, op.out.weights, op.arrivals}};
+  }
+  Access operator()(const op::Combine& op) const {
+    const bool adds = op.exchange.form == ExchangeForm::kDeviceInitiated;
+    return {{op.in, op.sent_experts, op.received_experts, adds ? op.out : BufferId{}}, {op.out}};
+  }
   Access operator()(const op::Finish& /*op*/) const { return {}; }
 
   Access operator()(const op::Start& op) const {

@@ -14,15 +14,35 @@ int64_t bytes_with_scales(const Program& program, BufferId weight) {
   return program[weight].bytes() + (scales.valid() ? program[scales].bytes() : 0);
 }
 
+int64_t payload_bytes(const Layout& layout, const Program& program, const op::Start& start,
+                      const StepShape& shape) {
+  const std::vector<int64_t> counts = collective_sizes(layout, program, start, shape).counts;
+  const bool all_pieces = op::moves_shares(start.pattern) ||
+                          (start.pattern == op::Pattern::kGather && start.out.valid());
+  const int64_t elements =
+      all_pieces ? std::accumulate(counts.begin(), counts.end(), int64_t{0}) : counts.front();
+  return elements * size_of(program[start.in].dtype);
+}
+
+int64_t dispatched_row_bytes(const Program& program, const op::Dispatch& op) {
+  constexpr int64_t kColsPerScale = 128;
+  const Buffer& values = program[op.in.values];
+  return (op.fp8 ? values.cols + values.cols / kColsPerScale * size_of(DType::kF32)
+                 : values.row_bytes()) +
+         program[op.in.experts].row_bytes() + program[op.in.weights].row_bytes();
+}
+
 }  // namespace
 
-std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program,
+std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program, int32_t pass,
                                    int64_t context_tokens, std::span<const int32_t> experts_touched,
                                    int64_t sequences) {
-  std::vector<int64_t> bytes;
+  std::vector<int64_t> bytes(program.ops.size());
   size_t moe_layer = 0;
-  for (const Op& op : program.ops) {
-    int64_t& total = bytes.emplace_back();
+  const Range ops = program.pass(pass);
+  for (int64_t index = ops.begin; index < ops.end; ++index) {
+    const Op& op = program.ops[index];
+    int64_t& total = bytes[index];
     if (std::holds_alternative<op::Embed>(op.body)) continue;  // It reads one row a token.
     const auto* mla = std::get_if<op::MlaAttention>(&op.body);
     const int64_t cached = mla != nullptr && mla->selection.valid()
@@ -47,25 +67,22 @@ std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program,
 int64_t bytes_exchanged(const Layout& layout, const Program& program, const StepShape& shape) {
   int64_t bytes = 0;
   int64_t sent_rows = 0;
-  for (const Op& op : program.ops) {
-    const auto* start = std::get_if<op::Start>(&op.body);
-    if (const auto* pack = std::get_if<op::Pack>(&op.body)) {
-      const int64_t takers = std::min(program[pack->experts].cols, program[pack->counts].cols);
-      const int32_t tokens = extents_of(layout, program.rank, shape).tokens;
-      sent_rows = split(tokens, pack->shares, pack->share).size() * takers;
+  const Range ops = program.pass(shape.pass);
+  for (int64_t index = ops.begin; index < ops.end; ++index) {
+    const op::Any& body = program.ops[index].body;
+    const op::Exchange* exchange = exchange_of(body);
+    if (exchange == nullptr || exchange->form == ExchangeForm::kGathered) {
+      for (const op::Start& start : collectives_of(body)) {
+        bytes += payload_bytes(layout, program, start, shape);
+      }
+    } else if (const auto* dispatch = std::get_if<op::Dispatch>(&body)) {
+      const int64_t takers = std::min<int64_t>(program[dispatch->in.experts].cols,
+                                               layout.groups[exchange->group.value].size());
+      sent_rows = share_of(layout, program.rank, shape).size() * takers;
+      bytes += sent_rows * dispatched_row_bytes(program, *dispatch);
+    } else {
+      bytes += sent_rows * program[std::get<op::Combine>(body).in].row_bytes();
     }
-    if (start == nullptr) continue;
-    if (op::is_all_to_all(start->pattern)) {
-      const int64_t rows = start->pattern == op::Pattern::kCounts ? 1 : sent_rows;
-      bytes += rows * program[start->in].row_bytes();
-      continue;
-    }
-    const std::vector<int64_t> counts = exchange_of(layout, program, *start, shape).counts;
-    const bool all_pieces = op::moves_shares(start->pattern) ||
-                            (start->pattern == op::Pattern::kGather && start->out.valid());
-    const int64_t elements =
-        all_pieces ? std::accumulate(counts.begin(), counts.end(), int64_t{0}) : counts.front();
-    bytes += elements * size_of(program[start->in].dtype);
   }
   return bytes;
 }

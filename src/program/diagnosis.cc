@@ -9,42 +9,42 @@ namespace {
 using Cause = Diagnosis::Cause;
 
 template <class Test>
-std::vector<RankId> ranks_where(const CellSnapshot& scene, Test test) {
+std::vector<RankId> ranks_where(const CellSnapshot& cell, Test test) {
   std::vector<RankId> ranks;
-  for (RankId rank{0}; rank.value < std::ssize(scene.ranks); ++rank.value) {
-    if (test(rank, scene.ranks[rank.value])) ranks.push_back(rank);
+  for (RankId rank{0}; rank.value < std::ssize(cell.ranks); ++rank.value) {
+    if (test(rank, cell.ranks[rank.value])) ranks.push_back(rank);
   }
   return ranks;
 }
 
-// The Start that the rank's stamp is on, or whose Finish it is on.
-const op::Start* stamped_start(const CellSnapshot& scene, RankId rank, bool or_finish) {
-  const std::vector<Op>& ops = scene.programs[rank.value].ops;
-  const int32_t index = scene.ranks[rank.value].position.op;
-  if (index < 0 || index >= std::ssize(ops)) return nullptr;
+// The group of the op that the rank's stamp is on, if that begins communication or, with
+// `or_finish`, ends it.
+GroupId stamped_group(const CellSnapshot& cell, RankId rank, bool or_finish) {
+  const std::vector<Op>& ops = cell.programs[rank.value].ops;
+  const int32_t index = cell.ranks[rank.value].position.op;
+  if (index < 0 || index >= std::ssize(ops)) return {};
   const auto* finish = or_finish ? std::get_if<op::Finish>(&ops[index].body) : nullptr;
-  return std::get_if<op::Start>(&ops[finish != nullptr ? finish->start : index].body);
+  return group_of(ops[finish != nullptr ? finish->start : index].body);
 }
 
-GroupId current_group(const CellSnapshot& scene, RankId rank) {
-  const std::vector<Call>& calls = scene.ranks[rank.value].calls;
-  if (scene.phase == Phase::kRehearse) return calls.empty() ? GroupId{} : calls.back().group;
-  const op::Start* start = stamped_start(scene, rank, true);
-  return start != nullptr ? start->group : GroupId{};
+GroupId current_group(const CellSnapshot& cell, RankId rank) {
+  const std::vector<Call>& calls = cell.ranks[rank.value].calls;
+  if (cell.phase == Phase::kRehearse) return calls.empty() ? GroupId{} : calls.back().group;
+  return stamped_group(cell, rank, true);
 }
 
 // Grows with every collective that the rank enters on `group`, alike on all members.
-std::pair<int64_t, int64_t> entered(const CellSnapshot& scene, RankId rank, GroupId group) {
-  const RankSnapshot& seen = scene.ranks[rank.value];
-  if (scene.phase == Phase::kRehearse) {
+std::pair<int64_t, int64_t> entered(const CellSnapshot& cell, RankId rank, GroupId group) {
+  const RankSnapshot& seen = cell.ranks[rank.value];
+  if (cell.phase == Phase::kRehearse) {
     return {0, std::ranges::count(seen.calls, group, &Call::group)};
   }
-  const std::vector<Op>& ops = scene.programs[rank.value].ops;
-  const int64_t begun = std::clamp<int64_t>(int64_t{seen.position.op} + 1, 0, std::ssize(ops));
-  return {seen.position.step, std::count_if(ops.begin(), ops.begin() + begun, [&](const Op& op) {
-            const auto* start = std::get_if<op::Start>(&op.body);
-            return start != nullptr && start->group == group;
-          })};
+  const Program& program = cell.programs[rank.value];
+  const Range pass = program.pass(program.pass_of(seen.position.op));
+  const int64_t begun = std::clamp<int64_t>(int64_t{seen.position.op} + 1, pass.begin, pass.end);
+  return {seen.position.step,
+          std::count_if(program.ops.begin() + pass.begin, program.ops.begin() + begun,
+                        [&](const Op& op) { return group_of(op.body) == group; })};
 }
 
 // The counters wrap.
@@ -67,19 +67,19 @@ Tally tally_of(const Position& position, RankId peer) {
 
 // Two ranks exchange messages in one order, which the verifier has shown. So if a peer has sent
 // more than this rank has received, it has sent the one that this rank waits for.
-std::vector<LostMessage> find_lost_messages(const CellSnapshot& scene) {
+std::vector<LostMessage> find_lost_messages(const CellSnapshot& cell) {
   std::vector<LostMessage> lost;
-  for (const RankId rank : ranks_where(
-           scene, [&](RankId any, const RankSnapshot&) { return is_waiting(scene, any); })) {
-    for (const Tally& ours : scene.ranks[rank.value].position.tallies) {
-      const Tally theirs = tally_of(scene.ranks[ours.peer.value].position, rank);
+  for (const RankId rank :
+       ranks_where(cell, [&](RankId any, const RankSnapshot&) { return is_waiting(cell, any); })) {
+    for (const Tally& ours : cell.ranks[rank.value].position.tallies) {
+      const Tally theirs = tally_of(cell.ranks[ours.peer.value].position, rank);
       const bool message = ours.expected != ours.received && ahead(theirs.sent, ours.received);
       const bool receipt = ours.sent != ours.taken && ahead(theirs.received, ours.taken);
       if (message || receipt) lost.push_back({ours.peer, rank});
     }
   }
   std::ranges::stable_sort(lost, {}, [&](const LostMessage& message) {
-    const Position& position = scene.ranks[message.to.value].position;
+    const Position& position = cell.ranks[message.to.value].position;
     return std::pair(position.step, position.op);
   });
   return lost;
@@ -132,13 +132,13 @@ std::optional<Diagnosis> compare(const Group& group, const Entries& entries) {
   return diagnosis;
 }
 
-std::optional<Diagnosis> find_mismatch_on(const CellSnapshot& scene, GroupId id) {
-  const Group& group = scene.layout.groups[id.value];
+std::optional<Diagnosis> find_mismatch_on(const CellSnapshot& cell, GroupId id) {
+  const Group& group = cell.layout.groups[id.value];
   std::vector<std::vector<const Call*>> calls;
   size_t longest = 0;
   for (const RankId member : group.members) {
     std::vector<const Call*>& own = calls.emplace_back();
-    for (const Call& call : scene.ranks[member.value].calls) {
+    for (const Call& call : cell.ranks[member.value].calls) {
       if (call.group == id) own.push_back(&call);
     }
     longest = std::max(longest, own.size());
@@ -146,7 +146,7 @@ std::optional<Diagnosis> find_mismatch_on(const CellSnapshot& scene, GroupId id)
   for (size_t index = 0; index < longest; ++index) {
     Entries entries(calls.size());
     for (size_t member = 0; member < calls.size(); ++member) {
-      if (!scene.ranks[group.members[member].value].owes) entries[member] = nullptr;
+      if (!cell.ranks[group.members[member].value].owes) entries[member] = nullptr;
       if (index < calls[member].size()) entries[member] = calls[member][index];
     }
     if (std::optional<Diagnosis> diagnosis = compare(group, entries)) return diagnosis;
@@ -156,55 +156,55 @@ std::optional<Diagnosis> find_mismatch_on(const CellSnapshot& scene, GroupId id)
 
 }  // namespace
 
-bool is_waiting(const CellSnapshot& scene, RankId rank) {
-  const RankSnapshot& seen = scene.ranks[rank.value];
+bool is_waiting(const CellSnapshot& cell, RankId rank) {
+  const RankSnapshot& seen = cell.ranks[rank.value];
   if (!seen.owes) return false;
   // A GPU runs behind its host, and stamps a Finish only when the collective has ended.
-  if (scene.layout.device == Device::kCuda && scene.phase >= Phase::kCapture) {
-    return stamped_start(scene, rank, false) != nullptr;
+  if (cell.layout.device == Device::kCuda && cell.phase >= Phase::kCapture) {
+    return stamped_group(cell, rank, false).valid();
   }
   return seen.position.activity == Activity::kAwaitingPeers;
 }
 
-std::vector<Wait> find_waits(const CellSnapshot& scene) {
+std::vector<Wait> find_waits(const CellSnapshot& cell) {
   std::vector<Wait> waits;
-  for (RankId rank{0}; rank.value < std::ssize(scene.ranks); ++rank.value) {
-    if (!is_waiting(scene, rank)) continue;
-    Wait& wait = waits.emplace_back(Wait{rank, current_group(scene, rank)});
+  for (RankId rank{0}; rank.value < std::ssize(cell.ranks); ++rank.value) {
+    if (!is_waiting(cell, rank)) continue;
+    Wait& wait = waits.emplace_back(Wait{rank, current_group(cell, rank)});
     if (wait.group.valid()) {
-      const auto needed = entered(scene, rank, wait.group);
-      for (const RankId member : scene.layout.groups[wait.group.value].members) {
-        if (entered(scene, member, wait.group) < needed) wait.on.push_back(member);
+      const auto needed = entered(cell, rank, wait.group);
+      for (const RankId member : cell.layout.groups[wait.group.value].members) {
+        if (entered(cell, member, wait.group) < needed) wait.on.push_back(member);
       }
     }
-    if (wait.on.empty()) wait.on = awaited_peers(scene.ranks[rank.value].position);
+    if (wait.on.empty()) wait.on = awaited_peers(cell.ranks[rank.value].position);
   }
   return waits;
 }
 
-std::optional<Diagnosis> find_mismatch(const CellSnapshot& scene) {
-  if (scene.phase != Phase::kRehearse) return {};
-  for (GroupId group{0}; group.value < std::ssize(scene.layout.groups); ++group.value) {
-    if (std::optional<Diagnosis> diagnosis = find_mismatch_on(scene, group)) return diagnosis;
+std::optional<Diagnosis> find_mismatch(const CellSnapshot& cell) {
+  if (cell.phase != Phase::kRehearse) return {};
+  for (GroupId group{0}; group.value < std::ssize(cell.layout.groups); ++group.value) {
+    if (std::optional<Diagnosis> diagnosis = find_mismatch_on(cell, group)) return diagnosis;
   }
   return {};
 }
 
-Diagnosis diagnose(const CellSnapshot& scene) {
-  if (std::optional<Diagnosis> mismatch = find_mismatch(scene)) return *mismatch;
+Diagnosis diagnose(const CellSnapshot& cell) {
+  if (std::optional<Diagnosis> mismatch = find_mismatch(cell)) return *mismatch;
   std::vector<RankId> ranks =
-      ranks_where(scene, [](RankId, const RankSnapshot& seen) { return seen.silent; });
+      ranks_where(cell, [](RankId, const RankSnapshot& seen) { return seen.silent; });
   if (!ranks.empty()) return {Cause::kSilent, ranks};
 
-  ranks = ranks_where(scene, [&](RankId rank, const RankSnapshot& seen) {
-    return seen.owes && !is_waiting(scene, rank);
+  ranks = ranks_where(cell, [&](RankId rank, const RankSnapshot& seen) {
+    return seen.owes && !is_waiting(cell, rank);
   });
   if (!ranks.empty()) return {Cause::kStuck, ranks};
 
-  if (std::vector<LostMessage> lost = find_lost_messages(scene); !lost.empty()) {
+  if (std::vector<LostMessage> lost = find_lost_messages(cell); !lost.empty()) {
     return {Cause::kLostMessages, ends_of(lost), lost};
   }
-  const std::vector<Wait> waits = find_waits(scene);
+  const std::vector<Wait> waits = find_waits(cell);
   for (const Wait& wait : waits) {
     if (wait.on.empty()) ranks.push_back(wait.rank);
   }
@@ -212,8 +212,8 @@ Diagnosis diagnose(const CellSnapshot& scene) {
     for (const Wait& wait : waits) ranks.push_back(wait.rank);
   }
   if (!ranks.empty()) return {Cause::kCollective, ranks};
-  return {Cause::kUnanswered, ranks_where(scene, [&](RankId rank, const RankSnapshot&) {
-            return scene.layout.samples(rank);
+  return {Cause::kUnanswered, ranks_where(cell, [&](RankId rank, const RankSnapshot&) {
+            return cell.layout.samples(rank);
           })};
 }
 

@@ -58,18 +58,18 @@ struct Diagnosis {
   Cause cause = Cause::kStuck;
   std::vector<RankId> culprits;   // Ascending, and never empty.
   std::vector<LostMessage> lost;  // That of the earliest op first.
-  Mismatch mismatch;              // Of the first culprit; it points into the scene.
+  Mismatch mismatch;              // Of the first culprit; it points into the snapshot.
 };
 
 // Whether the rank is inside communication, and so not the cause of its own standstill.
-bool is_waiting(const CellSnapshot& scene, RankId rank);
+bool is_waiting(const CellSnapshot& cell, RankId rank);
 // Of every rank that is waiting, in the order of ranks.
-std::vector<Wait> find_waits(const CellSnapshot& scene);
+std::vector<Wait> find_waits(const CellSnapshot& cell);
 
 // Compares the members' calls in a rehearsal. With no majority, both sides are named.
-std::optional<Diagnosis> find_mismatch(const CellSnapshot& scene);
+std::optional<Diagnosis> find_mismatch(const CellSnapshot& cell);
 
 // Follows the waits of a cell that stands still to their root.
-Diagnosis diagnose(const CellSnapshot& scene);
+Diagnosis diagnose(const CellSnapshot& cell);
 
 }  // namespace lockstep

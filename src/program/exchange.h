@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "plan/layout.h"
@@ -11,11 +13,22 @@ namespace lockstep {
 
 Extents extents_of(const Layout& layout, RankId rank, const StepShape& shape);
 
-// The most rows of any step, however its tokens are routed to `top_k` experts each.
-Extents largest_extents(const Layout& layout, int64_t top_k);
+// The most rows of a step with up to `tokens` in each lane, however they are routed to `top_k`
+// experts each.
+Extents largest_extents(const Layout& layout, int32_t tokens, int64_t top_k);
 
-// What a Start moves in one step on one rank, in elements.
-struct Exchange {
+// The rows of its lane that a rank sends to the experts.
+Range share_of(const Layout& layout, RankId rank, const StepShape& shape);
+
+// The collectives that an op consists of, in order: none for a device-initiated exchange or for an
+// op that begins no communication.
+std::vector<op::Start> collectives_of(const op::Any& body);
+
+// The groups in which the Program sends from one rank to another, and how.
+std::set<std::pair<GroupId, op::Pattern>> point_to_point_patterns(const Program& program);
+
+// What a collective moves in one step on one rank, in elements.
+struct CollectiveSizes {
   std::vector<int64_t> counts;    // For each member, as Collective::counts.
   std::vector<int64_t> arrivals;  // As Collective::arrivals.
   int64_t in_offset = 0;          // Where in its buffer the data that this rank sends begins.
@@ -23,14 +36,15 @@ struct Exchange {
 };
 
 // What the last exchange of counts found: rows for, and rows from, each member of its group.
-struct Traffic {
+struct RowCounts {
   std::vector<int32_t> sent;
   std::vector<int32_t> received;
 };
 
 // Sizes come from the StepShape, or from counts that both ends have seen, so the members of a group
 // cannot disagree about them.
-Exchange exchange_of(const Layout& layout, const Program& program, const op::Start& start,
-                     const StepShape& shape, const Traffic& traffic = {});
+CollectiveSizes collective_sizes(const Layout& layout, const Program& program,
+                                 const op::Start& start, const StepShape& shape,
+                                 const RowCounts& counted = {});
 
 }  // namespace lockstep

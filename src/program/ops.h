@@ -1,9 +1,12 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
+#include <optional>
 #include <variant>
 
 #include "base/ids.h"
+#include "program/buffer.h"
 
 // The ops of a Program. Shapes are written [rows, cols], and sizes that an op does not state come
 // from its buffers. "act" is the layout's activation type. Matrices are bfloat16 on CUDA and keep
@@ -225,7 +228,8 @@ enum class Pattern : uint8_t {
   // index).
   kAllGather,      // Every member's share of `in`, one after another, into `out`.
   kReduceScatter,  // The sum of the members' `in`; each gets its share, at its place in `out`.
-  // A counted exchange. Piece m of `in` goes to member m, and piece m of `out` comes from it.
+  // Only for a counted exchange. Piece m of `in` goes to member m, and piece m of `out` comes from
+  // it.
   kCounts,    // Pack's counts, one for each member. They size the two below, until the next.
   kDispatch,  // From sent rows to received rows.
   kReturn,    // From received rows back to sent rows.
@@ -239,20 +243,73 @@ constexpr bool moves_shares(Pattern pattern) {
   return pattern == Pattern::kAllGather || pattern == Pattern::kReduceScatter;
 }
 
-// Begins communication. Its buffers are off limits until the matching Finish.
+// Begins a collective. Its buffers are off limits until the matching Finish, as are those of the
+// other two ops that begin communication, Dispatch and Combine.
 struct Start {
   Pattern pattern = Pattern::kAllReduce;
   GroupId group;
   BufferId in;
-  BufferId out;  // Absent on the members of a gather that only send.
+  BufferId out;              // Absent on the members of a gather that only send.
+  bool peer_memory = false;  // Only for a lane's all-reduce. Otherwise the transport runs it.
+};
+
+// What a Dispatch and the Combine after it have in common.
+struct Exchange {
+  ExchangeForm form = ExchangeForm::kGathered;
+  GroupId group;
+  int32_t capacity = 0;  // The most tokens that a rank sends. Each sends its share of its lane's.
+  int32_t expert_count = 0;  // Unless gathered, member m holds split(expert_count, members, m).
+
+  bool operator==(const Exchange&) const = default;
+};
+
+// Rows for the experts. The last two are as from Route, and absent in a gathered exchange.
+struct RoutedRows {
+  BufferId values;  // act [rows, hidden]
+  BufferId experts;
+  BufferId weights;
+};
+
+// Begins to send tokens to the ranks that hold their experts. The rows of `in` and `out` are:
+//   gathered          the lane's tokens, and the stage's, which every rank then routes;
+//   counted           the sent rows of a Pack, and the received rows;
+//   device-initiated  the lane's tokens, and the stage's, where out.values is written only for the
+//                     tokens that chose an expert of this rank.
+struct Dispatch {
+  Exchange exchange;
+  RoutedRows in;
+  RoutedRows out;
+  // Counted: int32 [1, members], the rows for each member, from Pack, and those from each.
+  BufferId counts;
+  BufferId arrivals;
+  // Device-initiated: if set, values travel in FP8, with a scale of this format for every 128.
+  std::optional<ScaleFormat> fp8;
+};
+
+// Begins to return the experts' results, whose rows are those of the last Dispatch's `out`.
+//   gathered          This rank's share of `out` becomes the sum of all members' results.
+//   counted           `out` gets a result for each sent row, for Unpack.
+//   device-initiated  The results are added to this rank's share of `out`, in Unpack's order.
+struct Combine {
+  Exchange exchange;
+  BufferId in;   // act [rows, hidden]
+  BufferId out;  // act [rows, hidden]
+  // Device-initiated: the Dispatch's in.experts and out.experts.
+  BufferId sent_experts;
+  BufferId received_experts;
 };
 
 struct Finish {
-  int32_t start = 0;  // The index of the Start.
+  int32_t start = 0;  // The index of the op that began the communication.
 };
 
-using Any =
-    std::variant<Zero, Embed, AddNorm, Norm, Linear, Mlp, GqaAttention, MlaAttention, Indexer,
-                 Route, Experts, Pack, Unpack, PickSamples, Sample, KeepTokens, Start, Finish>;
+using Any = std::variant<Zero, Embed, AddNorm, Norm, Linear, Mlp, GqaAttention, MlaAttention,
+                         Indexer, Route, Experts, Pack, Unpack, PickSamples, Sample, KeepTokens,
+                         Start, Dispatch, Combine, Finish>;
+
+// A backend only stamps these.
+template <class Op>
+concept Communication = std::same_as<Op, Start> || std::same_as<Op, Dispatch> ||
+                        std::same_as<Op, Combine> || std::same_as<Op, Finish>;
 
 }  // namespace lockstep::op

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/ids.h"
@@ -14,22 +15,39 @@ struct Op {
   op::Any body;
 };
 
-// All that one rank does in a step. The same list is verified, run on the CPU, captured as a CUDA
-// graph and indexed by progress stamps; only its row counts change from step to step.
+// For "layers.7.moe.route" these give 7 and "moe.route"; outside any layer, -1 and the whole name.
+int32_t layer_of(std::string_view op_name);
+std::string_view name_in_layer(std::string_view op_name);
+
+// All that one rank can do in a step. It has a pass, a flat list of ops, for each class of steps in
+// Layout::passes(). Each is verified, and then run as it stands, on the CPU or as a CUDA graph;
+// only its row counts change from step to step. The passes share the buffers, and lie end to end in
+// `ops`, so that one index, the progress stamp, names both pass and op.
 struct Program {
   RankId rank;
   std::vector<Buffer> buffers;
   std::vector<Op> ops;
+  std::vector<int32_t> pass_starts = {0};
 
   const Buffer& operator[](BufferId id) const { return buffers[id.value]; }
 
+  int32_t passes() const { return static_cast<int32_t>(pass_starts.size()); }
+  Range pass(int32_t index) const;  // Its ops.
+  int32_t pass_of(int32_t op) const;
+
   BufferId add(Buffer buffer);
+  // Both add to the last pass. The second adds an op that begins communication, and its Finish.
   void add(std::string name, op::Any body);
-  // A Start and, at once, its Finish. Adds nothing if the group is invalid.
-  void communicate(const std::string& name, op::Start start);
+  void communicate(const std::string& name, const op::Any& body);
 
   int64_t bytes_in(Storage storage) const;
   int64_t cache_bytes_per_token() const;
 };
+
+// The group on which the op begins communication. Invalid for any other op, a Finish included.
+GroupId group_of(const op::Any& body);
+// Null but for a Dispatch or a Combine.
+const op::Exchange* exchange_of(const op::Any& body);
+bool uses_peer_memory(const op::Any& body);
 
 }  // namespace lockstep

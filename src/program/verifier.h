@@ -16,11 +16,12 @@ struct Violation {
   std::string message;        // Names those ranks and their ops.
 };
 
-// Checks one rank alone: every buffer holds the largest step, no activation is read before it is
-// written, and none is touched between a Start and its Finish.
+// Checks each pass of one rank alone: every buffer and every exchange holds the pass's largest
+// step, no activation is read before it is written, none is touched while it is being communicated,
+// and graphs and peer memory are asked only for what they can do.
 std::optional<Violation> verify_rank(const Layout& layout, const Program& program);
 
-// Checks the ranks against each other: the members of a group start the same ops in the same
+// Checks each pass across the ranks: the members of a group start the same ops in the same
 // order, with the same types and sizes, and cannot deadlock over stages + 2 steps even if every
 // send blocks. A stage's ranks also agree on the order across groups, and take their input first.
 // Sizes are compared as formulas, so the result holds for every StepShape.

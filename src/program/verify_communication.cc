@@ -1,52 +1,27 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 
+#include "program/exchange.h"
+#include "program/listing.h"
 #include "program/verifier.h"
 
 namespace lockstep {
 namespace {
 
-// What a Start moves, as a formula over StepShapes. Members agree if theirs are equal.
-struct Signature {
-  std::string_view name;
-  op::Pattern pattern;
-  DType dtype;
-  Rows rows;
-  int64_t detail;  // The number of fixed rows, or the lane whose rows are meant, or -1.
-  int64_t cols;
+// The ops of one pass that begin communication, for each rank.
+using Starts = std::vector<std::vector<const Op*>>;
 
-  bool operator==(const Signature&) const = default;
-
-  std::string describe() const {
-    constexpr std::array kPatterns = {"all-reduce",         "broadcast",  "gather",
-                                      "transfer",           "all-gather", "reduce-scatter",
-                                      "exchange of counts", "dispatch",   "return"};
-    constexpr std::array kRows = {"rows",         "tokens",    "samples",
-                                  "stage tokens", "sent rows", "received rows"};
-    std::string count = kRows.at(static_cast<size_t>(rows));
-    if (rows == Rows::kFixed) {
-      count = fmt::format("{} {}", detail, count);
-    } else if (detail >= 0) {
-      count = fmt::format("lane {}'s {}", detail, count);
+Starts starts_of(std::span<const Program> programs, int32_t pass) {
+  Starts starts;
+  for (const Program& program : programs) {
+    std::vector<const Op*>& own = starts.emplace_back();
+    const Range ops = program.pass(pass);
+    for (const Op& op : std::span(program.ops).subspan(ops.begin, ops.size())) {
+      if (group_of(op.body).valid()) own.push_back(&op);
     }
-    return fmt::format("{} ({} of {} x {} {})", name, kPatterns.at(static_cast<size_t>(pattern)),
-                       count, cols, name_of(dtype));
   }
-};
-
-Signature signature_of(const Layout& layout, const Program& program, int32_t index) {
-  const auto& start = std::get<op::Start>(program.ops[index].body);
-  const Buffer& in = program[start.in];
-  int64_t detail = -1;
-  if (in.rows == Rows::kFixed) {
-    detail = in.capacity;
-  } else if ((in.rows == Rows::kTokens || in.rows == Rows::kSamples) &&
-             !op::moves_shares(start.pattern)) {
-    detail = layout.place_of(program.rank).lane;
-  }
-  return {program.ops[index].name, start.pattern, in.dtype, in.rows, detail, in.cols};
+  return starts;
 }
 
 // Whether `out` has room for exactly what arrives.
@@ -72,112 +47,106 @@ bool output_fits(const Layout& layout, const Program& program, const op::Start& 
   return (gathers ? in : out).rows == Rows::kTokens && (gathers ? out : in).rows == whole;
 }
 
-// The indices of one rank's Starts on one group.
-std::vector<int32_t> starts_on(const Program& program, GroupId group) {
-  std::vector<int32_t> starts;
-  for (int32_t index = 0; index < std::ssize(program.ops); ++index) {
-    const auto* start = std::get_if<op::Start>(&program.ops[index].body);
-    if (start != nullptr && start->group == group) starts.push_back(index);
-  }
-  return starts;
-}
-
-std::optional<Violation> compare_members(const Layout& layout, std::span<const Program> programs,
-                                         GroupId id) {
-  const Group& group = layout.groups[id.value];
-  const Program& first = programs[group.members.front().value];
-  const std::vector<int32_t> expected = starts_on(first, id);
-  for (const RankId member : group.members) {
-    const Program& program = programs[member.value];
-    const std::vector<int32_t> starts = starts_on(program, id);
-    for (size_t i = 0; i < std::max(expected.size(), starts.size()); ++i) {
-      const auto nth = [&](const Program& of, const std::vector<int32_t>& list) {
-        return i < list.size() ? std::optional(signature_of(layout, of, list[i])) : std::nullopt;
-      };
-      const auto theirs = nth(first, expected);
-      const auto ours = nth(program, starts);
-      if (ours != theirs) {
-        return Violation{
-            {first.rank, member},
-            fmt::format("on the group for {}, rank {} starts {} where rank {} starts {}",
-                        group.purpose, first.rank.value, theirs ? theirs->describe() : "nothing",
-                        member.value, ours ? ours->describe() : "nothing")};
-      }
+// The same for any op. Rows that go through peer memory land at their places among the stage's.
+bool outputs_fit(const Layout& layout, const Program& program, const op::Any& body) {
+  const auto alike = [&](BufferId own, BufferId stage) {
+    return own.valid() && stage.valid() && program[own].rows == Rows::kTokens &&
+           program[stage].rows == Rows::kStageTokens && program[own].cols == program[stage].cols &&
+           program[own].dtype == program[stage].dtype;
+  };
+  if (uses_peer_memory(body)) {
+    if (const auto* op = std::get_if<op::Dispatch>(&body)) {
+      return alike(op->in.values, op->out.values) && alike(op->in.experts, op->out.experts) &&
+             alike(op->in.weights, op->out.weights);
+    }
+    if (const auto* op = std::get_if<op::Combine>(&body)) {
+      return alike(op->out, op->in) && alike(op->sent_experts, op->received_experts);
     }
   }
-  return {};
+  return std::ranges::all_of(collectives_of(body), [&](const op::Start& start) {
+    return output_fits(layout, program, start);
+  });
 }
 
-std::vector<const Op*> starts_of(const Program& program) {
-  std::vector<const Op*> starts;
-  for (const Op& op : program.ops) {
-    if (std::holds_alternative<op::Start>(op.body)) starts.push_back(&op);
+// Members agree if they describe their ops alike, since the sizes in those words are formulas.
+std::optional<Violation> compare_members(const Layout& layout, std::span<const Program> programs,
+                                         const Starts& starts, GroupId id) {
+  const auto signatures = [&](RankId rank) {
+    std::vector<std::string> texts;
+    for (const Op* op : starts[rank.value]) {
+      if (group_of(op->body) != id) continue;
+      texts.push_back(fmt::format("{} ({})", op->name,
+                                  describe_communication(layout, programs[rank.value], op->body)));
+    }
+    texts.emplace_back("nothing");
+    return texts;
+  };
+  const Group& group = layout.groups[id.value];
+  const RankId first = group.members.front();
+  const std::vector<std::string> expected = signatures(first);
+  for (const RankId member : std::span(group.members).subspan(1)) {
+    const std::vector<std::string> found = signatures(member);
+    if (found == expected) continue;
+    const auto [theirs, ours] = std::ranges::mismatch(expected, found);
+    return Violation{{first, member},
+                     fmt::format("on the group for {}, rank {} starts {} where rank {} starts {}",
+                                 group.purpose, first.value, *theirs, member.value, *ours)};
   }
-  return starts;
+  return {};
 }
 
 // Ops of different groups can change places without a deadlock, and then move stale data.
-std::optional<Violation> compare_with_stage(const Layout& layout, std::span<const Program> programs,
-                                            const Program& program) {
-  const RankId first = layout.rank_at({.stage = layout.place_of(program.rank).stage});
-  const std::vector<const Op*> expected = starts_of(programs[first.value]);
-  const std::vector<const Op*> starts = starts_of(program);
-  const auto [theirs, ours] = std::ranges::mismatch(expected, starts, {}, &Op::name, &Op::name);
-  if (theirs == expected.end() && ours == starts.end()) return {};
-  return Violation{
-      {first, program.rank},
-      fmt::format("in one stage, rank {} starts {} where rank {} starts {}", first.value,
-                  theirs == expected.end() ? "nothing" : (*theirs)->name, program.rank.value,
-                  ours == starts.end() ? "nothing" : (*ours)->name)};
+std::optional<Violation> compare_with_stage(const Layout& layout, const Starts& starts,
+                                            RankId rank) {
+  const RankId first = layout.rank_at({.stage = layout.place_of(rank).stage});
+  const std::vector<const Op*>& expected = starts[first.value];
+  const std::vector<const Op*>& found = starts[rank.value];
+  const auto [theirs, ours] = std::ranges::mismatch(expected, found, {}, &Op::name, &Op::name);
+  if (theirs == expected.end() && ours == found.end()) return {};
+  return Violation{{first, rank},
+                   fmt::format("in one stage, rank {} starts {} where rank {} starts {}",
+                               first.value, theirs == expected.end() ? "nothing" : (*theirs)->name,
+                               rank.value, ours == found.end() ? "nothing" : (*ours)->name)};
 }
 
-std::optional<Violation> check_receives_first(const Layout& layout, const Program& program) {
+std::optional<Violation> check_receives_first(const Layout& layout, const Starts& starts,
+                                              RankId rank) {
   const Op* other = nullptr;
-  for (const Op* op : starts_of(program)) {
-    const auto& start = std::get<op::Start>(op->body);
-    const RankId sender = layout.groups[start.group.value].members.front();
-    if (start.pattern != op::Pattern::kTransfer || sender == program.rank) {
+  for (const Op* op : starts[rank.value]) {
+    const auto* start = std::get_if<op::Start>(&op->body);
+    const RankId sender = layout.groups[group_of(op->body).value].members.front();
+    if (start == nullptr || start->pattern != op::Pattern::kTransfer || sender == rank) {
       other = op;
     } else if (other != nullptr) {
-      return Violation{{program.rank, sender},
-                       fmt::format("rank {} starts {} before rank {} has given it {}",
-                                   program.rank.value, other->name, sender.value, op->name)};
+      return Violation{{rank, sender},
+                       fmt::format("rank {} starts {} before rank {} has given it {}", rank.value,
+                                   other->name, sender.value, op->name)};
     }
   }
   return {};
 }
 
-std::optional<Violation> check_membership(const Layout& layout, const Program& program) {
-  for (const Op& op : program.ops) {
-    const auto* start = std::get_if<op::Start>(&op.body);
-    if (start != nullptr && layout.groups.at(start->group.value).index_of(program.rank) < 0) {
-      return Violation{
-          {program.rank},
-          fmt::format("rank {} at {} uses a group that it is not in", program.rank.value, op.name)};
-    }
-  }
-  return {};
-}
-
-std::optional<Violation> check_outputs(const Layout& layout, const Program& program) {
-  for (const Op& op : program.ops) {
-    const auto* start = std::get_if<op::Start>(&op.body);
-    if (start != nullptr && !output_fits(layout, program, *start)) {
+// Reports the first op of any rank for which `holds` is false.
+template <class Test>
+std::optional<Violation> check_each(std::span<const Program> programs, const Starts& starts,
+                                    std::string_view problem, Test holds) {
+  for (const Program& program : programs) {
+    for (const Op* op : starts[program.rank.value]) {
+      if (holds(program, op->body)) continue;
       return Violation{{program.rank},
-                       fmt::format("rank {} at {} receives into a buffer of the wrong type or size",
-                                   program.rank.value, op.name)};
+                       fmt::format("rank {} at {} {}", program.rank.value, op->name, problem)};
     }
   }
   return {};
 }
 
-// Plays the Programs with every Start blocking until all members have reached it. That is
+// Plays a pass with all communication blocking until all members have reached it. That is
 // stricter than any transport, so what passes here cannot deadlock on one.
 class DeadlockCheck {
  public:
-  DeadlockCheck(const Layout& layout, std::span<const Program> programs)
-      : layout_(layout), ranks_(programs.size()), arrived_(layout.groups.size()) {
-    for (const Program& program : programs) ranks_[program.rank.value].ops = starts_of(program);
+  DeadlockCheck(const Layout& layout, const Starts& starts)
+      : layout_(layout), arrived_(layout.groups.size()) {
+    for (const std::vector<const Op*>& ops : starts) ranks_.push_back({ops});
   }
 
   std::optional<Violation> find_deadlock() {
@@ -204,7 +173,7 @@ class DeadlockCheck {
 
  private:
   struct Rank {
-    std::vector<const Op*> ops;
+    std::span<const Op* const> ops;
     size_t passed = 0;  // Over all steps.
   };
 
@@ -216,7 +185,7 @@ class DeadlockCheck {
     const Rank& state = ranks_[rank.value];
     return *state.ops[state.passed % state.ops.size()];
   }
-  GroupId group_at(RankId rank) const { return std::get<op::Start>(op_at(rank).body).group; }
+  GroupId group_at(RankId rank) const { return group_of(op_at(rank).body); }
 
   // Members start equally many ops on a group, so a rank that is waited for is stuck too.
   RankId waited_for(RankId rank) const {
@@ -244,21 +213,42 @@ class DeadlockCheck {
   std::vector<int> arrived_;  // By group.
 };
 
+std::optional<Violation> verify_pass(const Layout& layout, std::span<const Program> programs,
+                                     int32_t pass) {
+  const Starts starts = starts_of(programs, pass);
+  const auto is_member = [&](const Program& program, const op::Any& body) {
+    return layout.groups.at(group_of(body).value).index_of(program.rank) >= 0;
+  };
+  if (auto violation = check_each(programs, starts, "uses a group that it is not in", is_member)) {
+    return violation;
+  }
+  for (GroupId group{0}; group.value < std::ssize(layout.groups); ++group.value) {
+    if (auto violation = compare_members(layout, programs, starts, group)) return violation;
+  }
+  if (auto violation = DeadlockCheck(layout, starts).find_deadlock()) return violation;
+  for (const Program& program : programs) {
+    if (auto violation = compare_with_stage(layout, starts, program.rank)) return violation;
+    if (auto violation = check_receives_first(layout, starts, program.rank)) return violation;
+  }
+  return check_each(programs, starts, "receives into a buffer of the wrong type or size",
+                    [&](const Program& program, const op::Any& body) {
+                      return outputs_fit(layout, program, body);
+                    });
+}
+
 }  // namespace
 
 std::optional<Violation> verify_communication(const Layout& layout,
                                               std::span<const Program> programs) {
+  const auto passes = static_cast<int32_t>(layout.passes().size());
   for (const Program& program : programs) {
-    if (auto violation = check_membership(layout, program)) return violation;
+    if (program.passes() == passes) continue;
+    return Violation{{program.rank},
+                     fmt::format("rank {} has {} passes for the layout's {} classes of steps",
+                                 program.rank.value, program.passes(), passes)};
   }
-  for (GroupId group{0}; group.value < std::ssize(layout.groups); ++group.value) {
-    if (auto violation = compare_members(layout, programs, group)) return violation;
-  }
-  if (auto violation = DeadlockCheck(layout, programs).find_deadlock()) return violation;
-  for (const Program& program : programs) {
-    if (auto violation = compare_with_stage(layout, programs, program)) return violation;
-    if (auto violation = check_receives_first(layout, program)) return violation;
-    if (auto violation = check_outputs(layout, program)) return violation;
+  for (int32_t pass = 0; pass < passes; ++pass) {
+    if (auto violation = verify_pass(layout, programs, pass)) return violation;
   }
   return {};
 }

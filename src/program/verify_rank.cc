@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "program/access.h"
 #include "program/exchange.h"
@@ -16,13 +17,19 @@ bool contains(const std::vector<BufferId>& buffers, BufferId buffer) {
   return std::find(buffers.begin(), buffers.end(), buffer) != buffers.end();
 }
 
-class RankChecker {
+// Takes the ops of one pass of one rank, in order.
+class PassChecker {
  public:
-  RankChecker(const Layout& layout, const Program& program)
+  PassChecker(const Layout& layout, const Program& program, std::span<const PassSpec> specs,
+              int32_t pass)
       : layout_(layout),
         program_(program),
+        tokens_(specs[pass].max_tokens),
+        in_graph_(std::ranges::any_of(
+            layout.graph_buckets, [&](int32_t size) { return choose_pass(specs, size) == pass; })),
+        is_fallback_(pass == 0),
         written_(program.buffers.size()),
-        largest_(largest_extents(layout, 0)) {}
+        largest_(largest_extents(layout, tokens_, 0)) {}
 
   Problem check_op(int32_t index) {
     const op::Any& body = program_.ops[index].body;
@@ -30,9 +37,8 @@ class RankChecker {
       if (in_flight_.erase(finish->start) == 0) return "finishes nothing that has been started";
       return {};
     }
-    const auto* start = std::get_if<op::Start>(&body);
     if (const auto* pack = std::get_if<op::Pack>(&body)) {
-      largest_ = largest_extents(layout_, program_[pack->experts].cols);
+      largest_ = largest_extents(layout_, tokens_, program_[pack->experts].cols);
     }
     const Access access = access_of(layout_, program_, body);
     for (const BufferId buffer : access.reads) {
@@ -42,13 +48,19 @@ class RankChecker {
       if (Problem problem = check_use(buffer, true)) return problem;
       written_[buffer.value] = true;
     }
-    if (start != nullptr) in_flight_[index] = access;
+    if (Problem problem = uses_peer_memory(body) ? check_peer_memory(body) : Problem()) {
+      return problem;
+    }
+    if (Problem problem = exchange_of(body) != nullptr ? check_exchange(index) : Problem()) {
+      return problem;
+    }
+    if (group_of(body).valid()) in_flight_[index] = access;
     return {};
   }
 
+  // Communication that lacks its Finish, or a Dispatch that lacks its Combine.
   std::optional<int32_t> unfinished() const {
-    if (in_flight_.empty()) return {};
-    return in_flight_.begin()->first;
+    return in_flight_.empty() ? dispatch_ : in_flight_.begin()->first;
   }
 
  private:
@@ -71,11 +83,53 @@ class RankChecker {
     return {};
   }
 
+  Problem check_peer_memory(const op::Any& body) const {
+    if (is_fallback_) return "uses peer memory in the pass that must do without it";
+    const Group& group = layout_.groups[group_of(body).value];
+    if (group.size() > kMostPeers ||
+        layout_.node_of(group.members.front()) != layout_.node_of(group.members.back())) {
+      return "uses peer memory in a group that spans nodes or has too many ranks";
+    }
+    const auto* start = std::get_if<op::Start>(&body);
+    if (start != nullptr && (start->pattern != op::Pattern::kAllReduce ||
+                             tokens_ * program_[start->in].row_bytes() > kMostPeerSumBytes)) {
+      return "is no all-reduce that fits into peer memory";
+    }
+    return {};
+  }
+
+  // Dispatches and Combines must alternate, since each layer's reuse the same counts and slots.
+  Problem check_exchange(int32_t index) {
+    const op::Any& body = program_.ops[index].body;
+    const op::Exchange& exchange = *exchange_of(body);
+    const int64_t share = ceil_div(tokens_, layout_.lane_width);
+    if (exchange.capacity < share) {
+      return fmt::format("has a capacity of {} tokens, and may have to send {}", exchange.capacity,
+                         share);
+    }
+    if (in_graph_ && exchange.form == ExchangeForm::kCounted) {
+      return "needs the host to count, which it cannot do inside a graph";
+    }
+    const std::optional<int32_t> open = std::exchange(dispatch_, std::nullopt);
+    if (std::holds_alternative<op::Dispatch>(body)) {
+      if (open) return fmt::format("dispatches before {} is combined", program_.ops[*open].name);
+      dispatch_ = index;
+    } else if (!open || in_flight_.contains(*open) ||
+               *exchange_of(program_.ops[*open].body) != exchange) {
+      return "follows no finished dispatch of the same form, group and capacity";
+    }
+    return {};
+  }
+
   const Layout& layout_;
   const Program& program_;
+  int32_t tokens_;
+  bool in_graph_;
+  bool is_fallback_;
   std::vector<bool> written_;
   Extents largest_;
-  std::map<int32_t, Access> in_flight_;  // By the index of the Start.
+  std::map<int32_t, Access> in_flight_;  // By the index of the op that began it.
+  std::optional<int32_t> dispatch_;      // The one that awaits its Combine.
 };
 
 }  // namespace
@@ -86,11 +140,15 @@ std::optional<Violation> verify_rank(const Layout& layout, const Program& progra
         {program.rank},
         fmt::format("rank {} at {} {}", program.rank.value, program.ops[op].name, problem)};
   };
-  RankChecker checker(layout, program);
-  for (int32_t op = 0; op < std::ssize(program.ops); ++op) {
-    if (const Problem problem = checker.check_op(op)) return violation(op, *problem);
+  const std::vector<PassSpec> specs = layout.passes();
+  for (int32_t pass = 0; pass < std::ssize(specs); ++pass) {
+    PassChecker checker(layout, program, specs, pass);
+    const Range ops = program.pass(pass);
+    for (auto op = static_cast<int32_t>(ops.begin); op < ops.end; ++op) {
+      if (const Problem problem = checker.check_op(op)) return violation(op, *problem);
+    }
+    if (const auto op = checker.unfinished()) return violation(*op, "is never finished");
   }
-  if (const auto op = checker.unfinished()) return violation(*op, "is never finished");
   return {};
 }
 

@@ -8,8 +8,12 @@
 namespace lockstep {
 namespace {
 
+int32_t most_tokens(const StepShape& shape) {
+  return std::ranges::max(shape.lanes, {}, &LaneRows::tokens).tokens;
+}
+
 void pad_to_bucket(StepShape& shape, const std::vector<int32_t>& buckets) {
-  const int32_t busiest = std::ranges::max(shape.lanes, {}, &LaneRows::tokens).tokens;
+  const int32_t busiest = most_tokens(shape);
   const auto bucket = std::ranges::lower_bound(buckets, busiest);
   if (bucket != buckets.end()) {
     shape.graph_bucket = *bucket;
@@ -23,7 +27,10 @@ void pad_to_bucket(StepShape& shape, const std::vector<int32_t>& buckets) {
 }  // namespace
 
 Scheduler::Scheduler(const Layout& layout, uint32_t epoch, int32_t pages_per_lane)
-    : limits_(layout.limits), graph_buckets_(layout.graph_buckets), epoch_(epoch) {
+    : limits_(layout.limits),
+      graph_buckets_(layout.graph_buckets),
+      passes_(layout.passes()),
+      epoch_(epoch) {
   LOCKSTEP_CHECK(limits_.max_running > 0 && limits_.steps_in_flight > 0);
   LOCKSTEP_CHECK(limits_.max_running <= std::min(limits_.max_step_tokens, limits_.max_samples));
   for (int lane = 0; lane < layout.lanes; ++lane)
@@ -76,6 +83,7 @@ std::optional<StepPlan> Scheduler::plan() {
     plan.shape.shape_class = ShapeClass::kDecode;
     pad_to_bucket(plan.shape, graph_buckets_);
   }
+  plan.shape.pass = choose_pass(passes_, most_tokens(plan.shape));
   return plan;
 }
 

@@ -64,6 +64,7 @@ class Scheduler {
 
   Limits limits_;
   std::vector<int32_t> graph_buckets_;
+  std::vector<PassSpec> passes_;
   uint32_t epoch_;
   PrefixIndex index_;
   std::deque<Lane> lanes_;

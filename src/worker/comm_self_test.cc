@@ -14,6 +14,7 @@ namespace {
 // A full batch is cut to this many values in one buffer, which the host has to make and check. That
 // is far past the sizes at which transports change protocol.
 constexpr int64_t kMostValues = 1 << 22;
+constexpr const char* kThroughPeers = " through peer memory";
 
 StepShape shape_of_round(const Layout& layout, int32_t round, int64_t width, int32_t most_tokens) {
   StepShape shape{.lanes = std::vector<LaneRows>(layout.lanes)};
@@ -52,20 +53,20 @@ void append_piece(int piece, int64_t count, std::vector<float>& values) {
 }
 
 // Made-up routing: lane 0 sends every row to the last member, and the others spread theirs.
-Traffic traffic_for(const Layout& layout, const Group& group, RankId rank, const StepShape& shape) {
+RowCounts made_up_counts(const Layout& layout, const Group& group, RankId rank,
+                         const StepShape& shape) {
   const auto rows = [&](RankId from, int to) {
     const Place place = layout.place_of(from);
-    const int64_t share =
-        split(shape.lanes[place.lane].tokens, layout.lane_width, place.index).size();
+    const int64_t share = share_of(layout, from, shape).size();
     const int64_t skewed = to == group.size() - 1 ? share : 0;
     return static_cast<int32_t>(place.lane == 0 ? skewed : split(share, group.size(), to).size());
   };
-  Traffic traffic;
+  RowCounts counted;
   for (int member = 0; member < group.size(); ++member) {
-    traffic.sent.push_back(rows(rank, member));
-    traffic.received.push_back(rows(group.members[member], group.index_of(rank)));
+    counted.sent.push_back(rows(rank, member));
+    counted.received.push_back(rows(group.members[member], group.index_of(rank)));
   }
-  return traffic;
+  return counted;
 }
 
 // Integers are only ever copied, so the bits of floats serve for them.
@@ -93,19 +94,19 @@ void expect_delivery(Backend& backend, const Block& block, const std::string& wa
 class Round {
  public:
   Round(const Layout& layout, const Program& program, const op::Start& start,
-        const StepShape& shape, const Traffic& traffic)
+        const StepShape& shape, const RowCounts& counted)
       : program_(program),
         start_(start),
         group_(layout.groups[start.group.value]),
         self_(group_.index_of(program.rank)),
-        exchange_(exchange_of(layout, program, start, shape, traffic)) {}
+        sizes_(collective_sizes(layout, program, start, shape, counted)) {}
 
   void send(Backend& backend) const {
     const Buffer& in = program_[start_.in];
     const std::vector<float> values = given();
     const int64_t count = std::ssize(values);
     if (count == 0) return;
-    backend.write({start_.in, exchange_.in_offset / in.cols, count / in.cols, in.cols},
+    backend.write({start_.in, sizes_.in_offset / in.cols, count / in.cols, in.cols},
                   encode(values, in.dtype).data());
   }
 
@@ -115,14 +116,14 @@ class Round {
     const Buffer& out = program_[start_.out];
     expect_delivery(
         backend,
-        {start_.out, exchange_.out_offset / out.cols, std::ssize(values) / out.cols, out.cols},
+        {start_.out, sizes_.out_offset / out.cols, std::ssize(values) / out.cols, out.cols},
         encode(values, out.dtype), name, group_);
   }
 
  private:
   int64_t before(int member) const {
     int64_t total = 0;
-    for (int i = 0; i < member; ++i) total += exchange_.counts[i];
+    for (int i = 0; i < member; ++i) total += sizes_.counts[i];
     return total;
   }
 
@@ -130,11 +131,11 @@ class Round {
     std::vector<float> values;
     if (op::is_all_to_all(start_.pattern)) {
       for (int member = 0; member < group_.size(); ++member) {
-        append_piece(self_ * group_.size() + member, exchange_.counts[member], values);
+        append_piece(self_ * group_.size() + member, sizes_.counts[member], values);
       }
     } else {
       const bool whole = start_.pattern == op::Pattern::kReduceScatter;
-      append_piece(self_, whole ? before(group_.size()) : exchange_.counts[self_], values);
+      append_piece(self_, whole ? before(group_.size()) : sizes_.counts[self_], values);
     }
     return values;
   }
@@ -147,13 +148,13 @@ class Round {
     if (pairwise || start_.pattern == kGather || start_.pattern == kAllGather) {
       for (int member = 0; member < group_.size(); ++member) {
         append_piece(pairwise ? member * group_.size() + self_ : member,
-                     (pairwise ? exchange_.arrivals : exchange_.counts)[member], values);
+                     (pairwise ? sizes_.arrivals : sizes_.counts)[member], values);
       }
       return values;
     }
     const bool sums = start_.pattern == kAllReduce || start_.pattern == kReduceScatter;
     const int64_t first = start_.pattern == kReduceScatter ? before(self_) : 0;
-    values.resize(exchange_.counts[self_]);
+    values.resize(sizes_.counts[self_]);
     for (int member = 0; member < (sums ? group_.size() : 1); ++member) {
       for (int64_t i = 0; i < std::ssize(values); ++i) values[i] += payload(member, first + i);
     }
@@ -164,7 +165,7 @@ class Round {
   const op::Start& start_;
   const Group& group_;
   int self_;
-  Exchange exchange_;
+  CollectiveSizes sizes_;
 };
 
 }  // namespace
@@ -172,79 +173,87 @@ class Round {
 void CommSelfTest::run() const {
   const std::vector<int32_t> ops = rehearsed_ops(program);
   for (int32_t round = 1; round <= kRehearsalRounds; ++round) {
-    injector.begin_step(round, {});
+    injector.begin_step(round, {}, 0);
     page.progress.step = round;
-    for (const int32_t op : ops) run(round, op);
-    const DirectExchange* exchange = executor.direct_exchange();
-    if (exchange != nullptr && !exchange->layers().empty()) run(round, *exchange);
+    for (const int32_t index : ops) {
+      const op::Any& body = program.ops[index].body;
+      if (uses_peer_memory(body) && peers == nullptr) continue;
+      page.progress.op = index;
+      injector.after_op(index, backend);
+      if (uses_peer_memory(body) && exchange_of(body) != nullptr) run_peer_exchange(round, index);
+      for (const op::Start& start : collectives_of(body)) run_collective(round, index, start);
+    }
   }
   page.progress.op = kNoOp;
   page.progress.step = 0;
 }
 
-void CommSelfTest::run(int32_t round, int32_t index) const {
-  const Op& op = program.ops[index];
-  const auto& start = std::get<op::Start>(op.body);
+int32_t CommSelfTest::most_tokens(int32_t index) const {
+  return layout.passes().at(program.pass_of(index)).max_tokens;
+}
+
+void CommSelfTest::run_collective(int32_t round, int32_t index, const op::Start& start) const {
+  const std::string& name = program.ops[index].name;
   const Group& group = layout.groups[start.group.value];
   // A gather's output is as wide as all of its inputs together.
   const int64_t width =
       program[start.in].cols * (start.pattern == op::Pattern::kGather ? group.size() : 1);
-  const StepShape shape = shape_of_round(layout, round, width, layout.limits.max_step_tokens);
-  const Traffic traffic = traffic_for(layout, group, program.rank, shape);
-  const Round payloads(layout, program, start, shape, traffic);
-  page.progress.op = index;
+  const StepShape shape = shape_of_round(layout, round, width, most_tokens(index));
+  const RowCounts counted = made_up_counts(layout, group, program.rank, shape);
+  const Round payloads(layout, program, start, shape, counted);
   payloads.send(backend);
 
-  Collective collective = executor.collective(start, shape, traffic);
-  injector.after_op(index, backend);
+  Collective collective = executor.resolve(start, shape, counted);
   if (!injector.alter(index, collective)) return;
-  announce(call_of(collective, op.name, round));
-  wait_inside(start.in, [&] { transport.finish(executor.start(index, collective)); });
-  payloads.check(backend, op.name);
+  announce(call_of(collective, start.peer_memory ? name + kThroughPeers : name, round));
+  wait_inside(start.in, [&] {
+    if (start.peer_memory) return peers->all_reduce(index, collective);
+    transport.finish(transport.start(collective));
+  });
+  payloads.check(backend, name);
 }
 
 // Each row goes to one member, which returns it as it came. FP8 holds these values exactly.
-void CommSelfTest::run(int32_t round, const DirectExchange& exchange) const {
-  const DirectExchange::Layer& layer = exchange.layers().front();
-  const op::Pack& pack = *layer.pack;
-  const Place place = layout.place_of(program.rank);
-  const GroupId stage = layout.stage_group(place);
-  const int64_t hidden = program[pack.in].cols;
-  const int64_t top_k = program[pack.experts].cols;
-  const StepShape shape = shape_of_round(
-      layout, round, hidden, std::min(exchange.most_tokens(), layout.limits.max_step_tokens));
-  const Range share = split(shape.lanes[place.lane].tokens, pack.shares, pack.share);
+void CommSelfTest::run_peer_exchange(int32_t round, int32_t index) const {
+  int32_t combine_index = index;
+  while (!std::holds_alternative<op::Combine>(program.ops.at(combine_index).body)) ++combine_index;
+  const auto& dispatch = std::get<op::Dispatch>(program.ops[index].body);
+  const BufferId out = std::get<op::Combine>(program.ops[combine_index].body).out;
+  const Buffer& in = program[dispatch.in.values];
+  const StepShape shape = shape_of_round(layout, round, in.cols, most_tokens(index));
+  const Range share = share_of(layout, program.rank, shape);
   const auto block = [&](BufferId id) {
     return Block{id, share.begin, share.size(), program[id].cols};
   };
 
   std::vector<float> values;
-  append_piece(program.rank.value, share.size() * hidden, values);
-  const std::string sent = encode(values, program[pack.in].dtype);
+  append_piece(program.rank.value, share.size() * in.cols, values);
+  const std::string sent = encode(values, in.dtype);
+  const int32_t experts = dispatch.exchange.expert_count;
   std::vector<int32_t> choices;
   for (int64_t row = 0; row < share.size(); ++row) {
-    const int members = std::min(layout.stage_width(), pack.expert_count);
-    const Range held = split(pack.expert_count, layout.stage_width(), row % members);
-    choices.insert(choices.end(), top_k, static_cast<int32_t>(held.begin));
+    const int member = static_cast<int>(row % std::min(layout.stage_width(), experts));
+    choices.insert(choices.end(), program[dispatch.in.experts].cols,
+                   static_cast<int32_t>(split(experts, layout.stage_width(), member).begin));
   }
-  page.progress.op = layer.dispatch;
   if (!share.empty()) {
-    backend.write(block(pack.in), sent.data());
-    backend.write(block(pack.experts), choices.data());
-    backend.write(block(layer.out), std::string(sent.size(), '\0').data());
+    backend.write(block(dispatch.in.values), sent.data());
+    backend.write(block(dispatch.in.experts), choices.data());
+    backend.write(block(out), std::string(sent.size(), '\0').data());
   }
 
-  RoutedRows rows = exchange.rows_of(layer, shape);
-  rows.results = rows.received;
-  const std::string name = program.ops[layer.dispatch].name + " through peer memory";
-  announce({.group = stage, .op = name, .round = round});
-  wait_inside(pack.in, [&] {
-    peers->send(layer.dispatch, rows);
-    peers->receive(layer.dispatch, rows);
-    peers->combine(layer.combine, rows);
+  const ExchangeBuffers outward = executor.resolve(index, shape);
+  ExchangeBuffers back = executor.resolve(combine_index, shape);
+  back.results = outward.received;
+  const std::string name = program.ops[index].name + kThroughPeers;
+  announce({.group = dispatch.exchange.group, .op = name, .round = round});
+  wait_inside(out, [&] {
+    peers->send(index, outward);
+    peers->receive(index, outward);
+    peers->combine(combine_index, back);
   });
   if (share.empty()) return;
-  expect_delivery(backend, block(layer.out), sent, name, layout.groups[stage.value]);
+  expect_delivery(backend, block(out), sent, name, layout.groups[dispatch.exchange.group.value]);
 }
 
 void CommSelfTest::wait_inside(BufferId any, const std::function<void()>& call) const {

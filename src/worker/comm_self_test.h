@@ -15,7 +15,7 @@ struct CommSelfTest {
   const Executor& executor;
   Backend& backend;
   Transport& transport;
-  PeerLinks* peers;  // Null if the executor uses none.
+  PeerLinks* peers;  // If null, the ops that need it are left out.
   RankPage& page;
   FaultInjector& injector;
   std::function<void(Call)> announce;  // Tells the leader of a call, before it is made.
@@ -23,8 +23,9 @@ struct CommSelfTest {
   void run() const;
 
  private:
-  void run(int32_t round, int32_t index) const;
-  void run(int32_t round, const DirectExchange& exchange) const;
+  void run_collective(int32_t round, int32_t index, const op::Start& start) const;
+  void run_peer_exchange(int32_t round, int32_t index) const;
+  int32_t most_tokens(int32_t index) const;  // Of a lane, in the op's pass.
   // Waits for the device, so that the rank is inside the last call that it announced.
   void wait_inside(BufferId any, const std::function<void()>& call) const;
 };

@@ -1,32 +1,25 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "backend/backend.h"
+#include "comm/peer/peer_links.h"
 #include "comm/transport.h"
 #include "control/rank_page.h"
 #include "plan/step.h"
 #include "program/exchange.h"
 #include "program/program.h"
-#include "worker/direct_exchange.h"
 #include "worker/fault_injector.h"
 
 namespace lockstep {
 
-// Walks a Program: compute goes to the backend, communication to the transport, or to
-// peer memory where that can take it.
+// Walks the pass that a step names, and decides nothing: compute goes to the backend, and
+// communication to the transport or to peer memory, as each op says.
 class Executor {
  public:
-  // All outlive it. `transport` is null on a lone rank.
+  // All outlive it. `transport` is null on a lone rank, and `peers` if no pass will need it.
   Executor(const Layout& layout, const Program& program, Backend& backend, Transport* transport,
-           RankPage& page, FaultInjector& injector);
-
-  // Before any step. `peers` is connected, and outlives the executor.
-  void use_peer_memory(PeerLinks& peers, const PeerPaths& paths);
-  // Whether graphs can hold the steps of their buckets, which they cannot if the host must count.
-  bool can_capture() const { return layout_.exchange == ExpertExchange::kGather || direct_; }
-  const DirectExchange* direct_exchange() const { return direct_ ? &*direct_ : nullptr; }
+           PeerLinks* peers, RankPage& page, FaultInjector& injector);
 
   // Enqueues a step, from its graph if the shape names one. Backend::collect has its output.
   // A counted exchange makes it wait for the device, and fills in the batch's extents.
@@ -35,31 +28,30 @@ class Executor {
   // left to set itself up during capture. That counts as one step to collect.
   void capture(const StepShape& shape, Batch& padding);
 
-  // A Start, with its addresses and its sizes in a step of this shape.
-  Collective collective(const op::Start& start, const StepShape& shape,
-                        const Traffic& traffic) const;
-  // For the transport to finish. `index` is that of the Start.
-  Transport::Ticket start(int32_t index, const Collective& collective) const;
+  // A collective, with its addresses and its sizes in a step of this shape.
+  Collective resolve(const op::Start& start, const StepShape& shape,
+                     const RowCounts& counted) const;
+  // The same for the device-initiated Dispatch or Combine at `index`.
+  ExchangeBuffers resolve(int32_t index, const StepShape& shape) const;
 
  private:
-  void enqueue_ops(const StepShape& shape, Extents& extents);
-  void enqueue_op(int32_t index, const StepShape& shape, Extents& extents);
-  void exchange_directly(int32_t index, const StepShape& shape);
-  void show_activity(int64_t step, int32_t op);
+  void enqueue_pass(const StepShape& shape, Extents& extents);
+  void begin_communication(int32_t index, const StepShape& shape, Extents& extents);
+  void finish_communication(int32_t start, const StepShape& shape);
   void read_counts(const op::Start& start, Extents& extents);
+  void show_activity(int64_t step, int32_t op, int32_t first_op);
 
   const Layout& layout_;
   const Program& program_;
   Backend& backend_;
   Transport* transport_;
-  PeerLinks* peers_ = nullptr;
-  std::optional<DirectExchange> direct_;
+  PeerLinks* peers_;
   RankPage& page_;
   FaultInjector& injector_;
   // By op: the buffer with its rows; null if it always runs.
   std::vector<const Buffer*> row_source_;
-  Traffic traffic_;
-  std::vector<Transport::Ticket> tickets_;  // By the index of the Start.
+  RowCounts counted_;
+  std::vector<std::vector<Transport::Ticket>> tickets_;  // By the op that began them.
 };
 
 }  // namespace lockstep

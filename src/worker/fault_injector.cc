@@ -15,7 +15,7 @@ FaultInjector::FaultInjector(const CellSpec& cell, const Program& program, const
   for (const Injection& fault : cell.injections) {
     if (fault.rank == program.rank && fault.applies_in(cell.epoch)) {
       (fault.strikes_transfer() ? transfer_traps_ : traps_)
-          .push_back({fault, target_of(fault, program)});
+          .push_back({fault, targets_of(fault, program)});
     }
   }
 }
@@ -53,8 +53,9 @@ void FaultInjector::while_loading(double fraction, size_t blocks) {
   }
 }
 
-void FaultInjector::begin_step(int64_t step, std::span<const Token> tokens) {
+void FaultInjector::begin_step(int64_t step, std::span<const Token> tokens, int32_t pass) {
   step_ = step;
+  pass_ = pass;
   for (Trap& trap : traps_) {
     const Injection& fault = trap.fault;
     trap.armed = !trap.spent && fault.phase == phase_ && step >= fault.step &&
@@ -64,7 +65,7 @@ void FaultInjector::begin_step(int64_t step, std::span<const Token> tokens) {
 
 void FaultInjector::after_op(int32_t op, Backend& backend) {
   for (Trap& trap : traps_) {
-    if (trap.op != op || trap.fault.alters_collectives()) continue;
+    if (!trap.is_at(op) || trap.fault.alters_collectives()) continue;
     if (on_gpu_ && trap.fault.kind == Kind::kDevice) {
       // Into every step and graph: the kernel itself knows when its time has come.
       if (phase_ >= Phase::kCapture) backend.enqueue_illegal_access(trap.fault.step);
@@ -75,10 +76,10 @@ void FaultInjector::after_op(int32_t op, Backend& backend) {
 }
 
 bool FaultInjector::alter(int32_t op, Collective& collective) const {
+  collective.lost_to = lost_to(op);
   for (const Trap& trap : traps_) {
-    if (!trap.armed || trap.op != op) continue;
+    if (!trap.armed || !trap.is_at(op)) continue;
     const Injection& fault = trap.fault;
-    if (fault.kind == Kind::kDrop) collective.lost_to = fault.peer;
     if (step_ != fault.step) continue;
     if (fault.kind == Kind::kSkip) return false;
     if (fault.kind != Kind::kResize) continue;
@@ -88,12 +89,19 @@ bool FaultInjector::alter(int32_t op, Collective& collective) const {
   return true;
 }
 
+std::optional<RankId> FaultInjector::lost_to(int32_t op) const {
+  for (const Trap& trap : traps_) {
+    if (trap.armed && trap.is_at(op) && trap.fault.kind == Kind::kDrop) return trap.fault.peer;
+  }
+  return {};
+}
+
 void FaultInjector::after_launch() {
   constexpr double kSecondsToReachTheOp = 2;
   for (Trap& trap : traps_) {
     if (!on_gpu_ || !trap.armed || trap.fault.kind > Kind::kHang) continue;
     const Clock::time_point start = Clock::now();
-    while ((progress_.step < step_ || progress_.op < trap.op) &&
+    while ((progress_.step < step_ || progress_.op < trap.ops[pass_]) &&
            seconds_since(start) < kSecondsToReachTheOp) {
       std::this_thread::yield();
     }

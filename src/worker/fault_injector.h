@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "backend/backend.h"
@@ -20,11 +22,12 @@ class FaultInjector {
   void while_loading(double fraction, size_t blocks);
 
   // In the rehearsal, `step` is the round.
-  void begin_step(int64_t step, std::span<const Token> tokens);
-  // After the op's stamp, and before a Start goes to the transport.
+  void begin_step(int64_t step, std::span<const Token> tokens, int32_t pass);
+  // After the op's stamp, and before its communication begins.
   void after_op(int32_t op, Backend& backend);
   // Whether the collective is still to be run.
   bool alter(int32_t op, Collective& collective) const;
+  std::optional<RankId> lost_to(int32_t op) const;  // As in Collective.
   // A GPU reaches an op long after the host, which must therefore wait for it.
   void after_launch();
 
@@ -34,9 +37,11 @@ class FaultInjector {
  private:
   struct Trap {
     Injection fault;
-    int32_t op = kNoOp;
-    bool armed = false;  // In this step.
+    std::vector<int32_t> ops;  // By pass; see targets_of().
+    bool armed = false;        // In this step.
     bool spent = false;
+
+    bool is_at(int32_t op) const { return std::ranges::count(ops, op) > 0; }
   };
 
   static void spring(Trap& trap);
@@ -46,6 +51,7 @@ class FaultInjector {
   std::vector<Trap> traps_;
   Phase phase_ = Phase::kJoin;
   int64_t step_ = 0;
+  int32_t pass_ = 0;
 
   std::vector<Trap> transfer_traps_;
   int64_t pieces_ = 0;

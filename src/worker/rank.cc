@@ -21,7 +21,8 @@ struct Card {
 StepShape decode_shape(const Layout& layout, int64_t step, int32_t rows) {
   return {.step = step,
           .shape_class = ShapeClass::kDecode,
-          .lanes = std::vector(layout.lanes, LaneRows{rows, rows})};
+          .lanes = std::vector(layout.lanes, LaneRows{rows, rows}),
+          .pass = choose_pass(layout.passes(), rows)};
 }
 
 DeviceReport report_of(const DeviceInfo& device, double bandwidth = 0) {
@@ -49,13 +50,18 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
     case Phase::kPreflight:
       backend_->bind(shard_.program, layout().limits);
       if (layout().world_size() > 1) done.card = open_transport(begin.shared_gpus);
-      executor_.emplace(layout(), shard_.program, *backend_, transport_.get(), page_, injector_);
       break;
     case Phase::kConnect:
       if (transport_) done.peer_obstacle = connect(begin.cards);
       break;
     case Phase::kRehearse:
-      if (transport_) rehearse(begin.peer_obstacle);
+      if (!begin.peer_obstacle.empty()) {
+        peers_.reset();
+        setup_.cell.layout.give_up_peer_memory();
+      }
+      executor_.emplace(layout(), shard_.program, *backend_, transport_.get(), peers_.get(), page_,
+                        injector_);
+      if (transport_) rehearse();
       break;
     case Phase::kLoad:
       done.device = load_weights();
@@ -78,12 +84,13 @@ std::string Rank::open_transport(bool shared_gpus) {
       .local_address = setup_.node.address,
       .stream = backend_->stream(),
       .shares_gpu = shared_gpus,
-      .vitals = &page_.vitals};
-  transport_ = layout().device == Device::kCuda ? make_nccl_transport(layout(), link)
-                                                : make_ucx_transport(layout(), link);
-  if (setup_.cell.peer_paths.any()) {
-    peers_ =
-        make_peer_links(layout(), shard_.program, setup_.cell.peer_paths, link, page_.progress);
+      .vitals = &page_.vitals,
+      .point_to_point = point_to_point_patterns(shard_.program)};
+  const bool cuda = layout().device == Device::kCuda;
+  transport_ = cuda ? make_nccl_transport(layout(), link) : make_ucx_transport(layout(), link);
+  if (layout().peer_paths.any()) {
+    peers_ = cuda ? make_cuda_peer_links(layout(), shard_.program, link, page_.progress)
+                  : make_cpu_peer_links(layout(), shard_.program, link);
   }
   return wire::encode(Card{transport_->card(), peers_ ? peers_->card() : ""});
 }
@@ -98,19 +105,10 @@ std::string Rank::connect(std::span<const std::string> cards) {
     for_peers.push_back(std::move(card.peer_memory));
   }
   transport_->connect(for_transport);
-  return peers_ ? peers_->connect(for_peers) : "";
+  return peers_ ? peers_->map_inboxes(for_peers) : "";
 }
 
-void Rank::rehearse(const std::string& peer_obstacle) {
-  if (!peer_obstacle.empty()) peers_.reset();
-  if (peers_) executor_->use_peer_memory(*peers_, setup_.cell.peer_paths);
-  if (!peer_obstacle.empty() && setup_.rank.value == 0) {
-    const bool loses_graphs = !layout().graph_buckets.empty() && !executor_->can_capture();
-    log::warning("no rank uses peer memory after all, but only NCCL: {}{}", peer_obstacle,
-                 loses_graphs ? "; that leaves this expert exchange without CUDA graphs, which the "
-                                "default one would keep"
-                              : "");
-  }
+void Rank::rehearse() {
   CommSelfTest{layout(),     shard_.program, *executor_, *backend_, *transport_,
                peers_.get(), page_,          injector_,  announce_}
       .run();
@@ -150,7 +148,6 @@ void Rank::prepare_steps(int32_t pages) {
   executor_->launch(trial, padding);
   finish();
   for (const int32_t bucket : layout().graph_buckets) {
-    if (!executor_->can_capture()) break;
     StepShape shape = decode_shape(layout(), ++step, bucket);
     shape.graph_bucket = bucket;
     padding = padding_batch(shape, lane);

@@ -42,7 +42,7 @@ class Rank {
 
   std::string open_transport(bool shared_gpus);
   std::string connect(std::span<const std::string> cards);
-  void rehearse(const std::string& peer_obstacle);
+  void rehearse();
   DeviceReport load_weights();
   void prepare_steps(int32_t pages);
   std::string open_transfers(int32_t pages);

@@ -433,8 +433,7 @@ struct Interpreter {
   }
 
   // The transport does these.
-  void operator()(const op::Start& /*op*/) const {}
-  void operator()(const op::Finish& /*op*/) const {}
+  void operator()(const op::Communication auto& /*op*/) const {}
 };
 
 }  // namespace

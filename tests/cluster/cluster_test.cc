@@ -26,7 +26,7 @@ class DiagnosisTest : public ::testing::Test {
       Program& program = programs_.emplace_back(Program{rank});
       for (const char* name : {"first", "second"}) {
         program.add("compute", op::Zero{});
-        program.communicate(name, {.group = {0}});
+        program.communicate(name, op::Start{.group = {0}});
       }
       ranks_.push_back({{.activity = Activity::kAwaitingPeers, .step = 1, .op = kFinish}, true});
     }

@@ -21,12 +21,21 @@ Layout random_layout(Timeline& time, bool large) {
   layout.lanes = large ? 320 / stages / layout.lane_width : time.pick({1, 1, 2, 3});
   for (int stage = 0; stage < stages; ++stage)
     layout.stage_layers.push_back(split(4, stages, stage));
-  if (layout.stage_width() > 1 && time.chance(0.4)) {
+  if (layout.stage_width() > 1 && time.chance(0.6)) {
     layout.expert_sets = layout.stage_width();
-    layout.exchange = ExpertExchange::kAllToAll;
+    layout.exchange = ExchangeForm::kCounted;
   }
   layout.nodes = std::gcd(layout.world_size(), large ? 40 : time.pick({1, 2, 4, 6}));
   layout.groups = make_groups(layout);
+  const int64_t node_ranks = layout.ranks_of_node(0).size();
+  if (layout.exchange == ExchangeForm::kCounted && layout.lanes > 1 &&
+      layout.stage_width() <= kMostPeers && node_ranks % layout.stage_width() == 0) {
+    layout.peer_paths.exchange_tokens = time.pick({0, 4, 4});
+  }
+  if (layout.device == Device::kCuda && layout.lane_width > 1 &&
+      node_ranks % layout.lane_width == 0) {
+    layout.peer_paths.all_reduce_tokens = time.pick({0, 8});
+  }
   const int slots = 1 + time.below(6);
   layout.limits = {.page_size = kPageSize,
                    .context_length = kPageSize * SimulatedCell::kLeastPages,
@@ -83,6 +92,10 @@ class Scenario final : Coordinator::Actions {
 
   uint64_t run() {
     ++census_[fmt::format("cells of {} ranks", layout().world_size() < 320 ? "up to 48" : "320")];
+    if (layout().lanes > 1) {
+      ++census_[fmt::format("cells with the {} exchange",
+                            name_of(layout().passes().back().exchange))];
+    }
     for (int node = 0; node < layout().nodes; ++node) join_after(node, time_.real(0, 0.5));
     faults_left_ = 1 + time_.below(4);
     submit_some();

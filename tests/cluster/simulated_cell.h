@@ -60,6 +60,7 @@ class SimulatedCell {
  private:
   struct QueuedStep {
     int64_t step = 0;
+    Range ops;    // Of its pass.
     Batch batch;  // Only on a rank that samples.
     LaneDelta delta;
     std::vector<PageId> fresh;  // Newly handed out.
@@ -72,6 +73,7 @@ class SimulatedCell {
     bool broken = false;       // It has faulted, and only waits to be ended.
     bool exit_due = false;
     bool tallied = false;
+    bool has_peer_memory = true;
     Position position;
     Position reported;
     Phase finished = Phase::kJoin;

@@ -36,7 +36,10 @@ void SimulatedCell::begin_phase(RankId id, const BeginPhase& begin) {
   }
   rank.phase = begin.phase;
   rank.next_op = 0;
-  if (begin.phase == Phase::kRehearse) return;
+  if (begin.phase == Phase::kRehearse) {
+    rank.has_peer_memory = begin.peer_obstacle.empty();
+    return;
+  }
   if (begin.phase == Phase::kLoad) {
     const bool slow = id.value + 1 == layout_.world_size() && time_.chance(0.03);
     return load(id, 10, slow ? 6 : 0.01);
@@ -74,8 +77,11 @@ void SimulatedCell::end_phase(RankId id) {
   const auto copies = static_cast<int64_t>(cuda() ? 1 : 1 + layout_.cache.host_ratio);
   const int64_t page_bytes = program.cache_bytes_per_token() * layout_.limits.page_size * copies;
   const int64_t memory = program.bytes_in(Storage::kWeight) + capacity_of(id) * page_bytes;
+  const bool obstructed = rank.finished == Phase::kConnect && layout_.peer_paths.any() &&
+                          time_.chance(0.1 / layout_.world_size());
   report(id, PhaseDone{.phase = rank.finished,
-                       .device = {.total_bytes = memory, .free_bytes = int64_t{1} << 40}});
+                       .device = {.total_bytes = memory, .free_bytes = int64_t{1} << 40},
+                       .peer_obstacle = obstructed ? "a peer's memory is out of reach" : ""});
   run_host(id);
 }
 
@@ -83,7 +89,14 @@ void SimulatedCell::launch_step(RankId id, const RunStep& step) {
   Rank& rank = ranks_[id.value];
   require(step.shape.epoch == epoch_, "a step of epoch {} came in epoch {}", step.shape.epoch,
           epoch_);
-  QueuedStep queued{step.shape.step};
+  const std::vector<PassSpec> passes = layout_.passes();
+  const int32_t pass = step.shape.pass;
+  const int32_t tokens = std::ranges::max(step.shape.lanes, {}, &LaneRows::tokens).tokens;
+  const bool fits_next = rank.has_peer_memory && pass + 1 < std::ssize(passes) &&
+                         tokens <= passes[pass + 1].max_tokens;
+  require(tokens <= passes.at(pass).max_tokens && (pass == 0 || rank.has_peer_memory) && !fits_next,
+          "a step of {} tokens a lane named pass {}", tokens, pass);
+  QueuedStep queued{step.shape.step, programs_[id.value].pass(pass)};
   if (rank.slots) {
     for (const PageCopy& load : step.delta.loads) {
       rank.generations[load.page.index] = load.page.generation;
@@ -132,13 +145,14 @@ void SimulatedCell::run_device(RankId id) {
   if (rank.computed == rank.queue.size()) return;
 
   const std::vector<Op>& ops = programs_[id.value].ops;
-  if (rank.next_op == std::ssize(ops)) {
+  const QueuedStep& step = rank.queue[rank.computed];
+  if (rank.next_op == step.ops.end) {
     rank.next_op = 0;
     ++rank.computed;
     return run_host(id);
   }
   if (rank.next_op == 0) {
-    const QueuedStep& step = rank.queue[rank.computed];
+    rank.next_op = static_cast<int32_t>(step.ops.begin);
     rank.position.step = step.step;
     rank.position.op = kNoOp;
     if (step.poisoned) {
@@ -147,7 +161,7 @@ void SimulatedCell::run_device(RankId id) {
     }
   }
   int32_t until = rank.next_op;
-  while (until < std::ssize(ops) && !std::holds_alternative<op::Start>(ops[until].body)) ++until;
+  while (until < step.ops.end && !group_of(ops[until].body).valid()) ++until;
   if (until > rank.next_op) return compute(id, until);
   enter(id, until);
   // The CPU waits at the Finish; a GPU waits at the Start, and stamps the Finish afterwards.
@@ -178,13 +192,17 @@ void SimulatedCell::compute(RankId id, int32_t until) {
 void SimulatedCell::rehearse(RankId id) {
   Rank& rank = ranks_[id.value];
   const std::vector<int32_t>& ops = rehearsed_[id.value];
+  while (!rank.has_peer_memory && rank.next_op < std::ssize(ops) &&
+         uses_peer_memory(programs_[id.value].ops[ops[rank.next_op]].body)) {
+    ++rank.next_op;
+  }
   if (rank.next_op == std::ssize(ops)) {
     rank.next_op = 0;
     return end_phase(id);
   }
   const int32_t index = rank.position.op = ops[rank.next_op++];
   const Op& op = programs_[id.value].ops[index];
-  Call call{std::get<op::Start>(op.body).group, op.name, 1, 64};
+  Call call{group_of(op.body), op.name, 1, 64};
   if (layout_.groups[call.group.value].size() > 2 && springs(id, Trap::kResizeCall)) {
     call.bytes /= 2;
     rank.inside = call.group;
@@ -198,7 +216,7 @@ void SimulatedCell::rehearse(RankId id) {
 
 void SimulatedCell::enter(RankId id, int32_t op) {
   Rank& rank = ranks_[id.value];
-  rank.inside = std::get<op::Start>(programs_[id.value].ops[op].body).group;
+  rank.inside = group_of(programs_[id.value].ops[op].body);
   const Group& group = layout_.groups[rank.inside.value];
   const int member = group.index_of(id);
   if (!rank.phase && springs(id, Trap::kLoseMessage)) {

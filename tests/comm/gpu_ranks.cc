@@ -20,9 +20,8 @@ class NoTransport : public Transport {
  public:
   std::string card() override { return {}; }
   void connect(std::span<const std::string> /*cards*/) override {}
-  Ticket start(const Collective& collective) override {
-    if (collective.counts[0] > 0) fail(ErrorKind::kSystem, "this rank has no NCCL");
-    return 0;
+  Ticket start(const Collective& /*collective*/) override {
+    fail(ErrorKind::kSystem, "this rank has no NCCL");
   }
   void finish(Ticket /*ticket*/) override {}
   void check() override {}
@@ -30,76 +29,102 @@ class NoTransport : public Transport {
 
 class LayerBuilder {
  public:
-  LayerBuilder(const Layout& layout, RankId rank, const MoeSizes& sizes)
+  LayerBuilder(const Layout& layout, RankId rank, const MoeSizes& sizes, bool exchanges)
       : layout_(layout), place_(layout.place_of(rank)), sizes_(sizes) {
     program().rank = rank;
-    const bool counted = layout.exchange == ExpertExchange::kAllToAll;
-    const Rows arriving = counted ? Rows::kReceived : Rows::kStageTokens;
-    sent_ = parcel(Rows::kSent);
-    received_ = parcel(arriving);
-    layers.received = received_.in;
-    results_ = activation(arriving, sizes.hidden, DType::kBF16);
     layers.norm = weight(DType::kF32, 1, sizes.hidden);
+    for (int layer = 0; layer < sizes.layers; ++layer) {
+      const auto [in, experts, weights] = routed_rows(Rows::kTokens);
+      layers.buffers.push_back(
+          {in, experts, weights, activation(Rows::kTokens, sizes.hidden, DType::kBF16)});
+      if (sizes.weights) expert_weights_.push_back(expert_weights());
+    }
+    program().pass_starts.clear();
+    for (const PassSpec& pass : layout.passes()) {
+      begin_pass(pass);
+      for (layer_ = 0; layer_ < sizes.layers; ++layer_) {
+        const Layers::Buffers own = layers.buffers[layer_];
+        if (exchanges && pass.exchange == ExchangeForm::kGathered) {
+          gathered(own);
+          continue;
+        }
+        if (exchanges)
+          pass.exchange == ExchangeForm::kCounted ? counted(own) : device_initiated(own);
+        if (layout.lane_width == 1) continue;
+        communicate("reduce", op::Start{op::Pattern::kAllReduce, layout_.lane_group(place_),
+                                        own.out, own.out, pass.peer_all_reduce});
+      }
+    }
   }
 
   Layers layers;
 
+ private:
   Program& program() { return layers.program; }
 
-  Layers::Buffers begin_layer() {
-    scope_ = fmt::format("layers.{}.moe.", layers.buffers.size());
-    Layers::Buffers own = parcel(Rows::kTokens);
-    own.out = activation(Rows::kTokens, sizes_.hidden, DType::kBF16);
-    return layers.buffers.emplace_back(own);
+  void begin_pass(const PassSpec& pass) {
+    program().pass_starts.push_back(static_cast<int32_t>(program().ops.size()));
+    exchange_ = {pass.exchange, layout_.stage_group(place_),
+                 static_cast<int32_t>(ceil_div(pass.max_tokens, layout_.lane_width)),
+                 sizes_.experts};
+    const Rows arriving =
+        pass.exchange == ExchangeForm::kCounted ? Rows::kReceived : Rows::kStageTokens;
+    sent_ = routed_rows(Rows::kSent);
+    received_ = routed_rows(arriving);
+    layers.received = received_.values;
+    results_ = activation(arriving, sizes_.hidden, DType::kBF16);
   }
 
-  void sum(BufferId out) {
-    program().communicate(scope_ + "reduce",
-                          {op::Pattern::kAllReduce, layout_.lane_group(place_), out, out});
+  void gathered(const Layers::Buffers& own) {
+    round_trip(own, {exchange_, {own.in}, {received_.values}}, {exchange_, results_, own.out});
   }
 
-  void gather(const Layers::Buffers& own) {
-    add("shared", op::Norm{own.in, layers.norm, own.out, 1e-6F});
-    communicate("dispatch", op::Pattern::kAllGather, own.in, received_.in);
-    add("experts", experts());
-    communicate("combine", op::Pattern::kReduceScatter, results_, own.out);
-  }
-
-  void count(const Layers::Buffers& own) {
-    using enum op::Pattern;
+  void counted(const Layers::Buffers& own) {
     const BufferId places = activation(Rows::kTokens, sizes_.top_k, DType::kI32);
     const BufferId counts = activation(Rows::kFixed, layout_.stage_width(), DType::kI32);
+    const BufferId arrivals = activation(Rows::kFixed, layout_.stage_width(), DType::kI32);
     add("clear", op::Zero{counts});
-    add("pack", op::Pack{own.in, own.experts, own.weights, places, counts, sent_.in, sent_.experts,
-                         sent_.weights, sizes_.experts, layout_.lane_width, place_.index});
-    communicate("count", kCounts, counts,
-                activation(Rows::kFixed, layout_.stage_width(), DType::kI32));
-    communicate("dispatch.chosen", kDispatch, sent_.experts, received_.experts);
-    communicate("dispatch.weights", kDispatch, sent_.weights, received_.weights);
+    add("pack",
+        op::Pack{own.in, own.experts, own.weights, places, counts, sent_.values, sent_.experts,
+                 sent_.weights, sizes_.experts, layout_.lane_width, place_.index});
+    round_trip(own, {exchange_, sent_, received_, counts, arrivals},
+               {exchange_, results_, sent_.values});
+    add("unpack", op::Unpack{sent_.values, places, own.out});
+  }
+
+  void device_initiated(const Layers::Buffers& own) {
+    round_trip(
+        own,
+        {exchange_, {own.in, own.experts, own.weights}, received_, {}, {}, sizes_.fp8_dispatch},
+        {exchange_, results_, own.out, own.experts, received_.experts});
+  }
+
+  void round_trip(const Layers::Buffers& own, const op::Dispatch& dispatch,
+                  const op::Combine& combine) {
     const op::Finish arrival{static_cast<int32_t>(program().ops.size())};
-    add("dispatch", op::Start{kDispatch, layout_.stage_group(place_), sent_.in, received_.in});
+    add("dispatch", dispatch);
     add("shared", op::Norm{own.in, layers.norm, own.out, 1e-6F});
     add("dispatch", arrival);
     add("experts", experts());
-    communicate("combine", kReturn, results_, sent_.in);
-    add("unpack", op::Unpack{sent_.in, places, own.out});
-    sum(own.out);
+    communicate("combine", combine);
   }
 
- private:
-  void add(const char* name, const op::Any& body) { program().add(scope_ + name, body); }
-
-  void communicate(const char* name, op::Pattern pattern, BufferId in, BufferId out) {
-    program().communicate(scope_ + name, {pattern, layout_.stage_group(place_), in, out});
+  std::string scoped(const char* name) const {
+    return fmt::format("layers.{}.moe.{}", layer_, name);
+  }
+  void add(const char* name, const op::Any& body) { program().add(scoped(name), body); }
+  void communicate(const char* name, const op::Any& body) {
+    program().communicate(scoped(name), body);
   }
 
   BufferId activation(Rows rows, int64_t cols, DType dtype) {
     Buffer buffer{"activation", Storage::kActivation, dtype, rows, 1, cols};
-    buffer.capacity = largest_extents(layout_, sizes_.top_k).rows_of(buffer);
+    buffer.capacity =
+        largest_extents(layout_, layout_.limits.max_step_tokens, sizes_.top_k).rows_of(buffer);
     return program().add(buffer);
   }
 
-  Layers::Buffers parcel(Rows rows) {
+  op::RoutedRows routed_rows(Rows rows) {
     return {activation(rows, sizes_.hidden, DType::kBF16),
             activation(rows, sizes_.top_k, DType::kI32),
             activation(rows, sizes_.top_k, DType::kF32)};
@@ -110,30 +135,40 @@ class LayerBuilder {
     if (dtype == DType::kF8E4M3) {
       buffer.scales = weight(DType::kF32, rows / kScaleBlock, cols / kScaleBlock);
       buffer.block_rows = buffer.block_cols = kScaleBlock;
+      buffer.input_scale_format = sizes_.fp8_dispatch.value_or(ScaleFormat::kFloat32);
     }
     return program().add(buffer);
   }
 
-  op::Any experts() {
-    if (!sizes_.weights) return op::Norm{received_.in, layers.norm, results_, 1e-6F};
-    const Range held = split(sizes_.experts, layout_.stage_width(), program().rank.value);
-    return op::Experts{
-        .in = received_.in,
-        .experts = received_.experts,
-        .weights = received_.weights,
-        .routed = {weight(*sizes_.weights, held.size() * 2 * kExpertWidth, sizes_.hidden),
-                   weight(*sizes_.weights, held.size() * sizes_.hidden, kExpertWidth)},
-        .out = results_,
-        .first_expert = static_cast<int32_t>(held.begin),
-        .count = static_cast<int32_t>(held.size())};
+  Range held() const {
+    return split(sizes_.experts, layout_.stage_width(), layers.program.rank.value);
+  }
+
+  op::MlpWeights expert_weights() {
+    return {weight(*sizes_.weights, held().size() * 2 * kExpertWidth, sizes_.hidden),
+            weight(*sizes_.weights, held().size() * sizes_.hidden, kExpertWidth)};
+  }
+
+  op::Any experts() const {
+    if (!sizes_.weights) return op::Norm{received_.values, layers.norm, results_, 1e-6F};
+    return op::Experts{.in = received_.values,
+                       .experts = received_.experts,
+                       .weights = received_.weights,
+                       .routed = expert_weights_[layer_],
+                       .out = results_,
+                       .first_expert = static_cast<int32_t>(held().begin),
+                       .count = static_cast<int32_t>(held().size())};
   }
 
   const Layout& layout_;
   Place place_;
   MoeSizes sizes_;
-  std::string scope_;
-  Layers::Buffers sent_;
-  Layers::Buffers received_;
+  std::vector<op::MlpWeights> expert_weights_;  // By layer.
+  int layer_ = 0;
+  // Of the pass at hand.
+  op::Exchange exchange_;
+  op::RoutedRows sent_;
+  op::RoutedRows received_;
   BufferId results_;
 };
 
@@ -156,13 +191,16 @@ SharedGpu::~SharedGpu() {
   std::filesystem::remove_all(folder_, ignored);
 }
 
-Layout gpu_layout(int lanes, int lane_width, int32_t tokens, ExpertExchange exchange) {
+Layout gpu_layout(int lanes, int lane_width, int32_t tokens, ExchangeForm exchange,
+                  bool peer_memory) {
+  const bool exchanges = peer_memory && exchange == ExchangeForm::kCounted;
   return {.device = Device::kCuda,
           .activation_dtype = DType::kBF16,
           .lanes = lanes,
           .lane_width = lane_width,
           .expert_sets = lanes * lane_width,
           .exchange = exchange,
+          .peer_paths = {peer_memory && lane_width > 1 ? tokens : 0, exchanges ? tokens : 0},
           .stage_layers = {{0, 1}},
           .limits = {.page_size = 64,
                      .context_length = 64,
@@ -172,21 +210,12 @@ Layout gpu_layout(int lanes, int lane_width, int32_t tokens, ExpertExchange exch
 }
 
 Layers exchange_layers(const Layout& layout, RankId rank, const MoeSizes& sizes) {
-  LayerBuilder builder(layout, rank, sizes);
-  for (int layer = 0; layer < sizes.layers; ++layer) {
-    if (layout.exchange == ExpertExchange::kAllToAll) {
-      builder.count(builder.begin_layer());
-    } else {
-      builder.gather(builder.begin_layer());
-    }
-  }
-  return builder.layers;
+  return LayerBuilder(layout, rank, sizes, /*exchanges=*/true).layers;
 }
 
 Layers sum_layers(const Layout& layout, RankId rank, int layers, int64_t hidden) {
-  LayerBuilder builder(layout, rank, {.hidden = hidden});
-  for (int layer = 0; layer < layers; ++layer) builder.sum(builder.begin_layer().out);
-  return builder.layers;
+  return LayerBuilder(layout, rank, {.layers = layers, .hidden = hidden}, /*exchanges=*/false)
+      .layers;
 }
 
 GpuRank::GpuRank(ForkedRanks& ranks, const Program& program, const GpuOptions& options)
@@ -211,17 +240,17 @@ GpuRank::GpuRank(ForkedRanks& ranks, const Program& program, const GpuOptions& o
                         .deadline = ranks.deadline,
                         .stream = backend->stream(),
                         .shares_gpu = true,
-                        .vitals = &page.vitals};
+                        .vitals = &page.vitals,
+                        .point_to_point = point_to_point_patterns(program)};
   transport = options.nccl ? make_nccl_transport(layout_, link) : std::make_unique<NoTransport>();
   transport->connect(ranks.swap_cards(rank.value, transport->card()));
   link.deadline = options.deadline;
   link.shares_gpu = !options.as_if_alone;
-  peers = make_peer_links(layout_, program, options.paths, link, page.progress);
-  const std::string obstacle = peers->connect(ranks.swap_cards(rank.value, peers->card()));
+  peers = make_cuda_peer_links(layout_, program, link, page.progress);
+  const std::string obstacle = peers->map_inboxes(ranks.swap_cards(rank.value, peers->card()));
   if (!obstacle.empty()) fail(ErrorKind::kSystem, "{}", obstacle);
 
-  over_nccl.emplace(layout_, program, *backend, transport.get(), page, *injector_);
-  over_peers.emplace(*over_nccl).use_peer_memory(*peers, options.paths);
+  executor_.emplace(layout_, program, *backend, transport.get(), peers.get(), page, *injector_);
   ranks.meet();
 }
 
@@ -229,17 +258,20 @@ StepShape GpuRank::graph_shape(int32_t tokens) const {
   return {.graph_bucket = tokens, .lanes = std::vector(layout_.lanes, LaneRows{tokens})};
 }
 
-void GpuRank::capture(Executor& executor, int32_t tokens) {
-  const StepShape shape = graph_shape(tokens);
+void GpuRank::capture(int32_t pass, int32_t tokens) {
+  StepShape shape = graph_shape(tokens);
+  shape.pass = captured_pass_ = pass;
   Batch batch{.step = ++steps_, .extents = extents_of(layout_, program_.rank, shape)};
-  executor.capture(shape, batch);
+  executor_->capture(shape, batch);
   while (!poll()) continue;
 }
 
-void GpuRank::launch(Executor& executor, StepShape shape) {
+void GpuRank::launch(int32_t pass, StepShape shape) {
   shape.step = ++steps_;
+  shape.pass = pass;
+  if (pass != captured_pass_) shape.graph_bucket = 0;
   Batch batch{.step = shape.step, .extents = extents_of(layout_, program_.rank, shape)};
-  executor.launch(shape, batch);
+  executor_->launch(shape, batch);
 }
 
 bool GpuRank::poll() {
@@ -249,8 +281,8 @@ bool GpuRank::poll() {
   return ended;
 }
 
-void GpuRank::run(Executor& executor, const StepShape& shape) {
-  launch(executor, shape);
+void GpuRank::run(int32_t pass, const StepShape& shape) {
+  launch(pass, shape);
   while (!poll()) continue;
 }
 

@@ -26,8 +26,12 @@ class SharedGpu {
   std::string folder_ = "/tmp/lockstep-mps-XXXXXX";
 };
 
-// `tokens` is the most of one lane.
-Layout gpu_layout(int lanes, int lane_width, int32_t tokens, ExpertExchange exchange);
+// `tokens` is the most of one lane. With `peer_memory` it has two passes, and the second does
+// through peer memory all that can be done so.
+Layout gpu_layout(int lanes, int lane_width, int32_t tokens, ExchangeForm exchange,
+                  bool peer_memory = true);
+inline constexpr int32_t kOverNccl = 0;
+inline constexpr int32_t kOverPeers = 1;
 
 struct MoeSizes {
   int layers = 10;
@@ -37,6 +41,7 @@ struct MoeSizes {
   // Of the experts' weights. Without any, a norm of the rank's own stands in for them, whose bits
   // do not depend on how many rows there are.
   std::optional<DType> weights;
+  std::optional<ScaleFormat> fp8_dispatch;
 };
 
 // Layers that do not depend on each other, so that each can be given its input.
@@ -50,8 +55,8 @@ struct Layers {
 
   Program program;
   std::vector<Buffers> buffers;
-  BufferId received;
-  BufferId norm;  // The weight of every norm.
+  BufferId received;  // In the last pass.
+  BufferId norm;      // The weight of every norm.
 };
 
 // Each has the layout's expert exchange, with a norm in the place of the shared expert.
@@ -60,7 +65,6 @@ Layers exchange_layers(const Layout& layout, RankId rank, const MoeSizes& sizes)
 Layers sum_layers(const Layout& layout, RankId rank, int layers, int64_t hidden);
 
 struct GpuOptions {
-  PeerPaths paths;
   Milliseconds deadline{60'000};  // Of the waits on the device.
   bool as_if_alone = false;       // Launches kernels as on a GPU of its own.
   bool nccl = true;               // Without it, only what goes through peer memory can run.
@@ -72,13 +76,13 @@ class GpuRank {
  public:
   GpuRank(ForkedRanks& ranks, const Program& program, const GpuOptions& options);
 
-  // Every lane with as many tokens, in the graph of that size.
+  // Every lane with as many tokens. It runs from a graph in the pass that has been captured.
   StepShape graph_shape(int32_t tokens) const;
-  void capture(Executor& executor, int32_t tokens);
-  void launch(Executor& executor, StepShape shape);
+  void capture(int32_t pass, int32_t tokens);
+  void launch(int32_t pass, StepShape shape);
   // Whether the step has ended within a moment.
   bool poll();
-  void run(Executor& executor, const StepShape& shape);
+  void run(int32_t pass, const StepShape& shape);
 
   template <class T>
   void write(BufferId buffer, int64_t rows, const T* values) {
@@ -91,15 +95,15 @@ class GpuRank {
   const Program& program_;
   SharedMemory memory_ = SharedMemory::create(sizeof(RankPage));
   std::optional<FaultInjector> injector_;
+  std::optional<Executor> executor_;
   int64_t steps_ = 0;
+  int32_t captured_pass_ = -1;
 
  public:
   RankPage& page = *new (memory_.data()) RankPage;
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Transport> transport;
   std::unique_ptr<PeerLinks> peers;
-  std::optional<Executor> over_nccl;
-  std::optional<Executor> over_peers;
 };
 
 }  // namespace lockstep::test

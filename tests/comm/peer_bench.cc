@@ -30,32 +30,34 @@ void route(GpuRank& gpu, const Layers& layers) {
 }
 
 // The median over some steps.
-double microseconds_a_step(GpuRank& gpu, Executor& executor, int32_t tokens) {
-  if (executor.can_capture()) gpu.capture(executor, tokens);
+double microseconds_a_step(GpuRank& gpu, const Layout& layout, int32_t tokens) {
+  const int32_t pass = layout.peer_paths.any() ? kOverPeers : kOverNccl;
+  if (layout.passes()[pass].exchange != ExchangeForm::kCounted) gpu.capture(pass, tokens);
   std::array<double, 7> times{};
   for (double& time : times) {
     const Clock::time_point start = Clock::now();
-    gpu.run(executor, gpu.graph_shape(tokens));
+    gpu.run(pass, gpu.graph_shape(tokens));
     time = seconds_since(start) * 1e6;
   }
   std::ranges::sort(times);
   return times[times.size() / 2];
 }
 
-void measure(const char* name, Layout layout, const PeerPaths& paths) {
+void measure(const char* name, Layout layout, std::optional<ScaleFormat> fp8 = {}) {
   ForkedRanks ranks(std::move(layout));
   ranks.run_unconnected([&](int rank) {
     MoeSizes sizes = kSizes;
-    sizes.layers = paths.any() ? kLayersOverPeers : kLayersOverNccl;
+    sizes.fp8_dispatch = fp8;
+    sizes.layers = ranks.layout.peer_paths.any() ? kLayersOverPeers : kLayersOverNccl;
     const Layers layers = ranks.layout.lanes > 1
                               ? exchange_layers(ranks.layout, {rank}, sizes)
                               : sum_layers(ranks.layout, {rank}, sizes.layers, sizes.hidden);
-    GpuRank gpu(ranks, layers.program, {.paths = paths});
+    GpuRank gpu(ranks, layers.program, {});
     route(gpu, layers);
     std::string line = fmt::format("{:<36}", name);
     for (const int32_t tokens : kTokens) {
-      line += fmt::format("{:>10.1f}",
-                          microseconds_a_step(gpu, *gpu.over_peers, tokens) / sizes.layers);
+      line +=
+          fmt::format("{:>10.1f}", microseconds_a_step(gpu, ranks.layout, tokens) / sizes.layers);
     }
     if (rank == 0) fmt::print("{}\n", line);
     ranks.meet();
@@ -63,19 +65,18 @@ void measure(const char* name, Layout layout, const PeerPaths& paths) {
 }
 
 void measure_all(int members) {
-  using enum ExpertExchange;
+  using enum ExchangeForm;
   const SharedGpu daemon;
   const int32_t most = kTokens.back();
   fmt::print("{} ranks on one GPU: microseconds a layer, with {}, {} and {} tokens a lane\n",
              members, kTokens[0], kTokens[1], kTokens[2]);
-  const Layout lane = gpu_layout(1, members, most, kGather);
-  measure("all-reduce, peer memory", lane, {.all_reduce = true});
-  measure("all-reduce, NCCL", lane, {});
-  const Layout lanes = gpu_layout(members, 1, most, kAllToAll);
-  measure("exchange, peer memory, FP8", lanes, {.exchange_rows = most, .fp8_dispatch = true});
-  measure("exchange, peer memory, bfloat16", lanes, {.exchange_rows = most});
-  measure("exchange, NCCL, counted", lanes, {});
-  measure("exchange, NCCL, all-gather", gpu_layout(members, 1, most, kGather), {});
+  measure("all-reduce, peer memory", gpu_layout(1, members, most, kGathered));
+  measure("all-reduce, NCCL", gpu_layout(1, members, most, kGathered, false));
+  const Layout lanes = gpu_layout(members, 1, most, kCounted);
+  measure("exchange, peer memory, FP8", lanes, ScaleFormat::kFloat32);
+  measure("exchange, peer memory, bfloat16", lanes);
+  measure("exchange, NCCL, counted", gpu_layout(members, 1, most, kCounted, false));
+  measure("exchange, NCCL, all-gather", gpu_layout(members, 1, most, kGathered, false));
 }
 
 }  // namespace

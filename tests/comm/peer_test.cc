@@ -14,7 +14,7 @@ namespace lockstep::test {
 namespace {
 
 using Values = std::vector<uint16_t>;
-constexpr auto kCounted = ExpertExchange::kAllToAll;
+constexpr auto kCounted = ExchangeForm::kCounted;
 
 class OnGpu : public ::testing::Test {
  protected:
@@ -118,9 +118,9 @@ class Exchanges {
   }
 
   // Each layer's output.
-  std::vector<Values> run(Executor& executor, const Step& step) {
+  std::vector<Values> run(int32_t pass, const Step& step) {
     load(step);
-    gpu.run(executor, step.shape);
+    gpu.run(pass, step.shape);
     std::vector<Values> outputs;
     for (const Layers::Buffers& own : layers.buffers) {
       outputs.push_back(gpu.read(own.out, step.tokens));
@@ -150,33 +150,33 @@ struct Scenario {
   int distinct_steps = 32;
   int steps = 1000;  // Of sizes.layers rounds each.
   bool as_if_alone = false;
+  ScaleFormat scale_format = ScaleFormat::kFloat32;
 };
 
-PeerPaths paths_of(const Scenario& scenario) {
-  return {.all_reduce = scenario.lane_width > 1,
-          .exchange_rows = static_cast<int32_t>(ceil_div(scenario.tokens, scenario.lane_width)),
-          .fp8_dispatch = scenario.fp8};
+MoeSizes sizes_of(const Scenario& scenario) {
+  MoeSizes sizes = scenario.sizes;
+  if (scenario.fp8) sizes.fp8_dispatch = scenario.scale_format;
+  return sizes;
 }
 
 // Lanes are at most two ranks wide, where NCCL's sum can only have the same bits.
 void compare_with_counted_exchange(const Scenario& scenario) {
   ForkedRanks ranks(gpu_layout(scenario.lanes, scenario.lane_width, scenario.tokens, kCounted));
   ranks.run_unconnected([&](int rank) {
-    Exchanges own(ranks, rank, scenario.sizes,
-                  {.paths = paths_of(scenario), .as_if_alone = scenario.as_if_alone});
+    Exchanges own(ranks, rank, sizes_of(scenario), {.as_if_alone = scenario.as_if_alone});
     std::vector<Step> steps;
     std::vector<std::vector<Values>> expected;
     for (int seed = 0; seed < scenario.distinct_steps; ++seed) {
       steps.push_back(own.step_of(seed, own.shape_of(seed)));
-      expected.push_back(own.run(*own.gpu.over_nccl, steps.back()));
+      expected.push_back(own.run(kOverNccl, steps.back()));
     }
-    own.gpu.capture(*own.gpu.over_peers, scenario.tokens);
+    own.gpu.capture(kOverPeers, scenario.tokens);
     int wrong = 0;
     for (int i = 0; i < scenario.steps; ++i) {
       const size_t which = i < std::ssize(steps) ? i : random_bits(0, i) % steps.size();
       // Each rank is sometimes the late one.
       if (random_bits(rank + 1, i) % 64 == 0) std::this_thread::sleep_for(Milliseconds(2));
-      if (own.run(*own.gpu.over_peers, steps[which]) != expected[which] && wrong++ == 0) {
+      if (own.run(kOverPeers, steps[which]) != expected[which] && wrong++ == 0) {
         ADD_FAILURE() << "rank " << rank << " first differs in step " << i << ", of seed " << which;
       }
     }
@@ -225,22 +225,25 @@ TEST_F(WithMps, EightRanksExchangeAtV3sSizes) {
 
 // The counted exchange sends bfloat16, and these inputs do not fit into FP8.
 TEST_F(WithMps, Fp8DispatchChangesNoBitOfFp8Experts) {
-  compare_with_counted_exchange({.lanes = 4,
-                                 .tokens = 256,
-                                 .fp8 = true,
-                                 .sizes = {.layers = 1, .weights = DType::kF8E4M3},
-                                 .distinct_steps = 1,
-                                 .steps = 3});
+  for (const ScaleFormat format : {ScaleFormat::kFloat32, ScaleFormat::kPowerOfTwo}) {
+    compare_with_counted_exchange({.lanes = 4,
+                                   .tokens = 256,
+                                   .fp8 = true,
+                                   .sizes = {.layers = 1, .weights = DType::kF8E4M3},
+                                   .distinct_steps = 1,
+                                   .steps = 3,
+                                   .scale_format = format});
+  }
 }
 
 TEST_F(WithMps, RowsGoOnlyToTheRanksOfTheirExperts) {
   const Scenario scenario{.lanes = 3, .sizes = {.layers = 2}};
   ForkedRanks ranks(gpu_layout(scenario.lanes, 1, scenario.tokens, kCounted));
   ranks.run_unconnected([&](int rank) {
-    Exchanges own(ranks, rank, scenario.sizes, {.paths = paths_of(scenario)});
+    Exchanges own(ranks, rank, sizes_of(scenario), {});
     Step step = own.step_of(0, {.lanes = {{9}, {9}, {9}}});
     step.layers[0] = step.layers[1];
-    own.run(*own.gpu.over_peers, step);
+    own.run(kOverPeers, step);
     const Values received = own.gpu.read(own.layers.received, 27);
     EXPECT_EQ(received == Values(received.size()), rank != 0);
     ranks.meet();
@@ -285,15 +288,14 @@ class Summands {
 void compare_with_plain_sum(int members, int steps, bool as_if_alone = false) {
   constexpr int kLayers = 10;
   constexpr int64_t kHidden = 7168;
-  constexpr int32_t kMostRows = kMostFusedSumBytes / (2 * kHidden);
+  constexpr int32_t kMostRows = kMostPeerSumBytes / (2 * kHidden);
   constexpr int32_t kGraphRows = 3;
-  ForkedRanks ranks(gpu_layout(1, members, kMostRows, ExpertExchange::kGather));
+  ForkedRanks ranks(gpu_layout(1, members, kMostRows, ExchangeForm::kGathered));
   ranks.run_unconnected([&](int rank) {
     const Layers layers = sum_layers(ranks.layout, {rank}, kLayers, kHidden);
-    GpuRank gpu(ranks, layers.program,
-                {.paths = {.all_reduce = true}, .as_if_alone = as_if_alone, .nccl = false});
+    GpuRank gpu(ranks, layers.program, {.as_if_alone = as_if_alone, .nccl = false});
     const Summands summands(members, rank);
-    gpu.capture(*gpu.over_peers, kGraphRows);
+    gpu.capture(kOverPeers, kGraphRows);
     int wrong = 0;
     for (int step = 0; step < steps; ++step) {
       const uint64_t most = step % 100 == 1 ? kMostRows : 5;
@@ -302,7 +304,7 @@ void compare_with_plain_sum(int members, int steps, bool as_if_alone = false) {
       for (int i = 0; i < kLayers; ++i) {
         gpu.write(layers.buffers[i].out, rows, summands.terms(start(i), rows * kHidden).data());
       }
-      gpu.run(*gpu.over_peers,
+      gpu.run(kOverPeers,
               rows == kGraphRows ? gpu.graph_shape(rows) : StepShape{.lanes = {{rows}}});
       for (int i = 0; i < kLayers; ++i) {
         wrong += gpu.read(layers.buffers[i].out, rows) != summands.sums(start(i), rows * kHidden);
@@ -343,13 +345,13 @@ void compare_with_host(const Scenario& scenario) {
   const MoeSizes& sizes = scenario.sizes;
   ForkedRanks ranks(gpu_layout(scenario.lanes, 1, scenario.tokens, kCounted));
   ranks.run_unconnected([&](int rank) {
-    Exchanges own(ranks, rank, sizes, {.paths = paths_of(scenario), .nccl = false});
+    Exchanges own(ranks, rank, sizes_of(scenario), {.nccl = false});
     own.gpu.write(own.layers.norm, 1, std::vector(sizes.hidden, std::ldexp(1.0F, rank)).data());
-    own.gpu.capture(*own.gpu.over_peers, scenario.tokens);
+    own.gpu.capture(kOverPeers, scenario.tokens);
     int wrong = 0;
     for (int seed = 0; seed < scenario.steps; ++seed) {
       const Step step = own.step_of(seed, own.shape_of(seed));
-      const std::vector<Values> outputs = own.run(*own.gpu.over_peers, step);
+      const std::vector<Values> outputs = own.run(kOverPeers, step);
       for (int64_t i = 0; i < int64_t{sizes.layers} * step.tokens; ++i) {
         const int64_t row = i % step.tokens;
         const Step::Layer& layer = step.layers[i / step.tokens];
@@ -386,20 +388,19 @@ void expect_report(const std::string& op, const std::string& group) {
   const Scenario scenario{.lanes = 2, .lane_width = 2, .sizes = {.layers = 3}};
   ForkedRanks ranks(gpu_layout(2, 2, scenario.tokens, kCounted));
   ranks.run_unconnected([&](int rank) {
-    Exchanges own(ranks, rank, scenario.sizes,
-                  {.paths = paths_of(scenario),
-                   .deadline = Milliseconds(rank == 2 ? 2000 : 600'000),
+    Exchanges own(ranks, rank, sizes_of(scenario),
+                  {.deadline = Milliseconds(rank == 2 ? 2000 : 600'000),
                    .injection = "drop,rank=3,peer=2,op=" + op});
     const Step step = own.step_of(0, {.lanes = {{9}, {9}}});
     own.load(step);
     ranks.meet();
     if (rank == 2) {
-      EXPECT_THROW(own.gpu.run(*own.gpu.over_peers, step.shape), Error);
+      EXPECT_THROW(own.gpu.run(kOverPeers, step.shape), Error);
       EXPECT_EQ(own.gpu.peers->overdue_wait().value_or("nothing"),
                 fmt::format("{}: {} waited 2 s on the GPU for rank 3", group, op));
     } else {
       // The others come to wait for rank 2, until they are released.
-      own.gpu.launch(*own.gpu.over_peers, step.shape);
+      own.gpu.launch(kOverPeers, step.shape);
       const RankCounters::Counters& counters = own.gpu.page.vitals.peers[2];
       while (counters.expected == counters.received) ASSERT_FALSE(own.gpu.poll());
     }
@@ -417,7 +418,7 @@ TEST_F(OnGpu, AMissingPeerIsReportedWithLayerAndPhase) {
 }
 
 TEST(WaitWatch, ShowsTheMissingPeerUntilItArrives) {
-  Layout layout = gpu_layout(1, 3, 1, ExpertExchange::kGather);
+  Layout layout = gpu_layout(1, 3, 1, ExchangeForm::kGathered, /*peer_memory=*/false);
   layout.groups = make_groups(layout);
   const Program program = sum_layers(layout, {0}, 4, 8).program;
   const auto page = std::make_unique<RankPage>();

@@ -27,6 +27,7 @@ LAYOUTS = [
     "--tp 2 --pp 3",
     "--tp 6 --dp 3 --enable-dp-attention",
     "--tp 6 --dp 6 --enable-dp-attention --ep 6 --moe-a2a-backend deepep",
+    "--tp 2 --dp 2 --enable-dp-attention --ep 2 --moe-a2a-backend deepep --pp 3",
 ]
 RANKS, NODES, GRACE = 6, 3, 2
 

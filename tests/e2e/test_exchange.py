@@ -6,24 +6,22 @@ import shutil
 import struct
 from contextlib import contextmanager
 
+import exchanges
 import pytest
 from cell import run, serving
 from reference import EXACT, FOLDER, cases_of, check_alone, check_reply, check_together, request_for
 
 MODEL = "deepseek_v3"
 CHUNK = 8
-EXCHANGES = {"gather": "none", "counted": "deepep"}
 
 
-@pytest.fixture(scope="module", params=EXCHANGES)
+@pytest.fixture(scope="module", params=exchanges.FLAGS)
 def exchange(request):
     return request.param
 
 
 def layout_flags(exchange, lanes, width=1):
-    ranks = lanes * width
-    flags = ["--tp", ranks, "--dp", lanes, "--enable-dp-attention", "--ep", ranks]
-    return [*flags, "--moe-a2a-backend", EXCHANGES[exchange], *EXACT]
+    return [*exchanges.layout_flags(exchange, lanes, width), *EXACT]
 
 
 @contextmanager
@@ -31,7 +29,9 @@ def serving_lanes(model, exchange, lanes, width=1, flags=(), env=None):
     """Also checks that the cell ends as it should: idle, sound, and with every page free."""
     flags = [*layout_flags(exchange, lanes, width), "--chunked-prefill-size", CHUNK * lanes, *flags]
     with serving(model, *flags, env=env) as server:
-        assert ("counted all-to-all" in server.nodes[0].log) == (exchange == "counted")
+        # With one lane every rank has every token, and nothing is left to send.
+        alone = lanes == 1 and exchange == "device-initiated"
+        assert exchanges.exchange_in(server.nodes[0].log) == ("counted" if alone else exchange)
         yield server
         cluster = server.settled_cluster()
         assert (cluster["state"], cluster["incidents"]) == ("ready", [])
@@ -168,7 +168,7 @@ VLLM = "--dialect vllm -dp 2 -tp 2 -ep --all2all-backend"
         (f"{VLLM} pplx --disable-custom-all-reduce", "all_to_all", True, False, 128, "is given"),
         (f"{VLLM} deepep_low_latency", "all_to_all", True, True, 128, "is device-initiated"),
         ("--tp 4 --nnodes 2", "gather", True, False, 0, "a lane spans nodes"),
-        (f"--tp 4 --dp 2 {DEEPEP} --device cpu", "all_to_all", False, False, 0, ""),
+        (f"--tp 4 --dp 2 {DEEPEP} --device cpu", "all_to_all", False, False, 32, "float32"),
     ],
 )
 def test_what_goes_through_peer_memory(flags, exchange_name, graphs, all_reduce, rows, note):
@@ -190,7 +190,24 @@ def test_plan_counts_the_inboxes(model_files):
     ours, theirs = direct["ranks"][0], counted["ranks"][0]
     assert ours["inbox_bytes"] == pytest.approx(2 * 8 * 256 * 7168 * 2, rel=0.01)
     others = theirs["total_bytes"] - theirs["kv_bytes"]
-    assert ours["total_bytes"] - ours["kv_bytes"] == others + ours["inbox_bytes"]
+    assert ours["total_bytes"] - ours["kv_bytes"] > others + ours["inbox_bytes"]
+
+
+def test_plan_prints_each_pass_that_will_run():
+    flags = ["--device", "cuda", "--tp", 4, "--dp", 2, *DEEPEP.split()]
+    passes = plan_of(*flags)["ranks"][0]["passes"]
+    assert [one["exchange"] for one in passes] == ["counted", "counted", "device-initiated"]
+    assert passes[-1]["max_tokens"] == 256
+    text = run("plan", "--model-path", FOLDER / MODEL, *flags).stdout
+    assert all(one["ops"] in text for one in passes)
+    decode = passes[-1]["ops"].partition("  layers 1-3\n")[2]
+    assert [line.split()[0] for line in decode.splitlines() if line.startswith("    moe.")] == [
+        *("moe.norm", "moe.route", "moe.dispatch:", "moe.shared", "moe.dispatch:", "moe.experts"),
+        *("moe.combine:", "moe.reduce:"),
+    ]
+    assert "device-initiated dispatch of tokens x 40 bfloat16" in decode
+    assert "capacity 128" in decode and "through peer memory" in decode
+    assert "moe.pack" in passes[0]["ops"] and "peer memory" not in passes[0]["ops"]
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
+import exchanges
 import pytest
 from cell import PATIENCE, PROGRAM, Server, eventually, free_port
 from faults import (
@@ -223,8 +224,8 @@ def test_a_full_log_pipe_holds_up_no_verdict(tmp_path):
 
 
 @pytest.mark.parametrize("value", [b"\xc0\x7f", b"\x80\x7f"], ids=["nan", "infinity"])
-@pytest.mark.parametrize("layout", ["--tp 1", "--tp 2 --dp 2 --enable-dp-attention --ep 2"])
-def test_logits_that_are_not_finite_fail_their_request_only(tmp_path, layout, value):
+@pytest.mark.parametrize("exchange", [None, *exchanges.FLAGS])
+def test_logits_that_are_not_finite_fail_their_request_only(tmp_path, exchange, value):
     # From one token's embedding the value spreads to the router, the cache and the logits.
     model = shutil.copytree(FOLDER / MODEL, tmp_path / "model")
     weights = model / "model.safetensors"
@@ -234,7 +235,8 @@ def test_logits_that_are_not_finite_fail_their_request_only(tmp_path, layout, va
         file.seek(place_of("model.embed_tokens.weight", weights) + token * 40 * 2)
         file.write(value)
     poisoned = request_for(CASES[-1]) | {"input_ids": [*CASES[-1]["prompt"], token, 5]}
-    with Cell("--model-path", model, *layout.split(), "--max-total-tokens", 400) as cell:
+    layout = exchanges.layout_flags(exchange, 2) if exchange else []
+    with Cell("--model-path", model, *layout, "--max-total-tokens", 400) as cell:
         client = cell.ready()
         with Load(client):
             for _ in range(4):

@@ -35,8 +35,8 @@ BUGS = {
     ),
     "diagnosis takes a GPU that has left a collective to be inside it": (
         "src/program/diagnosis.cc",
-        "stamped_start(scene, rank, false)",
-        "stamped_start(scene, rank, BUG)",
+        "stamped_group(cell, rank, false)",
+        "stamped_group(cell, rank, BUG)",
         "expected rank_stalled",
     ),
     "reports of an earlier epoch are believed": (

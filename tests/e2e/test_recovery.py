@@ -44,7 +44,7 @@ def test_the_advice_for_a_lost_message_fits_the_way_that_it_took(peer, advice):
 
 
 def test_a_short_part_of_the_campaign():
-    outcomes, replies = run_faults(LAYOUTS[-1], count=5, seed=1)
+    outcomes, replies = run_faults(LAYOUTS[3], count=5, seed=1)
     assert len({outcome.name for outcome in outcomes}) == 5 and replies > 0
 
 

@@ -206,7 +206,7 @@ TEST_F(PublishedConfig, EachBuildsAndVerifies) {
     verified_programs(model, layout_of(model, {.lane_width = 32}));
     Layout wide = layout_of(model, {.lanes = 32, .lane_width = 2, .expert_sets = 64, .stages = 2});
     verified_programs(model, wide);
-    wide.exchange = ExpertExchange::kAllToAll;
+    wide.exchange = ExchangeForm::kCounted;
     verified_programs(model, wide);
   }
 }
@@ -232,7 +232,7 @@ TEST_F(PublishedConfig, V32ReadsAllIndexKeysButOnlySelectedLatents) {
     const Program program = model.build(layout, {0}).program;
     EXPECT_EQ(program.cache_bytes_per_token(), width * (576 + 128));
     const auto bytes = [&](int64_t context) {
-      const std::vector<int64_t> each = bytes_to_read(layout, program, context, {}, 3);
+      const std::vector<int64_t> each = bytes_to_read(layout, program, 0, context, {}, 3);
       return std::accumulate(each.begin(), each.end(), int64_t{0});
     };
     EXPECT_EQ(bytes(100'000) - bytes(0), width * (100'000 * 128 + 3 * 2048 * 576));

@@ -11,6 +11,7 @@
 #include "base/random.h"
 #include "model/checkpoint.h"
 #include "model/support.h"
+#include "program/exchange.h"
 
 namespace lockstep::test {
 namespace {
@@ -74,7 +75,7 @@ class Cell {
     }
     std::vector<StepOutput> outputs;
     for (Rank& rank : ranks_) {
-      EXPECT_EQ(waiting_at(rank), nullptr) << "stuck at " << rank.shard.program.ops[rank.next].name;
+      EXPECT_FALSE(waiting_at(rank)) << "stuck at " << rank.shard.program.ops[rank.next].name;
       rank.backend->end_step();
       const StepOutput output = rank.backend->collect(Milliseconds(60000)).value();
       if (layout_.samples(rank.shard.program.rank)) outputs.push_back(output);
@@ -91,9 +92,11 @@ class Cell {
     size_t next = 0;
   };
 
-  static const op::Start* waiting_at(const Rank& rank) {
+  // The layouts here have only the gathered exchange, whose ops are one collective each.
+  static std::optional<op::Start> waiting_at(const Rank& rank) {
     const std::vector<Op>& ops = rank.shard.program.ops;
-    return rank.next < ops.size() ? std::get_if<op::Start>(&ops[rank.next].body) : nullptr;
+    if (rank.next == ops.size() || !group_of(ops[rank.next].body).valid()) return {};
+    return collectives_of(ops[rank.next].body).at(0);
   }
 
   static bool has_rows(const Rank& rank, const op::Any& op) {
@@ -102,7 +105,9 @@ class Cell {
     };
     return std::visit(
         [&](const auto& body) {
-          if constexpr (requires { body.out; })
+          if constexpr (op::Communication<std::decay_t<decltype(body)>>)
+            return false;
+          else if constexpr (requires { body.out; })
             return in_use(body.out);
           else if constexpr (requires { body.in; })
             return in_use(body.in);
@@ -117,7 +122,7 @@ class Cell {
   // Up to the next communication.
   static void compute(Rank& rank) {
     const std::vector<Op>& ops = rank.shard.program.ops;
-    for (; rank.next < ops.size() && waiting_at(rank) == nullptr; ++rank.next) {
+    for (; rank.next < ops.size() && !waiting_at(rank); ++rank.next) {
       if (has_rows(rank, ops[rank.next].body)) rank.backend->enqueue(static_cast<int>(rank.next));
     }
   }
@@ -149,12 +154,12 @@ class Cell {
   }
 
   bool try_to_communicate(const Rank& rank) {
-    const op::Start* start = waiting_at(rank);
-    if (start == nullptr) return false;
+    const std::optional<op::Start> start = waiting_at(rank);
+    if (!start) return false;
     std::vector<Rank*> members;
     for (const RankId id : layout_.groups[start->group.value].members) {
-      const op::Start* theirs = waiting_at(*members.emplace_back(&ranks_[id.value]));
-      if (theirs == nullptr || theirs->group != start->group || theirs->pattern != start->pattern) {
+      const auto theirs = waiting_at(*members.emplace_back(&ranks_[id.value]));
+      if (!theirs || theirs->group != start->group || theirs->pattern != start->pattern) {
         return false;
       }
     }

@@ -7,16 +7,20 @@
 #include <functional>
 
 #include "model/model.h"
+#include "program/exchange.h"
 
 namespace lockstep {
 namespace {
+
+constexpr auto kCounted = ExchangeForm::kCounted;
 
 struct Widths {
   int stages;
   int lanes;
   int lane_width;
   int expert_sets;
-  ExpertExchange exchange = ExpertExchange::kGather;
+  ExchangeForm exchange = ExchangeForm::kGathered;
+  PeerPaths peer_paths;
 };
 
 struct Cell {
@@ -31,6 +35,7 @@ Cell build_cell(const Model& model, Widths widths) {
           .lane_width = widths.lane_width,
           .expert_sets = widths.expert_sets,
           .exchange = widths.exchange,
+          .peer_paths = widths.peer_paths,
           .limits = {
               .context_length = 64, .max_running = 4, .max_step_tokens = 16, .max_samples = 8}}};
   Layout& layout = cell.layout;
@@ -51,12 +56,13 @@ Model small_model(const std::string& name) {
 std::vector<int32_t> starts_of(const Program& program) {
   std::vector<int32_t> starts;
   for (int32_t index = 0; index < std::ssize(program.ops); ++index) {
-    if (std::holds_alternative<op::Start>(program.ops[index].body)) starts.push_back(index);
+    if (group_of(program.ops[index].body).valid()) starts.push_back(index);
   }
   return starts;
 }
 
-// Changes the Start at `index`; `next` is the following one, or -1. False if it cannot apply.
+// Changes the op at `index`; `next` begins the following communication of its pass, or is -1.
+// False if it cannot apply.
 using Mutation = std::function<bool(Program&, int32_t index, int32_t next)>;
 
 bool names(const Violation& violation, const std::string& part) {
@@ -65,19 +71,21 @@ bool names(const Violation& violation, const std::string& part) {
 
 // Calls `check` with the verdict on every mutant and the names of the ops involved.
 void for_each_mutant(const Mutation& mutate,
-                     const std::function<void(const Violation&, const std::string& op)>& check) {
-  constexpr auto kCounted = ExpertExchange::kAllToAll;
+                     const std::function<void(const Violation&, const std::string& op)>& check,
+                     int least = 200) {
   const Model model = small_model("deepseek_v3");
   int mutants = 0;
   for (const Widths widths :
        {Widths{1, 1, 3, 1}, Widths{1, 4, 1, 4}, Widths{1, 2, 2, 4, kCounted}, Widths{3, 1, 1, 1},
-        Widths{2, 2, 2, 2}, Widths{2, 2, 1, 2, kCounted}}) {
+        Widths{2, 2, 2, 2}, Widths{2, 2, 1, 2, kCounted}, Widths{1, 2, 2, 4, kCounted, {8, 4}}}) {
     Cell cell = build_cell(model, widths);
     for (Program& program : cell.programs) {
       const Program original = program;
       const std::vector<int32_t> starts = starts_of(original);
       for (size_t i = 0; i < starts.size(); ++i, program = original) {
-        if (!mutate(program, starts[i], i + 1 < starts.size() ? starts[i + 1] : -1)) continue;
+        const bool has_next =
+            i + 1 < starts.size() && original.pass_of(starts[i + 1]) == original.pass_of(starts[i]);
+        if (!mutate(program, starts[i], has_next ? starts[i + 1] : -1)) continue;
         ++mutants;
         const std::string& op = original.ops[starts[i]].name;
         const std::optional<Violation> violation = verify(cell.layout, cell.programs);
@@ -91,7 +99,7 @@ void for_each_mutant(const Mutation& mutate,
       }
     }
   }
-  EXPECT_GT(mutants, 200);
+  EXPECT_GT(mutants, least);
 }
 
 void expect_two_ranks_and_the_op(const Violation& violation, const std::string& op) {
@@ -111,6 +119,7 @@ TEST(Verifier, RejectsEveryDroppedOp) {
       if (!dropped) kept.push_back(op);
     }
     program.ops = kept;
+    for (int32_t& first : program.pass_starts) first = new_index[first];
     return true;
   };
   for_each_mutant(drop, expect_two_ranks_and_the_op);
@@ -126,19 +135,95 @@ TEST(Verifier, RejectsEverySwappedPair) {
 
 TEST(Verifier, RejectsEveryResizedOp) {
   const auto widen = [](Program& program, int32_t index, int32_t /*next*/) {
-    auto& start = std::get<op::Start>(program.ops[index].body);
-    Buffer wider = program[start.in];
+    op::Any& body = program.ops[index].body;
+    auto* start = std::get_if<op::Start>(&body);
+    auto* dispatch = std::get_if<op::Dispatch>(&body);
+    BufferId& in = start      ? start->in
+                   : dispatch ? dispatch->in.values
+                              : std::get<op::Combine>(body).in;
+    Buffer wider = program[in];
     ++wider.cols;
-    const bool in_place = start.in == start.out;
-    start.in = program.add(wider);
-    if (in_place) start.out = start.in;
+    const bool in_place = start != nullptr && in == start->out;
+    in = program.add(wider);
+    if (in_place) start->out = in;
     return true;
   };
   for_each_mutant(widen, expect_two_ranks_and_the_op);
 }
 
+op::Exchange* exchange_in(op::Any& body) {
+  return const_cast<op::Exchange*>(exchange_of(body));
+}
+
+TEST(Verifier, RejectsARankWithAnotherFormCapacityOrCountOfExperts) {
+  const auto change = [](Program& program, int32_t index, int32_t /*next*/) {
+    op::Exchange* exchange = exchange_in(program.ops[index].body);
+    if (exchange == nullptr) return false;
+    const int kind = (index + program.rank.value) % 3;
+    if (kind == 0) ++exchange->capacity;
+    if (kind == 1) ++exchange->expert_count;
+    if (kind == 2) exchange->form = exchange->form == kCounted ? ExchangeForm::kGathered : kCounted;
+    return true;
+  };
+  for_each_mutant(change, expect_two_ranks_and_the_op, 100);
+}
+
+// What the verifier says once `change` has been made to every op of every rank, so that all agree.
+std::string verdict_on(Cell cell, const std::function<void(op::Any&)>& change) {
+  for (Program& program : cell.programs) {
+    for (Op& op : program.ops) change(op.body);
+  }
+  return verify(cell.layout, cell.programs).value_or(Violation{}).message;
+}
+
+TEST(Verifier, RejectsAnExchangeThatAllRanksGetWrongAlike) {
+  const Model model = small_model("deepseek_v3");
+  const auto has = [](const std::string& text, const char* part) {
+    return text.find(part) != std::string::npos;
+  };
+  for (const auto form : {ExchangeForm::kGathered, kCounted, ExchangeForm::kDeviceInitiated}) {
+    SCOPED_TRACE(name_of(form));
+    const Cell cell =
+        build_cell(model, form == ExchangeForm::kGathered ? Widths{1, 2, 1, 2}
+                                                          : Widths{1, 2, 1, 2, kCounted, {0, 4}});
+    const auto resize = [&](int32_t of_dispatch, int32_t of_combine) {
+      return verdict_on(cell, [&](op::Any& body) {
+        op::Exchange* exchange = exchange_in(body);
+        if (exchange == nullptr || exchange->form != form) return;
+        exchange->capacity += std::holds_alternative<op::Dispatch>(body) ? of_dispatch : of_combine;
+      });
+    };
+    EXPECT_EQ(resize(0, 0), "");
+    EXPECT_PRED2(has, resize(-1, -1), "layers.1.moe.dispatch has a capacity of");
+    EXPECT_PRED2(has, resize(0, 1), "layers.1.moe.combine follows no finished dispatch");
+  }
+  Cell cell = build_cell(model, {1, 2, 1, 2, kCounted, {0, 4}});
+  const auto keep = [](op::Any&) {};
+  cell.layout.graph_buckets = {4};
+  EXPECT_EQ(verdict_on(cell, keep), "");
+  cell.layout.nodes = 2;
+  EXPECT_PRED2(has, verdict_on(cell, keep), "peer memory in a group that spans nodes");
+  cell.layout.graph_buckets = {5};
+  EXPECT_PRED2(has, verdict_on(cell, keep), "cannot do inside a graph");
+  cell.layout.peer_paths = {};
+  EXPECT_PRED2(has, verdict_on(cell, keep), "has 2 passes for the layout's 1");
+}
+
+TEST(PointToPoint, EveryPairOfAnAllToAllAndNoneOfAGatheredExchange) {
+  using enum op::Pattern;
+  using Patterns = std::set<std::pair<GroupId, op::Pattern>>;
+  const Model model = small_model("deepseek_v3");
+  EXPECT_EQ(point_to_point_patterns(build_cell(model, {1, 4, 1, 4}).programs[0]), Patterns{});
+  const Cell cell = build_cell(model, {2, 2, 2, 4, kCounted});
+  const Layout& layout = cell.layout;
+  EXPECT_EQ(point_to_point_patterns(cell.programs[4]),
+            (Patterns{{layout.link_to_next_stage({0}), kTransfer},
+                      {layout.stage_group({1}), kCounts},
+                      {layout.lane_group({1}), kGather}}));
+}
+
 TEST(Verifier, RejectsABufferThatTheLargestStepWouldOverrun) {
-  Cell cell = build_cell(small_model("deepseek_v3"), {1, 2, 1, 2, ExpertExchange::kAllToAll});
+  Cell cell = build_cell(small_model("deepseek_v3"), {1, 2, 1, 2, kCounted, {0, 4}});
   for (Buffer& buffer : cell.programs[1].buffers) {
     if (buffer.rows == Rows::kFixed) continue;
     buffer.capacity /= 4;
@@ -155,7 +240,10 @@ TEST(Verifier, RaisesNoFalseAlarm) {
       Widths widths{1 + code % 3, 1 + code / 3 % 3, 1 + code / 9 % 3, 1};
       const int experts = model.facts().experts > 0 ? code / 27 : 0;
       widths.expert_sets = experts == 0 ? 1 : widths.lanes * (experts == 1 ? 1 : widths.lane_width);
-      if (experts == 3 && widths.expert_sets > 1) widths.exchange = ExpertExchange::kAllToAll;
+      if (experts == 3 && widths.expert_sets > 1) widths.exchange = kCounted;
+      const bool peers =
+          widths.exchange == kCounted && widths.lanes * widths.lane_width <= kMostPeers;
+      if (peers) widths.peer_paths = {widths.lane_width > 1 ? 8 : 0, 2 * widths.lane_width};
       const Cell cell = build_cell(model, widths);
       const std::optional<Violation> violation = verify(cell.layout, cell.programs);
       EXPECT_FALSE(violation) << name << ", layout " << code << ": " << violation->message;

@@ -11,9 +11,7 @@
 namespace lockstep::cpu {
 namespace {
 
-// The transport does these.
-void run(Context& /*context*/, const op::Start& /*op*/) {}
-void run(Context& /*context*/, const op::Finish& /*op*/) {}
+void run(Context& /*context*/, const op::Communication auto& /*op*/) {}
 
 // Runs each op to its end inside enqueue(), so a step's output is ready at end_step().
 class CpuBackend final : public Backend {
@@ -108,7 +106,7 @@ class CpuBackend final : public Backend {
     const op::Any& body = context_->program.ops[index].body;
     if (recording_ != nullptr) {
       // A replay cannot call the transport.
-      LOCKSTEP_CHECK(!std::holds_alternative<op::Start>(body));
+      LOCKSTEP_CHECK(!group_of(body).valid());
       recording_->push_back(index);
       return;
     }

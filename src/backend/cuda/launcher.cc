@@ -43,8 +43,11 @@ int64_t Launcher::scratch_bytes(const Program& program) {
 
 Launcher::Launcher(const Program& program, SampleResult* samples, int32_t* touched)
     : samples_(samples) {
-  for (const Op& op : program.ops) {
-    touched_.push_back(std::holds_alternative<op::Experts>(op.body) ? touched++ : nullptr);
+  int32_t* next = touched;
+  for (int32_t op = 0; op < std::ssize(program.ops); ++op) {
+    if (op == program.pass(program.pass_of(op)).begin) next = touched;
+    touched_.push_back(std::holds_alternative<op::Experts>(program.ops[op].body) ? next++
+                                                                                 : nullptr);
   }
 }
 
@@ -61,7 +64,7 @@ void Launcher::settle() {
 template <class Other>
 void Launcher::launch(const Context& context, const Other& op) {
   settle();
-  if constexpr (std::is_same_v<Other, op::Start> || std::is_same_v<Other, op::Finish>) {
+  if constexpr (op::Communication<Other>) {
     stamp_op(context);
   } else {
     run(context, op);

@@ -18,7 +18,8 @@ class Launcher {
   // What the dense products need, with room for their inputs in FP8.
   static int64_t scratch_bytes(const Program& program);
 
-  // On the device: `samples` has an entry for each sample, and `touched` one for each Experts op.
+  // On the device: `samples` has an entry for each sample, and `touched` one for each Experts op
+  // of a pass.
   Launcher(const Program& program, SampleResult* samples, int32_t* touched);
 
   // Launches the op context.stamp.op.

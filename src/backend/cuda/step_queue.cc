@@ -52,7 +52,8 @@ StepQueue::StepQueue(const Program& program, const Limits& limits, cudaStream_t 
       max_pages_(limits.max_running * ceil_div(limits.context_length, limits.page_size)),
       never_begun_(ops_ + 1, kNever),
       slots_(limits.steps_in_flight) {
-  for (const Op& op : program.ops) {
+  // The passes differ only in how they communicate.
+  for (const Op& op : std::span(program.ops).first(program.pass(0).end)) {
     expert_ops_ += std::holds_alternative<op::Experts>(op.body) ? 1 : 0;
     if (const auto* sample = std::get_if<op::Sample>(&op.body)) vocab_size_ = sample->vocab_size;
   }

@@ -49,7 +49,25 @@ class Communicator {
     config.blocking = 0;
     require(ncclCommInitRankConfig(&handle_, group_.size(), id, me_, &config), "joining");
     wait_until("joining", [&] { return settled("joining"); });
-    connect_pairs();
+  }
+
+  // Sends and receives connect on first use, whatever NCCL_RUNTIME_CONNECT says, and each pair then
+  // keeps its buffers. That should happen neither inside a capture nor under a request.
+  void connect_pairs(op::Pattern pattern) const {
+    constexpr std::string_view kAction = "exchanging a first message";
+    const size_t bytes = 2 * sizeof(int32_t) * group_.size();
+    int32_t* memory = nullptr;
+    require(cudaMalloc(&memory, bytes), kAction);
+    require(cudaMemsetAsync(memory, 0, bytes, stream_), kAction);
+    const std::vector<int64_t> ones(group_.size(), 1);
+    enqueue({pattern, {}, DType::kI32, ones, memory, memory + group_.size(), ones});
+    wait_until(kAction, [&] {
+      const cudaError_t status = cudaStreamQuery(stream_);
+      if (status != cudaErrorNotReady) require(status, kAction);
+      return settled(kAction) && status == cudaSuccess;
+    });
+    // Not on failure: cudaFree waits for the device, where a kernel may be stuck.
+    require(cudaFree(memory), kAction);
   }
 
   void enqueue(const Collective& collective) const {
@@ -163,30 +181,6 @@ class Communicator {
             kEnqueueing);
   }
 
-  // Sends and receives connect on first use, whatever NCCL_RUNTIME_CONNECT says. That should happen
-  // neither inside a capture nor under a request, so each pair that a pattern has is used here.
-  void connect_pairs() const {
-    constexpr std::string_view kAction = "exchanging a first message";
-    void* memory = nullptr;
-    require(cudaMalloc(&memory, group_.size() * sizeof(int32_t)), kAction);
-    require(cudaMemsetAsync(memory, 0, group_.size() * sizeof(int32_t), stream_), kAction);
-    Collective first{.pattern = op::Pattern::kGather,
-                     .dtype = DType::kI32,
-                     .counts = std::vector<int64_t>(group_.size(), 1),
-                     .in = memory,
-                     .out = memory};
-    enqueue(first);
-    first.pattern = op::Pattern::kTransfer;
-    if (group_.size() == 2) enqueue(first);
-    wait_until(kAction, [&] {
-      const cudaError_t status = cudaStreamQuery(stream_);
-      if (status != cudaErrorNotReady) require(status, kAction);
-      return settled(kAction) && status == cudaSuccess;
-    });
-    // Not on failure: cudaFree waits for the device, where a kernel may be stuck.
-    require(cudaFree(memory), kAction);
-  }
-
   void wait_until(std::string_view action, const std::function<bool()>& done) const {
     // An enqueue takes microseconds and lies on a step's path; joining takes seconds.
     constexpr Milliseconds kEager{2};
@@ -242,7 +236,8 @@ struct GroupKey {
 // against compute. So there is nothing to do for finish().
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(const Layout& layout, const TransportOptions& options) : layout_(layout) {
+  NcclTransport(const Layout& layout, const TransportOptions& options)
+      : layout_(layout), point_to_point_(options.point_to_point) {
     LOCKSTEP_CHECK(options.deadline.count() > 0);
     comm::prepare_nccl_environment(options);
     for (const GroupId group : comm::groups_of(layout, options.rank)) {
@@ -264,6 +259,9 @@ class NcclTransport final : public Transport {
       LOCKSTEP_CHECK(key != keys.end());
       communicator.join(key->id);
     }
+    for (const auto& [group, pattern] : point_to_point_) {
+      communicators_.at(group).connect_pairs(pattern);
+    }
   }
 
   Ticket start(const Collective& collective) override {
@@ -279,6 +277,7 @@ class NcclTransport final : public Transport {
 
  private:
   const Layout& layout_;
+  std::set<std::pair<GroupId, op::Pattern>> point_to_point_;
   std::map<GroupId, Communicator> communicators_;
   std::vector<GroupKey> keys_;
 };

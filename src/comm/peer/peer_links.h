@@ -8,16 +8,15 @@
 #include <vector>
 
 #include "comm/transport.h"
-#include "plan/peer_paths.h"
 #include "plan/progress.h"
 #include "program/program.h"
 
 namespace lockstep {
 
-// One layer's expert exchange on one rank, in device addresses. Matrices are bfloat16. A member's
-// rows have fixed places among the stage's, after those of the members before it.
-struct RoutedRows {
-  std::vector<int32_t> shares;  // The rows of each member; at most PeerPaths::exchange_rows.
+// The buffers of a device-initiated Dispatch or Combine, as device addresses. A member's rows have
+// fixed places among the stage's, after those of the members before it.
+struct ExchangeBuffers {
+  std::vector<int32_t> shares;  // The rows of each member; at most the exchange's capacity.
 
   // These four begin at this rank's share of its lane's rows.
   const void* in = nullptr;       // [share, hidden]
@@ -32,45 +31,50 @@ struct RoutedRows {
   void* received_weights = nullptr;
   const void* results = nullptr;
 
-  std::optional<RankId> lost_to;  // As in Collective.
+  std::optional<ScaleFormat> fp8;  // As in op::Dispatch.
+  std::optional<RankId> lost_to;   // As in Collective.
 };
 
-// Communication in which kernels write into the memory of other GPUs of their node. Every call
-// enqueues one kernel and may be captured in a graph; `op` is the index of its Start.
+// Communication in which a rank writes into the memory of other ranks of its node. `op` is the
+// index of the op that begins it.
 //
-// A kernel that waits past the deadline, or past the end of this object, traps. So nothing runs on
-// data that never came, and the GPU is of no further use to the process.
+// On a GPU every call enqueues one kernel, and may be captured in a graph. A kernel that waits past
+// the deadline, or past the end of this object, traps: nothing runs on data that never came, and
+// the GPU is of no further use to the process. On the CPU a call returns when it is done, or throws
+// a peer error at the deadline.
 class PeerLinks {
  public:
   virtual ~PeerLinks() = default;
 
-  // As in Transport. connect() returns why a peer's memory is out of reach, or else nothing. If any
-  // rank has such a reason, none may go on to use its links.
+  // As in Transport. map_inboxes() returns why a peer's memory is out of reach, or else nothing. If
+  // any rank has such a reason, none may go on to use its links.
   virtual std::string card() = 0;
-  virtual std::string connect(std::span<const std::string> cards) = 0;
+  virtual std::string map_inboxes(std::span<const std::string> cards) = 0;
 
-  // Whether all_reduce() takes it. The members agree.
-  virtual bool can_sum(const Collective& collective) const = 0;
-  // Adds in float32, in the order of members, and rounds once.
+  // On a GPU only. Adds in float32, in the order of members, and rounds once.
   virtual void all_reduce(int32_t op, const Collective& collective) = 0;
 
   // Every member of the stage calls these three in turn, with or without rows. send() waits for
   // nobody. combine() adds to each row of `out` what returns for it, in the order of op::Unpack.
-  virtual void send(int32_t op, const RoutedRows& rows) = 0;
-  virtual void receive(int32_t op, const RoutedRows& rows) = 0;
-  virtual void combine(int32_t op, const RoutedRows& rows) = 0;
+  virtual void send(int32_t op, const ExchangeBuffers& rows) = 0;
+  virtual void receive(int32_t op, const ExchangeBuffers& rows) = 0;
+  virtual void combine(int32_t op, const ExchangeBuffers& rows) = 0;
 
   // Copies into the RankCounters whom a kernel is waiting for. Call it now and then while waiting.
-  virtual void show_waits() = 0;
+  virtual void show_waits() {}
   // If a kernel has given up: its op, and whom it waited for.
-  virtual std::optional<std::string> overdue_wait() const = 0;
+  virtual std::optional<std::string> overdue_wait() const { return {}; }
 };
 
-// For the calling thread's current GPU, whose backend has `progress`. The options need their
-// vitals, and all references outlive the result. Only the exit of the process frees the memory,
-// since peers may still write to it. Throws if this build has no CUDA.
-std::unique_ptr<PeerLinks> make_peer_links(const Layout& layout, const Program& program,
-                                           const PeerPaths& paths, const TransportOptions& options,
-                                           Progress& progress);
+// For both, the options need their counters, and all references outlive the result.
+//
+// Through memory that the processes share.
+std::unique_ptr<PeerLinks> make_cpu_peer_links(const Layout& layout, const Program& program,
+                                               const TransportOptions& options);
+// For the calling thread's current GPU, whose backend has `progress`. Only the exit of the process
+// frees the memory, since peers may still write to it. Throws if this build has no CUDA.
+std::unique_ptr<PeerLinks> make_cuda_peer_links(const Layout& layout, const Program& program,
+                                                const TransportOptions& options,
+                                                Progress& progress);
 
 }  // namespace lockstep

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "plan/peer_paths.h"
+#include "plan/layout.h"
 
 namespace lockstep::comm {
 

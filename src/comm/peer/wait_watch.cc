@@ -20,8 +20,7 @@ void add_marked(const Group& group, const volatile int32_t* marks, std::vector<i
 WaitWatch::WaitWatch(const Program& program, const Progress& progress, RankCounters& vitals)
     : program_(program), progress_(progress), counters_(vitals), starts_before_{0} {
   for (const Op& op : program.ops) {
-    const bool starts = std::holds_alternative<op::Start>(op.body);
-    starts_before_.push_back(starts_before_.back() + (starts ? 1 : 0));
+    starts_before_.push_back(starts_before_.back() + (group_of(op.body).valid() ? 1 : 0));
   }
 }
 

@@ -17,13 +17,13 @@ namespace lockstep::comm {
 // Passes on what a rank's waiting kernels report, in the terms that diagnosis uses.
 class WaitWatch {
  public:
-  // Every reference here outlives it. A waiting kernel keeps its Start stamped in `progress`.
+  // Every reference here outlives it. A waiting kernel keeps its op stamped in `progress`.
   WaitWatch(const Program& program, const Progress& progress, RankCounters& vitals);
 
   void add(const Group& group, const WaitBoard& board);
 
-  // Each Start counts as one message to and from every peer. The ranks of a stage have the same
-  // Starts, so a peer that has begun the awaited one is seen to have sent what is missing.
+  // Each op that begins communication counts as one message to and from every peer. The ranks of a
+  // stage have the same ones, so a peer that has begun the awaited op has sent what is missing.
   void show();
   std::optional<std::string> overdue(Milliseconds deadline) const;
 

@@ -16,15 +16,6 @@
 namespace lockstep::ucx {
 namespace {
 
-// A peer that is almost done answers sooner than a sleeping rank wakes. So a rank polls for this
-// long first, unless its node's ranks outnumber the processors. A peer on the same machine is worth
-// a longer wait, since the kernel may wake the rank on that peer's core and leave it there a while.
-Milliseconds poll_time(const Layout& layout, RankId rank) {
-  const int64_t ranks = layout.ranks_of_node(layout.node_of(rank)).size();
-  if (ranks > std::thread::hardware_concurrency()) return {};
-  return Milliseconds(layout.nodes == 1 ? 50 : 1);
-}
-
 // A collective between start and finish.
 struct Operation {
   GroupId group;
@@ -50,7 +41,7 @@ class UcxTransport final : public Transport {
       : layout_(layout),
         rank_(options.rank),
         deadline_(options.deadline),
-        poll_time_(poll_time(layout, rank_)),
+        poll_time_(comm::poll_time(layout, rank_)),
         unseen_vitals_(options.vitals == nullptr ? std::make_unique<RankCounters>() : nullptr),
         counters_(options.vitals == nullptr ? *unseen_vitals_ : *options.vitals),
         endpoint_(options.local_address, counters_),

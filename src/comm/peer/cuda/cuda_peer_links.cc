@@ -62,21 +62,20 @@ struct Link {
 
 class CudaPeerLinks final : public PeerLinks {
  public:
-  CudaPeerLinks(const Layout& layout, const Program& program, const PeerPaths& paths,
-                const TransportOptions& options, Progress& progress)
+  CudaPeerLinks(const Layout& layout, const Program& program, const TransportOptions& options,
+                Progress& progress)
       : rank_(options.rank),
         deadline_(options.deadline),
         stream_(static_cast<cudaStream_t>(options.stream)),
-        fp8_(paths.fp8_dispatch),
-        lane_(layout.lane_group(layout.place_of(rank_))),
-        exchange_inbox_(exchange_inbox(layout, program, paths)),
+        exchange_inbox_(exchange_inbox(layout, program)),
         watch_(program, progress, *options.vitals) {
     const Channel blank = blank_channel(layout, options, progress);
-    allocate(inbox_bytes(layout, program, paths));
-    if (paths.all_reduce) sums_ = make_link(layout.groups.at(lane_.value), 0, blank);
+    allocate(inbox_bytes(layout, program));
+    const Place place = layout.place_of(rank_);
+    const int64_t sums = sum_words(layout.peer_paths);
+    if (sums > 0) sums_ = make_link(layout.groups.at(layout.lane_group(place).value), 0, blank);
     if (exchange_inbox_.members > 0) {
-      const GroupId stage = layout.stage_group(layout.place_of(rank_));
-      exchange_ = make_link(layout.groups.at(stage.value), sum_words(paths), blank);
+      exchange_ = make_link(layout.groups.at(layout.stage_group(place).value), sums, blank);
     }
   }
 
@@ -102,7 +101,7 @@ class CudaPeerLinks final : public PeerLinks {
     return obstacle_.empty() ? std::string(handle.reserved, sizeof(handle.reserved)) : "";
   }
 
-  std::string connect(std::span<const std::string> cards) override {
+  std::string map_inboxes(std::span<const std::string> cards) override {
     for (Link* link : {&sums_, &exchange_}) {
       for (int member = 0; member < link->channel.members && obstacle_.empty(); ++member) {
         const RankId peer = link->group->members[member];
@@ -115,22 +114,16 @@ class CudaPeerLinks final : public PeerLinks {
     return obstacle_;
   }
 
-  bool can_sum(const Collective& collective) const override {
-    const int64_t bytes = collective.counts[0] * size_of(collective.dtype);
-    return sums_.group != nullptr && collective.pattern == op::Pattern::kAllReduce &&
-           collective.group == lane_ && collective.dtype == DType::kBF16 && bytes > 0 &&
-           bytes % kWordBytes == 0 && bytes <= kMostFusedSumBytes;
-  }
-
   void all_reduce(int32_t op, const Collective& collective) override {
     const int64_t words = collective.counts[0] * size_of(collective.dtype) / kWordBytes;
+    if (words == 0) return;
     launch_all_reduce(sums_.for_op(op, collective.lost_to), collective.out, static_cast<int>(words),
                       clock_);
   }
 
-  void send(int32_t op, const RoutedRows& rows) override { run(launch_send, op, rows); }
-  void receive(int32_t op, const RoutedRows& rows) override { run(launch_receive, op, rows); }
-  void combine(int32_t op, const RoutedRows& rows) override { run(launch_combine, op, rows); }
+  void send(int32_t op, const ExchangeBuffers& rows) override { run(launch_send, op, rows); }
+  void receive(int32_t op, const ExchangeBuffers& rows) override { run(launch_receive, op, rows); }
+  void combine(int32_t op, const ExchangeBuffers& rows) override { run(launch_combine, op, rows); }
 
   void show_waits() override { watch_.show(); }
   std::optional<std::string> overdue_wait() const override { return watch_.overdue(deadline_); }
@@ -176,17 +169,15 @@ class CudaPeerLinks final : public PeerLinks {
     obstacle_ = fmt::format("rank {} {} ({})", rank_.value, what, cudaGetErrorString(status));
   }
 
-  void run(void (*launch)(const Exchange&), int32_t op, const RoutedRows& rows) const {
+  void run(void (*launch)(const Exchange&), int32_t op, const ExchangeBuffers& rows) const {
     LOCKSTEP_CHECK(std::ssize(rows.shares) == exchange_inbox_.members &&
                    std::ranges::max(rows.shares) <= exchange_inbox_.rows);
-    launch({exchange_.for_op(op, rows.lost_to), exchange_inbox_, rows, fp8_});
+    launch({exchange_.for_op(op, rows.lost_to), exchange_inbox_, rows});
   }
 
   RankId rank_;
   Milliseconds deadline_;
   cudaStream_t stream_;
-  bool fp8_;
-  GroupId lane_;
   ExchangeInbox exchange_inbox_;
   WaitWatch watch_;
 
@@ -200,10 +191,10 @@ class CudaPeerLinks final : public PeerLinks {
 }  // namespace
 }  // namespace comm
 
-std::unique_ptr<PeerLinks> make_peer_links(const Layout& layout, const Program& program,
-                                           const PeerPaths& paths, const TransportOptions& options,
-                                           Progress& progress) {
-  return std::make_unique<comm::CudaPeerLinks>(layout, program, paths, options, progress);
+std::unique_ptr<PeerLinks> make_cuda_peer_links(const Layout& layout, const Program& program,
+                                                const TransportOptions& options,
+                                                Progress& progress) {
+  return std::make_unique<comm::CudaPeerLinks>(layout, program, options, progress);
 }
 
 }  // namespace lockstep

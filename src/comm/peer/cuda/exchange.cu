@@ -3,10 +3,13 @@
 #include "backend/cuda/rounding.cuh"
 #include "comm/peer/cuda/post.cuh"
 
-// The device-initiated expert exchange. A row's choices go to every member, and its values only to
-// those that hold one of its experts. A warp takes a segment of a row, and a lane one word of that.
+// The device-initiated expert exchange, in three kernels: send, receive and combine. A row's
+// choices go to every member, and its values only to those that hold one of its experts.
 //
-// In each of the two phases every member greets every other, even with no row for it. So none can
+// A block has 16 warps, all alike. A warp takes a segment of 32 words of a row, and a lane one word
+// of 16 bytes. Few rows are bound by the latency of one write to a peer, and many by the link.
+//
+// In each of the two phases every member signals every other, even with no row for it. So none can
 // get a phase ahead, and one inbox serves every layer.
 namespace lockstep::comm {
 namespace {
@@ -40,6 +43,7 @@ struct Layer {
   Parts experts;
   Parts stage_rows;
   int own_rows;
+  ScaleFormat scale_format;
 
   const uint4* in;
   const uint32_t* choices;
@@ -83,16 +87,16 @@ __device__ int holder_of_choice(const Layer& layer, const uint32_t* choices, int
 }
 
 // The grid's last warp has the least else to do.
-__device__ bool greets(const Channel& channel) {
+__device__ bool signals(const Channel& channel) {
   return blockIdx.x == gridDim.x - 1 && warp() == kWarps - 1 && lane() < channel.members;
 }
 
-__device__ void greet(const Channel& channel, Phase phase) {
-  if (greets(channel)) post(channel, lane(), phase * kMostPeers + channel.self, {});
+__device__ void send_signals(const Channel& channel, Phase phase) {
+  if (signals(channel)) post(channel, lane(), phase * kMostPeers + channel.self, {});
 }
 
-__device__ void await_greetings(const Channel& channel, Phase phase) {
-  if (greets(channel)) take(channel, from(channel, lane(), phase * kMostPeers + lane()));
+__device__ void await_signals(const Channel& channel, Phase phase) {
+  if (signals(channel)) take(channel, from(channel, lane(), phase * kMostPeers + lane()));
   __syncwarp();
 }
 
@@ -102,14 +106,14 @@ struct Rounded {
 };
 
 // The whole warp calls it, and each lane gives 16 values or null.
-__device__ Rounded round_to_fp8(const uint4* pair) {
+__device__ Rounded round_to_fp8(const uint4* pair, ScaleFormat format) {
   float halves[2][8] = {};
   if (pair != nullptr) {
     cuda::unpack_bf16(pair[0], halves[0]);
     cuda::unpack_bf16(pair[1], halves[1]);
   }
   uint2 codes[2];
-  const float own_scale = cuda::round_group<kGroupLanes>(halves, codes);
+  const float own_scale = cuda::round_group<kGroupLanes>(halves, codes, format);
   const auto scale = [&](int group) {
     return __float_as_uint(__shfl_sync(kWholeWarp, own_scale, group * kGroupLanes));
   };
@@ -132,7 +136,7 @@ template <bool kFp8>
 __global__ __launch_bounds__(kThreads) void send_rows(const __grid_constant__ Channel channel,
                                                       const __grid_constant__ Layer layer) {
   enter(channel);
-  greet(channel, kDispatch);
+  send_signals(channel, kDispatch);
   const ExchangeInbox& inbox = layer.inbox;
   const int words = dispatched_words(inbox, kFp8);
   for_each_segment(layer.own_rows, words, [&](int row, int word) {
@@ -145,26 +149,25 @@ __global__ __launch_bounds__(kThreads) void send_rows(const __grid_constant__ Ch
     }
     Rounded sent{};
     if (kFp8) {
-      sent = round_to_fp8(word < words ? values + 2 * word : nullptr);
+      sent = round_to_fp8(word < words ? values + 2 * word : nullptr, layer.scale_format);
     } else if (word < words) {
       sent.values = values[word];
     }
     const uint32_t takers = __reduce_or_sync(kWholeWarp, 1U << holder);
-    const int64_t parcel = inbox.parcel(channel.self, row);
+    const int64_t slot = inbox.slot(channel.self, row);
     for (int member = 0; member < channel.members; ++member) {
-      if (has_choice) post(channel, member, parcel + inbox.row_words + word, choice);
+      if (has_choice) post(channel, member, slot + inbox.row_words + word, choice);
       if ((takers >> member & 1) == 0) continue;
-      if (word < words) post(channel, member, parcel + word, sent.values);
-      if (kFp8 && lane() == 0)
-        post(channel, member, parcel + words + word / kWarpSize, sent.scales);
+      if (word < words) post(channel, member, slot + word, sent.values);
+      if (kFp8 && lane() == 0) post(channel, member, slot + words + word / kWarpSize, sent.scales);
     }
   });
 }
 
-__device__ Source parcel_word(const Channel& channel, const Layer& layer, int row, int word) {
+__device__ Source slot_word(const Channel& channel, const Layer& layer, int row, int word) {
   const int member = layer.stage_rows.owner(row);
   return from(channel, member,
-              layer.inbox.parcel(member, row - layer.stage_rows.begins[member]) + word);
+              layer.inbox.slot(member, row - layer.stage_rows.begins[member]) + word);
 }
 
 // The whole warp calls it. Returns whether the row's values are coming too.
@@ -173,7 +176,7 @@ __device__ bool receive_choices(const Channel& channel, const Layer& layer, int 
   bool held = false;
   if (row < layer.stage_rows.end() && lane() < top_k) {
     const uint4 choice =
-        take(channel, parcel_word(channel, layer, row, layer.inbox.row_words + lane()));
+        take(channel, slot_word(channel, layer, row, layer.inbox.row_words + lane()));
     layer.received_choices[row * top_k + lane()] = choice.x;
     layer.received_weights[row * top_k + lane()] = choice.y;
     held = layer.experts.owner(choice.x) == channel.self;
@@ -185,12 +188,12 @@ template <bool kFp8>
 __device__ void receive_segment(const Channel& channel, const Layer& layer, int row, int segment) {
   const int words = dispatched_words(layer.inbox, kFp8);
   const int word = segment * kWarpSize + lane();
-  const Source source = parcel_word(channel, layer, row, word);
+  const Source source = slot_word(channel, layer, row, word);
   uint4 values = word < words ? peek(source.place) : uint4{};
   float scale = 1;
   if (kFp8) {
     uint4 scales{};
-    if (lane() == 0) scales = take(channel, parcel_word(channel, layer, row, words + segment));
+    if (lane() == 0) scales = take(channel, slot_word(channel, layer, row, words + segment));
     const uint32_t of_groups[] = {scales.x, scales.y, scales.z, scales.w};
 #pragma unroll
     for (int group = 0; group < 4; ++group) {
@@ -215,7 +218,7 @@ __global__ __launch_bounds__(kThreads) void receive_rows(const __grid_constant__
                                                          const __grid_constant__ Layer layer) {
   __shared__ bool coming[kWarps];
   enter(channel);
-  await_greetings(channel, kDispatch);
+  await_signals(channel, kDispatch);
   const int segments = segments_in(dispatched_words(layer.inbox, kFp8));
   for (int first = blockIdx.x; first < layer.stage_rows.end(); first += kWarps * gridDim.x) {
     const bool held = receive_choices(channel, layer, first + warp() * gridDim.x);
@@ -234,7 +237,7 @@ __global__ __launch_bounds__(kThreads) void receive_rows(const __grid_constant__
 __global__ __launch_bounds__(kThreads) void combine_rows(const __grid_constant__ Channel channel,
                                                          const __grid_constant__ Layer layer) {
   enter(channel);
-  greet(channel, kCombine);
+  send_signals(channel, kCombine);
   const ExchangeInbox& inbox = layer.inbox;
   const int words = inbox.row_words;
   for_each_segment(layer.stage_rows.end(), words, [&](int row, int word) {
@@ -247,7 +250,7 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const __grid_constant__
     post(channel, member, inbox.returned(channel.self, own_row) + word, result);
   });
 
-  await_greetings(channel, kCombine);
+  await_signals(channel, kCombine);
   for_each_segment(layer.own_rows, words, [&](int row, int word) {
     const int holder = holder_of_choice(layer, layer.choices, row);
     uint32_t senders = 0;  // Four bits each, in the order of their first choices.
@@ -267,9 +270,10 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const __grid_constant__
 }
 
 Layer layer_of(const Exchange& exchange) {
-  const RoutedRows& rows = exchange.rows;
+  const ExchangeBuffers& rows = exchange.rows;
   Layer layer{.inbox = exchange.inbox,
               .own_rows = rows.shares[exchange.channel.self],
+              .scale_format = rows.fp8.value_or(ScaleFormat::kFloat32),
               .in = static_cast<const uint4*>(rows.in),
               .choices = static_cast<const uint32_t*>(rows.experts),
               .weights = static_cast<const uint32_t*>(rows.weights),
@@ -291,15 +295,15 @@ Layer layer_of(const Exchange& exchange) {
 
 void launch_send(const Exchange& exchange) {
   const Layer layer = layer_of(exchange);
-  launch(exchange.fp8 ? send_rows<true> : send_rows<false>,
-         layer.own_rows * segments_in(dispatched_words(layer.inbox, exchange.fp8)), kThreads,
-         exchange.channel, layer);
+  launch(exchange.rows.fp8 ? send_rows<true> : send_rows<false>,
+         layer.own_rows * segments_in(dispatched_words(layer.inbox, exchange.rows.fp8.has_value())),
+         kThreads, exchange.channel, layer);
 }
 
 void launch_receive(const Exchange& exchange) {
   const Layer layer = layer_of(exchange);
-  launch(exchange.fp8 ? receive_rows<true> : receive_rows<false>, layer.stage_rows.end(), kThreads,
-         exchange.channel, layer);
+  launch(exchange.rows.fp8 ? receive_rows<true> : receive_rows<false>, layer.stage_rows.end(),
+         kThreads, exchange.channel, layer);
 }
 
 void launch_combine(const Exchange& exchange) {

@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
-#include "comm/peer/inbox.h"
 #include "comm/peer/peer_links.h"
 #include "comm/peer/wait_board.h"
+#include "program/inbox.h"
 
 namespace lockstep::comm {
 
@@ -35,8 +35,7 @@ void launch_all_reduce(const Channel& channel, void* data, int words, uint32_t* 
 struct Exchange {
   const Channel& channel;
   const ExchangeInbox& inbox;
-  const RoutedRows& rows;
-  bool fp8;
+  const ExchangeBuffers& rows;
 };
 
 void launch_send(const Exchange& exchange);

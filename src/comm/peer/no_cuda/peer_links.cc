@@ -4,8 +4,8 @@
 
 namespace lockstep {
 
-std::unique_ptr<PeerLinks> make_peer_links(const Layout&, const Program&, const PeerPaths&,
-                                           const TransportOptions&, Progress&) {
+std::unique_ptr<PeerLinks> make_cuda_peer_links(const Layout&, const Program&,
+                                                const TransportOptions&, Progress&) {
   fail_input("this build has no CUDA: build with -DLOCKSTEP_CUDA=ON, or use --device cpu");
 }
 
