@@ -10,7 +10,7 @@ endfunction()
 function(lockstep_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;USES" ${ARGN})
   add_executable(${name}_test ${ARG_SOURCES})
-  target_link_libraries(${name}_test PRIVATE ${ARG_USES} lockstep_test_support GTest::gtest_main)
+  target_link_libraries(${name}_test PRIVATE ${ARG_USES} lockstep_test_main)
   # Optimising test bodies triples their compile time and buys nothing.
   target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60

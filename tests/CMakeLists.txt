@@ -4,6 +4,10 @@ include(GoogleTest)
 add_library(lockstep_test_support INTERFACE)
 target_include_directories(lockstep_test_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(lockstep_test_support INTERFACE lockstep_base GTest::gtest)
+add_library(lockstep_test_main STATIC support/main.cc)
+target_link_libraries(lockstep_test_main PUBLIC lockstep_test_support)
+add_executable(planted_skips support/planted_skips.cc)
+target_link_libraries(planted_skips PRIVATE lockstep_test_main)
 
 # Tests run from the repository root and name their data by relative paths.
 foreach(folder IN LISTS LOCKSTEP_FOLDERS)
@@ -11,7 +15,9 @@ foreach(folder IN LISTS LOCKSTEP_FOLDERS)
     add_subdirectory(${folder})
   endif()
 endforeach()
-add_subdirectory(fuzz)
+if(NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(fuzz)
+endif()
 
 # Two types of one name link without a word, and then share their implicit members and containers.
 # They meet in this one file, which includes every header that is not for CUDA or a single target.

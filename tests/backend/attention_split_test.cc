@@ -44,39 +44,31 @@ Work many_prompts() {
   return work;
 }
 
-#define SKIP_ON_CPU() \
-  if (on_cpu()) GTEST_SKIP() << "only the CUDA kernels divide work like this"
-
-TEST_P(Ops, AttentionSharesOutLopsidedRows) {
-  SKIP_ON_CPU();
+TEST_P(Cuda, AttentionSharesOutLopsidedRows) {
   check_split(GetParam(), MlaShape{20}, {lopsided_rows(), decodes(2, 5000, 700)});
   check_split(GetParam(), GqaShape{36, 2, 128}, {lopsided_rows(), decodes(1, 9000)});
 }
 
-TEST_P(Ops, AttentionJoinsThePiecesOfAContext) {
-  SKIP_ON_CPU();
+TEST_P(Cuda, AttentionJoinsThePiecesOfAContext) {
   // With so few new tokens, contexts are expanded 256 keys at a time, and then 1,280.
   check_split(GetParam(), MlaShape{2},
               {{{250, 20}}, {{236, 20}}, {{256, 20}}, {{500, 13}, {760, 7}}});
   check_split(GetParam(), MlaShape{1}, {{{1140, 150}}, {{1200, 150}}});
 }
 
-TEST_P(Ops, AttentionTakesALongContextAFewHeadsAtATime) {
-  SKIP_ON_CPU();
+TEST_P(Cuda, AttentionTakesALongContextAFewHeadsAtATime) {
   Platform small = GetParam();
   small.multiprocessors = 1;
   // All 11 heads have room for 256 keys, 6 for 384, 3 for 896, and 2 for 1,408.
   check_split(small, MlaShape{11}, {{{300, 20}}, {{800, 20}}, {{40, 1}, {1900, 12}, {0, 7}}});
 }
 
-TEST_P(Ops, AttentionTakesManyPromptsAndLongOnes) {
-  SKIP_ON_CPU();
+TEST_P(Cuda, AttentionTakesManyPromptsAndLongOnes) {
   check_split(GetParam(), MlaShape{2}, {many_prompts(), {{0, 128}, {0, 129}, {100, 420}}});
   check_split(GetParam(), GqaShape{18, 2, 64}, {many_prompts(), {{650, 130}}});
 }
 
-TEST_P(Ops, AttentionRefusesShapesWithoutAKernel) {
-  SKIP_ON_CPU();
+TEST_P(Cuda, AttentionRefusesShapesWithoutAKernel) {
   const auto bind = [](const Platform& platform, const auto& shape) {
     Bench bench(platform, "", {decodes(1)});
     add_attention(bench, shape);

@@ -32,8 +32,9 @@ struct Platform {
 
 // Every type on the best instruction set, each lesser one that this processor has, and CUDA.
 std::vector<Platform> platforms();
+std::vector<Platform> platforms_on(Device device);
 
-// The fixture of the op suite. It skips where the platform is missing.
+// The fixture of the op suite. It skips CUDA where there is no GPU.
 class Ops : public ::testing::TestWithParam<Platform> {
  protected:
   void SetUp() override;
@@ -43,6 +44,9 @@ class Ops : public ::testing::TestWithParam<Platform> {
 
 // For costly cases: one CPU platform, and CUDA.
 class LargeOps : public Ops {};
+
+// For what only the CUDA backend does.
+class Cuda : public Ops {};
 
 // The blocks of an FP8 matrix, each of which has a scale.
 struct Blocks {

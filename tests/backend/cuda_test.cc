@@ -11,8 +11,6 @@ namespace {
 
 using enum Bench::Role;
 
-class Cuda : public Ops {};
-
 TEST_P(Cuda, ProductsTooLargeToStream) {
   Bench bench(GetParam(), "", steps_of({130, 200}));
   const BufferId in = bench.input(1032);
@@ -220,15 +218,6 @@ TEST_P(Cuda, NamesWhatDoesNotFit) {
   EXPECT_TRUE(fails_with([&] { bench.backend().allocate_pages(int64_t{1} << 26); },
                          {"out of GPU memory: cache needs"}));
 }
-
-std::vector<Platform> cuda_platforms() {
-  std::vector<Platform> all = platforms();
-  std::erase_if(all, [](const Platform& platform) { return platform.device != Device::kCuda; });
-  return all;
-}
-
-INSTANTIATE_TEST_SUITE_P(, Cuda, ::testing::ValuesIn(cuda_platforms()),
-                         ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace lockstep::test

@@ -34,12 +34,9 @@ void put_on_int8_grid(Matrix& matrix, int64_t group, float unit) {
   put_on_grid(matrix, group, 254, unit, [](uint64_t /*key*/) { return -127; });
 }
 
+// Only the CPU rounds weights to integers.
 class NarrowOps : public Ops {
  protected:
-  void SetUp() override {
-    if (!on_cpu()) GTEST_SKIP() << "only the CPU rounds weights to integers";
-  }
-
   // With kNone, the weights are left to the bfloat16 kernel if there is one.
   static void for_each_form(const std::vector<Work>& steps,
                             const std::function<void(Bench&, Quantization)>& build) {
@@ -86,7 +83,7 @@ class NarrowOps : public Ops {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, NarrowOps, ::testing::ValuesIn(platforms()),
+INSTANTIATE_TEST_SUITE_P(, NarrowOps, ::testing::ValuesIn(platforms_on(Device::kCpu)),
                          ::testing::PrintToStringParamName());
 
 TEST_P(NarrowOps, Linear) {
@@ -147,7 +144,7 @@ TEST_P(NarrowOps, MlpAndExperts) {
 
 TEST(Bf16Products, RoundInputsOnlyWhereAllowed) {
   hwy::DisableTargets(0);
-  if (cpu::best_kernels().bf16 == nullptr) GTEST_SKIP() << "this processor lacks AVX-512 BF16";
+  const bool able = cpu::best_kernels().bf16 != nullptr;  // It takes AVX-512 BF16.
   for (const bool allowed : {false, true}) {
     Bench bench({.weights = DType::kBF16, .bf16_products = allowed}, "", {decodes(1)});
     const op::Linear linear{bench.input(1), bench.matrix(1, 1), bench.output(1)};
@@ -157,7 +154,7 @@ TEST(Bf16Products, RoundInputsOnlyWhereAllowed) {
     bench.prepare(bench.batches()[0]);
     bench.submit(bench.batches()[0]);
     bench.collect();
-    EXPECT_EQ(bench.read(linear.out, 1)[0][0], allowed ? 1 + 0x1p-7F : 1 + 0x3p-9F);
+    EXPECT_EQ(bench.read(linear.out, 1)[0][0], allowed && able ? 1 + 0x1p-7F : 1 + 0x3p-9F);
   }
 }
 

@@ -4,21 +4,10 @@
 
 #include "backend/bench.h"
 #include "backend/cpu/kernels.h"
-#include "base/error.h"
+#include "support/gpu.h"
 
 namespace lockstep::test {
 namespace {
-
-// Empty if there is a GPU to run on.
-std::string why_no_cuda() {
-  alignas(4096) static Progress progress;
-  try {
-    make_cuda_backend({.progress = &progress});
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "";
-}
 
 std::string instruction_set_without(int64_t disabled_targets) {
   hwy::DisableTargets(disabled_targets);
@@ -50,15 +39,23 @@ std::vector<Platform> platforms() {
   return all;
 }
 
+std::vector<Platform> platforms_on(Device device) {
+  std::vector<Platform> all = platforms();
+  std::erase_if(all, [&](const Platform& platform) { return platform.device != device; });
+  return all;
+}
+
 void Ops::SetUp() {
   if (on_cpu()) return;
-  static const std::string reason = why_no_cuda();
-  if (!reason.empty()) GTEST_SKIP() << reason;
+  if (!machine_has_gpu()) GTEST_SKIP() << kNoGpu;
+  if (!built_with_cuda()) GTEST_SKIP() << "this build has no CUDA";
 }
 
 INSTANTIATE_TEST_SUITE_P(, Ops, ::testing::ValuesIn(platforms()),
                          ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, LargeOps, ::testing::ValuesIn(main_platforms()),
+                         ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Cuda, ::testing::ValuesIn(platforms_on(Device::kCuda)),
                          ::testing::PrintToStringParamName());
 
 }  // namespace lockstep::test

@@ -5,14 +5,14 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
+from strict_skips import NO_GPU, machine_has_gpu
 
 
 def needs_gpu() -> None:
-    if not Path("/dev/nvidiactl").exists():
-        pytest.skip("this machine has no GPU", allow_module_level=True)
+    if not machine_has_gpu():
+        pytest.skip(NO_GPU, allow_module_level=True)
 
 
 @contextmanager

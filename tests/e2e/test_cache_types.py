@@ -17,9 +17,10 @@ def test_fp8_matches_transformers_with_its_cache_rounded_alike(name, flags):
 def test_a_bfloat16_cache_does_not_let_float32_round_the_inputs_of_products():
     def logprobs(*flags):
         with serving(FOLDER / "llama", "--skip-tokenizer-init", *flags) as server:
-            if "AVX512_VNNI_BF16" not in server.nodes[0].log:
-                pytest.skip("only a processor with AVX-512 BF16 rounds them")
+            able = "AVX512_VNNI_BF16" in server.nodes[0].log
             reply = server.ok("/generate", request_for(cases_of("llama")[-1]))
-        return reply["meta_info"]["input_token_logprobs"]
+        return able, reply["meta_info"]["input_token_logprobs"]
 
-    assert logprobs("--dtype", "float32", "--kv-cache-dtype", "bf16") != logprobs()
+    able, rounded = logprobs()
+    _, exact = logprobs("--dtype", "float32", "--kv-cache-dtype", "bf16")
+    assert (exact != rounded) == able  # Only a processor with AVX-512 BF16 ever rounds them.

@@ -1,10 +1,14 @@
 lockstep_test(preflight SOURCES checks_test.cc links_test.cc USES lockstep_doctor)
 
-if(LOCKSTEP_WITH_CUDA)
+# The fake drivers need only CUDA's header, so a build for the CPU has them too.
+get_filename_component(nvcc_folder "${NVCC}" DIRECTORY)
+find_path(CUDA_HEADER_DIR cuda.h HINTS ${nvcc_folder}/.. ENV CUDA_HOME /usr/local/cuda
+          PATH_SUFFIXES include)
+if(CUDA_HEADER_DIR)
   # Once under each library's name: dlopen takes a loaded library before it searches.
   set(folder ${CMAKE_CURRENT_BINARY_DIR}/fake_drivers)
   add_library(fake_drivers OBJECT fake_drivers.cc)
-  target_include_directories(fake_drivers SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_include_directories(fake_drivers SYSTEM PRIVATE ${CUDA_HEADER_DIR})
   set_target_properties(fake_drivers PROPERTIES POSITION_INDEPENDENT_CODE ON)
   foreach(name cuda nvidia-ml ibverbs)
     add_library(fake_${name} SHARED $<TARGET_OBJECTS:fake_drivers>)
