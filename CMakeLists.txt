@@ -10,8 +10,9 @@ include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 include(cmake/embed.cmake)
+include(cmake/precompile.cmake)
 
-# In dependency order: a folder links only folders that come before it.
+# A folder includes and links only those before it; scripts/check_includes.py holds them to that.
 set(LOCKSTEP_FOLDERS base plan preflight program model control sched backend comm worker cluster
                      text api router config launch generate bench loadgen doctor fleet planner cli)
 foreach(folder IN LISTS LOCKSTEP_FOLDERS)

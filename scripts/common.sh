@@ -3,6 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 SMALL_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+SANITIZER_PACKAGES=(clang-22 libclang-rt-22-dev)
 
 # Installs those of the named packages that are missing.
 install_packages() {
@@ -23,14 +24,19 @@ install_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}"
 }
 
-# build PRESET TARGET. Warnings are errors where CI is set.
-build() {
-  local packages errors=OFF
+prepare_build() {
+  local packages
   mapfile -t packages < <(grep -v '^#' scripts/packages.txt)
   install_packages "${packages[@]}"
+}
+
+# build PRESET TARGET... Warnings are errors where CI is set.
+build() {
+  local errors=OFF
+  prepare_build
   [[ -z "${CI:-}" ]] || errors=ON
   cmake --preset "$1" -DLOCKSTEP_WERROR=$errors --log-level=NOTICE >/dev/null
-  cmake --build --preset "$1" --target "$2" --parallel "$(nproc)"
+  cmake --build --preset "$1" --parallel "$(nproc)" --target "${@:2}"
 }
 
 # Makes .venv hold what a requirements file lists.
@@ -40,15 +46,17 @@ install_python() {
   .venv/bin/pip install --quiet --disable-pip-version-check --requirement "$1"
 }
 
-# prepare_tests BUILD_FOLDER. Gets what the end-to-end tests use.
 prepare_tests() {
   install_packages curl iproute2 util-linux
   install_python tests/requirements.txt
-  if [[ -z "${LOCKSTEP_SMALL_MODEL:-}" ]]; then
+}
+
+# download_small_model BUILD_FOLDER. Outside CI, a failure only skips the tests that need it.
+download_small_model() {
+  export LOCKSTEP_SMALL_MODEL=${LOCKSTEP_SMALL_MODEL:-}
+  [[ -n "$LOCKSTEP_SMALL_MODEL" ]] ||
     LOCKSTEP_SMALL_MODEL=$("$1/lockstep" download "$SMALL_MODEL") ||
-      echo "The tests that need $SMALL_MODEL will be skipped." >&2
-    export LOCKSTEP_SMALL_MODEL
-  fi
+    [[ -z "${CI:-}" ]]
 }
 
 prepare_lint() {

@@ -14,4 +14,4 @@ lockstep_library(comm
   PRIVATE PkgConfig::UCX Threads::Threads ${gpu_libraries})
 
 # At -O2, GCC does not vectorise the loop that sums.
-set_source_files_properties(ucx/schedule.cc PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(ucx/schedule.cc PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
