@@ -13,7 +13,7 @@ include(cmake/embed.cmake)
 include(cmake/precompile.cmake)
 
 # A folder includes and links only those before it; scripts/check_includes.py holds them to that.
-set(LOCKSTEP_FOLDERS base plan preflight program model control sched backend comm worker cluster
+set(LOCKSTEP_FOLDERS base net plan preflight program model control sched backend comm worker cluster
                      text api router config launch generate bench loadgen doctor fleet planner cli)
 foreach(folder IN LISTS LOCKSTEP_FOLDERS)
   add_subdirectory(src/${folder})

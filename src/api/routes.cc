@@ -155,7 +155,7 @@ constexpr Route kRoutes[] = {
     {"GET", "/get_server_info", describing<describe_server>},
     {"GET", "/server_info", describing<describe_server>},
     {"GET", "/tokenizer_info", describing<describe_tokenizer>},
-    {"GET", kLinkPath, link, AccessLevel::kAdmin},
+    {"GET", kLinkPath, link, AccessLevel::kPublic},  // The handshake that follows checks the keys.
     {"GET", "/", [](RouteCall&) -> HttpAnswer { return status_page(); }, AccessLevel::kPublic},
 };
 

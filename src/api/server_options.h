@@ -15,7 +15,7 @@ namespace lockstep {
 
 // How a router asks a cell for a link.
 inline constexpr const char* kLinkPath = "/link";
-inline constexpr const char* kLinkProtocol = "lockstep-link";
+inline constexpr const char* kLinkProtocol = "lockstep-link/2";
 
 // Whose dashboards /metrics should feed.
 enum class MetricNames : uint8_t { kSglang, kVllm };

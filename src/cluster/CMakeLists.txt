@@ -5,8 +5,8 @@ lockstep_library(coordinator
   USES lockstep_control lockstep_sched)
 
 lockstep_library(cluster
-  SOURCES child_rank.cc facts.cc follower.cc incident_file.cc join_token.cc leader.cc
-          rendezvous.cc leader_watchdog.cc socket.cc supervisor.cc
-          transfer/decode_links.cc transfer/dial.cc transfer/prefill_links.cc
-  USES lockstep_coordinator
-  PRIVATE OpenSSL::Crypto ${CMAKE_DL_LIBS})
+  SOURCES child_rank.cc facts.cc follower.cc incident_file.cc leader.cc
+          rendezvous.cc leader_watchdog.cc supervisor.cc
+          transfer/decode_links.cc transfer/prefill_links.cc
+  USES lockstep_coordinator lockstep_net
+  PRIVATE ${CMAKE_DL_LIBS})

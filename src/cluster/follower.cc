@@ -1,14 +1,13 @@
 #include "cluster/follower.h"
 
-#include <array>
 #include <cerrno>
 #include <system_error>
 
 #include "base/stop_signal.h"
 #include "base/waking_time.h"
-#include "cluster/join_token.h"
 #include "cluster/rendezvous.h"
 #include "cluster/supervisor.h"
+#include "net/dialer.h"
 
 namespace lockstep {
 namespace {
@@ -25,7 +24,7 @@ class Follower {
   explicit Follower(Membership membership) : membership_(std::move(membership)) {}
 
   void run() {
-    while (join(terms_.ticket == 0 ? membership_.join_seconds : terms_.policy.rejoin)) {
+    while (join(terms_.rejoin_ticket.empty() ? membership_.join_seconds : terms_.policy.rejoin)) {
       if (failure_) throw Error(failure_->kind, failure_->message);
       if (!follow()) return;
       leader_.reset();
@@ -41,7 +40,7 @@ class Follower {
   // False if a signal comes first.
   bool join(double limit) {
     const std::string address = membership_.leader.value().text();
-    const bool again = terms_.ticket != 0;
+    const bool again = !terms_.rejoin_ticket.empty();
     const Clock::time_point start = Clock::now();
     Clock::time_point last_notice;
     while (!stop_.raised()) {
@@ -68,33 +67,27 @@ class Follower {
 
   // Returns what stood in the way, if trying again can help. Throws if the leader refuses.
   std::optional<std::string> try_to_join() {
-    Hello hello{.node = membership_.node,
-                .host = membership_.info.host,
-                .build = membership_.build,
-                .ticket = terms_.ticket,
-                .nonce = make_nonce()};
-    Challenge challenge;
+    const Hello hello{membership_.node, membership_.info.host, membership_.build,
+                      terms_.rejoin_ticket};
     NodeCommand answer;
     try {
-      leader_.emplace(connect_to(*membership_.leader, kConnectLimit));
-      leader_->set_message_limit(kMostMessageBytes);
-      challenge = wire::decode<Challenge>(next_message());
-      if (challenge.magic != kJoinMagic) return "something else is listening there";
-      hello.proof =
-          JoinProof{membership_.token, challenge.nonce, hello.nonce}.by(JoinProof::Role::kFollower);
-      leader_->send(wire::encode(hello));
-      answer = wire::decode<NodeCommand>(next_message());
+      DialedConnection connection = Dialer({.endpoint = *membership_.leader,
+                                            .kind = LinkKind::kNode,
+                                            .credentials = membership_.credentials,
+                                            .hello = wire::encode(hello),
+                                            .connect_limit = kConnectLimit,
+                                            .limit = from_seconds(kSecondsToAnswer),
+                                            .message_limit = kMostMessageBytes})
+                                        .wait([this] { return stop_.raised(); });
+      answer = wire::decode<NodeCommand>(connection.reply);
+      leader_ = std::move(connection.channel);
     } catch (const Error& error) {
-      return error.what();
+      if (error.kind() != ErrorKind::kInput) return error.what();
+      fail_input("cannot join node 0 at {}: {}", membership_.leader->text(), error.what());
     }
     if (const auto* refusal = std::get_if<Shutdown>(&answer)) throw_any(*refusal);
     auto* welcome = std::get_if<Welcome>(&answer);
     if (welcome == nullptr) return "it has not welcomed this node";
-    if (!JoinProof{membership_.token, challenge.nonce, hello.nonce}.accepts(
-            welcome->proof, JoinProof::Role::kLeader)) {
-      fail_input("the leader at {} does not hold this node's {}: set it on every node or on none",
-                 membership_.leader->text(), kJoinTokenVariable);
-    }
     terms_ = std::move(*welcome);
     try {
       if (!failure_) membership_.settle_at(terms_.layout, local_address(leader_->fd()));
@@ -104,17 +97,6 @@ class Follower {
     leader_->send(wire::encode(Join{membership_.info, membership_.facts, failure_}));
     leader_->flush(kConnectLimit);
     return {};
-  }
-
-  std::string next_message() {
-    const Clock::time_point start = Clock::now();
-    while (!stop_.raised() && seconds_since(start) < kSecondsToAnswer) {
-      if (std::optional<std::string> message = leader_->receive()) return std::move(*message);
-      if (leader_->closed()) fail(ErrorKind::kPeer, "it has closed the connection");
-      std::array interests = {leader_->interest(), stop_.interest()};
-      wait_for(interests, kHeartbeatInterval);
-    }
-    fail(ErrorKind::kPeer, "it does not answer");
   }
 
   static void throw_any(const Shutdown& shutdown) {

@@ -6,8 +6,8 @@
 
 #include "base/log.h"
 #include "base/waking_time.h"
-#include "cluster/socket.h"
 #include "cluster/verdict.h"
+#include "net/socket.h"
 
 namespace lockstep {
 

@@ -1,13 +1,16 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "cluster/socket.h"
 #include "control/node_messages.h"
+#include "net/handshake.h"
+#include "net/socket.h"
 #include "plan/identity.h"
+#include "plan/prefill_allowlist.h"
 
 namespace lockstep {
 
@@ -17,14 +20,15 @@ struct Membership {
   std::optional<Endpoint> leader;  // Needed with more than one node.
   double join_seconds = 0;
   double drain_seconds = 0;  // How long open requests may take after SIGTERM.
-  std::string token;         // Empty lets anyone join.
-  std::string build;         // As in "0.1.0 (build 3f9a...)".
+  Credentials credentials;
+  std::string build;  // As in "0.1.0 (build 3f9a...)".
   std::string incident_folder;
   std::vector<Fact> facts;
   NodeInfo info;  // Its address, like that of `spec`, is found on joining.
   NodeSpec spec;
-  CellIdentity identity;  // Only on node 0, as is the next.
-  Endpoint bootstrap;     // Where a prefill cell waits for decode cells.
+  CellIdentity identity;                            // Only on node 0, as are the next two.
+  Endpoint bootstrap;                               // Where a prefill cell waits for decode cells.
+  std::shared_ptr<PrefillAllowlist> prefill_cells;  // Those that a decode cell may connect to.
   // Throws if this node, at this address, cannot run its part of the layout.
   std::function<void(const Layout&, const std::string& address)> check;
 

@@ -10,11 +10,13 @@
 
 #include "cluster/membership.h"
 #include "cluster/node.h"
+#include "net/acceptor.h"
 
 namespace lockstep {
 
-// The leader's port, where other nodes join and rejoin. Whatever does not speak the protocol, lacks
-// the token or belongs to another run is turned away, and the cell never notices.
+// The leader's port, where other nodes join and rejoin. Once every node has joined, membership is
+// closed: a newcomer is told nothing of the cell unless it asks for the place of a node that is
+// lost.
 class Rendezvous {
  public:
   struct Arrival {
@@ -23,7 +25,7 @@ class Rendezvous {
     NodeInfo info;
     std::unique_ptr<Node> link;
   };
-  struct Acceptor {
+  struct Callbacks {
     std::function<bool(int node)> vacant;
     std::function<void(Arrival)> admit;
     // A node has been refused because it disagrees with the leader or cannot take part.
@@ -33,38 +35,38 @@ class Rendezvous {
   // Takes the port at once. `membership` outlives it.
   Rendezvous(const Membership& membership, const CellSpec& cell);
 
-  void poll(const Acceptor& acceptor);
+  void poll(const Callbacks& callbacks);
   void add_interests(std::vector<pollfd>& interests) const;
   // The cell will not start. Tells each node that has not been here yet why, for a few seconds.
   void turn_away(const Fault& fault);
 
  private:
-  struct PendingConnection {
+  // A node that has been sent its Welcome, and is checking itself.
+  struct JoiningNode {
     Channel channel;
-    std::string nonce;
-    std::optional<Hello> hello;  // Once it has been welcomed.
-    uint64_t ticket = 0;
-    Clock::time_point arrived = Clock::now();
+    Hello hello;
+    std::string rejoin_ticket;
+    Clock::time_point welcomed = Clock::now();
   };
 
-  void accept_connections();
-  // Both return whether the stranger is done with.
-  bool serve(PendingConnection& pending, const Acceptor& acceptor);
-  bool greet(PendingConnection& pending, Hello hello, const Acceptor& acceptor);
-  void admit(PendingConnection& pending, Join join, const Acceptor& acceptor);
-  std::optional<Fault> objection(const Hello& hello, const Join& join,
-                                 const Acceptor& acceptor) const;
-  void refuse(PendingConnection& pending, const Fault& fault);
-  void warn(const std::string& text);
+  void on_hello(Channel channel, Hello hello, const Callbacks& callbacks);
+  std::optional<Fault> objection_to(const Hello& hello, const Callbacks& callbacks) const;
+  // Returns whether the node has been admitted, refused or given up.
+  bool await_join(JoiningNode& joining, const Callbacks& callbacks);
+  std::optional<Fault> objection_to(const Hello& hello, const Join& join,
+                                    const Callbacks& callbacks) const;
+  void refuse(Channel& channel, int node, const Fault& fault, const Callbacks& callbacks);
+  bool has_formed() const { return std::ssize(rejoin_tickets_) + 1 == welcome_.layout.nodes; }
 
   const Membership& membership_;
   Welcome welcome_;
-  UniqueFd listener_;
-  std::list<PendingConnection> pending_;
-  std::map<int, uint64_t> tickets_;  // By node.
-  std::set<int> seen_;               // The nodes that have been admitted or told of a conflict.
-  std::optional<Fault> closed_;
-  Clock::time_point last_warning_;
+  Acceptor acceptor_;
+  bool on_every_interface_ = false;
+  std::set<std::string> reached_at_;  // The addresses of this node that members have used.
+  std::list<JoiningNode> joining_;
+  std::map<int, std::string> rejoin_tickets_;  // By node.
+  std::set<int> seen_;            // The nodes that have been admitted or told of a conflict.
+  std::optional<Fault> failure_;  // Why the cell will not start.
 };
 
 }  // namespace lockstep

@@ -126,6 +126,7 @@ struct ServeSettings {
   std::string host = "127.0.0.1";
   std::optional<int> port;
   int bootstrap_port = 8998;
+  std::vector<std::string> prefill_addresses;  // Each is the HOST:PORT of a bootstrap port.
   std::string served_name;
   std::vector<std::string> served_aliases;
   std::string api_key;

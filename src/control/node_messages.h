@@ -9,31 +9,19 @@
 #include "control/rank_messages.h"
 #include "plan/identity.h"
 
-// What the leader and a node's supervisor say to each other. A connection begins with a Challenge,
-// a Hello, a Welcome and a Join; a Shutdown may take the place of any message of the leader's but
-// the first.
+// What the leader and a node's supervisor say to each other. A connection begins with the
+// handshake, which carries a Hello, and goes on with a Welcome and a Join. A Shutdown may take the
+// place of any message of the leader's.
 namespace lockstep {
 
-inline constexpr uint64_t kJoinMagic = 0x70657473'6b636f6cULL;  // "lockstep"
-
-// The forms of Challenge, Hello and Shutdown never change, so that builds can be told apart.
-struct Challenge {
-  uint64_t magic = kJoinMagic;
-  std::string nonce;
-
-  LOCKSTEP_WIRE_FIELDS(magic, nonce)
-};
-
+// The forms of Hello and Shutdown never change, so that builds can be told apart.
 struct Hello {
-  uint64_t magic = kJoinMagic;
   int32_t node = 0;
   std::string host;
   std::string build;
-  uint64_t ticket = 0;  // From its last Welcome, if it has had one.
-  std::string nonce;
-  std::string proof;  // That it holds the join token.
+  std::string rejoin_ticket;  // From its last Welcome, if it has had one.
 
-  LOCKSTEP_WIRE_FIELDS(magic, node, host, build, ticket, nonce, proof)
+  LOCKSTEP_WIRE_FIELDS(node, host, build, rejoin_ticket)
 };
 
 // The leader's last message.
@@ -44,12 +32,11 @@ struct Shutdown {
 };
 
 struct Welcome {
-  std::string proof;
-  uint64_t ticket = 0;  // Lets this process, and no other, take its place back.
-  Layout layout;        // For the node's checks of itself.
+  std::string rejoin_ticket;  // Lets this process, and no other, take its place back.
+  Layout layout;              // For the node's checks of itself.
   FailurePolicy policy;
 
-  LOCKSTEP_WIRE_FIELDS(proof, ticket, layout, policy)
+  LOCKSTEP_WIRE_FIELDS(rejoin_ticket, layout, policy)
 };
 
 // What an incident file says of a node. It holds no secret.

@@ -8,18 +8,17 @@
 #include "plan/identity.h"
 #include "plan/transfer.h"
 
-// What the leaders of a decode cell and a prefill cell say to each other. The decode cell calls the
-// other's bootstrap port. A Challenge, a Hello, and the PrefillCellInfo or a Shutdown come first. A
-// connection lasts for one epoch of both cells at most, and its leases end with it.
+// What the leaders of a decode cell and a prefill cell say to each other. The decode cell dials the
+// other's bootstrap port. The handshake carries a Hello, and the reply is a PrefillCellInfo or a
+// Shutdown. A connection lasts for one epoch of both cells at most, and its leases end with it.
 namespace lockstep {
 
 struct PrefillCellInfo {
-  std::string proof;  // That the prefill cell holds the join token.
   CellIdentity identity;
   // An empty address stands for the one that the connection was made to.
   std::vector<std::vector<SourceRank>> lanes;
 
-  LOCKSTEP_WIRE_FIELDS(proof, identity, lanes)
+  LOCKSTEP_WIRE_FIELDS(identity, lanes)
 };
 
 struct Ping {

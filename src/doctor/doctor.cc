@@ -30,7 +30,7 @@ Meeting::PrefillCellInfo terms_of(const Invocation& invocation) {
       .nodes = resolve_node(settings).count,
       .leader = membership.leader.value_or(Endpoint{}),
       .version = membership.build,
-      .token = membership.token,
+      .credentials = membership.credentials,
       .join_limit = from_seconds(membership.join_seconds),
       .step_limit = from_seconds(std::min(settings.failures.policy.watchdog, kLongestStepSeconds))};
 }

@@ -1,12 +1,9 @@
 #include "doctor/meeting.h"
 
-#include <list>
-
 #include "base/list.h"
 #include "base/log.h"
-#include "cluster/join_token.h"
+#include "net/dialer.h"
 #include "preflight/child.h"
-#include "preflight/text.h"
 
 namespace lockstep::checkup {
 namespace {
@@ -14,42 +11,23 @@ namespace {
 using preflight::failed;
 using preflight::Finding;
 using preflight::next_message;
-using Role = JoinProof::Role;
 
-constexpr uint64_t kMagic = 0x726f7463'6f64736cULL;  // "lsdoctor"
-constexpr uint32_t kMostGreetingBytes = 4096;
 constexpr uint32_t kMostShareBytes = 1 << 20;
-constexpr size_t kMostStrangers = 256;
 constexpr Milliseconds kPause{100};
 constexpr Milliseconds kNoticeInterval{1000};
 constexpr int kNoticesPerLine = 10;
 // On top of a step's limit, for ending the processes that ran into it.
 constexpr Milliseconds kGrace{10'000};
 
-// Joining: Hello, Challenge, and the follower's proof. Their forms never change, so that different
-// versions can be told apart.
+// The handshake carries it, and node 0 replies with its reason to refuse the node, or with an empty
+// message. Its form never changes, so that different versions can be told apart.
 struct Hello {
-  uint64_t magic = kMagic;
   std::string version;
   int32_t node = 0;
   int32_t nodes = 0;
   std::string host;
-  std::string nonce;
 
-  LOCKSTEP_WIRE_FIELDS(magic, version, node, nodes, host, nonce)
-};
-
-struct Challenge {
-  std::string nonce;
-
-  LOCKSTEP_WIRE_FIELDS(nonce)
-};
-
-struct Verdict {
-  std::string refusal;  // Empty to admit.
-  std::string proof;
-
-  LOCKSTEP_WIRE_FIELDS(refusal, proof)
+  LOCKSTEP_WIRE_FIELDS(version, node, nodes, host)
 };
 
 // From node 0: either the outcome of an exchange, or a sign of life with a line for the log.
@@ -67,32 +45,19 @@ double seconds_of(Milliseconds time) {
 
 }  // namespace
 
-struct Meeting::PendingConnection {
-  Channel channel;
-  std::optional<Hello> hello;
-  std::string nonce;
-
-  JoinProof proof(std::string_view token) const { return {token, nonce, hello->nonce}; }
-};
-
 Meeting::Meeting(PrefillCellInfo terms) : terms_(std::move(terms)) {
   if (terms_.nodes == 1 || terms_.node != 0) return;
   try {
-    listener_ = listen_on(terms_.leader);
+    acceptor_.emplace(LinkKind::kDoctor, terms_.credentials, listen_for_nodes(terms_.leader));
   } catch (const Error& error) {
     troubles_.push_back(failed(error.what(), "ss -ltnp shows which process holds the port."));
-    return;
-  }
-  if (terms_.token.empty() && !preflight::is_loopback(local_address(listener_.get()))) {
-    log::warning("anybody who can reach {} may join: set LOCKSTEP_JOIN_TOKEN on every node",
-                 terms_.leader.text());
   }
 }
 
 void Meeting::join() {
   if (terms_.node != 0) find_leader();
-  if (listener_.valid()) wait_for_followers();
-  listener_ = {};
+  if (acceptor_) wait_for_followers();
+  acceptor_.reset();
 }
 
 std::vector<int> Meeting::missing() const {
@@ -105,19 +70,18 @@ std::vector<int> Meeting::missing() const {
 
 void Meeting::wait_for_followers() {
   const Clock::time_point start = Clock::now();
-  std::list<PendingConnection> strangers;
   while (arrivals_ < terms_.nodes - 1 && Clock::now() - start < terms_.join_limit) {
     announce_wait(missing(), "joining " + terms_.leader.text());
-    std::vector<pollfd> interests = {{.fd = listener_.get(), .events = POLLIN}};
-    for (const PendingConnection& pending : strangers)
-      interests.push_back(pending.channel.interest());
+    std::vector<pollfd> interests;
+    acceptor_->add_interests(interests);
     wait_for(interests, kPause);
-    if (UniqueFd socket = accept_from(listener_); socket.valid()) {
-      if (strangers.size() == kMostStrangers) strangers.pop_front();
-      strangers.push_back({Channel(std::move(socket))});
-      strangers.back().channel.set_message_limit(kMostGreetingBytes);
+    for (AcceptedConnection& connection : acceptor_->poll()) {
+      try {
+        admit(connection);
+      } catch (const Error& error) {
+        log::debug("dropped a connection to the leader's port: {}", error.what());
+      }
     }
-    strangers.remove_if([&](PendingConnection& pending) { return !hear(pending); });
   }
   if (missing().empty()) return;
   troubles_.push_back(failed(
@@ -127,58 +91,31 @@ void Meeting::wait_for_followers() {
                   terms_.leader.text())));
 }
 
-// Whether there is more to hear from it.
-bool Meeting::hear(PendingConnection& pending) {
-  try {
-    while (const std::optional<std::string> message = pending.channel.receive()) {
-      if (!pending.hello) {
-        pending.hello = wire::decode<Hello>(*message);
-        if (pending.hello->magic != kMagic) return false;
-        pending.nonce = make_nonce();
-        pending.channel.send(wire::encode(Challenge{pending.nonce}));
-      } else if (pending.proof(terms_.token).accepts(*message, Role::kFollower)) {
-        admit(pending);
-        return false;
-      } else {
-        log::warning("turned away a node whose LOCKSTEP_JOIN_TOKEN differs");
-        pending.channel.send(wire::encode(
-            Verdict{"its LOCKSTEP_JOIN_TOKEN differs from node 0's: give every node the same"}));
-        return false;
-      }
-    }
-    return !pending.channel.closed();
-  } catch (const Error& error) {
-    log::debug("dropped a connection to the leader's port: {}", error.what());
-    return false;
-  }
-}
-
-void Meeting::admit(PendingConnection& pending) {
-  const Hello& hello = *pending.hello;
-  Verdict verdict{.proof = pending.proof(terms_.token).by(Role::kLeader)};
+void Meeting::admit(AcceptedConnection& connection) {
+  const auto hello = wire::decode<Hello>(connection.hello);
+  Channel& channel = connection.channel;
+  std::string refusal;
   if (hello.version != terms_.version) {
-    verdict.refusal =
-        fmt::format("it runs lockstep {}, and node 0 runs {}", hello.version, terms_.version);
+    refusal = fmt::format("it runs lockstep {}, and node 0 runs {}", hello.version, terms_.version);
   } else if (hello.nodes != terms_.nodes) {
-    verdict.refusal =
-        fmt::format("it has --nnodes {}, and node 0 has {}", hello.nodes, terms_.nodes);
+    refusal = fmt::format("it has --nnodes {}, and node 0 has {}", hello.nodes, terms_.nodes);
   } else if (hello.node < 1 || hello.node >= terms_.nodes || peers_.contains(hello.node)) {
-    verdict.refusal = fmt::format("--node-rank {} is taken", hello.node);
+    refusal = fmt::format("--node-rank {} is taken", hello.node);
   }
-  pending.channel.send(wire::encode(verdict));
+  channel.send(refusal);
   ++arrivals_;
-  if (!verdict.refusal.empty()) {
-    troubles_.push_back(failed(
-        fmt::format("node {} ({}) was turned away: {}", hello.node, hello.host, verdict.refusal),
-        "Give all nodes one version and one --nnodes, and each its own --node-rank."));
+  if (!refusal.empty()) {
+    troubles_.push_back(
+        failed(fmt::format("node {} ({}) was turned away: {}", hello.node, hello.host, refusal),
+               "Give all nodes one version and one --nnodes, and each its own --node-rank."));
     return;
   }
   log::info("node {} ({}) has joined", hello.node, hello.host);
-  if (address_.empty() || preflight::is_loopback(address_)) {
-    address_ = local_address(pending.channel.fd());
+  if (address_.empty() || is_loopback(address_)) {
+    address_ = local_address(channel.fd());
   }
-  pending.channel.set_message_limit(kMostShareBytes);
-  peers_.emplace(hello.node, std::move(pending.channel));
+  channel.set_message_limit(kMostShareBytes);
+  peers_.emplace(hello.node, std::move(channel));
 }
 
 void Meeting::find_leader() {
@@ -189,8 +126,10 @@ void Meeting::find_leader() {
       greet_leader(deadline);
       return;
     } catch (const Error& error) {
-      if (error.kind() == ErrorKind::kInput) throw;
       reason = error.what();
+      if (error.kind() == ErrorKind::kInput) {
+        fail_input("cannot join node 0 at {}: {}", terms_.leader.text(), reason);
+      }
     }
     announce_wait({0}, fmt::format("listening on {} ({})", terms_.leader.text(), reason));
     wait_for({}, kPause);
@@ -203,26 +142,19 @@ void Meeting::find_leader() {
 }
 
 void Meeting::greet_leader(Clock::time_point deadline) {
-  Channel channel(connect_to(terms_.leader, std::min(terms_.join_limit, Milliseconds(5000))));
-  channel.set_message_limit(kMostGreetingBytes);
-  const auto ask = [&](const std::string& question) {
-    channel.send(question);
-    std::optional<std::string> answer = next_message(channel, deadline + kNoticeInterval);
-    if (!answer) fail(ErrorKind::kPeer, "what listens there does not answer as lockstep doctor");
-    return *answer;
-  };
-  const Hello hello{kMagic, terms_.version, terms_.node, terms_.nodes, host_name(), make_nonce()};
-  const auto challenge = wire::decode<Challenge>(ask(wire::encode(hello)));
-  const JoinProof proof{terms_.token, challenge.nonce, hello.nonce};
-  const auto verdict = wire::decode<Verdict>(ask(proof.by(Role::kFollower)));
-  if (!verdict.refusal.empty()) fail_input("node 0 turned this node away: {}", verdict.refusal);
-  if (!proof.accepts(verdict.proof, Role::kLeader)) {
-    fail_input("{} does not hold this node's LOCKSTEP_JOIN_TOKEN: give every node the same",
-               terms_.leader.text());
-  }
-  address_ = local_address(channel.fd());
-  channel.set_message_limit(UINT32_MAX);
-  peers_.emplace(0, std::move(channel));
+  const auto left = std::chrono::duration_cast<Milliseconds>(deadline - Clock::now());
+  const Hello hello{terms_.version, terms_.node, terms_.nodes, host_name()};
+  DialedConnection connection =
+      Dialer({.endpoint = terms_.leader,
+              .kind = LinkKind::kDoctor,
+              .credentials = terms_.credentials,
+              .hello = wire::encode(hello),
+              .connect_limit = std::min(terms_.join_limit, Milliseconds(5000)),
+              .limit = left + kNoticeInterval})
+          .wait();
+  if (!connection.reply.empty()) fail_input("it turned this node away: {}", connection.reply);
+  address_ = local_address(connection.channel.fd());
+  peers_.emplace(0, std::move(connection.channel));
 }
 
 std::vector<Meeting::Share> Meeting::exchange_bytes(const std::string& own, const std::string& step,

@@ -8,7 +8,8 @@
 
 #include "base/channel.h"
 #include "base/error.h"
-#include "cluster/socket.h"
+#include "net/acceptor.h"
+#include "net/socket.h"
 #include "preflight/finding.h"
 
 namespace lockstep::checkup {
@@ -22,7 +23,7 @@ class Meeting {
     int nodes = 1;
     Endpoint leader;  // Unused on one node.
     std::string version;
-    std::string token;  // Empty to admit anybody.
+    Credentials credentials;
     Milliseconds join_limit{0};
     Milliseconds step_limit{0};  // The longest that a node works between two exchanges.
   };
@@ -63,12 +64,10 @@ class Meeting {
   };
 
  private:
-  struct PendingConnection;
   using Check = void (*)(std::string_view);
 
   void wait_for_followers();
-  bool hear(PendingConnection& pending);
-  void admit(PendingConnection& pending);
+  void admit(AcceptedConnection& connection);
   void find_leader();
   void greet_leader(Clock::time_point deadline);
 
@@ -79,9 +78,9 @@ class Meeting {
   std::vector<int> missing() const;
 
   PrefillCellInfo terms_;
-  UniqueFd listener_;
-  std::map<int, Channel> peers_;  // By node: the followers on node 0, and node 0 on a follower.
-  int arrivals_ = 0;              // Admitted or turned away.
+  std::optional<Acceptor> acceptor_;  // On node 0, until the others have joined.
+  std::map<int, Channel> peers_;      // By node: the followers on node 0, and node 0 on a follower.
+  int arrivals_ = 0;                  // Admitted or turned away.
   std::set<int> present_;
   std::string address_;
   std::vector<preflight::Finding> troubles_;

@@ -1,13 +1,13 @@
 #include "doctor/reach.h"
 
 #include <netdb.h>
-#include <netinet/in.h>
 
 #include <algorithm>
 #include <array>
-#include <random>
 #include <thread>
 
+#include "base/crypto.h"
+#include "net/dialer.h"
 #include "preflight/child.h"
 #include "preflight/text.h"
 
@@ -16,90 +16,78 @@ namespace {
 
 using preflight::Finding;
 
-// Where a node answers, to callers that begin each message with the key.
-struct Door {
-  std::string address;
+// Where a node's EchoServer listens, and the secret that it has made up for this check.
+struct EchoAddress {
+  std::string host;
   uint16_t port = 0;
-  std::string key;
+  std::string secret;
 
-  LOCKSTEP_WIRE_FIELDS(address, port, key)
+  LOCKSTEP_WIRE_FIELDS(host, port, secret)
 };
 
 constexpr uint32_t kLargeBytes = 1 << 20;
-constexpr size_t kMostCallers = 1024;
 constexpr Milliseconds kLongestWait{10'000};
 
+// Sends back the hello of each connection, and then every message.
 class EchoServer {
  public:
-  explicit EchoServer(const std::string& address) : listener_(listen_on({address, 0})) {
-    sockaddr_in6 bound{};  // Both families keep the port in the same place.
-    socklen_t size = sizeof(bound);
-    getsockname(listener_.get(), reinterpret_cast<sockaddr*>(&bound), &size);
-    std::random_device random;
-    door_ = {address, ntohs(bound.sin6_port), fmt::format("{:08x}{:08x}", random(), random())};
+  explicit EchoServer(const std::string& host)
+      : address_{host, 0, random_bytes(16)},
+        acceptor_(LinkKind::kDoctorEcho, {.join_token = address_.secret}) {
+    std::vector<UniqueFd> listeners = listen_on({host}, 0);
+    address_.port = local_port(listeners.front().get());
+    acceptor_.set_listeners(std::move(listeners));
     thread_ = std::jthread([this](const std::stop_token& stop) {
       while (!stop.stop_requested()) serve();
     });
   }
 
-  const Door& door() const { return door_; }
+  const EchoAddress& address() const { return address_; }
 
  private:
   void serve() {
-    if (UniqueFd socket = accept_from(listener_); socket.valid()) {
-      if (callers_.size() == kMostCallers) callers_.erase(callers_.begin());
-      callers_.emplace_back(std::move(socket)).set_message_limit(door_.key.size());
+    for (AcceptedConnection& connection : acceptor_.poll()) {
+      Channel& channel = channels_.emplace_back(std::move(connection.channel));
+      channel.set_message_limit(kLargeBytes);
+      channel.send(connection.hello);
     }
-    std::vector<pollfd> interests = {{.fd = listener_.get(), .events = POLLIN}};
-    for (auto caller = callers_.begin(); caller != callers_.end();) {
-      if (answer(*caller)) {
-        interests.push_back((caller++)->interest());
-      } else {
-        caller = callers_.erase(caller);
-      }
+    std::erase_if(channels_, [](const Channel& channel) { return channel.closed(); });
+    std::vector<pollfd> interests;
+    acceptor_.add_interests(interests);
+    for (Channel& channel : channels_) {
+      while (const auto message = channel.receive()) channel.send(*message);
+      interests.push_back(channel.interest());
     }
     wait_for(interests, Milliseconds(20));
   }
 
-  // Whether the caller may stay.
-  bool answer(Channel& caller) const {
-    while (const auto message = caller.receive()) {
-      if (!message->starts_with(door_.key)) return false;
-      caller.set_message_limit(kLargeBytes);
-      caller.send(*message);
-    }
-    return !caller.closed();
-  }
-
-  UniqueFd listener_;
-  Door door_;
-  std::vector<Channel> callers_;
+  EchoAddress address_;
+  Acceptor acceptor_;
+  std::vector<Channel> channels_;
   std::jthread thread_;  // Last, so that it stops first.
 };
 
-bool echoes(Channel& channel, const std::string& message, Milliseconds limit) {
-  channel.send(message);
-  return preflight::next_message(channel, Clock::now() + limit) == message;
-}
-
-std::optional<Finding> call(int node, const Door& door, Milliseconds limit) {
-  const std::string whom = fmt::format("node {} at {}", node, door.address);
-  const std::string open_ports =
-      "Allow TCP between the nodes on every port of net.ipv4.ip_local_port_range, and check the "
-      "route.";
+// The handshake shows that small messages pass.
+std::optional<Finding> call(int node, const EchoAddress& address, Milliseconds limit) {
+  const std::string whom = fmt::format("node {} at {}", node, address.host);
   try {
-    Channel channel(connect_to({door.address, door.port}, limit));
-    channel.set_message_limit(kLargeBytes);
-    if (!echoes(channel, door.key, limit)) {
-      return preflight::failed(whom + " takes a connection, but does not answer", open_ports);
-    }
-    std::string large = door.key;
-    large.resize(kLargeBytes, '.');
-    if (echoes(channel, large, limit)) return {};
+    Channel channel = Dialer({.endpoint = {address.host, address.port},
+                              .kind = LinkKind::kDoctorEcho,
+                              .credentials = {.join_token = address.secret},
+                              .connect_limit = limit,
+                              .limit = 2 * limit,
+                              .message_limit = kLargeBytes})
+                          .wait()
+                          .channel;
+    const std::string large(kLargeBytes, '.');
+    channel.send(large);
+    if (preflight::next_message(channel, Clock::now() + limit) == large) return {};
     return preflight::failed(whom + " answers a small message, but not one of 1 MiB",
                              "Give both interfaces, and the switches between them, one MTU.");
   } catch (const Error& error) {
-    return preflight::failed(fmt::format("{}: {}", whom, error.what()), open_ports);
+    return preflight::failed(fmt::format("{}: {}", whom, error.what()),
+                             "Allow TCP between the nodes on every port of "
+                             "net.ipv4.ip_local_port_range, and check the route.");
   }
 }
 
@@ -125,14 +113,14 @@ std::string addresses_of(const std::string& name) {
 
 std::vector<Blockage> find_blockages(Meeting& meeting) {
   const EchoServer server(meeting.address());
-  const std::map<int, Door> doors = meeting.exchange(server.door(), "opening a port");
+  const std::map<int, EchoAddress> servers = meeting.exchange(server.address(), "opening a port");
   // A call has three waits, and all must fit into one step.
   const Milliseconds limit = std::min(kLongestWait, meeting.terms().step_limit / 3);
   const int own = meeting.terms().node;
   std::map<int, std::optional<Finding>> outcomes;
   {
     std::vector<std::jthread> calls;
-    for (const auto& entry : doors) {
+    for (const auto& entry : servers) {
       if (entry.first == own) continue;
       std::optional<Finding>* outcome = &outcomes[entry.first];
       calls.emplace_back([=] { *outcome = call(entry.first, entry.second, limit); });

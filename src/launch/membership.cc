@@ -67,6 +67,12 @@ NodeInfo info_of(const Invocation& invocation) {
 
 }  // namespace
 
+Credentials credentials_of(const Settings& settings) {
+  return {.api_key = settings.serve.api_key,
+          .admin_key = settings.serve.admin_api_key,
+          .join_token = settings.failures.join_token};
+}
+
 Membership membership_of(const Invocation& invocation) {
   const Settings& settings = invocation.settings;
   const FailureSettings& failures = settings.failures;
@@ -76,13 +82,14 @@ Membership membership_of(const Invocation& invocation) {
       .join_seconds = node.join_seconds,
       // A batch resumes where it stopped, so only a server has anything to wait for.
       .drain_seconds = settings.command == Command::kServe ? failures.drain_seconds : 0,
-      .token = failures.join_token,
+      .credentials = credentials_of(settings),
       .build = build_name(),
       .incident_folder =
           failures.incident_folder.empty() ? default_incident_folder() : failures.incident_folder,
       .facts = library_facts(),
       .info = info_of(invocation),
       .spec = {.threads = node.threads, .first_gpu = node.first_gpu, .log_level = node.log_level},
+      .prefill_cells = std::make_shared<PrefillAllowlist>(settings.serve.prefill_addresses),
       .check = [node](const Layout& layout, const std::string& address) {
         preflight::enforce(
             preflight::check_node(layout, {node.rank, address, node.system_root, node.first_gpu}));

@@ -6,6 +6,7 @@
 #include "api/server.h"
 #include "config/resolve.h"
 #include "launch/launch.h"
+#include "launch/membership.h"
 #include "launch/version.h"
 #include "router/router.h"
 
@@ -47,13 +48,21 @@ std::vector<LaunchArgument> arguments_of(std::vector<LaunchArgument> arguments,
   return arguments;
 }
 
+// A router's own keys may be meant for its clients alone, with cells behind it that have none.
+Credentials credentials_for_cells(const Settings& settings) {
+  Credentials credentials = credentials_of(settings);
+  const std::optional<std::string>& cells_key = settings.route.worker_api_key;
+  credentials.api_key = cells_key.value_or(credentials.api_key);
+  credentials.weakest_accepted =
+      Credentials{.api_key = cells_key.value_or(""), .join_token = credentials.join_token}
+          .required();
+  return credentials;
+}
+
 router::RouterSpec spec_of(const Settings& settings, std::vector<CellAddress> cells) {
-  // A router can flush its cells, so a cell that has an admin key takes no other from it.
-  const std::string& admin_key = settings.serve.admin_api_key;
   router::RouterSpec spec{.cells = std::move(cells),
                           .policy = settings.route.policy,
-                          .api_key = settings.route.worker_api_key.value_or(
-                              admin_key.empty() ? settings.serve.api_key : admin_key),
+                          .credentials = credentials_for_cells(settings),
                           .build = build_name(),
                           .drain_seconds = settings.failures.drain_seconds};
   spec.policy.outage = settings.failures.policy.rejoin;

@@ -91,7 +91,11 @@ int serve(const Invocation& invocation, const std::function<void(int)>& on_port)
   const auto card =
       router::ModelCard::of(model, prepared.text_folder, text_options(settings.model), options);
   server.start(leader->mailbox(), std::move(model), std::move(options));
-  links.start(server.front(), build_name(), leader->identity(), card);
+  const Membership& membership = prepared.membership;
+  links.start(
+      server.front(),
+      {membership.build, leader->identity(), membership.credentials, membership.prefill_cells},
+      card);
   if (invocation.name.empty()) log::info("listening on {}", server.url());
   leader->run();
   log::info("stopped");

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "cluster/socket.h"
+#include "net/socket.h"
 #include "plan/layout.h"
 
 namespace lockstep::router {

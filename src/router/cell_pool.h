@@ -42,6 +42,9 @@ class CellPool {
     bool is(CellState state) const {
       return standing == LinkState::kLinked && report.status.state == state;
     }
+    std::string bootstrap_address() const {
+      return Endpoint{address.endpoint.host, identity.bootstrap_port}.text();
+    }
     int64_t load() const { return open + report.other_requests; }
     bool fits(int64_t tokens) const { return tokens <= report.limits.max_length(); }
   };

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/waking_time.h"
 #include "router/served_link.h"
 
@@ -14,6 +15,17 @@ namespace {
 
 constexpr size_t kMostLinks = 256;
 constexpr Milliseconds kLinkTick{50};
+
+// A router can do what the keys allow over HTTP, and so needs the stronger of them. To a decode
+// cell it also names the cells whose KV that one will trust, which is for a holder of the join
+// token.
+Credentials credentials_for_routers(Credentials credentials, CellRole role) {
+  if (role != CellRole::kDecode) {
+    credentials.weakest_accepted =
+        Credentials{credentials.api_key, credentials.admin_key}.required();
+  }
+  return credentials;
+}
 
 }  // namespace
 
@@ -59,29 +71,37 @@ std::function<void(UniqueFd)> LinkServer::door() const {
   return [inbox = inbox_](UniqueFd socket) { inbox->add(std::move(socket)); };
 }
 
-void LinkServer::start(Front& front, std::string build, CellIdentity identity,
-                       const ModelCard& card) {
+void LinkServer::start(Front& front, LinkServerOptions options, const ModelCard& card) {
   front_ = &front;
+  Acceptor acceptor(LinkKind::kRouter,
+                    credentials_for_routers(options.credentials, options.identity.role));
   LinkHost host{.front = front,
-                .build = std::move(build),
-                .identity = std::move(identity),
+                .build = std::move(options.build),
+                .identity = std::move(options.identity),
+                .prefill_cells = std::move(options.prefill_cells),
                 .tokenizer = card.tokenizer_digest(),
                 .card = wire::encode(card),
                 .ring = [inbox = inbox_] { inbox->ring(); }};
-  thread_ = std::jthread(
-      [this, host = std::move(host)](const std::stop_token& stop) mutable { serve(host, stop); });
+  thread_ = std::jthread([this, host = std::move(host), acceptor = std::move(acceptor)](
+                             const std::stop_token& stop) mutable { serve(host, acceptor, stop); });
 }
 
-void LinkServer::serve(LinkHost& host, const std::stop_token& stop) {
+void LinkServer::serve(LinkHost& host, Acceptor& acceptor, const std::stop_token& stop) {
   std::list<ServedLink> links;
   Stopwatch stopwatch;
   while (!stop.stop_requested()) {
-    for (UniqueFd& socket : inbox_->take()) {
-      if (links.size() < kMostLinks) links.emplace_back(host, std::move(socket));
+    for (UniqueFd& socket : inbox_->take()) acceptor.adopt(std::move(socket));
+    for (AcceptedConnection& connection : acceptor.poll()) {
+      try {
+        if (links.size() < kMostLinks) links.emplace_back(host, std::move(connection));
+      } catch (const Error& error) {
+        log::debug("refused a router: {}", error.what());
+      }
     }
     const double seconds = waking(stopwatch.lap());
     links.remove_if([&](ServedLink& link) { return !link.turn(seconds); });
     std::vector<pollfd> interests = {inbox_->interest()};
+    acceptor.add_interests(interests);
     for (const ServedLink& link : links) interests.push_back(link.interest());
     wait_for(interests, kLinkTick);
   }

@@ -6,16 +6,27 @@
 #include <thread>
 
 #include "base/file.h"
+#include "net/handshake.h"
 #include "plan/identity.h"
+#include "plan/prefill_allowlist.h"
 #include "router/model_card.h"
 
 namespace lockstep {
+class Acceptor;
 class Front;
-}
+}  // namespace lockstep
 
 namespace lockstep::router {
 
 struct LinkHost;
+
+// What a cell tells its routers, and asks of them.
+struct LinkServerOptions {
+  std::string build;
+  CellIdentity identity;
+  Credentials credentials;                          // The cell's.
+  std::shared_ptr<PrefillAllowlist> prefill_cells;  // Not null. Routers add theirs.
+};
 
 // A cell's end of its links to routers, on a thread of its own. A link is one more route of the
 // cell's front, so its requests are admitted, counted and aborted like any others.
@@ -28,12 +39,12 @@ class LinkServer {
   // For ServerOptions::accept_link. It may outlive this.
   std::function<void(UniqueFd)> door() const;
   // `front` outlives this.
-  void start(Front& front, std::string build, CellIdentity identity, const ModelCard& card);
+  void start(Front& front, LinkServerOptions options, const ModelCard& card);
 
  private:
   class Inbox;
 
-  void serve(LinkHost& host, const std::stop_token& stop);
+  void serve(LinkHost& host, Acceptor& acceptor, const std::stop_token& stop);
 
   std::shared_ptr<Inbox> inbox_;
   Front* front_ = nullptr;

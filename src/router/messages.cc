@@ -8,7 +8,8 @@
 namespace lockstep::router {
 namespace {
 
-constexpr size_t kMostListed = 2048;  // Stop tokens, biases, or bytes of a salt or an address.
+constexpr size_t kMostListed =
+    2048;  // Stop tokens, biases, cells, or bytes of a salt or an address.
 
 struct SentRank : RankStatus {
   LOCKSTEP_WIRE_FIELDS(rank, node, host, pid, phase, step, op, wait_seconds, lane, stage)
@@ -101,7 +102,10 @@ std::string encode(const Greeting& greeting) {
 }
 
 ToCell decode_to_cell(std::string_view bytes) {
-  return wire::decode<ToCell>(bytes);
+  auto message = wire::decode<ToCell>(bytes);
+  const auto* cells = std::get_if<PrefillCells>(&message);
+  require(cells == nullptr || cells->addresses.size() <= kMostListed);
+  return message;
 }
 
 FromCell decode_from_cell(std::string_view bytes) {

@@ -11,7 +11,7 @@
 
 // What a router and a cell say over their link, which begins as an upgrade of GET /link:
 //
-//   router: Hello    cell: its build, as plain text; if that is the router's, a Greeting
+//   the handshake, with the router's Hello    cell: HelloReply
 //   router: ToCell, any number    cell: FromCell, any number
 //
 // Each end sends something several times a second, so that silence means trouble.
@@ -19,12 +19,19 @@ namespace lockstep::router {
 
 inline constexpr double kSecondsBetweenBeats = 0.25;
 
-// Its encoding must be the same in every build.
+// The encodings of these two must be the same in every build.
 struct Hello {
   std::string build;
   bool wants_card = false;
 
   LOCKSTEP_WIRE_FIELDS(build, wants_card)
+};
+
+struct HelloReply {
+  std::string build;
+  std::string greeting;  // An encoded Greeting, if the build is the router's.
+
+  LOCKSTEP_WIRE_FIELDS(build, greeting)
 };
 
 // On a link, a request goes by a ticket, which is new each time that the router submits it.
@@ -52,7 +59,14 @@ struct Ping {
   LOCKSTEP_WIRE_FIELDS()
 };
 
-using ToCell = std::variant<Ping, Submit, Cancel, Flush>;
+// For a decode cell: the bootstrap ports that the router's requests may name from now on.
+struct PrefillCells {
+  std::vector<std::string> addresses;
+
+  LOCKSTEP_WIRE_FIELDS(addresses)
+};
+
+using ToCell = std::variant<Ping, Submit, Cancel, Flush, PrefillCells>;
 
 // Its id is a ticket. The first one that does not end the request says that it was admitted.
 struct Update : RequestUpdate {

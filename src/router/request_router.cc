@@ -60,6 +60,7 @@ void RequestRouter::close(const std::string& reason) {
 void RequestRouter::on_greeting(int cell, const Greeting& greeting) {
   silence_.at(cell) = 0;
   pool_.on_greeting(cell, greeting);
+  links_changed_ = true;
 }
 
 void RequestRouter::on_message(int cell, FromCell message) {
@@ -74,6 +75,7 @@ void RequestRouter::on_message(int cell, FromCell message) {
 
 void RequestRouter::on_loss(int cell, LinkState standing, const std::string& problem) {
   actions_.hang_up(cell);
+  links_changed_ = links_changed_ || pool_[cell].standing != standing;
   pool_.on_loss(cell, standing, problem);
   troubled_[cell] = false;
   if (pool_[cell].open == 0) return;
@@ -89,6 +91,7 @@ void RequestRouter::pass_time(double seconds, double unix_time) {
 
 void RequestRouter::act() {
   for (const int cell : pool_.judge()) actions_.hang_up(cell);
+  if (std::exchange(links_changed_, false)) announce_prefill_cells();
   const bool ping = since_ping_ >= kSecondsBetweenBeats;
   if (ping) since_ping_ = 0;
   for (int cell = 0; cell < pool_.size(); ++cell) {
@@ -168,6 +171,18 @@ std::vector<RequestId> RequestRouter::requests_in(int cell) const {
   return ids;
 }
 
+void RequestRouter::announce_prefill_cells() {
+  PrefillCells message;
+  std::vector<int> decode_cells;
+  for (int cell = 0; cell < pool_.size(); ++cell) {
+    const CellPool::Cell& known = pool_[cell];
+    if (known.standing != LinkState::kLinked) continue;
+    if (known.address.role == CellRole::kDecode) decode_cells.push_back(cell);
+    if (!known.serves()) message.addresses.push_back(known.bootstrap_address());
+  }
+  for (const int cell : decode_cells) actions_.send(cell, message);
+}
+
 // A restart may take minutes, so requests go where they can run. But one of them may be the cause,
 // and must not bring down cell after cell: each flees once, and is then left to a cell's own
 // trials.
@@ -214,12 +229,7 @@ bool RequestRouter::place(RequestId id, Entry& entry) {
   const int64_t lent =
       (first_score < length ? first_score : length + std::ssize(request.earlier_output)) - 1;
   if (lent > 0) entry.prefill_cell = pool_.choose(false, lent + 1, entry.prefixes);
-  request.kv_source.clear();
-  if (entry.prefill_cell) {
-    const CellPool::Cell& prefill = pool_[*entry.prefill_cell];
-    request.kv_source =
-        Endpoint{prefill.address.endpoint.host, prefill.identity.bootstrap_port}.text();
-  }
+  request.kv_source = entry.prefill_cell ? pool_[*entry.prefill_cell].bootstrap_address() : "";
   for (const std::optional<int> cell : {entry.cell, entry.prefill_cell}) {
     if (!cell) continue;
     ++pool_[*cell].open;

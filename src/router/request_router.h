@@ -70,6 +70,7 @@ class RequestRouter {
   bool is_possible(const Entry& entry, const Update& update) const;
   void record(Entry& entry, const RequestUpdate& update);
   std::vector<RequestId> requests_in(int cell) const;
+  void announce_prefill_cells();
   void leave_troubled_cells();
   void place_held();
   bool place(RequestId id, Entry& entry);
@@ -86,6 +87,7 @@ class RequestRouter {
   std::unordered_map<RequestId, RequestId> by_ticket_;
   std::vector<double> silence_;  // Of each cell.
   std::vector<bool> troubled_;   // Whether it may hold requests that should leave it.
+  bool links_changed_ = false;
   RequestId next_ticket_{0};
   int64_t admitted_ = 0;
   double since_ping_ = 0;

@@ -86,25 +86,26 @@ void Router::read_mail() {
   }
 }
 
-// Resolving a name may block, so each call has a thread.
 void Router::keep_calling(int cell) {
   Line& line = lines_[cell];
   if (line.link || Clock::now() < line.next_call) return;
-  if (!line.call.valid()) {
-    line.call = std::async(std::launch::async, [this, cell, wants_card = !mailbox_] {
-      return dial(spec_.cells[cell].endpoint, spec_.api_key, {spec_.build, wants_card}, stopping_);
-    });
-  }
-  if (line.call.wait_for(Milliseconds(0)) != std::future_status::ready) return;
-  Dialled dialled = line.call.get();
-  if (!dialled.link) {
+  Greeting greeting;
+  try {
+    if (!line.dialer) {
+      line.dialer = std::make_unique<Dialer>(
+          link_options(spec_.cells[cell].endpoint, spec_.credentials, {spec_.build, !mailbox_}));
+    }
+    std::optional<DialedConnection> connection = line.dialer->poll();
+    if (!connection) return;
+    greeting = read_greeting(connection->reply, spec_.build);
+    line.link = std::move(connection->channel);
+  } catch (const Error& error) {
     using enum CellPool::LinkState;
-    return request_router_.on_loss(cell, dialled.refused ? kRefused : kUnreachable,
-                                   dialled.problem);
+    const bool refused = error.kind() == ErrorKind::kInput;
+    return request_router_.on_loss(cell, refused ? kRefused : kUnreachable, error.what());
   }
-  line.link = std::move(dialled.link);
-  if (!mailbox_) line.card = std::move(dialled.greeting.card);
-  request_router_.on_greeting(cell, dialled.greeting);
+  if (!mailbox_) line.card = std::move(greeting.card);
+  request_router_.on_greeting(cell, greeting);
 }
 
 void Router::listen_to(int cell) {
@@ -166,7 +167,8 @@ void Router::sleep() {
   std::vector<pollfd> interests = {stop_.interest()};
   if (mailbox_) interests.push_back(mailbox_->interest());
   for (const Line& line : lines_) {
-    if (line.link) interests.push_back(line.link->interest());
+    if (line.dialer)
+      interests.push_back(line.link ? line.link->interest() : line.dialer->interest());
   }
   if (!std::exchange(behind_, false)) wait_for(interests, kTick);
 }
@@ -174,7 +176,6 @@ void Router::sleep() {
 void Router::close(const std::string& reason) {
   if (mailbox_) mailbox_->close(reason);
   request_router_.close(reason);
-  stopping_ = true;
   lines_.clear();
 }
 
@@ -184,6 +185,7 @@ void Router::send(int cell, const ToCell& message) {
 
 void Router::hang_up(int cell) {
   lines_[cell].link.reset();
+  lines_[cell].dialer.reset();
   lines_[cell].next_call = Clock::now() + kBetweenCalls;
 }
 

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
-#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -13,7 +11,7 @@
 #include "base/stop_signal.h"
 #include "base/waking_time.h"
 #include "plan/mailbox.h"
-#include "router/dial.h"
+#include "router/cell_dialer.h"
 #include "router/model_card.h"
 #include "router/request_router.h"
 
@@ -22,7 +20,7 @@ namespace lockstep::router {
 struct RouterSpec {
   std::vector<CellAddress> cells;
   Policy policy;
-  std::string api_key;  // The cells'.
+  Credentials credentials;
   std::string build;
   double drain_seconds = 0;  // How long open requests may take after SIGTERM.
 };
@@ -41,7 +39,6 @@ class Router : private RequestRouter::Actions {
  public:
   // `stop` outlives it.
   Router(RouterSpec spec, StopSignal& stop, RouterHooks hooks);
-  ~Router() override { stopping_ = true; }
 
   // Any thread may use these two. The engine only tells the router's state.
   Engine& engine_without_model() { return lobby_; }
@@ -53,7 +50,7 @@ class Router : private RequestRouter::Actions {
  private:
   struct Line {
     std::optional<Channel> link;
-    std::future<Dialled> call;
+    std::unique_ptr<Dialer> dialer;
     Clock::time_point next_call;
     std::string card;  // Kept until the reference is chosen.
   };
@@ -80,7 +77,6 @@ class Router : private RequestRouter::Actions {
   Mailbox lobby_{RequestLimits()};
   std::optional<Mailbox> mailbox_;
   std::unordered_map<RequestId, Engine::Sink> sinks_;
-  std::atomic<bool> stopping_ = false;
   std::vector<Line> lines_;
   std::optional<Clock::time_point> drain_start_;
   Stopwatch stopwatch_;

@@ -6,7 +6,6 @@
 namespace lockstep::router {
 namespace {
 
-constexpr uint32_t kMostHelloBytes = 1 << 10;
 constexpr int64_t kMostBytesBesideTokens = 4 << 20;
 constexpr int kMostCommandsATurn = 256;
 constexpr size_t kMostWaiting = 256;
@@ -31,8 +30,20 @@ std::vector<ScoredToken> take_from(const std::vector<ScoredToken>& all, size_t& 
 
 }  // namespace
 
-ServedLink::ServedLink(LinkHost& host, UniqueFd socket) : host_(host), channel_(std::move(socket)) {
-  channel_.set_message_limit(kMostHelloBytes);
+ServedLink::ServedLink(LinkHost& host, AcceptedConnection connection)
+    : host_(host), channel_(std::move(connection.channel)) {
+  const auto hello = wire::decode<Hello>(connection.hello);
+  if (hello.build != host_.build) {
+    channel_.send(wire::encode(HelloReply{host_.build}));
+    fail(ErrorKind::kPeer, "it is of the build {}", hello.build);
+  }
+  const Greeting greeting{host_.identity, host_.tokenizer, report(),
+                          hello.wants_card ? host_.card : ""};
+  channel_.send(wire::encode(HelloReply{host_.build, encode(greeting)}));
+  const int64_t tokens = host_.front.engine().limits().context_length;
+  channel_.set_message_limit(
+      std::min<int64_t>(UINT32_MAX, kMostBytesBesideTokens + tokens * sizeof(Token)));
+  allowlist_id_ = host_.prefill_cells->add_router(connection.proven > SecretKind::kApiKey);
 }
 
 bool ServedLink::turn(double seconds) {
@@ -52,12 +63,11 @@ bool ServedLink::turn(double seconds) {
     const bool settled = try_to_start(waiting->first, waiting->second);
     waiting = settled ? waiting_.erase(waiting) : std::next(waiting);
   }
-  if (greeted_ && (channel_.interest().events & POLLOUT) == 0) speak();
+  if ((channel_.interest().events & POLLOUT) == 0) speak();
   return true;
 }
 
 void ServedLink::part() {
-  if (!greeted_) return;
   speak();
   channel_.flush(kTimeToPart);
 }
@@ -68,10 +78,6 @@ void ServedLink::listen() {
     if (!bytes && channel_.closed()) fail(ErrorKind::kPeer, "it has closed the connection");
     if (!bytes) return;
     silence_ = 0;
-    if (!greeted_) {
-      greet(wire::decode<Hello>(*bytes));
-      continue;
-    }
     ToCell message = decode_to_cell(*bytes);
     if (auto* submission = std::get_if<Submit>(&message)) {
       submit(std::move(*submission));
@@ -80,20 +86,11 @@ void ServedLink::listen() {
       runs_.erase(cancel->ticket);
     } else if (std::holds_alternative<Flush>(message)) {
       host_.front.engine().flush_cache();
+    } else if (auto* cells = std::get_if<PrefillCells>(&message)) {
+      host_.prefill_cells->set_cells_of(allowlist_id_, std::move(cells->addresses));
     }
   }
   host_.ring();
-}
-
-void ServedLink::greet(const Hello& hello) {
-  channel_.send(host_.build);
-  if (hello.build != host_.build) fail(ErrorKind::kPeer, "it is of the build {}", hello.build);
-  greeted_ = true;
-  channel_.send(encode(
-      Greeting{host_.identity, host_.tokenizer, report(), hello.wants_card ? host_.card : ""}));
-  const int64_t tokens = host_.front.engine().limits().context_length;
-  channel_.set_message_limit(
-      std::min<int64_t>(UINT32_MAX, kMostBytesBesideTokens + tokens * sizeof(Token)));
 }
 
 void ServedLink::submit(Submit submit) {

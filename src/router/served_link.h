@@ -11,7 +11,8 @@
 
 #include "api/front.h"
 #include "api/generation.h"
-#include "base/channel.h"
+#include "net/acceptor.h"
+#include "plan/prefill_allowlist.h"
 #include "router/messages.h"
 
 namespace lockstep::router {
@@ -23,6 +24,7 @@ struct LinkHost {
   Front& front;
   std::string build;
   CellIdentity identity;
+  std::shared_ptr<PrefillAllowlist> prefill_cells;
   std::string tokenizer;
   std::string card;
   std::function<void()> ring;  // Asks for a turn, from any thread.
@@ -35,7 +37,9 @@ struct LinkHost {
 // It takes from its requests only while the router keeps up, so nothing piles up in between.
 class ServedLink {
  public:
-  ServedLink(LinkHost& host, UniqueFd socket);
+  // Greets the router. Throws a peer error if that is of another build.
+  ServedLink(LinkHost& host, AcceptedConnection connection);
+  ~ServedLink() { host_.prefill_cells->remove_router(allowlist_id_); }
 
   // Returns whether the link goes on. `seconds` have passed since the last turn.
   bool turn(double seconds);
@@ -57,7 +61,6 @@ class ServedLink {
   };
 
   void listen();
-  void greet(const Hello& hello);
   void submit(Submit submit);
   bool try_to_start(RequestId ticket, Waiting& waiting);
   bool has_constraint(Waiting& waiting);
@@ -68,7 +71,7 @@ class ServedLink {
 
   LinkHost& host_;
   Channel channel_;
-  bool greeted_ = false;
+  int64_t allowlist_id_ = 0;
   double silence_ = 0;
   double since_report_ = 0;
   CellState reported_state_ = CellState::kStarting;

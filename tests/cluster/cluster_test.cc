@@ -1,7 +1,6 @@
 #include <gtest/gtest.h>
 
 #include "cluster/facts.h"
-#include "cluster/join_token.h"
 #include "cluster/startup.h"
 #include "program/diagnosis.h"
 #include "support/errors.h"
@@ -11,7 +10,6 @@ namespace {
 
 using Cause = Diagnosis::Cause;
 using Ranks = std::vector<RankId>;
-using Role = JoinProof::Role;
 
 // Four ranks in one group, each of which computes and then sums, twice.
 class DiagnosisTest : public ::testing::Test {
@@ -131,16 +129,6 @@ TEST(Startup, EveryStageGetsThePoolThatTheFullestCanHold) {
     }
   }
   EXPECT_EQ(next.value().pages, 28);
-}
-
-TEST(JoinProof, HoldsForOneTokenConnectionAndDirection) {
-  const JoinProof proof{"secret", "ab", "c"};
-  EXPECT_TRUE(proof.accepts(proof.by(Role::kFollower), Role::kFollower));
-  EXPECT_FALSE(proof.accepts(proof.by(Role::kLeader), Role::kFollower));
-  for (const JoinProof& other : {JoinProof{"secret!", "ab", "c"}, JoinProof{"", "ab", "c"},
-                                 JoinProof{"secret", "xy", "c"}, JoinProof{"secret", "a", "bc"}}) {
-    EXPECT_FALSE(proof.accepts(other.by(Role::kFollower), Role::kFollower));
-  }
 }
 
 TEST(Facts, AFollowerInheritsWhatItLeavesOutAndMayAddNothing) {

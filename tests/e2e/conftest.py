@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("reference")
+pytest.register_assert_rewrite("pairs", "reference")
 
 from cell import Server, serving  # noqa: E402
 from reference import EXACT, FOLDER  # noqa: E402

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from cell import PATIENCE, Node, Server, eventually, free_port, is_running
 from namespaces import Host, Lan
@@ -142,7 +142,7 @@ class Cell:
         self.words += ["--nnodes", self.count, "--dist-init-addr", f"{leader}:{self.port}", *flags]
         self.nodes: dict[int, Node] = {}
 
-    def __enter__(self) -> "Cell":
+    def __enter__(self) -> Self:
         self._stack.__enter__()
         return self
 

@@ -106,3 +106,8 @@ def lan(count: int, interface: str = "eth0", ipv6: bool = False) -> Iterator[Lan
 def two_hosts(interface: str) -> Iterator[list[Host]]:
     with lan(2, interface) as network:
         yield network.hosts
+
+
+def with_mount(*arguments: str) -> list[str]:
+    """A prefix that gives the command a mount of its own."""
+    return ["unshare", "--mount", "sh", "-c", f'mount {" ".join(arguments)} && exec "$@"', "sh"]

@@ -2,87 +2,22 @@
 
 import http.client
 import json
-import random
 import re
 import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
-from cell import PATIENCE, eventually, free_port, run
+from cell import eventually, free_port, run
 from faults import CASES, Cell, last_words, send
 from namespaces import lan
-from reference import FOLDER, TOLERANCE, cases_of, check_reply, request_for
+from pairs import PATIENT, SHORT, Pair, PrefillCell, decode_cell, decode_flags_for, pair
+from reference import FOLDER, cases_of, check_reply, request_for
 
 LONG = max(CASES, key=lambda case: len(case["prompt"]))
-SHORT = next(case for case in CASES if len(case["prompt"]) == 96)
 TIMEOUT = ("--transfer-timeout", 2)
-# So that a busy machine makes no transfer fail, where a test counts those that do.
-PATIENT = ("--transfer-timeout", PATIENCE)
-
-
-class Pair:
-    def __init__(self, prefill, decode, host="127.0.0.1"):
-        self.prefill, self.decode = prefill, decode
-        port = int(prefill.nodes[0].wait_for_log(r"decode cells on \S+:(\d+)\n")[1])
-        self.source = {"bootstrap_host": host, "bootstrap_port": port}
-
-    def request(self, case, salt=""):
-        """It scores no prompt, which the decode cell would have to compute for that."""
-        return request_for(case) | self.source | {"logprob_start_len": -1, "cache_salt": salt}
-
-    def check(self, case, salt=""):
-        reply = self.decode.ok("/generate", self.request(case, salt))
-        assert reply["output_ids"] == case["tokens"]
-        logprobs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
-        assert logprobs == pytest.approx(case["logprobs"], abs=TOLERANCE)
-        return reply["meta_info"]
-
-    def check_together(self, cases):
-        with ThreadPoolExecutor(len(cases)) as pool:
-            list(pool.map(self.check, cases, map(str, range(len(cases)))))
-
-    def settled(self, side):
-        """That side's load, once every page has come back."""
-
-        def free(cluster):
-            load = cluster["load"]
-            return cluster["state"] == "ready" and load["used_tokens"] + load["open_transfers"] == 0
-
-        return side.watch(free, "the pages")["load"]
-
-    def check_transfers_work(self):
-        """One has to get through in the end, and all must be right meanwhile."""
-        before = self.settled(self.decode)["transferred_tokens"]
-
-        def probe():
-            self.check(SHORT, salt=str(random.random()))
-            return self.settled(self.decode)["transferred_tokens"] > before
-
-        eventually(probe, "a transfer")
-        self.settled(self.prefill)
-
-
-def prefill_cell(*flags, **where):
-    mode = ["--disaggregation-mode", "prefill", "--disaggregation-bootstrap-port", 0]
-    return Cell(*mode, "--chunked-prefill-size", 64, *flags, **where)
-
-
-def decode_cell(*flags, **where):
-    return Cell("--disaggregation-mode", "decode", *flags, **where)
-
-
-@contextmanager
-def pair(prefill_flags=(), decode_flags=(), both=PATIENT):
-    with (
-        prefill_cell(*both, *prefill_flags) as prefill,
-        decode_cell(*both, *decode_flags) as decode,
-    ):
-        prefill.start()
-        decode.start()
-        yield Pair(prefill.ready(), decode.ready())
 
 
 @pytest.mark.parametrize(
@@ -106,7 +41,7 @@ def test_the_two_layouts_may_differ(name, prefill, decode):
             load = cells.settled(side)
             assert load["transferred_tokens"] == sum(len(case["prompt"]) - 1 for case in cases)
             assert load["failed_transfers"] == 0
-        # A prompt of one token has nothing to borrow.
+        # A prompt of one token has nothing to import.
         assert set(re.findall(r"#new-token: (\d+)", cells.decode.nodes[0].log)) <= {"1"}
 
 
@@ -175,7 +110,7 @@ def test_other_weights_are_refused(tmp_path):
     ("ours", "theirs"), [("sesame", ""), ("", "sesame"), ("sesame", "barley"), ("sesame", "sesame")]
 )
 def test_kv_moves_only_between_holders_of_the_same_token(ours, theirs):
-    with prefill_cell(*PATIENT) as prefill, decode_cell(*PATIENT) as decode:
+    with PrefillCell(*PATIENT) as prefill, decode_cell(prefill, *PATIENT) as decode:
         prefill.start_node(0, env={"LOCKSTEP_JOIN_TOKEN": ours})
         decode.start_node(0, env={"LOCKSTEP_JOIN_TOKEN": theirs})
         cells = Pair(prefill.ready(), decode.ready())
@@ -197,8 +132,7 @@ def test_a_rank_that_fails_in_mid_transfer_loses_no_request(side, kind):
 
 
 def test_a_prefill_cell_is_killed_in_mid_transfer_and_returns_on_its_port():
-    flags = (*PATIENT, "--disaggregation-bootstrap-port", free_port())
-    with prefill_cell(*flags) as prefill, decode_cell(*PATIENT) as decode:
+    with PrefillCell(*PATIENT) as prefill, decode_cell(prefill, *PATIENT) as decode:
         held = prefill.start_node(0, "--inject-fault", "hang,op=transfer,step=2")
         cells = Pair(prefill.ready(), decode.ready())
         with ThreadPoolExecutor(1) as pool:
@@ -224,7 +158,7 @@ def test_a_prefill_cell_frees_the_leases_of_a_decode_cell_that_is_lost(number):
             cells.prefill.watch(lambda now: now["load"]["failed_transfers"] == 1, "the lease")
         lost.process.kill()
         cells.settled(cells.prefill)
-        with decode_cell(*PATIENT) as another:
+        with Cell(*decode_flags_for(cells.address), *PATIENT) as another:
             cells.decode = another.ready()
             cells.check_transfers_work()
 
@@ -255,8 +189,8 @@ def test_a_pair_outlives_a_cut_link(cut):
     with lan(3) as network, ExitStack() as stack:
         first, second, third = network.hosts
         flags = ["--tp", 2, "--host", "0.0.0.0", *TIMEOUT]
-        prefill = stack.enter_context(prefill_cell(*flags, hosts=[first, second]))
-        decode = stack.enter_context(decode_cell(*TIMEOUT, hosts=[third]))
+        prefill = stack.enter_context(PrefillCell(*flags, hosts=[first, second]))
+        decode = stack.enter_context(decode_cell(prefill, *TIMEOUT, hosts=[third]))
         prefill.start()
         cells = Pair(prefill.ready(), decode.ready(), first.address)
         cells.check_transfers_work()
@@ -288,7 +222,12 @@ def test_a_draining_prefill_cell_finishes_its_transfers():
 
 
 def test_the_bootstrap_port_withstands_garbage_and_a_wrong_one_costs_nothing():
-    with pair(decode_flags=TIMEOUT) as cells, ExitStack() as stack:
+    with ExitStack() as stack:
+        http_port, closed = free_port(), free_port()
+        mute = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+        listed = [f"127.0.0.1:{wrong}" for wrong in (http_port, mute, closed)]
+        decode_flags = [*TIMEOUT, "--disaggregation-prefill-addrs", *listed]
+        cells = stack.enter_context(pair(["--port", http_port], decode_flags))
         port = cells.source["bootstrap_port"]
         for _ in range(300):
             stack.enter_context(socket.create_connection(("127.0.0.1", port)))
@@ -296,14 +235,14 @@ def test_the_bootstrap_port_withstands_garbage_and_a_wrong_one_costs_nothing():
             with socket.create_connection(("127.0.0.1", port)) as caller, suppress(OSError):
                 caller.sendall(text)
         cells.check_transfers_work()
-        mute = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-        for wrong in (cells.prefill.port, mute, free_port()):
+        for wrong in (http_port, mute, closed):
             cells.source["bootstrap_port"] = wrong
             cells.check(SHORT, salt=str(wrong))
+        assert "--disaggregation-prefill-addrs" not in cells.decode.nodes[0].log
 
 
 def test_flags_that_cannot_work_are_refused():
-    with socket.create_server(("127.0.0.1", 0)) as holder, prefill_cell() as cell:
+    with socket.create_server(("127.0.0.1", 0)) as holder, PrefillCell() as cell:
         taken = ["--disaggregation-bootstrap-port", holder.getsockname()[1]]
         assert "--disaggregation-bootstrap-port" in last_words(cell.start_node(0, *taken))
     with Cell("--inject-fault", "crash,op=transfer") as cell:

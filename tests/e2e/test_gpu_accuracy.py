@@ -120,6 +120,7 @@ def replies_to(request, folder, flags, env):
             return ask(server, "/generate", request)
     port = free_port()
     prefill += f" --disaggregation-mode prefill --disaggregation-bootstrap-port {port}"
+    flags += f" --disaggregation-prefill-addrs 127.0.0.1:{port}"
     source = {"bootstrap_host": "127.0.0.1", "bootstrap_port": port, "logprob_start_len": -1}
     with (
         serving(folder, *words, *prefill.split(), env=env),

@@ -15,7 +15,7 @@ import cell as cell_module
 import pytest
 from cell import PATIENCE, PROGRAM, ROOT, run
 from faults import CASES, Cell, Load, children_of, common_cause, last_words
-from namespaces import lan
+from namespaces import lan, with_mount
 from reference import FOLDER
 
 SHARDED = FOLDER / "deepseek_v2_lite"
@@ -157,11 +157,6 @@ def test_one_node_has_other_files(tmp_path, node, damage):
         cell.start_node(node, "--model-path", bad)
         cause = refusal(cell)
     assert [name for name in names if name not in cause] == [], cause
-
-
-def with_mount(*arguments):
-    """A prefix that gives the command a mount of its own."""
-    return ["unshare", "--mount", "sh", "-c", f'mount {" ".join(arguments)} && exec "$@"', "sh"]
 
 
 def test_nodes_use_their_route_to_the_leader_whatever_their_names_resolve_to(tmp_path):

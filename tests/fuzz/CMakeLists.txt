@@ -1,6 +1,6 @@
 # Each NAME_fuzz.cc is a libFuzzer target; run.py runs them.
 option(LOCKSTEP_FUZZ "Compile in the coverage counters that guide libFuzzer; it takes Clang" OFF)
-set(fuzzed api base control model plan router text)
+set(fuzzed api base control model net plan router text)
 list(TRANSFORM fuzzed PREPEND lockstep_)
 
 # Every build has the targets, outside `all`, so that clang-tidy sees them.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "base/error.h"
@@ -17,6 +18,13 @@ inline std::string_view take_part(std::string_view& input) {
   const std::string_view part = input.substr(0, input.find('\0'));
   input.remove_prefix(std::min(input.size(), part.size() + 1));
   return part;
+}
+
+// XORs `changes` onto a sound message, which may grow.
+inline std::string altered(std::string sound, std::string_view changes) {
+  sound.resize(std::max(sound.size(), changes.size()));
+  for (size_t i = 0; i < changes.size(); ++i) sound[i] = static_cast<char>(sound[i] ^ changes[i]);
+  return sound;
 }
 
 inline size_t take_choice(std::string_view& input, size_t choices) {

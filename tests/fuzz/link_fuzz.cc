@@ -10,12 +10,6 @@ namespace {
 
 constexpr RequestLimits kLimits{.vocab_size = 100, .context_length = 64, .cache_tokens = 64};
 
-std::string altered(std::string sound, std::string_view changes) {
-  sound.resize(std::max(sound.size(), changes.size()));
-  for (size_t i = 0; i < changes.size(); ++i) sound[i] = static_cast<char>(sound[i] ^ changes[i]);
-  return sound;
-}
-
 // Nothing if it is refused as it should be. Whatever is accepted must survive being passed on.
 template <class Message>
 std::optional<Message> receive(Message (*decode)(std::string_view), const Message& sound,
@@ -68,6 +62,10 @@ void report(std::string_view changes) {
   receive<router::FromCell>(router::decode_from_cell, sound_report(), changes);
 }
 
+void prefill_cells(std::string_view changes) {
+  receive<router::ToCell>(router::decode_to_cell, router::PrefillCells{{"a:1", "b:2"}}, changes);
+}
+
 void greeting(std::string_view changes) {
   receive(router::decode_greeting, {.tokenizer = "digest", .report = sound_report()}, changes);
 }
@@ -75,7 +73,7 @@ void greeting(std::string_view changes) {
 }  // namespace
 
 void fuzz(std::string_view input) {
-  constexpr std::array kTargets = {submit, updates, report, greeting};
+  constexpr std::array kTargets = {submit, updates, report, prefill_cells, greeting};
   const size_t choice = take_choice(input, kTargets.size());
   kTargets.at(choice)(input);
 }

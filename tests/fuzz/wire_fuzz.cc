@@ -1,5 +1,5 @@
 // The first byte picks a kind of control message, and the rest is its encoding; or it picks the
-// framing, and the rest is what arrives on a socket.
+// framing or one end of the handshake, and the rest is what arrives there.
 #include <sys/socket.h>
 
 #include <array>
@@ -7,6 +7,7 @@
 #include "base/channel.h"
 #include "control/transfer_messages.h"
 #include "fuzz/fuzz.h"
+#include "net/handshake.h"
 
 namespace lockstep::test {
 namespace {
@@ -45,10 +46,32 @@ void unframe(std::string_view bytes) {
   LOCKSTEP_CHECK(channel.closed() || bytes.size() - framed.size() < sizeof(kLimit) + kLimit);
 }
 
+// A peer without the secret sends a sound message of its own, with `changes` XORed onto it.
+void handshake(std::string_view changes) {
+  const Credentials credentials{"client", "admin", "token"};
+  const size_t target = take_choice(changes, 3);
+  const auto sent = [&](size_t message, std::string bytes) {
+    return message == target ? altered(std::move(bytes), changes) : bytes;
+  };
+  const ListenerHandshake listener(LinkKind::kNode);
+  const Credentials guess{"client", "admin", "guess", SecretKind::kNone};
+  const bool dialer_is_honest = target != 1;
+  DialerHandshake dialer(LinkKind::kNode, dialer_is_honest ? credentials : guess, "hello");
+  try {
+    const std::string response = dialer.on_message(sent(0, listener.challenge())).value();
+    const auto outcome = listener.judge(sent(1, response), dialer_is_honest ? guess : credentials);
+    LOCKSTEP_CHECK(dialer_is_honest || !outcome.proven);
+    dialer.on_message(sent(2, outcome.verdict));
+  } catch (const Error& error) {
+    LOCKSTEP_CHECK(error.kind() != ErrorKind::kSystem);
+  }
+  LOCKSTEP_CHECK(!dialer.proven());
+}
+
 }  // namespace
 
 void fuzz(std::string_view input) {
-  constexpr std::array kTargets = {decode<Challenge>,  decode<Hello>,
+  constexpr std::array kTargets = {handshake,          decode<Hello>,
                                    decode<Join>,       decode<NodeCommand>,
                                    decode<NodeReport>, decode<RankCommand>,
                                    decode<RankReport>, decode<ToPrefill>,

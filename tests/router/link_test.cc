@@ -8,8 +8,9 @@
 #include "api/server.h"
 #include "base/error.h"
 #include "router/address.h"
-#include "router/dial.h"
+#include "router/cell_dialer.h"
 #include "router/link_server.h"
+#include "support/errors.h"
 
 namespace lockstep::router {
 namespace {
@@ -19,14 +20,28 @@ constexpr double kPatienceSeconds = 30;
 // A cell's front and links over a scripted engine, with the test as the router.
 class LinkTest : public ::testing::Test {
  protected:
-  void start(ServerOptions options = {}) {
+  void start(ServerOptions options = {}, Credentials credentials = {},
+             CellRole role = CellRole::kDecode) {
     options.accept_link = links_->door();
     server_.start(engine_, test::byte_model(), std::move(options));
-    links_->start(server_.front(), "build A", {.role = CellRole::kDecode}, {.name = "bytes"});
+    links_->start(server_.front(),
+                  {"build A", {.role = role}, std::move(credentials), prefill_cells_},
+                  {.name = "bytes"});
   }
 
-  Dialled call(const std::string& key = "", const std::string& build = "build A") {
-    return dial({"127.0.0.1", static_cast<uint16_t>(server_.port())}, key, {build, true}, stop_);
+  Channel call(const Credentials& credentials = {}, const std::string& build = "build A") {
+    const Endpoint cell{"127.0.0.1", static_cast<uint16_t>(server_.port())};
+    DialedConnection connection = Dialer(link_options(cell, credentials, {build, true})).wait();
+    greeting_ = read_greeting(connection.reply, build);
+    return std::move(connection.channel);
+  }
+
+  // The request that follows the list shows that the cell has read it.
+  void name_prefill_cell(Channel& link, const std::string& address) {
+    const size_t number = engine_.submitted();
+    link.send(encode(ToCell(PrefillCells{{address}})));
+    submit(link, static_cast<int64_t>(number));
+    engine_.request(number);
   }
 
   static void submit(Channel& link, int64_t ticket, Request request = {{1, 2}, 1000},
@@ -48,24 +63,60 @@ class LinkTest : public ::testing::Test {
     throw std::runtime_error("the cell has neither answered nor hung up");
   }
 
-  std::atomic<bool> stop_ = false;
+  std::shared_ptr<PrefillAllowlist> prefill_cells_ = std::make_shared<PrefillAllowlist>();
+  Greeting greeting_;
   test::ScriptedEngine engine_;
   Server server_;
   std::optional<LinkServer> links_{std::in_place};
 };
 
 TEST_F(LinkTest, NeedsTheKeyAndTheSameBuild) {
-  start({.api_key = "secret"});
-  const Dialled pending = call("wrong");
-  EXPECT_TRUE(pending.refused);
-  EXPECT_EQ(pending.problem, "it wants another API key: give that as --worker-api-key");
-  const Dialled newer = call("secret", "build B");
-  EXPECT_TRUE(newer.refused);
-  EXPECT_EQ(newer.problem, "the build of lockstep is build A on it and build B on this router");
-  const Dialled good = call("secret");
-  ASSERT_TRUE(good.link) << good.problem;
-  EXPECT_EQ(good.greeting.identity.role, CellRole::kDecode);
-  EXPECT_EQ(wire::decode<ModelCard>(good.greeting.card).name, "bytes");
+  start({.api_key = "secret"}, {.api_key = "secret"});
+  EXPECT_TRUE(test::fails_with([&] { call({.api_key = "wrong"}); }, {"--worker-api-key"}));
+  EXPECT_TRUE(
+      test::fails_with([&] { call({.api_key = "secret"}, "build B"); },
+                       {"the build of lockstep is build A on it and build B on this router"}));
+  call({.api_key = "secret"});
+  EXPECT_EQ(greeting_.identity.role, CellRole::kDecode);
+  EXPECT_EQ(wire::decode<ModelCard>(greeting_.card).name, "bytes");
+}
+
+TEST_F(LinkTest, AWorkerNeedsItsAdminKeyButNotItsJoinToken) {
+  start({}, {"client", "admin", "token"}, CellRole::kWhole);
+  EXPECT_TRUE(test::fails_with([&] { call({.api_key = "client"}); }, {"--admin-api-key"}));
+  EXPECT_NO_THROW(call({.admin_key = "admin"}));
+}
+
+TEST_F(LinkTest, ADecodeCellTakesPrefillCellsFromEveryRouterThatHoldsItsToken) {
+  start({}, {.api_key = "client", .join_token = "token"});
+  EXPECT_TRUE(test::fails_with([&] { call({.api_key = "client"}); }, {"LOCKSTEP_JOIN_TOKEN"}));
+  Channel first = call({.join_token = "token"});
+  Channel second = call({.join_token = "token"});
+  name_prefill_cell(second, "b:1");
+  EXPECT_NO_THROW(prefill_cells_->check("b:1"));
+}
+
+TEST_F(LinkTest, WithOnlyTheClientsKeyTheOldestLinkAloneNamesPrefillCells) {
+  start({}, {.api_key = "client"});
+  std::optional<Channel> first = call({.api_key = "client"});
+  Channel second = call({.api_key = "client"});
+  name_prefill_cell(*first, "a:1");
+  name_prefill_cell(second, "b:1");
+  EXPECT_NO_THROW(prefill_cells_->check("a:1"));
+  EXPECT_THROW(prefill_cells_->check("b:1"), Error);
+  first.reset();
+  engine_.wait_for_cancel(0);
+  EXPECT_THROW(prefill_cells_->check("a:1"), Error);
+  EXPECT_NO_THROW(prefill_cells_->check("b:1"));
+}
+
+TEST_F(LinkTest, TheOperatorsListShutsOutRoutersThatProveNothing) {
+  prefill_cells_ = std::make_shared<PrefillAllowlist>(std::vector<std::string>{"a:1"});
+  start();
+  Channel link = call();
+  name_prefill_cell(link, "b:1");
+  EXPECT_NO_THROW(prefill_cells_->check("a:1"));
+  EXPECT_THROW(prefill_cells_->check("b:1"), Error);
 }
 
 TEST_F(LinkTest, APlainClientIsToldWhatTheRouteIsFor) {
@@ -77,7 +128,7 @@ TEST_F(LinkTest, APlainClientIsToldWhatTheRouteIsFor) {
 
 TEST_F(LinkTest, CarriesARequestWithItsGrammar) {
   start({.takes_kv_source = true});
-  Channel link = call().link.value();
+  Channel link = call();
   submit(link, 7, {.prompt = {1}, .max_tokens = 9, .earlier_output = {'a'}, .kv_source = "p:1"},
          grammar::literal("ab").json);
   const Request request = engine_.request(0);
@@ -93,7 +144,7 @@ TEST_F(LinkTest, CarriesARequestWithItsGrammar) {
 
 TEST_F(LinkTest, RefusesWhatNoFrontWouldSend) {
   start();
-  Channel link = call().link.value();
+  Channel link = call();
   const std::vector<Request> requests = {
       {.prompt = {test::kEos + 1}},
       {.prompt = {1}, .sampling = {.temperature = std::numeric_limits<float>::quiet_NaN()}},
@@ -114,13 +165,13 @@ TEST_F(LinkTest, RefusesWhatNoFrontWouldSend) {
 
 TEST_F(LinkTest, GarbageEndsItsLinkAndItsRequestsAndNoOthers) {
   start();
-  Channel good = call().link.value();
+  Channel good = call();
   submit(good, 0);
   engine_.request(0);
   const std::string repeated = wire::encode(encode(ToCell(Submit{{0}, {{1}, 1}})));
   for (const std::string& bytes :
        {wire::encode(std::string("\x01garbage")), std::string("\xff\xff\xff\x7f"), repeated}) {
-    Channel bad = call().link.value();
+    Channel bad = call();
     const size_t number = engine_.submitted();
     submit(bad, 0);
     engine_.request(number);
@@ -135,8 +186,8 @@ TEST_F(LinkTest, GarbageEndsItsLinkAndItsRequestsAndNoOthers) {
 TEST_F(LinkTest, ARouterThatReadsNothingHoldsUpNoOtherAndLosesNothing) {
   constexpr size_t kTokens = 100'000;  // With their alternatives, more than the sockets hold.
   start();
-  Channel slow = call().link.value();
-  Channel quick = call().link.value();
+  Channel slow = call();
+  Channel quick = call();
   submit(slow, 0, {{1}, kTokens});
   engine_.request(0);
   submit(quick, 0);
@@ -153,7 +204,7 @@ TEST_F(LinkTest, ARouterThatReadsNothingHoldsUpNoOtherAndLosesNothing) {
 
 TEST_F(LinkTest, TellsTheCellsFaultsFromTheRequests) {
   start({.max_open_sequences = 2});
-  Channel link = call().link.value();
+  Channel link = call();
   for (const int ticket : {0, 1, 2}) submit(link, ticket);
   EXPECT_TRUE(next_updates(link).at(0).try_elsewhere);
   engine_.send(0, {.finish = Finish::kFailed, .error = "its logits are not finite"});

@@ -95,6 +95,7 @@ class Rig : public RequestRouter::Actions {
     const ToCell copy = decode_to_cell(encode(message));
     if (const auto* submit = std::get_if<Submit>(&copy)) sent.push_back({*submit, cell});
     if (const auto* cancel = std::get_if<Cancel>(&copy)) cancelled.push_back(cancel->ticket);
+    if (const auto* cells = std::get_if<PrefillCells>(&copy)) announced[cell] = cells->addresses;
   }
   void hang_up(int cell) override { hung_up.push_back(cell); }
   void deliver(RequestUpdate update) override { delivered.push_back(std::move(update)); }
@@ -102,6 +103,7 @@ class Rig : public RequestRouter::Actions {
 
   std::deque<Sent> sent;
   std::vector<RequestId> cancelled;
+  std::map<int, std::vector<std::string>> announced;  // The prefill cells, by decode cell.
   std::vector<int> hung_up;
   std::vector<RequestUpdate> delivered;
   RequestRouter board;
@@ -180,6 +182,19 @@ TEST(RequestRouter, ADecodeCellIsToldOfAPrefillCellThatCanTakeThePrompt) {
   rig.submit(counting_from(0));
   EXPECT_EQ(rig.sent.size(), 4);
   EXPECT_EQ(rig.sent.back().request.kv_source, "");
+}
+
+TEST(RequestRouter, DecodeCellsAlwaysKnowWhichPrefillCellsAreLinked) {
+  using Addresses = std::vector<std::string>;
+  Rig rig({kPrefill, kPrefill, kDecode});
+  EXPECT_EQ(rig.announced.size(), 1);
+  EXPECT_EQ(rig.announced[2], (Addresses{"c0:7000", "c1:7000"}));
+  rig.lose(0);
+  EXPECT_EQ(rig.announced[2], Addresses{"c1:7000"});
+  rig.lose(2);
+  rig.announced.clear();
+  rig.greet(2, greeting_of(kDecode));
+  EXPECT_EQ(rig.announced[2], Addresses{"c1:7000"});
 }
 
 TEST(RequestRouter, ALostCellsRequestContinuesFromWhatWasDelivered) {

@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "cli/options/readers.h"
 #include "cli/options/tables.h"
+#include "net/socket.h"
 #include "text/reply_format.h"
 
 namespace lockstep::options {
@@ -193,6 +194,12 @@ void read_origins(Settings& s, Argument& a) {
   }
 }
 
+void read_prefill_addresses(Settings& s, Argument& a) {
+  for (const std::string& word : a.words) {
+    s.serve.prefill_addresses.push_back(Endpoint::parse(word).text());
+  }
+}
+
 OptionGroup server_options() {
   return {"Server",
           false,
@@ -205,6 +212,9 @@ OptionGroup server_options() {
             [](Settings& s, Argument& a) {
               s.serve.bootstrap_port = static_cast<int>(a.integer(0, 65535));
             }},
+           {"--disaggregation-prefill-addrs", "HOST:PORT...",
+            "The bootstrap ports that a request to a decode cell may name without lockstep route",
+            read_prefill_addresses},
            {"--served-model-name", "NAME...",
             "The names that clients see; replies give the first (default: the model's path)",
             [](Settings& s, Argument& a) {

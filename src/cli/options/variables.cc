@@ -63,7 +63,8 @@ OptionGroup node_variables() {
   return {
       "Environment of a node",
       false,
-      {{"LOCKSTEP_JOIN_TOKEN", "KEY", "A secret that every node must hold to join the cell",
+      {{"LOCKSTEP_JOIN_TOKEN", "KEY",
+        "The secret that nodes, cells and routers prove to each other (default: the API keys)",
         [](Settings& s, Argument& a) { s.failures.join_token = a.text(); }},
        {"VLLM_API_KEY", "KEY", "The same as --api-key", read_api_keys},
        {"SGLANG_ADMIN_API_KEY", "KEY", "The same as --admin-api-key",

@@ -1,18 +1,16 @@
 #include <map>
+#include <memory>
 #include <set>
 
-#include "base/overloaded.h"
-#include "cluster/join_token.h"
 #include "cluster/node.h"
-#include "cluster/transfer/dial.h"
 #include "cluster/transfer/liveness.h"
 #include "cluster/transfer/transfer_links.h"
 #include "control/transfer_messages.h"
+#include "net/dialer.h"
 
 namespace lockstep {
 namespace {
 
-constexpr uint32_t kMostChallengeBytes = 1 << 10;
 constexpr size_t kMostSources = 256;
 constexpr double kSecondsBetweenComplaints = 1;
 
@@ -49,7 +47,7 @@ class DecodeLinks final : public TransferLinks {
 
   void add_interests(std::vector<pollfd>& interests) const override {
     for (const auto& [address, source] : sources_) {
-      interests.push_back(source.channel ? source.channel->interest() : source.dial.interest());
+      interests.push_back(source.channel ? source.channel->interest() : source.dialer->interest());
     }
   }
 
@@ -59,12 +57,9 @@ class DecodeLinks final : public TransferLinks {
     SourceId id;
     uint32_t epoch = 0;  // Ours.
     Liveness liveness;
-    Dial dial;
-    std::optional<Channel> channel;
-    std::string nonce = make_nonce();
-    std::optional<Challenge> challenge;
-    bool agreed = false;
-    std::vector<KvRequest> unsent;  // Until then.
+    std::unique_ptr<Dialer> dialer;
+    std::optional<Channel> channel;  // Once the two cells have been found to fit.
+    std::vector<KvRequest> unsent;   // Until then.
     std::set<Ticket> tickets;
   };
 
@@ -83,71 +78,64 @@ class DecodeLinks final : public TransferLinks {
       if (!release->failure.empty()) warn(address, release->failure);
       source.tickets.erase(kv_request.ticket);
     }
-    if (source.agreed) return tell(source, std::move(kv_request));
+    if (source.channel) return tell(source, std::move(kv_request));
     source.unsent.push_back(std::move(kv_request));
   }
 
   Source& source_at(const std::string& address) {
+    membership_.prefill_cells->check(address);
     if (const auto known = sources_.find(address); known != sources_.end()) return known->second;
     if (sources_.size() == kMostSources) {
       fail(ErrorKind::kPeer, "this cell is connected to {} others already", kMostSources);
     }
+    const Hello hello{.host = membership_.info.host, .build = membership_.build};
     Source source{address,
                   {next_id_++},
                   coordinator_.epoch(),
                   Liveness(timeout_),
-                  Dial(address, from_seconds(timeout_))};
+                  std::make_unique<Dialer>(DialOptions{.endpoint = Endpoint::parse(address),
+                                                       .kind = LinkKind::kDecodeCell,
+                                                       .credentials = membership_.credentials,
+                                                       .hello = wire::encode(hello),
+                                                       .connect_limit = from_seconds(timeout_),
+                                                       .limit = from_seconds(timeout_),
+                                                       .message_limit = kMostMessageBytes})};
     return sources_.emplace(address, std::move(source)).first->second;
   }
 
   // Throws to end the connection: an input error if its requests are to fail.
   void serve(Source& source, double seconds) {
     coordinator_.check_serving(source.epoch);
-    if (UniqueFd socket = source.channel ? UniqueFd() : source.dial.take(); socket.valid()) {
-      source.channel.emplace(std::move(socket)).set_message_limit(kMostChallengeBytes);
+    if (!source.channel) {
+      std::optional<DialedConnection> connection = source.dialer->poll();
+      if (!connection) return;
+      on_connected(source, std::move(*connection));
     }
-    while (const auto message = source.channel ? source.channel->receive() : std::nullopt) {
+    while (const std::optional<std::string> message = source.channel->receive()) {
       source.liveness.on_heard();
-      if (!source.challenge) {
-        greet(source, wire::decode<Challenge>(*message));
-        continue;
-      }
-      std::visit(
-          Overloaded{[](Shutdown&& last) {
-                       const Fault fault = last.fault.value_or(Fault{});
-                       fail(fault.kind, "it says: {}", fault.message);
-                     },
-                     [&](PrefillCellInfo&& terms) { agree(source, std::move(terms)); }, [](Ping) {},
-                     [&](Answer&& answer) { on_answer(source, std::move(answer)); }},
-          wire::decode<ToDecode>(*message));
+      ToDecode decoded = decode_unless_shutdown(*message);
+      if (auto* answer = std::get_if<Answer>(&decoded)) on_answer(source, std::move(*answer));
     }
-    if (source.channel && source.channel->closed()) {
-      fail(ErrorKind::kPeer, "it closed its connection");
-    }
+    if (source.channel->closed()) fail(ErrorKind::kPeer, "it closed its connection");
     source.liveness.pass_time(seconds);
-    if (source.agreed && source.liveness.take_turn_to_ping()) tell(source, Ping{});
+    if (source.liveness.take_turn_to_ping()) tell(source, Ping{});
   }
 
-  JoinProof proof_for(const Source& source) const {
-    return {membership_.token, source.challenge->nonce, source.nonce};
-  }
-
-  void greet(Source& source, Challenge challenge) const {
-    if (challenge.magic != kJoinMagic) fail(ErrorKind::kPeer, "it is no bootstrap port");
-    source.challenge = std::move(challenge);
-    source.channel->set_message_limit(kMostMessageBytes);
-    source.channel->send(
-        wire::encode(Hello{.host = membership_.info.host,
-                           .build = membership_.build,
-                           .nonce = source.nonce,
-                           .proof = proof_for(source).by(JoinProof::Role::kDecodeCell)}));
-  }
-
-  void agree(Source& source, PrefillCellInfo terms) {
-    if (source.agreed) fail(ErrorKind::kPeer, "it gave its terms twice");
-    if (!proof_for(source).accepts(terms.proof, JoinProof::Role::kPrefillCell)) {
-      fail_input("it does not hold this cell's {}", kJoinTokenVariable);
+  static ToDecode decode_unless_shutdown(std::string_view bytes) {
+    auto message = wire::decode<ToDecode>(bytes);
+    if (const auto* last = std::get_if<Shutdown>(&message)) {
+      const Fault fault = last->fault.value_or(Fault{});
+      fail(fault.kind, "it says: {}", fault.message);
     }
+    return message;
+  }
+
+  void on_connected(Source& source, DialedConnection connection) {
+    ToDecode reply = decode_unless_shutdown(connection.reply);
+    if (!std::holds_alternative<PrefillCellInfo>(reply)) {
+      fail(ErrorKind::kPeer, "it has not described itself");
+    }
+    auto& terms = std::get<PrefillCellInfo>(reply);
     for (const auto traits : {&CellIdentity::model, &CellIdentity::cache}) {
       if (const auto difference =
               find_difference(terms.identity.*traits, "the prefill cell",
@@ -155,21 +143,20 @@ class DecodeLinks final : public TransferLinks {
         fail_input("{}; make them the same", difference->text());
       }
     }
-    const std::string reached = peer_address(source.channel->fd());
+    const std::string reached = peer_address(connection.channel.fd());
     for (std::vector<SourceRank>& lane : terms.lanes) {
       for (SourceRank& rank : lane) {
         if (rank.address.empty()) rank.address = reached;
       }
     }
     coordinator_.tell_ranks(MeetSource{source.id, std::move(terms.lanes)});
-    source.agreed = true;
+    source.channel = std::move(connection.channel);
     for (KvRequest& kv_request : std::exchange(source.unsent, {}))
       tell(source, std::move(kv_request));
     log::info("connected to the prefill cell at {}", source.address);
   }
 
   void on_answer(Source& source, Answer answer) {
-    if (!source.agreed) fail(ErrorKind::kPeer, "it answered before giving its terms");
     if (!source.tickets.contains(answer.ticket)) return;
     if (const auto* revoked = std::get_if<Revoked>(&answer.body)) {
       warn(source.address, "it says: " + revoked->reason);
@@ -181,7 +168,7 @@ class DecodeLinks final : public TransferLinks {
   void hang_up(const Source& source, const Error& why) {
     Scheduler* scheduler = coordinator_.scheduler_of(source.epoch);
     if (scheduler == nullptr) return;
-    if (source.agreed) coordinator_.tell_ranks(MeetSource{source.id});
+    if (source.channel) coordinator_.tell_ranks(MeetSource{source.id});
     const bool refused = why.kind() == ErrorKind::kInput;
     const std::string text =
         fmt::format("{} the prefill cell at {}: {}", refused ? "cannot work with" : "parted from",

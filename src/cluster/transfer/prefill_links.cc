@@ -1,17 +1,27 @@
+#include <algorithm>
 #include <list>
 #include <unordered_map>
 
-#include "cluster/join_token.h"
-#include "cluster/node.h"
 #include "cluster/transfer/liveness.h"
 #include "cluster/transfer/transfer_links.h"
 #include "control/transfer_messages.h"
+#include "net/acceptor.h"
 
 namespace lockstep {
 namespace {
 
-constexpr uint32_t kMostGreetingBytes = 1 << 10;
-constexpr size_t kMostUngreeted = 256;
+constexpr size_t kMostDecodeCells = 4096;
+constexpr uint32_t kMostRequestBytes = 64 << 20;  // A prompt of 16 million tokens.
+
+// The address that the HTTP server has taken for --host.
+std::string address_of_host(std::string host) {
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  const std::vector<std::string> own = own_addresses(host);
+  if (own.empty()) fail_input("--host is \"{}\", which is no address of this machine", host);
+  const auto is_ipv4 = [](const std::string& any) { return any.find(':') == std::string::npos; };
+  const auto ipv4 = std::ranges::find_if(own, is_ipv4);
+  return ipv4 != own.end() ? *ipv4 : own.front();
+}
 
 class PrefillLinks final : public TransferLinks {
  public:
@@ -19,24 +29,18 @@ class PrefillLinks final : public TransferLinks {
       : timeout_(cell.policy.transfer),
         membership_(membership),
         coordinator_(coordinator),
-        listener_(
-            listen_on(membership.bootstrap, "decode cells", "--disaggregation-bootstrap-port")) {
-    const Endpoint bound{local_address(listener_.get()), local_port(listener_.get())};
-    membership.identity.bootstrap_port = bound.port;
-    // A name is served on both families, which UCX cannot do.
-    const bool named = bound.host == "::" && membership.bootstrap.host != "::";
-    membership.spec.lending_address = named ? "0.0.0.0" : bound.host;
+        acceptor_(LinkKind::kDecodeCell, membership.credentials) {
+    Endpoint bound{address_of_host(membership.bootstrap.host)};
+    std::vector<UniqueFd> listeners = listen_on({bound.host}, membership.bootstrap.port,
+                                                "decode cells", "--disaggregation-bootstrap-port");
+    bound.port = membership.identity.bootstrap_port = local_port(listeners.front().get());
+    membership.spec.lending_address = bound.host;
+    acceptor_.set_listeners(std::move(listeners));
     log::info("waiting for decode cells on {}", bound.text());
-    if (membership.token.empty() && !is_loopback(bound.host)) {
-      log::warning(
-          "anyone who can reach port {} may read this cell's KV: set {} to the same "
-          "secret for every cell",
-          bound.port, kJoinTokenVariable);
-    }
   }
 
   void receive(double seconds_passed) override {
-    accept_callers();
+    for (AcceptedConnection& connection : acceptor_.poll()) greet(connection);
     callers_.remove_if([&](Caller& caller) {
       try {
         serve(caller, seconds_passed);
@@ -62,7 +66,7 @@ class PrefillLinks final : public TransferLinks {
   }
 
   void add_interests(std::vector<pollfd>& interests) const override {
-    interests.push_back({.fd = listener_.get(), .events = POLLIN});
+    acceptor_.add_interests(interests);
     for (const Caller& caller : callers_) interests.push_back(caller.channel.interest());
   }
 
@@ -70,9 +74,8 @@ class PrefillLinks final : public TransferLinks {
   struct Caller {
     Channel channel;
     Liveness liveness;
-    std::string nonce = make_nonce();
     std::string host;
-    uint32_t epoch = 0;  // Ours, once it has been given the terms.
+    uint32_t epoch = 0;  // Of this cell.
     // Each decode cell numbers its own tickets, so the scheduler is given others.
     std::unordered_map<Ticket, Ticket> own_tickets;
   };
@@ -81,56 +84,42 @@ class PrefillLinks final : public TransferLinks {
     caller.channel.send(wire::encode(message));
   }
 
-  void accept_callers() {
-    // A flood must not keep the leader from the rest of its turn.
-    for (size_t count = 0; count < kMostUngreeted / 4; ++count) {
-      UniqueFd socket = accept_from(listener_);
-      if (!socket.valid()) return;
-      if (std::ranges::count(callers_, 0U, &Caller::epoch) == kMostUngreeted) {
-        callers_.erase(std::ranges::find(callers_, 0U, &Caller::epoch));
+  void greet(AcceptedConnection& connection) {
+    Caller caller{std::move(connection.channel), Liveness(timeout_), "", coordinator_.epoch()};
+    try {
+      const auto hello = wire::decode<Hello>(connection.hello);
+      if (hello.build != membership_.build) {
+        fail_input("the build of lockstep is {} on the prefill cell and {} on the decode cell",
+                   membership_.build, hello.build);
       }
-      Caller& caller =
-          callers_.emplace_back(Caller{Channel(std::move(socket)), Liveness(timeout_)});
-      caller.channel.set_message_limit(kMostGreetingBytes);
-      caller.channel.send(wire::encode(Challenge{.nonce = caller.nonce}));
+      coordinator_.check_serving(caller.epoch);
+      if (callers_.size() == kMostDecodeCells) {
+        fail(ErrorKind::kPeer, "the prefill cell has {} decode cells already", kMostDecodeCells);
+      }
+      caller.host = hello.host;
+    } catch (const Error& error) {
+      tell(caller, Shutdown{Fault{error.kind(), error.what()}});
+      return log::debug("refused a decode cell: {}", error.what());
     }
+    caller.channel.set_message_limit(kMostRequestBytes);
+    tell(caller, PrefillCellInfo{membership_.identity, coordinator_.page_sources()});
+    log::info("a decode cell on {} has connected", caller.host);
+    callers_.push_back(std::move(caller));
   }
 
   // Throws to end the connection.
   void serve(Caller& caller, double seconds) {
-    if (caller.epoch != 0) coordinator_.check_serving(caller.epoch);
+    coordinator_.check_serving(caller.epoch);
     while (const std::optional<std::string> message = caller.channel.receive()) {
       caller.liveness.on_heard();
-      if (caller.epoch == 0) {
-        greet(caller, wire::decode<Hello>(*message));
-        continue;
-      }
       auto decoded = wire::decode<ToPrefill>(*message);
-      if (auto* kv_request = std::get_if<KvRequest>(&decoded))
-        on_kv_request(caller, std::move(*kv_request));
+      if (auto* request = std::get_if<KvRequest>(&decoded)) {
+        on_kv_request(caller, std::move(*request));
+      }
     }
     if (caller.channel.closed()) fail(ErrorKind::kPeer, "it closed its connection");
     caller.liveness.pass_time(seconds);
-    if (caller.epoch != 0 && caller.liveness.take_turn_to_ping()) tell(caller, Ping{});
-  }
-
-  void greet(Caller& caller, const Hello& hello) {
-    const JoinProof proof{membership_.token, caller.nonce, hello.nonce};
-    if (hello.magic != kJoinMagic) fail(ErrorKind::kPeer, "this is a bootstrap port of lockstep");
-    if (!proof.accepts(hello.proof, JoinProof::Role::kDecodeCell)) {
-      fail_input("the decode cell's {} is missing or different", kJoinTokenVariable);
-    }
-    if (hello.build != membership_.build) {
-      fail_input("the build of lockstep is {} on the prefill cell and {} on the decode cell",
-                 membership_.build, hello.build);
-    }
-    coordinator_.check_serving(coordinator_.epoch());
-    caller.host = hello.host;
-    caller.epoch = coordinator_.epoch();
-    caller.channel.set_message_limit(kMostMessageBytes);
-    tell(caller, PrefillCellInfo{proof.by(JoinProof::Role::kPrefillCell), membership_.identity,
-                                 coordinator_.page_sources()});
-    log::info("a decode cell on {} has connected", caller.host);
+    if (caller.liveness.take_turn_to_ping()) tell(caller, Ping{});
   }
 
   void on_kv_request(Caller& caller, KvRequest kv_request) {
@@ -162,7 +151,6 @@ class PrefillLinks final : public TransferLinks {
 
   void hang_up(Caller& caller, const Error& why) {
     tell(caller, Shutdown{Fault{why.kind(), why.what()}});
-    if (caller.epoch == 0) return log::debug("refused a decode cell: {}", why.what());
     log::write(caller.own_tickets.empty() ? log::Level::kInfo : log::Level::kWarning,
                fmt::format("parted from the decode cell on {}, with {} transfer(s) open: {}",
                            caller.host, caller.own_tickets.size(), why.what()));
@@ -176,7 +164,7 @@ class PrefillLinks final : public TransferLinks {
   double timeout_;
   const Membership& membership_;
   Coordinator& coordinator_;
-  UniqueFd listener_;
+  Acceptor acceptor_;
   std::list<Caller> callers_;
   std::unordered_map<Ticket, std::pair<Caller*, Ticket>> borrowers_;  // By our own ticket.
   int64_t next_ticket_ = 0;

@@ -1,4 +1,4 @@
-#include "cluster/socket.h"
+#include "net/socket.h"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <charconv>
@@ -31,8 +32,8 @@ void set_option(const UniqueFd& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof(value));
 }
 
-UniqueFd open_socket(const addrinfo& address) {
-  return UniqueFd(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+UniqueFd open_socket(const addrinfo& address, int type = SOCK_STREAM) {
+  return UniqueFd(socket(address.ai_family, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
 }
 
 // Invalid, with errno set, if that fails.
@@ -103,16 +104,41 @@ std::string Endpoint::text() const {
   return ipv6 ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port);
 }
 
-UniqueFd listen_on(const Endpoint& endpoint, std::string_view whom, std::string_view flag) {
-  const std::string own = endpoint.host == "localhost" ? "127.0.0.1" : endpoint.host;
-  for (const std::string& host : {own, std::string("::"), std::string("0.0.0.0")}) {
-    const Addresses address = resolve(host, endpoint.port, AI_NUMERICHOST);
-    if (!address) continue;
-    if (UniqueFd socket = try_listen(*address); socket.valid()) return socket;
-    if (errno != EADDRNOTAVAIL && errno != EAFNOSUPPORT) break;
+std::vector<std::string> own_addresses(const std::string& host) {
+  std::vector<std::string> own;
+  const Addresses addresses = resolve(host, 0, 0);
+  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
+    const UniqueFd probe = open_socket(*address, SOCK_DGRAM);
+    if (bind(probe.get(), address->ai_addr, address->ai_addrlen) != 0) continue;
+    std::string text = local_address(probe.get());
+    if (std::ranges::count(own, text) == 0) own.push_back(std::move(text));
   }
-  fail_errno(fmt::format("cannot listen for {} on {} (choose another port in {})", whom,
-                         endpoint.text(), flag));
+  return own;
+}
+
+std::vector<std::string> published_addresses(const std::string& host) {
+  std::vector<std::string> own = own_addresses(host);
+  const bool meant = host == "localhost" || is_loopback(host);
+  if (!meant && std::ranges::all_of(own, is_loopback)) own.clear();
+  return own;
+}
+
+std::vector<UniqueFd> listen_on(const std::vector<std::string>& addresses, uint16_t port,
+                                std::string_view whom, std::string_view flag) {
+  std::vector<UniqueFd> listeners;
+  for (const std::string& host : addresses) {
+    const Addresses address = resolve(host, port, AI_NUMERICHOST);
+    if (address && listeners.emplace_back(try_listen(*address)).valid()) continue;
+    fail_errno(fmt::format("cannot listen for {} on {} (choose another port in {})", whom,
+                           Endpoint{host, port}.text(), flag));
+  }
+  return listeners;
+}
+
+std::vector<UniqueFd> listen_for_nodes(const Endpoint& leader) {
+  std::vector<std::string> addresses = published_addresses(leader.host);
+  if (addresses.empty()) addresses = {own_addresses("::").empty() ? "0.0.0.0" : "::"};
+  return listen_on(addresses, leader.port);
 }
 
 UniqueFd accept_from(const UniqueFd& listener) {
@@ -151,6 +177,21 @@ std::string peer_address(int socket) {
 
 bool is_loopback(std::string_view numeric_address) {
   return numeric_address.starts_with("127.") || numeric_address == "::1";
+}
+
+bool is_wildcard(std::string_view numeric_address) {
+  return numeric_address == "0.0.0.0" || numeric_address == "::";
+}
+
+std::string address_facing(const std::string& numeric_address) {
+  constexpr uint16_t kAnyPort = 9;  // Connecting a datagram socket only chooses its route.
+  const Addresses address = resolve(numeric_address, kAnyPort, AI_NUMERICHOST);
+  if (!address) fail(ErrorKind::kPeer, "'{}' is not a numeric address", numeric_address);
+  const UniqueFd probe = open_socket(*address, SOCK_DGRAM);
+  if (connect(probe.get(), address->ai_addr, address->ai_addrlen) != 0) {
+    fail_errno("cannot connect", ErrorKind::kPeer);
+  }
+  return local_address(probe.get());
 }
 
 std::string host_name() {
