@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "base/json.h"
+#include "base/list.h"
 #include "cli/options/tables.h"
 
 namespace lockstep {
@@ -57,14 +58,21 @@ void ArgumentReader::read_variables(std::span<const std::string> environment) {
 }
 
 void ArgumentReader::read_entry(const std::string& flag, const ConfigEntry& entry) {
-  problems_.check([&] {
-    const OptionIndex::Match match = index_.match(flag);
-    if (match.option != nullptr && match.option->is_read_first()) {
-      fail_input("{}give {} on the command line", entry.origin, flag);
-    }
-    const bool merged = !match.rest.empty() && match.option->apply != nullptr;
-    if (!entry.words.empty() || merged) add(flag, entry);
-  });
+  problems_.check(
+      [&] {
+        const OptionIndex::Match match = index_.match(flag);
+        if (match.option != nullptr && match.option->is_read_first()) {
+          fail_input("give {} on the command line", flag);
+        }
+        const bool merged = !match.rest.empty() && match.option->apply != nullptr;
+        if (!entry.words.empty() || merged) return add(flag, entry);
+        if (match.option == nullptr) return;
+        Argument& empty = arguments_.emplace_back(use_of(*match.option, entry.key, {}));
+        if (match.option->value != "null") {
+          empty.report(FlagStatus::kNoEffect, "it is empty, which leaves the default");
+        }
+      },
+      entry.origin);
 }
 
 void ArgumentReader::read_words(std::span<const std::string> words) {
@@ -94,11 +102,10 @@ ArgumentReader::Word ArgumentReader::read_flag(Word word, Word end) {
   }
   if (!unambiguous) return word;
   problems_.check([&] {
-    if (!entry.words.empty()) {
-      entry.json = json_of_word(entry.words.front());
-    } else if (match.option != nullptr && match.option->needs_value()) {
+    if (entry.words.empty() && match.option != nullptr && match.option->needs_value()) {
       fail_input("{0} needs a value: {0} {1}", entry.key, match.option->value);
     }
+    if (!match.rest.empty()) entry.json = json_of_word(join(entry.words, " "));
     add(entry.key, entry);
   });
   return word;
@@ -107,19 +114,23 @@ ArgumentReader::Word ArgumentReader::read_flag(Word word, Word end) {
 void ArgumentReader::add(const std::string& flag, const ConfigEntry& entry) {
   const OptionIndex::Match match = index_.match(flag);
   if (match.option == nullptr) {
-    fail_input("{}unknown {} {}: {}", entry.origin, entry.key.starts_with('-') ? "flag" : "key",
-               entry.key, index_.advice(flag));
+    fail_input("unknown {} {}: {}", entry.key.starts_with('-') ? "flag" : "key", entry.key,
+               index_.advice(flag));
   }
   const Option& option = *match.option;
   if (!match.rest.empty() && option.apply != nullptr) return merge_key(match, entry);
   if (entry.words.size() > 1 && !option.takes_several() && option.apply != nullptr) {
-    fail_input("{}{} takes one value, not a list", entry.origin, entry.key);
+    fail_input("{} takes one value, not a list", entry.key);
   }
   Argument argument = use_of(option, entry.key, entry.words);
+  argument.origin = entry.origin;
   if (match.negated) argument.words = {argument.on() ? "false" : "true"};
   const std::string text = argument.text();
   const bool has_keys = option.keyed && match.rest.empty() && text.find('{') != std::string::npos;
-  if (has_keys) argument.report(FlagStatus::kHonoured, "");  // Each key gets its own status.
+  if (has_keys) {  // Each key becomes an Argument, with its own value and status.
+    argument.words.clear();
+    argument.report(FlagStatus::kHonoured, "");
+  }
   arguments_.push_back(std::move(argument));
   if (has_keys) {
     for (const ConfigEntry& key : read_nested_value(entry.key, text, entry.key)) {

@@ -2,6 +2,9 @@
 
 #include <yaml-cpp/yaml.h>
 
+#include <array>
+#include <utility>
+
 #include "base/error.h"
 #include "base/file.h"
 #include "base/json.h"
@@ -84,13 +87,28 @@ class Flattener {
   std::vector<ConfigEntry> entries_;
 };
 
+// yaml-cpp's own messages name none of these causes, which are hard to see in an editor.
+std::string_view likely_cause(std::string_view text) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kCauses = {
+      {{"```", "; remove the lines with ```"},
+       {"\n\t", "; indent with spaces, not tabs"},
+       {"\xC2\xA0", "; replace its no-break spaces (U+00A0) with plain ones"}}};
+  for (const auto& [sign, cause] : kCauses) {
+    if (text.find(sign) != std::string_view::npos) return cause;
+  }
+  const bool only_returns =
+      text.find('\r') != std::string_view::npos && text.find('\n') == std::string_view::npos;
+  return only_returns ? "; end its lines with LF or CRLF, not CR alone" : "";
+}
+
 }  // namespace
 
 std::vector<ConfigEntry> read_config_file(const std::string& path) {
+  const std::string text = read_file(path);
   try {
     Flattener flattener(path, true);
     int documents = 0;
-    for (const YAML::Node& root : YAML::LoadAll(read_file(path))) {
+    for (const YAML::Node& root : YAML::LoadAll(text)) {
       if (root.IsNull()) continue;
       if (!root.IsMap()) fail_input("{} must hold lines of the form 'key: value'", path);
       if (++documents > 1) {
@@ -101,7 +119,8 @@ std::vector<ConfigEntry> read_config_file(const std::string& path) {
     }
     return flattener.take();
   } catch (const YAML::Exception& error) {
-    fail_input("{}, line {}, is not valid YAML: {}", path, error.mark.line + 1, error.msg);
+    fail_input("{}, line {}, is not valid YAML: {}{}", path, error.mark.line + 1, error.msg,
+               likely_cause(text));
   }
 }
 

@@ -82,12 +82,25 @@ bool is_left_unset(const Argument& argument, Dialect dialect) {
 
 void apply_one(Settings& settings, Argument& argument) {
   const Option& option = *argument.option;
+  if (argument.status == FlagStatus::kNoEffect) return;
   if (is_left_unset(argument, settings.dialect)) {
     argument.report(FlagStatus::kNoEffect, "that value leaves the default");
   } else if (option.apply != nullptr) {
     option.apply(settings, argument);
   } else if (argument.status == FlagStatus::kRefused && is_harmless(argument)) {
     argument.report(FlagStatus::kHonoured, "");
+  }
+}
+
+// A refused switch may be turned off again by a later argument.
+void excuse_overridden(std::vector<Argument>& arguments) {
+  for (Argument& argument : arguments) {
+    if (argument.status != FlagStatus::kRefused || !argument.option->is_switch()) continue;
+    const auto last =
+        std::ranges::find(arguments.rbegin(), arguments.rend(), argument.option, &Argument::option);
+    if (last->status == FlagStatus::kHonoured) {
+      argument.report(FlagStatus::kNoEffect, "a later flag turns it off");
+    }
   }
 }
 
@@ -100,7 +113,8 @@ void apply_all(Invocation& invocation, Problems& problems) {
       const bool due = option->deferred == deferred &&
                        !(deferred && std::ranges::count(argument + 1, arguments.end(), option,
                                                         &Argument::option) > 0);
-      const bool valid = !due || problems.check([&] { apply_one(invocation.settings, *argument); });
+      const bool valid = !due || problems.check([&] { apply_one(invocation.settings, *argument); },
+                                                argument->origin);
       argument = valid ? argument + 1 : arguments.erase(argument);
     }
   }
@@ -162,6 +176,7 @@ std::vector<Invocation> parse_invocations(Command command, std::span<const std::
                                        .instances = {.in_section = !section.prefix.empty()}},
                           .arguments = reader.take()};
     apply_all(invocation, problems);
+    excuse_overridden(invocation.arguments);
     invocation.errors = problems.messages();
     invocation.cell_wide_values = cell_wide_values(index, invocation.arguments);
     invocations.push_back(std::move(invocation));

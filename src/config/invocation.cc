@@ -20,7 +20,7 @@ void Invocation::add_problems(Problems& problems) const {
   for (const std::string& error : errors) problems.add(error);
   for (const Argument& argument : arguments) {
     if (argument.status != FlagStatus::kRefused) continue;
-    problems.add(fmt::format("{} is refused: {}", argument.name, argument.note));
+    problems.add(fmt::format("{}{} is refused: {}", argument.origin, argument.name, argument.note));
   }
 }
 

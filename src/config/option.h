@@ -25,6 +25,7 @@ struct Argument {
   std::vector<std::string> words;
   FlagStatus status = FlagStatus::kHonoured;  // The option's, unless the value decides otherwise.
   std::string note;
+  std::string origin;  // As in "flags.yaml, line 3: ", if it comes from a file.
   mutable std::vector<std::string_view> choices;  // What one_of() last allowed, for completion.
 
   std::string text() const;  // The words, joined by spaces.

@@ -12,15 +12,16 @@ class Problems {
  public:
   void add(std::string message);  // A repeat is dropped.
 
-  // Runs `step`, and collects the input error that it throws. Returns whether there was none.
+  // Runs `step`, and collects the input error that it throws, after `prefix`. Returns whether there
+  // was none.
   template <class Step>
-  bool check(const Step& step) {
+  bool check(const Step& step, const std::string& prefix = "") {
     try {
       step();
       return true;
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kInput) throw;
-      add(error.what());
+      add(prefix + error.what());
       return false;
     }
   }

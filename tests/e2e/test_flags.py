@@ -109,6 +109,7 @@ def test_a_kv_cache_in_bytes():
         ("sglang", '--cuda-graph-config {"decode":{"max_bs":4},"prefill":{"max_bs":9}}', [1, 2, 4]),
         ("sglang", "--cuda-graph-bs-decode 2 5", [2, 5]),
         ("sglang", "--disable-decode-cuda-graph", []),
+        ("trtllm", "cuda_graph_config: null", []),
     ],
 )
 def test_a_key_of_a_json_flag_in_each_spelling(tmp_path, dialect, setting, sizes):
@@ -136,12 +137,21 @@ def test_all_of_a_commands_problems_are_named_at_once(tmp_path):
         ("tp-size: 2\n---\npp-size: 2\n", "second YAML document"),
         ("tp-size: [2, 4]\n", "line 1: tp-size takes one value"),
         ("tp-size:\n  size: 2\n", "line 2: unknown key tp-size.size"),
+        ("\npage-size: big\n", "line 2: page-size is 'big'"),
+        ("cuda-graph-config:\n\tdecode: 1\n\tprefill: 2\n", "not tabs"),
+        ("tp-size:\u00a02\npp-size: 2\n", "no-break spaces"),
         ("a: &a {b: *a}\n", "nested too deeply"),
     ],
 )
 def test_a_config_file_that_would_be_misread(tmp_path, text, part):
     result = run("plan", TINY, *config(tmp_path, text).split())
     assert result.returncode == 2 and part in result.stderr
+
+
+def test_an_empty_key_is_reported_and_a_refused_one_can_be_turned_off(tmp_path):
+    cell = plan(TINY, config(tmp_path, "api-key:\nenable-lora: true\n") + " --no-enable-lora")
+    fates = {flag["name"]: flag["fate"] for flag in cell["flags"]}
+    assert (fates["api-key"], fates["enable-lora"]) == ("no effect", "no effect")
 
 
 def test_every_config_file_is_read(tmp_path):

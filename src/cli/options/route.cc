@@ -79,7 +79,7 @@ OptionGroup front_options() {
        {"--config", "FILE", from_common("--config").help}}};
 }
 
-OptionGroup route_leftovers() {
+OptionGroup other_router_options() {
   constexpr std::string_view kWatched = "the router hears from every cell several times a second";
   return {"Other flags of SGLang's router",
           false,
@@ -104,7 +104,7 @@ OptionGroup route_leftovers() {
 }  // namespace
 
 Groups route() {
-  return {target_options(), front_options(), route_leftovers()};
+  return {target_options(), front_options(), other_router_options()};
 }
 
 }  // namespace lockstep::options

@@ -18,10 +18,10 @@ OptionGroup refused_sglang_flags() {
            --enable-ssl-refresh --grpc-mode --grpc-port=)"),
        refuse(kNoPlugins, R"(
            --enable-custom-logit-processor --custom-weight-loader=... --forward-hooks=
-           --sidecar=)"),
+           --sidecar= --custom-sigquit-handler=)"),
        refuse(kNoSuchRequests, R"(
-           --is-embedding --encoder-only --enable-mis --enable-memory-saver
-           --enable-return-hidden-states --return-hidden-states-mode=
+           --is-embedding --encoder-only --enable-mis --multi-item-scoring-delimiter=
+           --enable-memory-saver --enable-return-hidden-states --return-hidden-states-mode=
            --enable-return-aux-hidden-states --enable-return-routed-experts
            --enable-return-indexer-topk --enable-prefill-weight-versions
            --enable-response-store --enable-streaming-session --enable-pd-role-switch
@@ -34,7 +34,8 @@ OptionGroup refused_sglang_flags() {
            --weight-version=default --constrained-json-whitespace-pattern=
            --constrained-json-disable-any-whitespace --constrained-json-max-whitespace-cnt=
            --abort-on-priority-when-disabled --training-free-loop= --dllm-algorithm=
-           --debug-tensor-dump-input-file=)"),
+           --debug-tensor-dump-input-file= --debug-tensor-dump-inject=false
+           --disaggregation-decode-enable-fake-auto)"),
        refuse(kNoSuchNumerics, R"(
            --enable-deepseek-v4-fp4-indexer --enable-fp4-indexer --enable-dsa-fp4-indexer
            --enable-flashindexer --indexer-kv-cache-dtype= --quantization-param-path=
@@ -78,7 +79,9 @@ OptionGroup ignored_sglang_compute() {
            --disable-prefill-cuda-graph --cuda-graph-backend-prefill=
            --cuda-graph-max-bs-prefill= --cuda-graph-bs-prefill=...
            --cuda-graph-max-seq-len-prefill= --cuda-graph-prefill-max-context=
-           --context-bucket= --enable-piecewise-cuda-graph --disable-piecewise-cuda-graph)"),
+           --context-bucket= --enable-piecewise-cuda-graph --disable-piecewise-cuda-graph
+           --piecewise-cuda-graph-tokens=... --piecewise-cuda-graph-compiler=
+           --piecewise-cuda-graph-max-tokens=)"),
        ignore(kAlwaysPadded, "--disable-cuda-graph-padding"),
        ignore("dense layers and the head always stay within their lane", R"(
            --moe-dense-tp-size= --enable-dense-mlp-attn-tp --enable-dp-lm-head
@@ -112,19 +115,19 @@ OptionGroup ignored_sglang_compute() {
        ignore("requests go to the lane that holds their prefix, or else the least loaded",
               "--load-balance-method= --prefill-round-robin-balance"),
        ignore(kOwnScheduler, R"(
-           --enable-mixed-chunk --enable-dynamic-chunking --prefill-max-requests=
-           --prefill-decode-interval= --prefill-decode-interval-min-bs=
-           --shortest-prefill-aging-factor= --uniboost-gamma= --enable-uniboost-gamma-ada
-           --enable-priority-scheduling --disable-priority-preemption
-           --default-priority-value= --schedule-low-priority-values-first
-           --priority-scheduling-preemption-threshold= --retraction-policy=
-           --num-continuous-decode-steps= --scheduler-recv-interval= --min-free-slots-delay=
-           --num-reserved-decode-tokens= --enable-prefill-delayer --prefill-delayer-mode=
-           --prefill-delayer-max-delay-passes= --prefill-delayer-max-delay-ms=
-           --prefill-delayer-token-usage-low-watermark= --prefill-delayer-kv-high-watermark=
-           --prefill-delayer-queue-min-ratio= --prefill-delayer-fill-ratio=
-           --prefill-delayer-stall-ticks= --prefill-delayer-ttft-ticks=
-           --prefill-delayer-forward-passes-buckets=...
+           --enable-mixed-chunk --enable-pdmux --pdmux-config-path= --sm-group-num=
+           --enable-dynamic-chunking --prefill-max-requests= --prefill-decode-interval=
+           --prefill-decode-interval-min-bs= --shortest-prefill-aging-factor=
+           --uniboost-gamma= --enable-uniboost-gamma-ada --enable-priority-scheduling
+           --disable-priority-preemption --default-priority-value=
+           --schedule-low-priority-values-first --priority-scheduling-preemption-threshold=
+           --retraction-policy= --num-continuous-decode-steps= --scheduler-recv-interval=
+           --min-free-slots-delay= --num-reserved-decode-tokens= --enable-prefill-delayer
+           --prefill-delayer-mode= --prefill-delayer-max-delay-passes=
+           --prefill-delayer-max-delay-ms= --prefill-delayer-token-usage-low-watermark=
+           --prefill-delayer-kv-high-watermark= --prefill-delayer-queue-min-ratio=
+           --prefill-delayer-fill-ratio= --prefill-delayer-stall-ticks=
+           --prefill-delayer-ttft-ticks= --prefill-delayer-forward-passes-buckets=...
            --prefill-delayer-wait-seconds-buckets=...)")});
 }
 
@@ -132,9 +135,9 @@ OptionGroup ignored_sglang_memory() {
   return group_of("SGLang flags for memory and loading, without effect", {ignore(kOwnCache, R"(
            --radix-eviction-policy= --radix-eviction-policy-config= --radix-cache-backend=
            --enable-session-radix-cache --strip-thinking-cache --enable-page-major-kv-layout
-           --enable-unified-memory --hicache-mem-layout= --hicache-host-memory-mode=
-           --hicache-host-memory-fraction= --enable-hisparse --hisparse-config=
-           --hierarchical-sparse-attention-extra-config=)"),
+           --enable-unified-memory --hicache-mem-layout= --disable-hicache-numa-detect
+           --hicache-host-memory-mode= --hicache-host-memory-fraction= --enable-hisparse
+           --hisparse-config= --hierarchical-sparse-attention-extra-config=)"),
                                                                           ignore(kNoStorageTier, R"(
            --hicache-storage-backend= --hicache-storage-backend-extra-config=
            --hicache-storage-prefetch-policy= --hicache-storage-prefetch-retry-poll-interval=
@@ -235,22 +238,23 @@ OptionGroup ignored_sglang_features() {
            --enable-adaptive-dispatch-to-encoder --asr-max-buffer-seconds=
            --asr-max-concurrent-sessions= --uocr-doc-split --uocr-doc-page-window=
            --uocr-max-page-tokens= --disable-normalize-embedding
-           --prefill-only-disable-kv-cache --mamba-backend= --mamba-ssm-dtype=
-           --mamba-max-states-per-path= --mamba-cache-philox-rounds=
-           --mamba-radix-cache-strategy= --mamba-track-interval= --mamba-full-memory-ratio=
-           --max-mamba-cache-size= --enable-mamba-cache-stochastic-rounding
-           --enable-int8-mamba-checkpoint --int8-mamba-ckpt-size=
-           --hybrid-cache-checkpoints-level= --linear-attn-backend=
+           --prefill-only-disable-kv-cache --keep-mm-feature-on-device
+           --mm-max-concurrent-calls= --mm-per-request-timeout= --mamba-backend=
+           --mamba-scheduler-strategy= --mamba-ssm-dtype= --mamba-max-states-per-path=
+           --mamba-cache-philox-rounds= --mamba-radix-cache-strategy= --mamba-track-interval=
+           --mamba-full-memory-ratio= --max-mamba-cache-size=
+           --enable-mamba-cache-stochastic-rounding --enable-int8-mamba-checkpoint
+           --int8-mamba-ckpt-size= --hybrid-cache-checkpoints-level= --linear-attn-backend=
            --linear-attn-decode-backend= --linear-attn-prefill-backend=
            --linear-attn-verify-backend= --enable-linear-replayssm
            --linear-replayssm-cache-len= --enable-linear-replayssm-spec
-           --swa-full-tokens-ratio= --swa-prefix-tails= --disable-hybrid-swa-memory
-           --enable-encoder-swa-bounded-replay --enable-decoder-swa-bounded-replay
-           --c128-page-size= --engram-config= --enable-hi-engram --hi-engram-config=
-           --ple-offload-embedding --ple-offload-backend= --ple-offload-dir=
-           --qsa-indexer-dtype= --enable-scattered-sconv --inkling2-loop-num-passes=
-           --inkling2-loop-share-cache --inkling2-tool-call-author-name-mode=
-           --dllm-algorithm-config= --dllm-fdfo)"),
+           --swa-full-tokens-ratio= --swa-prefix-tails= --hybrid-kvcache-ratio=...
+           --disable-hybrid-swa-memory --enable-encoder-swa-bounded-replay
+           --enable-decoder-swa-bounded-replay --c128-page-size= --engram-config=
+           --enable-hi-engram --hi-engram-config= --ple-offload-embedding
+           --ple-offload-backend= --ple-offload-dir= --qsa-indexer-dtype=
+           --enable-scattered-sconv --inkling2-loop-num-passes= --inkling2-loop-share-cache
+           --inkling2-tool-call-author-name-mode= --dllm-algorithm-config= --dllm-fdfo)"),
                    ignore(kTunesRefused, R"(
            --speculative-draft-model-revision= --speculative-draft-model-quantization=
            --speculative-draft-load-format= --speculative-draft-attention-backend=
@@ -269,6 +273,8 @@ OptionGroup ignored_sglang_features() {
            --speculative-adaptive-config= --speculative-ngram-min-bfs-breadth=
            --speculative-ngram-max-bfs-breadth= --speculative-ngram-match-type=
            --speculative-ngram-max-trie-depth= --speculative-ngram-capacity=
+           --speculative-ngram-min-match-window-size=
+           --speculative-ngram-max-match-window-size= --speculative-ngram-branch-length=
            --speculative-ngram-external-corpus-path= --speculative-ngram-external-sam-budget=
            --speculative-ngram-external-corpus-max-tokens= --enable-multi-layer-eagle
            --uno-lora-path= --spec-trace-dir= --decoupled-spec-bind-endpoint=
@@ -282,6 +288,8 @@ OptionGroup ignored_sglang_features() {
            --kt-max-deferred-experts-per-token= --enable-weights-cpu-backup
            --enable-draft-weights-cpu-backup --watermark-algorithm=
            --return-aux-hidden-state-layer-ids=... --rl-quant-profile=
+           --ds-channel-config-path= --ds-heavy-channel-num= --ds-heavy-token-num=
+           --ds-heavy-channel-type= --ds-sparse-decode-threshold=
            --grpc-response-timeout-secs= --sidecar-args=)")});
 }
 

@@ -37,6 +37,11 @@ void read_cache_limit(Settings& s, Argument& a) {
   if (bytes > 0) s.layout.max_cache_bytes = bytes;
 }
 
+void read_no_graphs(Settings& s, Argument& a) {
+  if (!a.words.empty()) a.one_of({"null"});
+  s.layout.graphs = false;
+}
+
 OptionGroup trtllm_layout() {
   return {
       "Layout",
@@ -87,6 +92,7 @@ OptionGroup trtllm_limits() {
         [](Settings& s, Argument& a) { s.layout.cache.reuse_prefixes = a.on(); }},
        {"--disable-overlap-scheduler", "", "Keeps one step in flight instead of two",
         [](Settings& s, Argument& a) { s.layout.overlap = !a.on(); }},
+       {"--cuda-graph-config", "null", "Launches every kernel by itself", read_no_graphs},
        {"--cuda-graph-config.batch-sizes --cuda-graph-batch-sizes", "N...",
         "The decode batch sizes to capture", read_graph_sizes},
        {"--cuda-graph-config.max-batch-size", "N",

@@ -16,9 +16,9 @@ OptionGroup refused_vllm_flags() {
            --ssl-keyfile= --ssl-certfile= --ssl-ca-certs= --ssl-cert-reqs=0 --ssl-ciphers=
            --enable-ssl-refresh --uds= --grpc --grpc-port=)"),
        refuse(kNoPlugins, R"(
-           --middleware= --logits-processors=... --io-processor-plugin=
-           --reasoning-parser-plugin= --tool-parser-plugin= --model-class-overrides=
-           --worker-cls=auto --worker-extension-cls= --scheduler-cls=)"),
+           --middleware= --logits-processors=... --logits-processor-pattern=
+           --io-processor-plugin= --reasoning-parser-plugin= --tool-parser-plugin=
+           --model-class-overrides= --worker-cls=auto --worker-extension-cls= --scheduler-cls=)"),
        refuse(kNoSuchRequests, R"(
            --runner=auto|generate --task=auto|generate --convert=auto --enable-prompt-embeds
            --enable-prompt-token-ids --enable-return-routed-experts --return-sampling-mask
@@ -35,7 +35,7 @@ OptionGroup refused_vllm_flags() {
            --structured-outputs-config.enable-in-reasoning
            --guided-decoding-disable-any-whitespace --attention-config.use-non-causal)"),
        refuse(kNoSuchNumerics, R"(
-           --quantization-config= --kv-cache-dtype-skip-layers=...
+           --quantization-config= --override-attention-dtype= --kv-cache-dtype-skip-layers=...
            --attention-config.indexer-kv-dtype=auto|fp8
            --attention-config.use-fp4-indexer-cache)"),
        refuse(kOnlyTheCheckpoint, "--hf-config-path= --config-format=auto|hf"),
@@ -153,9 +153,10 @@ OptionGroup ignored_vllm_features() {
            --skip-mm-profiling --disable-chunked-mm-input --trust-request-mm-kwargs
            --video-pruning-rate= --video-pruning-method= --encoder-cache-size=
            --ec-events-config= --ec-transfer-config= --ec-manager-config= --pooler-config=
-           --enable-flash-late-interaction --mamba-backend= --mamba-ssu-algorithm=
-           --mamba-prefill-backend= --mamba-cache-dtype= --mamba-ssm-cache-dtype=
-           --mamba-block-size= --mamba-cache-philox-rounds=
+           --override-pooler-config= --enable-multimodal-encoder-data-parallel
+           --disable-mm-preprocessor-cache --enable-flash-late-interaction --mamba-backend=
+           --mamba-ssu-algorithm= --mamba-prefill-backend= --mamba-cache-dtype=
+           --mamba-ssm-cache-dtype= --mamba-block-size= --mamba-cache-philox-rounds=
            --enable-mamba-cache-stochastic-rounding --enable-mamba-shared-prefix-checkpoint
            --replayssm-buffer-len= --use-replayssm --gdn-prefill-backend=
            --kda-prefill-backend= --kda-decode-backend= --disable-sliding-window
@@ -165,10 +166,11 @@ OptionGroup ignored_vllm_features() {
        ignore("Anthropic's Messages API is not built", "--anthropic-disabled-thinking-effort="),
        ignore(kTunesRefused, R"(
            --max-loras= --max-lora-rank= --max-expert-lora-rank= --max-cpu-loras=
-           --max-lora-cls-labels= --lora-split-k-reduction= --lora-dtype=
-           --lora-target-modules=... --fully-sharded-loras --enable-lora-embedding-modules
-           --default-mm-loras= --specialize-active-lora --enable-mixed-moe-lora-format
-           --enable-moe-shared-loras --sleep-mode-backend= --sleep-mode-offload-cudagraph
+           --max-lora-cls-labels= --lora-split-k-reduction= --lora-dtype= --enable-lora-bias
+           --lora-extra-vocab-size= --num-lookahead-slots= --lora-target-modules=...
+           --fully-sharded-loras --enable-lora-embedding-modules --default-mm-loras=
+           --specialize-active-lora --enable-mixed-moe-lora-format --enable-moe-shared-loras
+           --sleep-mode-backend= --sleep-mode-offload-cudagraph
            --sleep-preserve-parameter-names=... --enable-nccl-comm-suspend
            --elastic-ep-max-dp-size= --per-request-spec-decode-metrics=)")});
 }
