@@ -64,12 +64,8 @@ def fate_of(dialect, setting, tmp_path):
         words[1].write_text(setting)
     fates, errors = plan("--dialect", dialect, *words, env=env)
     assert errors == ""
-    return (
-        list(fates.values())[-1] if words[:1] == setting.split()[:1] else own_fate(fates, setting)
-    )
-
-
-def own_fate(fates, setting):
+    if setting.startswith("-"):
+        return list(fates.values())[-1]  # A JSON value's keys follow their flag.
     [fate] = {fate for name, fate in fates.items() if name.startswith(re.split("[:=]", setting)[0])}
     return fate
 

@@ -1,6 +1,7 @@
 """Flags and config files are read as the other engines read them, and then acted on."""
 
 import json
+import shutil
 import urllib.error
 import urllib.request
 
@@ -9,6 +10,7 @@ from cell import PATIENCE, Node, Server, run, serving
 from reference import EXACT, FOLDER, cases_of
 
 TINY = FOLDER / "deepseek_v2_lite"  # Its context is 2560 tokens.
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 YARN = '{"rope_type":"yarn","factor":4.0,"original_max_position_embeddings":32768}'
 ALLOW_LONG = {
     "sglang": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",
@@ -201,12 +203,36 @@ def test_a_prompt_is_cut_to_a_context_that_is_longer_than_the_models(configured)
     assert cut["choices"][0]["token_ids"] == whole["choices"][0]["token_ids"]
 
 
+def test_defaults_for_penalties_usage_and_token_labels():
+    flags = """--dialect vllm --enable-force-include-usage --return-tokens-as-token-ids
+        --override-generation-config {"presence_penalty":-2,"frequency_penalty":-1}"""
+    with serving(TINY, *EXACT, *flags.split()) as server:
+
+        def tokens(**fields):
+            return completion(server, temperature=0, **fields)["choices"][0]["token_ids"]
+
+        assert tokens() == tokens(presence_penalty=-2, frequency_penalty=-1)
+        assert tokens() != tokens(presence_penalty=0, frequency_penalty=0)
+        body = json.dumps({"prompt": [5], "max_tokens": 2, "logprobs": 1, "stream": True})
+        events = OPENER.open(server.url + "/v1/completions", body.encode(), PATIENCE).read()
+        assert b'"total_tokens":3' in events and b'"token_id:' in events
+
+
+def test_a_model_is_found_in_the_download_folder(tmp_path):
+    repository, commit = tmp_path / "models--some--model", "a" * 40
+    shutil.copytree(TINY, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    offline = {"HF_HUB_OFFLINE": "1"}
+    assert run("plan", "some/model", env=offline).returncode != 0
+    assert plan("some/model", f"--download-dir {tmp_path}", offline)["verified"]
+
+
 def status_with(server, key):
     request = urllib.request.Request(server.url + "/v1/models")
     request.add_header("Authorization", f"Bearer {key}")
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        return opener.open(request, timeout=PATIENCE).status
+        return OPENER.open(request, timeout=PATIENCE).status
     except urllib.error.HTTPError as error:
         return error.status
 
@@ -238,3 +264,11 @@ def test_template_arguments_and_sampling_defaults(small_model, tmp_path):
         own = {"mood": "glad", "enable_thinking": False}
         assert prompt(chat_template_kwargs=own) == "glad False False"
         assert server.ok("/get_model_info")["preferred_sampling_params"] == {"top_p": 0.5}
+
+
+def test_the_tokenizer_mode_of_v32_gives_its_prompt_format(small_model):
+    flags = f"""--load-format dummy --tokenizer {small_model} --tokenizer-mode deepseek_v32
+        --json-model-override-args {{"vocab_size":49152}}"""
+    with serving(TINY, *flags.split()) as server:
+        prompt = server.ok("/tokenize", {"messages": [{"role": "user", "content": "hi"}]})["prompt"]
+    assert "User\uff5c>hi<\uff5cAssistant" in prompt
