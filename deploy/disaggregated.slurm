@@ -33,7 +33,7 @@ for name in "${names[@]}"; do
   case $name in
     *_attention_dp) form='true|false' wanted='true or false' ;;
     *_fraction) form='0?\.[0-9]+|1(\.0*)?' wanted='a number from 0 to 1' ;;
-    eplb_num_slots) form=0 wanted='0, since expert rebalancing is not built' ;;
+    eplb_num_slots) form='0|[1-9][0-9]{0,6}' wanted='a whole number' ;;
     mtp_size) form=0 wanted='0, since multi-token prediction is not built' ;;
     concurrency) form='[1-9][0-9]{0,6}( +[1-9][0-9]{0,6})*' wanted='one or more whole numbers' ;;
     *) form='[1-9][0-9]{0,6}' wanted='a whole number above 0' ;;
@@ -63,6 +63,9 @@ segment=${SLURM_JOB_SEGMENT_SIZE:-$(scontrol show job "$SLURM_JOB_ID" | sed -n '
 if ((${segment:-0} > ${#nodes[@]})); then
   say "warning: --segment=$segment counts nodes, not tasks, and the job has ${#nodes[@]}. A cell's" \
     "nodes may be in different NVLink domains: give --segment=${#nodes[@]}"
+fi
+if ((given[eplb_num_slots] > 0)); then
+  say "eplb_num_slots has no effect: expert balancing is not built, which changes only speed"
 fi
 
 # section SIDE FIRST_TASK FIRST_PORT: an instance's URL names the node of its first task.

@@ -22,7 +22,7 @@ STAND_INS = {
 }
 
 
-ARGUMENTS = ["1", "2", "4", "4480", "true", "1", "4", "16", "16", "true", "0.7", "0", "0"]
+ARGUMENTS = ["1", "2", "4", "4480", "true", "1", "4", "16", "16", "true", "0.7", "288", "0"]
 
 
 def job_of(folder, stand_ins, **variables):
@@ -89,6 +89,7 @@ def test_the_disaggregated_script_serves_and_benchmarks_on_three_nodes(tmp_path)
             assert job.wait(PATIENCE) == 0, (tmp_path / "log").read_text()
     log = (tmp_path / "log").read_text()
     assert "counts nodes, not tasks" in log and "a decode cell on node-1 has connected" in log
+    assert "eplb_num_slots has no effect" in log
     assert log.count("WIDEEP is translated") == 1
     assert (tmp_path / "concurrency-3.txt").read_text()
     cells = json.loads((tmp_path / "cluster.json").read_text())["cells"]
@@ -101,7 +102,7 @@ def test_the_disaggregated_script_serves_and_benchmarks_on_three_nodes(tmp_path)
 @pytest.mark.parametrize(
     ("position", "value", "part"),
     [
-        (12, "288", "eplb_num_slots is '288'"),
+        (12, "many", "eplb_num_slots is 'many'"),
         (13, "3", "mtp_size is '3'"),
         (5, "True", "ctx_enable_attention_dp is 'True'"),
         (14, "", "concurrency is ''"),
