@@ -11,6 +11,7 @@
 #include "generate/resume_marker.h"
 #include "launch/launch.h"
 #include "text/text_model.h"
+#include "text/utf8.h"
 
 namespace lockstep {
 namespace {
@@ -128,6 +129,10 @@ std::string read_input(const GenerateSettings& flags) {
 int generate_batch(const Settings& settings, const std::string& input, const PreparedCell& prepared,
                    const ServedModel& model) {
   const std::vector<RequestLine> lines = request_lines(input);
+  if (!lines.empty() && trim(lines.front().text).starts_with('[') &&
+      trim(lines.back().text).ends_with(']')) {
+    fail_input("the input is one JSON list: give one request a line, as `jq -c '.[]'` writes them");
+  }
   const std::string& output = settings.generate.output;
   Leader leader(prepared.cell, prepared.membership, prepared.budget);
   BatchOutput replies(output == "-" ? "" : output,

@@ -162,6 +162,11 @@ def test_a_batch_waits_through_a_recovery():
     check_lines(CASES[:1] * 2, f"{first}\n{last}")
 
 
+def test_a_json_list_is_refused_as_a_whole():
+    result = run("generate", *TINY, stdin=json.dumps([{"input_ids": [5]}], indent=2))
+    assert (result.returncode, result.stdout) == (2, "") and "one request a line" in result.stderr
+
+
 def test_the_input_is_never_overwritten(tmp_path):
     requests = tmp_path / "requests.jsonl"
     requests.write_text(lines_for(CASES)[0])
