@@ -74,9 +74,8 @@ class ChatWriter : public OpenAiWriter {
 
   // SGLang's and DeepSeek's clients read the first name, and vLLM's the second.
   static void write_reasoning(JsonWriter& json, std::string_view text) {
-    for (const char* name : {"reasoning_content", "reasoning"}) {
-      json.member(name, text.empty() ? std::nullopt : std::optional(text));
-    }
+    json.member("reasoning_content", unless_empty(text));
+    json.member("reasoning", unless_empty(text));
   }
 
   void write_call(JsonWriter& json, const ToolCall& call, size_t index, int32_t tool_index) const {

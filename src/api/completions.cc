@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <utility>
 
 #include "api/completion_request.h"
@@ -19,10 +18,6 @@ struct LogprobEntry {
   const ScoredToken* score = nullptr;  // Null for a prompt's first token.
   size_t offset = 0;                   // In characters, into the choice's whole text.
 };
-
-size_t characters_begun(std::string_view bytes) {
-  return bytes.size() - std::count_if(bytes.begin(), bytes.end(), is_continuation_byte);
-}
 
 class CompletionWriter : public OpenAiWriter {
  public:
@@ -60,7 +55,7 @@ class CompletionWriter : public OpenAiWriter {
     for (const ScoredToken& scored : std::span(sequence.tokens).subspan(first_token)) {
       entries.push_back({scored.token, &scored, offsets_[index]});
       if (sequence.spec.reply.skip_special_tokens && is_special(scored.token)) continue;
-      offsets_[index] += characters_begun(bytes(scored.token));
+      offsets_[index] += count_characters(bytes(scored.token));
     }
     json.object("logprobs", [&] { write_logprobs(json, entries); });
   }
@@ -74,7 +69,7 @@ class CompletionWriter : public OpenAiWriter {
       entries.push_back({token, sequence.prompt_score(entries.size()), offset});
       if (is_special(token) && !echo.starts_with(bytes(token))) continue;
       const std::string_view spelled = echo.substr(0, bytes(token).size());
-      offset += characters_begun(spelled);
+      offset += count_characters(spelled);
       echo.remove_prefix(spelled.size());
     }
     return entries;

@@ -27,7 +27,7 @@ class FieldError : public Error {
   std::string field_;
 };
 
-// A place in a JsonDocument, which may hold nothing. It knows its own path, so that whatever it
+// A field of a JSON request, which may be missing. It knows its own path, so that whatever it
 // throws names the field, the value and what would do instead. Null counts as not given.
 class Field {
  public:

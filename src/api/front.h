@@ -25,12 +25,13 @@ namespace grammar {
 class Compiler;
 }
 
-// The request is sound, but must come again when others have ended: HTTP 429.
-class TooBusy : public std::runtime_error {
+// Too many sequences are open, and the client should retry when some have ended: HTTP 429.
+class QueueFull : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// What all requests to one engine share. Every method may be called from any thread.
+// The API layer's state for one engine: its model, options, metrics and open requests. Every method
+// may be called from any thread.
 class Front {
  public:
   Front(Engine& engine, ServedModel model, ServerOptions options);
@@ -59,8 +60,8 @@ class Front {
   Clock::time_point last_output() const { return last_output_; }
   void note_output(Clock::time_point now) { last_output_ = now; }
 
-  // A generation holds its place from enter() to leave(). Throws TooBusy if there is no room,
-  // and a peer error if the cell has failed or the front is closed.
+  // A generation counts against the queue's limits from enter() to leave(). Throws QueueFull if
+  // there is no room, and a peer error if the cell has failed or the front is closed.
   void enter(Generation& generation);
   void leave(Generation& generation);
   int64_t open_sequences();

@@ -27,7 +27,7 @@ double seconds(Clock::duration duration) {
 
 }  // namespace
 
-struct Generation::Arrival {
+struct Generation::QueuedUpdate {
   size_t index = 0;  // Of the sequence.
   Clock::time_point time;
   RequestUpdate update;
@@ -50,7 +50,7 @@ class Generation::Inbox {
     if (arrivals_.size() == 1) wake_();
   }
 
-  std::vector<Arrival> take() {
+  std::vector<QueuedUpdate> take() {
     const std::lock_guard lock(mutex_);
     bytes_waiting = 0;
     return std::exchange(arrivals_, {});
@@ -70,10 +70,10 @@ class Generation::Inbox {
   std::mutex mutex_;
   Front* front_;  // Null once closed.
   std::function<void()> wake_;
-  std::vector<Arrival> arrivals_;
+  std::vector<QueuedUpdate> arrivals_;
 };
 
-struct Generation::Run {
+struct Generation::SequenceState {
   std::atomic<RequestId> engine_id;  // Valid while the engine may still work on it.
   std::optional<ReplyDecoder> decoder;
   Clock::time_point admission;
@@ -90,7 +90,7 @@ Generation::Generation(Front& front, std::string id, std::vector<SequenceRequest
     : front_(front),
       id_(std::move(id)),
       inbox_(std::make_shared<Inbox>(front, std::move(wake))),
-      runs_(specs.size()),
+      states_(specs.size()),
       unfinished_(specs.size()) {
   sequences_.reserve(specs.size());
   for (SequenceRequest& spec : specs) {
@@ -115,14 +115,14 @@ void Generation::submit_all() {
   for (size_t i = 0; i < sequences_.size(); ++i) {
     const SequenceRequest& spec = sequences_[i].spec;
     if (spec.wants_text && front_.tokenizer() != nullptr) {
-      runs_[i].decoder.emplace(*front_.tokenizer(), spec.reply);
+      states_[i].decoder.emplace(*front_.tokenizer(), spec.reply);
     }
     submit(i);
   }
 }
 
 void Generation::submit(size_t index) {
-  runs_[index].engine_id = front_.engine().submit(
+  states_[index].engine_id = front_.engine().submit(
       sequences_[index].spec.request,
       [inbox = inbox_, index](RequestUpdate update) { inbox->push(index, std::move(update)); });
 }
@@ -149,7 +149,7 @@ bool Generation::resubmit_shorter(size_t index) {
 void Generation::release() {
   front_.leave(*this);
   inbox_->close();
-  for (Run& run : runs_) run.cancel(front_.engine());
+  for (SequenceState& state : states_) state.cancel(front_.engine());
 }
 
 void Generation::abort(std::optional<std::string_view> id) {
@@ -157,7 +157,7 @@ void Generation::abort(std::optional<std::string_view> id) {
     if (id && id != id_ && id != sequences_[i].spec.id) continue;
     // The inbox ends it even if it is not yet submitted; the engine, even if its client is slow.
     inbox_->push(i, {.finish = Finish::kCancelled});
-    runs_[i].cancel(front_.engine());
+    states_[i].cancel(front_.engine());
   }
 }
 
@@ -179,7 +179,7 @@ size_t Generation::bytes_held() const {
 
 std::vector<SequenceDelta> Generation::advance() {
   std::map<size_t, SequenceDelta> gains;
-  for (Arrival& arrival : inbox_->take()) {
+  for (QueuedUpdate& arrival : inbox_->take()) {
     const ReplySequence& sequence = sequences_[arrival.index];
     if (sequence.ending || failure_) continue;
     if (arrival.update.finish == Finish::kFailed) {
@@ -201,14 +201,14 @@ std::vector<SequenceDelta> Generation::advance() {
   return visible;
 }
 
-void Generation::take(Arrival& arrival, SequenceDelta& gain) {
+void Generation::take(QueuedUpdate& arrival, SequenceDelta& gain) {
   RequestUpdate& update = arrival.update;
   ReplySequence& sequence = sequences_[gain.index];
-  Run& run = runs_[gain.index];
-  if (update.finish && update.id.valid()) run.engine_id = RequestId();
+  SequenceState& state = states_[gain.index];
+  if (update.finish && update.id.valid()) state.engine_id = RequestId();
   if (!sequence.admitted && update.finish != Finish::kCancelled) {
     sequence.admitted = true;
-    run.admission = arrival.time;
+    state.admission = arrival.time;
     front_.metrics().count_admission(seconds(arrival.time - start_));
   }
   sequence.cached_tokens = std::max(sequence.cached_tokens, update.cached_tokens);
@@ -220,14 +220,14 @@ void Generation::take(Arrival& arrival, SequenceDelta& gain) {
 
   for (ScoredToken& token : update.tokens) {
     if (sequence.tokens.empty()) {
-      run.first_token = arrival.time;
+      state.first_token = arrival.time;
       front_.metrics().count_first_token(
           seconds(arrival.time - start_),
-          seconds(arrival.time - (sequence.admitted ? run.admission : start_)));
+          seconds(arrival.time - (sequence.admitted ? state.admission : start_)));
     } else {
-      front_.metrics().count_later_token(seconds(arrival.time - run.last_token));
+      front_.metrics().count_later_token(seconds(arrival.time - state.last_token));
     }
-    run.last_token = arrival.time;
+    state.last_token = arrival.time;
     if (const auto ending = take_token(std::move(token), gain)) {
       return end(*ending, arrival.time, gain);
     }
@@ -238,7 +238,7 @@ void Generation::take(Arrival& arrival, SequenceDelta& gain) {
 
 std::optional<Ending> Generation::take_token(ScoredToken token, SequenceDelta& gain) {
   ReplySequence& sequence = sequences_[gain.index];
-  std::optional<ReplyDecoder>& decoder = runs_[gain.index].decoder;
+  std::optional<ReplyDecoder>& decoder = states_[gain.index].decoder;
   const Token id = token.token;
   sequence.tokens.push_back(std::move(token));
 
@@ -254,20 +254,20 @@ std::optional<Ending> Generation::take_token(ScoredToken token, SequenceDelta& g
 
 void Generation::end(Ending ending, Clock::time_point time, SequenceDelta& gain) {
   ReplySequence& sequence = sequences_[gain.index];
-  Run& run = runs_[gain.index];
-  run.cancel(front_.engine());
-  if (run.decoder) {
-    run.decoder->finish(gain.deltas);
-    sequence.matched_stop = run.decoder->matched_stop().value_or("");
-    if (run.decoder->matched_stop()) ending = Ending::kStopString;
-    sequence.reasoning_tokens = run.decoder->reasoning_tokens();
-    sequence.made_tool_calls = run.decoder->made_tool_calls();
-    run.decoder.reset();
+  SequenceState& state = states_[gain.index];
+  state.cancel(front_.engine());
+  if (state.decoder) {
+    state.decoder->finish(gain.deltas);
+    sequence.matched_stop = state.decoder->matched_stop().value_or("");
+    if (state.decoder->matched_stop()) ending = Ending::kStopString;
+    sequence.reasoning_tokens = state.decoder->reasoning_tokens();
+    sequence.made_tool_calls = state.decoder->made_tool_calls();
+    state.decoder.reset();
   }
   sequence.ending = ending;
   sequence.seconds = seconds(time - start_);
   --unfinished_;
-  front_.metrics().count_ending(sequence, seconds(run.last_token - run.first_token));
+  front_.metrics().count_ending(sequence, seconds(state.last_token - state.first_token));
 }
 
 }  // namespace lockstep

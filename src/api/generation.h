@@ -44,15 +44,15 @@ class Generation {
   void fail(const std::string& message);
 
  private:
-  struct Arrival;
+  struct QueuedUpdate;
   class Inbox;
-  struct Run;
+  struct SequenceState;
 
   void submit_all();
   void submit(size_t index);
   bool resubmit_shorter(size_t index);
   void release();
-  void take(Arrival& arrival, SequenceDelta& gain);
+  void take(QueuedUpdate& arrival, SequenceDelta& gain);
   std::optional<Ending> take_token(ScoredToken token, SequenceDelta& gain);
   void end(Ending ending, Clock::time_point time, SequenceDelta& gain);
 
@@ -61,7 +61,7 @@ class Generation {
   Clock::time_point start_ = Clock::now();
   std::shared_ptr<Inbox> inbox_;
   std::vector<ReplySequence> sequences_;
-  std::vector<Run> runs_;  // One for each sequence.
+  std::vector<SequenceState> states_;  // One for each sequence.
   int64_t prompt_tokens_ = 0;
   int64_t unreported_prompt_tokens_ = 0;  // Of the sequences that have had no delta yet.
   size_t unfinished_ = 0;

@@ -33,7 +33,7 @@ std::string error_json(int status, std::string_view message, std::string_view pa
     const auto write_details = [&] {
       json.member("message", message);
       json.member("type", error_type(status));
-      json.member("param", param.empty() ? std::nullopt : std::optional(param));
+      json.member("param", unless_empty(param));
       json.member("code", status);
     };
     json.member("object", "error");

@@ -73,13 +73,13 @@ class PendingResponse {
 struct NeedsSlowWorker {};
 
 // The client is told that `protocol` follows, and `take` gets the socket.
-struct Upgrade {
+struct ProtocolUpgrade {
   std::string protocol;
   std::function<void(UniqueFd)> take;
 };
 
 using HttpAnswer =
-    std::variant<HttpResponse, std::unique_ptr<PendingResponse>, NeedsSlowWorker, Upgrade>;
+    std::variant<HttpResponse, std::unique_ptr<PendingResponse>, NeedsSlowWorker, ProtocolUpgrade>;
 
 class HttpHandler {
  public:

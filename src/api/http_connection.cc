@@ -190,7 +190,8 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
       if (!std::holds_alternative<NeedsSlowWorker>(answer)) std::string().swap(request.body);
     };
     co_await run_on(&workers().for_request(request.body.size()), handle);
-    if (const auto* upgrade = std::get_if<Upgrade>(&answer)) co_return co_await hand_over(*upgrade);
+    if (const auto* upgrade = std::get_if<ProtocolUpgrade>(&answer))
+      co_return co_await hand_over(*upgrade);
     if (!std::holds_alternative<HttpResponse>(answer)) watch_for_hang_up();
     if (std::holds_alternative<NeedsSlowWorker>(answer)) {
       request.may_take_long = true;
@@ -205,7 +206,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     co_await send_when_complete();
   }
 
-  awaitable<void> hand_over(const Upgrade& upgrade) {
+  awaitable<void> hand_over(const ProtocolUpgrade& upgrade) {
     const std::string head =
         "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: " + upgrade.protocol +
         "\r\n\r\n";

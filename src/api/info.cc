@@ -13,10 +13,6 @@
 namespace lockstep {
 namespace {
 
-std::optional<std::string_view> unless_empty(std::string_view text) {
-  return text.empty() ? std::nullopt : std::optional(text);
-}
-
 void write_sampling_defaults(JsonWriter& json, const SamplingDefaults& defaults) {
   const auto write = [&](const char* name, const auto& value) {
     if (value) json.member(name, value);

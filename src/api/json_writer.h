@@ -66,6 +66,11 @@ class JsonWriter {
   size_t start_;
 };
 
+// For a member that is null when its text is empty.
+inline std::optional<std::string_view> unless_empty(std::string_view text) {
+  return text.empty() ? std::nullopt : std::optional(text);
+}
+
 // The object whose members `write_members(JsonWriter&)` writes.
 std::string json_object(const auto& write_members) {
   std::string text;

@@ -20,16 +20,16 @@ using prometheus::Gauge;
 using prometheus::Histogram;
 
 // An empty name means that those dashboards have no such metric.
-struct Name {
+struct DashboardNames {
   std::string sglang;
   std::string vllm;
 };
 
-Name shared(const std::string& name) {
+DashboardNames shared(const std::string& name) {
   return {"sglang:" + name, "vllm:" + name};
 }
 
-Name own(const std::string& name) {
+DashboardNames own(const std::string& name) {
   return {"lockstep:" + name, "lockstep:" + name};
 }
 
@@ -43,28 +43,30 @@ Histogram::BucketBoundaries buckets(double scale, int decades) {
 }
 
 // Every metric is kept under either set of names; those without a name are just not shown.
-class Catalogue {
+class MetricRegistry {
  public:
-  Catalogue(MetricNames names, const std::string& model_name)
+  MetricRegistry(MetricNames names, const std::string& model_name)
       : names_(names), labels_{{"model_name", model_name}} {}
 
-  prometheus::Family<Counter>& counters(const Name& name, const char* help) {
+  prometheus::Family<Counter>& counters(const DashboardNames& name, const char* help) {
     return family(prometheus::BuildCounter(), name, help);
   }
 
-  Counter& counter(const Name& name, const char* help) { return counters(name, help).Add({}); }
+  Counter& counter(const DashboardNames& name, const char* help) {
+    return counters(name, help).Add({});
+  }
 
-  prometheus::Family<Gauge>& gauges(const Name& name, const char* help) {
+  prometheus::Family<Gauge>& gauges(const DashboardNames& name, const char* help) {
     return family(prometheus::BuildGauge(), name, help);
   }
 
-  Gauge& gauge(const Name& name, const char* help) { return gauges(name, help).Add({}); }
+  Gauge& gauge(const DashboardNames& name, const char* help) { return gauges(name, help).Add({}); }
 
-  Histogram& times(const Name& name, const char* help) {
+  Histogram& times(const DashboardNames& name, const char* help) {
     return family(prometheus::BuildHistogram(), name, help).Add({}, buckets(1000, 7));
   }
 
-  Histogram& lengths(const Name& name, const char* help) {
+  Histogram& lengths(const DashboardNames& name, const char* help) {
     return family(prometheus::BuildHistogram(), name, help).Add({}, buckets(1, 6));
   }
 
@@ -72,8 +74,8 @@ class Catalogue {
 
  private:
   template <class Metric>
-  prometheus::Family<Metric>& family(prometheus::detail::Builder<Metric> builder, const Name& name,
-                                     const char* help) {
+  prometheus::Family<Metric>& family(prometheus::detail::Builder<Metric> builder,
+                                     const DashboardNames& name, const char* help) {
     const std::string& chosen = names_ == MetricNames::kSglang ? name.sglang : name.vllm;
     builder.Help(help).Labels(labels_);
     if (!chosen.empty()) return builder.Name(chosen).Register(shown_);
@@ -113,7 +115,7 @@ double ratio(double part, double whole) {
 }
 
 // Makes a counter follow a total that the engine keeps, and that a restart may set back to 0.
-struct Tally {
+struct TotalFollower {
   Counter& counter;
   double last = 0;
 
@@ -126,7 +128,7 @@ struct Tally {
 }  // namespace
 
 struct Metrics::Instruments {
-  Catalogue all;
+  MetricRegistry all;
   std::mutex scraping;
   Throughput throughput;
 
@@ -138,22 +140,25 @@ struct Metrics::Instruments {
                                     "Prompt tokens found in the cache.");
   prometheus::Family<Counter>& endings = all.counters(
       {"sglang:num_requests_total", "vllm:request_success_total"}, "Sequences that have ended.");
-  Tally retractions{
+  TotalFollower retractions{
       all.counter(own("retractions_total"), "Sequences sent back to the queue for lack of pages.")};
-  Tally incidents{all.counter(own("incidents_total"), "Faults that the cell has seen.")};
-  Tally restarts{all.counter(own("restarts_total"), "Times that the ranks were started again.")};
+  TotalFollower incidents{all.counter(own("incidents_total"), "Faults that the cell has seen.")};
+  TotalFollower restarts{
+      all.counter(own("restarts_total"), "Times that the ranks were started again.")};
   prometheus::Family<Counter>& reuse =
       all.counters(own("cache_reused_tokens_total"), "Prompt tokens found in each tier.");
-  Tally device_reuse{reuse.Add({{"tier", "device"}})};
-  Tally host_reuse{reuse.Add({{"tier", "host"}})};
-  Tally evictions{
+  TotalFollower device_reuse{reuse.Add({{"tier", "device"}})};
+  TotalFollower host_reuse{reuse.Add({{"tier", "host"}})};
+  TotalFollower evictions{
       all.counter(own("cache_evicted_tokens_total"), "Tokens evicted from the device.")};
-  Tally transferred{all.counter(own("transferred_tokens_total"),
-                                "Tokens whose KV has moved from a prefill to a decode cell.")};
-  Tally failed_transfers{all.counter(own("failed_transfers_total"), "KV transfers given up.")};
+  TotalFollower transferred{
+      all.counter(own("transferred_tokens_total"),
+                  "Tokens whose KV has moved from a prefill to a decode cell.")};
+  TotalFollower failed_transfers{
+      all.counter(own("failed_transfers_total"), "KV transfers given up.")};
   prometheus::Family<Counter>& rank_waits = all.counters(
       own("rank_wait_seconds_total"), "Time in communication. The others wait for the least.");
-  std::map<RankId, Tally> wait_of_rank;
+  std::map<RankId, TotalFollower> wait_of_rank;
   prometheus::Family<Counter>& routed =
       all.counters(own("cell_routed_requests_total"), "Sequences that a router gave to a cell.");
   prometheus::Family<Counter>& moved =
@@ -219,7 +224,8 @@ struct Metrics::Instruments {
     }
     for (const RankStatus& rank : cell.ranks) {
       Counter& counter = rank_waits.Add({{"rank", std::to_string(rank.rank.value)}});
-      wait_of_rank.emplace(rank.rank, Tally{counter}).first->second.follow(rank.wait_seconds);
+      wait_of_rank.emplace(rank.rank, TotalFollower{counter})
+          .first->second.follow(rank.wait_seconds);
     }
   }
 

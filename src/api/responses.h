@@ -12,7 +12,8 @@ namespace lockstep {
 std::unique_ptr<PendingResponse> start_completion(CompletionRequest request, Front& front,
                                                   Wake wake);
 
-// Asks for one token. On a busy server that may take long, so output for anyone else will do.
+// Generates one token. On a busy server that may take long, so a token for any other request also
+// counts as healthy.
 std::unique_ptr<PendingResponse> start_health_probe(Front& front, Wake wake);
 
 }  // namespace lockstep

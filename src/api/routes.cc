@@ -77,7 +77,7 @@ HttpAnswer health_generate(RouteCall& call) {
   if (!is_ready(call.front)) return health(call);
   try {
     return start_health_probe(call.front, std::move(call.wake));
-  } catch (const TooBusy&) {
+  } catch (const QueueFull&) {
     return health(call);  // A full queue is no reason to be restarted.
   }
 }
@@ -92,7 +92,7 @@ HttpAnswer metrics(RouteCall& call) {
 HttpAnswer link(RouteCall& call) {
   const auto& accept = call.front.options().accept_link;
   if (!accept) return error_response(404, "this server takes no router: name its cells instead");
-  if (call.request.upgrade == kLinkProtocol) return Upgrade{kLinkProtocol, accept};
+  if (call.request.upgrade == kLinkProtocol) return ProtocolUpgrade{kLinkProtocol, accept};
   HttpResponse response = error_response(426, "this route is for lockstep route");
   response.header = fmt::format("Upgrade: {}", kLinkProtocol);
   return response;
@@ -203,7 +203,7 @@ HttpAnswer Routes::handle(const HttpRequest& request, Wake wake) {
     return error_response(400, error.what(), error.field());
   } catch (const Error& error) {
     return error_response(error.kind() == ErrorKind::kInput ? 400 : 503, error.what());
-  } catch (const TooBusy& error) {
+  } catch (const QueueFull& error) {
     return error_response(429, error.what());
   } catch (const std::exception& error) {
     log::error("{} failed: {}", request.path, error.what());

@@ -20,7 +20,7 @@ struct Source;
 
 // One choice of one prompt, as the client asked for it.
 struct SequenceRequest {
-  std::string id;  // Of its prompt, where the route names prompts.
+  std::string id;  // The prompt's own id in /generate; empty in other routes.
   Request request;
   ReplyOptions reply;
   std::shared_ptr<const grammar::Source> grammar;  // Becomes request.constraint, once compiled.
@@ -59,10 +59,10 @@ struct ReplySequence {
 // The stop string or the stop token's id, or null.
 void write_matched_stop(JsonWriter& json, const ReplySequence& sequence);
 
-// What one sequence has gained since the last look: tokens, its ending, or both.
+// What one sequence has gained since the last Generation::advance(): tokens, its ending, or both.
 struct SequenceDelta {
   size_t index = 0;        // Of the sequence.
-  size_t first_token = 0;  // 0 exactly on its first gain.
+  size_t first_token = 0;  // Index of the first new token; 0 only in the sequence's first delta.
   std::vector<ReplyDelta> deltas;
 
   std::string content() const;

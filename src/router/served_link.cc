@@ -132,7 +132,7 @@ bool ServedLink::try_to_start(RequestId ticket, Waiting& waiting) {
     runs_.emplace(ticket, Run{std::move(generation)});
   } catch (const Error& error) {
     refuse(ticket, error.what(), error.kind() != ErrorKind::kInput);
-  } catch (const TooBusy& error) {
+  } catch (const QueueFull& error) {
     refuse(ticket, error.what(), true);
   }
   return true;

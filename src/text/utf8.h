@@ -22,6 +22,9 @@ class Utf8Stream {
   std::string held_;
 };
 
+// Counts the characters that begin in `text`, which may start or end inside one.
+size_t count_characters(std::string_view text);
+
 // The rest take valid UTF-8.
 
 constexpr bool is_continuation_byte(char byte) {
@@ -32,7 +35,6 @@ constexpr bool is_continuation_byte(char byte) {
 char32_t next_character(std::string_view text, size_t& offset);
 char32_t previous_character(std::string_view text, size_t& offset);
 
-size_t count_characters(std::string_view text);
 void append_character(std::string& text, char32_t character);
 
 template <class Predicate>

@@ -17,17 +17,17 @@ std::string_view parameter_name(std::string_view parameters, size_t index) {
 
 }  // namespace
 
-Value Call::operator[](size_t index) const {
+Value BuiltinCall::operator[](size_t index) const {
   if (index < arguments.positional.size()) return arguments.positional[index];
   return keyword(parameter_name(builtin.parameters, index));
 }
 
-Value Call::get_or(size_t index, Value fallback) const {
+Value BuiltinCall::get_or(size_t index, Value fallback) const {
   const Value value = (*this)[index];
   return value.is<Undefined>() ? fallback : value;
 }
 
-Value Call::keyword(std::string_view name) const {
+Value BuiltinCall::keyword(std::string_view name) const {
   for (const auto& [keyword, value] : arguments.keywords) {
     if (keyword == name) return value;
   }
@@ -50,7 +50,7 @@ void Builtin::check_keyword(std::string_view keyword) const {
 }
 
 Value Builtin::call(Heap& heap, Value self, Arguments arguments) const {
-  const Heap::Level level(heap);
+  const Heap::DepthGuard level(heap);
   heap.spend_steps(arguments.positional.size() + arguments.keywords.size());
   check_positional(arguments.positional.size());
   for (const auto& keyword : arguments.keywords) check_keyword(keyword.first);

@@ -19,7 +19,7 @@ struct Arguments {
 };
 
 // One call of a built-in.
-struct Call {
+struct BuiltinCall {
   Heap& heap;
   const Builtin& builtin;
   Value self;  // What is filtered or tested, or has the method.
@@ -36,7 +36,7 @@ struct Builtin {
 
   std::string_view name;
   std::string_view parameters;  // Their names, with a space between; "*" takes any arguments.
-  Value (*run)(const Call&);
+  Value (*run)(const BuiltinCall&);
 
   // These throw an input error for an argument that the built-in would not look at.
   void check_positional(size_t count) const;

@@ -11,7 +11,7 @@ void check_syntax_depth(int depth) {
   if (depth > kMaxSyntaxDepth) fail_input("it nests deeper than {} levels", kMaxSyntaxDepth);
 }
 
-Cursor::Level::Level(Cursor& cursor) : cursor_(cursor) {
+Cursor::DepthGuard::DepthGuard(Cursor& cursor) : cursor_(cursor) {
   check_syntax_depth(cursor.depth_ + 1);
   ++cursor.depth_;
 }

@@ -14,11 +14,11 @@ inline constexpr int kMaxSyntaxDepth = 100;
 class Cursor {
  public:
   // Holds one level of a parser's recursion.
-  class Level {
+  class DepthGuard {
    public:
-    explicit Level(Cursor& cursor);
-    Level(const Level&) = delete;
-    ~Level() { --cursor_.depth_; }
+    explicit DepthGuard(Cursor& cursor);
+    DepthGuard(const DepthGuard&) = delete;
+    ~DepthGuard() { --cursor_.depth_; }
 
    private:
     Cursor& cursor_;

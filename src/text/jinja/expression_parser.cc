@@ -65,7 +65,7 @@ void check_operands(Operator op, const Expression& left, const Expression& right
 }  // namespace
 
 Expression ExpressionParser::parse() {
-  const Cursor::Level level(cursor_);
+  const Cursor::DepthGuard level(cursor_);
   Expression value = parse_or();
   while (cursor_.accept("if")) {
     value = wrap(Expression::Kind::kConditional, std::move(value), parse_or());
@@ -99,7 +99,7 @@ Expression ExpressionParser::parse_and() {
 
 Expression ExpressionParser::parse_not() {
   if (!cursor_.accept("not")) return parse_comparison();
-  const Cursor::Level level(cursor_);
+  const Cursor::DepthGuard level(cursor_);
   return wrap(Expression::Kind::kNot, parse_not());
 }
 
@@ -170,7 +170,7 @@ Expression ExpressionParser::parse_filtered() {
 
 Expression ExpressionParser::parse_signed() {
   if (!cursor_.at("-") && !cursor_.at("+")) return parse_postfix(parse_primary());
-  const Cursor::Level level(cursor_);
+  const Cursor::DepthGuard level(cursor_);
   const Operator op = cursor_.take().text == "-" ? Operator::kSubtract : Operator::kAdd;
   Expression chain = wrap(Expression::Kind::kChain, {.constant = int64_t{0}}, parse_signed());
   chain.operators.push_back(op);

@@ -20,7 +20,7 @@ constexpr std::string_view kEmpty;
 constexpr std::string_view kSpace = " ";
 constexpr List::Kind kGenerator = List::Kind::kGenerator;
 
-std::string_view self_text(const Call& call) {
+std::string_view self_text(const BuiltinCall& call) {
   return to_text(call.heap, call.self);
 }
 
@@ -36,17 +36,17 @@ std::optional<Number> parse_number(Heap& heap, Value value) {
   return number;
 }
 
-std::optional<double> self_number(const Call& call) {
+std::optional<double> self_number(const BuiltinCall& call) {
   call.self.require_defined();
   return call.self.is_number() ? call.self.number() : parse_number<double>(call.heap, call.self);
 }
 
-Value to_float(const Call& call) {
+Value to_float(const BuiltinCall& call) {
   const std::optional<double> number = self_number(call);
   return number ? *number : call.get_or(0, 0.0);
 }
 
-Value to_int(const Call& call) {
+Value to_int(const BuiltinCall& call) {
   if (call.self.is_integral()) return call.self.integer();
   if (const auto integer = parse_number<int64_t>(call.heap, call.self)) return *integer;
   const std::optional<double> number = self_number(call);
@@ -54,11 +54,11 @@ Value to_int(const Call& call) {
   return static_cast<int64_t>(*number);
 }
 
-Value absolute(const Call& call) {
+Value absolute(const BuiltinCall& call) {
   return apply(call.heap, Operator::kMultiply, call.self, int64_t{call.self.number() < 0 ? -1 : 1});
 }
 
-Value or_default(const Call& call) {
+Value or_default(const BuiltinCall& call) {
   const bool missing = call.self.is<Undefined>() || (call[1].truthy() && !call.self.truthy());
   return missing ? call.get_or(0, kEmpty) : call.self;
 }
@@ -68,7 +68,7 @@ std::string_view indent_text(Heap& heap, Value indent) {
   return (indent.is_string() ? indent : apply(heap, Operator::kMultiply, kSpace, indent)).string();
 }
 
-Value indent(const Call& call) {
+Value indent(const BuiltinCall& call) {
   Heap& heap = call.heap;
   const std::string_view prefix = indent_text(heap, call.get_or(0, int64_t{4}));
   const Value text = heap.make_string(std::string(call.self.string()) + '\n');
@@ -83,7 +83,7 @@ Value indent(const Call& call) {
   return heap.make_string(std::move(result));
 }
 
-Value tojson(const Call& call) {
+Value tojson(const BuiltinCall& call) {
   JsonStyle style = {.ensure_ascii = call[0].truthy(), .sort_keys = call[3].truthy()};
   if (!call[1].is_absent()) {
     style.indent = indent_text(call.heap, call[1]);
@@ -114,7 +114,7 @@ Value follow(Heap& heap, Value item, Value path, Value fallback = {}) {
   return item;
 }
 
-std::vector<Value> follow_each(const Call& call, Value path) {
+std::vector<Value> follow_each(const BuiltinCall& call, Value path) {
   std::vector<Value> items = iterate(call.heap, call.self);
   for (Value& item : items) item = follow(call.heap, item, path);
   return items;
@@ -122,8 +122,9 @@ std::vector<Value> follow_each(const Call& call, Value path) {
 
 Value sort_key(Heap& heap, Value item, Value path, Value case_sensitive) {
   const Value key = follow(heap, item, path);
-  return key.is_string() && !case_sensitive.truthy() ? change_case(heap, key.string(), Case::kLower)
-                                                     : key;
+  return key.is_string() && !case_sensitive.truthy()
+             ? change_case(heap, key.string(), LetterCase::kLower)
+             : key;
 }
 
 Value sorted(Heap& heap, std::vector<Value> items, Value path, Value case_sensitive, bool reverse) {
@@ -136,22 +137,22 @@ Value sorted(Heap& heap, std::vector<Value> items, Value path, Value case_sensit
   return heap.make_list(std::move(items));
 }
 
-Value sort(const Call& call) {
+Value sort(const BuiltinCall& call) {
   return sorted(call.heap, iterate(call.heap, call.self), call[2], call[1], call[0].truthy());
 }
 
-Value dictsort(const Call& call) {
+Value dictsort(const BuiltinCall& call) {
   const int64_t field = call[1].is_string() && call[1].string() == "value" ? 1 : 0;
   return sorted(call.heap, entry_pairs(call.heap, call.self), field, call[0], call[2].truthy());
 }
 
 template <bool kLargest>
-Value extreme(const Call& call) {
+Value extreme(const BuiltinCall& call) {
   const Value items = sorted(call.heap, iterate(call.heap, call.self), call[1], call[0], kLargest);
   return get_item(call.heap, items, int64_t{0});
 }
 
-Value unique(const Call& call) {
+Value unique(const BuiltinCall& call) {
   Dict& seen = *call.heap.make_dict();
   std::vector<Value> items;
   for (const Value& item : iterate(call.heap, call.self)) {
@@ -161,7 +162,7 @@ Value unique(const Call& call) {
   return call.heap.make_list(std::move(items), kGenerator);
 }
 
-Value sum(const Call& call) {
+Value sum(const BuiltinCall& call) {
   Value total = call.get_or(1, int64_t{0});
   for (const Value& item : follow_each(call, call[0])) {
     total = apply(call.heap, Operator::kAdd, total, item);
@@ -169,33 +170,33 @@ Value sum(const Call& call) {
   return total;
 }
 
-Value join_items(const Call& call) {
+Value join_items(const BuiltinCall& call) {
   return join(call.heap, to_text(call.heap, call[0]), follow_each(call, call[1]));
 }
 
-Value to_list(const Call& call) {
+Value to_list(const BuiltinCall& call) {
   return call.heap.make_list(iterate(call.heap, call.self));
 }
 
 template <int64_t kIndex>
-Value item_at(const Call& call) {
+Value item_at(const BuiltinCall& call) {
   return get_item(call.heap, call.self.list() != nullptr ? call.self : to_list(call), kIndex);
 }
 
-Value reverse(const Call& call) {
+Value reverse(const BuiltinCall& call) {
   const Value sequence = call.self.is_string()
                              ? call.self
                              : call.heap.make_list(iterate(call.heap, call.self), kGenerator);
   return get_slice(call.heap, sequence, None{}, None{}, int64_t{-1});
 }
 
-Value items(const Call& call) {
+Value items(const BuiltinCall& call) {
   if (call.self.is<Undefined>()) return call.heap.make_list({}, kGenerator);
   return call.heap.make_list(entry_pairs(call.heap, call.self), kGenerator);
 }
 
 // Calls the built-in that the argument at `index` names, with the arguments after that one.
-Value call_named(const Call& call, Builtin::Kind kind, size_t index, Value item) {
+Value call_named(const BuiltinCall& call, Builtin::Kind kind, size_t index, Value item) {
   const std::vector<Value>& positional = call.arguments.positional;
   return find_builtin(kind, call[index].string())
       .call(call.heap, item,
@@ -203,11 +204,11 @@ Value call_named(const Call& call, Builtin::Kind kind, size_t index, Value item)
 }
 
 // `map` and `select` take anything false, None included, for an empty list.
-std::vector<Value> items_if_any(const Call& call) {
+std::vector<Value> items_if_any(const BuiltinCall& call) {
   return call.self.truthy() ? iterate(call.heap, call.self) : std::vector<Value>();
 }
 
-Value map(const Call& call) {
+Value map(const BuiltinCall& call) {
   std::vector<Value> items = items_if_any(call);
   for (Value& item : items) {
     if (call.arguments.positional.empty()) {
@@ -221,7 +222,7 @@ Value map(const Call& call) {
 }
 
 template <bool kKeep, bool kByAttribute>
-Value select(const Call& call) {
+Value select(const BuiltinCall& call) {
   constexpr size_t kTestIndex = kByAttribute ? 1 : 0;
   std::vector<Value> items = items_if_any(call);
   std::erase_if(items, [&](Value item) {
@@ -234,27 +235,27 @@ Value select(const Call& call) {
   return call.heap.make_list(std::move(items), kGenerator);
 }
 
-template <Case kStyle>
-Value in_case(const Call& call) {
+template <LetterCase kStyle>
+Value in_case(const BuiltinCall& call) {
   return change_case(call.heap, self_text(call), kStyle);
 }
 
-Value count(const Call& call) {
+Value count(const BuiltinCall& call) {
   return length(call.heap, call.self);
 }
 
-Value to_string(const Call& call) {
+Value to_string(const BuiltinCall& call) {
   return self_text(call);
 }
 
-Value replace_text(const Call& call) {
+Value replace_text(const BuiltinCall& call) {
   return replace(call.heap, self_text(call), to_text(call.heap, call[0]),
                  to_text(call.heap, call[1]), call[2]);
 }
 
 constexpr Builtin kFilters[] = {
     {"abs", "", absolute},
-    {"capitalize", "", in_case<Case::kCapitalized>},
+    {"capitalize", "", in_case<LetterCase::kCapitalized>},
     {"count", "", count},
     {"d", "default_value boolean", or_default},
     {"default", "default_value boolean", or_default},
@@ -262,7 +263,7 @@ constexpr Builtin kFilters[] = {
     {"first", "", item_at<0>},
     {"float", "default", to_float},
     // Not in transformers, but templates written for llama.cpp use it.
-    {"from_json", "", [](const Call& c) { return from_json_text(c.heap, c.self.string()); }},
+    {"from_json", "", [](const BuiltinCall& c) { return from_json_text(c.heap, c.self.string()); }},
     {"indent", "width first blank", indent},
     {"int", "default", to_int},
     {"items", "", items},
@@ -270,7 +271,7 @@ constexpr Builtin kFilters[] = {
     {"last", "", item_at<-1>},
     {"length", "", count},
     {"list", "", to_list},
-    {"lower", "", in_case<Case::kLower>},
+    {"lower", "", in_case<LetterCase::kLower>},
     {"map", "*", map},
     {"max", "case_sensitive attribute", extreme<true>},
     {"min", "case_sensitive attribute", extreme<false>},
@@ -284,11 +285,12 @@ constexpr Builtin kFilters[] = {
     {"sort", "reverse case_sensitive attribute", sort},
     {"string", "", to_string},
     {"sum", "attribute start", sum},
-    {"title", "", in_case<Case::kTitleOfFilter>},
+    {"title", "", in_case<LetterCase::kTitleOfFilter>},
     {"tojson", "ensure_ascii indent separators sort_keys", tojson},
-    {"trim", "chars", [](const Call& c) { return strip(c.heap, self_text(c), c[0], Ends::kBoth); }},
+    {"trim", "chars",
+     [](const BuiltinCall& c) { return strip(c.heap, self_text(c), c[0], Ends::kBoth); }},
     {"unique", "case_sensitive attribute", unique},
-    {"upper", "", in_case<Case::kUpper>},
+    {"upper", "", in_case<LetterCase::kUpper>},
 };
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace {
 
 constexpr size_t kMaxRange = 100'000;  // As in Jinja's sandbox.
 
-Value range(const Call& call) {
+Value range(const BuiltinCall& call) {
   const bool has_start = !call[1].is<Undefined>();
   const int64_t stop = call[has_start ? 1 : 0].integer();
   const int64_t step = call.get_or(2, int64_t{1}).integer();
@@ -27,7 +27,7 @@ Value range(const Call& call) {
 }
 
 template <bool kNamespace>
-Value make_dict(const Call& call) {
+Value make_dict(const BuiltinCall& call) {
   Heap& heap = call.heap;
   Dict* dict = heap.make_dict();
   dict->is_namespace = kNamespace;
@@ -41,11 +41,11 @@ Value make_dict(const Call& call) {
   return dict;
 }
 
-Value raise_exception(const Call& call) {
+Value raise_exception(const BuiltinCall& call) {
   fail_input("{}", to_text(call.heap, call[0]));
 }
 
-Value strftime_now(const Call& call) {
+Value strftime_now(const BuiltinCall& call) {
   const std::time_t now = std::time(nullptr);
   std::tm local = {};
   localtime_r(&now, &local);

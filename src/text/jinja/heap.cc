@@ -7,7 +7,7 @@
 
 namespace lockstep::jinja {
 
-Heap::Level::Level(Heap& heap) : heap_(heap) {
+Heap::DepthGuard::DepthGuard(Heap& heap) : heap_(heap) {
   heap.spend_steps(1);
   if (heap.depth_ == kMaxDepth) fail_input("it nests deeper than {} levels", kMaxDepth);
   ++heap.depth_;

@@ -20,11 +20,11 @@ inline constexpr int kMaxDepth = 400;       // Of expressions, blocks, calls and
 class Heap {
  public:
   // Holds one level of recursion.
-  class Level {
+  class DepthGuard {
    public:
-    explicit Level(Heap& heap);
-    Level(const Level&) = delete;
-    ~Level() { --heap_.depth_; }
+    explicit DepthGuard(Heap& heap);
+    DepthGuard(const DepthGuard&) = delete;
+    ~DepthGuard() { --heap_.depth_; }
 
    private:
     Heap& heap_;

@@ -30,14 +30,14 @@ class Parser {
 
  private:
   // What encloses a statement.
-  struct Context {
+  struct Enclosure {
     bool in_scope = false;  // Anything but `if`.
     bool in_loop = false;
   };
 
   // Stops at the end, or at the name of a tag that ends or divides a block.
-  std::vector<Statement> parse_body(Context context) {
-    const Cursor::Level level(cursor_);
+  std::vector<Statement> parse_body(Enclosure context) {
+    const Cursor::DepthGuard level(cursor_);
     std::vector<Statement> body;
     while (!cursor_.at(Lexeme::Kind::kEnd)) {
       const Lexeme& lexeme = cursor_.take();
@@ -60,13 +60,13 @@ class Parser {
   }
 
   // The rest of an opening tag, and the block after it.
-  std::vector<Statement> parse_block(Context context) {
+  std::vector<Statement> parse_block(Enclosure context) {
     cursor_.accept(":");
     cursor_.expect_tag_end();
     return parse_body(context);
   }
 
-  void parse_tag(Statement& statement, Context context) {
+  void parse_tag(Statement& statement, Enclosure context) {
     const std::string name = cursor_.expect_name();
     if (name == "if") {
       parse_if(statement, context);
@@ -90,7 +90,7 @@ class Parser {
     }
   }
 
-  void parse_if(Statement& statement, Context context) {
+  void parse_if(Statement& statement, Enclosure context) {
     statement.kind = Statement::Kind::kIf;
     do {
       Statement branch = {.kind = Statement::Kind::kBranch, .line = line_};
@@ -105,7 +105,7 @@ class Parser {
     cursor_.expect("endif");
   }
 
-  void parse_for(Statement& statement, Context context) {
+  void parse_for(Statement& statement, Enclosure context) {
     statement.kind = Statement::Kind::kFor;
     statement.target = parse_targets();
     cursor_.expect("in");
@@ -157,7 +157,7 @@ class Parser {
   }
 
   Expression parse_target() {
-    const Cursor::Level level(cursor_);
+    const Cursor::DepthGuard level(cursor_);
     if (cursor_.accept("(")) {
       Expression inner = parse_targets();
       cursor_.expect(")");

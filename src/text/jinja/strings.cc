@@ -23,8 +23,8 @@ int64_t count_or_all(Value limit) {
   return all ? std::numeric_limits<int64_t>::max() : limit.integer();
 }
 
-bool starts_word(Case style, char32_t previous) {
-  if (style == Case::kTitleOfFilter) {
+bool starts_word(LetterCase style, char32_t previous) {
+  if (style == LetterCase::kTitleOfFilter) {
     return is_python_space(previous) || std::u32string_view(U"-({[<").find(previous) != kNotFound;
   }
   const utf8proc_category_t category = utf8proc_category(static_cast<int32_t>(previous));
@@ -67,16 +67,17 @@ Value strip(Heap& heap, std::string_view text, Value characters, Ends ends) {
   return text;
 }
 
-Value change_case(Heap& heap, std::string_view text, Case style) {
+Value change_case(Heap& heap, std::string_view text, LetterCase style) {
   heap.spend_bytes(4 * text.size());
   std::string result;
   char32_t previous = ' ';
   for (size_t offset = 0; offset < text.size();) {
-    const bool upper = style == Case::kUpper || (style == Case::kCapitalized && offset == 0) ||
-                       (style >= Case::kTitleOfFilter && starts_word(style, previous));
+    const bool upper = style == LetterCase::kUpper ||
+                       (style == LetterCase::kCapitalized && offset == 0) ||
+                       (style >= LetterCase::kTitleOfFilter && starts_word(style, previous));
     previous = next_character(text, offset);
     const auto character = static_cast<int32_t>(previous);
-    if (style == Case::kUpper && previous == U'ß') {
+    if (style == LetterCase::kUpper && previous == U'ß') {
       result += "SS";
     } else {
       append_character(result, upper ? utf8proc_toupper(character) : utf8proc_tolower(character));

@@ -16,7 +16,7 @@ enum class Ends : uint8_t { kStart, kEnd, kBoth };
 // Strips white space if `characters` is absent.
 Value strip(Heap& heap, std::string_view text, Value characters, Ends ends);
 
-enum class Case : uint8_t {
+enum class LetterCase : uint8_t {
   kLower,
   kUpper,
   kCapitalized,
@@ -24,7 +24,7 @@ enum class Case : uint8_t {
   kTitleOfMethod,  // A word starts after anything but a letter.
 };
 
-Value change_case(Heap& heap, std::string_view text, Case style);
+Value change_case(Heap& heap, std::string_view text, LetterCase style);
 
 // A negative or absent `limit` is no limit.
 Value replace(Heap& heap, std::string_view text, std::string_view from, std::string_view to,
