@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "base/file.h"
-#include "control/weight_files.h"
+#include "model/safetensors.h"
 
 namespace lockstep {
 namespace {

@@ -1,3 +1,3 @@
 lockstep_library(control
-  SOURCES injection.cc rehearsed_ops.cc weight_files.cc
+  SOURCES injection.cc rehearsed_ops.cc
   USES lockstep_model lockstep_program)

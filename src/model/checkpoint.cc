@@ -15,16 +15,6 @@ namespace {
 // How many pieces the storage is asked for before they are needed.
 constexpr size_t kPiecesAhead = 32;
 
-std::vector<std::string> weight_files(const std::string& folder) {
-  const std::string index = folder + "/" + kWeightsIndexFile;
-  if (file_exists(index)) return read_safetensors_index(index);
-  if (file_exists(folder + "/" + kWeightsFile)) return {kWeightsFile};
-  fail_input(
-      "{} has neither {} nor {}; add the weights in safetensors form, or pass --load-format dummy "
-      "for random ones",
-      folder, kWeightsFile, kWeightsIndexFile);
-}
-
 std::string format_shape(const std::vector<int64_t>& shape) {
   std::string text;
   for (const int64_t extent : shape) text += fmt::format("{}{}", text.empty() ? "" : ", ", extent);
@@ -53,9 +43,9 @@ NodeColumns columns_of_node(const Model& model, const Layout& layout, int node) 
 }
 
 Checkpoint::Checkpoint(std::string folder) : folder_(std::move(folder)) {
-  for (const std::string& name : weight_files(folder_)) {
-    paths_.push_back(folder_ + "/" + name);
-    for (const StoredTensor& tensor : read_safetensors_header(paths_.back())) {
+  for (const WeightFileContents& file : list_weight_files(folder_)) {
+    paths_.push_back(folder_ + "/" + file.name);
+    for (const StoredTensor& tensor : file.tensors) {
       const auto [entry, is_new] = tensors_.insert({tensor.name, {paths_.size() - 1, tensor}});
       if (!is_new) {
         fail_input("{} is in both {} and {}; download or copy the checkpoint again", tensor.name,

@@ -171,4 +171,22 @@ std::vector<std::string> read_safetensors_index(const std::string& path) {
   return {files.begin(), files.end()};
 }
 
+std::vector<WeightFileContents> list_weight_files(const std::string& folder) {
+  const std::string prefix = folder + "/";
+  const bool sharded = file_exists(prefix + kWeightsIndexFile);
+  if (!sharded && !file_exists(prefix + kWeightsFile)) {
+    fail_input(
+        "{} has neither {} nor {}; add the weights in safetensors form, or pass --load-format "
+        "dummy for random ones",
+        folder, kWeightsFile, kWeightsIndexFile);
+  }
+  std::vector<WeightFileContents> files;
+  for (const std::string& name : sharded ? read_safetensors_index(prefix + kWeightsIndexFile)
+                                         : std::vector<std::string>{kWeightsFile}) {
+    files.push_back({name, read_safetensors_header(prefix + name)});
+    std::ranges::sort(files.back().tensors, {}, &StoredTensor::offset);
+  }
+  return files;
+}
+
 }  // namespace lockstep

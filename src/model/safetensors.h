@@ -54,4 +54,12 @@ std::vector<StoredTensor> read_safetensors_header(const std::string& path);
 // The files that an index names, sorted, each once. None leads out of the index's folder.
 std::vector<std::string> read_safetensors_index(const std::string& path);
 
+struct WeightFileContents {
+  std::string name;                   // Within the model's folder.
+  std::vector<StoredTensor> tensors;  // By ascending offset.
+};
+
+// The files that the folder's index lists, or else model.safetensors, with their headers.
+std::vector<WeightFileContents> list_weight_files(const std::string& folder);
+
 }  // namespace lockstep

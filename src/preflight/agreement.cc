@@ -95,7 +95,7 @@ bool is_local(std::string_view name) {
 Finding compare_settings(Members members) {
   std::set<std::string> names;
   for (const Member& member : members) {
-    for (const Variable& variable : member.machine.variables) {
+    for (const SiteSetting& variable : member.machine.variables) {
       if (!is_local(variable.name)) names.insert(variable.name);
     }
   }
@@ -103,7 +103,7 @@ Finding compare_settings(Members members) {
     Finding finding = compare(
         members, name, Status::kWarn, "Set it alike everywhere; NCCL also reads /etc/nccl.conf.",
         [&](const Member& member) {
-          const Variable* variable = member.machine.variable(name);
+          const SiteSetting* variable = member.machine.variable(name);
           return name + (variable == nullptr ? " is not set" : " is " + variable->value);
         });
     if (finding.status != Status::kPass) return finding;

@@ -6,11 +6,11 @@
 
 namespace lockstep::preflight {
 
-Library::Library(const char* file) : handle_(dlopen(file, RTLD_NOW | RTLD_LOCAL)) {
+DriverLibrary::DriverLibrary(const char* file) : handle_(dlopen(file, RTLD_NOW | RTLD_LOCAL)) {
   if (handle_ == nullptr) fail(ErrorKind::kSystem, "{}", dlerror());
 }
 
-void* Library::symbol(const char* name) const {
+void* DriverLibrary::symbol(const char* name) const {
   void* address = dlsym(handle_, name);
   if (address == nullptr) fail(ErrorKind::kSystem, "the driver is too old to have {}", name);
   return address;

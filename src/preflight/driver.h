@@ -7,10 +7,10 @@
 // can hang or crash, and are never unloaded.
 namespace lockstep::preflight {
 
-class Library {
+class DriverLibrary {
  public:
   // Throws a system error if it cannot be loaded.
-  explicit Library(const char* file);
+  explicit DriverLibrary(const char* file);
 
   // The arguments must have the types of the function's parameters. Throws a system error if the
   // library has no such function.
@@ -46,7 +46,7 @@ class Cuda {
  private:
   void require(int result, const char* function) const;
 
-  Library library_;
+  DriverLibrary library_;
 };
 
 }  // namespace lockstep::preflight

@@ -46,7 +46,7 @@ Finding check_limits(const Machine& machine, const Job& job) {
 }
 
 Finding check_nccl_settings(const Machine& machine, const Job& /*job*/) {
-  const Variable* blocking = machine.variable("NCCL_COMM_BLOCKING");
+  const SiteSetting* blocking = machine.variable("NCCL_COMM_BLOCKING");
   if (blocking != nullptr && !blocking->value.empty() && blocking->value != "0") {
     return failed(blocking->text() + " lets NCCL wait for a lost rank forever", "Remove it.");
   }
@@ -60,7 +60,7 @@ Finding check_nccl_settings(const Machine& machine, const Job& /*job*/) {
                   "Remove it, or choose a value from 1 to 31.");
   }
   const auto count = std::ranges::count_if(
-      machine.variables, [](const Variable& entry) { return entry.name.starts_with("NCCL_"); });
+      machine.variables, [](const SiteSetting& entry) { return entry.name.starts_with("NCCL_"); });
   return passed(fmt::format("{} set, and none that makes a wait endless", count));
 }
 

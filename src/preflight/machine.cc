@@ -25,9 +25,9 @@ namespace lockstep::preflight {
 namespace {
 
 // Paths begin with a slash. What cannot be read counts as absent.
-class Root {
+class SystemRoot {
  public:
-  explicit Root(std::string folder) : folder_(std::move(folder)) {
+  explicit SystemRoot(std::string folder) : folder_(std::move(folder)) {
     if (folder_.empty() || !file_exists(folder_ + "/.")) {
       fail_input("--system-root '{}' is not a folder: name one that holds proc, sys and dev",
                  folder_);
@@ -92,7 +92,7 @@ std::vector<InterfaceAddress> read_interfaces() {
   return interfaces;
 }
 
-void read_names(const Root& root, Machine& machine) {
+void read_names(const SystemRoot& root, Machine& machine) {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   machine.host = name.data();
@@ -105,7 +105,7 @@ void read_names(const Root& root, Machine& machine) {
   }
 }
 
-void read_limits(const Root& root, Machine& machine) {
+void read_limits(const SystemRoot& root, Machine& machine) {
   const std::vector<std::string> lines = root.lines("/proc/self/limits");
   const auto limit = [&](std::string_view name, bool hard) -> std::optional<int64_t> {
     for (const std::string& line : lines) {
@@ -120,7 +120,7 @@ void read_limits(const Root& root, Machine& machine) {
   machine.open_files = limit("Max open files", true);
 }
 
-void read_shared_memory(const Root& root, Machine& machine) {
+void read_shared_memory(const SystemRoot& root, Machine& machine) {
   const std::string folder = root.at("/dev/shm");
   struct statvfs space{};
   if (statvfs(folder.c_str(), &space) != 0) return;
@@ -133,7 +133,7 @@ void read_shared_memory(const Root& root, Machine& machine) {
                       std::ranges::count(logind, "RemoveIPC=no") == 0;
 }
 
-void read_rdma(const Root& root, Machine& machine) {
+void read_rdma(const SystemRoot& root, Machine& machine) {
   const std::optional<int64_t> gid = number_in(machine.value_of("NCCL_IB_GID_INDEX"));
   for (const std::string& device : root.entries("/sys/class/infiniband")) {
     const std::string ports = fmt::format("/sys/class/infiniband/{}/ports", device);
@@ -169,7 +169,7 @@ std::string obstacle_to(const std::string& path, std::optional<int32_t> expected
   return UniqueFd(open(path.c_str(), O_RDONLY | O_CLOEXEC)).valid() ? "" : std::strerror(errno);
 }
 
-Imex read_imex(const Root& root, bool simulated) {
+Imex read_imex(const SystemRoot& root, bool simulated) {
   constexpr std::string_view kPrefix = "channel";
   const std::string folder = "/dev/nvidia-caps-imex-channels";
   Imex imex{.obstacle = folder + " holds none"};
@@ -189,7 +189,7 @@ Imex read_imex(const Root& root, bool simulated) {
 
 // Each line is a GPU, as in "name=GB200 capability=100 state=3 cluster=5f0c clique=1 health=0xaa".
 // With "code=sm_80,sm_90a" a line also stands in for the build.
-void read_simulated_gpus(const Root& root, Machine& machine) {
+void read_simulated_gpus(const SystemRoot& root, Machine& machine) {
   for (const std::string& line : root.lines("/simulated-gpus")) {
     if (line.starts_with('#')) continue;
     const std::vector<std::string> words = parts_of(line, " ");
@@ -217,13 +217,13 @@ std::string RdmaPort::name() const {
   return fmt::format("{}:{}", device, number);
 }
 
-const Variable* Machine::variable(std::string_view name) const {
-  const auto found = std::ranges::find(variables, name, &Variable::name);
+const SiteSetting* Machine::variable(std::string_view name) const {
+  const auto found = std::ranges::find(variables, name, &SiteSetting::name);
   return found == variables.end() ? nullptr : &*found;
 }
 
 std::string Machine::value_of(std::string_view name) const {
-  const Variable* found = variable(name);
+  const SiteSetting* found = variable(name);
   return found == nullptr ? "" : found->value;
 }
 
@@ -235,7 +235,7 @@ const InterfaceAddress* Machine::interface_with(std::string_view address) const 
 }
 
 Machine read_machine(const std::string& system_root) {
-  const Root root(system_root);
+  const SystemRoot root(system_root);
   Machine machine{.variables = read_site_settings(system_root), .interfaces = read_interfaces()};
   machine.gpu_code = parts_of(LOCKSTEP_GPU_CODE, " ");
   read_names(root, machine);

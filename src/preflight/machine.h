@@ -15,8 +15,6 @@ namespace lockstep::preflight {
 
 inline constexpr int64_t kUnlimited = INT64_MAX;
 
-using Variable = SiteSetting;
-
 // One address of an interface that is up.
 struct InterfaceAddress {
   std::string name;
@@ -49,7 +47,7 @@ struct Imex {
 
 // What a driver answered. Both members are empty if it was not asked.
 template <class T>
-struct Probed {
+struct ProbeResult {
   std::vector<T> items;
   std::string failure;
 
@@ -83,7 +81,7 @@ struct FabricPort {
 };
 
 // The outcome of registering memory with one RDMA adapter. An empty error is success.
-struct Registration {
+struct MemoryRegistration {
   std::string device;
   std::string open_error;
   std::string host_error;
@@ -95,8 +93,8 @@ struct Registration {
 struct Machine {
   std::string host;
   std::string boot_id;
-  std::string listed_address;       // What /etc/hosts gives for `host`, if anything.
-  std::vector<Variable> variables;  // Those of NCCL, UCX and Gloo.
+  std::string listed_address;          // What /etc/hosts gives for `host`, if anything.
+  std::vector<SiteSetting> variables;  // Those of NCCL, UCX and Gloo.
   std::vector<InterfaceAddress> interfaces;
 
   // Each is absent if the system root does not show it.
@@ -116,13 +114,13 @@ struct Machine {
   std::vector<std::string> gpu_code;
 
   // These are left to probes.h, unless they are simulated.
-  Probed<Gpu> gpus;
-  Probed<FabricPort> fabric;
-  Probed<Registration> registrations;
+  ProbeResult<Gpu> gpus;
+  ProbeResult<FabricPort> fabric;
+  ProbeResult<MemoryRegistration> registrations;
   int32_t cuda_version = 0;  // The driver's, as 1000 major + 10 minor.
   int32_t nccl_version = 0;  // As 10000 major + 100 minor + patch.
 
-  const Variable* variable(std::string_view name) const;
+  const SiteSetting* variable(std::string_view name) const;
   std::string value_of(std::string_view name) const;  // Empty if it is not set.
   const InterfaceAddress* interface_with(std::string_view address) const;
 

@@ -60,7 +60,7 @@ Finding check_host_name(const Machine& machine, const Job& job) {
 }
 
 Finding check_nccl_interface(const Machine& machine, const Job& job) {
-  const Variable* setting = machine.variable("NCCL_SOCKET_IFNAME");
+  const SiteSetting* setting = machine.variable("NCCL_SOCKET_IFNAME");
   // NCCL ignores a value of one character.
   if (setting == nullptr || setting->value.size() < 2) {
     return not_checked("NCCL_SOCKET_IFNAME is not set");

@@ -35,9 +35,9 @@ std::string error_of(const std::function<void()>& action) {
 }
 
 template <class T>
-Probed<T> probe(const std::string& name, Milliseconds limit,
-                const std::function<std::vector<T>()>& ask) {
-  Probed<T> probed;
+ProbeResult<T> probe(const std::string& name, Milliseconds limit,
+                     const std::function<std::vector<T>()>& ask) {
+  ProbeResult<T> probed;
   probed.failure = error_of([&] {
     const std::string answer = run_in_child(name, limit, [&] { return wire::encode(ask()); });
     probed.items = wire::decode<std::vector<T>>(answer);
@@ -55,7 +55,7 @@ std::vector<FabricPort> ask_nvml() {
     uint32_t health;
   };
   constexpr int kNotSupported = 3;
-  const Library nvml("libnvidia-ml.so.1");
+  const DriverLibrary nvml("libnvidia-ml.so.1");
   const auto require = [&](int result) {
     if (result == 0) return;
     fail(ErrorKind::kSystem, "NVML failed: {}", nvml.call<const char*>("nvmlErrorString", result));
@@ -136,9 +136,9 @@ std::vector<Gpu> try_gpus(bool with_fabric) {
 
 // 0 if the library is absent.
 int32_t version_of(const char* file, const char* function, Milliseconds limit) {
-  const Probed<int32_t> probed = probe<int32_t>(file, limit, [&] {
+  const ProbeResult<int32_t> probed = probe<int32_t>(file, limit, [&] {
     int32_t version = 0;
-    Library(file).call(function, &version);
+    DriverLibrary(file).call(function, &version);
     return std::vector{version};
   });
   return probed.items.empty() ? 0 : probed.items[0];
@@ -146,7 +146,7 @@ int32_t version_of(const char* file, const char* function, Milliseconds limit) {
 
 class Adapter {
  public:
-  Adapter(const Library& verbs, void* device) : verbs_(verbs) {
+  Adapter(const DriverLibrary& verbs, void* device) : verbs_(verbs) {
     void* context = verbs.call<void*>("ibv_open_device", device);
     if (context == nullptr) fail_errno("ibv_open_device");
     domain_ = verbs.call<void*>("ibv_alloc_pd", context);
@@ -184,18 +184,18 @@ class Adapter {
  private:
   static constexpr int kAccess = 1;  // Local writes only: no peer can reach the memory.
 
-  const Library& verbs_;
+  const DriverLibrary& verbs_;
   void* domain_ = nullptr;
 };
 
-std::vector<Registration> ask_verbs(bool with_gpu) {
-  const Library verbs("libibverbs.so.1");
+std::vector<MemoryRegistration> ask_verbs(bool with_gpu) {
+  const DriverLibrary verbs("libibverbs.so.1");
   int count = 0;
   void** devices = verbs.call<void**>("ibv_get_device_list", &count);
   if (devices == nullptr || count == 0) fail(ErrorKind::kSystem, "libibverbs finds no adapter");
-  std::vector<Registration> results(count);
+  std::vector<MemoryRegistration> results(count);
   for (int index = 0; index < count; ++index) {
-    Registration& result = results[index];
+    MemoryRegistration& result = results[index];
     result.device = verbs.call<const char*>("ibv_get_device_name", devices[index]);
     result.open_error = error_of([&] {
       const Adapter adapter(verbs, devices[index]);
@@ -208,11 +208,11 @@ std::vector<Registration> ask_verbs(bool with_gpu) {
 
 }  // namespace
 
-Probed<FabricPort> probe_fabric(Milliseconds limit) {
+ProbeResult<FabricPort> probe_fabric(Milliseconds limit) {
   return probe<FabricPort>("NVML", limit, ask_nvml);
 }
 
-Probed<Gpu> probe_gpu_models(Milliseconds limit) {
+ProbeResult<Gpu> probe_gpu_models(Milliseconds limit) {
   return probe<Gpu>("the CUDA driver", limit, [] { return list_gpus(Cuda()); });
 }
 
@@ -226,7 +226,7 @@ void probe_drivers(Machine& machine, bool gpus, Milliseconds limit) {
     machine.nccl_version = version_of("libnccl.so.2", "ncclGetVersion", limit);
   }
   if (selected_ports(machine).empty()) return;
-  machine.registrations = probe<Registration>(
+  machine.registrations = probe<MemoryRegistration>(
       "the RDMA driver", limit, [&] { return ask_verbs(!machine.gpus.items.empty()); });
 }
 

@@ -79,10 +79,10 @@ Finding check_selection(const Machine& machine, const Job& job,
 }
 
 // The probe's results for the adapters in use.
-std::vector<Registration> registrations_of(const Machine& machine) {
+std::vector<MemoryRegistration> registrations_of(const Machine& machine) {
   const std::vector<RdmaPort> ports = selected_ports(machine);
-  std::vector<Registration> found = machine.registrations.items;
-  std::erase_if(found, [&](const Registration& registration) {
+  std::vector<MemoryRegistration> found = machine.registrations.items;
+  std::erase_if(found, [&](const MemoryRegistration& registration) {
     return std::ranges::count(ports, registration.device, &RdmaPort::device) == 0;
   });
   return found;
@@ -116,7 +116,7 @@ Finding check_rdma_adapters(const Machine& machine, const Job& job) {
   }
   std::string obstacle = machine.registrations.failure;
   if (!machine.has_verbs_devices) obstacle = "/dev/infiniband has no uverbs device";
-  for (const Registration& tried : registrations_of(machine)) {
+  for (const MemoryRegistration& tried : registrations_of(machine)) {
     if (!tried.open_error.empty()) obstacle = tried.device + ": " + tried.open_error;
   }
   if (!obstacle.empty()) {
@@ -157,7 +157,7 @@ Finding check_locked_memory(const Machine& machine, const Job& /*job*/) {
   const std::string allowance =
       "a process may lock " + (limit == kUnlimited ? "any amount" : format_bytes(limit));
   bool proven = false;
-  for (const Registration& tried : registrations_of(machine)) {
+  for (const MemoryRegistration& tried : registrations_of(machine)) {
     proven |= tried.open_error.empty();
     if (tried.host_error.empty()) continue;
     return failed(
@@ -174,7 +174,7 @@ Finding check_gpudirect(const Machine& machine, const Job& job) {
   if (!job.gpus) return not_checked("no GPU is in use");
   if (selected_ports(machine).empty()) return not_checked(kNoAdapter);
   bool proven = false;
-  for (const Registration& tried : registrations_of(machine)) {
+  for (const MemoryRegistration& tried : registrations_of(machine)) {
     if (!tried.gpu_error) continue;
     proven = true;
     if (tried.gpu_error->empty()) continue;

@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include "control/weight_files.h"
+#include "model/safetensors.h"
 
 namespace lockstep {
 

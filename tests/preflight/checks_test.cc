@@ -67,7 +67,7 @@ class Checks : public testing::Test {
     put("/etc/nccl.conf", settings);
     put("/etc/ucx/ucx.conf", settings);
     Machine machine = read_machine(root_);
-    std::erase_if(machine.variables, [](const Variable& each) { return each.file.empty(); });
+    std::erase_if(machine.variables, [](const SiteSetting& each) { return each.file.empty(); });
     machine.interfaces = {
         {"lo", "127.0.0.1", 65536}, {"eth0", "10.1.0.5", 1500}, {"bond0", "10.2.0.5", 9000}};
     return machine;
@@ -319,7 +319,7 @@ TEST_F(Checks, ProbesTryWhatNcclWould) {
   const std::string folder = FAKE_DRIVERS;
   if (folder.empty()) GTEST_SKIP() << "the fake drivers need CUDA's headers";
   for (const char* file : {"/libcuda.so.1", "/libnvidia-ml.so.1", "/libibverbs.so.1"}) {
-    const Library loaded((folder + file).c_str());
+    const DriverLibrary loaded((folder + file).c_str());
   }
   add_port("mlx5_0");
   const auto probed = [&](const char* failing_call) {
