@@ -1,11 +1,11 @@
 # The leader's decisions: no clock, thread, socket or file.
 lockstep_library(coordinator
-  SOURCES cache_budget.cc coordinator.cc coordinator_transfers.cc dispatcher.cc incident_record.cc
-          rank_table.cc startup.cc verdict.cc watchdog.cc
+  SOURCES cache_budget.cc coordinator.cc coordinator_transfers.cc dispatcher.cc download_watch.cc
+          incident_record.cc rank_table.cc startup.cc verdict.cc watchdog.cc
   USES lockstep_control lockstep_sched)
 
 lockstep_library(cluster
-  SOURCES child_rank.cc facts.cc follower.cc incident_file.cc leader.cc
+  SOURCES child_rank.cc download_reporter.cc facts.cc follower.cc incident_file.cc leader.cc
           rendezvous.cc leader_watchdog.cc supervisor.cc
           transfer/decode_links.cc transfer/prefill_links.cc
   USES lockstep_coordinator lockstep_net

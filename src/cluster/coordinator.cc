@@ -46,6 +46,7 @@ void Coordinator::on_join(int node, NodeInfo info) {
     actions_.say(log::Level::kInfo, fmt::format("node {} ({}) has joined", node, info.host));
   }
   present_[node] = true;
+  downloads_.on_join(node);
   rank_table_.set_node(node, std::move(info));
   watchdog_.on_heartbeat(node);
 }
@@ -187,7 +188,9 @@ void Coordinator::gather() {
   }
   const std::string nodes = counted_list("node", missing);
   const double limit = launched() ? cell_.policy.rejoin : options_.join_seconds;
-  if (now_ - epoch_began_ > limit) {
+  for (const Notice& notice : downloads_.take_notices(now_)) announce(notice.level, notice.text);
+  // Requests wait for a node that rejoins, so its download gets no more time.
+  if (now_ - (launched() ? epoch_began_ : downloads_.last_progress()) > limit) {
     return stop(Fault{
         ErrorKind::kPeer,
         launched()

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cluster/dispatcher.h"
+#include "cluster/download_watch.h"
 #include "cluster/incident_record.h"
 #include "cluster/startup.h"
 #include "cluster/verdict.h"
@@ -49,6 +50,9 @@ class Coordinator {
   void pass_time(double seconds);
   // A node that is still present is taken to have lost its ranks.
   void on_join(int node, NodeInfo info);
+  void on_download(int node, const std::string& host, const DownloadStatus& status) {
+    downloads_.on_status(node, host, status, now_);
+  }
   void on_report(int node, NodeReport report);
   void on_disconnect(int node, std::string how);
   void submit(RequestId id, Request request) { dispatcher_.submit(id, std::move(request)); }
@@ -125,6 +129,7 @@ class Coordinator {
   Dispatcher dispatcher_;
   RankTable rank_table_;
   Watchdog watchdog_;
+  DownloadWatch downloads_;
   std::optional<Startup> startup_;  // Absent while it gathers nodes.
   std::vector<bool> present_;
   std::vector<std::vector<int>> nodes_of_lane_;

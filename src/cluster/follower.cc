@@ -5,14 +5,15 @@
 
 #include "base/stop_signal.h"
 #include "base/waking_time.h"
+#include "cluster/download_watch.h"
 #include "cluster/rendezvous.h"
 #include "cluster/supervisor.h"
-#include "net/dialer.h"
 
 namespace lockstep {
 namespace {
 
 constexpr Milliseconds kConnectLimit{3000};
+constexpr Milliseconds kDownloadPoll{400};
 constexpr double kSecondsToAnswer = 15;
 constexpr double kSecondsToReportAbsence = 5;
 constexpr double kSecondsBetweenNotices = 10;
@@ -43,49 +44,55 @@ class Follower {
     const bool again = !terms_.rejoin_ticket.empty();
     const Clock::time_point start = Clock::now();
     Clock::time_point last_notice;
+    DownloadWatch watch;
     while (!stop_.raised()) {
       const std::optional<std::string> obstacle = try_to_join();
       if (!obstacle) return true;
+      const double now = seconds_since(start);
+      const std::optional<DownloadStatus> download = std::exchange(leaders_download_, {});
+      if (download) watch.on_status(0, membership_.leader->host, *download, now);
+      for (const Notice& notice : watch.take_notices(now)) log::write(notice.level, notice.text);
       if (again && obstacle->ends_with(std::generic_category().message(ECONNREFUSED))) {
         fail(ErrorKind::kPeer, "node 0 has gone from {}: see its log", address);
       }
-      if (seconds_since(start) > limit) {
+      if (now - watch.last_progress() > limit) {
         fail(ErrorKind::kPeer, "no leader answered at {} within {:g} s ({}): {}", address, limit,
              *obstacle,
              again ? "check node 0 and the network"
                    : "start node 0 with the same --dist-init-addr, or raise --dist-timeout");
       }
-      if (seconds_since(last_notice) >= kSecondsBetweenNotices) {
+      if (!download && seconds_since(last_notice) >= kSecondsBetweenNotices) {
         last_notice = Clock::now();
         log::info("waiting for node 0 at {} ({})", address, *obstacle);
       }
       pollfd interest = stop_.interest();
-      wait_for({&interest, 1}, kHeartbeatInterval);
+      wait_for({&interest, 1}, download ? kDownloadPoll : kHeartbeatInterval);
     }
     return false;
   }
 
   // Returns what stood in the way, if trying again can help. Throws if the leader refuses.
   std::optional<std::string> try_to_join() {
-    const Hello hello{membership_.node, membership_.info.host, membership_.build,
-                      terms_.rejoin_ticket};
+    const Hello hello{.node = membership_.node,
+                      .host = membership_.info.host,
+                      .build = membership_.build,
+                      .rejoin_ticket = terms_.rejoin_ticket,
+                      .cannot_start = failure_.has_value()};
     NodeCommand answer;
     try {
-      DialedConnection connection = Dialer({.endpoint = *membership_.leader,
-                                            .kind = LinkKind::kNode,
-                                            .credentials = membership_.credentials,
-                                            .hello = wire::encode(hello),
-                                            .connect_limit = kConnectLimit,
-                                            .limit = from_seconds(kSecondsToAnswer),
-                                            .message_limit = kMostMessageBytes})
-                                        .wait([this] { return stop_.raised(); });
+      DialedConnection connection = dial_leader(membership_, hello, from_seconds(kSecondsToAnswer),
+                                                [this] { return stop_.raised(); });
       answer = wire::decode<NodeCommand>(connection.reply);
       leader_ = std::move(connection.channel);
     } catch (const Error& error) {
-      if (error.kind() != ErrorKind::kInput) return error.what();
-      fail_input("cannot join node 0 at {}: {}", membership_.leader->text(), error.what());
+      if (error.kind() == ErrorKind::kInput) throw;
+      return error.what();
     }
     if (const auto* refusal = std::get_if<Shutdown>(&answer)) throw_any(*refusal);
+    if (const auto* download = std::get_if<DownloadStatus>(&answer)) {
+      leaders_download_ = *download;
+      return "its download of the model has stalled";
+    }
     auto* welcome = std::get_if<Welcome>(&answer);
     if (welcome == nullptr) return "it has not welcomed this node";
     terms_ = std::move(*welcome);
@@ -172,12 +179,30 @@ class Follower {
   std::optional<Fault> failure_;  // Why this node cannot take part.
   std::optional<Channel> leader_;
   Welcome terms_;
-  double silence_ = 0;      // Seconds since the leader was heard.
+  std::optional<DownloadStatus> leaders_download_;  // If that was the answer to the last call.
+  double silence_ = 0;                              // Seconds since the leader was heard.
   bool pulse_due_ = false;  // From the first pulse or the launch on, silence is a fault.
   bool draining_ = false;
 };
 
 }  // namespace
+
+DialedConnection dial_leader(const Membership& membership, const Hello& hello, Milliseconds limit,
+                             const std::function<bool()>& interrupted) {
+  try {
+    return Dialer({.endpoint = membership.leader.value(),
+                   .kind = LinkKind::kNode,
+                   .credentials = membership.credentials,
+                   .hello = wire::encode(hello),
+                   .connect_limit = kConnectLimit,
+                   .limit = limit,
+                   .message_limit = kMostMessageBytes})
+        .wait(interrupted);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInput) throw;
+    fail_input("cannot join node 0 at {}: {}", membership.leader->text(), error.what());
+  }
+}
 
 void run_follower(Membership membership) {
   Follower(std::move(membership)).run();

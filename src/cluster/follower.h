@@ -1,8 +1,15 @@
 #pragma once
 
+#include <functional>
+
 #include "cluster/membership.h"
+#include "net/dialer.h"
 
 namespace lockstep {
+
+// Throws a peer error if another call may do better, and an input error if none will.
+DialedConnection dial_leader(const Membership& membership, const Hello& hello, Milliseconds limit,
+                             const std::function<bool()>& interrupted = {});
 
 // The life of a node other than node 0: join, then carry messages between the leader and this
 // node's supervisor, and join again if cut off. Returns when the cell or this node is stopped;

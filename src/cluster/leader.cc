@@ -116,7 +116,8 @@ void Leader::admit_nodes() {
                           nodes_[arrival.node] = std::move(arrival.link);
                           coordinator_.on_join(arrival.node, std::move(arrival.info));
                         },
-                    .on_conflict = [&](const Fault& fault) { conflict = fault; }});
+                    .on_conflict = [&](const Fault& fault) { conflict = fault; },
+                    .on_download = std::bind_front(&Coordinator::on_download, &coordinator_)});
   if (conflict && !coordinator_.launched()) {
     refused_ = true;
     throw Error(conflict->kind, conflict->message);

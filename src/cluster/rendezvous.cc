@@ -74,6 +74,11 @@ void Rendezvous::on_hello(Channel channel, Hello hello, const Callbacks& callbac
   if (const std::optional<Fault> fault = objection_to(hello, callbacks)) {
     return refuse(channel, hello.node, *fault, callbacks);
   }
+  if (hello.download) callbacks.on_download(hello.node, hello.host, *hello.download);
+  if (hello.download || (own_download_ && !hello.cannot_start)) {
+    const DownloadStatus own = own_download_.value_or(DownloadStatus{.ended = true});
+    return channel.send(wire::encode(NodeCommand(own)));
+  }
   welcome_.rejoin_ticket = rejoins ? hello.rejoin_ticket : random_bytes(kRejoinTicketBytes);
   channel.send(wire::encode(NodeCommand(welcome_)));
   channel.set_message_limit(kMostJoinBytes);

@@ -30,11 +30,14 @@ class Rendezvous {
     std::function<void(Arrival)> admit;
     // A node has been refused because it disagrees with the leader or cannot take part.
     std::function<void(const Fault&)> on_conflict;
+    std::function<void(int node, const std::string& host, const DownloadStatus&)> on_download;
   };
 
   // Takes the port at once. `membership` outlives it.
   Rendezvous(const Membership& membership, const CellSpec& cell);
 
+  // From now on, nodes are told this in place of being welcomed.
+  void set_own_download(const DownloadStatus& status) { own_download_ = status; }
   void poll(const Callbacks& callbacks);
   void add_interests(std::vector<pollfd>& interests) const;
   // The cell will not start. Tells each node that has not been here yet why, for a few seconds.
@@ -67,6 +70,7 @@ class Rendezvous {
   std::map<int, std::string> rejoin_tickets_;  // By node.
   std::set<int> seen_;            // The nodes that have been admitted or told of a conflict.
   std::optional<Fault> failure_;  // Why the cell will not start.
+  std::optional<DownloadStatus> own_download_;
 };
 
 }  // namespace lockstep

@@ -14,14 +14,27 @@
 // place of any message of the leader's.
 namespace lockstep {
 
+// Of a node that is fetching the model from a hub. A follower says so in its Hello, and the leader
+// in place of a Welcome. Either ends the connection.
+struct DownloadStatus {
+  int64_t done = 0;  // In bytes.
+  int64_t total = 0;
+  bool ended = false;
+
+  LOCKSTEP_WIRE_FIELDS(done, total, ended)
+};
+
 // The forms of Hello and Shutdown never change, so that builds can be told apart.
 struct Hello {
   int32_t node = 0;
   std::string host;
   std::string build;
   std::string rejoin_ticket;  // From its last Welcome, if it has had one.
+  std::optional<DownloadStatus> download;
+  bool cannot_start =
+      false;  // Its Join will say why, which even a leader that downloads must hear.
 
-  LOCKSTEP_WIRE_FIELDS(node, host, build, rejoin_ticket)
+  LOCKSTEP_WIRE_FIELDS(node, host, build, rejoin_ticket, download, cannot_start)
 };
 
 // The leader's last message.
@@ -92,7 +105,8 @@ struct LeaderHeartbeat {
   LOCKSTEP_WIRE_FIELDS(draining)
 };
 
-using NodeCommand = std::variant<Shutdown, Welcome, Launch, Halt, Relay, Notice, LeaderHeartbeat>;
+using NodeCommand =
+    std::variant<Shutdown, Welcome, Launch, Halt, Relay, Notice, LeaderHeartbeat, DownloadStatus>;
 
 struct FromRank {
   RankId rank;

@@ -10,6 +10,7 @@
 
 #include "backend/backend.h"
 #include "base/soft_limits.h"
+#include "cluster/download_reporter.h"
 #include "cluster/facts.h"
 #include "cluster/follower.h"
 #include "config/peer_choice.h"
@@ -22,10 +23,22 @@
 namespace lockstep {
 namespace {
 
+// Returns the folder. The other nodes hear of a download while it runs.
+std::string find_or_download(const std::string& name, const std::string& revision, ModelFiles files,
+                             const Membership& membership, int nodes) {
+  DownloadReporter reporter(membership, nodes);
+  std::string folder =
+      resolve_model(name, revision, files,
+                    {.on_progress = std::bind_front(&DownloadReporter::update, &reporter)});
+  reporter.finish();
+  return folder;
+}
+
 // Finds the model and checks this node's copy of it, which the other nodes' must match.
-ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membership& membership) {
-  const std::string folder = resolve_model(
-      flags.path, flags.revision, {.weights = !flags.dummy_weights, .tokenizer = with_tokenizer});
+ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membership& membership,
+                       int nodes) {
+  const ModelFiles files{.weights = !flags.dummy_weights, .tokenizer = with_tokenizer};
+  const std::string folder = find_or_download(flags.path, flags.revision, files, membership, nodes);
   membership.spec.model_folder = folder;
   ModelSource source = read_model_source(folder, flags.override_args);
   source.wants_fp8 = flags.fp8;
@@ -48,15 +61,15 @@ ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membersh
   return source;
 }
 
-// The other nodes would otherwise wait for this one, and never learn why.
-ModelSource open_model_or_tell(const Settings& settings, bool with_tokenizer,
-                               Membership& membership) {
+// If `prepare` fails, the other nodes would otherwise wait for this one, and never learn why.
+void prepare_or_tell(const Membership& membership, int nodes,
+                     const std::function<void()>& prepare) {
   try {
-    return open_model(settings.model, with_tokenizer, membership);
+    prepare();
+  } catch (const CellRefused& refusal) {
+    throw Error(refusal.kind, refusal.what());
   } catch (const Error& error) {
-    if (membership.leader) {
-      report_absence(membership, resolve_node(settings).count, {error.kind(), error.what()});
-    }
+    if (membership.leader) report_absence(membership, nodes, {error.kind(), error.what()});
     throw;
   }
 }
@@ -100,9 +113,11 @@ Device default_device() {
 bool follow_if_not_leader(const Invocation& invocation) {
   raise_soft_limits();
   never_wait_for_log();
-  if (resolve_node(invocation.settings).rank == 0) return false;
+  const NodeSettings node = resolve_node(invocation.settings);
+  if (node.rank == 0) return false;
   Membership membership = membership_of(invocation);
-  open_model_or_tell(invocation.settings, false, membership);
+  prepare_or_tell(membership, node.count,
+                  [&] { open_model(invocation.settings.model, false, membership, node.count); });
   run_follower(std::move(membership));
   return true;
 }
@@ -117,12 +132,15 @@ PreparedCell prepare_cell(const Invocation& invocation) {
     cell.injections.push_back(parse_injection(text));
   }
   const bool same_tokenizer = flags.tokenizer_path.empty() && flags.tokenizer_revision.empty();
-  cell.model =
-      open_model_or_tell(settings, !flags.skip_tokenizer && same_tokenizer, prepared.membership);
-  prepared.text_folder =
-      flags.skip_tokenizer || same_tokenizer
-          ? prepared.membership.spec.model_folder
-          : resolve_model(tokenizer_of(flags), flags.tokenizer_revision, {.weights = false});
+  const int nodes = resolve_node(settings).count;
+  Membership& membership = prepared.membership;
+  prepare_or_tell(membership, nodes, [&] {
+    cell.model = open_model(flags, !flags.skip_tokenizer && same_tokenizer, membership, nodes);
+    prepared.text_folder = flags.skip_tokenizer || same_tokenizer
+                               ? membership.spec.model_folder
+                               : find_or_download(tokenizer_of(flags), flags.tokenizer_revision,
+                                                  {.weights = false}, membership, nodes);
+  });
   prepared.facts = Model(cell.model).facts();
   cell.layout = resolve_layout(settings, Model(cell.model), default_device());
   cell.dummy_weights = flags.dummy_weights;
@@ -132,7 +150,6 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   // Timings that span a restart would mean nothing.
   if (settings.command == Command::kBench) cell.policy.max_restarts = 0;
   const Layout& layout = cell.layout;
-  Membership& membership = prepared.membership;
   if (settings.command == Command::kServe) {
     membership.identity = identity_of(cell, membership.spec.model_folder);
   }

@@ -15,7 +15,8 @@ struct ModelFiles {
 
 struct DownloadOptions {
   // Called on the caller's thread: before the first request, and then several times a second while
-  // files arrive. Both counts are bytes, and `total` grows as more files become known.
+  // files arrive. Both counts are bytes, and `total` grows as more files become known. It may throw
+  // something other than an Error to end the download.
   std::function<void(int64_t done, int64_t total)> on_progress;
   Milliseconds first_retry_pause{500};  // It doubles with each further failure.
 };

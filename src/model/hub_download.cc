@@ -126,9 +126,14 @@ void HubDownload::work_through(std::list<File>& files,
   for (size_t i = 0; i < std::min(files.size(), clients_.size()); ++i) {
     workers.push_back(std::async(std::launch::async, work, std::ref(clients_[i])));
   }
-  for (std::future<void>& worker : workers) {
-    while (worker.wait_for(kPollInterval) != std::future_status::ready) while_waiting();
-    worker.get();
+  try {
+    for (std::future<void>& worker : workers) {
+      while (worker.wait_for(kPollInterval) != std::future_status::ready) while_waiting();
+      worker.get();
+    }
+  } catch (...) {
+    stop_.request_stop();
+    throw;
   }
 }
 

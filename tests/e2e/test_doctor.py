@@ -194,3 +194,15 @@ def test_a_firewall_that_passes_only_the_leaders_port(hosts):
         ("reachability", [1]),
     ]
     assert "transport" in rows(report, "not checked")
+
+
+def test_ucx_conf_outweighs_the_default_transports(tmp_path):
+    (tmp_path / "ucx.conf").write_text("UCX_TLS=absent\n")
+    result = run("doctor", "--device", "cpu", env={"UCX_CONFIG_DIR": str(tmp_path)})
+    assert result.returncode == 1 and "starting UCX" in result.stdout, result.stdout
+
+
+def test_a_gpu_that_the_build_has_no_code_for_fails(tmp_path):
+    (tmp_path / "simulated-gpus").write_text("name=B200 capability=100 code=sm_90a\n")
+    result = run("doctor", "--system-root", tmp_path)
+    assert result.returncode == 1 and "-DCMAKE_CUDA_ARCHITECTURES=100" in result.stdout
