@@ -1,4 +1,4 @@
-# Every library but xgrammar comes from a system package; scripts/packages.txt lists them.
+# Every library comes from a system package; scripts/packages.txt lists them.
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(fmt REQUIRED)
@@ -14,4 +14,3 @@ pkg_check_modules(UCX REQUIRED IMPORTED_TARGET ucx)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-cpp)
-include(${CMAKE_CURRENT_LIST_DIR}/xgrammar.cmake)

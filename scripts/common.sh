@@ -47,8 +47,10 @@ install_python() {
 }
 
 prepare_tests() {
-  install_packages curl iproute2 util-linux
+  install_packages curl iproute2 json-schema-test-suite util-linux
   install_python tests/requirements.txt
+  local suite=/usr/share/json-schema-test-suite/tests
+  [[ ! -d $suite ]] || export LOCKSTEP_SCHEMA_SUITE=${LOCKSTEP_SCHEMA_SUITE:-$suite}
 }
 
 # download_small_model BUILD_FOLDER. Outside CI, a failure only skips the tests that need it.

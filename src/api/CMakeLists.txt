@@ -3,14 +3,11 @@ lockstep_library(api
           http_connection.cc http_server.cc info.cc json_writer.cc metrics.cc offline.cc
           openai_writer.cc request_reader.cc responses.cc routes.cc sequence.cc server.cc
           unsupported_fields.cc
-          grammar/compiler.cc grammar/confined.cc grammar/format.cc grammar/pattern.cc
-          grammar/reader.cc grammar/schema.cc grammar/tool_calls.cc grammar/vocabulary.cc
   USES lockstep_plan lockstep_text
-  PRIVATE PkgConfig::PROMETHEUS xgrammar)
+  PRIVATE PkgConfig::PROMETHEUS PkgConfig::UTF8PROC)
 target_include_directories(lockstep_api SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 # Boost 1.74 does not detect Clang's standard coroutines.
 target_compile_definitions(lockstep_api PRIVATE BOOST_ASIO_HAS_CO_AWAIT BOOST_ASIO_HAS_STD_COROUTINE)
 target_sources(lockstep_api PRIVATE status_page.cc)
 lockstep_embed(lockstep_api status_page.html)
-set_source_files_properties(grammar/vocabulary.cc PROPERTIES
-  INCLUDE_DIRECTORIES ${XGRAMMAR_MENDED_HEADERS})
+add_subdirectory(grammar)

@@ -8,7 +8,7 @@
 
 #include "api/generation.h"
 #include "api/grammar/compiler.h"
-#include "api/grammar/portable.h"
+#include "api/grammar/reader.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "text/text_model.h"
@@ -17,7 +17,6 @@ namespace lockstep {
 namespace {
 
 constexpr const char* kShuttingDown = "the server is shutting down";
-constexpr grammar::Confinement kGrammarLimits{.cpu_seconds = 60, .memory_bytes = int64_t{4} << 30};
 constexpr size_t kMaxGrammarsPerRequest = 64;
 
 uint64_t fresh_key() {
@@ -37,7 +36,7 @@ Front::Front(Engine& engine, ServedModel model, ServerOptions options)
       id_key_(fresh_key()) {
   if (!model_.text) return;
   grammars_ = std::make_unique<grammar::Compiler>(*tokenizer(), engine_.limits().vocab_size,
-                                                  model_.eos_tokens, kGrammarLimits);
+                                                  model_.eos_tokens);
 }
 
 Front::~Front() = default;
@@ -56,8 +55,8 @@ const TextModel& Front::text_for(std::string_view use) const {
   return *model_.text;
 }
 
-bool Front::constrain(std::span<SequenceRequest> specs, bool may_wait) {
-  std::map<std::string_view, std::shared_ptr<const grammar::Compiled>> distinct;
+bool Front::constrain(std::span<SequenceRequest> specs, grammar::Effort effort) {
+  std::map<std::string_view, std::shared_ptr<grammar::Compiled>> distinct;
   for (const SequenceRequest& spec : specs) {
     if (spec.grammar) distinct[spec.grammar->format.json];
   }
@@ -65,19 +64,19 @@ bool Front::constrain(std::span<SequenceRequest> specs, bool may_wait) {
     fail_input("the request has {} different grammars, and at most {} are allowed: split it",
                distinct.size(), kMaxGrammarsPerRequest);
   }
+  if (effort == grammar::Effort::kBrief && distinct.size() > 1) effort = grammar::Effort::kNone;
   for (SequenceRequest& spec : specs) {
     if (!spec.grammar) continue;
     const auto& [field, format] = *spec.grammar;
-    std::shared_ptr<const grammar::Compiled>& compiled = distinct[format.json];
+    std::shared_ptr<grammar::Compiled>& compiled = distinct[format.json];
     try {
-      if (!compiled) compiled = may_wait ? grammars_->compile(format) : grammars_->find(format);
+      if (!compiled) compiled = grammars_->compile(format, effort);
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kInput) throw;
       throw FieldError(field, fmt::format("{}: {}", field, error.what()));
     }
     if (!compiled) return false;
-    spec.request.constraint =
-        std::make_shared<grammar::PortableConstraint>(spec.grammar, compiled->make_constraint());
+    spec.request.constraint = compiled->make_constraint();
   }
   return true;
 }

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <unordered_set>
 
+#include "api/grammar/effort.h"
 #include "api/metrics.h"
 #include "api/served_model.h"
 #include "api/server_options.h"
@@ -47,10 +48,9 @@ class Front {
   // Throws an input error that says that `use` needs a tokenizer, if there is none.
   const TextModel& text_for(std::string_view use) const;
 
-  // Gives each sequence that has a grammar its constraint. A new grammar may take seconds to
-  // compile: unless `may_wait`, this then returns false instead. Throws an input error for a bad
-  // grammar.
-  bool constrain(std::span<SequenceRequest> specs, bool may_wait);
+  // Gives each sequence that has a grammar its constraint, or returns false if compiling them takes
+  // more than `effort`. Throws an input error for a bad grammar.
+  bool constrain(std::span<SequenceRequest> specs, grammar::Effort effort);
 
   uint64_t draw_seed();
   void seek_seeds(uint64_t count) { seeds_drawn_ = count; }  // As if so many had been drawn.

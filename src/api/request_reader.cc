@@ -210,6 +210,8 @@ void set_grammar(SequenceOptions& options, std::shared_ptr<const grammar::Source
       field.reject(fmt::format("{} decides where the output ends; leave it out", source->field));
     }
   }
+  // The only special tokens that a grammar allows are markup, and it counts on their text.
+  options.spec.reply.skip_special_tokens = false;
   options.spec.grammar = std::move(source);
 }
 

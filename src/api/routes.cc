@@ -27,8 +27,8 @@ template <CompletionRequest (*read)(const Field&, Front&),
           int64_t kJsonBytes = JsonBudget::kPromptBytes>
 HttpAnswer generating(RouteCall& call) {
   CompletionRequest request = read(call.body(kJsonBytes).root(), call.front);
-  if (!call.front.constrain(request.sequences, call.request.may_take_long))
-    return NeedsSlowWorker{};
+  const auto effort = call.request.may_take_long ? grammar::Effort::kFull : grammar::Effort::kBrief;
+  if (!call.front.constrain(request.sequences, effort)) return NeedsSlowWorker{};
   return start_completion(std::move(request), call.front, std::move(call.wake));
 }
 

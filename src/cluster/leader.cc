@@ -84,6 +84,7 @@ void Leader::turn() {
     transfers_->receive(seconds);
     transfers_->send();  // Already, since the last commit may let a draining cell stop.
   }
+  wait_for_masks();
   coordinator_.act();
   if (transfers_) transfers_->send();
   if (coordinator_.stopped()) return;
@@ -144,6 +145,15 @@ void Leader::listen_to(int node) {
   if (parting.empty()) return;
   nodes_[node].reset();
   coordinator_.on_disconnect(node, std::move(parting));
+}
+
+// Most masks take microseconds, and a request whose mask is late loses a whole step.
+void Leader::wait_for_masks() {
+  constexpr Milliseconds kLongestWait{1};
+  const Scheduler* scheduler = coordinator_.scheduler_of(coordinator_.epoch());
+  if (scheduler == nullptr) return;
+  const Clock::time_point deadline = Clock::now() + kLongestWait;
+  for (Constraint* constraint : scheduler->new_constraints()) constraint->wait_until(deadline);
 }
 
 void Leader::read_mail() {

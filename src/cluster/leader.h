@@ -46,6 +46,7 @@ class Leader : private Coordinator::Actions {
   void open_own_node(const std::string& address);
   void admit_nodes();
   void listen_to(int node);
+  void wait_for_masks();
   void read_mail();
   void show_loading();
   void hang_if_asked();

@@ -17,7 +17,7 @@ if(LOCKSTEP_WITH_CUDA)
 endif()
 string(APPEND built_with ", UCX ${UCX_VERSION}, Highway ${HWY_VERSION}, PCRE2 ${PCRE2_VERSION}"
                          ", utf8proc ${UTF8PROC_VERSION}, curl ${CURL_VERSION_STRING}"
-                         ", yaml-cpp ${YAML_VERSION}, xgrammar ${xgrammar_version}")
+                         ", yaml-cpp ${YAML_VERSION}")
 set_source_files_properties(version.cc PROPERTIES
   INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}/commit
   COMPILE_DEFINITIONS "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\";LOCKSTEP_BUILT_WITH=\"${built_with}\"")

@@ -3,6 +3,7 @@
 #include <sys/eventfd.h>
 
 #include "base/error.h"
+#include "plan/constraint.h"
 
 namespace lockstep {
 
@@ -28,6 +29,7 @@ RequestLimits Mailbox::limits() const {
 
 RequestId Mailbox::submit(Request request, Sink sink) {
   check_request(request, limits());
+  if (request.constraint) request.constraint->on_ready([this] { ring(); });
   std::unique_lock lock(mutex_);
   if (refusing_) throw Error(ErrorKind::kPeer, "the server is shutting down");
   const RequestId id{next_id_.value++};

@@ -59,16 +59,7 @@ constexpr int32_t mask_words(int32_t vocab_size) {
   return (vocab_size + 31) / 32;
 }
 
-// Limits what one request may produce. Only one thread at a time uses it.
-class Constraint {
- public:
-  virtual ~Constraint() = default;
-
-  // The tokens that may follow `output`, at least one. The answer depends on nothing else, so a
-  // request may be retracted or submitted again; it is quickest when `output` has only grown.
-  // Throws an Error if the request cannot go on.
-  virtual TokenMask allowed_after(std::span<const Token> output) = 0;
-};
+class Constraint;  // See constraint.h.
 
 // One sequence to generate. Text, and so stop strings, are the front's business.
 struct Request {

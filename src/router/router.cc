@@ -1,6 +1,6 @@
 #include "router/router.h"
 
-#include "api/grammar/portable.h"
+#include "api/grammar/compiled.h"
 #include "base/error.h"
 
 namespace lockstep::router {
@@ -13,7 +13,7 @@ constexpr int kMostMessagesATurn = 256;  // One cell must not keep the router fr
 std::optional<std::string> take_grammar(Request& request) {
   const std::shared_ptr<Constraint> constraint = std::move(request.constraint);
   if (!constraint) return {};
-  return dynamic_cast<const grammar::PortableConstraint&>(*constraint).format().json;
+  return grammar::Compiled::format_of(*constraint).json;
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kMostBytesBesideTokens = 4 << 20;
 constexpr int kMostCommandsATurn = 256;
 constexpr size_t kMostWaiting = 256;
-constexpr size_t kMostCompilations = 3;
+constexpr size_t kMostCompilations = 32;  // Costly ones take turns, and others must get past them.
 constexpr size_t kMostUnsentUpdates = 1 << 16;
 // A router that has given this cell up has closed the link. This is for one that has vanished.
 constexpr double kSecondsOfSilence = 60;
@@ -145,12 +145,12 @@ bool ServedLink::has_constraint(Waiting& waiting) {
     waiting.spec.request.constraint = waiting.compilation.get();
     return true;
   }
-  if (front.constrain({&waiting.spec, 1}, /*may_wait=*/false)) return true;
+  if (front.constrain({&waiting.spec, 1}, grammar::Effort::kNone)) return true;
   host_.compilations.remove_if(has_ended);
   if (host_.compilations.size() == kMostCompilations) return false;
   waiting.compilation = std::async(std::launch::async, [&front, source = waiting.spec.grammar] {
     SequenceRequest spec{.grammar = source};
-    front.constrain({&spec, 1}, /*may_wait=*/true);
+    front.constrain({&spec, 1}, grammar::Effort::kFull);
     return spec.request.constraint;
   });
   host_.compilations.push_back(waiting.compilation);

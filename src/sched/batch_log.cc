@@ -18,9 +18,11 @@ std::vector<std::string> BatchLog::lines_for(const StepPlan& plan, const Schedul
       lines.push_back(lanes_.size() > 1 ? fmt::format("[DP{}] {}", lane, line) : line);
     };
 
-    // The rows of the requests just admitted are the last ones. Those that borrow have none yet.
-    const int64_t older =
-        std::ssize(delta.rows) - std::ranges::count(delta.admissions, 0, &Admission::borrowed);
+    // The rows of the requests just admitted are the last ones, but not each has one yet.
+    int64_t older = std::ssize(delta.rows);
+    for (size_t i = delta.admissions.size(); i-- > 0 && older > 0;) {
+      if (delta.rows[older - 1].slot == delta.admissions[i].slot) --older;
+    }
     int64_t decodes = 0;
     int64_t prompt_tokens = 0;
     for (int64_t i = 0; i < std::ssize(delta.rows); ++i) {

@@ -30,6 +30,7 @@ PrefixCache::Text Job::reusable() const {
 }
 
 StepRow Job::next_chunk(LaneRows room) const {
+  if (awaits_mask) room.samples = 0;
   const int32_t first_score = std::max(next_score, planned + 1);
   const auto row_until = [&](int32_t end) {
     return StepRow{.slot = slot,
@@ -46,7 +47,6 @@ StepRow Job::next_chunk(LaneRows room) const {
 }
 
 void Job::accept(std::span<ScoredToken> answer, int32_t scores, RequestUpdate& update) {
-  const int32_t length_before = length();
   for (ScoredToken& scored : answer) {
     const bool is_score = scores-- > 0;
     const Token token = scored.token;
@@ -70,21 +70,7 @@ void Job::accept(std::span<ScoredToken> answer, int32_t scores, RequestUpdate& u
       return;
     }
   }
-  if (complete()) {
-    update.finish = Finish::kLength;
-  } else if (length() > length_before) {
-    constrain(update);
-  }
-}
-
-void Job::constrain(RequestUpdate& update) {
-  if (!constraint) return;
-  try {
-    allowed = constraint->allowed_after(std::span(tokens).subspan(prompt_length));
-  } catch (const Error& error) {
-    update.finish = Finish::kFailed;
-    update.error = error.what();
-  }
+  if (complete()) update.finish = Finish::kLength;
 }
 
 }  // namespace lockstep

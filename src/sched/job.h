@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "plan/constraint.h"
 #include "plan/request.h"
 #include "plan/step.h"
 #include "sched/prefix_cache.h"
@@ -24,6 +25,7 @@ struct alignas(64) Job {
   int32_t max_length;           // Of `tokens`.
   int32_t fixed_edits;          // Logits that each of its rows may edit, without penalties.
   bool penalised;
+  bool awaits_mask = false;  // It has asked its constraint, and gets no logits until that answers.
   std::shared_ptr<Constraint> constraint;
   int64_t last_step = 0;  // The latest step in which it has a row.
   // Only while it runs, up to `pin`.
@@ -43,7 +45,7 @@ struct alignas(64) Job {
   int32_t overtaken = 0;      // How often a later request was admitted while it was first in line.
   std::string cache_salt;
   std::string kv_source;  // Cleared once that cell has failed it.
-  TokenMask allowed;      // What may follow `tokens`; empty without a constraint.
+  TokenMask allowed;      // What may follow `tokens`, unless it awaits that or has no constraint.
   SamplingParams sampling;
 
   int32_t length() const { return static_cast<int32_t>(tokens.size()); }
@@ -63,7 +65,7 @@ struct alignas(64) Job {
   StepRow next_chunk(LaneRows room) const;
   // Whether it has a decoding row that is within its limit and need not wait for its token.
   bool can_decode(bool device_keeps_tokens) const {
-    if (prefilling() || planned == max_planned()) return false;
+    if (prefilling() || planned == max_planned() || awaits_mask) return false;
     return planned < length() || (device_keeps_tokens && !penalised && !constraint);
   }
   StepRow next_decode() const {
@@ -73,8 +75,6 @@ struct alignas(64) Job {
   // Takes in the answer to one of its rows, the first `scores` of which are prompt scores, and
   // moves what there is to report into `update`, with `finish` if the request has ended.
   void accept(std::span<ScoredToken> answer, int32_t scores, RequestUpdate& update);
-  // Brings `allowed` up to date with `tokens`. If that fails, so does the request, in `update`.
-  void constrain(RequestUpdate& update);
 };
 
 // A wide cell's jobs outgrow the processor's caches, so loops ask for them this many rows ahead.

@@ -28,11 +28,35 @@ void Lane::submit(RequestId id, Request request) {
   LOCKSTEP_CHECK(is_new && job->prompt_length > 0);
   LOCKSTEP_CHECK(pages_for(job->max_length) <= ledger_.total_pages());
   if (job->complete()) return end(*job, Finish::kLength);
-  RequestUpdate outcome;
-  job->constrain(outcome);
-  if (!outcome.finish) return;
-  update_of(*job).error = std::move(outcome.error);
-  end(*job, *outcome.finish);
+  request_mask(*job);
+}
+
+void Lane::request_mask(Job& job) {
+  if (!job.constraint) return;
+  job.constraint->request_mask(std::span(job.tokens).subspan(job.prompt_length));
+  job.awaits_mask = true;
+  awaiting_masks_.push_back(&job);
+}
+
+void Lane::add_new_constraints_to(std::vector<Constraint*>& constraints) const {
+  for (const Job* job : std::span(awaiting_masks_).subspan(late_masks_)) {
+    constraints.push_back(job->constraint.get());
+  }
+}
+
+void Lane::collect_masks() {
+  for (Job* job : std::exchange(awaiting_masks_, {})) {
+    try {
+      std::optional<TokenMask> mask = job->constraint->take_mask();
+      job->awaits_mask = !mask;
+      mask ? job->allowed.swap(*mask) : awaiting_masks_.push_back(job);
+    } catch (const Error& error) {
+      job->awaits_mask = false;
+      update_of(*job).error = error.what();
+      end(*job, Finish::kFailed);
+    }
+  }
+  late_masks_ = awaiting_masks_.size();
 }
 
 bool Lane::cancel(RequestId id) {
@@ -90,7 +114,11 @@ void Lane::on_result(StepResult result) {
       job->confirmed = row.end;
       cache_.publish(job->pin, job->shareable(), job->pages);
     }
-    if (update.finish) end(*job, *update.finish);
+    if (update.finish) {
+      end(*job, *update.finish);
+    } else if (row.logit_rows > row.scores) {
+      request_mask(*job);
+    }
   }
 }
 
@@ -164,6 +192,9 @@ void Lane::audit() const {
   cache_.audit(pins, claims);
   ledger_.audit(claims);
   LOCKSTEP_CHECK(std::ranges::count(slot_owners, 1) == limits_.max_running);
+  LOCKSTEP_CHECK(std::ranges::count_if(jobs_, [](const auto& job) {
+                   return job.second->awaits_mask;
+                 }) == std::ssize(awaiting_masks_));
   LOCKSTEP_CHECK(jobs_.size() == running_.size() + waiting_.size());
 }
 
@@ -228,6 +259,11 @@ void Lane::end(Job& job, Finish finish) {
     vacate(job);
   } else {
     waiting_.erase(std::ranges::find(waiting_, &job));
+  }
+  if (job.awaits_mask) {
+    const auto place = std::ranges::find(awaiting_masks_, &job);
+    if (std::cmp_less(place - awaiting_masks_.begin(), late_masks_)) --late_masks_;
+    awaiting_masks_.erase(place);
   }
   exports_.on_end(job.id, update_of(job).error);
   jobs_.erase(jobs_.find(job.id));

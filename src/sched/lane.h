@@ -40,6 +40,8 @@ class Lane {
   bool only_decodes() const;  // Whether each row has one token and one sample.
   LaneDelta launch();
   void on_result(StepResult result);
+  bool awaits_masks() const { return !awaiting_masks_.empty(); }
+  void add_new_constraints_to(std::vector<Constraint*>& constraints) const;
   size_t pending_updates() const { return updates_.size(); }
   void move_updates_to(std::vector<RequestUpdate>& updates);
 
@@ -77,8 +79,11 @@ class Lane {
     std::vector<PrefixCache::Pin> pins;  // Of the requests that left those pages, and of tails.
   };
 
+  void request_mask(Job& job);
+  void collect_masks();
   void add_decodes();
   void add_chunks();
+  void add_chunk(Job& job);
   void admit_waiting();
   Job& next_to_admit();
   void admit(Job& job, const PrefixCache::Match& match, int32_t& spare);
@@ -113,6 +118,8 @@ class Lane {
   std::vector<Job*> running_;
   std::deque<Job*> waiting_;
   std::vector<Job*> by_slot_;  // Null where free.
+  std::vector<Job*> awaiting_masks_;
+  size_t late_masks_ = 0;  // The first so many of those have missed a step already.
 
   LaneDelta delta_;  // Of the next step. Releases gather here between steps.
   Flight next_;

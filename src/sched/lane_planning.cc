@@ -20,6 +20,7 @@ constexpr int32_t kLookahead = 32;
 }  // namespace
 
 LaneRows Lane::fill_step() {
+  if (awaits_masks()) collect_masks();
   add_decodes();
   next_.decodes = next_.totals.tokens;
   add_chunks();
@@ -68,10 +69,13 @@ void Lane::add_decodes() {
 
 void Lane::add_chunks() {
   for (Job* job : running_) {
-    if (!job->prefilling() || job->lease.valid() || !edits_fit(*job)) continue;
-    StepRow row = job->next_chunk(room());
-    if (row.length > 0) add_row(*job, std::move(row));
+    if (job->prefilling() && !job->lease.valid() && edits_fit(*job)) add_chunk(*job);
   }
+}
+
+void Lane::add_chunk(Job& job) {
+  StepRow row = job.next_chunk(room());
+  if (row.length > 0) add_row(job, std::move(row));
 }
 
 void Lane::admit_waiting() {
@@ -130,8 +134,8 @@ void Lane::admit(Job& job, const PrefixCache::Match& match, int32_t& spare) {
     next_.pins.push_back(tail->path);
     delta_.clones.push_back({tail->page, job.pages[job.pin.pages]});
   }
-  if (borrowed == 0) return add_row(job, job.next_chunk(room()));
   job.last_step = next_step();
+  if (borrowed == 0) return add_chunk(job);
   job.lease = imports_.open(job);
 }
 

@@ -71,7 +71,7 @@ std::optional<StepPlan> Scheduler::plan() {
       std::ranges::none_of(lanes_, &Lane::has_errands)) {
     // Nothing else can hold up a lane's oldest request.
     LOCKSTEP_CHECK(steps_in_flight() > 0 || std::ranges::any_of(lanes_, &Lane::transfers) ||
-                   idle());
+                   std::ranges::any_of(lanes_, &Lane::awaits_masks) || idle());
     return std::nullopt;
   }
 
@@ -85,6 +85,13 @@ std::optional<StepPlan> Scheduler::plan() {
   }
   plan.shape.pass = choose_pass(passes_, most_tokens(plan.shape));
   return plan;
+}
+
+std::vector<Constraint*> Scheduler::new_constraints() const {
+  std::vector<Constraint*> constraints;
+  if (steps_in_flight() == limits_.steps_in_flight) return constraints;
+  for (const Lane& lane : lanes_) lane.add_new_constraints_to(constraints);
+  return constraints;
 }
 
 void Scheduler::on_result(StepResult result) {

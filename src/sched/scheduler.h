@@ -31,8 +31,13 @@ class Scheduler {
   void fail_all(const std::string& message);
   void flush_cache();  // See Engine::flush_cache.
 
-  // Nothing if no request can advance, or if Limits::steps_in_flight steps are unanswered.
+  // Nothing if no request can advance, or if Limits::steps_in_flight steps are unanswered. A
+  // request whose mask is not ready sits the step out, so a mask that becomes ready is an event
+  // too.
   std::optional<StepPlan> plan();
+  // Those whose masks plan() would now look at for the first time. A caller that has a clock may
+  // give them a moment, so that their requests do not miss the step.
+  std::vector<Constraint*> new_constraints() const;
   // Every lane answers every step, and its own steps in order. Results of other epochs are dropped.
   // Throws a peer error if the result does not fit the plan.
   void on_result(StepResult result);

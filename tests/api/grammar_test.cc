@@ -3,6 +3,7 @@
 #include "api/grammar/compiler.h"
 #include "api/grammar/reader.h"
 #include "api/harness.h"
+#include "api/json_writer.h"
 #include "base/random.h"
 #include "support/errors.h"
 #include "text/reply_decoder.h"
@@ -11,141 +12,170 @@
 namespace lockstep::test {
 namespace {
 
-using grammar::Source;
+using grammar::Compiled;
+using grammar::Compiler;
 
 const Tokenizer& bytes() {
   return byte_model().text->tokenizer();
 }
 
-std::shared_ptr<Constraint> compiled(const Source& source) {
-  static grammar::Compiler compiler(bytes(), kEos + 1, {kEos}, {60, int64_t{1} << 30});
-  return compiler.compile(source.format)->make_constraint();
-}
-
-std::shared_ptr<Constraint> constraint_of(std::string_view fields, ReplyFormat markup = {}) {
+std::shared_ptr<Compiled> grammar_of(std::string_view fields, ReplyFormat markup = {}) {
   const JsonDocument body(fields, "the request");
   const auto answer = grammar::read_answer_format(body.root());
-  return compiled(*grammar::read_chat_format(body.root(), markup, answer.get()));
+  static Compiler compiler(bytes(), kEos + 1, {kEos});
+  return compiler.compile(grammar::read_chat_format(body.root(), markup, answer.get())->format);
 }
 
-std::shared_ptr<Constraint> constraint_of_schema(std::string_view schema) {
-  return constraint_of(fmt::format(R"({{"json_schema": {}}})", schema));
+std::shared_ptr<Compiled> grammar_of_schema(std::string_view schema) {
+  return grammar_of(fmt::format(R"({{"json_schema": {}}})", schema));
 }
 
-void expect_language(Constraint& constraint, std::initializer_list<std::string_view> members,
+bool matches(Compiled& compiled, std::string_view text) {
+  return allows(*compiled.make_constraint(), text);
+}
+
+void expect_language(Compiled& compiled, std::initializer_list<std::string_view> members,
                      std::initializer_list<std::string_view> others) {
-  for (const std::string_view text : members) EXPECT_TRUE(allows(constraint, text)) << text;
-  for (const std::string_view text : others) EXPECT_FALSE(allows(constraint, text)) << text;
+  for (const std::string_view text : members) EXPECT_TRUE(matches(compiled, text)) << text;
+  for (const std::string_view text : others) EXPECT_FALSE(matches(compiled, text)) << text;
 }
 
 TEST(Grammar, EachFieldNamesItsLanguage) {
-  expect_language(*constraint_of(R"({"regex": "[ab]+é\\d{2}"})"), {"abé42"},
-                  {"é42", "aé4", "aé421"});
-  expect_language(*constraint_of(R"({"ebnf": "root ::= \"(\" root? \")\""})"), {"(())"}, {"(()"});
-  expect_language(*constraint_of(R"({"structured_outputs": {"choice": ["a.", "b"]}})"), {"a.", "b"},
+  expect_language(*grammar_of(R"({"regex": "[ab]+é\\d{2}"})"), {"abé42"}, {"é42", "aé4", "aé421"});
+  expect_language(*grammar_of(R"({"ebnf": "root ::= \"(\" root? \")\""})"), {"(())"}, {"(()"});
+  expect_language(*grammar_of(R"({"structured_outputs": {"choice": ["a.", "b"]}})"), {"a.", "b"},
                   {"ax", ""});
-  expect_language(*constraint_of(R"({"response_format": {"type": "json_object"}})"),
+  expect_language(*grammar_of(R"({"response_format": {"type": "json_object"}})"),
                   {"{}", "{\n  \"a\": [1.5, {\"b\": null}]\n}"}, {"[]", "{a: 1}", "{} "});
-  expect_language(*constraint_of(R"({"guided_json": "{\"type\": \"integer\", \"maximum\": 12}"})"),
+  expect_language(*grammar_of(R"({"guided_json": "{\"type\": \"integer\", \"maximum\": 12}"})"),
                   {"12", "-40"}, {"13", "1.5"});
 }
 
 TEST(Grammar, PropertiesKeepTheirOrder) {
-  const auto constraint = constraint_of_schema(R"({"type": "object", "required": ["z", "m"],
+  const auto compiled = grammar_of_schema(R"({"type": "object", "required": ["z", "m"],
     "properties": {"z": {"type": "boolean"}, "a": {"$ref": "#"}, "m": {"enum": ["x", 2]}}})");
-  expect_language(*constraint,
-                  {R"({"z":true,"m":2})", R"({"z":true,"a":{"z":false,"m":"x"},"m":2})"},
+  expect_language(*compiled, {R"({"z":true,"m":2})", R"({"z":true,"a":{"z":false,"m":"x"},"m":2})"},
                   {R"({"m":2,"z":true})", R"({"z":true})", R"({"z":true,"m":2,"b":1})"});
 }
 
 TEST(Grammar, AContainerWithoutAListTakesAnything) {
-  expect_language(*constraint_of_schema(R"({"type": "object", "minProperties": 1})"),
+  expect_language(*grammar_of_schema(R"({"type": "object", "minProperties": 1})"),
                   {R"({"a": [1]})"}, {"{}"});
-  expect_language(*constraint_of_schema(R"({"type": "array", "maxItems": 2})"), {R"([1, "a"])"},
+  expect_language(*grammar_of_schema(R"({"type": "array", "maxItems": 2})"), {R"([1, "a"])"},
                   {"[1, 2, 3]"});
 }
 
 TEST(Grammar, LengthsAndPatternsConcernAStringsCharactersAndNotItsSpelling) {
-  expect_language(*constraint_of_schema(R"({"type": "string", "minLength": 1, "maxLength": 2})"),
-                  {R"("é北")", R"("a")"}, {R"("")", R"("abc")", "\"\t\"", R"("\")"});
-  expect_language(*constraint_of_schema(R"({"type": "string", "pattern": "^.[^é\\d]\\s\"$"})"),
+  expect_language(*grammar_of_schema(R"({"type": "string", "minLength": 1, "maxLength": 2})"),
+                  {R"("é北")", R"("a")", R"("\"\n")", R"("\ud83D\uDE00\u00e9")"},
+                  {R"("")", R"("abc")", R"("\ud83D")", "\"\t\"", R"("\")"});
+  expect_language(*grammar_of_schema(R"({"type": "string", "pattern": "^.[^é\\d]\\s\"$"})"),
                   {R"("\\^\t\"")", R"("北b \"")"},
                   {R"(""b \"")", R"("a1 \"")", R"("aé \"")", "\"ab\n\\\"\"", R"("ab "")"});
-  expect_language(*constraint_of_schema(R"({"type": "string", "pattern": "[\\\\^_]"})"),
+  expect_language(*grammar_of_schema(R"({"type": "string", "pattern": "[\\\\^_]"})"),
                   {R"("^")", R"("_")", R"("\\")"}, {R"("a")"});
 }
 
 TEST(Grammar, PropertiesNamedAsAnnotationsAreStillProperties) {
-  const auto constraint = constraint_of_schema(R"({"prefixItems": [
+  const auto compiled = grammar_of_schema(R"({"prefixItems": [
     {"properties": {"title": {"type": "null"}}}, {"properties": {"title": {"type": "boolean"}}}]})");
-  expect_language(*constraint, {R"([{"title":null},{"title":true}])"},
+  expect_language(*compiled, {R"([{"title":null},{"title":true}])"},
                   {R"([{"title":null},{"title":null}])"});
 }
 
 TEST(Grammar, RefusesWhatItCannotEnforceUnlessTheSchemaIsNotStrict) {
   for (const auto& [schema, keyword] : {
            std::pair{R"({"properties": {"a": {"uniqueItems": true}}})", "properties.a.uniqueItems"},
-           {R"({"anyOf": [{"not": {}}]})", "anyOf[0].not"},
-           {R"({"allOf": [{}, {}]})", "allOf"},
+           {R"({"anyOf": [{"multipleOf": 0.1}]})", "anyOf[0].multipleOf"},
+           {R"({"pattern": "(a)\\1"})", "pattern"},
            {R"({"$ref": "other.json"})", "$ref"},
-           {R"({"type": "object", "required": ["a"]})", "required"},
+           {R"({"minProperties": 2})", "minProperties"},
        }) {
     const auto read = [schema = schema](bool strict) {
-      constraint_of(fmt::format(R"({{"response_format": {{"type": "json_schema",
+      grammar_of(fmt::format(R"({{"response_format": {{"type": "json_schema",
         "json_schema": {{"schema": {}, "strict": {}}}}}}})",
-                                schema, strict));
+                             schema, strict));
     };
     EXPECT_TRUE(fails_with([&] { read(true); }, {keyword, "cannot be enforced"}));
     read(false);
   }
-  EXPECT_TRUE(allows(*constraint_of_schema(R"({"properties": {"not": {}}})"), R"({"not": 1})"));
+  EXPECT_TRUE(matches(*grammar_of_schema(R"({"properties": {"not": {}}})"), R"({"not": 1})"));
 }
 
 TEST(Grammar, BadOnesAreInputErrors) {
-  EXPECT_TRUE(fails_with([] { constraint_of(R"({"regex": "(a"})"); }, {"parenthesis"}));
-  EXPECT_TRUE(fails_with([] { constraint_of(R"({"ebnf": "root ::= other"})"); }, {"other"}));
-  EXPECT_TRUE(fails_with([] { constraint_of_schema(R"({"type": "text"})"); }, {"text"}));
-  EXPECT_TRUE(fails_with([] { constraint_of(R"({"regex": "a", "ebnf": "b"})"); }, {"combined"}));
+  EXPECT_TRUE(fails_with([] { grammar_of(R"({"regex": "(a"})"); }, {"parenthesis"}));
+  EXPECT_TRUE(fails_with([] { grammar_of(R"({"ebnf": "root ::= other"})"); }, {"other"}));
+  EXPECT_TRUE(fails_with([] { grammar_of_schema(R"({"type": "text"})"); }, {"text"}));
+  EXPECT_TRUE(fails_with([] { grammar_of(R"({"regex": "a", "ebnf": "b"})"); }, {"combined"}));
   const std::string huge = fmt::format(R"({{"regex": "{}"}})", std::string(300'000, 'a'));
-  EXPECT_TRUE(fails_with([&] { constraint_of(huge); }, {"256.0 KiB"}));
+  EXPECT_TRUE(fails_with([&] { grammar_of(huge); }, {"256.0 KiB"}));
 }
 
-TEST(Grammar, ConfinedWorkCannotHurtItsCaller) {
-  const std::atomic<bool> go_on = false;
-  const grammar::Confinement limits{1, 64 << 20};
-  const auto spin = []() -> std::string {
-    for (std::atomic<bool> ever = true; ever;) continue;
-    return "";
+TEST(Grammar, OneThatNoReplyCanSatisfyIsAnInputError) {
+  for (const char* fields :
+       {R"({"ebnf": "root ::= \"a\" root"})", R"({"regex": "a^b"})",
+        R"({"json_schema": {"type": "integer", "minimum": 0.2, "maximum": 0.8}})"}) {
+    EXPECT_TRUE(fails_with([&] { grammar_of(fields); }, {"no reply can satisfy"})) << fields;
+  }
+  EXPECT_TRUE(
+      fails_with([] { grammar_of_schema(R"({"allOf": [{"$ref": "#"}]})"); }, {"$ref", "circle"}));
+}
+
+TEST(Grammar, NoAllowedByteIsADeadEnd) {
+  const auto first_mask = [](const char* fields) {
+    return mask_after(*grammar_of(fields)->make_constraint(), {});
   };
-  EXPECT_EQ(run_confined([] { return std::string(1 << 20, 'a'); }, limits, go_on)->size(), 1 << 20);
-  EXPECT_FALSE(run_confined([] { return std::string(1 << 30, 'a'); }, limits, go_on));
-  EXPECT_FALSE(run_confined([]() -> std::string { std::abort(); }, limits, go_on));
-  EXPECT_FALSE(run_confined(spin, limits, go_on));
-  EXPECT_TRUE(fails_with([&] { run_confined(spin, limits, true); }, {"stopping"}));
+  EXPECT_FALSE(
+      has(first_mask(R"({"ebnf": "root ::= \"a\" loop | \"b\"\nloop ::= \"a\" loop"})"), 'a'));
+  EXPECT_FALSE(has(first_mask(R"({"regex": "(?=.{0,2}$)(abc|b)b?"})"), 'a'));
+  // After 0xED come the syllables from U+D000 on, and then the surrogates.
+  const TokenMask after =
+      mask_after(*grammar_of(R"({"regex": ".+"})")->make_constraint(), {{0xED}});
+  EXPECT_TRUE(has(after, 0x80) && has(after, 0x9F));
+  EXPECT_FALSE(has(after, 0xA0));
 }
 
-TEST(Grammar, AMaskDependsOnlyOnTheOutput) {
-  const auto constraint = constraint_of(R"({"regex": "ab|cd"})");
-  const TokenMask after_a = constraint->allowed_after({{'a'}});
-  EXPECT_TRUE(has(after_a, 'b'));
-  EXPECT_EQ(constraint->allowed_after({{'a'}}), after_a);
-  EXPECT_TRUE(has(constraint->allowed_after({{'c', 'd'}}), kEos));
-  EXPECT_EQ(constraint->allowed_after({{'a'}}), after_a);
+TEST(Grammar, ReadsGbnfAsLlamaCppAndXgrammarDo) {
+  const auto ebnf = [](std::string_view rules) {
+    return grammar_of(json_object([&](JsonWriter& json) { json.member("ebnf", rules); }));
+  };
+  expect_language(*ebnf("# Sums\r\nroot ::= sum\r\nsum ::= sum \"+\" one-term  # Left recursion\r\n"
+                        "  | one-term\r\none-term ::= [1-9\\-]{1,3} | \"(\" sum \")\" (= \"+\")"),
+                  {"1", "-12+(3+(4))+5"}, {"", "1234", "1+", "(1"});
+  expect_language(*ebnf(R"(root ::= ("\u00e9" | [^\x00-\x7F\]]){2} a{2,} . | "")"
+                        "\na ::= \"a\"? b\nb ::= \"b\" |"),
+                  {"", "é한\n", "ééababb!"}, {"é", "é]x", "éécc"});
+  EXPECT_TRUE(fails_with([&] { ebnf("root ::= \"a\"\nb ::= [a"); }, {"line 2", "not closed"}));
+}
+
+TEST(Grammar, TheEmptySchemaAllowsAnyJson) {
+  for (const char* fields : {R"({"structured_outputs": {"json": {}}})", R"({"json_schema": {}})"}) {
+    expect_language(*grammar_of(fields), {"[1, {}]", "null"}, {"Hello"});
+  }
+}
+
+TEST(Grammar, HonoursVllmsFieldsForWhiteSpace) {
+  expect_language(
+      *grammar_of(R"({"structured_outputs": {"json": {}, "disable_any_whitespace": true}})"),
+      {R"({"a": [1, 2]})"}, {R"({"a":1})", "[ ]"});
+  expect_language(*grammar_of(R"({"guided_json": {}, "guided_whitespace_pattern": " ?"})"),
+                  {R"({"a":[1, 2] })"}, {"[  ]", "[\n]"});
 }
 
 TEST(Grammar, EndsARunOfWhiteSpaceWhereItCan) {
   const std::string run(16, ' ');
-  expect_language(*constraint_of(R"({"response_format": {"type": "json_object"}})"),
-                  {"{" + run + "}"}, {"{\n" + run + "}"});
-  EXPECT_TRUE(allows(*constraint_of(R"({"regex": " {32}a"})"), run + run + "a"));
+  expect_language(*grammar_of(R"({"response_format": {"type": "json_object"}})"), {"{" + run + "}"},
+                  {"{\n" + run + "}"});
+  EXPECT_TRUE(matches(*grammar_of(R"({"regex": " {32}a"})"), run + run + "a"));
+  EXPECT_TRUE(matches(*grammar_of_schema("{}"), '"' + run + run + '"'));
 }
 
 TEST(Grammar, BeginsAfterReasoning) {
   constexpr const char* kFields = R"({"regex": "yes"})";
-  expect_language(*constraint_of(kFields, {ReasoningStart::kAtOnce}),
+  expect_language(*grammar_of(kFields, {ReasoningStart::kAtOnce}),
                   {"No? </th</think>yes", "</think>\n\nyes"},
                   {"yes", "</think>no</think>yes", "a</think>"});
-  expect_language(*constraint_of(kFields, {ReasoningStart::kAtTag}),
+  expect_language(*grammar_of(kFields, {ReasoningStart::kAtTag}),
                   {"yes", "<think>\nNo?\n</think>\n\nyes"}, {"Hm</think>yes", "<think>yes"});
 }
 
@@ -162,6 +192,9 @@ constexpr Markup kMarkups[] = {
     {ToolCallParser::kHermes,
      "<tool_call>\n{\"name\": \"go\", \"arguments\": {\"to\": \"Oslo\", \"days\": [2]}}\n"
      "</tool_call>\n<tool_call>\n{\"name\": \"wait\", \"arguments\": {}}\n</tool_call>"},
+    {ToolCallParser::kGranite,
+     R"(<|tool_call|>[{"name": "go", "arguments": {"to": "Oslo", "days": [2]}}, )"
+     R"({"name": "wait", "arguments": {}}])"},
     {ToolCallParser::kDeepSeekV3,
      "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>go\n```json\n"
      "{\"to\": \"Oslo\", \"days\": [2]}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function"
@@ -180,14 +213,14 @@ constexpr Markup kMarkups[] = {
 
 class ForcedCalls : public ::testing::TestWithParam<Markup> {
  protected:
-  static std::shared_ptr<Constraint> with(std::string_view fields,
-                                          std::string_view place = R"({"type": "string"})") {
-    return constraint_of(fmt::format(R"({{{}, "tools": [{{"function": {{"name": "wait"}}}},
+  static std::shared_ptr<Compiled> with(std::string_view fields,
+                                        std::string_view place = R"({"type": "string"})") {
+    return grammar_of(fmt::format(R"({{{}, "tools": [{{"function": {{"name": "wait"}}}},
       {{"function": {{"name": "go", "parameters": {{"type": "object", "required": ["to"],
         "properties": {{"to": {}, "days": {{"type": "array", "items": {{"$ref": "#/$defs/day"}}}}}},
         "$defs": {{"day": {{"type": "integer", "minimum": 1, "maximum": 7}}}}}}}}}}]}})",
-                                     fields, place),
-                         {.tool_calls = GetParam().parser});
+                                  fields, place),
+                      {.tool_calls = GetParam().parser});
   }
 
   // Picks at random among the bytes that the constraint allows.
@@ -196,7 +229,7 @@ class ForcedCalls : public ::testing::TestWithParam<Markup> {
     std::vector<ReplyDelta> deltas;
     std::vector<Token> output;
     for (uint64_t draw = 0;;) {
-      const TokenMask mask = constraint.allowed_after(output);
+      const TokenMask mask = mask_after(constraint, output);
       Token token = 0;
       do token = static_cast<Token>(random_bits(seed, ++draw) % (kEos + 1));
       while (!has(mask, token));
@@ -217,15 +250,44 @@ TEST_P(ForcedCalls, AllowTheModelsOwnMarkupAndNothingElse) {
   std::string bad_day(calls);
   bad_day.replace(bad_day.find("[2]"), 3, "[8]");
   expect_language(*with(R"("tool_choice": "required")"), {calls}, {"", "Hello", bad_day});
-  EXPECT_FALSE(allows(*with(R"("tool_choice": "required", "parallel_tool_calls": false)"), calls));
+  EXPECT_FALSE(matches(*with(R"("tool_choice": "required", "parallel_tool_calls": false)"), calls));
   expect_language(*with(R"("regex": "a")"), {calls, "a"}, {"b"});
 }
 
+TEST_P(ForcedCalls, AStrictToolBindsItsCallsAndLeavesTextFree) {
+  const std::string fields =
+      R"({"tools": [{"function": {"name": "wait"}}, {"function": {"name": "go",
+    "strict": true, "parameters": {"properties": {"to": {}, "days": {"items": {"maximum": 7}}}}}}]})";
+  const auto compiled = grammar_of(fields, {.tool_calls = GetParam().parser});
+  const std::string calls(GetParam().two_calls);
+  std::string bad_day = calls;
+  bad_day.replace(bad_day.find("[2]"), 3, "[8]");
+  expect_language(*compiled, {"", "No <need>.", calls, "I will. " + calls}, {bad_day});
+}
+
+TEST_P(ForcedCalls, KeepToTheirSchemaOrAreRefusedByDefault) {
+  constexpr const char* kForced = R"("tool_choice": "required")";
+  const std::string_view calls = GetParam().two_calls;
+  EXPECT_TRUE(
+      matches(*with(kForced, R"({"pattern": "^Os", "maxLength": 4, "required": null})"), calls));
+  EXPECT_FALSE(matches(*with(kForced, R"({"type": "string", "maxLength": 3})"), calls));
+  EXPECT_TRUE(fails_with([&] { with(kForced, R"({"uniqueItems": true})"); },
+                         {"tools[1].function.parameters.properties.to.uniqueItems"}));
+}
+
+TEST_P(ForcedCalls, HoldNoMarkerThatWouldEndThemEarly) {
+  const ToolCallParser parser = GetParam().parser;
+  std::string calls(GetParam().two_calls);
+  calls.replace(calls.find("Oslo"), 4, "<｜tool▁call▁end｜></｜DSML｜invoke></tool_call>");
+  EXPECT_EQ(matches(*with(R"("tool_choice": "required")"), calls),
+            parser == ToolCallParser::kHermes || parser == ToolCallParser::kGranite);
+}
+
 TEST_P(ForcedCalls, AlwaysParseAsTheNamedCall) {
-  const auto constraint =
+  const auto compiled =
       with(R"("tool_choice": {"function": {"name": "go"}})", R"({"enum": ["Oslo", "\"Å\""]})");
   for (uint64_t seed = 0; seed < 20; ++seed) {
-    const Reply reply = random_reply(*constraint, mix_bits(seed));
+    const Reply reply = random_reply(*compiled->make_constraint(), mix_bits(seed));
     ASSERT_EQ(reply.tool_calls.size(), 1U);
     EXPECT_EQ(reply.content + reply.tool_calls[0].name, "go");
     const JsonDocument arguments(reply.tool_calls[0].arguments, "the arguments");

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <fstream>
 #include <stdexcept>
+#include <thread>
 
 #include "api/json_writer.h"
 #include "base/error.h"
@@ -63,13 +64,23 @@ bool has(const TokenMask& mask, Token token) {
   return (mask.at(token / 8) >> token % 8 & 1) != 0;
 }
 
+TokenMask mask_after(Constraint& constraint, std::span<const Token> output) {
+  constraint.request_mask(output);
+  for (const auto deadline = Clock::now() + kPatience; Clock::now() < deadline;) {
+    constraint.wait_until(deadline);
+    if (std::optional<TokenMask> mask = constraint.take_mask()) return *mask;
+    std::this_thread::sleep_for(Milliseconds(1));
+  }
+  throw std::runtime_error("no mask came");
+}
+
 bool allows(Constraint& constraint, std::string_view text) {
   std::vector<Token> output;
   for (const uint8_t byte : text) {
-    if (!has(constraint.allowed_after(output), byte)) return false;
+    if (!has(mask_after(constraint, output), byte)) return false;
     output.push_back(byte);
   }
-  return has(constraint.allowed_after(output), kEos);
+  return has(mask_after(constraint, output), kEos);
 }
 
 CellStatus ScriptedEngine::status() const {

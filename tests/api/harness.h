@@ -5,12 +5,14 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "api/served_model.h"
 #include "base/file.h"
+#include "plan/constraint.h"
 #include "plan/engine.h"
 
 // Every wait here throws after half a minute.
@@ -22,7 +24,8 @@ inline constexpr Token kEos = 256;
 ServedModel byte_model();
 
 bool has(const TokenMask& mask, Token token);
-// Whether that model may say all of `text` and then end.
+TokenMask mask_after(Constraint& constraint, std::span<const Token> output);
+// Whether that model may say all of `text` and then end. It uses the constraint up.
 bool allows(Constraint& constraint, std::string_view text);
 
 // An engine that generates what its test tells it to. Requests count from 0.

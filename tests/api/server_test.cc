@@ -186,7 +186,7 @@ class HeldRoutes : public Routes {
   std::atomic<bool> held = false;
 };
 
-TEST(Compiling, HoldsUpNeitherFreeTextNorAKnownGrammar) {
+TEST(Compiling, CostlyGrammarsHoldUpNeitherFreeTextNorCheapOnes) {
   ScriptedEngine engine;
   HeldRoutes routes(engine, byte_model(), {});
   HttpServer server("127.0.0.1", 0);
@@ -200,10 +200,11 @@ TEST(Compiling, HoldsUpNeitherFreeTextNorAKnownGrammar) {
   EXPECT_EQ(post("known").read_status(), 200);
   routes.held = true;
   std::vector<Client> slow;  // More of them than there are workers.
-  for (int i = 0; i < 12; ++i) slow.push_back(post(std::to_string(i)));
+  for (int i = 0; i < 12; ++i) slow.push_back(post("a{20000}"));
+  EXPECT_NO_THROW(EXPECT_EQ(post("new").read_status(), 200));
   EXPECT_NO_THROW(EXPECT_EQ(post("").read_status(), 200));
   EXPECT_NO_THROW(EXPECT_EQ(post("known").read_status(), 200));
-  EXPECT_EQ(engine.submitted(), 3U);
+  EXPECT_EQ(engine.submitted(), 4U);
   routes.held = false;
   routes.held.notify_all();
   for (Client& client : slow) EXPECT_EQ(client.read_status(), 200);

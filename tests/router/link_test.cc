@@ -133,8 +133,8 @@ TEST_F(LinkTest, CarriesARequestWithItsGrammar) {
          grammar::literal("ab").json);
   const Request request = engine_.request(0);
   EXPECT_EQ(request.kv_source, "p:1");
+  EXPECT_FALSE(test::has(test::mask_after(*request.constraint, {}), 'b'));
   EXPECT_TRUE(test::allows(*request.constraint, "ab"));
-  EXPECT_FALSE(test::allows(*request.constraint, "b"));
   engine_.say(0, "b", Finish::kLength);
   const Update update = next_updates(link).at(0);
   EXPECT_EQ(update.id.value, 7);

@@ -65,7 +65,10 @@ inline Request random_request(Dice& dice, int max_length) {
   if (dice.one_in(6)) sampling.frequency_penalty = 0.25F;
   if (dice.one_in(6)) sampling.presence_penalty = -0.5F;
   if (dice.one_in(6)) sampling.repetition_penalty = 2;
-  if (dice.one_in(4)) request.constraint = std::make_shared<FakeConstraint>(dice.between(0, 1000));
+  if (dice.one_in(4)) {
+    const int key = dice.between(0, 1000);
+    request.constraint = std::make_shared<FakeConstraint>(key, /*delay=*/key % 4);
+  }
   return request;
 }
 

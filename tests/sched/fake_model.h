@@ -4,11 +4,13 @@
 #include <array>
 #include <limits>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "backend/batch.h"
 #include "base/error.h"
 #include "base/random.h"
+#include "plan/constraint.h"
 
 // A model whose logits are a hash of its whole context, so that any wrong token, position or page
 // changes the output. FakeDevice runs it on batches, and run_alone straight from a request.
@@ -48,7 +50,8 @@ inline constexpr float kBanned = -std::numeric_limits<float>::infinity();
 // Allows about half of the tokens, by a hash of the whole output, and now and then gives up.
 class FakeConstraint : public Constraint {
  public:
-  explicit FakeConstraint(uint64_t key) : key_(key) {}
+  // Each mask is ready only after `delay` calls of take_mask().
+  explicit FakeConstraint(uint64_t key, int delay = 0) : key_(key), delay_(delay) {}
 
   // A bit for each token; 0 where it gives up.
   uint32_t word_after(std::span<const Token> output) const {
@@ -57,14 +60,22 @@ class FakeConstraint : public Constraint {
     return hash % 101 == 0 ? 0 : hash >> 32 | 0b1110;  // More than a request has stop tokens.
   }
 
-  TokenMask allowed_after(std::span<const Token> output) override {
-    const uint32_t word = word_after(output);
-    if (word == 0) fail_input("a dead end");
-    return wire::encode(word);
+  void request_mask(std::span<const Token> output) override {
+    word_ = word_after(output);
+    calls_ = 0;
+  }
+
+  std::optional<TokenMask> take_mask() override {
+    if (calls_++ < delay_) return std::nullopt;
+    if (word_ == 0) fail_input("a dead end");
+    return wire::encode(word_);
   }
 
  private:
   uint64_t key_;
+  int delay_;
+  uint32_t word_ = 0;
+  int calls_ = 0;
 };
 
 inline void apply_mask(uint32_t word, Logits& logits) {

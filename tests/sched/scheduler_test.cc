@@ -117,15 +117,33 @@ TEST(Scheduler, OnlyARequestWithPenaltiesWaitsForItsToken) {
 TEST(Scheduler, AResubmittedRequestIsConstrainedFromWhereItWas) {
   Scheduler scheduler(layout_of(), kEpoch, 100);
   Request request = request_of(3, 9);
-  request.constraint = std::make_shared<test::FakeConstraint>(1);
+  const auto constraint = std::make_shared<test::FakeConstraint>(1);
+  request.constraint = constraint;
   request.earlier_output = {4, 5};
   scheduler.submit({0}, request);
   const StepPlan first = scheduler.plan().value();
-  EXPECT_EQ(first.lanes[0].rows.at(0).allowed, request.constraint->allowed_after({{4, 5}}));
+  EXPECT_EQ(first.lanes[0].rows.at(0).allowed, wire::encode(constraint->word_after({{4, 5}})));
   EXPECT_FALSE(scheduler.plan()) << "the next mask depends on a token that is still in flight";
   answer(scheduler, first);
   EXPECT_EQ(scheduler.plan()->lanes[0].rows.at(0).allowed,
-            request.constraint->allowed_after({{4, 5, kAnswer}}));
+            wire::encode(constraint->word_after({{4, 5, kAnswer}})));
+}
+
+TEST(Scheduler, ARequestWithoutItsMaskSitsOutAndHoldsUpNoOther) {
+  Scheduler scheduler(layout_of(), kEpoch, 100);
+  Request slow = request_of(3, 9);
+  slow.constraint = std::make_shared<test::FakeConstraint>(1, /*delay=*/2);
+  scheduler.submit({0}, slow);
+  scheduler.submit({1}, request_of(5, 9));
+  EXPECT_EQ(scheduler.new_constraints(), std::vector{slow.constraint.get()});
+  EXPECT_EQ(lengths(run_step(scheduler)), (std::vector{2, 5})) << "all but the token that samples";
+  EXPECT_TRUE(scheduler.new_constraints().empty()) << "it has had its moment";
+  for (const size_t rows : {1, 2, 1, 1, 2}) EXPECT_EQ(lengths(run_step(scheduler)).size(), rows);
+  scheduler.cancel({1});
+  EXPECT_FALSE(scheduler.plan());
+  scheduler.cancel({0});
+  scheduler.audit();
+  EXPECT_TRUE(scheduler.idle());
 }
 
 TEST(Scheduler, KeepsAStepsLogitEditsWithinTheirBound) {

@@ -11,46 +11,54 @@
 #include <unordered_map>
 #include <vector>
 
-#include "api/grammar/vocabulary.h"
+#include "api/grammar/compiled.h"
+#include "api/grammar/effort.h"
 
 namespace lockstep::grammar {
 
-// Compiles grammars for one vocabulary, and keeps those that were used last. Any thread may call
-// it.
+// Compiles grammars for one vocabulary, keeps those that were used last, and owns the threads that
+// compute their masks. Any thread may call it.
 class Compiler {
  public:
   // `tokenizer` outlives it. An output that is complete may end with any of `end_tokens`.
   Compiler(const Tokenizer& tokenizer, int32_t vocab_size, std::vector<Token> end_tokens,
-           Confinement limits);
+           GrammarLimits limits = {});
+  ~Compiler();  // Constraints that remain get no more masks.
 
-  // Both throw an input error if the grammar is malformed or passes a limit. find() never waits,
-  // and gives null instead; compile() may take seconds.
-  std::shared_ptr<const Compiled> find(const Format& format);
-  std::shared_ptr<const Compiled> compile(const Format& format);
+  // Null if that takes more than `effort`. Throws an input error if the grammar is malformed or
+  // passes a limit, and a peer error if there is no room for it now.
+  std::shared_ptr<Compiled> compile(const Format& format, Effort effort = Effort::kFull);
 
-  // Makes compile() fail, now and from now on, rather than wait.
+  // Makes compile() fail, now and from now on, rather than go on for long.
   void stop() { stopped_ = true; }
 
  private:
   struct Entry {
     std::string source;
-    std::shared_future<std::shared_ptr<const Compiled>> result;
-    int64_t bytes = 0;  // 0 while it is being compiled.
+    std::shared_future<std::shared_ptr<Compiled>> result;  // Or why it was refused.
+    bool is_settled = false;
+    const std::shared_ptr<Compiled>* compiled = nullptr;  // In `result`, once that has one.
   };
   using Entries = std::list<Entry>;
 
+  std::shared_ptr<Compiled> build(const Format& format, Effort effort);
+  std::shared_ptr<Compiled> build_in_background(const Format& format);
+  std::shared_ptr<Compiled> build_within(const Format& format, double seconds);
   const Entry* touch(std::string_view source);
-  void settle(Entries::iterator entry, int64_t bytes);
-  void erase(Entries::iterator entry);
+  void drop_unused();
+  void erase(Entries::iterator entry, Entries& dropped);
 
-  Vocabulary vocabulary_;
-  Confinement limits_;
+  const Tokenizer& tokenizer_;
+  int32_t vocab_size_;
+  std::vector<Token> end_tokens_;
+  std::once_flag vocabulary_made_;  // It takes a while, and most servers never need it.
+  std::shared_ptr<GrammarRuntime> runtime_;
   std::atomic<bool> stopped_ = false;
+  std::mutex costly_mutex_;  // Held by a costly compilation, which bounds their memory and load.
 
   std::mutex mutex_;  // Guards the rest.
   Entries entries_;   // The last used comes first.
   std::unordered_map<std::string_view, Entries::iterator> by_source_;
-  int64_t bytes_ = 0;
 };
 
 }  // namespace lockstep::grammar

@@ -21,25 +21,16 @@ Format of_type(const char* type, const auto& write_members) {
   return format;
 }
 
-Format with_text(const char* type, const char* key, std::string_view text) {
-  return of_type(type, [&](JsonWriter& json) { json.member(key, text); });
+Format with_text(const char* type, std::string_view text) {
+  return of_type(type, [&](JsonWriter& json) { json.member("text", text); });
 }
 
-Format with_elements(const char* type, const std::vector<Format>& elements) {
-  if (elements.size() == 1) return elements[0];
+Format with_parts(const char* type, const std::vector<Format>& parts) {
+  if (parts.size() == 1) return parts[0];
   return of_type(type, [&](JsonWriter& json) {
-    json.list("elements", [&] {
-      for (const Format& element : elements) json.raw(element.json);
+    json.list("parts", [&] {
+      for (const Format& part : parts) json.raw(part.json);
     });
-  });
-}
-
-Format enclosed(const Format& content, std::string_view end) {
-  return of_type("tag", [&](JsonWriter& json) {
-    json.member("begin", "");
-    json.key("content");
-    json.raw(content.json);
-    json.member("end", end);
   });
 }
 
@@ -52,49 +43,53 @@ void check_size(size_t bytes) {
 }
 
 Format literal(std::string_view text) {
-  return with_text("const_string", "value", text);
+  return with_text("literal", text);
 }
 
 Format matching_regex(std::string_view pattern) {
-  return with_text("regex", "pattern", pattern);
+  return with_text("regex", pattern);
 }
 
 Format matching_ebnf(std::string_view rules) {
-  return with_text("grammar", "grammar", rules);
+  return with_text("gbnf", rules);
 }
 
-Format matching_schema(std::string_view prepared_schema) {
-  return of_type("json_schema", [&](JsonWriter& json) {
-    json.key("json_schema");
-    json.raw(prepared_schema);
+Format matching_schema(std::string_view schema_json, const SchemaOptions& options) {
+  constexpr const char* kWrittenAs[] = {"value", "object", "dsml"};
+  return of_type("schema", [&](JsonWriter& json) {
+    json.member("name", options.name);
+    json.member("strict", options.strict);
+    json.member("as", kWrittenAs[static_cast<int>(options.written_as)]);
+    if (options.gap) json.member("gap", *options.gap);
+    if (options.blank) json.member("blank", *options.blank);
+    if (options.forbidden) json.member("forbidden", *options.forbidden);
+    json.key("schema");
+    json.raw(schema_json);
   });
 }
 
 Format text_through(std::string_view end) {
-  return enclosed({R"({"type":"any_text"})"}, end);
+  return with_text("text_through", end);
+}
+
+Format text_without(std::string_view pattern) {
+  return with_text("text_without", pattern);
 }
 
 Format sequence(const std::vector<Format>& parts) {
-  return with_elements("sequence", parts);
+  return with_parts("sequence", parts);
 }
 
 Format one_of(const std::vector<Format>& choices) {
-  return with_elements("or", choices);
+  return with_parts("one_of", choices);
 }
 
 Format optional(const Format& part) {
-  return of_type("optional", [&](JsonWriter& json) {
-    json.key("content");
-    json.raw(part.json);
-  });
+  return one_of({part, literal("")});
 }
 
 Format separated(const Format& part, std::string_view separator) {
-  return of_type("tags_with_separator", [&](JsonWriter& json) {
-    json.list("tags", [&] { json.raw(enclosed(part, "").json); });
-    json.member("separator", separator);
-    json.member("at_least_one", true);
-  });
+  return with_parts("separated", {part, literal(separator)});
 }
 
 Format after_reasoning(ReasoningStart start, const Format& answer) {

@@ -1,9 +1,9 @@
 #include "api/grammar/reader.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
-#include "api/grammar/schema.h"
 #include "api/grammar/tool_calls.h"
 
 namespace lockstep::grammar {
@@ -12,28 +12,27 @@ namespace {
 constexpr size_t kMaxChoices = 4096;
 constexpr size_t kMaxTools = 1024;
 
+// vLLM's fields for the white space in JSON. Its disable_additional_properties is our default.
+SchemaOptions read_white_space(const Field& fields) {
+  const Field vllm = fields["structured_outputs"];
+  if (vllm["disable_any_whitespace"].boolean().value_or(false)) return {.gap = " ", .blank = ""};
+  for (const Field& field : {vllm["whitespace_pattern"], fields["guided_whitespace_pattern"]}) {
+    if (const auto text = field.text())
+      return {.gap = std::string(*text), .blank = std::string(*text)};
+  }
+  return {};
+}
+
 // As an object, or as a string that holds one.
-Format read_schema(const Field& field, bool strict) {
-  check_size(field.dump().size());
-  if (!field.is_string()) return matching_schema(prepare_schema(field, strict));
-  const JsonDocument document(*field.text(), field.path());
-  return read_schema({document.root().json(), field.path()}, strict);
+Format read_schema(const Field& field, const SchemaOptions& options) {
+  if (field.is_object()) return matching_schema(field.dump(), options);
+  if (!field.is_string()) field.reject("it must be a JSON schema, as an object");
+  check_size(field.text()->size());
+  return matching_schema(JsonDocument(*field.text(), field.path()).root().dump(), options);
 }
 
-Format read_strict_schema(const Field& field) {
-  return read_schema(field, true);
-}
-
-Format read_any_object(const Field& /*field*/) {
-  return matching_schema(R"({"type":"object","additionalProperties":true})");
-}
-
-Format read_regex(const Field& field) {
-  return matching_regex(*field.text());
-}
-
-Format read_ebnf(const Field& field) {
-  return matching_ebnf(*field.text());
+Format any_object(const SchemaOptions& options) {
+  return matching_schema(R"({"type":"object"})", options);
 }
 
 Format read_choices(const Field& field) {
@@ -45,12 +44,19 @@ Format read_choices(const Field& field) {
   return one_of(choices.all());
 }
 
-Format read_response_format(const Field& field) {
+Format read_response_format(const Field& field, SchemaOptions options) {
   const Field type = field["type"];
-  if (type.text() == "json_object") return read_any_object(field);
+  if (type.text() == "json_object") return any_object(options);
   if (type.text() != "json_schema") type.reject(R"(use "text", "json_object" or "json_schema")");
   const Field spec = field["json_schema"].given() ? field["json_schema"] : field;
-  return read_schema(spec["schema"], spec["strict"].boolean().value_or(true));
+  options.strict = spec["strict"].boolean().value_or(true);
+  return read_schema(spec["schema"], options);
+}
+
+bool has_strict_function(const Field& tools) {
+  return std::ranges::any_of(tools.items(SIZE_MAX), [](const Field& tool) {
+    return tool["function"]["strict"].boolean().value_or(false);
+  });
 }
 
 // The functions that `choice` leaves the model.
@@ -70,28 +76,31 @@ std::vector<Field> chosen_functions(const Field& choice, const Field& tools) {
 
 std::shared_ptr<const Source> read_answer_format(const Field& fields) {
   std::shared_ptr<const Source> source;
-  const auto consider = [&](const Field& field, Format (*read)(const Field&)) {
-    if (!field.asks_for_something()) return;
+  const auto take = [&](const Field& field, Format format) {
     if (source) field.reject(fmt::format("it cannot be combined with {}", source->field));
-    source = std::make_shared<const Source>(Source{field.path(), read(field)});
+    source = std::make_shared<const Source>(Source{field.path(), std::move(format)});
   };
+  const SchemaOptions options = read_white_space(fields);
   if (const Field format = fields["response_format"];
       format["type"].text().value_or("text") != "text") {
-    consider(format, read_response_format);
+    take(format, read_response_format(format, options));
   }
   const Field vllm = fields["structured_outputs"];
   for (const Field& field : {fields["json_schema"], fields["guided_json"], vllm["json"]}) {
-    consider(field, read_strict_schema);
+    // The empty schema allows any JSON value.
+    if (field.is_object() || field.asks_for_something()) take(field, read_schema(field, options));
   }
   for (const Field& field : {fields["regex"], fields["guided_regex"], vllm["regex"]}) {
-    consider(field, read_regex);
+    if (field.asks_for_something()) take(field, matching_regex(*field.text()));
   }
   for (const Field& field : {fields["ebnf"], fields["guided_grammar"], vllm["grammar"]}) {
-    consider(field, read_ebnf);
+    if (field.asks_for_something()) take(field, matching_ebnf(*field.text()));
   }
-  for (const Field& field : {fields["guided_choice"], vllm["choice"]})
-    consider(field, read_choices);
-  consider(vllm["json_object"], read_any_object);
+  for (const Field& field : {fields["guided_choice"], vllm["choice"]}) {
+    if (field.asks_for_something()) take(field, read_choices(field));
+  }
+  if (const Field field = vllm["json_object"]; field.asks_for_something())
+    take(field, any_object(options));
   if (const Field tag = vllm["structural_tag"]; tag.given()) tag.reject("it is not supported");
   return source;
 }
@@ -100,20 +109,25 @@ std::shared_ptr<const Source> read_chat_format(const Field& body, ReplyFormat ma
                                                const Source* answer) {
   const Field choice = body["tool_choice"];
   const bool is_forced = choice.is_object() || choice.text() == "required";
-  if (!is_forced && answer == nullptr) return nullptr;
+  const bool reads_calls = markup.tool_calls != ToolCallParser::kNone;
+  const bool may_call = reads_calls && body["tools"].item(0).given();
+  const bool is_free = !is_forced && answer == nullptr;
+  if (is_free && !(may_call && has_strict_function(body["tools"]))) return nullptr;
 
   std::vector<Format> choices;
-  if (!is_forced) choices.push_back(answer->format);
-  const bool reads_calls = markup.tool_calls != ToolCallParser::kNone;
-  if (is_forced || (reads_calls && body["tools"].item(0).given())) {
+  if (!is_forced && answer != nullptr) choices.push_back(answer->format);
+  if (is_forced || may_call) {
     const std::vector<Field> functions = chosen_functions(choice, body["tools"]);
     if (!reads_calls) choice.reject("the server reads no tool calls; set its --tool-call-parser");
     const bool several =
         !choice.is_object() && body["parallel_tool_calls"].boolean().value_or(true);
-    choices.push_back(tool_calls(functions, markup.tool_calls, several));
+    const CallOptions options{markup.tool_calls, several, /*strict=*/!is_free};
+    choices.push_back(is_free ? text_then_tool_calls(functions, options)
+                              : tool_calls(functions, options));
   }
-  return std::make_shared<const Source>(Source{is_forced ? "tools" : answer->field,
-                                               after_reasoning(markup.reasoning, one_of(choices))});
+  const std::string field = is_forced || is_free ? "tools" : answer->field;
+  return std::make_shared<const Source>(
+      Source{field, after_reasoning(markup.reasoning, one_of(choices))});
 }
 
 }  // namespace lockstep::grammar

@@ -18,7 +18,8 @@ struct Source {
 std::shared_ptr<const Source> read_answer_format(const Field& fields);
 
 // The grammar of a chat's whole reply: its reasoning, then `answer` or the calls that `tool_choice`
-// asks for. `body` has been rendered, which checked its tools and gave `markup`.
+// asks for, or free text in which calls keep to their schemas, if a tool is strict; else null.
+// `body` has been rendered, which checked its tools and gave `markup`.
 std::shared_ptr<const Source> read_chat_format(const Field& body, ReplyFormat markup,
                                                const Source* answer);
 

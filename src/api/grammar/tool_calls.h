@@ -7,8 +7,15 @@
 
 namespace lockstep::grammar {
 
-// One call of any of `functions`, or with `several` one or more, in the markup that `parser` reads.
+struct CallOptions {
+  ToolCallParser parser = ToolCallParser::kNone;  // Whose markup is written.
+  bool several = true;                            // Else exactly one call.
+  bool strict = true;                             // For a function that does not say.
+};
+
 // Each function has a name, and may have `parameters` and `strict`.
-Format tool_calls(const std::vector<Field>& functions, ToolCallParser parser, bool several);
+Format tool_calls(const std::vector<Field>& functions, const CallOptions& options);
+// Free text, and then such calls or none.
+Format text_then_tool_calls(const std::vector<Field>& functions, const CallOptions& options);
 
 }  // namespace lockstep::grammar

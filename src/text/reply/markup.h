@@ -8,12 +8,14 @@ namespace lockstep::reply {
 inline constexpr std::string_view kThinkBegin = "<think>";
 inline constexpr std::string_view kThinkEnd = "</think>";
 
+inline constexpr std::string_view kDeepSeekMark = "<｜tool▁";  // Begins each of the next five.
 inline constexpr std::string_view kDeepSeekCallsBegin = "<｜tool▁calls▁begin｜>";
 inline constexpr std::string_view kDeepSeekCallsEnd = "<｜tool▁calls▁end｜>";
 inline constexpr std::string_view kDeepSeekCallBegin = "<｜tool▁call▁begin｜>";
 inline constexpr std::string_view kDeepSeekCallEnd = "<｜tool▁call▁end｜>";
 inline constexpr std::string_view kDeepSeekSeparator = "<｜tool▁sep｜>";
 
+inline constexpr std::string_view kDsmlMark = "｜DSML｜";  // Part of each of the next six.
 inline constexpr std::string_view kDsmlCallsBegin = "<｜DSML｜function_calls>";
 inline constexpr std::string_view kDsmlCallsEnd = "</｜DSML｜function_calls>";
 inline constexpr std::string_view kDsmlInvokeBegin = "<｜DSML｜invoke";  // Attributes follow.

@@ -1,0 +1,116 @@
+#include "api/grammar/format_rules.h"
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "api/field.h"
+#include "api/grammar/gbnf.h"
+#include "api/grammar/json/json_rules.h"
+#include "api/grammar/regex/pattern.h"
+
+namespace lockstep::grammar {
+namespace {
+
+// A format may have come from a router, so nothing in it is taken on trust.
+std::string_view text_in(const Field& field) {
+  if (!field.is_string()) field.reject("it must be a string");
+  return *field.text();
+}
+
+// Each method adds a path from a node, and returns its end.
+class FormatRules {
+ public:
+  FormatRules(NetworkBuilder& network, Budget& budget)
+      : network_(network), budget_(budget), pool_(budget), regexes_(pool_, network) {}
+
+  NodeId add(NodeId from, const Field& format) {
+    const std::string_view type = text_in(format["type"]);
+    if (type == "schema") return add_schema(from, format);
+    if (format["text"].given()) return add_text(from, type, text_in(format["text"]));
+    const std::vector<Field> parts = format["parts"].items(SIZE_MAX);
+    if (type == "sequence") {
+      for (const Field& part : parts) from = add(from, part);
+      return from;
+    }
+    const NodeId end = network_.node();
+    if (type == "one_of") {
+      for (const Field& part : parts) network_.link(add(from, part), end);
+    } else if (type == "separated" && parts.size() == 2) {
+      const NodeId loop = network_.text(from, "");
+      const NodeId after = add(loop, parts[0]);
+      network_.link(add(after, parts[1]), loop);
+      network_.link(after, end);
+    } else {
+      format.reject("it is no known kind of grammar");
+    }
+    return end;
+  }
+
+ private:
+  NodeId add_text(NodeId from, std::string_view type, std::string_view text) {
+    if (type == "literal") return network_.text(from, text);
+    if (type == "text_without") return regexes_.add(from, strings_without(text));
+    if (type == "text_through") {
+      const Regex marker = pool_.literal(text);
+      const Regex goes_on = pool_.containing(pool_.concat({marker, kAnyCharacter}));
+      return regexes_.add(
+          from, pool_.all_of({pool_.concat({kAnyString, marker}), pool_.complement(goes_on)}));
+    }
+    try {
+      if (type == "regex") return regexes_.add(from, parse_pattern(pool_, text));
+      return network_.call(from, add_gbnf(network_, text));
+    } catch (const Error& error) {
+      fail_input("the grammar is not valid: {}", error.what());
+    }
+  }
+
+  NodeId add_schema(NodeId from, const Field& format) {
+    if (!format["schema"].given()) format.reject("it must have a schema");
+    const SchemaDocument document(*format["schema"].json(), std::string(text_in(format["name"])),
+                                  format["strict"].boolean().value_or(true), budget_);
+    const std::optional<std::string_view> forbidden = format["forbidden"].text();
+    const JsonStyle style{white_space(format["blank"]), white_space(format["gap"]),
+                          forbidden ? strings_without(*forbidden) : kAnyString};
+    JsonRules rules(document, style, pool_, network_, regexes_, budget_);
+    const std::string_view written_as = text_in(format["as"]);
+    if (written_as == "dsml") return rules.add_dsml_parameters(from);
+    return written_as == "object" ? rules.add_object(from) : rules.add_value(from);
+  }
+
+  Regex strings_without(std::string_view pattern) {
+    return pool_.complement(pool_.containing(parse_pattern(pool_, pattern)));
+  }
+
+  Regex white_space(const Field& pattern) {
+    const Regex any = parse_pattern(pool_, R"([ \n\r\t]*)");
+    if (!pattern.given()) return any;
+    try {
+      return pool_.all_of({any, parse_pattern(pool_, text_in(pattern))});
+    } catch (const Error& error) {
+      fail_input("whitespace_pattern is not valid: {}", error.what());
+    }
+  }
+
+  NetworkBuilder& network_;
+  Budget& budget_;
+  RegexPool pool_;
+  RegexRules regexes_;
+};
+
+}  // namespace
+
+Network network_of(const Format& format, const std::bitset<256>& writable, Budget& budget) {
+  const JsonDocument document(format.json, "the grammar");
+  NetworkBuilder network(budget);
+  const RuleId root = network.rule();
+  network.link(FormatRules(network, budget).add(network.start_of(root), document.root()), kRuleEnd);
+  Network finished = network.finish(root, writable);
+  if (!finished.can_finish(root)) {
+    fail_input("no reply can satisfy it: look for rules that contradict each other or never end");
+  }
+  return finished;
+}
+
+}  // namespace lockstep::grammar
