@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import openai
 import pytest
-from cell import PATIENCE, eventually, serving
+from cell import PATIENCE, ROOT, eventually, serving
 from reference import EXACT, FOLDER, TOLERANCE, cases_of
 
 CHAT = cases_of("smollm2")[0]
@@ -240,6 +240,44 @@ def test_tokenize_shows_a_chats_exact_prompt(chat_server):
     assert (chat["tokens"], chat["count"]) == (CHAT["prompt"], len(CHAT["prompt"]))
     assert chat_server.ok("/tokenize", {"prompt": chat["prompt"]})["tokens"] == CHAT["prompt"]
     assert chat_server.ok("/detokenize", {"tokens": CHAT["tokens"]}) == {"prompt": CHAT["text"]}
+
+
+def test_deepseeks_prompts_have_exactly_one_bos(tmp_path):
+    bos = "<｜begin▁of▁sentence｜>"
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ bos_token }}{{ messages[0].content }}")
+    tokenizer = ROOT / "tests" / "text" / "data" / "tokenizers" / "deepseek_v3"
+    model = ("--load-format", "dummy", "--json-model-override-args", '{"vocab_size": 1100}')
+    text = ("--tokenizer-path", tokenizer, "--chat-template", template)
+    with serving(FOLDER / "llama", *model, *text) as server:
+        expected = server.ok("/tokenize", {"prompt": bos + "x", "add_special_tokens": False})[
+            "tokens"
+        ]
+        chat = {"messages": [{"role": "user", "content": "x"}]}
+        for path, body in [
+            ("/v1/completions", {"prompt": "x"}),
+            ("/v1/completions", {"prompt": bos + "x"}),
+            ("/v1/chat/completions", chat),
+            ("/v1/chat/completions", chat | {"add_special_tokens": True}),
+        ]:
+            assert server.ok("/tokenize", body)["tokens"] == expected
+            reply = server.ok(path, body | {"max_tokens": 1, "return_token_ids": True})
+            assert reply["choices"][0]["prompt_token_ids"] == expected
+        reply = server.ok("/generate", {"text": "x", "sampling_params": {"max_new_tokens": 1}})
+        assert reply["meta_info"]["prompt_tokens"] == len(expected) == 2
+
+
+def test_extra_key_keeps_cached_prefixes_apart(tiny_server):
+    def cached(key):
+        body = {"input_ids": [7] * 40, "extra_key": key, "sampling_params": {"max_new_tokens": 1}}
+        return tiny_server.ok("/generate", body)["meta_info"]["cached_tokens"] > 0
+
+    assert [cached(key) for key in ("ours", "theirs", "ours")] == [False, False, True]
+
+
+def test_a_foreign_web_page_cannot_post(tiny_server):
+    for origin, status in ((tiny_server.url, 200), ("https://page.example", 403)):
+        assert fetch(tiny_server, "/generate", {"input_ids": [5]}, {"Origin": origin})[0] == status
 
 
 def test_the_info_routes(chat_server, client, small_model):
