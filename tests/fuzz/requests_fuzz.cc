@@ -69,7 +69,8 @@ void fuzz(std::string_view input) {
   static std::array<Site, 2> sites = {Site("hermes"), Site("deepseekv32")};
   Routes& routes = sites[take_choice(input, sites.size())].routes;
   const char* path = kPaths[take_choice(input, kPaths.size())];
-  HttpAnswer answer = routes.handle({"POST", path, "", std::string(input)}, [] {});
+  HttpAnswer answer =
+      routes.handle({.method = "POST", .path = path, .body = std::string(input)}, [] {});
 
   if (const auto* pending = std::get_if<std::unique_ptr<PendingResponse>>(&answer)) {
     std::string events;
