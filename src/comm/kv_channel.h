@@ -1,5 +1,7 @@
 #pragma once
 
+#include <poll.h>
+
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -10,7 +12,7 @@
 namespace lockstep {
 
 // Whole messages between ranks of different cells, over connections that come and go. What arrives
-// lands in memory of the courier's own, so a late message can overwrite nothing. One thread at a
+// lands in memory of the channel's own, so a late message can overwrite nothing. One thread at a
 // time uses it, but any may call wake().
 class KvChannel {
  public:
@@ -32,12 +34,15 @@ class KvChannel {
   virtual void send(Link link, std::string bytes) = 0;
   virtual void close(Link link) = 0;
 
-  // Returns within a tenth of a second, or sooner if there is an event or a wake().
+  // What has happened since the last call. It does not block.
   virtual std::vector<Event> receive() = 0;
+  // What to wait on before the next receive(). It becomes ready at an event or a wake().
+  virtual pollfd arm() = 0;
   virtual void wake() = 0;
 };
 
-// `local_address` is numeric, and may be a wildcard.
+// It uses the interface that has `local_address`, which is numeric: every interface for a wildcard,
+// and loopback if it is empty.
 std::unique_ptr<KvChannel> make_ucx_kv_channel(const std::string& local_address);
 
 }  // namespace lockstep

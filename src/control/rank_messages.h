@@ -35,9 +35,10 @@ struct CellSpec {
   std::vector<Injection> injections;
   bool measure_bandwidth = false;
   bool profile = false;
+  std::string ticket_key;  // Random: see PageTicket.
 
   LOCKSTEP_WIRE_FIELDS(epoch, layout, model, dummy_weights, float32, share_gpus, policy, injections,
-                       measure_bandwidth, profile)
+                       measure_bandwidth, profile, ticket_key)
 };
 
 // What each node decides for its own ranks.

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "backend/backend.h"
+#include "base/crypto.h"
 #include "base/soft_limits.h"
 #include "cluster/download_reporter.h"
 #include "cluster/facts.h"
@@ -143,6 +144,7 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   });
   prepared.facts = Model(cell.model).facts();
   cell.layout = resolve_layout(settings, Model(cell.model), default_device());
+  cell.ticket_key = random_bytes(32);
   cell.dummy_weights = flags.dummy_weights;
   cell.float32 = settings.layout.float32;
   cell.share_gpus = settings.layout.share_gpus;

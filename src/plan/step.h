@@ -94,11 +94,10 @@ struct PageClone {
 struct Pull {
   int64_t serial = 0;
   SourceId source;
-  int32_t source_lane = 0;
-  std::vector<int32_t> from;
+  PageTicket from;
   std::vector<PageId> to;
 
-  LOCKSTEP_WIRE_FIELDS(serial, source, source_lane, from, to)
+  LOCKSTEP_WIRE_FIELDS(serial, source, from, to)
 };
 
 // One sequence's work in a step: `length` tokens from `position` on.

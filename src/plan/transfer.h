@@ -7,14 +7,15 @@
 
 #include "base/ids.h"
 #include "base/wire.h"
+#include "plan/page_ticket.h"
 
 // How a decode cell borrows the KV of a prompt from a prefill cell:
 //
 //   decode    Ask           (its ranks pull)    Commit
 //   prefill        Offer ... Offer                      Committed
 //
-// The prefill cell's ranks answer any read, without knowing who holds a page. So what was read
-// counts only once Committed has said that the lease held throughout.
+// Each offer is a ticket for some pages. What was read counts only once Committed has said that the
+// lease held throughout.
 namespace lockstep {
 
 using Ticket = Id<struct TicketTag, int64_t>;    // One lease.
@@ -41,11 +42,10 @@ struct Release {
 
 // The pages that have been computed since the last offer. The final one may be partly filled.
 struct Offer {
-  int32_t lane = 0;
-  std::vector<int32_t> pages;
+  PageTicket ticket;  // The scheduler leaves it unsigned.
   int32_t cached_tokens = 0;
 
-  LOCKSTEP_WIRE_FIELDS(lane, pages, cached_tokens)
+  LOCKSTEP_WIRE_FIELDS(ticket, cached_tokens)
 };
 
 struct Committed {

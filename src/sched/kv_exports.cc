@@ -27,11 +27,13 @@ void KvExports::offer(const Job& job, int32_t positions) {
   Export& loan = exports_.at(ticket);
   loan.computed = positions == job.prompt_length;
   const int64_t end = loan.computed ? ceil_div(positions, page_size_) : positions / page_size_;
-  Offer offer{.lane = lane_, .cached_tokens = job.cached_tokens};
+  PageTicket offered{.lane = lane_};
   for (; loan.next_page < end; ++loan.next_page) {
-    offer.pages.push_back(job.pages[loan.next_page].index);
+    const PageId page = job.pages[loan.next_page];
+    offered.pages.push_back({page.index, page.generation});
+    offered.last_page_tokens = std::min(page_size_, positions - loan.next_page * page_size_);
   }
-  if (!offer.pages.empty()) answer(ticket).body = std::move(offer);
+  if (!offered.pages.empty()) answer(ticket).body = Offer{std::move(offered), job.cached_tokens};
 }
 
 bool KvExports::take_over(const Job& job) {

@@ -24,6 +24,7 @@ Ticket KvImports::open(const Job& job) {
             .admitted_in = job.last_step,
             .tokens = job.planned - job.confirmed,
             .unpulled = {pages + first_page, pages + ceil_div(job.planned, page_size_)}});
+  lease->second.unoffered = std::ssize(lease->second.unpulled);
   send_kv_request(
       lease,
       Ask{{job.tokens.begin(), job.tokens.begin() + job.planned}, job.cache_salt, first_page});
@@ -46,12 +47,13 @@ std::optional<KvImports::Outcome> KvImports::on_answer(SourceId source, Answer a
     return lease.filled() ? close(found, {}) : give_up(found, "it was committed too early");
   }
   auto& offer = std::get<Offer>(answer.body);
-  offer.pages.insert(offer.pages.begin(), lease.offered.pages.begin(), lease.offered.pages.end());
-  if (offer.pages.size() > lease.unpulled.size()) {
-    return give_up(found, "more pages were offered than asked for");
+  lease.unoffered -= std::ssize(offer.ticket.pages);
+  if (offer.ticket.pages.empty() || lease.unoffered < 0) {
+    return give_up(found, "other pages were offered than asked for");
   }
   lease.source = source;
-  lease.offered = std::move(offer);
+  lease.cached_tokens = offer.cached_tokens;
+  lease.offered.push_back(std::move(offer.ticket));
   offered_.push_back(answer.ticket);
   return {};
 }
@@ -59,22 +61,21 @@ std::optional<KvImports::Outcome> KvImports::on_answer(SourceId source, Answer a
 void KvImports::add_pulls(int64_t last_answered, std::vector<Pull>& pulls) {
   for (const Ticket ticket : std::exchange(offered_, {})) {
     const auto found = leases_.find(ticket);
-    if (found == leases_.end() || found->second.offered.pages.empty()) continue;
+    if (found == leases_.end() || found->second.offered.empty()) continue;
     Lease& lease = found->second;
     if (lease.admitted_in > last_answered) {
       offered_.push_back(ticket);
       continue;
     }
-    const auto end = lease.unpulled.begin() + std::ssize(lease.offered.pages);
-    const Pull& pull = pulls.emplace_back(Pull{.serial = next_serial_++,
-                                               .source = lease.source,
-                                               .source_lane = lease.offered.lane,
-                                               .from = std::exchange(lease.offered.pages, {}),
-                                               .to = {lease.unpulled.begin(), end}});
-    lease.unpulled.erase(lease.unpulled.begin(), end);
-    ++lease.open_pulls;
-    for (const PageId page : pull.to) ledger_.hold(page, Hold::kTransfer);
-    pulls_.emplace(pull.serial, OpenPull{ticket, pull.to, ranks_});
+    for (PageTicket& from : std::exchange(lease.offered, {})) {
+      const auto end = lease.unpulled.begin() + std::ssize(from.pages);
+      const Pull& pull = pulls.emplace_back(
+          Pull{next_serial_++, lease.source, std::move(from), {lease.unpulled.begin(), end}});
+      lease.unpulled.erase(lease.unpulled.begin(), end);
+      ++lease.open_pulls;
+      for (const PageId page : pull.to) ledger_.hold(page, Hold::kTransfer);
+      pulls_.emplace(pull.serial, OpenPull{ticket, pull.to, ranks_});
+    }
   }
 }
 
@@ -126,7 +127,7 @@ KvImports::Outcome KvImports::close(Leases::iterator lease, std::optional<Revoke
   } else {
     transferred_tokens_ += lease->second.tokens;
   }
-  Outcome outcome{lease->second.id, std::move(failure), lease->second.offered.cached_tokens};
+  Outcome outcome{lease->second.id, std::move(failure), lease->second.cached_tokens};
   leases_.erase(lease);
   return outcome;
 }

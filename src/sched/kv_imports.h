@@ -59,7 +59,9 @@ class KvImports {
     int32_t tokens = 0;
     std::vector<PageId> unpulled;
     SourceId source;
-    Offer offered;  // With the pages that are not being pulled yet.
+    std::vector<PageTicket> offered;  // Not being pulled yet.
+    int64_t unoffered = 0;            // Pages.
+    int32_t cached_tokens = 0;        // On the prefill cell.
     int32_t open_pulls = 0;
 
     bool filled() const { return unpulled.empty() && open_pulls == 0; }

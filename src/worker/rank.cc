@@ -171,15 +171,13 @@ std::string Rank::open_transfers(int32_t pages) {
     fetcher_.emplace(std::move(planes), setup_, injector_);
     return {};
   }
-  const NodeSpec& node = setup_.node;
-  const std::string& address = node.address.empty() ? node.lending_address : node.address;
-  return server_.emplace(std::move(planes), layout().device, address, injector_).card();
+  return server_.emplace(std::move(planes), setup_, injector_).address();
 }
 
 void Rank::launch(const RunStep& step) {
   LOCKSTEP_CHECK(slots_ && step.shape.epoch == setup_.cell.epoch && !full());
   Batch& batch = slots_->begin_step(step.shape, step.delta);
-  if (server_) server_->synchronise();
+  if (server_) server_->begin_step(step.delta);
   mover_->move(step.delta);
   for (const Pull& pull : step.delta.pulls) fetcher_.value().post(pull);
   executor_->launch(step.shape, batch);

@@ -65,7 +65,7 @@ def listening_addresses(pid):
 
 
 @pytest.mark.parametrize(
-    ("role", "name_on_node_0"), [("prefill", "10.77.0.1"), ("prefill", "127.0.1.1")]
+    ("role", "name_on_node_0"), [("prefill", "10.77.0.1"), ("decode", "127.0.1.1")]
 )
 def test_a_cell_listens_only_where_its_command_says(tmp_path, role, name_on_node_0):
     flags = ["--tp", 2, "--dist-init-addr", "head:20000", "--host", "localhost"]

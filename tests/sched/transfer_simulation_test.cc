@@ -147,9 +147,12 @@ class Pair {
     const bool fails = dice_.one_in(60) || restarts_at(pull.source) != restarts_;
     if (errand->moves_bytes && !errand->on_the_wire && !fails) {
       std::vector<uint64_t>& bytes = errand->on_the_wire.emplace();
-      for (const int32_t page : pull.from) {
-        std::ranges::copy(prefill_->device(pull.source_lane).page(page), std::back_inserter(bytes));
+      for (const PageTicket::Page page : pull.from.pages) {
+        std::ranges::copy(prefill_->device(pull.from.lane).page(page.index),
+                          std::back_inserter(bytes));
       }
+      // A prefill rank withholds what follows the prompt.
+      std::fill(bytes.end() - (page_size_ - pull.from.last_page_tokens), bytes.end(), 0);
       return;
     }
     if (errand->on_the_wire) {

@@ -17,6 +17,19 @@ constexpr int32_t kPageSize = 16;
 constexpr int32_t kPages = 40;
 constexpr int64_t kWidth = 1024;  // Of the whole model's keys, and of its values.
 constexpr SourceId kSource{7};
+constexpr const char* kKey = "the cell's key";
+constexpr uint32_t kEpoch = 3;
+constexpr uint32_t kGeneration = 2;  // Of every page.
+
+// As the leader would sign it after `change`.
+PageTicket ticket_for(const std::vector<int32_t>& pages,
+                      const std::function<void(PageTicket&)>& change = {}) {
+  PageTicket ticket{.last_page_tokens = kPageSize};
+  for (const int32_t page : pages) ticket.pages.push_back({page, kGeneration});
+  if (change) change(ticket);
+  ticket.signature = ticket.signature_under(kKey, kEpoch);
+  return ticket;
+}
 
 // One plane of keys and values, in float32, of which it holds some columns.
 struct Holder {
@@ -55,19 +68,19 @@ struct Holder {
 
 // It has a process of its own, as in a cell. UCX 1.13 aborts if one worker of a process reuses a
 // descriptor that another has closed with an event still queued.
-class Lender : Holder {
+class PrefillRank : Holder {
  public:
-  explicit Lender(Range held) : Holder(held) {
+  explicit PrefillRank(Range held) : Holder(held) {
     std::array<int, 2> ends{};
     LOCKSTEP_CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
     line_ = UniqueFd(ends[0]);
-    child_ = test::fork_child([&] { lend(ends[1]); });
+    child_ = test::fork_child([&] { serve(ends[1]); });
     close(ends[1]);
-    card_ = read_all(line_.get(), "the lender");
+    address_ = read_all(line_.get(), "the prefill rank");
   }
-  ~Lender() { stop(); }
+  ~PrefillRank() { stop(); }
 
-  SourceRank rank() const { return {{0}, "127.0.0.1", card_}; }
+  SourceRank rank() const { return {{0}, "127.0.0.1", address_}; }
 
   void stop() {
     if (child_ == 0) return;
@@ -76,33 +89,43 @@ class Lender : Holder {
   }
 
  private:
-  void lend(int line) {
+  void serve(int line) {
     values.clear();
     for (int32_t number = 0; number < kPages; ++number) {
       std::ranges::copy(contents(number), std::back_inserter(values));
     }
     FaultInjector injector{{}, program, progress};
-    const PageServer server(planes(), Device::kCpu, "127.0.0.1", injector);
-    write_all(line, server.card(), "the test");
+    RankSetup setup{{0}, {.epoch = kEpoch, .ticket_key = kKey}, {.address = "127.0.0.1"}};
+    setup.cell.layout.stage_layers = {{0, 1}};
+    setup.cell.layout.limits.page_size = kPageSize;
+    PageServer server(planes(), setup, injector);
+    LaneDelta delta{.appends = {{}}};
+    for (int32_t page = 0; page < kPages; ++page) {
+      delta.appends[0].pages.push_back({page, kGeneration});
+    }
+    server.begin_step(delta);
+    write_all(line, server.address(), "the test");
     shutdown(line, SHUT_WR);
     read_all(line, "the test");  // Until stop().
   }
 
   UniqueFd line_;
   pid_t child_ = 0;
-  std::string card_;
+  std::string address_;
 };
 
-struct Borrower : Holder {
-  Borrower(Range held, std::vector<SourceRank> lane) : Holder(held) {
+struct DecodeRank : Holder {
+  DecodeRank(Range held, std::vector<SourceRank> lane) : Holder(held) {
     fetcher.post(MeetSource{kSource, {std::move(lane)}});
   }
 
   // The failure, if any.
-  std::string pull(const std::vector<int32_t>& from, int32_t lane = 0) {
-    Pull order{.serial = ++serial, .source = kSource, .source_lane = lane, .from = from};
-    for (int32_t page = 0; page < std::ssize(from); ++page) order.to.push_back({page});
-    fetcher.post(order);
+  std::string pull(const std::vector<int32_t>& pages) { return pull_with(ticket_for(pages)); }
+
+  std::string pull_with(const PageTicket& from) {
+    Pull command{.serial = ++serial, .source = kSource, .from = from};
+    for (int32_t page = 0; page < std::ssize(from.pages); ++page) command.to.push_back({page});
+    fetcher.post(command);
     std::vector<PullDone> answers;
     for (pollfd bell = fetcher.interest(); answers.empty(); answers = fetcher.take_answers()) {
       wait_for({&bell, 1}, Milliseconds(1000));
@@ -122,9 +145,9 @@ bool mentions(const std::string& text, const char* part) {
 }
 
 TEST(Transfer, JoinsAndCutsTheHeadsOfOtherRanks) {
-  const Lender left({0, 512});
-  const Lender right({512, kWidth});
-  Borrower middle({256, 896}, {left.rank(), right.rank()});
+  const PrefillRank left({0, 512});
+  const PrefillRank right({512, kWidth});
+  DecodeRank middle({256, 896}, {left.rank(), right.rank()});
   std::vector<int32_t> from(kPages - 1);  // Several pieces from each.
   std::iota(from.rbegin(), from.rend(), 1);
   EXPECT_EQ(middle.pull(from), "");
@@ -135,35 +158,66 @@ TEST(Transfer, JoinsAndCutsTheHeadsOfOtherRanks) {
 }
 
 TEST(Transfer, NamesWhatThePrefillCellLacks) {
-  const Lender left({0, 512});
-  Borrower whole({0, kWidth}, {left.rank()});
+  const PrefillRank left({0, 512});
+  DecodeRank whole({0, kWidth}, {left.rank()});
   EXPECT_PRED2(mentions, whole.pull({1}), "byte 2048 of layers.0.cache");
-  EXPECT_PRED2(mentions, whole.pull({1}, 3), "no lane 3");
+  EXPECT_PRED2(mentions, whole.pull_with({.lane = 3}), "no lane 3");
 }
 
 TEST(Transfer, ABadReadFailsAloneAndTheNextOneReconnects) {
-  const Lender lender({0, kWidth});
-  Borrower borrower({0, kWidth}, {lender.rank()});
+  const PrefillRank prefill({0, kWidth});
+  DecodeRank decode({0, kWidth}, {prefill.rank()});
   for (const int32_t page : {-1, kPages}) {
-    EXPECT_PRED2(mentions, borrower.pull({page}), "could not read from its rank 0 at 127.0.0.1");
+    EXPECT_PRED2(mentions, decode.pull({page}), "could not read from its rank 0 at 127.0.0.1");
   }
-  EXPECT_EQ(borrower.pull({5}), "");
-  EXPECT_TRUE(borrower.page(0) == borrower.contents(5));
+  EXPECT_EQ(decode.pull({5}), "");
+  EXPECT_TRUE(decode.page(0) == decode.contents(5));
 }
 
 TEST(Transfer, NothingIsReadWithoutTheSecretOrFromAServerThatHasGone) {
-  Lender lender({0, kWidth});
-  SourceRank guessed = lender.rank();
-  auto card = wire::decode<PageServerAddress>(guessed.card);
-  card.secret.back() ^= 1;
-  guessed.card = wire::encode(card);
-  Borrower pending({0, kWidth}, {guessed});
-  EXPECT_NE(pending.pull({5}), "");
-  EXPECT_EQ(pending.page(0).front(), -1);
+  PrefillRank prefill({0, kWidth});
+  SourceRank guessed = prefill.rank();
+  auto address = wire::decode<PageServerAddress>(guessed.card);
+  address.secret.back() ^= 1;
+  guessed.card = wire::encode(address);
+  DecodeRank intruder({0, kWidth}, {guessed});
+  EXPECT_NE(intruder.pull({5}), "");
+  EXPECT_EQ(intruder.page(0).front(), -1);
 
-  Borrower late({0, kWidth}, {lender.rank()});
-  lender.stop();
+  DecodeRank late({0, kWidth}, {prefill.rank()});
+  prefill.stop();
   EXPECT_NE(late.pull({5}), "");
+}
+
+TEST(Transfer, NothingIsReadWithoutAValidTicket) {
+  const PrefillRank prefill({0, kWidth});
+  DecodeRank decode({0, kWidth}, {prefill.rank()});
+  const PageTicket good = ticket_for({5}, [](PageTicket& any) { any.last_page_tokens = 3; });
+  std::vector<PageTicket> bad(6, good);
+  bad[0].pages[0].index = 6;
+  bad[1].pages.push_back({6, kGeneration});
+  bad[2].last_page_tokens = kPageSize;
+  bad[3].signature.clear();
+  bad[4].signature = good.signature_under("another key", kEpoch);
+  bad[5].signature = good.signature_under(kKey, kEpoch - 1);
+  // The page has been handed out again since this one was signed.
+  bad.push_back(ticket_for({5}, [](PageTicket& any) { --any.pages[0].generation; }));
+  for (const PageTicket& ticket : bad) {
+    EXPECT_NE(decode.pull_with(ticket), "");
+    EXPECT_EQ(decode.page(0).front(), -1);
+  }
+  EXPECT_EQ(decode.pull_with(good), "");
+}
+
+TEST(Transfer, WhatFollowsThePromptInItsLastPageIsWithheld) {
+  const PrefillRank prefill({0, kWidth});
+  DecodeRank decode({256, 512}, {prefill.rank()});
+  const auto three_tokens = [](PageTicket& ticket) { ticket.last_page_tokens = 3; };
+  EXPECT_EQ(decode.pull_with(ticket_for({9, 5}, three_tokens)), "");
+  EXPECT_TRUE(decode.page(0) == decode.contents(9));
+  std::vector<float> wanted = decode.contents(5);
+  std::fill(wanted.begin() + 3 * 2 * decode.columns.size(), wanted.end(), 0);
+  EXPECT_TRUE(decode.page(1) == wanted);
 }
 
 TEST(Transfer, RanksThatHoldTheSameShareTheWork) {

@@ -27,6 +27,7 @@ class PrefillLinks final : public TransferLinks {
  public:
   PrefillLinks(const CellSpec& cell, Membership& membership, Coordinator& coordinator)
       : timeout_(cell.policy.transfer),
+        ticket_key_(cell.ticket_key),
         membership_(membership),
         coordinator_(coordinator),
         acceptor_(LinkKind::kDecodeCell, membership.credentials) {
@@ -59,7 +60,11 @@ class PrefillLinks final : public TransferLinks {
       const auto found = borrowers_.find(answer.ticket);
       if (found == borrowers_.end()) continue;
       const auto [caller, theirs] = found->second;
-      if (!std::holds_alternative<Offer>(answer.body)) forget(*caller, theirs);
+      if (auto* offer = std::get_if<Offer>(&answer.body)) {
+        offer->ticket.signature = offer->ticket.signature_under(ticket_key_, caller->epoch);
+      } else {
+        forget(*caller, theirs);
+      }
       answer.ticket = theirs;
       tell(*caller, std::move(answer));
     }
@@ -162,6 +167,7 @@ class PrefillLinks final : public TransferLinks {
   }
 
   double timeout_;
+  std::string ticket_key_;
   const Membership& membership_;
   Coordinator& coordinator_;
   Acceptor acceptor_;

@@ -2,7 +2,6 @@
 
 #include <netdb.h>
 #include <netinet/in.h>
-#include <poll.h>
 
 #include <thread>
 #include <tuple>
@@ -124,20 +123,19 @@ class UcxKvChannel final : public KvChannel {
 
   std::vector<Event> receive() override {
     progress();
-    if (events_.empty()) {
-      if (ucp_worker_arm(worker_.get()) == UCS_OK) {
-        pollfd event{.fd = event_fd_, .events = POLLIN};
-        poll(&event, 1, static_cast<int>(comm::WaitBackoff::kLongestSleep.count()));
-      } else {
-        std::this_thread::yield();
-      }
-      progress();
-    }
     std::vector<Event> events = std::exchange(events_, {});
     for (const Event& event : events) {
       if (!event.failure.empty()) close(event.link);
     }
     return events;
+  }
+
+  pollfd arm() override {
+    if (!events_.empty() || ucp_worker_arm(worker_.get()) != UCS_OK) {
+      std::this_thread::yield();
+      wake();
+    }
+    return {.fd = event_fd_, .events = POLLIN};
   }
 
   void wake() override { ucp_worker_signal(worker_.get()); }

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/channel.h"
 #include "base/overloaded.h"
+#include "net/socket.h"
 
 namespace lockstep {
 namespace {
@@ -21,17 +23,17 @@ PageFetcher::PageFetcher(PlaneMap planes, const RankSetup& setup, FaultInjector&
       rank_(setup.rank.value),
       deadline_(from_seconds(setup.cell.policy.transfer)),
       copier_(make_plane_copier(setup.cell.layout.device, planes_.piece_bytes())),
-      channel_(make_ucx_kv_channel("0.0.0.0")),
+      first_channel_(channel_at(setup.node.address.empty() ? "127.0.0.1" : setup.node.address)),
       injector_(injector),
       bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!bell_.valid()) fail_errno("cannot create an event descriptor");
   thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
 }
 
-void PageFetcher::post(SequenceRequest order) {
+void PageFetcher::post(Command command) {
   const std::scoped_lock lock(mutex_);
-  orders_.push_back(std::move(order));
-  channel_->wake();
+  commands_.push_back(std::move(command));
+  first_channel_.wake();
 }
 
 std::vector<PullDone> PageFetcher::take_answers() {
@@ -42,21 +44,30 @@ std::vector<PullDone> PageFetcher::take_answers() {
 }
 
 void PageFetcher::run(const std::stop_token& stop) {
-  const std::stop_callback wake(stop, [this] { channel_->wake(); });
+  const std::stop_callback wake(stop, [this] { first_channel_.wake(); });
   while (!stop.stop_requested()) {
-    for (const KvChannel::Event& event : channel_->receive()) {
-      const auto peer = connected_.find(event.link);
-      if (peer != connected_.end()) on_event(*peer->second, event);
+    // Arming forgets earlier wakes, so it comes before the look at the commands.
+    std::vector<pollfd> interests;
+    for (const auto& [address, channel] : channels_) interests.push_back(channel->arm());
+    if (std::unique_lock lock(mutex_); commands_.empty()) {
+      lock.unlock();
+      wait_for(interests, comm::WaitBackoff::kLongestSleep);
     }
-    std::vector<SequenceRequest> orders;
+    for (const auto& [address, channel] : channels_) {
+      for (const KvChannel::Event& event : channel->receive()) {
+        const auto peer = connected_.find({channel.get(), event.link});
+        if (peer != connected_.end()) on_event(*peer->second, event);
+      }
+    }
+    std::vector<Command> commands;
     {
       const std::scoped_lock lock(mutex_);
-      orders.swap(orders_);
+      commands.swap(commands_);
     }
-    for (SequenceRequest& order : orders) {
+    for (Command& command : commands) {
       std::visit(Overloaded{[&](MeetSource& source) { meet(std::move(source)); },
                             [&](const Pull& pull) { begin(pull); }},
-                 order);
+                 command);
     }
     for (auto& [key, lane] : lanes_) {
       for (Peer& peer : lane.peers) send_reads(peer);
@@ -78,7 +89,7 @@ void PageFetcher::meet(MeetSource source) {
 }
 
 void PageFetcher::begin(const Pull& pull) {
-  int64_t& pieces = pieces_due_[pull.serial];
+  int64_t& pieces = (pulls_[pull.serial] = {pull.from}).pieces_due;
   SourceLane* lane = nullptr;
   try {
     lane = &lane_of(pull);
@@ -87,14 +98,14 @@ void PageFetcher::begin(const Pull& pull) {
   }
   for (const Route& route : lane->routes) {
     std::deque<Piece>& queue = lane->peers[route.holder].unsent;
-    for (size_t i = 0; i < pull.to.size(); ++i) {
+    for (int32_t i = 0; i < std::ssize(pull.to); ++i) {
       const Strip strip = planes_.locate({route.plane, pull.to[i].index, route.columns});
       if (queue.empty() || queue.back().pull != pull.serial ||
           queue.back().bytes + strip.bytes() > kReadBytes) {
         queue.push_back({.pull = pull.serial});
         ++pieces;
       }
-      queue.back().patches.push_back({route.holders_plane, pull.from[i], route.columns});
+      queue.back().patches.push_back({route.holders_plane, i, route.columns});
       queue.back().strips.push_back(strip);
       queue.back().bytes += strip.bytes();
     }
@@ -103,7 +114,7 @@ void PageFetcher::begin(const Pull& pull) {
 }
 
 PageFetcher::SourceLane& PageFetcher::lane_of(const Pull& pull) {
-  const LaneKey key{pull.source, pull.source_lane};
+  const LaneKey key{pull.source, pull.from.lane};
   if (const auto known = lanes_.find(key); known != lanes_.end()) return known->second;
   const auto source = sources_.find(pull.source);
   if (source == sources_.end() || key.second < 0 ||
@@ -115,38 +126,74 @@ PageFetcher::SourceLane& PageFetcher::lane_of(const Pull& pull) {
   for (const SourceRank& rank : source->second.lanes[key.second]) {
     lane.peers.push_back(
         {rank, wire::decode<PageServerAddress>(rank.card), comm::WaitBackoff(deadline_)});
-    holders.push_back(lane.peers.back().card.shares);
+    holders.push_back(lane.peers.back().server.shares);
   }
   lane.routes = find_routes(planes_.shares(), holders, rank_);
   return lanes_.emplace(key, std::move(lane)).first->second;
 }
 
-void PageFetcher::send_reads(Peer& peer) {
-  if (peer.sent.empty()) {
-    peer.patience.reset();
-  } else if (peer.patience.exhausted()) {
-    return drop(peer, fmt::format("no answer in {:g} s (--transfer-timeout)",
-                                  peer.patience.deadline_seconds()));
+KvChannel& PageFetcher::channel_at(const std::string& local_address) {
+  if (!channels_.contains(local_address)) {
+    channels_.emplace(local_address, make_ucx_kv_channel(local_address));
   }
+  return *channels_.at(local_address);
+}
+
+void PageFetcher::connect(Peer& peer) {
+  KvChannel& channel = channel_at(address_facing(peer.source.address));
+  peer.link = channel.connect(peer.source.address, peer.server.port);
+  peer.channel = &channel;
+  peer.handshake.emplace(LinkKind::kPages, Credentials{.join_token = peer.server.secret}, "");
+  peer.ticketed_pull = -1;
+  peer.timeout.reset();
+  connected_[{&channel, peer.link}] = &peer;
+  channel.send(peer.link, "challenge me");
+}
+
+void PageFetcher::send_reads(Peer& peer) {
+  if (peer.channel == nullptr) {
+    try {
+      if (!peer.unsent.empty()) connect(peer);
+    } catch (const Error& error) {
+      drop(peer, error.what());
+    }
+    return;
+  }
+  if (peer.sent.empty() && !peer.handshake) {
+    peer.timeout.reset();
+  } else if (peer.timeout.exhausted()) {
+    return drop(peer, fmt::format("no answer in {:g} s (--transfer-timeout)",
+                                  peer.timeout.deadline_seconds()));
+  }
+  if (peer.handshake) return;
   for (; !peer.unsent.empty() && peer.sent.size() < kReadsInFlight; peer.unsent.pop_front()) {
     Piece& piece = peer.unsent.front();
-    if (!pieces_due_.contains(piece.pull)) continue;
-    if (!peer.link.valid()) {
-      try {
-        peer.link = channel_->connect(peer.who.address, peer.card.port);
-      } catch (const Error& error) {
-        return drop(peer, error.what());
-      }
-      connected_[peer.link] = &peer;
+    const auto pull = pulls_.find(piece.pull);
+    if (pull == pulls_.end()) continue;
+    PageRead read{.serial = next_read_++, .patches = std::move(piece.patches)};
+    if (std::exchange(peer.ticketed_pull, piece.pull) != piece.pull) {
+      read.ticket = pull->second.ticket;
     }
-    const PageRead read{next_read_++, peer.card.secret, std::move(piece.patches)};
-    channel_->send(peer.link, wire::encode(read));
+    peer.channel->send(peer.link, wire::encode(read));
     peer.sent.emplace(read.serial, std::move(piece));
   }
 }
 
+void PageFetcher::continue_handshake(Peer& peer, std::string_view message) {
+  DialerHandshake& handshake = peer.handshake.value();
+  try {
+    if (auto response = handshake.on_message(message)) {
+      peer.channel->send(peer.link, std::move(*response));
+    }
+  } catch (const Error&) {
+    return drop(peer, "what listens there is not that rank");
+  }
+  if (handshake.proven()) peer.handshake.reset();
+}
+
 void PageFetcher::on_event(Peer& peer, const KvChannel::Event& event) {
   if (!event.failure.empty()) return drop(peer, event.failure);
+  if (peer.handshake) return continue_handshake(peer, event.bytes);
   int64_t serial = -1;
   const int64_t bytes = std::ssize(event.bytes) - int64_t{sizeof(serial)};
   if (bytes >= 0) std::memcpy(&serial, &event.bytes[bytes], sizeof(serial));
@@ -154,16 +201,16 @@ void PageFetcher::on_event(Peer& peer, const KvChannel::Event& event) {
   if (found == peer.sent.end() || found->second.bytes != bytes) {
     return drop(peer, "it sent something that was not asked for");
   }
-  peer.patience.reset();
+  peer.timeout.reset();
   const Piece& piece = found->second;
-  if (const auto due = pieces_due_.find(piece.pull); due != pieces_due_.end()) {
+  if (const auto pull = pulls_.find(piece.pull); pull != pulls_.end()) {
     injector_.while_transferring();
     try {
       copier_->write(piece.strips, reinterpret_cast<const std::byte*>(event.bytes.data()));
     } catch (const Error& error) {
       return drop(peer, error.what());
     }
-    if (--due->second == 0) answer(piece.pull, "");
+    if (--pull->second.pieces_due == 0) answer(piece.pull, "");
   }
   peer.sent.erase(found);
 }
@@ -172,15 +219,16 @@ void PageFetcher::on_event(Peer& peer, const KvChannel::Event& event) {
 void PageFetcher::drop(Peer& peer, const std::string& why) {
   const std::string failure =
       fmt::format("rank {} could not read from its rank {} at {} port {}: {}", rank_,
-                  peer.who.rank.value, peer.who.address, peer.card.port, why);
+                  peer.source.rank.value, peer.source.address, peer.server.port, why);
   for (const Piece& piece : std::exchange(peer.unsent, {})) answer(piece.pull, failure);
   for (const auto& [serial, piece] : std::exchange(peer.sent, {})) answer(piece.pull, failure);
-  channel_->close(peer.link);
-  connected_.erase(std::exchange(peer.link, {}));
+  if (peer.channel == nullptr) return;
+  peer.channel->close(peer.link);
+  connected_.erase({std::exchange(peer.channel, nullptr), peer.link});
 }
 
 void PageFetcher::answer(int64_t pull, std::string failure) {
-  if (pieces_due_.erase(pull) == 0) return;
+  if (pulls_.erase(pull) == 0) return;
   const std::scoped_lock lock(mutex_);
   answers_.push_back({pull, std::move(failure)});
   eventfd_write(bell_.get(), 1);

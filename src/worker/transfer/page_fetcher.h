@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <variant>
 #include <vector>
@@ -14,6 +15,7 @@
 #include "comm/common.h"
 #include "comm/kv_channel.h"
 #include "control/rank_messages.h"
+#include "net/handshake.h"
 #include "worker/fault_injector.h"
 #include "worker/transfer/page_messages.h"
 
@@ -23,12 +25,12 @@ namespace lockstep {
 // thread writes them, and never for a pull that it has answered: bytes that come late are dropped.
 class PageFetcher {
  public:
-  using SequenceRequest = std::variant<MeetSource, Pull>;
+  using Command = std::variant<MeetSource, Pull>;
 
-  // `saboteur` outlives it.
+  // `injector` outlives it.
   PageFetcher(PlaneMap planes, const RankSetup& setup, FaultInjector& injector);
 
-  void post(SequenceRequest order);
+  void post(Command command);
   std::vector<PullDone> take_answers();
   pollfd interest() const { return {.fd = bell_.get(), .events = POLLIN}; }
 
@@ -42,10 +44,15 @@ class PageFetcher {
   };
   // A prefill rank that this one has work with, or has had.
   struct Peer {
-    SourceRank who;
-    PageServerAddress card;
-    comm::WaitBackoff patience;
+    SourceRank source;
+    PageServerAddress server;
+    comm::WaitBackoff timeout;
+    // While it is connected:
+    KvChannel* channel = nullptr;
     KvChannel::Link link;
+    std::optional<DialerHandshake> handshake;
+    int64_t ticketed_pull = -1;  // The pull whose ticket it has been shown last.
+
     std::deque<Piece> unsent;
     std::map<int64_t, Piece> sent;  // By the serial of their read.
   };
@@ -53,13 +60,20 @@ class PageFetcher {
     std::vector<Peer> peers;
     std::vector<Route> routes;
   };
+  struct OpenPull {
+    PageTicket ticket;
+    int64_t pieces_due = 0;
+  };
   using LaneKey = std::pair<SourceId, int32_t>;
 
   void run(const std::stop_token& stop);
   void meet(MeetSource source);
   void begin(const Pull& pull);
   SourceLane& lane_of(const Pull& pull);
+  KvChannel& channel_at(const std::string& local_address);
+  void connect(Peer& peer);
   void send_reads(Peer& peer);
+  void continue_handshake(Peer& peer, std::string_view message);
   void on_event(Peer& peer, const KvChannel::Event& event);
   void drop(Peer& peer, const std::string& why);
   void answer(int64_t pull, std::string failure);
@@ -68,18 +82,21 @@ class PageFetcher {
   int32_t rank_;
   Milliseconds deadline_;
   std::unique_ptr<PlaneCopier> copier_;
-  std::unique_ptr<KvChannel> channel_;
+  // By this node's address. UCX listens on every interface that it is given, so each channel has
+  // only one, and another is opened only for a prefill rank that is reached by another.
+  std::map<std::string, std::unique_ptr<KvChannel>> channels_;
+  KvChannel& first_channel_;
   FaultInjector& injector_;
 
   std::map<SourceId, MeetSource> sources_;
   std::map<LaneKey, SourceLane> lanes_;
-  std::map<KvChannel::Link, Peer*> connected_;
-  std::map<int64_t, int64_t> pieces_due_;  // Of each pull not yet answered.
+  std::map<std::pair<KvChannel*, KvChannel::Link>, Peer*> connected_;
+  std::map<int64_t, OpenPull> pulls_;  // By serial, until they are answered.
   int64_t next_read_ = 0;
 
   UniqueFd bell_;
   std::mutex mutex_;  // Guards the next two.
-  std::vector<SequenceRequest> orders_;
+  std::vector<Command> commands_;
   std::vector<PullDone> answers_;
   std::jthread thread_;
 };

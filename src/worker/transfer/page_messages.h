@@ -1,18 +1,22 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "plan/page_ticket.h"
 #include "worker/transfer/plane_map.h"
 
-// What a PageFetcher and a PageServer say to each other.
+// What a PageFetcher and a PageServer say to each other. UCX does not tell a listener that a
+// connection is ready, so the fetcher's first message, of any content, asks for the challenge of
+// the handshake. After that come PageReads and their answers.
 namespace lockstep {
 
-// It reaches a decode cell through the leaders, once that has shown the join token.
+// It reaches a decode cell through the leaders, once those have been through their own handshake.
 struct PageServerAddress {
   uint16_t port = 0;
-  std::string secret;  // New with each process, so no read is answered from another epoch.
+  std::string secret;  // For the handshake. It is random, and new with each process.
   std::vector<PlaneShare> shares;
 
   LOCKSTEP_WIRE_FIELDS(port, secret, shares)
@@ -21,10 +25,10 @@ struct PageServerAddress {
 // The answer is the patches' bytes, end to end, followed by `serial`. A bad one closes the link.
 struct PageRead {
   int64_t serial = 0;
-  std::string secret;
-  std::vector<Patch> patches;
+  std::optional<PageTicket> ticket;  // None repeats the link's previous one.
+  std::vector<Patch> patches;        // The page of each is an index into the ticket's pages.
 
-  LOCKSTEP_WIRE_FIELDS(serial, secret, patches)
+  LOCKSTEP_WIRE_FIELDS(serial, ticket, patches)
 };
 
 }  // namespace lockstep

@@ -40,6 +40,7 @@ class PlaneMap {
   PlaneMap(const Program& program, int32_t page_size, int32_t pages,
            const std::function<void*(BufferId)>& address_of);
 
+  int32_t pages() const { return pages_; }
   const std::vector<PlaneShare>& shares() const { return shares_; }
   // The most that one message carries. Any one patch fits.
   int64_t piece_bytes() const { return piece_bytes_; }
