@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "plan/resumption.h"
-
 namespace lockstep {
 namespace {
 
@@ -15,7 +13,7 @@ constexpr int32_t kTokensToAcquit = 4;
 }  // namespace
 
 void Dispatcher::submit(RequestId id, Request request) {
-  entries_.emplace(id, Entry{std::move(request)});
+  entries_.emplace(id, Entry{ResumableRequest(std::move(request))});
   held_.insert(id);
   const bool solitude = on_trial_.valid() && entries_.at(on_trial_).strikes >= kStrikesForSolitude;
   if (scheduler_ && !solitude) schedule(id);
@@ -55,24 +53,25 @@ void Dispatcher::release_held() {
 
 void Dispatcher::schedule(RequestId id) {
   Entry& entry = entries_.at(id);
+  const Request& request = entry.resumable.request();
   // It may have been accepted before the size of this epoch's cache was known.
-  if (std::ssize(entry.request.prompt) + entry.request.max_tokens > limits_.max_length()) {
+  if (std::ssize(request.prompt) + request.max_tokens > limits_.max_length()) {
     try {
-      check_request(entry.request, limits_);
+      check_request(request, limits_);
     } catch (const Error& error) {
       return end(id, Finish::kFailed, error.what());
     }
   }
   held_.erase(id);
   entry.gained = 0;
-  entry.earlier_retractions = entry.retractions;
-  scheduler_->submit(id, entry.request);
+  entry.resumable.begin_attempt();
+  scheduler_->submit(id, request);
 }
 
 bool Dispatcher::suspend(const std::string& reason, bool requests_suspected, int32_t max_replays) {
   if (!scheduler_) return false;
   earlier_retractions_ += scheduler_->load().retractions;
-  for (RequestUpdate& update : scheduler_->take_updates()) deliver(std::move(update));
+  for (RequestUpdate& update : scheduler_->take_updates()) on_update(std::move(update));
   // With no step in flight, no request was being computed.
   const bool suspected = requests_suspected && scheduler_->steps_in_flight() > 0;
   scheduler_.reset();
@@ -92,11 +91,8 @@ bool Dispatcher::suspend(const std::string& reason, bool requests_suspected, int
                       entry.strikes, reason));
       return true;
     }
-    if (++entry.replays > max_replays) {
-      end(id, Finish::kFailed,
-          fmt::format("this request has been interrupted more than {} times (--max-replays), last "
-                      "by this: {}",
-                      max_replays, reason));
+    if (std::optional<std::string> error = entry.resumable.interrupt(max_replays, reason)) {
+      end(id, Finish::kFailed, std::move(*error));
     }
   }
   return false;
@@ -123,7 +119,7 @@ std::optional<StepPlan> Dispatcher::plan() {
 
 void Dispatcher::deliver_updates() {
   if (!scheduler_) return;
-  for (RequestUpdate& update : scheduler_->take_updates()) deliver(std::move(update));
+  for (RequestUpdate& update : scheduler_->take_updates()) on_update(std::move(update));
   if (!on_trial_.valid() && !held_.empty()) release_held();
 }
 
@@ -134,33 +130,27 @@ LoadStatus Dispatcher::load() const {
   return load;
 }
 
-void Dispatcher::record(Entry& entry, const RequestUpdate& update) {
-  resume_after(update, entry.request);
-  entry.retractions = update.retractions;
+void Dispatcher::on_update(RequestUpdate update) {
+  Entry& entry = entries_.at(update.id);
+  entry.resumable.record(update);
+  if (update.finish) return finish(std::move(update));
   entry.gained += static_cast<int32_t>(update.tokens.size());
-  if (entry.gained < kTokensToAcquit) return;
-  entry.strikes = 0;
-  if (on_trial_ == update.id) on_trial_ = {};
-}
-
-void Dispatcher::end(RequestId id, Finish finish, std::string error) {
-  Entry& entry = entries_.at(id);
-  entry.earlier_retractions = entry.retractions;
-  deliver({.id = id, .finish = finish, .error = std::move(error)});
-}
-
-void Dispatcher::deliver(RequestUpdate update) {
-  const auto entry = entries_.find(update.id);
-  LOCKSTEP_CHECK(entry != entries_.end());
-  update.retractions += entry->second.earlier_retractions;
-  if (update.finish) {
-    entries_.erase(entry);
-    held_.erase(update.id);
+  if (entry.gained >= kTokensToAcquit) {
+    entry.strikes = 0;
     if (on_trial_ == update.id) on_trial_ = {};
-  } else {
-    record(entry->second, update);
   }
   deliver_(std::move(update));
+}
+
+void Dispatcher::end(RequestId id, Finish how, std::string error) {
+  finish(entries_.at(id).resumable.ending(id, how, std::move(error)));
+}
+
+void Dispatcher::finish(RequestUpdate last) {
+  entries_.erase(last.id);
+  held_.erase(last.id);
+  if (on_trial_ == last.id) on_trial_ = {};
+  deliver_(std::move(last));
 }
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "control/rank_messages.h"
+#include "plan/resumable_request.h"
 #include "sched/scheduler.h"
 
 namespace lockstep {
@@ -42,7 +43,7 @@ class Dispatcher {
   std::optional<StepPlan> plan();
   void deliver_updates();
 
-  // Null between epochs. KvExports to other cells end with their epoch, and so go straight to it.
+  // Null between epochs. Leases to other cells end with their epoch, and so go straight to it.
   Scheduler* scheduler() { return scheduler_ ? &*scheduler_ : nullptr; }
   const RequestLimits& limits() const { return limits_; }
 
@@ -55,19 +56,16 @@ class Dispatcher {
 
  private:
   struct Entry {
-    Request request;  // As it is to be submitted next.
-    int32_t replays = 0;
+    ResumableRequest resumable;
     int32_t strikes = 0;
     int32_t gained = 0;  // Tokens, in this epoch.
-    int32_t retractions = 0;
-    int32_t earlier_retractions = 0;
   };
 
   void release_held();
   void schedule(RequestId id);
-  void record(Entry& entry, const RequestUpdate& update);
-  void end(RequestId id, Finish finish, std::string error = {});
-  void deliver(RequestUpdate update);
+  void end(RequestId id, Finish how, std::string error = {});
+  void on_update(RequestUpdate update);
+  void finish(RequestUpdate last);
 
   Deliver deliver_;
   StepObserver observer_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "plan/resumption.h"
 
 namespace lockstep::router {
 namespace {
@@ -30,8 +29,8 @@ RequestRouter::RequestRouter(const std::vector<CellAddress>& cells, const Policy
       troubled_(cells.size()) {}
 
 void RequestRouter::submit(RequestId id, Request request, std::optional<std::string> grammar) {
-  Entry entry{.request = std::move(request), .grammar = std::move(grammar)};
-  if (policy_.by_prefix) entry.prefixes = prefix_hashes(entry.request);
+  Entry entry{ResumableRequest(std::move(request)), std::move(grammar)};
+  if (policy_.by_prefix) entry.prefixes = prefix_hashes(entry.resumable.request());
   entries_.emplace(id, std::move(entry));
   held_.insert(id);
 }
@@ -41,7 +40,7 @@ void RequestRouter::cancel(RequestId id) {
   if (found == entries_.end()) return;
   const Entry& entry = found->second;
   if (entry.cell) actions_.send(*entry.cell, Cancel{entry.ticket});
-  end({.id = id, .finish = Finish::kCancelled, .retractions = entry.retractions});
+  end(id, Finish::kCancelled);
 }
 
 void RequestRouter::flush_cache() {
@@ -52,9 +51,7 @@ void RequestRouter::flush_cache() {
 }
 
 void RequestRouter::close(const std::string& reason) {
-  while (!entries_.empty()) {
-    end({.id = entries_.begin()->first, .finish = Finish::kFailed, .error = reason});
-  }
+  while (!entries_.empty()) end(entries_.begin()->first, Finish::kFailed, reason);
 }
 
 void RequestRouter::on_greeting(int cell, const Greeting& greeting) {
@@ -133,10 +130,10 @@ void RequestRouter::on_update(int cell, Update update) {
     held_.insert(id);
     return;
   }
-  if (entry.resumed) update.cached_tokens = 0;  // The client was told what its prompt had saved.
-  update.retractions += entry.earlier_retractions;
-  if (update.finish) return end(std::move(update));
-  record(entry, update);
+  entry.resumable.record(update);
+  if (update.finish) return finish(std::move(update));
+  if (!std::exchange(entry.admitted, true)) ++admitted_;
+  if (!update.tokens.empty()) release_prefill_cell(entry);
   actions_.deliver(std::move(update));
 }
 
@@ -148,19 +145,12 @@ bool RequestRouter::is_possible(const Entry& entry, const Update& update) const 
   const auto is_sound = [&](const ScoredToken& scored) {
     return is_token(scored.token) && std::ranges::all_of(scored.top, is_token, &TokenValue::token);
   };
-  const Request& request = entry.request;
+  const Request& request = entry.resumable.request();
   const int64_t length = std::ssize(request.prompt);
   return std::ranges::all_of(update.tokens, is_sound) &&
          std::ranges::all_of(update.prompt_scores, is_sound) &&
          std::ssize(request.earlier_output) + std::ssize(update.tokens) <= request.max_tokens &&
          request.score_prompt_from.value_or(length) + std::ssize(update.prompt_scores) <= length;
-}
-
-void RequestRouter::record(Entry& entry, const RequestUpdate& update) {
-  if (!std::exchange(entry.admitted, true)) ++admitted_;
-  resume_after(update, entry.request);
-  if (!update.tokens.empty()) release_prefill_cell(entry);
-  entry.retractions = update.retractions;
 }
 
 std::vector<RequestId> RequestRouter::requests_in(int cell) const {
@@ -192,7 +182,9 @@ void RequestRouter::leave_troubled_cells() {
     troubled_[cell] = false;
     for (const RequestId id : requests_in(cell)) {
       Entry& entry = entries_.at(id);
-      if (entry.replays >= policy_.max_replays || std::exchange(entry.has_fled, true)) continue;
+      if (entry.resumable.interruptions() >= policy_.max_replays ||
+          std::exchange(entry.has_fled, true))
+        continue;
       actions_.send(cell, Cancel{entry.ticket});
       replay(id, "");
     }
@@ -209,9 +201,9 @@ void RequestRouter::place_held() {
     }
     try {
       // It may have been accepted before the sizes of the caches were known.
-      check_request(entry.request, pool_.limits());
+      check_request(entry.resumable.request(), pool_.limits());
     } catch (const Error& error) {
-      end({.id = id, .finish = Finish::kFailed, .error = error.what()});
+      end(id, Finish::kFailed, error.what());
       continue;
     }
     return;  // Every cell is full.
@@ -219,17 +211,16 @@ void RequestRouter::place_held() {
 }
 
 bool RequestRouter::place(RequestId id, Entry& entry) {
-  Request& request = entry.request;
+  const Request& request = entry.resumable.request();
   const int64_t length = std::ssize(request.prompt);
   entry.cell = pool_.choose(true, length + request.max_tokens, entry.prefixes);
   if (!entry.cell) return false;
-  entry.resumed = !request.earlier_output.empty();
+  entry.resumable.begin_attempt();
   // A decode cell computes the last token, and all whose successors are still to be scored.
   const int64_t first_score = request.score_prompt_from.value_or(length);
   const int64_t lent =
       (first_score < length ? first_score : length + std::ssize(request.earlier_output)) - 1;
   if (lent > 0) entry.prefill_cell = pool_.choose(false, lent + 1, entry.prefixes);
-  request.kv_source = entry.prefill_cell ? pool_[*entry.prefill_cell].bootstrap_address() : "";
   for (const std::optional<int> cell : {entry.cell, entry.prefill_cell}) {
     if (!cell) continue;
     ++pool_[*cell].open;
@@ -237,7 +228,10 @@ bool RequestRouter::place(RequestId id, Entry& entry) {
   }
   entry.ticket = {next_ticket_.value++};
   by_ticket_.emplace(entry.ticket, id);
-  actions_.send(*entry.cell, Submit{entry.ticket, request, entry.grammar});
+  Submit submit{entry.ticket, request, entry.grammar};
+  submit.request.kv_source =
+      entry.prefill_cell ? pool_[*entry.prefill_cell].bootstrap_address() : "";
+  actions_.send(*entry.cell, std::move(submit));
   return true;
 }
 
@@ -253,7 +247,6 @@ void RequestRouter::take_back(Entry& entry) {
   release_prefill_cell(entry);
   by_ticket_.erase(entry.ticket);
   if (std::exchange(entry.admitted, false)) --admitted_;
-  entry.earlier_retractions = entry.retractions;
 }
 
 void RequestRouter::replay(RequestId id, const std::string& reason) {
@@ -261,19 +254,20 @@ void RequestRouter::replay(RequestId id, const std::string& reason) {
   ++pool_[*entry.cell].moved;
   take_back(entry);
   held_.insert(id);
-  if (++entry.replays <= policy_.max_replays) return;
-  end({.id = id,
-       .finish = Finish::kFailed,
-       .error = fmt::format(
-           "this request has been interrupted more than {} times (--max-replays), last by this: {}",
-           policy_.max_replays, reason)});
+  if (std::optional<std::string> error = entry.resumable.interrupt(policy_.max_replays, reason)) {
+    end(id, Finish::kFailed, std::move(*error));
+  }
 }
 
-void RequestRouter::end(RequestUpdate update) {
-  take_back(entries_.at(update.id));
-  entries_.erase(update.id);
-  held_.erase(update.id);
-  actions_.deliver(std::move(update));
+void RequestRouter::end(RequestId id, Finish how, std::string error) {
+  finish(entries_.at(id).resumable.ending(id, how, std::move(error)));
+}
+
+void RequestRouter::finish(RequestUpdate last) {
+  take_back(entries_.at(last.id));
+  entries_.erase(last.id);
+  held_.erase(last.id);
+  actions_.deliver(std::move(last));
 }
 
 }  // namespace lockstep::router

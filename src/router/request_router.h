@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "plan/resumable_request.h"
 #include "router/cell_pool.h"
 
 namespace lockstep::router {
@@ -50,7 +51,7 @@ class RequestRouter {
 
  private:
   struct Entry {
-    Request request;
+    ResumableRequest resumable;
     std::optional<std::string> grammar;
     std::vector<uint64_t> prefixes;
     // Where it is now, unless it is held.
@@ -58,17 +59,11 @@ class RequestRouter {
     std::optional<int> cell;
     std::optional<int> prefill_cell;  // Until its prompt is computed.
     bool admitted = false;
-    bool resumed = false;
-
-    int32_t replays = 0;
     bool has_fled = false;
-    int32_t retractions = 0;
-    int32_t earlier_retractions = 0;  // In other cells.
   };
 
   void on_update(int cell, Update update);
   bool is_possible(const Entry& entry, const Update& update) const;
-  void record(Entry& entry, const RequestUpdate& update);
   std::vector<RequestId> requests_in(int cell) const;
   void announce_prefill_cells();
   void leave_troubled_cells();
@@ -77,7 +72,8 @@ class RequestRouter {
   void release_prefill_cell(Entry& entry);
   void take_back(Entry& entry);
   void replay(RequestId id, const std::string& reason);
-  void end(RequestUpdate update);
+  void end(RequestId id, Finish how, std::string error = {});
+  void finish(RequestUpdate last);
 
   Policy policy_;
   Actions& actions_;
