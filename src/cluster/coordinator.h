@@ -66,8 +66,8 @@ class Coordinator {
   Scheduler* scheduler_of(uint32_t epoch);
   // Both throw an error that says why not. The second is for a cell that is serving.
   void check_serving(uint32_t epoch) const;
-  void check_loan(const Ask& ask) const;
-  std::vector<std::vector<SourceRank>> page_sources() const;  // By lane.
+  void check_export(const OpenLease& ask) const;
+  std::vector<std::vector<KvSourceRank>> page_sources() const;  // By lane.
   void tell_ranks(const RankCommand& command);
 
   // Stops once no request is left, or after `seconds`.

@@ -14,14 +14,14 @@ void Coordinator::check_serving(uint32_t epoch) const {
        epoch == cell_.epoch ? name_of(state()) : "restarting");
 }
 
-void Coordinator::check_loan(const Ask& ask) const {
+void Coordinator::check_export(const OpenLease& ask) const {
   if (drain_deadline_) fail(ErrorKind::kPeer, "the prefill cell is draining");
   check_request(KvExports::request_for(ask), dispatcher_.limits());
 }
 
-std::vector<std::vector<SourceRank>> Coordinator::page_sources() const {
+std::vector<std::vector<KvSourceRank>> Coordinator::page_sources() const {
   const Layout& layout = cell_.layout;
-  std::vector<std::vector<SourceRank>> lanes(layout.lanes);
+  std::vector<std::vector<KvSourceRank>> lanes(layout.lanes);
   for (RankId rank{0}; rank.value < layout.world_size(); ++rank.value) {
     lanes[layout.place_of(rank).lane].push_back(
         {rank, rank_table_.node_of(rank).address, startup_.value().card(rank)});

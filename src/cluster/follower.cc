@@ -25,7 +25,8 @@ class Follower {
   explicit Follower(Membership membership) : membership_(std::move(membership)) {}
 
   void run() {
-    while (join(terms_.rejoin_ticket.empty() ? membership_.join_seconds : terms_.policy.rejoin)) {
+    while (
+        join(welcome_.rejoin_ticket.empty() ? membership_.join_seconds : welcome_.policy.rejoin)) {
       if (failure_) throw Error(failure_->kind, failure_->message);
       if (!follow()) return;
       leader_.reset();
@@ -41,7 +42,7 @@ class Follower {
   // False if a signal comes first.
   bool join(double limit) {
     const std::string address = membership_.leader.value().text();
-    const bool again = !terms_.rejoin_ticket.empty();
+    const bool again = !welcome_.rejoin_ticket.empty();
     const Clock::time_point start = Clock::now();
     Clock::time_point last_notice;
     DownloadWatch watch;
@@ -76,7 +77,7 @@ class Follower {
     const Hello hello{.node = membership_.node,
                       .host = membership_.info.host,
                       .build = membership_.build,
-                      .rejoin_ticket = terms_.rejoin_ticket,
+                      .rejoin_ticket = welcome_.rejoin_ticket,
                       .cannot_start = failure_.has_value()};
     NodeCommand answer;
     try {
@@ -95,9 +96,9 @@ class Follower {
     }
     auto* welcome = std::get_if<Welcome>(&answer);
     if (welcome == nullptr) return "it has not welcomed this node";
-    terms_ = std::move(*welcome);
+    welcome_ = std::move(*welcome);
     try {
-      if (!failure_) membership_.settle_at(terms_.layout, local_address(leader_->fd()));
+      if (!failure_) membership_.settle_at(welcome_.layout, local_address(leader_->fd()));
     } catch (const Error& error) {
       failure_ = {error.kind(), error.what()};
     }
@@ -140,7 +141,7 @@ class Follower {
   // False once the cell has stopped.
   bool obey(Supervisor& supervisor) {
     while (const auto message = leader_->receive()) {
-      if (pulse_due_ && silence_ > terms_.policy.stall) log::info("node 0 is heard again");
+      if (pulse_due_ && silence_ > welcome_.policy.stall) log::info("node 0 is heard again");
       silence_ = 0;
       const auto command = wire::decode<NodeCommand>(*message);
       supervisor.send(command);
@@ -165,7 +166,7 @@ class Follower {
   // False once the leader, if it lives, has long given this node up. A link that has come back
   // may carry one direction seconds before the other, so this end must not be the first to go.
   bool bear_silence(double seconds) {
-    const FailurePolicy& policy = terms_.policy;
+    const FailurePolicy& policy = welcome_.policy;
     const double before = std::exchange(silence_, silence_ + seconds);
     if (pulse_due_ && before <= policy.stall && silence_ > policy.stall) {
       log::error("node_unreachable: node 0 ({}) sent nothing for {:g} s",
@@ -178,7 +179,7 @@ class Follower {
   Membership membership_;
   std::optional<Fault> failure_;  // Why this node cannot take part.
   std::optional<Channel> leader_;
-  Welcome terms_;
+  Welcome welcome_;
   std::optional<DownloadStatus> leaders_download_;  // If that was the answer to the last call.
   double silence_ = 0;                              // Seconds since the leader was heard.
   bool pulse_due_ = false;  // From the first pulse or the launch on, silence is a fault.

@@ -45,13 +45,13 @@ struct CellSpec {
 struct NodeSpec {
   std::string model_folder;
   std::string address;  // By which other nodes reach this one; empty if there are none.
-  std::string
-      lending_address;  // Where a prefill cell without `address` listens; may be a wildcard.
+  // Where the ranks of a prefill cell listen if `address` is empty. It may be a wildcard.
+  std::string page_server_address;
   int32_t threads = 0;  // For each CPU rank; 0 shares out the cores.
   int32_t first_gpu = 0;
   log::Level log_level = log::Level::kInfo;
 
-  LOCKSTEP_WIRE_FIELDS(model_folder, address, lending_address, threads, first_gpu, log_level)
+  LOCKSTEP_WIRE_FIELDS(model_folder, address, page_server_address, threads, first_gpu, log_level)
 };
 
 // A rank's first message. It begins Phase::kVerify.
@@ -81,7 +81,7 @@ struct RunStep {
 };
 
 // A rank of a prefill cell.
-struct SourceRank {
+struct KvSourceRank {
   RankId rank;
   std::string address;  // Numeric.
   std::string card;     // From its PageServer.
@@ -90,14 +90,14 @@ struct SourceRank {
 };
 
 // Comes before any Pull from that source. With no lanes, it ends the source and its pulls.
-struct MeetSource {
-  SourceId source;
-  std::vector<std::vector<SourceRank>> lanes;
+struct SetKvSource {
+  KvSourceId source;
+  std::vector<std::vector<KvSourceRank>> lanes;
 
   LOCKSTEP_WIRE_FIELDS(source, lanes)
 };
 
-using RankCommand = std::variant<RankSetup, BeginPhase, RunStep, MeetSource>;
+using RankCommand = std::variant<RankSetup, BeginPhase, RunStep, SetKvSource>;
 
 // A rank's device, as it stands before or after the weights are loaded.
 struct DeviceReport {

@@ -16,7 +16,7 @@ namespace lockstep {
 struct PrefillCellInfo {
   CellIdentity identity;
   // An empty address stands for the one that the connection was made to.
-  std::vector<std::vector<SourceRank>> lanes;
+  std::vector<std::vector<KvSourceRank>> lanes;
 
   LOCKSTEP_WIRE_FIELDS(identity, lanes)
 };
@@ -26,6 +26,6 @@ struct Ping {
 };
 
 using ToPrefill = std::variant<Ping, KvRequest>;
-using ToDecode = std::variant<Shutdown, PrefillCellInfo, Ping, Answer>;
+using ToDecode = std::variant<Shutdown, PrefillCellInfo, Ping, KvReply>;
 
 }  // namespace lockstep

@@ -22,7 +22,7 @@ using preflight::named;
 
 constexpr double kLongestStepSeconds = 60;
 
-Meeting::PrefillCellInfo terms_of(const Invocation& invocation) {
+Meeting::Options meeting_options(const Invocation& invocation) {
   const Settings& settings = invocation.settings;
   const Membership membership = membership_of(invocation);
   return {
@@ -36,16 +36,16 @@ Meeting::PrefillCellInfo terms_of(const Invocation& invocation) {
 }
 
 // Unlike serve, it takes GPUs that this build cannot use too: another engine may.
-Member examine_this_node(const Settings& settings, const Meeting::PrefillCellInfo& terms) {
-  Member own{.node = terms.node, .machine = preflight::read_machine(settings.node.system_root)};
+Member examine_this_node(const Settings& settings, const Meeting::Options& options) {
+  Member own{.node = options.node, .machine = preflight::read_machine(settings.node.system_root)};
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   const bool hidden = visible != nullptr && (visible[0] == '\0' || visible[0] == '-');
   const std::optional<Device> device = settings.layout.device;
   own.job.gpus = own.machine.simulated ||
                  (device ? *device == Device::kCuda : own.machine.shows_gpus && !hidden);
   own.cuda_build = built_with_cuda();
-  own.job.nodes = terms.nodes;
-  preflight::probe_drivers(own.machine, own.job.gpus, terms.step_limit);
+  own.job.nodes = options.nodes;
+  preflight::probe_drivers(own.machine, own.job.gpus, options.step_limit);
   own.job.local_ranks = std::max(1, static_cast<int32_t>(own.machine.gpus.items.size()));
   return own;
 }
@@ -110,15 +110,15 @@ void check_links(Meeting& meeting, bool reachable, Report& report) {
 }
 
 Report examine(const Invocation& invocation) {
-  Meeting meeting(terms_of(invocation));
-  Member own = examine_this_node(invocation.settings, meeting.terms());
+  Meeting meeting(meeting_options(invocation));
+  Member own = examine_this_node(invocation.settings, meeting.options());
   meeting.join();
   own.job.address = meeting.address();
   Report report;
   check_nodes(meeting, own, report);
   check_links(meeting, check_reach(meeting, report), report);
   for (const Finding& trouble : meeting.troubles()) report.add(named("members", trouble));
-  if (meeting.troubles().empty() && meeting.terms().nodes > 1) {
+  if (meeting.troubles().empty() && meeting.options().nodes > 1) {
     report.add(named("members", preflight::passed("every node took part to the end")));
   }
   return report;

@@ -49,13 +49,13 @@ class Round {
     };
     for (const int side : {0, 1}) {
       const LinkEnd end = side == 0 ? link.from : link.to;
-      if (end.node != meeting_.terms().node) continue;
+      if (end.node != meeting_.options().node) continue;
       // The transport explains a stall better than a killed process can, so it gives up first.
       ProbeSetup setup{.side = side,
                        .same_node = link.within_node(),
                        .same_gpu = on_gpus && uuid_of(link.from) == uuid_of(link.to),
                        .address = meeting_.address(),
-                       .deadline = meeting_.terms().step_limit / 2};
+                       .deadline = meeting_.options().step_limit / 2};
       if (on_gpus) setup.gpu = end.index;
       children_.try_emplace(end, on_gpus ? "NCCL" : "UCX",
                             [&](Child::Parent& parent) { probe_link(setup, parent); });
@@ -69,7 +69,7 @@ class Round {
     for (auto& [end, child] : children_) {
       own.resize(end.index + 1);
       try {
-        own.back().value = child.receive(meeting_.terms().step_limit, start);
+        own.back().value = child.receive(meeting_.options().step_limit, start);
       } catch (const Error& error) {
         own.back().error = error.what();
       }

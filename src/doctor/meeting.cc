@@ -45,24 +45,24 @@ double seconds_of(Milliseconds time) {
 
 }  // namespace
 
-Meeting::Meeting(PrefillCellInfo terms) : terms_(std::move(terms)) {
-  if (terms_.nodes == 1 || terms_.node != 0) return;
+Meeting::Meeting(Options options) : options_(std::move(options)) {
+  if (options_.nodes == 1 || options_.node != 0) return;
   try {
-    acceptor_.emplace(LinkKind::kDoctor, terms_.credentials, listen_for_nodes(terms_.leader));
+    acceptor_.emplace(LinkKind::kDoctor, options_.credentials, listen_for_nodes(options_.leader));
   } catch (const Error& error) {
     troubles_.push_back(failed(error.what(), "ss -ltnp shows which process holds the port."));
   }
 }
 
 void Meeting::join() {
-  if (terms_.node != 0) find_leader();
+  if (options_.node != 0) find_leader();
   if (acceptor_) wait_for_followers();
   acceptor_.reset();
 }
 
 std::vector<int> Meeting::missing() const {
   std::vector<int> nodes;
-  for (int node = 1; node < terms_.nodes; ++node) {
+  for (int node = 1; node < options_.nodes; ++node) {
     if (!peers_.contains(node)) nodes.push_back(node);
   }
   return nodes;
@@ -70,8 +70,8 @@ std::vector<int> Meeting::missing() const {
 
 void Meeting::wait_for_followers() {
   const Clock::time_point start = Clock::now();
-  while (arrivals_ < terms_.nodes - 1 && Clock::now() - start < terms_.join_limit) {
-    announce_wait(missing(), "joining " + terms_.leader.text());
+  while (arrivals_ < options_.nodes - 1 && Clock::now() - start < options_.join_limit) {
+    announce_wait(missing(), "joining " + options_.leader.text());
     std::vector<pollfd> interests;
     acceptor_->add_interests(interests);
     wait_for(interests, kPause);
@@ -88,18 +88,19 @@ void Meeting::wait_for_followers() {
       fmt::format("{} did not join in {:.0f} s", counted_list("node", missing()),
                   seconds_since(start)),
       fmt::format("Start each with its own --node-rank, let it reach {}, or raise --dist-timeout.",
-                  terms_.leader.text())));
+                  options_.leader.text())));
 }
 
 void Meeting::admit(AcceptedConnection& connection) {
   const auto hello = wire::decode<Hello>(connection.hello);
   Channel& channel = connection.channel;
   std::string refusal;
-  if (hello.version != terms_.version) {
-    refusal = fmt::format("it runs lockstep {}, and node 0 runs {}", hello.version, terms_.version);
-  } else if (hello.nodes != terms_.nodes) {
-    refusal = fmt::format("it has --nnodes {}, and node 0 has {}", hello.nodes, terms_.nodes);
-  } else if (hello.node < 1 || hello.node >= terms_.nodes || peers_.contains(hello.node)) {
+  if (hello.version != options_.version) {
+    refusal =
+        fmt::format("it runs lockstep {}, and node 0 runs {}", hello.version, options_.version);
+  } else if (hello.nodes != options_.nodes) {
+    refusal = fmt::format("it has --nnodes {}, and node 0 has {}", hello.nodes, options_.nodes);
+  } else if (hello.node < 1 || hello.node >= options_.nodes || peers_.contains(hello.node)) {
     refusal = fmt::format("--node-rank {} is taken", hello.node);
   }
   channel.send(refusal);
@@ -119,7 +120,7 @@ void Meeting::admit(AcceptedConnection& connection) {
 }
 
 void Meeting::find_leader() {
-  const Clock::time_point deadline = Clock::now() + terms_.join_limit;
+  const Clock::time_point deadline = Clock::now() + options_.join_limit;
   std::string reason;
   do {
     try {
@@ -128,28 +129,28 @@ void Meeting::find_leader() {
     } catch (const Error& error) {
       reason = error.what();
       if (error.kind() == ErrorKind::kInput) {
-        fail_input("cannot join node 0 at {}: {}", terms_.leader.text(), reason);
+        fail_input("cannot join node 0 at {}: {}", options_.leader.text(), reason);
       }
     }
-    announce_wait({0}, fmt::format("listening on {} ({})", terms_.leader.text(), reason));
+    announce_wait({0}, fmt::format("listening on {} ({})", options_.leader.text(), reason));
     wait_for({}, kPause);
   } while (Clock::now() < deadline);
   troubles_.push_back(
-      failed(fmt::format("node 0 was not reached at {} in {:g} s: {}", terms_.leader.text(),
-                         seconds_of(terms_.join_limit), reason),
+      failed(fmt::format("node 0 was not reached at {} in {:g} s: {}", options_.leader.text(),
+                         seconds_of(options_.join_limit), reason),
              "Start lockstep doctor there, check the address and the firewall, or raise "
              "--dist-timeout."));
 }
 
 void Meeting::greet_leader(Clock::time_point deadline) {
   const auto left = std::chrono::duration_cast<Milliseconds>(deadline - Clock::now());
-  const Hello hello{terms_.version, terms_.node, terms_.nodes, host_name()};
+  const Hello hello{options_.version, options_.node, options_.nodes, host_name()};
   DialedConnection connection =
-      Dialer({.endpoint = terms_.leader,
+      Dialer({.endpoint = options_.leader,
               .kind = LinkKind::kDoctor,
-              .credentials = terms_.credentials,
+              .credentials = options_.credentials,
               .hello = wire::encode(hello),
-              .connect_limit = std::min(terms_.join_limit, Milliseconds(5000)),
+              .connect_limit = std::min(options_.join_limit, Milliseconds(5000)),
               .limit = left + kNoticeInterval})
           .wait();
   if (!connection.reply.empty()) fail_input("it turned this node away: {}", connection.reply);
@@ -159,12 +160,12 @@ void Meeting::greet_leader(Clock::time_point deadline) {
 
 std::vector<Meeting::Share> Meeting::exchange_bytes(const std::string& own, const std::string& step,
                                                     Check check) {
-  return terms_.node == 0 ? collect(own, step, check) : contribute(own);
+  return options_.node == 0 ? collect(own, step, check) : contribute(own);
 }
 
 std::vector<Meeting::Share> Meeting::collect(const std::string& own, const std::string& step,
                                              Check check) {
-  const Milliseconds limit = terms_.step_limit + kGrace;
+  const Milliseconds limit = options_.step_limit + kGrace;
   const Clock::time_point deadline = Clock::now() + limit;
   Bulletin bulletin{.shares = {{0, own}}};
   // Whether the node is done with, one way or the other.
@@ -207,7 +208,7 @@ std::vector<Meeting::Share> Meeting::contribute(const std::string& own) {
   if (!peers_.empty()) {
     Channel& leader = peers_.at(0);
     leader.send(own);
-    const Milliseconds limit = terms_.step_limit + kGrace;
+    const Milliseconds limit = options_.step_limit + kGrace;
     while (const std::optional<std::string> message = next_message(leader, Clock::now() + limit)) {
       Bulletin bulletin = wire::decode<Bulletin>(*message);
       if (!bulletin.notice.empty()) log::info("{}", bulletin.notice);
@@ -222,7 +223,7 @@ std::vector<Meeting::Share> Meeting::contribute(const std::string& own) {
                "Read that node's own output."));
     peers_.clear();
   }
-  return {{terms_.node, own}};
+  return {{options_.node, own}};
 }
 
 void Meeting::announce_wait(const std::vector<int>& nodes, const std::string& step) {

@@ -18,7 +18,7 @@ namespace lockstep::checkup {
 // silent, is left out and recorded in troubles(), and the rest carry on.
 class Meeting {
  public:
-  struct PrefillCellInfo {
+  struct Options {
     int node = 0;
     int nodes = 1;
     Endpoint leader;  // Unused on one node.
@@ -29,7 +29,7 @@ class Meeting {
   };
 
   // Node 0 takes its port at once.
-  explicit Meeting(PrefillCellInfo terms);
+  explicit Meeting(Options options);
 
   // Throws an input error on a node that node 0 turns away.
   void join();
@@ -48,7 +48,7 @@ class Meeting {
     return values;
   }
 
-  const PrefillCellInfo& terms() const { return terms_; }
+  const Options& options() const { return options_; }
   // By which the others reach this node. Empty if it has met none.
   const std::string& address() const { return address_; }
   // The nodes in the last exchange.
@@ -77,7 +77,7 @@ class Meeting {
   void announce_wait(const std::vector<int>& nodes, const std::string& step);
   std::vector<int> missing() const;
 
-  PrefillCellInfo terms_;
+  Options options_;
   std::optional<Acceptor> acceptor_;  // On node 0, until the others have joined.
   std::map<int, Channel> peers_;      // By node: the followers on node 0, and node 0 on a follower.
   int arrivals_ = 0;                  // Admitted or turned away.

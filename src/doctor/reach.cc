@@ -115,8 +115,8 @@ std::vector<Blockage> find_blockages(Meeting& meeting) {
   const EchoServer server(meeting.address());
   const std::map<int, EchoAddress> servers = meeting.exchange(server.address(), "opening a port");
   // A call has three waits, and all must fit into one step.
-  const Milliseconds limit = std::min(kLongestWait, meeting.terms().step_limit / 3);
-  const int own = meeting.terms().node;
+  const Milliseconds limit = std::min(kLongestWait, meeting.options().step_limit / 3);
+  const int own = meeting.options().node;
   std::map<int, std::optional<Finding>> outcomes;
   {
     std::vector<std::jthread> calls;
@@ -138,18 +138,18 @@ std::vector<Blockage> find_blockages(Meeting& meeting) {
 }
 
 Finding check_leader_name(const Meeting& meeting) {
-  const Meeting::PrefillCellInfo& terms = meeting.terms();
-  if (terms.nodes == 1) return preflight::not_checked("there is only one node");
-  const std::string& name = terms.leader.host;
+  const Meeting::Options& options = meeting.options();
+  if (options.nodes == 1) return preflight::not_checked("there is only one node");
+  const std::string& name = options.leader.host;
   const std::string fix = "Correct /etc/hosts or DNS, or give --dist-init-addr node 0's address.";
   std::vector<std::string> addresses;
   try {
-    const Milliseconds limit = std::min(kLongestWait, terms.step_limit);
+    const Milliseconds limit = std::min(kLongestWait, options.step_limit);
     addresses = preflight::parts_of(
         preflight::run_in_child("the resolver", limit, [&] { return addresses_of(name); }), " ");
   } catch (const Error& error) {
     // Node 0 then listens on every address.
-    return {terms.node == 0 ? preflight::Status::kWarn : preflight::Status::kFail,
+    return {options.node == 0 ? preflight::Status::kWarn : preflight::Status::kFail,
             fmt::format("{} does not resolve: {}", name, error.what()), fix};
   }
   const std::string list = preflight::distinct_list(addresses);

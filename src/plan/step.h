@@ -61,9 +61,9 @@ struct Admission {
   int32_t prompt_length = 0;
   SamplingParams sampling;
   int32_t cached = 0;    // Positions that its first pages hold already.
-  int32_t borrowed = 0;  // Positions after those that pulls will have filled before its first row.
+  int32_t imported = 0;  // Positions after those that pulls will have filled before its first row.
 
-  LOCKSTEP_WIRE_FIELDS(slot, tokens, prompt_length, sampling, cached, borrowed)
+  LOCKSTEP_WIRE_FIELDS(slot, tokens, prompt_length, sampling, cached, imported)
 };
 
 struct PageAppend {
@@ -93,7 +93,7 @@ struct PageClone {
 // and every rank of the lane answers it with a PullDone.
 struct Pull {
   int64_t serial = 0;
-  SourceId source;
+  KvSourceId source;
   PageTicket from;
   std::vector<PageId> to;
 

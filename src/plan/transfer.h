@@ -9,19 +9,19 @@
 #include "base/wire.h"
 #include "plan/page_ticket.h"
 
-// How a decode cell borrows the KV of a prompt from a prefill cell:
+// How a decode cell gets the KV of a prompt from a prefill cell, which holds it under a lease:
 //
-//   decode    Ask           (its ranks pull)    Commit
-//   prefill        Offer ... Offer                      Committed
+//   decode    OpenLease                (its ranks pull)    CommitLease
+//   prefill             PageOffer ... PageOffer                        LeaseCommitted
 //
-// Each offer is a ticket for some pages. What was read counts only once Committed has said that the
-// lease held throughout.
+// Each offer is a ticket for some pages. What was read counts only once LeaseCommitted has said
+// that the lease held throughout.
 namespace lockstep {
 
-using Ticket = Id<struct TicketTag, int64_t>;    // One lease.
-using SourceId = Id<struct SourceTag, int64_t>;  // One connection to a prefill cell.
+using LeaseId = Id<struct LeaseTag, int64_t>;
+using KvSourceId = Id<struct KvSourceTag, int64_t>;  // One connection to a prefill cell.
 
-struct Ask {
+struct OpenLease {
   std::vector<Token> tokens;
   std::string cache_salt;
   int32_t first_page = 0;  // The decode cell has the pages before it.
@@ -29,31 +29,31 @@ struct Ask {
   LOCKSTEP_WIRE_FIELDS(tokens, cache_salt, first_page)
 };
 
-struct Commit {
+struct CommitLease {
   LOCKSTEP_WIRE_FIELDS()
 };
 
 // Gives up the lease. It has no answer.
-struct Release {
+struct ReleaseLease {
   std::string failure;  // Empty if the pages are merely not wanted any more.
 
   LOCKSTEP_WIRE_FIELDS(failure)
 };
 
 // The pages that have been computed since the last offer. The final one may be partly filled.
-struct Offer {
+struct PageOffer {
   PageTicket ticket;  // The scheduler leaves it unsigned.
   int32_t cached_tokens = 0;
 
   LOCKSTEP_WIRE_FIELDS(ticket, cached_tokens)
 };
 
-struct Committed {
+struct LeaseCommitted {
   LOCKSTEP_WIRE_FIELDS()
 };
 
 // The lease has ended, or was never granted. It may come at any time.
-struct Revoked {
+struct LeaseRevoked {
   std::string reason;
   bool fails_request = false;  // The cells can never work together, which must not go unnoticed.
 
@@ -61,17 +61,17 @@ struct Revoked {
 };
 
 struct KvRequest {
-  Ticket ticket;
-  std::variant<Ask, Commit, Release> body;
+  LeaseId lease_id;
+  std::variant<OpenLease, CommitLease, ReleaseLease> body;
 
-  LOCKSTEP_WIRE_FIELDS(ticket, body)
+  LOCKSTEP_WIRE_FIELDS(lease_id, body)
 };
 
-struct Answer {
-  Ticket ticket;
-  std::variant<Offer, Committed, Revoked> body;
+struct KvReply {
+  LeaseId lease_id;
+  std::variant<PageOffer, LeaseCommitted, LeaseRevoked> body;
 
-  LOCKSTEP_WIRE_FIELDS(ticket, body)
+  LOCKSTEP_WIRE_FIELDS(lease_id, body)
 };
 
 struct AddressedKvRequest {

@@ -218,9 +218,9 @@ bool RequestRouter::place(RequestId id, Entry& entry) {
   entry.resumable.begin_attempt();
   // A decode cell computes the last token, and all whose successors are still to be scored.
   const int64_t first_score = request.score_prompt_from.value_or(length);
-  const int64_t lent =
+  const int64_t imported =
       (first_score < length ? first_score : length + std::ssize(request.earlier_output)) - 1;
-  if (lent > 0) entry.prefill_cell = pool_.choose(false, lent + 1, entry.prefixes);
+  if (imported > 0) entry.prefill_cell = pool_.choose(false, imported + 1, entry.prefixes);
   for (const std::optional<int> cell : {entry.cell, entry.prefill_cell}) {
     if (!cell) continue;
     ++pool_[*cell].open;

@@ -34,7 +34,7 @@ struct alignas(64) Job {
   int32_t admitted = 0;   // How many of `tokens` the ranks got on admission.
   int32_t planned = 0;    // Positions that have been computed or are in flight.
   int32_t confirmed = 0;  // Positions that have given finite logits, and so are fit to share.
-  Ticket lease;           // While a prefill cell owes it the positions up to `planned`.
+  LeaseId lease;          // While a prefill cell owes it the positions up to `planned`.
 
   PrefixCache::Pin pin;
   size_t update_index = 0;  // Where its lane may have an update of it.

@@ -22,25 +22,25 @@ class KvExports {
       : ledger_(ledger), cache_(cache), page_size_(page_size), lane_(lane) {}
 
   // Their jobs have ids that no request reaches.
-  static RequestId job_of(Ticket ticket) { return {kFirstId + ticket.value}; }
+  static RequestId job_of(LeaseId lease_id) { return {kFirstId + lease_id.value}; }
   static bool is_export(RequestId id) { return id.value >= kFirstId; }
   // Its one token is thrown away, but shows that the KV is finite.
-  static Request request_for(Ask ask);
+  static Request request_for(OpenLease ask);
 
-  void open(Ticket ticket, const Ask& ask);
-  bool has(Ticket ticket) const { return exports_.contains(ticket); }
+  void open(LeaseId lease_id, const OpenLease& ask);
+  bool has(LeaseId lease_id) const { return exports_.contains(lease_id); }
   // Offers the pages that this many computed positions have filled.
   void offer(const Job& job, int32_t positions);
-  // For any job that gives up its pages. Returns whether a loan has taken them over, with the pin.
+  // For any job that gives up its pages. Returns whether a lease has taken them over, with the pin.
   bool take_over(const Job& job);
-  // For any job that ends. Revokes its loan, unless that has its pages.
+  // For any job that ends. Revokes its lease, unless that has its pages.
   void on_end(RequestId id, const std::string& reason);
 
-  // Both end the loan. The caller then cancels its job, in case that is still there.
-  void commit(Ticket ticket);
-  void release(Ticket ticket, bool failed);
+  // Both end the lease. The caller then cancels its job, in case that is still there.
+  void commit(LeaseId lease_id);
+  void release(LeaseId lease_id, bool failed);
 
-  void move_answers_to(std::vector<Answer>& answers);
+  void move_kv_replies_to(std::vector<KvReply>& replies);
   bool empty() const { return exports_.empty(); }
   void add_load_to(LoadStatus& load) const;
   void add_claims_to(std::vector<PageLedger::Claim>& claims,
@@ -57,15 +57,15 @@ class KvExports {
     PrefixCache::Pin pin;
   };
 
-  static Ticket ticket_of(RequestId id) { return {id.value - kFirstId}; }
-  Answer& answer(Ticket ticket);
+  static LeaseId lease_of(RequestId id) { return {id.value - kFirstId}; }
+  KvReply& reply(LeaseId lease_id);
 
   PageLedger& ledger_;
   PrefixCache& cache_;
   int32_t page_size_;
   int32_t lane_;
-  std::unordered_map<Ticket, Export> exports_;
-  std::vector<Answer> answers_;
+  std::unordered_map<LeaseId, Export> exports_;
+  std::vector<KvReply> replies_;
   int64_t transferred_tokens_ = 0;
   int64_t failures_ = 0;
 };

@@ -12,41 +12,42 @@ KvImports::KvImports(PageLedger& ledger, const Layout& layout, int32_t lane)
     : ledger_(ledger),
       page_size_(layout.limits.page_size),
       ranks_(layout.stages() * layout.lane_width),
-      next_ticket_(int64_t{lane} << kSerialBits) {}
+      next_lease_id_(int64_t{lane} << kSerialBits) {}
 
-Ticket KvImports::open(const Job& job) {
+LeaseId KvImports::open(const Job& job) {
   const int32_t first_page = job.confirmed / page_size_;
   const auto pages = job.pages.begin();
   const auto lease = leases_.emplace_hint(
-      leases_.end(), Ticket{next_ticket_++},
+      leases_.end(), LeaseId{next_lease_id_++},
       Lease{.id = job.id,
             .address = job.kv_source,
             .admitted_in = job.last_step,
             .tokens = job.planned - job.confirmed,
             .unpulled = {pages + first_page, pages + ceil_div(job.planned, page_size_)}});
   lease->second.unoffered = std::ssize(lease->second.unpulled);
-  send_kv_request(
-      lease,
-      Ask{{job.tokens.begin(), job.tokens.begin() + job.planned}, job.cache_salt, first_page});
+  send_kv_request(lease, OpenLease{{job.tokens.begin(), job.tokens.begin() + job.planned},
+                                   job.cache_salt,
+                                   first_page});
   return lease->first;
 }
 
-void KvImports::abandon(Ticket ticket) {
-  const auto lease = leases_.find(ticket);
+void KvImports::abandon(LeaseId lease_id) {
+  const auto lease = leases_.find(lease_id);
   if (lease == leases_.end()) return;
-  send_kv_request(lease, Release{});
+  send_kv_request(lease, ReleaseLease{});
   leases_.erase(lease);
 }
 
-std::optional<KvImports::Outcome> KvImports::on_answer(SourceId source, Answer answer) {
-  const auto found = leases_.find(answer.ticket);
+std::optional<KvImports::Outcome> KvImports::on_kv_reply(KvSourceId source, KvReply reply) {
+  const auto found = leases_.find(reply.lease_id);
   if (found == leases_.end()) return {};
   Lease& lease = found->second;
-  if (auto* revoked = std::get_if<Revoked>(&answer.body)) return close(found, std::move(*revoked));
-  if (std::holds_alternative<Committed>(answer.body)) {
+  if (auto* revoked = std::get_if<LeaseRevoked>(&reply.body))
+    return close(found, std::move(*revoked));
+  if (std::holds_alternative<LeaseCommitted>(reply.body)) {
     return lease.filled() ? close(found, {}) : give_up(found, "it was committed too early");
   }
-  auto& offer = std::get<Offer>(answer.body);
+  auto& offer = std::get<PageOffer>(reply.body);
   lease.unoffered -= std::ssize(offer.ticket.pages);
   if (offer.ticket.pages.empty() || lease.unoffered < 0) {
     return give_up(found, "other pages were offered than asked for");
@@ -54,17 +55,17 @@ std::optional<KvImports::Outcome> KvImports::on_answer(SourceId source, Answer a
   lease.source = source;
   lease.cached_tokens = offer.cached_tokens;
   lease.offered.push_back(std::move(offer.ticket));
-  offered_.push_back(answer.ticket);
+  offered_.push_back(reply.lease_id);
   return {};
 }
 
 void KvImports::add_pulls(int64_t last_answered, std::vector<Pull>& pulls) {
-  for (const Ticket ticket : std::exchange(offered_, {})) {
-    const auto found = leases_.find(ticket);
+  for (const LeaseId lease_id : std::exchange(offered_, {})) {
+    const auto found = leases_.find(lease_id);
     if (found == leases_.end() || found->second.offered.empty()) continue;
     Lease& lease = found->second;
     if (lease.admitted_in > last_answered) {
-      offered_.push_back(ticket);
+      offered_.push_back(lease_id);
       continue;
     }
     for (PageTicket& from : std::exchange(lease.offered, {})) {
@@ -74,7 +75,7 @@ void KvImports::add_pulls(int64_t last_answered, std::vector<Pull>& pulls) {
       lease.unpulled.erase(lease.unpulled.begin(), end);
       ++lease.open_pulls;
       for (const PageId page : pull.to) ledger_.hold(page, Hold::kTransfer);
-      pulls_.emplace(pull.serial, OpenPull{ticket, pull.to, ranks_});
+      pulls_.emplace(pull.serial, OpenPull{lease_id, pull.to, ranks_});
     }
   }
 }
@@ -82,7 +83,7 @@ void KvImports::add_pulls(int64_t last_answered, std::vector<Pull>& pulls) {
 std::optional<KvImports::Outcome> KvImports::on_pull_done(PullDone done) {
   const auto pull = pulls_.find(done.serial);
   if (pull == pulls_.end()) fail(ErrorKind::kPeer, "it answered pull {} out of turn", done.serial);
-  const auto lease = leases_.find(pull->second.ticket);
+  const auto lease = leases_.find(pull->second.lease_id);
   const bool last = --pull->second.answers_due == 0;
   if (last) {
     for (const PageId page : pull->second.pages) ledger_.release(page, Hold::kTransfer);
@@ -91,7 +92,7 @@ std::optional<KvImports::Outcome> KvImports::on_pull_done(PullDone done) {
   if (lease == leases_.end()) return {};
   if (!done.failure.empty()) return give_up(lease, std::move(done.failure));
   if (last) --lease->second.open_pulls;
-  if (lease->second.filled()) send_kv_request(lease, Commit{});
+  if (lease->second.filled()) send_kv_request(lease, CommitLease{});
   return {};
 }
 
@@ -117,11 +118,11 @@ void KvImports::send_kv_request(Leases::iterator lease, decltype(KvRequest::body
 }
 
 KvImports::Outcome KvImports::give_up(Leases::iterator lease, std::string why) {
-  send_kv_request(lease, Release{why});
-  return close(lease, Revoked{std::move(why)});
+  send_kv_request(lease, ReleaseLease{why});
+  return close(lease, LeaseRevoked{std::move(why)});
 }
 
-KvImports::Outcome KvImports::close(Leases::iterator lease, std::optional<Revoked> failure) {
+KvImports::Outcome KvImports::close(Leases::iterator lease, std::optional<LeaseRevoked> failure) {
   if (failure) {
     ++failures_;
   } else {

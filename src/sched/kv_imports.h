@@ -24,20 +24,20 @@ class KvImports {
   // How a lease has ended.
   struct Outcome {
     RequestId id;
-    std::optional<Revoked> failure;
+    std::optional<LeaseRevoked> failure;
     int32_t cached_tokens = 0;  // On the prefill cell.
   };
 
   // `ledger` outlives it.
   KvImports(PageLedger& ledger, const Layout& layout, int32_t lane);
-  static int64_t lane_of(Ticket ticket) { return ticket.value >> kSerialBits; }
+  static int64_t lane_of(LeaseId lease_id) { return lease_id.value >> kSerialBits; }
 
   // Asks for the positions of a job, just admitted, from `confirmed` up to `planned`.
-  Ticket open(const Job& job);
-  // Does nothing if the lease has ended, and no more does on_answer.
-  void abandon(Ticket ticket);
+  LeaseId open(const Job& job);
+  // This and on_kv_reply do nothing if the lease has ended.
+  void abandon(LeaseId lease_id);
 
-  std::optional<Outcome> on_answer(SourceId source, Answer answer);
+  std::optional<Outcome> on_kv_reply(KvSourceId source, KvReply reply);
   // Throws a peer error if there is no such pull.
   std::optional<Outcome> on_pull_done(PullDone done);
 
@@ -58,7 +58,7 @@ class KvImports {
     int64_t admitted_in = 0;
     int32_t tokens = 0;
     std::vector<PageId> unpulled;
-    SourceId source;
+    KvSourceId source;
     std::vector<PageTicket> offered;  // Not being pulled yet.
     int64_t unoffered = 0;            // Pages.
     int32_t cached_tokens = 0;        // On the prefill cell.
@@ -67,23 +67,23 @@ class KvImports {
     bool filled() const { return unpulled.empty() && open_pulls == 0; }
   };
   struct OpenPull {
-    Ticket ticket;
+    LeaseId lease_id;
     std::vector<PageId> pages;
     int32_t answers_due = 0;
   };
-  using Leases = std::map<Ticket, Lease>;
+  using Leases = std::map<LeaseId, Lease>;
 
   void send_kv_request(Leases::iterator lease, decltype(KvRequest::body) body);
   Outcome give_up(Leases::iterator lease, std::string why);
-  Outcome close(Leases::iterator lease, std::optional<Revoked> failure);
+  Outcome close(Leases::iterator lease, std::optional<LeaseRevoked> failure);
 
   PageLedger& ledger_;
   int32_t page_size_;
   int32_t ranks_;
-  int64_t next_ticket_;
+  int64_t next_lease_id_;
   int64_t next_serial_ = 0;
   Leases leases_;
-  std::vector<Ticket> offered_;  // Leases that may have pages to pull.
+  std::vector<LeaseId> offered_;  // Leases that may have pages to pull.
   std::unordered_map<int64_t, OpenPull> pulls_;
   std::vector<AddressedKvRequest> kv_requests_;
   int64_t transferred_tokens_ = 0;

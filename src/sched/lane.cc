@@ -13,7 +13,7 @@ Lane::Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& pref
     : limits_(layout.limits),
       policy_(layout.cache),
       pipelined_(layout.stages() > 1),
-      borrows_(layout.role == CellRole::kDecode),
+      imports_kv_(layout.role == CellRole::kDecode),
       ledger_(pages, policy_.poison),
       cache_(ledger_, prefixes, index, limits_.page_size, layout.host_pages(pages)),
       exports_(ledger_, cache_, limits_.page_size, index),
@@ -136,24 +136,24 @@ void Lane::move_updates_to(std::vector<RequestUpdate>& updates) {
   updates_.clear();
 }
 
-void Lane::lend(Ticket ticket, Ask ask) {
-  exports_.open(ticket, ask);
-  submit(KvExports::job_of(ticket), KvExports::request_for(std::move(ask)));
+void Lane::begin_export(LeaseId lease_id, OpenLease ask) {
+  exports_.open(lease_id, ask);
+  submit(KvExports::job_of(lease_id), KvExports::request_for(std::move(ask)));
 }
 
-bool Lane::end_loan(const KvRequest& kv_request) {
-  if (!exports_.has(kv_request.ticket)) return false;
-  if (const auto* release = std::get_if<Release>(&kv_request.body)) {
-    exports_.release(kv_request.ticket, !release->failure.empty());
+bool Lane::end_export(const KvRequest& kv_request) {
+  if (!exports_.has(kv_request.lease_id)) return false;
+  if (const auto* release = std::get_if<ReleaseLease>(&kv_request.body)) {
+    exports_.release(kv_request.lease_id, !release->failure.empty());
   } else {
-    exports_.commit(kv_request.ticket);
+    exports_.commit(kv_request.lease_id);
   }
-  cancel(KvExports::job_of(kv_request.ticket));
+  cancel(KvExports::job_of(kv_request.lease_id));
   return true;
 }
 
-void Lane::on_answer(SourceId source, Answer answer) {
-  if (auto outcome = imports_.on_answer(source, std::move(answer))) settle(std::move(*outcome));
+void Lane::on_kv_reply(KvSourceId source, KvReply answer) {
+  if (auto outcome = imports_.on_kv_reply(source, std::move(answer))) settle(std::move(*outcome));
 }
 
 void Lane::on_pull_done(PullDone done) {

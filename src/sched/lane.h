@@ -46,10 +46,10 @@ class Lane {
   void move_updates_to(std::vector<RequestUpdate>& updates);
 
   // See Scheduler, for all of these.
-  void lend(Ticket ticket, Ask ask);
-  bool end_loan(const KvRequest& kv_request);  // Whether the loan was here.
-  void move_answers_to(std::vector<Answer>& answers) { exports_.move_answers_to(answers); }
-  void on_answer(SourceId source, Answer answer);
+  void begin_export(LeaseId lease_id, OpenLease ask);
+  bool end_export(const KvRequest& kv_request);  // Whether the lease was here.
+  void move_kv_replies_to(std::vector<KvReply>& answers) { exports_.move_kv_replies_to(answers); }
+  void on_kv_reply(KvSourceId source, KvReply answer);
   void on_pull_done(PullDone done);
   void move_kv_requests_to(std::vector<AddressedKvRequest>& kv_requests) {
     imports_.move_kv_requests_to(kv_requests);
@@ -74,7 +74,7 @@ class Lane {
     LaneRows totals;
     int32_t decodes = 0;
     int32_t edits = 0;                   // An upper bound.
-    std::vector<OwedRow> rows;           // Those with logits, and those of loans.
+    std::vector<OwedRow> rows;           // Those with logits, and those of exports.
     std::vector<PageId> held;            // Under Hold::kStep.
     std::vector<PrefixCache::Pin> pins;  // Of the requests that left those pages, and of tails.
   };
@@ -107,7 +107,7 @@ class Lane {
   Limits limits_;
   CachePolicy policy_;
   bool pipelined_;
-  bool borrows_;
+  bool imports_kv_;
   PageLedger ledger_;
   PrefixCache cache_;
   KvExports exports_;

@@ -116,16 +116,16 @@ void Lane::admit(Job& job, const PrefixCache::Match& match, int32_t& spare) {
   job.admitted = job.length();
   job.pin = cache_.take(match, job.pages);
   job.planned = job.confirmed = job.pin.pages * limits_.page_size;
-  const bool borrows = borrows_ && !job.kv_source.empty();
+  const bool imports = imports_kv_ && !job.kv_source.empty();
   // With its tail too, a repeated prompt is one token short: it reads a few experts, not all.
   const auto tail =
-      spare > 0 && !borrows ? cache_.take_tail(job.pin, job.reusable()) : std::nullopt;
+      spare > 0 && !imports ? cache_.take_tail(job.pin, job.reusable()) : std::nullopt;
   const int32_t cached = job.confirmed + (tail ? tail->tokens : 0);
   if (job.retractions == 0) job.cached_tokens = std::min(cached, job.prompt_length);
-  job.planned = borrows ? static_cast<int32_t>(job.reusable().tokens.size()) : cached;
-  const int32_t borrowed = job.planned - cached;
+  job.planned = imports ? static_cast<int32_t>(job.reusable().tokens.size()) : cached;
+  const int32_t imported = job.planned - cached;
   delta_.admissions.push_back(
-      {job.slot, job.tokens, job.prompt_length, job.sampling, cached, borrowed});
+      {job.slot, job.tokens, job.prompt_length, job.sampling, cached, imported});
   if (!job.pages.empty()) delta_.appends.push_back({job.slot, job.pages});
   update_of(job);  // Even an empty one tells the front that the wait is over.
   grow(job, job.admitted);
@@ -135,7 +135,7 @@ void Lane::admit(Job& job, const PrefixCache::Match& match, int32_t& spare) {
     delta_.clones.push_back({tail->page, job.pages[job.pin.pages]});
   }
   job.last_step = next_step();
-  if (borrowed == 0) return add_chunk(job);
+  if (imported == 0) return add_chunk(job);
   job.lease = imports_.open(job);
 }
 

@@ -118,18 +118,18 @@ std::vector<RequestUpdate> Scheduler::take_updates() {
 }
 
 void Scheduler::on_kv_request(KvRequest kv_request) {
-  if (auto* ask = std::get_if<Ask>(&kv_request.body)) {
+  if (auto* ask = std::get_if<OpenLease>(&kv_request.body)) {
     Lane& lane = lane_for({ask->cache_salt, ask->tokens});
-    return lane.lend(kv_request.ticket, std::move(*ask));
+    return lane.begin_export(kv_request.lease_id, std::move(*ask));
   }
   for (Lane& lane : lanes_) {
-    if (lane.end_loan(kv_request)) return audit_if_idle();
+    if (lane.end_export(kv_request)) return audit_if_idle();
   }
 }
 
-std::vector<Answer> Scheduler::take_answers() {
-  std::vector<Answer> answers;
-  for (Lane& lane : lanes_) lane.move_answers_to(answers);
+std::vector<KvReply> Scheduler::take_kv_replies() {
+  std::vector<KvReply> answers;
+  for (Lane& lane : lanes_) lane.move_kv_replies_to(answers);
   return answers;
 }
 
@@ -139,9 +139,9 @@ std::vector<AddressedKvRequest> Scheduler::take_kv_requests() {
   return kv_requests;
 }
 
-void Scheduler::on_answer(SourceId source, Answer answer) {
-  Lane& lane = lanes_.at(KvImports::lane_of(answer.ticket));
-  lane.on_answer(source, std::move(answer));
+void Scheduler::on_kv_reply(KvSourceId source, KvReply answer) {
+  Lane& lane = lanes_.at(KvImports::lane_of(answer.lease_id));
+  lane.on_kv_reply(source, std::move(answer));
 }
 
 void Scheduler::on_pull_done(int lane, PullDone done) {

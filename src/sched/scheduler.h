@@ -45,13 +45,14 @@ class Scheduler {
   // What happened since the last call: at most one update for each request.
   std::vector<RequestUpdate> take_updates();
 
-  // On a prefill cell. An Ask has a new ticket, and its request has passed check_request.
+  // On a prefill cell. An OpenLease has a new id, and its request has passed check_request.
   void on_kv_request(KvRequest kv_request);
-  std::vector<Answer> take_answers();
+  std::vector<KvReply> take_kv_replies();
 
-  // On a decode cell. Every Ask is answered in the end, if only by a Revoked when its link is lost.
+  // On a decode cell. Every OpenLease is answered in the end, if only by a LeaseRevoked when its
+  // link is lost.
   std::vector<AddressedKvRequest> take_kv_requests();
-  void on_answer(SourceId source, Answer answer);
+  void on_kv_reply(KvSourceId source, KvReply answer);
   void on_pull_done(int lane, PullDone done);  // Throws a peer error if there is no such pull.
 
   int steps_in_flight() const { return static_cast<int>(answers_due_.size()); }

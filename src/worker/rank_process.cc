@@ -81,7 +81,7 @@ class RankLoop {
         Overloaded{[&](RankSetup& setup) { set_up(std::move(setup)); },
                    [&](const BeginPhase& begin) { report(rank_.value().run_phase(begin)); },
                    [&](const RunStep& step) { rank_.value().launch(step); },
-                   [&](MeetSource& source) { rank_.value().fetcher()->post(std::move(source)); }},
+                   [&](SetKvSource& source) { rank_.value().fetcher()->post(std::move(source)); }},
         command);
   }
 

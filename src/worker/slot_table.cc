@@ -117,7 +117,7 @@ void pad(Batch& batch) {
 
 struct SlotTable::Slot {
   explicit Slot(const Admission& admission)
-      : request(admission), edited(admission), cached(admission.cached + admission.borrowed) {}
+      : request(admission), edited(admission), cached(admission.cached + admission.imported) {}
 
   Admission request;
   EditedTokens edited;

@@ -23,8 +23,8 @@ BUGS = {
     ),
     "a restart forgets the tokens already sent": (
         "src/cluster/dispatcher.cc",
-        "resume_after(update, entry.request);",
-        "if (!BUG) resume_after(update, entry.request);",
+        "scheduler_->submit(id, request);",
+        "Request copy = request; if (BUG) copy.earlier_output = {}; scheduler_->submit(id, copy);",
         "wrong token",
     ),
     "start-up sizes the cache by the last rank to load": (

@@ -66,7 +66,7 @@ class Pair {
     if (roll == 7 || roll == 8) cut();
     if (roll == 9 && dice_.one_in(2)) {
       cut();
-      lent_.clear();
+      exported_.clear();
       prefill_.emplace(Layout(prefill_->layout()), dice_, coverage_);
       ++restarts_;
     }
@@ -86,13 +86,13 @@ class Pair {
 
   void collect_messages() {
     for (auto& [source, kv_request] : decode_.scheduler().take_kv_requests()) {
-      if (std::holds_alternative<Ask>(kv_request.body)) asked_.insert(kv_request.ticket);
-      if (!asked_.contains(kv_request.ticket)) continue;
-      if (std::holds_alternative<Release>(kv_request.body)) asked_.erase(kv_request.ticket);
+      if (std::holds_alternative<OpenLease>(kv_request.body)) asked_.insert(kv_request.lease_id);
+      if (!asked_.contains(kv_request.lease_id)) continue;
+      if (std::holds_alternative<ReleaseLease>(kv_request.body)) asked_.erase(kv_request.lease_id);
       if (!is_cut_) to_prefill_.push_back(std::move(kv_request));
     }
-    for (Answer& answer : prefill_->scheduler().take_answers()) {
-      if (!is_cut_) to_decode_.push_back(std::move(answer));
+    for (KvReply& reply : prefill_->scheduler().take_kv_replies()) {
+      if (!is_cut_) to_decode_.push_back(std::move(reply));
     }
   }
 
@@ -104,12 +104,12 @@ class Pair {
 
   // The prefill cell notices a cut first, and reuses pages that the other is still reading.
   void notice_cut() {
-    for (const Ticket ticket : std::exchange(lent_, {})) {
-      prefill_->scheduler().on_kv_request({ticket, Release{"cut"}});
+    for (const LeaseId lease_id : std::exchange(exported_, {})) {
+      prefill_->scheduler().on_kv_request({lease_id, ReleaseLease{"cut"}});
     }
     if (!dice_.one_in(20)) return;
-    for (const Ticket ticket : std::exchange(asked_, {})) {
-      decode_.scheduler().on_answer({link_}, {ticket, Revoked{"cut"}});
+    for (const LeaseId lease_id : std::exchange(asked_, {})) {
+      decode_.scheduler().on_kv_reply({link_}, {lease_id, LeaseRevoked{"cut"}});
       ++coverage_["leases cut"];
     }
     is_cut_ = false;
@@ -119,20 +119,20 @@ class Pair {
   void converse() {
     if (is_cut_) return notice_cut();
     if (!to_decode_.empty() && dice_.one_in(2)) {
-      const Answer answer = wire::decode<Answer>(wire::encode(to_decode_.front()));
+      const KvReply reply = wire::decode<KvReply>(wire::encode(to_decode_.front()));
       to_decode_.pop_front();
-      coverage_["leases revoked"] += std::holds_alternative<Revoked>(answer.body) ? 1 : 0;
-      if (!std::holds_alternative<Offer>(answer.body)) asked_.erase(answer.ticket);
-      decode_.scheduler().on_answer({link_}, answer);
+      coverage_["leases revoked"] += std::holds_alternative<LeaseRevoked>(reply.body) ? 1 : 0;
+      if (!std::holds_alternative<PageOffer>(reply.body)) asked_.erase(reply.lease_id);
+      decode_.scheduler().on_kv_reply({link_}, reply);
     } else if (!to_prefill_.empty()) {
       const KvRequest kv_request = wire::decode<KvRequest>(wire::encode(to_prefill_.front()));
       to_prefill_.pop_front();
-      const auto* ask = std::get_if<Ask>(&kv_request.body);
+      const auto* ask = std::get_if<OpenLease>(&kv_request.body);
       if (ask != nullptr && std::ssize(ask->tokens) >= prefill_->max_length()) {
-        return to_decode_.push_back({kv_request.ticket, Revoked{"too long"}});
+        return to_decode_.push_back({kv_request.lease_id, LeaseRevoked{"too long"}});
       }
-      lent_.insert(kv_request.ticket);
-      coverage_["leases released"] += std::holds_alternative<Release>(kv_request.body) ? 1 : 0;
+      exported_.insert(kv_request.lease_id);
+      coverage_["leases released"] += std::holds_alternative<ReleaseLease>(kv_request.body) ? 1 : 0;
       prefill_->scheduler().on_kv_request(kv_request);
     }
   }
@@ -169,7 +169,7 @@ class Pair {
   }
 
   // How often the prefill cell had restarted when that link was last up.
-  int restarts_at(SourceId link) {
+  int restarts_at(KvSourceId link) {
     if (link.value == link_ && !is_cut_) restarts_by_link_[link] = restarts_;
     return restarts_by_link_.try_emplace(link, -1).first->second;
   }
@@ -183,11 +183,11 @@ class Pair {
 
   int64_t link_ = 0;
   bool is_cut_ = false;
-  std::map<SourceId, int> restarts_by_link_;
-  std::set<Ticket> asked_;  // As each end of the link knows them.
-  std::set<Ticket> lent_;
+  std::map<KvSourceId, int> restarts_by_link_;
+  std::set<LeaseId> asked_;  // As each end of the link knows them.
+  std::set<LeaseId> exported_;
   std::deque<KvRequest> to_prefill_;
-  std::deque<Answer> to_decode_;
+  std::deque<KvReply> to_decode_;
   std::list<Errand> errands_;
 };
 

@@ -16,7 +16,7 @@ namespace {
 constexpr int32_t kPageSize = 16;
 constexpr int32_t kPages = 40;
 constexpr int64_t kWidth = 1024;  // Of the whole model's keys, and of its values.
-constexpr SourceId kSource{7};
+constexpr KvSourceId kSource{7};
 constexpr const char* kKey = "the cell's key";
 constexpr uint32_t kEpoch = 3;
 constexpr uint32_t kGeneration = 2;  // Of every page.
@@ -80,7 +80,7 @@ class PrefillRank : Holder {
   }
   ~PrefillRank() { stop(); }
 
-  SourceRank rank() const { return {{0}, "127.0.0.1", address_}; }
+  KvSourceRank rank() const { return {{0}, "127.0.0.1", address_}; }
 
   void stop() {
     if (child_ == 0) return;
@@ -115,8 +115,8 @@ class PrefillRank : Holder {
 };
 
 struct DecodeRank : Holder {
-  DecodeRank(Range held, std::vector<SourceRank> lane) : Holder(held) {
-    fetcher.post(MeetSource{kSource, {std::move(lane)}});
+  DecodeRank(Range held, std::vector<KvSourceRank> lane) : Holder(held) {
+    fetcher.post(SetKvSource{kSource, {std::move(lane)}});
   }
 
   // The failure, if any.
@@ -176,7 +176,7 @@ TEST(Transfer, ABadReadFailsAloneAndTheNextOneReconnects) {
 
 TEST(Transfer, NothingIsReadWithoutTheSecretOrFromAServerThatHasGone) {
   PrefillRank prefill({0, kWidth});
-  SourceRank guessed = prefill.rank();
+  KvSourceRank guessed = prefill.rank();
   auto address = wire::decode<PageServerAddress>(guessed.card);
   address.secret.back() ^= 1;
   guessed.card = wire::encode(address);

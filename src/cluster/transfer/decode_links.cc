@@ -35,12 +35,12 @@ class DecodeLinks final : public TransferLinks {
     Scheduler* scheduler = coordinator_.scheduler_of(coordinator_.epoch());
     if (scheduler == nullptr) return;
     for (auto& [address, kv_request] : scheduler->take_kv_requests()) {
-      const Ticket ticket = kv_request.ticket;
+      const LeaseId lease_id = kv_request.lease_id;
       try {
         forward(address, std::move(kv_request));
       } catch (const Error& error) {
         warn(address, error.what());
-        scheduler->on_answer({}, {ticket, Revoked{error.what()}});
+        scheduler->on_kv_reply({}, {lease_id, LeaseRevoked{error.what()}});
       }
     }
   }
@@ -54,13 +54,13 @@ class DecodeLinks final : public TransferLinks {
  private:
   struct Source {
     std::string address;
-    SourceId id;
+    KvSourceId id;
     uint32_t epoch = 0;  // Ours.
     Liveness liveness;
     std::unique_ptr<Dialer> dialer;
     std::optional<Channel> channel;  // Once the two cells have been found to fit.
     std::vector<KvRequest> unsent;   // Until then.
-    std::set<Ticket> tickets;
+    std::set<LeaseId> lease_ids;
   };
 
   static void tell(Source& source, const ToPrefill& message) {
@@ -68,15 +68,15 @@ class DecodeLinks final : public TransferLinks {
   }
 
   void forward(const std::string& address, KvRequest kv_request) {
-    if (std::holds_alternative<Ask>(kv_request.body))
-      source_at(address).tickets.insert(kv_request.ticket);
+    if (std::holds_alternative<OpenLease>(kv_request.body))
+      source_at(address).lease_ids.insert(kv_request.lease_id);
     const auto found = sources_.find(address);
     // Its link may have been lost since.
-    if (found == sources_.end() || !found->second.tickets.contains(kv_request.ticket)) return;
+    if (found == sources_.end() || !found->second.lease_ids.contains(kv_request.lease_id)) return;
     Source& source = found->second;
-    if (const auto* release = std::get_if<Release>(&kv_request.body)) {
+    if (const auto* release = std::get_if<ReleaseLease>(&kv_request.body)) {
       if (!release->failure.empty()) warn(address, release->failure);
-      source.tickets.erase(kv_request.ticket);
+      source.lease_ids.erase(kv_request.lease_id);
     }
     if (source.channel) return tell(source, std::move(kv_request));
     source.unsent.push_back(std::move(kv_request));
@@ -114,7 +114,7 @@ class DecodeLinks final : public TransferLinks {
     while (const std::optional<std::string> message = source.channel->receive()) {
       source.liveness.on_heard();
       ToDecode decoded = decode_unless_shutdown(*message);
-      if (auto* answer = std::get_if<Answer>(&decoded)) on_answer(source, std::move(*answer));
+      if (auto* reply = std::get_if<KvReply>(&decoded)) on_kv_reply(source, std::move(*reply));
     }
     if (source.channel->closed()) fail(ErrorKind::kPeer, "it closed its connection");
     source.liveness.pass_time(seconds);
@@ -135,53 +135,53 @@ class DecodeLinks final : public TransferLinks {
     if (!std::holds_alternative<PrefillCellInfo>(reply)) {
       fail(ErrorKind::kPeer, "it has not described itself");
     }
-    auto& terms = std::get<PrefillCellInfo>(reply);
+    auto& info = std::get<PrefillCellInfo>(reply);
     for (const auto traits : {&CellIdentity::model, &CellIdentity::cache}) {
       if (const auto difference =
-              find_difference(terms.identity.*traits, "the prefill cell",
+              find_difference(info.identity.*traits, "the prefill cell",
                               membership_.identity.*traits, "the decode cell")) {
         fail_input("{}; make them the same", difference->text());
       }
     }
     const std::string reached = peer_address(connection.channel.fd());
-    for (std::vector<SourceRank>& lane : terms.lanes) {
-      for (SourceRank& rank : lane) {
+    for (std::vector<KvSourceRank>& lane : info.lanes) {
+      for (KvSourceRank& rank : lane) {
         if (rank.address.empty()) rank.address = reached;
       }
     }
-    coordinator_.tell_ranks(MeetSource{source.id, std::move(terms.lanes)});
+    coordinator_.tell_ranks(SetKvSource{source.id, std::move(info.lanes)});
     source.channel = std::move(connection.channel);
     for (KvRequest& kv_request : std::exchange(source.unsent, {}))
       tell(source, std::move(kv_request));
     log::info("connected to the prefill cell at {}", source.address);
   }
 
-  void on_answer(Source& source, Answer answer) {
-    if (!source.tickets.contains(answer.ticket)) return;
-    if (const auto* revoked = std::get_if<Revoked>(&answer.body)) {
+  void on_kv_reply(Source& source, KvReply reply) {
+    if (!source.lease_ids.contains(reply.lease_id)) return;
+    if (const auto* revoked = std::get_if<LeaseRevoked>(&reply.body)) {
       warn(source.address, "it says: " + revoked->reason);
     }
-    if (!std::holds_alternative<Offer>(answer.body)) source.tickets.erase(answer.ticket);
-    coordinator_.scheduler_of(source.epoch)->on_answer(source.id, std::move(answer));
+    if (!std::holds_alternative<PageOffer>(reply.body)) source.lease_ids.erase(reply.lease_id);
+    coordinator_.scheduler_of(source.epoch)->on_kv_reply(source.id, std::move(reply));
   }
 
   void hang_up(const Source& source, const Error& why) {
     Scheduler* scheduler = coordinator_.scheduler_of(source.epoch);
     if (scheduler == nullptr) return;
-    if (source.channel) coordinator_.tell_ranks(MeetSource{source.id});
+    if (source.channel) coordinator_.tell_ranks(SetKvSource{source.id});
     const bool refused = why.kind() == ErrorKind::kInput;
     const std::string text =
         fmt::format("{} the prefill cell at {}: {}", refused ? "cannot work with" : "parted from",
                     source.address, why.what());
     if (refused) {
       log::write(log::Level::kError, text);
-    } else if (source.tickets.empty()) {
+    } else if (source.lease_ids.empty()) {
       log::write(log::Level::kInfo, text);
     } else {
       warn(source.address, why.what());
     }
-    for (const Ticket ticket : source.tickets) {
-      scheduler->on_answer(source.id, {ticket, Revoked{text, refused}});
+    for (const LeaseId lease_id : source.lease_ids) {
+      scheduler->on_kv_reply(source.id, {lease_id, LeaseRevoked{text, refused}});
     }
   }
 

@@ -35,19 +35,19 @@ class PrefillLinks final : public TransferLinks {
     std::vector<UniqueFd> listeners = listen_on({bound.host}, membership.bootstrap.port,
                                                 "decode cells", "--disaggregation-bootstrap-port");
     bound.port = membership.identity.bootstrap_port = local_port(listeners.front().get());
-    membership.spec.lending_address = bound.host;
+    membership.spec.page_server_address = bound.host;
     acceptor_.set_listeners(std::move(listeners));
     log::info("waiting for decode cells on {}", bound.text());
   }
 
   void receive(double seconds_passed) override {
     for (AcceptedConnection& connection : acceptor_.poll()) greet(connection);
-    callers_.remove_if([&](Caller& caller) {
+    decode_cells_.remove_if([&](DecodeCell& decode_cell) {
       try {
-        serve(caller, seconds_passed);
+        serve(decode_cell, seconds_passed);
         return false;
       } catch (const Error& error) {
-        hang_up(caller, error);
+        hang_up(decode_cell, error);
         return true;
       }
     });
@@ -56,113 +56,115 @@ class PrefillLinks final : public TransferLinks {
   void send() override {
     Scheduler* scheduler = coordinator_.scheduler_of(coordinator_.epoch());
     if (scheduler == nullptr) return;
-    for (Answer& answer : scheduler->take_answers()) {
-      const auto found = borrowers_.find(answer.ticket);
-      if (found == borrowers_.end()) continue;
-      const auto [caller, theirs] = found->second;
-      if (auto* offer = std::get_if<Offer>(&answer.body)) {
-        offer->ticket.signature = offer->ticket.signature_under(ticket_key_, caller->epoch);
+    for (KvReply& reply : scheduler->take_kv_replies()) {
+      const auto found = holders_.find(reply.lease_id);
+      if (found == holders_.end()) continue;
+      const auto [decode_cell, theirs] = found->second;
+      if (auto* offer = std::get_if<PageOffer>(&reply.body)) {
+        offer->ticket.signature = offer->ticket.signature_under(ticket_key_, decode_cell->epoch);
       } else {
-        forget(*caller, theirs);
+        forget(*decode_cell, theirs);
       }
-      answer.ticket = theirs;
-      tell(*caller, std::move(answer));
+      reply.lease_id = theirs;
+      tell(*decode_cell, std::move(reply));
     }
   }
 
   void add_interests(std::vector<pollfd>& interests) const override {
     acceptor_.add_interests(interests);
-    for (const Caller& caller : callers_) interests.push_back(caller.channel.interest());
+    for (const DecodeCell& decode_cell : decode_cells_)
+      interests.push_back(decode_cell.channel.interest());
   }
 
  private:
-  struct Caller {
+  struct DecodeCell {
     Channel channel;
     Liveness liveness;
     std::string host;
     uint32_t epoch = 0;  // Of this cell.
-    // Each decode cell numbers its own tickets, so the scheduler is given others.
-    std::unordered_map<Ticket, Ticket> own_tickets;
+    // Each decode cell numbers its own leases, so the scheduler is given others.
+    std::unordered_map<LeaseId, LeaseId> own_lease_ids;
   };
 
-  static void tell(Caller& caller, const ToDecode& message) {
-    caller.channel.send(wire::encode(message));
+  static void tell(DecodeCell& decode_cell, const ToDecode& message) {
+    decode_cell.channel.send(wire::encode(message));
   }
 
   void greet(AcceptedConnection& connection) {
-    Caller caller{std::move(connection.channel), Liveness(timeout_), "", coordinator_.epoch()};
+    DecodeCell decode_cell{std::move(connection.channel), Liveness(timeout_), "",
+                           coordinator_.epoch()};
     try {
       const auto hello = wire::decode<Hello>(connection.hello);
       if (hello.build != membership_.build) {
         fail_input("the build of lockstep is {} on the prefill cell and {} on the decode cell",
                    membership_.build, hello.build);
       }
-      coordinator_.check_serving(caller.epoch);
-      if (callers_.size() == kMostDecodeCells) {
+      coordinator_.check_serving(decode_cell.epoch);
+      if (decode_cells_.size() == kMostDecodeCells) {
         fail(ErrorKind::kPeer, "the prefill cell has {} decode cells already", kMostDecodeCells);
       }
-      caller.host = hello.host;
+      decode_cell.host = hello.host;
     } catch (const Error& error) {
-      tell(caller, Shutdown{Fault{error.kind(), error.what()}});
+      tell(decode_cell, Shutdown{Fault{error.kind(), error.what()}});
       return log::debug("refused a decode cell: {}", error.what());
     }
-    caller.channel.set_message_limit(kMostRequestBytes);
-    tell(caller, PrefillCellInfo{membership_.identity, coordinator_.page_sources()});
-    log::info("a decode cell on {} has connected", caller.host);
-    callers_.push_back(std::move(caller));
+    decode_cell.channel.set_message_limit(kMostRequestBytes);
+    tell(decode_cell, PrefillCellInfo{membership_.identity, coordinator_.page_sources()});
+    log::info("a decode cell on {} has connected", decode_cell.host);
+    decode_cells_.push_back(std::move(decode_cell));
   }
 
   // Throws to end the connection.
-  void serve(Caller& caller, double seconds) {
-    coordinator_.check_serving(caller.epoch);
-    while (const std::optional<std::string> message = caller.channel.receive()) {
-      caller.liveness.on_heard();
+  void serve(DecodeCell& decode_cell, double seconds) {
+    coordinator_.check_serving(decode_cell.epoch);
+    while (const std::optional<std::string> message = decode_cell.channel.receive()) {
+      decode_cell.liveness.on_heard();
       auto decoded = wire::decode<ToPrefill>(*message);
       if (auto* request = std::get_if<KvRequest>(&decoded)) {
-        on_kv_request(caller, std::move(*request));
+        on_kv_request(decode_cell, std::move(*request));
       }
     }
-    if (caller.channel.closed()) fail(ErrorKind::kPeer, "it closed its connection");
-    caller.liveness.pass_time(seconds);
-    if (caller.liveness.take_turn_to_ping()) tell(caller, Ping{});
+    if (decode_cell.channel.closed()) fail(ErrorKind::kPeer, "it closed its connection");
+    decode_cell.liveness.pass_time(seconds);
+    if (decode_cell.liveness.take_turn_to_ping()) tell(decode_cell, Ping{});
   }
 
-  void on_kv_request(Caller& caller, KvRequest kv_request) {
-    const Ticket theirs = kv_request.ticket;
-    if (const auto* ask = std::get_if<Ask>(&kv_request.body)) {
+  void on_kv_request(DecodeCell& decode_cell, KvRequest kv_request) {
+    const LeaseId theirs = kv_request.lease_id;
+    if (const auto* ask = std::get_if<OpenLease>(&kv_request.body)) {
       try {
-        coordinator_.check_loan(*ask);
+        coordinator_.check_export(*ask);
       } catch (const Error& error) {
-        return tell(caller, Answer{theirs, Revoked{error.what()}});
+        return tell(decode_cell, KvReply{theirs, LeaseRevoked{error.what()}});
       }
-      const Ticket ours{next_ticket_++};
-      if (!caller.own_tickets.emplace(theirs, ours).second) {
-        fail(ErrorKind::kPeer, "it used a ticket twice");
+      const LeaseId ours{next_lease_id_++};
+      if (!decode_cell.own_lease_ids.emplace(theirs, ours).second) {
+        fail(ErrorKind::kPeer, "it used a lease id twice");
       }
-      borrowers_[ours] = {&caller, theirs};
+      holders_[ours] = {&decode_cell, theirs};
     }
     // The lease may have been revoked while this was on its way.
-    const auto found = caller.own_tickets.find(theirs);
-    if (found == caller.own_tickets.end()) return;
-    kv_request.ticket = found->second;
-    if (std::holds_alternative<Release>(kv_request.body)) forget(caller, theirs);
-    coordinator_.scheduler_of(caller.epoch)->on_kv_request(std::move(kv_request));
+    const auto found = decode_cell.own_lease_ids.find(theirs);
+    if (found == decode_cell.own_lease_ids.end()) return;
+    kv_request.lease_id = found->second;
+    if (std::holds_alternative<ReleaseLease>(kv_request.body)) forget(decode_cell, theirs);
+    coordinator_.scheduler_of(decode_cell.epoch)->on_kv_request(std::move(kv_request));
   }
 
-  void forget(Caller& caller, Ticket theirs) {
-    borrowers_.erase(caller.own_tickets.at(theirs));
-    caller.own_tickets.erase(theirs);
+  void forget(DecodeCell& decode_cell, LeaseId theirs) {
+    holders_.erase(decode_cell.own_lease_ids.at(theirs));
+    decode_cell.own_lease_ids.erase(theirs);
   }
 
-  void hang_up(Caller& caller, const Error& why) {
-    tell(caller, Shutdown{Fault{why.kind(), why.what()}});
-    log::write(caller.own_tickets.empty() ? log::Level::kInfo : log::Level::kWarning,
+  void hang_up(DecodeCell& decode_cell, const Error& why) {
+    tell(decode_cell, Shutdown{Fault{why.kind(), why.what()}});
+    log::write(decode_cell.own_lease_ids.empty() ? log::Level::kInfo : log::Level::kWarning,
                fmt::format("parted from the decode cell on {}, with {} transfer(s) open: {}",
-                           caller.host, caller.own_tickets.size(), why.what()));
-    Scheduler* scheduler = coordinator_.scheduler_of(caller.epoch);
-    for (const auto& [theirs, ours] : caller.own_tickets) {
-      borrowers_.erase(ours);
-      if (scheduler != nullptr) scheduler->on_kv_request({ours, Release{why.what()}});
+                           decode_cell.host, decode_cell.own_lease_ids.size(), why.what()));
+    Scheduler* scheduler = coordinator_.scheduler_of(decode_cell.epoch);
+    for (const auto& [theirs, ours] : decode_cell.own_lease_ids) {
+      holders_.erase(ours);
+      if (scheduler != nullptr) scheduler->on_kv_request({ours, ReleaseLease{why.what()}});
     }
   }
 
@@ -171,9 +173,9 @@ class PrefillLinks final : public TransferLinks {
   const Membership& membership_;
   Coordinator& coordinator_;
   Acceptor acceptor_;
-  std::list<Caller> callers_;
-  std::unordered_map<Ticket, std::pair<Caller*, Ticket>> borrowers_;  // By our own ticket.
-  int64_t next_ticket_ = 0;
+  std::list<DecodeCell> decode_cells_;
+  std::unordered_map<LeaseId, std::pair<DecodeCell*, LeaseId>> holders_;  // By our own id.
+  int64_t next_lease_id_ = 0;
 };
 
 }  // namespace

@@ -10,8 +10,9 @@
 
 namespace lockstep {
 
-// A leader's connections to the cells that it exchanges KV with. They carry the scheduler's pleas
-// and answers, and turn a silent or lost cell into the end of its leases. No call blocks.
+// A leader's connections to the cells that it exchanges KV with. They carry the scheduler's
+// KvRequests and KvReplies, and turn a silent or lost cell into the end of its leases. No call
+// blocks.
 class TransferLinks {
  public:
   virtual ~TransferLinks() = default;

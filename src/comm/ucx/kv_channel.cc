@@ -16,7 +16,7 @@ namespace ucx {
 namespace {
 
 constexpr unsigned kMessageKind = 1;
-constexpr Milliseconds kParcelCloseDeadline{1000};
+constexpr Milliseconds kChannelCloseDeadline{1000};
 
 using Address = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
 
@@ -52,10 +52,10 @@ class UcxKvChannel final : public KvChannel {
   ~UcxKvChannel() override {
     listener_.reset();
     while (!endpoints_.empty()) UcxKvChannel::close(endpoints_.begin()->first);
-    for (comm::WaitBackoff patience(kParcelCloseDeadline); unfinished_ > 0;) {
+    for (comm::WaitBackoff backoff(kChannelCloseDeadline); unfinished_ > 0;) {
       if (ucp_worker_progress(worker_.get()) != 0) continue;
       std::this_thread::sleep_for(Milliseconds(1));
-      if (!patience.exhausted()) continue;
+      if (!backoff.exhausted()) continue;
       // UCX asserts if a worker goes before its requests.
       std::ignore = worker_.release();
       std::ignore = context_.release();
@@ -68,7 +68,7 @@ class UcxKvChannel final : public KvChannel {
     const ucp_listener_params_t params{
         .field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
         .sockaddr = {address->ai_addr, address->ai_addrlen},
-        .conn_handler = {on_call, this}};
+        .conn_handler = {on_connection, this}};
     ucp_listener_h listener = nullptr;
     check(ucp_listener_create(worker_.get(), &params, &listener),
           fmt::format("listening for KV transfers on {}", address_));
@@ -93,32 +93,32 @@ class UcxKvChannel final : public KvChannel {
   void send(Link link, std::string bytes) override {
     const auto endpoint = endpoints_.find(link);
     if (endpoint == endpoints_.end()) return;
-    auto parcel = std::make_unique<Parcel>(Parcel{this, std::move(bytes)});
+    auto pending = std::make_unique<PendingRequest>(PendingRequest{this, std::move(bytes)});
     // Eager, since a rendezvous would let the peer at our memory for as long as it likes.
     const ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS |
                                                      UCP_OP_ATTR_FIELD_CALLBACK |
                                                      UCP_OP_ATTR_FIELD_USER_DATA,
                                      .flags = UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_EAGER,
                                      .cb = {.send = on_finished},
-                                     .user_data = parcel.get()};
+                                     .user_data = pending.get()};
     void* request = ucp_am_send_nbx(endpoint->second, kMessageKind, nullptr, 0,
-                                    parcel->bytes.data(), parcel->bytes.size(), &params);
+                                    pending->bytes.data(), pending->bytes.size(), &params);
     if (UCS_PTR_IS_ERR(request)) on_lost(this, endpoint->second, UCS_PTR_STATUS(request));
-    track(request, std::move(parcel));
+    track(request, std::move(pending));
   }
 
   void close(Link link) override {
     const auto endpoint = endpoints_.extract(link);
     if (!endpoint) return;
     links_.erase(endpoint.mapped());
-    auto parcel = std::make_unique<Parcel>(Parcel{this});
+    auto pending = std::make_unique<PendingRequest>(PendingRequest{this});
     const ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS |
                                                      UCP_OP_ATTR_FIELD_CALLBACK |
                                                      UCP_OP_ATTR_FIELD_USER_DATA,
                                      .flags = UCP_EP_CLOSE_FLAG_FORCE,
                                      .cb = {.send = on_finished},
-                                     .user_data = parcel.get()};
-    track(ucp_ep_close_nbx(endpoint.mapped(), &params), std::move(parcel));
+                                     .user_data = pending.get()};
+    track(ucp_ep_close_nbx(endpoint.mapped(), &params), std::move(pending));
   }
 
   std::vector<Event> receive() override {
@@ -142,8 +142,8 @@ class UcxKvChannel final : public KvChannel {
 
  private:
   // What has to live until a request has finished.
-  struct Parcel {
-    UcxKvChannel* courier = nullptr;
+  struct PendingRequest {
+    UcxKvChannel* channel = nullptr;
     std::string bytes;
   };
 
@@ -151,9 +151,9 @@ class UcxKvChannel final : public KvChannel {
     while (events_.empty() && ucp_worker_progress(worker_.get()) != 0) continue;
   }
 
-  void track(void* request, std::unique_ptr<Parcel> parcel) {
+  void track(void* request, std::unique_ptr<PendingRequest> pending) {
     if (!UCS_PTR_IS_PTR(request)) return;
-    std::ignore = parcel.release();  // To on_finished.
+    std::ignore = pending.release();  // To on_finished.
     ++unfinished_;
   }
 
@@ -177,7 +177,7 @@ class UcxKvChannel final : public KvChannel {
   }
 
   // If it cannot be accepted, the caller hears of that.
-  static void on_call(ucp_conn_request_h request, void* self) {
+  static void on_connection(ucp_conn_request_h request, void* self) {
     Link link;
     static_cast<UcxKvChannel*>(self)->open(
         {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = request}, link);
@@ -198,8 +198,8 @@ class UcxKvChannel final : public KvChannel {
   }
 
   static void on_finished(void* request, ucs_status_t, void* data) {
-    const std::unique_ptr<Parcel> parcel(static_cast<Parcel*>(data));
-    --parcel->courier->unfinished_;
+    const std::unique_ptr<PendingRequest> pending(static_cast<PendingRequest*>(data));
+    --pending->channel->unfinished_;
     ucp_request_free(request);
   }
 

@@ -65,7 +65,7 @@ void PageFetcher::run(const std::stop_token& stop) {
       commands.swap(commands_);
     }
     for (Command& command : commands) {
-      std::visit(Overloaded{[&](MeetSource& source) { meet(std::move(source)); },
+      std::visit(Overloaded{[&](SetKvSource& source) { set_source(std::move(source)); },
                             [&](const Pull& pull) { begin(pull); }},
                  command);
     }
@@ -75,8 +75,8 @@ void PageFetcher::run(const std::stop_token& stop) {
   }
 }
 
-void PageFetcher::meet(MeetSource source) {
-  const SourceId id = source.source;
+void PageFetcher::set_source(SetKvSource source) {
+  const KvSourceId id = source.source;
   if (!source.lanes.empty()) {
     sources_.emplace(id, std::move(source));
     return;
@@ -123,7 +123,7 @@ PageFetcher::SourceLane& PageFetcher::lane_of(const Pull& pull) {
   }
   SourceLane lane;
   std::vector<std::vector<PlaneShare>> holders;
-  for (const SourceRank& rank : source->second.lanes[key.second]) {
+  for (const KvSourceRank& rank : source->second.lanes[key.second]) {
     lane.peers.push_back(
         {rank, wire::decode<PageServerAddress>(rank.card), comm::WaitBackoff(deadline_)});
     holders.push_back(lane.peers.back().server.shares);

@@ -25,7 +25,7 @@ namespace lockstep {
 // thread writes them, and never for a pull that it has answered: bytes that come late are dropped.
 class PageFetcher {
  public:
-  using Command = std::variant<MeetSource, Pull>;
+  using Command = std::variant<SetKvSource, Pull>;
 
   // `injector` outlives it.
   PageFetcher(PlaneMap planes, const RankSetup& setup, FaultInjector& injector);
@@ -44,7 +44,7 @@ class PageFetcher {
   };
   // A prefill rank that this one has work with, or has had.
   struct Peer {
-    SourceRank source;
+    KvSourceRank source;
     PageServerAddress server;
     comm::WaitBackoff timeout;
     // While it is connected:
@@ -64,10 +64,10 @@ class PageFetcher {
     PageTicket ticket;
     int64_t pieces_due = 0;
   };
-  using LaneKey = std::pair<SourceId, int32_t>;
+  using LaneKey = std::pair<KvSourceId, int32_t>;
 
   void run(const std::stop_token& stop);
-  void meet(MeetSource source);
+  void set_source(SetKvSource source);
   void begin(const Pull& pull);
   SourceLane& lane_of(const Pull& pull);
   KvChannel& channel_at(const std::string& local_address);
@@ -88,7 +88,7 @@ class PageFetcher {
   KvChannel& first_channel_;
   FaultInjector& injector_;
 
-  std::map<SourceId, MeetSource> sources_;
+  std::map<KvSourceId, SetKvSource> sources_;
   std::map<LaneKey, SourceLane> lanes_;
   std::map<std::pair<KvChannel*, KvChannel::Link>, Peer*> connected_;
   std::map<int64_t, OpenPull> pulls_;  // By serial, until they are answered.

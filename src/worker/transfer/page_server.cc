@@ -23,7 +23,7 @@ PageServer::PageServer(PlaneMap planes, const RankSetup& setup, FaultInjector& i
       epoch_(setup.cell.epoch),
       ticket_key_(setup.cell.ticket_key),
       copier_(make_plane_copier(setup.cell.layout.device, planes_.piece_bytes())),
-      channel_(make_ucx_kv_channel(setup.node.address.empty() ? setup.node.lending_address
+      channel_(make_ucx_kv_channel(setup.node.address.empty() ? setup.node.page_server_address
                                                               : setup.node.address)),
       injector_(injector),
       address_{channel_->listen(), random_bytes(kServerSecretBytes), planes_.shares()},
