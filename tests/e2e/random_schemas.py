@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 KEYS = ["a", "b", "ab", "x"]
-CHARACTERS = 'aab1-x "\\\n한😀'
+CHARACTERS = 'aab1-x "\\\n\f한😀'
 NUMBERS = [0, 1, 2, 3, 6, 10, 12, 100, -1, -12, 0.5, 1.25, 9.99, -0.5, 1e-8, 2**53 + 1]
 TYPES = ["null", "boolean", "string", "integer", "number", "array", "object"]
 ATOMS = ["a", "b", "1", "-", '"', r"\\", r"\n", ".", r"\d", r"\s", r"\S", "[ab]", "[^a]", "[가-힣]"]

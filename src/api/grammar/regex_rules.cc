@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "api/json_writer.h"
+#include "base/json.h"
 #include "text/utf8.h"
 
 namespace lockstep::grammar {
@@ -15,8 +15,7 @@ std::string usual_spelling(char32_t character, Spelling spelling) {
   std::string text;
   append_character(text, character);
   if (spelling == Spelling::kUtf8) return text;
-  std::string quoted;
-  JsonWriter(quoted).value(text);
+  const std::string quoted = dump_json(text);
   return quoted.substr(1, quoted.size() - 2);
 }
 

@@ -3,8 +3,8 @@
 #include <bit>
 
 #include "api/grammar/json/json_rules.h"
-#include "api/json_writer.h"
 #include "base/error.h"
+#include "base/json.h"
 
 namespace lockstep::grammar {
 namespace {
@@ -128,7 +128,7 @@ std::optional<std::vector<std::string>> JsonRules::few_spellings(const AllOf& sc
   auto spellings = pool_.strings(pool_.all_of({values.numbers, any_number_}), kMostUniqueChoices);
   const auto strings = pool_.strings(values.strings, kMostUniqueChoices);
   if (!spellings || !strings) return std::nullopt;
-  for (const std::string& text : *strings) JsonWriter(spellings->emplace_back()).value(text);
+  for (const std::string& text : *strings) spellings->push_back(dump_json(text));
   for (const auto& [word, text] : kJsonWords) {
     if ((values.words & word) != 0) spellings->emplace_back(text);
   }
