@@ -11,7 +11,7 @@
 namespace lockstep::checkup {
 namespace {
 
-using preflight::Cuda;
+using preflight::CudaDriver;
 using Words = std::vector<uint32_t>;
 
 constexpr int64_t kCpuWords = (8 << 20) / sizeof(uint32_t);
@@ -98,9 +98,9 @@ class Prober {
   Layout layout_;
   Words given_;
   Words taken_;
-  std::optional<Cuda> cuda_;
-  Cuda::Address given_on_gpu_ = 0;
-  Cuda::Address taken_on_gpu_ = 0;
+  std::optional<CudaDriver> cuda_;
+  CudaDriver::Address given_on_gpu_ = 0;
+  CudaDriver::Address taken_on_gpu_ = 0;
   std::unique_ptr<Transport> transport_;
 };
 

@@ -41,7 +41,7 @@ class BlobWriter {
   struct PartialFile {
     std::string path;
     int64_t bytes = 0;
-    std::chrono::seconds age;
+    std::chrono::seconds age{};
     bool abandoned = false;  // It is this machine's, and nobody here has the lock.
   };
 

@@ -13,8 +13,8 @@ struct HubSettings {
   std::string certificates;  // Empty for the system's.
   bool offline = false;
   // How long the hub may be silent: when asked about a file, and while it sends one.
-  std::chrono::seconds describe_timeout;
-  std::chrono::seconds download_timeout;
+  std::chrono::seconds describe_timeout{};
+  std::chrono::seconds download_timeout{};
 
   static HubSettings from_environment();
 };

@@ -16,11 +16,11 @@ void* DriverLibrary::symbol(const char* name) const {
   return address;
 }
 
-Cuda::Cuda() : library_("libcuda.so.1") {
+CudaDriver::CudaDriver() : library_("libcuda.so.1") {
   call("cuInit", 0U);
 }
 
-void Cuda::use(int ordinal) const {
+void CudaDriver::use(int ordinal) const {
   int device = 0;
   void* context = nullptr;
   call("cuDeviceGet", &device, ordinal);
@@ -28,20 +28,20 @@ void Cuda::use(int ordinal) const {
   call("cuCtxSetCurrent", context);
 }
 
-Cuda::Address Cuda::allocate(size_t bytes) const {
+CudaDriver::Address CudaDriver::allocate(size_t bytes) const {
   Address address = 0;
   call("cuMemAlloc_v2", &address, bytes);
   return address;
 }
 
-bool Cuda::idle() const {
+bool CudaDriver::idle() const {
   constexpr int kNotReady = 600;
   const int result = library_.call("cuStreamQuery", static_cast<void*>(nullptr));
   if (result != kNotReady) require(result, "cuStreamQuery");
   return result == 0;
 }
 
-void Cuda::require(int result, const char* function) const {
+void CudaDriver::require(int result, const char* function) const {
   if (result == 0) return;
   const char* name = nullptr;
   library_.call("cuGetErrorName", result, &name);

@@ -26,11 +26,11 @@ class DriverLibrary {
 };
 
 // CUDA's driver API. Every method throws a system error that names the call and CUDA's error.
-class Cuda {
+class CudaDriver {
  public:
   using Address = uint64_t;
 
-  Cuda();
+  CudaDriver();
 
   template <class... Args>
   void call(const char* function, Args... args) const {

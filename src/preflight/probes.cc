@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "base/crypto.h"
 #include "base/error.h"
 #include "preflight/checks.h"
 #include "preflight/child.h"
@@ -14,14 +15,12 @@
 namespace lockstep::preflight {
 namespace {
 
-using Uuid = std::array<uint8_t, 16>;
+using Uuid = std::array<char, 16>;
 
 constexpr size_t kGpuPageBytes = size_t{2} << 20;
 
 std::string hexadecimal(const Uuid& uuid) {
-  std::string text;
-  for (const uint8_t byte : uuid) text += fmt::format("{:02x}", byte);
-  return text;
+  return to_hex({uuid.data(), uuid.size()});
 }
 
 // Empty if `action` does not throw.
@@ -78,7 +77,7 @@ std::vector<FabricPort> ask_nvml() {
 }
 
 // The same three steps that NCCL takes before it trusts NVLink between nodes.
-void share_fabric_memory(const Cuda& cuda, int ordinal) {
+void share_fabric_memory(const CudaDriver& cuda, int ordinal) {
   constexpr int kFabricHandle = 8;
   struct Properties {  // CUmemAllocationProp
     int type = 1;      // Pinned.
@@ -99,7 +98,7 @@ void share_fabric_memory(const Cuda& cuda, int ordinal) {
 }
 
 // It makes no context, and so takes no memory on any GPU.
-std::vector<Gpu> list_gpus(const Cuda& cuda) {
+std::vector<Gpu> list_gpus(const CudaDriver& cuda) {
   constexpr int kCapabilityMajor = 75;
   constexpr int kCapabilityMinor = 76;
   int count = 0;
@@ -123,7 +122,7 @@ std::vector<Gpu> list_gpus(const Cuda& cuda) {
 }
 
 std::vector<Gpu> try_gpus(bool with_fabric) {
-  const Cuda cuda;
+  const CudaDriver cuda;
   std::vector<Gpu> gpus = list_gpus(cuda);
   for (int ordinal = 0; ordinal < std::ssize(gpus); ++ordinal) {
     Gpu& gpu = gpus[ordinal];
@@ -168,9 +167,9 @@ class Adapter {
   // Through a peer memory module, or else through DMA-BUF.
   void register_gpu_memory() const {
     constexpr int kDmaBuf = 1;
-    const Cuda cuda;
+    const CudaDriver cuda;
     cuda.use(0);
-    const Cuda::Address memory = cuda.allocate(kGpuPageBytes);
+    const CudaDriver::Address memory = cuda.allocate(kGpuPageBytes);
     if (verbs_.call<void*>("ibv_reg_mr", domain_, memory, kGpuPageBytes, kAccess) != nullptr)
       return;
     int fd = -1;
@@ -213,7 +212,7 @@ ProbeResult<FabricPort> probe_fabric(Milliseconds limit) {
 }
 
 ProbeResult<Gpu> probe_gpu_models(Milliseconds limit) {
-  return probe<Gpu>("the CUDA driver", limit, [] { return list_gpus(Cuda()); });
+  return probe<Gpu>("the CUDA driver", limit, [] { return list_gpus(CudaDriver()); });
 }
 
 void probe_drivers(Machine& machine, bool gpus, Milliseconds limit) {

@@ -11,8 +11,8 @@
 
 namespace lockstep {
 
-// Passes weights on to the backend, and shows the supervisor the first place in the checkpoint that
-// has not arrived. If a read never returns, that is where it is.
+// Passes weights on to the backend, and writes into the rank's page the file and tensor of the
+// first slice that is still unread. The verdict on a rank that hangs in a read names them.
 class LoadWatch final : public WeightSink {
  public:
   // `folder` is empty for dummy weights. The references outlive it.

@@ -5,6 +5,7 @@
 #include "backend/cuda/handles.h"
 #include "backend/cuda/utility.h"
 #include "backend/gpu_placement.h"
+#include "base/crypto.h"
 #include "base/error.h"
 
 namespace lockstep::cuda {
@@ -24,9 +25,7 @@ Gpu open_gpu(const BackendOptions& options) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, gpu.ordinal), "cannot open the GPU");
   gpu.name = properties.name;
-  for (const char byte : properties.uuid.bytes) {
-    gpu.uuid += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-  }
+  gpu.uuid = to_hex({properties.uuid.bytes, sizeof(properties.uuid.bytes)});
   gpu.generation = kernel_generation();
   gpu.multiprocessors =
       options.multiprocessors > 0 ? options.multiprocessors : properties.multiProcessorCount;

@@ -20,7 +20,7 @@ struct Gpu {
 // Makes the rank's GPU current on this thread. Throws if there is none that this build can use.
 Gpu open_gpu(const BackendOptions& options);
 
-// Whether the stream's context has an error that stays, as that of a kernel's fault does.
+// Whether the stream's context has a sticky error, such as a kernel's illegal access.
 bool has_faulted(cudaStream_t stream);
 
 // In bytes a second, on the current GPU.
