@@ -91,6 +91,14 @@ __device__ inline void copy_tile(uint32_t destination, const CUtensorMap& map, i
       : "memory");
 }
 
+// Stores four 8 x 8 matrices. Lane 8i + r gives the shared address of row r of matrix i.
+__device__ inline void store_matrices(uint32_t row_address, const uint32_t (&fragments)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
+      : "memory");
+}
+
 // Describes to wgmma a swizzled tile whose rows run along k. Add 32 bytes for each 16 columns.
 __device__ inline uint64_t tile_descriptor(uint32_t address) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;

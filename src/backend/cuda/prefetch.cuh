@@ -10,4 +10,9 @@ __device__ inline void prefetch([[maybe_unused]] const void* data, [[maybe_unuse
 #endif
 }
 
+// The same for the line at one address, on any GPU.
+__device__ inline void prefetch_line(const void* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+}
+
 }  // namespace lockstep::cuda

@@ -5,8 +5,20 @@
 #include "backend/cuda/warp.cuh"
 #include "program/buffer.h"
 
-// Rounding to E4M3.
+// Conversions to and from E4M3.
 namespace lockstep::cuda {
+
+// Turns the first or second pair of four E4M3 values into bfloat16, exactly; NaN becomes 480.
+// Moving the fields into place divides by 2^120, subnormal values too, and a product undoes that.
+template <int kPair>
+__device__ uint32_t widen_fp8(uint32_t four) {
+  constexpr uint32_t kExtendSigns = kPair == 0 ? 0x9180 : 0xb3a2;
+  constexpr uint32_t kFields = 0x87f087f0;
+  constexpr uint32_t kTwoTo120 = 0x7b807b80;
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "n"(kExtendSigns));
+  return multiply_bf16(pair << 4 & kFields, kTwoTo120);
+}
 
 // Rounds each product to nearest, and clamps it.
 __device__ inline uint2 pack_fp8(const float (&values)[8], float factor = 1) {

@@ -12,6 +12,20 @@ using bf16 = __nv_bfloat16;
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kWholeWarp = 0xffffffffU;
 
+__device__ inline int lane() {
+  return threadIdx.x % kWarpSize;
+}
+
+// Unsigned numbers in the order of the floats, with both zeros as one.
+__device__ inline uint32_t ordinal_of(float value) {
+  const int bits = __float_as_int(__fadd_rn(value, 0));
+  return bits ^ (bits >> 31 | 0x80000000U);
+}
+
+__device__ inline float from_ordinal(uint32_t ordinal) {
+  return __uint_as_float(ordinal >> 31 ? ordinal & 0x7fffffffU : ~ordinal);
+}
+
 // Each reduces over aligned groups of kWidth lanes, and every lane gets its group's result.
 template <int kWidth = kWarpSize>
 __device__ inline float warp_sum(float value) {
@@ -67,6 +81,12 @@ __device__ inline void unpack_bf16(uint4 packed, float (&values)[8]) {
   }
 }
 
+// Of two pairs. Ampere has no plain product, so this adds minus zero.
+__device__ inline uint32_t multiply_bf16(uint32_t a, uint32_t b) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000U));
+  return a;
+}
+
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -106,7 +126,15 @@ __device__ inline void copy_async(uint32_t destination, const void* source, bool
                : "memory");
 }
 
-// The same, for data that is not read again: L2 evicts it first.
+// The same for one float.
+__device__ inline void copy_float_async(uint32_t destination, const float* source,
+                                        bool valid = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source),
+               "r"(valid ? 4 : 0)
+               : "memory");
+}
+
+// As copy_async(), for data that is not read again: L2 evicts it first.
 __device__ inline void copy_async_once(uint32_t destination, const void* source, bool valid) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/attention/cursor.cuh"
 #include "backend/cuda/attention/tiles.cuh"
+#include "backend/cuda/prefetch.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -79,7 +80,7 @@ class Attender {
       const int end = min(ahead.item().keys, S::kKeys) * kMlaCacheDim;
 #pragma unroll 1
       for (int at = threadIdx.x * kStride; at < end; at += S::kThreads * kStride) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
+        prefetch_line(first + at);
       }
     }
   }
@@ -108,7 +109,6 @@ class Attender {
   using Value = typename S::Value;
 
   static __device__ int warp() { return threadIdx.x / kWarpSize; }
-  static __device__ int lane() { return threadIdx.x % kWarpSize; }
   static __device__ int slice() { return warp() % S::kSlices; }
   // A slice is the same part of every panel, so that its addresses differ by constants.
   static __device__ int step_panel(int step) {

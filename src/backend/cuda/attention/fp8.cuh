@@ -5,7 +5,7 @@
 
 #include <type_traits>
 
-#include "backend/cuda/warp.cuh"
+#include "backend/cuda/rounding.cuh"
 
 // Every FP8 value is exact in both 16-bit types. Float16 takes one instruction for a pair and
 // bfloat16 four, so kernels that are short of time multiply in float16.
@@ -26,15 +26,7 @@ __device__ uint32_t widen_pair(uint32_t four) {
     const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(narrow, __NV_E4M3);
     return pair.x | uint32_t{pair.y} << 16;
   } else {
-    // The bits move to where bfloat16 keeps them, and a product makes up for the exponent's bias.
-    constexpr uint32_t kSignExtended = kPair == 0 ? 0x9180 : 0xb3a2;
-    constexpr uint32_t kTwoToThe120 = 0x7b807b80;
-    uint32_t pair;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "n"(kSignExtended));
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-        : "=r"(pair)
-        : "r"(pair << 4 & 0x87f087f0U), "r"(kTwoToThe120), "r"(0x80008000U));
-    return pair;
+    return widen_fp8<kPair>(four);
   }
 }
 

@@ -216,11 +216,10 @@ __global__ __launch_bounds__(kFusedWarps* kWarpSize,
   const int head = blockIdx.y;
   const int row = blockIdx.z;
   const int warp = threadIdx.x / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  const int latent = 64 * warp + lane % 8 * 8;
+  const int latent = 64 * warp + lane() % 8 * 8;
   const int first_output = blockIdx.x * kFusedCols;
   const bf16* up =
-      kv_up + (head * kExpandedDim + kNopeDim + first_output + lane / 8 * 8) * kLatentDim;
+      kv_up + (head * kExpandedDim + kNopeDim + first_output + lane() / 8 * 8) * kLatentDim;
   uint4 weights[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -238,13 +237,13 @@ __global__ __launch_bounds__(kFusedWarps* kWarpSize,
     float sum = 0;
     for (int j = 0; j < 8; ++j) sum += weight[j] * merged[j];
     sum = warp_sum<8>(sum);
-    if (lane % 8 == i) shares[warp][lane] = sum;
+    if (lane() % 8 == i) shares[warp][lane()] = sum;
   }
   __syncthreads();
   if (warp > 0) return;
   float sum = 0;
-  for (const auto& share : shares) sum += share[lane];
-  out[(row * partials.heads + head) * kMlaValueDim + first_output + lane] = __float2bfloat16(sum);
+  for (const auto& share : shares) sum += share[lane()];
+  out[(row * partials.heads + head) * kMlaValueDim + first_output + lane()] = __float2bfloat16(sum);
 }
 
 // The small blocks here fill the GPU even with few rows, but they read the weights again and again.

@@ -122,10 +122,7 @@ struct SharedOperands {
   __device__ void store(int step, const uint32_t (&a)[4]) {
     const int thread = threadIdx.x % kWarpgroupSize;
     const uint4* row = &rows[step][thread / 16 % 2][thread / kWarpSize * 16 + thread % 16];
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     shared_address(row)),
-                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-                 : "memory");
+    store_matrices(shared_address(row), a);
   }
 
   __device__ uint64_t descriptor(int step) const {

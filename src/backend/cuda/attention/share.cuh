@@ -13,9 +13,8 @@ struct Share {
 
   template <class TilesOf>
   __device__ Share(int rows, TilesOf tiles_of) {
-    const int lane = threadIdx.x % kWarpSize;
     const auto own_tiles = [&](int first) {
-      return first + lane < rows ? tiles_of(first + lane) : 0;
+      return first + lane() < rows ? tiles_of(first + lane()) : 0;
     };
     int total = 0;
     for (int first = 0; first < rows; first += kWarpSize) total += own_tiles(first);

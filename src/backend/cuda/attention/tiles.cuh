@@ -41,13 +41,12 @@ struct CachedTile<kRows, fp8> {
   }
 
   static __device__ void load_queries(uint32_t (&a)[4], Panels<16> queries, int col) {
-    const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int own = col + lane % 4 * 4 + i / 2 * 2;
+      const int own = col + lane() % 4 * 4 + i / 2 * 2;
       asm volatile("ld.shared.u32 %0, [%1];"
                    : "=r"(a[i])
-                   : "r"(queries.at(lane / 4 + i % 2 * 8, own) + own % 8 * 2)
+                   : "r"(queries.at(lane() / 4 + i % 2 * 8, own) + own % 8 * 2)
                    : "memory");
     }
     convert_operand<f16>(a);
@@ -79,14 +78,13 @@ struct CachedTile<kRows, fp8> {
 
   template <int kBlocks>
   static __device__ void store(const float (&sums)[kBlocks][4], bf16* out, int stride, int rows) {
-    const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const int row = lane / 4 + 4 * i;
+      const int row = lane() / 4 + 4 * i;
       if (row >= rows) continue;
 #pragma unroll
       for (int block = 0; block < kBlocks; block += 2) {
-        *reinterpret_cast<uint2*>(out + row * stride + 8 * block + lane % 4 * 4) = {
+        *reinterpret_cast<uint2*>(out + row * stride + 8 * block + lane() % 4 * 4) = {
             pack_bf16(sums[block][i], sums[block + 1][i]),
             pack_bf16(sums[block][i + 1], sums[block + 1][i + 1])};
       }

@@ -154,12 +154,11 @@ __device__ uint32_t transpose(uint32_t fragment) {
 // Stores a warp's 16 columns of the output, whole sectors at a time.
 __device__ __forceinline__ void store(const WgmmaSums& sums, const Product& product,
                                       const Work& work, int first_col) {
-  const int lane = threadIdx.x % kWarpSize;
-  const bool odd = lane % 2 != 0;
-  const int col = first_col + (odd ? 8 : 0) + (lane & 2) * 2;
+  const bool odd = lane() % 2 != 0;
+  const int col = first_col + (odd ? 8 : 0) + (lane() & 2) * 2;
   const int n = product.n;
-  bf16* out = static_cast<bf16*>(product.out) + int64_t{work.first_row + lane / 4} * n + col;
-  const int rows = col < n ? work.rows - lane / 4 : 0;
+  bf16* out = static_cast<bf16*>(product.out) + int64_t{work.first_row + lane() / 4} * n + col;
+  const int rows = col < n ? work.rows - lane() / 4 : 0;
 #pragma unroll
   for (int i = 0; i < kHopperTileRows / 8; ++i) {
     if (i % 4 == 0 && i * 8 >= work.rows) break;

@@ -12,7 +12,6 @@ constexpr int kWarps = 8;
 // Lane r returns the sum for row r of the tile.
 __device__ float dot(const WorkList& list, const Work& work, int weight_row) {
   const Product& product = list.product_of(work);
-  const int lane = threadIdx.x % kWarpSize;
   const auto* weights =
       static_cast<const __nv_fp8_e4m3*>(product.weights) + int64_t{weight_row} * product.k;
   const float* scales = product.scales.of_row(weight_row);
@@ -22,13 +21,13 @@ __device__ float dot(const WorkList& list, const Work& work, int weight_row) {
     const bf16* in =
         static_cast<const bf16*>(product.in) + int64_t{list.source_row(work, row)} * product.k;
     float sum = 0;
-    for (int col = lane; col < product.k; col += kWarpSize) {
+    for (int col = lane(); col < product.k; col += kWarpSize) {
       const float weight =
           static_cast<float>(weights[col]) * scales[col >> product.scales.col_shift];
       sum += weight * __bfloat162float(in[col]);
     }
     sum = warp_sum(sum);
-    if (lane == row) result = sum;
+    if (lane() == row) result = sum;
   }
   return result;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cuda/warp.cuh"
+#include "backend/cuda/rounding.cuh"
 
 // One warp's product of a chunk of weights and 8 rows of input, on any GPU. A lane takes 16 bytes
 // from each half of a row of weights and the same columns of the input, which permutes k alike in
@@ -36,21 +36,6 @@ struct WeightPieces {
   }
 };
 
-// Turns the first or second pair of four E4M3 values into bfloat16, exactly. Moving the fields
-// into place divides by 2^120, subnormal values too.
-template <int kPair>
-__device__ uint32_t widen(uint32_t four) {
-  constexpr uint32_t kExtendSigns = kPair == 0 ? 0x9180 : 0xb3a2;
-  constexpr uint32_t kFields = 0x87f087f0;
-  constexpr uint32_t kTwoTo120 = 0x7b807b80;
-  uint32_t pair;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(four), "n"(kExtendSigns));
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-      : "=r"(pair)
-      : "r"(pair << 4 & kFields), "r"(kTwoTo120), "r"(0x80008000));
-  return pair;
-}
-
 // What a lane needs, beside the weights, for one chunk.
 struct Bf16Operand {
   static constexpr int kWeightBytes = 2;
@@ -83,7 +68,8 @@ struct Fp8Operand {
     const auto& [upper, lower] = weights;
     float unscaled[4] = {};
     const auto add = [&](uint32_t a, uint32_t b, uint32_t first, uint32_t second) {
-      mma_16x8x16(unscaled, {widen<0>(a), widen<0>(b), widen<1>(a), widen<1>(b)}, first, second);
+      mma_16x8x16(unscaled, {widen_fp8<0>(a), widen_fp8<0>(b), widen_fp8<1>(a), widen_fp8<1>(b)},
+                  first, second);
     };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -61,17 +61,16 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void quantise_rows(
     const __grid_constant__ Parts args, Stamp stamp) {
   let_next_kernel_start();
   const Part& part = args.parts[blockIdx.y];
-  const int lane = threadIdx.x % kWarpSize;
   const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
   const int token = warp / args.segments;
   const int first_col = warp % args.segments * kSegmentCols;
-  const int col = first_col + lane * kLaneCols;
+  const int col = first_col + lane() * kLaneCols;
   enter_op(stamp);
   if (token >= args.tokens || first_col >= part.k) return;
 
   int place = -1;
-  if (lane < part.top_k) {
-    place = part.places != nullptr ? part.places[int64_t{token} * part.top_k + lane] : token;
+  if (lane() < part.top_k) {
+    place = part.places != nullptr ? part.places[int64_t{token} * part.top_k + lane()] : token;
   }
   Piece piece{};
   if (part.gathered) piece = round_piece(part, token, col);

@@ -20,10 +20,6 @@ static_assert(kStreamingDepth * sizeof(bf16) == kMaxWarps * kDepth * kChunkRowBy
 
 using PartialSums = float[kMaxWarps][kStreamingTileRows][kChunkRows];
 
-__device__ int lane() {
-  return threadIdx.x % kWarpSize;
-}
-
 __device__ int warps() {
   return blockDim.x / kWarpSize;
 }
@@ -54,9 +50,7 @@ class WeightStream {
       scales_[0] = product.scales.of_row(work.weight_row);
       scales_[1] = product.scales.of_row(work.weight_row + (rows_left_ > 8 ? lower_row : 0));
       if (work.rows > 0 && has(threadIdx.x * 8)) {
-        for (const float* scales : scales_) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(scales + threadIdx.x * 8));
-        }
+        for (const float* scales : scales_) prefetch_line(scales + threadIdx.x * 8);
       }
     }
   }

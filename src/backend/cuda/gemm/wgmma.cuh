@@ -49,14 +49,6 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// Stores four 8 x 8 matrices. Lane 8i + r gives the shared address of row r of matrix i.
-__device__ inline void store_matrices(uint32_t row_address, const uint32_t (&fragments)[4]) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
-      "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
-      : "memory");
-}
-
 // One thread starts copying a tile from shared memory to (row, col).
 __device__ inline void store_tile(uint32_t source, const CUtensorMap& map, int row, int col) {
   asm volatile(

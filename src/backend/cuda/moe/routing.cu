@@ -16,17 +16,7 @@ constexpr int kMaxThreads = kMaxFusedRouteRows * kWarpSize;
 constexpr uint32_t kOut = 0;
 
 __device__ uint32_t key_of(float value) {
-  if (isnan(value)) return kOut + 1;
-  const uint32_t bits = __float_as_uint(value + 0.0F);
-  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
-}
-
-__device__ float value_of(uint32_t key) {
-  return __uint_as_float((key >> 31) != 0 ? key & 0x7fffffffU : ~key);
-}
-
-__device__ int lane() {
-  return threadIdx.x % kWarpSize;
+  return isnan(value) ? kOut + 1 : ordinal_of(value);
 }
 
 struct Best {
@@ -61,7 +51,7 @@ __device__ uint32_t rank_groups(const op::Route& op, const uint32_t (&keys)[kCou
 #pragma unroll
     for (int i = 0; i < kCount; ++i) members[i] = groups[i] == group ? keys[i] : kOut;
     float sum = 0;
-    for (int i = 0; i < op.group_top; ++i) sum += value_of(take_best(members).key);
+    for (int i = 0; i < op.group_top; ++i) sum += from_ordinal(take_best(members).key);
     if (lane() == group) key = key_of(sum);
   }
   return key;
@@ -80,7 +70,7 @@ __device__ uint32_t rank_warp_wide_groups(const op::Route& op, const uint32_t (&
     best[0] = first;
     best[1] = second;
   }
-  const float sum = value_of(best[0]) + (op.group_top > 1 ? value_of(best[1]) : 0);
+  const float sum = from_ordinal(best[0]) + (op.group_top > 1 ? from_ordinal(best[1]) : 0);
   return lane() < op.groups ? key_of(sum) : kOut;
 }
 

@@ -16,16 +16,6 @@ namespace {
 constexpr int kDigits = 4;
 constexpr int kBins = 256;
 
-// Unsigned numbers in the order of the floats, with both zeros as one.
-__device__ uint32_t ordinal_of(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.0F);
-  return bits >> 31 ? ~bits : bits | 0x80000000U;
-}
-
-__device__ float value_of(uint32_t ordinal) {
-  return __uint_as_float(ordinal >> 31 ? ordinal & 0x7fffffffU : ~ordinal);
-}
-
 // A token and its merit, as a number that is larger for more merit and then for a lower token.
 struct Ranked {
   uint64_t order = 0;  // 0 is below every token.
@@ -33,7 +23,7 @@ struct Ranked {
   static __device__ Ranked of(float merit, Token token) {
     return {uint64_t{ordinal_of(merit)} << 32 | ~static_cast<uint32_t>(token)};
   }
-  __device__ float merit() const { return value_of(order >> 32); }
+  __device__ float merit() const { return from_ordinal(order >> 32); }
   __device__ Token token() const { return static_cast<Token>(~order); }
 };
 
@@ -135,7 +125,7 @@ class RowSampler {
             const uint32_t leading = ordinal_of(logit) >> shift;
             if (leading / kBins == prefix) atomicAdd(&counts[leading % kBins], 1);
           },
-          digit == 0 ? -INFINITY : value_of(prefix * kBins << shift));
+          digit == 0 ? -INFINITY : from_ordinal(prefix * kBins << shift));
       sync_cluster();
       if (threadIdx.x < kBins) {
         int count = 0;
@@ -146,14 +136,13 @@ class RowSampler {
       __syncthreads();
       prefix = prefix * kBins + find_bin(rank);
     }
-    return value_of(prefix);
+    return from_ordinal(prefix);
   }
 
   // The bin that holds the token of this rank, which becomes its rank within the bin.
   __device__ int find_bin(int& rank) const {
     constexpr int kLaneBins = kBins / kWarpSize;
-    const int lane = threadIdx.x % kWarpSize;
-    const int* counts = &shared_.team_counts[kBins - (lane + 1) * kLaneBins];
+    const int* counts = &shared_.team_counts[kBins - (lane() + 1) * kLaneBins];
     int own = 0;
     for (int i = 0; i < kLaneBins; ++i) own += counts[i];
     int above = warp_running_sum(own) - own;

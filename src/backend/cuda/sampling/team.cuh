@@ -54,15 +54,14 @@ class Team {
         value = combine(value, __shfl_xor_sync(kWholeWarp, value, step));
       }
     };
-    const int lane = threadIdx.x % kWarpSize;
     auto& mailbox = mailboxes_[turn_ ^= 1];
     across_warp();
-    if (lane < kBlocks) {
-      in_block(mailbox[(block() * kThreads + threadIdx.x) / kWarpSize], lane) = value;
+    if (lane() < kBlocks) {
+      in_block(mailbox[(block() * kThreads + threadIdx.x) / kWarpSize], lane()) = value;
     }
     sync_cluster();
     value = 0;
-    for (int warp = lane; warp < kWarps; warp += kWarpSize) value = combine(value, mailbox[warp]);
+    for (int warp = lane(); warp < kWarps; warp += kWarpSize) value = combine(value, mailbox[warp]);
     across_warp();
     return value;
   }

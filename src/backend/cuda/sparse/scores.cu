@@ -168,18 +168,17 @@ class Scorer {
   }
 
   __device__ void score_token(const OperandFeed::Operands& keys, int token, float* scores) {
-    const int lane = threadIdx.x % kWarpSize;
-    const int row = lane / 4 + lane % 2 * 8;
+    const int row = lane() / 4 + lane() % 2 * 8;
     if constexpr (kRowKeys == 1) {
       start_transposed_product(products_, keys, queries(token));
       const float half = weigh_heads(token);
       const float score = half + __shfl_xor_sync(kWholeWarp, half, 2);
-      if (lane % 4 < 2) scores[row] = score;
+      if (lane() % 4 < 2) scores[row] = score;
     } else {
       start_fp8_product(products_, keys, queries(token));
       const float even = weigh_heads(token);
       start_fp8_product(products_, keys + 4, queries(token));
-      scores[2 * row + lane % 4 / 2] = trade(even, weigh_heads(token), 2);
+      scores[2 * row + lane() % 4 / 2] = trade(even, weigh_heads(token), 2);
     }
   }
 

@@ -26,9 +26,7 @@ constexpr int kMostPositionsAlone = kBatch * kThreads;
 using Rank = uint64_t;
 
 __device__ Rank rank_of(float score, int position) {
-  const int bits = __float_as_int(__fadd_rn(score, 0));  // Minus zero ties with zero.
-  const uint32_t ordered = bits ^ (bits >> 31 | 0x80000000U);
-  return Rank{ordered} << 32 | ~static_cast<uint32_t>(position);
+  return Rank{ordinal_of(score)} << 32 | ~static_cast<uint32_t>(position);
 }
 
 // A bit for each position follows it.
@@ -163,10 +161,9 @@ class Selector {
 
   // Puts the other blocks' candidates after those of the first.
   __device__ void pool_candidates() {
-    const int lane = threadIdx.x % kWarpSize;
     sync_cluster();
-    const int count = lane < blocks_ ? in_block(shared_.candidate_count, lane) : 0;
-    const int before = __reduce_add_sync(kWholeWarp, lane < block_ ? count : 0);
+    const int count = lane() < blocks_ ? in_block(shared_.candidate_count, lane()) : 0;
+    const int before = __reduce_add_sync(kWholeWarp, lane() < block_ ? count : 0);
     for (int i = threadIdx.x; block_ > 0 && i < candidates_; i += kThreads) {
       in_block(shared_.candidates[before + i], 0) = shared_.candidates[i];
     }
@@ -182,12 +179,11 @@ class Selector {
   // The sum of `own` over the threads before this one. A barrier must lie between two calls.
   __device__ int sum_before(int own) const {
     const int warp = threadIdx.x / kWarpSize;
-    const int lane = threadIdx.x % kWarpSize;
     const int running = warp_running_sum(own);
-    if (lane == kWarpSize - 1) shared_.warp_totals[warp] = running;
+    if (lane() == kWarpSize - 1) shared_.warp_totals[warp] = running;
     __syncthreads();
     return running - own +
-           __reduce_add_sync(kWholeWarp, lane < warp ? shared_.warp_totals[lane] : 0);
+           __reduce_add_sync(kWholeWarp, lane() < warp ? shared_.warp_totals[lane()] : 0);
   }
 
   // Settles the floor's next digit: it drops as many whole bins as the excess allows.

@@ -59,10 +59,10 @@ __device__ void hadamard(float (&values)[kOwn], unsigned lanes) {
 __device__ void store_key(const NewTokens& tokens, const Turns& turns, const bf16* key,
                           int64_t cache_row) {
   constexpr int kOwn = kIndexDim / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
   // A lane's first two values are the pair that has its number.
   const auto column = [&](int i) {
-    return tokens.rope.adjacent_pairs ? i / 2 * kRopeDim + 2 * lane + i % 2 : i * kWarpSize + lane;
+    return tokens.rope.adjacent_pairs ? i / 2 * kRopeDim + 2 * lane() + i % 2
+                                      : i * kWarpSize + lane();
   };
   float values[kOwn];
   float sum = 0;
@@ -76,7 +76,7 @@ __device__ void store_key(const NewTokens& tokens, const Turns& turns, const bf1
   for (int i = 0; i < kOwn; ++i) {
     values[i] = (values[i] - mean) * factor * tokens.k_norm[column(i)] + tokens.k_bias[column(i)];
   }
-  Rope::turn(values[0], values[1], turns[lane]);
+  Rope::turn(values[0], values[1], turns[lane()]);
   if (tokens.cache.is_fp8) hadamard(values, kWholeWarp);
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {

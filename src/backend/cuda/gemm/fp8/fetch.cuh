@@ -89,7 +89,7 @@ class Fetcher {
   __device__ int col_of(int step) const { return (first_step_ + step) * kScaleCols; }
 
   __device__ static void copy_scale(float& to, const float* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&to)), "l"(from));
+    copy_float_async(shared_address(&to), from);
   }
 
   Work work_;

@@ -68,10 +68,6 @@ constexpr bool has_outboxes(int panel_rows) {
 
 extern __shared__ __align__(kTileAlignment) std::byte memory[];
 
-__device__ inline int lane() {
-  return threadIdx.x % kWarpSize;
-}
-
 __device__ inline int uniform(int value) {
   return __shfl_sync(kWholeWarp, value, 0);
 }
