@@ -16,6 +16,11 @@ const char* attention_kernel(bool absorbed) {
   return absorbed ? "decode_kernel" : "prompt_kernel";
 }
 
+// With a scale for each 128 values in FP8.
+double cached_bytes(DType cache, int32_t values) {
+  return cache == DType::kF8E4M3 ? values * (1 + 4.0 / 128) : 2.0 * values;
+}
+
 // A random position from each of kTopK equal stretches of what a token sees.
 std::vector<int32_t> spread_selection(const Load& load) {
   std::vector<int32_t> positions;
@@ -48,7 +53,8 @@ Result time_mla(int32_t heads, DType cache, const Load& load, bool sparse) {
                       .softmax_scale = 0.135F,
                       .epsilon = 1e-6F};
   if (sparse) op.selection = layers.ids(kTopK, spread_selection(load));
-  const double row_bytes = 1.0 * size_of(cache) * (kLatent + kRope);
+  const bool fp8 = cache == DType::kF8E4M3;
+  const double row_bytes = cached_bytes(cache, kLatent) + cached_bytes(DType::kBF16, kRope);
   const double pairs = sparse ? 1.0 * load.tokens() * kTopK : load.pairs();
   const bool absorbed = sparse || load.length == 1;
   const int32_t widths = 2 * (absorbed ? kLatent : kHeadDim) + kRope;
@@ -58,7 +64,8 @@ Result time_mla(int32_t heads, DType cache, const Load& load, bool sparse) {
           {{bytes, pairs * 2 * heads * widths}},
           layers.time(load.length == 1 ? load.cached_tokens() * row_bytes : HUGE_VAL, [&] {
             op.kv_up = layers.weight(int64_t{heads} * 2 * kHeadDim, kLatent);
-            op.cache = layers.plane(kLatent + kRope, cache);
+            op.cache = layers.plane(kLatent + (fp8 ? 0 : kRope), cache);
+            if (fp8) op.rope_cache = layers.plane(kRope);
             return op;
           })};
 }
@@ -94,7 +101,7 @@ Result time_indexer(DType cache, const Load& load) {
                  .head_dim = kHeadDim,
                  .scale = 0.011F,
                  .epsilon = 1e-6F};
-  const double bytes = load.cached_tokens() * size_of(cache) * kHeadDim;
+  const double bytes = load.cached_tokens() * cached_bytes(cache, kHeadDim);
   return {"score_kernel",
           {{bytes, load.pairs() * 2 * kIndexHeads * kHeadDim}},
           layers.time(load.length == 1 ? bytes : HUGE_VAL, [&] {

@@ -88,8 +88,14 @@ class Layers {
     return add({"activation", Storage::kActivation, dtype, Rows::kTokens, load_.tokens(), cols},
                deviation);
   }
-  BufferId plane(int64_t cols, DType dtype = DType::kBF16) {
-    return add({"cache", Storage::kPlane, dtype, Rows::kFixed, 0, cols}, 1);
+  BufferId plane(int64_t cols, DType dtype = DType::kBF16, int32_t block_cols = 128) {
+    if (dtype != DType::kF8E4M3) {
+      return add({"cache", Storage::kPlane, dtype, Rows::kFixed, 0, cols}, 1);
+    }
+    const BufferId scales = add(
+        {"scales", Storage::kPlane, DType::kF32, Rows::kFixed, 0, cols / block_cols}, 0, 0x1p-7F);
+    return add({"cache", Storage::kPlane, dtype, Rows::kFixed, 0, cols, scales, 1, block_cols},
+               128);
   }
   std::vector<SampleRow>& samples() { return batch_.samples; }
 
@@ -154,8 +160,11 @@ class Layers {
     return median(seconds);
   }
 
-  BufferId add(Buffer buffer, float deviation) {
-    deviations_.push_back(deviation);
+  BufferId add(Buffer buffer, float deviation, float mean = 0) {
+    contents_.push_back({.key = mix_bits(contents_.size()),
+                         .stride = buffer.cols,
+                         .mean = mean,
+                         .deviation = deviation});
     return program_.add(std::move(buffer));
   }
 
@@ -168,16 +177,15 @@ class Layers {
                              .max_samples = load_.sequences});
     const int64_t pages = std::ssize(batch_.pages);
     backend->allocate_pages(pages);
-    for (BufferId id{0}; id.value < std::ssize(deviations_); ++id.value) {
+    for (BufferId id{0}; id.value < std::ssize(contents_); ++id.value) {
       const Buffer& buffer = program_[id];
       if (const auto given = ids_.find(id.value); given != ids_.end()) {
         backend->write({id, 0, buffer.capacity, buffer.cols}, given->second.data());
       }
-      if (deviations_[id.value] == 0) continue;
+      const RandomValues& values = contents_[id.value];
+      if (values.mean == 0 && values.deviation == 0) continue;
       const int64_t rows = buffer.storage == Storage::kPlane ? pages * kPageSize : buffer.capacity;
-      backend->fill_random(
-          {id, 0, rows, buffer.cols},
-          {.key = mix_bits(id.value), .stride = buffer.cols, .deviation = deviations_[id.value]});
+      backend->fill_random({id, 0, rows, buffer.cols}, values);
     }
     backend->finish_loading();
     return backend;
@@ -202,7 +210,7 @@ class Layers {
   Load load_;
   Batch batch_;
   Program program_;
-  std::vector<float> deviations_;                // One for each buffer; 0 leaves it as it is.
+  std::vector<RandomValues> contents_;           // One for each buffer; zeros leave it as it is.
   std::map<int32_t, std::vector<int32_t>> ids_;  // By buffer.
 };
 

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "model/block_scales.h"
 #include "model/layers.h"
 
 namespace lockstep {
@@ -56,7 +57,7 @@ void attend(ShardBuilder& builder, const GqaSpec& spec, const HeadShare& share, 
                      {"self_attn.v_proj.weight", spec.kv_heads * dim, kv_rows}});
   op::GqaAttention attention{
       .qkv = builder.project("attention.qkv", in, qkv),
-      .cache = builder.plane("cache", kv_rows, 2, builder.layout.cache_dtype),
+      .cache = builder.plane("cache", kv_rows, 2, builder.layout.cache_dtype, spec.head_dim),
       .out = builder.activation("attention.heads", Rows::kTokens, share.heads.size() * dim),
       .rope = builder.rope(spec.rope),
       .heads = static_cast<int32_t>(share.heads.size()),
@@ -98,7 +99,8 @@ BufferId select_positions(ShardBuilder& builder, const MlaSpec& mla, BufferId in
       .head_weights = head_weights,
       .k_norm = builder.norm("self_attn.indexer.k_norm.weight", spec.head_dim),
       .k_bias = builder.bias("self_attn.indexer.k_norm.bias", spec.head_dim),
-      .cache = builder.plane("indexer.cache", {0, spec.head_dim}, 1, builder.layout.cache_dtype),
+      .cache = builder.plane("indexer.cache", {0, spec.head_dim}, 1, builder.layout.cache_dtype,
+                             kScaleBlock),
       .selection = builder.activation("indexer.selection", Rows::kTokens, spec.top_k, DType::kI32),
       .rope = builder.rope(mla.rope),
       .k_column = mla.query_rank,
@@ -135,6 +137,17 @@ void project_input(ShardBuilder& builder, const MlaSpec& spec, Range heads, Buff
   if (spec.indexer) attention.selection = select_positions(builder, spec, in, normed, attention.kv);
 }
 
+// As in FlashMLA's format, FP8 is for the latent alone: no norm bounds the rotated key.
+void add_latent_cache(ShardBuilder& builder, const MlaSpec& spec, op::MlaAttention& attention) {
+  const DType dtype = builder.layout.cache_dtype;
+  if (dtype == DType::kF8E4M3) {
+    attention.cache = builder.plane("cache", {0, spec.latent_dim}, 1, dtype, kScaleBlock);
+    attention.rope_cache = builder.plane("rope_cache", {0, spec.rope_dim}, 1, DType::kBF16);
+  } else {
+    attention.cache = builder.plane("cache", {0, spec.latent_dim + spec.rope_dim}, 1, dtype);
+  }
+}
+
 void attend(ShardBuilder& builder, const MlaSpec& spec, const HeadShare& share, BufferId in,
             BufferId out) {
   const int64_t up_dim = spec.nope_dim + spec.value_dim;
@@ -143,8 +156,6 @@ void attend(ShardBuilder& builder, const MlaSpec& spec, const HeadShare& share, 
   op::MlaAttention attention{
       .kv_norm = builder.norm("self_attn.kv_a_layernorm.weight", spec.latent_dim),
       .kv_up = builder.dequantised(spec.latent_dim, kv_up),
-      .cache = builder.plane("cache", {0, spec.latent_dim + spec.rope_dim}, 1,
-                             builder.layout.cache_dtype),
       .out =
           builder.activation("attention.heads", Rows::kTokens, share.heads.size() * spec.value_dim),
       .rope = builder.rope(spec.rope),
@@ -155,6 +166,7 @@ void attend(ShardBuilder& builder, const MlaSpec& spec, const HeadShare& share, 
       .latent_dim = spec.latent_dim,
       .softmax_scale = spec.softmax_scale,
       .epsilon = kLatentEpsilon};
+  add_latent_cache(builder, spec, attention);
   project_input(builder, spec, share.heads, in, attention);
   builder.add("attention.attend", attention);
   project_output(builder, share.heads, spec.value_dim, attention.out, out);

@@ -123,13 +123,21 @@ BufferId ShardBuilder::last_tokens() {
       {"last_tokens", Storage::kState, DType::kI32, Rows::kFixed, layout.limits.max_running, 1});
 }
 
-BufferId ShardBuilder::plane(std::string_view name, Range columns, int32_t parts, DType dtype) {
-  return shard_.program.add({.name = scope_ + std::string(name),
-                             .storage = Storage::kPlane,
-                             .dtype = dtype,
-                             .cols = parts * columns.size(),
-                             .parts = parts,
-                             .first_col = columns.begin});
+BufferId ShardBuilder::plane(std::string_view name, Range columns, int32_t parts, DType dtype,
+                             int32_t block_cols) {
+  Buffer buffer{.name = scope_ + std::string(name),
+                .storage = Storage::kPlane,
+                .dtype = dtype,
+                .cols = parts * columns.size(),
+                .parts = parts,
+                .first_col = columns.begin};
+  if (dtype == DType::kF8E4M3) {
+    const Range blocks{columns.begin / block_cols, ceil_div(columns.end, block_cols)};
+    buffer.scales = plane(std::string(name) + ".scales", blocks, parts, DType::kF32);
+    buffer.block_rows = 1;
+    buffer.block_cols = block_cols;
+  }
+  return shard_.program.add(std::move(buffer));
 }
 
 op::Rope ShardBuilder::rope(const RopeSpec& spec) {

@@ -67,7 +67,9 @@ class ShardBuilder {
   BufferId activation(std::string_view name, Rows rows, int64_t cols, DType dtype);
   BufferId activation(std::string_view name, Rows rows, int64_t cols);
   BufferId last_tokens();
-  BufferId plane(std::string_view name, Range columns, int32_t parts, DType dtype);
+  // In FP8 it comes with a plane of scales, one for each `block_cols` columns.
+  BufferId plane(std::string_view name, Range columns, int32_t parts, DType dtype,
+                 int32_t block_cols = 0);
   op::Rope rope(const RopeSpec& spec);
 
   // Matrices for the caller to fill, through weights(). Only a projection may be FP8.

@@ -26,7 +26,7 @@ inline op::GqaAttention attention(Bench& bench, const GqaShape& shape, BufferId 
   return {.qkv = in,
           .q_norm = shape.norms ? bench.vector(shape.head_dim) : BufferId{},
           .k_norm = shape.norms ? bench.vector(shape.head_dim) : BufferId{},
-          .cache = bench.plane(2 * shape.kv_heads * shape.head_dim, 2),
+          .cache = bench.plane(2 * shape.kv_heads * shape.head_dim, 2, shape.head_dim),
           .out = out,
           .rope = bench.rope(shape.head_dim, 1.1F, shape.adjacent_pairs),
           .heads = shape.heads,
@@ -51,11 +51,12 @@ struct MlaShape {
 
 // `in` holds the queries, then the latent and the key.
 inline op::MlaAttention attention(Bench& bench, const MlaShape& shape, BufferId in, BufferId out) {
+  const bool apart = bench.caches_fp8();
   return {.q = in,
           .kv = in,
           .kv_norm = bench.vector(shape.latent_dim),
           .kv_up = bench.matrix(shape.heads * (shape.nope_dim + shape.value_dim), shape.latent_dim),
-          .cache = bench.plane(shape.latent_dim + shape.rope_dim, 2),
+          .cache = bench.plane(shape.latent_dim + (apart ? 0 : shape.rope_dim), 2),
           .out = out,
           .rope = bench.rope(shape.rope_dim, 1.1F, shape.adjacent_pairs),
           .kv_column = shape.q_cols(),
@@ -65,7 +66,8 @@ inline op::MlaAttention attention(Bench& bench, const MlaShape& shape, BufferId 
           .value_dim = shape.value_dim,
           .latent_dim = shape.latent_dim,
           .softmax_scale = 1.8F / std::sqrt(static_cast<float>(shape.nope_dim + shape.rope_dim)),
-          .epsilon = 0.1F};
+          .epsilon = 0.1F,
+          .rope_cache = apart ? bench.plane(shape.rope_dim, 2, 0, DType::kBF16) : BufferId{}};
 }
 
 }  // namespace lockstep::test

@@ -3,6 +3,7 @@
 #include <hwy/targets.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -98,7 +99,7 @@ BufferId Bench::fp8_matrix(int64_t rows, int64_t cols, const Blocks& blocks) {
     scale = std::exp2(scale) / (deviation * std::sqrt(static_cast<float>(cols)));
   }
   return add_buffer({"matrix", Storage::kWeight, DType::kF8E4M3, Rows::kFixed, rows, cols, scales,
-                     blocks.rows, blocks.cols},
+                     blocks.rows, blocks.cols, blocks.input_scale_format},
                     {}, 0, deviation);
 }
 
@@ -141,9 +142,24 @@ BufferId Bench::output(int64_t cols, int roundings, Rows rows) {
   return activation(Role::kOutput, "out", cols, {.rows = rows, .roundings = roundings});
 }
 
-BufferId Bench::plane(int64_t cols, int roundings) {
-  return add_buffer({"cache", Storage::kPlane, platform_.cache, Rows::kFixed, 0, cols},
-                    {Role::kUpdated, roundings}, 0, 0);
+BufferId Bench::plane(int64_t cols, int roundings, int32_t block_cols, std::optional<DType> dtype) {
+  Buffer buffer{"cache", Storage::kPlane, dtype.value_or(platform_.cache), Rows::kFixed, 0, cols};
+  if (buffer.dtype == DType::kF8E4M3) {
+    buffer.scales = plane(ceil_div(cols, block_cols), 0, 0, DType::kF32);
+    entries_[buffer.scales.value].role = Role::kScratch;  // It is written with its values.
+    buffer.block_rows = 1;
+    buffer.block_cols = block_cols;
+  }
+  return add_buffer(
+      std::move(buffer),
+      {.role = Role::kUpdated, .roundings = roundings, .magnitudes = std::vector<float>(cols, 1)},
+      0, 0);
+}
+
+void Bench::magnify_cached(BufferId plane, Range columns, float factor) {
+  for (int64_t c = columns.begin; c < columns.end; ++c) {
+    entries_[plane.value].magnitudes[c] *= factor;
+  }
 }
 
 BufferId Bench::last_tokens(int64_t slots) {
@@ -172,19 +188,40 @@ Backend& Bench::backend() {
       const Storage storage = program_[id].storage;
       if (storage != Storage::kWeight && storage != Storage::kState) continue;
       write(id, std::move((*this)[id]));
-      if (program_[id].scales.valid()) apply_scales(id);
+      const BufferId scales = program_[id].scales;
+      if (scales.valid()) apply_scales(id, reference_[scales], reference_[id]);
     }
   });
   return *backend_;
 }
 
-void Bench::apply_scales(BufferId id) {
+void Bench::apply_scales(BufferId id, const Matrix& scales, Matrix& values) const {
   const Buffer& buffer = program_[id];
-  for (int64_t r = 0; r < buffer.capacity; ++r) {
-    const float* scales = reference_[buffer.scales][r / buffer.block_rows];
-    float* values = reference_[id][r];
-    for (int32_t c = 0; c < buffer.cols; ++c) values[c] *= scales[c / buffer.block_cols];
+  for (int64_t r = 0; r < values.rows(); ++r) {
+    const float* of_row = scales[r / buffer.block_rows];
+    float* row = values[r];
+    for (int32_t c = 0; c < buffer.cols; ++c) row[c] *= of_row[c / buffer.block_cols];
   }
+}
+
+// In FP8, a block's scale is 1 to 8 times what it needs, so that a neighbour's would not do.
+void Bench::write_plane(BufferId id, Matrix values) {
+  const Buffer& buffer = program_[id];
+  if (!buffer.scales.valid()) return write(id, std::move(values));
+  Matrix scales{program_[buffer.scales].cols, {}};
+  for (int64_t r = 0; r < values.rows(); ++r) {
+    for (int64_t first = 0; first < buffer.cols; first += buffer.block_cols) {
+      const std::span block(values[r] + first,
+                            std::min<int64_t>(buffer.block_cols, buffer.cols - first));
+      const auto spare = static_cast<int>(mix_bits(std::bit_cast<uint32_t>(block[0])) % 4);
+      const float scale = std::isnan(block[0]) ? NAN : std::ldexp(cache_scale(block), spare);
+      for (float& value : block) value /= scale;
+      scales.values.push_back(scale);
+    }
+  }
+  write(id, std::move(values));
+  apply_scales(id, scales, reference_[id]);
+  write(buffer.scales, std::move(scales));
 }
 
 // Gives the device and the reference the same rounded values.
@@ -217,12 +254,14 @@ Matrix Bench::cached_tokens(BufferId plane, const Batch& batch) const {
   Matrix cache{cols, std::vector<float>(watched_rows(plane, batch) * cols, NAN)};
   const uint64_t key = random_bits(plane.value, batch.step);
   const int64_t period = entries_[plane.value].period;
+  const std::vector<float>& magnitudes = entries_[plane.value].magnitudes;
   for (const Sequence& sequence : batch.sequences) {
     for (int64_t i = 0; i < sequence.context - sequence.length; ++i) {
       const int64_t row =
           batch.pages[sequence.first_page + i / page_size] * page_size + i % page_size;
       const int64_t first = (period > 0 ? i % period : row) * cols;
-      for (int64_t c = 0; c < cols; ++c) cache[row][c] = random_weight(key, first + c);
+      for (int64_t c = 0; c < cols; ++c)
+        cache[row][c] = magnitudes[c] * random_weight(key, first + c);
     }
   }
   return cache;
@@ -232,11 +271,13 @@ void Bench::prepare(const Batch& batch) {
   backend();
   for (BufferId id{0}; id.value < std::ssize(entries_); ++id.value) {
     const Buffer& buffer = program_[id];
-    if (buffer.storage == Storage::kPlane) write(id, cached_tokens(id, batch));
+    const Entry& entry = entries_[id.value];
+    if (buffer.storage == Storage::kPlane && entry.role != Role::kScratch) {
+      write_plane(id, cached_tokens(id, batch));
+    }
     if (buffer.storage != Storage::kActivation) continue;
     const float poison = buffer.dtype == DType::kI32 ? kPoisonId : NAN;
     Matrix values{buffer.cols, std::vector<float>(watched_rows(id, batch) * buffer.cols, poison)};
-    const Entry& entry = entries_[id.value];
     if (entry.role == Role::kInput || entry.role == Role::kUpdated) {
       std::copy_n(entry.given[0], batch.extents.rows_of(buffer) * buffer.cols, values[0]);
     }
@@ -298,6 +339,12 @@ void Bench::settle(BufferId id, const std::vector<bool>& close_calls, size_t op,
     return;
   }
   Matrix got = read(id, watched_rows(id, batch));
+  if (buffer.scales.valid()) {
+    const Matrix scales = read(buffer.scales, got.rows());
+    report(batch, program_.ops[op].name + " -> scales of " + buffer.name,
+           compare_scales(scales, want, buffer.block_cols, batch.cache_rows));
+    apply_scales(id, scales, got);
+  }
   const std::string problem = compare(id, got, close_calls, op);
   report(batch, program_.ops[op].name + " -> " + buffer.name, problem);
   // Wrong ids could send the reference out of bounds.

@@ -53,6 +53,7 @@ struct Blocks {
   int32_t rows = 128;
   int32_t cols = 128;
   float largest = 448;  // Of the stored values.
+  ScaleFormat input_scale_format = ScaleFormat::kFloat32;
 };
 
 // Builds a small Program, runs steps of it on a backend and on the reference, and reports where
@@ -92,7 +93,12 @@ class Bench {
   BufferId activation(Role role, std::string name, int64_t cols, const Spec& spec);
   BufferId input(int64_t cols, Rows rows = Rows::kTokens);
   BufferId output(int64_t cols, int roundings = 0, Rows rows = Rows::kTokens);
-  BufferId plane(int64_t cols, int roundings);
+  // In the platform's cache type unless told. In FP8 it has a scale for each `block_cols` columns.
+  BufferId plane(int64_t cols, int roundings, int32_t block_cols = 128,
+                 std::optional<DType> dtype = {});
+  bool caches_fp8() const { return platform_.cache == DType::kF8E4M3; }
+  // Multiplies some columns of the old tokens of every sequence.
+  void magnify_cached(BufferId plane, Range columns, float factor);
   // Makes the old tokens of every sequence repeat after so many positions.
   void repeat_cached(BufferId plane, int64_t period) { entries_[plane.value].period = period; }
   BufferId last_tokens(int64_t slots);
@@ -126,13 +132,15 @@ class Bench {
     int int8_roundings = 0;
     int64_t period = 0;
     Matrix given;
+    std::vector<float> magnitudes;  // Of a plane's old tokens, by column.
   };
 
   BufferId add_buffer(Buffer buffer, Entry entry, float mean, float deviation);
   int64_t watched_rows(BufferId id, const Batch& batch) const;
   Matrix cached_tokens(BufferId plane, const Batch& batch) const;
   void write(BufferId id, Matrix values);
-  void apply_scales(BufferId id);
+  void apply_scales(BufferId id, const Matrix& scales, Matrix& values) const;
+  void write_plane(BufferId id, Matrix values);
   void enqueue_ops();
   void settle(BufferId id, const std::vector<bool>& close_calls, size_t op, const Batch& batch);
   std::string compare(BufferId id, const Matrix& got, const std::vector<bool>& close_calls,

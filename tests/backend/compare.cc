@@ -17,7 +17,7 @@ double unit_roundoff(DType dtype) {
   return dtype == DType::kBF16 ? 0x1p-8 : dtype == DType::kF16 ? 0x1p-11 : 0x1p-24;
 }
 
-// Half the step between E4M3's subnormals, which begin at 2^-6. No case gets near another type's.
+// Half the step between E4M3's subnormals, in scales. No case gets near another type's.
 constexpr double kFp8Underflow = 0x1p-10;
 
 // Such a rounding strays by 1/440 of a block's largest magnitude, which among 32 values is at most
@@ -116,7 +116,6 @@ std::string compare_values(const Matrix& got, const Matrix& want, int64_t rows,
   // deviations in a part of the row (one head, say) that is larger than the rest.
   const double last = unit_roundoff(tolerance.stored);
   const double inner = inner_roundoff(tolerance);
-  const double underflow = tolerance.stored == DType::kF8E4M3 ? kFp8Underflow : 0;
   const double allowed_norm = last + 0.6 * inner + kSummationError;
   const double noise = 4 * (inner + kSummationError);
   const double least_size = want.cols < kWideRow ? root_mean_square(want[0], rows * want.cols) : 0;
@@ -126,6 +125,9 @@ std::string compare_values(const Matrix& got, const Matrix& want, int64_t rows,
   double squared_norm = 0;
   for (int64_t r = 0; r < rows; ++r) {
     const double size = std::max(least_size, root_mean_square(want[r], want.cols));
+    const double underflow = tolerance.stored == DType::kF8E4M3
+                                 ? kFp8Underflow * cache_scale({want[r], want[r + 1]})
+                                 : 0;
     for (int64_t c = 0; c < want.cols; ++c) {
       if (std::isnan(want[r][c]) && std::isnan(got[r][c])) continue;
       const double error = std::abs(double{got[r][c]} - want[r][c]);
@@ -144,6 +146,23 @@ std::string compare_values(const Matrix& got, const Matrix& want, int64_t rows,
       differences.count, rows, want.cols, differences.nans, differences.overwritten_nans,
       describe(differences.rows), describe(differences.cols), differences.worst, norm_error,
       allowed_norm);
+}
+
+std::string compare_scales(const Matrix& got, const Matrix& values, int64_t block_cols,
+                           const std::vector<int64_t>& rows) {
+  for (const int64_t r : rows) {
+    for (int64_t i = 0; r >= 0 && i < got.cols; ++i) {
+      const std::span block(values[r] + i * block_cols,
+                            values[r] + std::min(values.cols, (i + 1) * block_cols));
+      // Rounding on the way may take the largest value across a step.
+      const float low = cache_scale(block, 0.9999);
+      const float high = cache_scale(block, 1.0001);
+      if (got[r][i] != low && got[r][i] != high) {
+        return fmt::format("[{}, {}] is {} for {}", r, i, got[r][i], high);
+      }
+    }
+  }
+  return "";
 }
 
 std::string compare_ids(const Matrix& got, const Matrix& want, int64_t rows,

@@ -21,6 +21,11 @@ struct Tolerance {
 std::string compare_values(const Matrix& got, const Matrix& want, int64_t rows,
                            const Tolerance& tolerance);
 
+// Of the blocks of an FP8 plane that should hold `values`, in those of `rows` that are not
+// negative.
+std::string compare_scales(const Matrix& got, const Matrix& values, int64_t block_cols,
+                           const std::vector<int64_t>& rows);
+
 // Exact, except in the rows that are close calls, which must be few.
 std::string compare_ids(const Matrix& got, const Matrix& want, int64_t rows,
                         const std::vector<bool>& close_calls);

@@ -89,6 +89,53 @@ TEST_P(Ops, Fp8LinearWithSmallerBlocks) {
   check_fp8_linear(GetParam(), 5, 3, {1, 1}, {1, 9});
 }
 
+// E4M3 values, of which the largest in each group is 1.25 times a power of two. A scale that is a
+// power of two leaves them exact; one that brings the largest to 448 does not.
+BufferId power_of_two_input(Bench& bench, int64_t cols) {
+  const BufferId in = grouped_input(bench, cols, true);
+  for (float& value : bench[in].values) {
+    int exponent = 0;
+    value = std::ldexp(std::clamp(std::frexp(value, &exponent), -0.625F, 0.625F), exponent);
+  }
+  return in;
+}
+
+TEST_P(Ops, Fp8LinearRoundsScalesToPowersOfTwo) {
+  Bench bench(GetParam(), "", steps_of({1, 130, 4100}));
+  const BufferId weight =
+      bench.fp8_matrix(256, 256, {.input_scale_format = ScaleFormat::kPowerOfTwo});
+  bench.add("linear", op::Linear{power_of_two_input(bench, 256), weight, bench.output(256, 1)});
+  bench.check_all();
+}
+
+// Every gate is 32 and `up` is the identity, so the second product's input is exact as well.
+TEST_P(LargeOps, Fp8ExpertsRoundScalesToPowersOfTwo) {
+  constexpr int64_t kSize = 256;
+  constexpr Blocks kBlocks{.input_scale_format = ScaleFormat::kPowerOfTwo};
+  Bench bench(GetParam(), "", steps_of({40, on_cpu() ? 70 : 4100}));
+  const BufferId in = power_of_two_input(bench, kSize);
+  for (int64_t r = 0; r < bench[in].rows(); ++r) bench[in][r][9] = 1;
+  const auto mlp = [&](int64_t experts) {
+    const BufferId gate_up = bench.fp8_matrix(experts * 2 * kSize, kSize, kBlocks);
+    std::ranges::fill(bench[bench.buffer(gate_up).scales].values, 1);
+    std::ranges::fill(bench[gate_up].values, 0);
+    for (int64_t r = 0; r < bench[gate_up].rows(); ++r) {
+      const bool gate = r / kSize % 2 == 0;
+      bench[gate_up][r][gate ? 9 : r % kSize] = gate ? 32 : 1;
+    }
+    return op::MlpWeights{gate_up, bench.fp8_matrix(experts * kSize, kSize, kBlocks)};
+  };
+  const Choices choices = random_choices(bench, 2, {0, 5});
+  bench.add("experts", op::Experts{.in = in,
+                                   .experts = choices.experts,
+                                   .weights = choices.weights,
+                                   .routed = mlp(5),
+                                   .shared = mlp(1),
+                                   .out = bench.output(kSize, 7),
+                                   .count = 5});
+  bench.check_all();
+}
+
 TEST_P(Ops, Fp8LinearToFloat32) {
   Bench bench(GetParam(), "", steps_of({1, 17, 130}));
   const Bench::Spec spec{.dtype = DType::kF32, .roundings = 1};
@@ -196,6 +243,12 @@ TEST_P(Ops, Fp8ExpertsOfOneRankAmongMany) {
   check_fp8_experts(GetParam(), {128, 128, 0, 2, {0, 4}, {4, 8}}, {1, 100});
 }
 
+// With so many items, CUDA rounds the second product's input as the first one ends.
+TEST_P(LargeOps, Fp8ExpertsWithWidePanels) {
+  check_fp8_experts(GetParam(), {128, 256, 384, 2, {0, 70}, {3, 69}}, {17, 300});
+  if (!on_cpu()) check_fp8_experts(GetParam(), {128, 512, 0, 4, {0, 16}, {0, 16}}, {770, 1100});
+}
+
 TEST_P(LargeOps, Fp8MlpsAtV3Widths) {
   check_fp8_mlp(GetParam(), 7168, 640, {1, 20});  // Dense, on 32 ranks.
   check_fp8_experts(GetParam(), {7168, 128, 128, 2, {0, 4}, {0, 3}},
@@ -237,20 +290,70 @@ TEST_P(LargeOps, MlaWithManyHeadsOverAnFp8Plane) {
   check_plane(GetParam(), MlaShape{128}, {{{130, 1}, {5, 1}, kPadding}, {{7, 1}, {62, 5}}});
 }
 
-// Each token is alone in its sequence, so that a huge key cannot upset a softmax.
-TEST_P(Ops, Fp8PlanesClampWhatTheyCannotHold) {
-  const auto check_clamp = [](Platform platform, const auto& shape) {
-    platform.cache = DType::kF8E4M3;
-    Bench bench(platform, "", {decodes(2)});
-    const BufferId in = bench.input(shape.in_cols());
-    bench[in][0][shape.in_cols() - 1] = 3000;
-    bench[in][1][shape.in_cols() - 1] = -500;
-    bench.add("attention",
-              attention(bench, shape, in, bench.output(shape.out_cols(), kAttentionRoundings)));
-    bench.check_all();
+// Scales some columns of a matrix.
+void magnify(Matrix& matrix, Range columns, float factor) {
+  for (int64_t r = 0; r < matrix.rows(); ++r) {
+    for (int64_t c = columns.begin; c < columns.end; ++c) matrix[r][c] *= factor;
+  }
+}
+
+// Columns of each cached vector that are `factor` times the usual size. Whatever multiplies them is
+// as much smaller, so all columns count alike in the result.
+struct Outliers {
+  Range columns;
+  float factor = 1;
+};
+
+void check_latent_outliers(Platform platform, int32_t heads, const Outliers& outliers) {
+  platform.cache = DType::kF8E4M3;
+  Bench bench(platform, fmt::format("{} heads, {} times", heads, outliers.factor),
+              {{{63, 1}, {200, 1}, kPadding}, {{70, 1}, {61, 9}}});
+  const MlaShape shape{heads};
+  const BufferId in = bench.input(shape.in_cols());
+  const op::MlaAttention op =
+      attention(bench, shape, in, bench.output(shape.out_cols(), kAttentionRoundings));
+  magnify(bench[op.kv_norm], outliers.columns, outliers.factor);
+  magnify(bench[op.kv_up], outliers.columns, 1 / outliers.factor);
+  bench.magnify_cached(op.cache, outliers.columns, outliers.factor);
+  // So is the last rotated pair.
+  magnify(bench[in], {shape.in_cols() - 2, shape.in_cols()}, outliers.factor);
+  for (int64_t end = shape.q_cols(); end > 0; end -= shape.q_cols() / heads) {
+    magnify(bench[in], {end - 2, end}, 1 / outliers.factor);
+  }
+  bench.magnify_cached(op.rope_cache, {shape.rope_dim - 2, shape.rope_dim}, outliers.factor);
+  bench.add("attention", op);
+  bench.check_all();
+}
+
+// The keys of the second cached head have the outliers, and so do the values of both.
+void check_gqa_outliers(Platform platform, int32_t head_dim, const Outliers& outliers) {
+  platform.cache = DType::kF8E4M3;
+  Bench bench(platform, fmt::format("heads of {}, {} times", head_dim, outliers.factor),
+              {{{63, 1}, {200, 1}, kPadding}, {{70, 1}, {61, 9}}});
+  const GqaShape shape{2, 2, head_dim, /*norms=*/false, /*adjacent_pairs=*/true};
+  const BufferId in = bench.input(shape.in_cols());
+  const op::GqaAttention op =
+      attention(bench, shape, in, bench.output(shape.out_cols(), kAttentionRoundings));
+  const auto of_head = [&](int64_t head) {
+    return Range{head * head_dim + outliers.columns.begin, head * head_dim + outliers.columns.end};
   };
-  check_clamp(GetParam(), GqaShape{2, 1, 64});
-  check_clamp(GetParam(), MlaShape{1});
+  magnify(bench[in], of_head(1), 1 / outliers.factor);
+  for (const int64_t cached : {1, 2, 3}) {
+    magnify(bench[in], of_head(shape.heads + cached), outliers.factor);
+    bench.magnify_cached(op.cache, of_head(cached), outliers.factor);
+  }
+  bench.add("attention", op);
+  bench.check_all();
+}
+
+TEST_P(Ops, Fp8PlanesKeepOutliers) {
+  for (const int32_t heads : {2, 17}) check_latent_outliers(GetParam(), heads, {{130, 132}, 1000});
+  for (const int32_t dim : {64, 128}) check_gqa_outliers(GetParam(), dim, {{8, 32}, 1000});
+}
+
+TEST_P(Ops, Fp8PlanesKeepSmallValues) {
+  for (const int32_t heads : {2, 17}) check_latent_outliers(GetParam(), heads, {{0, 512}, 1e-3F});
+  for (const int32_t dim : {64, 128}) check_gqa_outliers(GetParam(), dim, {{0, dim}, 1e-3F});
 }
 
 }  // namespace

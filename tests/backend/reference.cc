@@ -80,6 +80,14 @@ std::vector<int> best_of(const Vector& values, int count, bool& close) {
   return order;
 }
 
+Matrix side_by_side(const Matrix& left, const Matrix& right) {
+  Matrix both{left.cols + right.cols, std::vector<float>(left.values.size() + right.values.size())};
+  for (int64_t r = 0; r < left.rows(); ++r) {
+    std::copy_n(right[r], right.cols, std::copy_n(left[r], left.cols, both[r]));
+  }
+  return both;
+}
+
 using CachedRows = std::vector<const float*>;
 
 // Attention of one query. Zero over no rows.
@@ -177,23 +185,20 @@ struct Interpreter {
     return x;
   }
 
-  // Rounding is left to the comparison, but not the clamp.
-  void cache(BufferId plane, int64_t token, int64_t column, Vector values) const {
+  // Rounding is left to the comparison.
+  void cache(BufferId plane, int64_t token, int64_t column, const Vector& values) const {
     if (batch.cache_rows[token] < 0) return;
-    if (ref.program[plane].dtype == DType::kF8E4M3) {
-      for (double& value : values) value = std::clamp(value, -448.0, 448.0);
-    }
     store(values, ref[plane][batch.cache_rows[token]] + column);
   }
 
   // The cached rows up to a token's own, or those that `selection` names. None for padding.
-  CachedRows seen_by(int64_t token, BufferId plane, BufferId selection = {}) const {
+  CachedRows seen_by(int64_t token, const Matrix& plane, BufferId selection = {}) const {
     const Sequence& sequence = *std::ranges::find_if(
         batch.sequences, [&](const Sequence& s) { return token < s.first_row + s.length; });
     CachedRows all(sequence.context - (sequence.first_row + sequence.length - 1 - token));
     for (int64_t i = 0; i < std::ssize(all); ++i) {
       const int64_t page = batch.pages[sequence.first_page + i / ref.page_size];
-      all[i] = ref[plane][page * ref.page_size + i % ref.page_size];
+      all[i] = plane[page * ref.page_size + i % ref.page_size];
     }
     if (!selection.valid()) return all;
     CachedRows selected;
@@ -218,7 +223,7 @@ struct Interpreter {
     }
     ref.on_written(op.cache, {});
     write(op.out, [&](int64_t t) {
-      const CachedRows seen = seen_by(t, op.cache);
+      const CachedRows seen = seen_by(t, ref[op.cache]);
       Vector out;
       for (int h = 0; h < op.heads; ++h) {
         const int64_t key = h / (op.heads / op.kv_heads) * dim;
@@ -249,15 +254,18 @@ struct Interpreter {
   }
 
   void operator()(const op::MlaAttention& op) const {
+    const bool apart = op.rope_cache.valid();
     for (int64_t t = 0; t < rows(op.out); ++t) {
       const float* kv = ref[op.kv][t] + op.kv_column;
       cache(op.cache, t, 0, normalised(widen(kv, op.latent_dim), ref[op.kv_norm], op.epsilon));
-      cache(op.cache, t, op.latent_dim,
+      cache(apart ? op.rope_cache : op.cache, t, apart ? 0 : op.latent_dim,
             rotated(widen(kv + op.latent_dim, op.rope_dim), op.rope, t));
     }
     ref.on_written(op.cache, {});
+    if (apart) ref.on_written(op.rope_cache, {});
+    const Matrix keys = apart ? side_by_side(ref[op.cache], ref[op.rope_cache]) : ref[op.cache];
     write(op.out, [&](int64_t t) {
-      const CachedRows seen = seen_by(t, op.cache, op.selection);
+      const CachedRows seen = seen_by(t, keys, op.selection);
       Vector out;
       for (int h = 0; h < op.heads; ++h) {
         const Vector head = latent_head(op, t, h, seen);
@@ -283,7 +291,7 @@ struct Interpreter {
   }
 
   Vector index_scores(const op::Indexer& op, int64_t t) const {
-    const CachedRows seen = seen_by(t, op.cache);
+    const CachedRows seen = seen_by(t, ref[op.cache]);
     Vector scores(seen.size());
     for (int64_t h = 0; h < op.heads; ++h) {
       const Vector query = turned(op, widen(ref[op.q][t] + h * op.head_dim, op.head_dim), t);
@@ -437,6 +445,12 @@ struct Interpreter {
 };
 
 }  // namespace
+
+float cache_scale(std::span<const float> block, double factor) {
+  double largest = 1e-4;
+  for (const float value : block) largest = std::fmax(largest, std::abs(factor * value));
+  return static_cast<float>(std::exp2(std::ceil(std::log2(largest / 448))));
+}
 
 void Reference::run(const op::Any& op, const Batch& batch) {
   std::visit(Interpreter{*this, batch}, op);

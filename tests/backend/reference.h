@@ -23,6 +23,9 @@ struct Matrix {
   const float* operator[](int64_t row) const { return values.data() + row * cols; }
 };
 
+// The scale of a block of an FP8 plane that holds `factor` times these values. NaN is passed over.
+float cache_scale(std::span<const float> block, double factor = 1);
+
 struct ExpectedSample {
   Token token = kNoToken;
   bool close_call = false;       // Rounding in float32 could rightly give another token.

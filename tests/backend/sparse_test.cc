@@ -94,8 +94,26 @@ TEST_P(Ops, IndexerOverFp8Keys) {
   }
 }
 
-// These queries do not turn, and their transforms are multiples of -2 to 2. FP8 keeps those
-// exactly, so the scores must be as good as without it.
+// One weight of the norm is 4,000 times the others, or all are small.
+TEST_P(Ops, IndexerOverFp8KeysOfAnySize) {
+  for (const bool outlier : {true, false}) {
+    Bench bench(with_fp8_plane(GetParam()), outlier ? "outlier" : "small",
+                {decodes(3, 100, 150), {{61, 70}}});
+    const op::Indexer op = add_indexer(bench, {.top_k = 64, .fp8_roundings = 1});
+    if (outlier) {
+      bench[op.k_norm][0][70] = 4000;
+    } else {
+      for (const BufferId id : {op.k_norm, op.k_bias}) {
+        for (float& value : bench[id].values) value *= 1e-3F;
+      }
+    }
+    bench.magnify_cached(op.cache, {0, op.head_dim}, outlier ? 350 : 1e-3F);
+    bench.check_all();
+  }
+}
+
+// These queries do not turn, and their transforms are one number times 0 or a power of two. FP8
+// changes all of those by the same factor, so the selection must be as good as without it.
 TEST_P(Ops, IndexerOverFp8KeysWithExactQueries) {
   Bench bench(with_fp8_plane(GetParam()), "",
               {decodes(5, 62, 1), decodes(4, 700, 333), {{3000, 1}, {0, 131}, {1015, 21}}});

@@ -1,5 +1,7 @@
 """A narrower KV cache changes the answers by its rounding, and by nothing else."""
 
+import runpy
+
 import pytest
 from cell import serving
 from reference import EXACT, FOLDER, cases_of, check_alone, check_together, request_for
@@ -12,6 +14,13 @@ def test_fp8_matches_transformers_with_its_cache_rounded_alike(name, flags):
     with serving(FOLDER / name, *EXACT, "--kv-cache-dtype", "fp8_e4m3", *flags) as server:
         check_alone(server, cases)
         check_together(server, cases)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32", "qwen3"])
+def test_fp8_neither_clamps_outliers_nor_flushes_small_values(name, tmp_path):
+    runpy.run_path(FOLDER / "outliers.py")["copy"](FOLDER / name, tmp_path)
+    with serving(tmp_path, *EXACT, "--kv-cache-dtype", "fp8") as server:
+        check_together(server, cases_of(f"{name}.fp8_outliers"))
 
 
 def test_a_bfloat16_cache_does_not_let_float32_round_the_inputs_of_products():

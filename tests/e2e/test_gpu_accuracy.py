@@ -1,6 +1,7 @@
 """On a GPU, at the published models' widths, logprobs are about as close to transformers' float32
 as transformers is in the published precision: bfloat16, and for an FP8 checkpoint also E4M3 inputs
-to its products, scaled in groups of 128 as DeepSeek does.
+to its products, scaled in groups of 128 as DeepSeek does. That much noise could hide a wrong scale,
+so a second test measures the scale of each FP8 projection in the served logprobs.
 
 It needs torch and transformers. -s shows the figures.
 """
@@ -8,6 +9,7 @@ It needs torch and transformers. -s shows the figures.
 import json
 import math
 import random
+import shutil
 import sys
 import tempfile
 from contextlib import nullcontext
@@ -22,6 +24,8 @@ needs_gpu()
 torch = pytest.importorskip("torch")
 sys.path.append(str(FOLDER))
 checkpoints = pytest.importorskip("random_checkpoint")
+
+safetensors = pytest.importorskip("safetensors.torch")
 
 pytestmark = pytest.mark.filterwarnings("default")
 
@@ -88,13 +92,16 @@ class Fp8Inputs(torch.overrides.TorchFunctionMode):
         self.exempt = {
             config.get(key) for key in ("vocab_size", "n_routed_experts", "index_n_heads")
         }
+        self.powers_of_two = config.get("quantization_config", {}).get("scale_fmt") == "ue8m0"
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.nn.functional.linear and args[1].shape[0] not in self.exempt:
             width = args[0].shape[-1]
             padded = torch.nn.functional.pad(args[0].float(), (0, -width % 128))
             groups = padded.unflatten(-1, (-1, 128))
-            scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+            scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448
+            if self.powers_of_two:
+                scales = scales.log2().ceil().exp2()
             rounded = (groups / scales).to(torch.float8_e4m3fn).float() * scales
             args = (rounded.flatten(-2)[..., :width].to(args[0].dtype), *args[1:])
         return function(*args, **(kwargs or {}))
@@ -202,3 +209,106 @@ def test_logprobs(model_files, name):
             print(f"{name} {flags}: {part} error {error:.4f}, transformers' {allowed:.4f}")
             ratios.append(error / allowed)
     assert all(ratio <= FACTOR for ratio in ratios)
+
+
+# Every token takes every expert, so that no choice hangs on rounding.
+NARROW_V3 = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 0,
+    "vocab_size": 4096,
+    "hidden_size": 2048,
+    "intermediate_size": 2048,
+    "moe_intermediate_size": 512,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "n_routed_experts": 8,
+    "n_group": 1,
+    "topk_group": 1,
+}
+SCALE_TOLERANCE = 0.02
+PLANTED_FACTOR = 1.05
+PLANTED = (
+    "model.layers.0.self_attn.kv_b_proj.weight",
+    "model.layers.1.mlp.experts.3.down_proj.weight",
+    "model.layers.2.self_attn.o_proj.weight",
+)
+
+
+class ScaleMeter:
+    """Finds by what share each projection's scale would have to be off to explain a run's errors.
+
+    Scaling a matrix moves the reference's logprobs in one direction among a hundred thousand, and
+    rounding moves them in all. So along that direction, the errors are nearly free of noise.
+    """
+
+    STEP = 0.05
+
+    def __init__(self, folder):
+        self.model = checkpoints.load_reference(folder, torch.float32, DEVICE)
+        self.matrices = {
+            name: part
+            for whole in self.model.state_dict().items()
+            for name, part in checkpoints.fp8_checkpoint.published_parts(*whole)
+            # The norm after q_a_proj undoes any scale.
+            if "_proj" in name and "q_a_proj" not in name
+        }
+
+    def errors(self, run, names):
+        tokens, ids, logprobs = (torch.stack(part) for part in zip(*run, strict=True))
+
+        def centred(values):  # Each position's own offset says nothing of the weights.
+            return (values - values.mean(-1, keepdim=True)).flatten()
+
+        def scores():
+            return centred(self.model(tokens).logits.gather(2, ids))
+
+        def scores_with(matrix, factor):
+            kept = matrix.clone()
+            matrix *= factor
+            result = scores()
+            matrix.copy_(kept)
+            return result
+
+        with torch.no_grad():
+            error = centred(logprobs) - scores()
+            found = {}
+            for name in names:
+                matrix = self.matrices[name]
+                up, down = (scores_with(matrix, 1 + step) for step in (self.STEP, -self.STEP))
+                direction = (up - down) / (2 * self.STEP)
+                found[name] = float(error @ direction / (direction @ direction))
+        return found
+
+
+def with_wrong_scale(folder, name):
+    """A copy of an FP8 checkpoint in which one matrix has all its scales a little too large."""
+    copy = shutil.copytree(folder, folder.with_name(name))
+    file = json.loads((copy / "model.safetensors.index.json").read_text())["weight_map"][name]
+    tensors = safetensors.load_file(folder / file)
+    tensors[f"{name}_scale_inv"] = tensors[f"{name}_scale_inv"] * PLANTED_FACTOR
+    safetensors.save_file(tensors, copy / file)
+    return copy
+
+
+@pytest.mark.parametrize(("scale_fmt", "cache"), [("float", "bf16"), ("ue8m0", "fp8")])
+def test_every_fp8_projection_has_its_scale(model_files, tmp_path, scale_fmt, cache):
+    config = json.loads((model_files / "DeepSeek-V3" / "config.json").read_text()) | NARROW_V3
+    config["quantization_config"]["scale_fmt"] = scale_fmt
+    folder = tmp_path / "model"
+    checkpoints.write_checkpoint(folder, config, device=DEVICE)
+    rng = random.Random(0)
+    prompts = [[rng.randrange(config["vocab_size"]) for _ in range(200)] for _ in range(24)]
+    flags = f"--kv-cache-dtype {cache} --mem-fraction-static 0.5"
+    meter = ScaleMeter(folder)
+
+    errors = meter.errors(served(folder, flags, prompts, {}), meter.matrices)
+    worst = max(errors, key=lambda name: abs(errors[name]))
+    print(f"{scale_fmt}: of {len(errors)} scales, that of {worst} is off most: {errors[worst]:.4f}")
+    assert abs(errors[worst]) < SCALE_TOLERANCE
+
+    for name in PLANTED:
+        run = served(with_wrong_scale(folder, name), flags, prompts, {})
+        error = meter.errors(run, [name])[name]
+        print(f"{scale_fmt}: {name} times {PLANTED_FACTOR} is off by {error:.4f}")
+        assert error > SCALE_TOLERANCE

@@ -227,15 +227,17 @@ TEST_F(PublishedConfig, V3On32RanksKeepsWholeBlocksAndAnEvenLoad) {
 TEST_F(PublishedConfig, V32ReadsAllIndexKeysButOnlySelectedLatents) {
   const Model model = open("DeepSeek-V3.2", R"({"num_hidden_layers": 1})");
   Layout layout = layout_of(model, {});
-  for (const auto& [cache, width] : {std::pair{DType::kF8E4M3, 1}, {DType::kBF16, 2}}) {
+  // In FP8 the sizes are those of FlashMLA's and DeepGEMM's entries.
+  for (const auto& [cache, latent, key] :
+       {std::tuple{DType::kF8E4M3, 656, 132}, {DType::kBF16, 1152, 256}}) {
     layout.cache_dtype = cache;
     const Program program = model.build(layout, {0}).program;
-    EXPECT_EQ(program.cache_bytes_per_token(), width * (576 + 128));
+    EXPECT_EQ(program.cache_bytes_per_token(), latent + key);
     const auto bytes = [&](int64_t context) {
       const std::vector<int64_t> each = bytes_to_read(layout, program, 0, context, {}, 3);
       return std::accumulate(each.begin(), each.end(), int64_t{0});
     };
-    EXPECT_EQ(bytes(100'000) - bytes(0), width * (100'000 * 128 + 3 * 2048 * 576));
+    EXPECT_EQ(bytes(100'000) - bytes(0), 100'000 * key + 3 * 2048 * latent);
   }
 }
 

@@ -10,7 +10,8 @@ NAME/ is a checkpoint, and NAME.json holds {"cases": [...]}, each with:
   top_logprobs     for each of `tokens`, the best five [token, logprob]
 smollm2.json has no checkpoint here. Its cases also hold "messages" and "text".
 NAME.VARIANT.json is for the checkpoint NAME/ run in another way:
-  fp8_cache        with all that is cached rounded to E4M3; index keys after a Hadamard transform
+  fp8_cache        with the cache rounded as FlashMLA and DeepSeek-V3.2's own code round it
+  fp8_outliers     the same, for the copy that outliers.py makes
   skewed_*         with the float32 tensors under "tensors" in place of the checkpoint's
 """
 
@@ -18,12 +19,14 @@ import argparse
 import json
 import random
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import outliers
 import torch
 import transformers
 from random_checkpoint import load_reference, write_checkpoint
@@ -42,10 +45,13 @@ GREEDY_MARGIN = 0.02
 TOP_MARGIN = 1e-3
 ROUTER_NOISE = 3e-4
 INDEX_MARGIN = 2e-5
-CACHE_MARGIN = 4e-6
+CACHE_MARGIN = 3e-6  # Of the median magnitude of a cached tensor, or of a larger value's own.
+HARMLESS_STEP = (
+    2**-9
+)  # A bfloat16 key may round either way if the two lie no further apart than this.
 
 # Every cached value is a chance to come near a tie, so these runs are short.
-FP8_CACHE_PROMPT_LENGTHS = {"deepseek_v3": (2, 7, 17), "deepseek_v32": (7, 24), "qwen3": (2, 7, 17)}
+FP8_CACHE_PROMPT_LENGTHS = {"deepseek_v3": (2, 7, 17), "deepseek_v32": (7, 22), "qwen3": (2, 7, 17)}
 FP8_CACHE_NEW_TOKENS = 4
 
 # In these layers of deepseek_v3, every token chooses the experts of one rank out of four.
@@ -120,22 +126,34 @@ def hadamard(size: int) -> torch.Tensor:
     return torch.kron(hadamard(size // 2), torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5)
 
 
+def to_scaled_fp8(values: torch.Tensor) -> torch.Tensor:
+    """E4M3 with a power of two as the scale of each vector, none of which has over 128 values."""
+    scales = (values.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
+    return (values / scales).to(torch.float8_e4m3fn).float() * scales
+
+
+def to_bf16(values: torch.Tensor) -> torch.Tensor:
+    return values.bfloat16().float()
+
+
 @contextmanager
-def rounding_cache() -> Iterator[list[bool]]:
-    """Yields a list that gains, for each tensor cached, whether noise sways its rounding."""
+def rounding_cache(latent: bool) -> Iterator[list[bool]]:
+    """Yields a list that gains, for each tensor cached, whether noise sways its rounding.
+
+    With `latent`, transformers caches latents as the keys, and rotated keys as the values.
+    """
     swayed: list[bool] = []
     kind: Any = transformers.DynamicCache
     update, update_index = kind.update, kind.update_compressed_states
 
-    def to_fp8(values: torch.Tensor) -> torch.Tensor:
-        return values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
-
-    def rounded(part: torch.Tensor) -> torch.Tensor:
-        swayed.append(not torch.equal(to_fp8(part - CACHE_MARGIN), to_fp8(part + CACHE_MARGIN)))
-        return to_fp8(part)
+    def rounded(part: torch.Tensor, narrow: Any = to_scaled_fp8, harmless: float = 0) -> Any:
+        margin = CACHE_MARGIN * part.abs().clamp(min=part.abs().median())
+        swayed.append(bool((narrow(part + margin) - narrow(part - margin) > harmless).any()))
+        return narrow(part)
 
     def store(cache: Any, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
-        return update(cache, rounded(keys), rounded(values), *args, **kwargs)
+        values = rounded(values, to_bf16, HARMLESS_STEP) if latent else rounded(values)
+        return update(cache, rounded(keys), values, *args, **kwargs)
 
     def store_index(cache: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         transform = hadamard(keys.shape[-1])  # It is its own inverse.
@@ -192,13 +210,13 @@ def small_checkpoint_cases(name: str) -> list[Case]:
     return [draw_case(model, length, rng) for length in PROMPT_LENGTHS]
 
 
-def fp8_cache_cases(name: str) -> list[Case]:
-    model = load_reference(FOLDER / name)
+def fp8_cache_cases(name: str, folder: Path) -> list[Case]:
+    model = load_reference(folder)
     rng = random.Random(name)
 
     def draw(length: int) -> Case:
         for _ in range(500):
-            with rounding_cache() as swayed:
+            with rounding_cache(latent=hasattr(model.config, "kv_lora_rank")) as swayed:
                 case = draw_case(model, length, rng, FP8_CACHE_NEW_TOKENS)
             if not any(swayed):
                 return case
@@ -237,8 +255,12 @@ def write_cases(name: str) -> None:
         bias = "model.layers.{}.mlp.gate.e_score_correction_bias"
         header["tensors"] = {bias.format(layer): SKEWED_BIAS for layer in SKEWED_LAYERS[variant]}
         cases = skewed_cases(header["tensors"])
+    elif variant == "fp8_outliers":
+        with tempfile.TemporaryDirectory() as folder:
+            outliers.copy(FOLDER / model, Path(folder))
+            cases = fp8_cache_cases(model, Path(folder))
     elif variant:
-        cases = fp8_cache_cases(model)
+        cases = fp8_cache_cases(model, FOLDER / model)
     else:
         cases = chat_cases() if name == "smollm2" else small_checkpoint_cases(name)
     lines = ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases)
@@ -247,7 +269,8 @@ def write_cases(name: str) -> None:
 
 def main() -> None:
     known = [*CONFIGS, "smollm2"]
-    known += [f"{name}.fp8_cache" for name in FP8_CACHE_PROMPT_LENGTHS]
+    for variant in ("fp8_cache", "fp8_outliers"):
+        known += [f"{name}.{variant}" for name in FP8_CACHE_PROMPT_LENGTHS]
     known += [f"deepseek_v3.{variant}" for variant in SKEWED_LAYERS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=known, help=f"any of {', '.join(known)}")

@@ -22,6 +22,7 @@ PagedAttention core_of(const op::GqaAttention& op) {
 
 PagedAttention core_of(const op::MlaAttention& op) {
   return {.cache = op.cache,
+          .rope_cache = op.rope_cache,
           .heads = op.heads,
           .kv_heads = 1,
           .key_dim = op.latent_dim + op.rope_dim,
@@ -127,6 +128,7 @@ void run(Context& context, const op::MlaAttention& op) {
     rms_norm(context, latent, op.kv_norm, op.epsilon, latent);
     rotation.apply(latent + op.latent_dim);
     store_in_cache(context, op.cache, t, latent);
+    if (op.rope_cache.valid()) store_in_cache(context, op.rope_cache, t, latent + op.latent_dim);
   });
   for (int64_t i = 0; i * kAbsorbedTokens < tokens; ++i) {
     attend_absorbed(context, op, piece(tokens, kAbsorbedTokens, i));

@@ -62,7 +62,7 @@ void score_context(const Context& context, const op::Indexer& op, int64_t token,
     const Range block = piece(visible, kIndexBlockKeys, i);
     for (int64_t k = 0; k < block.size(); ++k) {
       const int64_t row = cache_row(context, sequence, static_cast<int32_t>(block.begin + k));
-      load_from_cache(context, op.cache, row, {0, op.head_dim}, arrays.keys, k);
+      load_from_cache(context, op.cache, row, {0, op.head_dim}, arrays.keys.whole(k));
     }
     context.kernels.score({arrays.queries.data, arrays.queries.stride, op.heads},
                           {arrays.keys.data, arrays.keys.stride, block.size()}, arrays.keys.stride,

@@ -107,12 +107,13 @@ void widen_bf16(const uint16_t* in, float* out, int64_t count) {
   for (; i < count; ++i) out[i] = bf16_to_float(in[i]);
 }
 
-void widen_fp8(const int8_t* in, float* out, int64_t count) {
+void widen_fp8(const int8_t* in, float scale, float* out, int64_t count) {
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
-    hn::StoreU(hn::Mul(load_fp8(in + i), hn::Set(Floats(), kFp8Unit)), Floats(), out + i);
+    hn::StoreU(hn::Mul(load_fp8(in + i), hn::Set(Floats(), kFp8Unit * scale)), Floats(), out + i);
   }
   convert(in + i, DType::kF8E4M3, out + i, DType::kF32, count - i);
+  for (; i < count; ++i) out[i] *= scale;
 }
 
 double bound_noise(uint64_t key, uint64_t first) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "base/dtype.h"
 
@@ -37,6 +38,7 @@ struct OutRows {
   float* data = nullptr;
   int64_t stride = 0;
 
+  std::span<float> whole(int64_t i) const { return {(*this)[i], (*this)[i + 1]}; }
   float* operator[](int64_t i) const { return data + i * stride; }
 };
 
@@ -83,7 +85,8 @@ struct Kernels {
   // gate = silu(gate) * up
   void (*gate)(float* gate, const float* up, int64_t count);
   void (*widen_bf16)(const uint16_t* in, float* out, int64_t count);
-  void (*widen_fp8)(const int8_t* in, float* out, int64_t count);  // NaN may become 480.
+  // NaN may become 480 times the scale.
+  void (*widen_fp8)(const int8_t* in, float scale, float* out, int64_t count);
   // At least the largest random_unit() of kNoiseRun counters from `first` on, and barely more.
   double (*bound_noise)(uint64_t key, uint64_t first);
 

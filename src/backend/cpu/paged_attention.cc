@@ -99,6 +99,17 @@ class QueryTile {
     std::fill_n(arrays_.totals, count_, 0.0F);
   }
 
+  void load_key(int64_t row, int64_t column, std::span<float> to) const {
+    const BufferId rope = attention_.rope_cache;
+    if (!rope.valid()) {
+      return load_from_cache(context_, attention_.cache, row, {column, column + attention_.key_dim},
+                             to);
+    }
+    const int64_t latent_dim = context_.cols(attention_.cache);
+    load_from_cache(context_, attention_.cache, row, {0, latent_dim}, to.first(latent_dim));
+    load_from_cache(context_, rope, row, {0, context_.cols(rope)}, to.subspan(latent_dim));
+  }
+
   void load_block(Range block) const {
     const int32_t* positions = selected();
     const int64_t kv_head = heads_.begin / (attention_.heads / attention_.kv_heads);
@@ -107,11 +118,10 @@ class QueryTile {
     for (int64_t k = 0; k < block.size(); ++k) {
       const auto index = static_cast<int32_t>(block.begin + k);
       const int64_t row = cache_row(context_, *run_.sequence, positions ? positions[index] : index);
-      load_from_cache(context_, attention_.cache, row, {key, key + attention_.key_dim},
-                      arrays_.keys, k);
+      load_key(row, key, arrays_.keys.whole(k));
       if (attention_.value_column == 0) continue;
       load_from_cache(context_, attention_.cache, row, {value, value + attention_.value_dim},
-                      arrays_.values, k);
+                      arrays_.values.whole(k));
     }
   }
 

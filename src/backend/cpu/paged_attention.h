@@ -10,6 +10,7 @@ namespace lockstep::cpu {
 // cached head whose value is the start of its key.
 struct PagedAttention {
   BufferId cache;
+  BufferId rope_cache;  // Optional: the last columns of the one cached head's key.
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t key_dim = 0;  // Cached head h has its key at column h * key_dim,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "backend/cpu/context.h"
 
@@ -20,11 +21,12 @@ inline int64_t cache_row(const Context& context, const Sequence& sequence, int32
   return page * page_size + position % page_size;
 }
 
-// Does nothing for padding.
+// Takes a whole row. In FP8 it also stores the scales. Does nothing for padding.
 void store_in_cache(const Context& context, BufferId cache, int64_t token, const float* values);
 
-// Widens some columns of a row into row `index` of `to`, and fills the rest of that with zeros.
+// Widens some columns of a row into `to`, and fills the rest of that with zeros. In FP8 they begin
+// on a block of scales.
 void load_from_cache(const Context& context, BufferId cache, int64_t row, Range columns,
-                     const OutRows& to, int64_t index);
+                     std::span<float> to);
 
 }  // namespace lockstep::cpu

@@ -54,8 +54,7 @@ struct GroupScale {
 // Rounds a group that kLanes share, and returns its scale. All of `lanes` call it.
 template <int kLanes, int kRuns>
 __device__ float round_group(const float (&values)[kRuns][8], uint2 (&codes)[kRuns],
-                             ScaleFormat format = ScaleFormat::kFloat32,
-                             unsigned lanes = kWholeWarp) {
+                             ScaleFormat format, unsigned lanes = kWholeWarp) {
   float largest = 0;
 #pragma unroll
   for (int i = 0; i < 8 * kRuns; ++i) largest = fmaxf(largest, fabsf(values[i / 8][i % 8]));

@@ -16,6 +16,12 @@ __device__ inline int lane() {
   return threadIdx.x % kWarpSize;
 }
 
+// The mask of the aligned run of kLanes, fewer than a warp, that holds this lane.
+template <int kLanes>
+__device__ unsigned neighbouring_lanes() {
+  return ((1U << kLanes) - 1) << lane() / kLanes * kLanes;
+}
+
 // Unsigned numbers in the order of the floats, with both zeros as one.
 __device__ inline uint32_t ordinal_of(float value) {
   const int bits = __float_as_int(__fadd_rn(value, 0));

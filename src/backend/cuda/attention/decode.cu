@@ -12,7 +12,10 @@ namespace {
 template <class Cached>
 struct Latents {
   using Value = Cached;
+  using Operand = LatentOperand<Cached>;
   static constexpr int kKeyDim = kMlaCacheDim;
+  static constexpr int kRopeCols = sizeof(Value) == 1 ? kRopeDim : 0;  // In a plane of their own.
+  static constexpr int kScaleCols = kCacheScaleCols;
   static constexpr int kValueDim = kLatentDim;
   static constexpr int kValueColumn = 0;  // In a tile.
   static constexpr int kKeys = 32;
@@ -24,7 +27,10 @@ struct Latents {
 template <class Cached, int kDim>
 struct Groups {
   using Value = Cached;
+  using Operand = bf16;
   static constexpr int kKeyDim = kDim;
+  static constexpr int kRopeCols = 0;
+  static constexpr int kScaleCols = kDim;
   static constexpr int kValueDim = kDim;
   static constexpr int kValueColumn = kDim;
   static constexpr int kKeys = 64;
@@ -33,15 +39,23 @@ struct Groups {
   static constexpr int kBlocksPerMultiprocessor = 256 / kDim;
 };
 
+// A stage holds a tile of cached columns. In FP8, any rotated keys follow it, and then its scales
+// as float32 [blocks of kScaleCols, keys].
 template <class Base>
 struct Shape : Base {
-  using Stage = CachedTile<Base::kKeys, typename Base::Value>;
+  using Stage = CachedTile<Base::kKeys, typename Base::Value, typename Base::Operand>;
+  static constexpr bool kScaled = std::is_same_v<typename Base::Value, fp8>;
   static constexpr bool kLatent = Base::kValueColumn == 0;
   static constexpr int kWarps = Base::kKeys / 16 * Base::kSlices;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kSteps = Base::kKeyDim / 16 / Base::kSlices;
   static constexpr int kWarpCols = Base::kValueDim / kWarps;
-  static constexpr int kStageBytes = Stage::bytes(Base::kValueColumn + Base::kKeyDim);
+  static constexpr int kKeyCols = Base::kKeyDim - Base::kRopeCols;  // In the tile.
+  static constexpr int kTileCols = Base::kValueColumn + kKeyCols;
+  static constexpr int kScalesOffset =
+      Stage::bytes(kTileCols) + Panels<Base::kKeys>::bytes(Base::kRopeCols);
+  static constexpr int kStageBytes = kScalesOffset + (kScaled ? kThreads * sizeof(float) : 0);
+  static_assert(!kScaled || kTileCols / Base::kScaleCols * Base::kKeys == kThreads);
   static_assert(kStageBytes >= Panels<kDecodeHeads>::bytes(Base::kKeyDim));
 };
 
@@ -69,19 +83,21 @@ class Attender {
   // Asks L2 for the first tiles of latents. Being only a hint, it may run while the new rows are
   // still being stored.
   __device__ void prefetch() const {
-    constexpr int kStride = 64 / sizeof(Value);
+    constexpr int kStride = 64;
     if (decode_.keys.selected != nullptr) return;
     Cursor<S::kKeys> ahead = cursor_;
 #pragma unroll 1
     for (int i = 1; i < S::kStages; ++i) {
       ahead.advance(decode_.keys);
       if (!ahead.item().has_keys()) continue;
-      const Value* first = decode_.cache.at<Value>(ahead.cache_row(decode_.keys, 0));
-      const int end = min(ahead.item().keys, S::kKeys) * kMlaCacheDim;
+      const auto touch = [](const void* first, int bytes) {
 #pragma unroll 1
-      for (int at = threadIdx.x * kStride; at < end; at += S::kThreads * kStride) {
-        prefetch_line(first + at);
-      }
+        for (int at = threadIdx.x * kStride; at < bytes; at += S::kThreads * kStride) {
+          prefetch_line(static_cast<const char*>(first) + at);
+        }
+      };
+      decode_.for_latent_spans<Value>(ahead.cache_row(decode_.keys, 0),
+                                      min(ahead.item().keys, S::kKeys), touch);
     }
   }
 
@@ -117,7 +133,14 @@ class Attender {
   static __device__ int step_column(int step) {
     return step * S::kSlices * 16 % kPanelCols + slice() * 16;
   }
+  static __device__ bool in_rope_plane(int step) { return step_panel(step) >= S::kKeyCols; }
   __device__ Stage stage(int i) const { return {stages_ + i * S::kStageBytes}; }
+  static __device__ Panels<S::kKeys> rotated_keys(Stage tile) {
+    return {tile.base + Stage::bytes(S::kTileCols)};
+  }
+  static __device__ uint32_t scale_address(Stage tile, int col, int key) {
+    return tile.base + S::kScalesOffset + (col / S::kScaleCols * S::kKeys + key) * sizeof(float);
+  }
 
   __device__ void request(int i) {
     const Item item = cursor_.item();
@@ -134,6 +157,8 @@ class Attender {
       if constexpr (!S::kLatent) {
         request_columns(stage(i).from(0, S::kValueColumn), decode_.cache.cols / 2, item.keys);
       }
+      if constexpr (S::kScaled) request_scales(stage(i), item.keys);
+      if constexpr (S::kRopeCols > 0) request_rotated_keys(stage(i), item.keys);
     }
     commit_copies();
     cursor_.advance(decode_.keys);
@@ -145,13 +170,36 @@ class Attender {
       return decode_.cache.at<Value>(cursor_.cache_row(decode_.keys, key),
                                      first + group_ * S::kKeyDim);
     };
-    gather_rows<S::kKeyDim, S::kThreads, S::kKeys>(into, line_of, keys);
+    gather_rows<S::kKeyCols, S::kThreads, S::kKeys>(into, line_of, keys);
+  }
+
+  // A thread copies one. Without latents, a token's two are those of this group's key and value.
+  __device__ void request_scales(Stage into, int keys) const {
+    constexpr int kBlocks = S::kThreads / S::kKeys;
+    const int key = threadIdx.x / kBlocks;
+    const int block = threadIdx.x % kBlocks;
+    const int cached_block = S::kLatent ? block : block * (decode_.cache.scale_cols / 2) + group_;
+    copy_float_async(scale_address(into, block * S::kScaleCols, key),
+                     decode_.cache.scale_at(cursor_.cache_row(decode_.keys, key), cached_block),
+                     key < keys);
+  }
+
+  __device__ void request_rotated_keys(Stage into, int keys) const {
+    const auto line_of = [&](int key) {
+      return decode_.rotated_keys.at<bf16>(cursor_.cache_row(decode_.keys, key));
+    };
+    gather_rows<kRopeDim, S::kThreads, S::kKeys>(rotated_keys(into), line_of, keys);
   }
 
   __device__ void take_queries(Panels<kDecodeHeads> queries) {
 #pragma unroll
     for (int step = 0; step < S::kSteps; ++step) {
-      Stage::load_queries(queries_[step], queries.from(0, step_panel(step)), step_column(step));
+      const Panels<kDecodeHeads> panel = queries.from(0, step_panel(step));
+      if (in_rope_plane(step)) {
+        panel.load(queries_[step], 0, step_column(step));
+      } else {
+        Stage::load_queries(queries_[step], panel, step_column(step));
+      }
     }
     softmax_ = {};
   }
@@ -160,11 +208,20 @@ class Attender {
     const int first_key = warp() / S::kSlices * 16;
     // Even and odd steps apart, so that each product need not wait for the one before.
     float sums[2][2][4] = {};
+    LaneScales scales;
 #pragma unroll
     for (int step = 0; step < S::kSteps; ++step) {
-      keys.from(0, step_panel(step))
-          .multiply_transposed(sums[step % 2][0], sums[step % 2][1], queries_[step], first_key,
-                               step_column(step));
+      auto& [low, high] = sums[step % 2];
+      if (in_rope_plane(step)) {
+        rotated_keys(keys).multiply_transposed(low, high, queries_[step], first_key,
+                                               step_column(step));
+        continue;
+      }
+      if (step * S::kSlices * 16 % S::kScaleCols == 0) {
+        scales = Stage::key_scales(scale_address(keys, step_panel(step), first_key));
+      }
+      Stage{keys.from(0, step_panel(step))}.score(low, high, queries_[step], first_key,
+                                                  step_column(step), scales);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -191,13 +248,15 @@ class Attender {
     if (__any_sync(kWholeWarp, softmax_.decay[0] != 1 || softmax_.decay[1] != 1))
       softmax_.rescale();
     uint32_t weights[S::kKeys / 16][4];
-    pack_weights<OperandOf<Value>>(scores, weights);
+    pack_weights<typename S::Operand>(scores, weights);
+    const int first_col = S::kValueColumn + warp() * S::kWarpCols;
 #pragma unroll
     for (int step = 0; step < S::kKeys / 16; ++step) {
+      const LaneScales scales = Stage::value_scales(scale_address(tile, first_col, 16 * step));
 #pragma unroll
       for (int col = 0; col < S::kWarpCols; col += 16) {
-        tile.multiply(softmax_.out[col / 8], softmax_.out[col / 8 + 1], weights[step], 16 * step,
-                      S::kValueColumn + warp() * S::kWarpCols + col);
+        tile.add(softmax_.out[col / 8], softmax_.out[col / 8 + 1], weights[step], 16 * step,
+                 first_col + col, scales);
       }
     }
   }
@@ -295,12 +354,12 @@ Partials::Partials(ScratchLayout& scratch, int rows, int heads, int kv_heads, in
 }
 
 void attend_latents(const Context& context, const Decode& decode) {
-  (decode.cache.is_fp8 ? attend<Shape<Latents<fp8>>> : attend<Shape<Latents<bf16>>>)(context,
-                                                                                     decode);
+  (decode.cache.is_fp8() ? attend<Shape<Latents<fp8>>> : attend<Shape<Latents<bf16>>>)(context,
+                                                                                       decode);
 }
 
 void attend_groups(const Context& context, const Decode& decode) {
-  (decode.cache.is_fp8 ? attend_groups_of<fp8> : attend_groups_of<bf16>)(context, decode);
+  (decode.cache.is_fp8() ? attend_groups_of<fp8> : attend_groups_of<bf16>)(context, decode);
 }
 
 void merge_partials(const Context& context, const Decode& decode) {

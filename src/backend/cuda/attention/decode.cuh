@@ -54,9 +54,20 @@ struct Decode {
   Keys keys;
   float scale;  // From base2_scale().
   Partials partials;
+  Plane rotated_keys;  // Only for latent attention.
+
+  // Calls visit(first, bytes) for each stretch of memory that holds `rows` tokens from `row` on.
+  template <class Value, class Visit>
+  __device__ void for_latent_spans(int64_t row, int rows, Visit visit) const {
+    visit(cache.at<Value>(row), rows * cache.cols * int{sizeof(Value)});
+    if constexpr (std::is_same_v<Value, fp8>) {
+      visit(cache.scale_at(row), rows * cache.scale_cols * int{sizeof(float)});
+      visit(rotated_keys.at<bf16>(row), rows * kRopeDim * int{sizeof(bf16)});
+    }
+  }
 };
 
-// The keys are the cache's rows, and the values their first kLatentDim columns.
+// A key is a latent followed by a rotated key, and a value is the latent alone.
 void attend_latents(const Context& context, const Decode& decode);
 // The same, for more than kDecodeHeads heads, on Hopper.
 void attend_latents_wide(const Context& context, const Decode& decode);

@@ -23,6 +23,7 @@ constexpr int kKeys = kPageSize;
 constexpr int kStages = 3;
 constexpr int kItems = kStages + 1;  // One more is planned than is on its way.
 constexpr int kSteps = kMlaCacheDim / 16;
+constexpr int kLatentSteps = kLatentDim / 16;  // The rest are rotated, and stay bfloat16.
 constexpr int kRegisterSteps = 31;  // As much of the queries as 184 registers leave room for.
 
 using Stage = Panels<kKeys>;
@@ -89,7 +90,7 @@ class Scorer {
 #pragma unroll
     for (int step = kRegisterSteps; step < kSteps; ++step) {
       stage.load(queries_[0], warp_head(), 16 * step);
-      convert_operand<Operand>(queries_[0]);
+      if (step < kLatentSteps) convert_operand<Operand>(queries_[0]);
       shared_.other_queries.store(step - kRegisterSteps, queries_[0]);
     }
 #pragma unroll
@@ -104,7 +105,7 @@ class Scorer {
     float scores[kKeys / 8][4] = {};
     start_transposed_product<Operand>(scores, queries_, shared_.stage(round));
     add_transposed_product<Operand>(scores, shared_.other_queries, shared_.stage(round),
-                                    kRegisterSteps);
+                                    kRegisterSteps, kLatentSteps);
     finish_products<0>(scores);
     if (item.keys < kKeys) hide_keys(scores, item.keys, item.keys);
     softmax_.weigh</*kSlack=*/6>(scores, decode_.scale);
@@ -177,7 +178,7 @@ class Adder {
     const bool keys = kind(kRequested) >= Item::kKeys;
     plan(requested + 1);
     if (!keys) return;
-    shared_.stage(requested).widen<kMlaCacheDim, kAdderThreads, Value, OperandOf<Value>>();
+    shared_.stage(requested).widen<kLatentDim, kAdderThreads, Value, LatentOperand<Value>>();
   }
 
   // Leaves as little as it can to request().
@@ -195,8 +196,8 @@ class Adder {
       // The round of a row's queries is too short to hide the way to memory.
       if (kind(kScored) == Item::kQueries && decode_.keys.selected == nullptr &&
           threadIdx.x % kWarpSize == 0) {
-        prefetch(static_cast<const Value*>(decode_.cache.data) + int64_t{line_} * kMlaCacheDim,
-                 kWarpRows * kMlaCacheDim * sizeof(Value));
+        decode_.for_latent_spans<Value>(
+            line_, kWarpRows, [](const void* first, int bytes) { prefetch(first, bytes); });
       }
     } else {
       const int head = blockIdx.x * kHeads;
@@ -209,21 +210,29 @@ class Adder {
   __device__ void request(unsigned round) const {
     const bool keys = kind(kRequested) >= Item::kKeys;
     if (std::is_same_v<Value, fp8> && keys) {
-      copy<fp8>(round, decode_.cache.data);
+      copy_fp8_keys(shared_.stage(round));
     } else if (kind(kRequested) != Item::kEnd) {
-      copy<bf16>(round, keys ? decode_.cache.data : decode_.queries);
+      // A head's query is as wide as a key.
+      copy<kMlaCacheDim>(shared_.stage(round), keys ? decode_.cache.at<bf16>(0) : decode_.queries);
     }
     commit_copies();
   }
 
-  // A head's query is as wide as a key.
-  template <class Copied>
-  __device__ void copy(unsigned round, const void* matrix) const {
-    const auto line_of = [&](int i) {
-      const int64_t line = __shfl_sync(kWholeWarp, line_, i % kWarpRows);
-      return static_cast<const Copied*>(matrix) + line * kMlaCacheDim;
-    };
-    gather_rows<kMlaCacheDim, kAdderThreads, kKeys>(shared_.stage(round), line_of, valid_lines_);
+  // Of one of this warp's rows of the stage.
+  __device__ int64_t line(int row) const { return __shfl_sync(kWholeWarp, line_, row % kWarpRows); }
+
+  template <int kWidth, class Copied>
+  __device__ void copy(Stage into, const Copied* matrix) const {
+    gather_rows<kWidth, kAdderThreads, kKeys>(
+        into, [&](int row) { return matrix + line(row) * kWidth; }, valid_lines_);
+  }
+
+  __device__ void copy_fp8_keys(Stage into) const {
+    constexpr int kScales = kLatentDim / kCacheScaleCols;
+    copy<kLatentDim>(into, decode_.cache.at<fp8>(0));
+    into.gather_scales<kLatentDim, kAdderThreads>(
+        [&](int row) { return decode_.cache.scales + line(row) * kScales; }, valid_lines_);
+    copy<kRopeDim>(into.from(0, kLatentDim), decode_.rotated_keys.at<bf16>(0));
   }
 
   __device__ void scale_by(const float (&factors)[kHeads]) {
@@ -234,8 +243,8 @@ class Adder {
 
   __device__ void start_adding(unsigned round) {
     scale_by(shared_.decays[round % 2]);
-    add_product<OperandOf<Value>>(out_, shared_.stages[round % kStages].weights,
-                                  shared_.stage(round).from(0, first_column()));
+    add_product<LatentOperand<Value>>(out_, shared_.stages[round % kStages].weights,
+                                      shared_.stage(round).from(0, first_column()));
   }
 
   __device__ void store(const Item& added) {
@@ -278,7 +287,7 @@ __global__ __launch_bounds__(kThreads,
     Adder<Value>(decode, shared, cursor, warpgroup).run();
   } else {
     grow_registers<184>();
-    Scorer<OperandOf<Value>>(decode, shared).run();
+    Scorer<LatentOperand<Value>>(decode, shared).run();
   }
 #endif
 }
@@ -288,7 +297,7 @@ __global__ __launch_bounds__(kThreads,
 void attend_latents_wide(const Context& context, const Decode& decode) {
   const int runs = ceil_div(decode.partials.heads, kHeads);
   const int workers = std::clamp(context.multiprocessors / runs, 1, decode.partials.max_workers);
-  launch(context, decode.cache.is_fp8 ? wide_decode_kernel<fp8> : wide_decode_kernel<bf16>,
+  launch(context, decode.cache.is_fp8() ? wide_decode_kernel<fp8> : wide_decode_kernel<bf16>,
          {dim3(runs, workers), dim3(kThreads), kSharedBytes}, decode, context.stamp);
 }
 

@@ -38,6 +38,15 @@ __device__ Page page_at(const Piece& piece, const int32_t* pages, int row) {
   return {page * kPageSize, min(kPageSize, segment.key_end - position)};
 }
 
+template <class Value>
+__device__ void request_page(Stage into, const Plane& cache, Page page) {
+  into.fill<kLatentDim, kThreads>(cache.at<Value>(page.first_row), cache.cols, page.keys);
+  if constexpr (std::is_same_v<Value, fp8>) {
+    into.gather_scales<kLatentDim, kThreads>(
+        [&](int row) { return cache.scale_at(page.first_row + row); }, page.keys);
+  }
+}
+
 // The grid is [pairs of pages, runs of tiles of outputs].
 template <class Value>
 __global__ __launch_bounds__(kThreads, 1) void expand_kernel(const Expansion expansion,
@@ -56,10 +65,8 @@ __global__ __launch_bounds__(kThreads, 1) void expand_kernel(const Expansion exp
   enter_op(stamp);
 
   static_assert(kTileOutputs == kPageSize);  // The latents pass through the weights' stages.
-  stage(0).template fill<kLatentDim, kThreads>(expansion.cache.at<Value>(first.first_row),
-                                               kMlaCacheDim, first.keys);
-  stage(1).template fill<kLatentDim, kThreads>(expansion.cache.at<Value>(second.first_row),
-                                               kMlaCacheDim, second.keys);
+  request_page<Value>(stage(0), expansion.cache, first);
+  request_page<Value>(stage(1), expansion.cache, second);
   commit_copies();
   for (int i = 0; i < kPages; ++i) stage(i).template widen<kLatentDim, kThreads, Value>();
   publish_tiles();
@@ -102,7 +109,7 @@ void expand_latents(const Context& context, const op::MlaAttention& op, const Pi
   const int runs_at_once = std::max(1, context.multiprocessors / pairs);
   const int block_tiles = std::min<int>(kMostTiles, ceil_div(tiles, runs_at_once));
   const Plane cache = Plane::of(context, op.cache);
-  launch(context, cache.is_fp8 ? expand_kernel<fp8> : expand_kernel<bf16>,
+  launch(context, cache.is_fp8() ? expand_kernel<fp8> : expand_kernel<bf16>,
          {dim3(pairs, ceil_div(tiles, block_tiles)), dim3(kThreads), 2 * kStageBytes},
          Expansion{cache, kv_up, out, out_cols, block_tiles}, piece, context.device_batch.pages,
          context.stamp);

@@ -7,27 +7,39 @@
 
 #include "backend/cuda/rounding.cuh"
 
-// Every FP8 value is exact in both 16-bit types. Float16 takes one instruction for a pair and
-// bfloat16 four, so kernels that are short of time multiply in float16.
+// How attention multiplies an FP8 cache: it widens the values to 16 bits and applies their scales,
+// which are powers of two, so that nothing is rounded again.
 namespace lockstep::cuda {
 
 using fp8 = __nv_fp8_e4m3;
 using f16 = __half;
 
-// The type in which the decode kernels multiply a cache of Values.
-template <class Value>
-using OperandOf = std::conditional_t<std::is_same_v<Value, fp8>, f16, bf16>;
+inline constexpr int kCacheScaleCols = 128;  // A latent has a scale for each so many columns.
 
-// The first or the second pair of four FP8 values. In bfloat16, NaN becomes 480.
+// The type in which the decode kernels multiply latents that are cached as Values. Widening a pair
+// takes two instructions in float16 and five in bfloat16. Float16's range is enough because a
+// latent comes from a norm: it stays under 65,504 unless one of the norm's weights exceeds 2,894.
+template <class Value>
+using LatentOperand = std::conditional_t<std::is_same_v<Value, fp8>, f16, bf16>;
+
+// The first or the second pair of four FP8 values, times a pair of scales from pack_as().
 template <class Operand, int kPair>
-__device__ uint32_t widen_pair(uint32_t four) {
+__device__ uint32_t widen_pair(uint32_t four, uint32_t scales) {
   if constexpr (std::is_same_v<Operand, f16>) {
     const auto narrow = static_cast<uint16_t>(four >> 16 * kPair);
-    const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(narrow, __NV_E4M3);
-    return pair.x | uint32_t{pair.y} << 16;
+    const __half2_raw raw = __nv_cvt_fp8x2_to_halfraw2(narrow, __NV_E4M3);
+    uint32_t pair;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(raw.x | uint32_t{raw.y} << 16), "r"(scales));
+    return pair;
   } else {
-    return widen_fp8<kPair>(four);
+    return multiply_bf16(widen_fp8<kPair>(four), scales);
   }
+}
+
+__device__ inline float load_shared_float(uint32_t address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  return value;
 }
 
 // `low` comes first in memory.

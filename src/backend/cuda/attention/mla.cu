@@ -111,7 +111,8 @@ void attend_absorbed(const Context& context, const op::MlaAttention& op,
                 Plane::of(context, op.cache),
                 keys,
                 base2_scale(op.softmax_scale),
-                scratch.partials};
+                scratch.partials,
+                Plane::of_rotated_keys(context, op)};
   decode.partials.merged = count > kMostFusedRows ? scratch.queries : nullptr;
   decode.partials.merged_stride = kMlaCacheDim;
   const bool wide = op.heads > kDecodeHeads && context.generation == kHopper;
@@ -123,7 +124,7 @@ void attend_prompts(const Context& context, const op::MlaAttention& op) {
   const PromptScratch scratch(context.scratch, context.program, context.limits, op);
   Prompt prompt{.queries = context.data<bf16>(op.q),
                 .query_cols = context.cols(op.q),
-                .cache = Plane::of(context, op.cache),
+                .cache = Plane::of_rotated_keys(context, op),
                 .out = context.data<bf16>(op.out),
                 .heads = op.heads,
                 .scale = base2_scale(op.softmax_scale),

@@ -115,6 +115,7 @@ struct NewTokens {
   int kv_cols;
   const float* kv_norm;
   Plane cache;
+  Plane rotated_keys;
   Rope rope;
   float epsilon;
   int count;
@@ -141,11 +142,8 @@ class LatentNorm {
     }
     const float factor = rsqrtf(warp_sum(squares) / kLatentDim + epsilon);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-#pragma unroll
-      for (int j = 0; j < 8; ++j) values[i][j] *= factor * weight_[8 * i + j];
-      cache.store(row, column() + 8 * i, values[i]);
-    }
+    for (int i = 0; i < 16; ++i) values[i / 8][i % 8] *= factor * weight_[i];
+    cache.store<kCacheScaleCols / 16>(row, {column(), column() + 8}, values);
   }
 
  private:
@@ -174,11 +172,8 @@ __device__ void store_token(const NewTokens& tokens, const Projection& absorb,
     bf16* absorbed = absorb.out + (token * absorb.heads + head) * kMlaCacheDim + kLatentDim;
     Part part(tokens.rope, is_key ? kv + kLatentDim : query);
     part.rotate(turns);
-    if (is_key) {
-      part.store(tokens.cache, cache_row, kLatentDim);
-    } else {
-      part.store(token < absorb.rows ? absorbed : query);
-    }
+    bf16* turned_query = token < absorb.rows ? absorbed : query;
+    part.store(is_key ? tokens.rotated_keys.at<bf16>(cache_row) : turned_query);
   }
 }
 
@@ -260,6 +255,7 @@ void store_and_absorb(const Context& context, const op::MlaAttention& op, int ro
                          .kv_cols = context.cols(op.kv),
                          .kv_norm = context.data<float>(op.kv_norm),
                          .cache = Plane::of(context, op.cache),
+                         .rotated_keys = Plane::of_rotated_keys(context, op),
                          .rope = {context, op.rope},
                          .epsilon = op.epsilon,
                          .count = context.rows(op.q)};

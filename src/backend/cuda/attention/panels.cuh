@@ -76,11 +76,32 @@ struct Panels {
     return from(row / kWarpRows * kWarpRows, 0).base + row % kWarpRows * kPanelCols + col;
   }
 
+  // Each thread has its own copy of its row's scales, in the half of the last panel that FP8 leaves
+  // free and that widen() fills last.
+  template <int kCols>
+  __device__ uint32_t scales_landing(uint32_t row, uint32_t col) const {
+    return landing<fp8>(row, col) + bytes(kCols - kPanelCols) + kWarpRows * kPanelCols;
+  }
+
   // gather_rows() for rows that lie `stride` values apart.
   template <int kCols, int kThreads, int kCount = kRows, class Value>
   __device__ void fill(const Value* source, int stride, int valid_rows) const {
     gather_rows<kCols, kThreads, kCount>(
         *this, [&](int row) { return source + row * stride; }, valid_rows);
+  }
+
+  // Goes with each copy of kCols columns of FP8, whose rows have their scales at scales_of(row).
+  template <int kCols, int kThreads, int kCount = kRows, class ScalesOf>
+  __device__ void gather_scales(ScalesOf scales_of, int valid_rows) const {
+    static_assert(kCols <= kCacheScaleCols || kCols == 4 * kCacheScaleCols);
+    for_own_rows<fp8, kThreads, kCount>([&](int row, int down, int col) {
+      const uint32_t destination = from(down, 0).template scales_landing<kCols>(row, col);
+      if constexpr (kCols > kCacheScaleCols) {
+        copy_async(destination, scales_of(row + down), row + down < valid_rows);
+      } else {
+        copy_float_async(destination, scales_of(row + down), row + down < valid_rows);
+      }
+    });
   }
 
   // Completes a copy of Values. The thread that copied FP8 spreads it out, within its warp's rows,
@@ -92,14 +113,20 @@ struct Panels {
       for_own_rows<Value, kThreads, kRows>([&](int row, int down, int col) {
         const uint32_t left = from(down, 0).at(row, col);
         const uint32_t landed = from(down, 0).template landing<Value>(row, col);
+        const uint32_t scales = from(down, 0).template scales_landing<kCols>(row, col);
         uint4 next = load_shared(landed);
+        uint32_t scale = 0;
 #pragma unroll
         for (int across = 0; across < kCols; across += kPanelCols) {
           const uint4 narrow = next;
           if (across + kPanelCols < kCols) next = load_shared(landed + bytes(across + kPanelCols));
+          if (across % kCacheScaleCols == 0) {
+            const float wide = load_shared_float(scales + across / kCacheScaleCols * sizeof(float));
+            scale = pack_as<Operand>(wide, wide);
+          }
           __syncwarp();
-          store_widened<Operand>(left + bytes(across), narrow.x, narrow.y);
-          store_widened<Operand>((left ^ 16) + bytes(across), narrow.z, narrow.w);
+          store_widened<Operand>(left + bytes(across), narrow.x, narrow.y, scale);
+          store_widened<Operand>((left ^ 16) + bytes(across), narrow.z, narrow.w, scale);
         }
       });
     }
@@ -144,11 +171,13 @@ struct Panels {
   }
 
   template <class Operand>
-  static __device__ void store_widened(uint32_t address, uint32_t first, uint32_t second) {
-    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address),
-                 "r"(widen_pair<Operand, 0>(first)), "r"(widen_pair<Operand, 1>(first)),
-                 "r"(widen_pair<Operand, 0>(second)), "r"(widen_pair<Operand, 1>(second))
-                 : "memory");
+  static __device__ void store_widened(uint32_t address, uint32_t first, uint32_t second,
+                                       uint32_t scale) {
+    asm volatile(
+        "st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address),
+        "r"(widen_pair<Operand, 0>(first, scale)), "r"(widen_pair<Operand, 1>(first, scale)),
+        "r"(widen_pair<Operand, 0>(second, scale)), "r"(widen_pair<Operand, 1>(second, scale))
+        : "memory");
   }
 };
 

@@ -132,12 +132,18 @@ struct SharedOperands {
 };
 
 // sums += queries * keys^T from the keys' step `first` on, right after another product into `sums`.
+// The keys' steps from `first_bf16` on are bfloat16, whatever the Operand.
 template <class Operand, int kSteps>
 __device__ void add_transposed_product(float (&sums)[8][4], const SharedOperands<kSteps>& queries,
-                                       Panels<64> keys, int first) {
+                                       Panels<64> keys, int first, int first_bf16) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    wgmma_from_shared<Operand>(sums, queries.descriptor(step), keys_descriptor(keys, first + step));
+    const uint64_t right = keys_descriptor(keys, first + step);
+    if (first + step < first_bf16) {
+      wgmma_from_shared<Operand>(sums, queries.descriptor(step), right);
+    } else {
+      wgmma_from_shared<bf16>(sums, queries.descriptor(step), right);
+    }
   }
   wgmma_commit();
 }
@@ -216,9 +222,9 @@ __device__ inline void start_fp8_product(float (&sums)[8][4], const uint32_t (*l
 #else
   // Widening puts the columns of both sides into the same new order.
   const auto multiply = [](float (&to)[4], const uint32_t* a, uint32_t b) {
-    const uint32_t wide[] = {widen_pair<bf16, 0>(a[0]), widen_pair<bf16, 0>(a[1]),
-                             widen_pair<bf16, 1>(a[0]), widen_pair<bf16, 1>(a[1])};
-    mma_16x8x16(to, wide, widen_pair<bf16, 0>(b), widen_pair<bf16, 1>(b));
+    const uint32_t wide[] = {widen_fp8<0>(a[0]), widen_fp8<0>(a[1]), widen_fp8<1>(a[0]),
+                             widen_fp8<1>(a[1])};
+    mma_16x8x16(to, wide, widen_fp8<0>(b), widen_fp8<1>(b));
   };
 #pragma unroll
   for (int i = 0; i < 32; ++i) sums[i / 4][i % 4] = 0;

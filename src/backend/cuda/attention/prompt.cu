@@ -111,6 +111,11 @@ class Attender {
       const int64_t page = position < key_end_ ? pages_[position / kPageSize] : 0;
       into.from(key, 0).fill<kCols, kThreads, kPageSize>(
           prompt_.cache.at<Value>(page * kPageSize, col), prompt_.cache.cols, key_end_ - position);
+      if constexpr (std::is_same_v<Value, fp8>) {
+        into.from(key, 0).gather_scales<kCols, kThreads, kPageSize>(
+            [&](int row) { return prompt_.cache.scale_at(page * kPageSize + row, col / kCols); },
+            key_end_ - position);
+      }
     }
   }
 
@@ -124,7 +129,7 @@ class Attender {
   __device__ void request_keys(int tile) const {
     if constexpr (kExpanded) {
       request_expanded(keys(tile), key_column_, tile);
-      request_cached<kRopeDim>(keys(tile).from(0, kNopeDim), kLatentDim, tile);
+      request_cached<kRopeDim>(keys(tile).from(0, kNopeDim), 0, tile);
     } else {
       request_cached<kKeyDim>(keys(tile), key_column_, tile);
     }
@@ -142,12 +147,11 @@ class Attender {
   }
 
   __device__ void widen_keys(int tile) const {
-    constexpr int kFirstCached = kExpanded ? kNopeDim : 0;
-    keys(tile).from(0, kFirstCached).template widen<kKeyDim - kFirstCached, kThreads, Value>();
+    keys(tile).template widen<kKeyDim, kThreads, Value>();
   }
 
   __device__ void widen_values(int tile) const {
-    if constexpr (!kExpanded) values(tile).template widen<kValueDim, kThreads, Value>();
+    values(tile).template widen<kValueDim, kThreads, Value>();
   }
 
   // They pass through the room of the second tile of keys.
@@ -243,13 +247,11 @@ __global__ __launch_bounds__(kThreads, 1) void prompt_kernel(const Prompt prompt
   if (head < prompt.end_head) attender.run();
 }
 
-template <int kKeyDim, int kValueDim>
+template <int kKeyDim, int kValueDim, class Value>
 void attend(const Context& context, const Prompt& prompt, const Piece& piece) {
   const int heads = prompt.end_head - prompt.first_head;
   const dim3 grid(std::min(heads, kHeadsTogether), piece.tiles, ceil_div(heads, kHeadsTogether));
-  launch(context,
-         prompt.cache.is_fp8 ? prompt_kernel<kKeyDim, kValueDim, fp8>
-                             : prompt_kernel<kKeyDim, kValueDim, bf16>,
+  launch(context, prompt_kernel<kKeyDim, kValueDim, Value>,
          {grid, dim3(kThreads), shared_bytes(kKeyDim, kValueDim)}, prompt, piece,
          context.device_batch.pages, context.stamp);
 }
@@ -257,14 +259,14 @@ void attend(const Context& context, const Prompt& prompt, const Piece& piece) {
 }  // namespace
 
 void attend_expanded(const Context& context, const Prompt& prompt, const Piece& piece) {
-  attend<kMlaQueryDim, kMlaValueDim>(context, prompt, piece);
+  attend<kMlaQueryDim, kMlaValueDim, bf16>(context, prompt, piece);
 }
 
 void attend_paged(const Context& context, const Prompt& prompt, const Piece& piece, int head_dim) {
-  if (head_dim == 64) {
-    attend<64, 64>(context, prompt, piece);
+  if (prompt.cache.is_fp8()) {
+    (head_dim == 64 ? attend<64, 64, fp8> : attend<128, 128, fp8>)(context, prompt, piece);
   } else {
-    attend<128, 128>(context, prompt, piece);
+    (head_dim == 64 ? attend<64, 64, bf16> : attend<128, 128, bf16>)(context, prompt, piece);
   }
 }
 

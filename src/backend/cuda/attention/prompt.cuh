@@ -17,7 +17,7 @@ struct Prompt {
   int first_head = 0;  // A launch takes the heads from here on, up to end_head.
   int end_head = heads;
 
-  // For latent attention only, where the cache gives just the rotated part of each key.
+  // For latent attention only, where `cache` holds just the rotated keys.
   const bf16* expanded = nullptr;  // From expand_latents().
   // What a segment that ends before its queries do leaves for the next one.
   float* carried_out = nullptr;          // Like `out`.

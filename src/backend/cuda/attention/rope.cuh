@@ -74,9 +74,9 @@ class HeadPart {
     for (int i = 0; i < 2; ++i) *reinterpret_cast<uint4*>(head + column(i)) = pack_bf16(values_[i]);
   }
 
+  // In FP8 the head gets one scale.
   __device__ void store(const Plane& cache, int64_t row, int col) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) cache.store(row, col + column(i), values_[i]);
+    cache.store<kThreads>(row, {col + column(0), col + column(1)}, values_);
   }
 
   // The eight values from column(i) on.

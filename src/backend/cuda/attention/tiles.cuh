@@ -4,15 +4,36 @@
 
 namespace lockstep::cuda {
 
+// What a lane multiplies its FP8 values of a 16 x 16 block by: a pair of scales from pack_as() for
+// the block's upper eight rows, and one for the lower. A bfloat16 tile ignores them.
+struct LaneScales {
+  uint32_t upper = 0;
+  uint32_t lower = 0;
+};
+
 // kRows cached tokens in shared memory, in the plane's own type, for warps that multiply with them
-// one by one. Besides the products of Panels, it says what form queries and sums take.
-template <int kRows, class Value>
+// one by one in the type Operand. Besides the products of Panels, it says what form queries and
+// sums take.
+template <int kRows, class Value, class Operand>
 struct CachedTile;
 
 template <int kRows>
-struct CachedTile<kRows, bf16> : Panels<kRows> {
+struct CachedTile<kRows, bf16, bf16> : Panels<kRows> {
   static __device__ void load_queries(uint32_t (&a)[4], Panels<16> queries, int col) {
     queries.load(a, 0, col);
+  }
+
+  static __device__ LaneScales key_scales(uint32_t /*scales*/) { return {}; }
+  static __device__ LaneScales value_scales(uint32_t /*scales*/) { return {}; }
+
+  __device__ void score(float (&low)[4], float (&high)[4], const uint32_t (&a)[4], int row, int col,
+                        LaneScales /*scales*/) const {
+    this->multiply_transposed(low, high, a, row, col);
+  }
+
+  __device__ void add(float (&low)[4], float (&high)[4], const uint32_t (&a)[4], int row, int col,
+                      LaneScales /*scales*/) const {
+    this->multiply(low, high, a, row, col);
   }
 
   template <int kBlocks>
@@ -22,8 +43,8 @@ struct CachedTile<kRows, bf16> : Panels<kRows> {
 };
 
 // A lane gets four neighbouring columns of every 16, so queries and sums are in that order too.
-template <int kRows>
-struct CachedTile<kRows, fp8> {
+template <int kRows, class Operand>
+struct CachedTile<kRows, fp8, Operand> {
   static constexpr int kPanelBytes = kRows * kPanelCols;
 
   uint32_t base;
@@ -49,31 +70,42 @@ struct CachedTile<kRows, fp8> {
                    : "r"(queries.at(lane() / 4 + i % 2 * 8, own) + own % 8 * 2)
                    : "memory");
     }
-    convert_operand<f16>(a);
+    convert_operand<Operand>(a);
   }
 
-  __device__ void multiply_transposed(float (&low)[4], float (&high)[4], const uint32_t (&a)[4],
-                                      int row, int col) const {
+  // Both take the shared address of 16 consecutive tokens' scales. In score() a lane holds one
+  // token of each eight, and in add() two.
+  static __device__ LaneScales key_scales(uint32_t scales) {
+    return scales_of(scales, lane() / 4, lane() / 4);
+  }
+  static __device__ LaneScales value_scales(uint32_t scales) {
+    return scales_of(scales, lane() % 4 * 2, lane() % 4 * 2 + 1);
+  }
+
+  // As Panels::multiply_transposed().
+  __device__ void score(float (&low)[4], float (&high)[4], const uint32_t (&a)[4], int row, int col,
+                        LaneScales scales) const {
     uint32_t upper;
     uint32_t lower;
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
                  : "=r"(upper), "=r"(lower)
                  : "r"(block_row(row, col))
                  : "memory");
-    mma(low, a, upper, upper >> 16);
-    mma(high, a, lower, lower >> 16);
+    mma(low, a, upper, {scales.upper, scales.upper});
+    mma(high, a, lower, {scales.lower, scales.lower});
   }
 
-  __device__ void multiply(float (&even)[4], float (&odd)[4], const uint32_t (&a)[4], int row,
-                           int col) const {
+  // As Panels::multiply(), but for the even and the odd columns.
+  __device__ void add(float (&even)[4], float (&odd)[4], const uint32_t (&a)[4], int row, int col,
+                      LaneScales scales) const {
     uint32_t upper;
     uint32_t lower;
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
                  : "=r"(upper), "=r"(lower)
                  : "r"(block_row(row, col))
                  : "memory");
-    mma(even, a, __byte_perm(upper, 0, 0x20), __byte_perm(lower, 0, 0x20));
-    mma(odd, a, __byte_perm(upper, 0, 0x31), __byte_perm(lower, 0, 0x31));
+    mma(even, a, __byte_perm(upper, lower, 0x6420), scales);
+    mma(odd, a, __byte_perm(upper, lower, 0x7531), scales);
   }
 
   template <int kBlocks>
@@ -96,13 +128,28 @@ struct CachedTile<kRows, fp8> {
     return landing(threadIdx.x % 16, col % kPanelCols) + row * kPanelCols + bytes(col);
   }
 
-  // mma_16x8x16 in float16. The low halves of b0 and b1 hold two FP8 values each.
-  static __device__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(widen_pair<f16, 0>(b0)),
-          "r"(widen_pair<f16, 0>(b1)));
+  static __device__ LaneScales scales_of(uint32_t scales, int first, int second) {
+    const auto pair = [&](int row) {
+      const float low = load_shared_float(scales + (row + first) * sizeof(float));
+      const float high = load_shared_float(scales + (row + second) * sizeof(float));
+      return pack_as<Operand>(low, high);
+    };
+    return {pair(0), pair(8)};
+  }
+
+  // mma_16x8x16, where the two pairs of `four` are b0 and b1.
+  static __device__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t four,
+                             LaneScales scales) {
+    const uint32_t b0 = widen_pair<Operand, 0>(four, scales.upper);
+    const uint32_t b1 = widen_pair<Operand, 1>(four, scales.lower);
+    if constexpr (std::is_same_v<Operand, bf16>) {
+      mma_16x8x16(sums, a, b0, b1);
+    } else {
+      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+          "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    }
   }
 };
 

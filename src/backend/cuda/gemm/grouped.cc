@@ -26,6 +26,7 @@ Product product_of(const Context& context, const void* in, BufferId weight, void
                     .row_shift = std::countr_zero<uint32_t>(buffer.block_rows),
                     .col_shift = std::countr_zero<uint32_t>(buffer.block_cols)};
   product.quantised = quantised;
+  product.input_scale_format = buffer.input_scale_format;
   return product;
 }
 

@@ -45,6 +45,7 @@ struct Product {
   Format format = Format::kBf16;
   BlockScales scales;
   void* quantised = nullptr;  // Room for quantised_bytes() of the rows of `out`.
+  ScaleFormat input_scale_format = ScaleFormat::kFloat32;
 };
 
 // Without a weight, the product has no columns.

@@ -45,7 +45,7 @@ __device__ Piece round_piece(const Part& part, int64_t row, int col) {
     unpack_bf16(from[1], values[1]);
   }
   uint2 codes[2];
-  const float scale = round_group<kGroupLanes>(values, codes);
+  const float scale = round_group<kGroupLanes>(values, codes, part.out.format);
   return {{codes[0].x, codes[0].y, codes[1].x, codes[1].y}, scale};
 }
 

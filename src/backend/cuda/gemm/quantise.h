@@ -11,11 +11,13 @@ struct Quantised {
   uint8_t* values = nullptr;  // [rows, k]
   float* scales = nullptr;    // [groups of kScaleCols columns, rows]
   int rows = 0;
+  ScaleFormat format = ScaleFormat::kFloat32;
 };
 
 inline Quantised quantised_input(const Product& product, int rows) {
   auto* values = static_cast<uint8_t*>(product.quantised);
-  return {values, reinterpret_cast<float*>(values + int64_t{rows} * product.k), rows};
+  return {values, reinterpret_cast<float*>(values + int64_t{rows} * product.k), rows,
+          product.input_scale_format};
 }
 
 // Rounds the inputs of both products, and gathers the routed one's rows as it goes. On Hopper.

@@ -71,10 +71,14 @@ class Scorer {
     const int32_t* pages = scoring_.batch.pages + scoring_.batch.sequences[sequence].first_page;
     const int end = visible(group);
     const auto page_of = [&](int key) { return key < end ? pages[key / kPageSize] : 0; };
+    float next_scale = 1;
     const auto request = [&](int key, int64_t page) {
       const Key* first = scoring_.cache.at<Key>(page * kPageSize + key % kPageSize);
       feed_.request(reinterpret_cast<const bf16*>(first), kIndexDim,
                     (end - key + kRowKeys - 1) / kRowKeys);
+      if constexpr (kRowKeys > 1) {
+        next_scale = scoring_.cache.scales[page * kPageSize + key % kPageSize + own_fp8_key()];
+      }
     };
 
     int key = first_tile * kTileKeys + threadIdx.x / kWarpSize * kWarpKeys;
@@ -85,12 +89,13 @@ class Scorer {
     for (int left = tile_count; left > 0; --left, key += kTileKeys) {
       OperandFeed::Operands keys;
       feed_.take(keys);
+      const float key_scale = next_scale;
       if (left > 1) request(key + kTileKeys, next_page);
       next_page = page_of(key + 2 * kTileKeys);
       if (key - key % kWarpgroupKeys >= end) continue;
 #pragma unroll 1
       for (int token = 0; token < tokens(group); ++token) {
-        score_token(keys, token, scores + token * run.stride + key);
+        score_token(keys, key_scale, token, scores + token * run.stride + key);
       }
     }
   }
@@ -167,18 +172,23 @@ class Scorer {
     return trade(sums[0] + sums[1], sums[2] + sums[3], 1);
   }
 
-  __device__ void score_token(const OperandFeed::Operands& keys, int token, float* scores) {
-    const int row = lane() / 4 + lane() % 2 * 8;
+  static __device__ int own_row() { return lane() / 4 + lane() % 2 * 8; }
+  // The one of the warp's 32 keys whose score this lane finishes.
+  static __device__ int own_fp8_key() { return 2 * own_row() + lane() % 4 / 2; }
+
+  // A key's scale is positive, so it may be applied after the ReLU.
+  __device__ void score_token(const OperandFeed::Operands& keys, float key_scale, int token,
+                              float* scores) {
     if constexpr (kRowKeys == 1) {
       start_transposed_product(products_, keys, queries(token));
       const float half = weigh_heads(token);
       const float score = half + __shfl_xor_sync(kWholeWarp, half, 2);
-      if (lane() % 4 < 2) scores[row] = score;
+      if (lane() % 4 < 2) scores[own_row()] = score;
     } else {
       start_fp8_product(products_, keys, queries(token));
       const float even = weigh_heads(token);
       start_fp8_product(products_, keys + 4, queries(token));
-      scores[2 * row + lane() % 4 / 2] = trade(even, weigh_heads(token), 2);
+      scores[own_fp8_key()] = key_scale * trade(even, weigh_heads(token), 2);
     }
   }
 
@@ -226,7 +236,7 @@ void score_positions(const Context& context, const op::Indexer& op, const Scored
                         .run = run,
                         .batch = context.device_batch};
   const bool decoding = run.sequence == ScoredRun::kDecoding;
-  if (scoring.cache.is_fp8) {
+  if (scoring.cache.is_fp8()) {
     return (decoding ? score<Decoding, fp8> : score<Prompting<8>, fp8>)(context, scoring);
   }
   if (decoding) return score<Decoding, bf16>(context, scoring);

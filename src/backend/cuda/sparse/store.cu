@@ -77,21 +77,28 @@ __device__ void store_key(const NewTokens& tokens, const Turns& turns, const bf1
     values[i] = (values[i] - mean) * factor * tokens.k_norm[column(i)] + tokens.k_bias[column(i)];
   }
   Rope::turn(values[0], values[1], turns[lane()]);
-  if (tokens.cache.is_fp8) hadamard(values, kWholeWarp);
+  if (!tokens.cache.is_fp8()) {
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
-    if (tokens.cache.is_fp8) {
-      *tokens.cache.at<fp8>(cache_row, column(i)) = fp8(values[i]);
-    } else {
+    for (int i = 0; i < kOwn; ++i) {
       *tokens.cache.at<bf16>(cache_row, column(i)) = __float2bfloat16(values[i]);
     }
+    return;
   }
+  hadamard(values, kWholeWarp);
+  float largest = 0;
+  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  const GroupScale group = GroupScale::of<kWarpSize>(largest, ScaleFormat::kPowerOfTwo);
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    *tokens.cache.at<fp8>(cache_row, column(i)) = fp8(values[i] * group.inverse);
+  }
+  if (lane() == 0) *tokens.cache.scale_at(cache_row) = group.scale;
 }
 
 // All of the head's threads call it.
 __device__ void round_query(const QueryPart (&halves)[2], RoundedQueries rounded, int64_t index) {
   constexpr int kLanes = QueryPart::kThreads;
-  const unsigned lanes = ((1U << kLanes) - 1) << threadIdx.x % kWarpSize / kLanes * kLanes;
+  const unsigned lanes = neighbouring_lanes<kLanes>();
   float values[kIndexDim / kLanes];
 #pragma unroll
   for (int i = 0; i < kIndexDim / kLanes; ++i) values[i] = halves[i / 16].run(i / 8 % 2)[i % 8];
@@ -100,7 +107,7 @@ __device__ void round_query(const QueryPart (&halves)[2], RoundedQueries rounded
 #pragma unroll
   for (int i = 0; i < kIndexDim / kLanes; ++i) runs[i / 8][i % 8] = values[i];
   uint2 codes[4];
-  const float scale = round_group<kLanes>(runs, codes, ScaleFormat::kFloat32, lanes);
+  const float scale = round_group<kLanes>(runs, codes, ScaleFormat::kPowerOfTwo, lanes);
 #pragma unroll
   for (int run = 0; run < 4; ++run) {
     const int column = run / 2 * kRopeDim + halves[0].column(run % 2);
@@ -131,7 +138,7 @@ __global__ __launch_bounds__(kThreads) void store_index_kernel(const NewTokens t
     bf16* query = tokens.q + (token * tokens.heads + head) * kIndexDim;
     QueryPart part(tokens.rope, query);
     part.rotate(turns);
-    if (!tokens.cache.is_fp8) return part.store(query);
+    if (!tokens.cache.is_fp8()) return part.store(query);
     round_query({part, QueryPart(tokens.rope, query + kRopeDim)}, tokens.rounded,
                 token * tokens.heads + head);
   }
