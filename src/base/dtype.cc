@@ -22,29 +22,42 @@ uint16_t float_to_f16(float value) {
   return static_cast<uint16_t>(sign | (((exponent + 14) << 10) + significand));
 }
 
-// Rounds to nearest, ties to even. The format has no infinity, so larger values become 448.
-uint8_t float_to_f8e4m3(float value) {
-  if (std::isnan(value)) return 0x7f;
-  const uint32_t sign = std::signbit(value) ? 0x80 : 0;
-  const float magnitude = std::min(std::fabs(value), 448.0F);
-  if (magnitude < 0x1p-6F) {
-    // The last bit of this sum is worth 2^-9, as is that of a subnormal.
-    return static_cast<uint8_t>(sign | std::bit_cast<uint32_t>(magnitude + 0x1p14F));
-  }
-  const auto bits = std::bit_cast<uint32_t>(magnitude);
-  const uint32_t rounded = (bits + 0x7ffffU + ((bits >> 20) & 1U)) >> 20;
-  return static_cast<uint8_t>(sign | (rounded - ((127 - 7) << 3)));
+// Rounds to nearest, ties to even. The format has no infinity, so larger values become 448. It has
+// no branch, so that loops over it are vectorised.
+inline uint8_t float_to_f8e4m3(float value) {
+  constexpr int32_t kExponent = 0x7f800000;
+  const auto bits = std::bit_cast<int32_t>(value);
+  const auto where = [](bool condition) { return -static_cast<int32_t>(condition); };
+  const int32_t magnitude = bits & 0x7fffffff;
+  const int32_t excess = magnitude - std::bit_cast<int32_t>(448.0F);
+  const int32_t clamped = magnitude - (excess & where(excess > 0));
+  // Counted from that of the least normal value, whose step the subnormal ones share.
+  int32_t exponent = (clamped & kExponent) - std::bit_cast<int32_t>(0x1p-6F);
+  exponent &= where(exponent > 0);
+  // The last bit of a sum with this is worth one step, so the sum rounds and counts the steps.
+  const int32_t rounder = exponent + std::bit_cast<int32_t>(0x1p14F);
+  const float sum = std::bit_cast<float>(clamped) + std::bit_cast<float>(rounder);
+  const int32_t code = std::bit_cast<int32_t>(sum) - rounder + (exponent >> 20);
+  // NaN was clamped to 448 too, and its code is the next.
+  return static_cast<uint8_t>((code - where(magnitude > kExponent)) | (bits >> 24 & 0x80));
 }
 
 template <class Bits, class Decode>
 void convert_from(const void* source, Decode decode, void* destination, DType to, int64_t count) {
   const auto each = [&](auto encode) {
-    for (int64_t i = 0; i < count; ++i) {
-      Bits bits;
-      std::memcpy(&bits, static_cast<const std::byte*>(source) + i * sizeof(bits), sizeof(bits));
-      const auto value = encode(decode(bits));
-      std::memcpy(static_cast<std::byte*>(destination) + i * sizeof(value), &value, sizeof(value));
-    }
+    using Result = decltype(encode(0.0F));
+    // Runs of a fixed length, in arrays of their own, are vectorised even at -O2.
+    const auto run = [&]<int kLength>(int64_t first) {
+      Bits in[kLength];
+      Result out[kLength];
+      std::memcpy(in, static_cast<const std::byte*>(source) + first * sizeof(Bits), sizeof(in));
+      for (int i = 0; i < kLength; ++i) out[i] = encode(decode(in[i]));
+      std::memcpy(static_cast<std::byte*>(destination) + first * sizeof(Result), out, sizeof(out));
+    };
+    constexpr int kRun = 16;
+    int64_t done = 0;
+    for (; done + kRun <= count; done += kRun) run.template operator()<kRun>(done);
+    for (; done < count; ++done) run.template operator()<1>(done);
   };
   if (to == DType::kF32) {
     each([](float value) { return value; });

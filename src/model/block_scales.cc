@@ -1,5 +1,8 @@
 #include "model/block_scales.h"
 
+#include <algorithm>
+#include <array>
+#include <cmath>
 #include <numeric>
 
 namespace lockstep {
@@ -52,6 +55,43 @@ Block scales_of(const Program& program, const Block& block) {
   const Buffer& weight = program[block.buffer];
   return {weight.scales, block.first_row / weight.block_rows,
           ceil_div(block.rows, weight.block_rows), ceil_div(block.cols, weight.block_cols)};
+}
+
+// It reads memory in order. The loops take a whole block's width, so they are vectorised even at
+// -O2.
+void round_blocks(const std::byte* values, DType dtype, int64_t rows, int64_t cols,
+                  std::byte* codes, std::vector<float>& scales) {
+  constexpr float kLargestFp8 = 448;
+  using Run = std::array<float, kScaleBlock>;
+  const int64_t blocks = ceil_div(cols, kScaleBlock);
+  const auto for_each_run = [&](auto visit) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t block = 0; block < blocks; ++block) {
+        const int64_t at = row * cols + block * kScaleBlock;
+        const int64_t count = std::min<int64_t>(kScaleBlock, cols - block * kScaleBlock);
+        Run run;
+        convert(values + at * size_of(dtype), dtype, run.data(), DType::kF32, count);
+        std::fill(run.begin() + count, run.end(), 0.0F);
+        visit(run, block, at, count);
+      }
+    }
+  };
+  std::vector<Run> largest(blocks);  // By column.
+  for_each_run([&](Run& run, int64_t block, int64_t /*at*/, int64_t /*count*/) {
+    for (int32_t i = 0; i < kScaleBlock; ++i)
+      run[i] = std::max(largest[block][i], std::fabs(run[i]));
+    largest[block] = run;
+  });
+  const size_t first = scales.size();
+  for (const Run& columns : largest) {
+    const float scale = std::ranges::max(columns) / kLargestFp8;
+    scales.push_back(scale == 0 ? 1 : scale);
+  }
+  for_each_run([&](Run& run, int64_t block, int64_t at, int64_t count) {
+    const float scale = scales[first + block];
+    for (float& value : run) value /= scale;
+    convert(run.data(), DType::kF32, codes + at, DType::kF8E4M3, count);
+  });
 }
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -22,6 +23,11 @@ void add_block_scales(Program& program, const WeightTable& table, ScaleFormat in
 
 // The scales of a part of an FP8 weight, which begins on one of its blocks.
 Block scales_of(const Program& program, const Block& block);
+
+// Rounds one row of blocks to E4M3 so that the largest magnitude in each becomes 448, and appends
+// their scales. `values` and `codes` are both [rows, cols].
+void round_blocks(const std::byte* values, DType dtype, int64_t rows, int64_t cols,
+                  std::byte* codes, std::vector<float>& scales);
 
 // The stored scales that cover a rectangle of a tensor.
 struct StoredScales {

@@ -172,8 +172,10 @@ void Checkpoint::load(const Shard& shard, WeightSink& sink, Progress& progress,
     if (!node.empty() && item < pieces.size()) prefetch(pieces[item]);
   };
   for (size_t item = 0; item < kPiecesAhead; ++item) ask_for(item);
-  std::vector<PieceReader> readers(kLoaderThreads);
-  run_in_parallel(pieces.size(), kLoaderThreads, [&](size_t item, int thread) {
+  // Rounding a piece to FP8 takes about twice as long as moving it.
+  const int threads = kLoaderThreads * (std::ranges::any_of(pieces, &Piece::rounds_to_fp8) ? 3 : 1);
+  std::vector<PieceReader> readers(threads);
+  run_in_parallel(pieces.size(), threads, [&](size_t item, int thread) {
     ask_for(item + kPiecesAhead);
     const Piece& piece = pieces[item];
     readers[thread].load(shard.program, piece, sink);

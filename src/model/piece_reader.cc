@@ -4,8 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <cmath>
 
 #include "base/error.h"
 
@@ -14,7 +12,6 @@ namespace {
 
 // Small enough to stay in a core's cache between the read and the sink's copy.
 constexpr int64_t kPieceBytes = 2 << 20;
-constexpr float kLargestFp8 = 448;
 
 StoredScales read_scales(const Piece& piece) {
   const StoredTensor& tensor = *piece.scales.tensor;
@@ -75,22 +72,6 @@ Piece whole_blocks_of(const Piece& piece) {
   widen(blocks.first_row, blocks.to.rows, piece.values.tensor->bytes / piece.stride());
   widen(blocks.first_col, blocks.to.cols, piece.values.tensor->shape.back());
   return blocks;
-}
-
-// Divides a block by the scale that brings its largest value to FP8's, and returns that.
-float normalise(float* block, int64_t rows, int64_t cols, int64_t stride) {
-  std::array<float, kScaleBlock> largest{};  // By column, which the compiler can vectorise.
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t col = 0; col < cols; ++col) {
-      largest[col] = std::max(largest[col], std::fabs(block[row * stride + col]));
-    }
-  }
-  const float scale = std::ranges::max(largest) / kLargestFp8;
-  if (scale == 0) return 1;
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t col = 0; col < cols; ++col) block[row * stride + col] /= scale;
-  }
-  return scale;
 }
 
 }  // namespace
@@ -173,24 +154,23 @@ StoredScales PieceReader::read_rounded(const Piece& piece, std::byte* values) {
   const Piece blocks = whole_blocks_of(piece);
   const int64_t rows = blocks.to.rows;
   const int64_t cols = blocks.to.cols;
-  floats_.resize(rows * cols);
-  read_unscaled(blocks, DType::kF32, floats_.data());
+  const DType dtype = piece.stored();
+  std::byte* unrounded = reserve(stored_, rows * cols * size_of(dtype));
+  read_unscaled(blocks, dtype, unrounded);
+  std::byte* codes = reserve(codes_, rows * cols);
 
   StoredScales scales{piece.first_row, piece.first_col,
                       ceil_div(blocks.first_col + cols, kScaleBlock)};
-  scales.values.resize(ceil_div(rows, kScaleBlock) * scales.stride);
   for (int64_t row = 0; row < rows; row += kScaleBlock) {
-    for (int64_t col = 0; col < cols; col += kScaleBlock) {
-      scales.values[row / kScaleBlock * scales.stride + (blocks.first_col + col) / kScaleBlock] =
-          normalise(&floats_[row * cols + col], std::min<int64_t>(kScaleBlock, rows - row),
-                    std::min<int64_t>(kScaleBlock, cols - col), cols);
-    }
+    // The blocks left of the piece have places too.
+    scales.values.resize(scales.values.size() + blocks.first_col / kScaleBlock);
+    round_blocks(unrounded + row * cols * size_of(dtype), dtype,
+                 std::min<int64_t>(kScaleBlock, rows - row), cols, codes + row * cols,
+                 scales.values);
   }
-  const float* first =
-      &floats_[piece.first_row % kScaleBlock * cols + piece.first_col % kScaleBlock];
+  codes += piece.first_row % kScaleBlock * cols + piece.first_col % kScaleBlock;
   for (int64_t row = 0; row < piece.to.rows; ++row) {
-    convert(first + row * cols, DType::kF32, values + row * piece.to.cols, piece.wanted,
-            piece.to.cols);
+    std::copy_n(codes + row * cols, piece.to.cols, values + row * piece.to.cols);
   }
   return scales;
 }

@@ -29,6 +29,7 @@ struct Piece {
   Range node_cols;  // Those that any rank of this node needs.
 
   DType stored() const { return *values.tensor->dtype; }
+  bool rounds_to_fp8() const { return wanted == DType::kF8E4M3 && scales.tensor == nullptr; }
   int64_t row_bytes() const { return to.cols * size_of(stored()); }
   // Bytes from one row to the next, and where in the file the first value lies.
   int64_t stride() const { return values.tensor->shape.back() * size_of(stored()); }
@@ -60,6 +61,7 @@ class PieceReader {
 
   std::vector<std::byte> values_;
   std::vector<std::byte> stored_;
+  std::vector<std::byte> codes_;
   std::vector<float> floats_;
 };
 
