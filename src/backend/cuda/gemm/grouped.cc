@@ -42,6 +42,10 @@ int tall_tile_rows(const Context& context, Format format) {
   return format == Format::kFp8 ? kHopperFp8TileRows : kHopperTileRows;
 }
 
+int tile_row_unit(const Context& context, Format format) {
+  return context.generation == kHopper && format == Format::kFp8 ? kHopperFp8TileRows / 2 : 16;
+}
+
 void run_grouped(const Context& context, const GroupedGemm& gemm, int tile_rows) {
   if (gemm.dense_rows == 0 && gemm.max_tiles == 0) return;
   if (gemm.format() == Format::kIrregularFp8) {

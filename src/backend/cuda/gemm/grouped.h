@@ -94,11 +94,11 @@ struct GroupedGemm {
   constexpr Format format() const { return dense_rows > 0 ? dense.format : routed.format; }
 };
 
-// The height of all tiles but the last when `rows` are cut evenly into tiles of at most `most`.
-constexpr int even_tile_rows(int rows, int most) {
-  constexpr int kUnit = 16;
+// The height of all tiles but the last, a multiple of `unit`, when `rows` are cut evenly into tiles
+// of at most `most`.
+constexpr int even_tile_rows(int rows, int most, int unit = 16) {
   const int tiles = (rows + most - 1) / most;
-  const int even = ((rows + tiles - 1) / tiles + kUnit - 1) / kUnit * kUnit;
+  const int even = ((rows + tiles - 1) / tiles + unit - 1) / unit * unit;
   return even < most ? even : most;
 }
 
@@ -115,6 +115,9 @@ inline constexpr int kHopperTileRows = 192;
 void run_hopper(const Context& context, const GroupedGemm& gemm);
 inline constexpr int kHopperFp8TileRows = 128;
 void run_hopper_fp8(const Context& context, const GroupedGemm& gemm);
+// Runs a gated product and then `down`, whose input is its output. Where it can, the first writes
+// that straight into down's Product::quantised, and leaves its own `out` alone.
+void run_hopper_fp8_mlp(const Context& context, const GroupedGemm& gate_up, const GroupedGemm& down);
 
 // For many rows, on any GPU. It leaves the input in bfloat16.
 inline constexpr int kPortableTileRows = 128;
@@ -122,6 +125,8 @@ void run_portable(const Context& context, const GroupedGemm& gemm);
 
 // The height of the tiles of this GPU's best kernel for many rows.
 int tall_tile_rows(const Context& context, Format format);
+// What that kernel's cost rounds a tile's rows up to.
+int tile_row_unit(const Context& context, Format format);
 
 // Runs the kernel for the product's format and for tiles of this height.
 void run_grouped(const Context& context, const GroupedGemm& gemm, int tile_rows);

@@ -289,7 +289,12 @@ void run_streaming(const Context& context, const GroupedGemm& gemm) {
   const int chunk_cols = fp8 ? kChunkRowBytes : kChunkRowBytes / 2;
   const int chunks = ceil_div(ceil_div(k, chunk_cols), gemm.parts);
   const int room = kWarpsPerMultiprocessor * context.multiprocessors;
-  const int warps = choose_warps(list.max_items() * gemm.parts, chunks, room);
+  // Most blocks are routed ones, if there are any.
+  const int usual_chunks = gemm.max_tiles > 0 ? ceil_div(gemm.routed.k, chunk_cols) : chunks;
+  const int items = list.max_items() * gemm.parts;
+  // Widening FP8 makes a block last longer, so a few rounds of blocks end sooner with more warps.
+  const bool few_rounds = fp8 && gated && items <= 4 * room / kMaxWarps;
+  const int warps = few_rounds ? kMaxWarps : choose_warps(items, usual_chunks, room);
   const int ring_bytes = std::min(chunks, kDepth * warps) * sizeof(Chunk);
   const int resident = room / warps;
   // The experts' second product follows a kernel that keeps memory busy to its end.

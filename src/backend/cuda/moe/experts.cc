@@ -8,7 +8,10 @@
 namespace lockstep::cuda {
 namespace {
 
+// The streaming kernel reads an expert's weights once for each tile, so beyond one tile of rows it
+// only pays while few experts get a second.
 constexpr int kMostStreamingRows = 16;
+constexpr int kMostStreamingRowsEach = kStreamingTileRows / 2;
 constexpr int64_t kMostUpcomingBytes = 16 << 20;  // What L2 keeps while other weights stream by.
 
 struct Sizes {
@@ -78,10 +81,11 @@ MlpProducts products_of(const Context& context, BufferId in, const op::MlpWeight
 }
 
 // Both products use the same tiles.
-int choose_tile_rows(const Context& context, const MlpProducts& routed, int rows) {
-  if (rows <= kMostStreamingRows || routed.gate_up.format != routed.down.format) {
-    return kStreamingTileRows;
-  }
+int choose_tile_rows(const Context& context, const MlpProducts& routed, int rows, int places,
+                     int experts) {
+  const bool few = rows <= kStreamingTileRows ||
+                   (rows <= kMostStreamingRows && places <= kMostStreamingRowsEach * experts);
+  if (few || routed.gate_up.format != routed.down.format) return kStreamingTileRows;
   return tall_tile_rows(context, routed.down.format);
 }
 
@@ -100,7 +104,7 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
   const Arrays arrays = lay_out(layout, context.program, op, rows);
   const MlpProducts routed = products_of(context, op.in, op.routed, arrays.routed);
   const MlpProducts shared = products_of(context, op.in, op.shared, arrays.shared);
-  const int tile_rows = choose_tile_rows(context, routed, rows);
+  const int tile_rows = choose_tile_rows(context, routed, rows, sizes.places, op.count);
 
   grouping_ = {.choices = context.data<int32_t>(op.experts),
                .rows = rows,
@@ -108,6 +112,7 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
                .first_expert = op.first_expert,
                .experts = op.count,
                .tile_rows = tile_rows,
+               .tile_unit = tile_row_unit(context, routed.down.format),
                .max_tiles = most_tiles(sizes.places, op.count, tile_rows),
                .tiles = arrays.tiles,
                .source_rows = arrays.source_rows,
@@ -144,6 +149,13 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
 }
 
 void ExpertsRun::multiply(const Context& context, DenseGemm& dense) const {
+  const auto is_fp8 = [](const GroupedGemm& gemm) {
+    return gemm.format() == Format::kFp8 && gemm.routed.format == Format::kFp8;
+  };
+  if (context.generation == kHopper && grouping_.tile_rows == kHopperFp8TileRows &&
+      is_fp8(gate_up_) && is_fp8(down_)) {
+    return run_hopper_fp8_mlp(context, gate_up_, down_);
+  }
   for (GroupedGemm gemm : {gate_up_, down_}) {
     if (gemm.dense_rows > 0 && gemm.dense.format != gemm.routed.format) {
       dense.run(context, gemm.dense, std::exchange(gemm.dense_rows, 0), gemm.epilogue);

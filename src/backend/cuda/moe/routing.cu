@@ -211,7 +211,7 @@ __device__ void cut_tiles(const Grouping& grouping, Counts& counts) {
     if (rows == 0) continue;
     counts.earlier[expert] += place;
     const int own_tiles = tiles_of(rows);
-    const int height = own_tiles > 1 ? even_tile_rows(rows, grouping.tile_rows) : rows;
+    const int height = own_tiles > 1 ? even_tile_rows(rows, grouping.tile_rows, grouping.tile_unit) : rows;
 #pragma unroll 1
     for (int i = 0; blockIdx.x == 0 && i < own_tiles; ++i) {
       grouping.tiles[tile++] = {expert, place + i * height, min(height, rows - i * height),

@@ -32,6 +32,7 @@ struct Grouping {
   int first_expert = 0;
   int experts = 0;
   int tile_rows = 0;  // The most that a tile may have.
+  int tile_unit = 16;  // All of an expert's tiles but the last have a multiple of this.
   int max_tiles = 0;
 
   // Outputs.

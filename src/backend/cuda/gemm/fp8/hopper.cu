@@ -82,6 +82,8 @@ Shape choose_shape(const GroupedGemm& gemm, int multiprocessors) {
     routed_tiles = std::max<int>(std::min(gemm.experts, gemm.max_places),
                                  ceil_div(gemm.tokens, kHopperFp8TileRows));
     routed_rows = std::min(kHopperFp8TileRows, gemm.max_places / routed_tiles);
+    // Likewise for experts with few rows each.
+    if (routed_rows <= kConsumerRows && !gemm.gated()) tallest = std::min(tallest, 64);
   }
   Shape best{};
   int64_t least = INT64_MAX;
@@ -158,21 +160,15 @@ Plan make_plan(const GroupedGemm& gemm, const Shape& shape) {
   return plan;
 }
 
-// Whether neighbouring tiles are likely to share their weights.
+// Whether neighbouring tiles are likely to share their weights. Unpaired, those are bound by L2.
 bool pairs_well(const WorkList& list) {
   const GroupedGemm& gemm = list.gemm;
   if (gemm.max_tiles == 0) return list.dense_tiles > 1;
-  return gemm.max_places / gemm.experts > 3 * kHopperFp8TileRows / 2;
+  return gemm.max_places / gemm.experts > kHopperFp8TileRows;
 }
 
-}  // namespace
-}  // namespace fp8
-
-void run_hopper_fp8(const Context& context, const GroupedGemm& gemm) {
-  using namespace fp8;
-  quantise_inputs(context, gemm);
-  const Shape shape = choose_shape(gemm, context.multiprocessors);
-  const Plan plan = make_plan(gemm, shape);
+// The input has been rounded.
+void launch_product(const Context& context, const Shape& shape, const Plan& plan) {
   const int items = plan.list.max_items();
   const bool paired = shape.panel_rows == kMaxPanelRows && pairs_well(plan.list);
   int blocks = shape.halved ? 2 * items : std::min(context.multiprocessors, items);
@@ -182,6 +178,33 @@ void run_hopper_fp8(const Context& context, const GroupedGemm& gemm) {
   launch(context, paired ? fp8_gemm<kMaxPanelRows, true> : kernel_for(shape.panel_rows),
          {dim3(blocks), dim3(kThreads), shared_bytes, paired || shape.halved ? 2 : 1}, plan,
          context.stamp);
+}
+
+}  // namespace
+}  // namespace fp8
+
+void run_hopper_fp8(const Context& context, const GroupedGemm& gemm) {
+  quantise_inputs(context, gemm);
+  const fp8::Shape shape = fp8::choose_shape(gemm, context.multiprocessors);
+  fp8::launch_product(context, shape, fp8::make_plan(gemm, shape));
+}
+
+void run_hopper_fp8_mlp(const Context& context, const GroupedGemm& gate_up,
+                        const GroupedGemm& down) {
+  using namespace fp8;
+  const Shape first = choose_shape(gate_up, context.multiprocessors);
+  const Shape second = choose_shape(down, context.multiprocessors);
+  Plan first_plan = make_plan(gate_up, first);
+  const Plan second_plan = make_plan(down, second);
+  const bool fused = first.panel_rows == kScaleCols;
+  if (fused) {
+    first_plan.dense.rounded_output = second_plan.dense.quantised;
+    first_plan.routed.rounded_output = second_plan.routed.quantised;
+  }
+  quantise_inputs(context, gate_up);
+  launch_product(context, first, first_plan);
+  if (!fused) quantise_inputs(context, down);
+  launch_product(context, second, second_plan);
 }
 
 }  // namespace lockstep::cuda

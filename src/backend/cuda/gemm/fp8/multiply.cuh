@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cuda/gemm/fp8/stages.cuh"
+#include "backend/cuda/rounding.cuh"
 
 // The two warpgroups that take 64 rows of a tile each. They multiply one stage at a time on the
 // tensor cores, and add the scaled result to their sums in float32. `warp` counts from
@@ -209,6 +210,48 @@ __device__ __forceinline__ void store(const Product& product, int warp, const fl
   }
 }
 
+// Each of four neighbouring lanes has two codes of each of four runs of eight: those of runs 0 and 1
+// in `low`, and the others in `high`. Lane i returns all of run i.
+__device__ inline uint2 gather_run(uint32_t low, uint32_t high) {
+  const auto trade = [](uint32_t first, uint32_t second, int span) {
+    const bool lower = (lane() & span) == 0;
+    const uint32_t other = __shfl_xor_sync(kWholeWarp, lower ? second : first, span);
+    const uint32_t a = lower ? first : other;
+    const uint32_t b = lower ? other : second;
+    return uint2{__byte_perm(a, b, 0x5410), __byte_perm(a, b, 0x7632)};
+  };
+  const uint2 halves = trade(low, high, 2);
+  return trade(halves.x, halves.y, 1);
+}
+
+// The first half of `sums` is a whole group of the next product's input, for two rows.
+__device__ __forceinline__ void store_rounded(const Quantised& to, int n, int warp,
+                                              const float (&sums)[kScaleCols], const Work& work) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto sum = [&](int i) { return sums[i / 2 * 4 + 2 * half + i % 2]; };
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kScaleCols / 4; ++i) largest = fmaxf(largest, fabsf(sum(i)));
+    const GroupScale group = GroupScale::of<4>(largest, to.format);
+    const int row = warp * kWarpRows + lane() / 4 + 8 * half;
+    const bool exists = row < work.rows;
+    uint8_t* line = to.values + int64_t{work.first_row + row} * n + work.first_col + lane() % 4 * 8;
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      float values[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = sum(8 * part + i);
+      const uint2 codes = pack_fp8(values, group.inverse);
+      const uint2 run = gather_run(codes.x, codes.y);
+      if (exists) __stcg(reinterpret_cast<uint2*>(line + 32 * part), run);
+    }
+    if (exists && lane() % 4 == 0) {
+      to.scales[int64_t{work.first_col / kScaleCols} * to.rows + work.first_row + row] = group.scale;
+    }
+  }
+}
+
 template <int kPanelRows>
 __device__ __forceinline__ void finish(const Plan& plan, int warp, float (&sums)[kPanelRows],
                                        const Work& work, int cols, uint32_t& sent) {
@@ -221,6 +264,10 @@ __device__ __forceinline__ void finish(const Plan& plan, int warp, float (&sums)
   if (plan.list.gemm.gated()) {
 #pragma unroll
     for (int i = 0; i < kPanelRows / 2; ++i) sums[i] = gate(sums[i], sums[kPanelRows / 2 + i]);
+  }
+  if constexpr (kPanelRows == kScaleCols) {
+    const Quantised& rounded = (work.routed ? plan.routed : plan.dense).rounded_output;
+    if (rounded.values != nullptr) return store_rounded(rounded, product.n, warp, sums, work);
   }
   if constexpr (has_outboxes(kPanelRows)) {
     if (rows >= kWarpRows && plan.list.item_cols >= kTileCols)

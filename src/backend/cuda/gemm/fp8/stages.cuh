@@ -41,6 +41,7 @@ struct Operands {
   CUtensorMap input;
   CUtensorMap output;
   Quantised quantised;
+  Quantised rounded_output;  // Optional; where a gated product with the widest panels writes.
 };
 
 // Shared memory holds the stages' input and panels, then the outboxes, then the headers. A
