@@ -3,6 +3,10 @@
 #include "backend/cpu/planes.h"
 #include "backend/cpu/rotation.h"
 
+// op::GqaAttention and op::MlaAttention: norms, rotation and the cache write, then
+// paged_attention.cc. MLA always absorbs kv_up, into the queries before and the outputs after.
+//   Tasks: a run of tokens when storing, and one head when absorbing.
+//   Bound: reading kv_up when decoding, and arithmetic for prompts.
 namespace lockstep::cpu {
 namespace {
 

@@ -4,7 +4,9 @@
 #include "backend/cpu/ops.h"
 #include "base/error.h"
 
-// An Mlp is run as a mixture with a shared expert and no routed ones.
+// op::Experts in two passes, gate and up and then down. An Mlp is run as a mixture with a shared
+// expert and no routed ones.
+//   Bound: reading the weights when decoding, and arithmetic for prompts.
 namespace lockstep::cpu {
 namespace {
 

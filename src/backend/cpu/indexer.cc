@@ -6,8 +6,10 @@
 #include "backend/cpu/planes.h"
 #include "backend/cpu/rotation.h"
 
-// A task scores one token's context and selects from it, so the selection is the same on every
-// rank, with any threads and in any batch.
+// op::Indexer. Its queries stay in float32, whatever the cache.
+//   Tasks: one token, which scores its context 64 keys at a time and selects from it. So the
+//          selection is the same on every rank, with any threads and in any batch.
+//   Bound: arithmetic.
 namespace lockstep::cpu {
 namespace {
 

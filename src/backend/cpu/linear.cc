@@ -1,5 +1,8 @@
 #include "backend/cpu/ops.h"
 
+// op::Linear, and the division of any dense product among threads.
+//   Tasks: a run of input rows by one to four panels of weights.
+//   Bound: reading the weights when decoding, and arithmetic for prompts.
 namespace lockstep::cpu {
 namespace {
 

@@ -15,6 +15,10 @@
 
 #include "backend/cpu/kernels.h"
 
+// Products of float32 rows and packed panels of float32, bfloat16, float16 or FP8 weights.
+//   Tiles: up to 6 rows by panels of two vectors, whose sums stay in registers, over a depth of
+//          1,024.
+//   Bound: reading the weights with few rows, and fused multiply-adds with many.
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 

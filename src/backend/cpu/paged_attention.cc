@@ -4,9 +4,10 @@
 
 #include "backend/cpu/planes.h"
 
-// A task takes a tile of queries that share a cached head through the context, one block of keys at
-// a time, with a running softmax. Blocks begin at fixed positions, so a query's result is the same
-// however its prompt was chunked.
+// Causal attention over the paged cache, with a running softmax. Blocks of keys begin at fixed
+// positions, so a query's result is the same however its prompt was chunked.
+//   Tasks: up to 48 queries that share a cached head. Each widens 64 keys at a time to float32.
+//   Bound: arithmetic, or widening the cache where few heads share it.
 namespace lockstep::cpu {
 namespace {
 

@@ -5,6 +5,8 @@
 #include <bit>
 #include <cstring>
 
+// Rounds one group of weights to int8 or int4, four values at a time. It runs only while loading,
+// where it is bound by arithmetic.
 namespace lockstep::cpu {
 namespace {
 

@@ -5,6 +5,8 @@
 #include "backend/cpu/ops.h"
 #include "base/error.h"
 
+// op::Route: the router's product, then each row's choice by partial sorts. The product is most of
+// its time.
 namespace lockstep::cpu {
 namespace {
 

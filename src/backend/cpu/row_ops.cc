@@ -3,6 +3,7 @@
 
 #include "backend/cpu/ops.h"
 
+// The ops that treat each row on its own. A task takes a run of rows, and is bound by memory.
 namespace lockstep::cpu {
 
 void rms_norm(const Context& context, const float* in, BufferId weight, float epsilon, float* out) {

@@ -5,7 +5,10 @@
 #include "backend/cuda/launch.cuh"
 #include "base/range.h"
 
-// A block takes one row, and a thread pieces of 8 columns.
+// Embedding, RMS norms, the mixing of experts' outputs, and copies of rows.
+//   Tiles: a block takes one row, and a thread one or two pieces of 8 columns.
+//   Warps: all alike. A norm reduces once over the block.
+//   Bound: launch latency when decoding, and memory for prompts.
 namespace lockstep::cuda {
 namespace {
 

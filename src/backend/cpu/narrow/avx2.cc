@@ -2,6 +2,7 @@
 
 #include "backend/cpu/narrow/prelude.h"
 
+// The products of tile.h for int8 and int4 with AVX2: 5 rows by two vectors of 8 outputs.
 HWY_PUSH_ATTRIBUTES("avx2,fma")
 #include "backend/cpu/narrow/tile.h"
 

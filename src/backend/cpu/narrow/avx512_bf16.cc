@@ -2,6 +2,7 @@
 
 #include "backend/cpu/narrow/prelude.h"
 
+// The products of tile.h for bfloat16 with AVX-512 BF16: 6 rows by two vectors of 16 outputs.
 HWY_PUSH_ATTRIBUTES("avx512f,avx512vl,avx512dq,avx512bw,avx512bf16")
 #include "backend/cpu/narrow/tile.h"
 

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/narrow/prelude.h"
 
+// The products of tile.h for int8 and int4 with Arm's sdot: 6 rows by two vectors of 4 outputs.
 HWY_PUSH_ATTRIBUTES("arch=armv8.2-a+dotprod")
 #include "backend/cpu/narrow/tile.h"
 

@@ -1,5 +1,6 @@
 #include "backend/cpu/narrow/tile.h"
 
+// The products of tile.h for int8 and int4 on any processor: 2 rows by two vectors of 4 outputs.
 namespace lockstep::cpu {
 namespace {
 

@@ -4,10 +4,11 @@
 #include "backend/cuda/attention/panels.cuh"
 #include "backend/cuda/attention/share.cuh"
 
+// How a block of a decode kernel walks through its share of the keys.
 namespace lockstep::cuda {
 
 // What a stage of a decode kernel's pipeline holds: a row's queries, then each tile of its keys.
-struct Item {
+struct StageItem {
   // A worker's last keys of a row end either a part of its attention or the whole of it.
   enum Kind : int { kEnd, kQueries, kKeys, kEndOfPart, kEndOfWhole };
 
@@ -26,7 +27,7 @@ struct Item {
     bf16* first;
     int stride;
   };
-  __device__ Result result(const Partials& partials, int head) const {
+  __device__ Result result(const SplitKvResults& partials, int head) const {
     const bool final = kind == kEndOfWhole && partials.merged != nullptr;
     const int stride = final ? partials.merged_stride : partials.value_dim;
     const int64_t index = int64_t{final ? row : slot()} * partials.heads + head;
@@ -34,7 +35,7 @@ struct Item {
   }
 
   // Writes the log_weights of a warp's 16 heads from `head` on, of which `heads` exist.
-  __device__ void store_log_weights(const float (&log_weights)[2], const Partials& partials,
+  __device__ void store_log_weights(const float (&log_weights)[2], const SplitKvResults& partials,
                                     int head, int heads) const {
     float* first = partials.log_weights + int64_t{slot()} * partials.heads + head;
 #pragma unroll
@@ -49,38 +50,38 @@ struct Item {
 // Selected keys need a warp for each kWarpRows of a tile.
 // It may be made before enter_op(), and advanced then too unless the keys are selected.
 template <int kKeys>
-class Cursor {
+class KeyCursor {
  public:
-  __device__ explicit Cursor(const Keys& keys)
+  __device__ explicit KeyCursor(const AttendedKeys& keys)
       : share_(keys.rows, [&](int row) { return tiles(keys.count(row)); }),
         whole_(share_.tile == 0) {
     if (share_.left > 0) enter_row(keys);
   }
 
-  __device__ Item item() const {
+  __device__ StageItem item() const {
     if (share_.left <= 0) return {};
     const int keys = count_ - share_.tile * kKeys;
-    const Item::Kind kind = at_queries_                         ? Item::kQueries
-                            : keys <= kKeys && whole_           ? Item::kEndOfWhole
-                            : keys <= kKeys || share_.left == 1 ? Item::kEndOfPart
-                                                                : Item::kKeys;
+    const StageItem::Kind kind = at_queries_                         ? StageItem::kQueries
+                                 : keys <= kKeys && whole_           ? StageItem::kEndOfWhole
+                                 : keys <= kKeys || share_.left == 1 ? StageItem::kEndOfPart
+                                                                     : StageItem::kKeys;
     return {kind, share_.row, keys};
   }
 
   // Of one of the item's keys; if they are selected, of one that for_own_rows() gives this warp.
-  __device__ int cache_row(const Keys& keys, int key) const {
+  __device__ int cache_row(const AttendedKeys& keys, int key) const {
     if (keys.selected == nullptr) return found_ * kPageSize + first_key() % kPageSize + key;
     return __shfl_sync(kWholeWarp, found_, key % kWarpRows);
   }
 
   // One thread calls it at each item, so that a row's first and last worker name their slots.
-  __device__ void report_slot(const Partials& partials, Item item) const {
+  __device__ void report_slot(const SplitKvResults& partials, StageItem item) const {
     if (blockIdx.x > 0) return;
-    if (item.kind == Item::kQueries && whole_) partials.slots[item.row].x = item.slot();
+    if (item.kind == StageItem::kQueries && whole_) partials.slots[item.row].x = item.slot();
     if (item.has_keys() && item.keys <= kKeys) partials.slots[item.row].y = item.slot();
   }
 
-  __device__ void advance(const Keys& keys) {
+  __device__ void advance(const AttendedKeys& keys) {
     if (at_queries_) {
       at_queries_ = false;
       if (keys.selected != nullptr) look_up(keys);
@@ -101,7 +102,7 @@ class Cursor {
   static __device__ int tiles(int count) { return (count + kKeys - 1) / kKeys; }
   __device__ int first_key() const { return share_.tile * kKeys; }
 
-  __device__ void enter_row(const Keys& keys) {
+  __device__ void enter_row(const AttendedKeys& keys) {
     count_ = keys.count(share_.row);
     at_queries_ = true;
     if (keys.selected != nullptr) {
@@ -113,13 +114,13 @@ class Cursor {
   }
 
   // One item ahead of its use, which hides the latency.
-  __device__ void look_up(const Keys& keys) {
+  __device__ void look_up(const AttendedKeys& keys) {
     const int key = first_key() + threadIdx.x / kWarpSize * kWarpRows + threadIdx.x % kWarpRows;
     found_ = keys.selected != nullptr ? keys.selected[first_entry_ + min(key, count_ - 1)]
                                       : keys.pages[first_entry_ + first_key() / kPageSize];
   }
 
-  Share share_;
+  TileShare share_;
   int count_ = 0;        // Of the row's keys.
   int first_entry_ = 0;  // Of the row, in the pages or the selected rows.
   int found_ = 0;        // The tile's page, or the cache row of one of this warp's selected keys.

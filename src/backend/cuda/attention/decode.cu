@@ -4,13 +4,19 @@
 #include "backend/cuda/attention/tiles.cuh"
 #include "backend/cuda/prefetch.cuh"
 
+// Decode attention with mma.sync, for GQA and for MLA with up to 16 heads (any number off Hopper),
+// and the kernel that merges split-KV results.
+//   Tiles: 16 heads by 32 latents, or by 64 keys and values, in a cp.async ring of 3 to 6 stages.
+//   Warps: four, all of which copy. Each scores 16 keys (for MLA, over half their width) into
+//          shared memory, then repeats the softmax and sums its quarter of the output's columns.
+//   Bound: reading the cache.
 namespace lockstep::cuda {
 namespace {
 
 // A warp scores 16 keys of a tile over one of kSlices parts of their width, and then sums all the
 // tile's values over its own few columns.
 template <class Cached>
-struct Latents {
+struct MlaTiling {
   using Value = Cached;
   using Operand = LatentOperand<Cached>;
   static constexpr int kKeyDim = kMlaCacheDim;
@@ -25,7 +31,7 @@ struct Latents {
 };
 
 template <class Cached, int kDim>
-struct Groups {
+struct GqaTiling {
   using Value = Cached;
   using Operand = bf16;
   static constexpr int kKeyDim = kDim;
@@ -61,14 +67,14 @@ struct Shape : Base {
 
 // One block: a run of heads (blockIdx.x) over one worker's tiles.
 template <class S>
-class Attender {
+class AttentionBlock {
  public:
   struct Shared {
-    Item items[S::kStages];
+    StageItem items[S::kStages];
     float4 scores[S::kSlices][S::kKeys / 8][kWarpSize];
   };
 
-  __device__ Attender(const Decode& decode, Shared& shared, void* stages)
+  __device__ AttentionBlock(const DecodeParams& decode, Shared& shared, void* stages)
       : decode_(decode), shared_(shared), stages_(shared_address(stages)), cursor_(decode.keys) {
     const int sharers = decode.partials.sharers;
     const int runs_of_group = (sharers + kDecodeHeads - 1) / kDecodeHeads;
@@ -78,14 +84,14 @@ class Attender {
     heads_ = min(kDecodeHeads, sharers - skipped);
   }
 
-  __device__ bool idle() const { return cursor_.item().kind == Item::kEnd; }
+  __device__ bool idle() const { return cursor_.item().kind == StageItem::kEnd; }
 
   // Asks L2 for the first tiles of latents. Being only a hint, it may run while the new rows are
   // still being stored.
   __device__ void prefetch() const {
     constexpr int kStride = 64;
     if (decode_.keys.selected != nullptr) return;
-    Cursor<S::kKeys> ahead = cursor_;
+    KeyCursor<S::kKeys> ahead = cursor_;
 #pragma unroll 1
     for (int i = 1; i < S::kStages; ++i) {
       ahead.advance(decode_.keys);
@@ -106,10 +112,10 @@ class Attender {
     for (int i = 0;; i = (i + 1) % S::kStages) {
       wait_for_copies<S::kStages - 2>();
       __syncthreads();
-      const Item item = shared_.items[i];
-      if (item.kind == Item::kEnd) return;
+      const StageItem item = shared_.items[i];
+      if (item.kind == StageItem::kEnd) return;
       request((i + S::kStages - 1) % S::kStages);
-      if (item.kind == Item::kQueries) {
+      if (item.kind == StageItem::kQueries) {
         take_queries({stage(i).base});
         continue;
       }
@@ -143,12 +149,12 @@ class Attender {
   }
 
   __device__ void request(int i) {
-    const Item item = cursor_.item();
+    const StageItem item = cursor_.item();
     if (threadIdx.x == 0) {
       shared_.items[i] = item;
       cursor_.report_slot(decode_.partials, item);
     }
-    if (item.kind == Item::kQueries) {
+    if (item.kind == StageItem::kQueries) {
       Panels<kDecodeHeads>{stage(i).base}.fill<S::kKeyDim, S::kThreads>(
           decode_.queries + int64_t{item.row} * decode_.query_cols + first_head_ * S::kKeyDim,
           S::kKeyDim, heads_);
@@ -261,17 +267,17 @@ class Attender {
     }
   }
 
-  __device__ void store(Item item) {
+  __device__ void store(StageItem item) {
     const auto [first, stride] = item.result(decode_.partials, first_head_);
     softmax_.normalise();
     Stage::store(softmax_.out, first + warp() * S::kWarpCols, stride, heads_);
     if (warp() == 0) item.store_log_weights(softmax_.top, decode_.partials, first_head_, heads_);
   }
 
-  const Decode& decode_;
+  const DecodeParams& decode_;
   Shared& shared_;
   uint32_t stages_;
-  Cursor<S::kKeys> cursor_;
+  KeyCursor<S::kKeys> cursor_;
   int group_;
   int first_head_;
   int heads_;
@@ -281,11 +287,11 @@ class Attender {
 
 template <class S>
 __global__ __launch_bounds__(S::kThreads, S::kBlocksPerMultiprocessor) void decode_kernel(
-    const __grid_constant__ Decode decode, Stamp stamp) {
+    const __grid_constant__ DecodeParams decode, Stamp stamp) {
   extern __shared__ __align__(128) char stages[];
-  __shared__ typename Attender<S>::Shared shared;
+  __shared__ typename AttentionBlock<S>::Shared shared;
   let_next_kernel_start();
-  Attender<S> attender(decode, shared, stages);
+  AttentionBlock<S> attender(decode, shared, stages);
   // Spare blocks make room for the next kernels. The first always stays to wait for the last one.
   if (attender.idle() && blockIdx.y > 0) return;
   if constexpr (S::kLatent) attender.prefetch();
@@ -294,7 +300,7 @@ __global__ __launch_bounds__(S::kThreads, S::kBlocksPerMultiprocessor) void deco
 }
 
 template <class S>
-void attend(const Context& context, const Decode& decode) {
+void attend(const Context& context, const DecodeParams& decode) {
   const int runs = decode.partials.runs;
   const int workers = std::clamp(context.multiprocessors * S::kBlocksPerMultiprocessor / runs, 1,
                                  decode.partials.max_workers);
@@ -307,8 +313,9 @@ constexpr int kMergeThreads = 256;
 
 // The grid is [rows, blocks that share a row's columns].
 template <int kWays>
-__global__ __launch_bounds__(kMergeThreads) void merge_kernel(const Partials partials,
-                                                              const Keys keys, Stamp stamp) {
+__global__ __launch_bounds__(kMergeThreads) void merge_kernel(const SplitKvResults partials,
+                                                              const AttendedKeys keys,
+                                                              Stamp stamp) {
   constexpr int kLanes = kWarpSize / kWays;
   const int row = blockIdx.x;
   const int warp = (blockIdx.y * kMergeThreads + threadIdx.x) / kWarpSize;
@@ -330,17 +337,18 @@ __global__ __launch_bounds__(kMergeThreads) void merge_kernel(const Partials par
 }
 
 template <class Value>
-void attend_groups_of(const Context& context, const Decode& decode) {
+void attend_groups_of(const Context& context, const DecodeParams& decode) {
   if (decode.partials.value_dim == 64) {
-    attend<Shape<Groups<Value, 64>>>(context, decode);
+    attend<Shape<GqaTiling<Value, 64>>>(context, decode);
   } else {
-    attend<Shape<Groups<Value, 128>>>(context, decode);
+    attend<Shape<GqaTiling<Value, 128>>>(context, decode);
   }
 }
 
 }  // namespace
 
-Partials::Partials(ScratchLayout& scratch, int rows, int heads, int kv_heads, int value_dim)
+SplitKvResults::SplitKvResults(ScratchLayout& scratch, int rows, int heads, int kv_heads,
+                               int value_dim)
     : heads(heads),
       sharers(heads / kv_heads),
       runs(kv_heads * ceil_div(sharers, kDecodeHeads)),
@@ -353,16 +361,16 @@ Partials::Partials(ScratchLayout& scratch, int rows, int heads, int kv_heads, in
   slots = scratch.take<int2>(rows);
 }
 
-void attend_latents(const Context& context, const Decode& decode) {
-  (decode.cache.is_fp8() ? attend<Shape<Latents<fp8>>> : attend<Shape<Latents<bf16>>>)(context,
-                                                                                       decode);
+void attend_latents(const Context& context, const DecodeParams& decode) {
+  (decode.cache.is_fp8() ? attend<Shape<MlaTiling<fp8>>> : attend<Shape<MlaTiling<bf16>>>)(context,
+                                                                                           decode);
 }
 
-void attend_groups(const Context& context, const Decode& decode) {
+void attend_groups(const Context& context, const DecodeParams& decode) {
   (decode.cache.is_fp8() ? attend_groups_of<fp8> : attend_groups_of<bf16>)(context, decode);
 }
 
-void merge_partials(const Context& context, const Decode& decode) {
+void merge_partials(const Context& context, const DecodeParams& decode) {
   constexpr int64_t kMostBlocks = 4096;  // With many rows, most have nothing to merge.
   const int rows = decode.keys.rows;
   const int cols = decode.partials.heads * decode.partials.value_dim;

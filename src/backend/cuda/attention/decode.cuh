@@ -6,13 +6,13 @@
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/scratch.h"
 
-// Attention for rows that each have keys of their own. The keys of all rows are shared out evenly
-// among a fixed number of blocks. A block leaves a partial result for each row of which it had only
-// a part, and a later kernel merges them in a fixed order.
+// Split-KV attention for rows that each have keys of their own. The keys of all rows are shared out
+// evenly among a fixed number of blocks. A block leaves a partial result for each row of which it
+// had only a part, and a later kernel merges them in a fixed order.
 namespace lockstep::cuda {
 
 // The cached tokens that each row attends to: its sequence's, or those selected for it.
-struct Keys {
+struct AttendedKeys {
   int rows = 0;
   const Sequence* sequences = nullptr;  // One for each row. Null if every row has `limit` keys.
   const int32_t* pages = nullptr;
@@ -25,8 +25,8 @@ struct Keys {
   }
 };
 
-struct Partials {
-  Partials(ScratchLayout& scratch, int rows, int heads, int kv_heads, int value_dim);
+struct SplitKvResults {
+  SplitKvResults(ScratchLayout& scratch, int rows, int heads, int kv_heads, int value_dim);
 
   int heads;
   int sharers;  // Consecutive heads that read the same keys.
@@ -47,13 +47,13 @@ struct Partials {
   __device__ void merge(float (&sums)[8], bool padding, int row, int head, int column) const;
 };
 
-struct Decode {
+struct DecodeParams {
   const bf16* queries;  // [rows, query_cols]; a head is as wide as a key.
   int query_cols;
   Plane cache;
-  Keys keys;
+  AttendedKeys keys;
   float scale;  // From base2_scale().
-  Partials partials;
+  SplitKvResults partials;
   Plane rotated_keys;  // Only for latent attention.
 
   // Calls visit(first, bytes) for each stretch of memory that holds `rows` tokens from `row` on.
@@ -68,17 +68,17 @@ struct Decode {
 };
 
 // A key is a latent followed by a rotated key, and a value is the latent alone.
-void attend_latents(const Context& context, const Decode& decode);
+void attend_latents(const Context& context, const DecodeParams& decode);
 // The same, for more than kDecodeHeads heads, on Hopper.
-void attend_latents_wide(const Context& context, const Decode& decode);
+void attend_latents_wide(const Context& context, const DecodeParams& decode);
 // Each group of sharers has keys and values of its own, as op::GqaAttention caches them.
-void attend_groups(const Context& context, const Decode& decode);
+void attend_groups(const Context& context, const DecodeParams& decode);
 // Completes partials.merged.
-void merge_partials(const Context& context, const Decode& decode);
+void merge_partials(const Context& context, const DecodeParams& decode);
 
 template <int kWays>
-__device__ void Partials::merge(float (&sums)[8], bool padding, int row, int head,
-                                int column) const {
+__device__ void SplitKvResults::merge(float (&sums)[8], bool padding, int row, int head,
+                                      int column) const {
   constexpr int kLanesApart = kWarpSize / kWays;
   constexpr int kInFlight = kWays == 1 ? 3 : 6;
   const int2 range = padding ? int2{0, -1} : slots[row];

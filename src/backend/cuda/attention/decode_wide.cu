@@ -5,10 +5,12 @@
 #include "backend/cuda/prefetch.cuh"
 #include "base/range.h"
 
-// Decoding over latents with many heads is bound by arithmetic, so on Hopper a block takes 64 heads
-// and divides the labour. One warpgroup keeps the queries in registers and turns each tile into
-// weights. Two others hold half of the output each, add up the values of the tile before, and copy
-// the next one in. One barrier ends each round.
+// MLA decode attention over more than 16 heads, with Hopper's wgmma.
+//   Tiles: 64 heads by 64 latents, in three stages. One barrier ends each round.
+//   Warps: one warpgroup (Scorer) keeps the queries in registers and turns tile i into softmax
+//          weights. Two (Adder) hold 256 output columns each, add up the values of tile i - 1, and
+//          copy tile i + 1 in, widening it if it is FP8.
+//   Bound: the tensor cores from about 128 heads on, and reading the cache below that.
 namespace lockstep::cuda {
 namespace {
 
@@ -35,7 +37,7 @@ struct Shared {
     SharedOperands<kKeys / 16> weights;
   } stages[kStages];
   SharedOperands<kSteps - kRegisterSteps> other_queries;
-  Item items[kItems];
+  StageItem items[kItems];
   // What each head's output is multiplied by before a round's values are added, and after its last.
   float decays[2][kHeads];
   float normalisers[kHeads];
@@ -57,7 +59,7 @@ __device__ int first_head() {
   return blockIdx.x * kHeads + warp_head();
 }
 
-__device__ int heads_left(const Decode& decode) {
+__device__ int heads_left(const DecodeParams& decode) {
   return decode.partials.heads - first_head();
 }
 
@@ -70,14 +72,15 @@ __device__ void end_round() {
 template <class Operand>
 class Scorer {
  public:
-  __device__ Scorer(const Decode& decode, Shared& shared) : decode_(decode), shared_(shared) {}
+  __device__ Scorer(const DecodeParams& decode, Shared& shared)
+      : decode_(decode), shared_(shared) {}
 
   __device__ void run() {
     for (unsigned round = 0;; ++round) {
       end_round();
-      const Item item = shared_.items[round % kItems];
-      if (item.kind == Item::kEnd) return;
-      if (item.kind == Item::kQueries) {
+      const StageItem item = shared_.items[round % kItems];
+      if (item.kind == StageItem::kEnd) return;
+      if (item.kind == StageItem::kQueries) {
         take_queries(shared_.stage(round));
       } else {
         score(round, item);
@@ -101,7 +104,7 @@ class Scorer {
     softmax_ = {};
   }
 
-  __device__ void score(unsigned round, const Item& item) {
+  __device__ void score(unsigned round, const StageItem& item) {
     float scores[kKeys / 8][4] = {};
     start_transposed_product<Operand>(scores, queries_, shared_.stage(round));
     add_transposed_product<Operand>(scores, shared_.other_queries, shared_.stage(round),
@@ -131,7 +134,7 @@ class Scorer {
     for (int half = 0; half < 2; ++half) factors[lane_head(half)] = softmax_.decay[half];
   }
 
-  const Decode& decode_;
+  const DecodeParams& decode_;
   Shared& shared_;
   uint32_t queries_[kRegisterSteps][4] = {};
   RunningSoftmax<8> softmax_;  // The output is the adders' to keep.
@@ -140,19 +143,20 @@ class Scorer {
 template <class Value>
 class Adder {
  public:
-  __device__ Adder(const Decode& decode, Shared& shared, const Cursor<kKeys>& cursor, int warpgroup)
+  __device__ Adder(const DecodeParams& decode, Shared& shared, const KeyCursor<kKeys>& cursor,
+                   int warpgroup)
       : decode_(decode), shared_(shared), cursor_(cursor), warpgroup_(warpgroup) {}
 
   __device__ void run() {
     plan(0);
     for (unsigned next = 0;; ++next) {  // The scorer is one item behind, and the sums are two.
       request(next);
-      const bool last = kind(kScored) == Item::kEnd;
-      if (const Item::Kind added = kind(kAdded); added >= Item::kKeys) {
+      const bool last = kind(kScored) == StageItem::kEnd;
+      if (const StageItem::Kind added = kind(kAdded); added >= StageItem::kKeys) {
         start_adding(next - 2);
         look_ahead(next);
         finish_products<0>(out_);
-        if (added >= Item::kEndOfPart) store(shared_.items[(next - 2) % kItems]);
+        if (added >= StageItem::kEndOfPart) store(shared_.items[(next - 2) % kItems]);
       } else {
         look_ahead(next);
       }
@@ -169,13 +173,13 @@ class Adder {
   enum Age { kRequested, kScored, kAdded };
 
   __device__ int first_column() const { return warpgroup_ * kCols; }
-  __device__ Item::Kind kind(Age age) const {
-    return static_cast<Item::Kind>((kinds_ >> age * kKindBits) % (1 << kKindBits));
+  __device__ StageItem::Kind kind(Age age) const {
+    return static_cast<StageItem::Kind>((kinds_ >> age * kKindBits) % (1 << kKindBits));
   }
 
   // What there is time for while the tensor cores are busy.
   __device__ void look_ahead(unsigned requested) {
-    const bool keys = kind(kRequested) >= Item::kKeys;
+    const bool keys = kind(kRequested) >= StageItem::kKeys;
     plan(requested + 1);
     if (!keys) return;
     shared_.stage(requested).widen<kLatentDim, kAdderThreads, Value, LatentOperand<Value>>();
@@ -183,7 +187,7 @@ class Adder {
 
   // Leaves as little as it can to request().
   __device__ void plan(unsigned round) {
-    const Item item = cursor_.item();
+    const StageItem item = cursor_.item();
     if (threadIdx.x == 0) {
       shared_.items[round % kItems] = item;
       cursor_.report_slot(decode_.partials, item);
@@ -194,7 +198,7 @@ class Adder {
       line_ = cursor_.cache_row(decode_.keys, own);
       valid_lines_ = item.keys;
       // The round of a row's queries is too short to hide the way to memory.
-      if (kind(kScored) == Item::kQueries && decode_.keys.selected == nullptr &&
+      if (kind(kScored) == StageItem::kQueries && decode_.keys.selected == nullptr &&
           threadIdx.x % kWarpSize == 0) {
         decode_.for_latent_spans<Value>(
             line_, kWarpRows, [](const void* first, int bytes) { prefetch(first, bytes); });
@@ -208,10 +212,10 @@ class Adder {
   }
 
   __device__ void request(unsigned round) const {
-    const bool keys = kind(kRequested) >= Item::kKeys;
+    const bool keys = kind(kRequested) >= StageItem::kKeys;
     if (std::is_same_v<Value, fp8> && keys) {
       copy_fp8_keys(shared_.stage(round));
-    } else if (kind(kRequested) != Item::kEnd) {
+    } else if (kind(kRequested) != StageItem::kEnd) {
       // A head's query is as wide as a key.
       copy<kMlaCacheDim>(shared_.stage(round), keys ? decode_.cache.at<bf16>(0) : decode_.queries);
     }
@@ -247,7 +251,7 @@ class Adder {
                                       shared_.stage(round).from(0, first_column()));
   }
 
-  __device__ void store(const Item& added) {
+  __device__ void store(const StageItem& added) {
     scale_by(shared_.normalisers);
     const auto [first, stride] = added.result(decode_.partials, first_head());
     store_sums(out_, first + first_column(), stride, heads_left(decode_));
@@ -256,11 +260,12 @@ class Adder {
     for (int j = 0; j < kCols / 2; ++j) out_[j / 4][j % 4] = 0;
   }
 
-  const Decode& decode_;
+  const DecodeParams& decode_;
   Shared& shared_;
-  Cursor<kKeys> cursor_;
+  KeyCursor<kKeys> cursor_;
   int warpgroup_;
-  unsigned kinds_ = Item::kQueries * 0x11;  // By Age. It starts as if there was nothing to add.
+  unsigned kinds_ =
+      StageItem::kQueries * 0x11;  // By Age. It starts as if there was nothing to add.
   int line_ = 0;  // Of the planned item: the row to copy for one of this warp's rows of the stage.
   int valid_lines_ = 0;
   float out_[kCols / 8][4] = {};
@@ -271,14 +276,14 @@ class Adder {
 // The grid is [runs of heads, workers].
 template <class Value>
 __global__ __launch_bounds__(kThreads,
-                             1) void wide_decode_kernel(const __grid_constant__ Decode decode,
+                             1) void wide_decode_kernel(const __grid_constant__ DecodeParams decode,
                                                         Stamp stamp) {
 #if LOCKSTEP_HOPPER
   extern __shared__ __align__(kTileAlignment) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   let_next_kernel_start();
-  const Cursor<kKeys> cursor(decode.keys);
-  if (cursor.item().kind == Item::kEnd && blockIdx.y > 0) return;
+  const KeyCursor<kKeys> cursor(decode.keys);
+  if (cursor.item().kind == StageItem::kEnd && blockIdx.y > 0) return;
   enter_op(stamp);
   // Through a shuffle, so that the compiler knows that the whole warp agrees.
   const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / kWarpgroupSize, 0);
@@ -294,7 +299,7 @@ __global__ __launch_bounds__(kThreads,
 
 }  // namespace
 
-void attend_latents_wide(const Context& context, const Decode& decode) {
+void attend_latents_wide(const Context& context, const DecodeParams& decode) {
   const int runs = ceil_div(decode.partials.heads, kHeads);
   const int workers = std::clamp(context.multiprocessors / runs, 1, decode.partials.max_workers);
   launch(context, decode.cache.is_fp8() ? wide_decode_kernel<fp8> : wide_decode_kernel<bf16>,

@@ -4,8 +4,12 @@
 #include "backend/cuda/attention/prompt.cuh"
 #include "base/range.h"
 
-// A matrix product of its own, because it reads the latents from their pages: a library would need
-// them gathered first.
+// Expands cached latents into each head's keys and values: latents * kv_up^T. It reads the latents
+// from their pages, where a library would need them gathered first.
+//   Tiles: two pages of 64 latents by 64 outputs at a time, with the weights in two stages.
+//   Warps: each of two warpgroups holds one page in registers. All copy the next weights and store
+//          the last tile's results while a product runs.
+//   Bound: the tensor cores.
 namespace lockstep::cuda {
 namespace {
 
@@ -30,7 +34,7 @@ struct Page {
   int keys;
 };
 
-__device__ Page page_at(const Piece& piece, const int32_t* pages, int row) {
+__device__ Page page_at(const PromptLaunch& piece, const int32_t* pages, int row) {
   if (row >= piece.key_rows) return {0, 0};
   const Segment& segment = piece.find(&Segment::first_key_row, row);
   const int position = segment.key_begin + row - segment.first_key_row;
@@ -49,9 +53,10 @@ __device__ void request_page(Stage into, const Plane& cache, Page page) {
 
 // The grid is [pairs of pages, runs of tiles of outputs].
 template <class Value>
-__global__ __launch_bounds__(kThreads, 1) void expand_kernel(const Expansion expansion,
-                                                             const __grid_constant__ Piece piece,
-                                                             const int32_t* pages, Stamp stamp) {
+__global__ __launch_bounds__(kThreads,
+                             1) void expand_kernel(const Expansion expansion,
+                                                   const __grid_constant__ PromptLaunch piece,
+                                                   const int32_t* pages, Stamp stamp) {
   extern __shared__ __align__(kTileAlignment) char shared[];
   const auto stage = [&](int i) { return Stage{shared_address(shared) + (i & 1) * kStageBytes}; };
   const auto request_weights = [&](int tile) {
@@ -100,7 +105,7 @@ __global__ __launch_bounds__(kThreads, 1) void expand_kernel(const Expansion exp
 
 }  // namespace
 
-void expand_latents(const Context& context, const op::MlaAttention& op, const Piece& piece,
+void expand_latents(const Context& context, const op::MlaAttention& op, const PromptLaunch& piece,
                     Range heads, bf16* out) {
   const int out_cols = static_cast<int>(heads.size()) * kExpandedDim;
   const bf16* kv_up = context.data<bf16>(op.kv_up) + heads.begin * kExpandedDim * kLatentDim;

@@ -3,6 +3,11 @@
 #include "backend/cuda/attention/prompt.cuh"
 #include "backend/cuda/attention/rope.cuh"
 
+// op::GqaAttention: stores the new tokens, then runs decode.cu for decode rows and prompt.cu for
+// prompts. The store kernel normalises and rotates queries and keys, and writes the cache.
+//   Tiles: a block takes 256 threads' worth of one token's heads.
+//   Warps: all alike; head_dim / 16 neighbouring threads share a head.
+//   Bound: launch latency when decoding, and memory for prompts.
 namespace lockstep::cuda {
 namespace {
 
@@ -73,7 +78,7 @@ void store_tokens(const Context& context, const op::GqaAttention& op) {
 int64_t scratch_bytes(const Program& program, const Limits& limits, const op::GqaAttention& op) {
   check_shape(program, limits, op);
   ScratchLayout scratch;
-  Partials(scratch, limits.max_running, op.heads, op.kv_heads, op.head_dim);
+  SplitKvResults(scratch, limits.max_running, op.heads, op.kv_heads, op.head_dim);
   return scratch.bytes();
 }
 
@@ -86,16 +91,17 @@ void run(const Context& context, const op::GqaAttention& op) {
 
   if (const int rows = decode_rows(context.batch); rows > 0) {
     ScratchLayout scratch(context.scratch);
-    Partials partials(scratch, context.limits.max_running, op.heads, op.kv_heads, op.head_dim);
+    SplitKvResults partials(scratch, context.limits.max_running, op.heads, op.kv_heads,
+                            op.head_dim);
     partials.merged = out;
     partials.merged_stride = op.head_dim;
-    const Keys keys{rows, context.device_batch.sequences, context.device_batch.pages};
-    const Decode decode{queries, context.cols(op.qkv), cache, keys, scale, partials};
+    const AttendedKeys keys{rows, context.device_batch.sequences, context.device_batch.pages};
+    const DecodeParams decode{queries, context.cols(op.qkv), cache, keys, scale, partials};
     attend_groups(context, decode);
     merge_partials(context, decode);
   }
-  const Prompt prompt{queries, context.cols(op.qkv), cache, out, op.heads, scale};
-  for (const Piece& piece : cut_into_pieces(context.batch, kNoLimit, kNoLimit)) {
+  const PromptParams prompt{queries, context.cols(op.qkv), cache, out, op.heads, scale};
+  for (const PromptLaunch& piece : cut_into_pieces(context.batch, kNoLimit, kNoLimit)) {
     attend_paged(context, prompt, piece, op.head_dim);
   }
 }

@@ -4,9 +4,13 @@
 #include "backend/cuda/attention/mla_projections.cuh"
 #include "backend/cuda/attention/prompt.cuh"
 
-// Decode rows attend over the latents themselves. For a prompt that would take 3.4 times the
-// arithmetic, so its context is expanded into keys and values instead, a piece at a time. Only the
-// tokens of a prompt that select their keys share none, and so are treated like decode rows.
+// op::MlaAttention: chooses the kernels for each kind of row. Decode rows attend over the latents
+// themselves. For a prompt that would take 3.4 times the arithmetic, so its context is expanded
+// into keys and values instead, a piece at a time. Prompt tokens that select their keys share none,
+// and so are treated like decode rows.
+//
+// The one kernel here turns selected positions into cache rows, with a block for each token and a
+// thread for each position. It is bound by the latency of its two dependent loads.
 namespace lockstep::cuda {
 namespace {
 
@@ -37,7 +41,7 @@ struct LatentScratch {
 
   ScratchLayout layout;
   int32_t rows;
-  Partials partials;
+  SplitKvResults partials;
   bf16* queries;  // A row's attention takes their place.
   int32_t* selected = nullptr;
 };
@@ -97,8 +101,9 @@ __global__ __launch_bounds__(kLocateThreads) void locate_kernel(const Selection 
 void attend_absorbed(const Context& context, const op::MlaAttention& op,
                      const LatentScratch& scratch, Range rows, bool decoding) {
   const int count = static_cast<int>(rows.size());
-  const Keys keys{count, decoding ? context.device_batch.sequences : nullptr,
-                  context.device_batch.pages, scratch.selected, top_k_of(context.program, op)};
+  const AttendedKeys keys{count, decoding ? context.device_batch.sequences : nullptr,
+                          context.device_batch.pages, scratch.selected,
+                          top_k_of(context.program, op)};
   if (op.selection.valid()) {
     const int sequences = decoding ? count : static_cast<int>(context.batch.sequences.size());
     launch(context, locate_kernel, {dim3(count), dim3(kLocateThreads)},
@@ -106,13 +111,13 @@ void attend_absorbed(const Context& context, const op::MlaAttention& op,
                      sequences, scratch.selected},
            context.device_batch, context.stamp);
   }
-  Decode decode{scratch.queries,
-                op.heads * kMlaCacheDim,
-                Plane::of(context, op.cache),
-                keys,
-                base2_scale(op.softmax_scale),
-                scratch.partials,
-                Plane::of_rotated_keys(context, op)};
+  DecodeParams decode{scratch.queries,
+                      op.heads * kMlaCacheDim,
+                      Plane::of(context, op.cache),
+                      keys,
+                      base2_scale(op.softmax_scale),
+                      scratch.partials,
+                      Plane::of_rotated_keys(context, op)};
   decode.partials.merged = count > kMostFusedRows ? scratch.queries : nullptr;
   decode.partials.merged_stride = kMlaCacheDim;
   const bool wide = op.heads > kDecodeHeads && context.generation == kHopper;
@@ -122,21 +127,21 @@ void attend_absorbed(const Context& context, const op::MlaAttention& op,
 
 void attend_prompts(const Context& context, const op::MlaAttention& op) {
   const PromptScratch scratch(context.scratch, context.program, context.limits, op);
-  Prompt prompt{.queries = context.data<bf16>(op.q),
-                .query_cols = context.cols(op.q),
-                .cache = Plane::of_rotated_keys(context, op),
-                .out = context.data<bf16>(op.out),
-                .heads = op.heads,
-                .scale = base2_scale(op.softmax_scale),
-                .expanded = scratch.expanded,
-                .carried_out = scratch.carried_out,
-                .carried_log_weights = scratch.carried_log_weights};
-  const Passes passes = plan_passes(context.batch, op.heads, scratch.key_rows,
-                                    top_k_of(context.program, op), context.multiprocessors);
+  PromptParams prompt{.queries = context.data<bf16>(op.q),
+                      .query_cols = context.cols(op.q),
+                      .cache = Plane::of_rotated_keys(context, op),
+                      .out = context.data<bf16>(op.out),
+                      .heads = op.heads,
+                      .scale = base2_scale(op.softmax_scale),
+                      .expanded = scratch.expanded,
+                      .carried_out = scratch.carried_out,
+                      .carried_log_weights = scratch.carried_log_weights};
+  const HeadPasses passes = plan_passes(context.batch, op.heads, scratch.key_rows,
+                                        top_k_of(context.program, op), context.multiprocessors);
   for (const Range heads : cut_evenly({0, op.heads}, passes.heads)) {
     prompt.first_head = static_cast<int>(heads.begin);
     prompt.end_head = static_cast<int>(heads.end);
-    for (const Piece& piece : passes.pieces) {
+    for (const PromptLaunch& piece : passes.pieces) {
       expand_latents(context, op, piece, heads, scratch.expanded);
       attend_expanded(context, prompt, piece);
     }

@@ -2,6 +2,13 @@
 #include "backend/cuda/attention/panels.cuh"
 #include "backend/cuda/attention/rope.cuh"
 
+// The small kernels around MLA decode. The first caches the new tokens and absorbs kv_up's key rows
+// into the queries; the last merges split-KV results and applies kv_up's value rows.
+//   Tiles: one head and 32 or 64 rows, by 64 columns when absorbing and 32 when unabsorbing. With
+//          at most four rows, one kernel merges and unabsorbs, in plain float32.
+//   Warps: four, each with 16 rows and half the columns. The weights are requested before the
+//          previous kernel has ended.
+//   Bound: launch latency, and reading kv_up.
 namespace lockstep::cuda {
 namespace {
 
@@ -203,9 +210,10 @@ constexpr int kFusedCols = 32;
 // The grid is [runs of outputs, heads, rows]. A warp takes 64 latents, and each of the four ways
 // that merged them then takes eight of the outputs.
 __global__ __launch_bounds__(kFusedWarps* kWarpSize,
-                             2) void merge_and_unabsorb_kernel(const Partials partials,
-                                                               const Keys keys, const bf16* kv_up,
-                                                               bf16* out, Stamp stamp) {
+                             2) void merge_and_unabsorb_kernel(const SplitKvResults partials,
+                                                               const AttendedKeys keys,
+                                                               const bf16* kv_up, bf16* out,
+                                                               Stamp stamp) {
   __shared__ float shares[kFusedWarps][kFusedCols];
   let_next_kernel_start();
   const int head = blockIdx.y;
@@ -270,7 +278,7 @@ void store_and_absorb(const Context& context, const op::MlaAttention& op, int ro
 }
 
 void merge_and_project(const Context& context, const op::MlaAttention& op, Range rows,
-                       const Decode& decode) {
+                       const DecodeParams& decode) {
   const bf16* kv_up = context.data<bf16>(op.kv_up);
   bf16* out = context.data<bf16>(op.out) + rows.begin * context.cols(op.out);
   const int count = decode.keys.rows;

@@ -16,7 +16,7 @@ inline constexpr int kMostFusedRows = 4;
 // Writes these rows of op.out. partials.merged has a stride of kMlaCacheDim, or is null, for at
 // most kMostFusedRows rows.
 void merge_and_project(const Context& context, const op::MlaAttention& op, Range rows,
-                       const Decode& decode);
+                       const DecodeParams& decode);
 
 // The two projections alone, made for many rows. The queries are rotated already, and both
 // `absorbed` and `merged` are [rows.size(), heads, kMlaCacheDim].

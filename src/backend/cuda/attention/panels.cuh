@@ -4,6 +4,7 @@
 
 #include "backend/cuda/attention/fp8.cuh"
 
+// How attention kernels lay tiles out in shared memory, copy them there and read them back.
 namespace lockstep::cuda {
 
 inline constexpr int kPanelCols = 64;

@@ -5,6 +5,11 @@
 #include "backend/cuda/attention/softmax.cuh"
 #include "base/range.h"
 
+// Causal attention for prompt chunks, as in FlashAttention, over expanded MLA keys or a GQA cache.
+//   Tiles: 128 queries of one head by 128 keys. Keys and values have two stages each.
+//   Warps: eight, which all copy, with 16 queries each in registers. On Hopper, one tile's softmax
+//          runs while wgmma adds up the values of the tile before.
+//   Bound: the tensor cores, and the softmax's exponentials.
 namespace lockstep::cuda {
 namespace {
 
@@ -20,13 +25,12 @@ constexpr int shared_bytes(int key_dim, int value_dim) {
   return 2 * KeyTile::bytes(key_dim + value_dim);
 }
 
-// One block: a tile of queries of one head. While the scores of one tile of keys go through the
-// softmax, the tensor cores add up the values of the tile before, and the next one is copied in.
+// One block: a tile of queries of one head.
 template <int kKeyDim, int kValueDim, class Value>
-class Attender {
+class AttentionBlock {
  public:
-  __device__ Attender(const Prompt& prompt, const Segment& segment, const int32_t* pages, int tile,
-                      int head, void* shared)
+  __device__ AttentionBlock(const PromptParams& prompt, const Segment& segment,
+                            const int32_t* pages, int tile, int head, void* shared)
       : prompt_(prompt),
         segment_(segment),
         pages_(pages + segment.sequence.first_page),
@@ -219,7 +223,7 @@ class Attender {
     }
   }
 
-  const Prompt& prompt_;
+  const PromptParams& prompt_;
   const Segment& segment_;
   const int32_t* pages_;
   int key_column_;
@@ -234,21 +238,22 @@ class Attender {
 };
 
 template <int kKeyDim, int kValueDim, class Value>
-__global__ __launch_bounds__(kThreads, 1) void prompt_kernel(const Prompt prompt,
-                                                             const __grid_constant__ Piece piece,
-                                                             const int32_t* pages, Stamp stamp) {
+__global__ __launch_bounds__(kThreads,
+                             1) void prompt_kernel(const PromptParams prompt,
+                                                   const __grid_constant__ PromptLaunch piece,
+                                                   const int32_t* pages, Stamp stamp) {
   extern __shared__ __align__(kTileAlignment) char shared[];
   // Later queries see more keys, so they go first.
   const int tile = piece.tiles - 1 - blockIdx.y;
   const int head = prompt.first_head + blockIdx.z * kHeadsTogether + blockIdx.x;
-  Attender<kKeyDim, kValueDim, Value> attender(prompt, piece.find(&Segment::first_tile, tile),
-                                               pages, tile, head, shared);
+  AttentionBlock<kKeyDim, kValueDim, Value> attender(prompt, piece.find(&Segment::first_tile, tile),
+                                                     pages, tile, head, shared);
   enter_op(stamp);
   if (head < prompt.end_head) attender.run();
 }
 
 template <int kKeyDim, int kValueDim, class Value>
-void attend(const Context& context, const Prompt& prompt, const Piece& piece) {
+void attend(const Context& context, const PromptParams& prompt, const PromptLaunch& piece) {
   const int heads = prompt.end_head - prompt.first_head;
   const dim3 grid(std::min(heads, kHeadsTogether), piece.tiles, ceil_div(heads, kHeadsTogether));
   launch(context, prompt_kernel<kKeyDim, kValueDim, Value>,
@@ -258,11 +263,13 @@ void attend(const Context& context, const Prompt& prompt, const Piece& piece) {
 
 }  // namespace
 
-void attend_expanded(const Context& context, const Prompt& prompt, const Piece& piece) {
+void attend_expanded(const Context& context, const PromptParams& prompt,
+                     const PromptLaunch& piece) {
   attend<kMlaQueryDim, kMlaValueDim, bf16>(context, prompt, piece);
 }
 
-void attend_paged(const Context& context, const Prompt& prompt, const Piece& piece, int head_dim) {
+void attend_paged(const Context& context, const PromptParams& prompt, const PromptLaunch& piece,
+                  int head_dim) {
   if (prompt.cache.is_fp8()) {
     (head_dim == 64 ? attend<64, 64, fp8> : attend<128, 128, fp8>)(context, prompt, piece);
   } else {

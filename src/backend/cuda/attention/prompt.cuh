@@ -3,10 +3,10 @@
 #include "backend/cuda/attention/plane.cuh"
 #include "backend/cuda/attention/work.h"
 
-// Causal attention for prompt chunks, one Piece at a time.
+// Causal attention for prompt chunks, one PromptLaunch at a time.
 namespace lockstep::cuda {
 
-struct Prompt {
+struct PromptParams {
   const bf16* queries;  // [tokens, query_cols]; a head is as wide as a key.
   int query_cols;
   Plane cache;
@@ -25,10 +25,11 @@ struct Prompt {
 };
 
 // out = the piece's latents * kv_up^T, [key_rows, heads.size() * kExpandedDim].
-void expand_latents(const Context& context, const op::MlaAttention& op, const Piece& piece,
+void expand_latents(const Context& context, const op::MlaAttention& op, const PromptLaunch& piece,
                     Range heads, bf16* out);
-void attend_expanded(const Context& context, const Prompt& prompt, const Piece& piece);
+void attend_expanded(const Context& context, const PromptParams& prompt, const PromptLaunch& piece);
 // The cache is that of an op::GqaAttention, and no segment is cut.
-void attend_paged(const Context& context, const Prompt& prompt, const Piece& piece, int head_dim);
+void attend_paged(const Context& context, const PromptParams& prompt, const PromptLaunch& piece,
+                  int head_dim);
 
 }  // namespace lockstep::cuda

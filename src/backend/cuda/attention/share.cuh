@@ -6,13 +6,13 @@ namespace lockstep::cuda {
 
 // A block's part of some rows' tiles, which are laid end to end and shared out evenly along
 // blockIdx.y. So a grid of a fixed size, as in a graph, suits any contexts. Whole warps make it.
-struct Share {
+struct TileShare {
   int left = 0;  // Tiles; none if 0 or less.
   int row = 0;   // Where they begin.
   int tile = 0;  // Within that row.
 
   template <class TilesOf>
-  __device__ Share(int rows, TilesOf tiles_of) {
+  __device__ TileShare(int rows, TilesOf tiles_of) {
     const auto own_tiles = [&](int first) {
       return first + lane() < rows ? tiles_of(first + lane()) : 0;
     };

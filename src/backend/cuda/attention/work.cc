@@ -65,8 +65,8 @@ int decode_rows(const Batch& batch) {
   return static_cast<int>(end - batch.sequences.begin());
 }
 
-std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int32_t top_k) {
-  std::vector<Piece> pieces;
+std::vector<PromptLaunch> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int32_t top_k) {
+  std::vector<PromptLaunch> pieces;
   for (Sequence sequence : prompts(batch)) {
     const auto selecting = static_cast<int32_t>(selecting_rows(sequence, top_k).size());
     sequence.length -= selecting;
@@ -74,11 +74,11 @@ std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int
     if (sequence.length == 0) continue;
     for (int32_t begin = 0; begin < sequence.context;) {
       const int32_t keys = std::min(sequence.context - begin, max_key_rows);
-      if (pieces.empty() || pieces.back().count == Piece::kMaxSegments ||
+      if (pieces.empty() || pieces.back().count == PromptLaunch::kMaxSegments ||
           keys > max_key_rows - pieces.back().key_rows) {
         pieces.emplace_back();
       }
-      Piece& piece = pieces.back();
+      PromptLaunch& piece = pieces.back();
       piece.segments[piece.count++] = {sequence, begin, begin + keys, piece.key_rows, piece.tiles};
       piece.key_rows += static_cast<int32_t>(round_up(keys, kPageSize));
       piece.tiles += static_cast<int32_t>(ceil_div(sequence.length, kPromptTileRows));
@@ -88,17 +88,17 @@ std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int
   return pieces;
 }
 
-Passes plan_passes(const Batch& batch, int32_t heads, int32_t key_rows, int32_t top_k,
-                   int multiprocessors) {
+HeadPasses plan_passes(const Batch& batch, int32_t heads, int32_t key_rows, int32_t top_k,
+                       int multiprocessors) {
   constexpr int kLeastWaves = 3;  // Of blocks, in a launch.
-  const auto resumes = [](const Piece& piece) { return piece.segments[0].key_begin > 0; };
-  Passes passes{heads, cut_into_pieces(batch, key_rows, top_k)};
+  const auto resumes = [](const PromptLaunch& piece) { return piece.segments[0].key_begin > 0; };
+  HeadPasses passes{heads, cut_into_pieces(batch, key_rows, top_k)};
   while (passes.heads > 1 && std::ranges::any_of(passes.pieces, resumes)) {
     const auto fewer = static_cast<int32_t>(ceil_div(passes.heads, 2));
     const int64_t longer = int64_t{key_rows} * heads / fewer / kPromptTileRows * kPromptTileRows;
-    std::vector<Piece> pieces = cut_into_pieces(batch, static_cast<int32_t>(longer), top_k);
+    std::vector<PromptLaunch> pieces = cut_into_pieces(batch, static_cast<int32_t>(longer), top_k);
     int64_t tiles = 0;
-    for (const Piece& piece : pieces) tiles += piece.tiles;
+    for (const PromptLaunch& piece : pieces) tiles += piece.tiles;
     if (tiles * fewer < std::ssize(pieces) * kLeastWaves * multiprocessors) break;
     passes = {fewer, std::move(pieces)};
   }

@@ -44,7 +44,7 @@ struct Segment {
 };
 
 // The work of one launch of the prompt kernel; small enough to be its parameter.
-struct Piece {
+struct PromptLaunch {
   static constexpr int kMaxSegments = 64;
 
   int32_t count = 0;
@@ -63,18 +63,18 @@ struct Piece {
 // Covers the prompts' tokens at positions below `top_k` with pieces of at most `max_key_rows` keys.
 // Only a longer context than that, a multiple of kPageSize, is cut, into segments of consecutive
 // pieces.
-std::vector<Piece> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int32_t top_k);
+std::vector<PromptLaunch> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int32_t top_k);
 
 // How latent attention goes through the prompts: all the pieces, for so many heads at a time.
-struct Passes {
+struct HeadPasses {
   int32_t heads = 0;
-  std::vector<Piece> pieces;
+  std::vector<PromptLaunch> pieces;
 };
 
 // There is room to expand `key_rows` keys for all heads. A context that is cut makes its queries
 // stop and start again, so fewer heads take longer pieces, for as long as they fill the GPU.
-Passes plan_passes(const Batch& batch, int32_t heads, int32_t key_rows, int32_t top_k,
-                   int multiprocessors);
+HeadPasses plan_passes(const Batch& batch, int32_t heads, int32_t key_rows, int32_t top_k,
+                       int multiprocessors);
 
 // The rows of a prompt's tokens that see more than `top_k` positions, and so must select among
 // them.

@@ -117,7 +117,8 @@ inline constexpr int kHopperFp8TileRows = 128;
 void run_hopper_fp8(const Context& context, const GroupedGemm& gemm);
 // Runs a gated product and then `down`, whose input is its output. Where it can, the first writes
 // that straight into down's Product::quantised, and leaves its own `out` alone.
-void run_hopper_fp8_mlp(const Context& context, const GroupedGemm& gate_up, const GroupedGemm& down);
+void run_hopper_fp8_mlp(const Context& context, const GroupedGemm& gate_up,
+                        const GroupedGemm& down);
 
 // For many rows, on any GPU. It leaves the input in bfloat16.
 inline constexpr int kPortableTileRows = 128;

@@ -4,9 +4,13 @@
 #include "backend/cuda/gemm/work.cuh"
 #include "backend/cuda/launch.cuh"
 
-// A persistent block multiplies two panels of 128 weight rows by a tile of input rows. The weights
-// are wgmma's fixed-size operand and the input its variable one, so a tile costs only its own rows,
-// rounded up to 16. One warpgroup fetches, gathering the input as it goes, and two multiply.
+// Grouped bfloat16 products for many rows, with Hopper's wgmma and persistent blocks.
+//   Tiles: two panels of 128 weight rows by up to 192 input rows, 64 columns of k to each of four
+//          stages. The weights are wgmma's fixed-size operand and the input its variable one, so a
+//          tile costs only its own rows, rounded up to 16.
+//   Warps: one warpgroup fetches, weights by TMA and gathered input by cp.async. Two multiply, each
+//          with half of both panels.
+//   Bound: reading the weights up to about 200 rows an expert, and the tensor cores beyond.
 namespace lockstep::cuda {
 namespace {
 
@@ -25,7 +29,7 @@ struct Shared {
   Stage stages[kStages];
   Barrier full[kStages];
   Barrier empty[kStages];
-  Work work[kStages];  // Set in the first stage of each item.
+  WorkItem work[kStages];  // Set in the first stage of each item.
   int next_item[2];
 };
 
@@ -37,8 +41,8 @@ struct WeightMaps {
 #if LOCKSTEP_HOPPER
 
 template <bool kGated>
-__device__ void fetch(Shared& shared, StageCursor& cursor, const WorkList& list, const Work& work,
-                      const CUtensorMap& weights) {
+__device__ void fetch(Shared& shared, StageCursor& cursor, const WorkList& list,
+                      const WorkItem& work, const CUtensorMap& weights) {
   constexpr int kRowsAtOnce = kWarpgroupSize / 8;
   constexpr int kPasses = kHopperTileRows / kRowsAtOnce;
   const Product& product = list.product_of(work);
@@ -85,7 +89,7 @@ __device__ void produce(Shared& shared, const WorkList& list, const WeightMaps& 
   bool dense = began_dense;
   int item = dense ? blockIdx.x : blockIdx.x - dense_blocks;
   for (int turn = 0;; turn ^= 1) {
-    const Work work = list[dense ? item : list.dense_items + item];
+    const WorkItem work = list[dense ? item : list.dense_items + item];
     if (work.rows > 0 && work.routed != dense) {
       fetch<kGated>(shared, cursor, list, work, dense ? maps.dense : maps.routed);
     } else if (dense == began_dense && list.gemm.claimed != nullptr) {
@@ -153,7 +157,7 @@ __device__ uint32_t transpose(uint32_t fragment) {
 
 // Stores a warp's 16 columns of the output, whole sectors at a time.
 __device__ __forceinline__ void store(const WgmmaSums& sums, const Product& product,
-                                      const Work& work, int first_col) {
+                                      const WorkItem& work, int first_col) {
   const bool odd = lane() % 2 != 0;
   const int col = first_col + (odd ? 8 : 0) + (lane() & 2) * 2;
   const int n = product.n;
@@ -172,8 +176,8 @@ __device__ __forceinline__ void store(const WgmmaSums& sums, const Product& prod
 }
 
 // Only the lane that will release the stage reads it.
-__device__ Work read_work(const Work& stored) {
-  const Work work = threadIdx.x % kWarpSize == 0 ? stored : Work{};
+__device__ WorkItem read_work(const WorkItem& stored) {
+  const WorkItem work = threadIdx.x % kWarpSize == 0 ? stored : WorkItem{};
   const auto spread = [](int value) { return __shfl_sync(kWholeWarp, value, 0); };
   return {.rows = spread(work.rows),
           .first_row = spread(work.first_row),
@@ -186,7 +190,7 @@ __device__ void consume(Shared& shared, const WorkList& list) {
   StageCursor cursor;
   for (;;) {
     shared.full[cursor.stage].wait(cursor.parity);
-    const Work work = read_work(shared.work[cursor.stage]);
+    const WorkItem work = read_work(shared.work[cursor.stage]);
     if (work.rows == 0) return;
     const Product& product = list.product_of(work);
     WgmmaSums sums[2] = {};

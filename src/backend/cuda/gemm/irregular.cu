@@ -3,14 +3,17 @@
 #include "backend/cuda/gemm/work.cuh"
 #include "backend/cuda/launch.cuh"
 
-// FP8 weights with blocks of any size, in plain float32. A warp computes one column of a tile.
+// Products with FP8 weights whose blocks of scales suit no other kernel, in plain float32.
+//   Tiles: 8 columns of the output by up to 8 rows.
+//   Warps: each computes one column, a row at a time, with k spread over its lanes.
+//   Bound: the latency of its one-byte loads. It is there to be right, not fast.
 namespace lockstep::cuda {
 namespace {
 
 constexpr int kWarps = 8;
 
 // Lane r returns the sum for row r of the tile.
-__device__ float dot(const WorkList& list, const Work& work, int weight_row) {
+__device__ float dot(const WorkList& list, const WorkItem& work, int weight_row) {
   const Product& product = list.product_of(work);
   const auto* weights =
       static_cast<const __nv_fp8_e4m3*>(product.weights) + int64_t{weight_row} * product.k;
@@ -34,7 +37,7 @@ __device__ float dot(const WorkList& list, const Work& work, int weight_row) {
 
 __global__ void irregular_gemm(const __grid_constant__ WorkList list, Stamp stamp) {
   enter_op(stamp);
-  const Work work = list[blockIdx.x];
+  const WorkItem work = list[blockIdx.x];
   const Product& product = list.product_of(work);
   const int col = threadIdx.x / kWarpSize;
   if (work.rows == 0 || work.first_col + col >= product.n) return;

@@ -2,8 +2,10 @@
 #include "backend/cuda/gemm/work.cuh"
 #include "backend/cuda/launch.cuh"
 
-// For many rows on GPUs other than Hopper. A block multiplies 8 chunks of weights, one under the
-// other, by a tile of input rows. A warp takes two of the chunks, and every other 8 rows.
+// Grouped products for many rows on GPUs other than Hopper, with mma.sync. FP8 weights are widened.
+//   Tiles: 8 chunks of 16 weight rows by up to 128 input rows, 128 bytes of weights to a stage.
+//   Warps: eight, all of which copy. Each takes two of the chunks, and every other 8 input rows.
+//   Bound: reading the weights with few rows, and shared memory with many.
 namespace lockstep::cuda {
 namespace {
 
@@ -22,7 +24,7 @@ struct Stage {
 // The weights of one item.
 class Panel {
  public:
-  __device__ Panel(const WorkList& list, const Work& work)
+  __device__ Panel(const WorkList& list, const WorkItem& work)
       : first_row_(work.weight_row),
         chunk_cols_(list.item_cols / kChunks),
         cols_(list.product_of(work).n - work.first_col),
@@ -46,7 +48,7 @@ class Panel {
 };
 
 template <class Operand>
-__device__ void request(const WorkList& list, const Work& work, const Panel& panel, int step,
+__device__ void request(const WorkList& list, const WorkItem& work, const Panel& panel, int step,
                         Stage<Operand>& stage) {
   constexpr int kRowsAtOnce = kThreads / kChunkPieces;
   static_assert(kPortableTileRows == kChunks * kChunkRows);
@@ -82,7 +84,7 @@ __device__ int first_row_of(int group) {
 }
 
 template <class Operand>
-__device__ void multiply(const Stage<Operand>& stage, const Product& product, const Work& work,
+__device__ void multiply(const Stage<Operand>& stage, const Product& product, const WorkItem& work,
                          const Panel& panel, int step,
                          float (&sums)[kWarpRowGroups][kWarpChunks][4]) {
   const int row = threadIdx.x % kWarpSize / 4;
@@ -116,7 +118,7 @@ __device__ void multiply(const Stage<Operand>& stage, const Product& product, co
   }
 }
 
-__device__ void store(const WorkList& list, const Work& work, const Panel& panel, int chunk,
+__device__ void store(const WorkList& list, const WorkItem& work, const Panel& panel, int chunk,
                       int first_row, const float (&sums)[4]) {
   const int upper = threadIdx.x % kWarpSize / 4;
 #pragma unroll
@@ -138,7 +140,7 @@ __global__ __launch_bounds__(kThreads) void portable_gemm(const __grid_constant_
   extern __shared__ __align__(128) std::byte memory[];
   auto* stages = reinterpret_cast<Stage<Operand>*>(memory);
   enter_op(stamp);
-  const Work work = list[blockIdx.x];
+  const WorkItem work = list[blockIdx.x];
   if (work.rows == 0) return;
   const Product& product = list.product_of(work);
   const Panel panel(list, work);

@@ -6,7 +6,10 @@
 #include "backend/cuda/rounding.cuh"
 #include "base/range.h"
 
-// A warp takes a segment of one token's rows, and a lane 16 columns of it.
+// Rounds a product's input to E4M3 with a scale for each 128 columns, and gathers routed rows.
+//   Tiles: a warp takes 512 columns of one token, and a lane 16 of them.
+//   Warps: eight, all alike. A token that goes to several experts is rounded once.
+//   Bound: launch latency when decoding, and memory for prompts.
 namespace lockstep::cuda {
 namespace {
 
@@ -18,7 +21,7 @@ constexpr int kGroupLanes = kScaleCols / kLaneCols;
 // The input of one product.
 struct Part {
   const bf16* in;
-  Quantised out;
+  Fp8Input out;
   int k;
   const int32_t* places;  // Optional, as in GroupedGemm. Without it, a token has its own row.
   int top_k;

@@ -7,14 +7,14 @@
 namespace lockstep::cuda {
 
 // The input of a product in E4M3, with a row for each row of the output.
-struct Quantised {
+struct Fp8Input {
   uint8_t* values = nullptr;  // [rows, k]
   float* scales = nullptr;    // [groups of kScaleCols columns, rows]
   int rows = 0;
   ScaleFormat format = ScaleFormat::kFloat32;
 };
 
-inline Quantised quantised_input(const Product& product, int rows) {
+inline Fp8Input quantised_input(const Product& product, int rows) {
   auto* values = static_cast<uint8_t*>(product.quantised);
   return {values, reinterpret_cast<float*>(values + int64_t{rows} * product.k), rows,
           product.input_scale_format};

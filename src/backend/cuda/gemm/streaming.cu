@@ -5,16 +5,20 @@
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/prefetch.cuh"
 
-// A block multiplies 16 rows of weights by up to 8 rows of input, and its warps split k. It asks
-// for up to 64 KiB of weights at once, and where it can before the previous kernel has finished,
-// so that memory stays busy across the small kernels between two products.
+// Matrix products for few rows, with mma.sync. FP8 weights are widened, and the input stays
+// bfloat16.
+//   Tiles: 16 rows of weights (gated: 8 of gate and 8 of up) by up to 8 rows of input, in chunks of
+//          128 bytes of k.
+//   Warps: two to eight split k, each with four chunks in flight, and add up in a fixed order.
+//   Bound: reading the weights. So a block requests them before the previous kernel has finished
+//          where it can, which keeps memory busy across the small kernels between two products.
 namespace lockstep::cuda {
 namespace {
 
 constexpr int kMaxWarps = 8;
 constexpr int kWarpsPerMultiprocessor = 24;
-constexpr int kDepth = 4;                   // Chunks that a warp has in flight.
-constexpr int kGentleBytesPerCycle = 1400;  // A little under what an H100's memory delivers.
+constexpr int kDepth = 4;                  // Chunks that a warp has in flight.
+constexpr int kPacedBytesPerCycle = 1400;  // A little under what an H100's memory delivers.
 
 static_assert(kStreamingDepth * sizeof(bf16) == kMaxWarps * kDepth * kChunkRowBytes);
 
@@ -35,7 +39,7 @@ struct Part {
 template <class Operand, bool kGated>
 class WeightStream {
  public:
-  __device__ WeightStream(const Product& product, const Work& work, Part part, Chunk* ring)
+  __device__ WeightStream(const Product& product, const WorkItem& work, Part part, Chunk* ring)
       : ring_(ring + threadIdx.x / kWarpSize),
         row_bytes_(product.k * Operand::kWeightBytes),
         part_bytes_(part.cols * Operand::kWeightBytes) {
@@ -134,7 +138,7 @@ class WeightStream {
 
 template <bool kGated>
 __device__ void store(const float (&sums)[4], PartialSums& partial, const WorkList& list,
-                      const Work& work, Part part) {
+                      const WorkItem& work, Part part) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     partial[threadIdx.x / kWarpSize][lane() % 4 * 2 + i % 2][lane() / 4 + i / 2 * 8] = sums[i];
@@ -162,7 +166,7 @@ __device__ void store(const float (&sums)[4], PartialSums& partial, const WorkLi
 // others have taken their places. So some of them ask for those successors' weights.
 template <class Operand, bool kGated>
 __device__ void prefetch_for(const WorkList& list, int item) {
-  const Work work = list[item];
+  const WorkItem work = list[item];
   if (work.rows == 0) return;
   const Product& product = list.product_of(work);
   const int64_t row_bytes = product.k * Operand::kWeightBytes;
@@ -184,8 +188,8 @@ struct Overlap {
 // Requests the first chunks and enters the op. A burst of requests would queue ahead of the few
 // loads of the kernels that are still running, so they are spread out until the first warp is in.
 template <class Stream>
-__device__ void enter_gently(const Stream& weights, const GroupedGemm& gemm, const Overlap& overlap,
-                             Stamp stamp) {
+__device__ void enter_paced(const Stream& weights, const GroupedGemm& gemm, const Overlap& overlap,
+                            Stamp stamp) {
   __shared__ int entered;
   const int warp = threadIdx.x / kWarpSize;
   if (threadIdx.x == 0) entered = 0;
@@ -234,7 +238,7 @@ __global__ __launch_bounds__(
   const bool needs_routing = kGated && item >= list.dense_items;
   if (needs_routing) enter_op(stamp);
 
-  const Work work = list[item];
+  const WorkItem work = list[item];
   const Product& product = list.product_of(work);
   Part part{0, 0, product.k};
   if constexpr (!kGated && !Operand::kScaled) {
@@ -244,7 +248,7 @@ __global__ __launch_bounds__(
   }
   const WeightStream<Operand, kGated> weights(product, work, part, ring);
   if (item < overlap.early && work.rows > 0) {
-    enter_gently(weights, list.gemm, overlap, stamp);
+    enter_paced(weights, list.gemm, overlap, stamp);
   } else {
     if (work.rows > 0) {
 #pragma unroll
@@ -300,7 +304,7 @@ void run_streaming(const Context& context, const GroupedGemm& gemm) {
   // The experts' second product follows a kernel that keeps memory busy to its end.
   const bool waits = context.generation >= kHopper && (gated || gemm.max_tiles == 0);
   const int early = waits ? std::min(list.dense_items, resident) : 0;
-  const int pace = early * gemm.parts * static_cast<int>(sizeof(Chunk)) / kGentleBytesPerCycle;
+  const int pace = early * gemm.parts * static_cast<int>(sizeof(Chunk)) / kPacedBytesPerCycle;
   const Overlap overlap{resident, context.multiprocessors, early, pace};
   auto* kernel = gated ? streaming_gemm<Bf16Operand, true> : streaming_gemm<Bf16Operand, false>;
   if (fp8) kernel = gated ? streaming_gemm<Fp8Operand, true> : streaming_gemm<Fp8Operand, false>;

@@ -4,10 +4,11 @@
 #include "backend/cuda/warp.cuh"
 #include "base/range.h"
 
+// How every product kernel numbers its work, and what their epilogues share.
 namespace lockstep::cuda {
 
 // What a block computes at a time: some columns of the output for the rows of one tile.
-struct Work {
+struct WorkItem {
   int rows;  // 0 once the work has run out.
   int first_row;
   int first_col;
@@ -41,11 +42,11 @@ struct WorkList {
 
   constexpr int max_items() const { return dense_items + gemm.max_tiles * items_per_tile; }
 
-  __device__ const Product& product_of(const Work& work) const {
+  __device__ const Product& product_of(const WorkItem& work) const {
     return work.routed ? gemm.routed : gemm.dense;
   }
 
-  __device__ Work operator[](int item) const {
+  __device__ WorkItem operator[](int item) const {
     if (item < dense_items) {
       const int first_tile = item / band_items * kBandTiles;
       const int tiles = min(kBandTiles, dense_tiles - first_tile);
@@ -65,13 +66,13 @@ struct WorkList {
   }
 
   // The row of the product's input that gives row `row` of the work.
-  __device__ int source_row(const Work& work, int row) const {
+  __device__ int source_row(const WorkItem& work, int row) const {
     row += work.first_row;
     return work.routed && gemm.source_rows != nullptr ? gemm.source_rows[row] : row;
   }
 
   // Stores one element of the work.
-  __device__ void store(const Work& work, int row, int col, float value) const {
+  __device__ void store(const WorkItem& work, int row, int col, float value) const {
     const Product& product = product_of(work);
     const int64_t index = int64_t{work.first_row + row} * product.n + work.first_col + col;
     if (gemm.epilogue == Epilogue::kStoreFloat) {

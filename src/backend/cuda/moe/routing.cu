@@ -7,6 +7,12 @@
 #include "backend/cuda/launch.cuh"
 #include "base/range.h"
 
+// Chooses each row's experts from the router's logits, and groups the choices into tiles by expert.
+// With up to 32 rows, one block does both.
+//   Tiles: a warp chooses for one row, with its experts spread over the lanes. Each grouping block
+//          counts all choices, and places its own share of them.
+//   Warps: when grouping, all count and place, and the first cuts the tiles in between.
+//   Bound: latency: a chain of warp reductions, then three barriers.
 namespace lockstep::cuda {
 namespace {
 
@@ -211,7 +217,8 @@ __device__ void cut_tiles(const Grouping& grouping, Counts& counts) {
     if (rows == 0) continue;
     counts.earlier[expert] += place;
     const int own_tiles = tiles_of(rows);
-    const int height = own_tiles > 1 ? even_tile_rows(rows, grouping.tile_rows, grouping.tile_unit) : rows;
+    const int height =
+        own_tiles > 1 ? even_tile_rows(rows, grouping.tile_rows, grouping.tile_unit) : rows;
 #pragma unroll 1
     for (int i = 0; blockIdx.x == 0 && i < own_tiles; ++i) {
       grouping.tiles[tile++] = {expert, place + i * height, min(height, rows - i * height),

@@ -31,7 +31,7 @@ struct Grouping {
   int top_k = 0;
   int first_expert = 0;
   int experts = 0;
-  int tile_rows = 0;  // The most that a tile may have.
+  int tile_rows = 0;   // The most that a tile may have.
   int tile_unit = 16;  // All of an expert's tiles but the last have a multiple of this.
   int max_tiles = 0;
 

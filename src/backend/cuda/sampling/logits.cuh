@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "backend/batch.h"
-#include "backend/cuda/sampling/team.cuh"
+#include "backend/cuda/sampling/row_cluster.cuh"
 
 namespace lockstep::cuda {
 
@@ -13,7 +13,7 @@ struct Logits {
   int rows;
   int width;  // Of a shard.
   int vocab_size;
-  int block_tokens;  // Each block of a team takes this many; a multiple of 32.
+  int block_tokens;  // Each block of a cluster takes this many; a multiple of 32.
   float scale;
 
   // Indexed by the tokens of `shard`.
@@ -43,16 +43,17 @@ class LogitSlice {
                         const uint32_t* allowed, EditWord* words)
       : logits_(logits),
         row_(row),
-        begin_(Team::block() * logits.block_tokens),
+        begin_(RowCluster::block() * logits.block_tokens),
         end_(min(begin_ + logits.block_tokens, logits.vocab_size)),
         edits_(edits),
         allowed_(allowed),
         words_(words),
         has_edits_(edit_count > 0 || allowed != nullptr) {
     if (!has_edits_) return;
-    for (int i = threadIdx.x; i < logits.block_tokens / 32; i += Team::kThreads) words[i].mask = 0;
+    for (int i = threadIdx.x; i < logits.block_tokens / 32; i += RowCluster::kThreads)
+      words[i].mask = 0;
     __syncthreads();
-    for (int i = threadIdx.x; i < edit_count; i += Team::kThreads) {
+    for (int i = threadIdx.x; i < edit_count; i += RowCluster::kThreads) {
       const Token token = edits[i].token;
       if (token < begin_ || token >= end_) continue;
       EditWord& word = words[(token - begin_) / 32];
@@ -83,28 +84,29 @@ class LogitSlice {
       const int end = min(end_, (shard + 1) * logits_.width);
       Token token = begin + threadIdx.x;
 #pragma unroll 1
-      for (; has_edits() && token < end; token += Team::kThreads) {
+      for (; has_edits() && token < end; token += RowCluster::kThreads) {
         const float logit = edited(token, __fmul_rn(logits_.scale, values[token]));
         if (!(logit < least)) visit(token, logit);
       }
 #pragma unroll 1
-      for (; token < end; token += kRun * Team::kThreads) {
+      for (; token < end; token += kRun * RowCluster::kThreads) {
         float run[kRun];
         bool wanted = false;
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          const Token own = token + i * Team::kThreads;
+          const Token own = token + i * RowCluster::kThreads;
           run[i] = own < end ? values[own] : 0;
         }
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          run[i] = token + i * Team::kThreads < end ? __fmul_rn(logits_.scale, run[i]) : -INFINITY;
+          run[i] =
+              token + i * RowCluster::kThreads < end ? __fmul_rn(logits_.scale, run[i]) : -INFINITY;
           wanted |= !(run[i] < least);
         }
         if (!wanted) continue;
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          const Token own = token + i * Team::kThreads;
+          const Token own = token + i * RowCluster::kThreads;
           visit(own < end ? own : kFiller, run[i]);
         }
       }

@@ -8,22 +8,27 @@
 #include "base/random.h"
 #include "base/range.h"
 
-// Nothing is sorted. Top-k finds its threshold digit by digit. Top-p needs none: the noise picks a
-// winner, and if the tokens above it already reach top_p, the draw is repeated among those alone.
+// Samples a token for each row by the Gumbel-max trick, and finds its logprobs. Nothing is sorted.
+// Top-k finds its threshold digit by digit. Top-p needs none: the noise picks a winner, and if the
+// tokens above it already reach top_p, the draw is repeated among those alone.
+//   Tiles: a cluster of eight blocks (one before Hopper) takes a row, and a thread seven logits at
+//          a time. Each pass reads them anew, from L2.
+//   Warps: 16 in a block, all alike. Each pass ends in one reduction over the cluster.
+//   Bound: those reductions with few rows, and hashing the noise with many.
 namespace lockstep::cuda {
 namespace {
 
 constexpr int kDigits = 4;
 constexpr int kBins = 256;
 
-// A token and its merit, as a number that is larger for more merit and then for a lower token.
+// A token and its score, as a number that is larger for more score and then for a lower token.
 struct Ranked {
   uint64_t order = 0;  // 0 is below every token.
 
-  static __device__ Ranked of(float merit, Token token) {
-    return {uint64_t{ordinal_of(merit)} << 32 | ~static_cast<uint32_t>(token)};
+  static __device__ Ranked of(float score, Token token) {
+    return {uint64_t{ordinal_of(score)} << 32 | ~static_cast<uint32_t>(token)};
   }
-  __device__ float merit() const { return from_ordinal(order >> 32); }
+  __device__ float score() const { return from_ordinal(order >> 32); }
   __device__ Token token() const { return static_cast<Token>(~order); }
 };
 
@@ -41,15 +46,15 @@ __device__ float gumbel(float unit) {
 }
 
 struct Shared {
-  Team::Mailboxes mailboxes;
+  RowCluster::Mailboxes mailboxes;
   int counts[kDigits][kBins];  // Of this block's tokens.
-  int team_counts[kBins];
+  int cluster_counts[kBins];
 };
 
 class RowSampler {
  public:
   __device__ RowSampler(const SampleRow& row, const LogitSlice& slice, Shared& shared)
-      : row_(row), slice_(slice), shared_(shared), team_(shared.mailboxes) {}
+      : row_(row), slice_(slice), shared_(shared), cluster_(shared.mailboxes) {}
 
   // A NaN counts as plus infinity.
   __device__ Ranked best_of(const LogitSlice& slice) {
@@ -63,14 +68,14 @@ class RowSampler {
       }
     });
     // If all are minus infinity, that is a tie.
-    return {team_.max(Ranked::of(best, max(best_token, 0)).order)};
+    return {cluster_.max(Ranked::of(best, max(best_token, 0)).order)};
   }
 
   // What turns a logit into a logprob.
   __device__ float log_total(float largest) {
     float total = 0;
     slice_.without_edits().for_each([&](Token, float logit) { total += __expf(logit - largest); });
-    return largest + logf(team_.sum({total, 0}).x);
+    return largest + logf(cluster_.sum({total, 0}).x);
   }
 
   // Only the thread whose token was just taken looks for another.
@@ -85,33 +90,35 @@ class RowSampler {
           if (ranked.order < taken.order && ranked.order > own.order) own = ranked;
         });
       }
-      taken = {team_.max(own.order)};
-      if (Team::leads()) top[i] = {taken.token(), taken.merit() - log_total};
+      taken = {cluster_.max(own.order)};
+      if (RowCluster::leads()) top[i] = {taken.token(), taken.score() - log_total};
     }
   }
 
   __device__ Token choose(Ranked unedited_best, int vocab_size) {
     const Ranked best = slice_.has_edits() ? best_of(slice_) : unedited_best;
-    largest_ = best.merit();
+    largest_ = best.score();
     if (row_.temperature == 0 || isinf(largest_)) return best.token();
-    coldness_ = fminf(1 / row_.temperature, FLT_MAX);
+    inverse_temperature_ = fminf(1 / row_.temperature, FLT_MAX);
 
     const float top_k_least =
         row_.top_k > 0 && row_.top_k < vocab_size ? kth_largest(row_.top_k) : -FLT_MAX;
     for (float least = fmaxf(top_k_least, -FLT_MAX);;) {
       const Ranked winner = draw(least);
-      if (row_.top_p >= 1 || winner.merit() == largest_) return winner.token();
-      const float2 mass = masses(winner.merit(), top_k_least);
+      if (row_.top_p >= 1 || winner.score() == largest_) return winner.token();
+      const float2 mass = masses(winner.score(), top_k_least);
       if (mass.x < row_.top_p * mass.y) return winner.token();
-      least = nextafterf(winner.merit(), INFINITY);
+      least = nextafterf(winner.score(), INFINITY);
     }
   }
 
  private:
-  __device__ float log_weight(float logit) const { return (logit - largest_) * coldness_; }
+  __device__ float log_weight(float logit) const {
+    return (logit - largest_) * inverse_temperature_;
+  }
 
   __device__ float kth_largest(int rank) {
-    for (int i = threadIdx.x; i < kDigits * kBins; i += Team::kThreads) {
+    for (int i = threadIdx.x; i < kDigits * kBins; i += RowCluster::kThreads) {
       shared_.counts[i / kBins][i % kBins] = 0;
     }
     __syncthreads();
@@ -130,8 +137,8 @@ class RowSampler {
       if (threadIdx.x < kBins) {
         int count = 0;
 #pragma unroll
-        for (int i = 0; i < Team::kBlocks; ++i) count += in_block(counts[threadIdx.x], i);
-        shared_.team_counts[threadIdx.x] = count;
+        for (int i = 0; i < RowCluster::kBlocks; ++i) count += in_block(counts[threadIdx.x], i);
+        shared_.cluster_counts[threadIdx.x] = count;
       }
       __syncthreads();
       prefix = prefix * kBins + find_bin(rank);
@@ -142,7 +149,7 @@ class RowSampler {
   // The bin that holds the token of this rank, which becomes its rank within the bin.
   __device__ int find_bin(int& rank) const {
     constexpr int kLaneBins = kBins / kWarpSize;
-    const int* counts = &shared_.team_counts[kBins - (lane() + 1) * kLaneBins];
+    const int* counts = &shared_.cluster_counts[kBins - (lane() + 1) * kLaneBins];
     int own = 0;
     for (int i = 0; i < kLaneBins; ++i) own += counts[i];
     int above = warp_running_sum(own) - own;
@@ -178,9 +185,9 @@ class RowSampler {
         least);
     const Ranked own = Ranked::of(best_logit, best_token);
     const Ranked noisy = Ranked::of(best, own.token());
-    const Ranked winner{team_.max(noisy.order)};
+    const Ranked winner{cluster_.max(noisy.order)};
     if (row_.top_p >= 1) return winner;  // Nobody will ask for the logit.
-    return {team_.max(noisy.order == winner.order ? own.order : 0)};
+    return {cluster_.max(noisy.order == winner.order ? own.order : 0)};
   }
 
   // The weight of the logits above `logit`, and of those from `least` up.
@@ -193,24 +200,24 @@ class RowSampler {
           if (logit >= least) mass.y += weight;
         },
         least);
-    return team_.sum(mass);
+    return cluster_.sum(mass);
   }
 
   const SampleRow& row_;
   const LogitSlice& slice_;
   Shared& shared_;
-  Team team_;
-  float largest_ = 0;   // Of the edited logits.
-  float coldness_ = 0;  // 1 / temperature
+  RowCluster cluster_;
+  float largest_ = 0;              // Of the edited logits.
+  float inverse_temperature_ = 0;  // 1 / temperature
 };
 
-__global__ __launch_bounds__(Team::kThreads,
+__global__ __launch_bounds__(RowCluster::kThreads,
                              2) void sample_kernel(const Logits logits, const SampleRow* rows,
                                                    const LogitChanges changes, Token* out,
                                                    SampleResult* results, Stamp stamp) {
   extern __shared__ EditWord edit_words[];
   __shared__ Shared shared;
-  const int index = blockIdx.x / Team::kBlocks;
+  const int index = blockIdx.x / RowCluster::kBlocks;
   const SampleRow row = rows[index];
   const uint32_t* allowed = row.first_mask_word < 0 ? nullptr : changes.masks + row.first_mask_word;
   const LogitSlice slice(logits, index, changes.edits + row.first_edit, row.edit_count, allowed,
@@ -222,16 +229,16 @@ __global__ __launch_bounds__(Team::kThreads,
   Token token = kNoToken;
   float logprob = 0;
   int top_count = 0;
-  if (const Ranked best = sampler.best_of(slice.without_edits()); isfinite(best.merit())) {
+  if (const Ranked best = sampler.best_of(slice.without_edits()); isfinite(best.score())) {
     token = row.given != kNoToken ? row.given : sampler.choose(best, logits.vocab_size);
     if (row.top_logprobs >= 0) {
-      const float log_total = sampler.log_total(best.merit());
+      const float log_total = sampler.log_total(best.score());
       logprob = logits.at(index, token) - log_total;
       top_count = min(row.top_logprobs, logits.vocab_size);
       sampler.report_top(top_count, log_total, result.top);
     }
   }
-  if (!Team::leads()) return;
+  if (!RowCluster::leads()) return;
   out[index] = max(token, 0);
   result.token = token;
   result.logprob = logprob;
@@ -241,7 +248,7 @@ __global__ __launch_bounds__(Team::kThreads,
 }  // namespace
 
 void run(const Context& context, const op::Sample& op, SampleResult* results) {
-  const int blocks = context.generation >= kHopper ? Team::kClusterBlocks : 1;
+  const int blocks = context.generation >= kHopper ? RowCluster::kClusterBlocks : 1;
   const Logits logits{
       .values = context.data<float>(op.logits),
       .rows = context.rows(op.logits),
@@ -253,7 +260,7 @@ void run(const Context& context, const op::Sample& op, SampleResult* results) {
   ScratchLayout room(const_cast<LogitEdit*>(context.device_batch.edits));
   const LogitChanges changes(room, context.limits, op.vocab_size);
   launch(context, sample_kernel,
-         {dim3(logits.rows * blocks), dim3(Team::kThreads), edit_bytes, blocks}, logits,
+         {dim3(logits.rows * blocks), dim3(RowCluster::kThreads), edit_bytes, blocks}, logits,
          context.device_batch.samples, changes, context.data<Token>(op.out), results,
          context.stamp);
 }

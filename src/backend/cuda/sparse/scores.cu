@@ -5,17 +5,20 @@
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/sparse/stages.h"
 
-// A block keeps the queries of a group of tokens in shared memory. Each of its warpgroups takes a
-// page of keys into registers and multiplies it by one token's heads after another, so a key's sum
-// over the heads stays within four lanes. Warpgroups do not wait for each other: while one adds up,
-// the others keep the tensor cores busy.
-//
-// Two consecutive FP8 keys travel as one row of bfloat16, so there a warpgroup takes two pages.
+// The indexer's scores: for each token and position, the sum over heads of weight * relu(query .
+// key).
+//   Tiles: the queries of one decoding token, or of up to eight of a prompt, stay in shared memory.
+//          A warpgroup takes 64 keys at a time, or 128 in FP8, where two consecutive keys travel as
+//          one row of bfloat16.
+//   Warps: each warpgroup holds its keys in registers and multiplies them by one token's heads
+//          after another, so a key's sum over the heads stays within four lanes. Warpgroups do not
+//          wait for each other: while one adds up, the others keep the tensor cores busy.
+//   Bound: reading the keys when decoding, and the tensor cores for prompts.
 namespace lockstep::cuda {
 namespace {
 
 // Bound by memory: every key is read for one token.
-struct Decoding {
+struct DecodeTiling {
   static constexpr int kTokens = 1;
   static constexpr int kWarpgroups = 2;
   static constexpr int kBlocksPerMultiprocessor = 2;
@@ -23,13 +26,13 @@ struct Decoding {
 
 // Bound by arithmetic. It takes as many tokens as the shared memory holds.
 template <int kGroup>
-struct Prompting {
+struct PromptTiling {
   static constexpr int kTokens = kGroup;
   static constexpr int kWarpgroups = 4;
   static constexpr int kBlocksPerMultiprocessor = 1;
 };
 
-struct Scoring {
+struct ScoreParams {
   const bf16* queries;
   const float* head_weights;
   Plane cache;
@@ -55,7 +58,7 @@ class Scorer {
     float4 head_weights[S::kTokens][kMostIndexHeads / 4];  // See place_of().
   };
 
-  __device__ Scorer(const Scoring& scoring, Shared& shared)
+  __device__ Scorer(const ScoreParams& scoring, Shared& shared)
       : scoring_(scoring), shared_(shared), feed_(shared_address(shared.keys)) {}
 
   __device__ int groups() const { return (scoring_.run.rows + S::kTokens - 1) / S::kTokens; }
@@ -192,7 +195,7 @@ class Scorer {
     }
   }
 
-  const Scoring& scoring_;
+  const ScoreParams& scoring_;
   Shared& shared_;
   OperandFeed feed_;
   float products_[kMostIndexHeads / 8][4] = {};
@@ -201,12 +204,12 @@ class Scorer {
 template <class S, class Key>
 __global__ __launch_bounds__(
     Scorer<S, Key>::kThreads,
-    S::kBlocksPerMultiprocessor) void score_kernel(const __grid_constant__ Scoring scoring,
+    S::kBlocksPerMultiprocessor) void score_kernel(const __grid_constant__ ScoreParams scoring,
                                                    Stamp stamp) {
   extern __shared__ __align__(kTileAlignment) char memory[];
   let_next_kernel_start();
   Scorer<S, Key> scorer(scoring, *reinterpret_cast<typename Scorer<S, Key>::Shared*>(memory));
-  Share share(scorer.groups(), [&](int group) { return scorer.tiles(group); });
+  TileShare share(scorer.groups(), [&](int group) { return scorer.tiles(group); });
   if (share.left <= 0 && blockIdx.y > 0) return;
   enter_op(stamp);
   for (; share.left > 0; ++share.row, share.tile = 0) {
@@ -217,7 +220,7 @@ __global__ __launch_bounds__(
 }
 
 template <class S, class Key>
-void score(const Context& context, const Scoring& scoring) {
+void score(const Context& context, const ScoreParams& scoring) {
   launch(context, score_kernel<S, Key>,
          {dim3(1, context.multiprocessors * S::kBlocksPerMultiprocessor),
           dim3(Scorer<S, Key>::kThreads), sizeof(typename Scorer<S, Key>::Shared)},
@@ -227,21 +230,21 @@ void score(const Context& context, const Scoring& scoring) {
 }  // namespace
 
 void score_positions(const Context& context, const op::Indexer& op, const ScoredRun& run) {
-  const Scoring scoring{.queries = context.data<bf16>(op.q),
-                        .head_weights = context.data<float>(op.head_weights),
-                        .cache = Plane::of(context, op.cache),
-                        .heads = op.heads,
-                        .top_k = context.cols(op.selection),
-                        .scale = op.scale,
-                        .run = run,
-                        .batch = context.device_batch};
+  const ScoreParams scoring{.queries = context.data<bf16>(op.q),
+                            .head_weights = context.data<float>(op.head_weights),
+                            .cache = Plane::of(context, op.cache),
+                            .heads = op.heads,
+                            .top_k = context.cols(op.selection),
+                            .scale = op.scale,
+                            .run = run,
+                            .batch = context.device_batch};
   const bool decoding = run.sequence == ScoredRun::kDecoding;
   if (scoring.cache.is_fp8()) {
-    return (decoding ? score<Decoding, fp8> : score<Prompting<8>, fp8>)(context, scoring);
+    return (decoding ? score<DecodeTiling, fp8> : score<PromptTiling<8>, fp8>)(context, scoring);
   }
-  if (decoding) return score<Decoding, bf16>(context, scoring);
+  if (decoding) return score<DecodeTiling, bf16>(context, scoring);
   const bool roomy = context.generation >= kHopper;
-  (roomy ? score<Prompting<8>, bf16> : score<Prompting<6>, bf16>)(context, scoring);
+  (roomy ? score<PromptTiling<8>, bf16> : score<PromptTiling<6>, bf16>)(context, scoring);
 }
 
 }  // namespace lockstep::cuda

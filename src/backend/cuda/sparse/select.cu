@@ -6,12 +6,15 @@
 #include "backend/cuda/sparse/stages.h"
 #include "base/range.h"
 
-// One block selects for one token. A score and its position make up a rank that no other position
-// shares, and histograms raise a floor under the ranks, a digit at a time, until exactly top_k are
-// left. As soon as those left fit into shared memory, which usually takes one histogram, the rest
-// of the work happens there. A bitmap then puts the chosen positions in order.
-// With few tokens and many positions, the other blocks of a cluster help with the passes over all
-// positions, and hand the first their candidates.
+// Radix selection of each token's top_k positions. A score and its position make up a rank that no
+// other position shares, and histograms raise a floor under the ranks, 12 bits at a time, until
+// exactly top_k are left. As soon as those left fit into shared memory, which usually takes one
+// histogram, the rest of the work happens there. A bitmap then puts the chosen positions in order.
+//   Tiles: a block takes one token, and a thread 32 scores at a time. With few tokens and many
+//          positions, up to eight blocks of a cluster share the passes over all positions, and hand
+//          the first their candidates.
+//   Warps: 16, all alike.
+//   Bound: shared-memory atomics, and the two passes over the scores.
 namespace lockstep::cuda {
 namespace {
 

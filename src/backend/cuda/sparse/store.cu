@@ -5,6 +5,12 @@
 #include "backend/cuda/rounding.cuh"
 #include "backend/cuda/sparse/stages.h"
 
+// The indexer's first stage: it normalises, rotates and caches each token's key, and rotates its
+// queries. With an FP8 cache both also get the Hadamard transform and a scale.
+//   Tiles: a block takes one token.
+//   Warps: eight take the queries, four threads to a head, or write the selection of a token that
+//          has no choice. A ninth takes the key.
+//   Bound: launch latency when decoding, and memory for prompts.
 namespace lockstep::cuda {
 namespace {
 

@@ -10,15 +10,15 @@ namespace lockstep::cuda::fp8 {
 
 // Two blocks that are paired take an even item and the next. These have equally many steps, and as
 // a rule the same weights. If the work runs out between them, both do the first.
-__device__ inline Work paired_work(const WorkList& list, int item) {
+__device__ inline WorkItem paired_work(const WorkList& list, int item) {
   const int dense_items = list.dense_items + list.dense_items % 2;
   if (item < dense_items) return list[min(item, list.dense_items - 1)];
   if (list.gemm.max_tiles == 0) return {};
   const int index = item - dense_items;
   const int both_tiles = 2 * list.items_per_tile;
   const int first = list.dense_items + index / both_tiles * both_tiles + index % both_tiles / 2;
-  const Work even = list[first];
-  const Work own = list[first + index % 2 * list.items_per_tile];
+  const WorkItem even = list[first];
+  const WorkItem own = list[first + index % 2 * list.items_per_tile];
   return own.rows > 0 ? own : even;
 }
 
@@ -92,7 +92,7 @@ class Fetcher {
     copy_float_async(shared_address(&to), from);
   }
 
-  Work work_;
+  WorkItem work_;
   const Operands& operands_;
   int steps_;         // 0 once the work has run out.
   int first_step_;    // Among the product's.

@@ -4,6 +4,13 @@
 #include "backend/cuda/gemm/fp8/multiply.cuh"
 #include "backend/cuda/launch.cuh"
 
+// Grouped FP8 products with block scales for many rows, with Hopper's wgmma and persistent blocks.
+//   Tiles: up to 128 input rows by two panels of 8 to 128 weight rows, 128 columns of k (one block
+//          of scales) to a stage. A cluster of two blocks may share a tile's weights ("paired") or
+//          split its k ("halved").
+//   Warps: one warpgroup fetches by TMA (fetch.cuh). Two take 64 rows each, and scale each stage's
+//          product as they add it to float32 sums (multiply.cuh).
+//   Bound: reading the weights up to about 200 rows an expert, and the tensor cores beyond.
 namespace lockstep::cuda {
 namespace fp8 {
 namespace {
@@ -111,7 +118,7 @@ Shape choose_shape(const GroupedGemm& gemm, int multiprocessors) {
 
 Operands operands_of(const Product& product, int rows, int64_t weight_rows, int panel_rows,
                      int input_rows) {
-  const Quantised input = quantised_input(product, rows);
+  const Fp8Input input = quantised_input(product, rows);
   const int k = product.k;
   return {make_tensor_map(product.weights, weight_rows, k, k, panel_rows, DType::kF8E4M3),
           make_tensor_map(input.values, rows, k, k, std::min(input_rows, kConsumerRows),
@@ -151,11 +158,12 @@ Plan make_plan(const GroupedGemm& gemm, const Shape& shape) {
   }
   plan.input_bytes = input_rows * kTileRowBytes;
   plan.stage_bytes = plan.input_bytes + 2 * shape.panel_rows * kTileRowBytes;
-  static_assert(!has_outboxes(kMaxHalvedPanelRows));
-  if (has_outboxes(shape.panel_rows)) plan.outbox_bytes = 2 * sizeof(Outbox);
-  if (shape.halved) plan.outbox_bytes = kWarpSize * shape.panel_rows * sizeof(float);
-  plan.stages = std::min<int>(kMaxStages, (kMostSharedBytes - kConsumerWarps * plan.outbox_bytes) /
-                                              (plan.stage_bytes + sizeof(Header)));
+  static_assert(!has_store_buffers(kMaxHalvedPanelRows));
+  if (has_store_buffers(shape.panel_rows)) plan.store_buffer_bytes = 2 * sizeof(StoreBuffer);
+  if (shape.halved) plan.store_buffer_bytes = kWarpSize * shape.panel_rows * sizeof(float);
+  plan.stages =
+      std::min<int>(kMaxStages, (kMostSharedBytes - kConsumerWarps * plan.store_buffer_bytes) /
+                                    (plan.stage_bytes + sizeof(Header)));
   plan.early_steps = std::min(plan.stages, kEarlyBytes / (2 * shape.panel_rows * kTileRowBytes));
   return plan;
 }
@@ -174,7 +182,7 @@ void launch_product(const Context& context, const Shape& shape, const Plan& plan
   int blocks = shape.halved ? 2 * items : std::min(context.multiprocessors, items);
   if (paired) blocks = 2 * std::min<int>(context.multiprocessors / 2, ceil_div(items, 2));
   const int shared_bytes =
-      plan.stages * (plan.stage_bytes + sizeof(Header)) + kConsumerWarps * plan.outbox_bytes;
+      plan.stages * (plan.stage_bytes + sizeof(Header)) + kConsumerWarps * plan.store_buffer_bytes;
   launch(context, paired ? fp8_gemm<kMaxPanelRows, true> : kernel_for(shape.panel_rows),
          {dim3(blocks), dim3(kThreads), shared_bytes, paired || shape.halved ? 2 : 1}, plan,
          context.stamp);

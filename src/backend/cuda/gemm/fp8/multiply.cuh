@@ -126,17 +126,18 @@ __device__ __forceinline__ void multiply(Ring& ring, int warp, int steps, bool b
   multiply<kPanelRows, kPaired, 1, 1>(ring, warp, steps, sums);
 }
 
-__device__ inline uint32_t own_outboxes(const Plan& plan, int warp) {
-  return Ring(plan, 0).outboxes() + warp * plan.outbox_bytes;
+__device__ inline uint32_t own_store_buffers(const Plan& plan, int warp) {
+  return Ring(plan, 0).store_buffers() + warp * plan.store_buffer_bytes;
 }
 
 // The two blocks of a halved item each finish every second warp's rows, and get the other's sums
-// for them where the outboxes would be. Returns whether this warp has the whole sums.
+// for them where the store buffers would be. Returns whether this warp has the whole sums.
 template <int kCount>
 __device__ __forceinline__ bool join_halves(const Plan& plan, int warp, float (&sums)[kCount]) {
   const int owner = warp % 2;
   const bool owns = owner == blockIdx.x % 2;
-  float4* inbox = static_cast<float4*>(__cvta_shared_to_generic(own_outboxes(plan, warp))) + lane();
+  float4* inbox =
+      static_cast<float4*>(__cvta_shared_to_generic(own_store_buffers(plan, warp))) + lane();
   if (!owns) {
     float4* there = &in_block(*inbox, owner);
 #pragma unroll
@@ -157,30 +158,30 @@ __device__ __forceinline__ bool join_halves(const Plan& plan, int warp, float (&
   return true;
 }
 
-// For a warp that has all its rows. `sent` counts the outboxes that it has sent.
+// For a warp that has all its rows. `sent` counts the store buffers that it has sent.
 template <int kCount>
 __device__ __forceinline__ void send(const Plan& plan, int warp, const float (&sums)[kCount],
-                                     const Work& work, int cols, uint32_t& sent) {
-  const uint32_t outboxes = own_outboxes(plan, warp);
+                                     const WorkItem& work, int cols, uint32_t& sent) {
+  const uint32_t store_buffers = own_store_buffers(plan, warp);
   const CUtensorMap& map = work.routed ? plan.routed.output : plan.dense.output;
 #pragma unroll
   for (int first = 0; first < 2 * kCount; first += kTileCols) {
     if (first >= cols) break;
-    const uint32_t outbox = outboxes + sent++ % 2 * sizeof(Outbox);
+    const uint32_t store_buffer = store_buffers + sent++ % 2 * sizeof(StoreBuffer);
     wait_for_tile_stores<1>();
     __syncwarp();
 #pragma unroll
     for (int chunk = 0; chunk < kTileCols / 8; chunk += 2) {
       const float* four = sums + first / 2 + 4 * chunk;
-      store_matrices(
-          outbox + lane() % kWarpRows * kTileRowBytes + ((chunk + lane() / 16) ^ lane() % 8) * 16,
-          {pack_bf16(four[0], four[1]), pack_bf16(four[2], four[3]), pack_bf16(four[4], four[5]),
-           pack_bf16(four[6], four[7])});
+      store_matrices(store_buffer + lane() % kWarpRows * kTileRowBytes +
+                         ((chunk + lane() / 16) ^ lane() % 8) * 16,
+                     {pack_bf16(four[0], four[1]), pack_bf16(four[2], four[3]),
+                      pack_bf16(four[4], four[5]), pack_bf16(four[6], four[7])});
     }
     fence_async_proxy();
     __syncwarp();
     if (lane() == 0) {
-      store_tile(outbox, map, work.first_row + warp * kWarpRows, work.first_col + first);
+      store_tile(store_buffer, map, work.first_row + warp * kWarpRows, work.first_col + first);
     }
   }
 }
@@ -197,7 +198,7 @@ __device__ inline void store_pair(uint32_t* to, float low, float high) {
 // `Pair` holds two elements of the output.
 template <class Pair, int kCount>
 __device__ __forceinline__ void store(const Product& product, int warp, const float (&sums)[kCount],
-                                      const Work& work, int cols) {
+                                      const WorkItem& work, int cols) {
   const int row = warp * kWarpRows + lane() / 4;
   Pair* upper = static_cast<Pair*>(product.out) +
                 (int64_t{work.first_row + row} * product.n + work.first_col) / 2 + lane() % 4;
@@ -210,8 +211,8 @@ __device__ __forceinline__ void store(const Product& product, int warp, const fl
   }
 }
 
-// Each of four neighbouring lanes has two codes of each of four runs of eight: those of runs 0 and 1
-// in `low`, and the others in `high`. Lane i returns all of run i.
+// Each of four neighbouring lanes has two codes of each of four runs of eight: those of runs 0 and
+// 1 in `low`, and the others in `high`. Lane i returns all of run i.
 __device__ inline uint2 gather_run(uint32_t low, uint32_t high) {
   const auto trade = [](uint32_t first, uint32_t second, int span) {
     const bool lower = (lane() & span) == 0;
@@ -225,8 +226,9 @@ __device__ inline uint2 gather_run(uint32_t low, uint32_t high) {
 }
 
 // The first half of `sums` is a whole group of the next product's input, for two rows.
-__device__ __forceinline__ void store_rounded(const Quantised& to, int n, int warp,
-                                              const float (&sums)[kScaleCols], const Work& work) {
+__device__ __forceinline__ void store_rounded(const Fp8Input& to, int n, int warp,
+                                              const float (&sums)[kScaleCols],
+                                              const WorkItem& work) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const auto sum = [&](int i) { return sums[i / 2 * 4 + 2 * half + i % 2]; };
@@ -247,14 +249,15 @@ __device__ __forceinline__ void store_rounded(const Quantised& to, int n, int wa
       if (exists) __stcg(reinterpret_cast<uint2*>(line + 32 * part), run);
     }
     if (exists && lane() % 4 == 0) {
-      to.scales[int64_t{work.first_col / kScaleCols} * to.rows + work.first_row + row] = group.scale;
+      to.scales[int64_t{work.first_col / kScaleCols} * to.rows + work.first_row + row] =
+          group.scale;
     }
   }
 }
 
 template <int kPanelRows>
 __device__ __forceinline__ void finish(const Plan& plan, int warp, float (&sums)[kPanelRows],
-                                       const Work& work, int cols, uint32_t& sent) {
+                                       const WorkItem& work, int cols, uint32_t& sent) {
   const Product& product = plan.list.product_of(work);
   const int rows = work.rows - warp * kWarpRows;
   if (rows <= 0) return;
@@ -266,10 +269,10 @@ __device__ __forceinline__ void finish(const Plan& plan, int warp, float (&sums)
     for (int i = 0; i < kPanelRows / 2; ++i) sums[i] = gate(sums[i], sums[kPanelRows / 2 + i]);
   }
   if constexpr (kPanelRows == kScaleCols) {
-    const Quantised& rounded = (work.routed ? plan.routed : plan.dense).rounded_output;
+    const Fp8Input& rounded = (work.routed ? plan.routed : plan.dense).rounded_output;
     if (rounded.values != nullptr) return store_rounded(rounded, product.n, warp, sums, work);
   }
-  if constexpr (has_outboxes(kPanelRows)) {
+  if constexpr (has_store_buffers(kPanelRows)) {
     if (rows >= kWarpRows && plan.list.item_cols >= kTileCols)
       return send(plan, warp, sums, work, cols, sent);
   }
@@ -284,7 +287,7 @@ __device__ void consume(const Plan& plan, int warp) {
   uint32_t sent = 0;
   for (;;) {
     ring.wait_until_full();
-    const Work work = ring.header().work;
+    const WorkItem work = ring.header().work;
     if (uniform(work.rows) == 0) break;
     const int steps = uniform(Steps(list.product_of(work), halved).count);
     if (uniform(work.rows <= warp / 4 * kConsumerRows)) {

@@ -30,21 +30,21 @@ struct Header {
   Barrier empty;
   float weight_scales[2];
   float input_scales[kHopperFp8TileRows];
-  Work work;  // Set in the first stage of each item.
+  WorkItem work;  // Set in the first stage of each item.
 };
 
 // Output on its way to the copy engine. Each warp of the consumers has two.
-using Outbox = bf16[kWarpRows][kTileCols];
+using StoreBuffer = bf16[kWarpRows][kTileCols];
 
 struct Operands {
   CUtensorMap weights;
   CUtensorMap input;
   CUtensorMap output;
-  Quantised quantised;
-  Quantised rounded_output;  // Optional; where a gated product with the widest panels writes.
+  Fp8Input quantised;
+  Fp8Input rounded_output;  // Optional; where a gated product with the widest panels writes.
 };
 
-// Shared memory holds the stages' input and panels, then the outboxes, then the headers. A
+// Shared memory holds the stages' input and panels, then the store buffers, then the headers. A
 // warpgroup may read past a short input, which only feeds rows that it does not store.
 struct Plan {
   WorkList list;
@@ -55,13 +55,13 @@ struct Plan {
   int stages = 0;
   int input_bytes = 0;
   int stage_bytes = 0;
-  int outbox_bytes = 0;  // Of each warp.
+  int store_buffer_bytes = 0;  // Of each warp.
   Operands dense{};
   Operands routed{};
 };
 
 // Narrower panels make too little output to need the copy engine.
-constexpr bool has_outboxes(int panel_rows) {
+constexpr bool has_store_buffers(int panel_rows) {
   return 2 * panel_rows >= kTileCols;
 }
 
@@ -81,7 +81,7 @@ class Ring {
       : plan_(plan),
         cursor_{stage},
         base_(uniform(shared_address(memory))),
-        headers_(uniform(outboxes() + kConsumerWarps * plan.outbox_bytes)) {}
+        headers_(uniform(store_buffers() + kConsumerWarps * plan.store_buffer_bytes)) {}
 
   __device__ void advance(int steps = 1) { cursor_.advance(plan_.stages, steps); }
   __device__ void wait_until_empty() const { header().empty.wait(cursor_.parity ^ 1); }
@@ -92,7 +92,7 @@ class Ring {
   __device__ uint32_t weights() const { return input() + plan_.input_bytes; }
   // For wgmma, which takes no block's number in the top of an address.
   __device__ static uint32_t describe(uint32_t address) { return (address & 0x3ffff) / 16; }
-  __device__ uint32_t outboxes() const { return base_ + plan_.stages * plan_.stage_bytes; }
+  __device__ uint32_t store_buffers() const { return base_ + plan_.stages * plan_.stage_bytes; }
   __device__ Header& header() const {
     return *static_cast<Header*>(
         __cvta_shared_to_generic(headers_ + cursor_.stage * int{sizeof(Header)}));

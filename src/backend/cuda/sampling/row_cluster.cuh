@@ -6,8 +6,8 @@
 namespace lockstep::cuda {
 
 // The blocks that work on one row: a cluster where the device has them, and otherwise one block.
-// Every thread of the team makes the same calls, and gets the same results, in every run.
-class Team {
+// Every thread of the cluster makes the same calls, and gets the same results, in every run.
+class RowCluster {
  public:
   static constexpr int kClusterBlocks = 8;
 #if __CUDA_ARCH__ >= 900
@@ -21,8 +21,8 @@ class Team {
   // Reductions take turns with two of these, so that each needs only one barrier.
   using Mailboxes = uint64_t[2][kWarps];
 
-  // Waits for the team: nobody may write to a block that has not started.
-  __device__ explicit Team(Mailboxes& mailboxes) : mailboxes_(mailboxes) { sync_cluster(); }
+  // Waits for the cluster: nobody may write to a block that has not started.
+  __device__ explicit RowCluster(Mailboxes& mailboxes) : mailboxes_(mailboxes) { sync_cluster(); }
 
   static __device__ int block() { return blockIdx.x % kBlocks; }
   static __device__ bool leads() { return block() == 0 && threadIdx.x == 0; }
