@@ -279,6 +279,22 @@ __device__ void group(const Grouping& grouping, const int32_t* choices, int begi
   }
 }
 
+// What group() does, for a lone row whose choice j is in lane j. Its experts are distinct, so each
+// gets a tile, and nothing needs counting.
+__device__ void group_one_row(const Grouping& grouping, int choice) {
+  const int expert = lane() < grouping.top_k ? held_expert(grouping, choice) : -1;
+  const unsigned held = __ballot_sync(kWholeWarp, expert >= 0);
+  const int place = __popc(held & ((1U << lane()) - 1));
+  if (lane() < grouping.top_k) grouping.places[lane()] = expert >= 0 ? place : -1;
+  if (expert >= 0) {
+    grouping.tiles[place] = {expert, place, 1, 0};
+    grouping.source_rows[place] = 0;
+  }
+  if (lane() >= __popc(held) && lane() < grouping.max_tiles) grouping.tiles[lane()] = {};
+  if (lane() < 4) grouping.claimed[lane()] = 0;
+  if (lane() == 0) *grouping.touched = __popc(held);
+}
+
 template <int kCount>
 __global__ __launch_bounds__(kMaxThreads) void choose_rows(
     const __grid_constant__ ChoiceArguments args, const __grid_constant__ Grouping grouping,
@@ -296,6 +312,7 @@ __global__ __launch_bounds__(kMaxThreads) void choose_rows(
   if (row >= args.rows) return;
   const int choice = choose(args, row, bias);
   if (grouping.rows == 0) return;
+  if (grouping.rows == 1) return group_one_row(grouping, choice);
   if (lane() < args.top_k) choices[row * args.top_k + lane()] = choice;
   group(grouping, choices, 0, args.rows * args.top_k);
 }
