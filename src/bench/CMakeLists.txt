@@ -1,1 +1,3 @@
-lockstep_library(bench SOURCES bench.cc report.cc runner.cc USES lockstep_launch)
+lockstep_library(bench
+  SOURCES bench.cc loopback.cc rehearsal.cc rehearse.cc report.cc runner.cc synthetic_routing.cc
+  USES lockstep_launch lockstep_worker)

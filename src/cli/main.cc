@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "bench/bench.h"
+#include "bench/rehearse.h"
 #include "cli/completion.h"
 #include "cli/help.h"
 #include "cli/option_index.h"
@@ -127,6 +128,10 @@ int run(Command command, std::span<const std::string> words) {
   if (!invocation.settings.bench.load.url.empty()) return bench_url(invocation.settings);
   if (model.path.empty()) {
     fail_input("no model is named: give --model-path a checkpoint folder or a Hugging Face id");
+  }
+  if (invocation.settings.bench.rehearsed_rank) {
+    report_flags(invocations);
+    return rehearse(invocations);
   }
   if (!invocation.role.empty() && command != Command::kServe) {
     fail_input("context_servers and generation_servers are for lockstep serve and lockstep plan");

@@ -3,12 +3,13 @@
 #include <algorithm>
 
 #include "base/units.h"
+#include "program/memory.h"
 
 namespace lockstep {
 namespace {
 
-// Left free for each rank: graphs, and what libraries allocate as they first run.
-constexpr int64_t kCudaHeadroom = int64_t{1} << 30;
+// Left free on a GPU beyond the account, for another card or driver, and for the planes' rounding.
+constexpr int64_t kCudaMargin = int64_t{512} << 20;
 // A fraction worth naming leaves room for this many tokens, or for a whole context if that is less.
 constexpr int32_t kUsefulTokens = 4096;
 
@@ -41,7 +42,8 @@ int32_t CacheBudget::pages_for(const Layout& layout, const Program& program,
   };
   const int64_t allowed =
       of_free_memory ? weights + share_of(device.free_bytes) : share_of(device.total_bytes);
-  const int64_t headroom = layout.device == Device::kCuda ? kCudaHeadroom : 0;
+  const int64_t headroom =
+      layout.device == Device::kCuda ? memory_account(layout, program).graphs + kCudaMargin : 0;
   const int64_t room = device.free_bytes / device.sharers - headroom;
   const int64_t bytes = std::min({allowed - weights, room, max_bytes});
   // On the CPU, a host tier lies in the same memory as the pool.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "program/memory.h"
+
 namespace lockstep {
 namespace {
 
@@ -11,13 +13,14 @@ void check_budget(const CacheBudget& budget, const Layout& layout,
                   std::span<const Program> programs, std::span<const DeviceReport> empty_devices) {
   std::vector<std::pair<int64_t, size_t>> loads;
   for (size_t rank = 0; rank < programs.size(); ++rank) {
-    loads.emplace_back(programs[rank].bytes_in(Storage::kWeight) * empty_devices[rank].sharers,
-                       rank);
+    MemoryAccount account = memory_account(layout, programs[rank]);
+    account.context = account.nccl = 0;  // The first is there, and the second only an estimate.
+    loads.emplace_back(bytes_after_loading(layout, account) * empty_devices[rank].sharers, rank);
   }
   std::ranges::sort(loads, std::greater());
-  for (const auto& [weights, rank] : loads) {
+  for (const auto& [taken, rank] : loads) {
     DeviceReport device = empty_devices[rank];
-    device.free_bytes = std::max<int64_t>(0, device.free_bytes - weights);
+    device.free_bytes = std::max<int64_t>(0, device.free_bytes - taken);
     budget.pages_for(layout, programs[rank], device);
   }
 }

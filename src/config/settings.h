@@ -180,6 +180,11 @@ struct BenchSettings {
   bool profile = false;
   std::string trace;
   LoadSettings load;
+  // For a rehearsal of one rank.
+  std::optional<int> rehearsed_rank;
+  double routing_skew = 1;
+  double node_gigabytes_per_second = 350;
+  double network_gigabytes_per_second = 45;
 };
 
 // All that a command line, its config file and the environment say.

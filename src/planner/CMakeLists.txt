@@ -1,1 +1,1 @@
-lockstep_library(planner SOURCES assessment.cc plan.cc USES lockstep_fleet PRIVATE lockstep_comm)
+lockstep_library(planner SOURCES assessment.cc plan.cc USES lockstep_fleet)

@@ -9,21 +9,19 @@
 #include "config/peer_choice.h"
 #include "config/resolve.h"
 #include "program/cost.h"
-#include "program/inbox.h"
 #include "program/verifier.h"
 
 namespace lockstep {
 namespace {
 
-struct Card {
+struct GpuModel {
   std::string_view name;
   int64_t mebibytes;  // That a process can allocate.
 };
-constexpr std::array kCards = {Card{"h100", 81'079}, Card{"h200", 143'155}, Card{"h20", 97'280},
-                               Card{"h800", 81'079}, Card{"gb200", 188'416}};
+constexpr std::array kGpuModels = {GpuModel{"h100", 81'079},  GpuModel{"h200", 143'155},
+                                   GpuModel{"h20", 97'280},   GpuModel{"h800", 81'079},
+                                   GpuModel{"b200", 182'632}, GpuModel{"gb200", 188'416}};
 
-// The CUDA context, NCCL's buffers and the kernels' scratch memory, which no Program lists.
-constexpr int64_t kCudaOverhead = int64_t{2} << 30;
 constexpr size_t kMostAlternatives = 3;
 
 DeviceReport device_of(const Settings& settings, const Layout& layout) {
@@ -32,16 +30,15 @@ DeviceReport device_of(const Settings& settings, const Layout& layout) {
             .total_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
             .sharers = static_cast<int32_t>(layout.ranks_of_node(0).size())};
   }
-  const auto* card = std::find_if(kCards.begin(), kCards.end(),
-                                  [&](const Card& known) { return known.name == settings.gpu; });
+  const auto* card = std::find_if(kGpuModels.begin(), kGpuModels.end(), [&](const GpuModel& known) {
+    return known.name == settings.gpu;
+  });
   return {.name = std::string(card->name), .total_bytes = card->mebibytes << 20};
 }
 
 int32_t pages_of(const Settings& settings, const Layout& layout, const Program& program) {
   DeviceReport device = device_of(settings, layout);
-  int64_t used = program.bytes_in(Storage::kWeight) + inbox_bytes(layout, program);
-  if (layout.device == Device::kCuda)
-    used += program.bytes_in(Storage::kActivation) + kCudaOverhead;
+  const int64_t used = bytes_after_loading(layout, memory_account(layout, program));
   device.free_bytes = std::max<int64_t>(0, device.total_bytes - used * device.sharers);
   return resolve_budget(settings).pages_for(layout, program, device);
 }
@@ -53,10 +50,7 @@ RankAssessment assess_rank(const Layout& layout, const Program& program) {
                             .pass = choose_pass(layout.passes(), rows.tokens)});
   };
   const Limits& limits = layout.limits;
-  RankAssessment rank{.weight_bytes = program.bytes_in(Storage::kWeight),
-                      .activation_bytes = program.bytes_in(Storage::kActivation),
-                      .inbox_bytes = inbox_bytes(layout, program),
-                      .overhead_bytes = layout.device == Device::kCuda ? kCudaOverhead : 0,
+  RankAssessment rank{.memory = memory_account(layout, program),
                       .cache_bytes_per_token = program.cache_bytes_per_token(),
                       .decode_exchange_bytes = exchanged({limits.max_running, limits.max_running}),
                       .prefill_exchange_bytes = exchanged({limits.max_prompt_tokens, 1})};
@@ -105,9 +99,8 @@ std::string flags_of(const Settings& settings) {
   const LayoutSettings& flags = settings.layout;
   std::string text = fmt::format("--tp {}", flags.tp);
   if (flags.dp > 1) {
-    text += settings.dialect == Dialect::kVllm
-                ? fmt::format(" --data-parallel-size {}", flags.dp)
-                : fmt::format(" --dp-size {} --enable-dp-attention", flags.dp);
+    text += settings.dialect == Dialect::kVllm ? fmt::format(" --data-parallel-size {}", flags.dp)
+                                               : fmt::format(" --attn-dp-size {}", flags.dp);
   }
   if (flags.ep > 1) text += fmt::format(" --ep-size {}", flags.ep);
   if (flags.pp > 1) text += fmt::format(" --pipeline-parallel-size {}", flags.pp);
@@ -178,11 +171,9 @@ std::vector<std::string> find_alternatives(const Settings& settings, const Model
 
 Assessment assess(const Invocation& invocation, const Model& model) {
   Assessment result{.invocation = &invocation};
-  try {
-    invocation.check_none_refused();
-  } catch (const Error& error) {
-    result.problems.emplace_back(error.what());
-  }
+  Problems problems;
+  invocation.add_problems(problems);
+  result.problems = problems.messages();
   try {
     assess_layout(invocation.settings, model, result);
   } catch (const Error& error) {

@@ -7,22 +7,19 @@
 
 #include "config/invocation.h"
 #include "model/model.h"
+#include "program/memory.h"
 
 namespace lockstep {
 
 struct RankAssessment {
   Range experts;  // Those that it holds, whole or sliced.
-  int64_t weight_bytes = 0;
-  int64_t activation_bytes = 0;
-  int64_t inbox_bytes = 0;     // In peer memory.
-  int64_t overhead_bytes = 0;  // An estimate of what no Program lists.
+  MemoryAccount memory;
   int64_t cache_bytes_per_token = 0;
   int64_t decode_exchange_bytes = 0;   // In a step with every slot decoding.
   int64_t prefill_exchange_bytes = 0;  // In a step with a full prompt chunk in every lane.
 
   int64_t total_bytes(int64_t cache_tokens) const {
-    return weight_bytes + activation_bytes + inbox_bytes + overhead_bytes +
-           cache_bytes_per_token * cache_tokens;
+    return memory.total() + cache_bytes_per_token * cache_tokens;
   }
 };
 

@@ -41,16 +41,19 @@ std::string flags_text(const Invocation& invocation) {
 std::string ranks_text(const Assessment& cell) {
   const Layout& layout = *cell.layout;
   constexpr std::string_view kRow =
-      "{:>6}{:>6}{:>6}{:>6}{:>8}{:>9}{:>11}{:>12}{:>11}{:>11}{:>14}{:>15}\n";
-  std::string text =
-      "\n" + fmt::format(kRow, "rank", "node", "stage", "lane", "layers", "experts", "weights",
-                         "activations", "KV cache", "in all", "moves/decode", "moves/prefill");
+      "{:>6}{:>6}{:>6}{:>6}{:>8}{:>9}{:>11}{:>12}{:>11}{:>11}{:>11}{:>11}{:>14}{:>15}\n";
+  std::string text = "\n" + fmt::format(kRow, "rank", "node", "stage", "lane", "layers", "experts",
+                                        "weights", "activations", "scratch", "other", "KV cache",
+                                        "in all", "moves/decode", "moves/prefill");
   for (RankId id{0}; id.value < std::ssize(cell.ranks); ++id.value) {
     const RankAssessment& rank = cell.ranks[id.value];
     const Place place = layout.place_of(id);
+    const MemoryAccount& memory = rank.memory;
+    const int64_t other = memory.total() - memory.weights - memory.activations - memory.scratch;
     text += fmt::format(kRow, id.value, layout.node_of(id), place.stage, place.lane,
                         span_of(layout.stage_layers[place.stage]), span_of(rank.experts),
-                        format_bytes(rank.weight_bytes), format_bytes(rank.activation_bytes),
+                        format_bytes(memory.weights), format_bytes(memory.activations),
+                        format_bytes(memory.scratch), format_bytes(other),
                         format_bytes(rank.cache_bytes_per_token * cell.cache_tokens),
                         format_bytes(rank.total_bytes(cell.cache_tokens)),
                         format_bytes(rank.decode_exchange_bytes),
@@ -133,9 +136,12 @@ Json json_of_ranks(const Assessment& cell) {
                      {"lane", place.lane},
                      {"layers", {layers.begin, layers.end}},
                      {"experts", {rank.experts.begin, rank.experts.end}},
-                     {"weight_bytes", rank.weight_bytes},
-                     {"activation_bytes", rank.activation_bytes},
-                     {"inbox_bytes", rank.inbox_bytes},
+                     {"weight_bytes", rank.memory.weights},
+                     {"activation_bytes", rank.memory.activations},
+                     {"inbox_bytes", rank.memory.peer_memory},
+                     {"scratch_bytes", rank.memory.scratch},
+                     {"nccl_bytes", rank.memory.nccl},
+                     {"graph_bytes", rank.memory.graphs},
                      {"kv_bytes", rank.cache_bytes_per_token * cell.cache_tokens},
                      {"total_bytes", rank.total_bytes(cell.cache_tokens)},
                      {"kv_bytes_per_token", rank.cache_bytes_per_token},

@@ -1,4 +1,4 @@
 lockstep_library(program
-  SOURCES access.cc cost.cc diagnosis.cc exchange.cc inbox.cc listing.cc program.cc
+  SOURCES access.cc cost.cc diagnosis.cc exchange.cc inbox.cc listing.cc memory.cc program.cc
           verify_communication.cc verify_rank.cc
   USES lockstep_plan)

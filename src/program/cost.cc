@@ -24,6 +24,8 @@ int64_t payload_bytes(const Layout& layout, const Program& program, const op::St
   return elements * size_of(program[start.in].dtype);
 }
 
+}  // namespace
+
 int64_t dispatched_row_bytes(const Program& program, const op::Dispatch& op) {
   constexpr int64_t kColsPerScale = 128;
   const Buffer& values = program[op.in.values];
@@ -31,8 +33,6 @@ int64_t dispatched_row_bytes(const Program& program, const op::Dispatch& op) {
                  : values.row_bytes()) +
          program[op.in.experts].row_bytes() + program[op.in.weights].row_bytes();
 }
-
-}  // namespace
 
 std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program, int32_t pass,
                                    int64_t context_tokens, std::span<const int32_t> experts_touched,

@@ -18,6 +18,9 @@ std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program,
                                    int64_t context_tokens, std::span<const int32_t> experts_touched,
                                    int64_t sequences = 1);
 
+// Of one token that is not gathered: its values as they travel, and its choices.
+int64_t dispatched_row_bytes(const Program& program, const op::Dispatch& op);
+
 // The payload of the rank's communication in one step: for each op, the larger of what it gives
 // and what it gets. Transports may move up to twice that. Unless the exchange is gathered, each
 // token is taken to go to as many ranks as it has experts.

@@ -168,6 +168,9 @@ struct Experts {
   BufferId out;       // act [rows, hidden]
   int32_t first_expert = 0;
   int32_t count = 0;
+  // A GPU takes more rows than this in rounds, so its scratch does not grow with the cell. It is a
+  // multiple of 64, and has room for any routing.
+  int32_t round_rows = 16384;
 };
 
 // Lays out this rank's share of the lane's rows, split(tokens, shares, share), for a counted

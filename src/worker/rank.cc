@@ -4,6 +4,7 @@
 #include "worker/comm_self_test.h"
 #include "worker/load_watch.h"
 #include "worker/open_backend.h"
+#include "worker/warm_up.h"
 
 namespace lockstep {
 namespace {
@@ -17,13 +18,6 @@ struct Card {
 
   LOCKSTEP_WIRE_FIELDS(transport, peer_memory)
 };
-
-StepShape decode_shape(const Layout& layout, int64_t step, int32_t rows) {
-  return {.step = step,
-          .shape_class = ShapeClass::kDecode,
-          .lanes = std::vector(layout.lanes, LaneRows{rows, rows}),
-          .pass = choose_pass(layout.passes(), rows)};
-}
 
 DeviceReport report_of(const DeviceInfo& device, double bandwidth = 0) {
   return {device.name, device.total_bytes, device.free_bytes, device.sharers, bandwidth};
@@ -135,31 +129,11 @@ void Rank::prepare_steps(int32_t pages) {
   mover_ = make_page_mover(layout(), shard_.program, *backend_, layout().host_pages(pages),
                            page_.progress);
   slots_.emplace(layout(), setup_.rank, pages);
-  const int lane = layout().place_of(setup_.rank).lane;
-  const auto finish = [&] {
+  warm_up(layout(), setup_.rank, *executor_, page_.progress, [&] {
     // The leader's watchdog bounds this wait.
     while (!wait_for_output(Milliseconds(100))) continue;
-  };
-  // These steps count up to -1, so that a stall among them can be placed like any other.
-  int64_t step = -2 * std::ssize(layout().graph_buckets) - 2;
-  page_.progress.step = step;
-  const StepShape trial = decode_shape(layout(), ++step, 1);
-  Batch padding = padding_batch(trial, lane);
-  executor_->launch(trial, padding);
-  finish();
-  for (const int32_t bucket : layout().graph_buckets) {
-    StepShape shape = decode_shape(layout(), ++step, bucket);
-    shape.graph_bucket = bucket;
-    padding = padding_batch(shape, lane);
-    executor_->capture(shape, padding);
-    finish();
-    padding.step = shape.step = ++step;
-    executor_->launch(shape, padding);  // A graph's first launch is slow.
-    finish();
-  }
+  });
   backend_->set_profiling(setup_.cell.profile);
-  page_.progress.op = kNoOp;
-  page_.progress.step = 0;
 }
 
 // After the captures, which another thread's calls to CUDA would spoil.

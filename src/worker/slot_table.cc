@@ -100,6 +100,8 @@ int32_t add_mask(Batch& batch, const TokenMask& mask) {
   return static_cast<int32_t>(first);
 }
 
+}  // namespace
+
 void pad(Batch& batch) {
   for (auto row = static_cast<int32_t>(batch.tokens.size()); row < batch.extents.tokens; ++row) {
     LOCKSTEP_CHECK(batch.shape_class == ShapeClass::kDecode);
@@ -112,8 +114,6 @@ void pad(Batch& batch) {
   LOCKSTEP_CHECK(std::ssize(batch.tokens) == batch.extents.tokens);
   LOCKSTEP_CHECK(std::ssize(batch.samples) == batch.extents.samples);
 }
-
-}  // namespace
 
 struct SlotTable::Slot {
   explicit Slot(const Admission& admission)

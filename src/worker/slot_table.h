@@ -50,6 +50,8 @@ class SlotTable {
   Batch batch_;
 };
 
+// Fills a decode batch up to its extents, with rows that touch no page.
+void pad(Batch& batch);
 // A batch of this decode shape that is all padding and touches no page, to capture or warm up with.
 Batch padding_batch(const StepShape& shape, int lane);
 

@@ -103,6 +103,7 @@ struct Mixture {
   Range chosen;  // Rows choose among these experts,
   Range held;    // and the rank holds these.
   Rows rows = Rows::kTokens;
+  int32_t round_rows = op::Experts{}.round_rows;
 };
 
 void add_experts(Bench& bench, const Mixture& m) {
@@ -117,7 +118,8 @@ void add_experts(Bench& bench, const Mixture& m) {
       .shared = m.shared_width > 0 ? bench.mlp(m.hidden, m.shared_width) : op::MlpWeights{},
       .out = bench.output(m.hidden, 7, m.rows),
       .first_expert = static_cast<int32_t>(m.held.begin),
-      .count = static_cast<int32_t>(m.held.size())};
+      .count = static_cast<int32_t>(m.held.size()),
+      .round_rows = m.round_rows};
   bench.add("experts", op);
 }
 
@@ -146,6 +148,13 @@ TEST_P(Ops, ExpertsAtRealWidths) {
 
 TEST_P(Ops, ExpertsWithEveryRowOnOne) {
   check_experts(GetParam(), {64, 88, 0, 1, {5, 6}, {0, 8}}, {1, 17, 300, 1030});
+}
+
+TEST_P(Ops, ExpertsTakeManyRowsInRoundsWhateverTheRouting) {
+  for (const Range chosen : {Range{0, 8}, Range{2, 4}}) {
+    check_experts(GetParam(), {64, 88, 40, 2, chosen, {2, 6}, Rows::kTokens, 128},
+                  {128, 129, 256, 257, 1030, 3});
+  }
 }
 
 TEST_P(Ops, ExpertsOfOtherRanksAreLeftOut) {

@@ -141,6 +141,7 @@ class CpuBackend final : public Backend {
 
   void* address(BufferId buffer) override { return context_->row(buffer); }
   void* stream() override { return nullptr; }
+  void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
 
   void read(const Block& block, void* data) override {
     const int64_t row_bytes = block.cols * size_of(buffer(block).dtype);

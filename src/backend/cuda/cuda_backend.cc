@@ -6,11 +6,12 @@
 #include "backend/cuda/handles.h"
 #include "backend/cuda/illegal_access.h"
 #include "backend/cuda/launcher.h"
-#include "backend/cuda/requirements.h"
+#include "backend/cuda/op_checks.h"
 #include "backend/cuda/step_queue.h"
 #include "backend/cuda/uploader.h"
 #include "backend/cuda/utility.h"
 #include "base/error.h"
+#include "program/memory.h"
 
 namespace lockstep {
 namespace cuda {
@@ -45,9 +46,10 @@ class CudaBackend final : public Backend {
 
   void bind(const Program& program, const Limits& limits) override {
     LOCKSTEP_CHECK(program_ == nullptr);
-    const int64_t scratch = required_scratch(program, limits);
-    scratch_ = allocate_device(std::max(scratch, Launcher::scratch_bytes(program)),
-                               "the ops' scratch memory");
+    // The account's bound is the larger, unless a kernel has outgrown it.
+    scratch_ =
+        allocate_device(std::max(check_ops(program, limits), cuda_scratch_bytes(program, limits)),
+                        "the ops' scratch memory");
     program_ = &program;
     limits_ = limits;
     steps_.emplace(program, limits, stream_.get(), device_progress_, gpu_.sharers == 1);
@@ -144,6 +146,12 @@ class CudaBackend final : public Backend {
 
   void* address(BufferId buffer) override { return addresses_[buffer.value]; }
   void* stream() override { return stream_.get(); }
+
+  void copy(void* to, const void* from, int64_t bytes) override {
+    launcher_->settle();
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_.get()),
+          "cannot copy on the GPU");
+  }
 
   void read(const Block& block, void* data) override {
     launcher_->settle();

@@ -35,6 +35,11 @@ int64_t Launcher::scratch_bytes(const Program& program) {
           quantised_bytes(program, linear->weight, program[linear->in].capacity));
     } else if (const auto* mlp = std::get_if<op::Mlp>(&op.body)) {
       lay_out_mlp(layout, program, *mlp, program[mlp->in].capacity);
+    } else if (const auto* route = std::get_if<op::Route>(&op.body)) {
+      layout.take<float>(std::max<int64_t>(
+          program[route->in].capacity * program[route->weight].capacity, kMaxPartLogits));
+    } else if (const auto* experts = std::get_if<op::Experts>(&op.body)) {
+      layout.take<std::byte>(ExpertsRun::scratch_bytes(program, *experts));
     }
     most = std::max(most, layout.bytes());
   }
@@ -124,7 +129,34 @@ void Launcher::launch(const Context& context, const op::Route& op) {
   held_route_ = &op;
 }
 
+// Each round sees the op's buffers from its own first row on.
+void Launcher::launch_in_rounds(const Context& context, const op::Experts& op) {
+  constexpr int64_t kAlignedRows = 64;  // So many rows of any buffer are a multiple of 256 bytes.
+  settle();
+  const int64_t rows = context.rows(op.in);
+  const int64_t rounds = ceil_div(rows, op.round_rows);
+  std::vector<void*> addresses(context.addresses.begin(), context.addresses.end());
+  for (int64_t index = 0; index < rounds; ++index) {
+    const Range part = split(rows, rounds, index, kAlignedRows);
+    for (const BufferId id : {op.in, op.experts, op.weights, op.out}) {
+      addresses[id.value] =
+          context.data<std::byte>(id) + part.begin * context.program[id].row_bytes();
+    }
+    const auto size = static_cast<int32_t>(part.size());
+    const Batch batch{.extents = {.tokens = size, .stage_tokens = size, .received = size}};
+    const Context round{context.program,      context.limits, batch,
+                        context.device_batch, addresses,      context.pages,
+                        context.scratch,      context.stream, context.multiprocessors,
+                        context.generation,   context.stamp};
+    const ExpertsRun experts(round, op, touched_[context.stamp.op]);
+    group_choices(round, experts.grouping());
+    experts.multiply(round, gemm_);
+    run(round, experts.mixture());
+  }
+}
+
 void Launcher::launch(const Context& context, const op::Experts& op) {
+  if (context.rows(op.in) > op.round_rows) return launch_in_rounds(context, op);
   const ExpertsRun experts(context, op, touched_[context.stamp.op]);
   if (held_ && held_route_ != nullptr && held_route_->experts == op.experts &&
       context.rows(op.in) <= kMaxFusedRouteRows) {

@@ -15,7 +15,7 @@ namespace lockstep::cuda {
 // since the op that follows can usually do that work in its own first kernel.
 class Launcher {
  public:
-  // What the dense products need, with room for their inputs in FP8.
+  // The most that a Linear, Mlp, Route or Experts op of the program lays out.
   static int64_t scratch_bytes(const Program& program);
 
   // On the device: `samples` has an entry for each sample, and `touched` one for each Experts op
@@ -33,6 +33,7 @@ class Launcher {
   void launch(const Context& context, const op::Mlp& op);
   void launch(const Context& context, const op::Route& op);
   void launch(const Context& context, const op::Experts& op);
+  void launch_in_rounds(const Context& context, const op::Experts& op);
   void launch(const Context& context, const op::Sample& op);
   template <class Other>
   void launch(const Context& context, const Other& op);

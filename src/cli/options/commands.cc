@@ -47,6 +47,22 @@ OptionGroup bench_options() {
            kJson}};
 }
 
+OptionGroup rehearsal_options() {
+  return {
+      "Rehearsing one rank",
+      false,
+      {{"--rehearse", "RANK", "Run this rank of the launch alone, with its peers looped back",
+        [](Settings& s, Argument& a) { s.bench.rehearsed_rank = a.count(0); }},
+       {"--routing-skew", "X", "Its experts are chosen X times as often as others (default 1)",
+        [](Settings& s, Argument& a) { s.bench.routing_skew = a.number(0.1, 100); }},
+       {"--node-bandwidth", "GB/S", "Between a node's GPUs, for the projection (default 350)",
+        [](Settings& s, Argument& a) { s.bench.node_gigabytes_per_second = a.number(0.01, 1e5); }},
+       {"--network-bandwidth", "GB/S", "From each GPU to other nodes (default 45)",
+        [](Settings& s, Argument& a) {
+          s.bench.network_gigabytes_per_second = a.number(0.01, 1e5);
+        }}}};
+}
+
 OptionGroup load_options() {
   return {
       "Loading a running server",
@@ -71,9 +87,9 @@ OptionGroup load_options() {
 OptionGroup plan_options() {
   return {"Planning",
           false,
-          {{"--gpu", "CARD", "h100 (default), h200, h20, h800 or gb200",
+          {{"--gpu", "CARD", "h100 (default), h200, h20, h800, b200 or gb200",
             [](Settings& s, Argument& a) {
-              s.gpu = a.one_of({"h100", "h200", "h20", "h800", "gb200"});
+              s.gpu = a.one_of({"h100", "h200", "h20", "h800", "b200", "gb200"});
             }},
            kJson}};
 }
@@ -94,7 +110,7 @@ OptionGroup status_options() {
 const Groups& of_command(Command command) {
   static const std::vector<Groups> groups = {{},
                                              {generate_options()},
-                                             {bench_options(), load_options()},
+                                             {bench_options(), rehearsal_options(), load_options()},
                                              {plan_options()},
                                              {{"Checking", false, {kJson}}},
                                              route(),

@@ -93,7 +93,7 @@ int choose_tile_rows(const Context& context, const MlpProducts& routed, int rows
 
 int64_t ExpertsRun::scratch_bytes(const Program& program, const op::Experts& op) {
   ScratchLayout layout;
-  lay_out(layout, program, op, program[op.in].capacity);
+  lay_out(layout, program, op, std::min<int64_t>(program[op.in].capacity, op.round_rows));
   return layout.bytes();
 }
 

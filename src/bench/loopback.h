@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backend/backend.h"
+#include "bench/synthetic_routing.h"
+#include "comm/peer/peer_links.h"
+#include "comm/transport.h"
+#include "plan/step.h"
+
+namespace lockstep {
+
+// One communication of a rank: on each kind of link, the larger of what it sends and receives.
+struct LinkLoad {
+  double within_node = 0;
+  double between_nodes = 0;
+  bool spans_nodes = false;
+};
+
+// Stands in for all of a rank's peers. What the rank sends is copied away on its device, and as
+// many bytes as would arrive are copied in from a pool of random values. It waits for nothing.
+class Loopback final : public Transport, public PeerLinks {
+ public:
+  // Adds the pools to `program`. They are padded to `bytes`, so that a rehearsal holds as much
+  // memory as the real links would. The references outlive it.
+  Loopback(const Layout& layout, Program& program, SyntheticRouting routing, int64_t bytes);
+
+  int64_t pool_bytes() const;
+  // Once `backend`, which outlives it, has bound the program.
+  void fill_pools(Backend& backend);
+  // Before a step whose exchange is counted. It forgets the loads.
+  void begin_step(const StepShape& shape);
+  const std::vector<LinkLoad>& loads() const { return loads_; }
+
+  Ticket start(const Collective& collective) override;
+  void all_reduce(int32_t /*op*/, const Collective& collective) override { start(collective); }
+  void send(int32_t op, const ExchangeBuffers& rows) override;
+  void receive(int32_t op, const ExchangeBuffers& rows) override;
+  void combine(int32_t op, const ExchangeBuffers& rows) override;
+
+  std::string card() override { return {}; }
+  void connect(std::span<const std::string> /*cards*/) override {}
+  std::string map_inboxes(std::span<const std::string> /*cards*/) override { return {}; }
+  void finish(Ticket /*ticket*/) override {}
+  void check() override {}
+
+ private:
+  void copy_out(const void* from, int64_t bytes);
+  void copy_in(void* to, BufferId pool, int64_t bytes);
+  BufferId pool_of(DType dtype) const { return dtype == DType::kF32 ? floats_ : activations_; }
+  void answer_counts(const Collective& collective);
+  // Both lists are by member.
+  void add_pairs(const Group& group, const std::vector<int64_t>& sent,
+                 const std::vector<int64_t>& received);
+  void add_ring(const Group& group, int64_t bytes);
+  int64_t arriving_rows(const ExchangeBuffers& rows) const;
+  int64_t add_exchange(int32_t op, const ExchangeBuffers& rows, int64_t row_bytes);
+
+  const Layout& layout_;
+  const Program& program_;
+  SyntheticRouting routing_;
+  Backend* backend_ = nullptr;
+  std::vector<BufferId> pools_;
+  BufferId activations_;
+  BufferId floats_;
+  BufferId choices_;
+  BufferId own_choices_;
+  BufferId sink_;
+  StepShape shape_;
+  uint64_t copies_ = 0;
+  std::vector<LinkLoad> loads_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,160 @@
+#include "program/memory.h"
+
+#include <algorithm>
+#include <set>
+
+#include "plan/step.h"
+#include "program/exchange.h"
+#include "program/inbox.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kMiB = 1 << 20;
+
+// Measured with `bench --rehearse` on an H100, under CUDA 13.0.
+constexpr int64_t kContextBytes = 560 * kMiB;
+constexpr int64_t kLoadedKernelBytes = 100 * kMiB;
+constexpr int64_t kGraphBytesPerOp = 4096;
+
+// NCCL gives each of up to 32 channels a buffer of 10 MiB for every rank that it receives from. A
+// communicator's rings and trees have about three of those, and each NVLink peer that sends to this
+// rank directly has one. Peers on other nodes share theirs.
+constexpr int64_t kNcclPeerBytes = 32 * 10 * kMiB;
+constexpr int64_t kNcclCommunicatorBytes = 3 * kNcclPeerBytes;
+
+// An upper bound of what each op's kernels lay out in scratch memory.
+struct ScratchBound {
+  // For attention's expanded keys, and for the indexer's scores. Longer contexts go in pieces.
+  static constexpr int64_t kContextBudget = 256 * kMiB;
+  // Partial results of decode attention, for as many blocks as any GPU runs.
+  static constexpr int64_t kSplitKvBytes = 12 * kMiB;
+
+  const Program& program;
+  const Limits& limits;
+
+  // A row of a product's input in FP8, with its scales.
+  int64_t rounded_row(BufferId weight) const {
+    const Buffer& buffer = program[weight];
+    return buffer.dtype == DType::kF8E4M3 ? buffer.cols + ceil_div(buffer.cols, 128) * 4 : 0;
+  }
+
+  int64_t operator()(const op::Linear& op) const {
+    return program[op.in].capacity * rounded_row(op.weight);
+  }
+
+  int64_t operator()(const op::Mlp& op) const {
+    return program[op.in].capacity *
+           (2 * program[op.weights.down].cols +
+            std::max(rounded_row(op.weights.gate_up), rounded_row(op.weights.down)));
+  }
+
+  int64_t operator()(const op::Route& op) const {
+    return program[op.in].capacity * program[op.weight].capacity * 4;
+  }
+
+  int64_t operator()(const op::Experts& op) const {
+    const auto mlp_row = [&](BufferId down) {
+      return down.valid() ? 2 * (program[down].cols + program[op.in].cols) + rounded_row(down) : 0;
+    };
+    const int64_t top_k = program[op.experts].cols;
+    const int64_t own_choices = std::min<int64_t>(top_k, op.count);
+    return std::min<int64_t>(program[op.in].capacity, op.round_rows) *
+           (own_choices * mlp_row(op.routed.down) + mlp_row(op.shared.down) + top_k * 12);
+  }
+
+  int64_t operator()(const op::GqaAttention& op) const {
+    return kSplitKvBytes + int64_t{limits.max_running} * op.heads * (2 * op.head_dim + 4);
+  }
+
+  int64_t operator()(const op::MlaAttention& op) const {
+    const int64_t tokens = limits.max_step_tokens;
+    const int64_t key_row = int64_t{op.heads} * (op.nope_dim + op.value_dim) * 2;
+    const int64_t keys = round_up(std::min(8 * tokens, kContextBudget / key_row), 128);
+    const int64_t prompts = keys * key_row + tokens * op.heads * (op.value_dim + 1) * 4;
+    const int64_t latent_row = int64_t{op.heads} * (2 * op.latent_dim + op.rope_dim) * 2;
+    const int64_t top_k = op.selection.valid() ? program[op.selection].cols : 0;
+    const int64_t rows = std::max<int64_t>(
+        limits.max_running, top_k > 0 ? std::min(tokens, kContextBudget / latent_row) : 0);
+    return std::max(prompts, kSplitKvBytes + rows * (latent_row + (op.heads + top_k) * 4));
+  }
+
+  int64_t operator()(const op::Indexer& op) const {
+    const int64_t tokens = limits.max_step_tokens;
+    return std::min(kContextBudget, tokens * round_up(limits.context_length, 512) * 4) +
+           tokens * op.heads * (op.head_dim + 4);
+  }
+
+  int64_t operator()(const auto& /*op*/) const { return 0; }
+};
+
+int64_t batch_bytes(const Program& program, const Limits& limits) {
+  int64_t bytes = limits.max_running * ceil_div(limits.context_length, limits.page_size) * 4;
+  for (const Op& op : std::span(program.ops).first(program.pass(0).end)) {
+    const auto* sample = std::get_if<op::Sample>(&op.body);
+    if (sample == nullptr) continue;
+    const int64_t logits = int64_t{limits.max_running} * sample->vocab_size;
+    bytes += std::min<int64_t>(kMaxStepEdits, logits) * 12 + logits / 8;
+  }
+  return bytes;
+}
+
+// Allocations above 1 MiB take whole pages of 2 MiB.
+int64_t rounding_bytes(const Program& program) {
+  int64_t bytes = 0;
+  for (const Buffer& buffer : program.buffers) {
+    if (buffer.bytes() > kMiB) bytes += round_up(buffer.bytes(), 2 * kMiB) - buffer.bytes();
+  }
+  return bytes;
+}
+
+int64_t nccl_bytes(const Layout& layout, const Program& program) {
+  int64_t bytes = 0;
+  for (const Group& group : layout.groups) {
+    if (group.index_of(program.rank) >= 0) bytes += kNcclCommunicatorBytes;
+  }
+  std::set<std::pair<GroupId, RankId>> senders;
+  for (const auto& [id, pattern] : point_to_point_patterns(program)) {
+    const Group& group = layout.groups[id.value];
+    const bool first = group.members.front() == program.rank;
+    if (pattern == (first ? op::Pattern::kTransfer : op::Pattern::kGather)) continue;
+    for (const RankId peer : group.members) {
+      if (peer != program.rank && layout.node_of(peer) == layout.node_of(program.rank)) {
+        senders.emplace(id, peer);
+      }
+    }
+  }
+  return bytes + std::ssize(senders) * kNcclPeerBytes;
+}
+
+}  // namespace
+
+int64_t cuda_scratch_bytes(const Program& program, const Limits& limits) {
+  int64_t most = 0;
+  for (const Op& op : program.ops) {
+    most = std::max(most, std::visit(ScratchBound{program, limits}, op.body));
+  }
+  return most + kMiB;  // For tables of tiles, and for the alignment of each array.
+}
+
+MemoryAccount memory_account(const Layout& layout, const Program& program) {
+  MemoryAccount account{
+      .weights = program.bytes_in(Storage::kWeight),
+      .activations = program.bytes_in(Storage::kActivation) + program.bytes_in(Storage::kState),
+      .peer_memory = inbox_bytes(layout, program)};
+  if (layout.device != Device::kCuda) return account;
+  account.scratch = cuda_scratch_bytes(program, layout.limits);
+  account.batch = batch_bytes(program, layout.limits);
+  account.rounding = rounding_bytes(program);
+  account.nccl = nccl_bytes(layout, program);
+  account.context = kContextBytes;
+  account.graphs = kLoadedKernelBytes +
+                   std::ssize(layout.graph_buckets) * program.pass(0).size() * kGraphBytesPerOp;
+  return account;
+}
+
+int64_t bytes_after_loading(const Layout& layout, const MemoryAccount& account) {
+  return account.total() - (layout.device == Device::kCuda ? account.graphs : account.activations);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+
+#include "plan/layout.h"
+#include "program/program.h"
+
+namespace lockstep {
+
+// The bytes that a rank takes on its device, all but its KV cache. `plan`, the CUDA backend and the
+// budget of the cache read this one account, and `bench --rehearse` sets it beside what a GPU
+// shows.
+struct MemoryAccount {
+  int64_t weights = 0;
+  int64_t activations = 0;
+  int64_t peer_memory = 0;
+
+  // These are 0 on the CPU.
+  int64_t scratch = 0;
+  int64_t batch = 0;     // Page tables, logit edits and masks of a step.
+  int64_t rounding = 0;  // What cudaMalloc adds to all of the above.
+  int64_t nccl = 0;      // An estimate. The budget of a running cell sees what NCCL really took.
+  int64_t context = 0;
+  int64_t graphs = 0;  // With the kernels that CUDA and cuBLASLt load at their first launch.
+
+  int64_t total() const {
+    return weights + activations + peer_memory + scratch + batch + rounding + nccl + context +
+           graphs;
+  }
+};
+
+MemoryAccount memory_account(const Layout& layout, const Program& program);
+
+// What the cell finds taken when it sizes the cache. The CPU's activations are not touched by then.
+int64_t bytes_after_loading(const Layout& layout, const MemoryAccount& account);
+
+// The room that the CUDA kernels of a Program's ops have for what outlives no op.
+int64_t cuda_scratch_bytes(const Program& program, const Limits& limits);
+
+}  // namespace lockstep
