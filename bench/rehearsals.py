@@ -1,0 +1,74 @@
+"""Rehearses a rank of each full-size deployment on this GPU, and sets its peak beside `plan`'s.
+
+Usage: python3 bench/rehearsals.py PROGRAM MODELS [NAME...]
+
+MODELS holds DeepSeek-V3/config.json and DeepSeek-V3.2/config.json. It fails if a peak is more
+than 3% from the plan.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "e2e"))
+
+import deployments
+
+GIB = 2**30
+WIDE = "--tp {0} --attn-dp-size {0} --ep {0} --moe-a2a-backend deepep --nnodes {1}"
+
+
+def layers(count: int) -> list[object]:
+    return ["--json-model-override-args", json.dumps({"num_hidden_layers": count})]
+
+
+def launches(models: Path, config: Path) -> dict[str, tuple[int, list[object]]]:
+    """Each with the rank to rehearse. Those that one H100 cannot hold are cut in layers."""
+    v3, v32, leader = models / "DeepSeek-V3", models / "DeepSeek-V3.2", "node0:20000"
+    config.write_text(deployments.disaggregated_config(v3))
+    pipeline = deployments.pp4_dp8(v32, leader, 0)
+    counted = ["--all2all-backend", deployments.OFFLINE_EP16_ENVIRONMENT["VLLM_ALL2ALL_BACKEND"]]
+    return {
+        "tp16": (0, deployments.tp16(v3, leader, 0, "127.0.0.1", 40000)),
+        "dp2-tp8-ep16": (0, [*deployments.offline_ep16(v3, 12768, 0), "-ep", *counted]),
+        "dp32-ep32": (0, [v3, *WIDE.format(32, 4).split()]),
+        "dp72-ep72": (0, [v3, *WIDE.format(72, 9).split()]),
+        "prefill-decode": (0, ["--dialect", "trtllm", "--config", config, *layers(22)]),
+        "pp4-dp8-first": (0, pipeline),
+        "pp4-dp8-last": (24, pipeline),
+    }
+
+
+def cells_of(*words: object) -> Any:
+    command = [*map(str, words), "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["cells"]
+
+
+def main(program: str, models: str, *names: str) -> int:
+    worst = 0.0
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (rank, flags) in launches(Path(models), Path(folder) / "config.yaml").items():
+            if names and name not in names:
+                continue
+            plans = cells_of(program, "plan", *flags)
+            runs = cells_of(program, "bench", *flags, "--rehearse", rank, "--input-len", 2000)
+            for plan, run in zip(plans, runs, strict=True):
+                own, seen = plan["ranks"][rank], run["measured_bytes"]
+                # A lane's pool is that of its fullest rank, which a rank alone cannot know.
+                fixed = own["total_bytes"] - own["kv_bytes"]
+                peak = fixed + run["planned_bytes"]["cache"]
+                worst = max(worst, abs(seen["peak"] / peak - 1))
+                print(
+                    f"{name} {plan['role']} on {run['device']}: peak {seen['peak'] / GIB:.2f} GiB, "
+                    f"planned {own['total_bytes'] / GIB:.2f}; without the cache "
+                    f"{(seen['peak'] - seen['cache']) / GIB:.2f}, planned {fixed / GIB:.2f}"
+                )
+                print(json.dumps(run), flush=True)
+    return 0 if worst <= 0.03 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
