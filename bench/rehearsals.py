@@ -1,9 +1,9 @@
 """Rehearses a rank of each full-size deployment on this GPU, and sets its peak beside `plan`'s.
 
-Usage: python3 bench/rehearsals.py PROGRAM MODELS [NAME...]
+Usage: python3 bench/rehearsals.py PROGRAM MODELS CARD [NAME...]
 
-MODELS holds DeepSeek-V3/config.json and DeepSeek-V3.2/config.json. It fails if a peak is more
-than 3% from the plan.
+MODELS holds DeepSeek-V3/config.json and DeepSeek-V3.2/config.json. CARD is as for `plan --gpu`.
+It fails if a peak is more than 3% from the plan.
 """
 
 import json
@@ -31,14 +31,19 @@ def launches(models: Path, config: Path) -> dict[str, tuple[int, list[object]]]:
     config.write_text(deployments.disaggregated_config(v3))
     pipeline = deployments.pp4_dp8(v32, leader, 0)
     counted = ["--all2all-backend", deployments.OFFLINE_EP16_ENVIRONMENT["VLLM_ALL2ALL_BACKEND"]]
+    chunk = ["--chunked-prefill-size", 72 * 1024]
     return {
         "tp16": (0, deployments.tp16(v3, leader, 0, "127.0.0.1", 40000)),
         "dp2-tp8-ep16": (0, [*deployments.offline_ep16(v3, 12768, 0), "-ep", *counted]),
         "dp32-ep32": (0, [v3, *WIDE.format(32, 4).split()]),
         "dp72-ep72": (0, [v3, *WIDE.format(72, 9).split()]),
+        "dp72-ep72-counted": (
+            0,
+            [v3, *WIDE.format(72, 9).split(), "--deepep-mode", "normal", *chunk],
+        ),
         "prefill-decode": (0, ["--dialect", "trtllm", "--config", config, *layers(22)]),
-        "pp4-dp8-first": (0, pipeline),
-        "pp4-dp8-last": (24, pipeline),
+        "pp4-dp8-first": (0, [*pipeline]),
+        "pp4-dp8-last": (24, [*pipeline]),
     }
 
 
@@ -47,22 +52,24 @@ def cells_of(*words: object) -> Any:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["cells"]
 
 
-def main(program: str, models: str, *names: str) -> int:
+def main(program: str, models: str, card: str, *names: str) -> int:
     worst = 0.0
     with tempfile.TemporaryDirectory() as folder:
         for name, (rank, flags) in launches(Path(models), Path(folder) / "config.yaml").items():
             if names and name not in names:
                 continue
-            plans = cells_of(program, "plan", *flags)
+            plans = cells_of(program, "plan", *flags, "--gpu", card)
+            if plans[0]["layout"]["stages"] > 1:
+                # A lane's pool is that of its fullest stage, which a rank alone cannot know.
+                flags += ["--max-total-tokens", plans[0]["lane_limits"]["kv_tokens"]]
             runs = cells_of(program, "bench", *flags, "--rehearse", rank, "--input-len", 2000)
             for plan, run in zip(plans, runs, strict=True):
                 own, seen = plan["ranks"][rank], run["measured_bytes"]
-                # A lane's pool is that of its fullest rank, which a rank alone cannot know.
                 fixed = own["total_bytes"] - own["kv_bytes"]
-                peak = fixed + run["planned_bytes"]["cache"]
-                worst = max(worst, abs(seen["peak"] / peak - 1))
+                peak = seen["peak"]
+                worst = max(worst, abs(peak / own["total_bytes"] - 1))
                 print(
-                    f"{name} {plan['role']} on {run['device']}: peak {seen['peak'] / GIB:.2f} GiB, "
+                    f"{name} {plan['role']} on {run['device']}: peak {peak / GIB:.2f} GiB, "
                     f"planned {own['total_bytes'] / GIB:.2f}; without the cache "
                     f"{(seen['peak'] - seen['cache']) / GIB:.2f}, planned {fixed / GIB:.2f}"
                 )

@@ -70,7 +70,8 @@ struct StepOutput {
   // One for each of Batch::samples on a rank that runs Sample, and otherwise none. A row with NaN
   // or plus infinity among its logits gives kNoToken.
   std::vector<ScoredToken> samples;
-  // For each Experts op, how many of its routed experts got a row.
+  // For each Experts op, how many of its routed experts got a row; if it took several rounds, a row
+  // of the largest.
   std::vector<int32_t> experts_touched;
   // While profiling, for each op: the device's time from its beginning to that of the next one, so
   // that they add up to the step. An op that was skipped, or fused into an earlier one, has 0.

@@ -12,10 +12,9 @@ namespace {
 
 constexpr int64_t kMiB = 1 << 20;
 
-// Measured with `bench --rehearse` on an H100, under CUDA 13.0.
+// Measured with `bench --rehearse` on Hopper, under CUDA 13.0. The context includes the kernels.
 constexpr int64_t kContextBytes = 560 * kMiB;
-constexpr int64_t kLoadedKernelBytes = 100 * kMiB;
-constexpr int64_t kGraphBytesPerOp = 4096;
+constexpr int64_t kGraphBytesPerOp = 8192;
 
 // NCCL gives each of up to 32 channels a buffer of 10 MiB for every rank that it receives from. A
 // communicator's rings and trees have about three of those, and each NVLink peer that sends to this
@@ -148,8 +147,7 @@ MemoryAccount memory_account(const Layout& layout, const Program& program) {
   account.rounding = rounding_bytes(program);
   account.nccl = nccl_bytes(layout, program);
   account.context = kContextBytes;
-  account.graphs = kLoadedKernelBytes +
-                   std::ssize(layout.graph_buckets) * program.pass(0).size() * kGraphBytesPerOp;
+  account.graphs = std::ssize(layout.graph_buckets) * program.pass(0).size() * kGraphBytesPerOp;
   return account;
 }
 

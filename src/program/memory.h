@@ -21,7 +21,7 @@ struct MemoryAccount {
   int64_t rounding = 0;  // What cudaMalloc adds to all of the above.
   int64_t nccl = 0;      // An estimate. The budget of a running cell sees what NCCL really took.
   int64_t context = 0;
-  int64_t graphs = 0;  // With the kernels that CUDA and cuBLASLt load at their first launch.
+  int64_t graphs = 0;
 
   int64_t total() const {
     return weights + activations + peer_memory + scratch + batch + rounding + nccl + context +

@@ -136,7 +136,8 @@ void Launcher::launch_in_rounds(const Context& context, const op::Experts& op) {
   const int64_t rows = context.rows(op.in);
   const int64_t rounds = ceil_div(rows, op.round_rows);
   std::vector<void*> addresses(context.addresses.begin(), context.addresses.end());
-  for (int64_t index = 0; index < rounds; ++index) {
+  // The largest goes last, since its count of touched experts is the one that stays.
+  for (int64_t index = rounds - 1; index >= 0; --index) {
     const Range part = split(rows, rounds, index, kAlignedRows);
     for (const BufferId id : {op.in, op.experts, op.weights, op.out}) {
       addresses[id.value] =
