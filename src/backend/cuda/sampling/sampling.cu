@@ -21,7 +21,7 @@ namespace {
 constexpr int kDigits = 4;
 constexpr int kBins = 256;
 
-// A token and its score, as a number that is larger for more score and then for a lower token.
+// A token and its score, as a number that is larger for a higher score, then a lower token.
 struct Ranked {
   uint64_t order = 0;  // 0 is below every token.
 
@@ -207,8 +207,8 @@ class RowSampler {
   const LogitSlice& slice_;
   Shared& shared_;
   RowCluster cluster_;
-  float largest_ = 0;              // Of the edited logits.
-  float inverse_temperature_ = 0;  // 1 / temperature
+  float largest_ = 0;  // Of the edited logits.
+  float inverse_temperature_ = 0;
 };
 
 __global__ __launch_bounds__(RowCluster::kThreads,
