@@ -20,11 +20,11 @@ constexpr size_t kListedIncidents = 100;
 }  // namespace
 
 Coordinator::Coordinator(CellSpec cell, std::span<const Program> programs, Options options,
-                         Actions& outlet)
+                         Actions& actions)
     : cell_(std::move(cell)),
       programs_(programs),
       options_(std::move(options)),
-      actions_(outlet),
+      actions_(actions),
       dispatcher_([this](RequestUpdate update) { actions_.deliver(std::move(update)); },
                   options_.steps),
       rank_table_(cell_.layout, programs, cell_.policy),

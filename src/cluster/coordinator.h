@@ -42,8 +42,8 @@ class Coordinator {
     StepObserver steps;
   };
 
-  // `programs`, which is indexed by rank, and `outlet` outlive it.
-  Coordinator(CellSpec cell, std::span<const Program> programs, Options options, Actions& outlet);
+  // `programs`, which is indexed by rank, and `actions` outlive it.
+  Coordinator(CellSpec cell, std::span<const Program> programs, Options options, Actions& actions);
   Coordinator(const Coordinator&) = delete;
 
   // Call it, and act(), several times a second.

@@ -74,7 +74,7 @@ void Leader::turn() {
   }
   const StopSignal::Wish wish = stop_signal_.wish();
   if (wish == StopSignal::Wish::kFinish) mailbox_.refuse_submissions();
-  read_mail();
+  read_mailbox();
   if (wish == StopSignal::Wish::kStop || mailbox_.stop_requested()) return coordinator_.stop({});
   if (wish == StopSignal::Wish::kFinish) coordinator_.drain(membership_.drain_seconds);
 
@@ -156,12 +156,12 @@ void Leader::wait_for_masks() {
   for (Constraint* constraint : scheduler->new_constraints()) constraint->wait_until(deadline);
 }
 
-void Leader::read_mail() {
-  for (Mailbox::Letter& letter : mailbox_.take_letters()) {
-    if (auto* submission = std::get_if<Mailbox::Submission>(&letter)) {
+void Leader::read_mailbox() {
+  for (Mailbox::Command& command : mailbox_.take_commands()) {
+    if (auto* submission = std::get_if<Mailbox::Submission>(&command)) {
       sinks_.emplace(submission->id, std::move(submission->sink));
       coordinator_.submit(submission->id, std::move(submission->request));
-    } else if (const auto* id = std::get_if<RequestId>(&letter)) {
+    } else if (const auto* id = std::get_if<RequestId>(&command)) {
       coordinator_.cancel(*id);
     } else {
       coordinator_.flush_cache();

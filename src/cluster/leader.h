@@ -47,7 +47,7 @@ class Leader : private Coordinator::Actions {
   void admit_nodes();
   void listen_to(int node);
   void wait_for_masks();
-  void read_mail();
+  void read_mailbox();
   void show_loading();
   void hang_if_asked();
   void sleep();

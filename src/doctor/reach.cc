@@ -154,8 +154,7 @@ Finding check_leader_name(const Meeting& meeting) {
   }
   const std::string list = preflight::distinct_list(addresses);
   const std::string detail = list == name ? name + " needs no resolving" : name + " is " + list;
-  if (std::ranges::all_of(addresses, preflight::is_loopback) &&
-      !preflight::is_loopback(meeting.address())) {
+  if (std::ranges::all_of(addresses, is_loopback) && !is_loopback(meeting.address())) {
     return preflight::warned(detail + ", and no other machine can be reached on loopback", fix);
   }
   return preflight::passed(detail);

@@ -1,11 +1,8 @@
 #include "fleet/placement.h"
 
-#include <netdb.h>
 #include <sched.h>
-#include <sys/socket.h>
 
 #include <algorithm>
-#include <memory>
 #include <set>
 
 #include "config/resolve.h"
@@ -36,17 +33,8 @@ bool is_given(const Invocation& invocation, std::string_view flag) {
   });
 }
 
-// Only an address of this machine can be bound.
 bool is_this_machine(const std::string& host) {
-  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
-  addrinfo* list = nullptr;
-  if (getaddrinfo(host.c_str(), "0", &hints, &list) != 0) return false;
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
-  for (const addrinfo* address = list; address != nullptr; address = address->ai_next) {
-    const UniqueFd probe(socket(address->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-    if (bind(probe.get(), address->ai_addr, address->ai_addrlen) == 0) return true;
-  }
-  return false;
+  return !own_addresses(host).empty();
 }
 
 std::string section_of(CellRole role) {

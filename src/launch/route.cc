@@ -89,17 +89,19 @@ void run_router(const Settings& settings, std::vector<CellAddress> cells,
   bool has_been_ready = false;
 
   router::RouterHooks hooks;
-  hooks.on_model = [&](Engine& engine, const router::ModelCard& card) {
-    ServedModel model = card.served_model();
+  hooks.on_model = [&](Engine& engine, const router::FrontConfig& front_config) {
+    ServedModel model = front_config.served_model();
     if (!settings.serve.served_name.empty()) {
       model.name = settings.serve.served_name;
       model.aliases = settings.serve.served_aliases;
     }
     model.random_seed = settings.serve.random_seed.value_or(model.random_seed);
-    options.metric_names = card.vllm_metrics ? MetricNames::kVllm : MetricNames::kSglang;
-    options.max_open_sequences =
-        settings.route.max_open ? *settings.route.max_open : card.max_open_sequences * serving;
-    options.arguments = arguments_of(card.arguments, settings, model, server.port(), serving);
+    options.metric_names = front_config.vllm_metrics ? MetricNames::kVllm : MetricNames::kSglang;
+    options.max_open_sequences = settings.route.max_open
+                                     ? *settings.route.max_open
+                                     : front_config.max_open_sequences * serving;
+    options.arguments =
+        arguments_of(front_config.arguments, settings, model, server.port(), serving);
     server.start(engine, std::move(model), options);
   };
   hooks.on_ready = [&] {

@@ -87,15 +87,15 @@ int serve(const Invocation& invocation, const std::function<void(int)>& on_port)
         *settings.serve.max_queued + int64_t{layout.limits.max_running} * layout.lanes;
   }
   router::LinkServer links;
-  options.accept_link = links.door();
-  const auto card =
-      router::ModelCard::of(model, prepared.text_folder, text_options(settings.model), options);
+  options.accept_link = links.socket_sink();
+  const auto front_config =
+      router::FrontConfig::of(model, prepared.text_folder, text_options(settings.model), options);
   server.start(leader->mailbox(), std::move(model), std::move(options));
   const Membership& membership = prepared.membership;
   links.start(
       server.front(),
       {membership.build, leader->identity(), membership.credentials, membership.prefill_cells},
-      card);
+      front_config);
   if (invocation.name.empty()) log::info("listening on {}", server.url());
   leader->run();
   log::info("stopped");

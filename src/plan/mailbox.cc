@@ -37,16 +37,16 @@ RequestId Mailbox::submit(Request request, Sink sink) {
     lock.unlock();  // The reason never changes once set.
     sink({.id = id, .finish = Finish::kFailed, .error = *closed_});
   } else {
-    letters_.emplace_back(Submission{id, std::move(request), std::move(sink)});
+    commands_.emplace_back(Submission{id, std::move(request), std::move(sink)});
     ring();
   }
   return id;
 }
 
-void Mailbox::post(Letter letter) {
+void Mailbox::post(Command command) {
   const std::lock_guard lock(mutex_);
   if (closed_) return;
-  letters_.push_back(std::move(letter));
+  commands_.push_back(std::move(command));
   ring();
 }
 
@@ -59,11 +59,11 @@ void Mailbox::ring() {
   eventfd_write(bell_.get(), 1);
 }
 
-std::vector<Mailbox::Letter> Mailbox::take_letters() {
+std::vector<Mailbox::Command> Mailbox::take_commands() {
   eventfd_t rings = 0;
   eventfd_read(bell_.get(), &rings);
   const std::lock_guard lock(mutex_);
-  return std::exchange(letters_, {});
+  return std::exchange(commands_, {});
 }
 
 void Mailbox::publish(CellStatus status) {
@@ -91,8 +91,8 @@ void Mailbox::close(const std::string& reason) {
     const std::lock_guard lock(mutex_);
     if (!closed_) closed_ = reason;
   }
-  for (const Letter& letter : take_letters()) {
-    if (const auto* submission = std::get_if<Submission>(&letter)) {
+  for (const Command& command : take_commands()) {
+    if (const auto* submission = std::get_if<Submission>(&command)) {
       submission->sink({.id = submission->id, .finish = Finish::kFailed, .error = reason});
     }
   }

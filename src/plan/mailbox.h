@@ -24,7 +24,7 @@ class Mailbox final : public Engine {
     Sink sink;
   };
   struct Flush {};
-  using Letter = std::variant<Submission, RequestId, Flush>;  // A bare id cancels.
+  using Command = std::variant<Submission, RequestId, Flush>;  // A bare id cancels.
 
   explicit Mailbox(RequestLimits limits);
 
@@ -39,7 +39,7 @@ class Mailbox final : public Engine {
   void request_stop();
 
   // For the leader.
-  std::vector<Letter> take_letters();
+  std::vector<Command> take_commands();
   bool stop_requested() const { return stop_requested_; }
   pollfd interest() const { return {.fd = bell_.get(), .events = POLLIN}; }
   void publish(CellStatus status);
@@ -51,13 +51,13 @@ class Mailbox final : public Engine {
   void close(const std::string& reason);
 
  private:
-  void post(Letter letter);
+  void post(Command command);
   void ring();
 
   UniqueFd bell_;
   std::atomic<bool> stop_requested_ = false;
   mutable std::mutex mutex_;  // Guards all that follows.
-  std::vector<Letter> letters_;
+  std::vector<Command> commands_;
   CellStatus status_;
   RequestLimits limits_;
   RequestId next_id_{0};

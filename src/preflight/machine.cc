@@ -19,6 +19,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "net/socket.h"
 #include "preflight/text.h"
 
 namespace lockstep::preflight {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "net/socket.h"
 #include "preflight/checks.h"
 #include "preflight/name_filter.h"
 #include "preflight/text.h"

@@ -35,8 +35,4 @@ std::string distinct_list(const std::vector<std::string>& items) {
   return join(distinct, ", ");
 }
 
-bool is_loopback(std::string_view address) {
-  return address.starts_with("127.") || address == "::1";
-}
-
 }  // namespace lockstep::preflight

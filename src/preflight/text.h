@@ -17,6 +17,4 @@ std::optional<int64_t> number_in(std::string_view text);
 // The distinct items, in their order, with commas between them.
 std::string distinct_list(const std::vector<std::string>& items);
 
-bool is_loopback(std::string_view address);
-
 }  // namespace lockstep::preflight

@@ -65,12 +65,12 @@ DialOptions link_options(const Endpoint& endpoint, const Credentials& credential
           .prepare = [endpoint](int socket) { upgrade_to_link(socket, endpoint); }};
 }
 
-Greeting read_greeting(std::string_view reply, const std::string& build) {
+CellDescription read_description(std::string_view reply, const std::string& build) {
   const auto decoded = wire::decode<HelloReply>(reply);
   if (decoded.build != build) {
     fail_input("the build of lockstep is {} on it and {} on this router", decoded.build, build);
   }
-  return decode_greeting(decoded.greeting);
+  return decode_description(decoded.description);
 }
 
 }  // namespace lockstep::router

@@ -10,6 +10,6 @@ DialOptions link_options(const Endpoint& endpoint, const Credentials& credential
                          const Hello& hello);
 
 // From the cell's reply to the Hello. Throws an input error if the cell's build is not `build`.
-Greeting read_greeting(std::string_view reply, const std::string& build);
+CellDescription read_description(std::string_view reply, const std::string& build);
 
 }  // namespace lockstep::router

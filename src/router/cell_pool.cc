@@ -16,9 +16,9 @@ bool is_ready_to_serve(const CellPool::Cell& cell) {
 }
 
 std::string state_of(const CellPool::Cell& cell) {
-  if (cell.standing == CellPool::LinkState::kLinked) return name_of(cell.report.status.state);
-  if (cell.standing == CellPool::LinkState::kUnjudged) return name_of(CellState::kStarting);
-  return cell.standing == CellPool::LinkState::kRefused ? "refused" : "unreachable";
+  if (cell.link_state == CellPool::LinkState::kLinked) return name_of(cell.report.status.state);
+  if (cell.link_state == CellPool::LinkState::kUnchecked) return name_of(CellState::kStarting);
+  return cell.link_state == CellPool::LinkState::kRefused ? "refused" : "unreachable";
 }
 
 }  // namespace
@@ -32,23 +32,23 @@ CellPool::CellPool(const std::vector<CellAddress>& addresses, const Policy& poli
 void CellPool::pass_time(double seconds, double unix_time) {
   unix_time_ = unix_time;
   const bool hope = std::ranges::any_of(cells_, [](const Cell& cell) {
-    return cell.serves() && cell.standing == LinkState::kLinked && !cell.is(CellState::kFailed);
+    return cell.serves() && cell.link_state == LinkState::kLinked && !cell.is(CellState::kFailed);
   });
   outage_ = hope ? 0 : outage_ + seconds;
 }
 
-void CellPool::on_greeting(int cell, const Greeting& greeting) {
+void CellPool::on_link(int cell, const CellDescription& description) {
   Cell& known = cells_.at(cell);
-  known.standing = LinkState::kUnjudged;
-  known.identity = greeting.identity;
-  known.tokenizer = greeting.tokenizer;
-  known.report = greeting.report;
+  known.link_state = LinkState::kUnchecked;
+  known.identity = description.identity;
+  known.tokenizer = description.tokenizer;
+  known.report = description.report;
 }
 
 void CellPool::on_report(int cell, Report report) {
   Cell& known = cells_.at(cell);
   const CellStatus& before = known.report.status;
-  if (known.standing == LinkState::kLinked && report.status.state != before.state) {
+  if (known.link_state == LinkState::kLinked && report.status.state != before.state) {
     const std::vector<Incident>& incidents = report.status.incidents;
     const bool troubled =
         report.status.state != CellState::kReady && !incidents.empty() &&
@@ -73,11 +73,11 @@ void CellPool::on_report(int cell, Report report) {
   review();
 }
 
-void CellPool::on_loss(int cell, LinkState standing, const std::string& problem) {
+void CellPool::on_loss(int cell, LinkState link_state, const std::string& problem) {
   Cell& known = cells_.at(cell);
   const std::string url = known.address.url();
-  const bool was_linked = known.standing == LinkState::kLinked;
-  if (standing == LinkState::kRefused && problem != known.problem) {
+  const bool was_linked = known.link_state == LinkState::kLinked;
+  if (link_state == LinkState::kRefused && problem != known.problem) {
     open_incident(cell, "cell_refused", fmt::format("{} is refused: {}", url, problem),
                   "Start it again like the others, and it is taken in.");
   } else if (was_linked && (known.is(CellState::kDraining) || known.is(CellState::kFailed)) &&
@@ -86,10 +86,10 @@ void CellPool::on_loss(int cell, LinkState standing, const std::string& problem)
   } else if (was_linked) {
     open_incident(cell, "cell_lost", fmt::format("{} is lost: {}", url, problem),
                   "See that cell's log. It is taken back when it answers again.");
-  } else if (known.standing == LinkState::kUntried) {
+  } else if (known.link_state == LinkState::kUntried) {
     say_(log::Level::kInfo, fmt::format("waiting for {} ({})", url, problem));
   }
-  known.standing = standing;
+  known.link_state = link_state;
   known.problem = problem;
   known.report = {};
   known.full = false;
@@ -101,8 +101,8 @@ void CellPool::choose_reference() {
   for (int cell = 0; cell < size() && !reference_; ++cell) {
     const Cell& known = cells_[cell];
     if (!known.serves()) continue;
-    if (known.standing == LinkState::kUntried) return;
-    if (known.standing != LinkState::kUnjudged || objection(known)) continue;
+    if (known.link_state == LinkState::kUntried) return;
+    if (known.link_state != LinkState::kUnchecked || objection(known)) continue;
     reference_ = cell;
     wanted_ = known.identity;
     wanted_tokenizer_ = known.tokenizer;
@@ -131,17 +131,17 @@ std::optional<std::string> CellPool::objection(const Cell& cell) const {
   return cell.serves() ? differs({&its, 1}, {&wanted, 1}) : std::nullopt;
 }
 
-std::vector<int> CellPool::judge() {
+std::vector<int> CellPool::check_new_links() {
   choose_reference();
   std::vector<int> refused;
   for (int cell = 0; cell < size(); ++cell) {
     Cell& known = cells_[cell];
-    if (known.standing != LinkState::kUnjudged) continue;
+    if (known.link_state != LinkState::kUnchecked) continue;
     if (const std::optional<std::string> problem = objection(known)) {
       on_loss(cell, LinkState::kRefused, *problem);
       refused.push_back(cell);
     } else if (reference_) {
-      known.standing = LinkState::kLinked;
+      known.link_state = LinkState::kLinked;
       known.problem.clear();
       say_(log::Level::kInfo, fmt::format("linked to {} ({}), which is {}", known.address.url(),
                                           name_of_role(known.address.role), state_of(known)));
@@ -239,7 +239,7 @@ std::vector<RoutedCell> CellPool::cells() const {
     cells.push_back({.url = cell.address.url(),
                      .role = name_of_role(cell.address.role),
                      .state = state_of(cell),
-                     .problem = cell.standing == LinkState::kUnjudged ? "" : cell.problem,
+                     .problem = cell.link_state == LinkState::kUnchecked ? "" : cell.problem,
                      .open_requests = cell.open,
                      .routed_requests = cell.routed,
                      .moved_requests = cell.moved,

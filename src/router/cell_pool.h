@@ -22,11 +22,11 @@ namespace lockstep::router {
 // model, for good, and every other cell must match it.
 class CellPool {
  public:
-  enum class LinkState : uint8_t { kUntried, kUnreachable, kRefused, kUnjudged, kLinked };
+  enum class LinkState : uint8_t { kUntried, kUnreachable, kRefused, kUnchecked, kLinked };
 
   struct Cell {
     CellAddress address;
-    LinkState standing = LinkState::kUntried;
+    LinkState link_state = LinkState::kUntried;
     std::string problem = "it has not answered yet";
     CellIdentity identity;
     std::string tokenizer;
@@ -40,7 +40,7 @@ class CellPool {
 
     bool serves() const { return address.role != CellRole::kPrefill; }
     bool is(CellState state) const {
-      return standing == LinkState::kLinked && report.status.state == state;
+      return link_state == LinkState::kLinked && report.status.state == state;
     }
     std::string bootstrap_address() const {
       return Endpoint{address.endpoint.host, identity.bootstrap_port}.text();
@@ -59,12 +59,12 @@ class CellPool {
   std::optional<int> reference() const { return reference_; }
 
   void pass_time(double seconds, double unix_time);
-  void on_greeting(int cell, const Greeting& greeting);
+  void on_link(int cell, const CellDescription& description);
   void on_report(int cell, Report report);
-  // `standing` is kUnreachable or kRefused.
-  void on_loss(int cell, LinkState standing, const std::string& problem);
-  // Admits or refuses the cells that have greeted, and returns those that it has refused.
-  std::vector<int> judge();
+  // `link_state` is kUnreachable or kRefused.
+  void on_loss(int cell, LinkState link_state, const std::string& problem);
+  // Admits or refuses the cells that have just been linked, and returns those that it has refused.
+  std::vector<int> check_new_links();
 
   // Among the ready cells that serve, or else among the prefill cells, those with room for
   // `tokens`.

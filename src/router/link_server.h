@@ -9,7 +9,7 @@
 #include "net/handshake.h"
 #include "plan/identity.h"
 #include "plan/prefill_allowlist.h"
-#include "router/model_card.h"
+#include "router/front_config.h"
 
 namespace lockstep {
 class Acceptor;
@@ -18,7 +18,7 @@ class Front;
 
 namespace lockstep::router {
 
-struct LinkHost;
+struct LinkContext;
 
 // What a cell tells its routers, and asks of them.
 struct LinkServerOptions {
@@ -37,14 +37,14 @@ class LinkServer {
   ~LinkServer();
 
   // For ServerOptions::accept_link. It may outlive this.
-  std::function<void(UniqueFd)> door() const;
+  std::function<void(UniqueFd)> socket_sink() const;
   // `front` outlives this.
-  void start(Front& front, LinkServerOptions options, const ModelCard& card);
+  void start(Front& front, LinkServerOptions options, const FrontConfig& front_config);
 
  private:
   class Inbox;
 
-  void serve(LinkHost& host, Acceptor& acceptor, const std::stop_token& stop);
+  void serve(LinkContext& context, Acceptor& acceptor, const std::stop_token& stop);
 
   std::shared_ptr<Inbox> inbox_;
   Front* front_ = nullptr;

@@ -31,10 +31,10 @@ struct SentReport : Report {
                        other_requests)
 };
 
-struct SentGreeting : Greeting {
+struct SentDescription : CellDescription {
   SentReport sent;
 
-  LOCKSTEP_WIRE_FIELDS(identity, tokenizer, sent, card)
+  LOCKSTEP_WIRE_FIELDS(identity, tokenizer, sent, front_config)
 };
 
 void require(bool well_formed) {
@@ -97,8 +97,8 @@ std::string encode(const FromCell& message) {
   return writer.take();
 }
 
-std::string encode(const Greeting& greeting) {
-  return wire::encode(SentGreeting{greeting, pack(greeting.report)});
+std::string encode(const CellDescription& description) {
+  return wire::encode(SentDescription{description, pack(description.report)});
 }
 
 ToCell decode_to_cell(std::string_view bytes) {
@@ -116,11 +116,11 @@ FromCell decode_from_cell(std::string_view bytes) {
   return updates;
 }
 
-Greeting decode_greeting(std::string_view bytes) {
-  auto greeting = wire::decode<SentGreeting>(bytes);
-  require(greeting.identity.role <= CellRole::kDecode);
-  return {std::move(greeting.identity), std::move(greeting.tokenizer), unpack(greeting.sent),
-          std::move(greeting.card)};
+CellDescription decode_description(std::string_view bytes) {
+  auto description = wire::decode<SentDescription>(bytes);
+  require(description.identity.role <= CellRole::kDecode);
+  return {std::move(description.identity), std::move(description.tokenizer),
+          unpack(description.sent), std::move(description.front_config)};
 }
 
 void check_linked_request(const Request& request, const RequestLimits& limits) {

@@ -17,21 +17,21 @@
 // Each end sends something several times a second, so that silence means trouble.
 namespace lockstep::router {
 
-inline constexpr double kSecondsBetweenBeats = 0.25;
+inline constexpr double kSecondsBetweenHeartbeats = 0.25;
 
 // The encodings of these two must be the same in every build.
 struct Hello {
   std::string build;
-  bool wants_card = false;
+  bool wants_front_config = false;
 
-  LOCKSTEP_WIRE_FIELDS(build, wants_card)
+  LOCKSTEP_WIRE_FIELDS(build, wants_front_config)
 };
 
 struct HelloReply {
   std::string build;
-  std::string greeting;  // An encoded Greeting, if the build is the router's.
+  std::string description;  // An encoded CellDescription, if the build is the router's.
 
-  LOCKSTEP_WIRE_FIELDS(build, greeting)
+  LOCKSTEP_WIRE_FIELDS(build, description)
 };
 
 // On a link, a request goes by a ticket, which is new each time that the router submits it.
@@ -84,21 +84,21 @@ struct Report {
 
 using FromCell = std::variant<Report, std::vector<Update>>;
 
-struct Greeting {
+struct CellDescription {
   CellIdentity identity;
   std::string tokenizer;  // A digest.
   Report report;
-  std::string card;  // An encoded ModelCard, if the router wants one.
+  std::string front_config;  // An encoded FrontConfig, if the router wants one.
 };
 
 std::string encode(const ToCell& message);
 std::string encode(const FromCell& message);
-std::string encode(const Greeting& greeting);
+std::string encode(const CellDescription& description);
 
 // Each throws a peer error on anything that no router or cell would send.
 ToCell decode_to_cell(std::string_view bytes);
 FromCell decode_from_cell(std::string_view bytes);
-Greeting decode_greeting(std::string_view bytes);
+CellDescription decode_description(std::string_view bytes);
 
 // The scheduler trusts a front to have checked every range, and anyone who may use the API may open
 // a link. Throws an input error for a request that no front would make.

@@ -10,7 +10,7 @@ namespace {
 using LinkState = CellPool::LinkState;
 
 bool is_connected(const CellPool::Cell& cell) {
-  return cell.standing == LinkState::kLinked || cell.standing == LinkState::kUnjudged;
+  return cell.link_state == LinkState::kLinked || cell.link_state == LinkState::kUnchecked;
 }
 
 bool is_troubled(const CellPool::Cell& cell) {
@@ -20,11 +20,11 @@ bool is_troubled(const CellPool::Cell& cell) {
 }  // namespace
 
 RequestRouter::RequestRouter(const std::vector<CellAddress>& cells, const Policy& policy,
-                             Actions& outlet)
+                             Actions& actions)
     : policy_(policy),
-      actions_(outlet),
+      actions_(actions),
       pool_(cells, policy,
-            [&outlet](log::Level level, const std::string& text) { outlet.say(level, text); }),
+            [&actions](log::Level level, const std::string& text) { actions.say(level, text); }),
       silence_(cells.size()),
       troubled_(cells.size()) {}
 
@@ -46,7 +46,7 @@ void RequestRouter::cancel(RequestId id) {
 void RequestRouter::flush_cache() {
   pool_.forget_prefixes();
   for (int cell = 0; cell < pool_.size(); ++cell) {
-    if (pool_[cell].standing == LinkState::kLinked) actions_.send(cell, Flush{});
+    if (pool_[cell].link_state == LinkState::kLinked) actions_.send(cell, Flush{});
   }
 }
 
@@ -54,9 +54,9 @@ void RequestRouter::close(const std::string& reason) {
   while (!entries_.empty()) end(entries_.begin()->first, Finish::kFailed, reason);
 }
 
-void RequestRouter::on_greeting(int cell, const Greeting& greeting) {
+void RequestRouter::on_link(int cell, const CellDescription& description) {
   silence_.at(cell) = 0;
-  pool_.on_greeting(cell, greeting);
+  pool_.on_link(cell, description);
   links_changed_ = true;
 }
 
@@ -70,10 +70,10 @@ void RequestRouter::on_message(int cell, FromCell message) {
   for (Update& update : std::get<std::vector<Update>>(message)) on_update(cell, std::move(update));
 }
 
-void RequestRouter::on_loss(int cell, LinkState standing, const std::string& problem) {
+void RequestRouter::on_loss(int cell, LinkState link_state, const std::string& problem) {
   actions_.hang_up(cell);
-  links_changed_ = links_changed_ || pool_[cell].standing != standing;
-  pool_.on_loss(cell, standing, problem);
+  links_changed_ = links_changed_ || pool_[cell].link_state != link_state;
+  pool_.on_loss(cell, link_state, problem);
   troubled_[cell] = false;
   if (pool_[cell].open == 0) return;
   const std::string reason = fmt::format("{} was lost: {}", pool_[cell].address.url(), problem);
@@ -87,9 +87,9 @@ void RequestRouter::pass_time(double seconds, double unix_time) {
 }
 
 void RequestRouter::act() {
-  for (const int cell : pool_.judge()) actions_.hang_up(cell);
+  for (const int cell : pool_.check_new_links()) actions_.hang_up(cell);
   if (std::exchange(links_changed_, false)) announce_prefill_cells();
-  const bool ping = since_ping_ >= kSecondsBetweenBeats;
+  const bool ping = since_ping_ >= kSecondsBetweenHeartbeats;
   if (ping) since_ping_ = 0;
   for (int cell = 0; cell < pool_.size(); ++cell) {
     if (!is_connected(pool_[cell])) continue;
@@ -166,7 +166,7 @@ void RequestRouter::announce_prefill_cells() {
   std::vector<int> decode_cells;
   for (int cell = 0; cell < pool_.size(); ++cell) {
     const CellPool::Cell& known = pool_[cell];
-    if (known.standing != LinkState::kLinked) continue;
+    if (known.link_state != LinkState::kLinked) continue;
     if (known.address.role == CellRole::kDecode) decode_cells.push_back(cell);
     if (!known.serves()) message.addresses.push_back(known.bootstrap_address());
   }
@@ -174,7 +174,7 @@ void RequestRouter::announce_prefill_cells() {
 }
 
 // A restart may take minutes, so requests go where they can run. But one of them may be the cause,
-// and must not bring down cell after cell: each flees once, and is then left to a cell's own
+// and must not bring down cell after cell: each moves once, and is then left to a cell's own
 // trials.
 void RequestRouter::leave_troubled_cells() {
   for (int cell = 0; cell < pool_.size(); ++cell) {
@@ -183,7 +183,7 @@ void RequestRouter::leave_troubled_cells() {
     for (const RequestId id : requests_in(cell)) {
       Entry& entry = entries_.at(id);
       if (entry.resumable.interruptions() >= policy_.max_replays ||
-          std::exchange(entry.has_fled, true))
+          std::exchange(entry.has_left_troubled_cell, true))
         continue;
       actions_.send(cell, Cancel{entry.ticket});
       replay(id, "");

@@ -28,7 +28,7 @@ class RequestRouter {
     virtual void say(log::Level level, const std::string& text) = 0;
   };
 
-  RequestRouter(const std::vector<CellAddress>& cells, const Policy& policy, Actions& outlet);
+  RequestRouter(const std::vector<CellAddress>& cells, const Policy& policy, Actions& actions);
 
   // From the front. Ids rise.
   void submit(RequestId id, Request request, std::optional<std::string> grammar);
@@ -37,15 +37,15 @@ class RequestRouter {
   void close(const std::string& reason);  // Fails every request.
 
   // From the links.
-  void on_greeting(int cell, const Greeting& greeting);
+  void on_link(int cell, const CellDescription& description);
   void on_message(int cell, FromCell message);
-  void on_loss(int cell, CellPool::LinkState standing, const std::string& problem);
+  void on_loss(int cell, CellPool::LinkState link_state, const std::string& problem);
 
   void pass_time(double seconds, double unix_time);
   // Call it after every batch of the above.
   void act();
 
-  const CellPool& roll() const { return pool_; }
+  const CellPool& pool() const { return pool_; }
   bool idle() const { return entries_.empty(); }
   void count_requests(LoadStatus& load) const;
 
@@ -59,7 +59,7 @@ class RequestRouter {
     std::optional<int> cell;
     std::optional<int> prefill_cell;  // Until its prompt is computed.
     bool admitted = false;
-    bool has_fled = false;
+    bool has_left_troubled_cell = false;
   };
 
   void on_update(int cell, Update update);

@@ -7,7 +7,7 @@ namespace lockstep::router {
 namespace {
 
 constexpr Milliseconds kTick{50};
-constexpr Milliseconds kBetweenCalls{500};
+constexpr Milliseconds kBetweenDials{500};
 constexpr int kMostMessagesATurn = 256;  // One cell must not keep the router from the others.
 
 std::optional<std::string> take_grammar(Request& request) {
@@ -23,8 +23,8 @@ Router::Router(RouterSpec spec, StopSignal& stop, RouterHooks hooks)
       stop_(stop),
       hooks_(std::move(hooks)),
       request_router_(spec_.cells, spec_.policy, *this),
-      lines_(spec_.cells.size()),
-      cells_(request_router_.roll().cells()) {}
+      links_(spec_.cells.size()),
+      cells_(request_router_.pool().cells()) {}
 
 std::vector<RoutedCell> Router::cells() const {
   const std::lock_guard lock(mutex_);
@@ -50,19 +50,19 @@ bool Router::turn() {
     if (mailbox_) mailbox_->refuse_submissions();
     log::info("draining: open requests have {:g} s to end", spec_.drain_seconds);
   }
-  if (mailbox_) read_mail();
+  if (mailbox_) read_mailbox();
   if (wish == StopSignal::Wish::kStop) return false;
-  for (int cell = 0; cell < std::ssize(lines_); ++cell) {
-    keep_calling(cell);
+  for (int cell = 0; cell < std::ssize(links_); ++cell) {
+    keep_dialing(cell);
     listen_to(cell);
   }
   request_router_.act();
   if (drain_start_ &&
-      (request_router_.idle() || request_router_.roll().state() == CellState::kStarting ||
+      (request_router_.idle() || request_router_.pool().state() == CellState::kStarting ||
        seconds_since(*drain_start_) >= spec_.drain_seconds)) {
     return false;
   }
-  if (const auto reference = request_router_.roll().reference(); reference && !mailbox_) {
+  if (const auto reference = request_router_.pool().reference(); reference && !mailbox_) {
     adopt_model(*reference);
   }
   publish();
@@ -72,13 +72,13 @@ bool Router::turn() {
   return true;
 }
 
-void Router::read_mail() {
-  for (Mailbox::Letter& letter : mailbox_->take_letters()) {
-    if (auto* submission = std::get_if<Mailbox::Submission>(&letter)) {
+void Router::read_mailbox() {
+  for (Mailbox::Command& command : mailbox_->take_commands()) {
+    if (auto* submission = std::get_if<Mailbox::Submission>(&command)) {
       sinks_.emplace(submission->id, std::move(submission->sink));
       std::optional<std::string> grammar = take_grammar(submission->request);
       request_router_.submit(submission->id, std::move(submission->request), std::move(grammar));
-    } else if (const auto* id = std::get_if<RequestId>(&letter)) {
+    } else if (const auto* id = std::get_if<RequestId>(&command)) {
       request_router_.cancel(*id);
     } else {
       request_router_.flush_cache();
@@ -86,30 +86,30 @@ void Router::read_mail() {
   }
 }
 
-void Router::keep_calling(int cell) {
-  Line& line = lines_[cell];
-  if (line.link || Clock::now() < line.next_call) return;
-  Greeting greeting;
+void Router::keep_dialing(int cell) {
+  CellLink& entry = links_[cell];
+  if (entry.link || Clock::now() < entry.next_dial) return;
+  CellDescription description;
   try {
-    if (!line.dialer) {
-      line.dialer = std::make_unique<Dialer>(
+    if (!entry.dialer) {
+      entry.dialer = std::make_unique<Dialer>(
           link_options(spec_.cells[cell].endpoint, spec_.credentials, {spec_.build, !mailbox_}));
     }
-    std::optional<DialedConnection> connection = line.dialer->poll();
+    std::optional<DialedConnection> connection = entry.dialer->poll();
     if (!connection) return;
-    greeting = read_greeting(connection->reply, spec_.build);
-    line.link = std::move(connection->channel);
+    description = read_description(connection->reply, spec_.build);
+    entry.link = std::move(connection->channel);
   } catch (const Error& error) {
     using enum CellPool::LinkState;
     const bool refused = error.kind() == ErrorKind::kInput;
     return request_router_.on_loss(cell, refused ? kRefused : kUnreachable, error.what());
   }
-  if (!mailbox_) line.card = std::move(greeting.card);
-  request_router_.on_greeting(cell, greeting);
+  if (!mailbox_) entry.front_config = std::move(description.front_config);
+  request_router_.on_link(cell, description);
 }
 
 void Router::listen_to(int cell) {
-  std::optional<Channel>& link = lines_[cell].link;
+  std::optional<Channel>& link = links_[cell].link;
   for (int count = 0; link && count < kMostMessagesATurn; ++count) {
     const std::optional<std::string> bytes = link->receive();
     if (!bytes && !link->closed()) return;
@@ -126,32 +126,32 @@ void Router::listen_to(int cell) {
 }
 
 void Router::adopt_model(int cell) {
-  const auto card = wire::decode<ModelCard>(lines_[cell].card);
-  for (Line& line : lines_) std::string().swap(line.card);
-  mailbox_.emplace(request_router_.roll().limits());
+  const auto front_config = wire::decode<FrontConfig>(links_[cell].front_config);
+  for (CellLink& entry : links_) std::string().swap(entry.front_config);
+  mailbox_.emplace(request_router_.pool().limits());
   // Loading the tokenizer takes a while. No cell may show as ready until requests can be taken.
-  hooks_.on_model(*mailbox_, card);
+  hooks_.on_model(*mailbox_, front_config);
   published_at_ = {};
 }
 
 // Copying every cell's ranks takes too long to do for each token.
 void Router::publish() {
-  const CellPool& roll = request_router_.roll();
-  const CellState state = drain_start_ ? CellState::kDraining : roll.state();
+  const CellPool& pool = request_router_.pool();
+  const CellState state = drain_start_ ? CellState::kDraining : pool.state();
   if (state == published_state_ && Clock::now() - published_at_ < kTick) return publish_load();
   published_state_ = state;
   published_at_ = Clock::now();
   {
-    std::vector<RoutedCell> cells = roll.cells();
+    std::vector<RoutedCell> cells = pool.cells();
     const std::lock_guard lock(mutex_);
     cells_.swap(cells);
   }
-  CellStatus status = roll.status();
+  CellStatus status = pool.status();
   status.state = state;
   request_router_.count_requests(status.load);
   published_load_ = status.load;
-  if (mailbox_) mailbox_->set_cache_tokens(roll.limits().cache_tokens);
-  (mailbox_ ? *mailbox_ : lobby_).publish(std::move(status));
+  if (mailbox_) mailbox_->set_cache_tokens(pool.limits().cache_tokens);
+  (mailbox_ ? *mailbox_ : early_mailbox_).publish(std::move(status));
   // Only this thread changes cells_, so it may read them without the lock.
   if (hooks_.on_watch && !drain_start_) hooks_.on_watch(cells_);
 }
@@ -159,16 +159,16 @@ void Router::publish() {
 void Router::publish_load() {
   if (!mailbox_) return;
   request_router_.count_requests(published_load_);
-  mailbox_->set_cache_tokens(request_router_.roll().limits().cache_tokens);
+  mailbox_->set_cache_tokens(request_router_.pool().limits().cache_tokens);
   mailbox_->publish(published_load_);
 }
 
 void Router::sleep() {
   std::vector<pollfd> interests = {stop_.interest()};
   if (mailbox_) interests.push_back(mailbox_->interest());
-  for (const Line& line : lines_) {
-    if (line.dialer)
-      interests.push_back(line.link ? line.link->interest() : line.dialer->interest());
+  for (const CellLink& entry : links_) {
+    if (entry.dialer)
+      interests.push_back(entry.link ? entry.link->interest() : entry.dialer->interest());
   }
   if (!std::exchange(behind_, false)) wait_for(interests, kTick);
 }
@@ -176,17 +176,17 @@ void Router::sleep() {
 void Router::close(const std::string& reason) {
   if (mailbox_) mailbox_->close(reason);
   request_router_.close(reason);
-  lines_.clear();
+  links_.clear();
 }
 
 void Router::send(int cell, const ToCell& message) {
-  if (lines_[cell].link) lines_[cell].link->send(encode(message));
+  if (links_[cell].link) links_[cell].link->send(encode(message));
 }
 
 void Router::hang_up(int cell) {
-  lines_[cell].link.reset();
-  lines_[cell].dialer.reset();
-  lines_[cell].next_call = Clock::now() + kBetweenCalls;
+  links_[cell].link.reset();
+  links_[cell].dialer.reset();
+  links_[cell].next_dial = Clock::now() + kBetweenDials;
 }
 
 void Router::deliver(RequestUpdate update) {

@@ -12,7 +12,7 @@
 #include "base/waking_time.h"
 #include "plan/mailbox.h"
 #include "router/cell_dialer.h"
-#include "router/model_card.h"
+#include "router/front_config.h"
 #include "router/request_router.h"
 
 namespace lockstep::router {
@@ -28,7 +28,7 @@ struct RouterSpec {
 // They run on the router's thread, and what they throw ends it.
 struct RouterHooks {
   // Once, when the first cell has told its model. From then on, the front must use this engine.
-  std::function<void(Engine&, const ModelCard&)> on_model;
+  std::function<void(Engine&, const FrontConfig&)> on_model;
   std::function<void()> on_ready;  // The first time only.
   // Several times a second, until the router drains. May be empty.
   std::function<void(const std::vector<RoutedCell>&)> on_watch;
@@ -41,23 +41,23 @@ class Router : private RequestRouter::Actions {
   Router(RouterSpec spec, StopSignal& stop, RouterHooks hooks);
 
   // Any thread may use these two. The engine only tells the router's state.
-  Engine& engine_without_model() { return lobby_; }
+  Engine& engine_without_model() { return early_mailbox_; }
   std::vector<RoutedCell> cells() const;
 
   // Serves until a signal. Every request has ended when it returns or throws.
   void run();
 
  private:
-  struct Line {
+  struct CellLink {
     std::optional<Channel> link;
     std::unique_ptr<Dialer> dialer;
-    Clock::time_point next_call;
-    std::string card;  // Kept until the reference is chosen.
+    Clock::time_point next_dial;
+    std::string front_config;  // Kept until the reference is chosen.
   };
 
   bool turn();
-  void read_mail();
-  void keep_calling(int cell);
+  void read_mailbox();
+  void keep_dialing(int cell);
   void listen_to(int cell);
   void adopt_model(int cell);
   void publish();
@@ -74,10 +74,10 @@ class Router : private RequestRouter::Actions {
   StopSignal& stop_;
   RouterHooks hooks_;
   RequestRouter request_router_;
-  Mailbox lobby_{RequestLimits()};
+  Mailbox early_mailbox_{RequestLimits()};
   std::optional<Mailbox> mailbox_;
   std::unordered_map<RequestId, Engine::Sink> sinks_;
-  std::vector<Line> lines_;
+  std::vector<CellLink> links_;
   std::optional<Clock::time_point> drain_start_;
   Stopwatch stopwatch_;
   bool behind_ = false;  // A link may hold messages that have been read from its socket.

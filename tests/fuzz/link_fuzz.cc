@@ -66,14 +66,14 @@ void prefill_cells(std::string_view changes) {
   receive<router::ToCell>(router::decode_to_cell, router::PrefillCells{{"a:1", "b:2"}}, changes);
 }
 
-void greeting(std::string_view changes) {
-  receive(router::decode_greeting, {.tokenizer = "digest", .report = sound_report()}, changes);
+void description(std::string_view changes) {
+  receive(router::decode_description, {.tokenizer = "digest", .report = sound_report()}, changes);
 }
 
 }  // namespace
 
 void fuzz(std::string_view input) {
-  constexpr std::array kTargets = {submit, updates, report, prefill_cells, greeting};
+  constexpr std::array kTargets = {submit, updates, report, prefill_cells, description};
   const size_t choice = take_choice(input, kTargets.size());
   kTargets.at(choice)(input);
 }

@@ -22,7 +22,7 @@ class LinkTest : public ::testing::Test {
  protected:
   void start(ServerOptions options = {}, Credentials credentials = {},
              CellRole role = CellRole::kDecode) {
-    options.accept_link = links_->door();
+    options.accept_link = links_->socket_sink();
     server_.start(engine_, test::byte_model(), std::move(options));
     links_->start(server_.front(),
                   {"build A", {.role = role}, std::move(credentials), prefill_cells_},
@@ -32,7 +32,7 @@ class LinkTest : public ::testing::Test {
   Channel call(const Credentials& credentials = {}, const std::string& build = "build A") {
     const Endpoint cell{"127.0.0.1", static_cast<uint16_t>(server_.port())};
     DialedConnection connection = Dialer(link_options(cell, credentials, {build, true})).wait();
-    greeting_ = read_greeting(connection.reply, build);
+    description_ = read_description(connection.reply, build);
     return std::move(connection.channel);
   }
 
@@ -64,7 +64,7 @@ class LinkTest : public ::testing::Test {
   }
 
   std::shared_ptr<PrefillAllowlist> prefill_cells_ = std::make_shared<PrefillAllowlist>();
-  Greeting greeting_;
+  CellDescription description_;
   test::ScriptedEngine engine_;
   Server server_;
   std::optional<LinkServer> links_{std::in_place};
@@ -77,8 +77,8 @@ TEST_F(LinkTest, NeedsTheKeyAndTheSameBuild) {
       test::fails_with([&] { call({.api_key = "secret"}, "build B"); },
                        {"the build of lockstep is build A on it and build B on this router"}));
   call({.api_key = "secret"});
-  EXPECT_EQ(greeting_.identity.role, CellRole::kDecode);
-  EXPECT_EQ(wire::decode<ModelCard>(greeting_.card).name, "bytes");
+  EXPECT_EQ(description_.identity.role, CellRole::kDecode);
+  EXPECT_EQ(wire::decode<FrontConfig>(description_.front_config).name, "bytes");
 }
 
 TEST_F(LinkTest, AWorkerNeedsItsAdminKeyButNotItsJoinToken) {

@@ -22,7 +22,7 @@ Report report_of(CellState state, int64_t cache_tokens = 4096) {
           .limits = {kVocabulary, 8192, cache_tokens}};
 }
 
-Greeting greeting_of(CellRole role, CellState state = kReady) {
+CellDescription description_of(CellRole role, CellState state = kReady) {
   return {.identity = {role, 7000, {{"the weights", "a"}}, {{"--page-size", "16"}}},
           .report = report_of(state)};
 }
@@ -37,7 +37,7 @@ bool holds(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
 
-// A switchboard with all that it has said. The host of cell N is "cN".
+// A RequestRouter with all that it has said. The host of cell N is "cN".
 class Rig : public RequestRouter::Actions {
  public:
   struct Sent : Submit {
@@ -45,16 +45,16 @@ class Rig : public RequestRouter::Actions {
   };
 
   explicit Rig(const std::vector<CellRole>& roles, Policy policy = {}, bool greet = true)
-      : board(addresses_of(roles), policy, *this) {
+      : router(addresses_of(roles), policy, *this) {
     for (int cell = 0; greet && cell < std::ssize(roles); ++cell) {
-      board.on_greeting(cell, greeting_of(roles[cell]));
+      router.on_link(cell, description_of(roles[cell]));
     }
-    board.act();
+    router.act();
   }
 
   RequestId submit(Request request, std::optional<std::string> grammar = {}) {
-    board.submit({next_id_}, std::move(request), std::move(grammar));
-    board.act();
+    router.submit({next_id_}, std::move(request), std::move(grammar));
+    router.act();
     return {next_id_++};
   }
 
@@ -64,8 +64,8 @@ class Rig : public RequestRouter::Actions {
   }
 
   void tell(int cell, FromCell message) {
-    board.on_message(cell, std::move(message));
-    board.act();
+    router.on_message(cell, std::move(message));
+    router.act();
   }
 
   void answer(const Sent& request, Update update) {
@@ -74,22 +74,22 @@ class Rig : public RequestRouter::Actions {
   }
 
   void lose(int cell) {
-    board.on_loss(cell, LinkState::kUnreachable, "it has gone");
-    board.act();
+    router.on_loss(cell, LinkState::kUnreachable, "it has gone");
+    router.act();
   }
 
-  void greet(int cell, const Greeting& greeting) {
-    board.on_greeting(cell, greeting);
-    board.act();
+  void greet(int cell, const CellDescription& description) {
+    router.on_link(cell, description);
+    router.act();
   }
 
   void wait(double seconds) {
-    board.pass_time(seconds, 0);
-    board.act();
+    router.pass_time(seconds, 0);
+    router.act();
   }
 
-  CellState state() const { return board.roll().state(); }
-  RoutedCell cell(int index) const { return board.roll().cells().at(index); }
+  CellState state() const { return router.pool().state(); }
+  RoutedCell cell(int index) const { return router.pool().cells().at(index); }
 
   void send(int cell, const ToCell& message) override {
     const ToCell copy = decode_to_cell(encode(message));
@@ -106,7 +106,7 @@ class Rig : public RequestRouter::Actions {
   std::map<int, std::vector<std::string>> announced;  // The prefill cells, by decode cell.
   std::vector<int> hung_up;
   std::vector<RequestUpdate> delivered;
-  RequestRouter board;
+  RequestRouter router;
 
  private:
   static std::vector<CellAddress> addresses_of(const std::vector<CellRole>& roles) {
@@ -142,7 +142,7 @@ TEST(RequestRouter, PrefixesAreForgottenOnAFlushOrARestart) {
     EXPECT_EQ(rig.cell_for(counting_from(0)), 0);
     Report restarted = report_of(kReady);
     ++restarted.status.epoch;
-    flush ? rig.board.flush_cache() : rig.tell(0, restarted);
+    flush ? rig.router.flush_cache() : rig.tell(0, restarted);
     EXPECT_EQ(rig.cell_for(counting_from(0)), 1);
   }
 }
@@ -193,7 +193,7 @@ TEST(RequestRouter, DecodeCellsAlwaysKnowWhichPrefillCellsAreLinked) {
   EXPECT_EQ(rig.announced[2], Addresses{"c1:7000"});
   rig.lose(2);
   rig.announced.clear();
-  rig.greet(2, greeting_of(kDecode));
+  rig.greet(2, description_of(kDecode));
   EXPECT_EQ(rig.announced[2], Addresses{"c1:7000"});
 }
 
@@ -216,7 +216,7 @@ TEST(RequestRouter, ALostCellsRequestContinuesFromWhatWasDelivered) {
   rig.answer(again, {{.finish = Finish::kLength, .cached_tokens = 48, .retractions = 2}});
   EXPECT_EQ(rig.delivered.back().retractions, 3);
   EXPECT_EQ(rig.delivered.back().cached_tokens, 0);
-  EXPECT_EQ(rig.board.roll().status().incidents.at(0).kind, "cell_lost");
+  EXPECT_EQ(rig.router.pool().status().incidents.at(0).kind, "cell_lost");
 }
 
 TEST(RequestRouter, ASilentCellIsGivenUpAndLaterTakenBack) {
@@ -229,10 +229,10 @@ TEST(RequestRouter, ASilentCellIsGivenUpAndLaterTakenBack) {
   rig.wait(2);
   EXPECT_EQ(rig.hung_up, std::vector{0});
   EXPECT_EQ(rig.state(), kRecovering);
-  rig.greet(0, greeting_of(kWhole));
+  rig.greet(0, description_of(kWhole));
   EXPECT_EQ(rig.state(), kReady);
   EXPECT_EQ(rig.sent.size(), 2);
-  EXPECT_EQ(rig.board.roll().status().incidents.at(0).outcome, "resolved");
+  EXPECT_EQ(rig.router.pool().status().incidents.at(0).outcome, "resolved");
 }
 
 TEST(RequestRouter, ARequestFleesARestartOnlyOnce) {
@@ -278,13 +278,13 @@ TEST(RequestRouter, ReplaysAndOutagesAreBounded) {
   rig.wait(2);
   EXPECT_EQ(rig.state(), kFailed);
   EXPECT_TRUE(holds(rig.delivered.at(1).error, "http://c1:80 is unreachable: it has gone"));
-  rig.greet(1, greeting_of(kWhole));
+  rig.greet(1, description_of(kWhole));
   EXPECT_EQ(rig.state(), kReady);
 }
 
 TEST(RequestRouter, ARequestThatTurnsOutTooLongFailsAndHoldsUpNoOther) {
   Rig rig({kWhole}, {}, false);
-  rig.greet(0, greeting_of(kWhole, kStarting));
+  rig.greet(0, description_of(kWhole, kStarting));
   rig.submit(counting_from(0, 200));
   rig.submit(counting_from(0));
   EXPECT_TRUE(rig.sent.empty());
@@ -295,31 +295,31 @@ TEST(RequestRouter, ARequestThatTurnsOutTooLongFailsAndHoldsUpNoOther) {
 
 TEST(RequestRouter, AFleetStartsWhole) {
   Rig rig({kPrefill, kDecode}, {.await_all = true}, false);
-  rig.greet(1, greeting_of(kDecode));
+  rig.greet(1, description_of(kDecode));
   rig.submit(counting_from(0));
   EXPECT_EQ(rig.state(), kStarting);
-  rig.greet(0, greeting_of(kPrefill));
+  rig.greet(0, description_of(kPrefill));
   EXPECT_EQ(rig.sent.at(0).request.kv_source, "c0:7000");
 }
 
 TEST(RequestRouter, TheFirstListedCellDecidesTheModelWhoeverAnswersFirst) {
   Rig rig({kWhole, kWhole}, {}, false);
-  Greeting other = greeting_of(kWhole);
+  CellDescription other = description_of(kWhole);
   other.identity.model[0].value = "b";
   rig.greet(1, other);
   EXPECT_EQ(rig.state(), kStarting);
-  rig.greet(0, greeting_of(kWhole));
+  rig.greet(0, description_of(kWhole));
   EXPECT_EQ(rig.cell(1).problem, "the weights is b on it and a on http://c0:80");
   rig.greet(1, other);
   EXPECT_EQ(rig.hung_up, (std::vector{1, 1}));
-  EXPECT_EQ(rig.board.roll().status().incidents_total, 1);
+  EXPECT_EQ(rig.router.pool().status().incidents_total, 1);
 }
 
 TEST(RequestRouter, TheKvFormatMattersOnlyBetweenPrefillAndDecode) {
   for (const CellRole role : {kWhole, kPrefill}) {
     Rig rig({role, role == kWhole ? kWhole : kDecode});
     rig.lose(0);
-    Greeting other = greeting_of(role);
+    CellDescription other = description_of(role);
     other.identity.cache[0].value = "64";
     rig.greet(0, other);
     EXPECT_EQ(rig.cell(0).problem,
@@ -342,7 +342,7 @@ TEST(RequestRouter, TotalsOutliveACell) {
   rig.tell(0, report);
   rig.tell(1, report);
   rig.lose(0);
-  const LoadStatus load = rig.board.roll().status().load;
+  const LoadStatus load = rig.router.pool().status().load;
   EXPECT_EQ(load.reused_tokens, 64);
   EXPECT_EQ(load.cache_tokens, 4096);
 }
@@ -356,7 +356,8 @@ class Storm {
   void run() {
     for (int event = 0; event < 400; ++event) disturb();
     for (int cell = 0; cell < kCells; ++cell) {
-      up(cell) ? rig_.tell(cell, report_of(kReady)) : rig_.greet(cell, greeting_of(kRoles[cell]));
+      up(cell) ? rig_.tell(cell, report_of(kReady))
+               : rig_.greet(cell, description_of(kRoles[cell]));
     }
     while (!rig_.sent.empty()) work(0);
     check();
@@ -373,7 +374,7 @@ class Storm {
   }
 
   int below(size_t bound) { return static_cast<int>(chance_() % bound); }
-  bool up(int cell) const { return rig_.board.roll()[cell].standing == LinkState::kLinked; }
+  bool up(int cell) const { return rig_.router.pool()[cell].link_state == LinkState::kLinked; }
 
   void disturb() {
     const int cell = below(kCells);
@@ -384,14 +385,14 @@ class Storm {
       request.score_prompt_from = kLength - 3;
       rig_.submit(std::move(request));
     } else if (kind == 2 && !up(cell)) {
-      rig_.greet(cell, greeting_of(kRoles[cell]));
+      rig_.greet(cell, description_of(kRoles[cell]));
     } else if (kind == 2) {
       std::erase_if(rig_.sent, [&](const Rig::Sent& sent) { return sent.cell == cell; });
       rig_.lose(cell);
     } else if (kind < 6 && up(cell)) {
       rig_.tell(cell, report_of(std::array{kReady, kReady, kStalled, kDraining}[below(4)]));
     } else if (kind == 6 && requests_ > 0 && below(3) == 0) {
-      rig_.board.cancel({*cancelled_.insert(below(requests_)).first});
+      rig_.router.cancel({*cancelled_.insert(below(requests_)).first});
     } else if (!rig_.sent.empty()) {
       work(below(rig_.sent.size()), kind == 7);
     }
@@ -416,10 +417,10 @@ class Storm {
   }
 
   void check() const {
-    ASSERT_TRUE(rig_.board.idle());
+    ASSERT_TRUE(rig_.router.idle());
     for (int cell = 0; cell < kCells; ++cell) EXPECT_EQ(rig_.cell(cell).open_requests, 0);
     LoadStatus load;
-    rig_.board.count_requests(load);
+    rig_.router.count_requests(load);
     EXPECT_EQ(load.running, 0);
     for (int request = 0; request < requests_; ++request) check(request);
   }

@@ -1,4 +1,4 @@
-#include "router/served_link.h"
+#include "router/router_connection.h"
 
 #include "api/grammar/reader.h"
 #include "base/log.h"
@@ -13,9 +13,9 @@ constexpr size_t kMostCompilations = 32;  // Costly ones take turns, and others 
 constexpr size_t kMostUnsentUpdates = 1 << 16;
 // A router that has given this cell up has closed the link. This is for one that has vanished.
 constexpr double kSecondsOfSilence = 60;
-constexpr Milliseconds kTimeToPart{500};
+constexpr Milliseconds kTimeToFlush{500};
 
-bool has_ended(const LinkHost::Compilation& compilation) {
+bool has_ended(const LinkContext::Compilation& compilation) {
   return compilation.wait_for(Milliseconds(0)) == std::future_status::ready;
 }
 
@@ -30,27 +30,27 @@ std::vector<ScoredToken> take_from(const std::vector<ScoredToken>& all, size_t& 
 
 }  // namespace
 
-ServedLink::ServedLink(LinkHost& host, AcceptedConnection connection)
-    : host_(host), channel_(std::move(connection.channel)) {
+RouterConnection::RouterConnection(LinkContext& context, AcceptedConnection connection)
+    : context_(context), channel_(std::move(connection.channel)) {
   const auto hello = wire::decode<Hello>(connection.hello);
-  if (hello.build != host_.build) {
-    channel_.send(wire::encode(HelloReply{host_.build}));
+  if (hello.build != context_.build) {
+    channel_.send(wire::encode(HelloReply{context_.build}));
     fail(ErrorKind::kPeer, "it is of the build {}", hello.build);
   }
-  const Greeting greeting{host_.identity, host_.tokenizer, report(),
-                          hello.wants_card ? host_.card : ""};
-  channel_.send(wire::encode(HelloReply{host_.build, encode(greeting)}));
-  const int64_t tokens = host_.front.engine().limits().context_length;
+  const CellDescription description{context_.identity, context_.tokenizer, report(),
+                                    hello.wants_front_config ? context_.front_config : ""};
+  channel_.send(wire::encode(HelloReply{context_.build, encode(description)}));
+  const int64_t tokens = context_.front.engine().limits().context_length;
   channel_.set_message_limit(
       std::min<int64_t>(UINT32_MAX, kMostBytesBesideTokens + tokens * sizeof(Token)));
-  allowlist_id_ = host_.prefill_cells->add_router(connection.proven > SecretKind::kApiKey);
+  allowlist_id_ = context_.prefill_cells->add_router(connection.proven > SecretKind::kApiKey);
 }
 
-bool ServedLink::turn(double seconds) {
+bool RouterConnection::turn(double seconds) {
   silence_ += seconds;
   since_report_ += seconds;
   try {
-    listen();
+    read_commands();
     if (silence_ > kSecondsOfSilence) fail(ErrorKind::kPeer, "it has gone silent");
     if (updates_.size() > kMostUnsentUpdates) fail(ErrorKind::kPeer, "it reads nothing");
   } catch (const Error& error) {
@@ -63,16 +63,16 @@ bool ServedLink::turn(double seconds) {
     const bool settled = try_to_start(waiting->first, waiting->second);
     waiting = settled ? waiting_.erase(waiting) : std::next(waiting);
   }
-  if ((channel_.interest().events & POLLOUT) == 0) speak();
+  if ((channel_.interest().events & POLLOUT) == 0) send_updates();
   return true;
 }
 
-void ServedLink::part() {
-  speak();
-  channel_.flush(kTimeToPart);
+void RouterConnection::flush_updates() {
+  send_updates();
+  channel_.flush(kTimeToFlush);
 }
 
-void ServedLink::listen() {
+void RouterConnection::read_commands() {
   for (int count = 0; count < kMostCommandsATurn; ++count) {
     const std::optional<std::string> bytes = channel_.receive();
     if (!bytes && channel_.closed()) fail(ErrorKind::kPeer, "it has closed the connection");
@@ -85,20 +85,20 @@ void ServedLink::listen() {
       waiting_.erase(cancel->ticket);
       runs_.erase(cancel->ticket);
     } else if (std::holds_alternative<Flush>(message)) {
-      host_.front.engine().flush_cache();
+      context_.front.engine().flush_cache();
     } else if (auto* cells = std::get_if<PrefillCells>(&message)) {
-      host_.prefill_cells->set_cells_of(allowlist_id_, std::move(cells->addresses));
+      context_.prefill_cells->set_cells_of(allowlist_id_, std::move(cells->addresses));
     }
   }
-  host_.ring();
+  context_.wake_thread();
 }
 
-void ServedLink::submit(Submit submit) {
+void RouterConnection::submit(Submit submit) {
   const RequestId ticket = submit.ticket;
   if (runs_.contains(ticket) || waiting_.contains(ticket)) {
     fail(ErrorKind::kPeer, "it has used the ticket {} twice", ticket.value);
   }
-  Front& front = host_.front;
+  Front& front = context_.front;
   try {
     check_linked_request(submit.request, front.engine().limits());
     if (submit.grammar) front.text_for("a grammar");
@@ -117,18 +117,18 @@ void ServedLink::submit(Submit submit) {
 }
 
 // False while its grammar is being compiled.
-bool ServedLink::try_to_start(RequestId ticket, Waiting& waiting) {
+bool RouterConnection::try_to_start(RequestId ticket, Waiting& waiting) {
   const auto wake = [this, ticket] {
     const std::lock_guard lock(mutex_);
     woken_.push_back(ticket);
-    if (woken_.size() == 1) host_.ring();
+    if (woken_.size() == 1) context_.wake_thread();
   };
   try {
     if (!has_constraint(waiting)) return false;
     std::vector<SequenceRequest> specs;
     specs.push_back(std::move(waiting.spec));
-    auto generation =
-        std::make_unique<Generation>(host_.front, host_.front.draw_id(), std::move(specs), wake);
+    auto generation = std::make_unique<Generation>(context_.front, context_.front.draw_id(),
+                                                   std::move(specs), wake);
     runs_.emplace(ticket, Run{std::move(generation)});
   } catch (const Error& error) {
     refuse(ticket, error.what(), error.kind() != ErrorKind::kInput);
@@ -138,31 +138,31 @@ bool ServedLink::try_to_start(RequestId ticket, Waiting& waiting) {
   return true;
 }
 
-bool ServedLink::has_constraint(Waiting& waiting) {
-  Front& front = host_.front;
+bool RouterConnection::has_constraint(Waiting& waiting) {
+  Front& front = context_.front;
   if (waiting.compilation.valid()) {
     if (!has_ended(waiting.compilation)) return false;
     waiting.spec.request.constraint = waiting.compilation.get();
     return true;
   }
   if (front.constrain({&waiting.spec, 1}, grammar::Effort::kNone)) return true;
-  host_.compilations.remove_if(has_ended);
-  if (host_.compilations.size() == kMostCompilations) return false;
+  context_.compilations.remove_if(has_ended);
+  if (context_.compilations.size() == kMostCompilations) return false;
   waiting.compilation = std::async(std::launch::async, [&front, source = waiting.spec.grammar] {
     SequenceRequest spec{.grammar = source};
     front.constrain({&spec, 1}, grammar::Effort::kFull);
     return spec.request.constraint;
   });
-  host_.compilations.push_back(waiting.compilation);
+  context_.compilations.push_back(waiting.compilation);
   return false;
 }
 
-void ServedLink::refuse(RequestId ticket, std::string error, bool try_elsewhere) {
+void RouterConnection::refuse(RequestId ticket, std::string error, bool try_elsewhere) {
   updates_.push_back(
       {{.id = ticket, .finish = Finish::kFailed, .error = std::move(error)}, try_elsewhere});
 }
 
-void ServedLink::collect(RequestId ticket) {
+void RouterConnection::collect(RequestId ticket) {
   const auto found = runs_.find(ticket);
   if (found == runs_.end()) return;
   Run& run = found->second;
@@ -181,26 +181,27 @@ void ServedLink::collect(RequestId ticket) {
   if (!run.generation->done()) return;
   if (!sequence.ending) {
     const bool cell_has_ended =
-        host_.front.closed() || host_.front.engine().state() == CellState::kFailed;
+        context_.front.closed() || context_.front.engine().state() == CellState::kFailed;
     refuse(ticket, *run.generation->failure(), cell_has_ended);
   }
   runs_.erase(found);
 }
 
 // The report comes first, so that a router has heard why before it gets a request back.
-void ServedLink::speak() {
+void RouterConnection::send_updates() {
   std::unique_lock lock(mutex_);
   const std::vector<RequestId> woken = std::exchange(woken_, {});
   lock.unlock();
   for (const RequestId ticket : woken) collect(ticket);
-  if (since_report_ >= kSecondsBetweenBeats || host_.front.engine().state() != reported_state_) {
+  if (since_report_ >= kSecondsBetweenHeartbeats ||
+      context_.front.engine().state() != reported_state_) {
     channel_.send(encode(FromCell(report())));
   }
   if (!updates_.empty()) channel_.send(encode(FromCell(std::exchange(updates_, {}))));
 }
 
-Report ServedLink::report() {
-  Front& front = host_.front;
+Report RouterConnection::report() {
+  Front& front = context_.front;
   // In this order, since a cell has its limits by the time that it is ready.
   Report report{front.engine().status(), front.engine().limits(),
                 front.open_sequences() - std::ssize(runs_)};

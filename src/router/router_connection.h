@@ -18,7 +18,7 @@
 namespace lockstep::router {
 
 // What a cell's links share. Only their thread uses it.
-struct LinkHost {
+struct LinkContext {
   using Compilation = std::shared_future<std::shared_ptr<Constraint>>;
 
   Front& front;
@@ -26,8 +26,8 @@ struct LinkHost {
   CellIdentity identity;
   std::shared_ptr<PrefillAllowlist> prefill_cells;
   std::string tokenizer;
-  std::string card;
-  std::function<void()> ring;  // Asks for a turn, from any thread.
+  std::string front_config;
+  std::function<void()> wake_thread;  // Asks for a turn, from any thread.
   // Dropping the last copy of one waits for it, so they are kept here until they have ended.
   std::list<Compilation> compilations;
 };
@@ -35,22 +35,22 @@ struct LinkHost {
 // A cell's end of one link. Destroying it cancels the link's requests.
 //
 // It takes from its requests only while the router keeps up, so nothing piles up in between.
-class ServedLink {
+class RouterConnection {
  public:
-  // Greets the router. Throws a peer error if that is of another build.
-  ServedLink(LinkHost& host, AcceptedConnection connection);
-  ~ServedLink() { host_.prefill_cells->remove_router(allowlist_id_); }
+  // Describes the cell to the router. Throws a peer error if that is of another build.
+  RouterConnection(LinkContext& context, AcceptedConnection connection);
+  ~RouterConnection() { context_.prefill_cells->remove_router(allowlist_id_); }
 
   // Returns whether the link goes on. `seconds` have passed since the last turn.
   bool turn(double seconds);
   pollfd interest() const { return channel_.interest(); }
-  // Sends its last words, and blocks for a moment if it must.
-  void part();
+  // Sends the last updates, and blocks for a moment if it must.
+  void flush_updates();
 
  private:
   struct Waiting {
     SequenceRequest spec;
-    LinkHost::Compilation compilation;
+    LinkContext::Compilation compilation;
   };
 
   struct Run {
@@ -60,16 +60,16 @@ class ServedLink {
     size_t tokens_sent = 0;
   };
 
-  void listen();
+  void read_commands();
   void submit(Submit submit);
   bool try_to_start(RequestId ticket, Waiting& waiting);
   bool has_constraint(Waiting& waiting);
   void refuse(RequestId ticket, std::string error, bool try_elsewhere);
   void collect(RequestId ticket);
-  void speak();
+  void send_updates();
   Report report();
 
-  LinkHost& host_;
+  LinkContext& context_;
   Channel channel_;
   int64_t allowlist_id_ = 0;
   double silence_ = 0;

@@ -1,4 +1,4 @@
-#include "router/model_card.h"
+#include "router/front_config.h"
 
 #include <array>
 #include <cstdlib>
@@ -45,32 +45,34 @@ class ScratchFolder {
 
 }  // namespace
 
-ModelCard ModelCard::of(const ServedModel& model, const std::string& folder,
-                        const TextOptions& text, const ServerOptions& options) {
-  ModelCard card{.name = model.name,
-                 .aliases = model.aliases,
-                 .path = model.path,
-                 .tokenizer_path = model.tokenizer_path,
-                 .eos_tokens = model.eos_tokens,
-                 .sampling = {model.sampling},
-                 .requests = model.requests,
-                 .random_seed = model.random_seed,
-                 .reasoning_parser = text.reasoning_parser,
-                 .tool_call_parser = text.tool_call_parser,
-                 .vllm_metrics = options.metric_names == MetricNames::kVllm,
-                 .max_open_sequences = options.max_open_sequences,
-                 .arguments = options.arguments};
-  if (!model.text) return card;
+FrontConfig FrontConfig::of(const ServedModel& model, const std::string& folder,
+                            const TextOptions& text, const ServerOptions& options) {
+  FrontConfig front_config{.name = model.name,
+                           .aliases = model.aliases,
+                           .path = model.path,
+                           .tokenizer_path = model.tokenizer_path,
+                           .eos_tokens = model.eos_tokens,
+                           .sampling = {model.sampling},
+                           .requests = model.requests,
+                           .random_seed = model.random_seed,
+                           .reasoning_parser = text.reasoning_parser,
+                           .tool_call_parser = text.tool_call_parser,
+                           .vllm_metrics = options.metric_names == MetricNames::kVllm,
+                           .max_open_sequences = options.max_open_sequences,
+                           .arguments = options.arguments};
+  if (!model.text) return front_config;
   for (const char* file : kTextFiles) {
     const std::string path = folder + "/" + file;
-    card.text_files.push_back(file_exists(path) ? std::optional(read_file(path)) : std::nullopt);
+    front_config.text_files.push_back(file_exists(path) ? std::optional(read_file(path))
+                                                        : std::nullopt);
   }
-  card.text_files.emplace_back();
-  if (!text.chat_template_file.empty()) card.text_files.back() = model.text->info().chat_template;
-  return card;
+  front_config.text_files.emplace_back();
+  if (!text.chat_template_file.empty())
+    front_config.text_files.back() = model.text->info().chat_template;
+  return front_config;
 }
 
-ServedModel ModelCard::served_model() const {
+ServedModel FrontConfig::served_model() const {
   ServedModel model{.name = name,
                     .aliases = aliases,
                     .path = path,
@@ -91,7 +93,7 @@ ServedModel ModelCard::served_model() const {
   return model;
 }
 
-std::string ModelCard::tokenizer_digest() const {
+std::string FrontConfig::tokenizer_digest() const {
   if (text_files.empty()) return "none (--skip-tokenizer-init)";
   return fmt::format("{:016x}", hash_bytes(text_files.front().value_or("")));
 }

@@ -13,7 +13,7 @@ namespace lockstep::router {
 
 // All that a front needs to stand in for a cell's own. With it, a router needs neither a model flag
 // nor the checkpoint's files.
-struct ModelCard {
+struct FrontConfig {
   struct Defaults : SamplingDefaults {
     LOCKSTEP_WIRE_FIELDS(temperature, top_k, top_p, min_p, repetition_penalty)
   };
@@ -36,8 +36,8 @@ struct ModelCard {
   std::vector<LaunchArgument> arguments;
 
   // `folder` and `text` are what the model's TextModel, if it has one, was made from.
-  static ModelCard of(const ServedModel& model, const std::string& folder, const TextOptions& text,
-                      const ServerOptions& options);
+  static FrontConfig of(const ServedModel& model, const std::string& folder,
+                        const TextOptions& text, const ServerOptions& options);
 
   // Throws an Error if the text files are not a tokenizer's.
   ServedModel served_model() const;
