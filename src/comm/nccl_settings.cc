@@ -26,12 +26,11 @@ void prepare_nccl_environment(const TransportOptions& options) {
   // ncclGetLastError keeps only the last warning; an incident keeps the rank's output.
   set_unless_site_has("NCCL_DEBUG", "WARN");
 
-  if (options.shares_gpu || !options.local_address.empty()) {
-    const Interface interface = interface_with(options.local_address);
-    // "=" asks for exactly this name. An interface of the site's choice may have no IPv6 address.
-    if (set_unless_site_has("NCCL_SOCKET_IFNAME", "=" + interface.name) && interface.ipv6) {
-      set_unless_site_has("NCCL_SOCKET_FAMILY", "AF_INET6");
-    }
+  // On one node that is loopback. Left to itself, NCCL would listen on a public interface.
+  const Interface interface = interface_with(options.local_address);
+  // "=" asks for exactly this name. An interface of the site's choice may have no IPv6 address.
+  if (set_unless_site_has("NCCL_SOCKET_IFNAME", "=" + interface.name) && interface.ipv6) {
+    set_unless_site_has("NCCL_SOCKET_FAMILY", "AF_INET6");
   }
   if (options.shares_gpu) {
     // NCCL refuses two ranks on one GPU, unless it takes them for two hosts.

@@ -37,6 +37,15 @@ bool is_this_machine(const std::string& host) {
   return !own_addresses(host).empty();
 }
 
+// A node's own name may lead to loopback there, which the other nodes cannot reach, or to several
+// interfaces, of which they may use any. Then the cell has to listen on all.
+std::string address_for_other_nodes(const std::string& host) {
+  std::vector<std::string> addresses = own_addresses(host);
+  std::erase_if(addresses, is_loopback);
+  if (addresses.size() == 1) return addresses.front();
+  return host.find(':') != std::string::npos ? "::" : "0.0.0.0";
+}
+
 std::string section_of(CellRole role) {
   return role == CellRole::kPrefill ? "context_servers" : "generation_servers";
 }
@@ -146,10 +155,9 @@ void place_on_tasks(PlacedCell& cell, int first, const SlurmStep& step) {
   }
 
   Settings& settings = cell.invocation.settings;
-  // A node's own name may lead to loopback there, which the other nodes cannot reach.
   const bool spread = step.node_of_task.back() > 0;
-  const bool ipv6 = endpoint.host.find(':') != std::string::npos;
-  settings.serve.host = !spread ? endpoint.host : ipv6 ? "::" : "0.0.0.0";
+  settings.serve.host =
+      spread && rank == 0 ? address_for_other_nodes(endpoint.host) : endpoint.host;
   settings.serve.port = endpoint.port;
   settings.node.count = count;
   settings.node.rank = rank / each;

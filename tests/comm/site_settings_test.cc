@@ -91,6 +91,11 @@ TEST_F(SiteSettings, OutweighTheDefaultsForNccl) {
   EXPECT_EQ(environment("NCCL_SOCKET_IFNAME"), "=lo");
 }
 
+TEST_F(SiteSettings, WithoutThemNcclListensOnLoopbackInACellOfOneNode) {
+  prepare_nccl_environment({});
+  EXPECT_EQ(environment("NCCL_SOCKET_IFNAME"), "=lo");
+}
+
 TEST_F(SiteSettings, AreRefusedAndHeededInAFileAsInTheEnvironment) {
   for (const char* line : {"NCCL_COMM_BLOCKING=1", "NCCL_COMM_ID=node0:1234"}) {
     put("/.nccl.conf", line);
