@@ -4,19 +4,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cctype>
 #include <string_view>
 
 #include "base/crypto.h"
+#include "base/strings.h"
 
 namespace lockstep {
 namespace {
-
-std::string lower_case(std::string_view text) {
-  std::string result(text);
-  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return result;
-}
 
 // "example.org:8000", of that or of "http://Example.org:8000/".
 std::string authority_of(std::string_view url) {

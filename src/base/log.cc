@@ -10,6 +10,8 @@
 #include <memory>
 #include <string>
 
+#include "base/strings.h"
+
 namespace lockstep::log {
 namespace {
 
@@ -49,15 +51,7 @@ void configure(Level threshold, std::string_view label) {
 
 void write(Level level, std::string_view message) {
   if (!logger().should_log(spdlog_level(level)) || !has_room()) return;
-  std::string line;
-  for (const char c : message) {
-    const auto byte = static_cast<unsigned char>(c);
-    if (byte < 0x20 || byte == 0x7f) {
-      line += fmt::format("\\x{:02x}", byte);
-    } else {
-      line += c;
-    }
-  }
+  const std::string line = escape_controls(message);
   logger().log(spdlog_level(level), spdlog::string_view_t(line));
 }
 

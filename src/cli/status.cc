@@ -7,6 +7,7 @@
 
 #include "api/field.h"
 #include "base/list.h"
+#include "base/strings.h"
 #include "loadgen/load_client.h"
 
 namespace lockstep {
@@ -14,15 +15,12 @@ namespace {
 
 constexpr int kPatienceSeconds = 10;
 constexpr Milliseconds kBetweenLooks{1000};
-constexpr size_t kMostBodyBytes = size_t{64} << 20;
 constexpr size_t kMostItems = 1 << 20;
 constexpr size_t kIncidentsShown = 3;
 
 // What a server says must not steer the terminal.
 std::string plain(const Field& field) {
-  std::string text(field.text().value_or(""));
-  for (char& c : text) c = static_cast<unsigned char>(c) < 0x20 || c == 0x7f ? '?' : c;
-  return text;
+  return escape_controls(field.text().value_or(""));
 }
 
 int64_t whole(const Field& field) {
@@ -92,17 +90,7 @@ std::string status_text(const Field& cluster, const std::string& url) {
 bool look(const Settings& settings, LoadClient& client, std::string_view prefix) {
   std::string url = settings.status.url;
   while (url.ends_with('/')) url.pop_back();
-  std::string body;
-  std::string error;
-  client.start(
-      url + "/cluster", "",
-      {[&](std::string_view bytes) { body += bytes.substr(0, kMostBodyBytes - body.size()); },
-       [&](std::string reason) { error = std::move(reason); }});
-  while (client.open() > 0) client.poll(kBetweenLooks);
-  if (!error.empty()) {
-    fail(ErrorKind::kPeer, "cannot get {}/cluster: {}; check the URL and --api-key", url, error);
-  }
-  const JsonDocument document(body, url + "/cluster");
+  const JsonDocument document(client.get(url + "/cluster", "the URL"), url + "/cluster");
   const Field cluster = document.root();
   if (!cluster["state"].is_string()) fail_input("{} is not a lockstep server: check the URL", url);
   write_all(STDOUT_FILENO,

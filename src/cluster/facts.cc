@@ -7,6 +7,7 @@
 #include <array>
 #include <cstring>
 
+#include "base/crypto.h"
 #include "base/file.h"
 #include "model/safetensors.h"
 
@@ -27,9 +28,7 @@ std::string build_id_among(const unsigned char* notes, size_t bytes) {
     const size_t value = at + sizeof(note) + round_up(note.n_namesz, 4);
     at = value + round_up(note.n_descsz, 4);
     if (note.n_type != NT_GNU_BUILD_ID || at > bytes) continue;
-    std::string text;
-    for (size_t i = 0; i < note.n_descsz; ++i) text += fmt::format("{:02x}", notes[value + i]);
-    return text;
+    return to_hex({reinterpret_cast<const char*>(notes) + value, note.n_descsz});
   }
   return {};
 }

@@ -11,6 +11,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/list.h"
+#include "base/strings.h"
 
 namespace lockstep {
 namespace {
@@ -131,15 +132,7 @@ class Explanation {
  private:
   template <class... Args>
   void line(fmt::format_string<Args...> format, Args&&... args) {
-    unsigned char before = 0;
-    for (const char c : fmt::format(format, std::forward<Args>(args)...)) {
-      const auto byte = static_cast<unsigned char>(c);
-      const bool control = byte < 0x20 || byte == 0x7f || (before == 0xc2 && byte < 0xa0);
-      if (control && before == 0xc2) text_.pop_back();
-      text_ += control ? fmt::format("\\x{:02x}", byte) : std::string(1, c);
-      before = byte;
-    }
-    text_ += '\n';
+    text_ += escape_controls(fmt::format(format, std::forward<Args>(args)...)) + "\n";
   }
 
   void heading(std::string_view title) {

@@ -38,22 +38,6 @@ int64_t multiplier_of(std::string_view suffix, Dialect dialect) {
 
 }  // namespace
 
-std::vector<std::string_view> split_words(std::string_view text, std::string_view separators) {
-  std::vector<std::string_view> words;
-  while (!text.empty()) {
-    const size_t end = std::min(text.find_first_of(separators), text.size());
-    if (end > 0) words.push_back(text.substr(0, end));
-    text.remove_prefix(std::min(end + 1, text.size()));
-  }
-  return words;
-}
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return lower;
-}
-
 std::string_view name_of(FlagStatus status) {
   constexpr std::array kNames = {"honoured", "translated", "no effect", "refused"};
   return kNames.at(static_cast<size_t>(status));

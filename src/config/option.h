@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/strings.h"
 #include "config/settings.h"
 
 namespace lockstep {
@@ -97,9 +98,5 @@ constexpr Option keyed(Option option) {
   option.keyed = true;
   return option;
 }
-
-// The words of `text` that are not empty.
-std::vector<std::string_view> split_words(std::string_view text, std::string_view separators);
-std::string lower_case(std::string_view text);
 
 }  // namespace lockstep

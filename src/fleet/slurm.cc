@@ -1,7 +1,6 @@
 #include "fleet/slurm.h"
 
 #include <algorithm>
-#include <sstream>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -12,8 +11,9 @@ namespace {
 
 constexpr int kMostTasks = 1 << 20;
 
-int number_in(const std::string& name, const std::string& text, int least = 0) {
-  return static_cast<int>(Argument{.name = name, .words = {text}}.integer(least, kMostTasks));
+int number_in(const std::string& name, std::string_view text, int least = 0) {
+  return static_cast<int>(
+      Argument{.name = name, .words = {std::string(text)}}.integer(least, kMostTasks));
 }
 
 int variable(const char* name) {
@@ -25,9 +25,8 @@ std::vector<int> deal_tasks(int tasks) {
   const std::string name = "SLURM_STEP_TASKS_PER_NODE";
   const std::string text = environment(name.c_str());
   std::vector<int> node_of_task;
-  std::istringstream list(text);
   int node = 0;
-  for (std::string item; std::getline(list, item, ',');) {
+  for (const std::string_view item : split_words(text, ",")) {
     const size_t times = item.ends_with(')') ? item.find("(x") : std::string::npos;
     const int each = number_in(name, item.substr(0, times), 1);
     int nodes = times == std::string::npos

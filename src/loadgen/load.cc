@@ -126,16 +126,7 @@ class LoadRun {
 
   std::string ask_for_model() {
     const std::string url = base_ + "/models";
-    std::string body;
-    std::string error;
-    client_.start(url, "",
-                  {[&](std::string_view bytes) { body += bytes; },
-                   [&](std::string reason) { error = std::move(reason); }});
-    while (client_.open() > 0) client_.poll(kLongestPoll);
-    if (!error.empty()) {
-      fail(ErrorKind::kPeer, "cannot get {}: {}; check --url and --api-key", url, error);
-    }
-    const JsonDocument models(body, url);
+    const JsonDocument models(client_.get(url, "--url"), url);
     const std::optional<std::string_view> name = models.root()["data"].item(0)["id"].text();
     if (!name) fail_input("{} lists no model: name one with --model", url);
     return std::string(*name);

@@ -94,6 +94,18 @@ void LoadClient::poll(Milliseconds most) {
   finish_ended();
 }
 
+std::string LoadClient::get(const std::string& url, std::string_view url_flag) {
+  constexpr size_t kMostBytes = size_t{64} << 20;
+  std::string body;
+  std::string error;
+  start(url, "",
+        {[&](std::string_view bytes) { body += bytes.substr(0, kMostBytes - body.size()); },
+         [&](std::string reason) { error = std::move(reason); }});
+  while (open() > 0) poll(Milliseconds(1000));
+  if (error.empty()) return body;
+  fail(ErrorKind::kPeer, "cannot get {}: {}; check {} and --api-key", url, error, url_flag);
+}
+
 void LoadClient::finish_ended() {
   int left = 0;
   while (const CURLMsg* message = curl_multi_info_read(multi_.get(), &left)) {

@@ -31,6 +31,8 @@ class LoadClient {
   void start(const std::string& url, const std::string& body, Receiver receiver);
   // Waits for something to happen, but no longer than `most`, and calls the receivers.
   void poll(Milliseconds most);
+  // Waits for the first 64 MiB of a GET's body. A failure is a peer error that names `url_flag`.
+  std::string get(const std::string& url, std::string_view url_flag);
   int open() const { return static_cast<int>(transfers_.size()); }
 
  private:

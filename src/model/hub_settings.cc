@@ -3,11 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cctype>
 #include <cstdlib>
 #include <initializer_list>
 
 #include "base/file.h"
+#include "base/strings.h"
 
 namespace lockstep {
 namespace {
@@ -26,8 +26,7 @@ std::string path_in(std::initializer_list<const char*> variables, const std::str
 }
 
 bool switched_on(std::initializer_list<const char*> variables) {
-  std::string value = first_set(variables);
-  for (char& letter : value) letter = static_cast<char>(std::tolower(letter));
+  const std::string value = lower_case(first_set(variables));
   return value == "1" || value == "true" || value == "yes" || value == "on";
 }
 
