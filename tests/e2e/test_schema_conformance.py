@@ -285,7 +285,7 @@ def test_json_schema_test_suite(probe):
                 counts["unlisted members"] += 1
             elif answer["writable"][i] != test["valid"]:
                 faults.append((validator.__name__, schema, test))
-        # Python's `re` lacks \p, and jsonschema's draft 2019 fails the suite on unevaluated members.
+        # Python's `re` lacks \p, and jsonschema fails the suite of 2019 on unevaluated members.
         text = json.dumps(schema)
         if "\\p{" not in text and not ("2019" in text and "unevaluatedProperties" in text):
             faults += [
