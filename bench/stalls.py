@@ -27,6 +27,7 @@ ALLOWED_RATIO = 3
 SETTLING_SECONDS = 0.3
 AMBIGUOUS = "root ::= s\ns ::= s s s s | s s s | s s | [a-z ]"
 SHORT = {"prompt": "A", "max_tokens": 64}
+WORDY = {"temperature": 2}  # It picks long tokens, and does not end early.
 CHAT = "/v1/chat/completions"
 
 
@@ -45,7 +46,7 @@ ATTACKS = [
     Attack("nothing hostile", lambda _: SHORT, 1),
     Attack(
         "ambiguous grammar, n 64",
-        lambda i: SHORT | {"ebnf": f"{AMBIGUOUS} # {i}", "n": 64, "max_tokens": 256},
+        lambda i: SHORT | {"ebnf": f"{AMBIGUOUS} # {i}", "n": 64, "max_tokens": 256} | WORDY,
         64,
     ),
     Attack(
@@ -98,8 +99,10 @@ def gaps_while(address: str, is_running: Callable[[], bool]) -> list[float]:
         with closing(HTTPConnection(address, timeout=600)) as server:
             server.request("POST", "/v1/completions", json.dumps(body))
             events = (time.perf_counter() for line in server.getresponse() if b"logprobs" in line)
-            times = itertools.takewhile(lambda _: is_running(), events)
-            gaps += (1e3 * (late - early) for early, late in itertools.pairwise(times))
+            for early, late in itertools.pairwise(events):
+                gaps.append(1e3 * (late - early))
+                if not is_running():
+                    break
     return gaps
 
 
@@ -121,7 +124,7 @@ def measure(address: str, attack: int, harmless: bool, seconds: float) -> tuple[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lockstep", default="build/lockstep")
-    parser.add_argument("--seconds", type=float, default=6, help="of each kind of request")
+    parser.add_argument("--seconds", type=float, default=10, help="of each kind of request")
     parser.add_argument("cell", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
 
