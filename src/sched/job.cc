@@ -24,7 +24,7 @@ Job::Job(RequestId id, Request request)
   tokens.insert(tokens.end(), request.earlier_output.begin(), request.earlier_output.end());
 }
 
-PrefixCache::Text Job::reusable() const {
+PrefixCache::Sequence Job::reusable() const {
   const int32_t first_needed = (next_score < prompt_length ? next_score : length()) - 1;
   return {cache_salt, std::span(tokens).first(first_needed)};
 }

@@ -34,12 +34,12 @@ struct alignas(64) Job {
   int32_t admitted = 0;   // How many of `tokens` the ranks got on admission.
   int32_t planned = 0;    // Positions that have been computed or are in flight.
   int32_t confirmed = 0;  // Positions that have given finite logits, and so are fit to share.
-  LeaseId lease;          // While a prefill cell owes it the positions up to `planned`.
+  LeaseId lease;          // While the KV up to `planned` is being imported from a prefill cell.
 
   PrefixCache::Pin pin;
   size_t update_index = 0;  // Where its lane may have an update of it.
   int32_t prompt_length;
-  int32_t next_score;  // The first prompt position whose score is still owed, or prompt_length.
+  int32_t next_score;  // The first prompt position that is still to be scored, or prompt_length.
   int32_t retractions = 0;
   int32_t cached_tokens = 0;  // Of its prompt, at its first admission.
   int32_t overtaken = 0;      // How often a later request was admitted while it was first in line.
@@ -53,8 +53,10 @@ struct alignas(64) Job {
   // Positions that it can ever have in the cache: its last token is no step's input.
   int32_t max_planned() const { return max_length - 1; }
   // What it may take from the cache: not the positions whose logits it needs.
-  PrefixCache::Text reusable() const;
-  PrefixCache::Text shareable() const { return {cache_salt, std::span(tokens).first(confirmed)}; }
+  PrefixCache::Sequence reusable() const;
+  PrefixCache::Sequence shareable() const {
+    return {cache_salt, std::span(tokens).first(confirmed)};
+  }
   bool prefilling() const { return planned < admitted; }
   // No fewer than the logits that a row of it edits, unless that is more than any vocabulary.
   int32_t max_edits() const {

@@ -75,33 +75,34 @@ void Lane::fail_all(const std::string& message) {
 }
 
 LaneDelta Lane::launch() {
-  flights_.push_back(std::exchange(next_, {}));
+  in_flight_.push_back(std::exchange(next_, {}));
   cache_.launch(delta_);
   delta_.freed = ledger_.take_freed();
   return std::exchange(delta_, {});
 }
 
 void Lane::on_result(StepResult result) {
-  if (flights_.empty() || result.step != last_answered_ + 1) {
-    fail(ErrorKind::kPeer, "lane {} answered step {} out of turn: it owes {} steps after step {}",
-         result.lane, result.step, flights_.size(), last_answered_);
+  if (in_flight_.empty() || result.step != last_answered_ + 1) {
+    fail(ErrorKind::kPeer,
+         "lane {} answered step {} out of turn: {} steps are in flight after step {}", result.lane,
+         result.step, in_flight_.size(), last_answered_);
   }
-  if (std::ssize(result.samples) != flights_.front().totals.samples) {
+  if (std::ssize(result.samples) != in_flight_.front().totals.samples) {
     fail(ErrorKind::kPeer, "lane {} answered step {} with {} samples instead of {}", result.lane,
-         result.step, result.samples.size(), flights_.front().totals.samples);
+         result.step, result.samples.size(), in_flight_.front().totals.samples);
   }
-  const Flight flight = std::move(flights_.front());
-  flights_.pop_front();
+  const PlannedStep step = std::move(in_flight_.front());
+  in_flight_.pop_front();
   ++last_answered_;
-  for (const PageId page : flight.held) ledger_.release(page, Hold::kStep);
-  for (const PrefixCache::Pin pin : flight.pins) cache_.unpin(pin);
+  for (const PageId page : step.held) ledger_.release(page, Hold::kStep);
+  for (const PrefixCache::Pin pin : step.pins) cache_.unpin(pin);
 
   std::span<ScoredToken> rest = result.samples;
-  for (size_t i = 0; i < flight.rows.size(); ++i) {
-    if (i + kPrefetchRows < flight.rows.size()) {
-      prefetch(by_slot_[flight.rows[i + kPrefetchRows].slot.value], sizeof(Job));
+  for (size_t i = 0; i < step.rows.size(); ++i) {
+    if (i + kPrefetchRows < step.rows.size()) {
+      prefetch(by_slot_[step.rows[i + kPrefetchRows].slot.value], sizeof(Job));
     }
-    const OwedRow& row = flight.rows[i];
+    const AwaitedRow& row = step.rows[i];
     const std::span<ScoredToken> answer = rest.first(row.logit_rows);
     rest = rest.subspan(row.logit_rows);
     Job* const job = job_of(row);
@@ -122,7 +123,7 @@ void Lane::on_result(StepResult result) {
   }
 }
 
-Job* Lane::job_of(const OwedRow& row) const {
+Job* Lane::job_of(const AwaitedRow& row) const {
   Job* const seated = by_slot_[row.slot.value];
   if (seated != nullptr && seated->id == row.id) return seated;
   const auto retracted = jobs_.find(row.id);
@@ -136,9 +137,9 @@ void Lane::move_updates_to(std::vector<RequestUpdate>& updates) {
   updates_.clear();
 }
 
-void Lane::begin_export(LeaseId lease_id, OpenLease ask) {
-  exports_.open(lease_id, ask);
-  submit(KvExports::job_of(lease_id), KvExports::request_for(std::move(ask)));
+void Lane::begin_export(LeaseId lease_id, OpenLease open) {
+  exports_.open(lease_id, open);
+  submit(KvExports::job_of(lease_id), KvExports::request_for(std::move(open)));
 }
 
 bool Lane::end_export(const KvRequest& kv_request) {
@@ -183,9 +184,9 @@ void Lane::audit() const {
     for (const PageId page : job->pages) claims.push_back({page, Hold::kRequest});
     pins.push_back(job->pin);
   }
-  for (const Flight& flight : flights_) {
-    for (const PageId page : flight.held) claims.push_back({page, Hold::kStep});
-    pins.insert(pins.end(), flight.pins.begin(), flight.pins.end());
+  for (const PlannedStep& step : in_flight_) {
+    for (const PageId page : step.held) claims.push_back({page, Hold::kStep});
+    pins.insert(pins.end(), step.pins.begin(), step.pins.end());
   }
   exports_.add_claims_to(claims, pins);
   imports_.add_claims_to(claims);
@@ -236,10 +237,10 @@ void Lane::vacate(Job& job) {
   if (job.lease.valid()) imports_.abandon(std::exchange(job.lease, {}));
   cache_.hand_over(job.pin, job.shareable(), job.pages);
   if (in_flight(job)) {
-    Flight& flight = flights_[job.last_step - last_answered_ - 1];
+    PlannedStep& step = in_flight_[job.last_step - last_answered_ - 1];
     for (const PageId page : job.pages) ledger_.hold(page, Hold::kStep);
-    flight.held.insert(flight.held.end(), job.pages.begin(), job.pages.end());
-    flight.pins.push_back(job.pin);
+    step.held.insert(step.held.end(), job.pages.begin(), job.pages.end());
+    step.pins.push_back(job.pin);
   } else if (!exports_.take_over(job)) {
     cache_.unpin(job.pin);
   }

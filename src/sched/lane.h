@@ -33,10 +33,12 @@ class Lane {
   void fail_all(const std::string& message);
   void flush_cache() { cache_.flush(); }
 
-  // Chooses the rows of the next step and returns their totals. If there are any, or errands,
-  // launch() must follow; otherwise it may.
+  // Chooses the rows of the next step and returns their totals. If there are any, or admissions or
+  // pulls, launch() must follow; otherwise it may.
   LaneRows fill_step();
-  bool has_errands() const { return !delta_.admissions.empty() || !delta_.pulls.empty(); }
+  bool has_admissions_or_pulls() const {
+    return !delta_.admissions.empty() || !delta_.pulls.empty();
+  }
   bool only_decodes() const;  // Whether each row has one token and one sample.
   LaneDelta launch();
   void on_result(StepResult result);
@@ -46,7 +48,7 @@ class Lane {
   void move_updates_to(std::vector<RequestUpdate>& updates);
 
   // See Scheduler, for all of these.
-  void begin_export(LeaseId lease_id, OpenLease ask);
+  void begin_export(LeaseId lease_id, OpenLease open);
   bool end_export(const KvRequest& kv_request);  // Whether the lease was here.
   void move_kv_replies_to(std::vector<KvReply>& answers) { exports_.move_kv_replies_to(answers); }
   void on_kv_reply(KvSourceId source, KvReply answer);
@@ -62,7 +64,7 @@ class Lane {
   void audit() const;
 
  private:
-  struct OwedRow {
+  struct AwaitedRow {
     RequestId id;
     SlotId slot;
     int32_t scores = 0;
@@ -70,11 +72,11 @@ class Lane {
     int32_t end = 0;
   };
   // A step, from the first row chosen for it until its result.
-  struct Flight {
+  struct PlannedStep {
     LaneRows totals;
     int32_t decodes = 0;
     int32_t edits = 0;                   // An upper bound.
-    std::vector<OwedRow> rows;           // Those with logits, and those of exports.
+    std::vector<AwaitedRow> rows;        // Those with logits, and those of exports.
     std::vector<PageId> held;            // Under Hold::kStep.
     std::vector<PrefixCache::Pin> pins;  // Of the requests that left those pages, and of tails.
   };
@@ -88,7 +90,7 @@ class Lane {
   Job& next_to_admit();
   void admit(Job& job, const PrefixCache::Match& match, int32_t& spare);
   void add_row(Job& job, StepRow row);
-  Job* job_of(const OwedRow& row) const;
+  Job* job_of(const AwaitedRow& row) const;
   LaneRows room() const;
   bool edits_fit(const Job& job) const { return next_.edits + job.max_edits() <= kMaxStepEdits; }
 
@@ -101,7 +103,7 @@ class Lane {
   void vacate(Job& job);
   void end(Job& job, Finish finish);
   RequestUpdate& update_of(Job& job);
-  int64_t next_step() const { return last_answered_ + std::ssize(flights_) + 1; }
+  int64_t next_step() const { return last_answered_ + std::ssize(in_flight_) + 1; }
   bool in_flight(const Job& job) const { return job.last_step > last_answered_; }
 
   Limits limits_;
@@ -122,8 +124,8 @@ class Lane {
   size_t late_masks_ = 0;  // The first so many of those have missed a step already.
 
   LaneDelta delta_;  // Of the next step. Releases gather here between steps.
-  Flight next_;
-  std::deque<Flight> flights_;  // The steps after last_answered_.
+  PlannedStep next_;
+  std::deque<PlannedStep> in_flight_;  // The steps after last_answered_.
   int64_t last_answered_ = 0;
 
   std::vector<RequestUpdate> updates_;

@@ -24,10 +24,10 @@ PageId PrefixCache::allocate(Hold hold) {
   return ledger_.allocate(hold);
 }
 
-PrefixCache::Match PrefixCache::match(Text text) {
+PrefixCache::Match PrefixCache::match(Sequence sequence) {
   Match match;
-  while (!nodes_.empty() && match.path.pages < std::ssize(text.tokens) / page_size_) {
-    const auto found = nodes_.find(key_after(match.path, text));
+  while (!nodes_.empty() && match.path.pages < std::ssize(sequence.tokens) / page_size_) {
+    const auto found = nodes_.find(key_after(match.path, sequence));
     if (found == nodes_.end()) break;
     match.path = {&found->second, match.path.pages + 1};
     match.cost += found->second.pins == 0 ? 1 : 0;
@@ -54,10 +54,10 @@ PrefixCache::Pin PrefixCache::take(const Match& match, std::vector<PageId>& page
   return match.path;
 }
 
-std::optional<PrefixCache::Tail> PrefixCache::take_tail(Pin path, Text text) {
-  Node* const tail = find_tail(path, text);
+std::optional<PrefixCache::Tail> PrefixCache::take_tail(Pin path, Sequence sequence) {
+  Node* const tail = find_tail(path, sequence);
   if (tail == nullptr) return {};
-  const auto tokens = static_cast<int32_t>(page_after(path, text).size());
+  const auto tokens = static_cast<int32_t>(page_after(path, sequence).size());
   for (Node* node = tail; node != nullptr; node = node->parent) add_pin(*node);
   if (!tail->on_device()) {
     reload(*tail);
@@ -67,14 +67,14 @@ std::optional<PrefixCache::Tail> PrefixCache::take_tail(Pin path, Text text) {
   return Tail{{tail, path.pages + 1}, tail->page, tokens};
 }
 
-void PrefixCache::publish(Pin& pin, Text text, std::span<const PageId> pages) {
-  extend(pin, text, pages, false);
+void PrefixCache::publish(Pin& pin, Sequence sequence, std::span<const PageId> pages) {
+  extend(pin, sequence, pages, false);
 }
 
-void PrefixCache::hand_over(Pin& pin, Text text, std::span<const PageId> pages) {
-  extend(pin, text, pages, true);
-  const bool has_rest = std::ssize(text.tokens) > int64_t{pin.pages} * page_size_;
-  if (has_rest && find_tail(pin, text) == nullptr) append(pin, text, pages[pin.pages]);
+void PrefixCache::hand_over(Pin& pin, Sequence sequence, std::span<const PageId> pages) {
+  extend(pin, sequence, pages, true);
+  const bool has_rest = std::ssize(sequence.tokens) > int64_t{pin.pages} * page_size_;
+  if (has_rest && find_tail(pin, sequence) == nullptr) append(pin, sequence, pages[pin.pages]);
 }
 
 void PrefixCache::unpin(Pin pin) {
@@ -131,37 +131,37 @@ void PrefixCache::audit(std::span<const Pin> pins, std::vector<PageLedger::Claim
   LOCKSTEP_CHECK(nodes_.size() == pinned.size() + idle_.size() + hosted_.size());
 }
 
-std::span<const Token> PrefixCache::page_after(Pin path, Text text) const {
-  const auto rest = text.tokens.subspan(int64_t{path.pages} * page_size_);
+std::span<const Token> PrefixCache::page_after(Pin path, Sequence sequence) const {
+  const auto rest = sequence.tokens.subspan(int64_t{path.pages} * page_size_);
   return rest.first(std::min<size_t>(rest.size(), page_size_));
 }
 
 // The tokens come last, so that the key of a part of a page is a prefix of the whole one's.
-const std::string& PrefixCache::key_after(Pin path, Text text) {
+const std::string& PrefixCache::key_after(Pin path, Sequence sequence) {
   const auto add = [this](uint64_t word) {
     key_.append(reinterpret_cast<const char*>(&word), sizeof(word));
   };
   key_.clear();
   add(path.last == nullptr ? root_ : path.last->serial);
   if (path.last == nullptr) {
-    add(text.salt.size());
-    key_ += text.salt;
+    add(sequence.salt.size());
+    key_ += sequence.salt;
   }
-  const auto page = page_after(path, text);
+  const auto page = page_after(path, sequence);
   key_.append(reinterpret_cast<const char*>(page.data()), page.size_bytes());
   return key_;
 }
 
-PrefixCache::Node* PrefixCache::find_tail(Pin path, Text text) {
-  const int64_t rest = std::ssize(text.tokens) - int64_t{path.pages} * page_size_;
+PrefixCache::Node* PrefixCache::find_tail(Pin path, Sequence sequence) {
+  const int64_t rest = std::ssize(sequence.tokens) - int64_t{path.pages} * page_size_;
   if (rest <= 0 || rest >= page_size_) return nullptr;
-  const auto found = ordered_keys_.lower_bound(key_after(path, text));
+  const auto found = ordered_keys_.lower_bound(key_after(path, sequence));
   if (found == ordered_keys_.end() || !found->starts_with(key_)) return nullptr;
   return &nodes_.at(std::string(*found));
 }
 
-void PrefixCache::append(Pin& pin, Text text, PageId page) {
-  auto& [key, node] = *nodes_.try_emplace(key_after(pin, text)).first;
+void PrefixCache::append(Pin& pin, Sequence sequence, PageId page) {
+  auto& [key, node] = *nodes_.try_emplace(key_after(pin, sequence)).first;
   ordered_keys_.insert(key);
   node = {.key = &key,
           .parent = pin.last,
@@ -170,9 +170,9 @@ void PrefixCache::append(Pin& pin, Text text, PageId page) {
           .pins = 1,
           .page = page};
   ledger_.hold(page, Hold::kCache);
-  if (const auto tokens = page_after(pin, text); std::ssize(tokens) == page_size_) {
+  if (const auto tokens = page_after(pin, sequence); std::ssize(tokens) == page_size_) {
     node.digest = PrefixIndex::after(
-        pin.last == nullptr ? PrefixIndex::root_of(text.salt) : *pin.last->digest, tokens);
+        pin.last == nullptr ? PrefixIndex::root_of(sequence.salt) : *pin.last->digest, tokens);
     index_.add(*node.digest, lane_);
   }
   pin = {&node, pin.pages + 1};
@@ -183,11 +183,12 @@ void PrefixCache::reload(Node& node) {
   loads_.push_back({node.page, std::exchange(node.host_page, kOnDevice)});
 }
 
-void PrefixCache::extend(Pin& pin, Text text, std::span<const PageId> pages, bool past_copies) {
-  while (pin.pages < std::ssize(text.tokens) / page_size_) {
-    const auto found = nodes_.find(key_after(pin, text));
+void PrefixCache::extend(Pin& pin, Sequence sequence, std::span<const PageId> pages,
+                         bool past_copies) {
+  while (pin.pages < std::ssize(sequence.tokens) / page_size_) {
+    const auto found = nodes_.find(key_after(pin, sequence));
     if (found == nodes_.end()) {
-      append(pin, text, pages[pin.pages]);
+      append(pin, sequence, pages[pin.pages]);
       continue;
     }
     Node& node = found->second;

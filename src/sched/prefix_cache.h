@@ -37,14 +37,14 @@ class PrefixCache {
     Pin path;
     int32_t cost = 0;  // By how much taking it lowers available_pages().
   };
-  // A cached page that begins with the tokens after a text's last full page.
+  // A cached page that begins with the tokens after a sequence's last full page.
   struct Tail {
     Pin path;  // It ends with that page.
     PageId page;
     int32_t tokens = 0;
   };
-  // A sequence's tokens, as far as the cache may see them.
-  struct Text {
+  // A request's tokens, as far as the cache may see them.
+  struct Sequence {
     std::string_view salt;
     std::span<const Token> tokens;
   };
@@ -57,19 +57,19 @@ class PrefixCache {
   int32_t available_pages() const { return ledger_.free_pages() + idle_pages(); }
   PageId allocate(Hold hold);
 
-  Match match(Text text);
+  Match match(Sequence sequence);
   // Pins the match, brings it to the device, and adds its pages to `pages` under Hold::kRequest.
   Pin take(const Match& match, std::vector<PageId>& pages);
-  // Pins the tail of `text` and brings it to the device, if `path` covers all that comes before. It
-  // may lower available_pages() by one.
-  std::optional<Tail> take_tail(Pin path, Text text);
+  // Pins the tail of `sequence` and brings it to the device, if `path` covers all that comes
+  // before. It may lower available_pages() by one.
+  std::optional<Tail> take_tail(Pin path, Sequence sequence);
 
-  // Extends `pin` over the full pages of `text`, which are computed and lie in `pages`. It stops
-  // where another request's copy got there first: pinning that as well could fill the pool.
-  void publish(Pin& pin, Text text, std::span<const PageId> pages);
+  // Extends `pin` over the full pages of `sequence`, which are computed and lie in `pages`. It
+  // stops where another request's copy got there first: pinning that as well could fill the pool.
+  void publish(Pin& pin, Sequence sequence, std::span<const PageId> pages);
   // The same for a request that is leaving, and whose pin is brief. It goes past such copies,
   // and takes a last page that is not full too.
-  void hand_over(Pin& pin, Text text, std::span<const PageId> pages);
+  void hand_over(Pin& pin, Sequence sequence, std::span<const PageId> pages);
   void unpin(Pin pin);
 
   // Nothing that is cached now will match again.
@@ -100,12 +100,12 @@ class PrefixCache {
     bool on_device() const { return host_page == kOnDevice; }
   };
 
-  std::span<const Token> page_after(Pin path, Text text) const;
-  const std::string& key_after(Pin path, Text text);
-  Node* find_tail(Pin path, Text text);
-  void append(Pin& pin, Text text, PageId page);
+  std::span<const Token> page_after(Pin path, Sequence sequence) const;
+  const std::string& key_after(Pin path, Sequence sequence);
+  Node* find_tail(Pin path, Sequence sequence);
+  void append(Pin& pin, Sequence sequence, PageId page);
   void reload(Node& node);
-  void extend(Pin& pin, Text text, std::span<const PageId> pages, bool past_copies);
+  void extend(Pin& pin, Sequence sequence, std::span<const PageId> pages, bool past_copies);
   void add_pin(Node& node);
   void evict();
   void free_host_page(Node& node);

@@ -19,7 +19,8 @@ void pad_to_bucket(StepShape& shape, const std::vector<int32_t>& buckets) {
     shape.graph_bucket = *bucket;
     std::ranges::fill(shape.lanes, LaneRows{*bucket, *bucket});
   } else if (busiest == 0) {
-    // A step of errands alone still moves a row, so that its answer speaks for all ranks of a lane.
+    // A step with only admissions or pulls still computes a row, so that its result speaks for all
+    // ranks of a lane.
     std::ranges::fill(shape.lanes, LaneRows{1, 1});
   }
 }
@@ -68,7 +69,7 @@ std::optional<StepPlan> Scheduler::plan() {
     only_decodes = only_decodes && lane.only_decodes();
   }
   if (std::ranges::all_of(plan.shape.lanes, [](LaneRows rows) { return rows.tokens == 0; }) &&
-      std::ranges::none_of(lanes_, &Lane::has_errands)) {
+      std::ranges::none_of(lanes_, &Lane::has_admissions_or_pulls)) {
     // Nothing else can hold up a lane's oldest request.
     LOCKSTEP_CHECK(steps_in_flight() > 0 || std::ranges::any_of(lanes_, &Lane::transfers) ||
                    std::ranges::any_of(lanes_, &Lane::awaits_masks) || idle());
@@ -118,9 +119,9 @@ std::vector<RequestUpdate> Scheduler::take_updates() {
 }
 
 void Scheduler::on_kv_request(KvRequest kv_request) {
-  if (auto* ask = std::get_if<OpenLease>(&kv_request.body)) {
-    Lane& lane = lane_for({ask->cache_salt, ask->tokens});
-    return lane.begin_export(kv_request.lease_id, std::move(*ask));
+  if (auto* open = std::get_if<OpenLease>(&kv_request.body)) {
+    Lane& lane = lane_for({open->cache_salt, open->tokens});
+    return lane.begin_export(kv_request.lease_id, std::move(*open));
   }
   for (Lane& lane : lanes_) {
     if (lane.end_export(kv_request)) return audit_if_idle();
@@ -172,7 +173,7 @@ void Scheduler::audit() const {
 
 // The lane with the longest prefix, among those that are not much busier than the least busy one.
 // Lanes step together, so the busiest sets the pace of all.
-Lane& Scheduler::lane_for(PrefixCache::Text prompt) {
+Lane& Scheduler::lane_for(PrefixCache::Sequence prompt) {
   const auto busyness = [](const Lane& lane) {
     return std::pair(lane.requests(), lane.used_pages());
   };

@@ -65,7 +65,7 @@ class Scheduler {
   void audit() const;
 
  private:
-  Lane& lane_for(PrefixCache::Text prompt);
+  Lane& lane_for(PrefixCache::Sequence prompt);
   void audit_if_idle();
 
   Limits limits_;

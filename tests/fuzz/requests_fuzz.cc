@@ -1,5 +1,5 @@
 // The input picks a route, and then is a request's body. Every answer must be JSON, and either a
-// 200 or a 400. Grammars are read and built, but not compiled: that happens in another process.
+// 200 or a 400. Grammars are compiled too, unless they would need a slow worker.
 #include <array>
 
 #include "api/routes.h"

@@ -40,7 +40,7 @@ class Pair {
 
  private:
   // One rank of the lane moves the bytes, and the others only answer.
-  struct Errand {
+  struct RankPull {
     int lane = 0;
     Pull pull;
     bool moves_bytes = false;
@@ -79,7 +79,7 @@ class Pair {
     if (!plans) return decode_.answer();
     const int ranks = decode_.layout().stages() * decode_.layout().lane_width;
     for (const auto& [lane, pull] : decode_.plan()) {
-      for (int rank = 0; rank < ranks; ++rank) errands_.push_back({lane, pull, rank == 0});
+      for (int rank = 0; rank < ranks; ++rank) rank_pulls_.push_back({lane, pull, rank == 0});
       coverage_["pulls beside later chunks"] += prefill_->scheduler().load().running > 0 ? 1 : 0;
     }
   }
@@ -139,14 +139,14 @@ class Pair {
 
   // Bytes are read at one time and written at any later one, whatever has happened in between.
   void move_bytes() {
-    if (errands_.empty()) return;
-    const auto errand =
-        std::next(errands_.begin(), dice_.between(0, static_cast<int>(errands_.size()) - 1));
-    const Pull& pull = errand->pull;
+    if (rank_pulls_.empty()) return;
+    const auto rank_pull =
+        std::next(rank_pulls_.begin(), dice_.between(0, static_cast<int>(rank_pulls_.size()) - 1));
+    const Pull& pull = rank_pull->pull;
     // A restarted cell has another secret, and answers no read.
     const bool fails = dice_.one_in(60) || restarts_at(pull.source) != restarts_;
-    if (errand->moves_bytes && !errand->on_the_wire && !fails) {
-      std::vector<uint64_t>& bytes = errand->on_the_wire.emplace();
+    if (rank_pull->moves_bytes && !rank_pull->on_the_wire && !fails) {
+      std::vector<uint64_t>& bytes = rank_pull->on_the_wire.emplace();
       for (const PageTicket::Page page : pull.from.pages) {
         std::ranges::copy(prefill_->device(pull.from.lane).page(page.index),
                           std::back_inserter(bytes));
@@ -155,17 +155,17 @@ class Pair {
       std::fill(bytes.end() - (page_size_ - pull.from.last_page_tokens), bytes.end(), 0);
       return;
     }
-    if (errand->on_the_wire) {
+    if (rank_pull->on_the_wire) {
       if (!dice_.one_in(4)) return;
-      auto bytes = errand->on_the_wire->begin();
+      auto bytes = rank_pull->on_the_wire->begin();
       for (const PageId page : pull.to) {
-        std::copy_n(bytes, page_size_, decode_.device(errand->lane).page(page.index).begin());
+        std::copy_n(bytes, page_size_, decode_.device(rank_pull->lane).page(page.index).begin());
         bytes += page_size_;
       }
     }
     coverage_["pulls failed"] += fails ? 1 : 0;
-    decode_.scheduler().on_pull_done(errand->lane, {pull.serial, fails ? "lost" : ""});
-    errands_.erase(errand);
+    decode_.scheduler().on_pull_done(rank_pull->lane, {pull.serial, fails ? "lost" : ""});
+    rank_pulls_.erase(rank_pull);
   }
 
   // How often the prefill cell had restarted when that link was last up.
@@ -188,7 +188,7 @@ class Pair {
   std::set<LeaseId> exported_;
   std::deque<KvRequest> to_prefill_;
   std::deque<KvReply> to_decode_;
-  std::list<Errand> errands_;
+  std::list<RankPull> rank_pulls_;
 };
 
 TEST(TransferSimulation, EveryRequestGetsWhatItWouldAlone) {
