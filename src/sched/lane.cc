@@ -9,7 +9,8 @@
 
 namespace lockstep {
 
-Lane::Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& prefixes)
+Lane::Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& prefixes,
+           std::vector<RequestUpdate>& updates)
     : limits_(layout.limits),
       policy_(layout.cache),
       pipelined_(layout.stages() > 1),
@@ -18,7 +19,8 @@ Lane::Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& pref
       cache_(ledger_, prefixes, index, limits_.page_size, layout.host_pages(pages)),
       exports_(ledger_, cache_, limits_.page_size, index),
       imports_(ledger_, layout, index),
-      by_slot_(limits_.max_running) {
+      by_slot_(limits_.max_running),
+      updates_(updates) {
   for (int32_t slot = limits_.max_running; slot-- > 0;) free_slots_.push_back({slot});
 }
 
@@ -97,11 +99,13 @@ void Lane::on_result(StepResult result) {
   for (const PageId page : step.held) ledger_.release(page, Hold::kStep);
   for (const PrefixCache::Pin pin : step.pins) cache_.unpin(pin);
 
+  const auto job_ahead = [&](size_t i) {
+    return i < step.rows.size() ? by_slot_[step.rows[i].slot.value] : nullptr;
+  };
   std::span<ScoredToken> rest = result.samples;
   for (size_t i = 0; i < step.rows.size(); ++i) {
-    if (i + kPrefetchRows < step.rows.size()) {
-      prefetch(by_slot_[step.rows[i + kPrefetchRows].slot.value], sizeof(Job));
-    }
+    prefetch(job_ahead(i + 2 * kPrefetchRows), sizeof(Job));
+    if (const Job* soon = job_ahead(i + kPrefetchRows)) __builtin_prefetch(&soon->tokens.back());
     const AwaitedRow& row = step.rows[i];
     const std::span<ScoredToken> answer = rest.first(row.logit_rows);
     rest = rest.subspan(row.logit_rows);
@@ -128,13 +132,6 @@ Job* Lane::job_of(const AwaitedRow& row) const {
   if (seated != nullptr && seated->id == row.id) return seated;
   const auto retracted = jobs_.find(row.id);
   return retracted == jobs_.end() ? nullptr : retracted->second.get();
-}
-
-void Lane::move_updates_to(std::vector<RequestUpdate>& updates) {
-  for (RequestUpdate& update : updates_) {
-    if (!KvExports::is_export(update.id)) updates.push_back(std::move(update));
-  }
-  updates_.clear();
 }
 
 void Lane::begin_export(LeaseId lease_id, OpenLease open) {

@@ -23,7 +23,9 @@ namespace lockstep {
 // whole prompt on admission, so only decoding rows can run out, and they take from the youngest.
 class Lane {
  public:
-  Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& prefixes);
+  // All lanes share `prefixes`, and `updates`, to which each adds at most one for a request.
+  Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& prefixes,
+       std::vector<RequestUpdate>& updates);
   // Its members point at each other.
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
@@ -44,8 +46,6 @@ class Lane {
   void on_result(StepResult result);
   bool awaits_masks() const { return !awaiting_masks_.empty(); }
   void add_new_constraints_to(std::vector<Constraint*>& constraints) const;
-  size_t pending_updates() const { return updates_.size(); }
-  void move_updates_to(std::vector<RequestUpdate>& updates);
 
   // See Scheduler, for all of these.
   void begin_export(LeaseId lease_id, OpenLease open);
@@ -128,7 +128,7 @@ class Lane {
   std::deque<PlannedStep> in_flight_;  // The steps after last_answered_.
   int64_t last_answered_ = 0;
 
-  std::vector<RequestUpdate> updates_;
+  std::vector<RequestUpdate>& updates_;
   int64_t retractions_ = 0;
 };
 

@@ -1,12 +1,22 @@
 #include "sched/prefix_cache.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <utility>
 
 #include "base/error.h"
 
 namespace lockstep {
+namespace {
+
+std::pair<uint64_t, std::string_view> ordered_key(const std::string& key) {
+  uint64_t parent = 0;
+  std::memcpy(&parent, key.data(), sizeof(parent));
+  return {parent, key};
+}
+
+}  // namespace
 
 PrefixCache::PrefixCache(PageLedger& ledger, PrefixIndex& index, int32_t lane, int32_t page_size,
                          int32_t host_pages)
@@ -155,14 +165,14 @@ const std::string& PrefixCache::key_after(Pin path, Sequence sequence) {
 PrefixCache::Node* PrefixCache::find_tail(Pin path, Sequence sequence) {
   const int64_t rest = std::ssize(sequence.tokens) - int64_t{path.pages} * page_size_;
   if (rest <= 0 || rest >= page_size_) return nullptr;
-  const auto found = ordered_keys_.lower_bound(key_after(path, sequence));
-  if (found == ordered_keys_.end() || !found->starts_with(key_)) return nullptr;
-  return &nodes_.at(std::string(*found));
+  const auto found = ordered_keys_.lower_bound(ordered_key(key_after(path, sequence)));
+  if (found == ordered_keys_.end() || !found->second.starts_with(key_)) return nullptr;
+  return &nodes_.at(std::string(found->second));
 }
 
 void PrefixCache::append(Pin& pin, Sequence sequence, PageId page) {
   auto& [key, node] = *nodes_.try_emplace(key_after(pin, sequence)).first;
-  ordered_keys_.insert(key);
+  ordered_keys_.insert(ordered_key(key));
   node = {.key = &key,
           .parent = pin.last,
           .serial = ++last_serial_,
@@ -239,7 +249,7 @@ void PrefixCache::erase(Node& node) {
     free_host_page(node);
   }
   if (node.digest) index_.remove(*node.digest, lane_);
-  ordered_keys_.erase(*node.key);
+  ordered_keys_.erase(ordered_key(*node.key));
   nodes_.erase(nodes_.find(*node.key));
 }
 

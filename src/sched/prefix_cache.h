@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "plan/engine.h"
@@ -83,6 +84,8 @@ class PrefixCache {
 
  private:
   using Queue = std::list<Node*>;  // Longest idle first.
+  // With the parent's serial in front, most comparisons need not fetch a key from memory.
+  using OrderedKey = std::pair<uint64_t, std::string_view>;
   static constexpr int32_t kOnDevice = -1;
 
   struct Node {
@@ -119,7 +122,7 @@ class PrefixCache {
 
   // A key is the parent's serial and the page's tokens, so no collision can serve wrong data.
   std::unordered_map<std::string, Node> nodes_;
-  std::set<std::string_view> ordered_keys_;
+  std::set<OrderedKey> ordered_keys_;
   std::string key_;
   uint64_t last_serial_ = 0;
   uint64_t root_ = 0;

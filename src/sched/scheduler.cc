@@ -35,7 +35,7 @@ Scheduler::Scheduler(const Layout& layout, uint32_t epoch, int32_t pages_per_lan
   LOCKSTEP_CHECK(limits_.max_running > 0 && limits_.steps_in_flight > 0);
   LOCKSTEP_CHECK(limits_.max_running <= std::min(limits_.max_step_tokens, limits_.max_samples));
   for (int lane = 0; lane < layout.lanes; ++lane)
-    lanes_.emplace_back(layout, lane, pages_per_lane, index_);
+    lanes_.emplace_back(layout, lane, pages_per_lane, index_, updates_);
 }
 
 void Scheduler::submit(RequestId id, Request request) {
@@ -110,17 +110,20 @@ void Scheduler::on_result(StepResult result) {
 }
 
 std::vector<RequestUpdate> Scheduler::take_updates() {
-  size_t count = 0;
-  for (const Lane& lane : lanes_) count += lane.pending_updates();
-  std::vector<RequestUpdate> updates;
-  updates.reserve(count);
-  for (Lane& lane : lanes_) lane.move_updates_to(updates);
+  if (has_exported_) {
+    std::erase_if(updates_,
+                  [](const RequestUpdate& update) { return KvExports::is_export(update.id); });
+  }
+  if (updates_.empty()) return {};
+  std::vector<RequestUpdate> updates = std::exchange(updates_, {});
+  updates_.reserve(updates.size() + updates.size() / 8);
   return updates;
 }
 
 void Scheduler::on_kv_request(KvRequest kv_request) {
   if (auto* open = std::get_if<OpenLease>(&kv_request.body)) {
     Lane& lane = lane_for({open->cache_salt, open->tokens});
+    has_exported_ = true;
     return lane.begin_export(kv_request.lease_id, std::move(*open));
   }
   for (Lane& lane : lanes_) {

@@ -73,6 +73,8 @@ class Scheduler {
   std::vector<PassSpec> passes_;
   uint32_t epoch_;
   PrefixIndex index_;
+  std::vector<RequestUpdate> updates_;
+  bool has_exported_ = false;  // Then some updates may be of exports, which no client waits for.
   std::deque<Lane> lanes_;
   int64_t last_step_ = 0;
   int64_t next_audit_ = 0;       // A step.
