@@ -16,6 +16,7 @@ from campaign import run_faults
 from cell import PATIENCE
 from exchanges import FLAGS, exchange_in, layout_flags
 from faults import CASES, Cell, Load, common_cause, send, wait_until_gone
+from pairs import pair
 from reference import check_reply, request_for
 
 DISPATCH, COMBINE = "layers.2.moe.dispatch", "layers.2.moe.combine"
@@ -114,3 +115,14 @@ def test_cache_pressure_aborts_and_a_pause_change_no_answer(exchange):
     assert (cluster["load"]["used_tokens"], cluster["incidents"]) == (0, [])
     for counter in ("retractions", "reused_tokens", "evicted_tokens", "reloaded_tokens"):
         assert cluster["load"][counter] > 0, counter
+
+
+def test_a_rank_that_fails_in_mid_transfer_loses_no_request(exchange):
+    flags = layout_flags(exchange, 2)
+    fault = ["--inject-fault", "crash,rank=1,op=transfer,step=2"]
+    with pair(flags, [*flags, *fault]) as cells:
+        assert exchange_in(cells.decode.nodes[0].log) == exchange
+        cells.check_together(CASES)
+        [incident] = cells.decode.once("ready", epoch=2)["incidents"]
+        assert incident["ranks"] == [1]
+        cells.check_transfers_work()
