@@ -126,6 +126,15 @@ TEST(GrammarLimits, UpperLimitsCostNothing) {
   EXPECT_TRUE(allows(*compiled->make_constraint(), R"(["ab", "a"])"));
 }
 
+TEST(GrammarLimits, AOneOfOverManyConstantsStaysSmall) {
+  Json schema;
+  for (int i = 0; i < 100; ++i) schema["oneOf"].push_back({{"const", fmt::format("{}th", i % 99)}});
+  grammar::Compiler compiler = byte_compiler({.compile_bytes = 2 << 20});
+  const auto compiled = compiler.compile(matching_schema(schema.dump(), {}));
+  EXPECT_TRUE(allows(*compiled->make_constraint(), R"("98th")"));
+  EXPECT_FALSE(allows(*compiled->make_constraint(), R"("0th")")) << "two branches have it";
+}
+
 TEST(GrammarLimits, OnlyUnusedGrammarsAreDroppedAndNewOnesWaitForRoom) {
   grammar::Compiler compiler = byte_compiler({.cache_bytes = 100'000});
   const auto large = [](int number) {

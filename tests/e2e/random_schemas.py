@@ -1,6 +1,7 @@
 """Seeded JSON schemas, values and patterns, over an alphabet so small that they often meet."""
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 KEYS = ["a", "b", "ab", "x"]
@@ -18,7 +19,14 @@ def random_text(dice: random.Random) -> str:
 def random_value(dice: random.Random, depth: int = 2) -> Any:
     kind = dice.randrange(8 if depth else 5)
     if kind < 5:
-        return dice.choice([[None, True, False], [random_text(dice)], KEYS, NUMBERS, NUMBERS][kind])
+        scalars: list[list[Any]] = [
+            [None, True, False],
+            [random_text(dice)],
+            KEYS,
+            NUMBERS,
+            NUMBERS,
+        ]
+        return dice.choice(scalars[kind])
     if kind == 5:
         return [random_value(dice, depth - 1) for _ in range(dice.randint(0, 3))]
     return {key: random_value(dice, depth - 1) for key in dice.sample(KEYS, dice.randint(0, 3))}
@@ -52,7 +60,7 @@ def _keywords(dice: random.Random, depth: int) -> dict[str, Any]:
         return dice.sample(KEYS, dice.randint(1, 2))
 
     side = dice.choice(["min", "max"])
-    flat = [
+    flat: list[Callable[[], dict[str, Any]]] = [
         lambda: {"type": dice.choice(TYPES)},
         lambda: {"type": dice.sample(TYPES, 3)},
         lambda: {"const": random_value(dice, 1)},
@@ -65,7 +73,7 @@ def _keywords(dice: random.Random, depth: int) -> dict[str, Any]:
         lambda: {"required": keys()},
         lambda: {"dependentRequired": {dice.choice(KEYS): keys()}},
     ]
-    nested = [
+    nested: list[Callable[[], dict[str, Any]]] = [
         lambda: {
             "properties": {key: inside() for key in keys()},
             "additionalProperties": dice.choice([True, False, inside()]),
@@ -82,7 +90,7 @@ def _keywords(dice: random.Random, depth: int) -> dict[str, Any]:
         lambda: {"not": inner()},
         lambda: {"if": inner(), "then": inner(), "else": inner()},
     ]
-    return dict(dice.choice(flat + nested * 2 if depth else flat)())
+    return dice.choice(flat + nested * 2 if depth else flat)()
 
 
 def random_schema(dice: random.Random, depth: int = 2) -> dict[str, Any]:

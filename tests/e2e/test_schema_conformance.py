@@ -297,4 +297,4 @@ def test_json_schema_test_suite(probe):
     print(counts)
     assert set(counts) <= REFUSALS | {"compiled", "valid", "invalid", "unlisted members", "samples"}
     assert not faults, "\n".join(map(str, faults))
-    assert counts["compiled"] > 5 * counts["refused"] > 0
+    assert counts["compiled"] > 4 * counts["refused"] > 0

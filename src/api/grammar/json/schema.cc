@@ -151,14 +151,26 @@ ValueSet Schema::one_of(const Keyword& keyword) {
   // are negated later, and only if need be.
   for (const Json& branch : all) {
     std::vector<ValueSet> parts{read_all({{&branch}})};
-    const ValueSet own = algebra_.copy(parts[0]);
+    const bool has_scalars =
+        parts[0].words != 0 || parts[0].strings != kNoString || parts[0].numbers != kNoString;
+    // Hundreds of constants, each with a title, must not each carry the negations of all others.
+    const auto string = pool_.strings(parts[0].strings, 1);
+    const auto number = pool_.strings(parts[0].numbers, 1);
+    const auto unless_met = [&](Regex wanted, const std::optional<std::vector<std::string>>& own) {
+      return own && (own->empty() || pool_.matches(wanted, own->front())) ? kAnyString : wanted;
+    };
     AllOf others;
     for (const Json& other : all) {
       if (&other == &branch) continue;
+      budget_.spend();
       others.push_back({&other});
-      if (own.words == 0 && own.strings == kNoString && own.numbers == kNoString) continue;
+      if (!has_scalars) continue;
       const ValueSet& rest = read({&other, true});
-      parts.push_back({rest.words, rest.strings, rest.numbers, {{}}, {{}}});
+      parts.push_back({rest.words,
+                       unless_met(rest.strings, string),
+                       unless_met(rest.numbers, number),
+                       {{}},
+                       {{}}});
     }
     ValueSet& rule = parts.emplace_back(ValueSet::everything());
     rule.arrays[0].excluded = rule.objects[0].excluded = others;

@@ -107,7 +107,7 @@ Regex RegexPool::multiple_of(int32_t divisor) {
 }
 
 bool RegexPool::matches(Regex regex, std::string_view utf8) {
-  for (size_t offset = 0; offset < utf8.size();) {
+  for (size_t offset = 0; offset < utf8.size() && regex != kAnyString && regex != kNoString;) {
     const State& here = state(regex, offset == 0);
     const char32_t character = next_character(utf8, offset);
     budget_.spend(1 + std::ssize(here.transitions));
