@@ -11,7 +11,7 @@ lockstep_library(comm
           ucx/context.cc ucx/kv_channel.cc ucx/tag_endpoint.cc ucx/schedule.cc ucx/ucx_transport.cc
           ${gpu_sources}
   USES lockstep_program
-  PRIVATE PkgConfig::UCX Threads::Threads ${gpu_libraries})
+  PRIVATE lockstep_net PkgConfig::UCX Threads::Threads ${gpu_libraries})
 
 # At -O2, GCC does not vectorise the loop that sums.
 set_source_files_properties(ucx/schedule.cc PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

@@ -210,6 +210,30 @@ def test_a_pair_outlives_a_cut_link(cut):
         assert cells.decode.ok("/cluster")["incidents"] == []
 
 
+@pytest.mark.parametrize(
+    ("host", "reached"),
+    [
+        ("127.0.1.1", "127.0.1.1"),
+        ("0.0.0.0", "127.0.1.1"),
+        ("::1", "[::1]"),
+        ("fd77::1", "[fd77::1]"),
+        ("::", "[fd77::1]"),
+    ],
+)
+def test_kv_moves_by_any_loopback_address_and_over_ipv6(host, reached):
+    """Debian resolves a machine's own name to 127.0.1.1."""
+    with lan(2, ipv6=True) as network, ExitStack() as stack:
+        first, second = network.hosts
+        prefill = stack.enter_context(PrefillCell(*PATIENT, hosts=[first]))
+        prefill.bootstrap_address = reached + ":" + prefill.bootstrap_address.rpartition(":")[2]
+        decode = decode_cell(prefill, *PATIENT, hosts=[second if "fd77" in reached else first])
+        stack.enter_context(decode).start()
+        prefill.start_node(0, "--host", host).wait_for_log("ready at")
+        cells = Pair(prefill.client(), decode.ready(), reached)
+        cells.check(SHORT)
+        assert cells.settled(cells.decode)["transferred_tokens"] == len(SHORT["prompt"]) - 1
+
+
 def test_a_draining_prefill_cell_finishes_its_transfers():
     with pair(["--inject-fault", "hang,op=transfer,seconds=1", "--drain-timeout", 1000]) as cells:
         leaving = cells.prefill.nodes[0]

@@ -17,6 +17,7 @@
 #include "base/list.h"
 #include "base/site_settings.h"
 #include "comm/interface.h"
+#include "net/socket.h"
 
 namespace lockstep::ucx {
 namespace {
@@ -70,7 +71,8 @@ void set_defaults(bool ipv6) {
   // "cma" and "posix" need the right to trace the peer, and "posix" needs room in /dev/shm too.
   // That leaves System V segments, which are marked for removal as soon as they are made.
   set_unless_site_has("UCX_TLS", "^cma,posix");
-  set_unless_site_has("UCX_TCP_AF_PRIO", ipv6 ? "inet6" : "inet");
+  // It holds for the process, which may go on to reach another cell by an interface without IPv4.
+  set_unless_site_has("UCX_TCP_AF_PRIO", ipv6 ? "inet6" : "inet,inet6");
   // Otherwise large messages go by TCP's emulated remote writes, even beside shared memory.
   set_unless_site_has("UCX_TCP_PUT_ENABLE", "n");
   // A blocking connect() to a silent address would outlast any deadline.
@@ -135,10 +137,9 @@ Handle<ucp_context> open_context(const std::string& local_address) {
 }
 
 Handle<ucp_context> open_context_for_calls(const std::string& local_address) {
-  const bool wildcard = local_address == "0.0.0.0" || local_address == "::";
-  return open_on(
-      wildcard ? comm::all_interfaces() : std::vector{comm::interface_with(local_address)},
-      UCP_FEATURE_AM);
+  return open_on(is_wildcard(local_address) ? comm::all_interfaces()
+                                            : std::vector{comm::interface_with(local_address)},
+                 UCP_FEATURE_AM);
 }
 
 void check(ucs_status_t status, std::string_view action, ErrorKind kind) {

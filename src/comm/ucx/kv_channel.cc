@@ -10,6 +10,7 @@
 
 #include "comm/common.h"
 #include "comm/ucx/context.h"
+#include "net/socket.h"
 
 namespace lockstep {
 namespace ucx {
@@ -20,7 +21,10 @@ constexpr Milliseconds kChannelCloseDeadline{1000};
 
 using Address = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
 
-Address parse_address(const std::string& address, uint16_t port) {
+// UCX looks for a connection's address among those of the interfaces, and so fails on any loopback
+// address but this one. Debian gives a machine's own name 127.0.1.1.
+Address parse_address(const std::string& given, uint16_t port) {
+  const std::string address = is_loopback(given) ? "127.0.0.1" : given;
   const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
   addrinfo* parsed = nullptr;
   if (getaddrinfo(address.c_str(), std::to_string(port).c_str(), &hints, &parsed) != 0) {
