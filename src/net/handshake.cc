@@ -70,8 +70,9 @@ struct Transcript {
 
 const char* remedy_for(SecretKind secret, LinkKind kind) {
   if (secret == SecretKind::kJoinToken) return "set the same one for both";
-  return kind == LinkKind::kRouter ? "give the router the cells' key as --worker-api-key"
-                                   : "give both the same key, or the same LOCKSTEP_JOIN_TOKEN";
+  return kind == LinkKind::kRouter && secret == SecretKind::kApiKey
+             ? "give the router the cells' key as --worker-api-key"
+             : "give both the same key, or the same LOCKSTEP_JOIN_TOKEN";
 }
 
 }  // namespace

@@ -83,7 +83,8 @@ TEST_F(LinkTest, NeedsTheKeyAndTheSameBuild) {
 
 TEST_F(LinkTest, AWorkerNeedsItsAdminKeyButNotItsJoinToken) {
   start({}, {"client", "admin", "token"}, CellRole::kWhole);
-  EXPECT_TRUE(test::fails_with([&] { call({.api_key = "client"}); }, {"--admin-api-key"}));
+  EXPECT_TRUE(test::fails_with([&] { call({.api_key = "client"}); },
+                               {"--admin-api-key", "give both the same key"}));
   EXPECT_NO_THROW(call({.admin_key = "admin"}));
 }
 
