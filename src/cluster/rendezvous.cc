@@ -31,10 +31,6 @@ Rendezvous::Rendezvous(const Membership& membership, const CellSpec& cell)
   const std::string address = local_address(listeners.front().get());
   acceptor_.set_listeners(std::move(listeners));
   on_every_interface_ = is_wildcard(address);
-  if (on_every_interface_) {
-    log::info("{} names no interface here, so port {} is open on all until the nodes have joined",
-              leader.host, leader.port);
-  }
   if (membership.credentials.required() == SecretKind::kNone && !is_loopback(address)) {
     log::warning(
         "anyone who can reach port {} may take the place of a node that is missing: give every "

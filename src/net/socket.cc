@@ -14,6 +14,8 @@
 
 #include "base/channel.h"
 #include "base/error.h"
+#include "base/list.h"
+#include "base/log.h"
 
 namespace lockstep {
 namespace {
@@ -138,6 +140,15 @@ std::vector<UniqueFd> listen_on(const std::vector<std::string>& addresses, uint1
 std::vector<UniqueFd> listen_for_nodes(const Endpoint& leader) {
   std::vector<std::string> addresses = published_addresses(leader.host);
   if (addresses.empty()) addresses = {own_addresses("::").empty() ? "0.0.0.0" : "::"};
+  if (is_wildcard(addresses.front())) {
+    log::info("{} names no interface here, so port {} is open on all until the nodes have joined",
+              leader.host, leader.port);
+  } else if (addresses.front() != leader.host && !std::ranges::all_of(addresses, is_loopback)) {
+    log::info(
+        "{} is {} here, and port {} is open only there: if the other nodes resolve it otherwise, "
+        "give this node 0.0.0.0 in its place",
+        leader.host, join(addresses, " and "), leader.port);
+  }
   return listen_on(addresses, leader.port);
 }
 

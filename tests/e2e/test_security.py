@@ -87,6 +87,22 @@ def test_a_cell_listens_only_where_its_command_says(tmp_path, role, name_on_node
         assert client.pids()[1:] != ranks
 
 
+def test_a_leader_that_resolves_its_name_to_another_interface_gives_the_remedy(tmp_path):
+    with lan(2) as network, Cell("--tp", 2, network=network) as cell:
+        network.hosts[0].ip("link add private up type bridge")
+        network.hosts[0].ip("address add 172.17.0.1/16 dev private")
+        hosts = tmp_path / "hosts"
+        hosts.write_text("172.17.0.1 head")
+        own_name = with_mount("--bind", str(hosts), "/etc/hosts")
+        leader = cell.start_node(0, "--dist-init-addr", "head:20000", prefix=own_name)
+        leader.wait_for_log("waiting on head:20000")
+        assert "head is 172.17.0.1 here" in leader.log and "0.0.0.0 in its place" in leader.log
+        leader.stop()
+        leader = cell.start_node(0, "--dist-init-addr", "0.0.0.0:20000")
+        cell.ready()
+        assert listening_addresses(network.hosts[0].pid) - {"127.0.0.1"} == {"10.77.0.1"}
+
+
 def was_dialled(listener):
     return bool(select.select([listener], [], [], 0)[0])
 
