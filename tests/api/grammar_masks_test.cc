@@ -119,6 +119,12 @@ TEST(GrammarLimits, CompilingStopsAtItsBudgetAndNamesThePlace) {
   }
 }
 
+TEST(GrammarLimits, AHugeParserStateEndsAtTheLimitOnMemory) {
+  const grammar::Format empty_repeats = matching_ebnf(R"(root ::= ("a"?){0,99999})");
+  EXPECT_TRUE(fails_with([&] { byte_compiler({.compile_bytes = 1 << 20}).compile(empty_repeats); },
+                         {"1.0 MiB"}));
+}
+
 TEST(GrammarLimits, UpperLimitsCostNothing) {
   grammar::Compiler compiler = byte_compiler({.compile_bytes = 4 << 20});
   const auto compiled = compiler.compile(matching_schema(

@@ -8,6 +8,8 @@
 namespace lockstep::grammar {
 namespace {
 
+constexpr int64_t kBytesPerItem = 96;  // While its state is being built.
+
 template <class T>
 void sort_unique(std::vector<T>& values) {
   std::ranges::sort(values);
@@ -73,6 +75,7 @@ void Parser::add(Item item) {
 ParseState Parser::finish_state(Budget& budget) {
   if (to_expand_.empty()) return {};
   while (!to_expand_.empty()) {
+    for (; most_items_ < seen_.size(); ++most_items_) budget.allocate(kBytesPerItem);
     const Item item = to_expand_.back();
     to_expand_.pop_back();
     item.node == kRuleEnd ? complete(item, budget) : expand(item, budget);

@@ -88,6 +88,7 @@ class Parser {
   std::vector<State> states_;
   std::unordered_multimap<uint64_t, ParseState> by_hash_;
   int64_t bytes_ = 0;
+  size_t most_items_ = 0;  // Of any state. The budget pays for the largest alone.
 
   // Of the state that is being built.
   State building_;
