@@ -102,6 +102,26 @@ TEST(Grammar, RefusesWhatItCannotEnforceUnlessTheSchemaIsNotStrict) {
   EXPECT_TRUE(matches(*grammar_of_schema(R"({"properties": {"not": {}}})"), R"({"not": 1})"));
 }
 
+TEST(Grammar, AOneOfThatIsNotStrictMayOverlap) {
+  const auto compiled = grammar_of(R"({"response_format": {"type": "json_schema", "json_schema": {
+    "strict": false, "schema": {"type": "object", "oneOf": [{"properties": {"a": {"type": "null"}}},
+                                                            {"properties": {"b": {}}}]}}}})");
+  expect_language(*compiled, {R"({"a":null})", R"({"b":1})"}, {R"({"a":1})"});
+}
+
+TEST(Grammar, AReferenceBelowAnIdMayPointFromTheRoot) {
+  const auto compiled = grammar_of_schema(R"({"$ref": "#/$defs/A", "$defs": {
+    "A": {"$id": "A", "items": {"$ref": "#/$defs/B"}}, "B": {"$id": "B", "type": "null"}}})");
+  expect_language(*compiled, {"[null]"}, {"[1]"});
+}
+
+TEST(Grammar, ReadsTheClassesOfEcmaScript) {
+  expect_language(*grammar_of(R"({"regex": "a[^]+\\e"})"), {"a]\n\x1B"}, {"a\x1B"});
+  expect_language(*grammar_of(R"({"regex": "[^\\ud800-\\udfff,]\\ud83d\\ude00"})"), {"한😀"},
+                  {",😀"});
+  EXPECT_TRUE(fails_with([] { grammar_of(R"({"regex": "[^]]"})"); }, {"dialects differ"}));
+}
+
 TEST(Grammar, BadOnesAreInputErrors) {
   EXPECT_TRUE(fails_with([] { grammar_of(R"({"regex": "(a"})"); }, {"parenthesis"}));
   EXPECT_TRUE(fails_with([] { grammar_of(R"({"ebnf": "root ::= other"})"); }, {"other"}));

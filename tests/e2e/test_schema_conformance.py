@@ -235,6 +235,13 @@ def test_schemas_that_clients_make(probe, schema, value):
         jsonschema.validate(json.loads(sample), schema)
 
 
+def test_a_one_of_whose_many_branches_each_require_another_member(probe):
+    keyed = [{"properties": {key: {"type": "null"}}, "required": [key]} for key in "abcdefghijklmn"]
+    values = [{"n": None}, {"a": None, "n": None}, {}]
+    answer = try_values(probe, {"type": "object", "oneOf": keyed}, values)
+    assert answer.get("writable") == [True, False, False], answer
+
+
 def inviting_other_members(schema):
     """Members that `properties` does not list are written only on request."""
     if isinstance(schema, list):

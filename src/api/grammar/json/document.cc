@@ -95,6 +95,8 @@ const Json* SchemaDocument::target_of(const Json& reference) const {
   const Json* target = nullptr;
   if (fragment.empty() || fragment.starts_with('/')) {
     target = follow_pointer(*resource, fragment);
+    // Some generators give every part an $id, and still point from the root.
+    if (target == nullptr && hash == 0) target = follow_pointer(root_, fragment);
   } else if (const auto anchor = anchors_.find({resource, fragment}); anchor != anchors_.end()) {
     target = anchor->second;
   }

@@ -20,6 +20,7 @@ class SchemaDocument {
   SchemaDocument(const Json& root, std::string name, bool strict, Budget& budget);
 
   const Json& root() const { return root_; }
+  bool is_strict() const { return strict_; }
   // Null if it is missing, or JSON's null, which some clients send for what they leave out.
   const Json* keyword(const Json& schema, std::string_view name) const;
   // Where the value of a $ref points. Null if that is in another document.

@@ -2,6 +2,7 @@
 #include "api/grammar/json/schema.h"
 
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
 #include "api/field.h"
@@ -138,6 +139,8 @@ ValueSet Schema::branches(const Keyword& keyword) {
 }
 
 ValueSet Schema::one_of(const Keyword& keyword) {
+  // Schemas that are not written for a validator often mean anyOf by it.
+  if (!document_.is_strict()) return branches(keyword);
   const std::span<const Json> all = document_.list(keyword.value);
   std::vector<ValueSet> sets;
   if (keyword.negated) {  // None, or any two.
@@ -214,6 +217,7 @@ std::vector<Shape> Schema::without_excluded(std::vector<Shape> shapes,
     if (is_empty(shape)) continue;
     AllOf excluded = std::exchange(shape.excluded, {});
     const auto overlaps = [&](const Shape& other) {
+      if constexpr (std::is_same_v<Shape, ObjectShape>) leave_out_unlisted(shape, other);
       return !is_empty(algebra_.intersect(shape, other));
     };
     while (!excluded.empty() && std::ranges::none_of(read(excluded.back()).*kind, overlaps)) {
@@ -229,6 +233,19 @@ std::vector<Shape> Schema::without_excluded(std::vector<Shape> shapes,
     }
   }
   return done;
+}
+
+// If `other` requires a member that `shape` would not write anyway, `shape` is made to lack it. The
+// two are then disjoint, which spares a shape for each other way of not fitting `other`.
+void Schema::leave_out_unlisted(ObjectShape& shape, const ObjectShape& other) {
+  if (!shape.has_properties || shape.min_members > 0) return;
+  for (const ObjectShape::Member& member : other.members) {
+    if (!member.required || pool_.matches(shape.invited_keys, member.name)) continue;
+    budget_.spend(std::ssize(shape.members));
+    if (std::ranges::count(shape.members, member.name, &ObjectShape::Member::name) > 0) continue;
+    shape.members.push_back({member.name, no_value()});
+    return;
+  }
 }
 
 bool Schema::is_empty(const AllOf& schemas) {

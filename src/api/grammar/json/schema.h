@@ -54,6 +54,7 @@ class Schema {
   template <class Shape>
   std::vector<Shape> without_excluded(std::vector<Shape> shapes,
                                       std::vector<Shape> ValueSet::* kind);
+  void leave_out_unlisted(ObjectShape& shape, const ObjectShape& other);
 
   ValueSet reference(const Keyword& keyword);
   ValueSet branches(const Keyword& keyword);

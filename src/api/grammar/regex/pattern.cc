@@ -84,6 +84,10 @@ class PatternParser {
   }
 
   CharClass bracketed() {
+    // ECMAScript's "[^]" for any character. Python's classes that begin so seldom go on like this.
+    if ((in_.sees("^]*") || in_.sees("^]+") || in_.sees("^]{")) && in_.skip("^]")) {
+      return CharClass(~CharSet());
+    }
     const bool negated = in_.skip("^");
     if (in_.sees("]")) in_.reject(R"(dialects differ on a class that begins with ]: write \])");
     std::vector<CharRange> listed;
@@ -93,16 +97,16 @@ class PatternParser {
       if (in_.sees("[:") && in_.rest().substr(0, 10).find(":]") != std::string_view::npos) {
         in_.reject("POSIX classes are not supported");
       }
-      const CharClass item = in_.skip("\\b") ? CharClass(CharSet('\b')) : single();
-      if (const std::optional<char32_t> first = item.ecma.only()) {
-        const bool is_range = !in_.sees("-]") && in_.skip("-");
-        const std::optional<char32_t> last = is_range ? single().ecma.only() : first;
-        if (last < first) in_.reject("a range must ascend from one character to another");
-        listed.push_back({*first, *last});
-      } else {
-        named = {named.ecma | item.ecma, named.python | item.python};
+      if (const std::optional<CharClass> item = named_class()) {
+        named = {named.ecma | item->ecma, named.python | item->python};
         pool_.chars(named.python);  // Charges the budget for the union.
+        continue;
       }
+      const char32_t first = in_.skip("\\b") ? U'\b' : character();
+      const bool is_range = !in_.sees("-]") && in_.skip("-");
+      if (is_range && named_class()) in_.reject("a range must end in one character");
+      listed.push_back({first, is_range ? character() : first});
+      if (listed.back().last < first) in_.reject("a range must ascend");
     }
     const CharSet characters(std::move(listed));
     const CharClass all(named.ecma | characters, named.python | characters);
@@ -110,12 +114,18 @@ class PatternParser {
   }
 
   CharClass single() {
-    if (!in_.skip("\\")) return CharClass(CharSet(in_.take()));
-    const char32_t letter = in_.take();
-    if (letter == 'p') return CharClass(property());
-    if (letter == 'P') return CharClass(~property());
-    if (std::optional<CharClass> named = escape_class(letter)) return *std::move(named);
-    return CharClass(CharSet(escaped(letter)));
+    std::optional<CharClass> named = named_class();
+    return named ? *std::move(named) : CharClass(CharSet(character()));
+  }
+
+  // Reads \d, \p{L} or the like, if that comes next.
+  std::optional<CharClass> named_class() {
+    if (in_.skip("\\p")) return CharClass(property());
+    if (in_.skip("\\P")) return CharClass(~property());
+    SourceCursor ahead = in_;
+    std::optional<CharClass> named = ahead.skip("\\") ? escape_class(ahead.take()) : std::nullopt;
+    if (named) in_ = ahead;
+    return named;
   }
 
   CharSet property() {
@@ -126,10 +136,12 @@ class PatternParser {
     return *std::move(set);
   }
 
-  char32_t escaped(char32_t letter) {
+  char32_t character() {
+    if (!in_.skip("\\")) return in_.take();
+    const char32_t letter = in_.take();
     if (letter >= 0x80 || std::isalnum(static_cast<int>(letter)) == 0) return letter;
-    const size_t control = std::string_view("atnvfr").find(static_cast<char>(letter));
-    if (control != std::string_view::npos) return "\a\t\n\v\f\r"[control];
+    const size_t control = std::string_view("aetnvfr").find(static_cast<char>(letter));
+    if (control != std::string_view::npos) return "\a\x1B\t\n\v\f\r"[control];
     if (letter == '0' && in_.rest().find_first_of("01234567") != 0) return 0;
     if (letter == 'c') return in_.take() % 32;
     if (letter == 'x') return in_.take_hexadecimal(2, 2);
@@ -145,9 +157,11 @@ class PatternParser {
       return character;
     }
     const char32_t unit = in_.take_hexadecimal(4, 4);
-    if (unit < 0xD800 || unit > 0xDFFF) return unit;
-    const char32_t low = unit < 0xDC00 && in_.skip("\\u") ? in_.take_hexadecimal(4, 4) : 0;
-    if (low < 0xDC00 || low > 0xDFFF) in_.reject("half of a surrogate pair is no character");
+    SourceCursor ahead = in_;
+    const bool is_high = unit >= 0xD800 && unit < 0xDC00;
+    const char32_t low = is_high && ahead.skip("\\u") ? ahead.take_hexadecimal(4, 4) : 0;
+    if (low < 0xDC00 || low > 0xDFFF) return unit;  // Half of a surrogate pair matches nothing.
+    in_ = ahead;
     return 0x10000 + ((unit - 0xD800) << 10) + (low - 0xDC00);
   }
 
