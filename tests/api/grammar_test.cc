@@ -122,6 +122,25 @@ TEST(Grammar, ReadsTheClassesOfEcmaScript) {
   EXPECT_TRUE(fails_with([] { grammar_of(R"({"regex": "[^]]"})"); }, {"dialects differ"}));
 }
 
+TEST(Grammar, AStrictToolIsRefusedIfNoParserReadsItsCalls) {
+  const auto read = [](std::string_view choice) {
+    const JsonDocument body(fmt::format(R"({{"tool_choice": "{}",
+      "tools": [{{"function": {{"name": "go", "strict": true}}}}]}})",
+                                        choice),
+                            "the body");
+    return grammar::read_chat_format(body.root(), {}, nullptr);
+  };
+  EXPECT_TRUE(fails_with([&] { read("auto"); }, {"tools[0].function.strict", "parser"}));
+  EXPECT_EQ(read("none"), nullptr);
+}
+
+TEST(Grammar, GranitesCallsMayBeginWithEitherTag) {
+  const auto compiled = grammar_of(R"({"tools": [{"function": {"name": "go", "strict": true}}]})",
+                                   {.tool_calls = ToolCallParser::kGranite});
+  expect_language(*compiled, {R"(<tool_call>[{"name": "go", "arguments": {}}])"},
+                  {R"(<tool_call>[{"name": "stay", "arguments": {}}])"});
+}
+
 TEST(Grammar, BadOnesAreInputErrors) {
   EXPECT_TRUE(fails_with([] { grammar_of(R"({"regex": "(a"})"); }, {"parenthesis"}));
   EXPECT_TRUE(fails_with([] { grammar_of(R"({"ebnf": "root ::= other"})"); }, {"other"}));
@@ -293,6 +312,21 @@ TEST_P(ForcedCalls, KeepToTheirSchemaOrAreRefusedByDefault) {
   EXPECT_FALSE(matches(*with(kForced, R"({"type": "string", "maxLength": 3})"), calls));
   EXPECT_TRUE(fails_with([&] { with(kForced, R"({"uniqueItems": true})"); },
                          {"tools[1].function.parameters.properties.to.uniqueItems"}));
+}
+
+TEST_P(ForcedCalls, AToolThatIsNotForcedIsNotStrictByDefault) {
+  EXPECT_TRUE(matches(*with(R"("regex": "a")", R"({"uniqueItems": true})"), GetParam().two_calls));
+  const auto beside_strict =
+      grammar_of(R"({"tools": [{"function": {"name": "wait", "strict": true}},
+    {"function": {"name": "go", "parameters": {"type": "dict"}}}]})",
+                 {.tool_calls = GetParam().parser});
+  EXPECT_TRUE(matches(*beside_strict, GetParam().two_calls));
+}
+
+TEST_P(ForcedCalls, AToolThatNoArgumentsFitIsNamed) {
+  EXPECT_TRUE(fails_with(
+      [] { with(R"("tool_choice": "required")", R"({"type": "integer", "enum": ["1"]})"); },
+      {"no reply can satisfy tools[1].function.parameters"}));
 }
 
 TEST_P(ForcedCalls, HoldNoMarkerThatWouldEndThemEarly) {

@@ -34,6 +34,11 @@ def check_tool_call(client: openai.OpenAI) -> None:
     assert call.function.name == "get_weather", call
     assert json.loads(call.function.arguments) == {"city": "Boston"}, call
 
+    [tool] = fields["tools"]
+    strict = fields | {"tools": [tool | {"function": tool["function"] | {"strict": True}}]}
+    [bound] = client.chat.completions.create(messages=messages, max_tokens=40, **strict).choices
+    assert bound.finish_reason == "tool_calls" and bound.message.content is None, bound
+
     result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17, "sky": "fog"}'}
     messages += [choice.message, result]
     [choice] = client.chat.completions.create(messages=messages, max_tokens=30, **fields).choices

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "api/field.h"
@@ -19,12 +20,26 @@ std::string_view text_in(const Field& field) {
   return *field.text();
 }
 
-// Each method adds a path from a node, and returns its end.
+// Each add method adds a path from a node, and returns its end.
 class FormatRules {
  public:
-  FormatRules(NetworkBuilder& network, Budget& budget)
-      : network_(network), budget_(budget), pool_(budget), regexes_(pool_, network) {}
+  explicit FormatRules(Budget& budget)
+      : network_(budget), budget_(budget), pool_(budget), regexes_(pool_, network_) {}
 
+  Network finish(const Field& format, const std::bitset<256>& writable) {
+    const RuleId root = network_.rule();
+    network_.link(add(network_.start_of(root), format), kRuleEnd);
+    needed_.emplace_back(root, "it");
+    Network finished = network_.finish(root, writable);
+    for (const auto& [rule, name] : needed_) {
+      if (finished.can_finish(rule)) continue;
+      fail_input("no reply can satisfy {}: look for rules that contradict each other or never end",
+                 name);
+    }
+    return finished;
+  }
+
+ private:
   NodeId add(NodeId from, const Field& format) {
     const std::string_view type = text_in(format["type"]);
     if (type == "schema") return add_schema(from, format);
@@ -48,7 +63,6 @@ class FormatRules {
     return end;
   }
 
- private:
   NodeId add_text(NodeId from, std::string_view type, std::string_view text) {
     if (type == "literal") return network_.text(from, text);
     if (type == "text_without") return regexes_.add(from, strings_without(text));
@@ -75,8 +89,14 @@ class FormatRules {
                           forbidden ? strings_without(*forbidden) : kAnyString};
     JsonRules rules(document, style, pool_, network_, regexes_, budget_);
     const std::string_view written_as = text_in(format["as"]);
-    if (written_as == "dsml") return rules.add_dsml_parameters(from);
-    return written_as == "object" ? rules.add_object(from) : rules.add_value(from);
+    const RuleId rule = network_.rule();
+    const NodeId start = network_.start_of(rule);
+    network_.link(written_as == "dsml"     ? rules.add_dsml_parameters(start)
+                  : written_as == "object" ? rules.add_object(start)
+                                           : rules.add_value(start),
+                  kRuleEnd);
+    needed_.emplace_back(rule, text_in(format["name"]));
+    return network_.call(from, rule);
   }
 
   Regex strings_without(std::string_view pattern) {
@@ -93,24 +113,19 @@ class FormatRules {
     }
   }
 
-  NetworkBuilder& network_;
+  NetworkBuilder network_;
   Budget& budget_;
   RegexPool pool_;
   RegexRules regexes_;
+  // With their names in errors. A tool that cannot be called must not hide among those that can.
+  std::vector<std::pair<RuleId, std::string_view>> needed_;
 };
 
 }  // namespace
 
 Network network_of(const Format& format, const std::bitset<256>& writable, Budget& budget) {
   const JsonDocument document(format.json, "the grammar");
-  NetworkBuilder network(budget);
-  const RuleId root = network.rule();
-  network.link(FormatRules(network, budget).add(network.start_of(root), document.root()), kRuleEnd);
-  Network finished = network.finish(root, writable);
-  if (!finished.can_finish(root)) {
-    fail_input("no reply can satisfy it: look for rules that contradict each other or never end");
-  }
-  return finished;
+  return FormatRules(budget).finish(document.root(), writable);
 }
 
 }  // namespace lockstep::grammar

@@ -1,6 +1,6 @@
 #include "api/grammar/reader.h"
 
-#include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -53,10 +53,12 @@ Format read_response_format(const Field& field, SchemaOptions options) {
   return read_schema(spec["schema"], options);
 }
 
-bool has_strict_function(const Field& tools) {
-  return std::ranges::any_of(tools.items(SIZE_MAX), [](const Field& tool) {
-    return tool["function"]["strict"].boolean().value_or(false);
-  });
+// The first tool's `strict` that is true.
+std::optional<Field> find_strict(const Field& tools) {
+  for (const Field& tool : tools.items(SIZE_MAX)) {
+    if (Field strict = tool["function"]["strict"]; strict.boolean().value_or(false)) return strict;
+  }
+  return std::nullopt;
 }
 
 // The functions that `choice` leaves the model.
@@ -112,16 +114,22 @@ std::shared_ptr<const Source> read_chat_format(const Field& body, ReplyFormat ma
   const bool reads_calls = markup.tool_calls != ToolCallParser::kNone;
   const bool may_call = reads_calls && body["tools"].item(0).given();
   const bool is_free = !is_forced && answer == nullptr;
-  if (is_free && !(may_call && has_strict_function(body["tools"]))) return nullptr;
+  const std::optional<Field> strict = find_strict(body["tools"]);
+  const bool binds_calls = is_forced || (strict && choice.text() != "none");
+  if (binds_calls && !reads_calls && body["tools"].item(0).given()) {
+    (is_forced ? choice : *strict)
+        .reject("the server reads no tool calls; set its --tool-call-parser");
+  }
+  if (is_free && !binds_calls) return nullptr;
 
   std::vector<Format> choices;
   if (!is_forced && answer != nullptr) choices.push_back(answer->format);
   if (is_forced || may_call) {
     const std::vector<Field> functions = chosen_functions(choice, body["tools"]);
-    if (!reads_calls) choice.reject("the server reads no tool calls; set its --tool-call-parser");
     const bool several =
         !choice.is_object() && body["parallel_tool_calls"].boolean().value_or(true);
-    const CallOptions options{markup.tool_calls, several, /*strict=*/!is_free};
+    const CallOptions options{markup.tool_calls, several, /*strict=*/is_forced,
+                              /*only_strict=*/is_free};
     choices.push_back(is_free ? text_then_tool_calls(functions, options)
                               : tool_calls(functions, options));
   }

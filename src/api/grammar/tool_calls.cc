@@ -24,12 +24,14 @@ Format arguments_of(const Field& function, const CallOptions& options) {
   const ToolCallParser parser = options.parser;
   // DeepSeek's markers end a call even inside a string.
   const bool reads_json = parser == ToolCallParser::kHermes || parser == ToolCallParser::kGranite;
+  const bool strict = function["strict"].boolean().value_or(options.strict);
+  std::string schema = parameters.asks_for_something() ? parameters.dump() : R"({"properties":{}})";
+  if (options.only_strict && !strict) schema = "{}";
   return matching_schema(
-      parameters.asks_for_something() ? parameters.dump() : R"({"properties":{}})",
-      {.name = parameters.path(),
-       .strict = function["strict"].boolean().value_or(options.strict),
-       .written_as = parser == ToolCallParser::kDeepSeekV32 ? kDsmlParameters : kObject,
-       .forbidden = reads_json ? std::nullopt : std::optional(marks_of(parser))});
+      schema, {.name = parameters.path(),
+               .strict = strict,
+               .written_as = parser == ToolCallParser::kDeepSeekV32 ? kDsmlParameters : kObject,
+               .forbidden = reads_json ? std::nullopt : std::optional(marks_of(parser))});
 }
 
 Format call_of(const Field& function, const CallOptions& options) {
@@ -64,7 +66,8 @@ Format tool_calls(const std::vector<Field>& functions, const CallOptions& option
   for (const Field& function : functions) choices.add(call_of(function, options));
   Format calls = one_of(choices.all());
   if (parser == ToolCallParser::kGranite) {
-    return sequence({literal(fmt::format("{}[", kGraniteCallsBegin)),
+    // Granite 3.1 often spells the tag as Hermes does.
+    return sequence({one_of({literal(kGraniteCallsBegin), literal(kHermesCallBegin)}), literal("["),
                      options.several ? separated(calls, ", ") : calls, literal("]")});
   }
   if (options.several) calls = separated(calls, parser == ToolCallParser::kDeepSeekV31 ? "" : "\n");

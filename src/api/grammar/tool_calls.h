@@ -11,6 +11,7 @@ struct CallOptions {
   ToolCallParser parser = ToolCallParser::kNone;  // Whose markup is written.
   bool several = true;                            // Else exactly one call.
   bool strict = true;                             // For a function that does not say.
+  bool only_strict = false;  // A function that is not strict takes any arguments.
 };
 
 // Each function has a name, and may have `parameters` and `strict`.
