@@ -95,6 +95,8 @@ def test_random_schemas(probe):
         is_valid = jsonschema.Draft202012Validator(schema).is_valid
         values = [random_value(dice) for _ in range(30)]
         values = [value for value in values if len(spellings(value)) < 30]
+        # Python alone lets $ hold before a final line feed, so dialects differ on such strings.
+        values = [value for value in values if '\\n"' not in json.dumps(value)]
         valid = [is_valid(value) for value in values]
         answer = try_values(probe, schema, values, seed)
         if "error" in answer:
