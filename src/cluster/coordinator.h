@@ -67,7 +67,8 @@ class Coordinator {
   // Both throw an error that says why not. The second is for a cell that is serving.
   void check_serving(uint32_t epoch) const;
   void check_export(const OpenLease& ask) const;
-  std::vector<std::vector<KvSourceRank>> page_sources() const;  // By lane.
+  // By lane. The ranks of a cell of one node, which has no address yet, are given `own_address`.
+  std::vector<std::vector<KvSourceRank>> page_sources(const std::string& own_address) const;
   void tell_ranks(const RankCommand& command);
 
   // Stops once no request is left, or after `seconds`.

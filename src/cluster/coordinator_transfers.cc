@@ -19,12 +19,14 @@ void Coordinator::check_export(const OpenLease& ask) const {
   check_request(KvExports::request_for(ask), dispatcher_.limits());
 }
 
-std::vector<std::vector<KvSourceRank>> Coordinator::page_sources() const {
+std::vector<std::vector<KvSourceRank>> Coordinator::page_sources(
+    const std::string& own_address) const {
   const Layout& layout = cell_.layout;
   std::vector<std::vector<KvSourceRank>> lanes(layout.lanes);
   for (RankId rank{0}; rank.value < layout.world_size(); ++rank.value) {
     lanes[layout.place_of(rank).lane].push_back(
-        {rank, rank_table_.node_of(rank).address, startup_.value().card(rank)});
+        {rank, layout.nodes == 1 ? own_address : rank_table_.node_of(rank).address,
+         startup_.value().card(rank)});
   }
   return lanes;
 }

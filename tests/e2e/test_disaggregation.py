@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import select
 import shutil
 import signal
 import socket
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
 import pytest
-from cell import eventually, free_port, run
+from cell import PATIENCE, eventually, free_port, run
 from faults import CASES, Cell, last_words, send
 from namespaces import lan
 from pairs import PATIENT, SHORT, Pair, PrefillCell, decode_cell, decode_flags_for, pair
@@ -230,6 +231,36 @@ def test_kv_moves_by_any_loopback_address_and_over_ipv6(host, reached):
         stack.enter_context(decode).start()
         prefill.start_node(0, "--host", host).wait_for_log("ready at")
         cells = Pair(prefill.client(), decode.ready(), reached)
+        cells.check(SHORT)
+        assert cells.settled(cells.decode)["transferred_tokens"] == len(SHORT["prompt"]) - 1
+
+
+def forward_one_connection(listener, outward):
+    with listener.accept()[0] as inward, suppress(OSError):
+        other = {inward: outward, outward: inward}
+        while ready := select.select(list(other), [], [], PATIENCE)[0]:
+            for end in ready:
+                if not (data := end.recv(1 << 16)):
+                    return
+                other[end].sendall(data)
+
+
+def test_a_prefill_cell_may_be_behind_a_service_that_forwards_only_its_bootstrap_port():
+    with lan(3) as network, ExitStack() as stack:
+        pod, service, decoder = network.hosts
+        listener, outward = (stack.enter_context(service.socket()) for _ in range(2))
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        prefill = stack.enter_context(PrefillCell("--host", "0.0.0.0", *PATIENT, hosts=[pod]))
+        port = int(prefill.bootstrap_address.rpartition(":")[2])
+        prefill.bootstrap_address = f"{service.address}:{port}"
+        decode = stack.enter_context(decode_cell(prefill, *PATIENT, hosts=[decoder]))
+        prefill.start()
+        cells = Pair(prefill.ready(), decode.ready(), service.address)
+        listener.bind((service.address, port))
+        listener.listen()
+        listener.settimeout(PATIENCE)
+        outward.connect((pod.address, port))
+        pool.submit(forward_one_connection, listener, outward)
         cells.check(SHORT)
         assert cells.settled(cells.decode)["transferred_tokens"] == len(SHORT["prompt"]) - 1
 

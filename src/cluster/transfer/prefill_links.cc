@@ -109,7 +109,10 @@ class PrefillLinks final : public TransferLinks {
       return log::debug("refused a decode cell: {}", error.what());
     }
     decode_cell.channel.set_message_limit(kMostRequestBytes);
-    tell(decode_cell, PrefillCellInfo{membership_.identity, coordinator_.page_sources()});
+    // The decode cell may have dialled a Kubernetes Service, which forwards only this port.
+    const std::string own = local_address(decode_cell.channel.fd());
+    tell(decode_cell, PrefillCellInfo{membership_.identity,
+                                      coordinator_.page_sources(is_loopback(own) ? "" : own)});
     log::info("a decode cell on {} has connected", decode_cell.host);
     decode_cells_.push_back(std::move(decode_cell));
   }
