@@ -106,7 +106,7 @@ class Prober {
 
 }  // namespace
 
-void probe_link(const ProbeSetup& setup, preflight::Child::Parent& parent) {
+void probe_link(const ProbeSetup& setup, preflight::ProbeProcess::Parent& parent) {
   Prober prober(setup);
   std::vector<std::string> cards(2, prober.transport().card());
   parent.send(cards[0]);

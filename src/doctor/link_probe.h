@@ -4,7 +4,7 @@
 #include <string>
 
 #include "base/wire.h"
-#include "preflight/child.h"
+#include "preflight/probe_process.h"
 
 namespace lockstep::checkup {
 
@@ -25,8 +25,8 @@ struct ProbeSetup {
   Milliseconds deadline{0};
 };
 
-// The work of a Child. It sends its transport's card, receives the other side's, and sends a Speed.
-// Throws if the transport fails or delivers wrong data.
-void probe_link(const ProbeSetup& setup, preflight::Child::Parent& parent);
+// The work of a ProbeProcess. It sends its transport's card, receives the other side's, and sends a
+// Speed. Throws if the transport fails or delivers wrong data.
+void probe_link(const ProbeSetup& setup, preflight::ProbeProcess::Parent& parent);
 
 }  // namespace lockstep::checkup

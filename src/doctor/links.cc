@@ -8,9 +8,9 @@
 namespace lockstep::checkup {
 namespace {
 
-using preflight::Child;
 using preflight::Finding;
 using preflight::Member;
+using preflight::ProbeProcess;
 
 // What the process at one end has sent, or else why it has not.
 struct Answer {
@@ -58,7 +58,7 @@ class Round {
                        .deadline = meeting_.options().step_limit / 2};
       if (on_gpus) setup.gpu = end.index;
       children_.try_emplace(end, on_gpus ? "NCCL" : "UCX",
-                            [&](Child::Parent& parent) { probe_link(setup, parent); });
+                            [&](ProbeProcess::Parent& parent) { probe_link(setup, parent); });
     }
   }
 
@@ -93,7 +93,7 @@ class Round {
 
   Meeting& meeting_;
   std::vector<Link> links_;
-  std::map<LinkEnd, Child> children_;
+  std::map<LinkEnd, ProbeProcess> children_;
 };
 
 // Of the links that work and are like this one. 0 if they are too few to compare with.

@@ -3,7 +3,7 @@
 #include "base/list.h"
 #include "base/log.h"
 #include "net/dialer.h"
-#include "preflight/child.h"
+#include "preflight/probe_process.h"
 
 namespace lockstep::checkup {
 namespace {

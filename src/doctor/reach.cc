@@ -8,7 +8,7 @@
 
 #include "base/crypto.h"
 #include "net/dialer.h"
-#include "preflight/child.h"
+#include "preflight/probe_process.h"
 #include "preflight/text.h"
 
 namespace lockstep::checkup {
@@ -146,7 +146,7 @@ Finding check_leader_name(const Meeting& meeting) {
   try {
     const Milliseconds limit = std::min(kLongestWait, options.step_limit);
     addresses = preflight::parts_of(
-        preflight::run_in_child("the resolver", limit, [&] { return addresses_of(name); }), " ");
+        preflight::run_isolated("the resolver", limit, [&] { return addresses_of(name); }), " ");
   } catch (const Error& error) {
     // Node 0 then listens on every address.
     return {options.node == 0 ? preflight::Status::kWarn : preflight::Status::kFail,

@@ -1,6 +1,6 @@
 lockstep_library(preflight
-  SOURCES agreement.cc checks.cc child.cc driver.cc gpu_checks.cc host_checks.cc machine.cc
-          name_filter.cc network_checks.cc preflight.cc probes.cc rdma_checks.cc text.cc
+  SOURCES agreement.cc checks.cc driver.cc gpu_checks.cc host_checks.cc machine.cc
+          name_filter.cc network_checks.cc preflight.cc probe_process.cc probes.cc rdma_checks.cc text.cc
   USES lockstep_plan
   PRIVATE lockstep_net ${CMAKE_DL_LIBS})
 

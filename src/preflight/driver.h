@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <string>
 
-// Drivers, loaded at run time so that any build can probe them. Use them only inside a Child: they
-// can hang or crash, and are never unloaded.
+// Drivers, loaded at run time so that any build can probe them. Use them only inside a
+// ProbeProcess: they can hang or crash, and are never unloaded.
 namespace lockstep::preflight {
 
 class DriverLibrary {

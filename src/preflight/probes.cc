@@ -7,8 +7,8 @@
 #include "base/crypto.h"
 #include "base/error.h"
 #include "preflight/checks.h"
-#include "preflight/child.h"
 #include "preflight/driver.h"
+#include "preflight/probe_process.h"
 
 // The numbers and structures here are those of cuda.h, nvml.h and verbs.h, which a build for the
 // CPU does not have. The child's exit frees whatever a probe takes.
@@ -38,7 +38,7 @@ ProbeResult<T> probe(const std::string& name, Milliseconds limit,
                      const std::function<std::vector<T>()>& ask) {
   ProbeResult<T> probed;
   probed.failure = error_of([&] {
-    const std::string answer = run_in_child(name, limit, [&] { return wire::encode(ask()); });
+    const std::string answer = run_isolated(name, limit, [&] { return wire::encode(ask()); });
     probed.items = wire::decode<std::vector<T>>(answer);
   });
   return probed;

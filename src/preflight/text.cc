@@ -4,17 +4,13 @@
 #include <charconv>
 
 #include "base/list.h"
+#include "base/strings.h"
 
 namespace lockstep::preflight {
 
 std::vector<std::string> parts_of(std::string_view text, std::string_view separators) {
-  std::vector<std::string> parts;
-  for (size_t begin = 0; begin < text.size();) {
-    const size_t end = std::min(text.find_first_of(separators, begin), text.size());
-    if (end > begin) parts.emplace_back(text.substr(begin, end - begin));
-    begin = end + 1;
-  }
-  return parts;
+  const std::vector<std::string_view> words = split_words(text, separators);
+  return {words.begin(), words.end()};
 }
 
 std::optional<int64_t> number_in(std::string_view text) {

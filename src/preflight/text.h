@@ -8,7 +8,7 @@
 
 namespace lockstep::preflight {
 
-// The non-empty parts of `text` between any of `separators`.
+// As split_words, but the parts outlive `text`.
 std::vector<std::string> parts_of(std::string_view text, std::string_view separators);
 
 // Absent unless all of `text` is a number, in decimal or after "0x".

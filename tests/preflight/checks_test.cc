@@ -9,10 +9,10 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "preflight/agreement.h"
-#include "preflight/child.h"
 #include "preflight/driver.h"
 #include "preflight/name_filter.h"
 #include "preflight/preflight.h"
+#include "preflight/probe_process.h"
 #include "preflight/probes.h"
 #include "support/errors.h"
 
@@ -345,10 +345,10 @@ TEST_F(Checks, ProbesTryWhatNcclWould) {
   EXPECT_TRUE(is(probed("ibv_reg_dmabuf_mr"), "gpudirect", kWarn));
 }
 
-TEST(Child, SurvivesWhateverItsWorkDoes) {
+TEST(ProbeProcess, SurvivesWhateverItsWorkDoes) {
   constexpr Milliseconds kAmple{60'000};
   const auto run = [](Milliseconds limit, std::string (*work)()) {
-    return [=] { return run_in_child("the driver", limit, work); };
+    return [=] { return run_isolated("the driver", limit, work); };
   };
   EXPECT_EQ(run(kAmple, [] { return std::string("fine"); })(), "fine");
   EXPECT_TRUE(fails_with(run(kAmple, []() -> std::string { fail_input("refused"); }), {"refused"}));

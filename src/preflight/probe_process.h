@@ -12,7 +12,7 @@ namespace lockstep::preflight {
 std::optional<std::string> next_message(Channel& channel, Clock::time_point deadline);
 
 // Work that may hang or crash, such as a call into a driver, in a process of its own.
-class Child {
+class ProbeProcess {
  public:
   // The child's end of the connection.
   class Parent {
@@ -22,12 +22,12 @@ class Child {
     std::string receive();  // Unbounded: the parent keeps the time.
 
    private:
-    friend Child;
+    friend ProbeProcess;
     Channel channel_;
   };
 
   // `name` is for messages, as in "the CUDA driver".
-  Child(std::string name, const std::function<void(Parent&)>& work);
+  ProbeProcess(std::string name, const std::function<void(Parent&)>& work);
 
   void send(const std::string& message);
   // Throws a system error if the work has thrown, or the child has ended, or `limit` has passed
@@ -39,8 +39,8 @@ class Child {
   ChildProcess process_;
 };
 
-// The result of `work` in a Child. Throws as Child::receive does.
-std::string run_in_child(const std::string& name, Milliseconds limit,
+// The result of `work` in a ProbeProcess. Throws as ProbeProcess::receive does.
+std::string run_isolated(const std::string& name, Milliseconds limit,
                          const std::function<std::string()>& work);
 
 }  // namespace lockstep::preflight

@@ -1,4 +1,4 @@
-#include "preflight/child.h"
+#include "preflight/probe_process.h"
 
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -28,18 +28,18 @@ std::optional<std::string> next_message(Channel& channel, Clock::time_point dead
   }
 }
 
-void Child::Parent::send(const std::string& message) {
+void ProbeProcess::Parent::send(const std::string& message) {
   channel_.send(kResult + message);
   channel_.flush(kFlushLimit);
 }
 
-std::string Child::Parent::receive() {
+std::string ProbeProcess::Parent::receive() {
   std::optional<std::string> message = next_message(channel_, Clock::time_point::max());
   if (!message) _exit(0);
   return std::move(*message);
 }
 
-Child::Child(std::string name, const std::function<void(Parent&)>& work)
+ProbeProcess::ProbeProcess(std::string name, const std::function<void(Parent&)>& work)
     : name_(std::move(name)), process_("a process for " + name_, [&](int socket) {
         const rlimit no_core{};
         setrlimit(RLIMIT_CORE, &no_core);
@@ -55,12 +55,12 @@ Child::Child(std::string name, const std::function<void(Parent&)>& work)
         return 0;
       }) {}
 
-void Child::send(const std::string& message) {
+void ProbeProcess::send(const std::string& message) {
   process_.channel().send(message);
   process_.channel().flush(kFlushLimit);
 }
 
-std::string Child::receive(Milliseconds limit, Clock::time_point start) {
+std::string ProbeProcess::receive(Milliseconds limit, Clock::time_point start) {
   if (const std::optional<std::string> message = next_message(process_.channel(), start + limit)) {
     if (message->starts_with(kResult)) return message->substr(1);
     throw Error(ErrorKind::kSystem, message->substr(1));
@@ -76,9 +76,10 @@ std::string Child::receive(Milliseconds limit, Clock::time_point start) {
   fail(ErrorKind::kSystem, "{} {}", name_, describe_ending(*status));
 }
 
-std::string run_in_child(const std::string& name, Milliseconds limit,
+std::string run_isolated(const std::string& name, Milliseconds limit,
                          const std::function<std::string()>& work) {
-  return Child(name, [&](Child::Parent& parent) { parent.send(work()); }).receive(limit);
+  return ProbeProcess(name, [&](ProbeProcess::Parent& parent) { parent.send(work()); })
+      .receive(limit);
 }
 
 }  // namespace lockstep::preflight
