@@ -3,7 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 SMALL_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
-SANITIZER_PACKAGES=(clang-22 libclang-rt-22-dev)
+SANITIZER_PACKAGES=(clang-22 libclang-rt-22-dev llvm-22)  # The last puts names in reports.
 
 # Installs those of the named packages that are missing.
 install_packages() {

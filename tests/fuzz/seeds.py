@@ -11,12 +11,22 @@ TEXT_DATA = ROOT / "tests/text/data"
 
 # The string literals of these sources make a target's dictionary.
 SOURCES = {
+    "grammar": "src/api/grammar/**/*.cc",
     "jinja": "src/text/jinja/*",
     "reply": "src/text/reply/*",
     "requests": "src/api/**/*.cc",
     "safetensors": "src/model/safetensors.cc",
     "tokenizer": "src/text/bpe/*",
 }
+
+
+def grammar_seeds() -> Iterator[bytes]:
+    """The schemas of the unit tests, and a sample of each other notation."""
+    yield "\0(?:[ab]+|é)\\d{2,3}[^\\s\\u00e9].?".encode()
+    yield b'\1root ::= "(" item{0,3} ")" | [a-c]+\nitem ::= root? "\\x41"  # A comment.'
+    tests = (ROOT / "tests/api/grammar_test.cc").read_bytes()
+    for schema in re.findall(rb'R"\((\{".*?\})\)"', tests, re.DOTALL):
+        yield b"\2" + schema
 
 
 def jinja_seeds() -> Iterator[bytes]:
@@ -39,6 +49,7 @@ def reply_seeds() -> Iterator[bytes]:
         '<｜DSML｜parameter name="a" string="true">b</｜DSML｜parameter>\n'
         "</｜DSML｜invoke>\n</｜DSML｜function_calls>",
         '<tool_call>\n{"name": "f", "arguments": {"a": [1]}}\n</tool_call>',
+        '<|tool_call|>[{"name": "f", "arguments": {"a": [1]}}]',
     ]
     for parser, output in enumerate(outputs):
         yield bytes([1, parser]) + f"end\0<think>\nHm.</think>\n{output}".encode()
@@ -105,6 +116,7 @@ def tokenizer_seeds() -> Iterator[bytes]:
 
 
 SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
+    "grammar": grammar_seeds,
     "jinja": jinja_seeds,
     "reply": reply_seeds,
     "requests": requests_seeds,
