@@ -1,5 +1,7 @@
 #include "api/http.h"
 
+#include <charconv>
+
 #include <utility>
 
 #include "api/json_writer.h"
@@ -48,6 +50,19 @@ HttpResponse error_response(int status, std::string_view message, std::string_vi
   if (status == 401) response.header = "WWW-Authenticate: Bearer";
   if (status == 429) response.header = "Retry-After: 1";
   return response;
+}
+
+std::string percent_decoded(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    uint8_t byte = 0;
+    const char* digits = text.data() + i + 1;
+    const bool escaped = text[i] == '%' && i + 2 < text.size() &&
+                         std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
+    decoded += escaped ? static_cast<char>(byte) : text[i];
+    if (escaped) i += 2;
+  }
+  return decoded;
 }
 
 }  // namespace lockstep

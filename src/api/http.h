@@ -95,4 +95,7 @@ class HttpHandler {
   virtual HttpAnswer handle(const HttpRequest& request, Wake wake) = 0;
 };
 
+// Of a part of a URL. A % without two hexadecimal digits stays as it is.
+std::string percent_decoded(std::string_view text);
+
 }  // namespace lockstep

@@ -1,6 +1,5 @@
 #include "api/routes.h"
 
-#include <charconv>
 #include <utility>
 
 #include "api/access.h"
@@ -43,19 +42,6 @@ HttpAnswer describing(RouteCall& call) {
 }
 
 constexpr std::string_view kModelPath = "/v1/models/";
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    uint8_t byte = 0;
-    const char* digits = text.data() + i + 1;
-    const bool escaped = text[i] == '%' && i + 2 < text.size() &&
-                         std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
-    decoded += escaped ? static_cast<char>(byte) : text[i];
-    if (escaped) i += 2;
-  }
-  return decoded;
-}
 
 HttpAnswer one_model(RouteCall& call) {
   const std::string name = percent_decoded(call.request.path.substr(kModelPath.size()));

@@ -1,11 +1,11 @@
 #include "api/grammar/json/document.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <optional>
 
 #include "api/field.h"
+#include "api/http.h"
 #include "base/json.h"
 #include "text/utf8.h"
 
@@ -23,19 +23,6 @@ std::optional<std::string> path_below(const Json& value, const Json& wanted) {
     }
   }
   return std::nullopt;
-}
-
-std::string percent_decoded(std::string_view text) {
-  std::string bytes;
-  for (size_t i = 0; i < text.size(); ++i) {
-    uint8_t byte = text[i];
-    if (byte == '%' && i + 2 < text.size()) {
-      std::from_chars(&text[i + 1], &text[i + 1] + 2, byte, 16);
-      i += 2;
-    }
-    bytes += static_cast<char>(byte);
-  }
-  return bytes;
 }
 
 const Json* follow_pointer(const Json& from, const std::string& pointer) {
