@@ -158,6 +158,7 @@ CompletionRequest read_chat_request(const Field& body, Front& front) {
   refuse_overlong_question(body["messages"], front);
   const ChatPrompt prompt = render_chat(body, front);
   options.spec.reply.format = prompt.reply_format;
+  options.spec.reply.calls_or_content = options.spec.grammar != nullptr;
   options.spec.reply.reasoning_output = read_reasoning_output(body);
   set_grammar(options,
               grammar::read_chat_format(body, prompt.reply_format, options.spec.grammar.get()),

@@ -14,6 +14,7 @@ class ReplyDecoder::Stages {
   Stages(const Tokenizer& tokenizer, ReplyOptions options)
       : tokenizer_(tokenizer),
         skip_special_tokens_(options.skip_special_tokens),
+        calls_or_content_(options.calls_or_content),
         reasoning_output_(options.reasoning_output),
         reasoning_(options.format.reasoning, reasoning_output_ == ReasoningOutput::kInContent),
         stops_(std::move(options.stop), options.keep_stop),
@@ -57,11 +58,13 @@ class ReplyDecoder::Stages {
   }
 
   void write_answer(std::string_view text) {
-    calls_ ? calls_->push(text) : writer_.write(ReplyDelta::Kind::kContent, text);
+    if (!calls_) return writer_.write(ReplyDelta::Kind::kContent, text);
+    calls_or_content_&& writer_.has_prose() ? calls_->push_as_content(text) : calls_->push(text);
   }
 
   const Tokenizer& tokenizer_;
   bool skip_special_tokens_;
+  bool calls_or_content_;
   ReasoningOutput reasoning_output_;
   int32_t tokens_ = 0;
   int32_t reasoning_tokens_ = 0;

@@ -26,6 +26,7 @@ struct ReplyOptions {
   bool keep_stop = false;           // Leave the matched stop string in the text.
   bool skip_special_tokens = true;  // Those that are the format's markup still reach its parsers.
   ReplyFormat format;
+  bool calls_or_content = false;  // Once content has begun, the markup of calls is content too.
   ReasoningOutput reasoning_output = ReasoningOutput::kSeparate;
 };
 

@@ -115,6 +115,12 @@ TEST(Grammar, AReferenceBelowAnIdMayPointFromTheRoot) {
   expect_language(*compiled, {"[null]"}, {"[1]"});
 }
 
+TEST(Grammar, AReferenceMayHoldABarePercentSign) {
+  const auto compiled =
+      grammar_of_schema(R"({"$ref": "#/$defs/5% off", "$defs": {"5% off": {"const": 5}}})");
+  expect_language(*compiled, {"5"}, {"6"});
+}
+
 TEST(Grammar, ReadsTheClassesOfEcmaScript) {
   expect_language(*grammar_of(R"({"regex": "a[^]+\\e"})"), {"a]\n\x1B"}, {"a\x1B"});
   expect_language(*grammar_of(R"({"regex": "[^\\ud800-\\udfff,]\\ud83d\\ude00"})"), {"한😀"},

@@ -78,6 +78,16 @@ TEST_F(ToolCallTest, ACallCutShortIsNotReportedAsComplete) {
   EXPECT_EQ(whole_choice(R"("n": 1)", unfinished, Finish::kStop)["finish_reason"], "stop");
 }
 
+TEST_F(ToolCallTest, AnAnswerUnderAGrammarMayQuoteACall) {
+  const std::string answer = R"({"tag": "<tool_call>{", "end": "</tool_call>"})";
+  constexpr std::string_view kFormat = R"("response_format": {"type": "json_object"})";
+  Json quoting = whole_choice(kFormat, "</think>" + answer, Finish::kStop);
+  EXPECT_EQ(quoting["message"]["content"], answer);
+  const std::string calls(kOutput.substr(kOutput.find("<tool_call>")));
+  EXPECT_EQ(whole_choice(kFormat, "</think>" + calls, Finish::kStop)["finish_reason"],
+            "tool_calls");
+}
+
 TEST_F(ToolCallTest, HonoursTheFieldsThatTurnPartsOff) {
   Json single = whole_choice(R"("parallel_tool_calls": false)", kOutput, Finish::kStop);
   EXPECT_EQ(single["message"]["tool_calls"].size(), 1U);

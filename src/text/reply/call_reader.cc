@@ -14,6 +14,11 @@ void CallReader::push(std::string_view text) {
   }
 }
 
+void CallReader::push_as_content(std::string_view text) {
+  scanner_.append(text);
+  writer_.write_prose(scanner_.take_rest());
+}
+
 void CallReader::finish() {
   if (!is_inside_marker()) on_text(scanner_.rest());
 }

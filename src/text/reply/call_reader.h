@@ -17,6 +17,7 @@ class CallReader {
   virtual ~CallReader() = default;
 
   void push(std::string_view text);
+  void push_as_content(std::string_view text);  // With all that is held back.
   void finish();
 
   bool is_markup(std::string_view text) const { return scanner_.is_markup(text); }

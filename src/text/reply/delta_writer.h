@@ -31,6 +31,7 @@ class DeltaWriter {
   void finish();
   void move_to(std::vector<ReplyDelta>& deltas);
 
+  bool has_prose() const { return has_prose_; }
   bool call_is_named() const { return named_; }
   bool made_tool_calls() const { return calls_ > 0 && !any_incomplete_; }
 
