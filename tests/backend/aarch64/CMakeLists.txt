@@ -8,6 +8,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/targets.cmake)
 foreach(package IN ITEMS Threads PkgConfig fmt spdlog nlohmann_json)
   find_package(${package} REQUIRED)
 endforeach()
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 pkg_check_modules(HWY REQUIRED IMPORTED_TARGET libhwy)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
