@@ -39,9 +39,9 @@ class Loopback final : public Transport, public PeerLinks {
   void receive(int32_t op, const ExchangeBuffers& rows) override;
   void combine(int32_t op, const ExchangeBuffers& rows) override;
 
-  std::string card() override { return {}; }
-  void connect(std::span<const std::string> /*cards*/) override {}
-  std::string map_inboxes(std::span<const std::string> /*cards*/) override { return {}; }
+  std::string address() override { return {}; }
+  void connect(std::span<const std::string> /*addresses*/) override {}
+  std::string map_inboxes(std::span<const std::string> /*addresses*/) override { return {}; }
   void finish(Ticket /*ticket*/) override {}
   void check() override {}
 

@@ -69,14 +69,14 @@ int64_t cpu_nanoseconds_of(pid_t pid) {
   return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
 
-std::vector<Tally> tallies_of(const RankCounters& counters, int world_size) {
-  std::vector<Tally> tallies;
+std::vector<MessageCounts> messages_of(const RankCounters& counters, int world_size) {
+  std::vector<MessageCounts> messages;
   for (RankId peer{0}; peer.value < world_size; ++peer.value) {
-    const RankCounters::Counters& count = counters.peers.at(peer.value);
-    const Tally tally{peer, count.sent, count.taken, count.expected, count.received};
-    if (tally.sent != 0 || tally.expected != 0) tallies.push_back(tally);
+    const RankCounters::Messages& count = counters.peers.at(peer.value);
+    const MessageCounts counts{peer, count.sent, count.taken, count.expected, count.received};
+    if (counts.sent != 0 || counts.expected != 0) messages.push_back(counts);
   }
-  return tallies;
+  return messages;
 }
 
 }  // namespace
@@ -94,28 +94,29 @@ ChildRank::ChildRank(int world_size)
                    [&](int socket) { return become_rank(socket, page_.fd(), output.get()); });
 }
 
-Position ChildRank::position() {
+RankPosition ChildRank::position() {
   const bool gone = process_->wait_status().has_value();
   const auto& [progress, counters, reading] = *static_cast<const RankPage*>(page_.data());
-  Position now{.pid = process_->pid(),
-               .suspended = process_->suspended(),
-               .activity = counters.activity,
-               .step = progress.step,
-               .op = progress.op,
-               .steps_done = progress.steps_done,
-               .bytes_loaded = progress.bytes_loaded,
-               .bytes_to_load = progress.bytes_to_load,
-               .transfers = counters.transfers,
-               .pulse = counters.pulse,
-               .reading = std::string(reading.data(), strnlen(reading.data(), reading.size()))};
+  RankPosition now{.pid = process_->pid(),
+                   .suspended = process_->suspended(),
+                   .activity = counters.activity,
+                   .step = progress.step,
+                   .op = progress.op,
+                   .steps_done = progress.steps_done,
+                   .bytes_loaded = progress.bytes_loaded,
+                   .bytes_to_load = progress.bytes_to_load,
+                   .transfers = counters.transfers,
+                   .heartbeat = counters.heartbeat,
+                   .reading = std::string(reading.data(), strnlen(reading.data(), reading.size()))};
   const bool moved = now.moved_from(last_);
-  const bool pulsed = now.pulse != last_.pulse;
+  const bool pulsed = now.heartbeat != last_.heartbeat;
   last_ = now;
   if (gone) return now;
   const int64_t cpu = cpu_nanoseconds_of(process_->pid());
   const int64_t used = cpu - std::exchange(last_cpu_nanoseconds_, cpu);
   if (!moved && !pulsed) now.running = is_running(used);
-  if (!std::exchange(tallied_, !moved) && !moved) now.tallies = tallies_of(counters, world_size_);
+  if (!std::exchange(messages_sent_, !moved) && !moved)
+    now.messages = messages_of(counters, world_size_);
   return now;
 }
 

@@ -19,7 +19,7 @@ class ChildRank {
   ChildProcess& process() { return *process_; }
   Channel& channel() { return process_->channel(); }
   // Call it once for each heartbeat: it compares with its last answer.
-  Position position();
+  RankPosition position();
   // Copies what the rank has printed to standard error, and returns the end of it.
   std::string pass_on_output();
   // How the process has ended, if it has or is about to.
@@ -36,9 +36,9 @@ class ChildRank {
   std::optional<ChildProcess> process_;
   std::optional<int> early_status_;  // From /proc, before waitpid has it.
 
-  Position last_;
+  RankPosition last_;
   int64_t last_cpu_nanoseconds_ = 0;
-  bool tallied_ = false;  // Since it last moved.
+  bool messages_sent_ = false;  // Since it last moved.
 };
 
 }  // namespace lockstep

@@ -93,7 +93,7 @@ void Coordinator::on_rank_report(RankId rank, RankReport report) {
                           [&](StepDone& done) { on_step_done(std::move(done)); },
                           [&](PullDone& done) { on_pull_done(rank, std::move(done)); },
                           [&](Fault& fault) { watchdog_.on_fault(rank, std::move(fault)); },
-                          [&](Call& call) { rank_table_.on_call(rank, std::move(call)); }},
+                          [&](SelfTestCall& call) { rank_table_.on_call(rank, std::move(call)); }},
                report);
   } catch (const Error& error) {
     const bool bad_input = error.kind() == ErrorKind::kInput;
@@ -104,7 +104,7 @@ void Coordinator::on_rank_report(RankId rank, RankReport report) {
 void Coordinator::on_phase_done(RankId rank, PhaseDone done) {
   rank_table_.on_phase_done(rank);
   // A rank can leave out a call, or change it, without making anyone wait.
-  if (!rank_table_.any_owes() && find_mismatch(scene())) {
+  if (!rank_table_.any_owes() && find_mismatch(snapshot())) {
     watchdog_.on_fault(rank, {ErrorKind::kPeer, "the ranks' calls differ"});
   }
   if (watchdog_.broken()) return;  // The phase stays as it is, for the verdict to name.
@@ -249,7 +249,7 @@ void Coordinator::watch_stall() {
     const bool silent = alarm->kind == Alarm::Kind::kNodeSilent;
     case_->last_step = std::max(case_->last_step, last_step() + (silent ? 1 : 0));
     if (now_ - case_->since >= policy.grace || (owed() && watchdog_.overrun()) ||
-        (fresh && find_mismatch(scene()))) {
+        (fresh && find_mismatch(snapshot()))) {
       restart_or_fail();
     } else if (fresh) {
       announce(
@@ -270,7 +270,7 @@ void Coordinator::watch_stall() {
 }
 
 void Coordinator::open_case(const Alarm& alarm) {
-  Verdict verdict = judge(alarm, rank_table_, cell_.policy);
+  Verdict verdict = make_verdict(alarm, rank_table_, cell_.policy);
   verdict.incident.epoch = cell_.epoch;
   IncidentRecord record = record_of(verdict.incident, rank_table_);
   record.recent_steps = recent_steps_;

@@ -85,7 +85,7 @@ class Coordinator {
   uint32_t epoch() const { return cell_.epoch; }
   int64_t last_step() const { return dispatcher_.last_step(); }
   LoadStatus load() const { return dispatcher_.load(); }
-  CellSnapshot scene() const { return rank_table_.scene(); }
+  CellSnapshot snapshot() const { return rank_table_.snapshot(); }
 
  private:
   // A verdict that has no outcome yet.

@@ -26,7 +26,7 @@ std::vector<std::vector<KvSourceRank>> Coordinator::page_sources(
   for (RankId rank{0}; rank.value < layout.world_size(); ++rank.value) {
     lanes[layout.place_of(rank).lane].push_back(
         {rank, layout.nodes == 1 ? own_address : rank_table_.node_of(rank).address,
-         startup_.value().card(rank)});
+         startup_.value().address(rank)});
   }
   return lanes;
 }

@@ -117,9 +117,9 @@ void replace_file(const std::string& path, std::string_view content) {
 
 // Builds the text line by line. A file may come from anywhere, so nothing in it reaches a terminal
 // as a control character.
-class Explanation {
+class IncidentText {
  public:
-  explicit Explanation(const Json& file) : file_(file) {}
+  explicit IncidentText(const Json& file) : file_(file) {}
 
   std::string text() && {
     verdict();
@@ -262,7 +262,7 @@ std::string explain_incident(std::string_view content, std::string_view source) 
       fail_input("{} is an incident of version {}, and this lockstep reads version {}: upgrade it",
                  source, dump_json(file["version"]), kIncidentVersion);
     }
-    return Explanation(file).text();
+    return IncidentText(file).text();
   } catch (const Json::exception& error) {
     fail_input("{} is a damaged incident file: {}", source, error.what());
   }

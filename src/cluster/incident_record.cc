@@ -20,34 +20,36 @@ std::vector<std::string> ops_up_to(const Program& program, int32_t stamp) {
   return names;
 }
 
-const char* state_of(const CellSnapshot& scene, RankId rank) {
-  const RankSnapshot& seen = scene.ranks[rank.value];
+const char* state_of(const CellSnapshot& snapshot, RankId rank) {
+  const RankSnapshot& seen = snapshot.ranks[rank.value];
   if (seen.position.suspended) return "stopped";
   if (seen.silent) return "silent";
-  if (is_waiting(scene, rank)) return "waiting";
+  if (is_waiting(snapshot, rank)) return "waiting";
   return seen.owes ? "working" : "idle";
 }
 
 }  // namespace
 
-IncidentRecord record_of(Incident incident, const RankTable& roster) {
-  const CellSnapshot scene = roster.scene();
-  IncidentRecord record{std::move(incident), scene.layout, roster.nodes()};
-  for (RankStatus& status : roster.statuses()) {
+IncidentRecord record_of(Incident incident, const RankTable& ranks) {
+  const CellSnapshot snapshot = ranks.snapshot();
+  IncidentRecord record{std::move(incident), snapshot.layout, ranks.nodes()};
+  for (RankStatus& status : ranks.statuses()) {
     const RankId rank = status.rank;
-    const RankSnapshot& seen = scene.ranks[rank.value];
+    const RankSnapshot& seen = snapshot.ranks[rank.value];
     RankRecord& entry = record.ranks.emplace_back(RankRecord{.status = std::move(status),
-                                                             .state = state_of(scene, rank),
+                                                             .state = state_of(snapshot, rank),
                                                              .steps_done = seen.position.steps_done,
-                                                             .output = roster.output_of(rank)});
-    if (scene.phase != Phase::kRehearse) {
-      entry.recent_ops = ops_up_to(scene.programs[rank.value], seen.position.op);
+                                                             .output = ranks.output_of(rank)});
+    if (snapshot.phase != Phase::kRehearse) {
+      entry.recent_ops = ops_up_to(snapshot.programs[rank.value], seen.position.op);
     }
-    for (const Call& call : std::span(seen.calls).last(std::min(kRecentOps, seen.calls.size()))) {
+    for (const SelfTestCall& call :
+         std::span(seen.calls).last(std::min(kRecentOps, seen.calls.size()))) {
       entry.recent_ops.push_back(fmt::format("{} (round {})", call.op, call.round));
     }
   }
-  for (Wait& wait : find_waits(scene)) record.ranks[wait.rank.value].waits_for = std::move(wait.on);
+  for (Wait& wait : find_waits(snapshot))
+    record.ranks[wait.rank.value].waits_for = std::move(wait.on);
   return record;
 }
 

@@ -28,6 +28,6 @@ struct IncidentRecord {
 };
 
 // Fills in the layout, the nodes and the ranks.
-IncidentRecord record_of(Incident incident, const RankTable& roster);
+IncidentRecord record_of(Incident incident, const RankTable& ranks);
 
 }  // namespace lockstep

@@ -170,12 +170,12 @@ void Leader::read_mailbox() {
 }
 
 void Leader::show_loading() {
-  const CellSnapshot scene = coordinator_.scene();
-  if (scene.phase != Phase::kLoad) return loading_.reset();
+  const CellSnapshot snapshot = coordinator_.snapshot();
+  if (snapshot.phase != Phase::kLoad) return loading_.reset();
   if (!loading_) loading_.emplace("loading weights");
   int64_t done = 0;
   int64_t total = 0;
-  for (const RankSnapshot& seen : scene.ranks) {
+  for (const RankSnapshot& seen : snapshot.ranks) {
     done += seen.position.bytes_loaded;
     total += seen.position.bytes_to_load;
   }

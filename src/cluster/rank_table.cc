@@ -7,7 +7,7 @@ namespace lockstep {
 namespace {
 
 // Outside steps, a rank can sleep for seconds in a driver or a file system and be in good health.
-constexpr double kStartupPatience = 5;
+constexpr double kStartupStallFactor = 5;
 // A rank that has been quiet for too long stays so, in any phase, until it shows a sign of life.
 constexpr double kMute = std::numeric_limits<double>::infinity();
 constexpr size_t kMostCalls = 4096;
@@ -41,8 +41,8 @@ void RankTable::begin_phase(Phase phase) {
   }
 }
 
-void RankTable::on_call(RankId rank, Call call) {
-  std::vector<Call>& calls = snapshots_[rank.value].calls;
+void RankTable::on_call(RankId rank, SelfTestCall call) {
+  std::vector<SelfTestCall>& calls = snapshots_[rank.value].calls;
   if (phase_ != Phase::kRehearse || calls.size() == kMostCalls || !call.group.valid() ||
       call.group.value >= std::ssize(layout_.groups)) {
     fail(ErrorKind::kPeer, "rank {} announced a collective out of turn", rank.value);
@@ -57,11 +57,11 @@ void RankTable::on_plan(int64_t step) {
 
 void RankTable::check(const Heartbeat& heartbeat, int node) const {
   const auto size = static_cast<size_t>(layout_.ranks_of_node(node).size());
-  const auto known = [&](const Tally& tally) {
-    return tally.peer.valid() && tally.peer.value < layout_.world_size();
+  const auto known = [&](const MessageCounts& counts) {
+    return counts.peer.valid() && counts.peer.value < layout_.world_size();
   };
-  const auto sound = [&](const Position& position) {
-    return std::ranges::all_of(position.tallies, known) && position.bytes_loaded >= 0 &&
+  const auto sound = [&](const RankPosition& position) {
+    return std::ranges::all_of(position.messages, known) && position.bytes_loaded >= 0 &&
            position.bytes_loaded <= (int64_t{1} << 48) && position.bytes_to_load >= 0 &&
            position.bytes_to_load <= (int64_t{1} << 48);
   };
@@ -83,15 +83,15 @@ bool RankTable::update(int node, Heartbeat heartbeat, double seconds) {
   return moved;
 }
 
-bool RankTable::update(RankId rank, Position position, double seconds) {
+bool RankTable::update(RankId rank, RankPosition position, double seconds) {
   RankSnapshot& seen = snapshots_[rank.value];
   const bool moved = position.moved_from(seen.position);
-  const bool breathes = position.running || position.pulse != seen.position.pulse;
-  if (!moved && position.tallies.empty()) position.tallies = std::move(seen.position.tallies);
+  const bool alive = position.running || position.heartbeat != seen.position.heartbeat;
+  if (!moved && position.messages.empty()) position.messages = std::move(seen.position.messages);
   seen.position = std::move(position);
   if (phase_ == Phase::kReady) seen.owes = seen.position.steps_done < last_step_;
 
-  const bool waiting = is_waiting(scene(), rank);
+  const bool waiting = is_waiting(snapshot(), rank);
   const bool working =
       seen.owes && !waiting && seen.position.running && seen.position.activity == Activity::kBusy;
   // A GPU's host may sleep in the driver while the device waits for a peer, and may breathe on
@@ -99,20 +99,20 @@ bool RankTable::update(RankId rank, Position position, double seconds) {
   const bool gpu_owes = seen.owes && layout_.device == Device::kCuda;
   const bool may_sleep = gpu_owes && (waiting || phase_ != Phase::kReady);
   const bool in_kernel = gpu_owes && !may_sleep && seen.position.step > seen.position.steps_done;
-  const bool alive = moved || working || (breathes && !in_kernel);
+  const bool alive = moved || working || (alive && !in_kernel);
   History& history = histories_[rank.value];
   history.stuck = moved || working ? 0 : history.stuck + seconds;
   history.quiet = alive ? 0 : history.quiet + (may_sleep ? 0 : seconds);
-  if (history.quiet > patience()) history.quiet = kMute;
+  if (history.quiet > stall_limit()) history.quiet = kMute;
   history.suspended = seen.position.suspended ? history.suspended + seconds : 0;
   seen.silent = history.suspended > stall_seconds_ || history.quiet == kMute;
   if (waiting && phase_ == Phase::kReady) wait_seconds_[rank.value] += seconds;
   return moved;
 }
 
-double RankTable::patience() const {
+double RankTable::stall_limit() const {
   const bool stamped = phase_ == Phase::kRehearse || phase_ == Phase::kReady;
-  return stall_seconds_ * (stamped ? 1 : kStartupPatience);
+  return stall_seconds_ * (stamped ? 1 : kStartupStallFactor);
 }
 
 bool RankTable::any_owes() const {
@@ -124,7 +124,8 @@ bool RankTable::any_silent() const {
 }
 
 bool RankTable::all_stuck() const {
-  return std::ranges::all_of(histories_, [&](const History& of) { return of.stuck > patience(); });
+  return std::ranges::all_of(histories_,
+                             [&](const History& of) { return of.stuck > stall_limit(); });
 }
 
 std::string RankTable::op_of(RankId rank) const {
@@ -138,7 +139,7 @@ std::vector<RankStatus> RankTable::statuses() const {
   for (int node = 0; node < layout_.nodes; ++node) {
     const Range ranks = layout_.ranks_of_node(node);
     for (RankId rank{static_cast<int32_t>(ranks.begin)}; rank.value < ranks.end; ++rank.value) {
-      const Position& position = snapshots_[rank.value].position;
+      const RankPosition& position = snapshots_[rank.value].position;
       statuses.push_back({.rank = rank,
                           .node = node,
                           .host = nodes_[node].host,

@@ -22,19 +22,19 @@ class RankTable {
   void begin_phase(Phase phase);
   void on_phase_done(RankId rank) { snapshots_[rank.value].owes = false; }
   // This and update() throw a peer error if the report does not fit the layout.
-  void on_call(RankId rank, Call call);
+  void on_call(RankId rank, SelfTestCall call);
   void on_plan(int64_t step);
   // `seconds` have passed since the node's last heartbeat. Returns whether any rank has moved.
   bool update(int node, Heartbeat heartbeat, double seconds);
 
   // How long a standstill may last in this phase.
-  double patience() const;
+  double stall_limit() const;
   bool any_owes() const;
   bool any_silent() const;
   // No rank has moved or worked for longer than that.
   bool all_stuck() const;
 
-  CellSnapshot scene() const { return {layout_, programs_, snapshots_, phase_}; }
+  CellSnapshot snapshot() const { return {layout_, programs_, snapshots_, phase_}; }
   const std::vector<NodeInfo>& nodes() const { return nodes_; }
   const NodeInfo& node_of(RankId rank) const { return nodes_[layout_.node_of(rank)]; }
   const std::string& output_of(RankId rank) const { return histories_[rank.value].output; }
@@ -51,7 +51,7 @@ class RankTable {
   };
 
   void check(const Heartbeat& heartbeat, int node) const;
-  bool update(RankId rank, Position position, double seconds);
+  bool update(RankId rank, RankPosition position, double seconds);
 
   const Layout& layout_;
   std::span<const Program> programs_;

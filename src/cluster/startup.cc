@@ -35,7 +35,7 @@ Startup::Startup(Layout layout, std::span<const Program> programs, CacheBudget b
       share_gpus_(share_gpus),
       finished_(programs.size()),
       gpus_(programs.size()),
-      cards_(programs.size()),
+      addresses_(programs.size()),
       devices_(programs.size()) {}
 
 std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
@@ -46,7 +46,7 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
   finished_[rank.value] = true;
   if (phase_ == Phase::kVerify) gpus_[rank.value] = std::move(done.gpu);
   if (phase_ == Phase::kPreflight || phase_ == Phase::kCapture) {
-    cards_[rank.value] = std::move(done.card);
+    addresses_[rank.value] = std::move(done.address);
   }
   if (peer_obstacle_.empty()) peer_obstacle_ = std::move(done.peer_obstacle);
   if (phase_ == Phase::kVerify || phase_ == Phase::kLoad) {
@@ -72,7 +72,7 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
     next.shared_gpus =
         std::ranges::any_of(gpus_, [&](const auto& gpu) { return ranks_on(gpu) > 1; });
   }
-  if (phase_ == Phase::kConnect) next.cards = cards_;
+  if (phase_ == Phase::kConnect) next.addresses = addresses_;
   if (phase_ == Phase::kRehearse && !peer_obstacle_.empty()) {
     next.peer_obstacle = peer_obstacle_;
     layout_.give_up_peer_memory();

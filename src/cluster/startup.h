@@ -29,7 +29,7 @@ class Startup {
   int32_t pages() const { return pages_; }
   const DeviceReport& device(RankId rank) const { return devices_[rank.value]; }
   // Of a prefill rank's PageServer, once the cell is ready.
-  const std::string& card(RankId rank) const { return cards_[rank.value]; }
+  const std::string& address(RankId rank) const { return addresses_[rank.value]; }
 
  private:
   int32_t ranks_on(const std::string& gpu) const;
@@ -42,7 +42,7 @@ class Startup {
   Phase phase_ = Phase::kVerify;
   std::vector<bool> finished_;
   std::vector<std::string> gpus_;
-  std::vector<std::string> cards_;
+  std::vector<std::string> addresses_;
   std::string peer_obstacle_;
   std::vector<DeviceReport> devices_;
   int32_t pages_ = INT32_MAX;

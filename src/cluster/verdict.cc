@@ -18,7 +18,7 @@ std::string ranks_text(const Ranks& ranks) {
   return counted_list("rank", numbers);
 }
 
-std::string call_text(const Call* call) {
+std::string call_text(const SelfTestCall* call) {
   if (call == nullptr) return "no further call";
   int64_t bytes = call->bytes;
   for (const int64_t piece : call->bytes_to) bytes += piece & INT32_MAX;
@@ -27,8 +27,8 @@ std::string call_text(const Call* call) {
 
 class VerdictBuilder {
  public:
-  VerdictBuilder(const RankTable& roster, const FailurePolicy& policy)
-      : rank_table_(roster), snapshot_(roster.scene()), policy_(policy) {}
+  VerdictBuilder(const RankTable& ranks, const FailurePolicy& policy)
+      : rank_table_(ranks), snapshot_(ranks.snapshot()), policy_(policy) {}
 
   Verdict of(const Alarm& alarm) const {
     switch (alarm.kind) {
@@ -48,36 +48,36 @@ class VerdictBuilder {
 
   // One sentence for each op in which ranks wait, the earliest first.
   std::vector<std::string> waits(std::span<const RankId> gone) const {
-    struct Crowd {
+    struct Waiters {
       std::set<RankId> ranks;
       std::set<RankId> on;
     };
-    std::map<std::tuple<int64_t, int32_t, std::string>, Crowd> crowds;
+    std::map<std::tuple<int64_t, int32_t, std::string>, Waiters> by_op;
     for (const Wait& wait : find_waits(snapshot_)) {
       if (snapshot_.ranks[wait.rank.value].silent || std::ranges::count(gone, wait.rank) > 0)
         continue;
       const std::string op = rank_table_.op_of(wait.rank);
-      Crowd& crowd = crowds[{position(wait.rank).step, layer_of(op), op}];
-      crowd.ranks.insert(wait.rank);
-      crowd.on.insert(wait.on.begin(), wait.on.end());
+      Waiters& waiters = by_op[{position(wait.rank).step, layer_of(op), op}];
+      waiters.ranks.insert(wait.rank);
+      waiters.on.insert(wait.on.begin(), wait.on.end());
     }
     std::vector<std::string> sentences;
-    for (const auto& [place, crowd] : crowds) {
+    for (const auto& [place, waiters] : by_op) {
       std::vector<RankId> others;
-      std::ranges::set_difference(crowd.on, crowd.ranks, std::back_inserter(others));
+      std::ranges::set_difference(waiters.on, waiters.ranks, std::back_inserter(others));
       const auto& [step, layer, op] = place;
       sentences.push_back(fmt::format(
-          "{} {} in {}{}{}", ranks_text(crowd.ranks), crowd.ranks.size() == 1 ? "waits" : "wait",
-          op.empty() ? name_of(snapshot_.phase) : op,
+          "{} {} in {}{}{}", ranks_text(waiters.ranks),
+          waiters.ranks.size() == 1 ? "waits" : "wait", op.empty() ? name_of(snapshot_.phase) : op,
           snapshot_.phase == Phase::kReady ? fmt::format(" of step {}", step) : "",
           !others.empty() ? " for " + ranks_text(others)
-                          : (crowd.on.empty() ? "" : " for each other")));
+                          : (waiters.on.empty() ? "" : " for each other")));
     }
     return sentences;
   }
 
  private:
-  const Position& position(RankId rank) const { return snapshot_.ranks[rank.value].position; }
+  const RankPosition& position(RankId rank) const { return snapshot_.ranks[rank.value].position; }
 
   std::vector<std::string> hosts_of(const std::vector<RankId>& ranks) const {
     std::vector<std::string> hosts;
@@ -98,7 +98,7 @@ class VerdictBuilder {
   }
 
   std::string where(RankId rank) const {
-    const Position& at = position(rank);
+    const RankPosition& at = position(rank);
     const std::string op = rank_table_.op_of(rank);
     if (snapshot_.phase == Phase::kReady) {
       if (at.step <= at.steps_done) return fmt::format("after step {}", at.steps_done);
@@ -191,7 +191,7 @@ class VerdictBuilder {
 
   Verdict of_mismatch(const Diagnosis& diagnosis) const {
     const auto& [odd, witness, usual] = diagnosis.mismatch;
-    const Call& named = usual != nullptr ? *usual : *odd;
+    const SelfTestCall& named = usual != nullptr ? *usual : *odd;
     const Group& group = snapshot_.layout.groups[named.group.value];
     Incident found = incident(
         "collective_mismatch", diagnosis.culprits, witness,
@@ -235,7 +235,7 @@ class VerdictBuilder {
       return {blame("rank_stalled", ranks, "stalled", "an answer has not reached the leader",
                     "report the incident file")};
     }
-    const Position& first = position(ranks[0]);
+    const RankPosition& first = position(ranks[0]);
     if (first.suspended) {
       return {blame(
           "rank_stalled", ranks, "stalled", "the process has been stopped by a signal",
@@ -249,7 +249,7 @@ class VerdictBuilder {
     }
     return {blame("rank_stalled", ranks, "stalled",
                   fmt::format("no progress for {:g} s, and not for want of a peer",
-                              rank_table_.patience()),
+                              rank_table_.stall_limit()),
                   snapshot_.phase == Phase::kLoad
                       ? "check the storage that holds the checkpoint"
                       : fmt::format("see where it is stuck with gdb -p {}, and check that host's "
@@ -265,14 +265,14 @@ class VerdictBuilder {
 
 }  // namespace
 
-Verdict judge(const Alarm& alarm, const RankTable& roster, const FailurePolicy& policy) {
-  const VerdictBuilder judge(roster, policy);
-  Verdict verdict = judge.of(alarm);
+Verdict make_verdict(const Alarm& alarm, const RankTable& ranks, const FailurePolicy& policy) {
+  const VerdictBuilder builder(ranks, policy);
+  Verdict verdict = builder.of(alarm);
   verdict.incident.layer = layer_of(verdict.incident.op);
   // The stamp of a rank that has gone may be in a collective, but it waits for nobody.
   const bool gone = alarm.kind == Alarm::Kind::kRankEnded || alarm.kind == Alarm::Kind::kNodeLost ||
                     alarm.kind == Alarm::Kind::kNodeSilent;
-  verdict.incident.waits = judge.waits(gone ? verdict.incident.ranks : std::vector<RankId>());
+  verdict.incident.waits = builder.waits(gone ? verdict.incident.ranks : std::vector<RankId>());
   return verdict;
 }
 

@@ -17,8 +17,8 @@ constexpr double kTimeForTransport = 60;
 
 }  // namespace
 
-Watchdog::Watchdog(const RankTable& roster, const FailurePolicy& policy)
-    : rank_table_(roster), policy_(policy), last_heard_(roster.nodes().size()) {}
+Watchdog::Watchdog(const RankTable& ranks, const FailurePolicy& policy)
+    : rank_table_(ranks), policy_(policy), last_heard_(ranks.nodes().size()) {}
 
 void Watchdog::begin_epoch() {
   cause_.reset();
@@ -91,7 +91,7 @@ std::optional<Alarm> Watchdog::stall(bool owed) const {
     return Alarm{Alarm::Kind::kNodeSilent, std::move(nodes), {ErrorKind::kPeer}};
   }
   if (rank_table_.any_silent() ||
-      (owed && rank_table_.all_stuck() && now_ - last_progress_ > rank_table_.patience())) {
+      (owed && rank_table_.all_stuck() && now_ - last_progress_ > rank_table_.stall_limit())) {
     return Alarm{Alarm::Kind::kStandstill};
   }
   if (owed && overrun()) return Alarm{Alarm::Kind::kOverrun};
@@ -99,7 +99,7 @@ std::optional<Alarm> Watchdog::stall(bool owed) const {
 }
 
 bool Watchdog::overrun() const {
-  const bool connecting = rank_table_.scene().phase == Phase::kConnect;
+  const bool connecting = rank_table_.snapshot().phase == Phase::kConnect;
   return now_ - last_progress_ > policy_.watchdog + (connecting ? kTimeForTransport : 0);
 }
 

@@ -29,8 +29,8 @@ struct Alarm {
 // seconds that its caller passes it.
 class Watchdog {
  public:
-  // `roster` outlives it.
-  Watchdog(const RankTable& roster, const FailurePolicy& policy);
+  // `ranks` outlives it.
+  Watchdog(const RankTable& ranks, const FailurePolicy& policy);
 
   void set_time(double now) { now_ = now; }
   void begin_epoch();

@@ -44,7 +44,7 @@ Milliseconds poll_time(const Layout& layout, RankId rank) {
   return Milliseconds(layout.nodes == 1 ? 50 : 1);
 }
 
-bool WaitBackoff::exhausted() {
+bool WaitTimer::exhausted() {
   const Clock::time_point now = Clock::now();
   waited_ += std::min<Clock::duration>(now - std::exchange(last_look_, now), 2 * kLongestSleep);
   return waited_ >= deadline_;

@@ -29,15 +29,15 @@ Milliseconds poll_time(const Layout& layout, RankId rank);
 
 // Measures a wait against a deadline. Time in which this process did not run is left out, so that
 // pausing a whole job does not make its ranks blame each other.
-class WaitBackoff {
+class WaitTimer {
  public:
   // The waiter sleeps no longer than this between two calls of exhausted().
   static constexpr Milliseconds kLongestSleep{100};
 
-  explicit WaitBackoff(Milliseconds deadline) : deadline_(deadline) {}
+  explicit WaitTimer(Milliseconds deadline) : deadline_(deadline) {}
 
   bool exhausted();
-  void reset() { *this = WaitBackoff(deadline_); }
+  void reset() { *this = WaitTimer(deadline_); }
   Clock::duration waited() const { return waited_; }
   double deadline_seconds() const { return std::chrono::duration<double>(deadline_).count(); }
 

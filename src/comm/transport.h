@@ -51,9 +51,9 @@ class Transport {
   virtual ~Transport() = default;
 
   // What the other ranks need to reach this one. The leader passes it round.
-  virtual std::string card() = 0;
-  // Creates every connection of this rank's groups; `cards` is indexed by rank.
-  virtual void connect(std::span<const std::string> cards) = 0;
+  virtual std::string address() = 0;
+  // Creates every connection of this rank's groups; `addresses` is indexed by rank.
+  virtual void connect(std::span<const std::string> addresses) = 0;
 
   virtual Ticket start(const Collective& collective) = 0;
   // Ops that the backend runs after this see the result. On the CPU it sleeps until then.
@@ -71,7 +71,7 @@ struct TransportOptions {
   std::string local_address;
   void* stream = nullptr;   // Backend::stream().
   bool shares_gpu = false;  // Whether any two ranks use the same GPU; the same on all.
-  RankCounters* vitals =
+  RankCounters* counters =
       nullptr;  // Optional: where to show whom this rank waits for. It outlives it.
   // From point_to_point_patterns(). NCCL makes these connections in connect(), and no others.
   std::set<std::pair<GroupId, op::Pattern>> point_to_point;

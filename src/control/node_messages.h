@@ -128,7 +128,7 @@ inline constexpr Milliseconds kHeartbeatInterval{100};
 // Sent every kHeartbeatInterval, and before a rank's first report, a Fault or a RankExited.
 struct Heartbeat {
   // Both are of the node's ranks, in order, or empty while it has none.
-  std::vector<Position> positions;
+  std::vector<RankPosition> positions;
   std::vector<std::string> output;  // The end of what each has printed since the last heartbeat.
 
   LOCKSTEP_WIRE_FIELDS(positions, output)

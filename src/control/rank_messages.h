@@ -65,12 +65,12 @@ struct RankSetup {
 
 struct BeginPhase {
   Phase phase = Phase::kJoin;
-  std::vector<std::string> cards;  // For kConnect, by rank.
-  int32_t pages = 0;               // For kCapture: the size of every lane's pool.
-  bool shared_gpus = false;        // For kPreflight: whether any two ranks have the same GPU.
-  std::string peer_obstacle;       // For kRehearse: the first that any rank has reported.
+  std::vector<std::string> addresses;  // For kConnect, by rank.
+  int32_t pages = 0;                   // For kCapture: the size of every lane's pool.
+  bool shared_gpus = false;            // For kPreflight: whether any two ranks have the same GPU.
+  std::string peer_obstacle;           // For kRehearse: the first that any rank has reported.
 
-  LOCKSTEP_WIRE_FIELDS(phase, cards, pages, shared_gpus, peer_obstacle)
+  LOCKSTEP_WIRE_FIELDS(phase, addresses, pages, shared_gpus, peer_obstacle)
 };
 
 struct RunStep {
@@ -83,10 +83,10 @@ struct RunStep {
 // A rank of a prefill cell.
 struct KvSourceRank {
   RankId rank;
-  std::string address;  // Numeric.
-  std::string card;     // From its PageServer.
+  std::string address;      // Numeric.
+  std::string page_server;  // An encoded PageServerAddress.
 
-  LOCKSTEP_WIRE_FIELDS(rank, address, card)
+  LOCKSTEP_WIRE_FIELDS(rank, address, page_server)
 };
 
 // Comes before any Pull from that source. With no lanes, it ends the source and its pulls.
@@ -113,11 +113,11 @@ struct DeviceReport {
 struct PhaseDone {
   Phase phase = Phase::kJoin;
   std::string gpu;      // After kVerify: its UUID, if the rank has one.
-  std::string card;     // After kPreflight, its transport's; after kCapture, its PageServer's.
+  std::string address;  // After kPreflight, its transport's; after kCapture, its PageServer's.
   DeviceReport device;  // After kVerify and kLoad.
   std::string peer_obstacle;  // After kConnect: why it cannot use peer memory, if it cannot.
 
-  LOCKSTEP_WIRE_FIELDS(phase, gpu, card, device, peer_obstacle)
+  LOCKSTEP_WIRE_FIELDS(phase, gpu, address, device, peer_obstacle)
 };
 
 struct StepDone {
@@ -136,6 +136,6 @@ struct Fault {
   LOCKSTEP_WIRE_FIELDS(kind, message, of_device)
 };
 
-using RankReport = std::variant<PhaseDone, StepDone, Fault, Call, PullDone>;
+using RankReport = std::variant<PhaseDone, StepDone, Fault, SelfTestCall, PullDone>;
 
 }  // namespace lockstep

@@ -11,8 +11,8 @@ namespace lockstep {
 // The memory that a supervisor owns and one of its ranks writes. It outlasts the rank.
 struct RankPage {
   Progress progress;  // First, so that it starts a page.
-  alignas(64) RankCounters vitals;
-  std::array<char, 256> reading;  // Position::reading. Its last byte is always 0.
+  alignas(64) RankCounters counters;
+  std::array<char, 256> reading;  // RankPosition::reading. Its last byte is always 0.
 };
 
 static_assert(std::is_trivially_destructible_v<RankPage>);

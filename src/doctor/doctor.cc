@@ -77,8 +77,8 @@ bool check_reach(Meeting& meeting, Report& report) {
     add(preflight::not_checked("there is no other node"));
     return true;
   }
-  const std::vector<Blockage> blockages = find_blockages(meeting);
-  for (const Blockage& blockage : blockages) add(blockage.finding, blockage.from);
+  const std::vector<FailedConnection> blockages = find_blockages(meeting);
+  for (const FailedConnection& blockage : blockages) add(blockage.finding, blockage.from);
   if (blockages.empty()) {
     add(meeting.present().size() == report.members.size()
             ? preflight::passed("every node has echoed 1 MiB to every other")

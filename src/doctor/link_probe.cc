@@ -108,10 +108,10 @@ class Prober {
 
 void probe_link(const ProbeSetup& setup, preflight::ProbeProcess::Parent& parent) {
   Prober prober(setup);
-  std::vector<std::string> cards(2, prober.transport().card());
-  parent.send(cards[0]);
-  cards[1 - setup.side] = parent.receive();
-  prober.transport().connect(cards);
+  std::vector<std::string> addresses(2, prober.transport().address());
+  parent.send(addresses[0]);
+  addresses[1 - setup.side] = parent.receive();
+  prober.transport().connect(addresses);
   parent.send(wire::encode(prober.measure()));
   parent.receive();  // The other side may need this one until the parent ends both.
 }

@@ -25,8 +25,8 @@ struct ProbeSetup {
   Milliseconds deadline{0};
 };
 
-// The work of a ProbeProcess. It sends its transport's card, receives the other side's, and sends a
-// Speed. Throws if the transport fails or delivers wrong data.
+// The work of a ProbeProcess. It sends its transport's address, receives the other side's, and
+// sends a Speed. Throws if the transport fails or delivers wrong data.
 void probe_link(const ProbeSetup& setup, preflight::ProbeProcess::Parent& parent);
 
 }  // namespace lockstep::checkup

@@ -26,11 +26,11 @@ class Round {
 
   std::vector<Link> run(std::span<const Member> members, bool on_gpus) {
     for (const Link& link : links_) start_ends(link, members, on_gpus);
-    const std::map<LinkEnd, std::string> cards = gather("opening the transport");
+    const std::map<LinkEnd, std::string> addresses = gather("opening the transport");
     for (const Link& link : links_) {
       for (const auto& [end, other] : {std::pair(link.from, link.to), {link.to, link.from}}) {
         if (!link.error.empty()) children_.erase(end);
-        if (children_.contains(end)) children_.at(end).send(cards.at(other));
+        if (children_.contains(end)) children_.at(end).send(addresses.at(other));
       }
     }
     const std::map<LinkEnd, std::string> speeds = gather("measuring the transport");

@@ -31,7 +31,7 @@ struct Hello {
 };
 
 // From node 0: either the outcome of an exchange, or a sign of life with a line for the log.
-struct Bulletin {
+struct LeaderMessage {
   std::vector<Meeting::Share> shares;
   std::vector<Finding> troubles;
   std::string notice;
@@ -167,7 +167,7 @@ std::vector<Meeting::Share> Meeting::collect(const std::string& own, const std::
                                              Check check) {
   const Milliseconds limit = options_.step_limit + kGrace;
   const Clock::time_point deadline = Clock::now() + limit;
-  Bulletin bulletin{.shares = {{0, own}}};
+  LeaderMessage bulletin{.shares = {{0, own}}};
   // Whether the node is done with, one way or the other.
   const auto settled = [&](int node) {
     Channel& channel = peers_.at(node);
@@ -210,7 +210,7 @@ std::vector<Meeting::Share> Meeting::contribute(const std::string& own) {
     leader.send(own);
     const Milliseconds limit = options_.step_limit + kGrace;
     while (const std::optional<std::string> message = next_message(leader, Clock::now() + limit)) {
-      Bulletin bulletin = wire::decode<Bulletin>(*message);
+      LeaderMessage bulletin = wire::decode<LeaderMessage>(*message);
       if (!bulletin.notice.empty()) log::info("{}", bulletin.notice);
       if (bulletin.shares.empty()) continue;
       troubles_ = std::move(bulletin.troubles);
@@ -229,7 +229,7 @@ std::vector<Meeting::Share> Meeting::contribute(const std::string& own) {
 void Meeting::announce_wait(const std::vector<int>& nodes, const std::string& step) {
   if (Clock::now() - last_notice_ < kNoticeInterval) return;
   last_notice_ = Clock::now();
-  Bulletin bulletin;
+  LeaderMessage bulletin;
   // The first notice of a wait may come at once, so the second is the one to log.
   if (notices_++ % kNoticesPerLine == 1) {
     bulletin.notice = fmt::format("waiting for {}: {}", counted_list("node", nodes), step);

@@ -111,7 +111,7 @@ std::string addresses_of(const std::string& name) {
 
 }  // namespace
 
-std::vector<Blockage> find_blockages(Meeting& meeting) {
+std::vector<FailedConnection> find_blockages(Meeting& meeting) {
   const EchoServer server(meeting.address());
   const std::map<int, EchoAddress> servers = meeting.exchange(server.address(), "opening a port");
   // A call has three waits, and all must fit into one step.
@@ -126,11 +126,11 @@ std::vector<Blockage> find_blockages(Meeting& meeting) {
       calls.emplace_back([=] { *outcome = call(entry.first, entry.second, limit); });
     }
   }
-  std::vector<Blockage> seen;
+  std::vector<FailedConnection> seen;
   for (const auto& [node, outcome] : outcomes) {
     if (outcome) seen.push_back({own, node, *outcome});
   }
-  std::vector<Blockage> all;
+  std::vector<FailedConnection> all;
   for (const auto& [node, theirs] : meeting.exchange(seen, "calling the other nodes")) {
     all.insert(all.end(), theirs.begin(), theirs.end());
   }

@@ -9,7 +9,7 @@
 namespace lockstep::checkup {
 
 // A connection from one node to another that did not carry both a small and a large message.
-struct Blockage {
+struct FailedConnection {
   int32_t from = 0;
   int32_t to = 0;
   preflight::Finding finding;
@@ -19,7 +19,7 @@ struct Blockage {
 
 // Every node calls every other on a port that the kernel picks, as NCCL and UCX do. All nodes get
 // the same result.
-std::vector<Blockage> find_blockages(Meeting& meeting);
+std::vector<FailedConnection> find_blockages(Meeting& meeting);
 
 // What the leader's name means on this node.
 preflight::Finding check_leader_name(const Meeting& meeting);

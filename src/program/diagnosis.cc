@@ -28,7 +28,7 @@ GroupId stamped_group(const CellSnapshot& cell, RankId rank, bool or_finish) {
 }
 
 GroupId current_group(const CellSnapshot& cell, RankId rank) {
-  const std::vector<Call>& calls = cell.ranks[rank.value].calls;
+  const std::vector<SelfTestCall>& calls = cell.ranks[rank.value].calls;
   if (cell.phase == Phase::kRehearse) return calls.empty() ? GroupId{} : calls.back().group;
   return stamped_group(cell, rank, true);
 }
@@ -37,7 +37,7 @@ GroupId current_group(const CellSnapshot& cell, RankId rank) {
 std::pair<int64_t, int64_t> entered(const CellSnapshot& cell, RankId rank, GroupId group) {
   const RankSnapshot& seen = cell.ranks[rank.value];
   if (cell.phase == Phase::kRehearse) {
-    return {0, std::ranges::count(seen.calls, group, &Call::group)};
+    return {0, std::ranges::count(seen.calls, group, &SelfTestCall::group)};
   }
   const Program& program = cell.programs[rank.value];
   const Range pass = program.pass(program.pass_of(seen.position.op));
@@ -52,17 +52,19 @@ bool ahead(uint32_t count, uint32_t other) {
   return static_cast<int32_t>(count - other) > 0;
 }
 
-std::vector<RankId> awaited_peers(const Position& position) {
+std::vector<RankId> awaited_peers(const RankPosition& position) {
   std::vector<RankId> peers;
-  for (const Tally& tally : position.tallies) {
-    if (tally.expected != tally.received || tally.sent != tally.taken) peers.push_back(tally.peer);
+  for (const MessageCounts& counts : position.messages) {
+    if (counts.expected != counts.received || counts.sent != counts.taken)
+      peers.push_back(counts.peer);
   }
   return peers;
 }
 
-Tally tally_of(const Position& position, RankId peer) {
-  const auto found = std::ranges::lower_bound(position.tallies, peer, {}, &Tally::peer);
-  return found != position.tallies.end() && found->peer == peer ? *found : Tally{.peer = peer};
+MessageCounts messages_with(const RankPosition& position, RankId peer) {
+  const auto found = std::ranges::lower_bound(position.messages, peer, {}, &MessageCounts::peer);
+  return found != position.messages.end() && found->peer == peer ? *found
+                                                                 : MessageCounts{.peer = peer};
 }
 
 // Two ranks exchange messages in one order, which the verifier has shown. So if a peer has sent
@@ -71,15 +73,15 @@ std::vector<LostMessage> find_lost_messages(const CellSnapshot& cell) {
   std::vector<LostMessage> lost;
   for (const RankId rank :
        ranks_where(cell, [&](RankId any, const RankSnapshot&) { return is_waiting(cell, any); })) {
-    for (const Tally& ours : cell.ranks[rank.value].position.tallies) {
-      const Tally theirs = tally_of(cell.ranks[ours.peer.value].position, rank);
+    for (const MessageCounts& ours : cell.ranks[rank.value].position.messages) {
+      const MessageCounts theirs = messages_with(cell.ranks[ours.peer.value].position, rank);
       const bool message = ours.expected != ours.received && ahead(theirs.sent, ours.received);
       const bool receipt = ours.sent != ours.taken && ahead(theirs.received, ours.taken);
       if (message || receipt) lost.push_back({ours.peer, rank});
     }
   }
   std::ranges::stable_sort(lost, {}, [&](const LostMessage& message) {
-    const Position& position = cell.ranks[message.to.value].position;
+    const RankPosition& position = cell.ranks[message.to.value].position;
     return std::pair(position.step, position.op);
   });
   return lost;
@@ -98,7 +100,7 @@ std::vector<RankId> ends_of(const std::vector<LostMessage>& lost) {
   return {ends.begin(), ends.end()};
 }
 
-bool agree(const Call* one, size_t member, const Call* other, size_t other_member) {
+bool agree(const SelfTestCall* one, size_t member, const SelfTestCall* other, size_t other_member) {
   if (one == nullptr || other == nullptr) return one == other;
   const auto at = [](const std::vector<int64_t>& list, size_t i) {
     return i < list.size() ? list[i] : 0;
@@ -109,21 +111,21 @@ bool agree(const Call* one, size_t member, const Call* other, size_t other_membe
 }
 
 // What each member has made of one collective: a call, null for none, or nothing yet.
-using Entries = std::vector<std::optional<const Call*>>;
+using Entries = std::vector<std::optional<const SelfTestCall*>>;
 
 std::optional<Diagnosis> compare(const Group& group, const Entries& entries) {
   const auto differ = [&](size_t i, size_t j) {
     return i != j && entries[i] && entries[j] && !agree(*entries[i], i, *entries[j], j);
   };
-  std::vector<int> quarrels(entries.size());
+  std::vector<int> disagreements(entries.size());
   for (size_t i = 0; i < entries.size(); ++i) {
-    for (size_t j = 0; j < entries.size(); ++j) quarrels[i] += differ(i, j) ? 1 : 0;
+    for (size_t j = 0; j < entries.size(); ++j) disagreements[i] += differ(i, j) ? 1 : 0;
   }
-  const int most = std::ranges::max(quarrels);
+  const int most = std::ranges::max(disagreements);
   if (most == 0) return {};
   Diagnosis diagnosis{.cause = Cause::kMismatch};
   for (size_t i = 0; i < entries.size(); ++i) {
-    if (quarrels[i] != most) continue;
+    if (disagreements[i] != most) continue;
     diagnosis.culprits.push_back(group.members[i]);
     for (size_t j = 0; j < entries.size() && !diagnosis.mismatch.witness.valid(); ++j) {
       if (differ(i, j)) diagnosis.mismatch = {*entries[i], group.members[j], *entries[j]};
@@ -134,11 +136,11 @@ std::optional<Diagnosis> compare(const Group& group, const Entries& entries) {
 
 std::optional<Diagnosis> find_mismatch_on(const CellSnapshot& cell, GroupId id) {
   const Group& group = cell.layout.groups[id.value];
-  std::vector<std::vector<const Call*>> calls;
+  std::vector<std::vector<const SelfTestCall*>> calls;
   size_t longest = 0;
   for (const RankId member : group.members) {
-    std::vector<const Call*>& own = calls.emplace_back();
-    for (const Call& call : cell.ranks[member.value].calls) {
+    std::vector<const SelfTestCall*>& own = calls.emplace_back();
+    for (const SelfTestCall& call : cell.ranks[member.value].calls) {
       if (call.group == id) own.push_back(&call);
     }
     longest = std::max(longest, own.size());

@@ -13,10 +13,10 @@ namespace lockstep {
 
 // All that is known of one rank.
 struct RankSnapshot {
-  Position position;
-  bool owes = false;        // It has a step or a phase to finish.
-  bool silent = false;      // It has shown no sign of life for too long.
-  std::vector<Call> calls;  // Only during the rehearsal.
+  RankPosition position;
+  bool owes = false;                // It has a step or a phase to finish.
+  bool silent = false;              // It has shown no sign of life for too long.
+  std::vector<SelfTestCall> calls;  // Only during the rehearsal.
 };
 
 // A whole cell. Both lists are indexed by rank.
@@ -40,9 +40,9 @@ struct LostMessage {
 
 // One rank has made a call where most of its group has made another.
 struct Mismatch {
-  const Call* odd = nullptr;  // Null if it has left the call out and made no later one.
+  const SelfTestCall* odd = nullptr;  // Null if it has left the call out and made no later one.
   RankId witness;
-  const Call* usual = nullptr;
+  const SelfTestCall* usual = nullptr;
 };
 
 struct Diagnosis {

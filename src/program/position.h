@@ -24,7 +24,7 @@ struct RankCounters {
   static constexpr int kMostPeers = 4096;
 
   // Messages to and from one peer, where the transport can count them.
-  struct Counters {
+  struct Messages {
     std::atomic<uint32_t> sent;
     std::atomic<uint32_t> taken;  // Sends that have ended.
     std::atomic<uint32_t> expected;
@@ -32,16 +32,16 @@ struct RankCounters {
   };
 
   std::atomic<Activity> activity;
-  std::atomic<int64_t> pulse;      // Grows a few times a second while the rank waits.
+  std::atomic<int64_t> heartbeat;  // Grows a few times a second while the rank waits.
   std::atomic<int64_t> transfers;  // Grows whenever its transport moves.
-  std::array<Counters, kMostPeers> peers;
+  std::array<Messages, kMostPeers> peers;
 };
 
 // Sets a rank's activity for as long as it lives.
 class ActivityScope {
  public:
-  ActivityScope(RankCounters& vitals, Activity activity)
-      : counters_(vitals), before_(vitals.activity.exchange(activity)) {}
+  ActivityScope(RankCounters& counters, Activity activity)
+      : counters_(counters), before_(counters.activity.exchange(activity)) {}
   ActivityScope(const ActivityScope&) = delete;
   ~ActivityScope() { counters_.activity = before_; }
 
@@ -50,8 +50,8 @@ class ActivityScope {
   Activity before_;
 };
 
-// A reading of RankCounters::Counters.
-struct Tally {
+// A reading of RankCounters::Messages.
+struct MessageCounts {
   RankId peer;
   uint32_t sent = 0;
   uint32_t taken = 0;
@@ -62,7 +62,7 @@ struct Tally {
 };
 
 // A reading of a rank's Progress and RankCounters, with what its supervisor knows of the process.
-struct Position {
+struct RankPosition {
   int32_t pid = 0;
   bool suspended = false;  // By SIGSTOP or the like.
   bool running = false;    // It uses a core or a disk, or is waiting for one.
@@ -73,23 +73,23 @@ struct Position {
   int64_t bytes_loaded = 0;
   int64_t bytes_to_load = 0;
   int64_t transfers = 0;
-  int64_t pulse = 0;
+  int64_t heartbeat = 0;
   std::string reading;  // While it loads: the file and the offset.
   // By ascending peer. They grow with the cell, so they travel once each time that a rank halts.
-  std::vector<Tally> tallies;
+  std::vector<MessageCounts> messages;
 
-  bool moved_from(const Position& before) const {
+  bool moved_from(const RankPosition& before) const {
     return std::tie(pid, step, op, steps_done, bytes_loaded, transfers) !=
            std::tie(before.pid, before.step, before.op, before.steps_done, before.bytes_loaded,
                     before.transfers);
   }
 
   LOCKSTEP_WIRE_FIELDS(pid, suspended, running, activity, step, op, steps_done, bytes_loaded,
-                       bytes_to_load, transfers, pulse, reading, tallies)
+                       bytes_to_load, transfers, heartbeat, reading, messages)
 };
 
 // A collective that a rank has entered during the rehearsal, as it was handed to the transport.
-struct Call {
+struct SelfTestCall {
   GroupId group;
   std::string op;
   int32_t round = 0;

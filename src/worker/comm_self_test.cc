@@ -28,8 +28,8 @@ StepShape shape_of_round(const Layout& layout, int32_t round, int64_t width, int
   return shape;
 }
 
-Call call_of(const Collective& collective, const std::string& op, int32_t round) {
-  Call call{.group = collective.group, .op = op, .round = round};
+SelfTestCall call_of(const Collective& collective, const std::string& op, int32_t round) {
+  SelfTestCall call{.group = collective.group, .op = op, .round = round};
   const int64_t width = size_of(collective.dtype);
   const std::vector<int64_t>& counts = collective.counts;
   if (op::is_all_to_all(collective.pattern)) {
@@ -91,10 +91,10 @@ void expect_delivery(Backend& backend, const Block& block, const std::string& wa
 }
 
 // One round of one op, as this rank sees it.
-class Round {
+class CheckedPayloads {
  public:
-  Round(const Layout& layout, const Program& program, const op::Start& start,
-        const StepShape& shape, const RowCounts& counted)
+  CheckedPayloads(const Layout& layout, const Program& program, const op::Start& start,
+                  const StepShape& shape, const RowCounts& counted)
       : program_(program),
         start_(start),
         group_(layout.groups[start.group.value]),
@@ -200,7 +200,7 @@ void CommSelfTest::run_collective(int32_t round, int32_t index, const op::Start&
       program[start.in].cols * (start.pattern == op::Pattern::kGather ? group.size() : 1);
   const StepShape shape = shape_of_round(layout, round, width, most_tokens(index));
   const RowCounts counted = made_up_counts(layout, group, program.rank, shape);
-  const Round payloads(layout, program, start, shape, counted);
+  const CheckedPayloads payloads(layout, program, start, shape, counted);
   payloads.send(backend);
 
   Collective collective = executor.resolve(start, shape, counted);
@@ -257,7 +257,7 @@ void CommSelfTest::run_peer_exchange(int32_t round, int32_t index) const {
 }
 
 void CommSelfTest::wait_inside(BufferId any, const std::function<void()>& call) const {
-  const ActivityScope waiting(page.vitals, Activity::kAwaitingPeers);
+  const ActivityScope waiting(page.counters, Activity::kAwaitingPeers);
   call();
   char nothing = 0;
   backend.read({any, 0, 0, 1}, &nothing);

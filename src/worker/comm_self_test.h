@@ -18,7 +18,7 @@ struct CommSelfTest {
   PeerLinks* peers;  // If null, the ops that need it are left out.
   RankPage& page;
   FaultInjector& injector;
-  std::function<void(Call)> announce;  // Tells the leader of a call, before it is made.
+  std::function<void(SelfTestCall)> announce;  // Tells the leader of a call, before it is made.
 
   void run() const;
 

@@ -63,7 +63,7 @@ void Executor::capture(const StepShape& shape, Batch& padding) {
 }
 
 void Executor::enqueue_pass(const StepShape& shape, Extents& extents) {
-  const ActivityScope restore(page_.vitals, Activity::kBusy);
+  const ActivityScope restore(page_.counters, Activity::kBusy);
   const Range pass = program_.pass(shape.pass);
   const auto first = static_cast<int32_t>(pass.begin);
   for (int32_t index = first; index < pass.end; ++index) {
@@ -110,7 +110,7 @@ void Executor::finish_communication(int32_t start, const StepShape& shape) {
 }
 
 void Executor::read_counts(const op::Start& start, Extents& extents) {
-  const ActivityScope waiting(page_.vitals, Activity::kIdle);
+  const ActivityScope waiting(page_.counters, Activity::kIdle);
   const auto total = [this](BufferId buffer, std::vector<int32_t>& counts) {
     counts.resize(program_[buffer].cols);
     backend_.read({buffer, 0, 1, std::ssize(counts)}, counts.data());
@@ -127,7 +127,8 @@ void Executor::show_activity(int64_t step, int32_t op, int32_t first_op) {
   constexpr int32_t kFarAhead = 128;
   const int32_t on_device = std::max(page_.progress.op.load(), first_op);
   const bool ahead = page_.progress.step != step || op - on_device > kFarAhead;
-  page_.vitals.activity.store(ahead ? Activity::kIdle : Activity::kBusy, std::memory_order_relaxed);
+  page_.counters.activity.store(ahead ? Activity::kIdle : Activity::kBusy,
+                                std::memory_order_relaxed);
 }
 
 Collective Executor::resolve(const op::Start& start, const StepShape& shape,

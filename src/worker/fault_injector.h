@@ -35,7 +35,7 @@ class FaultInjector {
   void while_transferring();
 
  private:
-  struct Trap {
+  struct PendingFault {
     Injection fault;
     std::vector<int32_t> ops;  // By pass; see targets_of().
     bool armed = false;        // In this step.
@@ -44,16 +44,16 @@ class FaultInjector {
     bool is_at(int32_t op) const { return std::ranges::count(ops, op) > 0; }
   };
 
-  static void spring(Trap& trap);
+  static void inject(PendingFault& pending);
 
   const Progress& progress_;
   bool on_gpu_;
-  std::vector<Trap> traps_;
+  std::vector<PendingFault> faults_;
   Phase phase_ = Phase::kJoin;
   int64_t step_ = 0;
   int32_t pass_ = 0;
 
-  std::vector<Trap> transfer_traps_;
+  std::vector<PendingFault> transfer_faults_;
   int64_t pieces_ = 0;
 };
 

@@ -12,7 +12,7 @@ namespace {
 // The leader's watchdog sees every rank and so explains a stall better: it must fire first.
 constexpr Milliseconds kTransportGrace{30'000};
 
-struct Card {
+struct RankAddresses {
   std::string transport;
   std::string peer_memory;
 
@@ -25,7 +25,7 @@ DeviceReport report_of(const DeviceInfo& device, double bandwidth = 0) {
 
 }  // namespace
 
-Rank::Rank(RankSetup setup, RankPage& page, std::function<void(Call)> announce)
+Rank::Rank(RankSetup setup, RankPage& page, std::function<void(SelfTestCall)> announce)
     : setup_(std::move(setup)),
       page_(page),
       announce_(std::move(announce)),
@@ -43,10 +43,10 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
       break;
     case Phase::kPreflight:
       backend_->bind(shard_.program, layout().limits);
-      if (layout().world_size() > 1) done.card = open_transport(begin.shared_gpus);
+      if (layout().world_size() > 1) done.address = open_transport(begin.shared_gpus);
       break;
     case Phase::kConnect:
-      if (transport_) done.peer_obstacle = connect(begin.cards);
+      if (transport_) done.peer_obstacle = connect(begin.addresses);
       break;
     case Phase::kRehearse:
       if (!begin.peer_obstacle.empty()) {
@@ -62,7 +62,7 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
       break;
     case Phase::kCapture:
       prepare_steps(begin.pages);
-      done.card = open_transfers(begin.pages);
+      done.address = open_transfers(begin.pages);
       injector_.begin_phase(Phase::kReady);
       break;
     default:
@@ -78,7 +78,7 @@ std::string Rank::open_transport(bool shared_gpus) {
       .local_address = setup_.node.address,
       .stream = backend_->stream(),
       .shares_gpu = shared_gpus,
-      .vitals = &page_.vitals,
+      .counters = &page_.counters,
       .point_to_point = point_to_point_patterns(shard_.program)};
   const bool cuda = layout().device == Device::kCuda;
   transport_ = cuda ? make_nccl_transport(layout(), link) : make_ucx_transport(layout(), link);
@@ -86,17 +86,17 @@ std::string Rank::open_transport(bool shared_gpus) {
     peers_ = cuda ? make_cuda_peer_links(layout(), shard_.program, link, page_.progress)
                   : make_cpu_peer_links(layout(), shard_.program, link);
   }
-  return wire::encode(Card{transport_->card(), peers_ ? peers_->card() : ""});
+  return wire::encode(RankAddresses{transport_->address(), peers_ ? peers_->address() : ""});
 }
 
 // Returns what keeps it from using peer memory.
-std::string Rank::connect(std::span<const std::string> cards) {
+std::string Rank::connect(std::span<const std::string> addresses) {
   std::vector<std::string> for_transport;
   std::vector<std::string> for_peers;
-  for (const std::string& bytes : cards) {
-    auto card = wire::decode<Card>(bytes);
-    for_transport.push_back(std::move(card.transport));
-    for_peers.push_back(std::move(card.peer_memory));
+  for (const std::string& bytes : addresses) {
+    auto address = wire::decode<RankAddresses>(bytes);
+    for_transport.push_back(std::move(address.transport));
+    for_peers.push_back(std::move(address.peer_memory));
   }
   transport_->connect(for_transport);
   return peers_ ? peers_->map_inboxes(for_peers) : "";
@@ -160,8 +160,8 @@ void Rank::launch(const RunStep& step) {
 }
 
 std::optional<StepOutput> Rank::wait_for_output(Milliseconds wait) {
-  const ActivityScope waiting(page_.vitals, Activity::kIdle);
-  ++page_.vitals.pulse;
+  const ActivityScope waiting(page_.counters, Activity::kIdle);
+  ++page_.counters.heartbeat;
   std::optional<StepOutput> output = backend_->collect(wait);
   // A failed collective may never end, or end with garbage: check before trusting either outcome.
   if (transport_) transport_->check();

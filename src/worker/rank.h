@@ -19,7 +19,7 @@ namespace lockstep {
 class Rank {
  public:
   // `page` outlives it. `announce` tells the leader of each call of the rehearsal.
-  Rank(RankSetup setup, RankPage& page, std::function<void(Call)> announce);
+  Rank(RankSetup setup, RankPage& page, std::function<void(SelfTestCall)> announce);
 
   PhaseDone run_phase(const BeginPhase& begin);
 
@@ -41,7 +41,7 @@ class Rank {
   const Layout& layout() const { return setup_.cell.layout; }
 
   std::string open_transport(bool shared_gpus);
-  std::string connect(std::span<const std::string> cards);
+  std::string connect(std::span<const std::string> addresses);
   void rehearse();
   DeviceReport load_weights();
   void prepare_steps(int32_t pages);
@@ -50,7 +50,7 @@ class Rank {
 
   RankSetup setup_;
   RankPage& page_;
-  std::function<void(Call)> announce_;
+  std::function<void(SelfTestCall)> announce_;
   Shard shard_;
   FaultInjector injector_;
   std::unique_ptr<Backend> backend_;

@@ -51,8 +51,8 @@ class RankLoop {
 
  private:
   void sleep(std::chrono::microseconds limit) {
-    const ActivityScope idle(page_.vitals, Activity::kIdle);
-    ++page_.vitals.pulse;
+    const ActivityScope idle(page_.counters, Activity::kIdle);
+    ++page_.counters.heartbeat;
     std::array interests = {supervisor_.interest(), pollfd{.fd = -1}};
     if (fetcher() != nullptr) interests[1] = fetcher()->interest();
     wait_for(interests, limit);
@@ -89,7 +89,7 @@ class RankLoop {
     const std::string label = fmt::format("rank {}", setup.rank.value);
     log::configure(setup.node.log_level, label);
     prctl(PR_SET_NAME, fmt::format("lockstep:{}", setup.rank.value).c_str());
-    rank_.emplace(std::move(setup), page_, [this](Call call) { report(std::move(call)); });
+    rank_.emplace(std::move(setup), page_, [this](SelfTestCall call) { report(std::move(call)); });
     report(rank_->run_phase({.phase = Phase::kVerify}));
   }
 

@@ -30,7 +30,7 @@ class DiagnosisTest : public ::testing::Test {
     }
   }
 
-  CellSnapshot scene(Phase phase = Phase::kReady) const {
+  CellSnapshot snapshot(Phase phase = Phase::kReady) const {
     return {layout_, programs_, ranks_, phase};
   }
 
@@ -43,20 +43,20 @@ TEST_F(DiagnosisTest, AGpuWaitsAtItsStartAndHasLeftAtItsFinish) {
   layout_.device = Device::kCuda;
   for (RankSnapshot& seen : ranks_) seen.position.op = kSecond + kStart;
   ranks_[2].position.op = kFinish;
-  EXPECT_EQ(diagnose(scene()).cause, Cause::kStuck);
-  EXPECT_EQ(diagnose(scene()).culprits, Ranks{{2}});
-  ASSERT_EQ(find_waits(scene()).size(), 3);
-  EXPECT_EQ(find_waits(scene())[0].on, Ranks{{2}});
+  EXPECT_EQ(diagnose(snapshot()).cause, Cause::kStuck);
+  EXPECT_EQ(diagnose(snapshot()).culprits, Ranks{{2}});
+  ASSERT_EQ(find_waits(snapshot()).size(), 3);
+  EXPECT_EQ(find_waits(snapshot())[0].on, Ranks{{2}});
 
   ranks_[2].position.op = kSecond + kStart;
-  EXPECT_EQ(diagnose(scene()).cause, Cause::kCollective);
-  EXPECT_EQ(diagnose(scene()).culprits.size(), 4);
+  EXPECT_EQ(diagnose(snapshot()).cause, Cause::kCollective);
+  EXPECT_EQ(diagnose(snapshot()).culprits.size(), 4);
 }
 
 TEST_F(DiagnosisTest, ALostMessageIsFoundWhenTheCountersWrap) {
-  ranks_[1].position.tallies = {{.peer = {3}, .expected = 0, .received = UINT32_MAX}};
-  ranks_[3].position.tallies = {{.peer = {1}, .sent = 0, .taken = 0, .expected = 1}};
-  const Diagnosis diagnosis = diagnose(scene());
+  ranks_[1].position.messages = {{.peer = {3}, .expected = 0, .received = UINT32_MAX}};
+  ranks_[3].position.messages = {{.peer = {1}, .sent = 0, .taken = 0, .expected = 1}};
+  const Diagnosis diagnosis = diagnose(snapshot());
   ASSERT_EQ(diagnosis.lost.size(), 1);
   EXPECT_EQ(diagnosis.lost[0].from, RankId{3});
   EXPECT_EQ(diagnosis.lost[0].to, RankId{1});
@@ -65,33 +65,33 @@ TEST_F(DiagnosisTest, ALostMessageIsFoundWhenTheCountersWrap) {
 
 TEST_F(DiagnosisTest, ARankThatNobodyHearsIsAloneAtFault) {
   for (const int32_t rank : {0, 1, 3}) {
-    ranks_[rank].position.tallies = {{.peer = {2}, .expected = 1}};
-    ranks_[2].position.tallies.push_back({.peer = {rank}, .sent = 1, .taken = 1});
+    ranks_[rank].position.messages = {{.peer = {2}, .expected = 1}};
+    ranks_[2].position.messages.push_back({.peer = {rank}, .sent = 1, .taken = 1});
   }
-  EXPECT_EQ(diagnose(scene()).culprits, Ranks{{2}});
+  EXPECT_EQ(diagnose(snapshot()).culprits, Ranks{{2}});
 }
 
 TEST_F(DiagnosisTest, TheMinorityOfARehearsalIsNamed) {
   for (RankSnapshot& seen : ranks_) seen.calls = {{{0}, "first", 1, 0}, {{0}, "first", 2, 64}};
   ranks_[3].calls.pop_back();  // It is merely late.
-  EXPECT_FALSE(find_mismatch(scene(Phase::kRehearse)));
+  EXPECT_FALSE(find_mismatch(snapshot(Phase::kRehearse)));
 
   ranks_[3].owes = false;
-  EXPECT_EQ(find_mismatch(scene(Phase::kRehearse))->culprits, Ranks{{3}});
-  EXPECT_EQ(find_mismatch(scene(Phase::kRehearse))->mismatch.odd, nullptr);
+  EXPECT_EQ(find_mismatch(snapshot(Phase::kRehearse))->culprits, Ranks{{3}});
+  EXPECT_EQ(find_mismatch(snapshot(Phase::kRehearse))->mismatch.odd, nullptr);
 
   ranks_[3].calls = ranks_[2].calls;
   ranks_[0].calls[1].bytes = 32;
-  EXPECT_EQ(find_mismatch(scene(Phase::kRehearse))->culprits, Ranks{{0}});
+  EXPECT_EQ(find_mismatch(snapshot(Phase::kRehearse))->culprits, Ranks{{0}});
 }
 
 TEST_F(DiagnosisTest, AnAllToAllIsComparedPairByPair) {
   for (int64_t rank = 0; rank < 4; ++rank) {
     ranks_[rank].calls = {{{0}, "first", 3, 0, std::vector(4, rank + 1), {1, 2, 3, 4}}};
   }
-  EXPECT_FALSE(find_mismatch(scene(Phase::kRehearse)));
+  EXPECT_FALSE(find_mismatch(snapshot(Phase::kRehearse)));
   ranks_[1].calls[0].bytes_to = {9, 9, 9, 9};
-  EXPECT_EQ(find_mismatch(scene(Phase::kRehearse))->culprits, Ranks{{1}});
+  EXPECT_EQ(find_mismatch(snapshot(Phase::kRehearse))->culprits, Ranks{{1}});
 }
 
 TEST_F(DiagnosisTest, NodesOnOneMachineShareItsGpusOnlyIfAsked) {

@@ -242,7 +242,7 @@ class Scenario final : Coordinator::Actions {
 
   void strike_during_startup() {
     const RankId rank = any_rank();
-    const Phase phase = leader_.scene().phase;
+    const Phase phase = leader_.snapshot().phase;
     if (phase <= Phase::kVerify || !cell_.alive(rank)) return;
     const int kind = time_.below(4);
     if (kind == 0) {

@@ -118,9 +118,9 @@ void SimulatedCell::send_heartbeat(int node) {
   });
 }
 
-Position SimulatedCell::read(RankId id) {
+RankPosition SimulatedCell::read(RankId id) {
   Rank& rank = ranks_[id.value];
-  Position& position = rank.position;
+  RankPosition& position = rank.position;
   if (rank.alive && !rank.stopped) {
     const bool computing = rank.phase || (rank.device_busy && !cuda());
     const bool waiting = rank.inside.valid() && (rank.phase || !cuda());
@@ -128,7 +128,7 @@ Position SimulatedCell::read(RankId id) {
         waiting ? Activity::kAwaitingPeers : (computing ? Activity::kBusy : Activity::kIdle);
     // On a crowded machine, a rank that only waits is often found in the run queue too.
     position.running = position.activity == Activity::kBusy || time_.chance(0.3);
-    if (position.activity != Activity::kBusy) ++position.pulse;
+    if (position.activity != Activity::kBusy) ++position.heartbeat;
     if (!cuda()) {
       position.transfers = 0;
       for (const GroupId group : groups_of_[id.value]) {
@@ -139,32 +139,32 @@ Position SimulatedCell::read(RankId id) {
     position.running = false;
     if (!rank.inside.valid()) position.activity = Activity::kIdle;
   }
-  Position seen = position;
+  RankPosition seen = position;
   const bool moved = seen.moved_from(std::exchange(rank.reported, position));
-  if (!std::exchange(rank.tallied, !moved) && !moved && !cuda()) seen.tallies = tallies_of(id);
+  if (!std::exchange(rank.tallied, !moved) && !moved && !cuda()) seen.messages = messages_of(id);
   return seen;
 }
 
 // In a collective, every member sends each other one a message as it enters.
-std::vector<Tally> SimulatedCell::tallies_of(RankId rank) const {
-  std::map<RankId, Tally> by_peer;
+std::vector<MessageCounts> SimulatedCell::messages_of(RankId rank) const {
+  std::map<RankId, MessageCounts> by_peer;
   for (const GroupId id : groups_of_[rank.value]) {
     const Group& group = layout_.groups[id.value];
     const std::vector<uint32_t>& entered = groups_[id.value].entered;
     const uint32_t own = entered[group.index_of(rank)];
     for (int member = 0; member < group.size(); ++member) {
-      Tally& tally = by_peer[group.members[member]];
-      tally.taken = tally.expected = tally.sent += own;
-      tally.received += std::min(own, entered[member]);
+      MessageCounts& counts = by_peer[group.members[member]];
+      counts.taken = counts.expected = counts.sent += own;
+      counts.received += std::min(own, entered[member]);
     }
   }
-  std::vector<Tally> tallies;
-  for (auto [peer, tally] : by_peer) {
-    tally.peer = peer;
-    if (peer == ranks_[rank.value].lost_from) --tally.received;
-    if (peer != rank) tallies.push_back(tally);
+  std::vector<MessageCounts> messages;
+  for (auto [peer, counts] : by_peer) {
+    counts.peer = peer;
+    if (peer == ranks_[rank.value].lost_from) --counts.received;
+    if (peer != rank) messages.push_back(counts);
   }
-  return tallies;
+  return messages;
 }
 
 void SimulatedCell::obey(int node, const NodeCommand& command) {

@@ -48,7 +48,7 @@ class SimulatedCell {
   void heal(int node, double lag);
 
   bool alive(RankId rank) const { return !ranks_.empty() && ranks_[rank.value].alive; }
-  const Position& position(RankId rank) const { return ranks_[rank.value].position; }
+  const RankPosition& position(RankId rank) const { return ranks_[rank.value].position; }
   void crash(RankId rank);
   void stop(RankId rank, bool by_signal);
   void resume(RankId rank);
@@ -74,8 +74,8 @@ class SimulatedCell {
     bool exit_due = false;
     bool tallied = false;
     bool has_peer_memory = true;
-    Position position;
-    Position reported;
+    RankPosition position;
+    RankPosition reported;
     Phase finished = Phase::kJoin;
     std::optional<Phase> phase;  // The one that it is in.
     std::deque<std::shared_ptr<const RankCommand>> inbox;
@@ -108,8 +108,8 @@ class SimulatedCell {
   void report(RankId rank, RankReport report);
   void beat(int node);
   void send_heartbeat(int node);
-  Position read(RankId rank);
-  std::vector<Tally> tallies_of(RankId rank) const;
+  RankPosition read(RankId rank);
+  std::vector<MessageCounts> messages_of(RankId rank) const;
 
   void obey(int node, const NodeCommand& command);
   void launch(int node, uint32_t epoch);

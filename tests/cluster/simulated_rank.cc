@@ -202,7 +202,7 @@ void SimulatedCell::rehearse(RankId id) {
   }
   const int32_t index = rank.position.op = ops[rank.next_op++];
   const Op& op = programs_[id.value].ops[index];
-  Call call{group_of(op.body), op.name, 1, 64};
+  SelfTestCall call{group_of(op.body), op.name, 1, 64};
   if (layout_.groups[call.group.value].size() > 2 && springs(id, Trap::kResizeCall)) {
     call.bytes /= 2;
     rank.inside = call.group;

@@ -67,17 +67,17 @@ class ForkedRanks {
     }
   }
 
-  // Every rank gives its card, and gets all.
-  std::vector<std::string> swap_cards(int rank, const std::string& own) {
-    auto& card = board_->cards.at(rank);
-    board_->sizes[rank] = own.copy(card.data(), card.size());
+  // Every rank gives its address, and gets all.
+  std::vector<std::string> swap_addresses(int rank, const std::string& own) {
+    auto& address = board_->addresses.at(rank);
+    board_->sizes[rank] = own.copy(address.data(), address.size());
     meet();
-    std::vector<std::string> cards(layout.world_size());
-    for (size_t i = 0; i < cards.size(); ++i) {
-      cards[i].assign(board_->cards[i].data(), board_->sizes[i]);
+    std::vector<std::string> addresses(layout.world_size());
+    for (size_t i = 0; i < addresses.size(); ++i) {
+      addresses[i].assign(board_->addresses[i].data(), board_->sizes[i]);
     }
     meet();
-    return cards;
+    return addresses;
   }
 
   // Waits for every rank, without the transport.
@@ -93,14 +93,14 @@ class ForkedRanks {
   struct Board {
     std::atomic<int> arrivals;
     std::array<size_t, 32> sizes;
-    std::array<std::array<char, 8192>, 32> cards;
+    std::array<std::array<char, 8192>, 32> addresses;
   };
 
   std::unique_ptr<Transport> connect(int rank) {
     TransportOptions options{.rank = {rank}, .deadline = deadline};
     prepare(options);
     std::unique_ptr<Transport> transport = make_ucx_transport(layout, options);
-    transport->connect(swap_cards(rank, transport->card()));
+    transport->connect(swap_addresses(rank, transport->address()));
     return transport;
   }
 

@@ -18,8 +18,8 @@ int shell(const char* command) {
 
 class NoTransport : public Transport {
  public:
-  std::string card() override { return {}; }
-  void connect(std::span<const std::string> /*cards*/) override {}
+  std::string address() override { return {}; }
+  void connect(std::span<const std::string> /*addresses*/) override {}
   Ticket start(const Collective& /*collective*/) override {
     fail(ErrorKind::kSystem, "this rank has no NCCL");
   }
@@ -240,14 +240,15 @@ GpuRank::GpuRank(ForkedRanks& ranks, const Program& program, const GpuOptions& o
                         .deadline = ranks.deadline,
                         .stream = backend->stream(),
                         .shares_gpu = true,
-                        .vitals = &page.vitals,
+                        .counters = &page.counters,
                         .point_to_point = point_to_point_patterns(program)};
   transport = options.nccl ? make_nccl_transport(layout_, link) : std::make_unique<NoTransport>();
-  transport->connect(ranks.swap_cards(rank.value, transport->card()));
+  transport->connect(ranks.swap_addresses(rank.value, transport->address()));
   link.deadline = options.deadline;
   link.shares_gpu = !options.as_if_alone;
   peers = make_cuda_peer_links(layout_, program, link, page.progress);
-  const std::string obstacle = peers->map_inboxes(ranks.swap_cards(rank.value, peers->card()));
+  const std::string obstacle =
+      peers->map_inboxes(ranks.swap_addresses(rank.value, peers->address()));
   if (!obstacle.empty()) fail(ErrorKind::kSystem, "{}", obstacle);
 
   executor_.emplace(layout_, program, *backend, transport.get(), peers.get(), page, *injector_);

@@ -401,8 +401,8 @@ void expect_report(const std::string& op, const std::string& group) {
     } else {
       // The others come to wait for rank 2, until they are released.
       own.gpu.launch(kOverPeers, step.shape);
-      const RankCounters::Counters& counters = own.gpu.page.vitals.peers[2];
-      while (counters.expected == counters.received) ASSERT_FALSE(own.gpu.poll());
+      const RankCounters::Messages& messages = own.gpu.page.counters.peers[2];
+      while (messages.expected == messages.received) ASSERT_FALSE(own.gpu.poll());
     }
     ranks.meet();
     own.gpu.peers.reset();
@@ -423,12 +423,12 @@ TEST(WaitWatch, ShowsTheMissingPeerUntilItArrives) {
   const Program program = sum_layers(layout, {0}, 4, 8).program;
   const auto page = std::make_unique<RankPage>();
   comm::WaitBoard board{};
-  comm::WaitWatch watch(program, page->progress, page->vitals);
+  comm::WaitWatch watch(program, page->progress, page->counters);
   watch.add(layout.groups[0], board);
   const auto counts = [&](int peer) {
     watch.show();
-    const RankCounters::Counters& counters = page->vitals.peers[peer];
-    return std::array<uint32_t, 3>{counters.sent, counters.expected, counters.received};
+    const RankCounters::Messages& messages = page->counters.peers[peer];
+    return std::array<uint32_t, 3>{messages.sent, messages.expected, messages.received};
   };
 
   page->progress.step = 10;
@@ -437,7 +437,7 @@ TEST(WaitWatch, ShowsTheMissingPeerUntilItArrives) {
   board.missing_sum[1] = 1;
   EXPECT_EQ(counts(1), (std::array{43U, 43U, 43U}));
   EXPECT_EQ(counts(2), (std::array{43U, 43U, 42U}));
-  EXPECT_EQ(page->vitals.transfers, 1);
+  EXPECT_EQ(page->counters.transfers, 1);
   EXPECT_FALSE(watch.overdue(Milliseconds(500)));
 
   board.overdue = 1;

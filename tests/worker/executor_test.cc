@@ -76,7 +76,7 @@ class TracedLinks final : public Transport, public PeerLinks {
   void check() override { transport_.check(); }
 
   void all_reduce(int32_t, const Collective&) override { std::abort(); }
-  std::string card() override { std::abort(); }
+  std::string address() override { std::abort(); }
   void connect(std::span<const std::string>) override { std::abort(); }
   std::string map_inboxes(std::span<const std::string>) override { std::abort(); }
 
@@ -119,11 +119,11 @@ void run_rank(ForkedRanks& ranks, const Shard& shard, int32_t pass) {
   backend->finish_loading();
   backend->allocate_pages(1);
   const TransportOptions options{
-      .rank = program.rank, .deadline = ranks.deadline, .vitals = &page->vitals};
+      .rank = program.rank, .deadline = ranks.deadline, .counters = &page->counters};
   const auto transport = make_ucx_transport(layout, options);
-  transport->connect(ranks.swap_cards(program.rank.value, transport->card()));
+  transport->connect(ranks.swap_addresses(program.rank.value, transport->address()));
   const auto peers = make_cpu_peer_links(layout, program, options);
-  EXPECT_EQ(peers->map_inboxes(ranks.swap_cards(program.rank.value, peers->card())), "");
+  EXPECT_EQ(peers->map_inboxes(ranks.swap_addresses(program.rank.value, peers->address())), "");
 
   Trace trace;
   TracedBackend traced(*backend, trace);

@@ -177,9 +177,9 @@ TEST(Transfer, ABadReadFailsAloneAndTheNextOneReconnects) {
 TEST(Transfer, NothingIsReadWithoutTheSecretOrFromAServerThatHasGone) {
   PrefillRank prefill({0, kWidth});
   KvSourceRank guessed = prefill.rank();
-  auto address = wire::decode<PageServerAddress>(guessed.card);
+  auto address = wire::decode<PageServerAddress>(guessed.page_server);
   address.secret.back() ^= 1;
-  guessed.card = wire::encode(address);
+  guessed.page_server = wire::encode(address);
   DecodeRank intruder({0, kWidth}, {guessed});
   EXPECT_NE(intruder.pull({5}), "");
   EXPECT_EQ(intruder.page(0).front(), -1);

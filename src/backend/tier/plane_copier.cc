@@ -7,16 +7,16 @@ namespace {
 
 class CpuCopier final : public PlaneCopier {
  public:
-  void read(std::span<const Strip> strips, std::byte* to) override {
-    for (const Strip& strip : strips) {
+  void read(std::span<const StridedBlock> strips, std::byte* to) override {
+    for (const StridedBlock& strip : strips) {
       for (int64_t row = 0; row < strip.rows; ++row, to += strip.width) {
         std::memcpy(to, strip.first + row * strip.pitch, strip.width);
       }
     }
   }
 
-  void write(std::span<const Strip> strips, const std::byte* from) override {
-    for (const Strip& strip : strips) {
+  void write(std::span<const StridedBlock> strips, const std::byte* from) override {
+    for (const StridedBlock& strip : strips) {
       for (int64_t row = 0; row < strip.rows; ++row, from += strip.width) {
         std::memcpy(strip.first + row * strip.pitch, from, strip.width);
       }

@@ -10,7 +10,7 @@
 namespace lockstep {
 
 // Some columns of one page of a plane, on the device.
-struct Strip {
+struct StridedBlock {
   std::byte* first = nullptr;
   int64_t rows = 0;
   int64_t width = 0;  // In bytes, like the pitch.
@@ -25,8 +25,8 @@ class PlaneCopier {
  public:
   virtual ~PlaneCopier() = default;
 
-  virtual void read(std::span<const Strip> strips, std::byte* to) = 0;
-  virtual void write(std::span<const Strip> strips, const std::byte* from) = 0;
+  virtual void read(std::span<const StridedBlock> strips, std::byte* to) = 0;
+  virtual void write(std::span<const StridedBlock> strips, const std::byte* from) = 0;
 };
 
 // No call may copy more than `most_bytes`. Make it on the backend's thread.

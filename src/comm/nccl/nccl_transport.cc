@@ -184,13 +184,13 @@ class Communicator {
   void wait_until(std::string_view action, const std::function<bool()>& done) const {
     // An enqueue takes microseconds and lies on a step's path; joining takes seconds.
     constexpr Milliseconds kEager{2};
-    comm::WaitBackoff patience(deadline_);
+    comm::WaitTimer wait(deadline_);
     while (!done()) {
-      if (patience.exhausted()) {
+      if (wait.exhausted()) {
         fail(ErrorKind::kPeer, "{}: NCCL was still {} after {:g} s{}", comm::describe(group_),
-             action, patience.deadline_seconds(), last_message());
+             action, wait.deadline_seconds(), last_message());
       }
-      if (patience.waited() < kEager) {
+      if (wait.waited() < kEager) {
         std::this_thread::yield();
       } else {
         std::this_thread::sleep_for(std::chrono::microseconds(200));
@@ -224,7 +224,7 @@ class Communicator {
   ncclComm_t handle_ = nullptr;
 };
 
-// A card is a list of these, one for each group whose first member the rank is.
+// An address is a list of these, one for each group whose first member the rank is.
 struct GroupKey {
   GroupId group;
   std::string id;
@@ -247,14 +247,14 @@ class NcclTransport final : public Transport {
     }
   }
 
-  std::string card() override { return wire::encode(keys_); }
+  std::string address() override { return wire::encode(keys_); }
 
   // Every rank joins its groups in ascending order, so none waits for one that is waiting for it.
-  void connect(std::span<const std::string> cards) override {
-    LOCKSTEP_CHECK(std::ssize(cards) == layout_.world_size());
+  void connect(std::span<const std::string> addresses) override {
+    LOCKSTEP_CHECK(std::ssize(addresses) == layout_.world_size());
     for (auto& [group, communicator] : communicators_) {
       const RankId first = layout_.groups[group.value].members.front();
-      const auto keys = wire::decode<std::vector<GroupKey>>(cards[first.value]);
+      const auto keys = wire::decode<std::vector<GroupKey>>(addresses[first.value]);
       const auto key = std::ranges::find(keys, group, &GroupKey::group);
       LOCKSTEP_CHECK(key != keys.end());
       communicator.join(key->id);

@@ -41,7 +41,7 @@ class CpuPeerLinks final : public PeerLinks {
         inbox_(exchange_inbox(layout, program)),
         deadline_(options.deadline),
         poll_time_(poll_time(layout, options.rank)),
-        counters_(*options.vitals),
+        counters_(*options.counters),
         own_(SharedMemory::create(std::max<int64_t>(inbox_.words(), 1) * kWordBytes)) {
     for (const Op& op : program.ops) {
       const auto* combine = std::get_if<op::Combine>(&op.body);
@@ -49,15 +49,15 @@ class CpuPeerLinks final : public PeerLinks {
     }
   }
 
-  std::string card() override {
+  std::string address() override {
     // /proc may be that of another pid namespace, in which getpid() would name another process.
     return wire::encode(
         InboxAddress{std::stoi(std::filesystem::read_symlink("/proc/self")), own_.fd()});
   }
 
-  std::string map_inboxes(std::span<const std::string> cards) override {
+  std::string map_inboxes(std::span<const std::string> addresses) override {
     for (const RankId peer : group_.members) {
-      const auto [pid, fd] = wire::decode<InboxAddress>(cards[peer.value]);
+      const auto [pid, fd] = wire::decode<InboxAddress>(addresses[peer.value]);
       UniqueFd memory(open(fmt::format("/proc/{}/fd/{}", pid, fd).c_str(), O_RDWR | O_CLOEXEC));
       if (!memory.valid()) {
         return fmt::format("rank {} cannot map the memory of rank {} ({})", program_.rank.value,
@@ -163,7 +163,7 @@ class CpuPeerLinks final : public PeerLinks {
     }
   }
 
-  RankCounters::Counters& messages_of(int member) const {
+  RankCounters::Messages& messages_of(int member) const {
     return counters_.peers.at(group_.members[member].value);
   }
 
@@ -189,7 +189,7 @@ class CpuPeerLinks final : public PeerLinks {
     for (int member = 0; member < inbox_.members; ++member) {
       if (member != self_) ++messages_of(missing.emplace_back(member)).expected;
     }
-    for (WaitBackoff wait(deadline_);;) {
+    for (WaitTimer wait(deadline_);;) {
       std::erase_if(missing, [&](int member) {
         if (std::atomic_ref(*word_of(member)).load(std::memory_order_acquire) == before)
           return false;
@@ -206,8 +206,8 @@ class CpuPeerLinks final : public PeerLinks {
         std::this_thread::yield();
         continue;
       }
-      ++counters_.pulse;
-      const timespec nap{0, std::chrono::nanoseconds(WaitBackoff::kLongestSleep).count()};
+      ++counters_.heartbeat;
+      const timespec nap{0, std::chrono::nanoseconds(WaitTimer::kLongestSleep).count()};
       syscall(SYS_futex, word_of(missing[0]), FUTEX_WAIT, before, &nap);
     }
   }

@@ -48,8 +48,8 @@ class PeerLinks {
 
   // As in Transport. map_inboxes() returns why a peer's memory is out of reach, or else nothing. If
   // any rank has such a reason, none may go on to use its links.
-  virtual std::string card() = 0;
-  virtual std::string map_inboxes(std::span<const std::string> cards) = 0;
+  virtual std::string address() = 0;
+  virtual std::string map_inboxes(std::span<const std::string> addresses) = 0;
 
   // On a GPU only. Adds in float32, in the order of members, and rounds once.
   virtual void all_reduce(int32_t op, const Collective& collective) = 0;

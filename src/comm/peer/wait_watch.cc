@@ -17,8 +17,8 @@ void add_marked(const Group& group, const volatile int32_t* marks, std::vector<i
 
 }  // namespace
 
-WaitWatch::WaitWatch(const Program& program, const Progress& progress, RankCounters& vitals)
-    : program_(program), progress_(progress), counters_(vitals), starts_before_{0} {
+WaitWatch::WaitWatch(const Program& program, const Progress& progress, RankCounters& counters)
+    : program_(program), progress_(progress), counters_(counters), starts_before_{0} {
   for (const Op& op : program.ops) {
     starts_before_.push_back(starts_before_.back() + (group_of(op.body).valid() ? 1 : 0));
   }
@@ -37,9 +37,9 @@ void WaitWatch::show() {
   for (const auto& [group, board] : watched_) {
     for (const RankId peer : group->members) {
       if (peer == program_.rank) continue;
-      RankCounters::Counters& counters = counters_.peers.at(peer.value);
-      counters.sent = counters.taken = counters.expected = starts;
-      counters.received = std::ranges::count(missing, peer.value) > 0 ? starts - 1 : starts;
+      RankCounters::Messages& messages = counters_.peers.at(peer.value);
+      messages.sent = messages.taken = messages.expected = starts;
+      messages.received = std::ranges::count(missing, peer.value) > 0 ? starts - 1 : starts;
     }
   }
   shown_starts_ = starts;

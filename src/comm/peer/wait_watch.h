@@ -18,7 +18,7 @@ namespace lockstep::comm {
 class WaitWatch {
  public:
   // Every reference here outlives it. A waiting kernel keeps its op stamped in `progress`.
-  WaitWatch(const Program& program, const Progress& progress, RankCounters& vitals);
+  WaitWatch(const Program& program, const Progress& progress, RankCounters& counters);
 
   void add(const Group& group, const WaitBoard& board);
 

@@ -56,7 +56,7 @@ class UcxKvChannel final : public KvChannel {
   ~UcxKvChannel() override {
     listener_.reset();
     while (!endpoints_.empty()) UcxKvChannel::close(endpoints_.begin()->first);
-    for (comm::WaitBackoff backoff(kChannelCloseDeadline); unfinished_ > 0;) {
+    for (comm::WaitTimer backoff(kChannelCloseDeadline); unfinished_ > 0;) {
       if (ucp_worker_progress(worker_.get()) != 0) continue;
       std::this_thread::sleep_for(Milliseconds(1));
       if (!backoff.exhausted()) continue;

@@ -18,7 +18,7 @@ constexpr Milliseconds kCloseDeadline{1000};
 
 // Ranks of different nodes get only the network address. Two network namespaces of one machine can
 // share memory, but the socket that wakes a sleeping receiver does not reach from one to the other.
-struct Card {
+struct WorkerAddresses {
   std::string whole;
   std::string network;
 
@@ -43,8 +43,8 @@ void check_message(ucs_status_t status, const Message& message) {
 
 }  // namespace
 
-TagEndpoint::TagEndpoint(const std::string& local_address, RankCounters& vitals)
-    : counters_(vitals),
+TagEndpoint::TagEndpoint(const std::string& local_address, RankCounters& counters)
+    : counters_(counters),
       context_(open_context(local_address)),
       worker_(open_worker(context_.get())) {
   check(ucp_worker_get_efd(worker_.get(), &event_fd_), "getting UCX's event descriptor");
@@ -58,13 +58,14 @@ TagEndpoint::~TagEndpoint() {
   std::ignore = context_.release();
 }
 
-std::string TagEndpoint::card() const {
-  return wire::encode(Card{address(0), address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY)});
+std::string TagEndpoint::address() const {
+  return wire::encode(
+      WorkerAddresses{worker_address(0), worker_address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY)});
 }
 
-void TagEndpoint::connect(RankId peer, const std::string& card, bool same_node) {
+void TagEndpoint::connect(RankId peer, const std::string& address, bool same_node) {
   if (endpoints_.contains(peer)) return;
-  const auto addresses = wire::decode<Card>(card);
+  const auto addresses = wire::decode<WorkerAddresses>(address);
   Endpoint& endpoint = endpoints_[peer];
   ucp_ep_params_t params{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
                          .address = reinterpret_cast<const ucp_address_t*>(
@@ -134,7 +135,7 @@ bool TagEndpoint::progress() {
 }
 
 void TagEndpoint::sleep() {
-  ++counters_.pulse;
+  ++counters_.heartbeat;
   const ucs_status_t status = ucp_worker_arm(worker_.get());
   if (status == UCS_ERR_BUSY) {
     // Usually an event has just come. But a send to a full shared-memory queue has no event at all,
@@ -147,10 +148,10 @@ void TagEndpoint::sleep() {
   check(status, "arming the UCX worker");
   refused_sleeps_ = 0;
   pollfd event{.fd = event_fd_, .events = POLLIN};
-  poll(&event, 1, static_cast<int>(comm::WaitBackoff::kLongestSleep.count()));
+  poll(&event, 1, static_cast<int>(comm::WaitTimer::kLongestSleep.count()));
 }
 
-std::string TagEndpoint::address(uint32_t flags) const {
+std::string TagEndpoint::worker_address(uint32_t flags) const {
   ucp_worker_attr_t attributes{
       .field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
       .address_flags = flags};
@@ -173,7 +174,7 @@ Message TagEndpoint::track(Message message, ucs_status_ptr_t request) {
 }
 
 void TagEndpoint::count(const Message& message, bool ended) {
-  RankCounters::Counters& peer = counters_.peers.at(message.peer.value);
+  RankCounters::Messages& peer = counters_.peers.at(message.peer.value);
   ++(message.incoming ? (ended ? peer.received : peer.expected) : (ended ? peer.taken : peer.sent));
   ++counters_.transfers;
 }
@@ -189,10 +190,10 @@ bool TagEndpoint::close_endpoints() {
     void* request = ucp_ep_close_nbx(endpoint.handle, &params);
     if (UCS_PTR_IS_PTR(request)) closing.push_back(request);
   }
-  comm::WaitBackoff patience(kCloseDeadline);
+  comm::WaitTimer wait(kCloseDeadline);
   for (void* request : closing) {
     while (ucp_request_check_status(request) == UCS_INPROGRESS) {
-      if (patience.exhausted()) return false;
+      if (wait.exhausted()) return false;
       if (!progress()) std::this_thread::sleep_for(Milliseconds(1));
     }
     ucp_request_free(request);

@@ -27,14 +27,14 @@ struct Message {
 // it. Messages move only during progress(). Errors are peer errors that name the other rank.
 class TagEndpoint {
  public:
-  // It counts messages in `vitals`, which outlives it.
-  TagEndpoint(const std::string& local_address, RankCounters& vitals);
+  // It counts messages in `counters`, which outlives it.
+  TagEndpoint(const std::string& local_address, RankCounters& counters);
   TagEndpoint(const TagEndpoint&) = delete;
   ~TagEndpoint();
 
-  std::string card() const;
+  std::string address() const;
   // Does nothing if the peer is connected.
-  void connect(RankId peer, const std::string& card, bool same_node);
+  void connect(RankId peer, const std::string& address, bool same_node);
 
   // Messages between two ranks with the same tag match in order.
   Message send(RankId peer, uint64_t tag, std::span<const std::byte> data);
@@ -46,7 +46,7 @@ class TagEndpoint {
 
   // Does all that can be done without waiting, and returns whether there was anything.
   bool progress();
-  // Returns when progress() may have work again, and within WaitBackoff::kLongestSleep.
+  // Returns when progress() may have work again, and within WaitTimer::kLongestSleep.
   void sleep();
 
  private:
@@ -55,7 +55,7 @@ class TagEndpoint {
     ucs_status_t status = UCS_OK;
   };
 
-  std::string address(uint32_t flags) const;
+  std::string worker_address(uint32_t flags) const;
   Message track(Message message, ucs_status_ptr_t request);
   void count(const Message& message, bool ended);
   bool close_endpoints();

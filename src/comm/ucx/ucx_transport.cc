@@ -42,23 +42,24 @@ class UcxTransport final : public Transport {
         rank_(options.rank),
         deadline_(options.deadline),
         poll_time_(comm::poll_time(layout, rank_)),
-        unseen_vitals_(options.vitals == nullptr ? std::make_unique<RankCounters>() : nullptr),
-        counters_(options.vitals == nullptr ? *unseen_vitals_ : *options.vitals),
+        own_counters_(options.counters == nullptr ? std::make_unique<RankCounters>() : nullptr),
+        counters_(options.counters == nullptr ? *own_counters_ : *options.counters),
         endpoint_(options.local_address, counters_),
-        card_(endpoint_.card()),
+        address_(endpoint_.address()),
         sequences_(layout.groups.size()) {
     LOCKSTEP_CHECK(deadline_.count() > 0);
   }
 
-  std::string card() override { return card_; }
+  std::string address() override { return address_; }
 
-  void connect(std::span<const std::string> cards) override {
-    LOCKSTEP_CHECK(std::ssize(cards) == layout_.world_size());
+  void connect(std::span<const std::string> addresses) override {
+    LOCKSTEP_CHECK(std::ssize(addresses) == layout_.world_size());
     const std::vector<GroupId> groups = comm::groups_of(layout_, rank_);
     for (const GroupId group : groups) {
       for (const RankId peer : layout_.groups[group.value].members) {
         if (peer == rank_) continue;
-        endpoint_.connect(peer, cards[peer.value], layout_.node_of(peer) == layout_.node_of(rank_));
+        endpoint_.connect(peer, addresses[peer.value],
+                          layout_.node_of(peer) == layout_.node_of(rank_));
       }
     }
     if (groups.empty()) return;
@@ -93,15 +94,15 @@ class UcxTransport final : public Transport {
     guarded([&] {
       Operation& operation = operations_.at(ticket);
       const ActivityScope waiting(counters_, Activity::kAwaitingPeers);
-      comm::WaitBackoff patience(deadline_);
+      comm::WaitTimer wait(deadline_);
       Clock::time_point poll_until = Clock::now() + poll_time_;
       while (!operation.done()) {
         if (advance_all()) {
-          patience.reset();
+          wait.reset();
           // A long message comes in many pieces, and a late one must not cost a sleep for each.
           poll_until = Clock::now() + poll_time_;
-        } else if (patience.exhausted()) {
-          in_group(operation, [&] { give_up(operation, patience); });
+        } else if (wait.exhausted()) {
+          in_group(operation, [&] { give_up(operation, wait); });
         } else if (Clock::now() < poll_until) {
           std::this_thread::yield();
         } else {
@@ -181,10 +182,10 @@ class UcxTransport final : public Transport {
     return operation.round != first_round;
   }
 
-  [[noreturn]] void give_up(const Operation& operation, const comm::WaitBackoff& patience) const {
+  [[noreturn]] void give_up(const Operation& operation, const comm::WaitTimer& wait) const {
     const Message& message = operation.messages.front();
     fail(ErrorKind::kPeer, "rank {} waited {:g} s, with no progress, for rank {} to {} {} bytes",
-         rank_.value, patience.deadline_seconds(), message.peer.value,
+         rank_.value, wait.deadline_seconds(), message.peer.value,
          message.incoming ? "send" : "take", message.bytes);
   }
 
@@ -212,12 +213,12 @@ class UcxTransport final : public Transport {
   RankId rank_;
   Milliseconds deadline_;
   Milliseconds poll_time_;
-  std::unique_ptr<RankCounters> unseen_vitals_;
+  std::unique_ptr<RankCounters> own_counters_;
   RankCounters& counters_;
 
   std::mutex mutex_;  // Guards all below.
   TagEndpoint endpoint_;
-  std::string card_;
+  std::string address_;
   std::vector<uint32_t> sequences_;  // By GroupId.
   Ticket next_ticket_ = 0;
   std::map<Ticket, Operation> operations_;

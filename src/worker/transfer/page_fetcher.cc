@@ -13,7 +13,7 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kReadsInFlight = 4;  // To each peer.
-// A peer takes this much in one read whatever its planes are, and more only in a single patch.
+// A peer takes this much in one read whatever its planes are, and more only in a single slice.
 constexpr int64_t kReadBytes = PlaneMap::kLeastPieceBytes;
 
 }  // namespace
@@ -51,7 +51,7 @@ void PageFetcher::run(const std::stop_token& stop) {
     for (const auto& [address, channel] : channels_) interests.push_back(channel->arm());
     if (std::unique_lock lock(mutex_); commands_.empty()) {
       lock.unlock();
-      wait_for(interests, comm::WaitBackoff::kLongestSleep);
+      wait_for(interests, comm::WaitTimer::kLongestSleep);
     }
     for (const auto& [address, channel] : channels_) {
       for (const KvChannel::Event& event : channel->receive()) {
@@ -99,13 +99,13 @@ void PageFetcher::begin(const Pull& pull) {
   for (const Route& route : lane->routes) {
     std::deque<Piece>& queue = lane->peers[route.holder].unsent;
     for (int32_t i = 0; i < std::ssize(pull.to); ++i) {
-      const Strip strip = planes_.locate({route.plane, pull.to[i].index, route.columns});
+      const StridedBlock strip = planes_.locate({route.plane, pull.to[i].index, route.columns});
       if (queue.empty() || queue.back().pull != pull.serial ||
           queue.back().bytes + strip.bytes() > kReadBytes) {
         queue.push_back({.pull = pull.serial});
         ++pieces;
       }
-      queue.back().patches.push_back({route.holders_plane, i, route.columns});
+      queue.back().slices.push_back({route.holders_plane, i, route.columns});
       queue.back().strips.push_back(strip);
       queue.back().bytes += strip.bytes();
     }
@@ -125,7 +125,7 @@ PageFetcher::SourceLane& PageFetcher::lane_of(const Pull& pull) {
   std::vector<std::vector<PlaneShare>> holders;
   for (const KvSourceRank& rank : source->second.lanes[key.second]) {
     lane.peers.push_back(
-        {rank, wire::decode<PageServerAddress>(rank.card), comm::WaitBackoff(deadline_)});
+        {rank, wire::decode<PageServerAddress>(rank.page_server), comm::WaitTimer(deadline_)});
     holders.push_back(lane.peers.back().server.shares);
   }
   lane.routes = find_routes(planes_.shares(), holders, rank_);
@@ -170,7 +170,7 @@ void PageFetcher::send_reads(Peer& peer) {
     Piece& piece = peer.unsent.front();
     const auto pull = pulls_.find(piece.pull);
     if (pull == pulls_.end()) continue;
-    PageRead read{.serial = next_read_++, .patches = std::move(piece.patches)};
+    PageRead read{.serial = next_read_++, .slices = std::move(piece.slices)};
     if (std::exchange(peer.ticketed_pull, piece.pull) != piece.pull) {
       read.ticket = pull->second.ticket;
     }

@@ -38,15 +38,15 @@ class PageFetcher {
   // One read, and where its answer goes.
   struct Piece {
     int64_t pull = 0;
-    std::vector<Patch> patches;
-    std::vector<Strip> strips;
+    std::vector<PageSlice> slices;
+    std::vector<StridedBlock> strips;
     int64_t bytes = 0;
   };
   // A prefill rank that this one has work with, or has had.
   struct Peer {
     KvSourceRank source;
     PageServerAddress server;
-    comm::WaitBackoff timeout;
+    comm::WaitTimer timeout;
     // While it is connected:
     KvChannel* channel = nullptr;
     KvChannel::Link link;

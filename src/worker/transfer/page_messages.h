@@ -22,13 +22,13 @@ struct PageServerAddress {
   LOCKSTEP_WIRE_FIELDS(port, secret, shares)
 };
 
-// The answer is the patches' bytes, end to end, followed by `serial`. A bad one closes the link.
+// The answer is the slices' bytes, end to end, followed by `serial`. A bad one closes the link.
 struct PageRead {
   int64_t serial = 0;
   std::optional<PageTicket> ticket;  // None repeats the link's previous one.
-  std::vector<Patch> patches;        // The page of each is an index into the ticket's pages.
+  std::vector<PageSlice> slices;     // The page of each is an index into the ticket's pages.
 
-  LOCKSTEP_WIRE_FIELDS(serial, ticket, patches)
+  LOCKSTEP_WIRE_FIELDS(serial, ticket, slices)
 };
 
 }  // namespace lockstep

@@ -42,7 +42,7 @@ void PageServer::run(const std::stop_token& stop) {
   const std::stop_callback wake(stop, [this] { channel_->wake(); });
   while (!stop.stop_requested()) {
     pollfd interest = channel_->arm();
-    wait_for({&interest, 1}, comm::WaitBackoff::kLongestSleep);
+    wait_for({&interest, 1}, comm::WaitTimer::kLongestSleep);
     for (const KvChannel::Event& event : channel_->receive()) {
       if (!event.failure.empty()) {
         readers_.erase(event.link);
@@ -79,13 +79,13 @@ std::string PageServer::answer(Reader& reader, std::string_view message) {
 }
 
 std::string PageServer::read_pages(const PageRead& read, const PageTicket& ticket) {
-  std::vector<Strip> strips;
+  std::vector<StridedBlock> strips;
   int64_t bytes = 0;
-  for (const Patch& patch : read.patches) {
-    if (patch.page < 0 || patch.page >= std::ssize(ticket.pages)) {
+  for (const PageSlice& slice : read.slices) {
+    if (slice.page < 0 || slice.page >= std::ssize(ticket.pages)) {
       fail(ErrorKind::kPeer, "it asks for a page that is not on its ticket");
     }
-    strips.push_back(planes_.locate({patch.plane, ticket.pages[patch.page].index, patch.columns}));
+    strips.push_back(planes_.locate({slice.plane, ticket.pages[slice.page].index, slice.columns}));
     bytes += strips.back().bytes();
     if (bytes > planes_.piece_bytes()) fail(ErrorKind::kPeer, "it asks for too much at once");
   }
@@ -96,7 +96,7 @@ std::string PageServer::read_pages(const PageRead& read, const PageTicket& ticke
   // After the copy, so that a step that began during it is noticed too.
   char* end = reply.data();
   for (size_t i = 0; i < strips.size(); ++i) {
-    const PageTicket::Page& page = ticket.pages[read.patches[i].page];
+    const PageTicket::Page& page = ticket.pages[read.slices[i].page];
     if (generations_[page.index] != page.generation) {
       fail(ErrorKind::kPeer, "page {} has gone to another request since its ticket", page.index);
     }

@@ -21,17 +21,17 @@ PlaneMap::PlaneMap(const Program& program, int32_t page_size, int32_t pages,
   }
 }
 
-Strip PlaneMap::locate(const Patch& patch) const {
-  const Range wanted = patch.columns;
-  const bool known = patch.plane >= 0 && patch.plane < std::ssize(shares_);
-  const Range held = known ? shares_[patch.plane].columns : Range{};
-  if (patch.page < 0 || patch.page >= pages_ || wanted.begin < held.begin ||
+StridedBlock PlaneMap::locate(const PageSlice& slice) const {
+  const Range wanted = slice.columns;
+  const bool known = slice.plane >= 0 && slice.plane < std::ssize(shares_);
+  const Range held = known ? shares_[slice.plane].columns : Range{};
+  if (slice.page < 0 || slice.page >= pages_ || wanted.begin < held.begin ||
       wanted.begin >= wanted.end || wanted.end > held.end) {
     fail(ErrorKind::kPeer, "it has no bytes {} to {} in page {} of plane {}", wanted.begin,
-         wanted.end, patch.page, patch.plane);
+         wanted.end, slice.page, slice.plane);
   }
-  Strip strip = first_pages_[patch.plane];
-  strip.first += patch.page * strip.bytes() + (wanted.begin - held.begin);
+  StridedBlock strip = first_pages_[slice.plane];
+  strip.first += slice.page * strip.bytes() + (wanted.begin - held.begin);
   strip.width = wanted.size();
   return strip;
 }

@@ -23,7 +23,7 @@ struct PlaneShare {
   LOCKSTEP_WIRE_FIELDS(name, columns)
 };
 
-struct Patch {
+struct PageSlice {
   int32_t plane = 0;  // Among the shares of the rank that it refers to.
   int32_t page = 0;
   Range columns;
@@ -42,16 +42,16 @@ class PlaneMap {
 
   int32_t pages() const { return pages_; }
   const std::vector<PlaneShare>& shares() const { return shares_; }
-  // The most that one message carries. Any one patch fits.
+  // The most that one message carries. Any one slice fits.
   int64_t piece_bytes() const { return piece_bytes_; }
-  // Throws a peer error unless the patch lies within this rank's planes.
-  Strip locate(const Patch& patch) const;
+  // Throws a peer error unless the slice lies within this rank's planes.
+  StridedBlock locate(const PageSlice& slice) const;
 
  private:
   int32_t pages_;
   int64_t piece_bytes_ = kLeastPieceBytes;
   std::vector<PlaneShare> shares_;
-  std::vector<Strip> first_pages_;  // By plane.
+  std::vector<StridedBlock> first_pages_;  // By plane.
 };
 
 // Columns of one of this rank's planes, and who has them.

@@ -19,29 +19,29 @@ class CudaCopier final : public PlaneCopier {
     check(cudaGetDevice(&gpu_), kCopyFailure);
   }
 
-  void read(std::span<const Strip> strips, std::byte* to) override {
+  void read(std::span<const StridedBlock> strips, std::byte* to) override {
     const int64_t bytes = bytes_of(strips);
     copy(strips, cudaMemcpyDeviceToHost);
     std::memcpy(to, staging_.get(), bytes);
   }
 
-  void write(std::span<const Strip> strips, const std::byte* from) override {
+  void write(std::span<const StridedBlock> strips, const std::byte* from) override {
     std::memcpy(staging_.get(), from, bytes_of(strips));
     copy(strips, cudaMemcpyHostToDevice);
   }
 
  private:
-  int64_t bytes_of(std::span<const Strip> strips) const {
+  int64_t bytes_of(std::span<const StridedBlock> strips) const {
     int64_t bytes = 0;
-    for (const Strip& strip : strips) bytes += strip.bytes();
+    for (const StridedBlock& strip : strips) bytes += strip.bytes();
     LOCKSTEP_CHECK(bytes <= capacity_);
     return bytes;
   }
 
-  void copy(std::span<const Strip> strips, cudaMemcpyKind kind) const {
+  void copy(std::span<const StridedBlock> strips, cudaMemcpyKind kind) const {
     check(cudaSetDevice(gpu_), kCopyFailure);
     std::byte* host = staging_.get();
-    for (const Strip& strip : strips) {
+    for (const StridedBlock& strip : strips) {
       check(kind == cudaMemcpyDeviceToHost
                 ? cudaMemcpy2DAsync(host, strip.width, strip.first, strip.pitch, strip.width,
                                     strip.rows, kind, stream_.get())

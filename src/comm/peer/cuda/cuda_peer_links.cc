@@ -68,7 +68,7 @@ class CudaPeerLinks final : public PeerLinks {
         deadline_(options.deadline),
         stream_(static_cast<cudaStream_t>(options.stream)),
         exchange_inbox_(exchange_inbox(layout, program)),
-        watch_(program, progress, *options.vitals) {
+        watch_(program, progress, *options.counters) {
     const Channel blank = blank_channel(layout, options, progress);
     allocate(inbox_bytes(layout, program));
     const Place place = layout.place_of(rank_);
@@ -84,13 +84,13 @@ class CudaPeerLinks final : public PeerLinks {
     for (const Link* link : {&sums_, &exchange_}) {
       if (link->group != nullptr) link->channel.board->released = 1;
     }
-    WaitBackoff patience(kTimeToTrap);
-    while (cudaStreamQuery(stream_) == cudaErrorNotReady && !patience.exhausted()) {
+    WaitTimer wait(kTimeToTrap);
+    while (cudaStreamQuery(stream_) == cudaErrorNotReady && !wait.exhausted()) {
       std::this_thread::sleep_for(Milliseconds(1));
     }
   }
 
-  std::string card() override {
+  std::string address() override {
     cudaIpcMemHandle_t handle{};
     const cudaError_t status = cudaIpcGetMemHandle(&handle, inboxes_.at(rank_));
     if (status != cudaSuccess) refuse("cannot export its memory", status);
@@ -101,12 +101,12 @@ class CudaPeerLinks final : public PeerLinks {
     return obstacle_.empty() ? std::string(handle.reserved, sizeof(handle.reserved)) : "";
   }
 
-  std::string map_inboxes(std::span<const std::string> cards) override {
+  std::string map_inboxes(std::span<const std::string> addresses) override {
     for (Link* link : {&sums_, &exchange_}) {
       for (int member = 0; member < link->channel.members && obstacle_.empty(); ++member) {
         const RankId peer = link->group->members[member];
-        if (cards[peer.value].empty()) return {};  // That rank gives the reason.
-        if (uint4* inbox = inbox_of(peer, cards[peer.value])) {
+        if (addresses[peer.value].empty()) return {};  // That rank gives the reason.
+        if (uint4* inbox = inbox_of(peer, addresses[peer.value])) {
           link->channel.inboxes[member] = inbox + link->first_word;
         }
       }
@@ -152,10 +152,10 @@ class CudaPeerLinks final : public PeerLinks {
   }
 
   // Null if it cannot be mapped.
-  uint4* inbox_of(RankId peer, const std::string& card) {
+  uint4* inbox_of(RankId peer, const std::string& address) {
     if (const auto known = inboxes_.find(peer); known != inboxes_.end()) return known->second;
     cudaIpcMemHandle_t handle{};
-    card.copy(handle.reserved, sizeof(handle.reserved));
+    address.copy(handle.reserved, sizeof(handle.reserved));
     void* memory = nullptr;
     const cudaError_t status =
         cudaIpcOpenMemHandle(&memory, handle, cudaIpcMemLazyEnablePeerAccess);
