@@ -17,13 +17,15 @@ def commands_in(page):
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
-@pytest.mark.parametrize(("page", "count"), [("README.md", 2), ("docs/migrating.md", 3)])
+@pytest.mark.parametrize(("page", "count"), [("README.md", 3), ("docs/migrating.md", 3)])
 def test_every_launch_command_passes_plan(model_files, page, count):
     launches = [words[2:] for words in commands_in(page) if words[0].endswith("lockstep")]
     assert len(launches) == count
     for flags in launches:
         local = [word.replace("deepseek-ai", str(model_files)) for word in flags]
         local = [word for word in local if not word.startswith(("--input=", "--output="))]
+        if "--rehearse" in local:
+            local = local[: local.index("--rehearse")]
         result = run("plan", *local)
         assert result.returncode == 0, result.stdout + result.stderr
 
