@@ -13,7 +13,7 @@ namespace {
 constexpr int32_t kV3Hidden = 7168;
 
 // A rank's part of a layer of experts. Each token chooses `top_k` of `count`.
-struct Mixture {
+struct ExpertOutputs {
   DType dtype = DType::kF8E4M3;
   int32_t hidden = 0;
   int32_t width = 0;
@@ -32,7 +32,7 @@ BufferId matrix(Layers& layers, DType dtype, int64_t rows, int64_t cols) {
 }
 
 // With one choice each, the experts get equal shares. Otherwise the choices are random.
-std::vector<int32_t> choices_of(const Mixture& mixture, int32_t rows) {
+std::vector<int32_t> choices_of(const ExpertOutputs& mixture, int32_t rows) {
   std::vector<int32_t> order(mixture.count);
   std::iota(order.begin(), order.end(), 0);
   std::vector<int32_t> choices;
@@ -60,7 +60,7 @@ Result time_linear(int32_t rows, int32_t n, int32_t k) {
 }
 
 // The kernel runs twice: for gate and up, and for down.
-Result time_experts(int32_t rows, const Mixture& m) {
+Result time_experts(int32_t rows, const ExpertOutputs& m) {
   Layers layers(load_of(rows));
   const std::vector<int32_t> choices = choices_of(m, rows);
   op::Experts op{.in = layers.activation(m.hidden),
@@ -134,7 +134,7 @@ void add_products(std::vector<Case>& cases) {
                        [=] { return time_linear(rows, shape.first, shape.second); }});
     }
   }
-  const auto add_experts = [&](int32_t rows, const Mixture& m) {
+  const auto add_experts = [&](int32_t rows, const ExpertOutputs& m) {
     cases.push_back(
         {fmt::format("gemm {} experts {} x {} of {} x {}", m.dtype == DType::kBF16 ? "bf16" : "fp8",
                      rows, m.top_k, m.count, m.width),

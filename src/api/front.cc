@@ -55,8 +55,8 @@ const TextModel& Front::text_for(std::string_view use) const {
   return *model_.text;
 }
 
-bool Front::constrain(std::span<SequenceRequest> specs, grammar::Effort effort) {
-  std::map<std::string_view, std::shared_ptr<grammar::Compiled>> distinct;
+bool Front::constrain(std::span<SequenceRequest> specs, grammar::WorkAllowance effort) {
+  std::map<std::string_view, std::shared_ptr<grammar::CompiledGrammar>> distinct;
   for (const SequenceRequest& spec : specs) {
     if (spec.grammar) distinct[spec.grammar->format.json];
   }
@@ -64,11 +64,12 @@ bool Front::constrain(std::span<SequenceRequest> specs, grammar::Effort effort) 
     fail_input("the request has {} different grammars, and at most {} are allowed: split it",
                distinct.size(), kMaxGrammarsPerRequest);
   }
-  if (effort == grammar::Effort::kBrief && distinct.size() > 1) effort = grammar::Effort::kNone;
+  if (effort == grammar::WorkAllowance::kBrief && distinct.size() > 1)
+    effort = grammar::WorkAllowance::kNone;
   for (SequenceRequest& spec : specs) {
     if (!spec.grammar) continue;
     const auto& [field, format] = *spec.grammar;
-    std::shared_ptr<grammar::Compiled>& compiled = distinct[format.json];
+    std::shared_ptr<grammar::CompiledGrammar>& compiled = distinct[format.json];
     try {
       if (!compiled) compiled = grammars_->compile(format, effort);
     } catch (const Error& error) {

@@ -50,7 +50,7 @@ class Front {
 
   // Gives each sequence that has a grammar its constraint, or returns false if compiling them takes
   // more than `effort`. Throws an input error for a bad grammar.
-  bool constrain(std::span<SequenceRequest> specs, grammar::Effort effort);
+  bool constrain(std::span<SequenceRequest> specs, grammar::WorkAllowance effort);
 
   uint64_t draw_seed();
   void seek_seeds(uint64_t count) { seeds_drawn_ = count; }  // As if so many had been drawn.

@@ -61,8 +61,9 @@ class GenerateWriter : public ReplyWriter {
     if (!sequence.ending) return json.member("finish_reason", nullptr);
     json.object("finish_reason", [&] {
       json.member("type", name_of(*sequence.ending));
-      if (sequence.ending == Ending::kLength) return json.member("length", sequence.tokens.size());
-      if (sequence.ending == Ending::kAborted) return json.member("message", "Aborted");
+      if (sequence.ending == FinishReason::kLength)
+        return json.member("length", sequence.tokens.size());
+      if (sequence.ending == FinishReason::kAborted) return json.member("message", "Aborted");
       json.key("matched");
       write_matched_stop(json, sequence);
     });

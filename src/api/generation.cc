@@ -233,10 +233,11 @@ void Generation::take(QueuedUpdate& arrival, SequenceDelta& gain) {
     }
   }
   if (!update.finish) return;
-  end(update.finish == Finish::kCancelled ? Ending::kAborted : Ending::kLength, arrival.time, gain);
+  end(update.finish == Finish::kCancelled ? FinishReason::kAborted : FinishReason::kLength,
+      arrival.time, gain);
 }
 
-std::optional<Ending> Generation::take_token(ScoredToken token, SequenceDelta& gain) {
+std::optional<FinishReason> Generation::take_token(ScoredToken token, SequenceDelta& gain) {
   ReplySequence& sequence = sequences_[gain.index];
   std::optional<ReplyDecoder>& decoder = states_[gain.index].decoder;
   const Token id = token.token;
@@ -247,19 +248,19 @@ std::optional<Ending> Generation::take_token(ScoredToken token, SequenceDelta& g
   if (decoder && (!is_stop || sequence.spec.reply.keep_stop)) {
     const bool goes_on = decoder->push(id, gain.deltas);
     sequence.reasoning_tokens = decoder->reasoning_tokens();
-    if (!goes_on) return Ending::kStopString;
+    if (!goes_on) return FinishReason::kStopString;
   }
-  return is_stop ? std::optional(Ending::kStopToken) : std::nullopt;
+  return is_stop ? std::optional(FinishReason::kStopToken) : std::nullopt;
 }
 
-void Generation::end(Ending ending, Clock::time_point time, SequenceDelta& gain) {
+void Generation::end(FinishReason ending, Clock::time_point time, SequenceDelta& gain) {
   ReplySequence& sequence = sequences_[gain.index];
   SequenceState& state = states_[gain.index];
   state.cancel(front_.engine());
   if (state.decoder) {
     state.decoder->finish(gain.deltas);
     sequence.matched_stop = state.decoder->matched_stop().value_or("");
-    if (state.decoder->matched_stop()) ending = Ending::kStopString;
+    if (state.decoder->matched_stop()) ending = FinishReason::kStopString;
     sequence.reasoning_tokens = state.decoder->reasoning_tokens();
     sequence.made_tool_calls = state.decoder->made_tool_calls();
     state.decoder.reset();

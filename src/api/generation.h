@@ -53,8 +53,8 @@ class Generation {
   bool resubmit_shorter(size_t index);
   void release();
   void take(QueuedUpdate& arrival, SequenceDelta& gain);
-  std::optional<Ending> take_token(ScoredToken token, SequenceDelta& gain);
-  void end(Ending ending, Clock::time_point time, SequenceDelta& gain);
+  std::optional<FinishReason> take_token(ScoredToken token, SequenceDelta& gain);
+  void end(FinishReason ending, Clock::time_point time, SequenceDelta& gain);
 
   Front& front_;
   std::string id_;

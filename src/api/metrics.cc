@@ -206,12 +206,15 @@ struct Metrics::Instruments {
       all.lengths({"", "vllm:request_generation_tokens"}, "A sequence's generated tokens.");
 
   Instruments(MetricNames names, const std::string& model_name) : all(names, model_name) {
-    for (const Ending ending : {Ending::kStopToken, Ending::kLength, Ending::kAborted}) {
+    for (const FinishReason ending :
+         {FinishReason::kStopToken, FinishReason::kLength, FinishReason::kAborted}) {
       ended_by(ending);
     }
   }
 
-  Counter& ended_by(Ending ending) { return endings.Add({{"finished_reason", name_of(ending)}}); }
+  Counter& ended_by(FinishReason ending) {
+    return endings.Add({{"finished_reason", name_of(ending)}});
+  }
 
   void follow_health(const CellStatus& cell) {
     incidents.follow(cell.incidents_total);

@@ -71,7 +71,7 @@ void OfflineFront::submit(int64_t number, std::string_view body, Receiver receiv
   CompletionRequest request = read_generate_request(
       JsonDocument(body, "the request", JsonBudget(JsonBudget::kPromptBytes)).root(),
       state_->front);
-  state_->front.constrain(request.sequences, grammar::Effort::kFull);
+  state_->front.constrain(request.sequences, grammar::WorkAllowance::kFull);
   auto generation = std::make_unique<Generation>(
       state_->front, std::move(request.id), std::move(request.sequences),
       [state = state_.get(), number] { state->wake(number); });

@@ -89,8 +89,8 @@ void OpenAiWriter::write_outcome(JsonWriter& json, const ReplySequence& sequence
     json.member("token_ids", sequence.token_ids(first_token));
   }
   if (!sequence.ending) return json.member("finish_reason", nullptr);
-  const Ending ending = *sequence.ending;
-  const bool stopped = ending == Ending::kStopToken || ending == Ending::kStopString;
+  const FinishReason ending = *sequence.ending;
+  const bool stopped = ending == FinishReason::kStopToken || ending == FinishReason::kStopString;
   json.member("finish_reason",
               stopped && sequence.made_tool_calls ? "tool_calls" : name_of(ending));
   json.key("matched_stop");

@@ -26,7 +26,8 @@ template <CompletionRequest (*read)(const Field&, Front&),
           int64_t kJsonBytes = JsonBudget::kPromptBytes>
 HttpAnswer generating(RouteCall& call) {
   CompletionRequest request = read(call.body(kJsonBytes).root(), call.front);
-  const auto effort = call.request.may_take_long ? grammar::Effort::kFull : grammar::Effort::kBrief;
+  const auto effort =
+      call.request.may_take_long ? grammar::WorkAllowance::kFull : grammar::WorkAllowance::kBrief;
   if (!call.front.constrain(request.sequences, effort)) return NeedsSlowWorker{};
   return start_completion(std::move(request), call.front, std::move(call.wake));
 }

@@ -4,9 +4,9 @@
 
 namespace lockstep {
 
-const char* name_of(Ending ending) {
-  if (ending == Ending::kAborted) return "abort";
-  return ending == Ending::kLength ? "length" : "stop";
+const char* name_of(FinishReason ending) {
+  if (ending == FinishReason::kAborted) return "abort";
+  return ending == FinishReason::kLength ? "length" : "stop";
 }
 
 std::vector<Token> ReplySequence::token_ids(size_t first) const {
@@ -23,8 +23,8 @@ const ScoredToken* ReplySequence::prompt_score(size_t position) const {
 }
 
 void write_matched_stop(JsonWriter& json, const ReplySequence& sequence) {
-  if (sequence.ending == Ending::kStopString) return json.value(sequence.matched_stop);
-  if (sequence.ending == Ending::kStopToken) return json.value(sequence.tokens.back().token);
+  if (sequence.ending == FinishReason::kStopString) return json.value(sequence.matched_stop);
+  if (sequence.ending == FinishReason::kStopToken) return json.value(sequence.tokens.back().token);
   json.value(nullptr);
 }
 

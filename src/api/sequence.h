@@ -28,10 +28,10 @@ struct SequenceRequest {
   bool wants_text = true;
 };
 
-enum class Ending : uint8_t { kStopToken, kStopString, kLength, kAborted };
+enum class FinishReason : uint8_t { kStopToken, kStopString, kLength, kAborted };
 
 // "stop", "length" or "abort".
-const char* name_of(Ending ending);
+const char* name_of(FinishReason ending);
 
 // A sequence as requested, and what has been generated of it so far, cut at its stop string.
 struct ReplySequence {
@@ -45,7 +45,7 @@ struct ReplySequence {
   int32_t retractions = 0;
 
   // These are set at the end.
-  std::optional<Ending> ending;
+  std::optional<FinishReason> ending;
   std::string matched_stop;
   bool made_tool_calls = false;
   double seconds = 0;

@@ -188,7 +188,7 @@ void Coordinator::gather() {
   }
   const std::string nodes = counted_list("node", missing);
   const double limit = launched() ? cell_.policy.rejoin : options_.join_seconds;
-  for (const Notice& notice : downloads_.take_notices(now_)) announce(notice.level, notice.text);
+  for (const LogLine& notice : downloads_.take_notices(now_)) announce(notice.level, notice.text);
   // Requests wait for a node that rejoins, so its download gets no more time.
   if (now_ - (launched() ? epoch_began_ : downloads_.last_progress()) > limit) {
     return stop(Fault{
@@ -215,7 +215,7 @@ void Coordinator::send_plans() {
   if (watchdog_.broken()) return;
   while (std::optional<StepPlan> plan = dispatcher_.plan()) {
     for (int lane = 0; lane < cell_.layout.lanes; ++lane) {
-      const NodeCommand relay = Relay{
+      const NodeCommand relay = ToRanks{
           lane, wire::encode(RankCommand(RunStep{plan->shape, std::move(plan->lanes[lane])}))};
       for (const int node : nodes_of_lane_[lane]) actions_.send(node, relay);
     }
@@ -229,11 +229,11 @@ void Coordinator::send_plans() {
 void Coordinator::watch() {
   if (ready() && now_ - ready_since_ > kSecondsToForgive) restarts_in_a_row_ = 0;
   if (!watchdog_.broken()) return watch_stall();
-  const std::optional<Alarm> alarm = watchdog_.failure();
+  const std::optional<FailureAlarm> alarm = watchdog_.failure();
   if (!alarm) return;
   // Transports give up on a stall that has been explained already.
-  const bool explained =
-      alarm->kind == Alarm::Kind::kPeerError || alarm->kind == Alarm::Kind::kNodeSilent;
+  const bool explained = alarm->kind == FailureAlarm::Kind::kPeerError ||
+                         alarm->kind == FailureAlarm::Kind::kNodeSilent;
   if (case_ && !explained) close_case(has_served_ ? "restarted" : "failed");
   if (!case_) open_case(*alarm);
   restart_or_fail();
@@ -241,12 +241,12 @@ void Coordinator::watch() {
 
 void Coordinator::watch_stall() {
   const FailurePolicy& policy = cell_.policy;
-  if (const std::optional<Alarm> alarm = watchdog_.stall(owed())) {
+  if (const std::optional<FailureAlarm> alarm = watchdog_.stall(owed())) {
     const bool fresh = !case_;
     if (fresh) open_case(*alarm);
     case_->last_alarm = now_;
     // A node may be heard again well before it hears the leader: only a later step proves both.
-    const bool silent = alarm->kind == Alarm::Kind::kNodeSilent;
+    const bool silent = alarm->kind == FailureAlarm::Kind::kNodeSilent;
     case_->last_step = std::max(case_->last_step, last_step() + (silent ? 1 : 0));
     if (now_ - case_->since >= policy.grace || (owed() && watchdog_.overrun()) ||
         (fresh && find_mismatch(snapshot()))) {
@@ -269,7 +269,7 @@ void Coordinator::watch_stall() {
   close_case("resolved");
 }
 
-void Coordinator::open_case(const Alarm& alarm) {
+void Coordinator::open_case(const FailureAlarm& alarm) {
   Verdict verdict = make_verdict(alarm, rank_table_, cell_.policy);
   verdict.incident.epoch = cell_.epoch;
   IncidentRecord record = record_of(verdict.incident, rank_table_);
@@ -323,7 +323,7 @@ void Coordinator::restart_or_fail() {
   }
   announce(log::Level::kWarning, fmt::format("restarting all ranks as epoch {}", cell_.epoch));
   for (const int node : watchdog_.silent_nodes()) hang_up(node);
-  send_to_all(Halt{});
+  send_to_all(StopRanks{});
 }
 
 void Coordinator::add_past_incident(Incident incident) {
@@ -371,7 +371,7 @@ void Coordinator::send_to_all(const NodeCommand& command) {
 
 void Coordinator::announce(log::Level level, const std::string& text) {
   for (int node = 1; node < cell_.layout.nodes; ++node) {
-    if (present_[node]) actions_.send(node, Notice{level, text});
+    if (present_[node]) actions_.send(node, LogLine{level, text});
   }
   actions_.say(level, text);
 }

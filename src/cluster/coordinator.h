@@ -109,7 +109,7 @@ class Coordinator {
 
   void watch();
   void watch_stall();
-  void open_case(const Alarm& alarm);
+  void open_case(const FailureAlarm& alarm);
   Verdict close_case(const char* outcome);
   void restart_or_fail();
   void remember(Incident incident);

@@ -32,7 +32,7 @@ std::vector<std::vector<KvSourceRank>> Coordinator::page_sources(
 }
 
 void Coordinator::tell_ranks(const RankCommand& command) {
-  send_to_all(Relay{.command = wire::encode(command)});
+  send_to_all(ToRanks{.command = wire::encode(command)});
 }
 
 }  // namespace lockstep

@@ -95,7 +95,7 @@ void DownloadReporter::answer_followers() {
       rendezvous.turn_away(*conflict);
       throw Error(conflict->kind, conflict->message);
     }
-    for (const Notice& notice : watch.take_notices(now)) log::write(notice.level, notice.text);
+    for (const LogLine& notice : watch.take_notices(now)) log::write(notice.level, notice.text);
     std::vector<pollfd> interests;
     rendezvous.add_interests(interests);
     wait_for(interests, kHeartbeatInterval);

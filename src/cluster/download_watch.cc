@@ -15,10 +15,10 @@ void DownloadWatch::on_status(int node, const std::string& host, const DownloadS
   if (status.ended) downloads_.erase(entry);
 }
 
-std::vector<Notice> DownloadWatch::take_notices(double now) {
+std::vector<LogLine> DownloadWatch::take_notices(double now) {
   constexpr double kSecondsOfSilence = 10;
   constexpr double kSecondsBetweenLines = 10;
-  std::vector<Notice> notices;
+  std::vector<LogLine> notices;
   for (auto entry = downloads_.begin(); entry != downloads_.end();) {
     Download& download = entry->second;
     const bool silent = now - download.heard > kSecondsOfSilence;
@@ -28,12 +28,12 @@ std::vector<Notice> DownloadWatch::take_notices(double now) {
       const std::string amount = fmt::format("{} of {}", format_bytes(download.status.done),
                                              format_bytes(download.status.total));
       notices.push_back(
-          silent ? Notice{log::Level::kError,
-                          fmt::format("{} has been silent for {:g} s, with {} of the model "
-                                      "downloaded: see its log, and start it again to resume",
-                                      who, kSecondsOfSilence, amount)}
-                 : Notice{log::Level::kInfo,
-                          fmt::format("{} is downloading the model: {}", who, amount)});
+          silent ? LogLine{log::Level::kError,
+                           fmt::format("{} has been silent for {:g} s, with {} of the model "
+                                       "downloaded: see its log, and start it again to resume",
+                                       who, kSecondsOfSilence, amount)}
+                 : LogLine{log::Level::kInfo,
+                           fmt::format("{} is downloading the model: {}", who, amount)});
     }
     entry = silent ? downloads_.erase(entry) : std::next(entry);
   }

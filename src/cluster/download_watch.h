@@ -16,7 +16,7 @@ class DownloadWatch {
   void on_join(int node) { downloads_.erase(node); }
 
   // The log lines that are due: each download's progress, and a node that has stopped reporting.
-  std::vector<Notice> take_notices(double now);
+  std::vector<LogLine> take_notices(double now);
   // When any download last moved, or 0. A wait for the nodes counts from then.
   double last_progress() const { return last_progress_; }
 

@@ -57,8 +57,8 @@ std::string build_id() {
   return id.empty() ? digest_of(read_file("/proc/self/exe")) : id;
 }
 
-std::vector<Fact> library_facts() {
-  std::vector<Fact> facts;
+std::vector<NamedSetting> library_facts() {
+  std::vector<NamedSetting> facts;
   if (auto* ucx = loaded<const char*()>("ucp_get_version_string")) {
     facts.push_back({"the version of UCX", ucx()});
   }
@@ -70,12 +70,12 @@ std::vector<Fact> library_facts() {
   return facts;
 }
 
-Fact file_fact(const std::string& folder, const std::string& name) {
+NamedSetting file_fact(const std::string& folder, const std::string& name) {
   const std::string path = folder + "/" + name;
   return {"the digest of " + name, file_exists(path) ? digest_of(read_file(path)) : ""};
 }
 
-std::vector<Fact> weight_facts(const std::string& folder) {
+std::vector<NamedSetting> weight_facts(const std::string& folder) {
   const std::vector<WeightFileContents> files = list_weight_files(folder);
   int64_t tensors = 0;
   int64_t bytes = 0;
@@ -87,11 +87,11 @@ std::vector<Fact> weight_facts(const std::string& folder) {
   const int64_t share =
       bytes <= kMostSampledBytes ? bytes : kMostSampledBytes / ceil_div(tensors, stride);
 
-  std::vector<Fact> facts;
+  std::vector<NamedSetting> facts;
   std::string sample;
   for (const WeightFileContents& file : files) {
     const WeightFile source(folder + "/" + file.name);
-    Fact& fact = facts.emplace_back(Fact{"the digest of " + file.name});
+    NamedSetting& fact = facts.emplace_back(NamedSetting{"the digest of " + file.name});
     for (size_t i = 0; i < file.tensors.size(); i += stride) {
       const StoredTensor& tensor = file.tensors[i];
       // The end, since that is what an interrupted copy lacks.
@@ -125,9 +125,10 @@ CellIdentity identity_of(const CellSpec& cell, const std::string& folder) {
                     {"--page-size", std::to_string(layout.limits.page_size)}}};
 }
 
-std::optional<std::string> find_conflict(std::span<const Fact> leaders,
-                                         std::span<const Fact> followers, std::string_view who) {
-  const std::optional<Difference> found = find_difference(leaders, "node 0", followers, who);
+std::optional<std::string> find_conflict(std::span<const NamedSetting> leaders,
+                                         std::span<const NamedSetting> followers,
+                                         std::string_view who) {
+  const std::optional<SettingMismatch> found = find_difference(leaders, "node 0", followers, who);
   if (!found) return {};
   return fmt::format("the nodes disagree on {}: it is {}; make them the same", found->name,
                      found->values);

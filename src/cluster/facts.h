@@ -15,18 +15,19 @@ namespace lockstep {
 std::string build_id();
 
 // The versions of the communication libraries that this process has loaded.
-std::vector<Fact> library_facts();
+std::vector<NamedSetting> library_facts();
 
 // Of one file in the model's folder. Its value is empty if there is no such file.
-Fact file_fact(const std::string& folder, const std::string& name);
+NamedSetting file_fact(const std::string& folder, const std::string& name);
 
 // One for each weight file. They cover every byte of a checkpoint of up to 64 MiB, and of a larger
 // one that much, taken from up to 4,096 of its tensors.
-std::vector<Fact> weight_facts(const std::string& folder);
+std::vector<NamedSetting> weight_facts(const std::string& folder);
 
 // The first of a follower's facts that contradicts the leader's, in words. `who` names it.
-std::optional<std::string> find_conflict(std::span<const Fact> leaders,
-                                         std::span<const Fact> followers, std::string_view who);
+std::optional<std::string> find_conflict(std::span<const NamedSetting> leaders,
+                                         std::span<const NamedSetting> followers,
+                                         std::string_view who);
 
 // What cells compare. It leaves out the bootstrap port. `folder` holds the model.
 CellIdentity identity_of(const CellSpec& cell, const std::string& folder);

@@ -52,7 +52,7 @@ class Follower {
       const double now = seconds_since(start);
       const std::optional<DownloadStatus> download = std::exchange(leaders_download_, {});
       if (download) watch.on_status(0, membership_.leader->host, *download, now);
-      for (const Notice& notice : watch.take_notices(now)) log::write(notice.level, notice.text);
+      for (const LogLine& notice : watch.take_notices(now)) log::write(notice.level, notice.text);
       if (again && obstacle->ends_with(std::generic_category().message(ECONNREFUSED))) {
         fail(ErrorKind::kPeer, "node 0 has gone from {}: see its log", address);
       }
@@ -148,7 +148,7 @@ class Follower {
       if (const auto* pulse = std::get_if<LeaderHeartbeat>(&command)) {
         pulse_due_ = true;
         draining_ = pulse->draining;
-      } else if (const auto* notice = std::get_if<Notice>(&command)) {
+      } else if (const auto* notice = std::get_if<LogLine>(&command)) {
         log::write(std::min(notice->level, log::Level::kError), notice->text);
       } else if (const auto* launch = std::get_if<Launch>(&command)) {
         pulse_due_ = true;

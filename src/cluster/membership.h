@@ -23,7 +23,7 @@ struct Membership {
   Credentials credentials;
   std::string build;  // As in "0.1.0 (build 3f9a...)".
   std::string incident_folder;
-  std::vector<Fact> facts;
+  std::vector<NamedSetting> facts;
   NodeInfo info;  // Its address, like that of `spec`, is found on joining.
   NodeSpec spec;
   CellIdentity identity;                            // Only on node 0, as are the next two.

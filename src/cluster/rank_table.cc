@@ -86,7 +86,7 @@ bool RankTable::update(int node, Heartbeat heartbeat, double seconds) {
 bool RankTable::update(RankId rank, RankPosition position, double seconds) {
   RankSnapshot& seen = snapshots_[rank.value];
   const bool moved = position.moved_from(seen.position);
-  const bool alive = position.running || position.heartbeat != seen.position.heartbeat;
+  const bool host_runs = position.running || position.heartbeat != seen.position.heartbeat;
   if (!moved && position.messages.empty()) position.messages = std::move(seen.position.messages);
   seen.position = std::move(position);
   if (phase_ == Phase::kReady) seen.owes = seen.position.steps_done < last_step_;
@@ -94,12 +94,12 @@ bool RankTable::update(RankId rank, RankPosition position, double seconds) {
   const bool waiting = is_waiting(snapshot(), rank);
   const bool working =
       seen.owes && !waiting && seen.position.running && seen.position.activity == Activity::kBusy;
-  // A GPU's host may sleep in the driver while the device waits for a peer, and may breathe on
+  // A GPU's host may sleep in the driver while the device waits for a peer, and may keep running
   // while the device hangs in a kernel.
   const bool gpu_owes = seen.owes && layout_.device == Device::kCuda;
   const bool may_sleep = gpu_owes && (waiting || phase_ != Phase::kReady);
   const bool in_kernel = gpu_owes && !may_sleep && seen.position.step > seen.position.steps_done;
-  const bool alive = moved || working || (alive && !in_kernel);
+  const bool alive = moved || working || (host_runs && !in_kernel);
   History& history = histories_[rank.value];
   history.stuck = moved || working ? 0 : history.stuck + seconds;
   history.quiet = alive ? 0 : history.quiet + (may_sleep ? 0 : seconds);

@@ -97,8 +97,8 @@ std::optional<Fault> Rendezvous::objection_to(const Hello& hello,
                              who_is(hello), nodes, nodes - 1)};
   }
   // Another build could not read the Welcome.
-  const std::array builds = {Fact{"the build of lockstep", membership_.build},
-                             Fact{"the build of lockstep", hello.build}};
+  const std::array builds = {NamedSetting{"the build of lockstep", membership_.build},
+                             NamedSetting{"the build of lockstep", hello.build}};
   auto conflict = find_conflict({&builds[0], 1}, {&builds[1], 1}, who_is(hello));
   return conflict ? std::optional(Fault{ErrorKind::kInput, std::move(*conflict)}) : std::nullopt;
 }

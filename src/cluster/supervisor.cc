@@ -34,7 +34,7 @@ void Supervisor::send(const NodeCommand& command) {
                    cell_ = launch.cell;
                    unstarted_ = cell_->layout.ranks_of_node(node_);
                  },
-                 [&](const Relay& message) { relay(message); }, [&](const Halt&) { halt(); },
+                 [&](const ToRanks& message) { relay(message); }, [&](const StopRanks&) { halt(); },
                  [&](const Shutdown& message) { shut_down(!message.fault); }, [](const auto&) {}},
       command);
 }
@@ -83,7 +83,7 @@ void Supervisor::start_ranks(std::vector<NodeReport>& reports) {
   }
 }
 
-void Supervisor::relay(const Relay& relay) {
+void Supervisor::relay(const ToRanks& relay) {
   for (const Child& child : children_) {
     if (relay.lane.value_or(child.lane) == child.lane) child.rank->channel().send(relay.command);
   }

@@ -41,7 +41,7 @@ class Supervisor final : public Node {
   // Starts no more ranks in this epoch.
   void report_fault(RankId rank, Fault fault, std::vector<NodeReport>& reports);
   void start_ranks(std::vector<NodeReport>& reports);
-  void relay(const Relay& relay);
+  void relay(const ToRanks& relay);
   void halt();
   void shut_down(bool cleanly);
   // Returns whether the reports need fresh positions to go with them.
@@ -51,7 +51,7 @@ class Supervisor final : public Node {
 
   int node_;
   NodeSpec spec_;
-  std::optional<CellSpec> cell_;  // From a Launch until a Halt.
+  std::optional<CellSpec> cell_;  // From a Launch until a StopRanks.
   Range unstarted_;               // Ranks.
   std::vector<Child> children_;
   Clock::time_point last_heartbeat_;

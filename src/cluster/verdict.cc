@@ -30,19 +30,19 @@ class VerdictBuilder {
   VerdictBuilder(const RankTable& ranks, const FailurePolicy& policy)
       : rank_table_(ranks), snapshot_(ranks.snapshot()), policy_(policy) {}
 
-  Verdict of(const Alarm& alarm) const {
+  Verdict of(const FailureAlarm& alarm) const {
     switch (alarm.kind) {
-      case Alarm::Kind::kRankEnded:
-      case Alarm::Kind::kRankFailed:
+      case FailureAlarm::Kind::kRankEnded:
+      case FailureAlarm::Kind::kRankFailed:
         return of_ranks(alarm);
-      case Alarm::Kind::kPeerError:
+      case FailureAlarm::Kind::kPeerError:
         if (const auto mismatch = find_mismatch(snapshot_)) return of_mismatch(*mismatch);
         return of_ranks(alarm);
-      case Alarm::Kind::kNodeLost:
-      case Alarm::Kind::kNodeSilent:
+      case FailureAlarm::Kind::kNodeLost:
+      case FailureAlarm::Kind::kNodeSilent:
         return of_nodes(alarm);
       default:
-        return of_standstill(diagnose(snapshot_), alarm.kind == Alarm::Kind::kOverrun);
+        return of_standstill(diagnose(snapshot_), alarm.kind == FailureAlarm::Kind::kOverrun);
     }
   }
 
@@ -146,15 +146,15 @@ class VerdictBuilder {
                     std::move(advice));
   }
 
-  Verdict of_ranks(const Alarm& alarm) const {
+  Verdict of_ranks(const FailureAlarm& alarm) const {
     std::vector<RankId> ranks;
     for (const int rank : alarm.who) ranks.push_back({rank});
     const Fault& fault = alarm.fault;
-    if (alarm.kind == Alarm::Kind::kPeerError) {
+    if (alarm.kind == FailureAlarm::Kind::kPeerError) {
       return {blame("link_failed", ranks, "lost contact with a peer", fault.message, link_advice()),
               fault.kind};
     }
-    if (alarm.kind == Alarm::Kind::kRankEnded) {
+    if (alarm.kind == FailureAlarm::Kind::kRankEnded) {
       const bool killed = fault.message.find("signal 9 ") != std::string::npos;
       return {blame("rank_crashed", ranks, fault.message, "",
                     killed ? "if nobody sent that signal, look in dmesg for the OOM killer"
@@ -170,7 +170,7 @@ class VerdictBuilder {
     return {blame("rank_failed", ranks, "failed", fault.message, ""), fault.kind, true};
   }
 
-  Verdict of_nodes(const Alarm& alarm) const {
+  Verdict of_nodes(const FailureAlarm& alarm) const {
     std::vector<RankId> ranks;
     for (const int node : alarm.who) {
       const Range own = snapshot_.layout.ranks_of_node(node);
@@ -178,7 +178,7 @@ class VerdictBuilder {
         ranks.push_back({static_cast<int32_t>(rank)});
       }
     }
-    const bool lost = alarm.kind == Alarm::Kind::kNodeLost;
+    const bool lost = alarm.kind == FailureAlarm::Kind::kNodeLost;
     const std::string message = fmt::format(
         "{} ({}) {}; last seen {}", counted_list("node", alarm.who), who(ranks),
         lost ? alarm.fault.message : fmt::format("sent nothing for {:g} s", policy_.stall),
@@ -265,13 +265,15 @@ class VerdictBuilder {
 
 }  // namespace
 
-Verdict make_verdict(const Alarm& alarm, const RankTable& ranks, const FailurePolicy& policy) {
+Verdict make_verdict(const FailureAlarm& alarm, const RankTable& ranks,
+                     const FailurePolicy& policy) {
   const VerdictBuilder builder(ranks, policy);
   Verdict verdict = builder.of(alarm);
   verdict.incident.layer = layer_of(verdict.incident.op);
   // The stamp of a rank that has gone may be in a collective, but it waits for nobody.
-  const bool gone = alarm.kind == Alarm::Kind::kRankEnded || alarm.kind == Alarm::Kind::kNodeLost ||
-                    alarm.kind == Alarm::Kind::kNodeSilent;
+  const bool gone = alarm.kind == FailureAlarm::Kind::kRankEnded ||
+                    alarm.kind == FailureAlarm::Kind::kNodeLost ||
+                    alarm.kind == FailureAlarm::Kind::kNodeSilent;
   verdict.incident.waits = builder.waits(gone ? verdict.incident.ranks : std::vector<RankId>());
   return verdict;
 }

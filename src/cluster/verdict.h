@@ -14,7 +14,8 @@ struct Verdict {
 };
 
 // Finds the culprits of an alarm, and the words for what has happened.
-Verdict make_verdict(const Alarm& alarm, const RankTable& ranks, const FailurePolicy& policy);
+Verdict make_verdict(const FailureAlarm& alarm, const RankTable& ranks,
+                     const FailurePolicy& policy);
 
 // The verdict as every node prints it.
 std::vector<std::string> lines_of(const Incident& incident);

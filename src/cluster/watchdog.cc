@@ -30,7 +30,8 @@ double Watchdog::on_heartbeat(int node) {
   return waking(now_ - std::exchange(last_heard_.at(node), now_));
 }
 
-void Watchdog::note(std::optional<Pending>& pending, Alarm::Kind kind, int who, Fault fault) const {
+void Watchdog::note(std::optional<Pending>& pending, FailureAlarm::Kind kind, int who,
+                    Fault fault) const {
   if (!pending) {
     pending = {{kind, {who}, std::move(fault)}, now_};
     return;
@@ -46,18 +47,18 @@ void Watchdog::note(std::optional<Pending>& pending, Alarm::Kind kind, int who, 
 
 void Watchdog::on_fault(RankId rank, Fault fault) {
   if (fault.kind == ErrorKind::kPeer && !fault.of_device) {
-    note(symptom_, Alarm::Kind::kPeerError, rank.value, std::move(fault));
+    note(symptom_, FailureAlarm::Kind::kPeerError, rank.value, std::move(fault));
   } else {
-    note(cause_, Alarm::Kind::kRankFailed, rank.value, std::move(fault));
+    note(cause_, FailureAlarm::Kind::kRankFailed, rank.value, std::move(fault));
   }
 }
 
 void Watchdog::on_exit(const RankExited& exit) {
-  note(cause_, Alarm::Kind::kRankEnded, exit.rank.value, {ErrorKind::kSystem, exit.how});
+  note(cause_, FailureAlarm::Kind::kRankEnded, exit.rank.value, {ErrorKind::kSystem, exit.how});
 }
 
 void Watchdog::on_disconnect(int node, std::string how) {
-  note(cause_, Alarm::Kind::kNodeLost, node, {ErrorKind::kPeer, std::move(how)});
+  note(cause_, FailureAlarm::Kind::kNodeLost, node, {ErrorKind::kPeer, std::move(how)});
 }
 
 bool Watchdog::is_silent(int node) const {
@@ -73,28 +74,28 @@ std::vector<int> Watchdog::silent_nodes() const {
   return nodes;
 }
 
-std::optional<Alarm> Watchdog::failure() const {
+std::optional<FailureAlarm> Watchdog::failure() const {
   if (cause_) {
     if (now_ - cause_->since < kTimeForPositions) return {};
     return cause_->alarm;
   }
   if (!symptom_) return {};
   if (std::vector<int> nodes = silent_nodes(); !nodes.empty()) {
-    return Alarm{Alarm::Kind::kNodeSilent, std::move(nodes), {ErrorKind::kPeer}};
+    return FailureAlarm{FailureAlarm::Kind::kNodeSilent, std::move(nodes), {ErrorKind::kPeer}};
   }
   if (std::ranges::min(last_heard_) - symptom_->since < kTimeForCause) return {};
   return symptom_->alarm;
 }
 
-std::optional<Alarm> Watchdog::stall(bool owed) const {
+std::optional<FailureAlarm> Watchdog::stall(bool owed) const {
   if (std::vector<int> nodes = silent_nodes(); !nodes.empty()) {
-    return Alarm{Alarm::Kind::kNodeSilent, std::move(nodes), {ErrorKind::kPeer}};
+    return FailureAlarm{FailureAlarm::Kind::kNodeSilent, std::move(nodes), {ErrorKind::kPeer}};
   }
   if (rank_table_.any_silent() ||
       (owed && rank_table_.all_stuck() && now_ - last_progress_ > rank_table_.stall_limit())) {
-    return Alarm{Alarm::Kind::kStandstill};
+    return FailureAlarm{FailureAlarm::Kind::kStandstill};
   }
-  if (owed && overrun()) return Alarm{Alarm::Kind::kOverrun};
+  if (owed && overrun()) return FailureAlarm{FailureAlarm::Kind::kOverrun};
   return {};
 }
 

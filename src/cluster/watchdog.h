@@ -9,7 +9,7 @@
 namespace lockstep {
 
 // Something is wrong. Whose fault it is may still be open.
-struct Alarm {
+struct FailureAlarm {
   enum class Kind : uint8_t {
     kRankEnded,
     kRankFailed,
@@ -47,18 +47,18 @@ class Watchdog {
   bool is_silent(int node) const;
   // Something has broken, though failure() may still be waiting for the rest of the news.
   bool broken() const { return cause_ || symptom_; }
-  std::optional<Alarm> failure() const;
+  std::optional<FailureAlarm> failure() const;
   // What may yet end by itself. `owed` says whether the ranks have anything to do.
-  std::optional<Alarm> stall(bool owed) const;
+  std::optional<FailureAlarm> stall(bool owed) const;
   bool overrun() const;
 
  private:
   struct Pending {
-    Alarm alarm;
+    FailureAlarm alarm;
     double since = 0;
   };
 
-  void note(std::optional<Pending>& pending, Alarm::Kind kind, int who, Fault fault) const;
+  void note(std::optional<Pending>& pending, FailureAlarm::Kind kind, int who, Fault fault) const;
 
   const RankTable& rank_table_;
   FailurePolicy policy_;

@@ -61,7 +61,7 @@ std::string name_of(const ifaddrs& entry) {
 
 }  // namespace
 
-Interface interface_with(const std::string& address) {
+NetworkInterface interface_with(const std::string& address) {
   const in6_addr wanted =
       address.empty() ? in6addr_loopback : parse(address.substr(0, address.find('%')));
   if (is_loopback(wanted)) return {.name = "lo", .loopback = true};
@@ -77,13 +77,13 @@ Interface interface_with(const std::string& address) {
       address);
 }
 
-std::vector<Interface> all_interfaces() {
-  std::vector<Interface> found = {interface_with("")};
+std::vector<NetworkInterface> all_interfaces() {
+  std::vector<NetworkInterface> found = {interface_with("")};
   const auto addresses = list_addresses();
   for (const ifaddrs* entry = addresses.get(); entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
     const sa_family_t family = entry->ifa_addr->sa_family;
-    const bool known = std::ranges::count(found, name_of(*entry), &Interface::name) > 0;
+    const bool known = std::ranges::count(found, name_of(*entry), &NetworkInterface::name) > 0;
     if (!known && (family == AF_INET || family == AF_INET6)) found.push_back({name_of(*entry)});
   }
   return found;

@@ -27,7 +27,7 @@ void prepare_nccl_environment(const TransportOptions& options) {
   set_unless_site_has("NCCL_DEBUG", "WARN");
 
   // On one node that is loopback. Left to itself, NCCL would listen on a public interface.
-  const Interface interface = interface_with(options.local_address);
+  const NetworkInterface interface = interface_with(options.local_address);
   // "=" asks for exactly this name. An interface of the site's choice may have no IPv6 address.
   if (set_unless_site_has("NCCL_SOCKET_IFNAME", "=" + interface.name) && interface.ipv6) {
     set_unless_site_has("NCCL_SOCKET_FAMILY", "AF_INET6");

@@ -64,8 +64,8 @@ struct NodeInfo {
 
 struct Join {
   NodeInfo info;
-  std::vector<Fact> facts;       // What it leaves out, it inherits from the leader.
-  std::optional<Fault> failure;  // Why it cannot take part.
+  std::vector<NamedSetting> facts;  // What it leaves out, it inherits from the leader.
+  std::optional<Fault> failure;     // Why it cannot take part.
 
   LOCKSTEP_WIRE_FIELDS(info, facts, failure)
 };
@@ -78,12 +78,12 @@ struct Launch {
 };
 
 // Kills the node's ranks.
-struct Halt {
+struct StopRanks {
   LOCKSTEP_WIRE_FIELDS()
 };
 
 // For the node's ranks of one lane, or of all.
-struct Relay {
+struct ToRanks {
   std::optional<int32_t> lane;
   std::string command;  // An encoded RankCommand.
 
@@ -91,7 +91,7 @@ struct Relay {
 };
 
 // A line for the node's log.
-struct Notice {
+struct LogLine {
   log::Level level = log::Level::kInfo;
   std::string text;
 
@@ -105,8 +105,8 @@ struct LeaderHeartbeat {
   LOCKSTEP_WIRE_FIELDS(draining)
 };
 
-using NodeCommand =
-    std::variant<Shutdown, Welcome, Launch, Halt, Relay, Notice, LeaderHeartbeat, DownloadStatus>;
+using NodeCommand = std::variant<Shutdown, Welcome, Launch, StopRanks, ToRanks, LogLine,
+                                 LeaderHeartbeat, DownloadStatus>;
 
 struct FromRank {
   RankId rank;

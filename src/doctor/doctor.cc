@@ -22,7 +22,7 @@ using preflight::named;
 
 constexpr double kLongestStepSeconds = 60;
 
-Meeting::Options meeting_options(const Invocation& invocation) {
+NodeRendezvous::Options meeting_options(const Invocation& invocation) {
   const Settings& settings = invocation.settings;
   const Membership membership = membership_of(invocation);
   return {
@@ -36,7 +36,7 @@ Meeting::Options meeting_options(const Invocation& invocation) {
 }
 
 // Unlike serve, it takes GPUs that this build cannot use too: another engine may.
-Member examine_this_node(const Settings& settings, const Meeting::Options& options) {
+Member examine_this_node(const Settings& settings, const NodeRendezvous::Options& options) {
   Member own{.node = options.node, .machine = preflight::read_machine(settings.node.system_root)};
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   const bool hidden = visible != nullptr && (visible[0] == '\0' || visible[0] == '-');
@@ -50,7 +50,7 @@ Member examine_this_node(const Settings& settings, const Meeting::Options& optio
   return own;
 }
 
-void check_nodes(Meeting& meeting, const Member& own, Report& report) {
+void check_nodes(NodeRendezvous& meeting, const Member& own, Report& report) {
   for (auto& [node, member] : meeting.exchange(own, "describing itself")) {
     member.node = node;
     report.members.push_back(std::move(member));
@@ -69,7 +69,7 @@ void check_nodes(Meeting& meeting, const Member& own, Report& report) {
 }
 
 // Whether every node reaches every other.
-bool check_reach(Meeting& meeting, Report& report) {
+bool check_reach(NodeRendezvous& meeting, Report& report) {
   const auto add = [&](Finding finding, std::optional<int> node = {}) {
     report.add(named("reachability", std::move(finding)), node);
   };
@@ -87,7 +87,7 @@ bool check_reach(Meeting& meeting, Report& report) {
   return blockages.empty();
 }
 
-void check_links(Meeting& meeting, bool reachable, Report& report) {
+void check_links(NodeRendezvous& meeting, bool reachable, Report& report) {
   const auto add = [&](Finding finding) { report.add(named("transport", std::move(finding))); };
   const auto with_gpus = [](const Member& each) {
     return each.job.gpus && !each.machine.simulated;
@@ -110,7 +110,7 @@ void check_links(Meeting& meeting, bool reachable, Report& report) {
 }
 
 Report examine(const Invocation& invocation) {
-  Meeting meeting(meeting_options(invocation));
+  NodeRendezvous meeting(meeting_options(invocation));
   Member own = examine_this_node(invocation.settings, meeting.options());
   meeting.join();
   own.job.address = meeting.address();

@@ -57,8 +57,8 @@ class Prober {
 
   Transport& transport() { return *transport_; }
 
-  Speed measure() {
-    const Speed speed{best_seconds(2, 30) * 1e6, bytes() / best_seconds(std::ssize(given_), 2)};
+  LinkSpeed measure() {
+    const LinkSpeed speed{best_seconds(2, 30) * 1e6, bytes() / best_seconds(std::ssize(given_), 2)};
     if (cuda_) cuda_->call("cuMemcpyDtoH_v2", taken_.data(), taken_on_gpu_, bytes());
     const Words expected = pattern_of(1 - side_, std::ssize(taken_));
     if (const auto wrong = std::ranges::mismatch(taken_, expected).in1; wrong != taken_.end()) {

@@ -8,7 +8,7 @@
 
 namespace lockstep::checkup {
 
-struct Speed {
+struct LinkSpeed {
   double latency_us = 0;        // For both ends to trade 8 bytes.
   double bytes_per_second = 0;  // Each way, with both sending at once.
 
@@ -26,7 +26,7 @@ struct ProbeSetup {
 };
 
 // The work of a ProbeProcess. It sends its transport's address, receives the other side's, and
-// sends a Speed. Throws if the transport fails or delivers wrong data.
+// sends a LinkSpeed. Throws if the transport fails or delivers wrong data.
 void probe_link(const ProbeSetup& setup, preflight::ProbeProcess::Parent& parent);
 
 }  // namespace lockstep::checkup

@@ -22,7 +22,8 @@ struct Answer {
 
 class Round {
  public:
-  Round(Meeting& meeting, std::vector<Link> links) : meeting_(meeting), links_(std::move(links)) {}
+  Round(NodeRendezvous& meeting, std::vector<Link> links)
+      : meeting_(meeting), links_(std::move(links)) {}
 
   std::vector<Link> run(std::span<const Member> members, bool on_gpus) {
     for (const Link& link : links_) start_ends(link, members, on_gpus);
@@ -35,7 +36,7 @@ class Round {
     }
     const std::map<LinkEnd, std::string> speeds = gather("measuring the transport");
     for (Link& link : links_) {
-      if (link.error.empty()) link.speed = wire::decode<Speed>(speeds.at(link.from));
+      if (link.error.empty()) link.speed = wire::decode<LinkSpeed>(speeds.at(link.from));
     }
     return links_;
   }
@@ -91,7 +92,7 @@ class Round {
     return values;
   }
 
-  Meeting& meeting_;
+  NodeRendezvous& meeting_;
   std::vector<Link> links_;
   std::map<LinkEnd, ProbeProcess> children_;
 };
@@ -133,7 +134,8 @@ std::vector<std::vector<Link>> plan_rounds(const std::vector<int>& nodes, int lo
   return rounds;
 }
 
-std::vector<Link> measure_links(Meeting& meeting, std::span<const Member> members, bool on_gpus) {
+std::vector<Link> measure_links(NodeRendezvous& meeting, std::span<const Member> members,
+                                bool on_gpus) {
   std::vector<int> nodes;
   int gpus = INT32_MAX;
   for (const Member& member : members) {

@@ -20,7 +20,7 @@ struct LinkEnd {
 struct Link {
   LinkEnd from;
   LinkEnd to;
-  Speed speed;
+  LinkSpeed speed;
   std::string error;  // Empty if it was measured.
 
   bool within_node() const { return from.node == to.node; }
@@ -33,7 +33,7 @@ std::vector<std::vector<Link>> plan_rounds(const std::vector<int>& nodes, int lo
 
 // Runs each link's ends as new processes, so that one that hangs or crashes spoils no other. All
 // nodes pass the same arguments and get the same result.
-std::vector<Link> measure_links(Meeting& meeting, std::span<const preflight::Member> members,
+std::vector<Link> measure_links(NodeRendezvous& meeting, std::span<const preflight::Member> members,
                                 bool on_gpus);
 
 // Links that failed, or that are far slower than their like.

@@ -32,7 +32,7 @@ struct Hello {
 
 // From node 0: either the outcome of an exchange, or a sign of life with a line for the log.
 struct LeaderMessage {
-  std::vector<Meeting::Share> shares;
+  std::vector<NodeRendezvous::Share> shares;
   std::vector<Finding> troubles;
   std::string notice;
 
@@ -45,7 +45,7 @@ double seconds_of(Milliseconds time) {
 
 }  // namespace
 
-Meeting::Meeting(Options options) : options_(std::move(options)) {
+NodeRendezvous::NodeRendezvous(Options options) : options_(std::move(options)) {
   if (options_.nodes == 1 || options_.node != 0) return;
   try {
     acceptor_.emplace(LinkKind::kDoctor, options_.credentials, listen_for_nodes(options_.leader));
@@ -54,13 +54,13 @@ Meeting::Meeting(Options options) : options_(std::move(options)) {
   }
 }
 
-void Meeting::join() {
+void NodeRendezvous::join() {
   if (options_.node != 0) find_leader();
   if (acceptor_) wait_for_followers();
   acceptor_.reset();
 }
 
-std::vector<int> Meeting::missing() const {
+std::vector<int> NodeRendezvous::missing() const {
   std::vector<int> nodes;
   for (int node = 1; node < options_.nodes; ++node) {
     if (!peers_.contains(node)) nodes.push_back(node);
@@ -68,7 +68,7 @@ std::vector<int> Meeting::missing() const {
   return nodes;
 }
 
-void Meeting::wait_for_followers() {
+void NodeRendezvous::wait_for_followers() {
   const Clock::time_point start = Clock::now();
   while (arrivals_ < options_.nodes - 1 && Clock::now() - start < options_.join_limit) {
     announce_wait(missing(), "joining " + options_.leader.text());
@@ -91,7 +91,7 @@ void Meeting::wait_for_followers() {
                   options_.leader.text())));
 }
 
-void Meeting::admit(AcceptedConnection& connection) {
+void NodeRendezvous::admit(AcceptedConnection& connection) {
   const auto hello = wire::decode<Hello>(connection.hello);
   Channel& channel = connection.channel;
   std::string refusal;
@@ -119,7 +119,7 @@ void Meeting::admit(AcceptedConnection& connection) {
   peers_.emplace(hello.node, std::move(channel));
 }
 
-void Meeting::find_leader() {
+void NodeRendezvous::find_leader() {
   const Clock::time_point deadline = Clock::now() + options_.join_limit;
   std::string reason;
   do {
@@ -142,7 +142,7 @@ void Meeting::find_leader() {
              "--dist-timeout."));
 }
 
-void Meeting::greet_leader(Clock::time_point deadline) {
+void NodeRendezvous::greet_leader(Clock::time_point deadline) {
   const auto left = std::chrono::duration_cast<Milliseconds>(deadline - Clock::now());
   const Hello hello{options_.version, options_.node, options_.nodes, host_name()};
   DialedConnection connection =
@@ -158,13 +158,14 @@ void Meeting::greet_leader(Clock::time_point deadline) {
   peers_.emplace(0, std::move(connection.channel));
 }
 
-std::vector<Meeting::Share> Meeting::exchange_bytes(const std::string& own, const std::string& step,
-                                                    Check check) {
+std::vector<NodeRendezvous::Share> NodeRendezvous::exchange_bytes(const std::string& own,
+                                                                  const std::string& step,
+                                                                  Check check) {
   return options_.node == 0 ? collect(own, step, check) : contribute(own);
 }
 
-std::vector<Meeting::Share> Meeting::collect(const std::string& own, const std::string& step,
-                                             Check check) {
+std::vector<NodeRendezvous::Share> NodeRendezvous::collect(const std::string& own,
+                                                           const std::string& step, Check check) {
   const Milliseconds limit = options_.step_limit + kGrace;
   const Clock::time_point deadline = Clock::now() + limit;
   LeaderMessage bulletin{.shares = {{0, own}}};
@@ -204,7 +205,7 @@ std::vector<Meeting::Share> Meeting::collect(const std::string& own, const std::
   return bulletin.shares;
 }
 
-std::vector<Meeting::Share> Meeting::contribute(const std::string& own) {
+std::vector<NodeRendezvous::Share> NodeRendezvous::contribute(const std::string& own) {
   if (!peers_.empty()) {
     Channel& leader = peers_.at(0);
     leader.send(own);
@@ -226,7 +227,7 @@ std::vector<Meeting::Share> Meeting::contribute(const std::string& own) {
   return {{options_.node, own}};
 }
 
-void Meeting::announce_wait(const std::vector<int>& nodes, const std::string& step) {
+void NodeRendezvous::announce_wait(const std::vector<int>& nodes, const std::string& step) {
   if (Clock::now() - last_notice_ < kNoticeInterval) return;
   last_notice_ = Clock::now();
   LeaderMessage bulletin;

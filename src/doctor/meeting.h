@@ -16,7 +16,7 @@ namespace lockstep::checkup {
 
 // The nodes of one check, each connected to node 0. A node that does not come, or that falls
 // silent, is left out and recorded in troubles(), and the rest carry on.
-class Meeting {
+class NodeRendezvous {
  public:
   struct Options {
     int node = 0;
@@ -29,7 +29,7 @@ class Meeting {
   };
 
   // Node 0 takes its port at once.
-  explicit Meeting(Options options);
+  explicit NodeRendezvous(Options options);
 
   // Throws an input error on a node that node 0 turns away.
   void join();

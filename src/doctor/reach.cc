@@ -111,7 +111,7 @@ std::string addresses_of(const std::string& name) {
 
 }  // namespace
 
-std::vector<FailedConnection> find_blockages(Meeting& meeting) {
+std::vector<FailedConnection> find_blockages(NodeRendezvous& meeting) {
   const EchoServer server(meeting.address());
   const std::map<int, EchoAddress> servers = meeting.exchange(server.address(), "opening a port");
   // A call has three waits, and all must fit into one step.
@@ -137,8 +137,8 @@ std::vector<FailedConnection> find_blockages(Meeting& meeting) {
   return all;
 }
 
-Finding check_leader_name(const Meeting& meeting) {
-  const Meeting::Options& options = meeting.options();
+Finding check_leader_name(const NodeRendezvous& meeting) {
+  const NodeRendezvous::Options& options = meeting.options();
   if (options.nodes == 1) return preflight::not_checked("there is only one node");
   const std::string& name = options.leader.host;
   const std::string fix = "Correct /etc/hosts or DNS, or give --dist-init-addr node 0's address.";

@@ -19,9 +19,9 @@ struct FailedConnection {
 
 // Every node calls every other on a port that the kernel picks, as NCCL and UCX do. All nodes get
 // the same result.
-std::vector<FailedConnection> find_blockages(Meeting& meeting);
+std::vector<FailedConnection> find_blockages(NodeRendezvous& meeting);
 
 // What the leader's name means on this node.
-preflight::Finding check_leader_name(const Meeting& meeting);
+preflight::Finding check_leader_name(const NodeRendezvous& meeting);
 
 }  // namespace lockstep::checkup

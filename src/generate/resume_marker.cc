@@ -35,7 +35,7 @@ void add_model_fields(MarkerFields& fields, const Settings& settings,
   fields["model config"] = hex_digest(cell.model.config);
   if (!cell.dummy_weights) {
     std::string digests;
-    for (const Fact& file : weight_facts(prepared.membership.spec.model_folder))
+    for (const NamedSetting& file : weight_facts(prepared.membership.spec.model_folder))
       digests += file.value;
     fields["set of weights"] = hex_digest(digests);
   }

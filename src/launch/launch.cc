@@ -51,12 +51,12 @@ ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membersh
   }
   if (!membership.leader) return source;
 
-  std::vector<Fact>& facts = membership.facts;
+  std::vector<NamedSetting>& facts = membership.facts;
   for (const char* name : {"config.json", "tokenizer.json", "tokenizer_config.json"}) {
     facts.push_back(file_fact(folder, name));
   }
   if (!checkpoint) return source;
-  for (Fact& fact : weight_facts(folder)) facts.push_back(std::move(fact));
+  for (NamedSetting& fact : weight_facts(folder)) facts.push_back(std::move(fact));
   facts.push_back({"the digest of the weight files' headers",
                    fmt::format("{:016x}", checkpoint->fingerprint())});
   return source;

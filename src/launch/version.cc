@@ -23,7 +23,8 @@ std::string version_report() {
                                  built_with_cuda() ? ", cuda" : "", kCommit, build_id());
   text += "built with: " LOCKSTEP_BUILT_WITH "\n";
   // These are the libraries that it has loaded, which nodes must agree on.
-  for (const Fact& fact : library_facts()) text += fmt::format("{}: {}\n", fact.name, fact.value);
+  for (const NamedSetting& fact : library_facts())
+    text += fmt::format("{}: {}\n", fact.name, fact.value);
   return text;
 }
 

@@ -142,7 +142,7 @@ void Checkpoint::check(const Model& model) const {
 void Checkpoint::load(const Shard& shard, WeightSink& sink, Progress& progress,
                       const NodeColumns& node) const {
   const std::vector<WeightSlice> slices = shard.weights.slices();
-  std::vector<Piece> pieces;
+  std::vector<WeightChunk> pieces;
   std::vector<std::optional<WeightFile>> files(paths_.size());
   const auto open = [&](const Located& located) {
     std::optional<WeightFile>& file = files[located.file];
@@ -163,8 +163,9 @@ void Checkpoint::load(const Shard& shard, WeightSink& sink, Progress& progress,
         pieces);
   }
   // In file order, for the sake of read-ahead.
-  std::ranges::sort(
-      pieces, {}, [](const Piece& piece) { return std::pair(piece.values.file, piece.offset()); });
+  std::ranges::sort(pieces, {}, [](const WeightChunk& piece) {
+    return std::pair(piece.values.file, piece.offset());
+  });
 
   begin_loading(shard.program, slices, progress);
   shard.weights.write_computed(sink);
@@ -173,11 +174,12 @@ void Checkpoint::load(const Shard& shard, WeightSink& sink, Progress& progress,
   };
   for (size_t item = 0; item < kPiecesAhead; ++item) ask_for(item);
   // Rounding a piece to FP8 takes about twice as long as moving it.
-  const int threads = kLoaderThreads * (std::ranges::any_of(pieces, &Piece::rounds_to_fp8) ? 3 : 1);
+  const int threads =
+      kLoaderThreads * (std::ranges::any_of(pieces, &WeightChunk::rounds_to_fp8) ? 3 : 1);
   std::vector<PieceReader> readers(threads);
   run_in_parallel(pieces.size(), threads, [&](size_t item, int thread) {
     ask_for(item + kPiecesAhead);
-    const Piece& piece = pieces[item];
+    const WeightChunk& piece = pieces[item];
     readers[thread].load(shard.program, piece, sink);
     progress.bytes_loaded += bytes_of(shard.program, piece.to);
   });

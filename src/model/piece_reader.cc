@@ -13,7 +13,7 @@ namespace {
 // Small enough to stay in a core's cache between the read and the sink's copy.
 constexpr int64_t kPieceBytes = 2 << 20;
 
-StoredScales read_scales(const Piece& piece) {
+StoredScales read_scales(const WeightChunk& piece) {
   const StoredTensor& tensor = *piece.scales.tensor;
   const int64_t stride = tensor.shape.back();
   const int64_t first = piece.first_row / kScaleBlock * stride;
@@ -26,7 +26,7 @@ StoredScales read_scales(const Piece& piece) {
   return scales;
 }
 
-void write_scales(const Program& program, const Piece& piece, const StoredScales& stored,
+void write_scales(const Program& program, const WeightChunk& piece, const StoredScales& stored,
                   WeightSink& sink) {
   const Buffer& weight = program[piece.to.buffer];
   const Block block = scales_of(program, piece.to);
@@ -46,7 +46,7 @@ std::byte* reserve(std::vector<std::byte>& memory, int64_t bytes) {
 
 // Maps all the piece's rows: reading would take a system call for each, or copy the other ranks'
 // columns too.
-void pick_columns(const Piece& piece, DType wanted, std::byte* values) {
+void pick_columns(const WeightChunk& piece, DType wanted, std::byte* values) {
   const WeightFile& file = *piece.values.file;
   const int64_t lead = piece.offset() % sysconf(_SC_PAGESIZE);
   const int64_t span = (piece.to.rows - 1) * piece.stride() + piece.row_bytes();
@@ -62,13 +62,13 @@ void pick_columns(const Piece& piece, DType wanted, std::byte* values) {
 }
 
 // The blocks of its tensor that a piece touches.
-Piece whole_blocks_of(const Piece& piece) {
+WeightChunk whole_blocks_of(const WeightChunk& piece) {
   const auto widen = [](int64_t& first, int64_t& count, int64_t total) {
     const int64_t end = std::min(round_up(first + count, kScaleBlock), total);
     first -= first % kScaleBlock;
     count = end - first;
   };
-  Piece blocks = piece;
+  WeightChunk blocks = piece;
   widen(blocks.first_row, blocks.to.rows, piece.values.tensor->bytes / piece.stride());
   widen(blocks.first_col, blocks.to.cols, piece.values.tensor->shape.back());
   return blocks;
@@ -76,19 +76,19 @@ Piece whole_blocks_of(const Piece& piece) {
 
 }  // namespace
 
-void cut_into_pieces(const Piece& whole, std::vector<Piece>& pieces) {
+void cut_into_pieces(const WeightChunk& whole, std::vector<WeightChunk>& pieces) {
   // No two pieces may share a block of scales.
   const bool scaled = whole.scales.tensor != nullptr || whole.wanted == DType::kF8E4M3;
   const int64_t step = round_up(ceil_div(kPieceBytes, whole.stride()), scaled ? kScaleBlock : 1);
   for (int64_t row = 0; row < whole.to.rows; row += step) {
-    Piece& piece = pieces.emplace_back(whole);
+    WeightChunk& piece = pieces.emplace_back(whole);
     piece.first_row += row;
     piece.to.first_row += row;
     piece.to.rows = std::min(step, whole.to.rows - row);
   }
 }
 
-void prefetch(const Piece& piece) {
+void prefetch(const WeightChunk& piece) {
   const int64_t size = size_of(piece.stored());
   const int64_t first = piece.offset() - (piece.first_col - piece.node_cols.begin) * size;
   const int64_t width = piece.node_cols.size() * size;
@@ -104,7 +104,7 @@ void prefetch(const Piece& piece) {
   }
 }
 
-void PieceReader::load(const Program& program, const Piece& piece, WeightSink& sink) {
+void PieceReader::load(const Program& program, const WeightChunk& piece, WeightSink& sink) {
   std::byte* values = reserve(values_, piece.to.rows * piece.to.cols * size_of(piece.wanted));
   const bool from_fp8 = piece.scales.tensor != nullptr;
   const bool to_fp8 = piece.wanted == DType::kF8E4M3;
@@ -121,7 +121,7 @@ void PieceReader::load(const Program& program, const Piece& piece, WeightSink& s
   if (to_fp8) write_scales(program, piece, scales, sink);
 }
 
-void PieceReader::read_unscaled(const Piece& piece, DType wanted, void* values) {
+void PieceReader::read_unscaled(const WeightChunk& piece, DType wanted, void* values) {
   const int64_t count = piece.to.rows * piece.to.cols;
   const int64_t bytes = count * size_of(piece.stored());
   const bool whole_rows = piece.row_bytes() == piece.stride();
@@ -138,7 +138,7 @@ void PieceReader::read_unscaled(const Piece& piece, DType wanted, void* values) 
   if (converts) convert(stored, piece.stored(), values, wanted, count);
 }
 
-void PieceReader::read_dequantised(const Piece& piece, std::byte* values) {
+void PieceReader::read_dequantised(const WeightChunk& piece, std::byte* values) {
   floats_.resize(piece.to.rows * piece.to.cols);
   read_unscaled(piece, DType::kF32, floats_.data());
   const StoredScales scales = read_scales(piece);
@@ -150,8 +150,8 @@ void PieceReader::read_dequantised(const Piece& piece, std::byte* values) {
 }
 
 // The blocks are those of the whole tensor, so every layout gets the same weights.
-StoredScales PieceReader::read_rounded(const Piece& piece, std::byte* values) {
-  const Piece blocks = whole_blocks_of(piece);
+StoredScales PieceReader::read_rounded(const WeightChunk& piece, std::byte* values) {
+  const WeightChunk blocks = whole_blocks_of(piece);
   const int64_t rows = blocks.to.rows;
   const int64_t cols = blocks.to.cols;
   const DType dtype = piece.stored();

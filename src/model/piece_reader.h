@@ -19,7 +19,7 @@ struct OpenTensor {
 };
 
 // Some rows of a slice: what one thread reads at a time.
-struct Piece {
+struct WeightChunk {
   OpenTensor values;
   OpenTensor scales;      // Only of an FP8 tensor.
   int64_t first_row = 0;  // Within the tensor.
@@ -43,21 +43,21 @@ struct Piece {
 };
 
 // Adds pieces that cover `whole`.
-void cut_into_pieces(const Piece& whole, std::vector<Piece>& pieces);
+void cut_into_pieces(const WeightChunk& whole, std::vector<WeightChunk>& pieces);
 
 // Starts to read this node's part of the piece's rows, and their scales, into the page cache.
-void prefetch(const Piece& piece);
+void prefetch(const WeightChunk& piece);
 
 // One thread's memory for pieces.
 class PieceReader {
  public:
   // Writes the piece's values, and their scales if they are wanted in FP8.
-  void load(const Program& program, const Piece& piece, WeightSink& sink);
+  void load(const Program& program, const WeightChunk& piece, WeightSink& sink);
 
  private:
-  void read_unscaled(const Piece& piece, DType wanted, void* values);
-  void read_dequantised(const Piece& piece, std::byte* values);
-  StoredScales read_rounded(const Piece& piece, std::byte* values);
+  void read_unscaled(const WeightChunk& piece, DType wanted, void* values);
+  void read_dequantised(const WeightChunk& piece, std::byte* values);
+  StoredScales read_rounded(const WeightChunk& piece, std::byte* values);
 
   std::vector<std::byte> values_;
   std::vector<std::byte> stored_;

@@ -1,5 +1,7 @@
 #include "plan/identity.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <array>
 #include <set>
@@ -21,20 +23,21 @@ std::optional<std::string> describe_difference(std::span<const ValueAt> values,
   return join(parts, separator);
 }
 
-std::optional<Difference> find_difference(std::span<const Fact> first, std::string_view first_name,
-                                          std::span<const Fact> second,
-                                          std::string_view second_name) {
-  const Fact unset{.value = "not set"};
-  for (const Fact& other : second) {
-    const auto found = std::ranges::find(first, other.name, &Fact::name);
-    const Fact& one = found != first.end() ? *found : unset;
+std::optional<SettingMismatch> find_difference(std::span<const NamedSetting> first,
+                                               std::string_view first_name,
+                                               std::span<const NamedSetting> second,
+                                               std::string_view second_name) {
+  const NamedSetting unset{.value = "not set"};
+  for (const NamedSetting& other : second) {
+    const auto found = std::ranges::find(first, other.name, &NamedSetting::name);
+    const NamedSetting& one = found != first.end() ? *found : unset;
     std::optional<std::string> values =
         describe_difference(std::array{ValueAt{one.value, std::string(first_name)},
                                        ValueAt{other.value, std::string(second_name)}});
     if (!values) continue;
     const size_t part = std::ranges::mismatch(one.parts, other.parts).in1 - one.parts.begin();
     if (part < one.part_names.size()) *values += ", first in the tensor " + one.part_names[part];
-    return Difference{other.name, std::move(*values)};
+    return SettingMismatch{other.name, std::move(*values)};
   }
   return {};
 }

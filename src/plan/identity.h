@@ -13,7 +13,7 @@
 namespace lockstep {
 
 // Something that nodes or cells must agree on: a flag, a library's version, or a digest of a file.
-struct Fact {
+struct NamedSetting {
   std::string name;                     // As in "the page size".
   std::string value;                    // Empty if it is not known, which agrees with anything.
   std::vector<uint64_t> parts;          // Of a digest, to find where two files differ.
@@ -25,9 +25,9 @@ struct Fact {
 // What a cell tells other cells, and a router, about itself. It holds for all of its epochs.
 struct CellIdentity {
   CellRole role = CellRole::kWhole;
-  uint16_t bootstrap_port = 0;  // Of a prefill cell; see Request::kv_source.
-  std::vector<Fact> model;      // Cells that agree in these can continue each other's requests.
-  std::vector<Fact> cache;      // If they agree in these too, pages can move between them.
+  uint16_t bootstrap_port = 0;      // Of a prefill cell; see Request::kv_source.
+  std::vector<NamedSetting> model;  // Cells that agree in these can continue each other's requests.
+  std::vector<NamedSetting> cache;  // If they agree in these too, pages can move between them.
 
   LOCKSTEP_WIRE_FIELDS(role, bootstrap_port, model, cache)
 };
@@ -42,7 +42,7 @@ struct ValueAt {
 std::optional<std::string> describe_difference(std::span<const ValueAt> values,
                                                std::string_view separator = " and ");
 
-struct Difference {
+struct SettingMismatch {
   std::string name;
   std::string values;  // From describe_difference, with the first tensor that differs, if any.
 
@@ -50,8 +50,9 @@ struct Difference {
 };
 
 // The first fact of `second` that `first` contradicts or lacks. Those that only `first` has pass.
-std::optional<Difference> find_difference(std::span<const Fact> first, std::string_view first_name,
-                                          std::span<const Fact> second,
-                                          std::string_view second_name);
+std::optional<SettingMismatch> find_difference(std::span<const NamedSetting> first,
+                                               std::string_view first_name,
+                                               std::span<const NamedSetting> second,
+                                               std::string_view second_name);
 
 }  // namespace lockstep

@@ -43,17 +43,17 @@ int32_t pages_of(const Settings& settings, const Layout& layout, const Program& 
   return resolve_budget(settings).pages_for(layout, program, device);
 }
 
-RankAssessment assess_rank(const Layout& layout, const Program& program) {
+RankEstimate assess_rank(const Layout& layout, const Program& program) {
   const auto exchanged = [&](LaneRows rows) {
     return bytes_exchanged(layout, program,
                            {.lanes = std::vector(layout.lanes, rows),
                             .pass = choose_pass(layout.passes(), rows.tokens)});
   };
   const Limits& limits = layout.limits;
-  RankAssessment rank{.memory = memory_account(layout, program),
-                      .cache_bytes_per_token = program.cache_bytes_per_token(),
-                      .decode_exchange_bytes = exchanged({limits.max_running, limits.max_running}),
-                      .prefill_exchange_bytes = exchanged({limits.max_prompt_tokens, 1})};
+  RankEstimate rank{.memory = memory_account(layout, program),
+                    .cache_bytes_per_token = program.cache_bytes_per_token(),
+                    .decode_exchange_bytes = exchanged({limits.max_running, limits.max_running}),
+                    .prefill_exchange_bytes = exchanged({limits.max_prompt_tokens, 1})};
   for (const Op& op : program.ops) {
     if (const auto* experts = std::get_if<op::Experts>(&op.body)) {
       rank.experts = {experts->first_expert, experts->first_expert + experts->count};
@@ -62,7 +62,7 @@ RankAssessment assess_rank(const Layout& layout, const Program& program) {
   return rank;
 }
 
-void assess_layout(const Settings& settings, const Model& model, Assessment& result) {
+void assess_layout(const Settings& settings, const Model& model, LaunchEstimate& result) {
   const Layout& layout = result.layout.emplace(resolve_layout(settings, model, Device::kCuda));
   const DeviceReport device = device_of(settings, layout);
   result.device_name = device.name;
@@ -169,8 +169,8 @@ std::vector<std::string> find_alternatives(const Settings& settings, const Model
 
 }  // namespace
 
-Assessment assess(const Invocation& invocation, const Model& model) {
-  Assessment result{.invocation = &invocation};
+LaunchEstimate assess(const Invocation& invocation, const Model& model) {
+  LaunchEstimate result{.invocation = &invocation};
   Problems problems;
   invocation.add_problems(problems);
   result.problems = problems.messages();

@@ -11,7 +11,7 @@
 
 namespace lockstep {
 
-struct RankAssessment {
+struct RankEstimate {
   Range experts;  // Those that it holds, whole or sliced.
   MemoryAccount memory;
   int64_t cache_bytes_per_token = 0;
@@ -24,14 +24,14 @@ struct RankAssessment {
 };
 
 // What a launch command would do, worked out from config.json alone.
-struct Assessment {
+struct LaunchEstimate {
   const Invocation* invocation = nullptr;
   std::string device_name;
   int64_t device_bytes = 0;
   std::optional<Layout> layout;  // None if the flags allow none.
   std::vector<std::string> path_notes;
   std::vector<Program> programs;  // By rank.
-  std::vector<RankAssessment> ranks;
+  std::vector<RankEstimate> ranks;
   std::optional<bool> verified;
   int64_t cache_tokens = 0;  // For each lane.
 
@@ -39,6 +39,6 @@ struct Assessment {
   std::vector<std::string> alternatives;  // The flags of the nearest layouts that would.
 };
 
-Assessment assess(const Invocation& invocation, const Model& model);
+LaunchEstimate assess(const Invocation& invocation, const Model& model);
 
 }  // namespace lockstep

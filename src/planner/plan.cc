@@ -38,7 +38,7 @@ std::string flags_text(const Invocation& invocation) {
   return text;
 }
 
-std::string ranks_text(const Assessment& cell) {
+std::string ranks_text(const LaunchEstimate& cell) {
   const Layout& layout = *cell.layout;
   constexpr std::string_view kRow =
       "{:>6}{:>6}{:>6}{:>6}{:>8}{:>9}{:>11}{:>12}{:>11}{:>11}{:>11}{:>11}{:>14}{:>15}\n";
@@ -46,7 +46,7 @@ std::string ranks_text(const Assessment& cell) {
                                         "weights", "activations", "scratch", "other", "KV cache",
                                         "in all", "moves/decode", "moves/prefill");
   for (RankId id{0}; id.value < std::ssize(cell.ranks); ++id.value) {
-    const RankAssessment& rank = cell.ranks[id.value];
+    const RankEstimate& rank = cell.ranks[id.value];
     const Place place = layout.place_of(id);
     const MemoryAccount& memory = rank.memory;
     const int64_t other = memory.total() - memory.weights - memory.activations - memory.scratch;
@@ -63,7 +63,7 @@ std::string ranks_text(const Assessment& cell) {
 }
 
 // The ranks of a stage differ only in their shards, so its first stands for all.
-std::string programs_text(const Assessment& cell) {
+std::string programs_text(const LaunchEstimate& cell) {
   const Layout& layout = *cell.layout;
   const std::vector<PassSpec> passes = layout.passes();
   std::string text;
@@ -89,7 +89,7 @@ Json json_of_passes(const Layout& layout, const Program& program) {
   return passes;
 }
 
-std::string text_of(const Assessment& cell) {
+std::string text_of(const LaunchEstimate& cell) {
   const Invocation& invocation = *cell.invocation;
   std::string text =
       invocation.role.empty() ? "" : fmt::format("== The {} cell ==\n", invocation.role);
@@ -123,11 +123,11 @@ std::string text_of(const Assessment& cell) {
   return text;
 }
 
-Json json_of_ranks(const Assessment& cell) {
+Json json_of_ranks(const LaunchEstimate& cell) {
   Json ranks = Json::array();
   for (RankId id{0}; id.value < std::ssize(cell.ranks); ++id.value) {
     const Layout& layout = *cell.layout;
-    const RankAssessment& rank = cell.ranks[id.value];
+    const RankEstimate& rank = cell.ranks[id.value];
     const Place place = layout.place_of(id);
     const Range layers = layout.stage_layers[place.stage];
     ranks.push_back({{"rank", id.value},
@@ -152,7 +152,7 @@ Json json_of_ranks(const Assessment& cell) {
   return ranks;
 }
 
-Json json_of(const Assessment& cell) {
+Json json_of(const LaunchEstimate& cell) {
   const Invocation& invocation = *cell.invocation;
   Json json = {{"role", invocation.role.empty() ? "serve" : invocation.role},
                {"ok", cell.problems.empty()},
@@ -226,7 +226,7 @@ int plan(std::span<const Invocation> invocations) {
         resolve_model(flags.path, flags.revision, {.weights = false, .tokenizer = false});
     ModelSource source = read_model_source(folder, flags.override_args);
     source.wants_fp8 = flags.fp8;
-    Assessment cell = assess(invocation, Model(source));
+    LaunchEstimate cell = assess(invocation, Model(source));
     if (&invocation == &invocations.front()) first = cell.layout;
     if (&invocation == &invocations.back() && !invocation.role.empty()) {
       if (auto mismatch = find_mismatch(invocations, first, cell.layout)) {

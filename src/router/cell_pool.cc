@@ -116,7 +116,8 @@ std::optional<std::string> CellPool::objection(const Cell& cell) const {
                        name_of_role(cell.address.role), name_of_role(cell.identity.role));
   }
   if (!reference_) return {};
-  const auto differs = [&](std::span<const Fact> its, std::span<const Fact> wanted) {
+  const auto differs = [&](std::span<const NamedSetting> its,
+                           std::span<const NamedSetting> wanted) {
     const std::string url = cells_[*reference_].address.url();
     const bool itself = &cell == &cells_[*reference_];
     const auto found = find_difference(its, "it", wanted, itself ? "its predecessor" : url);
@@ -126,8 +127,8 @@ std::optional<std::string> CellPool::objection(const Cell& cell) const {
   if (cell.address.role != CellRole::kWhole) {
     if (auto difference = differs(cell.identity.cache, wanted_.cache)) return difference;
   }
-  const Fact its{"the digest of tokenizer.json", cell.tokenizer};
-  const Fact wanted{its.name, wanted_tokenizer_};
+  const NamedSetting its{"the digest of tokenizer.json", cell.tokenizer};
+  const NamedSetting wanted{its.name, wanted_tokenizer_};
   return cell.serves() ? differs({&its, 1}, {&wanted, 1}) : std::nullopt;
 }
 

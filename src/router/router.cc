@@ -13,7 +13,7 @@ constexpr int kMostMessagesATurn = 256;  // One cell must not keep the router fr
 std::optional<std::string> take_grammar(Request& request) {
   const std::shared_ptr<Constraint> constraint = std::move(request.constraint);
   if (!constraint) return {};
-  return grammar::Compiled::format_of(*constraint).json;
+  return grammar::CompiledGrammar::format_of(*constraint).json;
 }
 
 }  // namespace

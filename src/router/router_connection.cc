@@ -19,9 +19,9 @@ bool has_ended(const LinkContext::Compilation& compilation) {
   return compilation.wait_for(Milliseconds(0)) == std::future_status::ready;
 }
 
-Finish finish_of(Ending ending) {
-  if (ending == Ending::kAborted) return Finish::kCancelled;
-  return ending == Ending::kLength ? Finish::kLength : Finish::kStop;
+Finish finish_of(FinishReason ending) {
+  if (ending == FinishReason::kAborted) return Finish::kCancelled;
+  return ending == FinishReason::kLength ? Finish::kLength : Finish::kStop;
 }
 
 std::vector<ScoredToken> take_from(const std::vector<ScoredToken>& all, size_t& sent) {
@@ -145,12 +145,12 @@ bool RouterConnection::has_constraint(Waiting& waiting) {
     waiting.spec.request.constraint = waiting.compilation.get();
     return true;
   }
-  if (front.constrain({&waiting.spec, 1}, grammar::Effort::kNone)) return true;
+  if (front.constrain({&waiting.spec, 1}, grammar::WorkAllowance::kNone)) return true;
   context_.compilations.remove_if(has_ended);
   if (context_.compilations.size() == kMostCompilations) return false;
   waiting.compilation = std::async(std::launch::async, [&front, source = waiting.spec.grammar] {
     SequenceRequest spec{.grammar = source};
-    front.constrain({&spec, 1}, grammar::Effort::kFull);
+    front.constrain({&spec, 1}, grammar::WorkAllowance::kFull);
     return spec.request.constraint;
   });
   context_.compilations.push_back(waiting.compilation);

@@ -40,7 +40,7 @@ void KvExports::offer(const Job& job, int32_t positions) {
 bool KvExports::take_over(const Job& job) {
   const auto found = exports_.find(lease_of(job.id));
   if (found == exports_.end() || !found->second.computed) return false;
-  for (const PageId page : job.pages) ledger_.hold(page, Hold::kTransfer);
+  for (const PageId page : job.pages) ledger_.hold(page, PageHolder::kTransfer);
   found->second.held = job.pages;
   found->second.pin = job.pin;
   return true;
@@ -66,7 +66,7 @@ void KvExports::commit(LeaseId lease_id) {
 
 void KvExports::release(LeaseId lease_id, bool failed) {
   const Export& lease = exports_.at(lease_id);
-  for (const PageId page : lease.held) ledger_.release(page, Hold::kTransfer);
+  for (const PageId page : lease.held) ledger_.release(page, PageHolder::kTransfer);
   cache_.unpin(lease.pin);
   failures_ += failed ? 1 : 0;
   exports_.erase(lease_id);
@@ -91,7 +91,7 @@ void KvExports::add_load_to(LoadStatus& load) const {
 void KvExports::add_claims_to(std::vector<PageLedger::Claim>& claims,
                               std::vector<PrefixCache::Pin>& pins) const {
   for (const auto& [lease_id, lease] : exports_) {
-    for (const PageId page : lease.held) claims.push_back({page, Hold::kTransfer});
+    for (const PageId page : lease.held) claims.push_back({page, PageHolder::kTransfer});
     pins.push_back(lease.pin);
   }
 }

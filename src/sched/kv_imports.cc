@@ -74,7 +74,7 @@ void KvImports::add_pulls(int64_t last_answered, std::vector<Pull>& pulls) {
           Pull{next_serial_++, lease.source, std::move(from), {lease.unpulled.begin(), end}});
       lease.unpulled.erase(lease.unpulled.begin(), end);
       ++lease.open_pulls;
-      for (const PageId page : pull.to) ledger_.hold(page, Hold::kTransfer);
+      for (const PageId page : pull.to) ledger_.hold(page, PageHolder::kTransfer);
       pulls_.emplace(pull.serial, OpenPull{lease_id, pull.to, ranks_});
     }
   }
@@ -86,7 +86,7 @@ std::optional<KvImports::Outcome> KvImports::on_pull_done(PullDone done) {
   const auto lease = leases_.find(pull->second.lease_id);
   const bool last = --pull->second.answers_due == 0;
   if (last) {
-    for (const PageId page : pull->second.pages) ledger_.release(page, Hold::kTransfer);
+    for (const PageId page : pull->second.pages) ledger_.release(page, PageHolder::kTransfer);
     pulls_.erase(pull);
   }
   if (lease == leases_.end()) return {};
@@ -109,7 +109,7 @@ void KvImports::add_load_to(LoadStatus& load) const {
 
 void KvImports::add_claims_to(std::vector<PageLedger::Claim>& claims) const {
   for (const auto& [serial, pull] : pulls_) {
-    for (const PageId page : pull.pages) claims.push_back({page, Hold::kTransfer});
+    for (const PageId page : pull.pages) claims.push_back({page, PageHolder::kTransfer});
   }
 }
 

@@ -96,7 +96,7 @@ void Lane::on_result(StepResult result) {
   const PlannedStep step = std::move(in_flight_.front());
   in_flight_.pop_front();
   ++last_answered_;
-  for (const PageId page : step.held) ledger_.release(page, Hold::kStep);
+  for (const PageId page : step.held) ledger_.release(page, PageHolder::kStep);
   for (const PrefixCache::Pin pin : step.pins) cache_.unpin(pin);
 
   const auto job_ahead = [&](size_t i) {
@@ -178,11 +178,11 @@ void Lane::audit() const {
     ++slot_owners[job->slot.value];
     LOCKSTEP_CHECK(by_slot_[job->slot.value] == job);
     LOCKSTEP_CHECK(std::ssize(job->pages) == pages_for(std::max(job->planned, job->admitted)));
-    for (const PageId page : job->pages) claims.push_back({page, Hold::kRequest});
+    for (const PageId page : job->pages) claims.push_back({page, PageHolder::kRequest});
     pins.push_back(job->pin);
   }
   for (const PlannedStep& step : in_flight_) {
-    for (const PageId page : step.held) claims.push_back({page, Hold::kStep});
+    for (const PageId page : step.held) claims.push_back({page, PageHolder::kStep});
     pins.insert(pins.end(), step.pins.begin(), step.pins.end());
   }
   exports_.add_claims_to(claims, pins);
@@ -235,13 +235,13 @@ void Lane::vacate(Job& job) {
   cache_.hand_over(job.pin, job.shareable(), job.pages);
   if (in_flight(job)) {
     PlannedStep& step = in_flight_[job.last_step - last_answered_ - 1];
-    for (const PageId page : job.pages) ledger_.hold(page, Hold::kStep);
+    for (const PageId page : job.pages) ledger_.hold(page, PageHolder::kStep);
     step.held.insert(step.held.end(), job.pages.begin(), job.pages.end());
     step.pins.push_back(job.pin);
   } else if (!exports_.take_over(job)) {
     cache_.unpin(job.pin);
   }
-  for (const PageId page : job.pages) ledger_.release(page, Hold::kRequest);
+  for (const PageId page : job.pages) ledger_.release(page, PageHolder::kRequest);
   job.pages.clear();
   job.pin = {};
   job.admitted = job.planned = job.confirmed = 0;

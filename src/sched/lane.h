@@ -77,7 +77,7 @@ class Lane {
     int32_t decodes = 0;
     int32_t edits = 0;                   // An upper bound.
     std::vector<AwaitedRow> rows;        // Those with logits, and those of exports.
-    std::vector<PageId> held;            // Under Hold::kStep.
+    std::vector<PageId> held;            // Under PageHolder::kStep.
     std::vector<PrefixCache::Pin> pins;  // Of the requests that left those pages, and of tails.
   };
 

@@ -176,7 +176,7 @@ int32_t Lane::pages_expected(const Job& job) const {
 void Lane::grow(Job& job, int32_t positions) {
   PageAppend& append = delta_.appends.emplace_back(PageAppend{.slot = job.slot});
   while (std::ssize(job.pages) < pages_for(positions)) {
-    job.pages.push_back(cache_.allocate(Hold::kRequest));
+    job.pages.push_back(cache_.allocate(PageHolder::kRequest));
     append.pages.push_back(job.pages.back());
   }
 }

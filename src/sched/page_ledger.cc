@@ -11,7 +11,7 @@ PageLedger::PageLedger(int32_t pages, bool lists_freed)
   std::iota(free_.rbegin(), free_.rend(), 0);
 }
 
-PageId PageLedger::allocate(Hold hold) {
+PageId PageLedger::allocate(PageHolder hold) {
   LOCKSTEP_CHECK(!free_.empty());
   const int32_t index = free_.back();
   free_.pop_back();
@@ -19,12 +19,12 @@ PageId PageLedger::allocate(Hold hold) {
   return {index, ++pages_[index].generation};
 }
 
-void PageLedger::hold(PageId page, Hold hold) {
+void PageLedger::hold(PageId page, PageHolder hold) {
   held_page(page);
   add_holds(page.index, hold, 1);
 }
 
-void PageLedger::release(PageId page, Hold hold) {
+void PageLedger::release(PageId page, PageHolder hold) {
   LOCKSTEP_CHECK(held_page(page).count(hold) > 0);
   add_holds(page.index, hold, -1);
   if (!pages_[page.index].free()) return;
@@ -58,7 +58,7 @@ const PageLedger::Page& PageLedger::held_page(PageId id) const {
   return page;
 }
 
-void PageLedger::add_holds(int32_t index, Hold hold, int32_t change) {
+void PageLedger::add_holds(int32_t index, PageHolder hold, int32_t change) {
   Page& page = pages_[index];
   draining_ -= page.draining() ? 1 : 0;
   page.count(hold) += change;

@@ -11,7 +11,7 @@
 namespace lockstep {
 
 // What keeps a page from being handed out again.
-enum class Hold : uint8_t {
+enum class PageHolder : uint8_t {
   kRequest,   // It is in the page table of a running request.
   kStep,      // A step in flight uses it for a request that has let it go.
   kCache,     // It is in the prefix cache.
@@ -24,15 +24,15 @@ class PageLedger {
  public:
   struct Claim {
     PageId page;
-    Hold hold = Hold::kRequest;
+    PageHolder hold = PageHolder::kRequest;
   };
 
   explicit PageLedger(int32_t pages, bool lists_freed = false);
 
   // A free page, in a new generation and with this one hold.
-  PageId allocate(Hold hold);
-  void hold(PageId page, Hold hold);
-  void release(PageId page, Hold hold);
+  PageId allocate(PageHolder hold);
+  void hold(PageId page, PageHolder hold);
+  void release(PageId page, PageHolder hold);
   // With `lists_freed`, the pages that have fallen free since the last call.
   std::vector<int32_t> take_freed() { return std::exchange(freed_, {}); }
 
@@ -48,18 +48,19 @@ class PageLedger {
  private:
   struct Page {
     uint32_t generation = 0;
-    std::array<int32_t, 4> holds{};  // By Hold.
+    std::array<int32_t, 4> holds{};  // By PageHolder.
 
-    int32_t& count(Hold hold) { return holds[static_cast<size_t>(hold)]; }
-    int32_t count(Hold hold) const { return holds[static_cast<size_t>(hold)]; }
+    int32_t& count(PageHolder hold) { return holds[static_cast<size_t>(hold)]; }
+    int32_t count(PageHolder hold) const { return holds[static_cast<size_t>(hold)]; }
     bool free() const { return holds == decltype(holds){}; }
     bool draining() const {
-      return count(Hold::kRequest) == 0 && count(Hold::kStep) + count(Hold::kTransfer) > 0;
+      return count(PageHolder::kRequest) == 0 &&
+             count(PageHolder::kStep) + count(PageHolder::kTransfer) > 0;
     }
   };
 
   const Page& held_page(PageId id) const;
-  void add_holds(int32_t index, Hold hold, int32_t change);
+  void add_holds(int32_t index, PageHolder hold, int32_t change);
 
   std::vector<Page> pages_;
   std::vector<int32_t> free_;  // A stack, so that a lightly used pool touches little memory.

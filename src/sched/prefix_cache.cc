@@ -29,7 +29,7 @@ PrefixCache::PrefixCache(PageLedger& ledger, PrefixIndex& index, int32_t lane, i
   std::iota(free_host_pages_.rbegin(), free_host_pages_.rend(), 0);
 }
 
-PageId PrefixCache::allocate(Hold hold) {
+PageId PrefixCache::allocate(PageHolder hold) {
   if (ledger_.free_pages() == 0) evict();
   return ledger_.allocate(hold);
 }
@@ -57,7 +57,7 @@ PrefixCache::Pin PrefixCache::take(const Match& match, std::vector<PageId>& page
       reload(*node);
       reloaded_tokens_ += page_size_;
     }
-    ledger_.hold(node->page, Hold::kRequest);
+    ledger_.hold(node->page, PageHolder::kRequest);
     pages.push_back(node->page);
   }
   reused_tokens_ += int64_t{match.path.pages} * page_size_;
@@ -131,7 +131,7 @@ void PrefixCache::audit(std::span<const Pin> pins, std::vector<PageLedger::Claim
     LOCKSTEP_CHECK(node.pins == (found == pinned.end() ? 0 : found->second));
     if (node.on_device()) {
       LOCKSTEP_CHECK(node.parent == nullptr || node.parent->on_device());
-      claims.push_back({node.page, Hold::kCache});
+      claims.push_back({node.page, PageHolder::kCache});
     } else {
       LOCKSTEP_CHECK(node.pins == 0);
       ++host_owners[node.host_page];
@@ -179,7 +179,7 @@ void PrefixCache::append(Pin& pin, Sequence sequence, PageId page) {
           .root = pin.last == nullptr ? root_ : pin.last->root,
           .pins = 1,
           .page = page};
-  ledger_.hold(page, Hold::kCache);
+  ledger_.hold(page, PageHolder::kCache);
   if (const auto tokens = page_after(pin, sequence); std::ssize(tokens) == page_size_) {
     node.digest = PrefixIndex::after(
         pin.last == nullptr ? PrefixIndex::root_of(sequence.salt) : *pin.last->digest, tokens);
@@ -189,7 +189,7 @@ void PrefixCache::append(Pin& pin, Sequence sequence, PageId page) {
 }
 
 void PrefixCache::reload(Node& node) {
-  node.page = allocate(Hold::kCache);
+  node.page = allocate(PageHolder::kCache);
   loads_.push_back({node.page, std::exchange(node.host_page, kOnDevice)});
 }
 
@@ -207,7 +207,7 @@ void PrefixCache::extend(Pin& pin, Sequence sequence, std::span<const PageId> pa
     if (!node.on_device()) {
       free_host_page(node);
       node.page = pages[pin.pages];
-      ledger_.hold(node.page, Hold::kCache);
+      ledger_.hold(node.page, PageHolder::kCache);
     }
     pin = {&node, pin.pages + 1};
   }
@@ -228,7 +228,7 @@ void PrefixCache::evict() {
   node.stored_in = launches_;
   stores_.push_back({node.page, node.host_page});
   hosted_.splice(hosted_.end(), idle_, node.place);
-  ledger_.release(node.page, Hold::kCache);
+  ledger_.release(node.page, PageHolder::kCache);
 }
 
 void PrefixCache::free_host_page(Node& node) {
@@ -243,7 +243,7 @@ void PrefixCache::free_host_page(Node& node) {
 void PrefixCache::erase(Node& node) {
   if (node.on_device()) {
     idle_.erase(node.place);
-    ledger_.release(node.page, Hold::kCache);
+    ledger_.release(node.page, PageHolder::kCache);
   } else {
     hosted_.erase(node.place);
     free_host_page(node);

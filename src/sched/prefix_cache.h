@@ -56,10 +56,11 @@ class PrefixCache {
 
   int32_t idle_pages() const { return static_cast<int32_t>(idle_.size()); }
   int32_t available_pages() const { return ledger_.free_pages() + idle_pages(); }
-  PageId allocate(Hold hold);
+  PageId allocate(PageHolder hold);
 
   Match match(Sequence sequence);
-  // Pins the match, brings it to the device, and adds its pages to `pages` under Hold::kRequest.
+  // Pins the match, brings it to the device, and adds its pages to `pages` under
+  // PageHolder::kRequest.
   Pin take(const Match& match, std::vector<PageId>& pages);
   // Pins the tail of `sequence` and brings it to the device, if `path` covers all that comes
   // before. It may lower available_pages() by one.

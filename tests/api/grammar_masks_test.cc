@@ -146,7 +146,7 @@ TEST(GrammarLimits, OnlyUnusedGrammarsAreDroppedAndNewOnesWaitForRoom) {
   const auto large = [](int number) {
     return grammar::literal(std::string(2000, 'a') + std::to_string(number));
   };
-  std::vector<std::shared_ptr<grammar::Compiled>> in_use;
+  std::vector<std::shared_ptr<grammar::CompiledGrammar>> in_use;
   EXPECT_TRUE(fails_with(
       [&] {
         for (int i = 0; i < 20; ++i) in_use.push_back(compiler.compile(large(i)));
@@ -154,8 +154,8 @@ TEST(GrammarLimits, OnlyUnusedGrammarsAreDroppedAndNewOnesWaitForRoom) {
       {"retry"}));
   in_use.resize(1);
   for (int i = 20; i < 40; ++i) compiler.compile(large(i));
-  EXPECT_EQ(compiler.compile(large(0), grammar::Effort::kNone), in_use[0]);
-  EXPECT_EQ(compiler.compile(large(20), grammar::Effort::kNone), nullptr);
+  EXPECT_EQ(compiler.compile(large(0), grammar::WorkAllowance::kNone), in_use[0]);
+  EXPECT_EQ(compiler.compile(large(20), grammar::WorkAllowance::kNone), nullptr);
 }
 
 }  // namespace

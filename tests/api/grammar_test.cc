@@ -12,29 +12,29 @@
 namespace lockstep::test {
 namespace {
 
-using grammar::Compiled;
+using grammar::CompiledGrammar;
 using grammar::Compiler;
 
 const Tokenizer& bytes() {
   return byte_model().text->tokenizer();
 }
 
-std::shared_ptr<Compiled> grammar_of(std::string_view fields, ReplyFormat markup = {}) {
+std::shared_ptr<CompiledGrammar> grammar_of(std::string_view fields, ReplyFormat markup = {}) {
   const JsonDocument body(fields, "the request");
   const auto answer = grammar::read_answer_format(body.root());
   static Compiler compiler(bytes(), kEos + 1, {kEos});
   return compiler.compile(grammar::read_chat_format(body.root(), markup, answer.get())->format);
 }
 
-std::shared_ptr<Compiled> grammar_of_schema(std::string_view schema) {
+std::shared_ptr<CompiledGrammar> grammar_of_schema(std::string_view schema) {
   return grammar_of(fmt::format(R"({{"json_schema": {}}})", schema));
 }
 
-bool matches(Compiled& compiled, std::string_view text) {
+bool matches(CompiledGrammar& compiled, std::string_view text) {
   return allows(*compiled.make_constraint(), text);
 }
 
-void expect_language(Compiled& compiled, std::initializer_list<std::string_view> members,
+void expect_language(CompiledGrammar& compiled, std::initializer_list<std::string_view> members,
                      std::initializer_list<std::string_view> others) {
   for (const std::string_view text : members) EXPECT_TRUE(matches(compiled, text)) << text;
   for (const std::string_view text : others) EXPECT_FALSE(matches(compiled, text)) << text;
@@ -258,8 +258,8 @@ constexpr Markup kMarkups[] = {
 
 class ForcedCalls : public ::testing::TestWithParam<Markup> {
  protected:
-  static std::shared_ptr<Compiled> with(std::string_view fields,
-                                        std::string_view place = R"({"type": "string"})") {
+  static std::shared_ptr<CompiledGrammar> with(std::string_view fields,
+                                               std::string_view place = R"({"type": "string"})") {
     return grammar_of(fmt::format(R"({{{}, "tools": [{{"function": {{"name": "wait"}}}},
       {{"function": {{"name": "go", "parameters": {{"type": "object", "required": ["to"],
         "properties": {{"to": {}, "days": {{"type": "array", "items": {{"$ref": "#/$defs/day"}}}}}},

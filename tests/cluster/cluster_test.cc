@@ -132,10 +132,10 @@ TEST(Startup, EveryStageGetsThePoolThatTheFullestCanHold) {
 }
 
 TEST(Facts, AFollowerInheritsWhatItLeavesOutAndMayAddNothing) {
-  const std::vector<Fact> leaders = {{"--tp", "2"}, {"tokenizer", ""}};
-  EXPECT_FALSE(find_conflict(leaders, std::vector<Fact>{{"tokenizer", "ab"}}, "node 1"));
+  const std::vector<NamedSetting> leaders = {{"--tp", "2"}, {"tokenizer", ""}};
+  EXPECT_FALSE(find_conflict(leaders, std::vector<NamedSetting>{{"tokenizer", "ab"}}, "node 1"));
   EXPECT_EQ(
-      find_conflict(leaders, std::vector<Fact>{{"--pp", "4"}}, "node 1"),
+      find_conflict(leaders, std::vector<NamedSetting>{{"--pp", "4"}}, "node 1"),
       "the nodes disagree on --pp: it is not set on node 0 and 4 on node 1; make them the same");
 }
 

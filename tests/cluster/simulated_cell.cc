@@ -169,8 +169,8 @@ std::vector<MessageCounts> SimulatedCell::messages_of(RankId rank) const {
 
 void SimulatedCell::obey(int node, const NodeCommand& command) {
   if (const auto* order = std::get_if<Launch>(&command)) return launch(node, order->cell.epoch);
-  if (std::holds_alternative<Halt>(command)) return halt(node);
-  const auto* relay = std::get_if<Relay>(&command);
+  if (std::holds_alternative<StopRanks>(command)) return halt(node);
+  const auto* relay = std::get_if<ToRanks>(&command);
   if (relay == nullptr || nodes_[node].epoch != epoch_) return;
   const auto decoded =
       std::make_shared<const RankCommand>(wire::decode<RankCommand>(relay->command));

@@ -54,16 +54,16 @@ std::vector<int> lengths(const StepPlan& plan) {
 
 TEST(PageLedger, FreesAPageWhenItsLastHoldGoes) {
   PageLedger ledger(1);
-  const PageId page = ledger.allocate(Hold::kRequest);
-  ledger.hold(page, Hold::kStep);
+  const PageId page = ledger.allocate(PageHolder::kRequest);
+  ledger.hold(page, PageHolder::kStep);
   EXPECT_EQ(ledger.draining_pages(), 0);
-  ledger.release(page, Hold::kRequest);
+  ledger.release(page, PageHolder::kRequest);
   EXPECT_EQ(ledger.draining_pages(), 1);
   EXPECT_EQ(ledger.free_pages(), 0);
-  ledger.release(page, Hold::kStep);
+  ledger.release(page, PageHolder::kStep);
   EXPECT_EQ(ledger.draining_pages(), 0);
-  EXPECT_EQ(ledger.allocate(Hold::kRequest), (PageId{page.index, page.generation + 1}));
-  EXPECT_DEATH(ledger.release(page, Hold::kRequest), "generation");
+  EXPECT_EQ(ledger.allocate(PageHolder::kRequest), (PageId{page.index, page.generation + 1}));
+  EXPECT_DEATH(ledger.release(page, PageHolder::kRequest), "generation");
   EXPECT_DEATH(ledger.audit({}), "claimed");
 }
 

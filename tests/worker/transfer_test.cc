@@ -222,7 +222,7 @@ TEST(Transfer, WhatFollowsThePromptInItsLastPageIsWithheld) {
 
 TEST(Transfer, RanksThatHoldTheSameShareTheWork) {
   const std::vector<PlaneShare> planes = {{"a", {0, 8}}, {"b", {0, 8}}};
-  const std::vector<Route> routes = find_routes(planes, std::vector{planes, planes}, 0);
+  const std::vector<SliceSource> routes = find_routes(planes, std::vector{planes, planes}, 0);
   ASSERT_EQ(routes.size(), 2);
   EXPECT_NE(routes[0].holder, routes[1].holder);
 }

@@ -31,9 +31,10 @@ GrammarRuntime::GrammarRuntime(GrammarLimits limits)
       background_workers(worker_count() / 2, Priority::kBackground) {}
 
 // One request's place in the grammar.
-class Compiled::Matcher final : public Constraint, public std::enable_shared_from_this<Matcher> {
+class CompiledGrammar::Matcher final : public Constraint,
+                                       public std::enable_shared_from_this<Matcher> {
  public:
-  explicit Matcher(std::shared_ptr<Compiled> grammar)
+  explicit Matcher(std::shared_ptr<CompiledGrammar> grammar)
       : grammar_(std::move(grammar)), seconds_left_(limits().reserve_seconds) {}
 
   const Format& format() const { return grammar_->format_; }
@@ -121,7 +122,7 @@ class Compiled::Matcher final : public Constraint, public std::enable_shared_fro
     new_tokens_.clear();
   }
 
-  const std::shared_ptr<Compiled> grammar_;
+  const std::shared_ptr<CompiledGrammar> grammar_;
 
   std::vector<Token> output_;
   size_t tokens_read_ = 0;  // Those that have led to state_.
@@ -139,8 +140,8 @@ class Compiled::Matcher final : public Constraint, public std::enable_shared_fro
   std::optional<std::string> failure_;
 };
 
-Compiled::Compiled(Format format, Network network, std::shared_ptr<GrammarRuntime> runtime,
-                   Budget& budget)
+CompiledGrammar::CompiledGrammar(Format format, Network network,
+                                 std::shared_ptr<GrammarRuntime> runtime, Budget& budget)
     : format_(std::move(format)),
       network_(std::move(network)),
       runtime_(std::move(runtime)),
@@ -150,19 +151,19 @@ Compiled::Compiled(Format format, Network network, std::shared_ptr<GrammarRuntim
   account_for_memory();
 }
 
-Compiled::~Compiled() {
+CompiledGrammar::~CompiledGrammar() {
   runtime_->bytes -= counted_bytes_;
 }
 
-std::shared_ptr<Constraint> Compiled::make_constraint() {
+std::shared_ptr<Constraint> CompiledGrammar::make_constraint() {
   return std::make_shared<Matcher>(shared_from_this());
 }
 
-const Format& Compiled::format_of(const Constraint& constraint) {
+const Format& CompiledGrammar::format_of(const Constraint& constraint) {
   return dynamic_cast<const Matcher&>(constraint).format();
 }
 
-void Compiled::enqueue(std::weak_ptr<Matcher> matcher) {
+void CompiledGrammar::enqueue(std::weak_ptr<Matcher> matcher) {
   std::unique_lock lock(mutex_);
   waiting_.push_back(std::move(matcher));
   if (std::exchange(has_turn_, true)) return;
@@ -170,12 +171,12 @@ void Compiled::enqueue(std::weak_ptr<Matcher> matcher) {
   post_turn();
 }
 
-void Compiled::post_turn() {
+void CompiledGrammar::post_turn() {
   WorkQueue& queue = credit_seconds_ > 0 ? runtime_->workers : runtime_->background_workers;
   queue.post([self = shared_from_this()] { self->take_turn(); });
 }
 
-void Compiled::take_turn() {
+void CompiledGrammar::take_turn() {
   const bool in_background = credit_seconds_ <= 0;
   const Clock::time_point end = Clock::now() + kLongestRunOfMasks;
   for (bool goes_on = true;;) {
@@ -192,7 +193,7 @@ void Compiled::take_turn() {
   post_turn();
 }
 
-void Compiled::serve(Matcher& matcher, double seconds) {
+void CompiledGrammar::serve(Matcher& matcher, double seconds) {
   Budget budget(seconds);
   std::optional<TokenMask> mask = matcher.find_mask(budget);
   const double used = budget.seconds_used();
@@ -203,7 +204,7 @@ void Compiled::serve(Matcher& matcher, double seconds) {
 }
 
 // A turn is too short to pass the limit by much.
-void Compiled::account_for_memory() {
+void CompiledGrammar::account_for_memory() {
   if (masks_->bytes() >
       (runtime_->is_full() ? kLearnedBytesWhenFull : runtime_->limits.learned_bytes)) {
     masks_.emplace(network_, *runtime_->vocabulary);

@@ -45,11 +45,12 @@ struct GrammarRuntime {
 //
 // It is served by one worker at a time, in short turns, so no grammar holds up another. One that
 // takes more than a moment for each mask is served in the background until it is quick again.
-class Compiled : public std::enable_shared_from_this<Compiled> {
+class CompiledGrammar : public std::enable_shared_from_this<CompiledGrammar> {
  public:
   // Finds the first mask too, so that the first step need not wait for it.
-  Compiled(Format format, Network network, std::shared_ptr<GrammarRuntime> runtime, Budget& budget);
-  ~Compiled();
+  CompiledGrammar(Format format, Network network, std::shared_ptr<GrammarRuntime> runtime,
+                  Budget& budget);
+  ~CompiledGrammar();
 
   std::shared_ptr<Constraint> make_constraint();
   // What a constraint from make_constraint() was compiled from, for a router to pass on.

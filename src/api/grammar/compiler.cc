@@ -32,18 +32,18 @@ Compiler::~Compiler() {
   runtime_->background_workers.stop();
 }
 
-std::shared_ptr<Compiled> Compiler::compile(const Format& format, Effort effort) {
+std::shared_ptr<CompiledGrammar> Compiler::compile(const Format& format, WorkAllowance effort) {
   drop_unused();
   std::unique_lock lock(mutex_);
   while (const Entry* known = touch(format.json)) {
-    if (!known->is_settled && effort != Effort::kFull) return nullptr;
+    if (!known->is_settled && effort != WorkAllowance::kFull) return nullptr;
     const auto result = known->result;
     lock.unlock();
     if (result.get()) return result.get();
     lock.lock();  // A brief effort was too little.
   }
-  if (effort == Effort::kNone) return nullptr;
-  std::promise<std::shared_ptr<Compiled>> promise;
+  if (effort == WorkAllowance::kNone) return nullptr;
+  std::promise<std::shared_ptr<CompiledGrammar>> promise;
   const auto entry = entries_.insert(entries_.begin(), {format.json, promise.get_future()});
   by_source_.emplace(entry->source, entry);
   runtime_->bytes += bytes_of_entry(entry->source);
@@ -51,7 +51,7 @@ std::shared_ptr<Compiled> Compiler::compile(const Format& format, Effort effort)
 
   Entries dropped;
   try {
-    std::shared_ptr<Compiled> compiled = build(format, effort);
+    std::shared_ptr<CompiledGrammar> compiled = build(format, effort);
     lock.lock();
     promise.set_value(compiled);
     entry->is_settled = true;
@@ -69,7 +69,7 @@ std::shared_ptr<Compiled> Compiler::compile(const Format& format, Effort effort)
   }
 }
 
-std::shared_ptr<Compiled> Compiler::build(const Format& format, Effort effort) {
+std::shared_ptr<CompiledGrammar> Compiler::build(const Format& format, WorkAllowance effort) {
   std::call_once(vocabulary_made_,
                  [this] { runtime_->vocabulary.emplace(tokenizer_, vocab_size_, end_tokens_); });
   if (runtime_->is_full()) {
@@ -79,12 +79,12 @@ std::shared_ptr<Compiled> Compiler::build(const Format& format, Effort effort) {
   try {
     return build_within(format, kBriefCompileSeconds);
   } catch (const OverBudget&) {
-    if (effort == Effort::kBrief) return nullptr;
+    if (effort == WorkAllowance::kBrief) return nullptr;
   }
   return std::async(std::launch::async, [&] { return build_in_background(format); }).get();
 }
 
-std::shared_ptr<Compiled> Compiler::build_in_background(const Format& format) {
+std::shared_ptr<CompiledGrammar> Compiler::build_in_background(const Format& format) {
   move_this_thread_to_background();
   std::unique_lock one_at_a_time(costly_mutex_, std::defer_lock);
   try {
@@ -105,11 +105,11 @@ std::shared_ptr<Compiled> Compiler::build_in_background(const Format& format) {
   }
 }
 
-std::shared_ptr<Compiled> Compiler::build_within(const Format& format, double seconds) {
+std::shared_ptr<CompiledGrammar> Compiler::build_within(const Format& format, double seconds) {
   const GrammarLimits& limits = runtime_->limits;
   Budget budget(std::min(seconds, limits.compile_seconds), limits.compile_bytes, &stopped_);
   Network network = network_of(format, runtime_->vocabulary->writable_bytes, budget);
-  return std::make_shared<Compiled>(format, std::move(network), runtime_, budget);
+  return std::make_shared<CompiledGrammar>(format, std::move(network), runtime_, budget);
 }
 
 const Compiler::Entry* Compiler::touch(std::string_view source) {

@@ -27,7 +27,8 @@ class Compiler {
 
   // Null if that takes more than `effort`. Throws an input error if the grammar is malformed or
   // passes a limit, and a peer error if there is no room for it now.
-  std::shared_ptr<Compiled> compile(const Format& format, Effort effort = Effort::kFull);
+  std::shared_ptr<CompiledGrammar> compile(const Format& format,
+                                           WorkAllowance effort = WorkAllowance::kFull);
 
   // Makes compile() fail, now and from now on, rather than go on for long.
   void stop() { stopped_ = true; }
@@ -35,15 +36,15 @@ class Compiler {
  private:
   struct Entry {
     std::string source;
-    std::shared_future<std::shared_ptr<Compiled>> result;  // Or why it was refused.
+    std::shared_future<std::shared_ptr<CompiledGrammar>> result;  // Or why it was refused.
     bool is_settled = false;
-    const std::shared_ptr<Compiled>* compiled = nullptr;  // In `result`, once that has one.
+    const std::shared_ptr<CompiledGrammar>* compiled = nullptr;  // In `result`, once that has one.
   };
   using Entries = std::list<Entry>;
 
-  std::shared_ptr<Compiled> build(const Format& format, Effort effort);
-  std::shared_ptr<Compiled> build_in_background(const Format& format);
-  std::shared_ptr<Compiled> build_within(const Format& format, double seconds);
+  std::shared_ptr<CompiledGrammar> build(const Format& format, WorkAllowance effort);
+  std::shared_ptr<CompiledGrammar> build_in_background(const Format& format);
+  std::shared_ptr<CompiledGrammar> build_within(const Format& format, double seconds);
   const Entry* touch(std::string_view source);
   void drop_unused();
   void erase(Entries::iterator entry, Entries& dropped);

@@ -5,7 +5,7 @@
 namespace lockstep::grammar {
 
 // How long a thread can spare for a grammar that has not been compiled yet.
-enum class Effort : uint8_t {
+enum class WorkAllowance : uint8_t {
   kNone,
   kBrief,  // Some milliseconds, which nearly every grammar needs at most.
   kFull,   // It may be seconds.

@@ -11,17 +11,17 @@
 namespace lockstep::grammar {
 namespace {
 
-std::string usual_spelling(char32_t character, Spelling spelling) {
+std::string usual_spelling(char32_t character, CharEncoding spelling) {
   std::string text;
   append_character(text, character);
-  if (spelling == Spelling::kUtf8) return text;
+  if (spelling == CharEncoding::kUtf8) return text;
   const std::string quoted = dump_json(text);
   return quoted.substr(1, quoted.size() - 2);
 }
 
 }  // namespace
 
-NodeId RegexRules::add(NodeId from, Regex regex, Spelling spelling) {
+NodeId RegexRules::add(NodeId from, Regex regex, CharEncoding spelling) {
   RuleId& rule = strings_[{regex, spelling}];
   if (!rule.valid()) {
     rule = network_.rule();
@@ -32,7 +32,7 @@ NodeId RegexRules::add(NodeId from, Regex regex, Spelling spelling) {
   return network_.call(from, rule);
 }
 
-RuleId RegexRules::rule_of(RegexPool::Limited limited, Spelling spelling) {
+RuleId RegexRules::rule_of(RegexPool::Limited limited, CharEncoding spelling) {
   const RuleId rule = network_.rule(limited.max_length);
   std::unordered_map<Regex, NodeId> nodes;
   std::vector<std::pair<NodeId, const RegexPool::State*>> to_write{
@@ -52,13 +52,13 @@ RuleId RegexRules::rule_of(RegexPool::Limited limited, Spelling spelling) {
 }
 
 // Where only one character may come, as in a key or an enum, it has only its usual spelling.
-NodeId RegexRules::add_character(NodeId from, Regex characters, Spelling spelling) {
+NodeId RegexRules::add_character(NodeId from, Regex characters, CharEncoding spelling) {
   const CharSet& set = pool_.set_of(characters);
   if (const auto only = set.only()) return network_.text(from, usual_spelling(*only, spelling));
   RuleId& rule = characters_[{characters, spelling}];
   if (!rule.valid()) {
     rule = network_.rule();
-    if (spelling == Spelling::kJsonString) {
+    if (spelling == CharEncoding::kJsonString) {
       define_json_character(network_.start_of(rule), set);
     } else {
       network_.link(network_.character(network_.start_of(rule), set), kRuleEnd);

@@ -9,7 +9,7 @@
 
 namespace lockstep::grammar {
 
-enum class Spelling : uint8_t {
+enum class CharEncoding : uint8_t {
   kUtf8,
   kJsonString,  // What stands between the quotes, with escapes.
 };
@@ -20,15 +20,15 @@ class RegexRules {
   RegexRules(RegexPool& pool, NetworkBuilder& network) : pool_(pool), network_(network) {}
 
   // Adds a path that reads a match of `regex`, and returns its end.
-  NodeId add(NodeId from, Regex regex, Spelling spelling = Spelling::kUtf8);
+  NodeId add(NodeId from, Regex regex, CharEncoding spelling = CharEncoding::kUtf8);
 
  private:
-  RuleId rule_of(RegexPool::Limited limited, Spelling spelling);
-  NodeId add_character(NodeId from, Regex characters, Spelling spelling);
+  RuleId rule_of(RegexPool::Limited limited, CharEncoding spelling);
+  NodeId add_character(NodeId from, Regex characters, CharEncoding spelling);
   void define_json_character(NodeId start, const CharSet& set);
   NodeId add_code_unit(NodeId from, CharRange units);
 
-  using Cache = std::map<std::pair<Regex, Spelling>, RuleId>;
+  using Cache = std::map<std::pair<Regex, CharEncoding>, RuleId>;
 
   RegexPool& pool_;
   NetworkBuilder& network_;

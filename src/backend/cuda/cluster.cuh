@@ -1,7 +1,7 @@
 #pragma once
 
 // The blocks of a cluster run together and reach each other's shared memory. Before Hopper, and
-// unless its Geometry says otherwise, a block is a cluster by itself.
+// unless its LaunchDims says otherwise, a block is a cluster by itself.
 namespace lockstep::cuda {
 
 // A barrier for all threads of all its blocks. Nobody may touch a block's memory before the first

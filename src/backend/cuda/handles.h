@@ -12,12 +12,12 @@
 namespace lockstep::cuda {
 
 template <auto kRelease>
-struct Releaser {
+struct HandleDeleter {
   void operator()(auto* handle) const { kRelease(handle); }
 };
 
 template <class Pointer, auto kRelease>
-using Handle = std::unique_ptr<std::remove_pointer_t<Pointer>, Releaser<kRelease>>;
+using Handle = std::unique_ptr<std::remove_pointer_t<Pointer>, HandleDeleter<kRelease>>;
 
 using DeviceMemory = Handle<std::byte*, cudaFree>;
 using PinnedMemory = Handle<std::byte*, cudaFreeHost>;  // Kernels may use its address too.

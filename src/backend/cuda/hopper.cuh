@@ -78,12 +78,12 @@ __device__ inline void fence_async_proxy() {
 }
 
 // How long L2 should keep what a copy reads, as the values that `createpolicy` returns.
-enum class Reuse : uint64_t { kNormal = 0x1000000000000000, kNone = 0x12f0000000000000 };
+enum class L2Hint : uint64_t { kNormal = 0x1000000000000000, kEvictFirst = 0x12f0000000000000 };
 
 // One thread starts copying the tile at (row, col), whose bytes then count towards `barrier`.
 // `map` is a __grid_constant__ parameter.
 __device__ inline void copy_tile(uint32_t destination, const CUtensorMap& map, int row, int col,
-                                 Barrier& barrier, Reuse reuse = Reuse::kNormal) {
+                                 Barrier& barrier, L2Hint reuse = L2Hint::kNormal) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),

@@ -29,7 +29,7 @@ __device__ inline void enter_op(Stamp stamp) {
   }
 }
 
-struct Geometry {
+struct LaunchDims {
   dim3 grid;
   dim3 block;
   int shared_bytes = 0;
@@ -37,7 +37,7 @@ struct Geometry {
 };
 
 template <class... Parameters, class... Arguments>
-void launch(const Context& context, void (*kernel)(Parameters...), const Geometry& geometry,
+void launch(const Context& context, void (*kernel)(Parameters...), const LaunchDims& geometry,
             const Arguments&... arguments) {
   if (geometry.shared_bytes > 0) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

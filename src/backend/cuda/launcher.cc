@@ -85,7 +85,7 @@ void Launcher::launch(const Context& context, const op::AddNorm& op) {
   const bool fused = held_ && held_route_ == nullptr && held_mixture_.out == op.in;
   if (fused) held_.reset();
   settle();
-  run(context, op, fused ? held_mixture_ : Mixture{});
+  run(context, op, fused ? held_mixture_ : ExpertOutputs{});
 }
 
 void Launcher::launch(const Context& context, const op::Linear& op) {

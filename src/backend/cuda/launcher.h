@@ -44,7 +44,7 @@ class Launcher {
 
   std::optional<Context> held_;  // Of the op whose last kernel is held back.
   const op::Route* held_route_ = nullptr;
-  Mixture held_mixture_;  // Unless it is a Route.
+  ExpertOutputs held_mixture_;  // Unless it is a Route.
 };
 
 }  // namespace lockstep::cuda

@@ -44,7 +44,7 @@ __device__ const uint4& piece_at(const void* matrix, int64_t row, int cols, int 
   return *reinterpret_cast<const uint4*>(static_cast<const bf16*>(matrix) + row * cols + col);
 }
 
-__device__ uint4 mix(const Mixture& mixture, int64_t row, int cols, int col) {
+__device__ uint4 mix(const ExpertOutputs& mixture, int64_t row, int cols, int col) {
   constexpr int kAtOnce = 6;  // Loads in flight together.
   const uint4 shared =
       mixture.shared != nullptr ? piece_at(mixture.shared, row, cols, col) : uint4{};
@@ -70,7 +70,7 @@ __device__ uint4 mix(const Mixture& mixture, int64_t row, int cols, int col) {
   return pack_bf16(sum);
 }
 
-__global__ void mix_rows(Mixture mixture, bf16* out, int cols, Stamp stamp) {
+__global__ void mix_rows(ExpertOutputs mixture, bf16* out, int cols, Stamp stamp) {
   let_next_kernel_start();
   enter_op(stamp);
   const int64_t row = blockIdx.x;
@@ -89,7 +89,7 @@ struct NormArguments {
   float epsilon;
   float in_scale = 1;
   bool accumulate = false;
-  Mixture mixture;
+  ExpertOutputs mixture;
 };
 
 __device__ float block_sum(float value) {
@@ -183,7 +183,7 @@ __global__ void keep_tokens(const Token* in, const SampleRow* samples, int count
   if (slot >= 0) last_tokens[slot] = in[sample];
 }
 
-Geometry block_per_row(const Context& context, BufferId buffer) {
+LaunchDims block_per_row(const Context& context, BufferId buffer) {
   const int64_t threads = round_up(ceil_div(context.cols(buffer), 8), kWarpSize);
   return {dim3(context.rows(buffer)), dim3(std::min<int64_t>(threads, kMaxThreads))};
 }
@@ -232,12 +232,12 @@ void run(const Context& context, const op::Norm& op) {
              .epsilon = op.epsilon});
 }
 
-void run(const Context& context, const Mixture& mixture) {
+void run(const Context& context, const ExpertOutputs& mixture) {
   launch(context, mix_rows, block_per_row(context, mixture.out), mixture,
          context.data<bf16>(mixture.out), context.cols(mixture.out), context.stamp);
 }
 
-void run(const Context& context, const op::AddNorm& op, const Mixture& mixture) {
+void run(const Context& context, const op::AddNorm& op, const ExpertOutputs& mixture) {
   normalise(context, op.out,
             {.in = context.data<bf16>(op.in),
              .in_stride = context.cols(op.in),

@@ -10,7 +10,7 @@ namespace lockstep::cuda {
 inline constexpr int kMaxNormCols = 16384;
 
 // The outputs of a layer's experts, still to be weighted and added up. Matrices are bfloat16.
-struct Mixture {
+struct ExpertOutputs {
   BufferId out;
   const void* shared = nullptr;     // Optional; [rows, hidden]
   const void* routed = nullptr;     // [places, hidden]
@@ -24,8 +24,8 @@ void run(const Context& context, const op::Embed& op);
 void run(const Context& context, const op::PickSamples& op);
 void run(const Context& context, const op::KeepTokens& op);
 void run(const Context& context, const op::Norm& op);
-void run(const Context& context, const Mixture& mixture);
+void run(const Context& context, const ExpertOutputs& mixture);
 // If `mixture` has an output, that is op.in, and the same kernel computes it first.
-void run(const Context& context, const op::AddNorm& op, const Mixture& mixture);
+void run(const Context& context, const op::AddNorm& op, const ExpertOutputs& mixture);
 
 }  // namespace lockstep::cuda

@@ -17,15 +17,15 @@ constexpr int64_t kFirstInputBytes = int64_t{4} << 20;
 constexpr std::chrono::microseconds kNap{100};
 
 template <class T>
-void add_span(Copies& copies, const T* from, const T* to, int64_t count) {
-  LOCKSTEP_CHECK(copies.count < Copies::kMaxSpans);
+void add_span(CopyList& copies, const T* from, const T* to, int64_t count) {
+  LOCKSTEP_CHECK(copies.count < CopyList::kMaxSpans);
   if (count == 0) return;
   copies.spans[copies.count++] = {from, const_cast<T*>(to),
                                   count * static_cast<int64_t>(sizeof(T))};
 }
 
 template <class T>
-void add_span(Copies& copies, const std::vector<T>& from, const T* to) {
+void add_span(CopyList& copies, const std::vector<T>& from, const T* to) {
   add_span(copies, from.data(), to, std::ssize(from));
 }
 
@@ -89,7 +89,7 @@ void StepQueue::lay_out_batch(ScratchLayout& layout) {
             .edits = changes_.edits};
 }
 
-Reports StepQueue::lay_out_reports(ScratchLayout& layout) const {
+StepOutputArrays StepQueue::lay_out_reports(ScratchLayout& layout) const {
   return {.samples = layout.take<SampleResult>(limits_.max_samples),
           .touched = layout.take<int32_t>(expert_ops_),
           .began = layout.take<unsigned long long>(ops_ + 1)};
@@ -112,9 +112,9 @@ void StepQueue::begin(const Batch& batch, bool profiled) {
   slot.samples = samples() ? static_cast<int>(batch.samples.size()) : 0;
   slot.profiled = profiled;
 
-  Copies copies{.step_target = reinterpret_cast<int64_t*>(&progress_->step),
-                .op_target = reinterpret_cast<int32_t*>(&progress_->op),
-                .step = batch.step};
+  CopyList copies{.step_target = reinterpret_cast<int64_t*>(&progress_->step),
+                  .op_target = reinterpret_cast<int32_t*>(&progress_->op),
+                  .step = batch.step};
   add_span(copies, batch.tokens, batch_.tokens);
   add_span(copies, batch.positions, batch_.positions);
   add_span(copies, batch.cache_rows, batch_.cache_rows);
@@ -130,13 +130,13 @@ void StepQueue::begin(const Batch& batch, bool profiled) {
 
   const std::span spans(copies.spans, copies.count);
   ScratchLayout needed;
-  for (const Copies::Span& span : spans) needed.take<std::byte>(span.bytes);
+  for (const CopyList::Span& span : spans) needed.take<std::byte>(span.bytes);
   if (needed.bytes() > slot.input_bytes) {
     slot.inputs = allocate_pinned(2 * needed.bytes());
     slot.input_bytes = 2 * needed.bytes();
   }
   ScratchLayout pinned(slot.inputs.get());
-  for (Copies::Span& span : spans) {
+  for (CopyList::Span& span : spans) {
     span.from = std::memcpy(pinned.take<std::byte>(span.bytes), span.from, span.bytes);
   }
   run_copies(stream_, copies);
@@ -144,7 +144,7 @@ void StepQueue::begin(const Batch& batch, bool profiled) {
 
 void StepQueue::end() {
   const Slot& slot = slots_[ended_++ % slots_.size()];
-  Copies copies;
+  CopyList copies;
   add_span(copies, reports_.samples, slot.reports.samples, slot.samples);
   add_span(copies, reports_.touched, slot.reports.touched, expert_ops_);
   if (slot.profiled) add_span(copies, reports_.began, slot.reports.began, ops_ + 1);

@@ -14,7 +14,7 @@
 namespace lockstep::cuda {
 
 // What the kernels of a step report.
-struct Reports {
+struct StepOutputArrays {
   SampleResult* samples = nullptr;
   int32_t* touched = nullptr;           // For each Experts op.
   unsigned long long* began = nullptr;  // For each op, and then for the end of the step.
@@ -29,7 +29,7 @@ class StepQueue {
             bool may_spin);
 
   const DeviceBatch& device_batch() const { return batch_; }
-  const Reports& reports() const { return reports_; }
+  const StepOutputArrays& reports() const { return reports_; }
 
   void begin(const Batch& batch, bool profiled);
   void end();
@@ -40,7 +40,7 @@ class StepQueue {
     PinnedMemory inputs;
     int64_t input_bytes = 0;
     PinnedMemory outputs;
-    Reports reports;  // Within `outputs`.
+    StepOutputArrays reports;  // Within `outputs`.
     Event done;
     int samples = 0;
     bool profiled = false;
@@ -48,7 +48,7 @@ class StepQueue {
 
   bool samples() const { return vocab_size_ > 0; }
   void lay_out_batch(ScratchLayout& layout);
-  Reports lay_out_reports(ScratchLayout& layout) const;
+  StepOutputArrays lay_out_reports(ScratchLayout& layout) const;
   void check_fits(const Batch& batch) const;
   StepOutput read(const Slot& slot) const;
 
@@ -64,7 +64,7 @@ class StepQueue {
   DeviceMemory memory_;
   LogitChanges changes_;
   DeviceBatch batch_;
-  Reports reports_;
+  StepOutputArrays reports_;
   std::vector<int32_t> untouched_;
   std::vector<unsigned long long> never_begun_;
 

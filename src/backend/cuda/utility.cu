@@ -22,12 +22,12 @@ __global__ void stamp_only(Stamp stamp) {
   enter_op(stamp);
 }
 
-__global__ void copy_spans(const __grid_constant__ Copies copies) {
+__global__ void copy_spans(const __grid_constant__ CopyList copies) {
   if ((threadIdx.x | blockIdx.x | blockIdx.y) == 0 && copies.step_target != nullptr) {
     *static_cast<volatile int32_t*>(copies.op_target) = kNoOp;
     *static_cast<volatile int64_t*>(copies.step_target) = copies.step;
   }
-  const Copies::Span& span = copies.spans[blockIdx.y];
+  const CopyList::Span& span = copies.spans[blockIdx.y];
   for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i * 16 < span.bytes;
        i += gridDim.x * kThreads) {
     static_cast<uint4*>(span.to)[i] = __ldcv(static_cast<const uint4*>(span.from) + i);
@@ -77,7 +77,7 @@ void stamp_op(const Context& context) {
   launch(context, stamp_only, {dim3(1), dim3(1)}, context.stamp);
 }
 
-void run_copies(cudaStream_t stream, const Copies& copies) {
+void run_copies(cudaStream_t stream, const CopyList& copies) {
   constexpr int64_t kMostBlocks = 32;
   int64_t longest = 1;
   for (int i = 0; i < copies.count; ++i) longest = std::max(longest, copies.spans[i].bytes);

@@ -17,7 +17,7 @@ void stamp_op(const Context& context);
 
 // Copies between pinned and device memory, all in one kernel: for the few kilobytes of a step, that
 // starts sooner than the copy engine does. Nothing overlaps it.
-struct Copies {
+struct CopyList {
   // Both addresses are aligned to 16 bytes, and both arrays padded to that.
   struct Span {
     const void* from;
@@ -33,7 +33,7 @@ struct Copies {
   int32_t* op_target = nullptr;
   int64_t step = 0;
 };
-void run_copies(cudaStream_t stream, const Copies& copies);
+void run_copies(cudaStream_t stream, const CopyList& copies);
 
 // `first` is the block's first element, in a float32, bfloat16 or FP8 buffer.
 void fill_block(cudaStream_t stream, void* first, const Buffer& buffer, const Block& block,

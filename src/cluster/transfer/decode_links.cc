@@ -56,7 +56,7 @@ class DecodeLinks final : public TransferLinks {
     std::string address;
     KvSourceId id;
     uint32_t epoch = 0;  // Ours.
-    Liveness liveness;
+    LinkHeartbeat liveness;
     std::unique_ptr<Dialer> dialer;
     std::optional<Channel> channel;  // Once the two cells have been found to fit.
     std::vector<KvRequest> unsent;   // Until then.
@@ -92,7 +92,7 @@ class DecodeLinks final : public TransferLinks {
     Source source{address,
                   {next_id_++},
                   coordinator_.epoch(),
-                  Liveness(timeout_),
+                  LinkHeartbeat(timeout_),
                   std::make_unique<Dialer>(DialOptions{.endpoint = Endpoint::parse(address),
                                                        .kind = LinkKind::kDecodeCell,
                                                        .credentials = membership_.credentials,

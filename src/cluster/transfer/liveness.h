@@ -8,9 +8,9 @@
 namespace lockstep {
 
 // Both ends of a connection between cells keep one.
-class Liveness {
+class LinkHeartbeat {
  public:
-  explicit Liveness(double limit) : limit_(limit) {}
+  explicit LinkHeartbeat(double limit) : limit_(limit) {}
 
   void on_heard() { silent_ = 0; }
   // Throws a peer error once the other end has been silent for too long.

@@ -79,7 +79,7 @@ class PrefillLinks final : public TransferLinks {
  private:
   struct DecodeCell {
     Channel channel;
-    Liveness liveness;
+    LinkHeartbeat liveness;
     std::string host;
     uint32_t epoch = 0;  // Of this cell.
     // Each decode cell numbers its own leases, so the scheduler is given others.
@@ -91,7 +91,7 @@ class PrefillLinks final : public TransferLinks {
   }
 
   void greet(AcceptedConnection& connection) {
-    DecodeCell decode_cell{std::move(connection.channel), Liveness(timeout_), "",
+    DecodeCell decode_cell{std::move(connection.channel), LinkHeartbeat(timeout_), "",
                            coordinator_.epoch()};
     try {
       const auto hello = wire::decode<Hello>(connection.hello);

@@ -60,10 +60,10 @@ std::string rdma_ports() {
 }
 
 // This one list names both the interfaces for TCP and the RDMA devices.
-std::string devices_of(const std::vector<comm::Interface>& interfaces) {
+std::string devices_of(const std::vector<comm::NetworkInterface>& interfaces) {
   std::vector<std::string> names;
-  for (const comm::Interface& interface : interfaces) names.push_back(interface.name);
-  const bool local = std::ranges::all_of(interfaces, &comm::Interface::loopback);
+  for (const comm::NetworkInterface& interface : interfaces) names.push_back(interface.name);
+  const bool local = std::ranges::all_of(interfaces, &comm::NetworkInterface::loopback);
   return join(names, ",") + (local ? "" : rdma_ports());
 }
 
@@ -105,14 +105,16 @@ ucs_status_t init(uint64_t features, const std::string& devices, ucp_context_h& 
   return status == UCS_OK ? ucp_init(&params, config.get(), &context) : status;
 }
 
-Handle<ucp_context> open_on(const std::vector<comm::Interface>& interfaces, uint64_t features) {
+Handle<ucp_context> open_on(const std::vector<comm::NetworkInterface>& interfaces,
+                            uint64_t features) {
   set_defaults(interfaces.front().ipv6);
   const std::string devices = devices_of(interfaces);
-  const auto unlisted = std::ranges::find_if(interfaces, [](const comm::Interface& interface) {
-    std::error_code unreadable;
-    return !interface.loopback &&
-           !std::filesystem::exists("/sys/class/net/" + interface.name, unreadable);
-  });
+  const auto unlisted =
+      std::ranges::find_if(interfaces, [](const comm::NetworkInterface& interface) {
+        std::error_code unreadable;
+        return !interface.loopback &&
+               !std::filesystem::exists("/sys/class/net/" + interface.name, unreadable);
+      });
   ucp_context_h context = nullptr;
   ucs_status_t status = UCS_OK;
   bool listed = unlisted == interfaces.end();

@@ -288,7 +288,7 @@ constexpr Builtin kFilters[] = {
     {"title", "", in_case<LetterCase::kTitleOfFilter>},
     {"tojson", "ensure_ascii indent separators sort_keys", tojson},
     {"trim", "chars",
-     [](const BuiltinCall& c) { return strip(c.heap, self_text(c), c[0], Ends::kBoth); }},
+     [](const BuiltinCall& c) { return strip(c.heap, self_text(c), c[0], StripSides::kBoth); }},
     {"unique", "case_sensitive attribute", unique},
     {"upper", "", in_case<LetterCase::kUpper>},
 };

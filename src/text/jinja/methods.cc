@@ -19,7 +19,7 @@ Dict& self_dict(const BuiltinCall& call) {
   return *call.self.dict();
 }
 
-template <Ends kEnds>
+template <StripSides kEnds>
 Value strip_ends(const BuiltinCall& call) {
   return strip(call.heap, call.self.string(), call[0], kEnds);
 }
@@ -30,23 +30,23 @@ Value recased(const BuiltinCall& call) {
 }
 
 // The argument is a string or a tuple of them.
-template <Ends kEnds>
+template <StripSides kEnds>
 Value has_affix(const BuiltinCall& call) {
   const std::string_view text = call.self.string();
   const std::vector<Value> affixes =
       call[0].list() != nullptr ? iterate(call.heap, call[0]) : std::vector{call[0]};
   return std::any_of(affixes.begin(), affixes.end(), [&](Value affix) {
     call.heap.spend_bytes(affix.string().size());
-    return kEnds == Ends::kStart ? text.starts_with(affix.string())
-                                 : text.ends_with(affix.string());
+    return kEnds == StripSides::kStart ? text.starts_with(affix.string())
+                                       : text.ends_with(affix.string());
   });
 }
 
-template <Ends kEnds>
+template <StripSides kEnds>
 Value remove_affix(const BuiltinCall& call) {
   const std::string_view text = call.self.string();
   const size_t size = has_affix<kEnds>(call).truthy() ? call[0].string().size() : 0;
-  return text.substr(kEnds == Ends::kStart ? size : 0, text.size() - size);
+  return text.substr(kEnds == StripSides::kStart ? size : 0, text.size() - size);
 }
 
 Value find(const BuiltinCall& call) {
@@ -115,17 +115,17 @@ Value cycle(const BuiltinCall& call) {
 using Entry = std::pair<Value, Value>;
 
 constexpr Builtin kMethods[] = {
-    {"strip", "chars", strip_ends<Ends::kBoth>},
-    {"lstrip", "chars", strip_ends<Ends::kStart>},
-    {"rstrip", "chars", strip_ends<Ends::kEnd>},
+    {"strip", "chars", strip_ends<StripSides::kBoth>},
+    {"lstrip", "chars", strip_ends<StripSides::kStart>},
+    {"rstrip", "chars", strip_ends<StripSides::kEnd>},
     {"lower", "", recased<LetterCase::kLower>},
     {"upper", "", recased<LetterCase::kUpper>},
     {"capitalize", "", recased<LetterCase::kCapitalized>},
     {"title", "", recased<LetterCase::kTitleOfMethod>},
-    {"startswith", "prefix", has_affix<Ends::kStart>},
-    {"endswith", "suffix", has_affix<Ends::kEnd>},
-    {"removeprefix", "prefix", remove_affix<Ends::kStart>},
-    {"removesuffix", "suffix", remove_affix<Ends::kEnd>},
+    {"startswith", "prefix", has_affix<StripSides::kStart>},
+    {"endswith", "suffix", has_affix<StripSides::kEnd>},
+    {"removeprefix", "prefix", remove_affix<StripSides::kStart>},
+    {"removesuffix", "suffix", remove_affix<StripSides::kEnd>},
     {"find", "sub", find},
     {"count", "sub", occurrences},
     {"replace", "old new count", replace_parts},

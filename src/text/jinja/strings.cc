@@ -54,7 +54,7 @@ bool is_python_space(char32_t character) {
   return is_white_space(character) || (character >= 0x1C && character <= 0x1F);
 }
 
-Value strip(Heap& heap, std::string_view text, Value characters, Ends ends) {
+Value strip(Heap& heap, std::string_view text, Value characters, StripSides ends) {
   const auto drop = [&](char32_t character) {
     heap.spend_steps(1);
     if (characters.is_absent()) return is_python_space(character);
@@ -62,8 +62,8 @@ Value strip(Heap& heap, std::string_view text, Value characters, Ends ends) {
     append_character(encoded, character);
     return find_text(heap, characters.string(), encoded) != kNotFound;
   };
-  if (ends != Ends::kEnd) text = trim_start_if(text, drop);
-  if (ends != Ends::kStart) text = trim_end_if(text, drop);
+  if (ends != StripSides::kEnd) text = trim_start_if(text, drop);
+  if (ends != StripSides::kStart) text = trim_end_if(text, drop);
   return text;
 }
 

@@ -11,10 +11,10 @@ namespace lockstep::jinja {
 
 bool is_python_space(char32_t character);
 
-enum class Ends : uint8_t { kStart, kEnd, kBoth };
+enum class StripSides : uint8_t { kStart, kEnd, kBoth };
 
 // Strips white space if `characters` is absent.
-Value strip(Heap& heap, std::string_view text, Value characters, Ends ends);
+Value strip(Heap& heap, std::string_view text, Value characters, StripSides ends);
 
 enum class LetterCase : uint8_t {
   kLower,

@@ -96,7 +96,7 @@ void PageFetcher::begin(const Pull& pull) {
   } catch (const Error& error) {
     return answer(pull.serial, error.what());
   }
-  for (const Route& route : lane->routes) {
+  for (const SliceSource& route : lane->routes) {
     std::deque<Piece>& queue = lane->peers[route.holder].unsent;
     for (int32_t i = 0; i < std::ssize(pull.to); ++i) {
       const StridedBlock strip = planes_.locate({route.plane, pull.to[i].index, route.columns});

@@ -58,7 +58,7 @@ class PageFetcher {
   };
   struct SourceLane {
     std::vector<Peer> peers;
-    std::vector<Route> routes;
+    std::vector<SliceSource> routes;
   };
   struct OpenPull {
     PageTicket ticket;

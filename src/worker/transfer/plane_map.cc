@@ -36,13 +36,14 @@ StridedBlock PlaneMap::locate(const PageSlice& slice) const {
   return strip;
 }
 
-std::vector<Route> find_routes(std::span<const PlaneShare> wanted,
-                               std::span<const std::vector<PlaneShare>> holders, int32_t turn) {
-  std::vector<Route> routes;
+std::vector<SliceSource> find_routes(std::span<const PlaneShare> wanted,
+                                     std::span<const std::vector<PlaneShare>> holders,
+                                     int32_t turn) {
+  std::vector<SliceSource> routes;
   for (int32_t plane = 0; plane < std::ssize(wanted); ++plane) {
     const PlaneShare& share = wanted[plane];
     for (int64_t next = share.columns.begin; next < share.columns.end;) {
-      std::vector<Route> choices;
+      std::vector<SliceSource> choices;
       for (int32_t holder = 0; holder < std::ssize(holders); ++holder) {
         const auto held = std::ranges::find(holders[holder], share.name, &PlaneShare::name);
         if (held == holders[holder].end() || !held->columns.contains(next)) continue;

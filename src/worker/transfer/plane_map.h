@@ -55,7 +55,7 @@ class PlaneMap {
 };
 
 // Columns of one of this rank's planes, and who has them.
-struct Route {
+struct SliceSource {
   int32_t plane = 0;
   Range columns;
   int32_t holder = 0;
@@ -64,7 +64,8 @@ struct Route {
 
 // Covers `wanted` from the shares of `holders`. Where several hold the same, as with MLA under
 // tensor parallelism, it takes turns among them from `turn` on. Throws a peer error at a gap.
-std::vector<Route> find_routes(std::span<const PlaneShare> wanted,
-                               std::span<const std::vector<PlaneShare>> holders, int32_t turn);
+std::vector<SliceSource> find_routes(std::span<const PlaneShare> wanted,
+                                     std::span<const std::vector<PlaneShare>> holders,
+                                     int32_t turn);
 
 }  // namespace lockstep

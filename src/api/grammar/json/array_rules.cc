@@ -123,7 +123,7 @@ RuleId JsonRules::unique_items_rule(const ArrayShape& shape,
 
 // The JSON of each value that `schemas` allow, if those are a few, and none is an array or object.
 std::optional<std::vector<std::string>> JsonRules::few_spellings(const AllOf& schemas) {
-  const ValueSet values = schema_.values(schemas);
+  const JsonValueSet values = schema_.values(schemas);
   if (!values.arrays.empty() || !values.objects.empty()) return std::nullopt;
   auto spellings = pool_.strings(pool_.all_of({values.numbers, any_number_}), kMostUniqueChoices);
   const auto strings = pool_.strings(values.strings, kMostUniqueChoices);

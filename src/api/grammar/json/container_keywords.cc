@@ -61,8 +61,8 @@ std::optional<std::vector<const Json*>> Schema::evaluated_with(const Keyword& ke
   return schemas;
 }
 
-ValueSet Schema::item_count(const Keyword& keyword) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::item_count(const Keyword& keyword) {
+  JsonValueSet set = no_effect(keyword);
   const auto [least, most] = sizes(keyword);
   set.arrays = {{.min_items = least, .max_items = most}};
   return set;
@@ -70,8 +70,8 @@ ValueSet Schema::item_count(const Keyword& keyword) {
 
 // Before draft 2020-12, `items` with a list and `additionalItems` did what `prefixItems` and
 // `items` do.
-ValueSet Schema::items(const Keyword& keyword) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::items(const Keyword& keyword) {
+  JsonValueSet set = no_effect(keyword);
   if (keyword.name == "prefixItems" || (keyword.name == "items" && keyword.value.is_array())) {
     for (int32_t i = 0; const Json& item : document_.list(keyword.value)) {
       if (keyword.negated) {
@@ -104,14 +104,14 @@ ValueSet Schema::items(const Keyword& keyword) {
   return set;
 }
 
-ValueSet Schema::contains(const Keyword& keyword) {
+JsonValueSet Schema::contains(const Keyword& keyword) {
   const auto count = [&](std::string_view name, int32_t otherwise) {
     const Json* value = document_.keyword(keyword.schema, name);
     return value != nullptr ? document_.count(*value) : otherwise;
   };
   const int32_t least = count("minContains", 1);
   const int32_t most = count("maxContains", kUnbounded);
-  ValueSet set = no_effect(keyword);
+  JsonValueSet set = no_effect(keyword);
   const auto between = [&](int32_t low, int32_t high) {
     return ArrayShape{.contains = {{{&keyword.value}, 0, low, high}}};
   };
@@ -121,8 +121,8 @@ ValueSet Schema::contains(const Keyword& keyword) {
   return set;
 }
 
-ValueSet Schema::unique_items(const Keyword& keyword) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::unique_items(const Keyword& keyword) {
+  JsonValueSet set = no_effect(keyword);
   if (!keyword.value.is_boolean()) document_.reject(keyword.value, "it must be true or false");
   if (keyword.value == false) return set;
   set.arrays = {keyword.negated ? ArrayShape{.min_items = 2, .not_unique_keyword = &keyword.value}
@@ -130,15 +130,15 @@ ValueSet Schema::unique_items(const Keyword& keyword) {
   return set;
 }
 
-ValueSet Schema::member_count(const Keyword& keyword) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::member_count(const Keyword& keyword) {
+  JsonValueSet set = no_effect(keyword);
   const auto [least, most] = sizes(keyword);
   set.objects = {{.min_members = least, .max_members = most, .min_keyword = &keyword.value}};
   return set;
 }
 
-ValueSet Schema::properties(const Keyword& keyword) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::properties(const Keyword& keyword) {
+  JsonValueSet set = no_effect(keyword);
   if (!keyword.negated) set.objects[0].has_properties = true;
   for (const auto& [name, schema] : members_of(document_, keyword.value)) {
     if (keyword.negated) set.objects.emplace_back();
@@ -152,16 +152,17 @@ ValueSet Schema::properties(const Keyword& keyword) {
   return set;
 }
 
-ValueSet Schema::required(const Keyword& keyword) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::required(const Keyword& keyword) {
+  JsonValueSet set = no_effect(keyword);
   if (keyword.value.is_boolean()) return set;  // See properties().
   set.objects = having(document_, keyword.value, keyword.negated, no_value());
   return set;
 }
 
 // The values in `rules` are negated already, if the keyword is.
-ValueSet Schema::keyed_values(const Keyword& keyword, std::vector<ObjectShape::KeyedValue> rules) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::keyed_values(const Keyword& keyword,
+                                  std::vector<ObjectShape::KeyedValue> rules) {
+  JsonValueSet set = no_effect(keyword);
   if (keyword.negated) {
     for (ObjectShape::KeyedValue& rule : rules)
       set.objects.push_back({.for_some = {std::move(rule)}});
@@ -175,7 +176,7 @@ ValueSet Schema::keyed_values(const Keyword& keyword, std::vector<ObjectShape::K
   return set;
 }
 
-ValueSet Schema::pattern_properties(const Keyword& keyword) {
+JsonValueSet Schema::pattern_properties(const Keyword& keyword) {
   const MatchedBy dialects = keyword.negated ? MatchedBy::kAllDialects : MatchedBy::kAnyDialect;
   std::vector<ObjectShape::KeyedValue> rules;
   for (const auto& [text, schema] : members_of(document_, keyword.value)) {
@@ -184,7 +185,7 @@ ValueSet Schema::pattern_properties(const Keyword& keyword) {
   return keyed_values(keyword, std::move(rules));
 }
 
-ValueSet Schema::other_properties(const Keyword& keyword) {
+JsonValueSet Schema::other_properties(const Keyword& keyword) {
   const std::optional<std::vector<const Json*>> schemas = evaluated_with(keyword);
   if (!schemas) return no_effect(keyword);
   const MatchedBy dialects = keyword.negated ? MatchedBy::kAnyDialect : MatchedBy::kAllDialects;
@@ -205,20 +206,20 @@ ValueSet Schema::other_properties(const Keyword& keyword) {
   return keyed_values(keyword, {{others, {{&keyword.value, keyword.negated}}, &keyword.value}});
 }
 
-ValueSet Schema::property_names(const Keyword& keyword) {
+JsonValueSet Schema::property_names(const Keyword& keyword) {
   const Regex names = read({&keyword.value, keyword.negated}).strings;
   if (keyword.negated) return keyed_values(keyword, {{names, {}, &keyword.value}});
   return keyed_values(keyword, {{pool_.complement(names), no_value(), &keyword.value}});
 }
 
 // For each name: the object lacks it, or has it and fits what depends on it.
-ValueSet Schema::dependencies(const Keyword& keyword) {
-  std::vector<ValueSet> sets;
+JsonValueSet Schema::dependencies(const Keyword& keyword) {
+  std::vector<JsonValueSet> sets;
   for (const auto& [name, dependent] : members_of(document_, keyword.value)) {
     const std::vector<ObjectShape> outcomes =
         dependent.is_array() ? having(document_, dependent, keyword.negated, no_value())
                              : read({&dependent, keyword.negated}).objects;
-    ValueSet& set = sets.emplace_back(no_effect(keyword));
+    JsonValueSet& set = sets.emplace_back(no_effect(keyword));
     if (!keyword.negated) set.objects[0].members = {{name, no_value()}};
     const ObjectShape has_name{.members = {{name, {}, true}}};
     for (const ObjectShape& outcome : outcomes)

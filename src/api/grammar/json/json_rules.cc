@@ -62,7 +62,7 @@ void JsonRules::define_called_rules() {
   }
 }
 
-NodeId JsonRules::add_values(NodeId from, const ValueSet& values) {
+NodeId JsonRules::add_values(NodeId from, const JsonValueSet& values) {
   const NodeId end = network_.node();
   for (const auto& [word, text] : kJsonWords) {
     if ((values.words & word) != 0) network_.link(network_.text(from, text), end);
@@ -90,7 +90,7 @@ NodeId JsonRules::add_values(NodeId from, const ValueSet& values) {
 
 NodeId JsonRules::add_string(NodeId from, Regex strings) {
   strings = pool_.all_of({strings, style_.strings});
-  return network_.text(regexes_.add(network_.text(from, "\""), strings, Spelling::kJsonString),
+  return network_.text(regexes_.add(network_.text(from, "\""), strings, CharEncoding::kJsonString),
                        "\"");
 }
 
@@ -116,7 +116,7 @@ NodeId JsonRules::add_dsml_member(NodeId from, const ObjectPlan::Member& member)
   at = network_.text(regexes_.add(at, pool_.all_of({member.keys, in_attribute, style_.strings})),
                      "\" string=");
 
-  ValueSet values = schema_.values(member.value);
+  JsonValueSet values = schema_.values(member.value);
   const Regex strings = pool_.all_of({std::exchange(values.strings, kNoString), style_.strings});
   const NodeId end = add_values(network_.text(at, "\"false\">"), values);
   network_.link(regexes_.add(network_.text(at, "\"true\">"), strings), end);

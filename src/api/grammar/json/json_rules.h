@@ -37,7 +37,7 @@ class JsonRules {
 
   RuleId rule_of(const AllOf& schemas);
   void define_called_rules();
-  NodeId add_values(NodeId from, const ValueSet& values);
+  NodeId add_values(NodeId from, const JsonValueSet& values);
   NodeId add_string(NodeId from, Regex strings);
   NodeId add_mark(NodeId from, const char* mark, Regex space_after);
   NodeId add_json_member(NodeId from, const ObjectPlan::Member& member);

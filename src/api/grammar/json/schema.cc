@@ -16,9 +16,9 @@ constexpr int kMaxEmptinessDepth = 8;
 
 }  // namespace
 
-const ValueSet& Schema::read(Subschema schema) {
+const JsonValueSet& Schema::read(Subschema schema) {
   const auto [entry, is_new] = sets_.try_emplace(schema);
-  std::optional<ValueSet>& set = entry->second;
+  std::optional<JsonValueSet>& set = entry->second;
   if (set) return *set;
   const Json& json = *schema.json;
   if (!is_new || ++depth_ > kMaxSchemaDepth) {
@@ -27,7 +27,7 @@ const ValueSet& Schema::read(Subschema schema) {
   if (schema.is_constant) {
     set = schema.negated ? other_than(json) : equal_to(json);
   } else if (json.is_boolean()) {
-    set = json.get<bool>() != schema.negated ? ValueSet::everything() : ValueSet{};
+    set = json.get<bool>() != schema.negated ? JsonValueSet::everything() : JsonValueSet{};
   } else if (json.is_object()) {
     set = read_keywords(json, schema.negated);
   } else {
@@ -37,13 +37,13 @@ const ValueSet& Schema::read(Subschema schema) {
   return *set;
 }
 
-ValueSet Schema::read_all(const AllOf& schemas) {
-  std::vector<ValueSet> sets;
+JsonValueSet Schema::read_all(const AllOf& schemas) {
+  std::vector<JsonValueSet> sets;
   for (const Subschema schema : schemas) sets.push_back(algebra_.copy(read(schema)));
   return algebra_.all_of(sets);
 }
 
-ValueSet Schema::read_keywords(const Json& schema, bool negated) {
+JsonValueSet Schema::read_keywords(const Json& schema, bool negated) {
   // Members are written in the order in which these list them. Any other keyword is an annotation.
   static constexpr std::pair<std::string_view, Reader> kReaders[] = {
       {"type", &Schema::type},
@@ -86,7 +86,7 @@ ValueSet Schema::read_keywords(const Json& schema, bool negated) {
       {"dependentRequired", &Schema::dependencies},
       {"dependentSchemas", &Schema::dependencies},
   };
-  std::vector<ValueSet> sets;
+  std::vector<JsonValueSet> sets;
   for (const auto& [name, reader] : kReaders) {
     if (const Json* value = document_.keyword(schema, name)) {
       sets.push_back(read_keyword(reader, {name, *value, schema, negated}));
@@ -95,7 +95,7 @@ ValueSet Schema::read_keywords(const Json& schema, bool negated) {
   return combine(sets, !negated);
 }
 
-ValueSet Schema::read_keyword(Reader reader, const Keyword& keyword) {
+JsonValueSet Schema::read_keyword(Reader reader, const Keyword& keyword) {
   try {
     return (this->*reader)(keyword);
   } catch (const FieldError&) {
@@ -106,13 +106,13 @@ ValueSet Schema::read_keyword(Reader reader, const Keyword& keyword) {
   }
 }
 
-ValueSet Schema::combine(const std::vector<ValueSet>& sets, bool all) {
+JsonValueSet Schema::combine(const std::vector<JsonValueSet>& sets, bool all) {
   return all ? algebra_.all_of(sets) : algebra_.any_of(sets);
 }
 
 // A keyword about one type holds for all values of the others, so its opposite holds for none.
-ValueSet Schema::no_effect(const Keyword& keyword) {
-  return keyword.negated ? ValueSet{} : ValueSet::everything();
+JsonValueSet Schema::no_effect(const Keyword& keyword) {
+  return keyword.negated ? JsonValueSet{} : JsonValueSet::everything();
 }
 
 AllOf Schema::no_value() {
@@ -120,29 +120,29 @@ AllOf Schema::no_value() {
   return {{&never}};
 }
 
-ValueSet Schema::unsupported(const Keyword& keyword) {
+JsonValueSet Schema::unsupported(const Keyword& keyword) {
   document_.cannot_enforce(keyword.value, "here");
   return no_effect(keyword);
 }
 
-ValueSet Schema::reference(const Keyword& keyword) {
+JsonValueSet Schema::reference(const Keyword& keyword) {
   const Json* target = document_.target_of(keyword.value);
   return target == nullptr ? unsupported(keyword) : read_all({{target, keyword.negated}});
 }
 
-ValueSet Schema::branches(const Keyword& keyword) {
-  std::vector<ValueSet> sets;
+JsonValueSet Schema::branches(const Keyword& keyword) {
+  std::vector<JsonValueSet> sets;
   for (const Json& branch : document_.list(keyword.value)) {
     sets.push_back(read_all({{&branch, keyword.negated}}));
   }
   return combine(sets, (keyword.name == "allOf") != keyword.negated);
 }
 
-ValueSet Schema::one_of(const Keyword& keyword) {
+JsonValueSet Schema::one_of(const Keyword& keyword) {
   // Schemas that are not written for a validator often mean anyOf by it.
   if (!document_.is_strict()) return branches(keyword);
   const std::span<const Json> all = document_.list(keyword.value);
-  std::vector<ValueSet> sets;
+  std::vector<JsonValueSet> sets;
   if (keyword.negated) {  // None, or any two.
     sets.push_back(branches(keyword));
     for (size_t i = 0; i < all.size(); ++i) {
@@ -153,7 +153,7 @@ ValueSet Schema::one_of(const Keyword& keyword) {
   // Branches are nearly always disjoint, and a negated array or object has many shapes. So those
   // are negated later, and only if need be.
   for (const Json& branch : all) {
-    std::vector<ValueSet> parts{read_all({{&branch}})};
+    std::vector<JsonValueSet> parts{read_all({{&branch}})};
     const bool has_scalars =
         parts[0].words != 0 || parts[0].strings != kNoString || parts[0].numbers != kNoString;
     // Hundreds of constants, each with a title, must not each carry the negations of all others.
@@ -168,26 +168,26 @@ ValueSet Schema::one_of(const Keyword& keyword) {
       budget_.spend();
       others.push_back({&other});
       if (!has_scalars) continue;
-      const ValueSet& rest = read({&other, true});
+      const JsonValueSet& rest = read({&other, true});
       parts.push_back({rest.words,
                        unless_met(rest.strings, string),
                        unless_met(rest.numbers, number),
                        {{}},
                        {{}}});
     }
-    ValueSet& rule = parts.emplace_back(ValueSet::everything());
+    JsonValueSet& rule = parts.emplace_back(JsonValueSet::everything());
     rule.arrays[0].excluded = rule.objects[0].excluded = others;
     sets.push_back(algebra_.all_of(parts));
   }
   return algebra_.any_of(sets);
 }
 
-ValueSet Schema::negation(const Keyword& keyword) {
+JsonValueSet Schema::negation(const Keyword& keyword) {
   return read_all({{&keyword.value, !keyword.negated}});
 }
 
-ValueSet Schema::condition(const Keyword& keyword) {
-  std::vector<ValueSet> cases;
+JsonValueSet Schema::condition(const Keyword& keyword) {
+  std::vector<JsonValueSet> cases;
   for (const bool holds : {true, false}) {
     AllOf schemas{{&keyword.value, !holds}};
     if (const Json* outcome = document_.keyword(keyword.schema, holds ? "then" : "else")) {
@@ -200,16 +200,16 @@ ValueSet Schema::condition(const Keyword& keyword) {
   return algebra_.any_of(cases);
 }
 
-ValueSet Schema::values(const AllOf& schemas) {
-  ValueSet set = read_all(schemas);
-  set.arrays = without_excluded(std::move(set.arrays), &ValueSet::arrays);
-  set.objects = without_excluded(std::move(set.objects), &ValueSet::objects);
+JsonValueSet Schema::values(const AllOf& schemas) {
+  JsonValueSet set = read_all(schemas);
+  set.arrays = without_excluded(std::move(set.arrays), &JsonValueSet::arrays);
+  set.objects = without_excluded(std::move(set.objects), &JsonValueSet::objects);
   return set;
 }
 
 template <class Shape>
 std::vector<Shape> Schema::without_excluded(std::vector<Shape> shapes,
-                                            std::vector<Shape> ValueSet::* kind) {
+                                            std::vector<Shape> JsonValueSet::* kind) {
   std::vector<Shape> done;
   while (!shapes.empty()) {
     Shape shape = std::move(shapes.back());
@@ -253,7 +253,7 @@ bool Schema::is_empty(const AllOf& schemas) {
   const auto [entry, is_new] = emptiness_.try_emplace(schemas, false);
   budget_.spend();
   if (!is_new) return entry->second;
-  const ValueSet set = read_all(schemas);
+  const JsonValueSet set = read_all(schemas);
   const auto is_empty_shape = [&](const auto& shape) { return is_empty(shape); };
   ++depth_;
   entry->second = set.words == 0 && pool_.is_empty(set.strings) && pool_.is_empty(set.numbers) &&

@@ -25,7 +25,7 @@ class Schema {
       : document_(document), pool_(pool), budget_(budget), algebra_(pool, budget) {}
 
   // No shape in it has anything `excluded`.
-  ValueSet values(const AllOf& schemas);
+  JsonValueSet values(const AllOf& schemas);
   // It may miss that a set of arrays or objects is empty, but never claims so wrongly.
   bool is_empty(const AllOf& schemas);
   // What a member's value must fit, with all that applies to its key.
@@ -39,64 +39,64 @@ class Schema {
     const Json& schema;
     bool negated = false;
   };
-  using Reader = ValueSet (Schema::*)(const Keyword&);
+  using Reader = JsonValueSet (Schema::*)(const Keyword&);
 
   // schema.cc
-  const ValueSet& read(Subschema schema);
-  ValueSet read_all(const AllOf& schemas);
-  ValueSet read_keywords(const Json& schema, bool negated);
-  ValueSet read_keyword(Reader reader, const Keyword& keyword);
-  ValueSet combine(const std::vector<ValueSet>& sets, bool all);
-  static ValueSet no_effect(const Keyword& keyword);
+  const JsonValueSet& read(Subschema schema);
+  JsonValueSet read_all(const AllOf& schemas);
+  JsonValueSet read_keywords(const Json& schema, bool negated);
+  JsonValueSet read_keyword(Reader reader, const Keyword& keyword);
+  JsonValueSet combine(const std::vector<JsonValueSet>& sets, bool all);
+  static JsonValueSet no_effect(const Keyword& keyword);
   static AllOf no_value();
   bool is_empty(const ArrayShape& shape);
   bool is_empty(const ObjectShape& shape);
   template <class Shape>
   std::vector<Shape> without_excluded(std::vector<Shape> shapes,
-                                      std::vector<Shape> ValueSet::* kind);
+                                      std::vector<Shape> JsonValueSet::* kind);
   void leave_out_unlisted(ObjectShape& shape, const ObjectShape& other);
 
-  ValueSet reference(const Keyword& keyword);
-  ValueSet branches(const Keyword& keyword);
-  ValueSet one_of(const Keyword& keyword);
-  ValueSet negation(const Keyword& keyword);
-  ValueSet condition(const Keyword& keyword);
-  ValueSet unsupported(const Keyword& keyword);
+  JsonValueSet reference(const Keyword& keyword);
+  JsonValueSet branches(const Keyword& keyword);
+  JsonValueSet one_of(const Keyword& keyword);
+  JsonValueSet negation(const Keyword& keyword);
+  JsonValueSet condition(const Keyword& keyword);
+  JsonValueSet unsupported(const Keyword& keyword);
 
   // value_keywords.cc
-  ValueSet type(const Keyword& keyword);
-  ValueSet constants(const Keyword& keyword);
-  ValueSet equal_to(const Json& value);
-  ValueSet other_than(const Json& value);
-  ValueSet bound(const Keyword& keyword);
-  ValueSet multiple_of(const Keyword& keyword);
-  ValueSet length(const Keyword& keyword);
-  ValueSet pattern(const Keyword& keyword);
-  ValueSet format(const Keyword& keyword);
+  JsonValueSet type(const Keyword& keyword);
+  JsonValueSet constants(const Keyword& keyword);
+  JsonValueSet equal_to(const Json& value);
+  JsonValueSet other_than(const Json& value);
+  JsonValueSet bound(const Keyword& keyword);
+  JsonValueSet multiple_of(const Keyword& keyword);
+  JsonValueSet length(const Keyword& keyword);
+  JsonValueSet pattern(const Keyword& keyword);
+  JsonValueSet format(const Keyword& keyword);
   Regex search_for(std::string_view pattern, MatchedBy dialects);
   // The sizes that a keyword such as minItems or maxLength leaves.
   std::pair<int32_t, int32_t> sizes(const Keyword& keyword) const;
 
   // container_keywords.cc
-  ValueSet item_count(const Keyword& keyword);
-  ValueSet items(const Keyword& keyword);
-  ValueSet contains(const Keyword& keyword);
-  ValueSet unique_items(const Keyword& keyword);
-  ValueSet member_count(const Keyword& keyword);
-  ValueSet properties(const Keyword& keyword);
-  ValueSet required(const Keyword& keyword);
-  ValueSet pattern_properties(const Keyword& keyword);
-  ValueSet other_properties(const Keyword& keyword);
-  ValueSet property_names(const Keyword& keyword);
-  ValueSet dependencies(const Keyword& keyword);
-  ValueSet keyed_values(const Keyword& keyword, std::vector<ObjectShape::KeyedValue> rules);
+  JsonValueSet item_count(const Keyword& keyword);
+  JsonValueSet items(const Keyword& keyword);
+  JsonValueSet contains(const Keyword& keyword);
+  JsonValueSet unique_items(const Keyword& keyword);
+  JsonValueSet member_count(const Keyword& keyword);
+  JsonValueSet properties(const Keyword& keyword);
+  JsonValueSet required(const Keyword& keyword);
+  JsonValueSet pattern_properties(const Keyword& keyword);
+  JsonValueSet other_properties(const Keyword& keyword);
+  JsonValueSet property_names(const Keyword& keyword);
+  JsonValueSet dependencies(const Keyword& keyword);
+  JsonValueSet keyed_values(const Keyword& keyword, std::vector<ObjectShape::KeyedValue> rules);
   std::optional<std::vector<const Json*>> evaluated_with(const Keyword& keyword);
 
   const SchemaDocument& document_;
   RegexPool& pool_;
   Budget& budget_;
   ValueAlgebra algebra_;
-  std::map<Subschema, std::optional<ValueSet>> sets_;  // Nothing while it is being read.
+  std::map<Subschema, std::optional<JsonValueSet>> sets_;  // Nothing while it is being read.
   std::map<AllOf, bool> emptiness_;
   int depth_ = 0;  // Of calls of read() and is_empty().
 };

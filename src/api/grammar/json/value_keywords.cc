@@ -13,13 +13,13 @@ namespace {
 constexpr double kLargestDivisor = 1e9;
 
 uint8_t word_of(const Json& value) {
-  if (value.is_boolean()) return value.get<bool>() ? ValueSet::kTrue : ValueSet::kFalse;
-  return value.is_null() ? ValueSet::kNull : 0;
+  if (value.is_boolean()) return value.get<bool>() ? JsonValueSet::kTrue : JsonValueSet::kFalse;
+  return value.is_null() ? JsonValueSet::kNull : 0;
 }
 
 }  // namespace
 
-ValueSet Schema::type(const Keyword& keyword) {
+JsonValueSet Schema::type(const Keyword& keyword) {
   constexpr std::string_view kTypes[] = {"null",    "boolean", "string", "number",
                                          "integer", "array",   "object"};
   const Json& value = keyword.value;
@@ -31,9 +31,9 @@ ValueSet Schema::type(const Keyword& keyword) {
   }
   const auto lists = [&](std::string_view name) { return std::ranges::count(names, name) > 0; };
   const auto allows = [&](std::string_view name) { return lists(name) != keyword.negated; };
-  ValueSet set;
-  if (allows("null")) set.words |= ValueSet::kNull;
-  if (allows("boolean")) set.words |= ValueSet::kFalse | ValueSet::kTrue;
+  JsonValueSet set;
+  if (allows("null")) set.words |= JsonValueSet::kNull;
+  if (allows("boolean")) set.words |= JsonValueSet::kFalse | JsonValueSet::kTrue;
   if (allows("string")) set.strings = kAnyString;
   if (allows("number")) set.numbers = kAnyString;
   if (lists("integer") && !lists("number")) {
@@ -44,17 +44,17 @@ ValueSet Schema::type(const Keyword& keyword) {
   return set;
 }
 
-ValueSet Schema::constants(const Keyword& keyword) {
+JsonValueSet Schema::constants(const Keyword& keyword) {
   const Json& value = keyword.value;
-  std::vector<ValueSet> sets;
+  std::vector<JsonValueSet> sets;
   for (const Json& one : keyword.name == "enum" ? document_.list(value) : std::span(&value, 1)) {
     sets.push_back(keyword.negated ? other_than(one) : equal_to(one));
   }
   return combine(sets, keyword.negated);
 }
 
-ValueSet Schema::equal_to(const Json& value) {
-  ValueSet set{.words = word_of(value)};
+JsonValueSet Schema::equal_to(const Json& value) {
+  JsonValueSet set{.words = word_of(value)};
   const auto size = static_cast<int32_t>(value.size());
   if (value.is_string()) {
     set.strings = pool_.literal(document_.text(value));
@@ -72,8 +72,8 @@ ValueSet Schema::equal_to(const Json& value) {
   return set;
 }
 
-ValueSet Schema::other_than(const Json& value) {
-  ValueSet set = ValueSet::everything();
+JsonValueSet Schema::other_than(const Json& value) {
+  JsonValueSet set = JsonValueSet::everything();
   set.words &= ~word_of(value);
   const auto size = static_cast<int32_t>(value.size());
   if (value.is_string()) {
@@ -100,8 +100,8 @@ ValueSet Schema::other_than(const Json& value) {
   return set;
 }
 
-ValueSet Schema::bound(const Keyword& keyword) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::bound(const Keyword& keyword) {
+  JsonValueSet set = no_effect(keyword);
   const bool is_upper = keyword.name.ends_with("aximum");
   const bool is_exclusive = keyword.name.starts_with("exclusive");
   // In draft 4, exclusiveMinimum is a flag that changes what minimum means.
@@ -115,8 +115,8 @@ ValueSet Schema::bound(const Keyword& keyword) {
 }
 
 // Validators divide in floating point, and so disagree on whether 0.07 is a multiple of 0.01.
-ValueSet Schema::multiple_of(const Keyword& keyword) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::multiple_of(const Keyword& keyword) {
+  JsonValueSet set = no_effect(keyword);
   const double divisor = keyword.value.is_number() ? keyword.value.get<double>() : 0;
   if (divisor <= 0) document_.reject(keyword.value, "it must be a number above 0");
   if (divisor != std::floor(divisor) || divisor > kLargestDivisor) {
@@ -140,8 +140,8 @@ std::pair<int32_t, int32_t> Schema::sizes(const Keyword& keyword) const {
   return limit == kUnbounded ? std::pair(1, 0) : std::pair(limit + 1, kUnbounded);
 }
 
-ValueSet Schema::length(const Keyword& keyword) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::length(const Keyword& keyword) {
+  JsonValueSet set = no_effect(keyword);
   const auto [least, most] = sizes(keyword);
   set.strings = pool_.repeat(kAnyCharacter, least, most);
   return set;
@@ -151,16 +151,16 @@ Regex Schema::search_for(std::string_view pattern, MatchedBy dialects) {
   return pool_.containing(parse_pattern(pool_, pattern, dialects));
 }
 
-ValueSet Schema::pattern(const Keyword& keyword) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::pattern(const Keyword& keyword) {
+  JsonValueSet set = no_effect(keyword);
   const std::string& text = document_.text(keyword.value);
   set.strings = keyword.negated ? pool_.complement(search_for(text, MatchedBy::kAnyDialect))
                                 : search_for(text, MatchedBy::kAllDialects);
   return set;
 }
 
-ValueSet Schema::format(const Keyword& keyword) {
-  ValueSet set = no_effect(keyword);
+JsonValueSet Schema::format(const Keyword& keyword) {
+  JsonValueSet set = no_effect(keyword);
   if (const std::optional<std::string> known = pattern_of_format(document_.text(keyword.value))) {
     set.strings = parse_pattern(pool_, *known);
     if (keyword.negated) set.strings = pool_.complement(set.strings);

@@ -43,8 +43,8 @@ ObjectShape ValueAlgebra::copy(const ObjectShape& shape) {
   return shape;
 }
 
-ValueSet ValueAlgebra::copy(const ValueSet& set) {
-  ValueSet result{set.words, set.strings, set.numbers};
+JsonValueSet ValueAlgebra::copy(const JsonValueSet& set) {
+  JsonValueSet result{set.words, set.strings, set.numbers};
   budget_.allocate(sizeof(set));
   unite(result.arrays, set.arrays);
   unite(result.objects, set.objects);
@@ -70,11 +70,11 @@ void ValueAlgebra::intersect_each(std::vector<Shape>& shapes, const std::vector<
   shapes = std::move(products);
 }
 
-ValueSet ValueAlgebra::any_of(const std::vector<ValueSet>& sets) {
-  ValueSet result;
+JsonValueSet ValueAlgebra::any_of(const std::vector<JsonValueSet>& sets) {
+  JsonValueSet result;
   std::vector<Regex> strings;
   std::vector<Regex> numbers;
-  for (const ValueSet& set : sets) {
+  for (const JsonValueSet& set : sets) {
     result.words |= set.words;
     strings.push_back(set.strings);
     numbers.push_back(set.numbers);
@@ -86,16 +86,16 @@ ValueSet ValueAlgebra::any_of(const std::vector<ValueSet>& sets) {
   return result;
 }
 
-ValueSet ValueAlgebra::all_of(const std::vector<ValueSet>& sets) {
-  ValueSet result = ValueSet::everything();
+JsonValueSet ValueAlgebra::all_of(const std::vector<JsonValueSet>& sets) {
+  JsonValueSet result = JsonValueSet::everything();
   // A type that one set lacks would be multiplied out in vain.
-  for (const ValueSet& set : sets) {
+  for (const JsonValueSet& set : sets) {
     if (set.arrays.empty()) result.arrays.clear();
     if (set.objects.empty()) result.objects.clear();
   }
   std::vector<Regex> strings;
   std::vector<Regex> numbers;
-  for (const ValueSet& set : sets) {
+  for (const JsonValueSet& set : sets) {
     result.words &= set.words;
     strings.push_back(set.strings);
     numbers.push_back(set.numbers);

@@ -89,7 +89,7 @@ struct ObjectShape {
 };
 
 // By default it is empty.
-struct ValueSet {
+struct JsonValueSet {
   enum Word : uint8_t { kNull = 1, kFalse = 2, kTrue = 4, kAllWords = 7 };
 
   uint8_t words = 0;
@@ -98,23 +98,23 @@ struct ValueSet {
   std::vector<ArrayShape> arrays;
   std::vector<ObjectShape> objects;
 
-  static ValueSet everything() { return {kAllWords, kAnyString, kAnyString, {{}}, {{}}}; }
+  static JsonValueSet everything() { return {kAllWords, kAnyString, kAnyString, {{}}, {{}}}; }
 };
 
-inline constexpr std::pair<ValueSet::Word, std::string_view> kJsonWords[] = {
-    {ValueSet::kNull, "null"}, {ValueSet::kFalse, "false"}, {ValueSet::kTrue, "true"}};
+inline constexpr std::pair<JsonValueSet::Word, std::string_view> kJsonWords[] = {
+    {JsonValueSet::kNull, "null"}, {JsonValueSet::kFalse, "false"}, {JsonValueSet::kTrue, "true"}};
 
 class ValueAlgebra {
  public:
   ValueAlgebra(RegexPool& pool, Budget& budget) : pool_(pool), budget_(budget) {}
 
-  ValueSet any_of(const std::vector<ValueSet>& sets);
-  ValueSet all_of(const std::vector<ValueSet>& sets);
+  JsonValueSet any_of(const std::vector<JsonValueSet>& sets);
+  JsonValueSet all_of(const std::vector<JsonValueSet>& sets);
   ArrayShape intersect(const ArrayShape& a, const ArrayShape& b);
   ObjectShape intersect(const ObjectShape& a, const ObjectShape& b);
 
   // These charge the budget for the copy.
-  ValueSet copy(const ValueSet& set);
+  JsonValueSet copy(const JsonValueSet& set);
   ArrayShape copy(const ArrayShape& shape);
   ObjectShape copy(const ObjectShape& shape);
 

@@ -63,7 +63,7 @@ struct Unabsorb {
 };
 
 template <class P>
-Geometry geometry_of(const Projection& projection) {
+LaunchDims geometry_of(const Projection& projection) {
   const int row_blocks = ceil_div(projection.rows, projection.block_rows());
   return {dim3(P::kWidth / P::kBlockCols * projection.heads * row_blocks), dim3(kThreads),
           (P::kBlockCols + projection.block_rows()) * P::kDepth * int{sizeof(bf16)}};
@@ -270,7 +270,7 @@ void store_and_absorb(const Context& context, const op::MlaAttention& op, int ro
   const bool tall = is_tall(rows, op.heads);
   const Projection absorb{tokens.q, context.cols(op.q), context.data<bf16>(op.kv_up),
                           absorbed, tall ? 0 : rows,    op.heads};
-  Geometry geometry = geometry_of<Absorb>(absorb);
+  LaunchDims geometry = geometry_of<Absorb>(absorb);
   geometry.grid.x += tokens.count;
   launch(context, store_and_absorb_kernel, geometry, tokens, absorb, context.device_batch,
          context.stamp);

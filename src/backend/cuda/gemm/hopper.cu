@@ -49,7 +49,7 @@ __device__ void fetch(Shared& shared, StageCursor& cursor, const WorkList& list,
   const int k = product.k;
   const int row = threadIdx.x / 8;
   const int piece = threadIdx.x % 8;
-  const Reuse reuse = work.alone ? Reuse::kNone : Reuse::kNormal;
+  const L2Hint reuse = work.alone ? L2Hint::kEvictFirst : L2Hint::kNormal;
   int sources[kPasses];
 #pragma unroll
   for (int i = 0; i < kPasses; ++i) {

@@ -109,7 +109,7 @@ void run(const Context& context, const op::Pack& op) {
                         .top_k = context.cols(op.experts),
                         .expert_count = op.expert_count,
                         .share = split(context.rows(op.in), op.shares, op.share)};
-  const Geometry by_member{dim3(context.cols(op.counts)), dim3(kThreads)};
+  const LaunchDims by_member{dim3(context.cols(op.counts)), dim3(kThreads)};
   launch(context, find_rows<false>, by_member, choices, context.stamp);
   launch(context, find_rows<true>, by_member, choices, context.stamp);
   const Parcels parcels{.in = context.data<uint4>(op.in),

@@ -18,15 +18,15 @@ class ExpertsRun {
   // The grouping stores the number of experts that got a row in `touched`, on the device.
   ExpertsRun(const Context& context, const op::Experts& op, int32_t* touched);
 
-  const Grouping& grouping() const { return grouping_; }
+  const ExpertGrouping& grouping() const { return grouping_; }
   void multiply(const Context& context, DenseGemm& dense) const;
-  const Mixture& mixture() const { return mixture_; }
+  const ExpertOutputs& mixture() const { return mixture_; }
 
  private:
-  Grouping grouping_;
+  ExpertGrouping grouping_;
   GroupedGemm gate_up_;
   GroupedGemm down_;
-  Mixture mixture_;
+  ExpertOutputs mixture_;
 };
 
 }  // namespace lockstep::cuda

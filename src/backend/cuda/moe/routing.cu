@@ -190,7 +190,7 @@ struct Counts {
 
 // One warp adds each expert's first place to counts.earlier. In the first block it writes the
 // tiles. A lane takes consecutive experts.
-__device__ void cut_tiles(const Grouping& grouping, Counts& counts) {
+__device__ void cut_tiles(const ExpertGrouping& grouping, Counts& counts) {
   const int share = (grouping.experts + kWarpSize - 1) / kWarpSize;
   const int begin = lane() * share;
   const int end = min(begin + share, grouping.experts);
@@ -234,12 +234,12 @@ __device__ void cut_tiles(const Grouping& grouping, Counts& counts) {
 }
 
 // The index among this rank's experts, or -1.
-__device__ int held_expert(const Grouping& grouping, int choice) {
+__device__ int held_expert(const ExpertGrouping& grouping, int choice) {
   const int expert = choice - grouping.first_expert;
   return expert >= 0 && expert < grouping.experts ? expert : -1;
 }
 
-__device__ void count(const Grouping& grouping, const int32_t* choices, int begin, int end,
+__device__ void count(const ExpertGrouping& grouping, const int32_t* choices, int begin, int end,
                       int* counts) {
   constexpr int kAtOnce = 4;  // Loads in flight together.
 #pragma unroll 1
@@ -259,7 +259,7 @@ __device__ void count(const Grouping& grouping, const int32_t* choices, int begi
 
 // Each block counts all the choices, and places those from `begin` to `end`. The whole block calls
 // this. It starts with a barrier, so `choices` may be the block's own work.
-__device__ void group(const Grouping& grouping, const int32_t* choices, int begin, int end) {
+__device__ void group(const ExpertGrouping& grouping, const int32_t* choices, int begin, int end) {
   __shared__ Counts counts;
   for (int i = threadIdx.x; i < grouping.experts; i += blockDim.x) {
     counts.earlier[i] = counts.rest[i] = 0;
@@ -281,7 +281,7 @@ __device__ void group(const Grouping& grouping, const int32_t* choices, int begi
 
 // What group() does, for a lone row whose choice j is in lane j. Its experts are distinct, so each
 // gets a tile, and nothing needs counting.
-__device__ void group_one_row(const Grouping& grouping, int choice) {
+__device__ void group_one_row(const ExpertGrouping& grouping, int choice) {
   const int expert = lane() < grouping.top_k ? held_expert(grouping, choice) : -1;
   const unsigned held = __ballot_sync(kWholeWarp, expert >= 0);
   const int place = __popc(held & ((1U << lane()) - 1));
@@ -297,7 +297,7 @@ __device__ void group_one_row(const Grouping& grouping, int choice) {
 
 template <int kCount>
 __global__ __launch_bounds__(kMaxThreads) void choose_rows(
-    const __grid_constant__ ChoiceArguments args, const __grid_constant__ Grouping grouping,
+    const __grid_constant__ ChoiceArguments args, const __grid_constant__ ExpertGrouping grouping,
     Stamp stamp) {
   __shared__ int32_t choices[kMaxFusedRouteRows * kMaxTopK];
   let_next_kernel_start();
@@ -317,8 +317,8 @@ __global__ __launch_bounds__(kMaxThreads) void choose_rows(
   group(grouping, choices, 0, args.rows * args.top_k);
 }
 
-__global__ __launch_bounds__(kMaxThreads) void group_rows(const __grid_constant__ Grouping grouping,
-                                                          int share, Stamp stamp) {
+__global__ __launch_bounds__(kMaxThreads) void group_rows(
+    const __grid_constant__ ExpertGrouping grouping, int share, Stamp stamp) {
   let_next_kernel_start();
   enter_op(stamp);
   const int begin = blockIdx.x * share;
@@ -334,7 +334,7 @@ int logit_parts(const Context& context, const op::Route& op) {
   return std::clamp<int64_t>(std::min(wanted, kMaxPartLogits / logits), 1, kMaxLogitParts);
 }
 
-void choose_experts(const Context& context, const op::Route& op, const Grouping& grouping) {
+void choose_experts(const Context& context, const op::Route& op, const ExpertGrouping& grouping) {
   const ChoiceArguments args{.op = op,
                              .logits = static_cast<const float*>(context.scratch),
                              .bias = context.data<float>(op.bias),
@@ -352,7 +352,7 @@ void choose_experts(const Context& context, const op::Route& op, const Grouping&
          grouping, context.stamp);
 }
 
-void group_choices(const Context& context, const Grouping& grouping) {
+void group_choices(const Context& context, const ExpertGrouping& grouping) {
   const int count = grouping.rows * grouping.top_k;
   const int threads = std::min<int64_t>(kMaxThreads, round_up(count, kWarpSize));
   const int share = round_up(ceil_div(count, context.multiprocessors), threads);

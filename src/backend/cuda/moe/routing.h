@@ -25,7 +25,7 @@ int logit_parts(const Context& context, const op::Route& op);
 
 // Sorts the choices that name an expert of this rank by expert, and cuts them into tiles. A
 // choice's place among those of its expert varies from run to run, but no result depends on it.
-struct Grouping {
+struct ExpertGrouping {
   const int32_t* choices = nullptr;  // [rows, top_k]
   int rows = 0;
   int top_k = 0;
@@ -44,7 +44,7 @@ struct Grouping {
 };
 
 // If `grouping` has rows, they are the op's, and are grouped too.
-void choose_experts(const Context& context, const op::Route& op, const Grouping& grouping);
-void group_choices(const Context& context, const Grouping& grouping);
+void choose_experts(const Context& context, const op::Route& op, const ExpertGrouping& grouping);
+void group_choices(const Context& context, const ExpertGrouping& grouping);
 
 }  // namespace lockstep::cuda

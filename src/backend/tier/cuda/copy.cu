@@ -6,7 +6,7 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kDepth = 4;
 
-__global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyList list) {
+__global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ PageCopyList list) {
   for (int piece = blockIdx.x; piece < list.count * list.plane_count; piece += gridDim.x) {
     const int page = piece / list.plane_count;
     const PlaneSpan plane = list.planes[piece % list.plane_count];
@@ -44,7 +44,7 @@ void clone_page(cudaStream_t stream, const PlaneSpan* planes, int plane_count, i
   clone_kernel<<<plane_count, kThreads, 0, stream>>>(planes, from, to);
 }
 
-void copy_pages(cudaStream_t stream, const CopyList& list, int blocks) {
+void copy_pages(cudaStream_t stream, const PageCopyList& list, int blocks) {
   copy_kernel<<<blocks, kThreads, 0, stream>>>(list);
 }
 

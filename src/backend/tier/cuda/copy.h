@@ -14,7 +14,7 @@ struct PlaneSpan {
 };
 
 // It travels as the kernel's argument, so no buffer has to outlive a launch.
-struct CopyList {
+struct PageCopyList {
   static constexpr int kCapacity = 320;
 
   const PlaneSpan* planes = nullptr;  // On the device.
@@ -30,7 +30,7 @@ inline constexpr int kPcieBlocks = 8;
 inline constexpr int kDeviceBlocks = 64;
 
 // The copy engines would need a call for each plane of each page.
-void copy_pages(cudaStream_t stream, const CopyList& list, int blocks);
+void copy_pages(cudaStream_t stream, const PageCopyList& list, int blocks);
 // `planes` is on the device.
 void clone_page(cudaStream_t stream, const PlaneSpan* planes, int plane_count, int from, int to);
 

@@ -117,8 +117,8 @@ class CudaMover final : public PageMover {
 
   void enqueue(std::span<const Transfer> rest, bool to_host, int blocks) const {
     while (!rest.empty()) {
-      CopyList list{.planes = planes(), .plane_count = plane_count(), .to_host = to_host};
-      for (; list.count < CopyList::kCapacity && !rest.empty(); rest = rest.subspan(1)) {
+      PageCopyList list{.planes = planes(), .plane_count = plane_count(), .to_host = to_host};
+      for (; list.count < PageCopyList::kCapacity && !rest.empty(); rest = rest.subspan(1)) {
         list.host_pages[list.count] = rest.front().other;
         list.device_pages[list.count++] = rest.front().page;
       }

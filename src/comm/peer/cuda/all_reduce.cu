@@ -33,7 +33,7 @@ __device__ int half_in_use(uint32_t* clock) {
 
 template <bool kTwoShots>
 __global__ __launch_bounds__(kMostThreads) void sum_over_peers(
-    const __grid_constant__ Channel channel, const __grid_constant__ Message message) {
+    const __grid_constant__ PeerGroup channel, const __grid_constant__ Message message) {
   enter(channel);
   const int members = channel.members;
   const int share = message.share;
@@ -70,8 +70,8 @@ __global__ __launch_bounds__(kMostThreads) void sum_over_peers(
   }
   for (int i = first; kTwoShots && i < share; i += stride) {
     const auto sum_of = [&](int member) {
-      return Source{channel.inboxes[channel.self] + sums + word_of(member, i),
-                    &channel.board->missing_sum[member]};
+      return InboxWord{channel.inboxes[channel.self] + sums + word_of(member, i),
+                       &channel.board->missing_sum[member]};
     };
     take_each(channel, owners(i), sum_of,
               [&](int member, uint4 sum) { message.data[word_of(member, i)] = sum; });
@@ -80,7 +80,7 @@ __global__ __launch_bounds__(kMostThreads) void sum_over_peers(
 
 }  // namespace
 
-void launch_all_reduce(const Channel& channel, void* data, int words, uint32_t* clock) {
+void launch_all_reduce(const PeerGroup& channel, void* data, int words, uint32_t* clock) {
   const bool two_shots = int64_t{words} * (channel.members - 2) > kWordsWorthAHop;
   const int share = two_shots ? ceil_div(words, channel.members) : words;
   const int threads = std::clamp<int>(

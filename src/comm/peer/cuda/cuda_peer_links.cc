@@ -29,7 +29,7 @@ int attribute(cudaDeviceAttr which) {
 }
 
 // What all of a rank's channels have in common.
-Channel blank_channel(const Layout& layout, const TransportOptions& options, Progress& progress) {
+PeerGroup blank_channel(const Layout& layout, const TransportOptions& options, Progress& progress) {
   void* mapped = nullptr;
   cuda::check(cudaHostGetDevicePointer(&mapped, &progress, 0), kFailure);
   const int processors = attribute(cudaDevAttrMultiProcessorCount);
@@ -48,10 +48,10 @@ Channel blank_channel(const Layout& layout, const TransportOptions& options, Pro
 struct Link {
   const Group* group = nullptr;  // Null if the link is not in use.
   int64_t first_word = 0;
-  Channel channel;
+  PeerGroup channel;
 
-  Channel for_op(int32_t op, std::optional<RankId> lost_to) const {
-    Channel own = channel;
+  PeerGroup for_op(int32_t op, std::optional<RankId> lost_to) const {
+    PeerGroup own = channel;
     own.op = op;
     for (int member = 0; member < own.members; ++member) {
       if (member != own.self && is_lost(lost_to, group->members[member])) own.muted |= 1U << member;
@@ -69,7 +69,7 @@ class CudaPeerLinks final : public PeerLinks {
         stream_(static_cast<cudaStream_t>(options.stream)),
         exchange_inbox_(exchange_inbox(layout, program)),
         watch_(program, progress, *options.counters) {
-    const Channel blank = blank_channel(layout, options, progress);
+    const PeerGroup blank = blank_channel(layout, options, progress);
     allocate(inbox_bytes(layout, program));
     const Place place = layout.place_of(rank_);
     const int64_t sums = sum_words(layout.peer_paths);
@@ -141,7 +141,7 @@ class CudaPeerLinks final : public PeerLinks {
     cuda::check(cudaStreamSynchronize(stream_), kFailure);
   }
 
-  Link make_link(const Group& group, int64_t first_word, Channel channel) {
+  Link make_link(const Group& group, int64_t first_word, PeerGroup channel) {
     LOCKSTEP_CHECK(group.size() <= kMostPeers);
     channel.members = group.size();
     channel.self = group.index_of(rank_);
@@ -169,7 +169,7 @@ class CudaPeerLinks final : public PeerLinks {
     obstacle_ = fmt::format("rank {} {} ({})", rank_.value, what, cudaGetErrorString(status));
   }
 
-  void run(void (*launch)(const Exchange&), int32_t op, const ExchangeBuffers& rows) const {
+  void run(void (*launch)(const ExchangeLaunch&), int32_t op, const ExchangeBuffers& rows) const {
     LOCKSTEP_CHECK(std::ssize(rows.shares) == exchange_inbox_.members &&
                    std::ranges::max(rows.shares) <= exchange_inbox_.rows);
     launch({exchange_.for_op(op, rows.lost_to), exchange_inbox_, rows});

@@ -87,15 +87,15 @@ __device__ int holder_of_choice(const Layer& layer, const uint32_t* choices, int
 }
 
 // The grid's last warp has the least else to do.
-__device__ bool signals(const Channel& channel) {
+__device__ bool signals(const PeerGroup& channel) {
   return blockIdx.x == gridDim.x - 1 && warp() == kWarps - 1 && lane() < channel.members;
 }
 
-__device__ void send_signals(const Channel& channel, Phase phase) {
+__device__ void send_signals(const PeerGroup& channel, Phase phase) {
   if (signals(channel)) post(channel, lane(), phase * kMostPeers + channel.self, {});
 }
 
-__device__ void await_signals(const Channel& channel, Phase phase) {
+__device__ void await_signals(const PeerGroup& channel, Phase phase) {
   if (signals(channel)) take(channel, from(channel, lane(), phase * kMostPeers + lane()));
   __syncwarp();
 }
@@ -133,7 +133,7 @@ __device__ uint4 widen(uint32_t low, uint32_t high, float scale) {
 }
 
 template <bool kFp8>
-__global__ __launch_bounds__(kThreads) void send_rows(const __grid_constant__ Channel channel,
+__global__ __launch_bounds__(kThreads) void send_rows(const __grid_constant__ PeerGroup channel,
                                                       const __grid_constant__ Layer layer) {
   enter(channel);
   send_signals(channel, kDispatch);
@@ -164,14 +164,14 @@ __global__ __launch_bounds__(kThreads) void send_rows(const __grid_constant__ Ch
   });
 }
 
-__device__ Source slot_word(const Channel& channel, const Layer& layer, int row, int word) {
+__device__ InboxWord slot_word(const PeerGroup& channel, const Layer& layer, int row, int word) {
   const int member = layer.stage_rows.owner(row);
   return from(channel, member,
               layer.inbox.slot(member, row - layer.stage_rows.begins[member]) + word);
 }
 
 // The whole warp calls it. Returns whether the row's values are coming too.
-__device__ bool receive_choices(const Channel& channel, const Layer& layer, int row) {
+__device__ bool receive_choices(const PeerGroup& channel, const Layer& layer, int row) {
   const int top_k = layer.inbox.top_k;
   bool held = false;
   if (row < layer.stage_rows.end() && lane() < top_k) {
@@ -185,10 +185,11 @@ __device__ bool receive_choices(const Channel& channel, const Layer& layer, int 
 }
 
 template <bool kFp8>
-__device__ void receive_segment(const Channel& channel, const Layer& layer, int row, int segment) {
+__device__ void receive_segment(const PeerGroup& channel, const Layer& layer, int row,
+                                int segment) {
   const int words = dispatched_words(layer.inbox, kFp8);
   const int word = segment * kWarpSize + lane();
-  const Source source = slot_word(channel, layer, row, word);
+  const InboxWord source = slot_word(channel, layer, row, word);
   uint4 values = word < words ? peek(source.place) : uint4{};
   float scale = 1;
   if (kFp8) {
@@ -214,7 +215,7 @@ __device__ void receive_segment(const Channel& channel, const Layer& layer, int 
 
 // A block finds out which of kWarps rows are for this rank, and then shares out their segments.
 template <bool kFp8>
-__global__ __launch_bounds__(kThreads) void receive_rows(const __grid_constant__ Channel channel,
+__global__ __launch_bounds__(kThreads) void receive_rows(const __grid_constant__ PeerGroup channel,
                                                          const __grid_constant__ Layer layer) {
   __shared__ bool coming[kWarps];
   enter(channel);
@@ -234,7 +235,7 @@ __global__ __launch_bounds__(kThreads) void receive_rows(const __grid_constant__
   }
 }
 
-__global__ __launch_bounds__(kThreads) void combine_rows(const __grid_constant__ Channel channel,
+__global__ __launch_bounds__(kThreads) void combine_rows(const __grid_constant__ PeerGroup channel,
                                                          const __grid_constant__ Layer layer) {
   enter(channel);
   send_signals(channel, kCombine);
@@ -269,7 +270,7 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const __grid_constant__
   });
 }
 
-Layer layer_of(const Exchange& exchange) {
+Layer layer_of(const ExchangeLaunch& exchange) {
   const ExchangeBuffers& rows = exchange.rows;
   Layer layer{.inbox = exchange.inbox,
               .own_rows = rows.shares[exchange.channel.self],
@@ -293,20 +294,20 @@ Layer layer_of(const Exchange& exchange) {
 
 }  // namespace
 
-void launch_send(const Exchange& exchange) {
+void launch_send(const ExchangeLaunch& exchange) {
   const Layer layer = layer_of(exchange);
   launch(exchange.rows.fp8 ? send_rows<true> : send_rows<false>,
          layer.own_rows * segments_in(dispatched_words(layer.inbox, exchange.rows.fp8.has_value())),
          kThreads, exchange.channel, layer);
 }
 
-void launch_receive(const Exchange& exchange) {
+void launch_receive(const ExchangeLaunch& exchange) {
   const Layer layer = layer_of(exchange);
   launch(exchange.rows.fp8 ? receive_rows<true> : receive_rows<false>, layer.stage_rows.end(),
          kThreads, exchange.channel, layer);
 }
 
-void launch_combine(const Exchange& exchange) {
+void launch_combine(const ExchangeLaunch& exchange) {
   const Layer layer = layer_of(exchange);
   launch(combine_rows, layer.stage_rows.end() * segments_in(layer.inbox.row_words), kThreads,
          exchange.channel, layer);

@@ -11,7 +11,7 @@
 namespace lockstep::comm {
 
 // What a kernel knows of its group.
-struct Channel {
+struct PeerGroup {
   uint4* inboxes[kMostPeers] = {};  // By member: the part of its inbox that this group uses.
   int members = 0;
   int self = 0;
@@ -30,16 +30,16 @@ struct Channel {
 };
 
 // In place, on bfloat16. `clock` starts as zero, and counts the calls on the device.
-void launch_all_reduce(const Channel& channel, void* data, int words, uint32_t* clock);
+void launch_all_reduce(const PeerGroup& channel, void* data, int words, uint32_t* clock);
 
-struct Exchange {
-  const Channel& channel;
+struct ExchangeLaunch {
+  const PeerGroup& channel;
   const ExchangeInbox& inbox;
   const ExchangeBuffers& rows;
 };
 
-void launch_send(const Exchange& exchange);
-void launch_receive(const Exchange& exchange);
-void launch_combine(const Exchange& exchange);
+void launch_send(const ExchangeLaunch& exchange);
+void launch_receive(const ExchangeLaunch& exchange);
+void launch_combine(const ExchangeLaunch& exchange);
 
 }  // namespace lockstep::comm

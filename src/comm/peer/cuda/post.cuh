@@ -13,7 +13,7 @@ namespace lockstep::comm {
 inline constexpr uint32_t kEmpty = 0xffffffffU;
 
 // Every thread calls it before it touches memory.
-__device__ inline void enter(const Channel& channel) {
+__device__ inline void enter(const PeerGroup& channel) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   if (channel.lets_next_start) asm volatile("griddepcontrol.launch_dependents;");
@@ -36,7 +36,7 @@ __device__ inline void poke(uint4* place, uint4 word) {
 }
 
 // In float32, bfloat16 and E4M3 alike, kEmpty is nothing but NaN, and so is what replaces it.
-__device__ inline void post(const Channel& channel, int member, int64_t offset, uint4 word) {
+__device__ inline void post(const PeerGroup& channel, int member, int64_t offset, uint4 word) {
   if ((channel.muted >> member & 1) != 0) return;
   const auto visible = [](uint32_t bits) { return bits == kEmpty ? kEmpty >> 1 : bits; };
   poke(channel.inboxes[member] + offset,
@@ -44,18 +44,18 @@ __device__ inline void post(const Channel& channel, int member, int64_t offset, 
 }
 
 // A word of this rank's inbox, and the entry of the WaitBoard that stands for its sender.
-struct Source {
+struct InboxWord {
   uint4* place = nullptr;
   volatile int32_t* mark = nullptr;
 };
 
-__device__ inline Source from(const Channel& channel, int member, int64_t offset) {
+__device__ inline InboxWord from(const PeerGroup& channel, int member, int64_t offset) {
   return {channel.inboxes[channel.self] + offset, &channel.board->missing[member]};
 }
 
 // Reports a wait that has become long, and returns since when it has been. `since` is 0 at first.
-__device__ __noinline__ inline uint64_t report_wait(const Channel& channel, volatile int32_t* mark,
-                                                    uint64_t since) {
+__device__ __noinline__ inline uint64_t report_wait(const PeerGroup& channel,
+                                                    volatile int32_t* mark, uint64_t since) {
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   if (since == 0) since = now;
@@ -71,7 +71,7 @@ __device__ __noinline__ inline uint64_t report_wait(const Channel& channel, vola
 }
 
 // `word` is the result of a first peek, which callers make early so that several are in flight.
-__device__ inline uint4 take(const Channel& channel, Source source, uint4 word) {
+__device__ inline uint4 take(const PeerGroup& channel, InboxWord source, uint4 word) {
   constexpr uint32_t kPollsBetweenReports = 1 << 16;  // Some tens of milliseconds.
   uint64_t since = 0;
   for (uint32_t polls = 1; max(max(word.x, word.y), max(word.z, word.w)) == kEmpty; ++polls) {
@@ -83,13 +83,13 @@ __device__ inline uint4 take(const Channel& channel, Source source, uint4 word) 
   return word;
 }
 
-__device__ inline uint4 take(const Channel& channel, Source source) {
+__device__ inline uint4 take(const PeerGroup& channel, InboxWord source) {
   return take(channel, source, peek(source.place));
 }
 
 // Calls use(i, word) with the word of source_of(i), for each i below `count` in turn.
 template <class SourceOf, class Use>
-__device__ void take_each(const Channel& channel, int count, SourceOf source_of, Use use) {
+__device__ void take_each(const PeerGroup& channel, int count, SourceOf source_of, Use use) {
   uint4 words[kMostPeers] = {};
 #pragma unroll
   for (int i = 0; i < kMostPeers; ++i) {
@@ -103,7 +103,7 @@ __device__ void take_each(const Channel& channel, int count, SourceOf source_of,
 
 // Adds those words to `first` in float32. All are bfloat16.
 template <class SourceOf>
-__device__ uint4 take_sum(const Channel& channel, uint4 first, int count, SourceOf source_of) {
+__device__ uint4 take_sum(const PeerGroup& channel, uint4 first, int count, SourceOf source_of) {
   float sum[8];
   cuda::unpack_bf16(first, sum);
   take_each(channel, count, source_of, [&](int, uint4 word) {
@@ -116,7 +116,7 @@ __device__ uint4 take_sum(const Channel& channel, uint4 first, int count, Source
 }
 
 template <class Arguments>
-void launch(void (*kernel)(Channel, Arguments), int blocks, int threads, const Channel& channel,
+void launch(void (*kernel)(PeerGroup, Arguments), int blocks, int threads, const PeerGroup& channel,
             const Arguments& arguments) {
   constexpr const char* kFailure = "cannot launch a kernel over peer memory";
   // The split of L1 that the backend's kernels ask for.

@@ -24,9 +24,9 @@ __device__ inline WorkItem paired_work(const WorkList& list, int item) {
 
 // Fetches the steps of one item. Whole warps use it.
 template <int kPanelRows, bool kPaired>
-class Fetcher {
+class TileLoader {
  public:
-  __device__ Fetcher(const Plan& plan, int item)
+  __device__ TileLoader(const Plan& plan, int item)
       : work_(kPaired ? paired_work(plan.list, item) : plan.list[item]),
         operands_(work_.routed ? plan.routed : plan.dense) {
     const Product& product = plan.list.product_of(work_);
@@ -46,7 +46,7 @@ class Fetcher {
   __device__ int steps() const { return steps_; }
 
   // One thread calls it. The bytes may arrive before the stage expects them.
-  __device__ void fetch_weights(const Ring& ring, int step) const {
+  __device__ void fetch_weights(const StageRing& ring, int step) const {
 #pragma unroll
     for (int panel = 0; panel < 2; ++panel) {
       if (panel == 1 && second_panel_ == 0) break;
@@ -54,15 +54,15 @@ class Fetcher {
       const int row = work_.weight_row + panel * second_panel_;
       if (!shared_) {
         copy_tile(place, operands_.weights, row, col_of(step), ring.header().full,
-                  work_.alone ? Reuse::kNone : Reuse::kNormal);
+                  work_.alone ? L2Hint::kEvictFirst : L2Hint::kNormal);
       } else if (panel == blockIdx.x % 2) {
         copy_tile_to_pair(place, operands_.weights, row, col_of(step), ring.header().full);
       }
     }
   }
 
-  __device__ void fetch(const Ring& ring, int step, bool with_weights) const {
-    Header& header = ring.header();
+  __device__ void fetch(const StageRing& ring, int step, bool with_weights) const {
+    TileHeader& header = ring.header();
     if (elect_one()) {
       const auto copy = [&](int half) {
         copy_tile(ring.input() + half * kConsumerBytes, operands_.input,
@@ -131,9 +131,9 @@ template <int kPanelRows>
 __device__ int fetch_early(const Plan& plan, int warp) {
   const int item = first_item<kPanelRows>(plan);
   if (item >= plan.list.dense_items) return 0;
-  const Fetcher<kPanelRows, false> fetcher(plan, item);
+  const TileLoader<kPanelRows, false> fetcher(plan, item);
   const int steps = min(plan.early_steps, fetcher.steps());
-  Ring ring(plan, warp);
+  StageRing ring(plan, warp);
 #pragma unroll 1
   for (int step = warp; step < steps; step += kProducerWarps, ring.advance(kProducerWarps)) {
     if (elect_one()) fetcher.fetch_weights(ring, step);
@@ -145,10 +145,10 @@ __device__ int fetch_early(const Plan& plan, int warp) {
 // They end with one more stage, whose work has no rows.
 template <int kPanelRows, bool kPaired>
 __device__ void produce(const Plan& plan, int warp, int early_steps) {
-  Ring ring(plan, warp);
+  StageRing ring(plan, warp);
   int step = warp;
   for (int item = first_item<kPanelRows>(plan);; item += gridDim.x, early_steps = 0) {
-    const Fetcher<kPanelRows, kPaired> fetcher(plan, item);
+    const TileLoader<kPanelRows, kPaired> fetcher(plan, item);
     if (fetcher.steps() == 0) break;
 #pragma unroll 1
     for (; step < fetcher.steps(); step += kProducerWarps, ring.advance(kProducerWarps)) {

@@ -24,7 +24,7 @@ __global__ __launch_bounds__(kThreads, 1) void fp8_gemm(const __grid_constant__ 
   const int warp = uniform(threadIdx.x / kWarpSize);
   const bool fetches = warp < kProducerWarps;
   if (!kPaired && !fetches) prefetch_early<kPanelRows>(plan, warp - kProducerWarps);
-  const Ring ring(plan, threadIdx.x);
+  const StageRing ring(plan, threadIdx.x);
   if (threadIdx.x < plan.stages) {
     ring.header().full.init(1 + kWarpSize);
     ring.header().empty.init(releases(kPaired));
@@ -163,7 +163,7 @@ Plan make_plan(const GroupedGemm& gemm, const Shape& shape) {
   if (shape.halved) plan.store_buffer_bytes = kWarpSize * shape.panel_rows * sizeof(float);
   plan.stages =
       std::min<int>(kMaxStages, (kMostSharedBytes - kConsumerWarps * plan.store_buffer_bytes) /
-                                    (plan.stage_bytes + sizeof(Header)));
+                                    (plan.stage_bytes + sizeof(TileHeader)));
   plan.early_steps = std::min(plan.stages, kEarlyBytes / (2 * shape.panel_rows * kTileRowBytes));
   return plan;
 }
@@ -181,8 +181,8 @@ void launch_product(const Context& context, const Shape& shape, const Plan& plan
   const bool paired = shape.panel_rows == kMaxPanelRows && pairs_well(plan.list);
   int blocks = shape.halved ? 2 * items : std::min(context.multiprocessors, items);
   if (paired) blocks = 2 * std::min<int>(context.multiprocessors / 2, ceil_div(items, 2));
-  const int shared_bytes =
-      plan.stages * (plan.stage_bytes + sizeof(Header)) + kConsumerWarps * plan.store_buffer_bytes;
+  const int shared_bytes = plan.stages * (plan.stage_bytes + sizeof(TileHeader)) +
+                           kConsumerWarps * plan.store_buffer_bytes;
   launch(context, paired ? fp8_gemm<kMaxPanelRows, true> : kernel_for(shape.panel_rows),
          {dim3(blocks), dim3(kThreads), shared_bytes, paired || shape.halved ? 2 : 1}, plan,
          context.stamp);

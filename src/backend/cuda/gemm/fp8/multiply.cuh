@@ -20,14 +20,14 @@ constexpr int releases(bool paired) {
 
 // Each of the consumers calls it once it has done with a stage.
 template <bool kPaired>
-__device__ void release(Header& header) {
+__device__ void release(TileHeader& header) {
   header.empty.arrive();
   if (kPaired && elect_one()) arrive_in_block(header.empty, blockIdx.x % 2 ^ 1);
 }
 
 // A stage, as a consumer finds it ahead of time. Addresses count 16 bytes.
 struct Step {
-  Header* header;
+  TileHeader* header;
   uint32_t input;
   uint32_t weights;
   int parity;
@@ -35,12 +35,12 @@ struct Step {
 };
 
 template <int kSteps>
-__device__ __forceinline__ void look_ahead(Ring ring, int warp, Step (&steps)[kSteps]) {
+__device__ __forceinline__ void look_ahead(StageRing ring, int warp, Step (&steps)[kSteps]) {
 #pragma unroll
   for (int s = 0; s < kSteps; ++s, ring.advance()) {
     steps[s].header = &ring.header();
-    steps[s].input = Ring::describe(ring.input() + warp / 4 * kConsumerBytes);
-    steps[s].weights = Ring::describe(ring.weights());
+    steps[s].input = StageRing::describe(ring.input() + warp / 4 * kConsumerBytes);
+    steps[s].weights = StageRing::describe(ring.weights());
     steps[s].parity = ring.parity();
     steps[s].full = has_passed(ring.header().full, ring.parity());
   }
@@ -69,7 +69,7 @@ __device__ __forceinline__ void start_products(float (&partial)[kSteps][kCount],
 // rows. Each four sums are a warp's 16 rows by 8 columns, laid out as in mma_16x8x16. All but the
 // adding is done while this warpgroup's product runs, and the adding while the other one's does.
 template <int kPanelRows, bool kPaired, int kPasses, int kSteps>
-__device__ __forceinline__ void multiply(Ring& ring, int warp, int rounds,
+__device__ __forceinline__ void multiply(StageRing& ring, int warp, int rounds,
                                          float (&sums)[kPanelRows]) {
   constexpr int kPassCols = std::min(2 * kPanelRows, int{kMaxPanelRows});
   const int row = warp * kWarpRows + lane() / 4;
@@ -78,7 +78,7 @@ __device__ __forceinline__ void multiply(Ring& ring, int warp, int rounds,
   look_ahead(ring, warp, steps);
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round) {
-    Header* headers[kSteps];
+    TileHeader* headers[kSteps];
     float scales[kSteps][2][2];  // By panel, for this thread's upper and lower row.
 #pragma unroll
     for (int s = 0; s < kSteps; ++s) {
@@ -90,7 +90,7 @@ __device__ __forceinline__ void multiply(Ring& ring, int warp, int rounds,
       start_products(partial, steps, pass * kPassCols);
 #pragma unroll
       for (int i = 0; pass == 0 && i < 4 * kSteps; ++i) {
-        const Header& header = *headers[i / 4];
+        const TileHeader& header = *headers[i / 4];
         scales[i / 4][i / 2 % 2][i % 2] =
             header.weight_scales[i / 2 % 2] * header.input_scales[row + i % 2 * 8];
       }
@@ -114,7 +114,7 @@ __device__ __forceinline__ void multiply(Ring& ring, int warp, int rounds,
 }
 
 template <int kPanelRows, bool kPaired>
-__device__ __forceinline__ void multiply(Ring& ring, int warp, int steps, bool both_panels,
+__device__ __forceinline__ void multiply(StageRing& ring, int warp, int steps, bool both_panels,
                                          float (&sums)[kPanelRows]) {
   if constexpr (kPanelRows == kMaxPanelRows) {
     if (both_panels) return multiply<kPanelRows, kPaired, 2, 1>(ring, warp, steps, sums);
@@ -127,7 +127,7 @@ __device__ __forceinline__ void multiply(Ring& ring, int warp, int steps, bool b
 }
 
 __device__ inline uint32_t own_store_buffers(const Plan& plan, int warp) {
-  return Ring(plan, 0).store_buffers() + warp * plan.store_buffer_bytes;
+  return StageRing(plan, 0).store_buffers() + warp * plan.store_buffer_bytes;
 }
 
 // The two blocks of a halved item each finish every second warp's rows, and get the other's sums
@@ -283,7 +283,7 @@ template <int kPanelRows, bool kPaired>
 __device__ void consume(const Plan& plan, int warp) {
   const WorkList& list = plan.list;
   const bool halved = is_halved<kPanelRows>(plan);
-  Ring ring(plan, 0);
+  StageRing ring(plan, 0);
   uint32_t sent = 0;
   for (;;) {
     ring.wait_until_full();

@@ -25,7 +25,7 @@ inline constexpr int kMostSharedBytes = 227 << 10;
 static_assert(kScaleCols == kTileRowBytes);
 
 // What a stage holds besides its matrices.
-struct Header {
+struct TileHeader {
   Barrier full;
   Barrier empty;
   float weight_scales[2];
@@ -74,10 +74,10 @@ __device__ inline int uniform(int value) {
 }
 
 // One warp's place in the ring of stages.
-class Ring {
+class StageRing {
  public:
   // The shuffles keep the compiler from working these out again in every step.
-  __device__ Ring(const Plan& plan, int stage)
+  __device__ StageRing(const Plan& plan, int stage)
       : plan_(plan),
         cursor_{stage},
         base_(uniform(shared_address(memory))),
@@ -93,9 +93,9 @@ class Ring {
   // For wgmma, which takes no block's number in the top of an address.
   __device__ static uint32_t describe(uint32_t address) { return (address & 0x3ffff) / 16; }
   __device__ uint32_t store_buffers() const { return base_ + plan_.stages * plan_.stage_bytes; }
-  __device__ Header& header() const {
-    return *static_cast<Header*>(
-        __cvta_shared_to_generic(headers_ + cursor_.stage * int{sizeof(Header)}));
+  __device__ TileHeader& header() const {
+    return *static_cast<TileHeader*>(
+        __cvta_shared_to_generic(headers_ + cursor_.stage * int{sizeof(TileHeader)}));
   }
 
  private:
