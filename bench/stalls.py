@@ -18,7 +18,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from serving import read_until, running
@@ -121,6 +121,11 @@ def measure(address: str, attack: int, harmless: bool, seconds: float) -> tuple[
     return gaps, outcome.recv()
 
 
+def drain(log: IO[str]) -> None:
+    with suppress(ValueError):  # The log is closed when the server ends.
+        log.read()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lockstep", default="build/lockstep")
@@ -130,7 +135,7 @@ def main() -> None:
 
     with running(arguments.lockstep, "serve", *arguments.cell, "--port", 0) as server:
         address = urlsplit(read_until(server.stdout, r"ready at (\S+)")[1]).netloc
-        threading.Thread(target=list, args=[server.stdout], daemon=True).start()
+        threading.Thread(target=drain, args=[server.stdout], daemon=True).start()
         # All of these first, since the cell may go on with hostile work after its client has left.
         usual = {}
         for attack, (_, _, sequences, _) in enumerate(ATTACKS):
