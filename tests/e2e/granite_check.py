@@ -27,7 +27,7 @@ def check_tokens(server: Server) -> None:
 def check_tool_call(client: openai.OpenAI) -> None:
     assert client.models.retrieve(MODEL).id == MODEL
     messages: list[Any] = [{"role": "user", "content": "What's the weather in Boston?"}]
-    fields = {"model": MODEL, "tools": CASES[-1]["chat"]["tools"], "temperature": 0}
+    fields: dict[str, Any] = {"model": MODEL, "tools": CASES[-1]["chat"]["tools"], "temperature": 0}
     [choice] = client.chat.completions.create(messages=messages, max_tokens=40, **fields).choices
     assert choice.finish_reason == "tool_calls" and choice.message.content is None, choice
     [call] = choice.message.tool_calls

@@ -57,7 +57,7 @@ def test_separate_prefill_and_decode(model_files, tmp_path):
     assert (prefill["role"], widths(prefill)) == ("prefill", (1, 4, 1, 4))
     assert (decode["role"], widths(decode)) == ("decode", (1, 8, 1, 8))
     assert decode["lane_limits"]["running_requests"] == 1024
-    assert decode["ranks"][0]["kv_bytes_per_token"] == 61 * 576
+    assert decode["ranks"][0]["kv_bytes_per_token"] == 61 * 656  # FlashMLA's FP8 entry.
 
 
 @pytest.mark.parametrize(
