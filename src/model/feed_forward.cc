@@ -115,13 +115,19 @@ int index_in_stage(const ShardBuilder& builder) {
   return builder.place.lane * builder.layout.lane_width + builder.place.index;
 }
 
-// A set with more ranks than an expert has blocks would leave some of them idle. So it is halved
-// while each half can still give every block a rank: V3 on 32 ranks has two sets of 16.
+// There are at least as many sets as the layout asks for. Two things make more:
+// - A set of GPUs ends at its node. Otherwise every node would read every expert's down_proj whole,
+//   since its rows are too short for storage to skip the other nodes' columns.
+// - A set with more ranks than an expert has blocks would leave some of them idle. So it is halved
+//   while each half can still give every block a rank.
 int count_expert_sets(const ShardBuilder& builder) {
+  const Layout& layout = builder.layout;
   const int64_t blocks = ceil_div(builder.model.moe.width, cutting_unit(builder));
-  int set_width = builder.layout.stage_width() / builder.layout.expert_sets;
+  const auto node_width = static_cast<int>(layout.ranks_of_node(0).size());
+  int set_width = layout.stage_width() / layout.expert_sets;
+  if (layout.device == Device::kCuda && set_width % node_width == 0) set_width = node_width;
   while (set_width % 2 == 0 && set_width / 2 >= blocks) set_width /= 2;
-  return builder.layout.stage_width() / set_width;
+  return layout.stage_width() / set_width;
 }
 
 // This rank's term of the sum over its stage.

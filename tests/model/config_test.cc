@@ -222,6 +222,23 @@ TEST_F(PublishedConfig, V3On32RanksKeepsWholeBlocksAndAnEvenLoad) {
   }
 }
 
+TEST_F(PublishedConfig, UnderTensorParallelismNoTwoNodesOfGpusReadOneExpert) {
+  const Model model = open("DeepSeek-V3", R"({"num_hidden_layers": 4})");
+  for (const int nodes : {2, 4}) {
+    Layout layout = layout_of(model, {.lane_width = 8 * nodes});
+    layout.device = Device::kCuda;
+    layout.nodes = nodes;
+    for (const Program& program : verified_programs(model, layout)) {
+      const Shard shard = model.build(layout, program.rank);
+      ASSERT_EQ(shard.weights.of_experts.size(), 3);
+      for (const ExpertSlices& slices : shard.weights.of_experts) {
+        EXPECT_EQ(slices.experts, split(256, nodes, layout.node_of(program.rank)));
+        EXPECT_EQ(slices.first.rows.size() * slices.first.cols.size(), 7168 * 2048 / 8);
+      }
+    }
+  }
+}
+
 TEST_F(PublishedConfig, V32ReadsAllIndexKeysButOnlySelectedLatents) {
   const Model model = open("DeepSeek-V3.2", R"({"num_hidden_layers": 1})");
   Layout layout = layout_of(model, {});
