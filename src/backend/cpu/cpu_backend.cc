@@ -53,8 +53,8 @@ class CpuBackend final : public Backend {
       return;
     }
     for (int64_t r = 0; r < block.rows; ++r) {
-      std::memcpy(context_->row(block.buffer, block.first_row + r), values + r * row_bytes,
-                  row_bytes);
+      std::memcpy(context_->row<std::byte>(block.buffer, block.first_row + r),
+                  values + r * row_bytes, row_bytes);
     }
   }
 
@@ -147,7 +147,7 @@ class CpuBackend final : public Backend {
     const int64_t row_bytes = block.cols * size_of(buffer(block).dtype);
     for (int64_t r = 0; r < block.rows; ++r) {
       std::memcpy(static_cast<std::byte*>(data) + r * row_bytes,
-                  context_->row(block.buffer, block.first_row + r), row_bytes);
+                  context_->row<std::byte>(block.buffer, block.first_row + r), row_bytes);
     }
   }
 

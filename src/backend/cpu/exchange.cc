@@ -6,7 +6,8 @@ namespace lockstep::cpu {
 namespace {
 
 void copy_row(const Context& context, BufferId from, int64_t row, BufferId to, int64_t place) {
-  std::memcpy(context.row(to, place), context.row(from, row), context.program[to].row_bytes());
+  std::memcpy(context.row<std::byte>(to, place), context.row<std::byte>(from, row),
+              context.program[to].row_bytes());
 }
 
 }  // namespace
