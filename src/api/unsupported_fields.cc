@@ -32,7 +32,7 @@ struct UnsupportedFields {
 constexpr std::string_view kLeaveOut = "it is not supported; leave it out";
 constexpr std::string_view kOnlyText = "only text and token ids are supported; leave it out";
 
-const UnsupportedFields kUnsupported[] = {
+constexpr UnsupportedFields kUnsupported[] = {
     // Decoding.
     {{"structural_tag"}, "it is not supported; use tool_choice or response_format instead"},
     {{"allowed_token_ids", "bad_words"}, "it is not supported; use logit_bias instead"},

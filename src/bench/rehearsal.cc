@@ -19,7 +19,7 @@ constexpr int32_t kTokenIds = 100;  // In any vocabulary.
 void scale_router_rows(WeightTable& weights, BufferId router, Range experts, float gain) {
   const auto whole = std::ranges::find_if(
       weights.plain, [&](const WeightSlice& slice) { return slice.to.buffer == router; });
-  const WeightSlice all = *whole;
+  const WeightSlice all = std::move(*whole);
   weights.plain.erase(whole);
   for (const Range rows : {Range{0, experts.begin}, experts, Range{experts.end, all.rows.end}}) {
     if (rows.empty()) continue;

@@ -95,7 +95,7 @@ std::optional<chat::TemplateSource> find_template(const std::string& folder, con
 std::optional<chat::TemplateSource> find_default_template(const std::string& folder,
                                                           const Json& config,
                                                           const TextOptions& options) {
-  const chat::TemplateSource built_in{chat::deepseek_v32_template(), "the built-in template"};
+  chat::TemplateSource built_in{chat::deepseek_v32_template(), "the built-in template"};
   if (const std::string& file = options.chat_template_file; !file.empty()) {
     return file == "deepseek_v32" ? built_in : chat::TemplateSource{read_file(file), file};
   }

@@ -35,7 +35,9 @@ def check_tool_call(client: openai.OpenAI) -> None:
     assert json.loads(call.function.arguments) == {"city": "Boston"}, call
 
     [tool] = fields["tools"]
-    strict = fields | {"tools": [tool | {"function": tool["function"] | {"strict": True}}]}
+    strict: dict[str, Any] = fields | {
+        "tools": [tool | {"function": tool["function"] | {"strict": True}}]
+    }
     [bound] = client.chat.completions.create(messages=messages, max_tokens=40, **strict).choices
     assert bound.finish_reason == "tool_calls" and bound.message.content is None, bound
 

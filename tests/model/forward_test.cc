@@ -105,16 +105,15 @@ class Cell {
     };
     return std::visit(
         [&](const auto& body) {
-          if constexpr (op::Communication<std::decay_t<decltype(body)>>)
-            return false;
-          else if constexpr (requires { body.out; })
-            return in_use(body.out);
-          else if constexpr (requires { body.in; })
-            return in_use(body.in);
-          else if constexpr (requires { body.selection; })
-            return in_use(body.selection);
-          else
-            return false;
+          if constexpr (!op::Communication<std::decay_t<decltype(body)>>) {
+            if constexpr (requires { body.out; })
+              return in_use(body.out);
+            else if constexpr (requires { body.in; })
+              return in_use(body.in);
+            else if constexpr (requires { body.selection; })
+              return in_use(body.selection);
+          }
+          return false;
         },
         op);
   }

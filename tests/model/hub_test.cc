@@ -95,7 +95,7 @@ class HubTest : public ::testing::Test {
 
   std::string answer(const MockRequest& request, bool as_hub) {
     std::unique_lock lock(mutex_);
-    const std::string special = intercept_ ? intercept_(request, lock) : "";
+    std::string special = intercept_ ? intercept_(request, lock) : "";
     if (!special.empty()) return special;
     return as_hub ? answer_as_hub(request) : answer_as_storage(request);
   }

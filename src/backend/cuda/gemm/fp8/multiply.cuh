@@ -186,6 +186,12 @@ __device__ __forceinline__ void send(const Plan& plan, int warp, const float (&s
   }
 }
 
+// Eight FP8 values, stored past L1.
+__device__ inline void store_codes(uint8_t* to, uint2 codes) {
+  asm volatile("st.global.cg.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(codes.x), "r"(codes.y)
+               : "memory");
+}
+
 // Two elements of the output, stored past L1.
 __device__ inline void store_pair(float2* to, float low, float high) {
   asm volatile("st.global.cg.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(low), "f"(high) : "memory");
@@ -246,7 +252,7 @@ __device__ __forceinline__ void store_rounded(const Fp8Input& to, int n, int war
       for (int i = 0; i < 8; ++i) values[i] = sum(8 * part + i);
       const uint2 codes = pack_fp8(values, group.inverse);
       const uint2 run = gather_run(codes.x, codes.y);
-      if (exists) __stcg(reinterpret_cast<uint2*>(line + 32 * part), run);
+      if (exists) store_codes(line + 32 * part, run);
     }
     if (exists && lane() % 4 == 0) {
       to.scales[int64_t{work.first_col / kScaleCols} * to.rows + work.first_row + row] =
