@@ -19,8 +19,10 @@ struct DeviceInfo {
   std::string name;
   int64_t total_bytes = 0;  // On the CPU: the machine's memory, or its container's limit.
   int64_t free_bytes = 0;
-  int32_t sharers = 1;  // This node's ranks that use the same memory, this one included.
-  std::string uuid;     // Of a GPU; empty on the CPU.
+  int32_t sharers = 1;      // This node's ranks that use the same memory, this one included.
+  std::string uuid;         // Of a GPU; empty on the CPU.
+  std::string pci_address;  // Of a GPU, as in "0000:1b:00.0".
+  int32_t ordinal = 0;      // Of a GPU, among those visible.
 };
 
 // Runs one rank's Program on one device. Apart from WeightSink, one thread calls it.

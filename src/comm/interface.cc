@@ -7,9 +7,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <memory>
 
 #include "base/error.h"
+#include "base/list.h"
+#include "base/strings.h"
 
 namespace lockstep::comm {
 namespace {
@@ -87,6 +90,28 @@ std::vector<NetworkInterface> all_interfaces() {
     if (!known && (family == AF_INET || family == AF_INET6)) found.push_back({name_of(*entry)});
   }
   return found;
+}
+
+std::string with_one_rdma_port(const std::string& devices, const std::string& kept,
+                               const std::vector<std::string>& rdma_ports) {
+  std::vector<std::string> names;
+  if (devices.starts_with('^')) {
+    names.push_back(devices);
+    std::ranges::remove_copy(rdma_ports, std::back_inserter(names), kept);
+    return join(names, ",");
+  }
+  if (devices == "all") {
+    for (const NetworkInterface& interface : all_interfaces()) names.push_back(interface.name);
+  } else {
+    for (const std::string_view name : split_words(devices, ",")) {
+      const auto is_named = [&](const std::string& port) {
+        return port == name || port.substr(0, port.find(':')) == name;
+      };
+      if (std::ranges::none_of(rdma_ports, is_named)) names.emplace_back(name);
+    }
+  }
+  names.push_back(kept);
+  return join(names, ",");
 }
 
 }  // namespace lockstep::comm

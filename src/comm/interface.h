@@ -18,4 +18,9 @@ NetworkInterface interface_with(const std::string& address);
 // Loopback, then every other interface that is up and has an address.
 std::vector<NetworkInterface> all_interfaces();
 
+// A value of UCX_NET_DEVICES that selects the same interfaces as `devices`, and of the node's
+// `rdma_ports` only `kept`. Ports are named as in "mlx5_0:1".
+std::string with_one_rdma_port(const std::string& devices, const std::string& kept,
+                               const std::vector<std::string>& rdma_ports);
+
 }  // namespace lockstep::comm

@@ -2,8 +2,10 @@
 
 #include <poll.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,9 +13,19 @@
 
 namespace lockstep {
 
-// Whole messages between ranks of different cells, over connections that come and go. What arrives
-// lands in memory of the channel's own, so a late message can overwrite nothing. One thread at a
-// time uses it, but any may call wake().
+// Memory that pieces of KV are sent from, or received into.
+struct KvBuffer {
+  std::shared_ptr<std::byte> memory;
+  int64_t bytes = 0;
+  bool on_gpu = false;
+  // A peer that a piece has been exchanged with may hold the key to the whole buffer. Resetting
+  // this revokes that key.
+  std::shared_ptr<void> registration;
+};
+
+// Between ranks of different cells, over connections that come and go. It carries short messages,
+// which land in memory of its own, and pieces, which the receiver reads from the sender's buffer by
+// rendezvous. One thread at a time uses it, but any may call wake().
 class KvChannel {
  public:
   using Link = Id<struct KvLinkTag, int64_t>;
@@ -21,17 +33,35 @@ class KvChannel {
   struct Event {
     Link link;
     std::string bytes;
-    std::string failure;  // If not empty, the link has been closed.
+    std::string failure;           // If not empty, the link has been closed.
+    std::optional<int64_t> piece;  // The serial of one that has arrived, here or at the peer.
+  };
+
+  // The first `bytes` of a buffer that is registered with this channel. The channel holds on to the
+  // buffer for as long as the network may touch it, which can be after its link has been closed.
+  struct Piece {
+    int64_t serial = 0;
+    std::shared_ptr<KvBuffer> buffer;
+    int64_t bytes = 0;
   };
 
   virtual ~KvChannel() = default;
+
+  virtual bool reaches_gpu_memory() const = 0;
+  // Throws a system error if the network cannot use the buffer.
+  virtual void register_buffer(KvBuffer& buffer) = 0;
 
   // Accepts connections from now on, and returns the port.
   virtual uint16_t listen() = 0;
   // `address` is numeric. It throws, or returns at once and reports a failure as an event.
   virtual Link connect(const std::string& address, uint16_t port) = 0;
-  // Both do nothing if the link has been closed.
+  // Who is at the other end, for the log.
+  virtual std::string peer_of(Link link) const = 0;
+  // These four do nothing if the link has been closed.
   virtual void send(Link link, std::string bytes) = 0;
+  virtual void send_piece(Link link, Piece piece) = 0;
+  // A piece that is not expected, with that serial and size, closes its link.
+  virtual void expect_piece(Link link, Piece piece) = 0;
   virtual void close(Link link) = 0;
 
   // What has happened since the last call. It does not block.
@@ -42,7 +72,8 @@ class KvChannel {
 };
 
 // It uses the interface that has `local_address`, which is numeric: every interface for a wildcard,
-// and loopback if it is empty.
-std::unique_ptr<KvChannel> make_ucx_kv_channel(const std::string& local_address);
+// and loopback if it is empty. Beyond loopback it also uses `rdma_port`, as in "mlx5_0:1", if any.
+std::unique_ptr<KvChannel> make_ucx_kv_channel(const std::string& local_address,
+                                               const std::string& rdma_port);
 
 }  // namespace lockstep

@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "config/load_settings.h"
 #include "control/failure_policy.h"
+#include "control/ib_devices.h"
 #include "plan/layout.h"
 #include "plan/request.h"
 #include "plan/request_defaults.h"
@@ -110,6 +111,7 @@ struct NodeSettings {
   double join_seconds = 600;
   int threads = 0;
   int first_gpu = 0;
+  IbDevices ib_devices;
   std::string system_root = "/";  // Where checks look for /proc, /sys and /dev.
   log::Level log_level = log::Level::kInfo;
 };

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/wire.h"
 #include "control/failure_policy.h"
+#include "control/ib_devices.h"
 #include "control/injection.h"
 #include "model/model.h"
 #include "plan/layout.h"
@@ -50,8 +51,10 @@ struct NodeSpec {
   int32_t threads = 0;  // For each CPU rank; 0 shares out the cores.
   int32_t first_gpu = 0;
   log::Level log_level = log::Level::kInfo;
+  IbDevices ib_devices;
 
-  LOCKSTEP_WIRE_FIELDS(model_folder, address, page_server_address, threads, first_gpu, log_level)
+  LOCKSTEP_WIRE_FIELDS(model_folder, address, page_server_address, threads, first_gpu, log_level,
+                       ib_devices)
 };
 
 // A rank's first message. It begins Phase::kVerify.

@@ -88,7 +88,10 @@ Membership membership_of(const Invocation& invocation) {
           failures.incident_folder.empty() ? default_incident_folder() : failures.incident_folder,
       .facts = library_facts(),
       .info = info_of(invocation),
-      .spec = {.threads = node.threads, .first_gpu = node.first_gpu, .log_level = node.log_level},
+      .spec = {.threads = node.threads,
+               .first_gpu = node.first_gpu,
+               .log_level = node.log_level,
+               .ib_devices = node.ib_devices},
       .prefill_cells = std::make_shared<PrefillAllowlist>(settings.serve.prefill_addresses),
       .check = [node](const Layout& layout, const std::string& address) {
         preflight::enforce(

@@ -4,6 +4,7 @@
 #include "worker/comm_self_test.h"
 #include "worker/load_watch.h"
 #include "worker/open_backend.h"
+#include "worker/transfer/nearest_adapter.h"
 #include "worker/warm_up.h"
 
 namespace lockstep {
@@ -141,11 +142,17 @@ std::string Rank::open_transfers(int32_t pages) {
   if (layout().role == CellRole::kWhole) return {};
   PlaneMap planes(shard_.program, layout().limits.page_size, pages,
                   [&](BufferId plane) { return backend_->address(plane); });
+  const DeviceInfo device = backend_->info();
+  const Range local = layout().ranks_of_node(layout().node_of(setup_.rank));
+  const auto local_rank = static_cast<int32_t>(setup_.rank.value - local.begin);
+  const int32_t gpu =
+      layout().device == Device::kCuda ? device.ordinal : setup_.node.first_gpu + local_rank;
+  const std::string adapter = nearest_adapter({device.pci_address, gpu, setup_.node.ib_devices});
   if (layout().role == CellRole::kDecode) {
-    fetcher_.emplace(std::move(planes), setup_, injector_);
+    fetcher_.emplace(std::move(planes), setup_, adapter, injector_);
     return {};
   }
-  return server_.emplace(std::move(planes), setup_, injector_).address();
+  return server_.emplace(std::move(planes), setup_, adapter, injector_).address();
 }
 
 void Rank::launch(const RunStep& step) {

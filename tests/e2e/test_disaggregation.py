@@ -302,5 +302,13 @@ def test_flags_that_cannot_work_are_refused():
         assert "--disaggregation-bootstrap-port" in last_words(cell.start_node(0, *taken))
     with Cell("--inject-fault", "crash,op=transfer") as cell:
         assert "--disaggregation-mode" in last_words(cell.start_node(0))
+    with PrefillCell("--disaggregation-ib-device", '{"1": "mlx5_1"}') as cell:
+        assert "has no list for GPU 0" in last_words(cell.start_node(0))
+    for lists, cause in [
+        ('{"x": "mlx5_0"}', "whole number"),
+        ('{"0": 1}', "text"),
+        (",", "names no"),
+    ]:
+        assert cause in run("plan", FOLDER / "llama", "--disaggregation-ib-device", lists).stderr
     result = run("generate", FOLDER / "llama", "--disaggregation-mode", "decode")
     assert result.returncode == 2 and "lockstep serve" in result.stderr

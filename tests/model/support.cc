@@ -3,9 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
-#include <cstdlib>
-#include <filesystem>
-#include <fstream>
 
 #include "base/error.h"
 #include "base/random.h"
@@ -37,23 +34,6 @@ Layout layout_of(const Model& model, Split parts) {
 std::string describe(std::string_view model, Split split) {
   return fmt::format("{} on {} lanes of {} ranks, {} expert sets, {} stages", model, split.lanes,
                      split.lane_width, split.expert_sets, split.stages);
-}
-
-TemporaryFolder::TemporaryFolder() : path_(::testing::TempDir() + "lockstep-XXXXXX") {
-  LOCKSTEP_CHECK(mkdtemp(path_.data()) != nullptr);
-}
-
-TemporaryFolder::~TemporaryFolder() {
-  std::filesystem::remove_all(path_);
-}
-
-void TemporaryFolder::write(std::string_view name, std::string_view content) const {
-  std::ofstream(*this / name, std::ios::binary) << content;
-}
-
-void TemporaryFolder::copy_from(const std::string& folder) const {
-  using Options = std::filesystem::copy_options;
-  std::filesystem::copy(folder, path_, Options::recursive | Options::overwrite_existing);
 }
 
 MemorySink::MemorySink(const Program& program) : program_(program) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "model/model.h"
+#include "support/temporary_folder.h"
 
 namespace lockstep::test {
 
@@ -38,23 +39,6 @@ inline constexpr std::array<Split, 9> kSplits{{{1, 1, 1, 1},
 
 Layout layout_of(const Model& model, Split split);
 std::string describe(std::string_view model, Split split);
-
-// A folder that is deleted with this object.
-class TemporaryFolder {
- public:
-  TemporaryFolder();
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder();
-
-  const std::string& path() const { return path_; }
-  std::string operator/(std::string_view name) const { return path_ + "/" + std::string(name); }
-  void write(std::string_view name, std::string_view content) const;
-  void copy_from(const std::string& folder) const;
-
- private:
-  std::string path_;
-};
 
 // Keeps a Program's weights as float32. Writing outside a buffer, or twice, fails the test.
 class MemorySink : public WeightSink {

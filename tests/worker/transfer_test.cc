@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 #include <sys/socket.h>
 
+#include <csignal>
 #include <numeric>
 
 #include "base/channel.h"
@@ -70,11 +71,11 @@ struct Holder {
 // descriptor that another has closed with an event still queued.
 class PrefillRank : Holder {
  public:
-  explicit PrefillRank(Range held) : Holder(held) {
+  explicit PrefillRank(Range held, double timeout = 200) : Holder(held) {
     std::array<int, 2> ends{};
     LOCKSTEP_CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
     line_ = UniqueFd(ends[0]);
-    child_ = test::fork_child([&] { serve(ends[1]); });
+    child_ = test::fork_child([&] { serve(ends[1], timeout); });
     close(ends[1]);
     address_ = read_all(line_.get(), "the prefill rank");
   }
@@ -89,7 +90,7 @@ class PrefillRank : Holder {
   }
 
  private:
-  void serve(int line) {
+  void serve(int line, double timeout) {
     values.clear();
     for (int32_t number = 0; number < kPages; ++number) {
       std::ranges::copy(contents(number), std::back_inserter(values));
@@ -98,7 +99,8 @@ class PrefillRank : Holder {
     RankSetup setup{{0}, {.epoch = kEpoch, .ticket_key = kKey}, {.address = "127.0.0.1"}};
     setup.cell.layout.stage_layers = {{0, 1}};
     setup.cell.layout.limits.page_size = kPageSize;
-    PageServer server(planes(), setup, injector);
+    setup.cell.policy.transfer = timeout;
+    PageServer server(planes(), setup, "", injector);
     LaneDelta delta{.appends = {{}}};
     for (int32_t page = 0; page < kPages; ++page) {
       delta.appends[0].pages.push_back({page, kGeneration});
@@ -137,7 +139,7 @@ struct DecodeRank : Holder {
 
   int64_t serial = 0;
   FaultInjector injector{{}, program, progress};
-  PageFetcher fetcher{planes(), {.rank = {0}, .cell = {.policy = {.transfer = 200}}}, injector};
+  PageFetcher fetcher{planes(), {.rank = {0}, .cell = {.policy = {.transfer = 200}}}, "", injector};
 };
 
 bool mentions(const std::string& text, const char* part) {
@@ -218,6 +220,63 @@ TEST(Transfer, WhatFollowsThePromptInItsLastPageIsWithheld) {
   std::vector<float> wanted = decode.contents(5);
   std::fill(wanted.begin() + 3 * 2 * decode.columns.size(), wanted.end(), 0);
   EXPECT_TRUE(decode.page(1) == wanted);
+}
+
+// Asks for as many pieces as a prefill rank has buffers, and stops before it collects any.
+void stall_with_every_buffer(const PrefillRank& prefill) {
+  const auto server = wire::decode<PageServerAddress>(prefill.rank().page_server);
+  const std::unique_ptr<KvChannel> channel = make_ucx_kv_channel("127.0.0.1", "");
+  std::vector<KvChannel::Link> links;
+  while (std::ssize(links) < PieceBuffers::kCount / kReadsInFlight) {
+    const KvChannel::Link link = links.emplace_back(channel->connect("127.0.0.1", server.port));
+    DialerHandshake handshake(LinkKind::kPages, {.join_token = server.secret}, "");
+    for (channel->send(link, "challenge me"); !handshake.proven();) {
+      pollfd interest = channel->arm();
+      wait_for({&interest, 1}, Milliseconds(100));
+      for (const KvChannel::Event& event : channel->receive()) {
+        if (auto response = handshake.on_message(event.bytes)) channel->send(link, *response);
+      }
+    }
+  }
+  for (int64_t serial = 0; serial < PieceBuffers::kCount; ++serial) {
+    const PageRead read{serial, ticket_for({1}), {{.columns = {0, kWidth}}}};
+    channel->send(links[serial % links.size()], wire::encode(read));
+  }
+  raise(SIGSTOP);
+}
+
+TEST(Transfer, AReaderThatStallsKeepsItsBuffersOnlyUntilItsLinkIsClosed) {
+  constexpr double kTimeout = 2;
+  const PrefillRank prefill({0, kWidth}, kTimeout);
+  const Clock::time_point start = Clock::now();
+  const pid_t stalled = test::fork_child([&] { stall_with_every_buffer(prefill); });
+  ASSERT_EQ(waitpid(stalled, nullptr, WUNTRACED), stalled);
+  DecodeRank decode({0, kWidth}, {prefill.rank()});
+  EXPECT_EQ(decode.pull({5}), "");
+  EXPECT_GE(seconds_since(start), kTimeout);
+  EXPECT_TRUE(decode.page(0) == decode.contents(5));
+  kill(stalled, SIGKILL);
+  test::wait_status(stalled);
+}
+
+TEST(Transfer, ABufferIsWipedAndItsKeyRevokedBeforeItServesAnotherLink) {
+  constexpr int64_t kBytes = 4096;
+  const std::unique_ptr<PlaneCopier> copier = make_plane_copier(Device::kCpu);
+  const std::unique_ptr<KvChannel> channel = make_ucx_kv_channel("127.0.0.1", "");
+  PieceBuffers buffers(Device::kCpu, kBytes, *copier, *channel);
+  std::vector<std::shared_ptr<KvBuffer>> held;
+  while (buffers.any_free()) held.push_back(buffers.take(*channel, {1}));
+  const KvBuffer* last = held.back().get();
+  const std::weak_ptr<void> key = last->registration;
+  std::fill_n(last->memory.get(), kBytes, std::byte{7});
+  held.pop_back();
+
+  EXPECT_EQ(buffers.take(*channel, {1}).get(), last);
+  EXPECT_FALSE(key.expired());
+  EXPECT_EQ(buffers.take(*channel, {2}).get(), last);
+  EXPECT_TRUE(key.expired());
+  EXPECT_NE(last->registration, nullptr);
+  EXPECT_EQ(std::count(last->memory.get(), last->memory.get() + kBytes, std::byte{0}), kBytes);
 }
 
 TEST(Transfer, RanksThatHoldTheSameShareTheWork) {

@@ -40,8 +40,13 @@ class CudaBackend final : public Backend {
     size_t free = 0;
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "cannot ask for the GPU's free memory");
-    return {gpu_.name, static_cast<int64_t>(total), static_cast<int64_t>(free), gpu_.sharers,
-            gpu_.uuid};
+    return {gpu_.name,
+            static_cast<int64_t>(total),
+            static_cast<int64_t>(free),
+            gpu_.sharers,
+            gpu_.uuid,
+            gpu_.pci_address,
+            gpu_.ordinal};
   }
 
   void bind(const Program& program, const Limits& limits) override {

@@ -26,6 +26,8 @@ Gpu open_gpu(const BackendOptions& options) {
   check(cudaGetDeviceProperties(&properties, gpu.ordinal), "cannot open the GPU");
   gpu.name = properties.name;
   gpu.uuid = to_hex({properties.uuid.bytes, sizeof(properties.uuid.bytes)});
+  gpu.pci_address = fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID,
+                                properties.pciBusID, properties.pciDeviceID);
   gpu.generation = kernel_generation();
   gpu.multiprocessors =
       options.multiprocessors > 0 ? options.multiprocessors : properties.multiProcessorCount;

@@ -12,6 +12,7 @@ struct Gpu {
   int ordinal = 0;
   std::string name;
   std::string uuid;
+  std::string pci_address;
   int generation = 0;
   int multiprocessors = 0;
   int sharers = 1;  // This node's ranks that use it.

@@ -19,18 +19,24 @@ struct StridedBlock {
   int64_t bytes() const { return rows * width; }
 };
 
-// Copies between planes and host memory, where the strips lie end to end. It is for one thread of
-// its own, runs beside the backend's steps, and has finished when it returns.
+// Copies between planes and buffers of its own making, in which the strips lie end to end. It is
+// for one thread at a time, runs beside the backend's steps, and has finished when it returns.
 class PlaneCopier {
  public:
   virtual ~PlaneCopier() = default;
+
+  // A thread other than the one that made the copier calls this first.
+  virtual void attach_thread() = 0;
+  // In host memory unless `on_gpu`. It shares no page with anything else.
+  virtual std::shared_ptr<std::byte> allocate(int64_t bytes, bool on_gpu) = 0;
+  virtual void clear(std::byte* first, int64_t bytes, bool on_gpu) = 0;
 
   virtual void read(std::span<const StridedBlock> strips, std::byte* to) = 0;
   virtual void write(std::span<const StridedBlock> strips, const std::byte* from) = 0;
 };
 
-// No call may copy more than `most_bytes`. Make it on the backend's thread.
-std::unique_ptr<PlaneCopier> make_plane_copier(Device device, int64_t most_bytes);
-std::unique_ptr<PlaneCopier> make_cuda_plane_copier(int64_t most_bytes);
+// Make it on the backend's thread.
+std::unique_ptr<PlaneCopier> make_plane_copier(Device device);
+std::unique_ptr<PlaneCopier> make_cuda_plane_copier();
 
 }  // namespace lockstep

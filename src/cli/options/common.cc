@@ -2,6 +2,8 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/list.h"
+#include "base/strings.h"
 #include "cli/options/readers.h"
 #include "cli/options/tables.h"
 #include "net/socket.h"
@@ -200,6 +202,33 @@ void read_prefill_addresses(Settings& s, Argument& a) {
   }
 }
 
+std::string adapter_list(std::string_view text, const Argument& a) {
+  const std::vector<std::string_view> names = split_words(text, ", ");
+  if (names.empty()) fail_input("{} names no adapter: write a list as in mlx5_0,mlx5_1", a.name);
+  return join({names.begin(), names.end()}, ",");
+}
+
+void read_ib_devices(Settings& s, Argument& a) {
+  constexpr int kMostGpusOfANode = 1024;
+  const std::string text = a.text();
+  IbDevices& devices = s.node.ib_devices = {};
+  const bool is_file = text.ends_with(".json");
+  if (!is_file && !text.starts_with('{')) {
+    if (!text.empty()) devices.for_all = adapter_list(text, a);
+    return;
+  }
+  const Json lists = is_file ? read_json_file(text) : parse_json(text, a.name);
+  constexpr const char* kExample = R"({"0": "mlx5_0", "1": "mlx5_1,mlx5_2"})";
+  if (!lists.is_object() || lists.empty()) fail_input("{} must be as in {}", a.name, kExample);
+  for (const auto& [key, list] : lists.items()) {
+    if (!list.is_string()) fail_input("each list of {} must be text, as in {}", a.name, kExample);
+    const Argument number{.option = a.option, .name = "a key of " + a.name, .words = {key}};
+    const auto gpu = static_cast<size_t>(number.integer(0, kMostGpusOfANode - 1));
+    devices.by_gpu.resize(std::max(devices.by_gpu.size(), gpu + 1));
+    devices.by_gpu[gpu] = adapter_list(list.get<std::string>(), a);
+  }
+}
+
 OptionGroup server_options() {
   return {"Server",
           false,
@@ -215,6 +244,10 @@ OptionGroup server_options() {
            {"--disaggregation-prefill-addrs", "HOST:PORT...",
             "The bootstrap ports that a request to a decode cell may name without lockstep route",
             read_prefill_addresses},
+           {"--disaggregation-ib-device", "LIST",
+            "The RDMA adapters for KV between cells, of which each GPU takes the nearest; or JSON, "
+            "or a .json file, with a list for each GPU's number",
+            read_ib_devices},
            {"--served-model-name", "NAME...",
             "The names that clients see; replies give the first (default: the model's path)",
             [](Settings& s, Argument& a) {

@@ -17,8 +17,7 @@ inline constexpr std::string_view kOwnScheduler =
     "it tunes another scheduler, which changes when a request runs and not its reply";
 inline constexpr std::string_view kOwnCache = "lockstep lays out and evicts its own KV cache";
 inline constexpr std::string_view kOwnTransfer =
-    "KV moves between cells over UCX, in pieces that lockstep sizes; UCX_NET_DEVICES chooses the "
-    "adapters";
+    "KV moves between cells over UCX, in pieces that lockstep sizes, on each GPU's nearest adapter";
 inline constexpr std::string_view kOwnLoader =
     "lockstep reads the checkpoint's safetensors files in its own way";
 inline constexpr std::string_view kOwnLogs =

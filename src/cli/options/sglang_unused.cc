@@ -147,7 +147,7 @@ OptionGroup ignored_sglang_memory() {
            --unified-cache-external-linker-config= --enable-linker-mla-dedup --enable-lmcache
            --lmcache-config-file= --enable-flexkv --flexkv-config-file= --file-storage-path=)"),
                                                                           ignore(kOwnTransfer, R"(
-           --disaggregation-transfer-backend= --disaggregation-ib-device=
+           --disaggregation-transfer-backend=
            --disaggregation-enable-kv-checksum --disaggregation-max-top-logprobs-num=
            --disaggregation-decode-allocation-policy=
            --disaggregation-decode-first-token-stream=

@@ -11,6 +11,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <filesystem>
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -47,25 +48,31 @@ ucs_log_func_rc_t keep_last_error(const char*, unsigned, const char*, ucs_log_le
   for (const int signal : {SIGILL, SIGSEGV, SIGBUS, SIGFPE}) ucs_debug_disable_signal(signal);
 }
 
-// As in ",mlx5_0:1,mlx5_1:1".
-std::string rdma_ports() {
-  std::string ports;
+// Each as in "mlx5_0:1".
+std::vector<std::string> rdma_ports() {
+  std::vector<std::string> ports;
   std::error_code absent;
   for (const auto& device : std::filesystem::directory_iterator("/sys/class/infiniband", absent)) {
     for (const auto& port : std::filesystem::directory_iterator(device.path() / "ports", absent)) {
-      ports += "," + device.path().filename().string() + ":" + port.path().filename().string();
+      ports.push_back(device.path().filename().string() + ":" + port.path().filename().string());
     }
   }
   return ports;
 }
 
 // This one list names both the interfaces for TCP and the RDMA devices.
-std::string devices_of(const std::vector<comm::NetworkInterface>& interfaces) {
+std::string devices_of(const std::vector<comm::NetworkInterface>& interfaces,
+                       const std::vector<std::string>& ports) {
   std::vector<std::string> names;
   for (const comm::NetworkInterface& interface : interfaces) names.push_back(interface.name);
-  const bool local = std::ranges::all_of(interfaces, &comm::NetworkInterface::loopback);
-  return join(names, ",") + (local ? "" : rdma_ports());
+  if (!std::ranges::all_of(interfaces, &comm::NetworkInterface::loopback)) {
+    names.insert(names.end(), ports.begin(), ports.end());
+  }
+  return join(names, ",");
 }
+
+// UCX's settings, by their names without "UCX_". They take precedence over the site's.
+using Overrides = std::map<std::string, std::string>;
 
 void set_defaults(bool ipv6) {
   // "cma" and "posix" need the right to trace the peer, and "posix" needs room in /dev/shm too.
@@ -92,13 +99,13 @@ bool mount_own_sysfs() {
              0;
 }
 
-ucs_status_t init(uint64_t features, const std::string& devices, ucp_context_h& context) {
+ucs_status_t init(uint64_t features, const Overrides& overrides, ucp_context_h& context) {
   ucp_config_t* read = nullptr;
   ucs_status_t status = ucp_config_read(nullptr, nullptr, &read);
   if (status != UCS_OK) return status;
   const Handle<ucp_config_t> config(read, ucp_config_release);
-  if (!site_setting("UCX_NET_DEVICES")) {
-    status = ucp_config_modify(config.get(), "NET_DEVICES", devices.c_str());
+  for (const auto& [name, value] : overrides) {
+    if (status == UCS_OK) status = ucp_config_modify(config.get(), name.c_str(), value.c_str());
   }
   const ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES,
                             .features = features | UCP_FEATURE_WAKEUP};
@@ -106,9 +113,10 @@ ucs_status_t init(uint64_t features, const std::string& devices, ucp_context_h& 
 }
 
 Handle<ucp_context> open_on(const std::vector<comm::NetworkInterface>& interfaces,
-                            uint64_t features) {
+                            const std::vector<std::string>& ports, uint64_t features,
+                            Overrides overrides) {
   set_defaults(interfaces.front().ipv6);
-  const std::string devices = devices_of(interfaces);
+  if (!site_setting("UCX_NET_DEVICES")) overrides["NET_DEVICES"] = devices_of(interfaces, ports);
   const auto unlisted =
       std::ranges::find_if(interfaces, [](const comm::NetworkInterface& interface) {
         std::error_code unreadable;
@@ -120,7 +128,7 @@ Handle<ucp_context> open_on(const std::vector<comm::NetworkInterface>& interface
   bool listed = unlisted == interfaces.end();
   std::thread([&] {
     listed = listed || mount_own_sysfs();
-    if (listed) status = init(features, devices, context);
+    if (listed) status = init(features, overrides, context);
   }).join();
   if (!listed) {
     fail(ErrorKind::kSystem,
@@ -135,13 +143,29 @@ Handle<ucp_context> open_on(const std::vector<comm::NetworkInterface>& interface
 }  // namespace
 
 Handle<ucp_context> open_context(const std::string& local_address) {
-  return open_on({comm::interface_with(local_address)}, UCP_FEATURE_TAG);
+  return open_on({comm::interface_with(local_address)}, rdma_ports(), UCP_FEATURE_TAG, {});
 }
 
-Handle<ucp_context> open_context_for_calls(const std::string& local_address) {
+Handle<ucp_context> open_kv_context(const std::string& local_address,
+                                    const std::string& rdma_port) {
+  Overrides overrides = {
+      // The receiver reads, so no write can arrive after UCX has finished a receive.
+      {"RNDV_SCHEME", "get_zcopy"},
+      // A cached registration would keep its key valid after ucp_mem_unmap. Up to UCX 1.15 the
+      // InfiniBand layer has a cache of its own; later versions ignore that second setting.
+      {"RCACHE_ENABLE", "n"},
+      {"REG_METHODS", "direct"}};
+  std::vector<std::string> ports;
+  if (!rdma_port.empty()) {
+    ports.push_back(rdma_port);
+    if (const auto site = site_setting("UCX_NET_DEVICES")) {
+      overrides["NET_DEVICES"] = comm::with_one_rdma_port(site->value, rdma_port, rdma_ports());
+    }
+  }
+  // Never UCP_FEATURE_RMA: over TCP, UCX emulates it by messages that name any address at all.
   return open_on(is_wildcard(local_address) ? comm::all_interfaces()
                                             : std::vector{comm::interface_with(local_address)},
-                 UCP_FEATURE_AM);
+                 ports, UCP_FEATURE_AM, std::move(overrides));
 }
 
 void check(ucs_status_t status, std::string_view action, ErrorKind kind) {

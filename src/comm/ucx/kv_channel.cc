@@ -3,6 +3,9 @@
 #include <netdb.h>
 #include <netinet/in.h>
 
+#include <array>
+#include <cstring>
+#include <map>
 #include <thread>
 #include <tuple>
 #include <unordered_map>
@@ -17,6 +20,7 @@ namespace ucx {
 namespace {
 
 constexpr unsigned kMessageKind = 1;
+constexpr unsigned kPieceKind = 2;  // Its header is its serial.
 constexpr Milliseconds kChannelCloseDeadline{1000};
 
 using Address = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
@@ -33,24 +37,23 @@ Address parse_address(const std::string& given, uint16_t port) {
   return {parsed, freeaddrinfo};
 }
 
+ucs_memory_type_t memory_type_of(const KvBuffer& buffer) {
+  return buffer.on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+}
+
 class UcxKvChannel final : public KvChannel {
  public:
-  explicit UcxKvChannel(const std::string& local_address)
-      : address_(local_address), context_(open_context_for_calls(local_address)) {
+  UcxKvChannel(const std::string& local_address, const std::string& rdma_port)
+      : address_(local_address),
+        context_(std::make_shared<Handle<ucp_context>>(open_kv_context(local_address, rdma_port))) {
     const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_worker_h worker = nullptr;
-    check(ucp_worker_create(context_.get(), &params, &worker), "creating a UCX worker");
+    check(ucp_worker_create(context_->get(), &params, &worker), "creating a UCX worker");
     worker_.reset(worker);
     check(ucp_worker_get_efd(worker, &event_fd_), "getting UCX's event descriptor");
-    const ucp_am_handler_param_t handler{
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
-                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = kMessageKind,
-        .flags = UCP_AM_FLAG_WHOLE_MSG,
-        .cb = on_message,
-        .arg = this};
-    check(ucp_worker_set_am_recv_handler(worker, &handler), "listening to UCX");
+    set_handler(kMessageKind, on_message);
+    set_handler(kPieceKind, on_piece_offered);
   }
 
   ~UcxKvChannel() override {
@@ -62,9 +65,31 @@ class UcxKvChannel final : public KvChannel {
       if (!backoff.exhausted()) continue;
       // UCX asserts if a worker goes before its requests.
       std::ignore = worker_.release();
-      std::ignore = context_.release();
+      std::ignore = context_->release();
       return;
     }
+  }
+
+  bool reaches_gpu_memory() const override {
+    ucp_context_attr_t attributes{.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    check(ucp_context_query(context_->get(), &attributes), "asking UCX for its memory types");
+    return (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0;
+  }
+
+  void register_buffer(KvBuffer& buffer) override {
+    const ucp_mem_map_params_t params{.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
+                                                    UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                    UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+                                      .address = buffer.memory.get(),
+                                      .length = static_cast<size_t>(buffer.bytes),
+                                      .memory_type = memory_type_of(buffer)};
+    ucp_mem_h handle = nullptr;
+    check(ucp_mem_map(context_->get(), &params, &handle),
+          buffer.on_gpu ? "registering GPU memory for KV transfers"
+                        : "registering host memory for KV transfers (see ulimit -l)");
+    buffer.registration = {handle, [owner = context_, context = context_->get()](ucp_mem_h mapped) {
+                             ucp_mem_unmap(context, mapped);
+                           }};
   }
 
   uint16_t listen() override {
@@ -94,35 +119,57 @@ class UcxKvChannel final : public KvChannel {
     return link;
   }
 
+  std::string peer_of(Link link) const override {
+    const auto endpoint = endpoints_.find(link);
+    ucp_ep_attr_t attributes{.field_mask = UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR};
+    std::array<char, NI_MAXHOST> host{};
+    const bool known = endpoint != endpoints_.end() &&
+                       ucp_ep_query(endpoint->second, &attributes) == UCS_OK &&
+                       getnameinfo(reinterpret_cast<const sockaddr*>(&attributes.remote_sockaddr),
+                                   sizeof(attributes.remote_sockaddr), host.data(), host.size(),
+                                   nullptr, 0, NI_NUMERICHOST) == 0;
+    return known ? host.data() : "a peer that has left";
+  }
+
   void send(Link link, std::string bytes) override {
     const auto endpoint = endpoints_.find(link);
     if (endpoint == endpoints_.end()) return;
-    auto pending = std::make_unique<PendingRequest>(PendingRequest{this, std::move(bytes)});
-    // Eager, since a rendezvous would let the peer at our memory for as long as it likes.
-    const ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS |
-                                                     UCP_OP_ATTR_FIELD_CALLBACK |
-                                                     UCP_OP_ATTR_FIELD_USER_DATA,
-                                     .flags = UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_EAGER,
-                                     .cb = {.send = on_finished},
-                                     .user_data = pending.get()};
+    auto pending = std::make_unique<PendingRequest>(PendingRequest{this, link, std::move(bytes)});
+    // Eager, since a rendezvous would give the peer a key to the heap.
+    const ucp_request_param_t params =
+        pending->params(UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_EAGER);
     void* request = ucp_am_send_nbx(endpoint->second, kMessageKind, nullptr, 0,
                                     pending->bytes.data(), pending->bytes.size(), &params);
-    if (UCS_PTR_IS_ERR(request)) on_lost(this, endpoint->second, UCS_PTR_STATUS(request));
     track(request, std::move(pending));
+  }
+
+  void send_piece(Link link, Piece piece) override {
+    const auto endpoint = endpoints_.find(link);
+    if (endpoint == endpoints_.end()) return;
+    auto pending =
+        std::make_unique<PendingRequest>(PendingRequest{this, link, {}, std::move(piece)});
+    const Piece& sent = pending->piece;
+    const ucp_request_param_t params =
+        pending->params(UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_RNDV);
+    void* request = ucp_am_send_nbx(endpoint->second, kPieceKind, &sent.serial, sizeof(sent.serial),
+                                    sent.buffer->memory.get(), sent.bytes, &params);
+    track(request, std::move(pending));
+  }
+
+  void expect_piece(Link link, Piece piece) override {
+    const int64_t serial = piece.serial;
+    if (endpoints_.contains(link)) expected_[link][serial] = std::move(piece);
   }
 
   void close(Link link) override {
     const auto endpoint = endpoints_.extract(link);
     if (!endpoint) return;
     links_.erase(endpoint.mapped());
-    auto pending = std::make_unique<PendingRequest>(PendingRequest{this});
-    const ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS |
-                                                     UCP_OP_ATTR_FIELD_CALLBACK |
-                                                     UCP_OP_ATTR_FIELD_USER_DATA,
-                                     .flags = UCP_EP_CLOSE_FLAG_FORCE,
-                                     .cb = {.send = on_finished},
-                                     .user_data = pending.get()};
-    track(ucp_ep_close_nbx(endpoint.mapped(), &params), std::move(pending));
+    expected_.erase(link);
+    auto pending = std::make_unique<PendingRequest>(PendingRequest{this, link});
+    const ucp_request_param_t params = pending->params(UCP_EP_CLOSE_FLAG_FORCE);
+    void* request = ucp_ep_close_nbx(endpoint.mapped(), &params);
+    track(request, std::move(pending));
   }
 
   std::vector<Event> receive() override {
@@ -148,17 +195,53 @@ class UcxKvChannel final : public KvChannel {
   // What has to live until a request has finished.
   struct PendingRequest {
     UcxKvChannel* channel = nullptr;
+    Link link;
     std::string bytes;
+    Piece piece;  // Without a buffer, unless the request moves one.
+
+    ucp_request_param_t params(uint32_t flags) {
+      ucp_request_param_t made{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS |
+                                               UCP_OP_ATTR_FIELD_CALLBACK |
+                                               UCP_OP_ATTR_FIELD_USER_DATA,
+                               .flags = flags,
+                               .cb = {.send = on_finished},
+                               .user_data = this};
+      if (piece.buffer) {
+        made.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH;
+        made.memory_type = memory_type_of(*piece.buffer);
+        made.memh = static_cast<ucp_mem_h>(piece.buffer->registration.get());
+      }
+      return made;
+    }
   };
+
+  void set_handler(unsigned kind, ucp_am_recv_callback_t callback) {
+    const ucp_am_handler_param_t handler{
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = kind,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = callback,
+        .arg = this};
+    check(ucp_worker_set_am_recv_handler(worker_.get(), &handler), "listening to UCX");
+  }
 
   void progress() {
     while (events_.empty() && ucp_worker_progress(worker_.get()) != 0) continue;
   }
 
   void track(void* request, std::unique_ptr<PendingRequest> pending) {
-    if (!UCS_PTR_IS_PTR(request)) return;
+    if (!UCS_PTR_IS_PTR(request)) return finish(*pending, UCS_PTR_STATUS(request));
     std::ignore = pending.release();  // To on_finished.
     ++unfinished_;
+  }
+
+  void finish(const PendingRequest& pending, ucs_status_t status) {
+    if (status != UCS_OK) {
+      report({.link = pending.link, .failure = ucs_status_string(status)});
+    } else if (pending.piece.buffer) {
+      report({.link = pending.link, .piece = pending.piece.serial});
+    }
   }
 
   ucs_status_t open(ucp_ep_params_t params, Link& link) {
@@ -174,10 +257,37 @@ class UcxKvChannel final : public KvChannel {
     return status;
   }
 
-  void report(ucp_ep_h endpoint, std::string bytes, std::string failure) {
+  void report(Event event) {
+    if (endpoints_.contains(event.link)) events_.push_back(std::move(event));
+  }
+
+  // Invalid if it has been closed.
+  Link link_of(ucp_ep_h endpoint) const {
     const auto found = links_.find(endpoint);
-    if (found == links_.end()) return;
-    events_.push_back({found->second, std::move(bytes), std::move(failure)});
+    return found == links_.end() ? Link{} : found->second;
+  }
+
+  Link sender_of(const ucp_am_recv_param_t& params) const {
+    const bool known = (params.recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) != 0;
+    return known ? link_of(params.reply_ep) : Link{};
+  }
+
+  // Starts to read the piece that `offer` describes, and returns true, if it is an expected one.
+  bool accept_piece(Link link, int64_t serial, int64_t bytes, void* offer) {
+    const auto pieces = expected_.find(link);
+    if (pieces == expected_.end()) return false;
+    auto piece = pieces->second.extract(serial);
+    if (!piece || piece.mapped().bytes != bytes) return false;
+    auto pending =
+        std::make_unique<PendingRequest>(PendingRequest{this, link, {}, std::move(piece.mapped())});
+    ucp_request_param_t params = pending->params(0);
+    params.cb.recv_am = [](void* request, ucs_status_t status, size_t, void* data) {
+      on_finished(request, status, data);
+    };
+    void* request = ucp_am_recv_data_nbx(worker_.get(), offer, pending->piece.buffer->memory.get(),
+                                         bytes, &params);
+    track(request, std::move(pending));
+    return true;
   }
 
   // If it cannot be accepted, the caller hears of that.
@@ -189,32 +299,50 @@ class UcxKvChannel final : public KvChannel {
 
   static ucs_status_t on_message(void* self, const void*, size_t, void* data, size_t bytes,
                                  const ucp_am_recv_param_t* params) {
-    const bool has_sender = (params->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) != 0;
-    if (has_sender && (params->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
-      static_cast<UcxKvChannel*>(self)->report(params->reply_ep,
-                                               {static_cast<const char*>(data), bytes}, "");
+    auto& channel = *static_cast<UcxKvChannel*>(self);
+    if ((params->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
+      channel.report({channel.sender_of(*params), {static_cast<const char*>(data), bytes}});
     }
     return UCS_OK;
   }
 
-  static void on_lost(void* self, ucp_ep_h endpoint, ucs_status_t status) {
-    static_cast<UcxKvChannel*>(self)->report(endpoint, "", ucs_status_string(status));
+  static ucs_status_t on_piece_offered(void* self, const void* header, size_t header_bytes,
+                                       void* offer, size_t bytes,
+                                       const ucp_am_recv_param_t* params) {
+    auto& channel = *static_cast<UcxKvChannel*>(self);
+    const Link link = channel.sender_of(*params);
+    int64_t serial = 0;
+    if ((params->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0 && header_bytes == sizeof(serial)) {
+      std::memcpy(&serial, header, sizeof(serial));
+      if (channel.accept_piece(link, serial, static_cast<int64_t>(bytes), offer)) {
+        return UCS_INPROGRESS;
+      }
+    }
+    channel.report({.link = link, .failure = "it sent something that was not asked for"});
+    return UCS_OK;
   }
 
-  static void on_finished(void* request, ucs_status_t, void* data) {
+  static void on_lost(void* self, ucp_ep_h endpoint, ucs_status_t status) {
+    auto& channel = *static_cast<UcxKvChannel*>(self);
+    channel.report({.link = channel.link_of(endpoint), .failure = ucs_status_string(status)});
+  }
+
+  static void on_finished(void* request, ucs_status_t status, void* data) {
     const std::unique_ptr<PendingRequest> pending(static_cast<PendingRequest*>(data));
     --pending->channel->unfinished_;
+    pending->channel->finish(*pending, status);
     ucp_request_free(request);
   }
 
   std::string address_;
   std::unordered_map<Link, ucp_ep_h> endpoints_;
   std::unordered_map<ucp_ep_h, Link> links_;
+  std::map<Link, std::map<int64_t, Piece>> expected_;  // By serial.
   std::vector<Event> events_;
   int64_t next_link_ = 0;
   int64_t unfinished_ = 0;
   int event_fd_ = -1;
-  Handle<ucp_context> context_;
+  std::shared_ptr<Handle<ucp_context>> context_;  // Registrations share it.
   Handle<ucp_worker> worker_{nullptr, ucp_worker_destroy};
   Handle<ucp_listener> listener_{nullptr, ucp_listener_destroy};
 };
@@ -222,8 +350,9 @@ class UcxKvChannel final : public KvChannel {
 }  // namespace
 }  // namespace ucx
 
-std::unique_ptr<KvChannel> make_ucx_kv_channel(const std::string& local_address) {
-  return std::make_unique<ucx::UcxKvChannel>(local_address);
+std::unique_ptr<KvChannel> make_ucx_kv_channel(const std::string& local_address,
+                                               const std::string& rdma_port) {
+  return std::make_unique<ucx::UcxKvChannel>(local_address, rdma_port);
 }
 
 }  // namespace lockstep

@@ -3,30 +3,33 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/channel.h"
+#include "base/log.h"
 #include "base/overloaded.h"
 #include "net/socket.h"
 
 namespace lockstep {
 namespace {
 
-constexpr size_t kReadsInFlight = 4;  // To each peer.
 // A peer takes this much in one read whatever its planes are, and more only in a single slice.
 constexpr int64_t kReadBytes = PlaneMap::kLeastPieceBytes;
 
 }  // namespace
 
-PageFetcher::PageFetcher(PlaneMap planes, const RankSetup& setup, FaultInjector& injector)
+PageFetcher::PageFetcher(PlaneMap planes, const RankSetup& setup, std::string rdma_port,
+                         FaultInjector& injector)
     : planes_(std::move(planes)),
       rank_(setup.rank.value),
       deadline_(from_seconds(setup.cell.policy.transfer)),
-      copier_(make_plane_copier(setup.cell.layout.device, planes_.piece_bytes())),
+      rdma_port_(std::move(rdma_port)),
+      copier_(make_plane_copier(setup.cell.layout.device)),
       first_channel_(channel_at(setup.node.address.empty() ? "127.0.0.1" : setup.node.address)),
+      buffers_(setup.cell.layout.device, planes_.piece_bytes(), *copier_, first_channel_),
       injector_(injector),
       bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!bell_.valid()) fail_errno("cannot create an event descriptor");
+  log::info("it fetches KV {}", describe_kv_path(setup.cell.layout.device, buffers_, rdma_port_));
   thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
 }
 
@@ -45,6 +48,7 @@ std::vector<PullDone> PageFetcher::take_answers() {
 
 void PageFetcher::run(const std::stop_token& stop) {
   const std::stop_callback wake(stop, [this] { first_channel_.wake(); });
+  copier_->attach_thread();
   while (!stop.stop_requested()) {
     // Arming forgets earlier wakes, so it comes before the look at the commands.
     std::vector<pollfd> interests;
@@ -69,9 +73,7 @@ void PageFetcher::run(const std::stop_token& stop) {
                             [&](const Pull& pull) { begin(pull); }},
                  command);
     }
-    for (auto& [key, lane] : lanes_) {
-      for (Peer& peer : lane.peers) send_reads(peer);
-    }
+    attend_to_peers();
   }
 }
 
@@ -134,7 +136,7 @@ PageFetcher::SourceLane& PageFetcher::lane_of(const Pull& pull) {
 
 KvChannel& PageFetcher::channel_at(const std::string& local_address) {
   if (!channels_.contains(local_address)) {
-    channels_.emplace(local_address, make_ucx_kv_channel(local_address));
+    channels_.emplace(local_address, make_ucx_kv_channel(local_address, rdma_port_));
   }
   return *channels_.at(local_address);
 }
@@ -150,7 +152,27 @@ void PageFetcher::connect(Peer& peer) {
   channel.send(peer.link, "challenge me");
 }
 
-void PageFetcher::send_reads(Peer& peer) {
+void PageFetcher::attend_to_peers() {
+  std::vector<Peer*> asking;
+  for (auto& [key, lane] : lanes_) {
+    for (Peer& peer : lane.peers) {
+      keep_connected(peer);
+      if (peer.channel != nullptr && !peer.handshake && !peer.unsent.empty())
+        asking.push_back(&peer);
+    }
+  }
+  // The oldest pull has the first claim to buffers.
+  std::ranges::sort(asking, {}, [](const Peer* peer) { return peer->unsent.front().pull; });
+  for (Peer* peer : asking) {
+    try {
+      send_reads(*peer);
+    } catch (const Error& error) {
+      drop(*peer, error.what());
+    }
+  }
+}
+
+void PageFetcher::keep_connected(Peer& peer) {
   if (peer.channel == nullptr) {
     try {
       if (!peer.unsent.empty()) connect(peer);
@@ -162,18 +184,23 @@ void PageFetcher::send_reads(Peer& peer) {
   if (peer.sent.empty() && !peer.handshake) {
     peer.timeout.reset();
   } else if (peer.timeout.exhausted()) {
-    return drop(peer, fmt::format("no answer in {:g} s (--transfer-timeout)",
-                                  peer.timeout.deadline_seconds()));
+    drop(peer,
+         fmt::format("no answer in {:g} s (--transfer-timeout)", peer.timeout.deadline_seconds()));
   }
-  if (peer.handshake) return;
-  for (; !peer.unsent.empty() && peer.sent.size() < kReadsInFlight; peer.unsent.pop_front()) {
+}
+
+void PageFetcher::send_reads(Peer& peer) {
+  for (; !peer.unsent.empty() && std::ssize(peer.sent) < kReadsInFlight && buffers_.any_free();
+       peer.unsent.pop_front()) {
     Piece& piece = peer.unsent.front();
     const auto pull = pulls_.find(piece.pull);
     if (pull == pulls_.end()) continue;
+    piece.buffer = buffers_.take(*peer.channel, peer.link);
     PageRead read{.serial = next_read_++, .slices = std::move(piece.slices)};
     if (std::exchange(peer.ticketed_pull, piece.pull) != piece.pull) {
       read.ticket = pull->second.ticket;
     }
+    peer.channel->expect_piece(peer.link, {read.serial, piece.buffer, piece.bytes});
     peer.channel->send(peer.link, wire::encode(read));
     peer.sent.emplace(read.serial, std::move(piece));
   }
@@ -194,19 +221,14 @@ void PageFetcher::continue_handshake(Peer& peer, std::string_view message) {
 void PageFetcher::on_event(Peer& peer, const KvChannel::Event& event) {
   if (!event.failure.empty()) return drop(peer, event.failure);
   if (peer.handshake) return continue_handshake(peer, event.bytes);
-  int64_t serial = -1;
-  const int64_t bytes = std::ssize(event.bytes) - int64_t{sizeof(serial)};
-  if (bytes >= 0) std::memcpy(&serial, &event.bytes[bytes], sizeof(serial));
-  const auto found = peer.sent.find(serial);
-  if (found == peer.sent.end() || found->second.bytes != bytes) {
-    return drop(peer, "it sent something that was not asked for");
-  }
+  const auto found = peer.sent.find(event.piece.value_or(-1));
+  if (found == peer.sent.end()) return drop(peer, "it sent a message in place of KV");
   peer.timeout.reset();
   const Piece& piece = found->second;
   if (const auto pull = pulls_.find(piece.pull); pull != pulls_.end()) {
     injector_.while_transferring();
     try {
-      copier_->write(piece.strips, reinterpret_cast<const std::byte*>(event.bytes.data()));
+      copier_->write(piece.strips, piece.buffer->memory.get());
     } catch (const Error& error) {
       return drop(peer, error.what());
     }

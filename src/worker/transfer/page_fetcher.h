@@ -18,17 +18,20 @@
 #include "net/handshake.h"
 #include "worker/fault_injector.h"
 #include "worker/transfer/page_messages.h"
+#include "worker/transfer/piece_buffers.h"
 
 namespace lockstep {
 
 // Fills a decode rank's pages from the ranks of prefill cells, on a thread of its own. Only that
-// thread writes them, and never for a pull that it has answered: bytes that come late are dropped.
+// thread writes them, and never for a pull that it has answered. The network writes only to
+// PieceBuffers, and bytes that come late stay there.
 class PageFetcher {
  public:
   using Command = std::variant<SetKvSource, Pull>;
 
   // `injector` outlives it.
-  PageFetcher(PlaneMap planes, const RankSetup& setup, FaultInjector& injector);
+  PageFetcher(PlaneMap planes, const RankSetup& setup, std::string rdma_port,
+              FaultInjector& injector);
 
   void post(Command command);
   std::vector<PullDone> take_answers();
@@ -41,6 +44,7 @@ class PageFetcher {
     std::vector<PageSlice> slices;
     std::vector<StridedBlock> strips;
     int64_t bytes = 0;
+    std::shared_ptr<KvBuffer> buffer;  // Once it has been asked for.
   };
   // A prefill rank that this one has work with, or has had.
   struct Peer {
@@ -72,6 +76,8 @@ class PageFetcher {
   SourceLane& lane_of(const Pull& pull);
   KvChannel& channel_at(const std::string& local_address);
   void connect(Peer& peer);
+  void attend_to_peers();
+  void keep_connected(Peer& peer);
   void send_reads(Peer& peer);
   void continue_handshake(Peer& peer, std::string_view message);
   void on_event(Peer& peer, const KvChannel::Event& event);
@@ -81,11 +87,13 @@ class PageFetcher {
   PlaneMap planes_;
   int32_t rank_;
   Milliseconds deadline_;
+  std::string rdma_port_;
   std::unique_ptr<PlaneCopier> copier_;
   // By this node's address. UCX listens on every interface that it is given, so each channel has
   // only one, and another is opened only for a prefill rank that is reached by another.
   std::map<std::string, std::unique_ptr<KvChannel>> channels_;
   KvChannel& first_channel_;
+  PieceBuffers buffers_;
   FaultInjector& injector_;
 
   std::map<KvSourceId, SetKvSource> sources_;

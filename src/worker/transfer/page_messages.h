@@ -22,7 +22,10 @@ struct PageServerAddress {
   LOCKSTEP_WIRE_FIELDS(port, secret, shares)
 };
 
-// The answer is the slices' bytes, end to end, followed by `serial`. A bad one closes the link.
+inline constexpr int kReadsInFlight = 4;  // On each link.
+
+// The answer is a piece with this serial: the slices' bytes, end to end. A bad read closes the
+// link.
 struct PageRead {
   int64_t serial = 0;
   std::optional<PageTicket> ticket;  // None repeats the link's previous one.

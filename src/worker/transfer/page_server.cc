@@ -1,13 +1,9 @@
 #include "worker/transfer/page_server.h"
 
-#include <algorithm>
-#include <cstring>
-
 #include "base/channel.h"
 #include "base/crypto.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "comm/common.h"
 
 namespace lockstep {
 namespace {
@@ -16,19 +12,27 @@ constexpr size_t kServerSecretBytes = 16;
 
 }  // namespace
 
-PageServer::PageServer(PlaneMap planes, const RankSetup& setup, FaultInjector& injector)
+PageServer::PageServer(PlaneMap planes, const RankSetup& setup, const std::string& rdma_port,
+                       FaultInjector& injector)
     : planes_(std::move(planes)),
       page_size_(setup.cell.layout.limits.page_size),
       lane_(setup.cell.layout.place_of(setup.rank).lane),
       epoch_(setup.cell.epoch),
       ticket_key_(setup.cell.ticket_key),
-      copier_(make_plane_copier(setup.cell.layout.device, planes_.piece_bytes())),
-      channel_(make_ucx_kv_channel(setup.node.address.empty() ? setup.node.page_server_address
-                                                              : setup.node.address)),
+      deadline_(from_seconds(setup.cell.policy.transfer)),
+      on_gpu_(setup.cell.layout.device == Device::kCuda),
+      copier_(make_plane_copier(setup.cell.layout.device)),
+      unchecked_(copier_->allocate(planes_.piece_bytes(), on_gpu_)),
+      channel_(make_ucx_kv_channel(
+          setup.node.address.empty() ? setup.node.page_server_address : setup.node.address,
+          rdma_port)),
+      buffers_(setup.cell.layout.device, planes_.piece_bytes(), *copier_, *channel_),
       injector_(injector),
       address_{channel_->listen(), random_bytes(kServerSecretBytes), planes_.shares()},
-      generations_(planes_.pages()),
-      thread_([this](const std::stop_token& stop) { run(stop); }) {}
+      generations_(planes_.pages()) {
+  log::info("it serves KV {}", describe_kv_path(setup.cell.layout.device, buffers_, rdma_port));
+  thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
+}
 
 void PageServer::begin_step(const LaneDelta& delta) {
   for (const PageCopy& load : delta.loads) generations_[load.page.index] = load.page.generation;
@@ -40,34 +44,82 @@ void PageServer::begin_step(const LaneDelta& delta) {
 
 void PageServer::run(const std::stop_token& stop) {
   const std::stop_callback wake(stop, [this] { channel_->wake(); });
+  copier_->attach_thread();
   while (!stop.stop_requested()) {
     pollfd interest = channel_->arm();
     wait_for({&interest, 1}, comm::WaitTimer::kLongestSleep);
-    for (const KvChannel::Event& event : channel_->receive()) {
-      if (!event.failure.empty()) {
-        readers_.erase(event.link);
-        continue;
-      }
-      try {
-        channel_->send(event.link, answer(readers_[event.link], event.bytes));
-      } catch (const Error& error) {
-        log::warning("refused a read of KV: {}", error.what());
-        channel_->close(event.link);
-        readers_.erase(event.link);
-      }
-    }
+    for (const KvChannel::Event& event : channel_->receive()) on_event(event);
+    drop_silent_readers();
+    answer_reads();
   }
 }
 
-std::string PageServer::answer(Reader& reader, std::string_view message) {
-  if (!std::exchange(reader.challenged, true)) return reader.handshake.challenge();
+void PageServer::on_event(const KvChannel::Event& event) {
+  if (!event.failure.empty()) {
+    readers_.erase(event.link);
+  } else if (!event.piece) {
+    Reader& reader =
+        readers_.try_emplace(event.link, Reader{comm::WaitTimer(deadline_)}).first->second;
+    try {
+      on_message(event.link, reader, event.bytes);
+    } catch (const Error& error) {
+      refuse(event.link, error.what());
+    }
+  } else if (const auto reader = readers_.find(event.link); reader != readers_.end()) {
+    --reader->second.pieces_offered;
+    reader->second.timeout.reset();
+  }
+}
+
+void PageServer::on_message(KvChannel::Link link, Reader& reader, std::string_view message) {
+  if (!std::exchange(reader.challenged, true)) {
+    return channel_->send(link, reader.handshake.challenge());
+  }
   if (!reader.accepted) {
     auto outcome = reader.handshake.judge(message, {.join_token = address_.secret});
     if (!outcome.proven) fail(ErrorKind::kPeer, "it lacks this rank's secret");
     reader.accepted = true;
-    return std::move(outcome.verdict);
+    return channel_->send(link, std::move(outcome.verdict));
   }
-  auto read = wire::decode<PageRead>(message);
+  // Twice, since a read may overtake the news that the piece before it has arrived.
+  if (++reader.reads_waiting + reader.pieces_offered > 2 * kReadsInFlight) {
+    fail(ErrorKind::kPeer, "it has too many reads under way");
+  }
+  reads_.emplace_back(link, wire::decode<PageRead>(message));
+}
+
+void PageServer::answer_reads() {
+  for (; !reads_.empty() && buffers_.any_free(); reads_.pop_front()) {
+    auto& [link, read] = reads_.front();
+    const auto reader = readers_.find(link);
+    try {
+      if (reader != readers_.end()) answer(link, reader->second, std::move(read));
+    } catch (const Error& error) {
+      refuse(link, error.what());
+    }
+  }
+}
+
+// This frees no buffer by itself: the channel lets go of those when UCX has ended their sends.
+void PageServer::drop_silent_readers() {
+  std::vector<KvChannel::Link> silent;
+  for (auto& [link, reader] : readers_) {
+    if (reader.pieces_offered > 0 && reader.timeout.exhausted()) silent.push_back(link);
+  }
+  for (const KvChannel::Link link : silent) {
+    refuse(link, fmt::format("it has collected nothing for {:g} s (--transfer-timeout)",
+                             readers_.at(link).timeout.deadline_seconds()));
+  }
+}
+
+void PageServer::refuse(KvChannel::Link link, std::string_view why) {
+  log::warning("refused a read of KV by {}: {}", channel_->peer_of(link), why);
+  channel_->close(link);
+  readers_.erase(link);
+}
+
+void PageServer::answer(KvChannel::Link link, Reader& reader, PageRead read) {
+  --reader.reads_waiting;
   if (std::optional<PageTicket>& ticket = read.ticket) {
     if (ticket->lane != lane_ ||
         !same_secret(ticket->signature, ticket->signature_under(ticket_key_, epoch_))) {
@@ -75,10 +127,17 @@ std::string PageServer::answer(Reader& reader, std::string_view message) {
     }
     reader.ticket = std::move(*ticket);
   }
-  return read_pages(read, reader.ticket);
+  const int64_t bytes = read_pages(read, reader.ticket);
+  std::shared_ptr<KvBuffer> buffer = buffers_.take(*channel_, link);
+  const StridedBlock checked{unchecked_.get(), 1, bytes, bytes};
+  copier_->read({&checked, 1}, buffer->memory.get());
+  injector_.while_transferring();
+  if (reader.pieces_offered++ == 0) reader.timeout.reset();
+  channel_->send_piece(link, {read.serial, std::move(buffer), bytes});
 }
 
-std::string PageServer::read_pages(const PageRead& read, const PageTicket& ticket) {
+int64_t PageServer::read_pages(const PageRead& read, const PageTicket& ticket) {
+  if (read.slices.empty()) fail(ErrorKind::kPeer, "it asks for nothing");
   std::vector<StridedBlock> strips;
   int64_t bytes = 0;
   for (const PageSlice& slice : read.slices) {
@@ -89,25 +148,23 @@ std::string PageServer::read_pages(const PageRead& read, const PageTicket& ticke
     bytes += strips.back().bytes();
     if (bytes > planes_.piece_bytes()) fail(ErrorKind::kPeer, "it asks for too much at once");
   }
-  std::string reply(bytes + sizeof(read.serial), '\0');
   synchronise();
-  copier_->read(strips, reinterpret_cast<std::byte*>(reply.data()));
+  copier_->read(strips, unchecked_.get());
   synchronise();
   // After the copy, so that a step that began during it is noticed too.
-  char* end = reply.data();
+  std::byte* end = unchecked_.get();
   for (size_t i = 0; i < strips.size(); ++i) {
     const PageTicket::Page& page = ticket.pages[read.slices[i].page];
     if (generations_[page.index] != page.generation) {
       fail(ErrorKind::kPeer, "page {} has gone to another request since its ticket", page.index);
     }
     end += strips[i].bytes();
+    if (&page != &ticket.pages.back() || ticket.last_page_tokens == page_size_) continue;
     const int64_t unfilled =
-        &page == &ticket.pages.back() ? page_size_ - ticket.last_page_tokens : 0;
-    std::fill(end - strips[i].bytes() / page_size_ * unfilled, end, '\0');
+        strips[i].bytes() / page_size_ * (page_size_ - ticket.last_page_tokens);
+    copier_->clear(end - unfilled, unfilled, on_gpu_);
   }
-  std::memcpy(end, &read.serial, sizeof(read.serial));
-  injector_.while_transferring();
-  return reply;
+  return bytes;
 }
 
 }  // namespace lockstep

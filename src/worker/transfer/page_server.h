@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -8,11 +9,13 @@
 #include <thread>
 #include <vector>
 
+#include "comm/common.h"
 #include "comm/kv_channel.h"
 #include "control/rank_messages.h"
 #include "net/handshake.h"
 #include "worker/fault_injector.h"
 #include "worker/transfer/page_messages.h"
+#include "worker/transfer/piece_buffers.h"
 
 namespace lockstep {
 
@@ -21,7 +24,8 @@ namespace lockstep {
 class PageServer {
  public:
   // `injector` outlives it.
-  PageServer(PlaneMap planes, const RankSetup& setup, FaultInjector& injector);
+  PageServer(PlaneMap planes, const RankSetup& setup, const std::string& rdma_port,
+             FaultInjector& injector);
 
   std::string address() const { return wire::encode(address_); }
   // Voids the tickets for the pages that the step hands out. Call it before any of those is
@@ -33,28 +37,44 @@ class PageServer {
 
  private:
   struct Reader {
+    comm::WaitTimer timeout;  // Runs while it has a piece to collect.
     ListenerHandshake handshake{LinkKind::kPages};
     bool challenged = false;
     bool accepted = false;
-    PageTicket ticket;  // The last that it has shown, whose signature is good.
+    PageTicket ticket;          // The last that it has shown, whose signature is good.
+    int32_t reads_waiting = 0;  // For a buffer.
+    int32_t pieces_offered = 0;
   };
 
   void run(const std::stop_token& stop);
-  // Throws a peer error to close the link.
-  std::string answer(Reader& reader, std::string_view message);
-  std::string read_pages(const PageRead& read, const PageTicket& ticket);
+  void on_event(const KvChannel::Event& event);
+  void answer_reads();
+  void drop_silent_readers();
+  void refuse(KvChannel::Link link, std::string_view why);
+  // These three throw a peer error to close the link.
+  void on_message(KvChannel::Link link, Reader& reader, std::string_view message);
+  void answer(KvChannel::Link link, Reader& reader, PageRead read);
+  // Into `unchecked_`. Returns how many bytes.
+  int64_t read_pages(const PageRead& read, const PageTicket& ticket);
 
   PlaneMap planes_;
   int32_t page_size_;
   int32_t lane_;
   uint32_t epoch_;
   std::string ticket_key_;
+  Milliseconds deadline_;
+  bool on_gpu_;
   std::unique_ptr<PlaneCopier> copier_;
+  // A reader may hold the key to its buffers at any time. So pages stay here, on the device, until
+  // they are known to be its own.
+  std::shared_ptr<std::byte> unchecked_;
   std::unique_ptr<KvChannel> channel_;
+  PieceBuffers buffers_;
   FaultInjector& injector_;
   PageServerAddress address_;
   std::map<KvChannel::Link, Reader> readers_;
-  std::vector<std::atomic<uint32_t>> generations_;  // By page.
+  std::deque<std::pair<KvChannel::Link, PageRead>> reads_;  // Those that wait for a buffer.
+  std::vector<std::atomic<uint32_t>> generations_;          // By page.
   std::atomic<uint64_t> turns_ = 0;
   std::jthread thread_;
 };

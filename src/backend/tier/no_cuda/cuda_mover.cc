@@ -15,7 +15,7 @@ std::unique_ptr<PageMover> make_cuda_mover(const TierShape&, void*, Progress&) {
   refuse();
 }
 
-std::unique_ptr<PlaneCopier> make_cuda_plane_copier(int64_t) {
+std::unique_ptr<PlaneCopier> make_cuda_plane_copier() {
   refuse();
 }
 
