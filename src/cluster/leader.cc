@@ -160,7 +160,11 @@ void Leader::read_mailbox() {
   for (Mailbox::Command& command : mailbox_.take_commands()) {
     if (auto* submission = std::get_if<Mailbox::Submission>(&command)) {
       sinks_.emplace(submission->id, std::move(submission->sink));
-      coordinator_.submit(submission->id, std::move(submission->request));
+      Request& request = submission->request;
+      if (!request.kv_source.empty() && request.spare_kv_source.empty()) {
+        request.spare_kv_source = membership_.prefill_cells->spare_for(request.kv_source);
+      }
+      coordinator_.submit(submission->id, std::move(request));
     } else if (const auto* id = std::get_if<RequestId>(&command)) {
       coordinator_.cancel(*id);
     } else {

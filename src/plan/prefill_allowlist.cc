@@ -38,4 +38,11 @@ void PrefillAllowlist::check(const std::string& address) const {
        named ? "give the routers and the cells one LOCKSTEP_JOIN_TOKEN" : "use lockstep route");
 }
 
+std::string PrefillAllowlist::spare_for(const std::string& address) const {
+  const size_t place = std::ranges::find(configured_, address) - configured_.begin();
+  if (place == configured_.size()) return "";
+  const std::string& next = configured_[(place + 1) % configured_.size()];
+  return next == address ? "" : next;
+}
+
 }  // namespace lockstep

@@ -26,6 +26,8 @@ class PrefillAllowlist {
 
   // Throws a peer error, with the remedy, unless the address is allowed.
   void check(const std::string& address) const;
+  // The one that follows `address` in the operator's list; empty unless that has it and another.
+  std::string spare_for(const std::string& address) const;
 
  private:
   struct RouterList {

@@ -75,8 +75,10 @@ struct Request {
   std::vector<Token> earlier_output;
   std::string cache_salt;  // Only requests with the same salt share cached prefixes.
   // For a decode cell: HOST:PORT of the bootstrap port of the prefill cell that is to compute the
-  // prompt. If that one fails or declines, the decode cell computes the prompt itself.
+  // prompt. If that one fails or declines, the decode cell asks the spare, if there is one, and
+  // after that computes the prompt itself. It asks no third, since the prompt may be the cause.
   std::string kv_source;
+  std::string spare_kv_source;
 };
 
 // Logprobs are those of the model's own logits, before temperature, penalties and filters.

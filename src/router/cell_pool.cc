@@ -183,18 +183,30 @@ void CellPool::open_incident(int cell, std::string kind, std::string message, st
                                          .time = unix_time_});
 }
 
-std::optional<int> CellPool::choose(bool serving, int64_t tokens,
-                                    std::span<const uint64_t> prefixes) {
+std::vector<int> CellPool::able_cells(bool serving, int64_t tokens) const {
   std::vector<int> able;
-  int64_t least = INT64_MAX;
   for (int cell = 0; cell < size(); ++cell) {
     const Cell& known = cells_[cell];
     if (known.serves() != serving || !known.is(CellState::kReady)) continue;
-    if (known.full || !known.fits(tokens)) continue;
-    able.push_back(cell);
-    least = std::min(least, known.load());
+    if (!known.full && known.fits(tokens)) able.push_back(cell);
   }
+  return able;
+}
+
+std::optional<int> CellPool::spare_for(int chosen, int64_t tokens) const {
+  std::vector<int> able = able_cells(false, tokens);
+  std::erase(able, chosen);
   if (able.empty()) return {};
+  return std::ranges::min(
+      able, {}, [&](int cell) { return std::pair(cells_[cell].load(), cells_[cell].last_choice); });
+}
+
+std::optional<int> CellPool::choose(bool serving, int64_t tokens,
+                                    std::span<const uint64_t> prefixes) {
+  const std::vector<int> able = able_cells(serving, tokens);
+  if (able.empty()) return {};
+  int64_t least = INT64_MAX;
+  for (const int cell : able) least = std::min(least, cells_[cell].load());
   const double worthwhile = policy_.cache_threshold * kBlockTokens * prefixes.size();
   const int chosen = std::ranges::min(able, {}, [&](int cell) {
     const Cell& known = cells_[cell];

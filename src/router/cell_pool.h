@@ -69,6 +69,8 @@ class CellPool {
   // Among the ready cells that serve, or else among the prefill cells, those with room for
   // `tokens`.
   std::optional<int> choose(bool serving, int64_t tokens, std::span<const uint64_t> prefixes);
+  // The least loaded other prefill cell that could take the prompt if `chosen` fails it.
+  std::optional<int> spare_for(int chosen, int64_t tokens) const;
   void forget_prefixes();
 
   CellState state() const;
@@ -80,6 +82,7 @@ class CellPool {
   std::string problems() const;  // Why no cell can serve.
 
  private:
+  std::vector<int> able_cells(bool serving, int64_t tokens) const;
   void choose_reference();
   std::optional<std::string> objection(const Cell& cell) const;
   void review();

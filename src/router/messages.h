@@ -42,7 +42,7 @@ struct Submit {
 
   LOCKSTEP_WIRE_FIELDS(ticket, request.prompt, request.max_tokens, request.sampling,
                        request.score_prompt_from, request.earlier_output, request.cache_salt,
-                       request.kv_source, grammar)
+                       request.kv_source, request.spare_kv_source, grammar)
 };
 
 struct Cancel {

@@ -229,8 +229,13 @@ bool RequestRouter::place(RequestId id, Entry& entry) {
   entry.ticket = {next_ticket_.value++};
   by_ticket_.emplace(entry.ticket, id);
   Submit submit{entry.ticket, request, entry.grammar};
-  submit.request.kv_source =
-      entry.prefill_cell ? pool_[*entry.prefill_cell].bootstrap_address() : "";
+  const auto address_of = [&](std::optional<int> cell) {
+    return cell ? pool_[*cell].bootstrap_address() : "";
+  };
+  submit.request.kv_source = address_of(entry.prefill_cell);
+  if (entry.prefill_cell) {
+    submit.request.spare_kv_source = address_of(pool_.spare_for(*entry.prefill_cell, imported + 1));
+  }
   actions_.send(*entry.cell, std::move(submit));
   return true;
 }

@@ -20,6 +20,7 @@ Job::Job(RequestId id, Request request)
       next_score(std::max(1, request.score_prompt_from.value_or(prompt_length))),
       cache_salt(std::move(request.cache_salt)),
       kv_source(std::move(request.kv_source)),
+      spare_kv_source(std::move(request.spare_kv_source)),
       sampling(std::move(request.sampling)) {
   tokens.insert(tokens.end(), request.earlier_output.begin(), request.earlier_output.end());
 }

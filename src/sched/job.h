@@ -44,8 +44,10 @@ struct alignas(64) Job {
   int32_t cached_tokens = 0;  // Of its prompt, at its first admission.
   int32_t overtaken = 0;      // How often a later request was admitted while it was first in line.
   std::string cache_salt;
-  std::string kv_source;  // Cleared once that cell has failed it.
-  TokenMask allowed;      // What may follow `tokens`, unless it awaits that or has no constraint.
+  std::string kv_source;  // The spare takes its place once that cell has failed it.
+  std::string spare_kv_source;
+  bool asks_spare = false;
+  TokenMask allowed;  // What may follow `tokens`, unless it awaits that or has no constraint.
   SamplingParams sampling;
 
   int32_t length() const { return static_cast<int32_t>(tokens.size()); }

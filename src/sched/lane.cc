@@ -204,12 +204,13 @@ void Lane::settle(KvImports::Outcome outcome) {
       job.cached_tokens = std::clamp(outcome.cached_tokens, job.cached_tokens, most);
     }
     job.lease = {};
-  } else if (outcome.failure->fails_request) {
+  } else if (outcome.failure->fails_request && !job.asks_spare) {
     update_of(job).error = std::move(outcome.failure->reason);
     end(job, Finish::kFailed);
   } else {
-    // Pulls may still be writing to its pages, so it computes in others.
-    job.kv_source.clear();
+    // Pulls may still be writing to its pages, so it starts again in others.
+    job.kv_source = std::exchange(job.spare_kv_source, {});
+    job.asks_spare = true;
     requeue(job);
   }
 }

@@ -132,6 +132,20 @@ def test_a_rank_that_fails_in_mid_transfer_loses_no_request(side, kind):
         cells.check_transfers_work()
 
 
+def test_a_decode_cell_whose_prefill_cell_fails_asks_the_next_that_it_knows():
+    first = PrefillCell(*PATIENT, "--inject-fault", "crash,op=transfer", "--max-restarts", 0)
+    with first, PrefillCell(*PATIENT) as second:
+        both = ("--disaggregation-prefill-addrs", first.bootstrap_address, second.bootstrap_address)
+        with Cell("--disaggregation-mode", "decode", *both, *PATIENT) as decode:
+            second.start()
+            decode.start()
+            cells, spare = Pair(first.ready(), decode.ready()), second.ready()
+            cells.check(SHORT)
+            load = cells.settled(cells.decode)
+            assert (load["failed_transfers"], load["transferred_tokens"]) == (1, 95)
+            assert cells.settled(spare)["transferred_tokens"] == 95
+
+
 def test_a_prefill_cell_is_killed_in_mid_transfer_and_returns_on_its_port():
     with PrefillCell(*PATIENT) as prefill, decode_cell(prefill, *PATIENT) as decode:
         held = prefill.start_node(0, "--inject-fault", "hang,op=transfer,step=2")

@@ -184,6 +184,23 @@ TEST(RequestRouter, ADecodeCellIsToldOfAPrefillCellThatCanTakeThePrompt) {
   EXPECT_EQ(rig.sent.back().request.kv_source, "");
 }
 
+TEST(RequestRouter, TheSpareIsTheLeastLoadedOtherPrefillCellThatCanTakeThePrompt) {
+  Rig rig({kPrefill, kPrefill, kPrefill, kDecode});
+  Report busy = report_of(kReady);
+  busy.other_requests = 5;
+  rig.tell(1, busy);
+  const auto spare = [&] {
+    rig.submit(counting_from(0));
+    EXPECT_EQ(rig.sent.back().request.kv_source, "c0:7000");
+    return rig.sent.back().request.spare_kv_source;
+  };
+  EXPECT_EQ(spare(), "c2:7000");
+  rig.tell(2, report_of(kReady, 32));
+  EXPECT_EQ(spare(), "c1:7000");
+  rig.lose(1);
+  EXPECT_EQ(spare(), "");
+}
+
 TEST(RequestRouter, DecodeCellsAlwaysKnowWhichPrefillCellsAreLinked) {
   using Addresses = std::vector<std::string>;
   Rig rig({kPrefill, kPrefill, kDecode});

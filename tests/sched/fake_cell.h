@@ -105,6 +105,7 @@ class FakeCell {
   void submit(const std::string& kv_source = "") {
     Request request = random_request(dice_, max_length());
     request.kv_source = kv_source;
+    if (submitted_ % 2 == 0) request.spare_kv_source = kv_source;
     submit(request);
   }
 

@@ -188,8 +188,8 @@ class DecodeLinks final : public TransferLinks {
   void warn(const std::string& address, std::string_view why) {
     if (seconds_since(last_warning_) < kSecondsBetweenComplaints) return;
     last_warning_ = Clock::now();
-    log::warning("computing prompts here that the prefill cell at {} was asked for: {}", address,
-                 why);
+    log::warning("prompts for the prefill cell at {} go to another, or are computed here: {}",
+                 address, why);
   }
 
   double timeout_;
