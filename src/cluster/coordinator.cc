@@ -12,7 +12,6 @@ namespace {
 constexpr double kSecondsBetweenTicks = 0.09;  // So that a loop of kHeartbeatInterval misses none.
 constexpr double kSecondsBetweenNotices = 10;
 // After serving for this long, a cell's earlier restarts no longer count against it.
-constexpr double kSecondsToForgive = 600;
 constexpr double kPauseAfterFailedStart = 1;
 constexpr size_t kRecentSteps = 8;
 constexpr size_t kListedIncidents = 100;
@@ -176,7 +175,7 @@ void Coordinator::act() {
   next_tick_ = now_ + kSecondsBetweenTicks;
   if (startup_) watch();
   if (stopped_) return;
-  send_to_all(LeaderHeartbeat{drain_deadline_.has_value()});
+  send_to_all(LeaderHeartbeat{drain_deadline_.has_value(), ready()});
   publish();
 }
 

@@ -148,6 +148,7 @@ class Follower {
       if (const auto* pulse = std::get_if<LeaderHeartbeat>(&command)) {
         pulse_due_ = true;
         draining_ = pulse->draining;
+        if (pulse->ready && membership_.on_ready) std::exchange(membership_.on_ready, nullptr)();
       } else if (const auto* notice = std::get_if<LogLine>(&command)) {
         log::write(std::min(notice->level, log::Level::kError), notice->text);
       } else if (const auto* launch = std::get_if<Launch>(&command)) {

@@ -31,6 +31,8 @@ struct Membership {
   std::shared_ptr<PrefillAllowlist> prefill_cells;  // Those that a decode cell may connect to.
   // Throws if this node, at this address, cannot run its part of the layout.
   std::function<void(const Layout&, const std::string& address)> check;
+  // On the other nodes: called when the cell is first ready. May be empty.
+  std::function<void()> on_ready;
 
   // Sets both addresses, and makes the check.
   void settle_at(const Layout& layout, const std::string& address) {

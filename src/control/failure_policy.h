@@ -7,6 +7,9 @@
 
 namespace lockstep {
 
+// Serving for this long ends a row of restarts.
+inline constexpr double kSecondsToForgive = 600;
+
 // How long a cell waits and how often it tries. Times are in seconds.
 struct FailurePolicy {
   double stall = 3;          // With no progress and no work being done, until the verdict.

@@ -101,8 +101,9 @@ struct LogLine {
 // Sent several times a second, to show the leader alive.
 struct LeaderHeartbeat {
   bool draining = false;
+  bool ready = false;
 
-  LOCKSTEP_WIRE_FIELDS(draining)
+  LOCKSTEP_WIRE_FIELDS(draining, ready)
 };
 
 using NodeCommand = std::variant<Shutdown, Welcome, Launch, StopRanks, ToRanks, LogLine,

@@ -1,1 +1,2 @@
-lockstep_library(fleet SOURCES child_cell.cc fleet.cc placement.cc slurm.cc USES lockstep_launch)
+lockstep_library(fleet SOURCES child_cell.cc fleet.cc placement.cc restart_loop.cc slurm.cc
+                 USES lockstep_launch)

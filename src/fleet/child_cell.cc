@@ -11,20 +11,24 @@ constexpr Milliseconds kTimeToStop{15'000};
 constexpr Milliseconds kNap{10};
 constexpr Milliseconds kTimeToTell{1000};
 
-using CellReport = std::variant<uint16_t, Fault>;  // Its HTTP port, or why it has failed.
+struct CellReady {
+  LOCKSTEP_WIRE_FIELDS()
+};
+
+using CellReport = std::variant<uint16_t, CellReady, Fault>;  // The first is its HTTP port.
 
 // Its failure goes to the launcher, so that a mistake that all cells share is told once.
 int become_cell(Channel channel, const ChildCell::Body& body) {
+  const auto tell = [&](const CellReport& report) { channel.send(wire::encode(report)); };
   Fault fault{ErrorKind::kSystem};
   try {
-    return body(
-        [&](int port) { channel.send(wire::encode(CellReport(static_cast<uint16_t>(port)))); });
+    return body({[&](int port) { tell(static_cast<uint16_t>(port)); }, [&] { tell(CellReady{}); }});
   } catch (const Error& error) {
     fault = {error.kind(), error.what()};
   } catch (const std::exception& error) {
     fault.message = error.what();
   }
-  channel.send(wire::encode(CellReport(fault)));
+  tell(fault);
   channel.flush(kTimeToTell);
   return 1;
 }
@@ -52,9 +56,11 @@ void ChildCell::listen() {
   while (const std::optional<std::string> message = process_.channel().receive()) {
     const auto report = wire::decode<CellReport>(*message);
     if (const auto* fault = std::get_if<Fault>(&report)) {
-      failure_.emplace(fault->kind, fmt::format("{}: {}", name_, fault->message));
+      failure_.emplace(fault->kind, fault->message);
+    } else if (const auto* port = std::get_if<uint16_t>(&report)) {
+      port_ = *port;
     } else {
-      port_ = std::get<uint16_t>(report);
+      has_been_ready_ = true;
     }
   }
 }
@@ -69,8 +75,9 @@ uint16_t ChildCell::wait_for_port() {
 
 std::optional<Error> ChildCell::ending() {
   const std::optional<int> status = process_.wait_status();
-  if (!status) return {};
   listen();
+  if (!status) return {};
+  ended_cleanly_ = *status == 0;
   if (failure_) return failure_;
   return Error(ErrorKind::kPeer, fmt::format("{} {}", name_, describe_ending(*status)));
 }

@@ -6,19 +6,13 @@
 #include "config/resolve.h"
 #include "fleet/child_cell.h"
 #include "fleet/placement.h"
-#include "launch/launch.h"
+#include "fleet/restart_loop.h"
 #include "launch/route.h"
-#include "launch/serve.h"
 
 namespace lockstep {
 namespace {
 
-int run_node(const Invocation& invocation, const std::function<void(int)>& on_port) {
-  log::configure(invocation.settings.node.log_level, invocation.name);
-  return follow_if_not_leader(invocation) ? 0 : serve(invocation, on_port);
-}
-
-// The cells that the router's process has started.
+// The cells that the router's process has started. One ends only when its restarts are given up.
 class Children {
  public:
   // Fills in the ports that the cells have taken.
@@ -26,8 +20,9 @@ class Children {
     for (const PlacedCell& cell : cells) {
       serving_ += cell.address.role != CellRole::kPrefill ? 1 : 0;
       if (!cell.here) continue;
-      children_.emplace_back(cell.invocation.name, cell.address.role, [&](const auto& on_port) {
-        return run_node(cell.invocation, on_port);
+      children_.emplace_back(cell.invocation.name, cell.address.role, [&](const ServeHooks& hooks) {
+        run_with_restarts(cell.invocation, hooks.on_port);
+        return 0;
       });
     }
     auto child = children_.begin();
@@ -73,7 +68,8 @@ int serve_fleet(std::span<const Invocation> invocations) {
   std::vector<PlacedCell>& cells = placement.cells;
   if (!placement.has_router) {
     const auto own = std::ranges::find(cells, true, &PlacedCell::here);
-    return own == cells.end() ? 0 : run_node(own->invocation, {});
+    if (own != cells.end()) run_with_restarts(own->invocation);
+    return 0;
   }
   Settings settings = invocations.back().settings;
   settings.route.policy.await_all = true;

@@ -111,7 +111,7 @@ Device default_device() {
   return built_with_cuda() && present && !hidden ? Device::kCuda : Device::kCpu;
 }
 
-bool follow_if_not_leader(const Invocation& invocation) {
+bool follow_if_not_leader(const Invocation& invocation, std::function<void()> on_ready) {
   raise_soft_limits();
   never_wait_for_log();
   const NodeSettings node = resolve_node(invocation.settings);
@@ -119,6 +119,7 @@ bool follow_if_not_leader(const Invocation& invocation) {
   Membership membership = membership_of(invocation);
   prepare_or_tell(membership, node.count,
                   [&] { open_model(invocation.settings.model, false, membership, node.count); });
+  membership.on_ready = std::move(on_ready);
   run_follower(std::move(membership));
   return true;
 }

@@ -23,8 +23,9 @@ struct PreparedCell {
 // CUDA if this build has it and this machine shows a GPU. It makes no CUDA call.
 Device default_device();
 
-// On any node but node 0, follows the leader until the cell stops and returns true.
-bool follow_if_not_leader(const Invocation& invocation);
+// On any node but node 0, follows the leader until the cell stops and returns true. `on_ready`,
+// if given, is called when the cell is first ready.
+bool follow_if_not_leader(const Invocation& invocation, std::function<void()> on_ready = {});
 
 // Finds or downloads the model, checks it, and resolves the layout.
 PreparedCell prepare_cell(const Invocation& invocation);

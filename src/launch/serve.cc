@@ -56,16 +56,17 @@ StepObserver batch_logger(const Layout& layout, const ServeSettings& flags) {
 
 }  // namespace
 
-int serve(const Invocation& invocation, const std::function<void(int)>& on_port) {
+int serve(const Invocation& invocation, const ServeHooks& hooks) {
   const Settings& settings = invocation.settings;
   std::optional<Leader> leader;  // Declared first, since the server must stop before it goes.
   Server server(settings.serve.host, resolve_port(settings));
-  if (on_port) on_port(server.port());
+  if (hooks.on_port) hooks.on_port(server.port());
   const PreparedCell prepared = prepare_cell(invocation);
   ServedModel model = load_served_model(settings, prepared);
 
   const Layout& layout = prepared.cell.layout;
   const auto announce = [&](const Startup& /*startup*/) {
+    if (hooks.on_ready) hooks.on_ready();
     // Whoever waits for "ready at" in a shared log wants the router's address.
     log::info("{} {}", invocation.name.empty() ? "ready at" : "this cell is ready, on",
               server.url());

@@ -6,7 +6,13 @@
 
 namespace lockstep {
 
-// `lockstep serve`, on node 0. `on_port`, if given, learns the HTTP port as soon as it is taken.
-int serve(const Invocation& invocation, const std::function<void(int)>& on_port = {});
+// Either may be empty.
+struct ServeHooks {
+  std::function<void(int)> on_port;  // Learns the HTTP port as soon as it is taken.
+  std::function<void()> on_ready;
+};
+
+// `lockstep serve`, on node 0.
+int serve(const Invocation& invocation, const ServeHooks& hooks = {});
 
 }  // namespace lockstep

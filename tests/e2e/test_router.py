@@ -6,6 +6,7 @@ import signal
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -63,9 +64,18 @@ def pid_of(server):
     return server.nodes[0].process.pid
 
 
+def cells_of(launcher):
+    """Their leaders' pids. Each has a parent that starts it again."""
+    return [pid for parent in children_of(pid_of(launcher)) for pid in children_of(parent)]
+
+
+def wait_until_frozen(pid):
+    eventually(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text(), "the rank to freeze")
+
+
 def frozen_ranks(cell):
     [pid] = cell.pids()
-    eventually(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text(), "the rank to freeze")
+    wait_until_frozen(pid)
     return [pid]
 
 
@@ -276,24 +286,55 @@ def test_dp_alone_makes_replicas_that_end_with_their_launcher(fleet, number):
     assert [len(cell["ranks"]) for cell in cells] == [2, 2]
     check_together(router, CASES)
     ranks = [rank["pid"] for cell in cells for rank in cell["ranks"]]
-    replicas = children_of(pid_of(router))
+    replicas = children_of(pid_of(router)) + cells_of(router)
     send([pid_of(router)], number)
     assert router.nodes[0].wait() == (0 if number == signal.SIGTERM else -number)
     wait_until_gone(ranks + replicas)
 
 
-def test_replicas_go_on_until_the_last_has_died(fleet):
-    router = fleet.cell("--dp", 2)
+def test_a_launcher_restarts_its_cells_with_a_back_off_and_goes_on_until_the_last_is_given_up(
+    fleet,
+):
+    router = fleet.cell("--dp", 2, "--max-restarts", 2)
+    launcher = router.nodes[0]
     router.once("ready")
-    replicas = children_of(pid_of(router))
     with Load(router) as load:
+        for number, said in [
+            (signal.SIGKILL, r"killed by signal 9.*again in 1 s"),
+            (signal.SIGTERM, r"exited with status 0; starting it again in 1 s"),
+            (signal.SIGKILL, r"killed by signal 9.*again in 2 s"),
+        ]:
+            [before] = router.ok("/cluster")["cells"][0]["ranks"]
+            send(cells_of(router)[:1], number)
+            launcher.wait_for_log(f"replica-0 .*{said}")
+            router.watch(partial(is_ready_without, before["pid"]), "replica-0 to return")
+        send(cells_of(router)[:1], signal.SIGKILL)
+        launcher.wait_for_log(r"replica-0 .*2 time\(s\) in a row.*the other cells go on")
         load.wait_for_replies()
-        send(replicas[:1], signal.SIGKILL)
-        until_cells(router, "unreachable", "ready")
-        load.wait_for_replies()
-    send(replicas[1:], signal.SIGKILL)
-    assert router.nodes[0].wait() == 1
-    assert "replica-1 was killed by signal 9" in router.nodes[0].log.splitlines()[-1]
+    send(children_of(pid_of(router)), signal.SIGKILL)
+    assert launcher.wait() == 1
+    assert "replica-1 was killed by signal 9" in launcher.log.splitlines()[-1]
+
+
+def is_ready_without(pid, cluster):
+    cell = cluster["cells"][0]
+    return cell["state"] == "ready" and cell["ranks"][0]["pid"] != pid
+
+
+def test_a_launchers_cell_drains_when_all_its_processes_are_signalled(fleet):
+    router = fleet.cell("--dp", 2, *STUCK, "--drain-timeout", 1000)
+    router.once("ready")
+
+    def interrupt():
+        busy = router.watch(lambda now: now["cells"][0]["open_requests"] == 1, "the request")
+        rank = busy["cells"][0]["ranks"][0]["pid"]
+        wait_until_frozen(rank)
+        send([pid_of(router), *children_of(pid_of(router)), *cells_of(router)], signal.SIGTERM)
+        until_cells(router, "draining", "unreachable")
+        send([rank], signal.SIGCONT)
+
+    check_reply(CASES[3], stream_through(router, request_for(CASES[3]), interrupt))
+    assert router.nodes[0].wait() == 0 and "starting it again" not in router.nodes[0].log
 
 
 @pytest.mark.parametrize(
