@@ -2,7 +2,7 @@ lockstep_library(api
   SOURCES access.cc chat.cc chat_prompt.cc completions.cc field.cc front.cc generate.cc generation.cc http.cc
           http_connection.cc http_server.cc info.cc json_writer.cc metrics.cc offline.cc
           openai_writer.cc request_reader.cc responses.cc routes.cc sequence.cc server.cc
-          unsupported_fields.cc
+          unsupported_fields.cc worker_routes.cc
   USES lockstep_plan lockstep_text
   PRIVATE PkgConfig::PROMETHEUS PkgConfig::UTF8PROC)
 target_include_directories(lockstep_api SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})

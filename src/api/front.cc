@@ -102,11 +102,12 @@ void Front::enter(Generation& generation) {
   if (closed_) throw Error(ErrorKind::kPeer, kShuttingDown);
   const int64_t sequences = open_sequences_ + std::ssize(generation.sequences());
   const int64_t prompt_tokens = open_prompt_tokens_ + generation.prompt_tokens();
-  if (sequences > options_.max_open_sequences || prompt_tokens > options_.max_open_prompt_tokens) {
+  if (sequences > options_.open_sequence_limit() ||
+      prompt_tokens > options_.max_open_prompt_tokens) {
     throw QueueFull(fmt::format(
         "the queue is full: {} sequences with {} prompt tokens are open, and the limits are {} and "
         "{}; retry when some have ended",
-        open_sequences_, open_prompt_tokens_, options_.max_open_sequences,
+        open_sequences_, open_prompt_tokens_, options_.open_sequence_limit(),
         options_.max_open_prompt_tokens));
   }
   open_.insert(&generation);

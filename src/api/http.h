@@ -16,6 +16,7 @@ namespace lockstep {
 struct HttpRequest {
   std::string method;  // HEAD arrives as GET.
   std::string path;    // Without the query.
+  std::string query;   // Without the "?".
   std::string authorization;
   std::string upgrade;  // The protocol that the client wants to switch to.
   std::string body;

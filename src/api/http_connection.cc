@@ -145,7 +145,9 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     chunked_ = head.version() >= 11;
     keep_alive_ = chunked_ && head.keep_alive();
     request.method = head_only_ ? "GET" : copy_of(head.method_string());
-    request.path = copy_of(head.target().substr(0, head.target().find('?')));
+    const size_t mark = head.target().find('?');
+    request.path = copy_of(head.target().substr(0, mark));
+    if (mark < head.target().size()) request.query = copy_of(head.target().substr(mark + 1));
     request.authorization = copy_of(head[http::field::authorization]);
     request.upgrade = copy_of(head[http::field::upgrade]);
     request.host = copy_of(head[http::field::host]);

@@ -30,7 +30,9 @@ void write_argument(JsonWriter& json, const LaunchArgument& argument) {
 
 int64_t lanes_of(const ServerOptions& options) {
   for (const LaunchArgument& argument : options.arguments) {
-    if (argument.name == "dp_size") return std::get<int64_t>(argument.value);
+    if (argument.name != "dp_size") continue;
+    return std::get<int64_t>(argument.value) *
+           (options.serving_cells ? options.serving_cells() : 1);
   }
   return 1;
 }
@@ -147,13 +149,17 @@ std::string describe_server(const Front& front) {
   const ServerOptions& options = front.options();
   const RequestLimits limits = front.engine().limits();
   return json_object([&](JsonWriter& json) {
-    for (const LaunchArgument& argument : options.arguments) write_argument(json, argument);
+    const int64_t lanes = lanes_of(options);
+    for (LaunchArgument argument : options.arguments) {
+      if (argument.name == "dp_size") argument.value = lanes;
+      write_argument(json, argument);
+    }
     json.member("version", options.version);
     json.member("status", name_of(front.engine().state()));
     json.member("max_total_num_tokens", limits.cache_tokens);
     json.member("max_req_input_len", limits.max_length() - 1);
     json.list("internal_states", [&] {
-      for (int64_t lane = 0; lane < lanes_of(options); ++lane) {
+      for (int64_t lane = 0; lane < lanes; ++lane) {
         json.object([&] {
           json.member("dp_rank", lane);
           json.object("memory_usage", [&] { json.member("token_capacity", limits.cache_tokens); });

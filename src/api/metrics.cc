@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "base/units.h"
 
@@ -167,6 +168,7 @@ struct Metrics::Instruments {
       all.gauges(own("cell_open_requests"), "Those that the cell is working on.");
   prometheus::Family<Gauge>& cell_ready =
       all.gauges(own("cell_ready"), "1 while a router can use a cell.");
+  std::set<prometheus::Labels> listed_cells;
 
   prometheus::Family<Gauge>& cached =
       all.gauges(own("cache_idle_tokens"), "Tokens that only the prefix cache keeps, by tier.");
@@ -297,12 +299,19 @@ void Metrics::follow_cells(const std::vector<RoutedCell>& cells) {
   const auto raise = [](Counter& counter, double total) {
     counter.Increment(std::max(0.0, total - counter.Value()));
   };
+  std::set<prometheus::Labels> removed = std::exchange(in.listed_cells, {});
   for (const RoutedCell& cell : cells) {
     const prometheus::Labels labels = {{"cell", cell.url}, {"role", cell.role}};
+    in.listed_cells.insert(labels);
+    removed.erase(labels);
     raise(in.routed.Add(labels), cell.routed_requests);
     raise(in.moved.Add(labels), cell.moved_requests);
     in.cell_open.Add(labels).Set(cell.open_requests);
     in.cell_ready.Add(labels).Set(cell.state == name_of(CellState::kReady) ? 1 : 0);
+  }
+  for (const prometheus::Labels& labels : removed) {
+    for (auto* family : {&in.routed, &in.moved}) family->Remove(&family->Add(labels));
+    for (auto* family : {&in.cell_open, &in.cell_ready}) family->Remove(&family->Add(labels));
   }
 }
 

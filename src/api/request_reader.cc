@@ -146,7 +146,7 @@ std::string read_id(const Field& rid, std::string_view prefix, Front& front) {
 Prompts split_prompts(const Field& prompt, const Front& front) {
   const Field first = prompt.item(0);
   if (!first.is_string() && !first.is_list()) return {.each = {prompt}};
-  return {.each = prompt.items(front.options().max_open_sequences), .is_batch = true};
+  return {.each = prompt.items(front.options().open_sequence_limit()), .is_batch = true};
 }
 
 std::vector<Token> read_prompt(const Field& prompt, bool add_special_tokens, const Front& front) {
@@ -248,7 +248,7 @@ void SequenceList::add(const Field& source, std::vector<Token> prompt,
   }
 
   prompt_tokens_ += length * options.choices;
-  const int64_t most = front_.options().max_open_sequences;
+  const int64_t most = front_.options().open_sequence_limit();
   if (std::ssize(sequences_) + options.choices > most ||
       prompt_tokens_ > front_.options().max_open_prompt_tokens) {
     fail_input(

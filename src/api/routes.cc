@@ -7,6 +7,7 @@
 #include "api/info.h"
 #include "api/responses.h"
 #include "api/status_page.h"
+#include "api/worker_routes.h"
 #include "base/log.h"
 
 namespace lockstep {
@@ -110,6 +111,12 @@ HttpAnswer flush_cache(RouteCall& call) {
   return response;
 }
 
+template <HttpResponse (*manage)(const HttpRequest&, const ServerOptions&)>
+HttpAnswer managing(RouteCall& call) {
+  if (!call.front.options().cells) return error_response(404, "only lockstep route has workers");
+  return manage(call.request, call.front.options());
+}
+
 struct Route {
   std::string_view method;
   std::string_view path;
@@ -117,7 +124,8 @@ struct Route {
   AccessLevel level = AccessLevel::kClient;  // The same for all methods of a path.
 
   bool matches(std::string_view requested) const {
-    return path == kModelPath ? requested.starts_with(path) : requested == path;
+    const bool is_folder = path.size() > 1 && path.ends_with('/');
+    return is_folder ? requested.starts_with(path) : requested == path;
   }
 };
 
@@ -129,6 +137,13 @@ constexpr Route kRoutes[] = {
     {"POST", "/abort_request", abort_request, AccessLevel::kAdmin},
     {"GET", "/flush_cache", flush_cache, AccessLevel::kAdmin},
     {"POST", "/flush_cache", flush_cache, AccessLevel::kAdmin},
+    {"GET", "/workers", managing<list_workers>, AccessLevel::kAdmin},
+    {"POST", "/workers", managing<add_worker>, AccessLevel::kAdmin},
+    {"GET", kWorkerPath, managing<show_worker>, AccessLevel::kAdmin},
+    {"DELETE", kWorkerPath, managing<remove_worker>, AccessLevel::kAdmin},
+    {"GET", "/list_workers", managing<list_worker_urls>, AccessLevel::kAdmin},
+    {"POST", "/add_worker", managing<add_worker_by_query>, AccessLevel::kAdmin},
+    {"POST", "/remove_worker", managing<remove_worker_by_query>, AccessLevel::kAdmin},
     {"POST", "/tokenize", converting<tokenize>},
     {"POST", "/detokenize", converting<detokenize>},
     {"GET", "/health", health, AccessLevel::kPublic},

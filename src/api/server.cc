@@ -8,6 +8,7 @@
 
 #include "api/http_server.h"
 #include "api/routes.h"
+#include "api/worker_routes.h"
 #include "base/error.h"
 
 namespace lockstep {
@@ -20,7 +21,9 @@ class Server::Handler : public HttpHandler {
     const Routes* routes = current;
     std::optional<HttpResponse> refusal = routes->screen(head);
     const bool is_early = early && routes == &*early;
-    if (refusal || !is_early || std::ranges::count(kEarlyPaths, head.path) > 0) return refusal;
+    const bool needs_no_model =
+        std::ranges::count(kEarlyPaths, head.path) > 0 || is_worker_route(head.path);
+    if (refusal || !is_early || needs_no_model) return refusal;
     return error_response(503, "no cell has answered this router yet: /cluster says why");
   }
 

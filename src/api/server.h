@@ -26,7 +26,7 @@ class Server {
   // Serves on threads of its own. `engine` need not be ready, and must live until stop() returns.
   void start(Engine& engine, ServedModel model, ServerOptions options);
   // May come before start(), while the model is not known: only the routes that tell of health
-  // answer, and the others give a 503.
+  // or manage cells answer, and the others give a 503.
   void start_without_model(Engine& engine, ServerOptions options);
   Front& front();  // After start().
 

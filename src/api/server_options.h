@@ -44,9 +44,19 @@ struct ServerOptions {
   std::string version;
   std::vector<LaunchArgument> arguments;
 
-  // Either may be empty. Any thread calls them, and they must not block.
+  // Each may be empty. Any thread calls them, and only the last may block, and briefly.
   std::function<void(UniqueFd)> accept_link;       // Of a cell: takes a router's connection.
-  std::function<std::vector<RoutedCell>()> cells;  // Of a router.
+  std::function<std::vector<RoutedCell>()> cells;  // Of a router, as are the rest.
+  // How many workers or decode cells it has now, or 1. "dp_size" in `arguments` is for each, and
+  // so is max_open_sequences if `limit_is_per_cell`.
+  std::function<int64_t()> serving_cells;
+  // Throws an input error for a malformed URL.
+  std::function<CellChangeOutcome(const CellChange&)> change_cells;
+  bool limit_is_per_cell = false;
+
+  int64_t open_sequence_limit() const {
+    return max_open_sequences * (limit_is_per_cell ? serving_cells() : 1);
+  }
 };
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <list>
+#include <set>
 
 #include "config/resolve.h"
 #include "fleet/child_cell.h"
@@ -28,6 +29,7 @@ class Children {
     auto child = children_.begin();
     for (PlacedCell& cell : cells) {
       if (cell.here) cell.address.endpoint.port = (child++)->wait_for_port();
+      urls_.insert(cell.address.url());
     }
   }
 
@@ -41,7 +43,7 @@ class Children {
       const std::optional<Error> ending = child.ending();
       if (!ending) return false;
       serving_ -= child.role() != CellRole::kPrefill ? 1 : 0;
-      if (!has_been_ready || serving_ == 0) throw Error(*ending);
+      if (!has_been_ready || (serving_ == 0 && !any_added_cell_serves(cells))) throw Error(*ending);
       log::error("{}; the other cells go on", ending->what());
       return true;
     });
@@ -52,6 +54,13 @@ class Children {
   }
 
  private:
+  bool any_added_cell_serves(const std::vector<RoutedCell>& cells) const {
+    return std::ranges::any_of(cells, [&](const RoutedCell& cell) {
+      return cell.role != "prefill" && !urls_.contains(cell.url);
+    });
+  }
+
+  std::set<std::string> urls_;  // Of all cells of the launch, here or not.
   std::list<ChildCell> children_;
   int serving_ = 0;  // Of all cells, here or not.
 };

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "api/server.h"
+#include "api/worker_routes.h"
 #include "config/resolve.h"
 #include "launch/launch.h"
 #include "launch/membership.h"
@@ -15,21 +16,30 @@ namespace {
 
 using router::CellAddress;
 
-std::vector<CellAddress> named_cells(const RouteSettings& flags) {
+ServerOptions access_options(const ServeSettings& flags) {
+  return {.api_key = flags.api_key,
+          .other_api_keys = flags.other_api_keys,
+          .admin_api_key = flags.admin_api_key,
+          .allowed_origins = flags.allowed_origins};
+}
+
+std::vector<CellAddress> named_cells(const Settings& settings) {
   std::vector<CellAddress> cells;
   std::set<std::string> urls;
-  for (const auto& [role, url] : flags.cells) {
+  for (const auto& [role, url] : settings.route.cells) {
     const std::string flag = fmt::format("--{}", router::name_of_role(role));
-    cells.push_back({router::parse_url(url, flag), role});
-    if (cells.back().endpoint.port == 0) fail_input("{} is '{}': give the cell's port", flag, url);
+    cells.push_back({router::parse_cell_url(url, flag), role});
     if (!urls.insert(cells.back().url()).second) fail_input("{} is named twice: remove one", url);
   }
   const auto any = [&](CellRole role) {
     return std::ranges::count(cells, role, &CellAddress::role) > 0;
   };
+  const bool more_may_come = has_operator_key(access_options(settings.serve));
   if (any(CellRole::kWhole) ? any(CellRole::kPrefill) || any(CellRole::kDecode)
-                            : !any(CellRole::kDecode)) {
-    fail_input("name the cells: either with --worker URL, or with --prefill URL and --decode URL");
+                            : !any(CellRole::kDecode) && !more_may_come) {
+    fail_input(
+        "name the cells: either with --worker URL, or with --prefill URL and --decode URL; or give "
+        "an --admin-api-key, and POST them to /workers");
   }
   return cells;
 }
@@ -37,12 +47,11 @@ std::vector<CellAddress> named_cells(const RouteSettings& flags) {
 // Those of a cell, but for what the router changes.
 std::vector<LaunchArgument> arguments_of(std::vector<LaunchArgument> arguments,
                                          const Settings& settings, const ServedModel& model,
-                                         int64_t port, int64_t serving_cells) {
+                                         int64_t port) {
   for (auto& [name, value] : arguments) {
     if (name == "host") value = settings.serve.host;
     if (name == "port") value = port;
     if (name == "served_model_name") value = model.name;
-    if (name == "dp_size") value = std::get<int64_t>(value) * serving_cells;
     if (name == "disaggregation_mode") value = std::string("null");
   }
   return arguments;
@@ -63,8 +72,8 @@ router::RouterSpec spec_of(const Settings& settings, std::vector<CellAddress> ce
   router::RouterSpec spec{.cells = std::move(cells),
                           .policy = settings.route.policy,
                           .credentials = credentials_for_cells(settings),
-                          .build = build_name(),
-                          .drain_seconds = settings.failures.drain_seconds};
+                          .build = build_name()};
+  spec.policy.drain = settings.failures.drain_seconds;
   spec.policy.outage = settings.failures.policy.rejoin;
   spec.policy.max_replays = settings.failures.policy.max_replays;
   return spec;
@@ -74,18 +83,15 @@ router::RouterSpec spec_of(const Settings& settings, std::vector<CellAddress> ce
 
 void run_router(const Settings& settings, std::vector<CellAddress> cells,
                 const CellWatcher& watch) {
-  const int64_t serving =
-      std::ssize(cells) - std::ranges::count(cells, CellRole::kPrefill, &CellAddress::role);
   never_wait_for_log();
   StopSignal stop;
   std::optional<router::Router> router;  // Before the server, which must stop before it goes.
   Server server(settings.serve.host, resolve_port(settings));
-  ServerOptions options{.api_key = settings.serve.api_key,
-                        .other_api_keys = settings.serve.other_api_keys,
-                        .admin_api_key = settings.serve.admin_api_key,
-                        .allowed_origins = settings.serve.allowed_origins,
-                        .version = version(),
-                        .cells = [&] { return router->cells(); }};
+  ServerOptions options = access_options(settings.serve);
+  options.version = version();
+  options.cells = [&] { return router->cells(); };
+  options.serving_cells = [&] { return router->serving_cells(); };
+  options.change_cells = [&](const CellChange& change) { return router->change_cells(change); };
   bool has_been_ready = false;
 
   router::RouterHooks hooks;
@@ -97,11 +103,10 @@ void run_router(const Settings& settings, std::vector<CellAddress> cells,
     }
     model.random_seed = settings.serve.random_seed.value_or(model.random_seed);
     options.metric_names = front_config.vllm_metrics ? MetricNames::kVllm : MetricNames::kSglang;
-    options.max_open_sequences = settings.route.max_open
-                                     ? *settings.route.max_open
-                                     : front_config.max_open_sequences * serving;
-    options.arguments =
-        arguments_of(front_config.arguments, settings, model, server.port(), serving);
+    options.limit_is_per_cell = !settings.route.max_open;
+    options.max_open_sequences =
+        options.limit_is_per_cell ? front_config.max_open_sequences : *settings.route.max_open;
+    options.arguments = arguments_of(front_config.arguments, settings, model, server.port());
     server.start(engine, std::move(model), options);
   };
   hooks.on_ready = [&] {
@@ -120,7 +125,7 @@ void run_router(const Settings& settings, std::vector<CellAddress> cells,
 }
 
 int route(const Settings& settings) {
-  run_router(settings, named_cells(settings.route));
+  run_router(settings, named_cells(settings));
   log::info("stopped");
   return 0;
 }

@@ -33,6 +33,12 @@ Endpoint parse_url(std::string_view url, std::string_view source) {
   return endpoint;
 }
 
+Endpoint parse_cell_url(std::string_view url, std::string_view source) {
+  Endpoint endpoint = parse_url(url, source);
+  if (endpoint.port == 0) fail_input("{} is '{}': give the cell's port", source, url);
+  return endpoint;
+}
+
 const char* name_of_role(CellRole role) {
   constexpr std::array kNames = {"worker", "prefill", "decode"};
   return kNames.at(static_cast<size_t>(role));

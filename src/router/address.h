@@ -20,6 +20,9 @@ struct CellAddress {
 // `source` otherwise.
 Endpoint parse_url(std::string_view url, std::string_view source);
 
+// The same, for a cell that is to be dialled, whose port cannot be 0.
+Endpoint parse_cell_url(std::string_view url, std::string_view source);
+
 // "worker", "prefill" or "decode".
 const char* name_of_role(CellRole role);
 

@@ -10,12 +10,14 @@ namespace lockstep::router {
 namespace {
 
 constexpr size_t kKeptIncidents = 100;
+constexpr int kMostCells = 1024;
 
 bool is_ready_to_serve(const CellPool::Cell& cell) {
-  return cell.serves() && cell.is(CellState::kReady);
+  return cell.serves() && cell.takes_requests();
 }
 
 std::string state_of(const CellPool::Cell& cell) {
+  if (cell.leaving) return name_of(CellState::kDraining);
   if (cell.link_state == CellPool::LinkState::kLinked) return name_of(cell.report.status.state);
   if (cell.link_state == CellPool::LinkState::kUnchecked) return name_of(CellState::kStarting);
   return cell.link_state == CellPool::LinkState::kRefused ? "refused" : "unreachable";
@@ -28,9 +30,65 @@ CellPool::CellPool(const std::vector<CellAddress>& addresses, const Policy& poli
   for (const CellAddress& address : addresses) cells_.push_back({.address = address});
 }
 
+std::optional<int> CellPool::find(const Endpoint& endpoint) const {
+  for (int cell = 0; cell < size(); ++cell) {
+    const Cell& known = cells_[cell];
+    if (known.listed() && known.address.endpoint.text() == endpoint.text()) return cell;
+  }
+  return {};
+}
+
+std::string CellPool::add(const CellAddress& address) {
+  const std::string url = address.url();
+  if (const std::optional<int> same = find(address.endpoint)) {
+    return fmt::format(
+        "{} is {}", url,
+        cells_[*same].leaving ? "draining: add it once it has left /workers" : "listed already");
+  }
+  for (const Cell& cell : cells_) {
+    const CellRole other = cell.address.role;
+    if (!cell.listed() || (other == CellRole::kWhole) == (address.role == CellRole::kWhole))
+      continue;
+    return fmt::format("{} cannot be a {} cell beside the {} cell {}: see worker_type", url,
+                       name_of_role(address.role), name_of_role(other), cell.address.url());
+  }
+  const auto vacant = std::ranges::find(cells_, false, &Cell::listed) - cells_.begin();
+  if (vacant >= kMostCells) return fmt::format("a router takes at most {} cells", kMostCells);
+  if (vacant == size()) cells_.emplace_back();
+  cells_[vacant] = {.address = address};
+  say_(log::Level::kInfo, fmt::format("added {} ({})", url, name_of_role(address.role)));
+  return "";
+}
+
+void CellPool::drain(int cell) {
+  Cell& known = cells_.at(cell);
+  if (known.leaving) return;
+  known.leaving = 0;
+  say_(log::Level::kInfo,
+       fmt::format("draining {}, which has {} request(s)", known.address.url(), known.open));
+  review();
+}
+
+void CellPool::remove(int cell) {
+  Cell& known = cells_.at(cell);
+  say_(log::Level::kInfo, fmt::format("removed {}", known.address.url()));
+  resolve_incidents(known);
+  known = {.link_state = LinkState::kRemoved};
+  review();
+}
+
+void CellPool::resolve_incidents(const Cell& cell) {
+  for (auto& [url, incident] : incidents_) {
+    if (url == cell.address.url()) incident.outcome = "resolved";
+  }
+}
+
 // A cell that is starting or mending itself has deadlines of its own.
 void CellPool::pass_time(double seconds, double unix_time) {
   unix_time_ = unix_time;
+  for (Cell& cell : cells_) {
+    if (cell.leaving) *cell.leaving += seconds;
+  }
   const bool hope = std::ranges::any_of(cells_, [](const Cell& cell) {
     return cell.serves() && cell.link_state == LinkState::kLinked && !cell.is(CellState::kFailed);
   });
@@ -104,6 +162,7 @@ void CellPool::choose_reference() {
     if (known.link_state == LinkState::kUntried) return;
     if (known.link_state != LinkState::kUnchecked || objection(known)) continue;
     reference_ = cell;
+    reference_url_ = known.address.url();
     wanted_ = known.identity;
     wanted_tokenizer_ = known.tokenizer;
     limits_ = known.report.limits;
@@ -118,9 +177,9 @@ std::optional<std::string> CellPool::objection(const Cell& cell) const {
   if (!reference_) return {};
   const auto differs = [&](std::span<const NamedSetting> its,
                            std::span<const NamedSetting> wanted) {
-    const std::string url = cells_[*reference_].address.url();
-    const bool itself = &cell == &cells_[*reference_];
-    const auto found = find_difference(its, "it", wanted, itself ? "its predecessor" : url);
+    const bool itself = cell.address.url() == reference_url_;
+    const auto found =
+        find_difference(its, "it", wanted, itself ? "its predecessor" : reference_url_);
     return found ? std::optional(found->text()) : std::nullopt;
   };
   if (auto difference = differs(cell.identity.model, wanted_.model)) return difference;
@@ -146,9 +205,7 @@ std::vector<int> CellPool::check_new_links() {
       known.problem.clear();
       say_(log::Level::kInfo, fmt::format("linked to {} ({}), which is {}", known.address.url(),
                                           name_of_role(known.address.role), state_of(known)));
-      for (auto& [subject, incident] : incidents_) {
-        if (subject == cell) incident.outcome = "resolved";
-      }
+      resolve_incidents(known);
       outage_ = known.serves() ? 0 : outage_;
       review();
     }
@@ -167,7 +224,7 @@ void CellPool::review() {
   }
   if (!room) return;
   limits_.cache_tokens = *room;
-  const auto ready = [](const Cell& cell) { return cell.is(CellState::kReady); };
+  const auto ready = [](const Cell& cell) { return !cell.listed() || cell.is(CellState::kReady); };
   has_served_ = has_served_ || !policy_.await_all || std::ranges::all_of(cells_, ready);
 }
 
@@ -176,18 +233,19 @@ void CellPool::open_incident(int cell, std::string kind, std::string message, st
   if (has_served_ || !policy_.await_all) say_(log::Level::kError, message);
   ++incidents_total_;
   if (incidents_.size() == kKeptIncidents) incidents_.pop_front();
-  incidents_.emplace_back(cell, Incident{.kind = std::move(kind),
-                                         .message = std::move(message),
-                                         .hosts = {cells_[cell].address.endpoint.host},
-                                         .advice = std::move(advice),
-                                         .time = unix_time_});
+  incidents_.emplace_back(cells_[cell].address.url(),
+                          Incident{.kind = std::move(kind),
+                                   .message = std::move(message),
+                                   .hosts = {cells_[cell].address.endpoint.host},
+                                   .advice = std::move(advice),
+                                   .time = unix_time_});
 }
 
 std::vector<int> CellPool::able_cells(bool serving, int64_t tokens) const {
   std::vector<int> able;
   for (int cell = 0; cell < size(); ++cell) {
     const Cell& known = cells_[cell];
-    if (known.serves() != serving || !known.is(CellState::kReady)) continue;
+    if (known.serves() != serving || !known.takes_requests()) continue;
     if (!known.full && known.fits(tokens)) able.push_back(cell);
   }
   return able;
@@ -236,7 +294,7 @@ CellState CellPool::state() const {
 // A prefill cell's tokens and transfers are a decode cell's too, so they are not added.
 CellStatus CellPool::status() const {
   CellStatus status{.state = state(), .load = totals_, .incidents_total = incidents_total_};
-  for (const auto& [cell, incident] : incidents_) status.incidents.push_back(incident);
+  for (const auto& [url, incident] : incidents_) status.incidents.push_back(incident);
   for (const Cell& cell : cells_) {
     for (const LoadField& field : kLoadFields) {
       if (field.is_total || !cell.serves()) continue;
@@ -249,6 +307,7 @@ CellStatus CellPool::status() const {
 std::vector<RoutedCell> CellPool::cells() const {
   std::vector<RoutedCell> cells;
   for (const Cell& cell : cells_) {
+    if (!cell.listed()) continue;
     cells.push_back({.url = cell.address.url(),
                      .role = name_of_role(cell.address.role),
                      .state = state_of(cell),
@@ -264,11 +323,11 @@ std::vector<RoutedCell> CellPool::cells() const {
 std::string CellPool::problems() const {
   std::vector<std::string> problems;
   for (const Cell& cell : cells_) {
-    if (!cell.serves()) continue;
+    if (!cell.listed() || !cell.serves()) continue;
     problems.push_back(fmt::format("{} is {}{}{}", cell.address.url(), state_of(cell),
                                    cell.problem.empty() ? "" : ": ", cell.problem));
   }
-  return join(problems, "; ");
+  return problems.empty() ? "no worker or decode cell is listed" : join(problems, "; ");
 }
 
 }  // namespace lockstep::router

@@ -20,9 +20,18 @@ namespace lockstep::router {
 //
 // The first listed worker or decode cell that answers is the reference. It gives the router its
 // model, for good, and every other cell must match it.
+//
+// A cell is known by its index, which stays until it is removed and may then go to another.
 class CellPool {
  public:
-  enum class LinkState : uint8_t { kUntried, kUnreachable, kRefused, kUnchecked, kLinked };
+  enum class LinkState : uint8_t {
+    kUntried,
+    kUnreachable,
+    kRefused,
+    kUnchecked,
+    kLinked,
+    kRemoved
+  };
 
   struct Cell {
     CellAddress address;
@@ -31,13 +40,16 @@ class CellPool {
     CellIdentity identity;
     std::string tokenizer;
     Report report;
-    bool full = false;  // It has turned a request away since its last report.
+    bool full = false;              // It has turned a request away since its last report.
+    std::optional<double> leaving;  // For how many seconds it has been draining, to be removed.
     PrefixMemory prefixes;
     int64_t open = 0;
     int64_t routed = 0;
     int64_t moved = 0;
     int64_t last_choice = 0;
 
+    bool listed() const { return link_state != LinkState::kRemoved; }
+    bool takes_requests() const { return is(CellState::kReady) && !leaving; }
     bool serves() const { return address.role != CellRole::kPrefill; }
     bool is(CellState state) const {
       return link_state == LinkState::kLinked && report.status.state == state;
@@ -56,7 +68,14 @@ class CellPool {
   int size() const { return static_cast<int>(cells_.size()); }
   Cell& operator[](int cell) { return cells_.at(cell); }
   const Cell& operator[](int cell) const { return cells_.at(cell); }
+  // Its index when it was chosen.
   std::optional<int> reference() const { return reference_; }
+
+  std::optional<int> find(const Endpoint& endpoint) const;
+  // Returns why not, or nothing once the cell is listed.
+  std::string add(const CellAddress& address);
+  void drain(int cell);   // It gets no more requests.
+  void remove(int cell);  // It has none.
 
   void pass_time(double seconds, double unix_time);
   void on_link(int cell, const CellDescription& description);
@@ -86,12 +105,14 @@ class CellPool {
   void choose_reference();
   std::optional<std::string> objection(const Cell& cell) const;
   void review();
+  void resolve_incidents(const Cell& cell);
   void open_incident(int cell, std::string kind, std::string message, std::string advice);
 
   Policy policy_;
   Say say_;
   std::vector<Cell> cells_;
   std::optional<int> reference_;
+  std::string reference_url_;
   CellIdentity wanted_;  // The reference's, as are the next two.
   std::string wanted_tokenizer_;
   RequestLimits limits_;
@@ -99,8 +120,8 @@ class CellPool {
   double outage_ = 0;
   double unix_time_ = 0;
   int64_t choices_ = 0;
-  LoadStatus totals_;  // They outlive a cell.
-  std::deque<std::pair<int, Incident>> incidents_;
+  LoadStatus totals_;                                       // They outlive a cell.
+  std::deque<std::pair<std::string, Incident>> incidents_;  // With the URL of the cell.
   int64_t incidents_total_ = 0;
 };
 

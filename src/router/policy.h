@@ -15,6 +15,7 @@ struct Policy {
 
   double silence = 5;       // Until a cell is given up.
   double outage = 300;      // With no cell that can serve, until requests fail.
+  double drain = 30;        // For open requests, when a cell is removed or the router stops.
   int32_t max_replays = 8;  // Of one request.
   bool await_all = false;   // Whether the first request waits for every cell, or only for one.
 };

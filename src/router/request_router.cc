@@ -54,6 +54,20 @@ void RequestRouter::close(const std::string& reason) {
   while (!entries_.empty()) end(entries_.begin()->first, Finish::kFailed, reason);
 }
 
+std::string RequestRouter::add_cell(const CellAddress& address) {
+  std::string refusal = pool_.add(address);
+  silence_.resize(pool_.size());
+  troubled_.resize(pool_.size());
+  return refusal;
+}
+
+std::string RequestRouter::remove_cell(const Endpoint& endpoint) {
+  const std::optional<int> cell = pool_.find(endpoint);
+  if (!cell) return fmt::format("there is no worker {}: see /workers", endpoint.text());
+  pool_.drain(*cell);
+  return "";
+}
+
 void RequestRouter::on_link(int cell, const CellDescription& description) {
   silence_.at(cell) = 0;
   pool_.on_link(cell, description);
@@ -87,6 +101,7 @@ void RequestRouter::pass_time(double seconds, double unix_time) {
 }
 
 void RequestRouter::act() {
+  drain_leaving_cells();
   for (const int cell : pool_.check_new_links()) actions_.hang_up(cell);
   if (std::exchange(links_changed_, false)) announce_prefill_cells();
   const bool ping = since_ping_ >= kSecondsBetweenHeartbeats;
@@ -191,6 +206,32 @@ void RequestRouter::leave_troubled_cells() {
   }
 }
 
+void RequestRouter::drain_leaving_cells() {
+  for (int cell = 0; cell < pool_.size(); ++cell) {
+    const CellPool::Cell& known = pool_[cell];
+    if (!known.leaving) continue;
+    if (*known.leaving >= policy_.drain || !is_connected(known)) move_out_of(cell);
+    if (known.open > 0) continue;
+    actions_.hang_up(cell);
+    pool_.remove(cell);
+    troubled_[cell] = false;
+    links_changed_ = true;
+  }
+}
+
+// The operator has caused these moves, so they do not count against Policy::max_replays.
+void RequestRouter::move_out_of(int cell) {
+  const int64_t room = pool_.state() == CellState::kReady ? pool_.limits().max_length() : 0;
+  for (auto& [id, entry] : entries_) {
+    // Its decode cell goes on with the transfer, or turns to the spare.
+    if (entry.prefill_cell == cell) release_prefill_cell(entry);
+    const Request& request = entry.resumable.request();
+    if (entry.cell != cell || std::ssize(request.prompt) + request.max_tokens > room) continue;
+    actions_.send(cell, Cancel{entry.ticket});
+    hold_again(id, entry);
+  }
+}
+
 void RequestRouter::place_held() {
   while (!held_.empty()) {
     const RequestId id = *held_.begin();
@@ -254,11 +295,15 @@ void RequestRouter::take_back(Entry& entry) {
   if (std::exchange(entry.admitted, false)) --admitted_;
 }
 
-void RequestRouter::replay(RequestId id, const std::string& reason) {
-  Entry& entry = entries_.at(id);
+void RequestRouter::hold_again(RequestId id, Entry& entry) {
   ++pool_[*entry.cell].moved;
   take_back(entry);
   held_.insert(id);
+}
+
+void RequestRouter::replay(RequestId id, const std::string& reason) {
+  Entry& entry = entries_.at(id);
+  hold_again(id, entry);
   if (std::optional<std::string> error = entry.resumable.interrupt(policy_.max_replays, reason)) {
     end(id, Finish::kFailed, std::move(*error));
   }

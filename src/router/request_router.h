@@ -36,6 +36,11 @@ class RequestRouter {
   void flush_cache();
   void close(const std::string& reason);  // Fails every request.
 
+  // From the operator. Each returns why not, or nothing. A cell that is removed gets no more
+  // requests, and leaves once it has none. After Policy::drain they move, if another can take them.
+  std::string add_cell(const CellAddress& address);
+  std::string remove_cell(const Endpoint& endpoint);
+
   // From the links.
   void on_link(int cell, const CellDescription& description);
   void on_message(int cell, FromCell message);
@@ -67,10 +72,13 @@ class RequestRouter {
   std::vector<RequestId> requests_in(int cell) const;
   void announce_prefill_cells();
   void leave_troubled_cells();
+  void drain_leaving_cells();
+  void move_out_of(int cell);
   void place_held();
   bool place(RequestId id, Entry& entry);
   void release_prefill_cell(Entry& entry);
   void take_back(Entry& entry);
+  void hold_again(RequestId id, Entry& entry);
   void replay(RequestId id, const std::string& reason);
   void end(RequestId id, Finish how, std::string error = {});
   void finish(RequestUpdate last);

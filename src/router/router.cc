@@ -1,5 +1,7 @@
 #include "router/router.h"
 
+#include <algorithm>
+
 #include "api/grammar/compiled.h"
 #include "base/error.h"
 
@@ -8,6 +10,7 @@ namespace {
 
 constexpr Milliseconds kTick{50};
 constexpr Milliseconds kBetweenDials{500};
+constexpr Milliseconds kTimeToChangeCells{10'000};
 constexpr int kMostMessagesATurn = 256;  // One cell must not keep the router from the others.
 
 std::optional<std::string> take_grammar(Request& request) {
@@ -23,12 +26,42 @@ Router::Router(RouterSpec spec, StopSignal& stop, RouterHooks hooks)
       stop_(stop),
       hooks_(std::move(hooks)),
       request_router_(spec_.cells, spec_.policy, *this),
-      links_(spec_.cells.size()),
-      cells_(request_router_.pool().cells()) {}
+      links_(spec_.cells.size()) {
+  publish_cells();
+}
 
 std::vector<RoutedCell> Router::cells() const {
   const std::lock_guard lock(mutex_);
   return cells_;
+}
+
+CellChangeOutcome Router::change_cells(const CellChange& change) {
+  PendingChange pending{parse_cell_url(change.url, "url"), change.add_as};
+  std::unique_lock lock(mutex_);
+  changes_.push_back(&pending);
+  const bool handled = changes_handled_.wait_for(lock, kTimeToChangeCells,
+                                                 [&] { return pending.refusal.has_value(); });
+  std::erase(changes_, &pending);
+  if (!handled) fail(ErrorKind::kPeer, "the router is busy or stopping, and has changed nothing");
+  return {CellAddress{pending.endpoint}.url(), std::move(*pending.refusal)};
+}
+
+void Router::apply_changes() {
+  const std::lock_guard lock(mutex_);
+  if (changes_.empty()) return;
+  for (PendingChange* change : std::exchange(changes_, {})) {
+    change->refusal = change->add_as ? request_router_.add_cell({change->endpoint, *change->add_as})
+                                     : request_router_.remove_cell(change->endpoint);
+  }
+  links_.resize(request_router_.pool().size());
+  publish_cells();
+  changes_handled_.notify_all();
+}
+
+void Router::publish_cells() {
+  cells_ = request_router_.pool().cells();
+  const auto serves = [](const RoutedCell& cell) { return cell.role != "prefill"; };
+  serving_cells_ = std::max<int64_t>(1, std::ranges::count_if(cells_, serves));
 }
 
 void Router::run() {
@@ -48,10 +81,11 @@ bool Router::turn() {
   if (wish == StopSignal::Wish::kFinish && !drain_start_) {
     drain_start_ = Clock::now();
     if (mailbox_) mailbox_->refuse_submissions();
-    log::info("draining: open requests have {:g} s to end", spec_.drain_seconds);
+    log::info("draining: open requests have {:g} s to end", spec_.policy.drain);
   }
   if (mailbox_) read_mailbox();
   if (wish == StopSignal::Wish::kStop) return false;
+  apply_changes();
   for (int cell = 0; cell < std::ssize(links_); ++cell) {
     keep_dialing(cell);
     listen_to(cell);
@@ -59,7 +93,7 @@ bool Router::turn() {
   request_router_.act();
   if (drain_start_ &&
       (request_router_.idle() || request_router_.pool().state() == CellState::kStarting ||
-       seconds_since(*drain_start_) >= spec_.drain_seconds)) {
+       seconds_since(*drain_start_) >= spec_.policy.drain)) {
     return false;
   }
   if (const auto reference = request_router_.pool().reference(); reference && !mailbox_) {
@@ -88,12 +122,13 @@ void Router::read_mailbox() {
 
 void Router::keep_dialing(int cell) {
   CellLink& entry = links_[cell];
-  if (entry.link || Clock::now() < entry.next_dial) return;
+  const CellPool::Cell& known = request_router_.pool()[cell];
+  if (!known.listed() || entry.link || Clock::now() < entry.next_dial) return;
   CellDescription description;
   try {
     if (!entry.dialer) {
       entry.dialer = std::make_unique<Dialer>(
-          link_options(spec_.cells[cell].endpoint, spec_.credentials, {spec_.build, !mailbox_}));
+          link_options(known.address.endpoint, spec_.credentials, {spec_.build, !mailbox_}));
     }
     std::optional<DialedConnection> connection = entry.dialer->poll();
     if (!connection) return;
@@ -142,9 +177,8 @@ void Router::publish() {
   published_state_ = state;
   published_at_ = Clock::now();
   {
-    std::vector<RoutedCell> cells = pool.cells();
     const std::lock_guard lock(mutex_);
-    cells_.swap(cells);
+    publish_cells();
   }
   CellStatus status = pool.status();
   status.state = state;

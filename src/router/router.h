@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <condition_variable>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -22,7 +24,6 @@ struct RouterSpec {
   Policy policy;
   Credentials credentials;
   std::string build;
-  double drain_seconds = 0;  // How long open requests may take after SIGTERM.
 };
 
 // They run on the router's thread, and what they throw ends it.
@@ -40,9 +41,13 @@ class Router : private RequestRouter::Actions {
   // `stop` outlives it.
   Router(RouterSpec spec, StopSignal& stop, RouterHooks hooks);
 
-  // Any thread may use these two. The engine only tells the router's state.
+  // Any thread may use these four. The engine only tells the router's state.
   Engine& engine_without_model() { return early_mailbox_; }
   std::vector<RoutedCell> cells() const;
+  int64_t serving_cells() const { return serving_cells_; }  // At least 1.
+  // Waits for the router's next turn, after which cells() shows the change. Throws an input error
+  // for a malformed URL, and a peer error if there is no turn for some seconds.
+  CellChangeOutcome change_cells(const CellChange& change);
 
   // Serves until a signal. Every request has ended when it returns or throws.
   void run();
@@ -55,7 +60,15 @@ class Router : private RequestRouter::Actions {
     std::string front_config;  // Kept until the reference is chosen.
   };
 
+  struct PendingChange {
+    Endpoint endpoint;
+    std::optional<CellRole> add_as;
+    std::optional<std::string> refusal;  // Set, if only to nothing, once it has been handled.
+  };
+
   bool turn();
+  void apply_changes();
+  void publish_cells();  // With mutex_ held.
   void read_mailbox();
   void keep_dialing(int cell);
   void listen_to(int cell);
@@ -85,8 +98,11 @@ class Router : private RequestRouter::Actions {
   LoadStatus published_load_;
   Clock::time_point published_at_;
 
-  mutable std::mutex mutex_;
-  std::vector<RoutedCell> cells_;  // Guarded by mutex_.
+  std::atomic<int64_t> serving_cells_ = 1;
+  std::condition_variable changes_handled_;
+  mutable std::mutex mutex_;  // Guards the next two.
+  std::vector<RoutedCell> cells_;
+  std::vector<PendingChange*> changes_;  // Each lives on the stack of a thread that waits for it.
 };
 
 }  // namespace lockstep::router

@@ -83,6 +83,19 @@ class Rig : public RequestRouter::Actions {
     router.act();
   }
 
+  // Links the cell too, and returns its index.
+  int add(const std::string& host, CellRole role) {
+    EXPECT_EQ(router.add_cell({{host, 80}, role}), "");
+    const int cell = router.pool().find({host, 80}).value();
+    greet(cell, description_of(role));
+    return cell;
+  }
+
+  void remove(const std::string& host) {
+    EXPECT_EQ(router.remove_cell({host, 80}), "");
+    router.act();
+  }
+
   void wait(double seconds) {
     router.pass_time(seconds, 0);
     router.act();
@@ -364,15 +377,73 @@ TEST(RequestRouter, TotalsOutliveACell) {
   EXPECT_EQ(load.cache_tokens, 4096);
 }
 
-// Cells die, stall, refuse and return at random. A token is a function of its request and position,
-// and a cell goes on with a request whether or not it has been cancelled.
+TEST(RequestRouter, ARemovedCellFinishesItsRequestsAndGetsNoMore) {
+  Rig rig({kWhole});
+  rig.submit(counting_from(0));
+  EXPECT_EQ(rig.add("new", kWhole), 1);
+  rig.remove("c0");
+  EXPECT_EQ(rig.cell(0).state, "draining");
+  EXPECT_EQ(rig.cell_for(counting_from(0)), 1);
+  EXPECT_TRUE(rig.hung_up.empty());
+  rig.answer(rig.sent[0], {{.finish = Finish::kLength}});
+  EXPECT_EQ(rig.hung_up, std::vector{0});
+  EXPECT_EQ(rig.router.pool().cells().size(), 1);
+  EXPECT_EQ(rig.router.pool().status().incidents_total, 0);
+
+  // The reference has gone, and still decides.
+  EXPECT_EQ(rig.router.add_cell({{"other", 80}}), "");
+  CellDescription other = description_of(kWhole);
+  other.identity.model[0].value = "b";
+  rig.greet(0, other);
+  EXPECT_EQ(rig.cell(0).problem, "the weights is b on it and a on http://c0:80");
+}
+
+TEST(RequestRouter, RequestsLeaveARemovedCellAfterTheDrainButOnlyForOneThatFits) {
+  Rig rig({kWhole}, {.silence = 100, .drain = 10, .max_replays = 0});
+  rig.submit(counting_from(0));
+  rig.submit(counting_from(0, 200));
+  rig.answer(rig.sent[0], {{.tokens = {{7}}}});
+  rig.tell(rig.add("small", kWhole), report_of(kStarting));
+  rig.remove("c0");
+  rig.wait(11);
+  EXPECT_TRUE(rig.cancelled.empty());
+  rig.tell(1, report_of(kReady, 100));
+  EXPECT_EQ(rig.cancelled, std::vector{rig.sent[0].ticket});
+  EXPECT_EQ(rig.sent.at(2).request.earlier_output, std::vector{7});
+  EXPECT_EQ(rig.cell(0).open_requests, 1);
+  EXPECT_EQ(rig.delivered.size(), 1);
+}
+
+TEST(RequestRouter, DecodeCellsMayUseARemovedPrefillCellUntilItHasDrained) {
+  using Addresses = std::vector<std::string>;
+  Rig rig({kPrefill, kDecode}, {.drain = 2});
+  rig.submit(counting_from(0));
+  rig.add("new", kPrefill);
+  rig.remove("c0");
+  rig.wait(1);
+  EXPECT_EQ(rig.announced[1], (Addresses{"c0:7000", "new:7000"}));
+  rig.submit(counting_from(0));
+  EXPECT_EQ(rig.sent.back().request.kv_source, "new:7000");
+  EXPECT_EQ(rig.sent.back().request.spare_kv_source, "");
+  rig.wait(1);
+  EXPECT_EQ(rig.announced[1], Addresses{"new:7000"});
+  EXPECT_TRUE(rig.cancelled.empty());
+}
+
+// Cells die, stall, refuse, return and are replaced at random. A token is a function of its request
+// and position, and a cell goes on with a request whether or not it has been cancelled.
 class Storm {
  public:
   explicit Storm(uint64_t seed) : chance_(seed) {}
 
   void run() {
-    for (int event = 0; event < 400; ++event) disturb();
+    for (int event = 0; event < 400; ++event) {
+      disturb();
+      add_successors();
+    }
     for (int cell = 0; cell < kCells; ++cell) {
+      if (rig_.router.pool()[cell].leaving) rig_.lose(cell);
+      add_successors();
       up(cell) ? rig_.tell(cell, report_of(kReady))
                : rig_.greet(cell, description_of(kRoles[cell]));
     }
@@ -396,7 +467,10 @@ class Storm {
   void disturb() {
     const int cell = below(kCells);
     const int kind = below(20);
-    if (kind < 2) {
+    if (kind == 19 && below(3) == 0) {
+      rig_.remove(rig_.router.pool()[cell].address.endpoint.host);
+      rig_.wait(below(2));
+    } else if (kind < 2) {
       Request request = counting_from(below(3), kLength, kOutput);
       request.sampling.seed = requests_++;
       request.score_prompt_from = kLength - 3;
@@ -412,6 +486,16 @@ class Storm {
       rig_.router.cancel({*cancelled_.insert(below(requests_)).first});
     } else if (!rig_.sent.empty()) {
       work(below(rig_.sent.size()), kind == 7);
+    }
+  }
+
+  // Each takes the lowest vacant index.
+  void add_successors() {
+    for (int cell = 0; cell < kCells; ++cell) {
+      if (rig_.router.pool()[cell].listed()) continue;
+      std::erase_if(rig_.sent, [&](const Rig::Sent& sent) { return sent.cell == cell; });
+      const CellAddress successor{{"c" + std::to_string(cell), 80}, kRoles[cell]};
+      EXPECT_EQ(rig_.router.add_cell(successor), "");
     }
   }
 
@@ -463,7 +547,8 @@ class Storm {
   }
 
   std::mt19937_64 chance_;
-  Rig rig_{{kRoles.begin(), kRoles.end()}, {.max_replays = 1000}};
+  Rig rig_{{kRoles.begin(), kRoles.end()},
+           {.silence = 1000, .outage = 1000, .drain = 1, .max_replays = 1000}};
   int requests_ = 0;
   std::set<int> cancelled_;
 };
