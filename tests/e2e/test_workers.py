@@ -5,13 +5,14 @@ import itertools
 import json
 import signal
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 from urllib.parse import quote
 
 import deployments
 import pytest
-from cell import PATIENCE, eventually, free_port
+from cell import PATIENCE, Node, eventually, free_port
 from faults import CASES, MODEL, ON_CPU, Client, Load, children_of, send
+from namespaces import lan
 from reference import FOLDER, check_reply, request_for
 from test_router import STUCK, Fleet, frozen_ranks, pid_of, stream_through, text_of, until_cells
 
@@ -79,6 +80,31 @@ def test_a_rolling_replacement_of_four_prefill_and_eight_decode_ranks_loses_no_r
             ("prefill", 4),
         ]
         assert cluster["incidents"] == []
+
+
+def test_under_srun_each_task_restarts_its_own_node(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(
+        'context_servers: {urls: ["127.0.0.1:8336"]}\n'
+        'generation_servers: {tensor_parallel_size: 2, urls: ["127.0.0.1:8337"]}'
+    )
+    words = ("serve", FOLDER / MODEL, "--dialect", "trtllm", "--config", config, "--port", 0)
+    step = {"SLURM_STEP_NUM_TASKS": "3", "SLURM_STEP_TASKS_PER_NODE": "1(x3)"}
+    with lan(1) as network, ExitStack() as stack:
+        [host] = network.hosts
+        tasks = []
+        for task in "012":
+            env = step | {"SLURM_PROCID": task, "SLURM_NODEID": task}
+            tasks.append(stack.enter_context(Node(*words, *ON_CPU, env=env, prefix=host.prefix)))
+        tasks[0].wait_for_log("ready at")
+        router = Client(tasks, host)
+        router.settled_cluster()  # By then, both nodes have heard that their cell is ready.
+        router.check_stream(CASES[3])
+        for task in tasks[1:]:
+            send(children_of(task.process.pid), signal.SIGKILL)
+            task.wait_for_log("signal 9.*starting it again")
+            router.check_stream(CASES[3])
+        assert [task.stop() for task in tasks] == [0, 0, 0]
 
 
 def test_a_stream_leaves_a_removed_cell_when_the_drain_ends():
