@@ -8,9 +8,12 @@
 
 #include "base/ids.h"
 #include "text/reply.h"
+#include "text/reply/call_reader.h"
+#include "text/reply/reasoning.h"
 #include "text/reply_format.h"
 #include "text/stop_strings.h"
 #include "text/tokenizer.h"
+#include "text/utf8.h"
 
 namespace lockstep {
 
@@ -37,9 +40,7 @@ class ReplyDecoder {
  public:
   // `tokenizer` must outlive the decoder.
   ReplyDecoder(const Tokenizer& tokenizer, ReplyOptions options);
-  ReplyDecoder(ReplyDecoder&&) noexcept;
-  ReplyDecoder& operator=(ReplyDecoder&&) noexcept;
-  ~ReplyDecoder();
+  ReplyDecoder(const ReplyDecoder&) = delete;  // calls_ refers to writer_.
 
   // Appends to `deltas`, growing its last entry if that is on the same channel. Returns false if
   // this token completed a stop string: it is then the reply's last, and the caller drops later
@@ -50,16 +51,28 @@ class ReplyDecoder {
   // complete a stop string.
   void finish(std::vector<ReplyDelta>& deltas);
 
-  const std::optional<std::string>& matched_stop() const;
-  int32_t reasoning_tokens() const;  // Of those pushed, with the tags.
+  const std::optional<std::string>& matched_stop() const { return stops_.matched(); }
+  int32_t reasoning_tokens() const { return reasoning_tokens_; }  // Of those pushed, with the tags.
 
   // After finish(): the reply has tool calls and each is complete, with a JSON object as its
   // arguments. Only then is "tool_calls" its finish reason.
-  bool made_tool_calls() const;
+  bool made_tool_calls() const { return writer_.made_tool_calls(); }
 
  private:
-  class Stages;
-  std::unique_ptr<Stages> stages_;
+  std::string_view visible_bytes(Token token) const;
+  void write(const reply::ReasoningSplitter::Parts& parts);
+  void write_answer(std::string_view text);
+
+  const Tokenizer& tokenizer_;
+  const ReplyOptions options_;
+  int32_t tokens_ = 0;
+  int32_t reasoning_tokens_ = 0;
+
+  Utf8Stream characters_;
+  reply::ReasoningSplitter reasoning_;
+  StopScanner stops_;
+  reply::DeltaWriter writer_;
+  std::unique_ptr<reply::CallReader> calls_;  // Null if the reply can have none.
 };
 
 }  // namespace lockstep

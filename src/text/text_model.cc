@@ -9,7 +9,6 @@
 #include "base/json.h"
 #include "text/bpe/definition.h"
 #include "text/chat/builtin_templates.h"
-#include "text/chat/chat_template.h"
 #include "text/json_member.h"
 
 namespace lockstep {
@@ -113,53 +112,35 @@ std::optional<Parser> requested(const std::string& name, Parser (*named)(std::st
 
 }  // namespace
 
-struct TextModel::Parts {
-  Parts(const std::string& folder, const TextOptions& options, const Json& config)
-      : tokenizer(load_tokenizer(folder, config)),
-        info{.bos_token = bpe::named_token(config, "bos_token"),
-             .eos_token = bpe::named_token(config, "eos_token"),
-             .pad_token = bpe::named_token(config, "pad_token")} {
-    info.stop_tokens = read_stop_tokens(folder, tokenizer.find(info.eos_token));
-
-    const auto reasoning = requested(options.reasoning_parser, reasoning_parser_named);
-    const auto tool_calls = requested(options.tool_call_parser, tool_call_parser_named);
-    const auto source = find_default_template(folder, config, options);
-    if (!source) return;
-    const auto tool_source = options.chat_template_file.empty()
-                                 ? find_template(folder, config, "tool_use")
-                                 : std::nullopt;
-    chat.emplace(*source, special_tokens(config), reasoning, tool_calls);
-    if (tool_source) tool_chat.emplace(*tool_source, special_tokens(config), reasoning, tool_calls);
-    info.chat_template = source->text;
-    info.reasoning_parser = chat->reasoning_parser();
-    info.tool_call_parser = (tool_chat ? tool_chat : chat)->tool_call_parser();
-  }
-
-  Tokenizer tokenizer;
-  TextInfo info;
-  std::optional<chat::ChatTemplate> chat;
-  std::optional<chat::ChatTemplate> tool_chat;
-};
-
 TextModel::TextModel(const std::string& folder, const TextOptions& options)
-    : parts_(std::make_unique<Parts>(folder, options, read_tokenizer_config(folder))) {}
+    : TextModel(folder, options, read_tokenizer_config(folder)) {}
 
-TextModel::~TextModel() = default;
+TextModel::TextModel(const std::string& folder, const TextOptions& options, const Json& config)
+    : tokenizer_(load_tokenizer(folder, config)),
+      info_{.bos_token = bpe::named_token(config, "bos_token"),
+            .eos_token = bpe::named_token(config, "eos_token"),
+            .pad_token = bpe::named_token(config, "pad_token")} {
+  info_.stop_tokens = read_stop_tokens(folder, tokenizer_.find(info_.eos_token));
 
-const Tokenizer& TextModel::tokenizer() const {
-  return parts_->tokenizer;
-}
-
-const TextInfo& TextModel::info() const {
-  return parts_->info;
+  const auto reasoning = requested(options.reasoning_parser, reasoning_parser_named);
+  const auto tool_calls = requested(options.tool_call_parser, tool_call_parser_named);
+  const auto source = find_default_template(folder, config, options);
+  if (!source) return;
+  const auto tool_source =
+      options.chat_template_file.empty() ? find_template(folder, config, "tool_use") : std::nullopt;
+  chat_.emplace(*source, special_tokens(config), reasoning, tool_calls);
+  if (tool_source) tool_chat_.emplace(*tool_source, special_tokens(config), reasoning, tool_calls);
+  info_.chat_template = source->text;
+  info_.reasoning_parser = chat_->reasoning_parser();
+  info_.tool_call_parser = (tool_chat_ ? tool_chat_ : chat_)->tool_call_parser();
 }
 
 ChatPrompt TextModel::render_chat(const ChatRequest& request) const {
-  if (!parts_->chat) {
+  if (!chat_) {
     fail_input("the model has no chat template; send a plain prompt, or pass --chat-template");
   }
   const bool has_tools = request.tools != nullptr && !request.tools->empty();
-  return (has_tools && parts_->tool_chat ? parts_->tool_chat : parts_->chat)->render(request);
+  return (has_tools && tool_chat_ ? tool_chat_ : chat_)->render(request);
 }
 
 }  // namespace lockstep

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/ids.h"
-#include "text/chat.h"
-#include "text/reply_format.h"
+#include "text/chat/chat_template.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {
@@ -35,18 +34,21 @@ class TextModel {
  public:
   // Throws an input error that names the file, and any component or construct that we lack.
   explicit TextModel(const std::string& folder, const TextOptions& options = {});
-  ~TextModel();
 
-  const Tokenizer& tokenizer() const;
-  const TextInfo& info() const;
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+  const TextInfo& info() const { return info_; }
 
   // Throws an input error if the request is malformed, the template rejects it or passes its
   // limits, or the checkpoint has no chat template.
   ChatPrompt render_chat(const ChatRequest& request) const;
 
  private:
-  struct Parts;
-  std::unique_ptr<const Parts> parts_;
+  TextModel(const std::string& folder, const TextOptions& options, const Json& config);
+
+  Tokenizer tokenizer_;
+  TextInfo info_;
+  std::optional<chat::ChatTemplate> chat_;
+  std::optional<chat::ChatTemplate> tool_chat_;  // For requests with tools, if they have their own.
 };
 
 }  // namespace lockstep

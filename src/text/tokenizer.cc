@@ -4,12 +4,8 @@
 #include <utility>
 
 #include "base/error.h"
-#include "text/bpe/added_tokens.h"
 #include "text/bpe/alphabet.h"
-#include "text/bpe/definition.h"
-#include "text/bpe/model.h"
 #include "text/bpe/nfc.h"
-#include "text/bpe/pre_tokenizer.h"
 #include "text/utf8.h"
 
 namespace lockstep {
@@ -36,59 +32,31 @@ bpe::AddedTokenMatcher make_matcher(const bpe::Definition& definition, bool norm
 
 }  // namespace
 
-struct Tokenizer::Parts {
-  struct Entry {
-    std::string bytes;
-    bool special = false;
+Tokenizer::Tokenizer(bpe::Definition definition)
+    : raw_tokens_(make_matcher(definition, false)),
+      nfc_(definition.nfc),
+      normalized_tokens_(make_matcher(definition, true)),
+      pre_tokenizer_(definition.pre_tokenizer),
+      model_(std::move(definition.model)),
+      prefix_(std::move(definition.prefix)),
+      suffix_(std::move(definition.suffix)),
+      prefix_is_optional_(definition.prefix_is_optional) {
+  const auto add_entry = [&](Token id, std::string_view spelling, bool special) {
+    if (id >= size()) entries_.resize(id + 1);
+    entries_[id] = {bpe::bytes_of_spelling(spelling), special};
   };
-
-  explicit Parts(bpe::Definition definition)
-      : raw_tokens(make_matcher(definition, false)),
-        nfc(definition.nfc),
-        normalized_tokens(make_matcher(definition, true)),
-        pre_tokenizer(definition.pre_tokenizer),
-        model(std::move(definition.model)),
-        prefix(std::move(definition.prefix)),
-        suffix(std::move(definition.suffix)),
-        prefix_is_optional(definition.prefix_is_optional) {
-    for (const auto& [spelling, id] : model.vocabulary()) add_entry(id, spelling, false);
-    for (const bpe::AddedToken& token : definition.added_tokens) {
-      add_entry(token.id, text_of(token, nfc), token.special);
-      added_ids.emplace(token.content, token.id);
-    }
+  for (const auto& [spelling, id] : model_.vocabulary()) add_entry(id, spelling, false);
+  for (const bpe::AddedToken& token : definition.added_tokens) {
+    add_entry(token.id, text_of(token, nfc_), token.special);
+    added_ids_.emplace(token.content, token.id);
   }
-
-  void add_entry(Token id, std::string_view spelling, bool special) {
-    if (id >= std::ssize(entries)) entries.resize(id + 1);
-    entries[id] = {bpe::bytes_of_spelling(spelling), special};
-  }
-
-  bool has(Token id) const { return id >= 0 && id < std::ssize(entries); }
-
-  // In the order in which they see a text.
-  bpe::AddedTokenMatcher raw_tokens;
-  bool nfc;
-  bpe::AddedTokenMatcher normalized_tokens;
-  bpe::PreTokenizer pre_tokenizer;
-  bpe::Model model;
-  std::vector<Token> prefix;
-  std::vector<Token> suffix;
-  bool prefix_is_optional;
-
-  bpe::Vocabulary added_ids;
-  std::vector<Entry> entries;  // By id.
-};
-
-Tokenizer::Tokenizer(const Json& definition, const Json& config)
-    : parts_(std::make_unique<Parts>(bpe::read_definition(definition, config))) {}
-
-Tokenizer::~Tokenizer() = default;
+}
 
 std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
   if (!is_utf8(text)) fail_input("the text is not valid UTF-8; convert it first");
 
   std::vector<Token> tokens;
-  bpe::WordEncoder encoder(parts_->model);
+  bpe::WordEncoder encoder(model_);
   const bpe::PreTokenizer::WordSink encode_word = [&](std::string_view word) {
     if (word.size() > kMaxWordBytes) {
       fail_input("the text is too long: it has a word of {} bytes, and at most {} are allowed",
@@ -99,19 +67,18 @@ std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tok
       fail_input("the text is too long: it has more than {} tokens; split it", kMaxTextTokens);
     }
   };
-  parts_->raw_tokens.split(text, tokens, [&](std::string_view raw) {
-    const std::string composed = parts_->nfc ? bpe::to_nfc(raw) : "";
-    parts_->normalized_tokens.split(
-        parts_->nfc ? composed : raw, tokens,
-        [&](std::string_view plain) { parts_->pre_tokenizer.split(plain, encode_word); });
+  raw_tokens_.split(text, tokens, [&](std::string_view raw) {
+    const std::string composed = nfc_ ? bpe::to_nfc(raw) : "";
+    normalized_tokens_.split(nfc_ ? composed : raw, tokens, [&](std::string_view plain) {
+      pre_tokenizer_.split(plain, encode_word);
+    });
   });
   if (!add_special_tokens) return tokens;
-  const std::vector<Token>& prefix = parts_->prefix;
-  const bool has_prefix = !prefix.empty() && !tokens.empty() && tokens[0] == prefix[0];
-  if (!has_prefix || !parts_->prefix_is_optional) {
-    tokens.insert(tokens.begin(), prefix.begin(), prefix.end());
+  const bool has_prefix = !prefix_.empty() && !tokens.empty() && tokens[0] == prefix_[0];
+  if (!has_prefix || !prefix_is_optional_) {
+    tokens.insert(tokens.begin(), prefix_.begin(), prefix_.end());
   }
-  tokens.insert(tokens.end(), parts_->suffix.begin(), parts_->suffix.end());
+  tokens.insert(tokens.end(), suffix_.begin(), suffix_.end());
   return tokens;
 }
 
@@ -141,21 +108,17 @@ std::string Tokenizer::decode(std::span<const Token> tokens, bool skip_special_t
 }
 
 std::string_view Tokenizer::bytes(Token token) const {
-  return parts_->has(token) ? parts_->entries[token].bytes : std::string_view();
+  return has(token) ? entries_[token].bytes : std::string_view();
 }
 
 bool Tokenizer::is_special(Token token) const {
-  return parts_->has(token) && parts_->entries[token].special;
+  return has(token) && entries_[token].special;
 }
 
 std::optional<Token> Tokenizer::find(std::string_view spelling) const {
   const std::string key(spelling);
-  const auto added = parts_->added_ids.find(key);
-  return added == parts_->added_ids.end() ? parts_->model.find(key) : added->second;
-}
-
-int32_t Tokenizer::size() const {
-  return static_cast<int32_t>(parts_->entries.size());
+  const auto added = added_ids_.find(key);
+  return added == added_ids_.end() ? model_.find(key) : added->second;
 }
 
 }  // namespace lockstep

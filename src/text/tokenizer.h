@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -10,6 +9,9 @@
 
 #include "base/ids.h"
 #include "base/json_fwd.h"
+#include "text/bpe/added_tokens.h"
+#include "text/bpe/model.h"
+#include "text/bpe/pre_tokenizer.h"
 
 namespace lockstep {
 
@@ -19,8 +21,9 @@ class Tokenizer {
  public:
   // `definition` is a tokenizer.json and `config` its tokenizer_config.json, or an empty object.
   // Throws an input error that names any component that we lack.
-  Tokenizer(const Json& definition, const Json& config);
-  ~Tokenizer();
+  Tokenizer(const Json& definition, const Json& config)
+      : Tokenizer(bpe::read_definition(definition, config)) {}
+  Tokenizer(const Tokenizer&) = delete;
 
   // `add_special_tokens` adds the BOS or EOS that the checkpoint asks for: true for a plain prompt,
   // false for a rendered chat. Throws an input error if `text` is not UTF-8, or passes a limit.
@@ -41,11 +44,29 @@ class Tokenizer {
   // The token that tokenizer.json spells this way.
   std::optional<Token> find(std::string_view spelling) const;
 
-  int32_t size() const;  // The highest id plus one.
+  int32_t size() const { return static_cast<int32_t>(entries_.size()); }  // The highest id + 1.
 
  private:
-  struct Parts;
-  std::unique_ptr<const Parts> parts_;
+  struct Entry {
+    std::string bytes;
+    bool special = false;
+  };
+
+  explicit Tokenizer(bpe::Definition definition);
+  bool has(Token id) const { return id >= 0 && id < size(); }
+
+  // In the order in which they see a text.
+  bpe::AddedTokenMatcher raw_tokens_;
+  bool nfc_;
+  bpe::AddedTokenMatcher normalized_tokens_;
+  bpe::PreTokenizer pre_tokenizer_;
+  bpe::Model model_;
+  std::vector<Token> prefix_;
+  std::vector<Token> suffix_;
+  bool prefix_is_optional_;
+
+  bpe::Vocabulary added_ids_;
+  std::vector<Entry> entries_;  // By id.
 };
 
 }  // namespace lockstep
