@@ -50,7 +50,7 @@ void Builtin::check_keyword(std::string_view keyword) const {
 }
 
 Value Builtin::call(Heap& heap, Value self, Arguments arguments) const {
-  const Heap::DepthGuard level(heap);
+  const DepthGuard level = heap.descend();
   heap.spend_steps(arguments.positional.size() + arguments.keywords.size());
   check_positional(arguments.positional.size());
   for (const auto& keyword : arguments.keywords) check_keyword(keyword.first);

@@ -7,15 +7,6 @@
 
 namespace lockstep::jinja {
 
-void check_syntax_depth(int depth) {
-  if (depth > kMaxSyntaxDepth) fail_input("it nests deeper than {} levels", kMaxSyntaxDepth);
-}
-
-Cursor::DepthGuard::DepthGuard(Cursor& cursor) : cursor_(cursor) {
-  check_syntax_depth(cursor.depth_ + 1);
-  ++cursor.depth_;
-}
-
 Cursor::Cursor(std::vector<Lexeme> lexemes, int& line)
     : lexemes_(std::move(lexemes)), line_(line) {}
 

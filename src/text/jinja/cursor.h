@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "text/jinja/heap.h"
 #include "text/jinja/lexer.h"
 
 namespace lockstep::jinja {
@@ -13,17 +14,6 @@ inline constexpr int kMaxSyntaxDepth = 100;
 // The parsers' place in the lexemes. A "word" is a name or a symbol.
 class Cursor {
  public:
-  // Holds one level of a parser's recursion.
-  class DepthGuard {
-   public:
-    explicit DepthGuard(Cursor& cursor);
-    DepthGuard(const DepthGuard&) = delete;
-    ~DepthGuard() { --cursor_.depth_; }
-
-   private:
-    Cursor& cursor_;
-  };
-
   // Keeps `line` at the last lexeme taken.
   Cursor(std::vector<Lexeme> lexemes, int& line);
 
@@ -33,6 +23,7 @@ class Cursor {
 
   const Lexeme& take();
   bool accept(std::string_view word);
+  DepthGuard descend() { return {depth_, kMaxSyntaxDepth}; }
 
   // These throw an input error if something else comes next.
   void expect(std::string_view word);
@@ -46,8 +37,5 @@ class Cursor {
   int& line_;
   int depth_ = 0;
 };
-
-// Throws an input error if `depth` is over kMaxSyntaxDepth.
-void check_syntax_depth(int depth);
 
 }  // namespace lockstep::jinja

@@ -44,7 +44,7 @@ class Evaluator {
 
   Flow run(const Statement& statement, Scope& scope, std::string& output) {
     using enum Statement::Kind;
-    const Heap::DepthGuard level(heap_);
+    const DepthGuard level = heap_.descend();
     line_ = statement.line;
     switch (statement.kind) {
       case kPrint:
@@ -143,7 +143,7 @@ class Evaluator {
 
   Value evaluate(const Expression& expression, Scope& scope) {
     using enum Expression::Kind;
-    const Heap::DepthGuard level(heap_);
+    const DepthGuard level = heap_.descend();
     const auto operand = [&](size_t i) { return evaluate(expression.operands[i], scope); };
     switch (expression.kind) {
       case kConstant:

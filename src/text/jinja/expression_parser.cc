@@ -12,7 +12,7 @@ namespace {
 // The height bounds the recursion of everything that walks the tree, its destructor included.
 void add_operand(Expression& parent, Expression operand) {
   parent.height = std::max(parent.height, operand.height + 1);
-  check_syntax_depth(parent.height);
+  check_depth(parent.height, kMaxSyntaxDepth);
   parent.operands.push_back(std::move(operand));
 }
 
@@ -65,7 +65,7 @@ void check_operands(Operator op, const Expression& left, const Expression& right
 }  // namespace
 
 Expression ExpressionParser::parse() {
-  const Cursor::DepthGuard level(cursor_);
+  const DepthGuard level = cursor_.descend();
   Expression value = parse_or();
   while (cursor_.accept("if")) {
     value = wrap(Expression::Kind::kConditional, std::move(value), parse_or());
@@ -98,55 +98,36 @@ Expression ExpressionParser::parse_and() {
 }
 
 Expression ExpressionParser::parse_not() {
-  if (!cursor_.accept("not")) return parse_comparison();
-  const Cursor::DepthGuard level(cursor_);
+  if (!cursor_.accept("not")) return parse_chain(0);
+  const DepthGuard level = cursor_.descend();
   return wrap(Expression::Kind::kNot, parse_not());
 }
 
-Expression ExpressionParser::parse_comparison() {
+Expression ExpressionParser::parse_chain(size_t precedence) {
   using enum Operator;
-  return parse_chain(
-      Expression::Kind::kComparison,
+  // From the operators that bind least to the one that binds most.
+  static const std::vector<Operator> kByPrecedence[] = {
       {kEqual, kNotEqual, kLess, kLessOrEqual, kGreater, kGreaterOrEqual, kIn, kNotIn},
-      &ExpressionParser::parse_sum);
-}
-
-Expression ExpressionParser::parse_sum() {
-  return parse_chain(Expression::Kind::kChain, {Operator::kAdd, Operator::kSubtract},
-                     &ExpressionParser::parse_concatenation);
-}
-
-Expression ExpressionParser::parse_concatenation() {
-  return parse_chain(Expression::Kind::kChain, {Operator::kConcatenate},
-                     &ExpressionParser::parse_product);
-}
-
-Expression ExpressionParser::parse_product() {
-  using enum Operator;
-  return parse_chain(Expression::Kind::kChain, {kMultiply, kDivide, kFloorDivide, kModulo},
-                     &ExpressionParser::parse_power);
-}
-
-Expression ExpressionParser::parse_power() {
-  return parse_chain(Expression::Kind::kChain, {Operator::kPower},
-                     &ExpressionParser::parse_filtered);
-}
-
-Expression ExpressionParser::parse_chain(Expression::Kind kind,
-                                         std::initializer_list<Operator> operators, Rule operand) {
+      {kAdd, kSubtract},
+      {kConcatenate},
+      {kMultiply, kDivide, kFloorDivide, kModulo},
+      {kPower}};
+  if (precedence == std::size(kByPrecedence)) return parse_filtered();
+  const std::vector<Operator>& operators = kByPrecedence[precedence];
   const auto next_operator = [&] {
     return std::find_if(operators.begin(), operators.end(), [&](Operator op) {
-      return op == Operator::kNotIn ? cursor_.at("not") && cursor_.at("in", 1)
-                                    : cursor_.at(kOperatorSpellings[static_cast<int>(op)]);
+      return op == kNotIn ? cursor_.at("not") && cursor_.at("in", 1)
+                          : cursor_.at(kOperatorSpellings[static_cast<int>(op)]);
     });
   };
-  Expression first = (this->*operand)();
+  Expression first = parse_chain(precedence + 1);
   if (next_operator() == operators.end()) return first;
+  const auto kind = precedence == 0 ? Expression::Kind::kComparison : Expression::Kind::kChain;
   Expression chain = wrap(kind, std::move(first));
-  for (const Operator* op = next_operator(); op != operators.end(); op = next_operator()) {
-    if (*op == Operator::kNotIn) cursor_.take();
+  for (auto op = next_operator(); op != operators.end(); op = next_operator()) {
+    if (*op == kNotIn) cursor_.take();
     cursor_.take();
-    Expression right = (this->*operand)();
+    Expression right = parse_chain(precedence + 1);
     check_operands(*op, chain.operands.back(), right);
     chain.operators.push_back(*op);
     add_operand(chain, std::move(right));
@@ -170,7 +151,7 @@ Expression ExpressionParser::parse_filtered() {
 
 Expression ExpressionParser::parse_signed() {
   if (!cursor_.at("-") && !cursor_.at("+")) return parse_postfix(parse_primary());
-  const Cursor::DepthGuard level(cursor_);
+  const DepthGuard level = cursor_.descend();
   const Operator op = cursor_.take().text == "-" ? Operator::kSubtract : Operator::kAdd;
   Expression chain = wrap(Expression::Kind::kChain, {.constant = int64_t{0}}, parse_signed());
   chain.operators.push_back(op);

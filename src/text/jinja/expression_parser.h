@@ -1,6 +1,5 @@
 #pragma once
 
-#include <initializer_list>
 #include <string>
 #include <vector>
 
@@ -25,20 +24,12 @@ class ExpressionParser {
   const std::vector<Lexeme>& called_names() const { return called_names_; }
 
  private:
-  using Rule = Expression (ExpressionParser::*)();
-
   Expression parse_or();
   Expression parse_and();
   Expression parse_not();
-  Expression parse_comparison();
-  Expression parse_sum();
-  Expression parse_concatenation();
-  Expression parse_product();
-  Expression parse_power();
+  Expression parse_chain(size_t precedence);
   Expression parse_filtered();
   Expression parse_signed();
-  Expression parse_chain(Expression::Kind kind, std::initializer_list<Operator> operators,
-                         Rule operand);
 
   Expression parse_primary();
   Expression parse_name();

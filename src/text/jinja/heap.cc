@@ -7,10 +7,13 @@
 
 namespace lockstep::jinja {
 
-Heap::DepthGuard::DepthGuard(Heap& heap) : heap_(heap) {
-  heap.spend_steps(1);
-  if (heap.depth_ == kMaxDepth) fail_input("it nests deeper than {} levels", kMaxDepth);
-  ++heap.depth_;
+void check_depth(int depth, int limit) {
+  if (depth > limit) fail_input("it nests deeper than {} levels", limit);
+}
+
+DepthGuard Heap::descend() {
+  spend_steps(1);
+  return {depth_, kMaxDepth};
 }
 
 void Heap::spend_bytes(size_t bytes) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <deque>
 #include <string>
 #include <string_view>
@@ -15,21 +14,25 @@ inline constexpr size_t kMaxWork = size_t{512} << 20;        // In bytes made or
 inline constexpr size_t kWorkPerStep = 32;  // Of an expression, a statement or a list item.
 inline constexpr int kMaxDepth = 400;       // Of expressions, blocks, calls and values together.
 
+// Throws an input error if `depth` is over `limit`.
+void check_depth(int depth, int limit);
+
+// Holds one level of a recursion, which it counts in `depth`.
+class DepthGuard {
+ public:
+  DepthGuard(int& depth, int limit) : depth_(depth) { check_depth(++depth, limit); }
+  DepthGuard(const DepthGuard&) = delete;
+  ~DepthGuard() { --depth_; }
+
+ private:
+  int& depth_;
+};
+
 // Owns the values of one rendering, and bounds its time, memory and stack: passing a limit throws
 // an input error. Nothing is freed until the end, so cycles and deep nesting are harmless.
 class Heap {
  public:
-  // Holds one level of recursion.
-  class DepthGuard {
-   public:
-    explicit DepthGuard(Heap& heap);
-    DepthGuard(const DepthGuard&) = delete;
-    ~DepthGuard() { --heap_.depth_; }
-
-   private:
-    Heap& heap_;
-  };
-
+  DepthGuard descend();  // It costs a step.
   void spend_bytes(size_t bytes);
   void spend_steps(size_t steps);
   void append(std::string& text, std::string_view more);

@@ -9,7 +9,7 @@
 namespace lockstep::jinja {
 
 Value from_json(Heap& heap, const Json& json) {
-  const Heap::DepthGuard level(heap);
+  const DepthGuard level = heap.descend();
   if (json.is_string()) return heap.make_string(repair_utf8(json.get_ref<const std::string&>()));
   if (json.is_boolean()) return json.get<bool>();
   if (json.is_number()) {

@@ -167,7 +167,7 @@ Value apply(Heap& heap, Operator op, Value left, Value right) {
 }
 
 bool equal(Heap& heap, Value left, Value right) {
-  const Heap::DepthGuard level(heap);
+  const DepthGuard level = heap.descend();
   if (left.is_string() && right.is_string()) {
     if (left.string().size() == right.string().size()) heap.spend_bytes(left.string().size());
     return left.string() == right.string();
@@ -187,7 +187,7 @@ bool equal(Heap& heap, Value left, Value right) {
 }
 
 bool less(Heap& heap, Value left, Value right) {
-  const Heap::DepthGuard level(heap);
+  const DepthGuard level = heap.descend();
   if (left.is_integral() && right.is_integral()) return left.integer() < right.integer();
   if (left.is_number() && right.is_number()) return left.number() < right.number();
   if (left.is_string() && right.is_string()) {

@@ -37,7 +37,7 @@ class Parser {
 
   // Stops at the end, or at the name of a tag that ends or divides a block.
   std::vector<Statement> parse_body(Enclosure context) {
-    const Cursor::DepthGuard level(cursor_);
+    const DepthGuard level = cursor_.descend();
     std::vector<Statement> body;
     while (!cursor_.at(Lexeme::Kind::kEnd)) {
       const Lexeme& lexeme = cursor_.take();
@@ -157,7 +157,7 @@ class Parser {
   }
 
   Expression parse_target() {
-    const Cursor::DepthGuard level(cursor_);
+    const DepthGuard level = cursor_.descend();
     if (cursor_.accept("(")) {
       Expression inner = parse_targets();
       cursor_.expect(")");

@@ -62,7 +62,7 @@ std::string json_escape(uint32_t character, bool ensure_ascii) {
 
 // Python's repr(value).
 void print_literal(Heap& heap, Value value, std::string& output) {
-  const Heap::DepthGuard level(heap);
+  const DepthGuard level = heap.descend();
   if (value.is_string()) {
     const bool use_double = contains(value.string(), "'") && !contains(value.string(), "\"");
     print_quoted(heap, value.string(), use_double ? '"' : '\'', output, python_escape);
@@ -101,7 +101,7 @@ class JsonPrinter {
   std::string take() { return std::move(output_); }
 
   void write(Value value) {
-    const Heap::DepthGuard level(heap_);
+    const DepthGuard level = heap_.descend();
     if (value.is_string()) {
       print_quoted(heap_, value.string(), '"', output_,
                    [&](uint32_t character) { return json_escape(character, style_.ensure_ascii); });
