@@ -1,6 +1,11 @@
 #include "api/grammar/compiled.h"
 
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <boost/asio/post.hpp>
+#include <boost/asio/thread_pool.hpp>
 #include <condition_variable>
 #include <string>
 #include <thread>
@@ -19,16 +24,35 @@ constexpr double kBackgroundTurnSeconds = 0.05;
 constexpr Milliseconds kLongestRunOfMasks{1};
 constexpr int64_t kLearnedBytesWhenFull = int64_t{2} << 20;
 
-int worker_count() {
-  return static_cast<int>(std::clamp(std::thread::hardware_concurrency() / 4, 2U, 8U));
+size_t worker_count() {
+  return std::clamp(std::thread::hardware_concurrency() / 4, 2U, 8U);
 }
 
 }  // namespace
 
+// On Linux, niceness belongs to a thread.
+void move_this_thread_to_background() {
+  thread_local bool moved = false;
+  if (std::exchange(moved, true)) return;
+  setpriority(PRIO_PROCESS, gettid(), std::min(getpriority(PRIO_PROCESS, gettid()) + 10, 19));
+}
+
+struct GrammarRuntime::Workers {
+  boost::asio::thread_pool normal{worker_count()};
+  boost::asio::thread_pool background{worker_count() / 2};
+};
+
 GrammarRuntime::GrammarRuntime(GrammarLimits limits)
-    : limits(limits),
-      workers(worker_count(), Priority::kNormal),
-      background_workers(worker_count() / 2, Priority::kBackground) {}
+    : limits(limits), workers(std::make_unique<Workers>()) {}
+
+GrammarRuntime::~GrammarRuntime() = default;
+
+void GrammarRuntime::stop_workers() {
+  for (boost::asio::thread_pool* pool : {&workers->normal, &workers->background}) {
+    pool->stop();
+    pool->join();
+  }
+}
 
 // One request's place in the grammar.
 class CompiledGrammar::Matcher final : public Constraint,
@@ -171,9 +195,14 @@ void CompiledGrammar::enqueue(std::weak_ptr<Matcher> matcher) {
   post_turn();
 }
 
+// The task does not own the grammar, which owns the pools: one that never runs would keep both.
 void CompiledGrammar::post_turn() {
-  WorkQueue& queue = credit_seconds_ > 0 ? runtime_->workers : runtime_->background_workers;
-  queue.post([self = shared_from_this()] { self->take_turn(); });
+  const bool in_background = credit_seconds_ <= 0;
+  auto& [normal, background] = *runtime_->workers;
+  boost::asio::post(in_background ? background : normal, [in_background, self = weak_from_this()] {
+    if (in_background) move_this_thread_to_background();
+    if (const auto grammar = self.lock()) grammar->take_turn();
+  });
 }
 
 void CompiledGrammar::take_turn() {

@@ -9,7 +9,6 @@
 
 #include "api/grammar/format.h"
 #include "api/grammar/token_masks.h"
-#include "api/grammar/work_queue.h"
 #include "plan/constraint.h"
 
 namespace lockstep::grammar {
@@ -28,17 +27,24 @@ struct GrammarLimits {
   int64_t cache_bytes = int64_t{512} << 20;
 };
 
+// For good. It then gets a tenth of a processor that a rank or the leader also wants.
+void move_this_thread_to_background();
+
 // What the grammars of one model share.
 struct GrammarRuntime {
-  explicit GrammarRuntime(GrammarLimits limits);
+  struct Workers;
 
+  explicit GrammarRuntime(GrammarLimits limits);
+  ~GrammarRuntime();
+
+  // Waits for the turns that are running. No other is run, now or later.
+  void stop_workers();
   bool is_full() const { return bytes > 2 * limits.cache_bytes; }
 
   GrammarLimits limits;
   std::optional<Vocabulary> vocabulary;  // Made before the first grammar.
   std::atomic<int64_t> bytes = 0;
-  WorkQueue workers;
-  WorkQueue background_workers;
+  std::unique_ptr<Workers> workers;
 };
 
 // A grammar, and the requests that wait for a mask of it.

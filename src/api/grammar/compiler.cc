@@ -28,8 +28,7 @@ Compiler::Compiler(const Tokenizer& tokenizer, int32_t vocab_size, std::vector<T
       runtime_(std::make_shared<GrammarRuntime>(limits)) {}
 
 Compiler::~Compiler() {
-  runtime_->workers.stop();
-  runtime_->background_workers.stop();
+  runtime_->stop_workers();
 }
 
 std::shared_ptr<CompiledGrammar> Compiler::compile(const Format& format, WorkAllowance effort) {
