@@ -1,6 +1,5 @@
 #include "base/dtype.h"
 
-#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
@@ -81,19 +80,9 @@ float finite_magnitude(int exponent, int mantissa, int mantissa_bits, int bias) 
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  switch (dtype) {
-    case DType::kF32:
-      return "float32";
-    case DType::kBF16:
-      return "bfloat16";
-    case DType::kF16:
-      return "float16";
-    case DType::kF8E4M3:
-      return "fp8_e4m3";
-    case DType::kI32:
-      return "int32";
-  }
-  return "unknown";
+  constexpr std::array kNames = {"float32", "bfloat16", "float16", "fp8_e4m3", "int32"};
+  const auto index = static_cast<size_t>(dtype);
+  return index < kNames.size() ? kNames[index] : "unknown";
 }
 
 float f16_to_float(uint16_t bits) {

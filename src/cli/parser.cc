@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <iterator>
+#include <set>
 
 #include "base/error.h"
 #include "cli/config_file.h"
@@ -120,21 +121,18 @@ void apply_all(Invocation& invocation, Problems& problems) {
   }
 }
 
-bool is_cell_wide(const Option* option, const std::vector<const OptionGroup*>& groups) {
-  return std::any_of(groups.begin(), groups.end(), [&](const OptionGroup* group) {
-    return group->cell_wide && std::any_of(group->options.begin(), group->options.end(),
-                                           [&](const Option& member) { return &member == option; });
-  });
-}
-
 std::vector<std::pair<std::string, std::string>> cell_wide_values(
     const OptionIndex& index, std::span<const Argument> arguments) {
   std::vector<const OptionGroup*> groups = index.groups();
   for (const OptionGroup& group : options::variables()) groups.push_back(&group);
+  std::set<const Option*> cell_wide;
+  for (const OptionGroup* group : groups) {
+    if (!group->cell_wide) continue;
+    for (const Option& option : group->options) cell_wide.insert(&option);
+  }
   std::vector<std::pair<std::string, std::string>> values;
   for (const Argument& argument : arguments) {
-    if (argument.status == FlagStatus::kNoEffect || !is_cell_wide(argument.option, groups))
-      continue;
+    if (argument.status == FlagStatus::kNoEffect || !cell_wide.contains(argument.option)) continue;
     const std::string_view name = argument.option->main_name();
     std::erase_if(values, [&](const auto& earlier) { return earlier.first == name; });
     values.emplace_back(

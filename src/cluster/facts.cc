@@ -17,10 +17,6 @@ namespace {
 constexpr int64_t kMostSampledBytes = int64_t{64} << 20;
 constexpr int64_t kMostSampledTensors = 4096;
 
-std::string digest_of(std::string_view bytes) {
-  return fmt::format("{:016x}", hash_bytes(bytes));
-}
-
 std::string build_id_among(const unsigned char* notes, size_t bytes) {
   ElfW(Nhdr) note;
   for (size_t at = 0; at + sizeof(note) <= bytes;) {
@@ -41,6 +37,10 @@ Function* loaded(const char* symbol) {
 
 }  // namespace
 
+std::string hex_digest(std::string_view bytes) {
+  return fmt::format("{:016x}", hash_bytes(bytes));
+}
+
 std::string build_id() {
   std::string id;
   const auto search = [](dl_phdr_info* object, size_t, void* result) {
@@ -54,7 +54,7 @@ std::string build_id() {
     return 1;  // The program itself comes first.
   };
   dl_iterate_phdr(search, &id);
-  return id.empty() ? digest_of(read_file("/proc/self/exe")) : id;
+  return id.empty() ? hex_digest(read_file("/proc/self/exe")) : id;
 }
 
 std::vector<NamedSetting> library_facts() {
@@ -72,7 +72,7 @@ std::vector<NamedSetting> library_facts() {
 
 NamedSetting file_fact(const std::string& folder, const std::string& name) {
   const std::string path = folder + "/" + name;
-  return {"the digest of " + name, file_exists(path) ? digest_of(read_file(path)) : ""};
+  return {"the digest of " + name, file_exists(path) ? hex_digest(read_file(path)) : ""};
 }
 
 std::vector<NamedSetting> weight_facts(const std::string& folder) {
@@ -101,7 +101,7 @@ std::vector<NamedSetting> weight_facts(const std::string& folder) {
       fact.parts.push_back(hash_bytes(sample) ^ hash_bytes(tensor.name));
       fact.part_names.push_back(tensor.name);
     }
-    fact.value = digest_of(wire::encode(fact.parts));
+    fact.value = hex_digest(wire::encode(fact.parts));
   }
   return facts;
 }
@@ -110,19 +110,20 @@ CellIdentity identity_of(const CellSpec& cell, const std::string& folder) {
   constexpr std::array kQuantizations = {"none", "int8", "int4"};
   const Layout& layout = cell.layout;
   const ModelFacts model = Model(cell.model).facts();
-  return {.role = layout.role,
-          .model = {{"the model's family", model.family},
-                    {"the number of layers", std::to_string(model.layers)},
-                    {"the digest of config.json, with its overrides", digest_of(cell.model.config)},
-                    {"the digest of the weights",
-                     cell.dummy_weights ? "none (--load-format dummy)"
-                                        : digest_of(wire::encode(weight_facts(folder)))},
-                    {"--quantization", model.rounds_to_fp8 ? "fp8"
-                                                           : kQuantizations.at(static_cast<size_t>(
-                                                                 layout.quantization))}},
-          .cache = {{"--device", layout.device == Device::kCuda ? "cuda" : "cpu"},
-                    {"--kv-cache-dtype", std::string(name_of(layout.cache_dtype))},
-                    {"--page-size", std::to_string(layout.limits.page_size)}}};
+  return {
+      .role = layout.role,
+      .model = {{"the model's family", model.family},
+                {"the number of layers", std::to_string(model.layers)},
+                {"the digest of config.json, with its overrides", hex_digest(cell.model.config)},
+                {"the digest of the weights", cell.dummy_weights
+                                                  ? "none (--load-format dummy)"
+                                                  : hex_digest(wire::encode(weight_facts(folder)))},
+                {"--quantization", model.rounds_to_fp8 ? "fp8"
+                                                       : kQuantizations.at(static_cast<size_t>(
+                                                             layout.quantization))}},
+      .cache = {{"--device", layout.device == Device::kCuda ? "cuda" : "cpu"},
+                {"--kv-cache-dtype", std::string(name_of(layout.cache_dtype))},
+                {"--page-size", std::to_string(layout.limits.page_size)}}};
 }
 
 std::optional<std::string> find_conflict(std::span<const NamedSetting> leaders,

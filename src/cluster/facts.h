@@ -11,6 +11,9 @@
 // What nodes compare when they join.
 namespace lockstep {
 
+// hash_bytes() as 16 digits.
+std::string hex_digest(std::string_view bytes);
+
 // The linker's identity of this program, in hexadecimal, which stripping does not change.
 std::string build_id();
 

@@ -1,10 +1,9 @@
 #include "cluster/incident_file.h"
 
 #include <fcntl.h>
+#include <fmt/chrono.h>
 #include <unistd.h>
 
-#include <array>
-#include <ctime>
 #include <filesystem>
 #include <map>
 
@@ -18,14 +17,6 @@ namespace {
 
 constexpr const char* kFormat = "lockstep-incident";
 constexpr size_t kKeptFiles = 100;
-
-std::string utc_text(double seconds, const char* pattern) {
-  const auto time = static_cast<time_t>(seconds);
-  tm parts{};
-  std::array<char, 64> text{};
-  if (gmtime_r(&time, &parts) != nullptr) strftime(text.data(), text.size(), pattern, &parts);
-  return text.data();
-}
 
 std::vector<int> numbers_of(const std::vector<RankId>& ranks) {
   std::vector<int> numbers;
@@ -84,7 +75,7 @@ Json record_json(const IncidentRecord& record, const std::string& build) {
   Json file = {{"format", kFormat},
                {"version", kIncidentVersion},
                {"lockstep", build},
-               {"time", utc_text(incident.time, "%FT%TZ")},
+               {"time", fmt::format("{:%FT%TZ}", fmt::gmtime(incident.time))},
                {"epoch", incident.epoch},
                {"outcome", incident.outcome},
                {"verdict", verdict_json(incident)},
@@ -232,12 +223,12 @@ void IncidentFolder::write(IncidentRecord& record) {
   const bool is_new = incident.file.empty();
   try {
     std::filesystem::create_directories(folder_);
-    const std::string path =
-        !is_new ? incident.file
-                : (std::filesystem::absolute(folder_) /
-                   fmt::format("{}-{}-{}.json", utc_text(incident.time, "%Y%m%d-%H%M%S"), getpid(),
-                               ++count_))
-                      .string();
+    std::string path = incident.file;
+    if (is_new) {
+      path = std::filesystem::absolute(folder_) / fmt::format("{:%Y%m%d-%H%M%S}-{}-{}.json",
+                                                              fmt::gmtime(incident.time), getpid(),
+                                                              ++count_);
+    }
     replace_file(
         path,
         record_json(record, build_).dump(1, ' ', false, Json::error_handler_t::replace) + "\n");

@@ -1,5 +1,7 @@
 #include "generate/resume_marker.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 
@@ -15,10 +17,6 @@ using MarkerFields = std::map<std::string, std::string, std::less<>>;
 
 constexpr std::string_view kFormat1 = "lockstep batch 1 ";
 constexpr std::string_view kFormat2 = "lockstep batch 2\n";
-
-std::string hex_digest(std::string_view bytes) {
-  return fmt::format("{:016x}", hash_bytes(bytes));
-}
 
 // Line endings and blank lines make no difference.
 std::string digest_of_lines(std::span<const RequestLine> lines) {
@@ -74,9 +72,7 @@ void add_request_fields(MarkerFields& fields, const Settings& settings, const Se
   add_unless("default frequency_penalty", model.requests.frequency_penalty, 0.0);
   add_unless("limit on new tokens", model.requests.max_new_tokens, INT32_MAX);
   add_unless("choice to truncate prompts", model.requests.auto_truncate, false);
-  std::string& ends = fields["list of end-of-sequence tokens"];
-  for (const Token token : model.eos_tokens)
-    ends += fmt::format("{}{}", ends.empty() ? "" : " ", token);
+  fields["list of end-of-sequence tokens"] = fmt::to_string(fmt::join(model.eos_tokens, " "));
 }
 
 MarkerFields parse_marker_fields(std::string_view text) {

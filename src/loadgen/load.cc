@@ -9,7 +9,7 @@
 #include <random>
 
 #include "api/field.h"
-#include "api/json_writer.h"
+#include "base/json.h"
 #include "base/random.h"
 #include "base/soft_limits.h"
 #include "loadgen/load_client.h"
@@ -133,7 +133,7 @@ class LoadRun {
   }
 
   // Each request has a prompt of its own, so that a prefix cache does not flatter the server.
-  void write_prompt(JsonWriter& json, int number) const {
+  Json prompt_of(int number) const {
     const uint64_t key = random_bits(seed_, number);
     std::vector<Token> ids;
     std::string text;
@@ -144,28 +144,21 @@ class LoadRun {
         text.append(" ").append(kWords[random_bits(key, i) % kWords.size()]);
       }
     }
-    if (!ids.empty()) return json.member("prompt", ids);
-    if (!flags_.load.chat) return json.member("prompt", text);
-    json.list("messages", [&] {
-      json.object([&] {
-        json.member("role", "user");
-        json.member("content", text);
-      });
-    });
+    return ids.empty() ? Json(text) : Json(ids);
   }
 
   void send(int number, StreamRecord& record) {
-    const std::string body = json_object([&](JsonWriter& json) {
-      json.member("model", model_);
-      write_prompt(json, number);
-      json.member("max_tokens", flags_.output_length);
-      json.member("temperature", 0);
-      json.member("ignore_eos", true);
-      json.member("stream", true);
-      json.object("stream_options", [&] { json.member("include_usage", true); });
-    });
+    Json body = {{"model", model_},  {"max_tokens", flags_.output_length},
+                 {"temperature", 0}, {"ignore_eos", true},
+                 {"stream", true},   {"stream_options", {{"include_usage", true}}}};
+    if (flags_.load.chat) {
+      body["messages"].push_back({{"role", "user"}, {"content", prompt_of(number)}});
+    } else {
+      body["prompt"] = prompt_of(number);
+    }
     const auto reader = std::make_shared<StreamReader>(record);
-    client_.start(base_ + (flags_.load.chat ? "/chat/completions" : "/completions"), body,
+    client_.start(base_ + (flags_.load.chat ? "/chat/completions" : "/completions"),
+                  dump_json(body),
                   {[reader](std::string_view bytes) { reader->take(bytes); },
                    [reader](std::string error) { reader->end(std::move(error)); }});
   }

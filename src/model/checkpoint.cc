@@ -1,5 +1,7 @@
 #include "model/checkpoint.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <optional>
 #include <utility>
@@ -14,12 +16,6 @@ namespace {
 
 // How many pieces the storage is asked for before they are needed.
 constexpr size_t kPiecesAhead = 32;
-
-std::string format_shape(const std::vector<int64_t>& shape) {
-  std::string text;
-  for (const int64_t extent : shape) text += fmt::format("{}{}", text.empty() ? "" : ", ", extent);
-  return "[" + text + "]";
-}
 
 bool is_router(const std::string& name) {
   return name.ends_with(".gate.weight") || name.ends_with(".weights_proj.weight") ||
@@ -71,8 +67,8 @@ uint64_t Checkpoint::fingerprint() const {
   uint64_t sum = 0;  // Of hashes, since the map has no order.
   for (const auto& [name, located] : tensors_) {
     const StoredTensor& tensor = located.tensor;
-    sum += hash_bytes(
-        fmt::format("{} {} {} {}", name, tensor.type, format_shape(tensor.shape), tensor.bytes));
+    sum += hash_bytes(fmt::format("{} {} [{}] {}", name, tensor.type, fmt::join(tensor.shape, ", "),
+                                  tensor.bytes));
   }
   return sum;
 }
@@ -94,9 +90,9 @@ const Checkpoint::Located& Checkpoint::find(const std::string& name,
   }
   if (tensor.shape != shape) {
     fail_input(
-        "{} in {} has the shape {}, but the config implies {}; check that config.json and any "
+        "{} in {} has the shape [{}], but the config implies [{}]; check that config.json and any "
         "overrides describe these weights",
-        tensor.name, path, format_shape(tensor.shape), format_shape(shape));
+        tensor.name, path, fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
   }
   return found->second;
 }

@@ -1,5 +1,8 @@
 #include "model/config.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
@@ -93,12 +96,8 @@ std::string Config::text(std::string_view key, std::string_view fallback) const 
 std::string Config::choice(std::string_view key,
                            std::initializer_list<std::string_view> choices) const {
   std::string chosen = text(key, *choices.begin());
-  std::string list;
-  for (const std::string_view candidate : choices) {
-    if (candidate == chosen) return chosen;
-    list += fmt::format("{}\"{}\"", list.empty() ? "" : ", ", candidate);
-  }
-  refuse(key, "lockstep supports only " + list);
+  if (std::ranges::count(choices, chosen) > 0) return chosen;
+  refuse(key, fmt::format(R"(lockstep supports only "{}")", fmt::join(choices, R"(", ")")));
 }
 
 std::vector<int64_t> Config::integers(std::string_view key) const {

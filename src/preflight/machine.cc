@@ -13,7 +13,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <memory>
 
@@ -94,9 +93,7 @@ std::vector<InterfaceAddress> read_interfaces() {
 }
 
 void read_names(const SystemRoot& root, Machine& machine) {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  machine.host = name.data();
+  machine.host = host_name();
   machine.boot_id = root.line("/proc/sys/kernel/random/boot_id");
   for (const std::string& line : root.lines("/etc/hosts")) {
     const std::vector<std::string> words = parts_of(line.substr(0, line.find('#')), " \t");

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/json.h"
+#include "text/reply/json_text.h"
 #include "text/utf8.h"
 
 namespace lockstep::grammar {
@@ -14,9 +14,7 @@ namespace {
 std::string usual_spelling(char32_t character, CharEncoding spelling) {
   std::string text;
   append_character(text, character);
-  if (spelling == CharEncoding::kUtf8) return text;
-  const std::string quoted = dump_json(text);
-  return quoted.substr(1, quoted.size() - 2);
+  return spelling == CharEncoding::kUtf8 ? text : reply::escape_json(text);
 }
 
 }  // namespace
