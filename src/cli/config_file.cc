@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/json.h"
-#include "config/option.h"
+#include "base/strings.h"
 
 namespace lockstep {
 namespace {

@@ -1,7 +1,6 @@
 #include "cli/option_index.h"
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 
 #include "base/error.h"

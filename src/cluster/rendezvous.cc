@@ -1,6 +1,5 @@
 #include "cluster/rendezvous.h"
 
-#include <algorithm>
 #include <array>
 
 #include "base/crypto.h"

@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 
 #include <optional>
-#include <vector>
 
 #include "base/error.h"
 #include "base/file.h"

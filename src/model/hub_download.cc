@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <deque>
-#include <exception>
 #include <future>
-#include <utility>
 
 #include "base/log.h"
 #include "base/progress_bar.h"

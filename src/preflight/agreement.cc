@@ -10,7 +10,6 @@
 
 #include "base/list.h"
 #include "plan/identity.h"
-#include "preflight/text.h"
 
 namespace lockstep::preflight {
 namespace {

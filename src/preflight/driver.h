@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 
 // Drivers, loaded at run time so that any build can probe them. Use them only inside a
 // ProbeProcess: they can hang or crash, and are never unloaded.

@@ -3,7 +3,6 @@
 #include <cctype>
 #include <map>
 #include <optional>
-#include <string>
 #include <utility>
 #include <vector>
 

@@ -1,6 +1,5 @@
 #include "api/grammar/network.h"
 
-#include <algorithm>
 #include <deque>
 #include <numeric>
 

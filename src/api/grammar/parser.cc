@@ -1,7 +1,6 @@
 #include "api/grammar/parser.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "base/random.h"
 

@@ -1,10 +1,8 @@
-#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <optional>
 #include <string>
 
-#include "base/error.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/containers.h"
 #include "text/jinja/json_values.h"
