@@ -31,7 +31,9 @@ std::optional<std::string> gather_files(
   FileSet small{{kConfigFile}, {"generation_config.json", "hf_quant_config.json"}};
   if (files.tokenizer) {
     small.required.emplace_back(kTokenizerFile);
-    small.optional.insert(small.optional.end(), {"tokenizer_config.json", "chat_template.jinja"});
+    small.optional.insert(small.optional.end(),
+                          {"tokenizer_config.json", "special_tokens_map.json",
+                           "chat_template.jinja", "additional_chat_templates/tool_use.jinja"});
   }
   if (files.weights) small.optional.emplace_back(kWeightsIndexFile);
   if (const std::optional<std::string> missing = obtain(small)) {

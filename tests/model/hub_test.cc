@@ -149,6 +149,8 @@ class HubTest : public ::testing::Test {
       {"config.json", R"({"model_type": "llama"})"},
       {"tokenizer.json", "tokens"},
       {"chat_template.jinja", ""},
+      {"special_tokens_map.json", "names"},
+      {"additional_chat_templates/tool_use.jinja", "tools"},
       {"model.safetensors.index.json",
        R"({"weight_map": {"x": "a.safetensors", "y": "weights/b.safetensors"}})"},
       {"a.safetensors", "first shard"},
