@@ -24,12 +24,6 @@ void Invocation::add_problems(Problems& problems) const {
   }
 }
 
-void Invocation::check_none_refused() const {
-  Problems problems;
-  add_problems(problems);
-  problems.throw_if_any();
-}
-
 std::string shown_value(const Argument& argument) {
   const std::string name = lower_case(argument.name);
   const auto holds = [&](const char* word) { return name.find(word) != std::string::npos; };

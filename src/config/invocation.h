@@ -26,8 +26,6 @@ struct Invocation {
 
   // Adds the errors, and the reason of every refused argument.
   void add_problems(Problems& problems) const;
-  // Throws an input error that names all of those.
-  void check_none_refused() const;
 };
 
 // The value as it may be shown: secrets are starred out.

@@ -68,14 +68,6 @@ bool Lane::cancel(RequestId id) {
   return true;
 }
 
-void Lane::fail_all(const std::string& message) {
-  while (!jobs_.empty()) {
-    Job& job = *(running_.empty() ? waiting_.front() : running_.front());
-    update_of(job).error = message;
-    end(job, Finish::kFailed);
-  }
-}
-
 LaneDelta Lane::launch() {
   in_flight_.push_back(std::exchange(next_, {}));
   cache_.launch(delta_);

@@ -32,7 +32,6 @@ class Lane {
 
   void submit(RequestId id, Request request);
   bool cancel(RequestId id);  // Whether the request was here.
-  void fail_all(const std::string& message);
   void flush_cache() { cache_.flush(); }
 
   // Chooses the rows of the next step and returns their totals. If there are any, or admissions or

@@ -51,11 +51,6 @@ void Scheduler::cancel(RequestId id) {
   }
 }
 
-void Scheduler::fail_all(const std::string& message) {
-  for (Lane& lane : lanes_) lane.fail_all(message);
-  audit_if_idle();
-}
-
 void Scheduler::flush_cache() {
   for (Lane& lane : lanes_) lane.flush_cache();
 }

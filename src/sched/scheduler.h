@@ -27,8 +27,6 @@ class Scheduler {
   // The next update of the request is its last, and nothing that is computed later is reported.
   // Does nothing if the request has ended.
   void cancel(RequestId id);
-  // Ends every request with Finish::kFailed.
-  void fail_all(const std::string& message);
   void flush_cache();  // See Engine::flush_cache.
 
   // Nothing if no request can advance, or if Limits::steps_in_flight steps are unanswered. A

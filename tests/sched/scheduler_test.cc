@@ -271,20 +271,6 @@ TEST(Scheduler, ACancelledRequestReportsNothingMoreAndItsPagesDrain) {
   EXPECT_EQ(scheduler.load().used_tokens, 0);
 }
 
-TEST(Scheduler, FailAllEndsRunningAndWaitingRequests) {
-  Scheduler scheduler(layout_of(2), kEpoch, 100);
-  for (int id = 0; id < 5; ++id) scheduler.submit({id}, request_of(20, 9));
-  ASSERT_TRUE(scheduler.plan());
-  EXPECT_EQ(scheduler.load().waiting, 3);
-  scheduler.fail_all("rank 1 was lost");
-  const std::vector<RequestUpdate> updates = scheduler.take_updates();
-  EXPECT_EQ(updates.size(), 5);
-  for (const RequestUpdate& update : updates) {
-    EXPECT_EQ(update.finish, Finish::kFailed);
-    EXPECT_EQ(update.error, "rank 1 was lost");
-  }
-}
-
 TEST(Scheduler, RefusesResultsThatDoNotFitThePlan) {
   Scheduler scheduler(layout_of(), kEpoch, 100);
   scheduler.submit({0}, request_of(5, 9));
