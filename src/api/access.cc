@@ -70,7 +70,10 @@ bool bears_key(std::string_view authorization, const std::string& key) {
 
 std::optional<HttpResponse> check_key(const HttpRequest& head, AccessLevel level,
                                       const ServerOptions& options) {
-  const auto is_borne = [&](const std::string& key) { return bears_key(head.authorization, key); };
+  const auto is_borne = [&](const std::string& key) {
+    return bears_key(head.authorization, key) ||
+           (!head.api_key.empty() && same_secret(head.api_key, key));
+  };
   const bool needs_admin_key = level == AccessLevel::kAdmin && !options.admin_api_key.empty();
   const bool passes = needs_admin_key ? is_borne(options.admin_api_key)
                                       : level == AccessLevel::kPublic || options.api_key.empty() ||
@@ -79,7 +82,8 @@ std::optional<HttpResponse> check_key(const HttpRequest& head, AccessLevel level
   if (passes) return std::nullopt;
   return error_response(
       401, fmt::format(
-               "the {}API key is missing or wrong: send the header \"Authorization: Bearer <key>\"",
+               "the {}API key is missing or wrong: send the header \"Authorization: Bearer <key>\" "
+               "or \"X-Api-Key: <key>\"",
                needs_admin_key ? "admin " : ""));
 }
 

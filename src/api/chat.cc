@@ -154,7 +154,12 @@ CompletionRequest read_chat_request(const Field& body, Front& front) {
   SequenceOptions options = read_sequence_options(body, "max_completion_tokens", INT32_MAX, front);
   options.spec.request.sampling.top_logprobs = read_top_logprobs(body);
   request.writer = std::make_unique<ChatWriter>(body, request.id, options.choices, front);
+  request.sequences = read_chat_sequences(body, std::move(options), front);
+  return request;
+}
 
+std::vector<SequenceRequest> read_chat_sequences(const Field& body, SequenceOptions options,
+                                                 Front& front) {
   refuse_overlong_question(body["messages"], front);
   const ChatPrompt prompt = render_chat(body, front);
   options.spec.reply.format = prompt.reply_format;
@@ -173,8 +178,7 @@ CompletionRequest read_chat_request(const Field& body, Front& front) {
     const std::string_view text = within_context(prompt.text, messages, front);
     sequences.add(messages, front.tokenizer()->encode(text, add_special_tokens), options);
   }
-  request.sequences = sequences.take();
-  return request;
+  return sequences.take();
 }
 
 }  // namespace lockstep

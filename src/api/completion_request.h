@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -20,7 +21,13 @@ class ReplyWriter {
   virtual void write_events(const ReplySequence& sequence, const SequenceDelta& gain,
                             std::string& events) = 0;
   virtual void write_last_events(std::span<const ReplySequence> /*all*/, std::string& /*events*/) {}
+  // By default the last events or else the failure, and then [DONE].
+  virtual void end_stream(std::span<const ReplySequence> all,
+                          const std::optional<std::string>& failure, std::string& events);
   virtual std::string whole(std::span<const ReplySequence> all) = 0;
+
+  // Of the request and the earlier output, how many bytes a reply or an event may repeat.
+  virtual size_t bytes_repeated() const { return 0; }
 };
 
 // A request to any of the generating routes, read and checked.

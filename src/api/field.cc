@@ -25,6 +25,12 @@ std::optional<int32_t> whole_number(const Json& value, int32_t least, int32_t mo
 
 }  // namespace
 
+Field::Field(const Json* value, std::string path, const FieldRenames* renames)
+    : value_(value), path_(std::move(path)), renames_(renames) {
+  if (renames_ == nullptr) return;
+  if (const auto found = renames_->find(path_); found != renames_->end()) path_ = found->second;
+}
+
 bool Field::given() const {
   return value_ != nullptr && !value_->is_null();
 }
@@ -52,10 +58,10 @@ bool Field::asks_for_something() const {
 
 Field Field::operator[](std::string_view key) const {
   std::string path = path_.empty() ? std::string(key) : fmt::format("{}.{}", path_, key);
-  if (!given()) return {nullptr, std::move(path)};
+  if (!given()) return {nullptr, std::move(path), renames_};
   if (!value_->is_object()) reject("it must be an object");
   const auto member = value_->find(std::string(key));
-  return {member == value_->end() ? nullptr : &*member, std::move(path)};
+  return {member == value_->end() ? nullptr : &*member, std::move(path), renames_};
 }
 
 Field Field::any_of(std::initializer_list<std::string_view> keys) const {
@@ -67,7 +73,7 @@ Field Field::any_of(std::initializer_list<std::string_view> keys) const {
 
 Field Field::item(size_t index) const {
   const bool exists = is_list() && index < value_->size();
-  return {exists ? &(*value_)[index] : nullptr, fmt::format("{}[{}]", path_, index)};
+  return {exists ? &(*value_)[index] : nullptr, fmt::format("{}[{}]", path_, index), renames_};
 }
 
 std::vector<Field> Field::items(size_t most) const {
@@ -90,7 +96,7 @@ std::vector<std::pair<std::string, Field>> Field::members(size_t most) const {
   }
   std::vector<std::pair<std::string, Field>> members;
   for (const auto& [key, value] : value_->get_ref<const Json::object_t&>()) {
-    members.emplace_back(key, Field(&value, fmt::format("{}.{:.60}", path_, key)));
+    members.emplace_back(key, Field(&value, fmt::format("{}.{:.60}", path_, key), renames_));
   }
   return members;
 }
@@ -143,6 +149,22 @@ std::optional<std::string_view> Field::text() const {
   if (!given()) return std::nullopt;
   if (!is_string()) reject("it must be a string");
   return value_->get_ref<const std::string&>();
+}
+
+std::string_view Field::required_text(size_t most_bytes) const {
+  if (is_string() && text()->size() <= most_bytes) return *text();
+  if (most_bytes == SIZE_MAX) reject("it must be a string");
+  reject(fmt::format("it must be a string of at most {} bytes", most_bytes));
+}
+
+std::string_view Field::one_of(std::initializer_list<std::string_view> words) const {
+  if (is_string() && std::ranges::find(words, *text()) != words.end()) return *text();
+  std::string listed;
+  for (const std::string_view& word : words) {
+    if (!listed.empty()) listed += &word + 1 == words.end() ? " or " : ", ";
+    listed += fmt::format("\"{}\"", word);
+  }
+  reject("it must be " + listed);
 }
 
 std::string Field::dump() const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,11 +28,16 @@ class FieldError : public Error {
   std::string field_;
 };
 
+// For a request that was translated from another API: a path in the translation, whose parent is
+// already renamed, and the path of the client's field that it came from.
+using FieldRenames = std::map<std::string, std::string>;
+
 // A field of a JSON request, which may be missing. It knows its own path, so that whatever it
 // throws names the field, the value and what would do instead. Null counts as not given.
 class Field {
  public:
-  Field(const Json* value, std::string path) : value_(value), path_(std::move(path)) {}
+  // `renames` outlives this field and those inside it.
+  Field(const Json* value, std::string path, const FieldRenames* renames = nullptr);
 
   const Json* json() const { return value_; }  // Null if the field is missing.
   const std::string& path() const { return path_; }
@@ -62,6 +68,10 @@ class Field {
   std::optional<double> number(double least, double most) const;
   std::optional<std::string_view> text() const;
 
+  // These throw if the field is not given.
+  std::string_view required_text(size_t most_bytes = SIZE_MAX) const;
+  std::string_view one_of(std::initializer_list<std::string_view> words) const;
+
   std::string dump() const;
 
   // Throws "<path> is <value>: <remedy>".
@@ -70,6 +80,7 @@ class Field {
  private:
   const Json* value_;
   std::string path_;
+  const FieldRenames* renames_;
 };
 
 // Owns a parsed JSON object.

@@ -8,6 +8,8 @@
 
 #include "api/front.h"
 #include "base/error.h"
+#include "text/reply/markup.h"
+#include "text/utf8.h"
 
 namespace lockstep {
 
@@ -31,6 +33,7 @@ struct Generation::QueuedUpdate {
   size_t index = 0;  // Of the sequence.
   Clock::time_point time;
   RequestUpdate update;
+  std::optional<int32_t> attempt;  // Of the engine's updates: see SequenceState.
 };
 
 // The engine's sinks share this, and may outlive the generation and its front.
@@ -38,7 +41,7 @@ class Generation::Inbox {
  public:
   Inbox(Front& front, std::function<void()> wake) : front_(&front), wake_(std::move(wake)) {}
 
-  void push(size_t index, RequestUpdate update) {
+  void push(size_t index, RequestUpdate update, std::optional<int32_t> attempt = {}) {
     const std::lock_guard lock(mutex_);
     if (front_ == nullptr) return;
     const Clock::time_point now = Clock::now();
@@ -46,7 +49,7 @@ class Generation::Inbox {
     const size_t bytes = json_bytes(update.prompt_scores) + json_bytes(update.tokens);
     bytes_received += bytes;
     bytes_waiting += bytes + kJsonBytesPerEvent;
-    arrivals_.push_back({index, now, std::move(update)});
+    arrivals_.push_back({index, now, std::move(update), attempt});
     if (arrivals_.size() == 1) wake_();
   }
 
@@ -75,6 +78,7 @@ class Generation::Inbox {
 
 struct Generation::SequenceState {
   std::atomic<RequestId> engine_id;  // Valid while the engine may still work on it.
+  int32_t attempt = 0;  // Counts its submissions. Only the updates of the last one are taken.
   std::optional<ReplyDecoder> decoder;
   Clock::time_point admission;
   Clock::time_point first_token;
@@ -124,7 +128,9 @@ void Generation::submit_all() {
 void Generation::submit(size_t index) {
   states_[index].engine_id = front_.engine().submit(
       sequences_[index].spec.request,
-      [inbox = inbox_, index](RequestUpdate update) { inbox->push(index, std::move(update)); });
+      [inbox = inbox_, index, attempt = ++states_[index].attempt](RequestUpdate update) {
+        inbox->push(index, std::move(update), attempt);
+      });
 }
 
 // A request that comes during start-up is sized before the cache is, and the engine may then refuse
@@ -142,6 +148,39 @@ bool Generation::resubmit_shorter(size_t index) {
     submit(index);
   } catch (const Error&) {
     return false;
+  }
+  return true;
+}
+
+// A token that is only part of a character is no place to cut.
+bool Generation::has_spent_reasoning_budget(size_t index) const {
+  const ReplySequence& sequence = sequences_[index];
+  const std::optional<ReplyDecoder>& decoder = states_[index].decoder;
+  return sequence.reasoning_tokens >= sequence.spec.reasoning_budget.value_or(INT32_MAX) &&
+         decoder && decoder->is_reasoning() &&
+         is_utf8(front_.tokenizer()->bytes(sequence.tokens.back().token));
+}
+
+// Writes </think> in the model's place, and submits the sequence again to go on from there; the
+// prefix cache has all but that tag. Returns false, and changes nothing, if no answer would fit or
+// the engine takes no more requests.
+bool Generation::close_reasoning(SequenceDelta& gain) {
+  ReplySequence& sequence = sequences_[gain.index];
+  Request& request = sequence.spec.request;
+  const std::vector<Token> tag = front_.tokenizer()->encode(reply::kThinkEnd, false);
+  if (std::ssize(sequence.tokens) + std::ssize(tag) >= request.max_tokens ||
+      front_.engine().state() == CellState::kDraining) {
+    return false;
+  }
+  states_[gain.index].cancel(front_.engine());
+  for (const Token token : tag) take_token({.token = token}, gain);
+  request.earlier_output = sequence.token_ids();
+  try {
+    // The old constraint may have seen tokens beyond the cut. Its grammar is still compiled.
+    front_.constrain({&sequence.spec, 1}, grammar::WorkAllowance::kFull);
+    submit(gain.index);
+  } catch (const Error& error) {
+    failure_ = error.what();
   }
   return true;
 }
@@ -181,7 +220,8 @@ std::vector<SequenceDelta> Generation::advance() {
   std::map<size_t, SequenceDelta> gains;
   for (QueuedUpdate& arrival : inbox_->take()) {
     const ReplySequence& sequence = sequences_[arrival.index];
-    if (sequence.ending || failure_) continue;
+    const bool is_stale = arrival.attempt && arrival.attempt != states_[arrival.index].attempt;
+    if (sequence.ending || failure_ || is_stale) continue;
     if (arrival.update.finish == Finish::kFailed) {
       if (!resubmit_shorter(arrival.index)) failure_ = std::move(arrival.update.error);
       continue;
@@ -231,6 +271,7 @@ void Generation::take(QueuedUpdate& arrival, SequenceDelta& gain) {
     if (const auto ending = take_token(std::move(token), gain)) {
       return end(*ending, arrival.time, gain);
     }
+    if (has_spent_reasoning_budget(gain.index) && close_reasoning(gain)) return;
   }
   if (!update.finish) return;
   end(update.finish == Finish::kCancelled ? FinishReason::kAborted : FinishReason::kLength,

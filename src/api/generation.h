@@ -51,6 +51,8 @@ class Generation {
   void submit_all();
   void submit(size_t index);
   bool resubmit_shorter(size_t index);
+  bool has_spent_reasoning_budget(size_t index) const;
+  bool close_reasoning(SequenceDelta& gain);
   void release();
   void take(QueuedUpdate& arrival, SequenceDelta& gain);
   std::optional<FinishReason> take_token(ScoredToken token, SequenceDelta& gain);

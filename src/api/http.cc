@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-const char* error_type(int status) {
+const char* error_type(ErrorFormat format, int status) {
   switch (status) {
     case 401:
       return "authentication_error";
@@ -20,7 +20,9 @@ const char* error_type(int status) {
     case 429:
       return "rate_limit_error";
     default:
-      return status < 500 ? "invalid_request_error" : "server_error";
+      if (status < 500) return "invalid_request_error";
+      if (format != ErrorFormat::kAnthropic) return "server_error";
+      return status == 503 ? "overloaded_error" : "api_error";
   }
 }
 
@@ -30,23 +32,34 @@ HttpResponse json_response(std::string json) {
   return {.content_type = "application/json", .body = std::move(json)};
 }
 
-std::string error_json(int status, std::string_view message, std::string_view param) {
+ErrorFormat error_format_of(std::string_view path) {
+  if (path.starts_with("/v1/messages")) return ErrorFormat::kAnthropic;
+  return path.starts_with("/v1/responses") ? ErrorFormat::kOpenAi : ErrorFormat::kSglang;
+}
+
+std::string error_json(ErrorFormat format, int status, const HttpResponse::Failure& failure) {
   return json_object([&](JsonWriter& json) {
     const auto write_details = [&] {
-      json.member("message", message);
-      json.member("type", error_type(status));
-      json.member("param", unless_empty(param));
-      json.member("code", status);
+      json.member("message", failure.message);
+      json.member("type", error_type(format, status));
+      if (format == ErrorFormat::kAnthropic) return;
+      json.member("param", unless_empty(failure.param));
+      // OpenAI's own codes are words.
+      json.member("code", format == ErrorFormat::kSglang ? std::optional(status) : std::nullopt);
     };
-    json.member("object", "error");
-    write_details();
+    if (format == ErrorFormat::kAnthropic) json.member("type", "error");
+    if (format == ErrorFormat::kSglang) {
+      json.member("object", "error");
+      write_details();
+    }
     json.object("error", write_details);
   });
 }
 
 HttpResponse error_response(int status, std::string_view message, std::string_view param) {
-  HttpResponse response = json_response(error_json(status, message, param));
+  HttpResponse response = json_response("");
   response.status = status;
+  response.failure = {std::string(message), std::string(param)};
   if (status == 401) response.header = "WWW-Authenticate: Bearer";
   if (status == 429) response.header = "Retry-After: 1";
   return response;

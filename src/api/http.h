@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -18,6 +19,7 @@ struct HttpRequest {
   std::string path;    // Without the query.
   std::string query;   // Without the "?".
   std::string authorization;
+  std::string api_key;  // X-Api-Key, which Anthropic's clients send.
   std::string upgrade;  // The protocol that the client wants to switch to.
   std::string body;
   bool may_take_long = false;  // See NeedsSlowWorker.
@@ -36,12 +38,25 @@ struct HttpResponse {
   std::string content_type;  // Empty with no body.
   std::string body;
   std::string header;  // More of them, as in "Allow: GET", with CRLF between two.
+
+  // In place of `body`. The connection writes it in the format of the route's API.
+  struct Failure {
+    std::string message;
+    std::string param;  // The field at fault; may be empty.
+  };
+  std::optional<Failure> failure;
 };
+
+enum class ErrorFormat : uint8_t {
+  kSglang,  // Flat as SGLang's, and nested under "error" too, for OpenAI's clients.
+  kOpenAi,
+  kAnthropic,
+};
+ErrorFormat error_format_of(std::string_view path);
 
 HttpResponse json_response(std::string json);
 
-// Flat as SGLang's, and nested under "error" as OpenAI's. `param` may be empty.
-std::string error_json(int status, std::string_view message, std::string_view param = {});
+std::string error_json(ErrorFormat format, int status, const HttpResponse::Failure& failure);
 HttpResponse error_response(int status, std::string_view message, std::string_view param = {});
 
 // Asks for a call of advance(). Any thread may call it, but not once its response is destroyed.

@@ -91,7 +91,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   awaitable<void> serve_request() {
     HttpRequest request;
     common_headers_.clear();
-    const std::optional<HttpResponse> refusal = co_await read(request);
+    std::optional<HttpResponse> refusal = co_await read(request);
     answering_ = true;
     if (refusal) {
       keep_alive_ = false;  // The rest of the request may still be on its way.
@@ -113,6 +113,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     allow(connections_.limits.client_timeout);
     co_await http::async_read_header(socket_, buffer_, parser,
                                      redirect_error(use_awaitable, error));
+    error_format_ = error_format_of(copy_of(parser.get().target()));
     if (error) co_return refusal_for(error);
     take_head(parser, request);
     common_headers_ = connections_.handler.common_headers(request);
@@ -149,6 +150,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     request.path = copy_of(head.target().substr(0, mark));
     if (mark < head.target().size()) request.query = copy_of(head.target().substr(mark + 1));
     request.authorization = copy_of(head[http::field::authorization]);
+    request.api_key = copy_of(head["X-Api-Key"]);
     request.upgrade = copy_of(head[http::field::upgrade]);
     request.host = copy_of(head[http::field::host]);
     request.origin = copy_of(head[http::field::origin]);
@@ -201,8 +203,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     }
     hold_body_bytes(0);
 
-    if (const auto* response = std::get_if<HttpResponse>(&answer))
-      co_return co_await send(*response);
+    if (auto* response = std::get_if<HttpResponse>(&answer)) co_return co_await send(*response);
     pending_ = std::move(std::get<std::unique_ptr<PendingResponse>>(answer));
     if (pending_->streams()) co_return co_await stream();
     co_await send_when_complete();
@@ -261,7 +262,9 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     }
   }
 
-  awaitable<void> send(const HttpResponse& response) {
+  awaitable<void> send(HttpResponse& response) {
+    if (response.failure)
+      response.body = error_json(error_format_, response.status, *response.failure);
     std::string out = head_of(response.status, response.content_type);
     if (!response.header.empty()) out += response.header + "\r\n";
     out += fmt::format("Content-Length: {}\r\n\r\n", response.body.size());
@@ -378,7 +381,8 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   boost::beast::flat_buffer buffer_;
   asio::steady_timer signal_;  // Never expires: cancelling it resumes the coroutine.
   Clock::time_point deadline_ = kNever;
-  std::string common_headers_;  // Of the request that is being answered.
+  std::string common_headers_;                       // Of the request that is being answered.
+  ErrorFormat error_format_ = ErrorFormat::kSglang;  // Likewise.
   std::unique_ptr<PendingResponse> pending_;
   size_t body_bytes_ = 0;
   std::atomic<bool> closed_ = false;

@@ -49,6 +49,19 @@ void JsonWriter::raw(std::string_view json) {
   out_ += json;
 }
 
+void JsonWriter::copy(std::string_view json) {
+  raw("");
+  for (size_t end = 0; end < json.size();) {
+    const size_t begin = end;
+    const char32_t character = next_character(json, end);
+    if (needs_escape(character)) {
+      out_ += fmt::format("\\u{:04x}", static_cast<uint32_t>(character));
+    } else {
+      out_ += json.substr(begin, end - begin);
+    }
+  }
+}
+
 void JsonWriter::key(std::string_view name) {
   value(name);
   out_ += ':';

@@ -33,6 +33,7 @@ class JsonWriter {
   }
 
   void raw(std::string_view json);
+  void copy(std::string_view json);  // Of compact JSON from elsewhere, made safe for an event.
   void key(std::string_view name);
 
   void member(std::string_view name, const auto& content) {

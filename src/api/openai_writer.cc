@@ -3,6 +3,7 @@
 #include <ctime>
 #include <utility>
 
+#include "api/request_reader.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
 
@@ -38,11 +39,7 @@ OpenAiWriter::OpenAiWriter(const Field& body, std::string id, int32_t choices, O
       token_ids_(body["return_token_ids"].boolean().value_or(front.tokenizer() == nullptr)),
       label_by_id_(body["return_tokens_as_token_ids"].boolean().value_or(
           front.model().requests.tokens_as_ids)) {
-  // Any name will do, since one model is served; but SGLang reads "model:name" as a LoRA adapter.
-  const std::string_view name = body["model"].text().value_or("");
-  if (name.starts_with(front.model().name + ":") && !front.model().has_name(name)) {
-    body["model"].reject("LoRA adapters are not supported; leave out the part after the colon");
-  }
+  check_model_name(body["model"], front);
 }
 
 // Some clients index choices[0] unguarded, so this chunk goes only to those that ask for it.
@@ -89,10 +86,7 @@ void OpenAiWriter::write_outcome(JsonWriter& json, const ReplySequence& sequence
     json.member("token_ids", sequence.token_ids(first_token));
   }
   if (!sequence.ending) return json.member("finish_reason", nullptr);
-  const FinishReason ending = *sequence.ending;
-  const bool stopped = ending == FinishReason::kStopToken || ending == FinishReason::kStopString;
-  json.member("finish_reason",
-              stopped && sequence.made_tool_calls ? "tool_calls" : name_of(ending));
+  json.member("finish_reason", sequence.ends_in_calls() ? "tool_calls" : name_of(*sequence.ending));
   json.key("matched_stop");
   write_matched_stop(json, sequence);
 }

@@ -30,11 +30,7 @@ std::optional<double> read_top_p(const Field& field) {
 }
 
 std::string read_short_text(const Field& field, size_t most_bytes = kMaxShortText) {
-  const std::optional<std::string_view> text = field.text();
-  if (!text || text->size() > most_bytes) {
-    field.reject(fmt::format("it must be a string of at most {} bytes", most_bytes));
-  }
-  return std::string(*text);
+  return std::string(field.required_text(most_bytes));
 }
 
 // Prompts share cached prefixes only if both their cache_salt and their extra_key are the same.
@@ -141,6 +137,14 @@ std::string read_kv_source(const Field& body, size_t prompt) {
 
 std::string read_id(const Field& rid, std::string_view prefix, Front& front) {
   return rid.given() ? read_short_text(rid) : std::string(prefix) + front.draw_id();
+}
+
+// Any name will do, since one model is served; but SGLang reads "model:name" as a LoRA adapter.
+void check_model_name(const Field& model, const Front& front) {
+  const std::string_view name = model.text().value_or("");
+  if (name.starts_with(front.model().name + ":") && !front.model().has_name(name)) {
+    model.reject("LoRA adapters are not supported; leave out the part after the colon");
+  }
 }
 
 Prompts split_prompts(const Field& prompt, const Front& front) {

@@ -17,6 +17,8 @@ namespace lockstep {
 // The client's "rid", or else `prefix` and a fresh id.
 std::string read_id(const Field& rid, std::string_view prefix, Front& front);
 
+void check_model_name(const Field& model, const Front& front);
+
 // One prompt, or a batch: a string, token ids, or a list of either.
 struct Prompts {
   std::vector<Field> each;
@@ -65,5 +67,9 @@ class SequenceList {
   size_t prompts_ = 0;
   int64_t prompt_tokens_ = 0;
 };
+
+// The choices of the chat in `body`, with its prompt rendered and its tools' grammar added.
+std::vector<SequenceRequest> read_chat_sequences(const Field& body, SequenceOptions options,
+                                                 Front& front);
 
 }  // namespace lockstep

@@ -3,9 +3,11 @@
 #include <utility>
 
 #include "api/access.h"
+#include "api/agents/messages.h"
+#include "api/agents/responses.h"
 #include "api/completion_request.h"
 #include "api/info.h"
-#include "api/responses.h"
+#include "api/pending_responses.h"
 #include "api/status_page.h"
 #include "api/worker_routes.h"
 #include "base/log.h"
@@ -132,6 +134,10 @@ struct Route {
 constexpr Route kRoutes[] = {
     {"POST", "/v1/chat/completions", generating<read_chat_request, JsonBudget::kChatBytes>},
     {"POST", "/v1/completions", generating<read_completion_request>},
+    {"POST", "/v1/messages", generating<read_messages_request, JsonBudget::kChatBytes>},
+    {"POST", "/v1/messages/count_tokens", converting<count_messages_tokens>},
+    {"POST", "/v1/responses", generating<read_responses_request, JsonBudget::kChatBytes>},
+    {"POST", "/v1/responses/input_tokens", converting<count_responses_tokens>},
     {"POST", "/generate", generating<read_generate_request>},
     {"PUT", "/generate", generating<read_generate_request>},
     {"POST", "/abort_request", abort_request, AccessLevel::kAdmin},
@@ -170,9 +176,11 @@ HttpAnswer dispatch(RouteCall& call) {
     allowed += fmt::format("{}{}", allowed.empty() ? "" : ", ", route.method);
   }
   if (allowed.empty()) {
-    return error_response(404, fmt::format("there is no route {}: an OpenAI client's base URL "
-                                           "ends in /v1, and docs/api.md lists the other routes",
-                                           request.path.substr(0, 200)));
+    return error_response(
+        404,
+        fmt::format("there is no route {}: an OpenAI client's base URL "
+                    "ends in /v1 and an Anthropic client's does not; docs/api.md lists the routes",
+                    request.path.substr(0, 200)));
   }
   HttpResponse response = error_response(
       405, fmt::format("{} does not take {}: use {}", request.path, request.method, allowed));

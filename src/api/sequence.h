@@ -26,6 +26,8 @@ struct SequenceRequest {
   std::shared_ptr<const grammar::Source> grammar;  // Becomes request.constraint, once compiled.
   bool has_default_limit = false;  // Then request.max_tokens may shrink to what the cache holds.
   bool wants_text = true;
+  // Reasoning that reaches this many tokens is closed with </think>, and the answer follows.
+  std::optional<int32_t> reasoning_budget;
 };
 
 enum class FinishReason : uint8_t { kStopToken, kStopString, kLength, kAborted };
@@ -51,6 +53,11 @@ struct ReplySequence {
   double seconds = 0;
 
   const std::vector<Token>& prompt() const { return spec.request.prompt; }
+  // The model has stopped by itself, after tool calls that are all complete.
+  bool ends_in_calls() const {
+    return made_tool_calls &&
+           (ending == FinishReason::kStopToken || ending == FinishReason::kStopString);
+  }
   std::vector<Token> token_ids(size_t first = 0) const;
   // Null for a position that was not scored.
   const ScoredToken* prompt_score(size_t position) const;

@@ -53,6 +53,7 @@ class ReplyDecoder {
 
   const std::optional<std::string>& matched_stop() const { return stops_.matched(); }
   int32_t reasoning_tokens() const { return reasoning_tokens_; }  // Of those pushed, with the tags.
+  bool is_reasoning() const { return reasoning_.began() && !reasoning_.ended(); }
 
   // After finish(): the reply has tool calls and each is complete, with a JSON object as its
   // arguments. Only then is "tool_calls" its finish reason.

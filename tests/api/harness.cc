@@ -32,7 +32,7 @@ std::string byte_vocabulary() {
   });
 }
 
-std::shared_ptr<const TextModel> load_byte_text() {
+std::shared_ptr<const TextModel> load_byte_text(const std::string& chat_template) {
   std::string folder = std::filesystem::temp_directory_path() / "lockstep-api-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) fail_errno("cannot make a folder");
   std::ofstream(folder + "/tokenizer.json") << R"({
@@ -41,12 +41,10 @@ std::shared_ptr<const TextModel> load_byte_text() {
     "decoder": {"type": "ByteLevel"},
     "model": {"type": "BPE", "merges": [], "vocab": )"
                                             << byte_vocabulary() << "}}";
-  std::ofstream(folder + "/tokenizer_config.json")
-      << R"({"eos_token": "<eos>", "chat_template":
-    "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %})"
-         R"({% for document in documents or [] %}({{ document.text }}){% endfor %})"
-         R"({% for message in messages %}{{ message.content }}{% endfor %})"
-         R"({% if thinking %}<think>{% endif %}"})";
+  std::ofstream(folder + "/tokenizer_config.json") << json_object([&](JsonWriter& json) {
+    json.member("eos_token", "<eos>");
+    json.member("chat_template", chat_template + "{% if thinking %}<think>{% endif %}");
+  });
   auto text = std::make_shared<const TextModel>(
       folder, TextOptions{.reasoning_parser = "qwen3", .tool_call_parser = "hermes"});
   std::filesystem::remove_all(folder);
@@ -56,7 +54,16 @@ std::shared_ptr<const TextModel> load_byte_text() {
 }  // namespace
 
 ServedModel byte_model() {
-  static const std::shared_ptr<const TextModel> text = load_byte_text();
+  static const std::shared_ptr<const TextModel> text = load_byte_text(
+      "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
+      "{% for document in documents or [] %}({{ document.text }}){% endfor %}"
+      "{% for message in messages %}{{ message.content }}{% endfor %}");
+  return {.name = "bytes", .text = text, .eos_tokens = {kEos}};
+}
+
+ServedModel verbatim_model() {
+  static const std::shared_ptr<const TextModel> text =
+      load_byte_text("{{ [tools, reasoning_effort | default(none), messages] | tojson }}");
   return {.name = "bytes", .text = text, .eos_tokens = {kEos}};
 }
 
@@ -188,8 +195,10 @@ std::string Client::read_event() {
     events_ += take(size);
     take(2);
   }
-  const std::string event = events_.substr(0, events_.find("\n\n"));
+  std::string event = events_.substr(0, events_.find("\n\n"));
   events_.erase(0, event.size() + 2);
+  event_name_ = event.starts_with("event: ") ? event.substr(7, event.find('\n') - 7) : "";
+  if (!event_name_.empty()) event.erase(0, event.find('\n') + 1);
   if (!event.starts_with("data: ")) throw std::runtime_error("not an event: " + event);
   if (event == "data: [DONE]" && take(5) != "0\r\n\r\n") throw std::runtime_error("no last chunk");
   return event.substr(6);

@@ -22,6 +22,8 @@ namespace lockstep::test {
 // and calls tools as Qwen does.
 inline constexpr Token kEos = 256;
 ServedModel byte_model();
+// The same, but its prompt is the JSON of all that the template is given about a chat.
+ServedModel verbatim_model();
 
 bool has(const TokenMask& mask, Token token);
 TokenMask mask_after(Constraint& constraint, std::span<const Token> output);
@@ -76,7 +78,8 @@ class Client {
   int read_status();  // And the rest of the head.
   const std::string& head() const { return head_; }
   std::string read_body();
-  std::string read_event();  // What follows "data: ".
+  std::string read_event();                                      // What follows "data: ".
+  const std::string& event_name() const { return event_name_; }  // Of that event; may be empty.
   std::string read_until_closed();
 
  private:
@@ -88,6 +91,7 @@ class Client {
   std::string input_;
   std::string head_;
   std::string events_;
+  std::string event_name_;
 };
 
 }  // namespace lockstep::test

@@ -53,7 +53,9 @@ struct Site {
 };
 
 void check_events(std::string_view events) {
-  for (size_t end = 0; events != "data: [DONE]\n\n"; events.remove_prefix(end + 2)) {
+  const std::string_view last = events.starts_with("event: ") ? "" : "data: [DONE]\n\n";
+  for (size_t end = 0; events != last; events.remove_prefix(end + 2)) {
+    if (last.empty()) events.remove_prefix(events.find('\n') + 1);  // The event's name.
     end = events.find("\n\n");
     LOCKSTEP_CHECK(events.starts_with("data: ") && Json::accept(events.substr(6, end - 6)));
   }
@@ -63,8 +65,9 @@ void check_events(std::string_view events) {
 
 void fuzz(std::string_view input) {
   constexpr std::array kPaths = {
-      "/v1/chat/completions", "/v1/completions", "/generate", "/tokenize",
-      "/detokenize",          "/abort_request"};
+      "/v1/chat/completions", "/v1/completions", "/generate",    "/tokenize",
+      "/detokenize",          "/abort_request",  "/v1/messages", "/v1/messages/count_tokens",
+      "/v1/responses"};
   LOCKSTEP_CHECK(file_exists("tests/fuzz/chat_template.jinja"));
   static std::array<Site, 2> sites = {Site("hermes"), Site("deepseekv32")};
   Routes& routes = sites[take_choice(input, sites.size())].routes;

@@ -78,6 +78,28 @@ def requests_seeds() -> Iterator[bytes]:
     sampling = {"n": 2, "stop": ["a"], "logit_bias": {"3": 1}, "top_p": 0.5, "seed": 1}
     stream = {"stream": True, "stream_options": {"include_usage": True}}
     scores = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 1}
+    thought = {"type": "thinking", "thinking": "", "signature": "lockstep1.6869"}
+    use = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}
+    messages = {
+        "system": [{"type": "text", "text": "s"}],
+        "messages": [
+            {"role": "assistant", "content": [thought, use]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c"}]},
+        ],
+        "tools": [{"name": "f", "input_schema": schema}],
+        "thinking": {"type": "adaptive"},
+        "max_tokens": 900,
+    }
+    custom = {"type": "custom", "name": "p", "format": {"type": "text"}}
+    responses = {
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "hé"}]},
+            {"type": "custom_tool_call", "call_id": "c", "name": "p", "input": "x"},
+            {"type": "custom_tool_call_output", "call_id": "c", "output": "y"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [custom]}],
+        "include": ["reasoning.encrypted_content"],
+    }
     bodies = [
         (0, {**chat, **stream, "logprobs": True, "top_logprobs": 2}),
         (0, {**chat, "tool_choice": "required"}),
@@ -92,6 +114,11 @@ def requests_seeds() -> Iterator[bytes]:
         (3, {**chat, "return_token_strs": True}),
         (4, {"tokens": [1, 200]}),
         (5, {"rid": "r"}),
+        (6, messages),
+        (6, {**messages, **stream}),
+        (7, messages),
+        (8, responses),
+        (8, {**responses, **stream}),
     ]
     for site in range(2):
         yield from (bytes([site, route]) + json.dumps(body).encode() for route, body in bodies)

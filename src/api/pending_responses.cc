@@ -1,4 +1,4 @@
-#include "api/responses.h"
+#include "api/pending_responses.h"
 
 #include <utility>
 
@@ -36,12 +36,7 @@ class CompletionResponse : public PendingResponse {
       writer_->write_events(sequences[gains_[written_].index], gains_[written_], events);
     }
     if (!generation_.done()) return false;
-    if (const auto& failure = generation_.failure()) {
-      events += "data: " + error_json(kUnavailable, *failure) + "\n\n";
-    } else {
-      writer_->write_last_events(sequences, events);
-    }
-    events += "data: [DONE]\n\n";
+    writer_->end_stream(sequences, generation_.failure(), events);
     return true;
   }
 
@@ -52,12 +47,15 @@ class CompletionResponse : public PendingResponse {
 
   size_t bytes_to_advance() override {
     if (written_ == gains_.size()) {
-      gains_bytes_ = generation_.bytes_to_advance() + (repeats_history_ ? bytes_held() : 0);
+      gains_bytes_ = generation_.bytes_to_advance() +
+                     (repeats_history_ ? bytes_held() : writer_->bytes_repeated());
     }
     return gains_bytes_;
   }
 
-  size_t bytes_held() const override { return generation_.bytes_held(); }
+  size_t bytes_held() const override {
+    return generation_.bytes_held() + writer_->bytes_repeated();
+  }
 
  private:
   bool streams_;
@@ -95,6 +93,16 @@ class HealthProbe : public PendingResponse {
 };
 
 }  // namespace
+
+void ReplyWriter::end_stream(std::span<const ReplySequence> all,
+                             const std::optional<std::string>& failure, std::string& events) {
+  if (failure) {
+    events += "data: " + error_json(ErrorFormat::kSglang, kUnavailable, {*failure}) + "\n\n";
+  } else {
+    write_last_events(all, events);
+  }
+  events += "data: [DONE]\n\n";
+}
 
 std::unique_ptr<PendingResponse> start_completion(CompletionRequest request, Front& front,
                                                   Wake wake) {
