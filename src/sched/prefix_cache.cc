@@ -65,9 +65,9 @@ PrefixCache::Pin PrefixCache::take(const Match& match, std::vector<PageId>& page
 }
 
 std::optional<PrefixCache::Tail> PrefixCache::take_tail(Pin path, Sequence sequence) {
-  Node* const tail = find_tail(path, sequence);
-  if (tail == nullptr) return {};
-  const auto tokens = static_cast<int32_t>(page_after(path, sequence).size());
+  const auto [tail, tokens] = find_tail(path, sequence);
+  // Unrelated prompts share their first few tokens, which are not worth a copy.
+  if (tail == nullptr || (path.pages == 0 && tokens < std::ssize(sequence.tokens))) return {};
   for (Node* node = tail; node != nullptr; node = node->parent) add_pin(*node);
   if (!tail->on_device()) {
     reload(*tail);
@@ -83,8 +83,8 @@ void PrefixCache::publish(Pin& pin, Sequence sequence, std::span<const PageId> p
 
 void PrefixCache::hand_over(Pin& pin, Sequence sequence, std::span<const PageId> pages) {
   extend(pin, sequence, pages, true);
-  const bool has_rest = std::ssize(sequence.tokens) > int64_t{pin.pages} * page_size_;
-  if (has_rest && find_tail(pin, sequence) == nullptr) append(pin, sequence, pages[pin.pages]);
+  const int64_t rest = std::ssize(page_after(pin, sequence));
+  if (rest > 0 && find_tail(pin, sequence).second < rest) append(pin, sequence, pages[pin.pages]);
 }
 
 void PrefixCache::unpin(Pin pin) {
@@ -162,12 +162,21 @@ const std::string& PrefixCache::key_after(Pin path, Sequence sequence) {
   return key_;
 }
 
-PrefixCache::Node* PrefixCache::find_tail(Pin path, Sequence sequence) {
-  const int64_t rest = std::ssize(sequence.tokens) - int64_t{path.pages} * page_size_;
-  if (rest <= 0 || rest >= page_size_) return nullptr;
-  const auto found = ordered_keys_.lower_bound(ordered_key(key_after(path, sequence)));
-  if (found == ordered_keys_.end() || !found->second.starts_with(key_)) return nullptr;
-  return &nodes_.at(std::string(found->second));
+// Of ordered keys, the one that shares the longest start with another lies next to it.
+std::pair<PrefixCache::Node*, int32_t> PrefixCache::find_tail(Pin path, Sequence sequence) {
+  const auto after = ordered_keys_.lower_bound(ordered_key(key_after(path, sequence)));
+  const size_t header = key_.size() - page_after(path, sequence).size_bytes();
+  std::string_view best;
+  size_t best_bytes = header;
+  for (const auto near : {after, after == ordered_keys_.begin() ? after : std::prev(after)}) {
+    if (near == ordered_keys_.end()) continue;
+    const size_t bytes = std::ranges::mismatch(key_, near->second).in1 - key_.begin();
+    if (bytes <= best_bytes) continue;
+    best = near->second;
+    best_bytes = bytes;
+  }
+  const auto tokens = static_cast<int32_t>((best_bytes - header) / sizeof(Token));
+  return {tokens == 0 ? nullptr : &nodes_.at(std::string(best)), tokens};
 }
 
 void PrefixCache::append(Pin& pin, Sequence sequence, PageId page) {

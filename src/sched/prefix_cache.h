@@ -38,11 +38,11 @@ class PrefixCache {
     Pin path;
     int32_t cost = 0;  // By how much taking it lowers available_pages().
   };
-  // A cached page that begins with the tokens after a sequence's last full page.
+  // A cached page that begins with some of the tokens that follow a sequence's match.
   struct Tail {
     Pin path;  // It ends with that page.
     PageId page;
-    int32_t tokens = 0;
+    int32_t tokens = 0;  // How many.
   };
   // A request's tokens, as far as the cache may see them.
   struct Sequence {
@@ -62,8 +62,8 @@ class PrefixCache {
   // Pins the match, brings it to the device, and adds its pages to `pages` under
   // PageHolder::kRequest.
   Pin take(const Match& match, std::vector<PageId>& pages);
-  // Pins the tail of `sequence` and brings it to the device, if `path` covers all that comes
-  // before. It may lower available_pages() by one.
+  // Pins the longest tail of `sequence` after `path`, and brings it to the device. It may lower
+  // available_pages() by one.
   std::optional<Tail> take_tail(Pin path, Sequence sequence);
 
   // Extends `pin` over the full pages of `sequence`, which are computed and lie in `pages`. It
@@ -106,7 +106,8 @@ class PrefixCache {
 
   std::span<const Token> page_after(Pin path, Sequence sequence) const;
   const std::string& key_after(Pin path, Sequence sequence);
-  Node* find_tail(Pin path, Sequence sequence);
+  // The child of `path` that shares the most tokens with the sequence's next page, and how many.
+  std::pair<Node*, int32_t> find_tail(Pin path, Sequence sequence);
   void append(Pin& pin, Sequence sequence, PageId page);
   void reload(Node& node);
   void extend(Pin& pin, Sequence sequence, std::span<const PageId> pages, bool past_copies);

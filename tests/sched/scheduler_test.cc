@@ -300,16 +300,29 @@ Request prompt_of(Token token, int length) {
   return {.prompt = std::vector(length, token), .max_tokens = 1};
 }
 
-TEST(PrefixCache, ReusesAllButTheLastTokenOrElseWholePages) {
+TEST(PrefixCache, ReusesEveryCachedTokenButTheLast) {
   Scheduler scheduler(caching(), kEpoch, 100);
   EXPECT_EQ(cached_by(scheduler, prompt_of(1, 12)), 0);
   EXPECT_EQ(cached_by(scheduler, prompt_of(1, 12)), 11);
   EXPECT_EQ(cached_by(scheduler, prompt_of(1, 31)), 12);
   EXPECT_EQ(cached_by(scheduler, prompt_of(1, 31)), 30);
-  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 34)), 28);
+  EXPECT_EQ(cached_by(scheduler, prompt_of(1, 34)), 31);
   Request scored = prompt_of(1, 30);
   scored.score_prompt_from = 8;  // The logits of position 7 are needed.
   EXPECT_EQ(cached_by(scheduler, scored), 7);
+}
+
+TEST(PrefixCache, ReusesAPageUpToWhereAPromptTurnsAwayUnlessItIsTheFirst) {
+  Scheduler scheduler(caching(), kEpoch, 100);
+  const auto cached = [&](std::vector<Token> prompt) {
+    return cached_by(scheduler, {.prompt = std::move(prompt), .max_tokens = 1});
+  };
+  cached({1, 2, 3, 4, 5, 6, 7, 8, 9});
+  EXPECT_EQ(cached({1, 2, 3, 4, 5, 1, 1, 1, 1}), 5);
+  EXPECT_EQ(cached({1, 2, 3, 4, 5, 6, 7, 1, 1}), 7);
+  EXPECT_EQ(cached({1, 2, 3, 4, 5, 6, 9, 9, 9}), 6);
+  EXPECT_EQ(cached({1, 2, 3, 4, 5 + 256, 6, 7, 8, 9}), 4);  // Its first byte is the same.
+  EXPECT_EQ(cached({1, 2, 3, 9, 5, 6}), 0);
 }
 
 TEST(PrefixCache, DoesWithoutATailThatWouldNeedAPageBeyondThePool) {
@@ -380,7 +393,7 @@ TEST(BatchLog, HasALineForEachPrefillAndForEveryFewDecodes) {
   }
   ASSERT_EQ(lines.size(), 2U);
   EXPECT_EQ(lines[0],
-            "Prefill batch, #new-seq: 1, #new-token: 3, #cached-token: 8, token usage: 0.30, "
+            "Prefill batch, #new-seq: 1, #new-token: 2, #cached-token: 9, token usage: 0.40, "
             "#running-req: 0, #queue-req: 0");
   EXPECT_EQ(lines[1],
             "Decode batch, #running-req: 1, #token: 16, token usage: 0.40, cuda graph: False, gen "
