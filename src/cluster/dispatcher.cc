@@ -33,6 +33,8 @@ void Dispatcher::flush_cache() {
 
 void Dispatcher::open(const Layout& layout, uint32_t epoch, int32_t pages, int32_t vocab_size) {
   scheduler_.emplace(layout, epoch, pages);
+  scheduler_->set_kv_event_sink(observer_.on_kv_event);
+  if (observer_.on_kv_event) flush_cache();
   limits_ = {vocab_size, layout.limits.context_length, int64_t{pages} * layout.limits.page_size};
   release_held();
 }
@@ -74,6 +76,7 @@ bool Dispatcher::suspend(const std::string& reason, bool requests_suspected, int
   for (RequestUpdate& update : scheduler_->take_updates()) on_update(std::move(update));
   // With no step in flight, no request was being computed.
   const bool suspected = requests_suspected && scheduler_->steps_in_flight() > 0;
+  if (observer_.on_kv_event) flush_cache();
   scheduler_.reset();
   on_trial_ = {};
   last_step_ = 0;

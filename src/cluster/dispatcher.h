@@ -11,10 +11,11 @@
 
 namespace lockstep {
 
-// Sees the steps of a cell, on the leader's thread. Either function may be empty.
+// Sees the steps of a cell, on the leader's thread. Any function may be empty.
 struct StepObserver {
   std::function<void(const StepPlan&, const Scheduler&)> on_plan;
   std::function<void(const StepDone&)> on_done;
+  KvEventSink on_kv_event;  // An epoch begins and ends with every lane cleared.
 };
 
 // Keeps every open request, with what has been reported of it, across the schedulers of successive

@@ -12,6 +12,7 @@
 #include "config/load_settings.h"
 #include "control/failure_policy.h"
 #include "control/ib_devices.h"
+#include "plan/kv_event.h"
 #include "plan/layout.h"
 #include "plan/request.h"
 #include "plan/request_defaults.h"
@@ -142,6 +143,7 @@ struct ServeSettings {
   bool model_sampling = true;  // Whether generation_config.json supplies sampling defaults.
   SamplingDefaults sampling;   // Each that is set replaces the model's.
   RequestDefaults requests;
+  KvEventsConfig kv_events;
 };
 
 // Of context_servers or generation_servers in a config file.

@@ -55,6 +55,7 @@ void add_replicas(const Invocation& invocation, std::vector<PlacedCell>& cells) 
     PlacedCell& cell = cells.emplace_back(PlacedCell{invocation, {{"127.0.0.1"}}});
     cell.invocation.name = fmt::format("replica-{}", i);
     cell.invocation.settings.layout.dp = 1;
+    cell.invocation.settings.serve.kv_events.first_rank = i;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "api/kv_event_publisher.h"
 #include "api/server.h"
 #include "config/resolve.h"
 #include "launch/launch.h"
@@ -54,11 +55,18 @@ StepObserver batch_logger(const Layout& layout, const ServeSettings& flags) {
   }};
 }
 
+bool publishes_kv_events(const Settings& settings) {
+  const KvEventsConfig& config = settings.serve.kv_events;
+  if (config.enable_kv_cache_events) return config.publisher != "null";
+  return config.publisher == "zmq" && settings.dialect != Dialect::kVllm;
+}
+
 }  // namespace
 
 int serve(const Invocation& invocation, const ServeHooks& hooks) {
   const Settings& settings = invocation.settings;
-  std::optional<Leader> leader;  // Declared first, since the server must stop before it goes.
+  std::optional<KvEventPublisher> kv_events;
+  std::optional<Leader> leader;  // Declared early, since the server must stop before it goes.
   Server server(settings.serve.host, resolve_port(settings));
   if (hooks.on_port) hooks.on_port(server.port());
   const PreparedCell prepared = prepare_cell(invocation);
@@ -71,8 +79,15 @@ int serve(const Invocation& invocation, const ServeHooks& hooks) {
     log::info("{} {}", invocation.name.empty() ? "ready at" : "this cell is ready, on",
               server.url());
   };
-  leader.emplace(prepared.cell, prepared.membership, prepared.budget,
-                 LeaderHooks{announce, batch_logger(layout, settings.serve)});
+  LeaderHooks leader_hooks{announce, batch_logger(layout, settings.serve)};
+  if (publishes_kv_events(settings)) {
+    leader_hooks.steps.on_kv_event = [&](KvEvent event) { kv_events->publish(std::move(event)); };
+  }
+  leader.emplace(prepared.cell, prepared.membership, prepared.budget, leader_hooks);
+  if (leader_hooks.steps.on_kv_event) {  // Its threads must come after the leader.
+    kv_events.emplace(settings.serve.kv_events, layout.lanes,
+                      settings.dialect == Dialect::kVllm ? "CPU" : "CPU_PINNED");
+  }
   ServerOptions options{
       .api_key = settings.serve.api_key,
       .other_api_keys = settings.serve.other_api_keys,

@@ -98,6 +98,7 @@ void PrefixCache::unpin(Pin pin) {
 
 void PrefixCache::flush() {
   root_ = ++last_serial_;
+  if (index_.event_sink()) index_.event_sink()({KvEvent::Kind::kCleared, lane_});
   for (Queue* queue : {&hosted_, &idle_}) {
     while (!queue->empty()) erase(*queue->front());
   }
@@ -186,6 +187,7 @@ void PrefixCache::append(Pin& pin, Sequence sequence, PageId page) {
           .parent = pin.last,
           .serial = ++last_serial_,
           .root = pin.last == nullptr ? root_ : pin.last->root,
+          .salted = !sequence.salt.empty(),
           .pins = 1,
           .page = page};
   ledger_.hold(page, PageHolder::kCache);
@@ -193,6 +195,7 @@ void PrefixCache::append(Pin& pin, Sequence sequence, PageId page) {
     node.digest = PrefixIndex::after(
         pin.last == nullptr ? PrefixIndex::root_of(sequence.salt) : *pin.last->digest, tokens);
     index_.add(*node.digest, lane_);
+    report(KvEvent::Kind::kStored, node, /*on_host=*/false);
   }
   pin = {&node, pin.pages + 1};
 }
@@ -200,6 +203,7 @@ void PrefixCache::append(Pin& pin, Sequence sequence, PageId page) {
 void PrefixCache::reload(Node& node) {
   node.page = allocate(PageHolder::kCache);
   loads_.push_back({node.page, std::exchange(node.host_page, kOnDevice)});
+  report_move(node);
 }
 
 void PrefixCache::extend(Pin& pin, Sequence sequence, std::span<const PageId> pages,
@@ -217,6 +221,7 @@ void PrefixCache::extend(Pin& pin, Sequence sequence, std::span<const PageId> pa
       free_host_page(node);
       node.page = pages[pin.pages];
       ledger_.hold(node.page, PageHolder::kCache);
+      report_move(node);
     }
     pin = {&node, pin.pages + 1};
   }
@@ -238,6 +243,7 @@ void PrefixCache::evict() {
   stores_.push_back({node.page, node.host_page});
   hosted_.splice(hosted_.end(), idle_, node.place);
   ledger_.release(node.page, PageHolder::kCache);
+  report_move(node);
 }
 
 void PrefixCache::free_host_page(Node& node) {
@@ -250,6 +256,7 @@ void PrefixCache::free_host_page(Node& node) {
 }
 
 void PrefixCache::erase(Node& node) {
+  report(KvEvent::Kind::kRemoved, node, !node.on_device());
   if (node.on_device()) {
     idle_.erase(node.place);
     ledger_.release(node.page, PageHolder::kCache);
@@ -260,6 +267,25 @@ void PrefixCache::erase(Node& node) {
   if (node.digest) index_.remove(*node.digest, lane_);
   ordered_keys_.erase(ordered_key(*node.key));
   nodes_.erase(nodes_.find(*node.key));
+}
+
+// Only of pages that any request could match: an event shows its tokens to whoever subscribes.
+void PrefixCache::report(KvEvent::Kind kind, const Node& node, bool on_host) const {
+  if (!index_.event_sink() || !node.digest || node.salted || node.root != root_) return;
+  KvEvent event{kind, lane_, on_host, *node.digest};
+  if (kind == KvEvent::Kind::kStored) {
+    if (node.parent != nullptr) event.parent_hash = node.parent->digest;
+    event.tokens.resize(page_size_);
+    const size_t bytes = page_size_ * sizeof(Token);
+    std::memcpy(event.tokens.data(), node.key->data() + node.key->size() - bytes, bytes);
+  }
+  index_.event_sink()(std::move(event));
+}
+
+// The page has just come from the other tier.
+void PrefixCache::report_move(const Node& node) const {
+  report(KvEvent::Kind::kStored, node, !node.on_device());
+  report(KvEvent::Kind::kRemoved, node, node.on_device());
 }
 
 }  // namespace lockstep

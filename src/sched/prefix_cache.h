@@ -95,6 +95,7 @@ class PrefixCache {
     uint64_t serial = 0;
     uint64_t root = 0;                          // The serial of its tree. A flush starts a new one.
     std::optional<PrefixIndex::Digest> digest;  // Only of a full page.
+    bool salted = false;
     int32_t pins = 0;
     PageId page;
     int32_t host_page = kOnDevice;
@@ -115,6 +116,8 @@ class PrefixCache {
   void evict();
   void free_host_page(Node& node);
   void erase(Node& node);
+  void report(KvEvent::Kind kind, const Node& node, bool on_host) const;
+  void report_move(const Node& node) const;
 
   PageLedger& ledger_;
   PrefixIndex& index_;

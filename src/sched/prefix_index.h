@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/ids.h"
+#include "plan/kv_event.h"
 
 namespace lockstep {
 
@@ -28,7 +29,12 @@ class PrefixIndex {
                                                 std::span<const Token> tokens,
                                                 int32_t page_size) const;
 
+  // Where the lanes' caches report their changes; may be empty.
+  const KvEventSink& event_sink() const { return event_sink_; }
+  void set_event_sink(KvEventSink sink) { event_sink_ = std::move(sink); }
+
  private:
+  KvEventSink event_sink_;
   std::unordered_map<Digest, std::vector<int32_t>> lanes_;
 };
 

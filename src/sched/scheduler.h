@@ -28,6 +28,7 @@ class Scheduler {
   // Does nothing if the request has ended.
   void cancel(RequestId id);
   void flush_cache();  // See Engine::flush_cache.
+  void set_kv_event_sink(KvEventSink sink) { index_.set_event_sink(std::move(sink)); }
 
   // Nothing if no request can advance, or if Limits::steps_in_flight steps are unanswered. A
   // request whose mask is not ready sits the step out, so a mask that becomes ready is an event

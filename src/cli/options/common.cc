@@ -311,12 +311,43 @@ OptionGroup request_options() {
             read_output_cap}}};
 }
 
+OptionGroup kv_event_options() {
+  return {
+      "KV events",
+      false,
+      {keyed(refused("--kv-events-config", "JSON", "no such key is built; remove it")),
+       {"--kv-events-config.publisher", "zmq|null", "zmq publishes them, in SGLang's dialect",
+        [](Settings& s, Argument& a) { s.serve.kv_events.publisher = a.one_of({"zmq", "null"}); }},
+       {"--kv-events-config.enable-kv-cache-events", "", "Publishes them, in any dialect",
+        [](Settings& s, Argument& a) { s.serve.kv_events.enable_kv_cache_events = a.on(); }},
+       {"--kv-events-config.endpoint", "URL",
+        "Of lane 0 (default tcp://*:5557); each further lane or replica takes the next port",
+        [](Settings& s, Argument& a) { s.serve.kv_events.endpoint = a.text(); }},
+       {"--kv-events-config.bind", "",
+        "Listen there, or connect; by default it listens on a wildcard or an ipc:// path",
+        [](Settings& s, Argument& a) { s.serve.kv_events.bind = a.on(); }},
+       {"--kv-events-config.topic", "TEXT", "The first frame of each message (default: empty)",
+        [](Settings& s, Argument& a) { s.serve.kv_events.topic = a.text(); }},
+       {"--kv-events-config.replay-endpoint", "URL",
+        "Where subscribers ask for batches that they have missed (default: nowhere)",
+        [](Settings& s, Argument& a) { s.serve.kv_events.replay_endpoint = a.text(); }},
+       {"--kv-events-config.buffer-steps", "N", "Batches kept for that (default 10000)",
+        [](Settings& s, Argument& a) {
+          s.serve.kv_events.buffer_steps = static_cast<int>(a.integer(0, 1 << 24));
+        }},
+       {"--kv-events-config.hwm", "N", "Batches that may wait for a subscriber (default 100000)",
+        [](Settings& s, Argument& a) { s.serve.kv_events.hwm = a.count(); }},
+       {"--kv-events-config.max-queue-size", "N",
+        "Events that may wait to be published (default 100000)",
+        [](Settings& s, Argument& a) { s.serve.kv_events.max_queue_size = a.count(); }}}};
+}
+
 }  // namespace
 
 const Groups& common() {
-  static const Groups groups = {node_options(),    model_options(), cell_options(),
-                                failure_options(), text_options(),  server_options(),
-                                request_options()};
+  static const Groups groups = {node_options(),    model_options(),   cell_options(),
+                                failure_options(), text_options(),    server_options(),
+                                request_options(), kv_event_options()};
   return groups;
 }
 

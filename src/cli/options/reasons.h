@@ -21,7 +21,7 @@ inline constexpr std::string_view kOwnTransfer =
 inline constexpr std::string_view kOwnLoader =
     "lockstep reads the checkpoint's safetensors files in its own way";
 inline constexpr std::string_view kOwnLogs =
-    "lockstep's logs and metrics are fixed: it never logs prompts, and exports no traces or events";
+    "lockstep's logs and metrics are fixed: it never logs prompts, and exports no traces";
 inline constexpr std::string_view kOwnFront =
     "it tunes another engine's web server; lockstep's front has its own threads and limits";
 inline constexpr std::string_view kOwnProcesses =

@@ -194,7 +194,7 @@ OptionGroup ignored_sglang_serving() {
            --bucket-time-to-first-token=... --bucket-inter-token-latency=...
            --bucket-e2e-request-latency=... --prompt-tokens-buckets=...
            --generation-tokens-buckets=... --collect-tokens-histogram
-           --enable-request-time-stats-logging --kv-events-config=
+           --enable-request-time-stats-logging
            --enable-forward-pass-metrics --forward-pass-metrics-worker-id=
            --forward-pass-metrics-ipc-name= --enable-trace --trace-modules=
            --otlp-traces-endpoint= --otlp-service-name= --export-metrics-to-file

@@ -69,10 +69,10 @@ OptionGroup ignored_trtllm_keys() {
            --perf-metrics-max-requests= --enable-iter-perf-stats --enable-iter-req-stats
            --iter-stats-max-iterations= --request-stats-max-iterations= --max-stats-len=
            --enable-energy-metrics --enable-layerwise-nvtx-marker
-           --layer-wise-benchmarks-config= --kv-cache-config.event-buffer-max-size=
-           --kv-cache-config.kv-events-config=
-           --kv-cache-config.attention-dp-events-gather-period-ms=
-           --kv-cache-config.iteration-stats-interval=)"),
+           --layer-wise-benchmarks-config= --kv-cache-config.iteration-stats-interval=)"),
+       ignore("KV events are published only as --kv-events-config says", R"(
+           --kv-cache-config.event-buffer-max-size= --kv-cache-config.kv-events-config=
+           --kv-cache-config.attention-dp-events-gather-period-ms=)"),
        ignore(kOwnFront, R"(
            --num-postprocess-workers= --num-serve-frontends= --num-input-processor-workers=)"),
        ignore(kOwnProcesses, R"(

@@ -120,7 +120,7 @@ OptionGroup ignored_vllm_serving() {
            --custom-histogram-buckets= --cudagraph-metrics --enable-mfu-metrics
            --enable-per-request-metrics --enable-server-load-tracking
            --enable-layerwise-nvtx-tracing --jit-monitor-mode= --jit-monitor-verbose
-           --kv-events-config= --profiler-config= --fingerprint-mode= --fingerprint-value=
+           --profiler-config= --fingerprint-mode= --fingerprint-value=
            --enable-request-id-headers)"),
        ignore(kOwnFront, R"(
            --max-logprobs= --max-tokenize-tokens= --max-num-queued-tokens=
