@@ -46,7 +46,7 @@ TEST_F(MessagesTest, ACodingAgentsRequestIsTheChatThatItMeans) {
     "system": [{"type": "text", "text": "x-anthropic-billing-header: cch=1f3a;"},
                {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}},
                {"type": "text", "text": "Be right."}],
-    "metadata": {"user_id": "u"}, "output_config": {"effort": "high"},
+    "metadata": {"user_id": "u"}, "output_config": {"effort": "low"},
     "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
     "tools": [{"name": "add", "description": "Adds.", "input_schema": {"type": "object"},
                "input_examples": [{"a": 1}], "defer_loading": true}],
@@ -61,7 +61,7 @@ TEST_F(MessagesTest, ACodingAgentsRequestIsTheChatThatItMeans) {
       {"role": "user", "content": [
         {"type": "tool_result", "tool_use_id": "b", "content": "no a", "is_error": true},
         {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "1"}]}]},
-      {"role": "system", "content": "Hurry."}])";
+      {"role": "system", "content": "Hurry.", "output_config": {"effort": "high"}}])";
   const std::string expected = prompt_of_chat(R"({"reasoning_effort": "high",
     "tools": [{"type": "function", "function": {"name": "add",
       "description": "Adds.\nExamples of input: [{\"a\":1}]", "parameters": {"type": "object"}}}],

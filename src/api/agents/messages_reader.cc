@@ -59,13 +59,14 @@ void add_assistant_block(const Field& block, ChatTranslation& chat) {
 }
 
 void add_system_message(const Field& message, bool user_follows, ChatTranslation& chat) {
-  refuse_members(message, {"output_config"}, "set it for the whole request instead");
+  refuse_members(message["output_config"], {"format", "task_budget"},
+                 "only effort may be set here");
   const Field clear_at = message["clear_at"];
   const bool expires =
       clear_at.given() && clear_at.one_of({"never", "next_user_message"}) != "never";
-  const std::string text = joined_text(message["content"], system_block_text);
-  if (expires && user_follows) return;
-  chat.add_text(ChatTranslation::Role::kSystem, text, message["content"]);
+  const Field content = message["content"];
+  if ((expires && user_follows) || (!content.given() && message["output_config"].given())) return;
+  chat.add_text(ChatTranslation::Role::kSystem, joined_text(content, system_block_text), content);
 }
 
 void add_messages(const Field& list, ChatTranslation& chat) {
@@ -123,6 +124,15 @@ void set_messages_tool_choice(const Field& body, ChatTranslation& chat) {
   if (!allows_several_calls(body)) chat.set("parallel_tool_calls", "false");
 }
 
+// A system message may change it from there on.
+Field latest_effort(const Field& body) {
+  Field effort = body["output_config"]["effort"];
+  for (const Field& message : objects_in(body["messages"])) {
+    if (Field own = message["output_config"]["effort"]; own.given()) effort = std::move(own);
+  }
+  return effort;
+}
+
 // Claude Code sends the one edit that changes nothing.
 void refuse_context_edits(const Field& edits) {
   for (const Field& edit : objects_in(edits)) {
@@ -157,7 +167,7 @@ ChatTranslation translate_messages(const Field& body) {
   const Field format = output["format"].given() ? output["format"] : body["output_format"];
   if (format.given()) format["type"].one_of({"json_schema"});
   chat.copy("response_format", format);
-  chat.copy("reasoning_effort", output["effort"]);
+  chat.copy("reasoning_effort", latest_effort(body));
   chat.copy("stop", body["stop_sequences"]);
   return chat;
 }
