@@ -4,7 +4,8 @@ import json
 import random
 import signal
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from socket import create_server
 
 import msgspec
 import pytest
@@ -92,6 +93,14 @@ def pages_of(prompt):
     return {tuple(prompt[:end]) for end in range(PAGE, len(prompt) + 1, PAGE)}
 
 
+def two_free_ports():
+    """The first of two in a row."""
+    while True:
+        port = free_port()
+        with suppress(OSError), create_server(("127.0.0.1", port + 1)):
+            return port
+
+
 def test_events_follow_both_tiers_a_flush_and_a_restart(tmp_path):
     live, past = f"tcp://127.0.0.1:{free_port()}", f"ipc://{tmp_path}/replay"
     config = {"publisher": "zmq", "endpoint": live, "bind": True, "replay_endpoint": past}
@@ -135,9 +144,10 @@ def test_events_follow_both_tiers_a_flush_and_a_restart(tmp_path):
     ids=["lanes", "replicas"],
 )
 def test_each_data_parallel_rank_has_its_own_stream(tmp_path, layout):
-    past = f"ipc://{tmp_path}/replay"
+    port = two_free_ports()
+    past = [f"tcp://127.0.0.1:{port + rank}" for rank in range(2)]
     config = {"enable_kv_cache_events": True, "endpoint": f"ipc://{tmp_path}/live"}
-    config |= {"replay_endpoint": past}
+    config |= {"replay_endpoint": past[0]}
     flags = ("--page-size", PAGE, "--kv-events-config", json.dumps(config))
     with serving(FOLDER / MODEL, *EXACT, *layout, *flags) as server:
         prompts = [[first] * 8 for first in range(4)]
@@ -145,11 +155,24 @@ def test_each_data_parallel_rank_has_its_own_stream(tmp_path, layout):
         server.ok("/generate", generate_all)
 
         def are_shared_out():
-            streams = cached_prefixes(past), cached_prefixes(past + "_dp1", rank=1)
+            streams = cached_prefixes(past[0]), cached_prefixes(past[1], rank=1)
             one, other = (stream.get("GPU", set()) for stream in streams)
             return one and other and one ^ other == set().union(*map(pages_of, prompts))
 
         eventually(are_shared_out, "each prompt to be on one rank")
+        assert {path.name for path in tmp_path.iterdir()} == {"live", "live_dp1"}
+
+
+def test_a_full_queue_tells_subscribers_to_forget(tmp_path):
+    past = f"ipc://{tmp_path}/replay"
+    config = {"publisher": "zmq", "endpoint": f"ipc://{tmp_path}/live", "replay_endpoint": past}
+    flags = ("--page-size", 1, "--kv-events-config", json.dumps(config | {"max_queue_size": 1}))
+    with serving(FOLDER / MODEL, *EXACT, *flags) as server:
+        eventually(lambda: replay(past), "the first batch")
+        generate(server, [1] * 100)
+        server.nodes[0].wait_for_log("KV events were lost")
+        batches = [msgspec.msgpack.decode(payload, type=Batch) for *_, payload in replay(past, 1)]
+    assert AllBlocksCleared() in [batch.events[0] for batch in batches]
 
 
 def test_an_endpoint_that_cannot_be_used_stops_the_launch():
