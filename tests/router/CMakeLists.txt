@@ -1,1 +1,2 @@
-lockstep_test(router SOURCES link_test.cc request_router_test.cc ../api/harness.cc USES lockstep_router)
+lockstep_test(router SOURCES link_test.cc request_router_test.cc storm_test.cc ../api/harness.cc
+              USES lockstep_router)
