@@ -86,6 +86,19 @@ TEST_F(MessagesTest, ContinuesAFinalAssistantMessageAndTakesAChatsSampling) {
   EXPECT_EQ(request.cache_salt, "tenant");
 }
 
+TEST_F(MessagesTest, ATurnWithNothingToShowIsStillATurn) {
+  const auto prompt = [&](std::string_view turns) {
+    return prompt_for(
+        fmt::format(R"("messages": [{{"role": "user", "content": "hi"}}, {}])", turns));
+  };
+  const std::string opened = prompt(R"({"role": "assistant", "content": ""})");
+  EXPECT_TRUE(holds(opened, "assistant"));
+  EXPECT_EQ(prompt(R"({"role": "assistant", "content": []})"), opened);
+  EXPECT_EQ(prompt(R"({"role": "assistant", "content": [{"type": "redacted_thinking"}]})"), opened);
+  EXPECT_EQ(prompt(R"({"role": "assistant", "content": []}, {"role": "user", "content": []})"),
+            prompt(R"({"role": "assistant", "content": ""}, {"role": "user", "content": ""})"));
+}
+
 TEST_F(MessagesTest, EventsJoinToTheWholeReplyWhereverTheOutputIsCut) {
   Json whole = reply_to("", kOutput);
   EXPECT_NE(whole["content"][2]["id"], whole["content"][3]["id"]);

@@ -83,6 +83,10 @@ void add_messages(const Field& list, ChatTranslation& chat) {
     if (role == "system") {
       add_system_message(messages[i], i < last_user, chat);
     } else if (content.is_list()) {
+      // A turn with nothing to show is still a turn. But results make messages of their own.
+      if (role == "assistant" || !content.item(0).given()) {
+        chat.add_text(role == "user" ? kUser : kAssistant, "", content);
+      }
       for (const Field& block : objects_in(content)) {
         role == "user" ? add_user_block(block, chat) : add_assistant_block(block, chat);
       }
