@@ -1,4 +1,6 @@
 // /v1/responses. tests/e2e/test_agent_apis.py checks its shapes with the openai package.
+#include <ctime>
+
 #include "api/agents_fixture.h"
 
 namespace lockstep::test {
@@ -182,6 +184,18 @@ TEST_F(ResponsesTest, RepeatsTheRequestsFieldsSafelyAndWithinALimit) {
   client.post(path_, R"({"input": "hi", "metadata": {"a": ")" + std::string(1 << 20, 'a') + "\"}}");
   engine_.say(1, "", Finish::kStop);
   EXPECT_EQ(parse(body_of(client))["metadata"], Json::object());
+}
+
+// Reading the callers anew for each tool would take over ten seconds.
+TEST_F(ResponsesTest, ANamespaceIsReadOnceForAllItsTools) {
+  Json space = {{"type", "namespace"}, {"name", "n"}};
+  space["allowed_callers"] = Json::array_t(30'000, "code");
+  space["allowed_callers"].push_back("direct");
+  space["tools"] = Json::array_t(1000, Json{{"type", "function"}, {"name", "f"}});
+  const std::string tools = fmt::format(R"("tools": [{0}, {0}, {0}, {0}])", dump_json(space));
+  const std::clock_t start = std::clock();
+  EXPECT_TRUE(holds(prompt_for(tools), "n__f"));
+  EXPECT_LT(std::clock() - start, 8 * CLOCKS_PER_SEC);
 }
 
 TEST_F(ResponsesTest, BadInputNamesTheClientsField) {

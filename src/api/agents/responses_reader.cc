@@ -166,8 +166,9 @@ class ResponsesReader {
       // The namespace's description is shown once, before that of its first tool.
       std::string preface(tool["description"].text().value_or(""));
       if (!preface.empty()) preface += '\n';
+      const std::string name_space = read_tool_name(tool);
       for (const Field& member : objects_in(tool["tools"], ChatTranslation::kMaxTools)) {
-        add_tool(member, read_tool_name(tool), std::exchange(preface, {}));
+        add_tool(member, name_space, std::exchange(preface, {}));
       }
     }
   }
