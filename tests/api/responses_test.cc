@@ -17,6 +17,19 @@ class ResponsesTest : public AgentsTest {
       : AgentsTest("/v1/responses", R"({"model": "gpt", "input": "hi",
           "reasoning": {"effort": "low"}, "tools": [{"type": "function", "name": "add"}]})") {}
 
+  static std::string tools_with_grammar(std::string_view definition, const char* syntax = "lark") {
+    const Json format = {{"type", "grammar"}, {"syntax", syntax}, {"definition", definition}};
+    return fmt::format(R"("tools": [{{"type": "custom", "name": "f", "format": {}}}])",
+                       dump_json(format));
+  }
+
+  bool allows_input(std::string_view tools, std::string_view input) {
+    return allows(*submitted_for(tools).constraint,
+                  fmt::format("</think><tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"input\": "
+                              "{}}}}}\n</tool_call>",
+                              dump_json(Json(input))));
+  }
+
   // Checks that each item's deltas join to its text, and returns the items as they were finished.
   static Json items_of(std::vector<Json> events) {
     Json items = Json::array();
@@ -48,7 +61,7 @@ TEST_F(ResponsesTest, ACodingAgentsRequestIsTheChatThatItMeans) {
     "include": ["reasoning.encrypted_content"], "reasoning": {"effort": "high", "summary": "auto"},
     "tools": [{"type": "function", "name": "add", "description": "Old."},
               {"type": "namespace", "name": "files", "description": "Files.", "tools": [
-                {"type": "custom", "name": "patch", "description": "Edits.",
+                {"type": "custom", "name": "patch", "description": "Edits.", "strict": false,
                  "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}}]}],
     "input": [
       {"type": "additional_tools", "role": "developer", "tools": [
@@ -68,7 +81,7 @@ TEST_F(ResponsesTest, ACodingAgentsRequestIsTheChatThatItMeans) {
       {"type": "function", "function": {"name": "files__patch",
         "description": "Files.\nEdits.\nIts input must follow this Lark grammar:\nstart: /.+/",
         "parameters": {"type": "object", "properties": {"input": {"type": "string"}},
-                       "required": ["input"]}}}],
+                       "required": ["input"]}, "strict": false}}],
     "messages": [
       {"role": "system", "content": "Be brief.\nBe right."},
       {"role": "user", "content": "One,\ntwo."},
@@ -138,6 +151,75 @@ TEST_F(ResponsesTest, FormatsAndRegularExpressionsBindTheModel) {
   EXPECT_TRUE(allowed(tool, call("b")));
   EXPECT_FALSE(allowed(tool, call("ab")));
   EXPECT_FALSE(allowed(tool, "b"));
+}
+
+TEST_F(ResponsesTest, ALarkGrammarOfPatchesBindsTheModel) {
+  const std::string tools = tools_with_grammar(R"lark(
+    start: "*** Begin Patch" LF file+ "*** End Patch" LF?
+    file: added | "*** Delete File: " path LF | updated
+    added: "*** Add File: " path LF new_line+
+    updated: "*** Update File: " path LF ("*** Move to: " path LF)? (place | edit)*
+
+    path: /(.+)/
+    new_line: "+" /(.*)/ LF -> line
+    place: ("@@" | "@@ " /(.+)/) LF
+    edit: ("+" | "-" | " ") /(.*)/ LF
+
+    %import common.LF
+  )lark");
+  const auto takes = [&](const char* files) {
+    return allows_input(tools, fmt::format("*** Begin Patch\n{}*** End Patch", files));
+  };
+  EXPECT_TRUE(takes("*** Add File: a\n+\n+\t\"é\"\\\r\n*** Delete File: b\n"));
+  EXPECT_TRUE(takes("*** Update File: a\n@@ f()\n-b\n+c\n"));
+  EXPECT_FALSE(takes(""));
+  EXPECT_FALSE(takes("*** Add File: a\nb\n"));
+  EXPECT_FALSE(allows_input(tools, "--- a\n+++ b\n"));
+  EXPECT_TRUE(allows(*submitted_for(tools).constraint, "</think>No call."));
+}
+
+TEST_F(ResponsesTest, EachPartOfLarkMeansWhatItDoesThere) {
+  const std::array<const char*, 3> cases[] = {
+      // A grammar, one of its strings, and another.
+      {R"(start: "a.b" "\x41\"\n")", "a.bA\"\n", "axbA\"\n"},
+      {R"(start: "ab"~2 "c" ~ 1..2 "d"{2})", "ababccdd", "abbccdd"},
+      {R"(start: ["a" | "b"] "c")", "c", "abc"},
+      {R"(start: ("a".."c" | "-")+)", "b-", "d"},
+      {"?start: x \"c\" // Note.\r\n\n  | \"d\"\n!x.2: \"a\" | \"b\"", "ac", "a"},
+      {R"(start: /a|[.(]\/\./ "z")", "(/.z", "a"},
+      {"%import common (INT, WS)\n%import common.WORD -> W\nstart: INT WS W", "12 ab", "ab 12"}};
+  for (const auto& [grammar, good, bad] : cases) {
+    const std::string tools = tools_with_grammar(grammar);
+    EXPECT_TRUE(allows_input(tools, good)) << grammar;
+    EXPECT_FALSE(allows_input(tools, bad)) << grammar;
+  }
+}
+
+TEST_F(ResponsesTest, AGrammarThatCannotBindTheModelIsRefused) {
+  const auto chain = [](int length, int width) {
+    std::string grammar = fmt::format("start: r0\nr{}: \"a\"", length);
+    for (int i = 0; i < length; ++i) {
+      grammar += fmt::format("\nr{}:", i);
+      for (int j = 0; j < width; ++j) grammar += fmt::format(" r{}", i + 1);
+    }
+    return tools_with_grammar(grammar);
+  };
+  const std::pair<std::string, const char*> cases[] = {
+      {tools_with_grammar(R"(start: "<" start? ">")"), "recursive"},
+      {tools_with_grammar("start: \"a\"\n%ignore \" \""), "directive"},
+      {tools_with_grammar(R"(start: "a"i)"), "flags"},
+      {tools_with_grammar(R"(start: ("a"])"), "malformed"},
+      {tools_with_grammar(R"(start: "a)"), "ends too early"},
+      {tools_with_grammar("start: b"), "b is not defined"},
+      {tools_with_grammar("a)|(b", "regex"), "parenthesis"},
+      {tools_with_grammar(std::string(300'000, 'a'), "regex"), "bytes of patterns"},
+      {chain(40, 2), "written out"},
+      {chain(100, 1), "too deeply"}};
+  for (const auto& [members, reason] : cases) {
+    Json error = parse(body_of(post(path_, with(members)), 400))["error"];
+    EXPECT_EQ(error["param"], "tools[0].format.definition");
+    EXPECT_TRUE(holds(error.value("message", ""), reason)) << error;
+  }
 }
 
 TEST_F(ResponsesTest, ReasoningComesBackThroughItsEncryptedContent) {

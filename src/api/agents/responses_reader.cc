@@ -4,12 +4,14 @@
 #include "api/agents/chat_translation.h"
 #include "api/agents/packed_reasoning.h"
 #include "api/agents/responses.h"
+#include "api/grammar/lark.h"
 #include "api/json_writer.h"
 #include "api/request_reader.h"
 
 namespace lockstep {
 namespace {
 
+constexpr size_t kMaxPatternBytes = size_t{256} << 10;  // Of all custom tools of a request.
 constexpr std::string_view kNothingStored =
     "the server stores no responses; send the whole conversation as input";
 
@@ -54,17 +56,37 @@ std::string reasoning_of(const Field& item) {
   return joined_text(item["summary"], input_part_text);
 }
 
-// A regular expression binds the model. A Lark grammar is only shown to it.
-void add_custom_tool(ChatTranslation::Tool tool, ChatTranslation& chat) {
+// `pattern_bytes` counts those of the request, since a short grammar can make a long pattern.
+std::string input_pattern(const Field& definition, bool is_lark, size_t& pattern_bytes) {
+  try {
+    const std::string pattern = is_lark ? grammar::pattern_of_lark(*definition.text())
+                                        : grammar::pattern_of_lark_regex(*definition.text());
+    pattern_bytes += pattern.size();
+    if (pattern_bytes > kMaxPatternBytes) {
+      fail_input("the request's grammars make over {} bytes of patterns", kMaxPatternBytes);
+    }
+    return fmt::format("^(?:{})$", pattern);
+  } catch (const Error& error) {
+    definition.reject(
+        fmt::format("that cannot be enforced ({}); change it, or set the tool's strict to false",
+                    error.what()));
+  }
+}
+
+// A grammar binds the model through the pattern of the tool's one argument.
+void add_custom_tool(ChatTranslation::Tool tool, ChatTranslation& chat, size_t& pattern_bytes) {
   const Field format = tool.source["format"];
   std::string pattern;
   if (format.given() && format["type"].one_of({"text", "grammar"}) == "grammar") {
     const std::string_view definition = format["definition"].required_text();
-    if (format["syntax"].one_of({"lark", "regex"}) == "regex") {
-      pattern = fmt::format("^(?:{})$", definition);
+    const bool is_lark = format["syntax"].one_of({"lark", "regex"}) == "lark";
+    if (tool.strict.value_or(true)) {
+      pattern = input_pattern(format["definition"], is_lark, pattern_bytes);
       tool.strict = true;
-    } else {
-      tool.description += fmt::format("\nIts input must follow this Lark grammar:\n{}", definition);
+    }
+    if (is_lark || pattern.empty()) {
+      tool.description += fmt::format("\nIts input must follow this {}:\n{}",
+                                      is_lark ? "Lark grammar" : "regular expression", definition);
     }
   }
   const JsonDocument schema(json_object([&](JsonWriter& json) {
@@ -184,8 +206,10 @@ class ResponsesReader {
         std::move(description.append(source["description"].text().value_or(""))),
         source["parameters"], source["strict"].boolean()};
     tools[tool.name] = {name, name_space, type == "custom"};
-    type == "custom" ? add_custom_tool(std::move(tool), chat) : chat.add_tool(tool);
+    type == "custom" ? add_custom_tool(std::move(tool), chat, pattern_bytes_) : chat.add_tool(tool);
   }
+
+  size_t pattern_bytes_ = 0;
 };
 
 // The other values of `include` are about hosted tools and images, of which there are none.
