@@ -30,6 +30,7 @@ def clang_flags(command: str, source: Path) -> list[str]:
         toolkit = Path(words[0]).parents[1]
         flags += ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"]
         flags += [f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"]
+        flags += [f"-isystem{toolkit}/include/cccl"]  # nvcc adds it by itself.
         # Without a version, Clang parses <<<...>>> as CUDA 9 did.
         flags += ["-Xclang", "-target-sdk-version=12.0"]
     return flags

@@ -48,6 +48,7 @@ void write_rank(JsonWriter& json, const RankStatus& rank) {
   json.member("step", rank.step);
   json.member("op", rank.op);
   json.member("wait_seconds", rank.wait_seconds);
+  json.member("network_bytes", rank.network_bytes);
 }
 
 template <class T>
@@ -82,6 +83,11 @@ void write_cell(JsonWriter& json, const CellStatus& cell) {
   json.member("incidents_total", cell.incidents_total);
   write_list(json, "missing_nodes", cell.missing_nodes);
   write_list(json, "experts_touched", cell.experts_touched);
+  json.object("balance", [&] {
+    write_list(json, "rank_loads", cell.balance.rank_loads);
+    json.member("imbalance", cell.balance.imbalance);
+    json.member("moved_experts", cell.balance.moved_experts);
+  });
   json.list("ranks", [&] {
     for (const RankStatus& rank : cell.ranks) json.object([&] { write_rank(json, rank); });
   });

@@ -160,6 +160,12 @@ struct Metrics::Instruments {
   prometheus::Family<Counter>& rank_waits = all.counters(
       own("rank_wait_seconds_total"), "Time in communication. The others wait for the least.");
   std::map<RankId, TotalFollower> wait_of_rank;
+  TotalFollower moved_experts{
+      all.counter(own("moved_experts_total"), "Experts copied to another rank.")};
+  prometheus::Family<Gauge>& expert_loads = all.gauges(
+      own("rank_expert_load"), "Tokens of a rank's experts, over the mean of its stage.");
+  Gauge& imbalance = all.gauge(own("expert_imbalance"),
+                               "Tokens of a layer's busiest rank, over the mean; 0 if unknown.");
   prometheus::Family<Counter>& routed =
       all.counters(own("cell_routed_requests_total"), "Sequences that a router gave to a cell.");
   prometheus::Family<Counter>& moved =
@@ -231,6 +237,14 @@ struct Metrics::Instruments {
       Counter& counter = rank_waits.Add({{"rank", std::to_string(rank.rank.value)}});
       wait_of_rank.emplace(rank.rank, TotalFollower{counter})
           .first->second.follow(rank.wait_seconds);
+    }
+  }
+
+  void follow_balance(const BalanceStatus& balance) {
+    moved_experts.follow(balance.moved_experts);
+    imbalance.Set(balance.imbalance);
+    for (size_t rank = 0; rank < balance.rank_loads.size(); ++rank) {
+      expert_loads.Add({{"rank", std::to_string(rank)}}).Set(balance.rank_loads[rank]);
     }
   }
 
@@ -320,6 +334,7 @@ std::string Metrics::scrape(const CellStatus& cell) {
   const std::lock_guard lock(in.scraping);
   in.follow_health(cell);
   in.follow_load(cell.load);
+  in.follow_balance(cell.balance);
   in.rate.Set(in.throughput.after(0));
   in.hit_rate.Set(ratio(in.cache_hits.Value(), in.cache_queries.Value()));
   return in.all.text();

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "base/ids.h"
 #include "plan/step.h"
-#include "program/buffer.h"
+#include "program/program.h"
 
 namespace lockstep {
 
@@ -64,6 +65,16 @@ struct Batch {
   std::vector<LogitEdit> edits;    // At most kMaxStepEdits.
   // At most Limits::max_running masks of mask_words() each. Token t is bit t % 32 of word t / 32.
   std::vector<uint32_t> masks;
+
+  std::optional<ExpertMove> move;  // As in StepShape.
+  // If the pass has micro-batches, each as a step of its own, without tokens or samples. Their rows
+  // count from 0.
+  std::vector<Batch> micro_batches;
+
+  const Batch& of(MicroBatch part) const {
+    return part == MicroBatch::kWhole ? *this
+                                      : micro_batches.at(part == MicroBatch::kSecond ? 1 : 0);
+  }
 };
 
 struct StepOutput {
@@ -71,7 +82,7 @@ struct StepOutput {
   // or plus infinity among its logits gives kNoToken.
   std::vector<ScoredToken> samples;
   // For each Experts op, how many of its routed experts got a row; if it took several rounds, a row
-  // of the largest.
+  // of the largest, and with micro-batches a row of one of them.
   std::vector<int32_t> experts_touched;
   // While profiling, for each op: the device's time from its beginning to that of the next one, so
   // that they add up to the step. An op that was skipped, or fused into an earlier one, has 0.

@@ -34,4 +34,11 @@ constexpr Range split(int64_t total, int64_t parts, int64_t index, int64_t unit 
   return {edge(index), edge(index + 1)};
 }
 
+// The index of the part of split(total, parts, index) that contains `value`.
+constexpr int64_t part_with(int64_t total, int64_t parts, int64_t value) {
+  const int64_t size = total / parts;
+  const int64_t in_longer_parts = total % parts * (size + 1);
+  return value < in_longer_parts ? value / (size + 1) : (value - total % parts) / size;
+}
+
 }  // namespace lockstep

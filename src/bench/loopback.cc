@@ -5,8 +5,11 @@
 #include <numeric>
 
 #include "base/random.h"
+#include "comm/nccl_settings.h"
 #include "program/cost.h"
 #include "program/exchange.h"
+#include "program/micro_batches.h"
+#include "program/packet.h"
 
 namespace lockstep {
 namespace {
@@ -28,7 +31,11 @@ std::vector<int64_t> times(std::vector<int64_t> counts, int64_t factor) {
 }  // namespace
 
 Loopback::Loopback(const Layout& layout, Program& program, SyntheticRouting routing, int64_t bytes)
-    : layout_(layout), program_(program), routing_(std::move(routing)) {
+    : layout_(layout),
+      program_(program),
+      routing_(std::move(routing)),
+      hit_rate_(routing_.hit_rate(routing_.own)),
+      whole_pieces_(comm::gin_is_turned_off()) {
   if (layout.world_size() == 1) return;
   const auto add = [&](DType dtype, int64_t size, int64_t cols) {
     const int64_t rows = std::max<int64_t>(1, size / size_of(dtype) / cols);
@@ -38,12 +45,18 @@ Loopback::Loopback(const Layout& layout, Program& program, SyntheticRouting rout
   const int64_t pool = layout.device == Device::kCuda ? kGpuPoolBytes : kCpuPoolBytes;
   activations_ = add(layout.activation_dtype, pool, kPoolCols);
   floats_ = add(DType::kF32, pool, kPoolCols);
-  int64_t top_k = 1;
+  choices_ = add(DType::kI32, std::ssize(routing_.choices) * 4, routing_.top_k);
+  own_choices_ =
+      add(DType::kI32, std::ssize(routing_.rows_choosing(routing_.own)) * 4, routing_.top_k);
   for (const Op& op : program.ops) {
-    if (const auto* route = std::get_if<op::Route>(&op.body)) top_k = program[route->experts].cols;
+    if (const auto* write = std::get_if<op::WritePackets>(&op.body)) packing_ = write;
+    if (const auto* read = std::get_if<op::ReadPackets>(&op.body)) rail_arrivals_ = read->arrivals;
   }
-  choices_ = add(DType::kI32, std::ssize(routing_.choices) * 4, top_k);
-  own_choices_ = add(DType::kI32, std::ssize(routing_.own_choices) * 4, top_k);
+  if (packing_ != nullptr) {
+    packets_ = add(DType::kI32, pool, program[packing_->packets].cols);
+    for (int node = 0; node < layout.rail_nodes; ++node)
+      node_rates_.push_back(routing_.hit_rate(experts_on(node)));
+  }
   sink_ = add(DType::kF32, std::max(pool, bytes - pool_bytes()), kPoolCols);
 }
 
@@ -71,13 +84,53 @@ void Loopback::fill_pools(Backend& backend) {
     backend.fill_random(all_of(id), {static_cast<uint64_t>(id.value), 0, program_[id].cols, 0, 1});
   }
   if (!routing_.choices.empty()) backend.write(all_of(choices_), routing_.choices.data());
-  if (!routing_.own_choices.empty())
-    backend.write(all_of(own_choices_), routing_.own_choices.data());
+  if (hit_rate_ > 0)
+    backend.write(all_of(own_choices_), routing_.rows_choosing(routing_.own).data());
+  if (packing_ != nullptr) fill_rail_pool();
+}
+
+Range Loopback::experts_on(int node) const {
+  return experts_of_node(packing_->expert_count, layout_.rail_nodes, layout_.rails(), node);
+}
+
+void Loopback::fill_rail_pool() {
+  const Buffer& pool = program_[packets_];
+  const Packet packet = Packet::of(program_, packing_->in, packing_->fp8.has_value());
+  const std::vector<int32_t> choices = routing_.rows_choosing(experts_on(own_node()));
+  // These bits are small numbers in every type.
+  std::vector<uint32_t> words(pool.capacity * pool.cols);
+  for (int64_t i = 0; i < std::ssize(words); ++i)
+    words[i] = (random_bits(1, i) & 0x83838383U) | 0x3c3c3c3cU;
+  for (int64_t row = 0; row < pool.capacity && !choices.empty(); ++row) {
+    std::copy_n(choices.begin() + row * packet.top_k % std::ssize(choices), packet.top_k,
+                words.begin() + row * pool.cols + packet.choices() / 4);
+  }
+  backend_->write({packets_, 0, pool.capacity, pool.cols}, words.data());
+}
+
+std::vector<int32_t> Loopback::rail_rows(MicroBatch part, bool arriving) const {
+  const StepShape shape = shape_of(part, layout_, shape_);
+  const Group& rail = layout_.groups[layout_.rail_group(layout_.place_of(program_.rank)).value];
+  std::vector<int32_t> rows;
+  for (int node = 0; node < rail.size(); ++node) {
+    const auto tokens = static_cast<double>(
+        share_of(layout_, arriving ? rail.members[node] : program_.rank, shape).size());
+    rows.push_back(
+        static_cast<int32_t>(std::lround(tokens * node_rates_[arriving ? own_node() : node])));
+  }
+  return rows;
 }
 
 void Loopback::begin_step(const StepShape& shape) {
+  const bool same_rows = shape.lanes == shape_.lanes && shape.pass == shape_.pass;
   shape_ = shape;
   loads_.clear();
+  if (packing_ == nullptr || same_rows) return;
+  const bool halves = layout_.passes().at(shape.pass).overlap_tokens > 0;
+  backend_->write({rail_arrivals_, 0, 1, layout_.rail_nodes},
+                  rail_rows(halves ? MicroBatch::kFirst : MicroBatch::kWhole, true).data());
+  backend_->write({rail_arrivals_, 1, 1, layout_.rail_nodes},
+                  rail_rows(MicroBatch::kSecond, true).data());
 }
 
 void Loopback::copy_out(const void* from, int64_t bytes) {
@@ -127,20 +180,42 @@ void Loopback::add_ring(const Group& group, int64_t bytes) {
 }
 
 void Loopback::answer_counts(const Collective& collective) {
-  std::vector<int32_t> arrivals;
-  for (const RankId member : layout_.groups[collective.group.value].members) {
-    const auto tokens = static_cast<double>(share_of(layout_, member, shape_).size());
-    arrivals.push_back(static_cast<int32_t>(std::lround(tokens * routing_.hit_rate)));
-  }
   for (const Op& op : program_.ops) {
     const auto* dispatch = std::get_if<op::Dispatch>(&op.body);
-    if (dispatch == nullptr) continue;
+    if (dispatch == nullptr || dispatch->exchange.group != collective.group) continue;
+    if (dispatch->exchange.hop == op::Hop::kRail) return;  // begin_step() has answered.
+    std::vector<int32_t> arrivals;
+    for (const RankId member : layout_.groups[collective.group.value].members) {
+      const Range rows = rows_to_send(layout_, dispatch->exchange.hop, member, shape_);
+      arrivals.push_back(
+          static_cast<int32_t>(std::lround(static_cast<double>(rows.size()) * hit_rate_)));
+    }
     return backend_->write({dispatch->arrivals, 0, 1, std::ssize(arrivals)}, arrivals.data());
   }
 }
 
+// Whole pieces are copied, as they are into and out of the network adapter's memory.
+void Loopback::cross_rail(const Collective& c) {
+  const bool outward = c.pattern == op::Pattern::kDispatch;
+  const int64_t width = size_of(c.dtype);
+  const auto bytes_of = [&](const std::vector<int64_t>& counts, bool arriving) {
+    if (c.rows_to == nullptr || whole_pieces_) return times(counts, width);
+    const std::vector<int32_t> rows = rail_rows(program_.ops[c.op].micro_batch, arriving);
+    return times({rows.begin(), rows.end()}, c.row_elements * width);
+  };
+  add_pairs(layout_.groups[c.group.value], bytes_of(c.counts, !outward),
+            bytes_of(c.arrivals, outward));
+  if (c.rows_to != nullptr && !whole_pieces_) loads_.back().background_op = c.op;
+  copy_out(c.in, sum_of(c.in_rooms) * width);
+  copy_in(c.out, outward ? packets_ : pool_of(c.dtype), sum_of(c.out_rooms) * width);
+}
+
 Transport::Ticket Loopback::start(const Collective& c) {
   using enum op::Pattern;
+  if (!c.in_rooms.empty()) {
+    cross_rail(c);
+    return 0;
+  }
   const Group& group = layout_.groups[c.group.value];
   const int self = group.index_of(program_.rank);
   const std::vector<int64_t> counts = times(c.counts, size_of(c.dtype));
@@ -173,15 +248,14 @@ Transport::Ticket Loopback::start(const Collective& c) {
 
 // Of the whole stage's rows, those that choose this rank's experts.
 int64_t Loopback::arriving_rows(const ExchangeBuffers& rows) const {
-  return std::lround(std::accumulate(rows.shares.begin(), rows.shares.end(), 0) *
-                     routing_.hit_rate);
+  return std::lround(std::accumulate(rows.shares.begin(), rows.shares.end(), 0) * hit_rate_);
 }
 
 // Returns the bytes of those rows. As many are taken to go the other way.
 int64_t Loopback::add_exchange(int32_t op, const ExchangeBuffers& rows, int64_t row_bytes) {
   std::vector<int64_t> bytes;
   for (const int64_t share : rows.shares) {
-    bytes.push_back(std::lround(static_cast<double>(share * row_bytes) * routing_.hit_rate));
+    bytes.push_back(std::lround(static_cast<double>(share * row_bytes) * hit_rate_));
   }
   add_pairs(layout_.groups[group_of(program_.ops[op].body).value], bytes, bytes);
   return arriving_rows(rows) * row_bytes;

@@ -16,6 +16,7 @@ struct LinkLoad {
   double within_node = 0;
   double between_nodes = 0;
   bool spans_nodes = false;
+  int32_t background_op = kNoOp;  // The op that began it, if the device computes on meanwhile.
 };
 
 // Stands in for all of a rank's peers. What the rank sends is copied away on its device, and as
@@ -29,7 +30,7 @@ class Loopback final : public Transport, public PeerLinks {
   int64_t pool_bytes() const;
   // Once `backend`, which outlives it, has bound the program.
   void fill_pools(Backend& backend);
-  // Before a step whose exchange is counted. It forgets the loads.
+  // Before each step, and only after those of another shape have ended. It forgets the loads.
   void begin_step(const StepShape& shape);
   const std::vector<LinkLoad>& loads() const { return loads_; }
 
@@ -49,7 +50,13 @@ class Loopback final : public Transport, public PeerLinks {
   void copy_out(const void* from, int64_t bytes);
   void copy_in(void* to, BufferId pool, int64_t bytes);
   BufferId pool_of(DType dtype) const { return dtype == DType::kF32 ? floats_ : activations_; }
+  int own_node() const { return program_.rank.value % layout_.stage_width() / layout_.rails(); }
+  Range experts_on(int node) const;
+  void fill_rail_pool();
+  // By member of the rail: the rows that this rank gets from it, or else sends to it.
+  std::vector<int32_t> rail_rows(MicroBatch part, bool arriving) const;
   void answer_counts(const Collective& collective);
+  void cross_rail(const Collective& collective);
   // Both lists are by member.
   void add_pairs(const Group& group, const std::vector<int64_t>& sent,
                  const std::vector<int64_t>& received);
@@ -60,12 +67,18 @@ class Loopback final : public Transport, public PeerLinks {
   const Layout& layout_;
   const Program& program_;
   SyntheticRouting routing_;
+  double hit_rate_;                 // Of tokens, the part that choose this rank's experts,
+  std::vector<double> node_rates_;  // and those of each node of its stage.
+  bool whole_pieces_;               // Whether the hop between nodes must do without GIN.
   Backend* backend_ = nullptr;
   std::vector<BufferId> pools_;
   BufferId activations_;
   BufferId floats_;
   BufferId choices_;
   BufferId own_choices_;
+  BufferId packets_;
+  const op::WritePackets* packing_ = nullptr;  // Null with one hop.
+  BufferId rail_arrivals_;
   BufferId sink_;
   StepShape shape_;
   uint64_t copies_ = 0;

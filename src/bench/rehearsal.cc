@@ -71,17 +71,24 @@ Rehearsal::Rehearsal(CellSpec cell, RankId rank, const CacheBudget& budget, doub
 
 SyntheticRouting Rehearsal::skew_routers(double skew) {
   const std::span ops = std::span(program().ops).first(program().pass(0).end);
-  Range own;
+  OwnExperts own;
   for (const Op& op : ops) {
     const auto* experts = std::get_if<op::Experts>(&op.body);
-    if (experts != nullptr) own = {experts->first_expert, experts->first_expert + experts->count};
+    if (experts != nullptr)
+      own.physical = {experts->first_expert, experts->first_expert + experts->count};
+  }
+  own.logical = own.physical;
+  if (const auto& tables = shard_.weights.replicas.rows; !tables.empty()) {
+    own.replicas = tables.front();
+    own.logical = split(Model(cell_.model).facts().experts, layout().stage_width(),
+                        program().rank.value % layout().stage_width());
   }
   SyntheticRouting routing;
   for (const Op& op : ops) {
     const auto* route = std::get_if<op::Route>(&op.body);
     if (route == nullptr) continue;
     if (routing.choices.empty()) routing = make_routing(program(), *route, own, skew);
-    scale_router_rows(shard_.weights, route->weight, own, routing.gain);
+    scale_router_rows(shard_.weights, route->weight, own.logical, routing.gain);
   }
   routing_skew_ = routing.skew;
   return routing;
@@ -154,7 +161,7 @@ RehearsedStep Rehearsal::prefill(int32_t prompt_length) {
   const LaneRows rows{static_cast<int32_t>(batch.tokens.size()),
                       static_cast<int32_t>(batch.samples.size())};
   const StepShape shape{.lanes = std::vector(layout().lanes, rows),
-                        .pass = choose_pass(layout().passes(), rows.tokens)};
+                        .pass = choose_pass(layout().passes(), rows.tokens, false)};
   batch.extents = extents_of(layout(), program().rank, shape);
 
   RehearsedStep step = time(shape, batch, kPromptSteps);

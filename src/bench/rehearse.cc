@@ -10,6 +10,7 @@
 #include "bench/rehearsal.h"
 #include "bench/report.h"
 #include "cluster/leader.h"
+#include "comm/nccl_settings.h"
 #include "config/resolve.h"
 #include "launch/launch.h"
 #include "model/hub.h"
@@ -21,23 +22,39 @@ namespace {
 constexpr double kNodeLatency = 8e-6;
 constexpr double kNetworkLatency = 30e-6;
 
-// A step on the real links, where no compute hides them.
+// A step on the real links.
 struct Projection {
   double within_node = 0;  // Bytes.
   double between_nodes = 0;
-  double link_seconds = 0;
+  double link_seconds = 0;       // That no compute hides.
   double tokens_per_second = 0;  // Of the cell.
 };
 
-Projection project(const Layout& layout, const RehearsedStep& step, const BenchSettings& flags) {
+// What the device runs between the op at `start` and its Finish.
+double seconds_meanwhile(const Program& program, const StepRecord& step, int32_t start) {
+  double microseconds = 0;
+  for (int32_t op = start + 1;; ++op) {
+    const auto* finish = std::get_if<op::Finish>(&program.ops.at(op).body);
+    if (finish != nullptr && finish->start == start) return microseconds / 1e6;
+    microseconds += step.op_microseconds.at(op);
+  }
+}
+
+Projection project(const Rehearsal& rank, const RehearsedStep& step, const BenchSettings& flags) {
+  const Layout& layout = rank.layout();
   Projection total;
   for (const LinkLoad& load : step.loads) {
     total.within_node += load.within_node;
     total.between_nodes += load.between_nodes;
-    total.link_seconds += (load.spans_nodes ? kNetworkLatency : kNodeLatency) +
-                          std::max(load.within_node / flags.node_gigabytes_per_second,
-                                   load.between_nodes / flags.network_gigabytes_per_second) /
-                              1e9;
+    const double seconds = (load.spans_nodes ? kNetworkLatency : kNodeLatency) +
+                           std::max(load.within_node / flags.node_gigabytes_per_second,
+                                    load.between_nodes / flags.network_gigabytes_per_second) /
+                               1e9;
+    const double hidden =
+        load.background_op == kNoOp
+            ? 0
+            : seconds_meanwhile(rank.program(), step.measurement.steps[0], load.background_op);
+    total.link_seconds += std::max(0.0, seconds - hidden);
   }
   total.tokens_per_second = static_cast<double>(step.measurement.tokens * layout.lanes) /
                             (step.measurement.seconds + total.link_seconds);
@@ -79,7 +96,7 @@ std::string memory_text(const Rehearsal& rank) {
              rank.cache_tokens());
 }
 
-std::string steps_text(const Layout& layout, std::span<const RehearsedStep> steps,
+std::string steps_text(const Rehearsal& rank, std::span<const RehearsedStep> steps,
                        const BenchSettings& flags) {
   constexpr std::string_view kRow = "{:<20}{:>9}{:>9}{:>13}{:>15} |{:>9}{:>10}{:>9}\n";
   std::string text = fmt::format("{:>68} Projected\n", "|");
@@ -87,18 +104,18 @@ std::string steps_text(const Layout& layout, std::span<const RehearsedStep> step
                       "links ms", "tokens/s", "a node");
   for (const RehearsedStep& step : steps) {
     const Measurement& run = step.measurement;
-    const Projection cell = project(layout, step, flags);
+    const Projection cell = project(rank, step, flags);
     text += fmt::format(
         kRow, fmt::format("  {} {}", run.decodes ? "decode" : "prefill", run.size), step.context,
         fmt::format("{:.2f}", 1e3 * run.seconds), format_bytes(std::llround(cell.within_node)),
         format_bytes(std::llround(cell.between_nodes)),
         fmt::format("{:.2f}", 1e3 * cell.link_seconds), std::llround(cell.tokens_per_second),
-        std::llround(cell.tokens_per_second / layout.nodes));
+        std::llround(cell.tokens_per_second / rank.layout().nodes));
   }
   return text +
          fmt::format(
              "The projection is no measurement. It takes {:g} GB/s and {:g} us within a node, "
-             "{:g} GB/s and {:g} us\nbetween nodes, no overlap, and every rank to be as fast "
+             "{:g} GB/s and {:g} us\nbetween nodes, and every rank to be as fast "
              "as this one.\n",
              flags.node_gigabytes_per_second, 1e6 * kNodeLatency,
              flags.network_gigabytes_per_second, 1e6 * kNetworkLatency);
@@ -116,7 +133,7 @@ Json json_of(const Rehearsal& rank, std::span<const RehearsedStep> steps,
     if (rank.layout().device == Device::kCuda) json["measured_bytes"][row.purpose] = row.measured;
   }
   for (const RehearsedStep& step : steps) {
-    const Projection cell = project(rank.layout(), step, flags);
+    const Projection cell = project(rank, step, flags);
     json["steps"].push_back({{"kind", step.measurement.decodes ? "decode" : "prefill"},
                              {"tokens", step.measurement.size},
                              {"context", step.context},
@@ -142,6 +159,7 @@ CellSpec cell_of(Settings settings) {
   cell.model.wants_fp8 = flags.fp8;
   const Model model(cell.model);
   cell.layout = resolve_layout(settings, model, default_device());
+  if (comm::gin_is_turned_off()) cell.layout.overlap_tokens = 0;
   build_verified_programs(model, cell.layout);
   return cell;
 }
@@ -188,7 +206,7 @@ int rehearse(std::span<const Invocation> invocations) {
                   "Rank {}{}: {}.\nAlone on {}, with random weights. Its experts get {:.2f} "
                   "times their share of tokens.\n\n{}\n{}{}\n",
                   id.value, role, describe(rank.layout()), rank.device().name, rank.routing_skew(),
-                  memory_text(rank), steps_text(rank.layout(), steps, flags), ops.profile()),
+                  memory_text(rank), steps_text(rank, steps, flags), ops.profile()),
               "standard output");
   }
   if (invocations.front().settings.json) {

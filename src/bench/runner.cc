@@ -70,7 +70,10 @@ std::vector<StepRecord> BenchRunner::run(Engine& engine, int requests, int promp
   completion->all_done.wait(lock, [&] { return completion->open == 0; });
   if (completion->failure) fail(ErrorKind::kSystem, "{}", *completion->failure);
   steps_lock.lock();
-  return {steps_.begin() + first, steps_.end()};
+  std::vector<StepRecord> steps(steps_.begin() + first, steps_.end());
+  std::erase_if(
+      steps, [](const StepRecord& step) { return !step.decodes && step.tokens == 0; });  // Moves.
+  return steps;
 }
 
 int BenchRunner::head_start(const Layout& layout, int batch, int context) {

@@ -4,6 +4,9 @@
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <span>
+
+#include "plan/expert_placement.h"
 
 namespace lockstep {
 namespace {
@@ -37,34 +40,49 @@ std::vector<int32_t> choose(const op::Route& route, std::vector<float> logits, i
   return experts;
 }
 
-SyntheticRouting route_tokens(const Program& program, const op::Route& route, Range own, float gain,
-                              int64_t tokens) {
+SyntheticRouting route_tokens(const Program& program, const op::Route& route, const OwnExperts& own,
+                              float gain, int64_t tokens) {
   const int64_t top_k = program[route.experts].cols;
   std::vector<float> logits(program[route.weight].capacity);
   std::mt19937 random(tokens);
   std::normal_distribution<float> normal;
-  SyntheticRouting routing{.gain = gain};
-  int64_t own_count = 0;
+  SyntheticRouting routing{.gain = gain, .own = own.physical, .top_k = top_k};
+  const auto logical = static_cast<int32_t>(logits.size());
   for (int64_t token = 0; token < tokens; ++token) {
     for (int64_t expert = 0; expert < std::ssize(logits); ++expert) {
-      logits[expert] = normal(random) * (own.contains(expert) ? gain : 1);
+      logits[expert] = normal(random) * (own.logical.contains(expert) ? gain : 1);
     }
-    const std::vector<int32_t> row = choose(route, logits, top_k);
-    const int64_t hits = std::ranges::count_if(row, [&](int32_t id) { return own.contains(id); });
-    own_count += hits;
-    routing.choices.insert(routing.choices.end(), row.begin(), row.end());
-    if (hits > 0) routing.own_choices.insert(routing.own_choices.end(), row.begin(), row.end());
+    for (const int32_t expert : choose(route, logits, top_k)) {
+      routing.choices.push_back(
+          own.replicas.empty() ? expert : replica_of(own.replicas.data(), logical, expert, token));
+    }
   }
-  const auto choices = static_cast<double>(routing.choices.size());
-  routing.hit_rate = static_cast<double>(routing.own_choices.size()) / choices;
-  routing.skew = static_cast<double>(own_count * std::ssize(logits)) /
-                 (choices * static_cast<double>(std::max<int64_t>(own.size(), 1)));
+  const int64_t own_count =
+      std::ranges::count_if(routing.choices, [&](int32_t id) { return own.physical.contains(id); });
+  const int64_t physical = own.replicas.empty() ? logical : own.replicas[logical];
+  routing.skew = static_cast<double>(own_count * physical) /
+                 static_cast<double>(tokens * top_k * std::max<int64_t>(own.physical.size(), 1));
   return routing;
 }
 
 }  // namespace
 
-SyntheticRouting make_routing(const Program& program, const op::Route& route, Range own_experts,
+std::vector<int32_t> SyntheticRouting::rows_choosing(Range experts) const {
+  std::vector<int32_t> rows;
+  for (int64_t first = 0; first < std::ssize(choices); first += top_k) {
+    const std::span row = std::span(choices).subspan(first, top_k);
+    if (std::ranges::none_of(row, [&](int32_t id) { return experts.contains(id); })) continue;
+    rows.insert(rows.end(), row.begin(), row.end());
+  }
+  return rows;
+}
+
+double SyntheticRouting::hit_rate(Range experts) const {
+  return static_cast<double>(rows_choosing(experts).size()) /
+         static_cast<double>(std::max<size_t>(choices.size(), 1));
+}
+
+SyntheticRouting make_routing(const Program& program, const op::Route& route, const OwnExperts& own,
                               double skew) {
   constexpr int kHalvings = 10;
   float low = -4;  // Both are the gain's logarithm.
@@ -72,10 +90,10 @@ SyntheticRouting make_routing(const Program& program, const op::Route& route, Ra
   for (int i = 0; i < kHalvings && skew != 1; ++i) {
     const float middle = (low + high) / 2;
     const SyntheticRouting trial =
-        route_tokens(program, route, own_experts, std::exp2(middle), kTokensWhileSearching);
+        route_tokens(program, route, own, std::exp2(middle), kTokensWhileSearching);
     (trial.skew < skew ? low : high) = middle;
   }
-  return route_tokens(program, route, own_experts, std::exp2((low + high) / 2), kTokens);
+  return route_tokens(program, route, own, std::exp2((low + high) / 2), kTokens);
 }
 
 }  // namespace lockstep

@@ -107,6 +107,7 @@ RankPosition ChildRank::position() {
                    .bytes_to_load = progress.bytes_to_load,
                    .transfers = counters.transfers,
                    .heartbeat = counters.heartbeat,
+                   .network_bytes = counters.network_bytes,
                    .reading = std::string(reading.data(), strnlen(reading.data(), reading.size()))};
   const bool moved = now.moved_from(last_);
   const bool pulsed = now.heartbeat != last_.heartbeat;

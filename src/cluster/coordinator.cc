@@ -29,6 +29,7 @@ Coordinator::Coordinator(CellSpec cell, std::span<const Program> programs, Optio
       rank_table_(cell_.layout, programs, cell_.policy),
       watchdog_(rank_table_, cell_.policy),
       present_(cell_.layout.nodes) {
+  if (cell_.layout.balancing.has_table()) balancer_.emplace(cell_.layout, cell_.placement);
   for (int lane = 0; lane < cell_.layout.lanes; ++lane) {
     nodes_of_lane_.push_back(cell_.layout.nodes_of_lane(lane));
   }
@@ -91,6 +92,7 @@ void Coordinator::on_rank_report(RankId rank, RankReport report) {
     std::visit(Overloaded{[&](PhaseDone& done) { on_phase_done(rank, std::move(done)); },
                           [&](StepDone& done) { on_step_done(std::move(done)); },
                           [&](PullDone& done) { on_pull_done(rank, std::move(done)); },
+                          [&](ExpertLoads& loads) { on_expert_loads(rank, loads); },
                           [&](Fault& fault) { watchdog_.on_fault(rank, std::move(fault)); },
                           [&](SelfTestCall& call) { rank_table_.on_call(rank, std::move(call)); }},
                report);
@@ -120,13 +122,20 @@ void Coordinator::on_phase_done(RankId rank, PhaseDone done) {
                                             "graphs, which the default one would keep"
                                           : ""));
   }
+  if (!next->overlap_obstacle.empty()) {
+    actions_.say(log::Level::kWarning,
+                 "no step runs as two micro-batches after all: " + next->overlap_obstacle);
+  }
   actions_.say(log::Level::kDebug, fmt::format("phase {} begins at {:.2f} s", name_of(next->phase),
                                                now_ - epoch_began_));
   tell_ranks(std::move(*next));
 }
 
 void Coordinator::on_step_done(StepDone done) {
-  if (done.result.lane == 0) experts_touched_ = done.result.experts_touched;
+  const std::vector<int32_t>& touched = done.result.experts_touched;
+  // A step that only moves experts touches none.
+  if (done.result.lane == 0 && std::ranges::any_of(touched, std::identity()))
+    experts_touched_ = touched;
   dispatcher_.on_step_done(std::move(done));
 }
 
@@ -134,6 +143,11 @@ void Coordinator::on_pull_done(RankId rank, PullDone done) {
   Scheduler* scheduler = dispatcher_.scheduler();
   if (scheduler == nullptr) fail(ErrorKind::kPeer, "it answered a pull before the cell was ready");
   scheduler->on_pull_done(cell_.layout.place_of(rank).lane, std::move(done));
+}
+
+void Coordinator::on_expert_loads(RankId rank, const ExpertLoads& loads) {
+  if (!balancer_) fail(ErrorKind::kPeer, "it reported expert loads, which nobody counts");
+  balancer_->on_loads(rank, loads);
 }
 
 void Coordinator::become_ready() {
@@ -207,12 +221,16 @@ void Coordinator::launch() {
   startup_.emplace(cell_.layout, programs_, options_.budget, cell_.share_gpus);
   rank_table_.begin_phase(startup_->phase());
   watchdog_.begin_epoch();
+  if (balancer_) {
+    balancer_->begin_epoch();
+    cell_.placement = balancer_->placement();
+  }
   send_to_all(Launch{cell_});
 }
 
 void Coordinator::send_plans() {
   if (watchdog_.broken()) return;
-  while (std::optional<StepPlan> plan = dispatcher_.plan()) {
+  while (std::optional<StepPlan> plan = dispatcher_.plan(balancer_ ? &*balancer_ : nullptr)) {
     for (int lane = 0; lane < cell_.layout.lanes; ++lane) {
       const NodeCommand relay = ToRanks{
           lane, wire::encode(RankCommand(RunStep{plan->shape, std::move(plan->lanes[lane])}))};
@@ -384,7 +402,8 @@ void Coordinator::publish() {
                     .incidents_total = incidents_total_,
                     .restarts = restarts_,
                     .missing_nodes = missing_nodes(),
-                    .experts_touched = experts_touched_});
+                    .experts_touched = experts_touched_,
+                    .balance = balancer_ ? balancer_->status() : BalanceStatus{}});
 }
 
 // Only the ranks that sample answer a step, and another may still be stuck in it.

@@ -104,6 +104,7 @@ class Coordinator {
   void on_phase_done(RankId rank, PhaseDone done);
   void on_step_done(StepDone done);
   void on_pull_done(RankId rank, PullDone done);
+  void on_expert_loads(RankId rank, const ExpertLoads& loads);
   void become_ready();
   void send_plans();
 
@@ -128,6 +129,7 @@ class Coordinator {
   Options options_;
   Actions& actions_;
   Dispatcher dispatcher_;
+  std::optional<ExpertBalancer> balancer_;  // With a placement table.
   RankTable rank_table_;
   Watchdog watchdog_;
   DownloadWatch downloads_;

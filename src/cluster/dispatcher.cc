@@ -112,9 +112,14 @@ void Dispatcher::on_step_done(StepDone done) {
   scheduler_->on_result(std::move(done.result));
 }
 
-std::optional<StepPlan> Dispatcher::plan() {
-  std::optional<StepPlan> plan = scheduler_ ? scheduler_->plan() : std::nullopt;
+std::optional<StepPlan> Dispatcher::plan(ExpertBalancer* balancer) {
+  if (!scheduler_ || !scheduler_->has_room()) return {};
+  std::optional<ExpertMove> move =
+      balancer != nullptr ? balancer->next_move(scheduler_->idle()) : std::nullopt;
+  std::optional<StepPlan> plan =
+      move ? scheduler_->plan_move(std::move(*move)) : scheduler_->plan();
   if (!plan) return {};
+  plan->shape.asks_expert_loads = balancer != nullptr && !plan->shape.move && balancer->on_step();
   last_step_ = plan->shape.step;
   if (observer_.on_plan) observer_.on_plan(*plan, *scheduler_);
   return plan;

@@ -7,6 +7,7 @@
 
 #include "control/rank_messages.h"
 #include "plan/resumable_request.h"
+#include "sched/expert_balancer.h"
 #include "sched/scheduler.h"
 
 namespace lockstep {
@@ -41,7 +42,8 @@ class Dispatcher {
   void close(const std::string& reason);
 
   void on_step_done(StepDone done);
-  std::optional<StepPlan> plan();
+  // Its steps include those that `balancer`, if there is one, asks for.
+  std::optional<StepPlan> plan(ExpertBalancer* balancer);
   void deliver_updates();
 
   // Null between epochs. Leases to other cells end with their epoch, and so go straight to it.

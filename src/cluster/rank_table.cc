@@ -149,7 +149,8 @@ std::vector<RankStatus> RankTable::statuses() const {
                           .op = op_of(rank),
                           .wait_seconds = wait_seconds_[rank.value],
                           .lane = layout_.place_of(rank).lane,
-                          .stage = layout_.place_of(rank).stage});
+                          .stage = layout_.place_of(rank).stage,
+                          .network_bytes = position.network_bytes});
     }
   }
   return statuses;

@@ -49,6 +49,7 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
     addresses_[rank.value] = std::move(done.address);
   }
   if (peer_obstacle_.empty()) peer_obstacle_ = std::move(done.peer_obstacle);
+  if (overlap_obstacle_.empty()) overlap_obstacle_ = std::move(done.overlap_obstacle);
   if (phase_ == Phase::kVerify || phase_ == Phase::kLoad) {
     devices_[rank.value] = std::move(done.device);
   }
@@ -76,6 +77,10 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
   if (phase_ == Phase::kRehearse && !peer_obstacle_.empty()) {
     next.peer_obstacle = peer_obstacle_;
     layout_.give_up_peer_memory();
+  }
+  if (phase_ == Phase::kRehearse && !overlap_obstacle_.empty()) {
+    next.overlap_obstacle = overlap_obstacle_;
+    layout_.overlap_tokens = 0;
   }
   if (phase_ == Phase::kCapture) next.pages = pages_;
   return next;

@@ -44,6 +44,7 @@ class Startup {
   std::vector<std::string> gpus_;
   std::vector<std::string> addresses_;
   std::string peer_obstacle_;
+  std::string overlap_obstacle_;
   std::vector<DeviceReport> devices_;
   int32_t pages_ = INT32_MAX;
 };

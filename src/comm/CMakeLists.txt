@@ -1,5 +1,5 @@
 if(LOCKSTEP_WITH_CUDA)
-  set(gpu_sources nccl/nccl_transport.cc peer/cuda/all_reduce.cu peer/cuda/cuda_peer_links.cc
+  set(gpu_sources nccl/gin_rail.cu nccl/nccl_transport.cc peer/cuda/all_reduce.cu peer/cuda/cuda_peer_links.cc
                   peer/cuda/exchange.cu)
   set(gpu_libraries NCCL::nccl lockstep_backend_cuda lockstep_cuda_common)
 else()

@@ -38,6 +38,15 @@ std::vector<Range> end_to_end(std::span<const int64_t> counts) {
   return pieces;
 }
 
+std::vector<Range> in_rooms(std::span<const int64_t> counts, std::span<const int64_t> rooms) {
+  std::vector<Range> pieces = end_to_end(rooms.empty() ? counts : rooms);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    LOCKSTEP_CHECK(counts[i] >= 0 && counts[i] <= pieces[i].size());
+    pieces[i].end = pieces[i].begin + counts[i];
+  }
+  return pieces;
+}
+
 Milliseconds poll_time(const Layout& layout, RankId rank) {
   const int64_t ranks = layout.ranks_of_node(layout.node_of(rank)).size();
   if (ranks > std::thread::hardware_concurrency()) return {};

@@ -20,6 +20,8 @@ std::vector<GroupId> groups_of(const Layout& layout, RankId rank);
 
 // Where pieces of these sizes lie when put end to end.
 std::vector<Range> end_to_end(std::span<const int64_t> counts);
+// The same for an all-to-all, where each piece may begin a room of its own.
+std::vector<Range> in_rooms(std::span<const int64_t> counts, std::span<const int64_t> rooms);
 
 // A peer that is almost done answers sooner than a sleeping CPU rank wakes. So a rank polls for
 // this long first, unless its node's ranks outnumber the processors. A peer on the same machine is

@@ -40,6 +40,11 @@ void prepare_nccl_environment(const TransportOptions& options) {
   }
 }
 
+bool gin_is_turned_off() {
+  const std::optional<SiteSetting> setting = site_setting("NCCL_GIN_ENABLE");
+  return setting && setting->value == "0";
+}
+
 std::string setting_against_peer_access() {
   for (const SiteSetting& setting : read_site_settings()) {
     const std::string& value = setting.value;

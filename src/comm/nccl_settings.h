@@ -14,4 +14,7 @@ void prepare_nccl_environment(const TransportOptions& options);
 // if there is none.
 std::string setting_against_peer_access();
 
+// Whether the site has ruled out GPU-initiated networking.
+bool gin_is_turned_off();
+
 }  // namespace lockstep::comm

@@ -33,6 +33,16 @@ struct Collective {
   std::vector<int64_t> arrivals;
   // For --inject-fault: what is sent to this rank, or to any if it is invalid, gets lost.
   std::optional<RankId> lost_to;
+  // Only on a rail, where pieces do not lie end to end: the room that each takes in `in` and `out`.
+  std::vector<int64_t> in_rooms;
+  std::vector<int64_t> out_rooms;
+  // If the host has not counted, every piece fills its room, but only these rows of it have to
+  // travel. They are device addresses, as in op::Start.
+  const int32_t* rows_to = nullptr;
+  int32_t* rows_from = nullptr;
+  int64_t row_elements = 0;
+  int32_t op = 0;  // The index of the op that begins it.
+  bool second_micro_batch = false;
 };
 
 inline bool is_lost(std::optional<RankId> lost_to, RankId peer) {
@@ -61,6 +71,10 @@ class Transport {
 
   // Throws if the transport has failed in the background.
   virtual void check() = 0;
+  // Once connected: why rows on a rail do not travel while the device computes, if they do not.
+  virtual std::string overlap_obstacle() const { return {}; }
+  // If a kernel of the transport's has given up: whom it waited for.
+  virtual std::optional<std::string> overdue_wait() const { return {}; }
 };
 
 struct TransportOptions {
@@ -75,6 +89,8 @@ struct TransportOptions {
       nullptr;  // Optional: where to show whom this rank waits for. It outlives it.
   // From point_to_point_patterns(). NCCL makes these connections in connect(), and no others.
   std::set<std::pair<GroupId, op::Pattern>> point_to_point;
+  int64_t rail_bytes = 0;        // From device_initiated_rail_bytes().
+  Progress* progress = nullptr;  // Needed with that, on a GPU: the backend's.
 };
 
 // `layout` outlives the transport. Both set those of their library's environment variables that the

@@ -4,11 +4,13 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "config/balancing.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int32_t kDirectRowsWithoutGraphs = 256;
+constexpr int32_t kLeastOverlapTokens = 128;
 
 // Why groups of `width` consecutive ranks cannot use peer memory; empty if they can.
 std::string peer_obstacle(const Layout& layout, int width, std::string_view group) {
@@ -25,16 +27,34 @@ bool insists_on_counting(const LayoutSettings& flags) {
   return flags.exchange == RequestedExchange::kAllToAll || flags.deepep_normal;
 }
 
+// Or 1, if it does not consist of whole nodes that a rail can join.
+int nodes_of_stage(const Layout& layout) {
+  const bool whole = layout.nodes % layout.stages() == 0;
+  return whole && layout.nodes / layout.stages() <= kMostRailNodes ? layout.nodes / layout.stages()
+                                                                   : 1;
+}
+
 std::string exchange_obstacle(const Layout& layout) {
   if (!has_whole_experts(layout)) return "experts are sliced over several ranks";
   if (layout.lanes == 1) return "with one lane, every rank has every token already";
-  return peer_obstacle(layout, layout.stage_width(), "stage");
+  if (nodes_of_stage(layout) == 1) return peer_obstacle(layout, layout.stage_width(), "stage");
+  return peer_obstacle(layout, layout.stage_width() / nodes_of_stage(layout), "node");
 }
 
 bool wants_device_initiated(const LayoutSettings& flags, const ModelFacts& model,
                             const Layout& layout) {
   return flags.exchange != RequestedExchange::kGather && !insists_on_counting(flags) &&
          model.experts > 0 && layout.stage_width() > 1;
+}
+
+// Each micro-batch reads all the weights, and a small step has too little traffic to make up for
+// that. Ranks that share a GPU, and those on CPUs, are for trials.
+int32_t resolve_overlap(const LayoutSettings& flags, const Layout& layout) {
+  if (!flags.micro_batches || layout.rail_nodes == 1) return 0;
+  const bool trial = layout.device == Device::kCpu || flags.share_gpus;
+  const int32_t tokens = std::max(flags.least_overlap_tokens, trial ? 2 : kLeastOverlapTokens);
+  return tokens <= std::min(layout.peer_paths.exchange_tokens, layout.limits.max_running) ? tokens
+                                                                                          : 0;
 }
 
 bool has_gpu_all_reduce(const Layout& layout) {
@@ -63,7 +83,9 @@ void resolve_communication(const LayoutSettings& flags, const ModelFacts& model,
   }
   if (layout.graph_buckets.empty() || paths.exchange_tokens > 0) {
     layout.exchange = ExchangeForm::kCounted;
+    layout.rail_nodes = nodes_of_stage(layout);
   }
+  layout.overlap_tokens = resolve_overlap(flags, layout);
 }
 
 std::vector<std::string> describe_paths(const LayoutSettings& flags, const ModelFacts& model,
@@ -75,15 +97,30 @@ std::vector<std::string> describe_paths(const LayoutSettings& flags, const Model
   } else if (has_gpu_all_reduce(layout)) {
     notes.push_back("all-reduces go through NCCL: " + all_reduce_obstacle(flags, layout));
   }
+  const std::string_view values =
+      model.dispatches_fp8(layout.device) ? "FP8" : name_of(layout.activation_dtype);
+  if (layout.rail_nodes > 1) {
+    notes.push_back(
+        fmt::format("a token goes once to each node that holds any of its experts, in {}", values));
+  }
   if (layout.peer_paths.exchange_tokens > 0) {
     notes.push_back(fmt::format(
         "the expert exchange is device-initiated, through peer memory and with {} dispatch, in "
         "steps of up to {} tokens a lane",
-        model.dispatches_fp8(layout.device) ? "FP8" : name_of(layout.activation_dtype),
-        layout.peer_paths.exchange_tokens));
+        values, layout.peer_paths.exchange_tokens));
   } else if (wants_device_initiated(flags, model, layout)) {
     notes.push_back("the expert exchange is not device-initiated: " + exchange_obstacle(layout));
   }
+  if (layout.overlap_tokens > 0) {
+    notes.push_back(fmt::format("decode steps of {} tokens a lane or more run as two micro-batches",
+                                layout.overlap_tokens));
+  } else if (flags.micro_batches) {
+    notes.push_back(
+        fmt::format("no step runs as two micro-batches, which pay only with a device-initiated "
+                    "exchange between nodes, from {} tokens a lane on",
+                    std::max(flags.least_overlap_tokens, kLeastOverlapTokens)));
+  }
+  if (auto note = describe_balancing(flags.balancing, layout)) notes.push_back(std::move(*note));
   return notes;
 }
 

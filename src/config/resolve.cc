@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/list.h"
+#include "config/balancing.h"
 #include "config/peer_choice.h"
 #include "config/problems.h"
 
@@ -257,10 +258,11 @@ Layout resolve_layout(const Settings& settings, const Model& whole, Device fallb
   problems.check([&] { check_context_length(settings, model); });
   problems.check([&] { layout.cache = resolve_cache(settings, layout); });
   problems.throw_if_any();
-  layout.groups = make_groups(layout);
   layout.limits = resolve_limits(settings, model, layout);
   layout.graph_buckets = resolve_graphs(settings.layout, layout);
   resolve_communication(settings.layout, model, layout);
+  layout.balancing = resolve_balancing(settings, model, layout);
+  layout.groups = make_groups(layout);
   if (settings.layout.host_tier && settings.layout.host_gigabytes > 0) {
     layout.cache.host_tokens = host_tokens_in(settings.layout.host_gigabytes, whole, layout);
   }

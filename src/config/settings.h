@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -56,6 +57,21 @@ enum class RequestedExchange : uint8_t {
   kLowLatency,  // Device-initiated where it can be; never at the cost of the graphs.
 };
 
+struct BalancingSettings {
+  bool moves = false;
+  bool counts = false;  // Whether loads are wanted, even if nothing moves.
+  std::optional<int> redundant_experts;
+  std::optional<int> physical_experts;
+  std::optional<int> interval;
+  int layers_per_step = 4;
+
+  // Where experts begin, as the flag `origin` gives it: by layer, a placement, or else the tokens
+  // of each logical expert.
+  std::string origin;
+  std::map<int64_t, std::vector<int64_t>> placement;
+  std::map<int64_t, std::vector<int64_t>> tokens;
+};
+
 // In the dialect's own terms; resolve_layout gives them their meaning.
 struct LayoutSettings {
   std::optional<Device> device;
@@ -72,6 +88,9 @@ struct LayoutSettings {
   bool expert_parallel = false;  // Over all ranks of a stage, whatever `ep` says.
   RequestedExchange exchange = RequestedExchange::kGather;
   bool deepep_normal = false;  // Makes any all-to-all the counted one.
+  BalancingSettings balancing;
+  bool micro_batches = false;
+  int least_overlap_tokens = 0;
   bool custom_all_reduce = true;
   bool share_gpus = false;
   std::vector<int> layer_partition;

@@ -36,10 +36,11 @@ struct CellSpec {
   std::vector<Injection> injections;
   bool measure_bandwidth = false;
   bool profile = false;
-  std::string ticket_key;  // Random: see PageTicket.
+  std::string ticket_key;     // Random: see PageTicket.
+  ExpertPlacement placement;  // As the epoch begins. Empty without a table.
 
   LOCKSTEP_WIRE_FIELDS(epoch, layout, model, dummy_weights, float32, share_gpus, policy, injections,
-                       measure_bandwidth, profile, ticket_key)
+                       measure_bandwidth, profile, ticket_key, placement)
 };
 
 // What each node decides for its own ranks.
@@ -72,8 +73,9 @@ struct BeginPhase {
   int32_t pages = 0;                   // For kCapture: the size of every lane's pool.
   bool shared_gpus = false;            // For kPreflight: whether any two ranks have the same GPU.
   std::string peer_obstacle;           // For kRehearse: the first that any rank has reported.
+  std::string overlap_obstacle;        // Likewise.
 
-  LOCKSTEP_WIRE_FIELDS(phase, addresses, pages, shared_gpus, peer_obstacle)
+  LOCKSTEP_WIRE_FIELDS(phase, addresses, pages, shared_gpus, peer_obstacle, overlap_obstacle)
 };
 
 struct RunStep {
@@ -118,9 +120,10 @@ struct PhaseDone {
   std::string gpu;      // After kVerify: its UUID, if the rank has one.
   std::string address;  // After kPreflight, its transport's; after kCapture, its PageServer's.
   DeviceReport device;  // After kVerify and kLoad.
-  std::string peer_obstacle;  // After kConnect: why it cannot use peer memory, if it cannot.
+  std::string peer_obstacle;     // After kConnect: why it cannot use peer memory, if it cannot.
+  std::string overlap_obstacle;  // And why micro-batches would gain nothing.
 
-  LOCKSTEP_WIRE_FIELDS(phase, gpu, address, device, peer_obstacle)
+  LOCKSTEP_WIRE_FIELDS(phase, gpu, address, device, peer_obstacle, overlap_obstacle)
 };
 
 struct StepDone {
@@ -139,6 +142,6 @@ struct Fault {
   LOCKSTEP_WIRE_FIELDS(kind, message, of_device)
 };
 
-using RankReport = std::variant<PhaseDone, StepDone, Fault, SelfTestCall, PullDone>;
+using RankReport = std::variant<PhaseDone, StepDone, Fault, SelfTestCall, PullDone, ExpertLoads>;
 
 }  // namespace lockstep

@@ -18,8 +18,8 @@ std::vector<int32_t> rehearsed_ops(const Program& program) {
                   !std::exchange(has_peer_exchange, true);
     for (const op::Start& start : collectives_of(body)) {
       const Buffer& in = program[start.in];
-      is_new |=
-          seen.emplace(start.group, start.pattern, start.peer_memory, in.dtype, in.cols).second;
+      const bool by_device = start.peer_memory || start.rows_to.valid();
+      is_new |= seen.emplace(start.group, start.pattern, by_device, in.dtype, in.cols).second;
     }
     if (is_new) ops.push_back(index);
   }

@@ -14,6 +14,7 @@
 #include "cluster/download_reporter.h"
 #include "cluster/facts.h"
 #include "cluster/follower.h"
+#include "config/balancing.h"
 #include "config/peer_choice.h"
 #include "config/resolve.h"
 #include "launch/membership.h"
@@ -145,6 +146,7 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   });
   prepared.facts = Model(cell.model).facts();
   cell.layout = resolve_layout(settings, Model(cell.model), default_device());
+  cell.placement = resolve_placement(settings.layout.balancing, prepared.facts, cell.layout);
   cell.ticket_key = random_bytes(32);
   cell.dummy_weights = flags.dummy_weights;
   cell.float32 = settings.layout.float32;

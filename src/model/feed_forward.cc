@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "base/error.h"
 #include "model/block_scales.h"
@@ -66,17 +67,30 @@ op::MlpWeights mlp_weights(ShardBuilder& builder, const std::string& name,
 void stack_experts(ExpertSlices& slices, std::string tensor, int64_t experts, int64_t rows_each,
                    int64_t offset) {
   WeightSlice& first = slices.first;
-  const int64_t shift = slices.experts.begin * rows_each + offset;
   first.tensor = std::move(tensor);
   first.shape = {experts, rows_each, first.shape.back()};
-  first.rows = {first.rows.begin + shift, first.rows.end + shift};
+  first.rows = {first.rows.begin + offset, first.rows.end + offset};
   slices.tensor_stride = rows_each;
 }
 
-op::MlpWeights expert_weights(ShardBuilder& builder, Range experts, const InnerShare& inner) {
+int32_t physical_experts(const ShardBuilder& builder) {
+  return std::max(builder.model.facts.experts, builder.layout.balancing.physical_experts);
+}
+
+std::vector<int32_t> logical_experts(const ShardBuilder& builder, Range physical) {
+  std::vector<int32_t> experts(physical.size());
+  std::iota(experts.begin(), experts.end(), physical.begin);
+  if (!builder.layout.balancing.has_table()) return experts;
+  const LayerPlacement placement = builder.placement_of(builder.layer());
+  for (int32_t& expert : experts) expert = placement.at(expert);
+  return experts;
+}
+
+op::MlpWeights expert_weights(ShardBuilder& builder, Range physical, const InnerShare& inner) {
+  const std::vector<int32_t> experts = logical_experts(builder, physical);
   const ModelFacts& facts = builder.model.facts;
   const MoeSpec& moe = builder.model.moe;
-  const op::MlpWeights weights = mlp_buffers(builder, "experts", inner, experts.size());
+  const op::MlpWeights weights = mlp_buffers(builder, "experts", inner, physical.size());
   std::array<WeightSlice, 3> first = mlp_slices(builder, "mlp.experts.{}", inner, weights);
   ExpertSlices gate{std::move(first[0]), experts, 0, 2 * inner.padded};
   ExpertSlices up{std::move(first[1]), experts, 0, 2 * inner.padded};
@@ -111,10 +125,6 @@ op::Route route(ShardBuilder& builder, Rows rows, BufferId in) {
   return routing;
 }
 
-int index_in_stage(const ShardBuilder& builder) {
-  return builder.place.lane * builder.layout.lane_width + builder.place.index;
-}
-
 // There are at least as many sets as the layout asks for. Two things make more:
 // - A set of GPUs ends at its node. Otherwise every node would read every expert's down_proj whole,
 //   since its rows are too short for storage to skip the other nodes' columns.
@@ -134,10 +144,10 @@ int count_expert_sets(const ShardBuilder& builder) {
 void run_experts(ShardBuilder& builder, Rows rows, BufferId in, BufferId out) {
   const Layout& layout = builder.layout;
   const MoeSpec& moe = builder.model.moe;
-  const int index = index_in_stage(builder);
+  const int index = builder.index_in_stage();
   const int sets = count_expert_sets(builder);
   const int set_width = layout.stage_width() / sets;
-  const Range experts = split(builder.model.facts.experts, sets, index / set_width);
+  const Range experts = split(physical_experts(builder), sets, index / set_width);
   const InnerShare inner = share_width(builder, moe.width, set_width, index % set_width);
   const op::MlpWeights shared =
       mlp_weights(builder, "mlp.shared_experts",
@@ -147,6 +157,7 @@ void run_experts(ShardBuilder& builder, Rows rows, BufferId in, BufferId out) {
     return;
   }
   const op::Route routing = route(builder, rows, in);
+  if (layout.balancing.has_table()) map_experts(builder, routing.experts, 0, index == 0);
   builder.add("moe.experts", op::Experts{.in = in,
                                          .experts = routing.experts,
                                          .weights = routing.weights,
@@ -161,7 +172,7 @@ op::Exchange exchange_in(const ShardBuilder& builder, const PassSpec& pass) {
   const Layout& layout = builder.layout;
   return {pass.exchange, layout.stage_group(builder.place),
           static_cast<int32_t>(ceil_div(pass.max_tokens, layout.lane_width)),
-          builder.model.facts.experts};
+          physical_experts(builder)};
 }
 
 // Every rank gets every token of the stage, and adds its term to the sum of each.
@@ -182,93 +193,26 @@ void exchange_gathered(ShardBuilder& builder, BufferId in, BufferId out) {
       "moe.share", {op::Pattern::kAllGather, builder.layout.lane_group(builder.place), out, out});
 }
 
-// Each token goes only to the ranks that hold its experts, whole. The shared expert stays in the
-// lane, and runs while the tokens travel.
-class RoutedExchange {
- public:
-  RoutedExchange(ShardBuilder& builder, BufferId in, BufferId out)
-      : builder_(builder),
-        facts_(builder.model.facts),
-        out_(out),
-        held_(split(facts_.experts, builder.layout.stage_width(), index_in_stage(builder))) {
-    const MoeSpec& moe = builder.model.moe;
-    const op::Route routing = route(builder, Rows::kTokens, in);
-    tokens_ = {in, routing.experts, routing.weights};
-    shared_ = mlp_weights(
-        builder, "mlp.shared_experts",
-        share_width(builder, moe.shared_width, builder.layout.lane_width, builder.place.index));
-    if (held_.empty()) return;
-    routed_ = expert_weights(builder, held_, share_width(builder, moe.width, 1, 0));
+void exchange_routed(ShardBuilder& builder, BufferId in, BufferId out) {
+  const Layout& layout = builder.layout;
+  const MoeSpec& spec = builder.model.moe;
+  const Place place = builder.place;
+  const op::Route routing = route(builder, Rows::kTokens, in);
+  if (layout.balancing.has_table())
+    map_experts(builder, routing.experts, place.lane, place.index == 0);
+  const InnerShare shared = share_width(builder, spec.shared_width, layout.lane_width, place.index);
+  RoutedMoe moe{
+      .tokens = {in, routing.experts, routing.weights},
+      .shared = mlp_or_zero(in, mlp_weights(builder, "mlp.shared_experts", shared), out),
+      .held = split(physical_experts(builder), layout.stage_width(), builder.index_in_stage()),
+      .expert_count = physical_experts(builder),
+      .out = out};
+  if (!moe.held.empty()) {
+    moe.routed = expert_weights(builder, moe.held, share_width(builder, spec.width, 1, 0));
   }
-
-  void build() {
-    builder_.for_each_pass([&](const PassSpec& pass) {
-      const op::Exchange exchange = exchange_in(builder_, pass);
-      pass.exchange == ExchangeForm::kCounted ? counted(exchange) : device_initiated(exchange);
-    });
-    builder_.sum_over_lane("moe.reduce", out_);
-  }
-
- private:
-  void counted(const op::Exchange& exchange) {
-    const Layout& layout = builder_.layout;
-    const auto by_member = [&](const char* name) {
-      return builder_.activation(name, Rows::kFixed, layout.stage_width(), DType::kI32);
-    };
-    const op::RoutedRows sent = rows("moe.sent", Rows::kSent);
-    const BufferId counts = by_member("moe.counts");
-    const BufferId places =
-        builder_.activation("moe.places", Rows::kTokens, facts_.experts_per_token, DType::kI32);
-    builder_.add("moe.clear", op::Zero{counts});  // An idle lane skips Pack, and sends these.
-    builder_.add("moe.pack", op::Pack{tokens_.values, tokens_.experts, tokens_.weights, places,
-                                      counts, sent.values, sent.experts, sent.weights,
-                                      facts_.experts, layout.lane_width, builder_.place.index});
-    round_trip(
-        {exchange, sent, rows("moe.received", Rows::kReceived), counts, by_member("moe.arrivals")},
-        {exchange, builder_.activation("moe.results", Rows::kReceived, facts_.hidden),
-         sent.values});
-    builder_.add("moe.unpack", op::Unpack{sent.values, places, out_});
-  }
-
-  void device_initiated(const op::Exchange& exchange) {
-    op::Dispatch dispatch{exchange, tokens_, rows("moe.in", Rows::kStageTokens)};
-    if (facts_.dispatches_fp8(builder_.layout.device))
-      dispatch.fp8 = builder_.model.input_scale_format;
-    round_trip(dispatch,
-               {exchange, builder_.activation("moe.out", Rows::kStageTokens, facts_.hidden), out_,
-                tokens_.experts, dispatch.out.experts});
-  }
-
-  void round_trip(const op::Dispatch& dispatch, const op::Combine& combine) {
-    builder_.add("moe.dispatch", dispatch);
-    builder_.add("moe.shared", mlp_or_zero(tokens_.values, shared_, out_));
-    builder_.finish();
-    const op::Experts experts{.in = dispatch.out.values,
-                              .experts = dispatch.out.experts,
-                              .weights = dispatch.out.weights,
-                              .routed = routed_,
-                              .out = combine.in,
-                              .first_expert = static_cast<int32_t>(held_.begin),
-                              .count = static_cast<int32_t>(held_.size())};
-    builder_.add("moe.experts", held_.empty() ? op::Any(op::Zero{combine.in}) : experts);
-    builder_.add("moe.combine", combine);
-    builder_.finish();
-  }
-
-  op::RoutedRows rows(const std::string& name, Rows count) {
-    return {builder_.activation(name, count, facts_.hidden),
-            builder_.activation(name + ".chosen", count, facts_.experts_per_token, DType::kI32),
-            builder_.activation(name + ".weights", count, facts_.experts_per_token, DType::kF32)};
-  }
-
-  ShardBuilder& builder_;
-  const ModelFacts& facts_;
-  BufferId out_;
-  Range held_;  // This rank's experts.
-  op::RoutedRows tokens_;
-  op::MlpWeights shared_;
-  op::MlpWeights routed_;
-};
+  build_routed_exchange(builder, moe);
+  builder.sum_over_lane("moe.reduce", out);
+}
 
 }  // namespace
 
@@ -293,7 +237,7 @@ void build_mlp(ShardBuilder& builder, BufferId in, BufferId out) {
 
 void build_moe(ShardBuilder& builder, BufferId in, BufferId out) {
   const Layout& layout = builder.layout;
-  if (layout.exchange == ExchangeForm::kCounted) return RoutedExchange(builder, in, out).build();
+  if (layout.exchange == ExchangeForm::kCounted) return exchange_routed(builder, in, out);
   if (layout.lanes > 1) return exchange_gathered(builder, in, out);
   run_experts(builder, Rows::kTokens, in, out);
   builder.sum_over_lane("moe.combine", out);

@@ -24,4 +24,23 @@ void read_experts(const Config& config, std::string_view count_key, std::string_
 void build_mlp(ShardBuilder& builder, BufferId in, BufferId out);
 void build_moe(ShardBuilder& builder, BufferId in, BufferId out);
 
+// A layer whose experts are whole, and get only the tokens that chose them.
+struct RoutedMoe {
+  op::RoutedRows tokens;  // The lane's.
+  op::Any shared;         // Writes this rank's term of the shared expert to `out`.
+  op::MlpWeights routed;
+  Range held;  // Of the stage's `expert_count` physical experts.
+  int32_t expert_count = 0;
+  BufferId out;
+};
+
+// Adds this rank's share of the routed experts' results to moe.out.
+void build_routed_exchange(ShardBuilder& builder, const RoutedMoe& moe);
+
+// For a layout with a placement table. Ranks that route the same rows must give the same
+// `first_turn`, and one of them counts the loads.
+void map_experts(ShardBuilder& builder, BufferId chosen, int32_t first_turn, bool counts_loads);
+// After all layers.
+void build_move_pass(ShardBuilder& builder);
+
 }  // namespace lockstep

@@ -141,11 +141,13 @@ const ModelFacts& Model::facts() const {
   return architecture_->facts;
 }
 
-Shard Model::build(const Layout& layout, RankId rank) const {
+Shard Model::build(const Layout& layout, RankId rank, const ExpertPlacement& placement) const {
   check_layout(layout, facts());
   LOCKSTEP_CHECK(rank.valid() && rank.value < layout.world_size());
-  ShardBuilder builder(*architecture_, layout, rank);
+  ShardBuilder builder(*architecture_, layout, rank, placement);
   build_decoder(builder);
+  builder.end_weights();
+  if (layout.balancing.interval > 0) build_move_pass(builder);
   return builder.take();
 }
 

@@ -11,6 +11,7 @@
 #include "base/ids.h"
 #include "base/wire.h"
 #include "model/weights.h"
+#include "plan/expert_placement.h"
 #include "plan/layout.h"
 #include "plan/request.h"
 #include "program/program.h"
@@ -74,7 +75,8 @@ class Model {
 
   // Any count of lanes, ranks in a lane and stages works, whatever the model's widths. The stages
   // must cover the layers, and expert_sets must divide the ranks of a stage: else an input error.
-  Shard build(const Layout& layout, RankId rank) const;
+  // A placement decides what the weights are filled with, and nothing in the Program.
+  Shard build(const Layout& layout, RankId rank, const ExpertPlacement& placement = {}) const;
   // The shard of a lone CPU rank, whose table holds every tensor whole.
   Shard build_whole() const;
 

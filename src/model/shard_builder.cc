@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "model/block_scales.h"
 #include "program/exchange.h"
+#include "program/micro_batches.h"
 
 namespace lockstep {
 
@@ -19,32 +20,51 @@ WeightSlice matrix_slice(std::string tensor, std::vector<int64_t> shape, Range r
           .deviation = deviation};
 }
 
-ShardBuilder::ShardBuilder(const Architecture& architecture, const Layout& cell, RankId rank)
+ShardBuilder::ShardBuilder(const Architecture& architecture, const Layout& cell, RankId rank,
+                           const ExpertPlacement& placement)
     : model(architecture),
       layout(cell),
       place(cell.place_of(rank)),
       matrix_dtype_(cell.device == Device::kCuda ? DType::kBF16 : model.facts.matrix_dtype),
-      exact_dtype_(cell.device == Device::kCuda ? DType::kBF16 : DType::kF32) {
+      exact_dtype_(cell.device == Device::kCuda ? DType::kBF16 : DType::kF32),
+      placement_(placement) {
   shard_.program.rank = rank;
-  for (const PassSpec& spec : layout.passes()) passes_.push_back({spec});
+  for (const PassSpec& spec : layout.passes()) {
+    if (!spec.moves_experts) passes_.push_back({spec});
+  }
   open_passes_ = passes_;
+}
+
+LayerPlacement ShardBuilder::placement_of(int64_t layer) const {
+  if (!placement_.empty()) return placement_.at(layer);
+  return default_placement(model.facts.experts, layout.balancing.physical_experts,
+                           layout.stage_width());
+}
+
+void ShardBuilder::end_weights() {
+  add_block_scales(shard_.program, shard_.weights, model.input_scale_format);
+}
+
+void ShardBuilder::begin_move_pass() {
+  open_passes_ = {passes_.insert(passes_.begin() + kMovePass, {layout.passes().at(kMovePass)}), 1};
 }
 
 Shard ShardBuilder::take() {
   Program& program = shard_.program;
   program.pass_starts.clear();
   for (Pass& pass : passes_) {
+    if (pass.spec.overlap_tokens > 0) pass.ops = interleave_micro_batches(pass.ops);
     const int32_t first = program.pass_starts.emplace_back(std::ssize(program.ops));
     for (Op& op : pass.ops) {
       if (auto* finish = std::get_if<op::Finish>(&op.body)) finish->start += first;
       program.ops.push_back(std::move(op));
     }
   }
-  add_block_scales(shard_.program, shard_.weights, model.input_scale_format);
   return std::move(shard_);
 }
 
 void ShardBuilder::enter_layer(int64_t layer) {
+  layer_ = layer;
   scope_ = fmt::format("layers.{}.", layer);
 }
 
@@ -111,6 +131,7 @@ BufferId ShardBuilder::activation(std::string_view name, Rows rows, int64_t cols
   // Larger passes come first, so the first use of a name is the one that needs the most rows.
   const int32_t tokens = open_passes_.front().spec.max_tokens;
   buffer.capacity = largest_extents(layout, tokens, model.facts.experts_per_token).rows_of(buffer);
+  if (rows == Rows::kOne) buffer.capacity = 2;
   return shared(std::move(buffer));
 }
 
@@ -118,9 +139,8 @@ BufferId ShardBuilder::activation(std::string_view name, Rows rows, int64_t cols
   return activation(name, rows, cols, layout.activation_dtype);
 }
 
-BufferId ShardBuilder::last_tokens() {
-  return shared(
-      {"last_tokens", Storage::kState, DType::kI32, Rows::kFixed, layout.limits.max_running, 1});
+BufferId ShardBuilder::state(std::string_view name, int64_t rows, int64_t cols) {
+  return shared({std::string(name), Storage::kState, DType::kI32, Rows::kFixed, rows, cols});
 }
 
 BufferId ShardBuilder::plane(std::string_view name, Range columns, int32_t parts, DType dtype,

@@ -39,7 +39,8 @@ WeightSlice matrix_slice(std::string tensor, std::vector<int64_t> shape, Range r
 // layer, or in full outside any.
 class ShardBuilder {
  public:
-  ShardBuilder(const Architecture& architecture, const Layout& cell, RankId rank);
+  ShardBuilder(const Architecture& architecture, const Layout& cell, RankId rank,
+               const ExpertPlacement& placement);
   ShardBuilder(const ShardBuilder&) = delete;
   Shard take();
 
@@ -47,6 +48,13 @@ class ShardBuilder {
   const Layout& layout;
   const Place place;
 
+  int index_in_stage() const { return place.lane * layout.lane_width + place.index; }
+  // The one given, or else the default.
+  LayerPlacement placement_of(int64_t layer) const;
+  const Program& program() const { return shard_.program; }  // It has no ops before take().
+  std::span<const Op> first_pass() const { return passes_.front().ops; }
+
+  int64_t layer() const { return layer_; }
   void enter_layer(int64_t layer);
   void leave_layers();
   std::string tensor_name(std::string_view name) const;
@@ -54,6 +62,10 @@ class ShardBuilder {
 
   // Ops go to every pass, or inside for_each_pass to the one at hand. Weights are made outside it.
   void for_each_pass(const std::function<void(const PassSpec&)>& build);
+  // Gives FP8 weights their scales, so no more may be made.
+  void end_weights();
+  // From here on, ops go only to the pass that moves experts.
+  void begin_move_pass();
   void add(std::string_view name, const op::Any& body);
   // Adds the Finish of the last op that began communication.
   void finish();
@@ -66,7 +78,9 @@ class ShardBuilder {
   // Every use of a name, in any layer, gets the same buffer. Rows::kFixed gives it one row.
   BufferId activation(std::string_view name, Rows rows, int64_t cols, DType dtype);
   BufferId activation(std::string_view name, Rows rows, int64_t cols);
-  BufferId last_tokens();
+  // Likewise, of int32.
+  BufferId state(std::string_view name, int64_t rows, int64_t cols);
+  BufferId last_tokens() { return state("last_tokens", layout.limits.max_running, 1); }
   // In FP8 it comes with a plane of scales, one for each `block_cols` columns.
   BufferId plane(std::string_view name, Range columns, int32_t parts, DType dtype,
                  int32_t block_cols = 0);
@@ -103,6 +117,8 @@ class ShardBuilder {
   std::span<Pass> open_passes_;  // Those that ops go to.
   DType matrix_dtype_;
   DType exact_dtype_;  // The widest that the device multiplies by.
+  const ExpertPlacement& placement_;
+  int64_t layer_ = 0;
   std::string scope_;  // As in "layers.7.".
   std::vector<BufferId> shared_;
   BufferId frequencies_;

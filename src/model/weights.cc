@@ -10,14 +10,14 @@ namespace {
 // Dummy FP8 values then reach 222, in the upper part of the format's range as real ones do.
 constexpr float kDummyFp8Deviation = 128;
 
-WeightSlice slice_of_expert(const ExpertSlices& slices, int64_t expert) {
+WeightSlice slice_of_expert(const ExpertSlices& slices, int64_t index) {
   WeightSlice slice = slices.first;
-  const int64_t index = expert - slices.experts.begin;
+  const int64_t expert = slices.experts[index];
   if (slices.tensor_stride == 0) {
     slice.tensor.replace(slice.tensor.find("{}"), 2, std::to_string(expert));
   }
-  slice.rows.begin += index * slices.tensor_stride;
-  slice.rows.end += index * slices.tensor_stride;
+  slice.rows.begin += expert * slices.tensor_stride;
+  slice.rows.end += expert * slices.tensor_stride;
   slice.to.first_row += index * slices.buffer_stride;
   return slice;
 }
@@ -27,8 +27,8 @@ WeightSlice slice_of_expert(const ExpertSlices& slices, int64_t expert) {
 std::vector<WeightSlice> WeightTable::slices() const {
   std::vector<WeightSlice> all = plain;
   for (const ExpertSlices& family : of_experts) {
-    for (int64_t expert = family.experts.begin; expert < family.experts.end; ++expert) {
-      all.push_back(slice_of_expert(family, expert));
+    for (int64_t index = 0; index < std::ssize(family.experts); ++index) {
+      all.push_back(slice_of_expert(family, index));
     }
   }
   return all;
@@ -37,6 +37,10 @@ std::vector<WeightSlice> WeightTable::slices() const {
 void WeightTable::write_computed(WeightSink& sink) const {
   for (const ComputedWeight& weight : computed) {
     sink.write({weight.buffer, 0, 1, std::ssize(weight.values)}, weight.values.data());
+  }
+  for (int64_t row = 0; row < std::ssize(replicas.rows); ++row) {
+    sink.write({replicas.buffer, row, 1, std::ssize(replicas.rows[row])},
+               replicas.rows[row].data());
   }
 }
 

@@ -22,12 +22,12 @@ struct WeightSlice {
   float deviation = 0;
 };
 
-// The same slice of each of several experts, so that a table does not grow with their number.
-// Expert e has its own tensor, named by putting e for the "{}" in `first.tensor`, or else lies
-// `tensor_stride` rows after the one before it in a tensor that they share.
+// The same slice of each of several experts; `first` is as for expert 0, in the buffer's first
+// place. Expert e has its own tensor, named by putting e for the "{}" in `first.tensor`, or else
+// lies `tensor_stride` rows after the one before it in a tensor that they share.
 struct ExpertSlices {
   WeightSlice first;
-  Range experts;
+  std::vector<int32_t> experts;  // In the buffer's order.
   int64_t tensor_stride = 0;
   int64_t buffer_stride = 0;  // Rows from one expert's block to the next one's.
 };
@@ -38,11 +38,17 @@ struct ComputedWeight {
   std::vector<float> values;
 };
 
+struct ComputedTable {
+  BufferId buffer;  // Optional; int32
+  std::vector<std::vector<int32_t>> rows;
+};
+
 // What fills the weight buffers of one rank's Program.
 struct WeightTable {
   std::vector<WeightSlice> plain;
   std::vector<ExpertSlices> of_experts;
   std::vector<ComputedWeight> computed;
+  ComputedTable replicas;  // For op::MapExperts.
 
   // `plain`, then `of_experts` spelt out.
   std::vector<WeightSlice> slices() const;

@@ -35,6 +35,7 @@ struct RankStatus {
   double wait_seconds = 0;
   int32_t lane = 0;
   int32_t stage = 0;
+  int64_t network_bytes = 0;  // That a CPU rank has sent to other nodes in this epoch.
 };
 
 struct Incident {
@@ -73,6 +74,14 @@ struct LoadStatus {
   int64_t failed_transfers = 0;
 };
 
+// How evenly the experts' work was spread in the latest hundred steps or so. It is all zeros until
+// that is known, and empty without a placement table.
+struct BalanceStatus {
+  std::vector<double> rank_loads;  // Each rank's tokens, over the mean of its stage.
+  double imbalance = 0;            // The same for each layer's busiest rank, averaged over layers.
+  int64_t moved_experts = 0;       // In all.
+};
+
 struct CellStatus {
   CellState state = CellState::kStarting;
   uint32_t epoch = 0;
@@ -84,6 +93,7 @@ struct CellStatus {
   std::vector<int32_t> missing_nodes;  // Those that the cell is waiting for.
   // For each MoE layer of the last stage: how many of one rank's experts the latest step used.
   std::vector<int32_t> experts_touched;
+  BalanceStatus balance;
 };
 
 // A cell as its front sees it. Every method may be called from any thread and returns at once.

@@ -9,14 +9,29 @@
 namespace lockstep {
 namespace {
 
-// Groups are numbered lanes first, then stages, then links between stages.
+// Groups are numbered lanes first, then stages, then links between stages, rails and nodes.
 int lane_group_count(const Layout& layout) {
   return layout.lane_width > 1 ? layout.stages() * layout.lanes : 0;
 }
 
 // With one lane, the lane's group is the stage's too.
 int stage_group_count(const Layout& layout) {
-  return layout.lanes > 1 ? layout.stages() : 0;
+  const bool used = layout.rail_nodes == 1 || layout.balancing.interval > 0;
+  return layout.lanes > 1 && used ? layout.stages() : 0;
+}
+
+int first_rail_group(const Layout& layout) {
+  return lane_group_count(layout) + stage_group_count(layout) + layout.world_size() -
+         layout.stage_width();
+}
+
+int rail_group_count(const Layout& layout) {
+  return layout.rail_nodes > 1 ? layout.stages() * layout.rails() : 0;
+}
+
+// A lane that fills its node lends it its group.
+bool has_node_groups(const Layout& layout) {
+  return layout.rail_nodes > 1 && layout.rails() > 1 && layout.rails() != layout.lane_width;
 }
 
 Group consecutive(std::string purpose, int first, int count) {
@@ -32,9 +47,13 @@ std::string_view name_of(ExchangeForm form) {
   return kNames.at(static_cast<size_t>(form));
 }
 
-int32_t choose_pass(std::span<const PassSpec> passes, int32_t tokens) {
+int32_t choose_pass(std::span<const PassSpec> passes, int32_t tokens, bool only_decodes) {
   int32_t pass = 0;
-  while (pass + 1 < std::ssize(passes) && tokens <= passes[pass + 1].max_tokens) ++pass;
+  for (int32_t next = 1; next < std::ssize(passes); ++next) {
+    const PassSpec& spec = passes[next];
+    const bool suits = spec.overlap_tokens == 0 || (only_decodes && tokens >= spec.overlap_tokens);
+    if (!spec.moves_experts && suits && tokens <= spec.max_tokens) pass = next;
+  }
   return pass;
 }
 
@@ -85,7 +104,18 @@ GroupId Layout::lane_group(Place place) const {
 }
 
 GroupId Layout::stage_group(Place place) const {
-  return lanes > 1 ? GroupId{lane_group_count(*this) + place.stage} : lane_group(place);
+  if (lanes == 1) return lane_group(place);
+  return stage_group_count(*this) > 0 ? GroupId{lane_group_count(*this) + place.stage} : GroupId{};
+}
+
+GroupId Layout::rail_group(Place place) const {
+  if (rail_nodes == 1) return {};
+  return {first_rail_group(*this) + place.stage * rails() + rank_at(place).value % rails()};
+}
+
+GroupId Layout::node_group(Place place) const {
+  if (!has_node_groups(*this)) return rails() == lane_width ? lane_group(place) : GroupId{};
+  return {first_rail_group(*this) + rail_group_count(*this) + rank_at(place).value / rails()};
 }
 
 GroupId Layout::link_to_next_stage(Place place) const {
@@ -102,6 +132,7 @@ int32_t Layout::host_pages(int32_t device_pages) const {
 
 std::vector<PassSpec> Layout::passes() const {
   std::vector<PassSpec> specs = {{limits.max_step_tokens, exchange}};
+  if (balancing.interval > 0) specs.push_back({.exchange = exchange, .moves_experts = true});
   const auto [sums, exchanges] = peer_paths;
   for (const int32_t tokens : std::set<int32_t, std::greater<>>{sums, exchanges}) {
     if (tokens == 0) continue;
@@ -109,11 +140,18 @@ std::vector<PassSpec> Layout::passes() const {
                      tokens <= exchanges ? ExchangeForm::kDeviceInitiated : exchange,
                      tokens <= sums});
   }
+  if (overlap_tokens > 0) {
+    specs.push_back({.max_tokens = std::min(exchanges, limits.max_step_tokens),
+                     .exchange = ExchangeForm::kDeviceInitiated,
+                     .peer_all_reduce = exchanges <= sums,
+                     .overlap_tokens = overlap_tokens});
+  }
   return specs;
 }
 
 void Layout::give_up_peer_memory() {
   peer_paths = {};
+  overlap_tokens = 0;
   if (exchange == ExchangeForm::kCounted) graph_buckets.clear();
 }
 
@@ -136,6 +174,18 @@ std::vector<Group> make_groups(const Layout& layout) {
   for (int rank = 0; rank + width < layout.world_size(); ++rank) {
     groups.push_back({fmt::format("pipeline link from rank {} to rank {}", rank, rank + width),
                       {{rank}, {rank + width}}});
+  }
+  const int rails = layout.rails();
+  for (int i = 0; i < rail_group_count(layout); ++i) {
+    Group& rail = groups.emplace_back(
+        Group{fmt::format("expert exchange on rail {} of stage {}", i % rails, i / rails)});
+    for (int node = 0; node < layout.rail_nodes; ++node) {
+      rail.members.push_back({i / rails * width + node * rails + i % rails});
+    }
+  }
+  for (int node = 0; has_node_groups(layout) && node < layout.world_size() / rails; ++node) {
+    groups.push_back(
+        consecutive(fmt::format("expert exchange within node {}", node), node * rails, rails));
   }
   return groups;
 }

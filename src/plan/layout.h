@@ -25,7 +25,7 @@ enum class Quantization : uint8_t { kNone, kInt8, kInt4 };
 enum class ExchangeForm : uint8_t {
   kGathered,  // All-gather, then reduce-scatter. Its sizes are known ahead, so graphs can hold it.
   kCounted,   // The hosts exchange counts; then a token goes only to the ranks of its experts.
-  kDeviceInitiated,  // The same with no counts: rows go to fixed slots in peer memory.
+  kDeviceInitiated,  // The same, but rows go to fixed places, and no count reaches a host.
 };
 
 std::string_view name_of(ExchangeForm form);
@@ -33,6 +33,7 @@ std::string_view name_of(ExchangeForm form);
 // The most ranks of a group that communicates through peer memory.
 inline constexpr int kMostPeers = 8;
 inline constexpr int64_t kMostPeerSumBytes = 4 << 20;
+inline constexpr int kMostRailNodes = 128;
 
 // What ranks do by writing into each other's memory, in the steps where no lane has more tokens
 // than this. With 0, it always goes through the transport.
@@ -50,10 +51,29 @@ struct PassSpec {
   int32_t max_tokens = 0;  // Of any lane.
   ExchangeForm exchange = ExchangeForm::kGathered;
   bool peer_all_reduce = false;
+  bool moves_experts = false;  // Its steps have no tokens.
+  // Unless 0, it is for decode steps with at least so many tokens in some lane, and runs them as
+  // two micro-batches: one computes while the other's rows travel between nodes.
+  int32_t overlap_tokens = 0;
 };
 
-// The index of the last of `passes` that has room for a lane of so many tokens.
-int32_t choose_pass(std::span<const PassSpec> passes, int32_t tokens);
+// The index of the pass that moves experts, if there is one.
+inline constexpr int32_t kMovePass = 1;
+
+// The index of the last of `passes` that computes a lane of so many tokens.
+int32_t choose_pass(std::span<const PassSpec> passes, int32_t tokens, bool only_decodes);
+
+// The model's experts are the logical ones. With a placement table, the ranks of a stage hold
+// physical experts instead, each of which is a copy of any logical one.
+struct Balancing {
+  int32_t physical_experts = 0;  // In each layer; 0 without a table.
+  int32_t interval = 0;          // Steps between rebalancings; 0 if experts never move.
+  int32_t layers_per_step = 0;   // How many layers' experts may move between two steps.
+
+  bool has_table() const { return physical_experts > 0; }
+
+  LOCKSTEP_WIRE_FIELDS(physical_experts, interval, layers_per_step)
+};
 
 // The bounds that size buffers and that the scheduler keeps to. Counts are per lane.
 struct Limits {
@@ -115,7 +135,12 @@ struct Layout {
   int32_t expert_sets = 1;  // A stage's ranks form this many sets, each with its own experts;
                             // within a set every expert is sliced.
   ExchangeForm exchange = ExchangeForm::kGathered;  // Through the transport: gathered or counted.
+  // If more than 1, a stage has so many nodes, and tokens reach their experts in two hops: along a
+  // rail, once to each node that needs them, and then within that node.
+  int32_t rail_nodes = 1;
   PeerPaths peer_paths;
+  Balancing balancing;
+  int32_t overlap_tokens = 0;  // As in PassSpec. It needs a device-initiated hop between nodes.
   std::vector<Range> stage_layers;
   std::vector<Group> groups;  // Indexed by GroupId; only those of two ranks or more.
 
@@ -126,6 +151,7 @@ struct Layout {
   int stages() const { return static_cast<int>(stage_layers.size()); }
   int stage_width() const { return lanes * lane_width; }
   int world_size() const { return stages() * stage_width(); }
+  int rails() const { return stage_width() / rail_nodes; }
 
   Place place_of(RankId rank) const;
   RankId rank_at(Place place) const;
@@ -136,24 +162,28 @@ struct Layout {
 
   // Each is invalid where the group would hold one rank.
   GroupId lane_group(Place place) const;
-  GroupId stage_group(Place place) const;
+  GroupId stage_group(Place place) const;  // Also invalid if two hops leave it nothing to do.
   GroupId link_to_next_stage(Place place) const;  // This rank, then the one that it feeds.
+  // For the two hops. A rail has the rank at the same place on each node of a stage.
+  GroupId rail_group(Place place) const;
+  GroupId node_group(Place place) const;
 
   int32_t host_pages(int32_t device_pages) const;  // Of each lane.
 
-  // The first takes any step and uses only the transport. Those for smaller steps follow.
+  // The first takes any step and uses only the transport. The one that moves experts follows, and
+  // then those for smaller steps, and last the one with micro-batches.
   std::vector<PassSpec> passes() const;
-  // Leaves only the first pass, and the graphs only if they can hold it.
+  // Drops the passes for smaller steps, and the graphs unless they can hold the first pass.
   void give_up_peer_memory();
 
   uint64_t hash() const;
 
   LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, quantization, role, nodes, lanes,
-                       lane_width, expert_sets, exchange, peer_paths, stage_layers, groups, limits,
-                       cache, graph_buckets)
+                       lane_width, expert_sets, exchange, rail_nodes, peer_paths, balancing,
+                       overlap_tokens, stage_layers, groups, limits, cache, graph_buckets)
 };
 
-// The groups of `layout`, from its stages, lanes and lane width.
+// The groups of `layout`, from its stages, lanes, lane width, rails and balancing.
 std::vector<Group> make_groups(const Layout& layout);
 
 }  // namespace lockstep

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "base/ids.h"
 #include "base/wire.h"
+#include "plan/expert_placement.h"
 #include "plan/request.h"
 #include "plan/transfer.h"
 
@@ -30,10 +32,12 @@ struct StepShape {
   ShapeClass shape_class = ShapeClass::kMixed;
   // Not 0: replay the graph of this many decoding rows. Every lane is padded to it, idle ones too.
   int32_t graph_bucket = 0;
-  std::vector<LaneRows> lanes;  // Padding included.
-  int32_t pass = 0;             // The one that every rank runs, of Layout::passes().
+  std::vector<LaneRows> lanes;     // Padding included.
+  int32_t pass = 0;                // The one that every rank runs, of Layout::passes().
+  std::optional<ExpertMove> move;  // Only in kMovePass.
+  bool asks_expert_loads = false;  // Every rank reports its ExpertLoads before it begins the step.
 
-  LOCKSTEP_WIRE_FIELDS(epoch, step, shape_class, graph_bucket, lanes, pass)
+  LOCKSTEP_WIRE_FIELDS(epoch, step, shape_class, graph_bucket, lanes, pass, move, asks_expert_loads)
 };
 
 // The generation counts how often the page has been handed out, which exposes a stale use.

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 
+#include "config/balancing.h"
 #include "config/peer_choice.h"
 #include "config/resolve.h"
 #include "program/cost.h"
@@ -47,7 +48,7 @@ RankEstimate assess_rank(const Layout& layout, const Program& program) {
   const auto exchanged = [&](LaneRows rows) {
     return bytes_exchanged(layout, program,
                            {.lanes = std::vector(layout.lanes, rows),
-                            .pass = choose_pass(layout.passes(), rows.tokens)});
+                            .pass = choose_pass(layout.passes(), rows.tokens, false)});
   };
   const Limits& limits = layout.limits;
   RankEstimate rank{.memory = memory_account(layout, program),
@@ -64,6 +65,7 @@ RankEstimate assess_rank(const Layout& layout, const Program& program) {
 
 void assess_layout(const Settings& settings, const Model& model, LaunchEstimate& result) {
   const Layout& layout = result.layout.emplace(resolve_layout(settings, model, Device::kCuda));
+  resolve_placement(settings.layout.balancing, model.facts(), layout);  // Only to check it.
   const DeviceReport device = device_of(settings, layout);
   result.device_name = device.name;
   result.device_bytes = device.total_bytes;

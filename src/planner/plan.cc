@@ -62,6 +62,12 @@ std::string ranks_text(const LaunchEstimate& cell) {
   return text;
 }
 
+std::string steps_of(const PassSpec& pass) {
+  if (pass.moves_experts) return "that move experts";
+  if (pass.overlap_tokens == 0) return fmt::format("of up to {} tokens a lane", pass.max_tokens);
+  return fmt::format("that decode {} to {} tokens a lane", pass.overlap_tokens, pass.max_tokens);
+}
+
 // The ranks of a stage differ only in their shards, so its first stands for all.
 std::string programs_text(const LaunchEstimate& cell) {
   const Layout& layout = *cell.layout;
@@ -70,9 +76,9 @@ std::string programs_text(const LaunchEstimate& cell) {
   for (int stage = 0; stage < layout.stages() && !cell.programs.empty(); ++stage) {
     const Program& program = cell.programs.at(layout.rank_at({.stage = stage}).value);
     for (int32_t pass = 0; pass < program.passes(); ++pass) {
-      text +=
-          fmt::format("\nRank {} runs, in steps of up to {} tokens a lane:\n{}", program.rank.value,
-                      passes[pass].max_tokens, list_pass(layout, program, pass));
+      const std::string steps = steps_of(passes[pass]);
+      text += fmt::format("\nRank {} runs, in steps {}:\n{}", program.rank.value, steps,
+                          list_pass(layout, program, pass));
     }
   }
   return text;
@@ -178,10 +184,15 @@ Json json_of(const LaunchEstimate& cell) {
       {"lane_width", layout.lane_width},
       {"expert_sets", layout.expert_sets},
       {"exchange", layout.exchange == ExchangeForm::kCounted ? "all_to_all" : "gather"},
+      {"rail_nodes", layout.rail_nodes},
+      {"physical_experts", layout.balancing.physical_experts},
+      {"rebalance_interval", layout.balancing.interval},
+      {"overlap_tokens", layout.overlap_tokens},
       {"graph_buckets", layout.graph_buckets}};
   const auto in_fp8 = [](const Op& op) {
     const auto* dispatch = std::get_if<op::Dispatch>(&op.body);
-    return dispatch != nullptr && dispatch->fp8;
+    const auto* packets = std::get_if<op::WritePackets>(&op.body);
+    return (dispatch != nullptr && dispatch->fp8) || (packets != nullptr && packets->fp8);
   };
   const bool fp8 = !cell.programs.empty() && std::ranges::any_of(cell.programs.back().ops, in_fp8);
   json["peer_paths"] = {{"all_reduce", layout.peer_paths.all_reduce_tokens > 0},

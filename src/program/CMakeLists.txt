@@ -1,4 +1,4 @@
 lockstep_library(program
-  SOURCES access.cc cost.cc diagnosis.cc exchange.cc inbox.cc listing.cc memory.cc program.cc
-          verify_communication.cc verify_rank.cc
+  SOURCES access.cc cost.cc diagnosis.cc exchange.cc expert_parts.cc inbox.cc listing.cc memory.cc
+          micro_batches.cc program.cc verify_communication.cc verify_rank.cc
   USES lockstep_plan)

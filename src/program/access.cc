@@ -3,6 +3,13 @@
 namespace lockstep {
 namespace {
 
+std::vector<BufferId> buffers_of(const op::HeldExperts& held) {
+  std::vector<BufferId> buffers;
+  for (const op::MlpWeights& layer : held.layers)
+    buffers.insert(buffers.end(), {layer.gate_up, layer.down});
+  return buffers;
+}
+
 struct AccessOf {
   const Layout& layout;
   RankId rank;
@@ -34,6 +41,21 @@ struct AccessOf {
     return {{op.in, op.experts, op.weights},
             {op.places, op.counts, op.sent, op.sent_experts, op.sent_weights}};
   }
+  Access operator()(const op::WritePackets& op) const {
+    return {{op.in.values, op.in.experts, op.in.weights}, {op.places, op.counts, op.packets}};
+  }
+  Access operator()(const op::ReadPackets& op) const {
+    return {{op.packets, op.arrivals}, {op.out.values, op.out.experts, op.out.weights}};
+  }
+  Access operator()(const op::MapExperts& op) const {
+    return {{op.experts, op.table, op.loads}, {op.experts, op.loads}};
+  }
+  Access operator()(const op::ExportExpert& op) const { return {buffers_of(op.held), {op.out}}; }
+  Access operator()(const op::ImportExpert& op) const {
+    Access access{{op.in}, buffers_of(op.held)};
+    access.writes.push_back(op.table);
+    return access;
+  }
   Access operator()(const op::Unpack& op) const {
     return {{op.returned, op.places, op.out}, {op.out}};
   }
@@ -53,8 +75,10 @@ struct AccessOf {
             {op.out.values, op.out.experts, op.out.weights, op.arrivals}};
   }
   Access operator()(const op::Combine& op) const {
-    const bool adds = op.exchange.form == ExchangeForm::kDeviceInitiated;
-    return {{op.in, op.sent_experts, op.received_experts, adds ? op.out : BufferId{}}, {op.out}};
+    const bool adds = uses_peer_memory(op);
+    return {{op.in, op.sent_experts, op.received_experts, op.counts, op.arrivals,
+             adds ? op.out : BufferId{}},
+            {op.out}};
   }
   Access operator()(const op::Finish& /*op*/) const { return {}; }
 

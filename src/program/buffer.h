@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "base/dtype.h"
 #include "base/ids.h"
@@ -25,6 +26,10 @@ enum class Rows : uint8_t {
   kStageTokens,  // The tokens of every lane, lane after lane.
   kSent,         // What this rank sends to experts in a counted exchange, member after member.
   kReceived,     // What its own experts get there, member after member.
+  // In the hop between nodes, each member of the rail has a piece, which is seldom full.
+  kRailSent,      // Each piece has room for this rank's share of its lane's tokens.
+  kRailReceived,  // Each has room for that member's share.
+  kOne,           // One row, and as much room for a second micro-batch.
 };
 
 // A quantised row is cut into groups from column 0 on; the last may be partial. A group is four
@@ -87,6 +92,8 @@ struct Extents {
   // These two depend on the routing. They change within a step, after each exchange of counts.
   int32_t sent = 0;
   int32_t received = 0;
+  int32_t rail_sent = 0;
+  std::vector<int32_t> rail_ends;  // Where each piece of Rows::kRailReceived ends.
 
   int64_t rows_of(const Buffer& buffer) const {
     switch (buffer.rows) {
@@ -100,6 +107,12 @@ struct Extents {
         return sent;
       case Rows::kReceived:
         return received;
+      case Rows::kRailSent:
+        return rail_sent;
+      case Rows::kRailReceived:
+        return rail_ends.empty() ? 0 : rail_ends.back();
+      case Rows::kOne:
+        return 1;
       case Rows::kFixed:
         break;
     }

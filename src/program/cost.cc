@@ -5,6 +5,7 @@
 
 #include "program/access.h"
 #include "program/exchange.h"
+#include "program/packet.h"
 
 namespace lockstep {
 namespace {
@@ -27,11 +28,8 @@ int64_t payload_bytes(const Layout& layout, const Program& program, const op::St
 }  // namespace
 
 int64_t dispatched_row_bytes(const Program& program, const op::Dispatch& op) {
-  constexpr int64_t kColsPerScale = 128;
-  const Buffer& values = program[op.in.values];
-  return (op.fp8 ? values.cols + values.cols / kColsPerScale * size_of(DType::kF32)
-                 : values.row_bytes()) +
-         program[op.in.experts].row_bytes() + program[op.in.weights].row_bytes();
+  const Packet packet = Packet::of(program, op.in, op.fp8.has_value());
+  return packet.weights() + program[op.in.weights].row_bytes();
 }
 
 std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program, int32_t pass,
@@ -45,16 +43,20 @@ std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program,
     int64_t& total = bytes[index];
     if (std::holds_alternative<op::Embed>(op.body)) continue;  // It reads one row a token.
     const auto* mla = std::get_if<op::MlaAttention>(&op.body);
+    const int64_t halves = op.micro_batch == MicroBatch::kWhole ? 1 : 2;
     const int64_t cached = mla != nullptr && mla->selection.valid()
                                ? std::min(context_tokens, sequences * program[mla->selection].cols)
                                : context_tokens;
     for (const BufferId id : access_of(layout, program, op.body).reads) {
       const Buffer& buffer = program[id];
       if (buffer.storage == Storage::kWeight) total += buffer.bytes();
-      if (buffer.storage == Storage::kPlane) total += buffer.row_bytes() * cached;
+      if (buffer.storage == Storage::kPlane) total += buffer.row_bytes() * cached / halves;
     }
     const auto* experts = std::get_if<op::Experts>(&op.body);
-    if (experts == nullptr || moe_layer == experts_touched.size()) continue;
+    if (experts == nullptr) continue;
+    if (op.micro_batch == MicroBatch::kSecond && moe_layer > 0)
+      --moe_layer;  // The two share a count.
+    if (moe_layer == experts_touched.size()) continue;
     const int64_t idle = experts->count - experts_touched[moe_layer++];
     if (idle == 0) continue;
     const int64_t all = bytes_with_scales(program, experts->routed.gate_up) +
@@ -75,9 +77,12 @@ int64_t bytes_exchanged(const Layout& layout, const Program& program, const Step
       for (const op::Start& start : collectives_of(body)) {
         bytes += payload_bytes(layout, program, start, shape);
       }
+    } else if (exchange->hop == op::Hop::kRail) {
+      bytes += extents_of(layout, program.rank, shape).rail_sent *
+               program[collectives_of(body).back().in].row_bytes();
     } else if (const auto* dispatch = std::get_if<op::Dispatch>(&body)) {
-      const int64_t takers = std::min<int64_t>(program[dispatch->in.experts].cols,
-                                               layout.groups[exchange->group.value].size());
+      const int64_t takers =
+          std::min<int64_t>(program[dispatch->in.experts].cols, layout.stage_width());
       sent_rows = share_of(layout, program.rank, shape).size() * takers;
       bytes += sent_rows * dispatched_row_bytes(program, *dispatch);
     } else {

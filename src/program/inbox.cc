@@ -8,11 +8,13 @@ ExchangeInbox exchange_inbox(const Layout& layout, const Program& program) {
     const auto* dispatch = std::get_if<op::Dispatch>(&op.body);
     if (dispatch == nullptr || !uses_peer_memory(op.body)) continue;
     const int64_t row_bytes = program[dispatch->in.values].row_bytes();
-    return {.members = layout.stage_width(),
+    return {.members = layout.groups[dispatch->exchange.group.value].size(),
             .rows = dispatch->exchange.capacity,
             .row_words = static_cast<int>(ceil_div(row_bytes, kWordBytes)),
             .top_k = static_cast<int>(program[dispatch->in.experts].cols),
-            .experts = dispatch->exchange.expert_count};
+            .experts = dispatch->exchange.expert_count,
+            .first_expert = dispatch->exchange.first_expert,
+            .group = dispatch->exchange.group};
   }
   return {};
 }

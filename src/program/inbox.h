@@ -6,7 +6,7 @@
 #include "program/program.h"
 
 // The memory of one rank that its peers write to. Sizes and offsets count words, and are the same
-// on every rank of a stage.
+// on every rank of a group.
 namespace lockstep {
 
 inline constexpr int64_t kWordBytes = 16;
@@ -28,6 +28,8 @@ struct ExchangeInbox {
   int row_words = 0;  // Of a row of activations.
   int top_k = 0;
   int experts = 0;
+  int first_expert = 0;
+  GroupId group;
 
   constexpr int64_t slot_words() const { return round_up(row_words + top_k, kLineWords); }
   constexpr int64_t slot(int member, int row) const {
@@ -39,7 +41,7 @@ struct ExchangeInbox {
   constexpr int64_t words() const { return members > 0 ? returned(members, 0) : 0; }
 };
 
-// It has no members unless the Program has a device-initiated exchange.
+// It has no members unless the Program has an exchange through peer memory.
 ExchangeInbox exchange_inbox(const Layout& layout, const Program& program);
 
 // The part for all-reduces comes first.

@@ -10,8 +10,10 @@ namespace {
 
 // `lane` is whose tokens or samples are meant, or -1 if they are every member's own.
 std::string describe_rows(const Buffer& buffer, int lane) {
-  constexpr std::array kRows = {"rows",         "tokens",    "samples",
-                                "stage tokens", "sent rows", "received rows"};
+  constexpr std::array kRows = {
+      "rows",      "tokens",        "samples",           "stage tokens",
+      "sent rows", "received rows", "rows for the rail", "rows from the rail",
+      "one row"};
   const bool of_lane = lane >= 0 && (buffer.rows == Rows::kTokens || buffer.rows == Rows::kSamples);
   const std::string prefix = buffer.rows == Rows::kFixed ? fmt::format("{} ", buffer.capacity)
                              : of_lane                   ? fmt::format("lane {}'s ", lane)
@@ -21,9 +23,9 @@ std::string describe_rows(const Buffer& buffer, int lane) {
 }
 
 std::string describe_start(const Layout& layout, const Program& program, const op::Start& start) {
-  constexpr std::array kPatterns = {"all-reduce",         "broadcast",  "gather",
-                                    "transfer",           "all-gather", "reduce-scatter",
-                                    "exchange of counts", "dispatch",   "return"};
+  constexpr std::array kPatterns = {
+      "all-reduce",     "broadcast",          "gather",   "transfer", "all-gather",
+      "reduce-scatter", "exchange of counts", "dispatch", "return",   "move"};
   const int lane = op::moves_shares(start.pattern) ? -1 : layout.place_of(program.rank).lane;
   return fmt::format("{} of {}{}", kPatterns.at(static_cast<size_t>(start.pattern)),
                      describe_rows(program[start.in], lane),
@@ -58,10 +60,14 @@ std::string describe_communication(const Layout& layout, const Program& program,
   const op::Exchange& exchange = *exchange_of(body);
   const auto* dispatch = std::get_if<op::Dispatch>(&body);
   const BufferId in = dispatch != nullptr ? dispatch->in.values : std::get<op::Combine>(body).in;
-  return fmt::format("{} {} of {}{}, {} experts, capacity {}", name_of(exchange.form),
-                     dispatch != nullptr ? "dispatch" : "combine", describe_rows(program[in], -1),
-                     dispatch != nullptr ? describe_extras(program, *dispatch) : "",
-                     exchange.expert_count, exchange.capacity);
+  constexpr std::array kHops = {"", " between nodes", " within the node"};
+  return fmt::format(
+      "{} {}{} of {}{}, {} experts{}, capacity {}", name_of(exchange.form),
+      dispatch != nullptr ? "dispatch" : "combine", kHops.at(static_cast<size_t>(exchange.hop)),
+      describe_rows(program[in], -1),
+      dispatch != nullptr ? describe_extras(program, *dispatch) : "", exchange.expert_count,
+      exchange.first_expert > 0 ? fmt::format(" from {} on", exchange.first_expert) : "",
+      exchange.capacity);
 }
 
 std::string list_pass(const Layout& layout, const Program& program, int32_t pass) {
@@ -71,13 +77,16 @@ std::string list_pass(const Layout& layout, const Program& program, int32_t pass
     const Op& op = program.ops[index];
     const auto* finish = std::get_if<op::Finish>(&op.body);
     if (finish != nullptr && finish->start + 1 == index) continue;
-    const int32_t layer = layer_of(op.name);
+    // The second micro-batch is still in one layer when the first has begun the next.
+    const int32_t own_layer = layer_of(op.name);
+    const bool lags = op.micro_batch == MicroBatch::kSecond && own_layer < sections.back().layer;
+    const int32_t layer = lags ? sections.back().layer : own_layer;
     if (sections.empty() || sections.back().layer != layer) sections.push_back({layer});
     const std::string detail = group_of(op.body).valid()
                                    ? ": " + describe_communication(layout, program, op.body)
                                    : (finish != nullptr ? ": wait" : "");
-    sections.back().lines +=
-        fmt::format("{}{}{}\n", layer < 0 ? "  " : "    ", name_in_layer(op.name), detail);
+    sections.back().lines += fmt::format("{}{}{}{}\n", layer < 0 ? "  " : "    ",
+                                         name_in_layer(op.name), suffix_of(op.micro_batch), detail);
   }
   std::string text;
   for (size_t first = 0, last = 0; first < sections.size(); first = ++last) {

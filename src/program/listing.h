@@ -17,4 +17,11 @@ std::string describe_communication(const Layout& layout, const Program& program,
 // The ops of one pass in order, one a line. Consecutive layers with the same ops stand once.
 std::string list_pass(const Layout& layout, const Program& program, int32_t pass);
 
+// What follows the name of an op of that micro-batch.
+constexpr const char* suffix_of(MicroBatch part) {
+  return part == MicroBatch::kWhole   ? ""
+         : part == MicroBatch::kFirst ? " [first half]"
+                                      : " [second half]";
+}
+
 }  // namespace lockstep

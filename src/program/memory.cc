@@ -123,7 +123,8 @@ int64_t nccl_bytes(const Layout& layout, const Program& program) {
       }
     }
   }
-  return bytes + std::ssize(senders) * kNcclPeerBytes;
+  return bytes + std::ssize(senders) * kNcclPeerBytes +
+         rail_buffers(layout) * device_initiated_rail_bytes(program);
 }
 
 }  // namespace
@@ -147,7 +148,10 @@ MemoryAccount memory_account(const Layout& layout, const Program& program) {
   account.rounding = rounding_bytes(program);
   account.nccl = nccl_bytes(layout, program);
   account.context = kContextBytes;
-  account.graphs = std::ssize(layout.graph_buckets) * program.pass(0).size() * kGraphBytesPerOp;
+  for (const int32_t bucket : layout.graph_buckets) {
+    account.graphs +=
+        program.pass(choose_pass(layout.passes(), bucket, true)).size() * kGraphBytesPerOp;
+  }
   return account;
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <variant>
+#include <vector>
 
 #include "base/ids.h"
 #include "program/buffer.h"
@@ -157,6 +158,20 @@ struct Route {
   float scale = 1;
 };
 
+// Replaces each chosen expert of row r by replica_of(table, expert_count, expert, r + first_turn).
+// With a placement table, all later ops speak of those physical experts.
+struct MapExperts {
+  BufferId experts;  // From Route.
+  BufferId table;    // int32 [layers of the stage, ...]: for each, its replica_table().
+  // Optional; int32 [layers of the stage, expert_count + ranks]. Each choice adds 1 for
+  // its logical expert, and 1 for the rank that holds the physical one. The counts wrap.
+  BufferId loads;
+  int32_t layer = 0;  // The row of both.
+  int32_t expert_count = 0;
+  int32_t ranks = 0;
+  int32_t first_turn = 0;
+};
+
 // out[r] = shared(in[r]) + the sum of weights[r][j] * expert(in[r]) over the chosen experts that
 // this rank holds, which are `count` from `first_expert` on.
 struct Experts {
@@ -171,17 +186,18 @@ struct Experts {
   // A GPU takes more rows than this in rounds, so its scratch does not grow with the cell. It is a
   // multiple of 64, and has room for any routing.
   int32_t round_rows = 16384;
+  bool only_chosen_rows = false;  // Whether it may leave out rows that chose none of these experts.
 };
 
 // Lays out this rank's share of the lane's rows, split(tokens, shares, share), for a counted
 // exchange: member after member, and for each, in order, the rows that chose any of its experts.
-// Member m holds the experts split(expert_count, members, m).
+// Member m holds the experts split(expert_count, members, m), counted from `first_expert`.
 struct Pack {
   BufferId in;            // act [tokens, hidden]
   BufferId experts;       // From Route.
   BufferId weights;       // From Route.
   BufferId places;        // int32 [tokens, top_k]: the sent row that serves each choice. -1 outside
-                          // the share, and where an earlier choice has the same member.
+                          // the share, for no member, and for that of an earlier choice.
   BufferId counts;        // int32 [1, members]: rows for each.
   BufferId sent;          // act [sent, hidden]
   BufferId sent_experts;  // int32 [sent, top_k]
@@ -189,13 +205,68 @@ struct Pack {
   int32_t expert_count = 0;
   int32_t shares = 1;
   int32_t share = 0;
+  int32_t first_expert = 0;
+};
+
+// Rows for the experts. The last two are as from Route, and absent in a gathered exchange.
+struct RoutedRows {
+  BufferId values;  // act [rows, hidden]
+  BufferId experts;
+  BufferId weights;
+};
+
+// Lays out this rank's share of the lane's rows for the hop between nodes. The piece of each node
+// begins with a Packet for every row, in order, that chose any of the node's experts. The stage's
+// rank r holds split(expert_count, nodes * node_ranks, r).
+struct WritePackets {
+  RoutedRows in;     // [tokens, ...]
+  BufferId places;   // int32 [tokens, nodes]: the row of `packets` that goes to each, or -1.
+  BufferId counts;   // int32 [1, nodes]: packets for each.
+  BufferId packets;  // int32 [rail sent, Packet::words()]
+  int32_t expert_count = 0;
+  int32_t node_ranks = 1;
+  int32_t shares = 1;
+  int32_t share = 0;
+  std::optional<ScaleFormat> fp8;  // If set, values travel in E4M3, with a scale for every 128.
+};
+
+// Turns the packets that have arrived back into rows. The rest of each piece's rows choose the
+// expert -1, which nobody holds, with a weight of 0; their values are not written.
+struct ReadPackets {
+  BufferId packets;   // int32 [rail received, Packet::words()]
+  BufferId arrivals;  // int32 [1, nodes]
+  RoutedRows out;     // [rail received, ...]
+  bool fp8 = false;
 };
 
 // out[t] += returned[places[t][j]] for each j with a place, in that order.
 struct Unpack {
   BufferId returned;  // act [sent, hidden]
-  BufferId places;    // From Pack.
+  BufferId places;    // From Pack or WritePackets.
   BufferId out;       // act [tokens, hidden]
+};
+
+// The routed experts of all layers of a rank: in each, `count` from `first_expert` on.
+struct HeldExperts {
+  std::vector<MlpWeights> layers;  // From `first_layer` on; absent for a dense one.
+  int32_t first_layer = 0;
+  int32_t first_expert = 0;
+  int32_t count = 0;
+};
+
+// If Batch::move copies one of these experts, lays out its weights as expert_parts() says.
+struct ExportExpert {
+  HeldExperts held;
+  BufferId out;  // int32 [1, ...]
+};
+
+// If Batch::move copies to one of these experts, replaces its weights. If the move is in one of
+// these layers, it also rewrites that layer's row of the table.
+struct ImportExpert {
+  HeldExperts held;
+  BufferId in;     // As from ExportExpert.
+  BufferId table;  // As in MapExperts.
+  int32_t expert_count = 0;
 };
 
 // out[s] = in[Batch::samples[s].token_row].
@@ -231,11 +302,11 @@ enum class Pattern : uint8_t {
   // index).
   kAllGather,      // Every member's share of `in`, one after another, into `out`.
   kReduceScatter,  // The sum of the members' `in`; each gets its share, at its place in `out`.
-  // Only for a counted exchange. Piece m of `in` goes to member m, and piece m of `out` comes from
-  // it.
-  kCounts,    // Pack's counts, one for each member. They size the two below, until the next.
+  // In the rest, piece m of `in` goes to member m, and piece m of `out` comes from it.
+  kCounts,    // One count for each member. They size the group's next two, until the next counts.
   kDispatch,  // From sent rows to received rows.
   kReturn,    // From received rows back to sent rows.
+  kMove,      // A rank's one row, to and from the ranks that StepShape::move names.
 };
 
 constexpr bool is_all_to_all(Pattern pattern) {
@@ -254,23 +325,30 @@ struct Start {
   BufferId in;
   BufferId out;              // Absent on the members of a gather that only send.
   bool peer_memory = false;  // Only for a lane's all-reduce. Otherwise the transport runs it.
+  // Only on a rail, where the host does not count: int32 [1, members], the rows in use in each
+  // piece of `in` and of `out`. A kDispatch writes the second.
+  BufferId rows_to;
+  BufferId rows_from;
+};
+
+enum class Hop : uint8_t {
+  kDirect,  // Among all ranks of the stage. Each sends its share of its lane's tokens.
+  kRail,    // The first of two hops. Each rank sends that share, as packets.
+  kNode,    // The second. Each rank sends all rows that it has from its rail.
 };
 
 // What a Dispatch and the Combine after it have in common.
 struct Exchange {
   ExchangeForm form = ExchangeForm::kGathered;
   GroupId group;
-  int32_t capacity = 0;  // The most tokens that a rank sends. Each sends its share of its lane's.
-  int32_t expert_count = 0;  // Unless gathered, member m holds split(expert_count, members, m).
+  int32_t capacity = 0;  // The most tokens that a rank sends.
+  // Unless it is gathered or on a rail, member m holds split(expert_count, members, m), counted
+  // from `first_expert`.
+  int32_t expert_count = 0;
+  int32_t first_expert = 0;
+  Hop hop = Hop::kDirect;
 
   bool operator==(const Exchange&) const = default;
-};
-
-// Rows for the experts. The last two are as from Route, and absent in a gathered exchange.
-struct RoutedRows {
-  BufferId values;  // act [rows, hidden]
-  BufferId experts;
-  BufferId weights;
 };
 
 // Begins to send tokens to the ranks that hold their experts. The rows of `in` and `out` are:
@@ -278,14 +356,15 @@ struct RoutedRows {
 //   counted           the sent rows of a Pack, and the received rows;
 //   device-initiated  the lane's tokens, and the stage's, where out.values is written only for the
 //                     tokens that chose an expert of this rank.
+// On a rail, in either of the last two forms, only `values` are present, and they are packets.
 struct Dispatch {
   Exchange exchange;
   RoutedRows in;
   RoutedRows out;
-  // Counted: int32 [1, members], the rows for each member, from Pack, and those from each.
+  // Counted or on a rail: int32 [1, members], the rows for each member, and those from each.
   BufferId counts;
   BufferId arrivals;
-  // Device-initiated: if set, values travel in FP8, with a scale of this format for every 128.
+  // Through peer memory: if set, values travel in FP8, with a scale of this format for every 128.
   std::optional<ScaleFormat> fp8;
 };
 
@@ -293,22 +372,27 @@ struct Dispatch {
 //   gathered          This rank's share of `out` becomes the sum of all members' results.
 //   counted           `out` gets a result for each sent row, for Unpack.
 //   device-initiated  The results are added to this rank's share of `out`, in Unpack's order.
+// On a rail, either form does as the counted one.
 struct Combine {
   Exchange exchange;
   BufferId in;   // act [rows, hidden]
   BufferId out;  // act [rows, hidden]
-  // Device-initiated: the Dispatch's in.experts and out.experts.
+  // Through peer memory: the Dispatch's in.experts and out.experts.
   BufferId sent_experts;
   BufferId received_experts;
+  // On a rail: as in the Dispatch.
+  BufferId counts;
+  BufferId arrivals;
 };
 
 struct Finish {
   int32_t start = 0;  // The index of the op that began the communication.
 };
 
-using Any = std::variant<Zero, Embed, AddNorm, Norm, Linear, Mlp, GqaAttention, MlaAttention,
-                         Indexer, Route, Experts, Pack, Unpack, PickSamples, Sample, KeepTokens,
-                         Start, Dispatch, Combine, Finish>;
+using Any =
+    std::variant<Zero, Embed, AddNorm, Norm, Linear, Mlp, GqaAttention, MlaAttention, Indexer,
+                 Route, MapExperts, Experts, Pack, WritePackets, ReadPackets, Unpack, ExportExpert,
+                 ImportExpert, PickSamples, Sample, KeepTokens, Start, Dispatch, Combine, Finish>;
 
 // A backend only stamps these.
 template <class Op>

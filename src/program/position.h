@@ -32,8 +32,9 @@ struct RankCounters {
   };
 
   std::atomic<Activity> activity;
-  std::atomic<int64_t> heartbeat;  // Grows a few times a second while the rank waits.
-  std::atomic<int64_t> transfers;  // Grows whenever its transport moves.
+  std::atomic<int64_t> heartbeat;      // Grows a few times a second while the rank waits.
+  std::atomic<int64_t> transfers;      // Grows whenever its transport moves.
+  std::atomic<int64_t> network_bytes;  // Sent to other nodes, where the transport can count them.
   std::array<Messages, kMostPeers> peers;
 };
 
@@ -74,6 +75,7 @@ struct RankPosition {
   int64_t bytes_to_load = 0;
   int64_t transfers = 0;
   int64_t heartbeat = 0;
+  int64_t network_bytes = 0;
   std::string reading;  // While it loads: the file and the offset.
   // By ascending peer. They grow with the cell, so they travel once each time that a rank halts.
   std::vector<MessageCounts> messages;
@@ -85,7 +87,7 @@ struct RankPosition {
   }
 
   LOCKSTEP_WIRE_FIELDS(pid, suspended, running, activity, step, op, steps_done, bytes_loaded,
-                       bytes_to_load, transfers, heartbeat, reading, messages)
+                       bytes_to_load, transfers, heartbeat, network_bytes, reading, messages)
 };
 
 // A collective that a rank has entered during the rehearsal, as it was handed to the transport.

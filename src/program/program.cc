@@ -38,7 +38,7 @@ BufferId Program::add(Buffer buffer) {
 }
 
 void Program::add(std::string name, op::Any body) {
-  ops.push_back({std::move(name), body});
+  ops.push_back({std::move(name), std::move(body)});
 }
 
 void Program::communicate(const std::string& name, const op::Any& body) {
@@ -76,7 +76,8 @@ const op::Exchange* exchange_of(const op::Any& body) {
 bool uses_peer_memory(const op::Any& body) {
   if (const auto* start = std::get_if<op::Start>(&body)) return start->peer_memory;
   const op::Exchange* exchange = exchange_of(body);
-  return exchange != nullptr && exchange->form == ExchangeForm::kDeviceInitiated;
+  return exchange != nullptr && exchange->form == ExchangeForm::kDeviceInitiated &&
+         exchange->hop != op::Hop::kRail;
 }
 
 }  // namespace lockstep

@@ -10,9 +10,13 @@
 
 namespace lockstep {
 
+// Which of a step's tokens an op works on. See program/micro_batches.h.
+enum class MicroBatch : uint8_t { kWhole, kFirst, kSecond };
+
 struct Op {
   std::string name;  // As in "layers.7.moe.combine"; what stamps and verdicts show.
   op::Any body;
+  MicroBatch micro_batch = MicroBatch::kWhole;
 };
 
 // For "layers.7.moe.route" these give 7 and "moe.route"; outside any layer, -1 and the whole name.

@@ -36,12 +36,21 @@ bool output_fits(const Layout& layout, const Program& program, const op::Start& 
   const Buffer& out = program[start.out];
   if (in.dtype != out.dtype || out.cols != in.cols * (gather ? group.size() : 1)) return false;
   if (gather) return in.rows == out.rows;
-  if (start.pattern == op::Pattern::kCounts)
-    return in.cols == group.size() && in.dtype == DType::kI32;
-  if (start.pattern == op::Pattern::kDispatch)
-    return in.rows == Rows::kSent && out.rows == Rows::kReceived;
-  if (start.pattern == op::Pattern::kReturn)
-    return in.rows == Rows::kReceived && out.rows == Rows::kSent;
+  const auto has_one_for_each = [&](BufferId id) {
+    return id.valid() && program[id].cols == group.size() && program[id].dtype == DType::kI32;
+  };
+  if (start.pattern == op::Pattern::kCounts) return has_one_for_each(start.in);
+  if (start.pattern == op::Pattern::kMove) return in.rows == Rows::kFixed && out.rows == in.rows;
+  if (op::is_all_to_all(start.pattern)) {
+    const bool outward = start.pattern == op::Pattern::kDispatch;
+    const std::pair rows((outward ? in : out).rows, (outward ? out : in).rows);
+    if (start.group != layout.rail_group(layout.place_of(program.rank))) {
+      return rows == std::pair(Rows::kSent, Rows::kReceived);
+    }
+    return rows == std::pair(Rows::kRailSent, Rows::kRailReceived) &&
+           (!start.rows_to.valid() ||
+            (has_one_for_each(start.rows_to) && has_one_for_each(start.rows_from)));
+  }
   const bool gathers = start.pattern == op::Pattern::kAllGather;
   const Rows whole = group.size() > layout.lane_width ? Rows::kStageTokens : Rows::kTokens;
   return (gathers ? in : out).rows == Rows::kTokens && (gathers ? out : in).rows == whole;
@@ -50,7 +59,9 @@ bool output_fits(const Layout& layout, const Program& program, const op::Start& 
 // The same for any op. Rows that go through peer memory land at their places among the stage's.
 bool outputs_fit(const Layout& layout, const Program& program, const op::Any& body) {
   const auto alike = [&](BufferId own, BufferId stage) {
-    return own.valid() && stage.valid() && program[own].rows == Rows::kTokens &&
+    const Rows sent =
+        exchange_of(body)->hop == op::Hop::kNode ? Rows::kRailReceived : Rows::kTokens;
+    return own.valid() && stage.valid() && program[own].rows == sent &&
            program[stage].rows == Rows::kStageTokens && program[own].cols == program[stage].cols &&
            program[own].dtype == program[stage].dtype;
   };
@@ -75,7 +86,7 @@ std::optional<Violation> compare_members(const Layout& layout, std::span<const P
     std::vector<std::string> texts;
     for (const Op* op : starts[rank.value]) {
       if (group_of(op->body) != id) continue;
-      texts.push_back(fmt::format("{} ({})", op->name,
+      texts.push_back(fmt::format("{}{} ({})", op->name, suffix_of(op->micro_batch),
                                   describe_communication(layout, programs[rank.value], op->body)));
     }
     texts.emplace_back("nothing");

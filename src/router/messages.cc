@@ -12,7 +12,8 @@ constexpr size_t kMostListed =
     2048;  // Stop tokens, biases, cells, or bytes of a salt or an address.
 
 struct SentRank : RankStatus {
-  LOCKSTEP_WIRE_FIELDS(rank, node, host, pid, phase, step, op, wait_seconds, lane, stage)
+  LOCKSTEP_WIRE_FIELDS(rank, node, host, pid, phase, step, op, wait_seconds, lane, stage,
+                       network_bytes)
 };
 
 struct SentIncident : Incident {
@@ -27,8 +28,9 @@ struct SentReport : Report {
 
   LOCKSTEP_WIRE_FIELDS(status.state, status.epoch, ranks, incidents, load, status.incidents_total,
                        status.restarts, status.missing_nodes, status.experts_touched,
-                       limits.vocab_size, limits.context_length, limits.cache_tokens,
-                       other_requests)
+                       status.balance.rank_loads, status.balance.imbalance,
+                       status.balance.moved_experts, limits.vocab_size, limits.context_length,
+                       limits.cache_tokens, other_requests)
 };
 
 struct SentDescription : CellDescription {

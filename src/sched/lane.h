@@ -42,6 +42,7 @@ class Lane {
   }
   bool only_decodes() const;  // Whether each row has one token and one sample.
   LaneDelta launch();
+  void launch_empty_step() { in_flight_.emplace_back(); }  // The delta waits for the next.
   void on_result(StepResult result);
   bool awaits_masks() const { return !awaiting_masks_.empty(); }
   void add_new_constraints_to(std::vector<Constraint*>& constraints) const;

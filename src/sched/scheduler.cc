@@ -56,7 +56,7 @@ void Scheduler::flush_cache() {
 }
 
 std::optional<StepPlan> Scheduler::plan() {
-  if (steps_in_flight() == limits_.steps_in_flight) return std::nullopt;
+  if (!has_room()) return std::nullopt;
   StepPlan plan{.shape = {.epoch = epoch_, .step = last_step_ + 1}};
   bool only_decodes = true;
   for (Lane& lane : lanes_) {
@@ -79,13 +79,25 @@ std::optional<StepPlan> Scheduler::plan() {
     plan.shape.shape_class = ShapeClass::kDecode;
     pad_to_bucket(plan.shape, graph_buckets_);
   }
-  plan.shape.pass = choose_pass(passes_, most_tokens(plan.shape));
+  plan.shape.pass = choose_pass(passes_, most_tokens(plan.shape), only_decodes);
   return plan;
+}
+
+StepPlan Scheduler::plan_move(ExpertMove move) {
+  LOCKSTEP_CHECK(has_room());
+  for (Lane& lane : lanes_) lane.launch_empty_step();
+  answers_due_.push_back(static_cast<int>(lanes_.size()));
+  return {{.epoch = epoch_,
+           .step = ++last_step_,
+           .lanes = std::vector<LaneRows>(lanes_.size()),
+           .pass = kMovePass,
+           .move = std::move(move)},
+          std::vector<LaneDelta>(lanes_.size())};
 }
 
 std::vector<Constraint*> Scheduler::new_constraints() const {
   std::vector<Constraint*> constraints;
-  if (steps_in_flight() == limits_.steps_in_flight) return constraints;
+  if (!has_room()) return constraints;
   for (const Lane& lane : lanes_) lane.add_new_constraints_to(constraints);
   return constraints;
 }

@@ -34,6 +34,9 @@ class Scheduler {
   // request whose mask is not ready sits the step out, so a mask that becomes ready is an event
   // too.
   std::optional<StepPlan> plan();
+  // A step that only moves experts. There must be room for it.
+  StepPlan plan_move(ExpertMove move);
+  bool has_room() const { return steps_in_flight() < limits_.steps_in_flight; }
   // Those whose masks plan() would now look at for the first time. A caller that has a clock may
   // give them a moment, so that their requests do not miss the step.
   std::vector<Constraint*> new_constraints() const;

@@ -28,6 +28,20 @@ StepShape shape_of_round(const Layout& layout, int32_t round, int64_t width, int
   return shape;
 }
 
+// In the last round, every rank of the stage gives an expert to the next.
+StepShape moves_of_round(const Layout& layout, RankId rank, int32_t round) {
+  const int ranks = layout.stage_width();
+  const auto first_of = [&](int index) {
+    return static_cast<int32_t>(
+        split(layout.balancing.physical_experts, ranks, index % ranks).begin);
+  };
+  ExpertMove move{static_cast<int32_t>(layout.stage_layers[layout.place_of(rank).stage].begin)};
+  for (int index = 0; index < ranks && round == kRehearsalRounds; ++index) {
+    move.copies.push_back({first_of(index), first_of(index + 1)});
+  }
+  return {.lanes = std::vector<LaneRows>(layout.lanes), .move = std::move(move)};
+}
+
 SelfTestCall call_of(const Collective& collective, const std::string& op, int32_t round) {
   SelfTestCall call{.group = collective.group, .op = op, .round = round};
   const int64_t width = size_of(collective.dtype);
@@ -52,12 +66,15 @@ void append_piece(int piece, int64_t count, std::vector<float>& values) {
   for (int64_t i = 0; i < count; ++i) values.push_back(payload(piece, i));
 }
 
-// Made-up routing: lane 0 sends every row to the last member, and the others spread theirs.
+// Made-up routing: lane 0 sends every row to the last member, and the others spread theirs. On a
+// rail, every piece is full.
 RowCounts made_up_counts(const Layout& layout, const Group& group, RankId rank,
                          const StepShape& shape) {
+  const GroupId rail = layout.rail_group(layout.place_of(rank));
   const auto rows = [&](RankId from, int to) {
     const Place place = layout.place_of(from);
     const int64_t share = share_of(layout, from, shape).size();
+    if (rail.valid() && &group == &layout.groups[rail.value]) return static_cast<int32_t>(share);
     const int64_t skewed = to == group.size() - 1 ? share : 0;
     return static_cast<int32_t>(place.lane == 0 ? skewed : split(share, group.size(), to).size());
   };
@@ -172,12 +189,14 @@ class CheckedPayloads {
 
 void CommSelfTest::run() const {
   const std::vector<int32_t> ops = rehearsed_ops(program);
+  const int64_t passes =
+      std::ssize(layout.passes());  // Fewer than the Program's, without peer memory.
   for (int32_t round = 1; round <= kRehearsalRounds; ++round) {
     injector.begin_step(round, {}, 0);
     page.progress.step = round;
     for (const int32_t index : ops) {
       const op::Any& body = program.ops[index].body;
-      if (uses_peer_memory(body) && peers == nullptr) continue;
+      if (program.pass_of(index) >= passes) continue;
       page.progress.op = index;
       injector.after_op(index, backend);
       if (uses_peer_memory(body) && exchange_of(body) != nullptr) run_peer_exchange(round, index);
@@ -198,12 +217,20 @@ void CommSelfTest::run_collective(int32_t round, int32_t index, const op::Start&
   // A gather's output is as wide as all of its inputs together.
   const int64_t width =
       program[start.in].cols * (start.pattern == op::Pattern::kGather ? group.size() : 1);
-  const StepShape shape = shape_of_round(layout, round, width, most_tokens(index));
+  const StepShape shape = start.pattern == op::Pattern::kMove
+                              ? moves_of_round(layout, program.rank, round)
+                              : shape_of_round(layout, round, width, most_tokens(index));
   const RowCounts counted = made_up_counts(layout, group, program.rank, shape);
   const CheckedPayloads payloads(layout, program, start, shape, counted);
   payloads.send(backend);
+  if (start.rows_to.valid()) {
+    const bool outward = start.pattern == op::Pattern::kDispatch;
+    backend.write({start.rows_to, 0, 1, group.size()},
+                  (outward ? counted.sent : counted.received).data());
+    if (!outward) backend.write({start.rows_from, 0, 1, group.size()}, counted.sent.data());
+  }
 
-  Collective collective = executor.resolve(start, shape, counted);
+  Collective collective = executor.resolve(index, start, shape, counted);
   if (!injector.alter(index, collective)) return;
   announce(call_of(collective, start.peer_memory ? name + kThroughPeers : name, round));
   wait_inside(start.in, [&] {
@@ -221,7 +248,7 @@ void CommSelfTest::run_peer_exchange(int32_t round, int32_t index) const {
   const BufferId out = std::get<op::Combine>(program.ops[combine_index].body).out;
   const Buffer& in = program[dispatch.in.values];
   const StepShape shape = shape_of_round(layout, round, in.cols, most_tokens(index));
-  const Range share = share_of(layout, program.rank, shape);
+  const Range share = rows_to_send(layout, dispatch.exchange.hop, program.rank, shape);
   const auto block = [&](BufferId id) {
     return Block{id, share.begin, share.size(), program[id].cols};
   };
@@ -229,12 +256,14 @@ void CommSelfTest::run_peer_exchange(int32_t round, int32_t index) const {
   std::vector<float> values;
   append_piece(program.rank.value, share.size() * in.cols, values);
   const std::string sent = encode(values, in.dtype);
-  const int32_t experts = dispatch.exchange.expert_count;
+  const op::Exchange& exchange = dispatch.exchange;
+  const Group& group = layout.groups[exchange.group.value];
   std::vector<int32_t> choices;
   for (int64_t row = 0; row < share.size(); ++row) {
-    const int member = static_cast<int>(row % std::min(layout.stage_width(), experts));
+    const int64_t member = row % std::clamp(exchange.expert_count, 1, group.size());
+    const int64_t expert = split(exchange.expert_count, group.size(), member).begin;
     choices.insert(choices.end(), program[dispatch.in.experts].cols,
-                   static_cast<int32_t>(split(experts, layout.stage_width(), member).begin));
+                   static_cast<int32_t>(exchange.first_expert + expert));
   }
   if (!share.empty()) {
     backend.write(block(dispatch.in.values), sent.data());
@@ -246,14 +275,14 @@ void CommSelfTest::run_peer_exchange(int32_t round, int32_t index) const {
   ExchangeBuffers back = executor.resolve(combine_index, shape);
   back.results = outward.received;
   const std::string name = program.ops[index].name + kThroughPeers;
-  announce({.group = dispatch.exchange.group, .op = name, .round = round});
+  announce({.group = exchange.group, .op = name, .round = round});
   wait_inside(out, [&] {
     peers->send(index, outward);
     peers->receive(index, outward);
     peers->combine(combine_index, back);
   });
-  if (share.empty()) return;
-  expect_delivery(backend, block(out), sent, name, layout.groups[dispatch.exchange.group.value]);
+  if (!share.empty() && exchange.expert_count > 0)
+    expect_delivery(backend, block(out), sent, name, group);
 }
 
 void CommSelfTest::wait_inside(BufferId any, const std::function<void()>& call) const {

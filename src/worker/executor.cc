@@ -1,10 +1,12 @@
 #include "worker/executor.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "base/error.h"
 #include "program/access.h"
+#include "program/micro_batches.h"
 
 namespace lockstep {
 namespace {
@@ -21,8 +23,24 @@ const Buffer* row_source_of(const Layout& layout, const Program& program, const 
   return nullptr;
 }
 
-bool is_device_initiated_dispatch(const op::Any& body) {
+bool dispatches_to_peers(const op::Any& body) {
   return std::holds_alternative<op::Dispatch>(body) && uses_peer_memory(body);
+}
+
+// Of a decode step, where each token is a sequence.
+Batch rows_of(const Batch& whole, int32_t first, Extents extents) {
+  const auto cut = [&](const auto& all) {
+    return std::vector(all.begin() + first, all.begin() + first + extents.tokens);
+  };
+  Batch part{.step = whole.step,
+             .shape_class = whole.shape_class,
+             .positions = cut(whole.positions),
+             .cache_rows = cut(whole.cache_rows),
+             .sequences = cut(whole.sequences),
+             .pages = whole.pages};
+  for (Sequence& sequence : part.sequences) sequence.first_row -= first;
+  part.extents = std::move(extents);
+  return part;
 }
 
 }  // namespace
@@ -43,31 +61,58 @@ Executor::Executor(const Layout& layout, const Program& program, Backend& backen
 void Executor::launch(const StepShape& shape, Batch& batch) {
   const int32_t most_tokens = layout_.passes().at(shape.pass).max_tokens;
   for (const LaneRows& lane : shape.lanes) LOCKSTEP_CHECK(lane.tokens <= most_tokens);
+  complete(batch, shape);
   injector_.begin_step(shape.step, batch.tokens, shape.pass);
   backend_.begin_step(batch);
   if (shape.graph_bucket != 0) {
     backend_.replay(shape.graph_bucket);
   } else {
-    enqueue_pass(shape, batch.extents);
+    enqueue_pass(shape, batch);
   }
   backend_.end_step();
   injector_.after_launch();
 }
 
 void Executor::capture(const StepShape& shape, Batch& padding) {
-  const auto enqueue = [&] { enqueue_pass(shape, padding.extents); };
+  const auto enqueue = [&] { enqueue_pass(shape, padding); };
+  complete(padding, shape);
   backend_.begin_step(padding);
   enqueue();
   backend_.capture(shape.graph_bucket, enqueue);
   backend_.end_step();
 }
 
-void Executor::enqueue_pass(const StepShape& shape, Extents& extents) {
+void Executor::complete(Batch& batch, const StepShape& shape) {
+  batch.extents = extents_of(layout_, program_.rank, shape);
+  batch.move = shape.move;
+  batch.micro_batches.clear();
+  if (layout_.passes().at(shape.pass).overlap_tokens == 0) return;
+  LOCKSTEP_CHECK(shape.shape_class == ShapeClass::kDecode);
+  first_half_ = extents_of(layout_, program_.rank, shape_of(MicroBatch::kFirst, layout_, shape));
+  batch.micro_batches.push_back(rows_of(batch, 0, first_half_));
+  batch.micro_batches.push_back(
+      rows_of(batch, first_half_.tokens,
+              extents_of(layout_, program_.rank, shape_of(MicroBatch::kSecond, layout_, shape))));
+}
+
+std::byte* Executor::address(BufferId buffer, int32_t op) const {
+  if (!buffer.valid()) return nullptr;
+  const bool second = program_.ops[op].micro_batch == MicroBatch::kSecond;
+  return static_cast<std::byte*>(backend_.address(buffer)) +
+         (second ? second_offset(program_[buffer], first_half_) : 0);
+}
+
+void Executor::enqueue_pass(const StepShape& whole, Batch& batch) {
+  const std::array shapes = {whole, shape_of(MicroBatch::kFirst, layout_, whole),
+                             shape_of(MicroBatch::kSecond, layout_, whole)};
   const ActivityScope restore(page_.counters, Activity::kBusy);
-  const Range pass = program_.pass(shape.pass);
+  const Range pass = program_.pass(whole.pass);
   const auto first = static_cast<int32_t>(pass.begin);
   for (int32_t index = first; index < pass.end; ++index) {
-    if (row_source_[index] != nullptr && extents.rows_of(*row_source_[index]) == 0) continue;
+    const MicroBatch part = program_.ops[index].micro_batch;
+    const StepShape& shape = shapes.at(static_cast<size_t>(part));
+    if (row_source_[index] != nullptr && batch.of(part).extents.rows_of(*row_source_[index]) == 0)
+      continue;
     show_activity(shape.step, index, first);
     const op::Any& body = program_.ops[index].body;
     const auto* finish = std::get_if<op::Finish>(&body);
@@ -76,7 +121,7 @@ void Executor::enqueue_pass(const StepShape& shape, Extents& extents) {
     if (!unstamped) backend_.enqueue(index);
     injector_.after_op(index, backend_);
     if (finish != nullptr) finish_communication(finish->start, shape);
-    if (group_of(body).valid()) begin_communication(index, shape, extents);
+    if (group_of(body).valid()) begin_communication(index, shape, batch.extents);
   }
 }
 
@@ -84,11 +129,11 @@ void Executor::begin_communication(int32_t index, const StepShape& shape, Extent
   const op::Any& body = program_.ops[index].body;
   if (exchange_of(body) != nullptr && uses_peer_memory(body)) {
     const ExchangeBuffers buffers = resolve(index, shape);
-    return is_device_initiated_dispatch(body) ? peers_->send(index, buffers)
-                                              : peers_->combine(index, buffers);
+    return dispatches_to_peers(body) ? peers_->send(index, buffers)
+                                     : peers_->combine(index, buffers);
   }
   for (const op::Start& start : collectives_of(body)) {
-    Collective collective = resolve(start, shape, counted_);
+    Collective collective = resolve(index, start, shape, counted_[start.group]);
     injector_.alter(index, collective);
     if (start.peer_memory) {
       peers_->all_reduce(index, collective);
@@ -102,7 +147,7 @@ void Executor::begin_communication(int32_t index, const StepShape& shape, Extent
 }
 
 void Executor::finish_communication(int32_t start, const StepShape& shape) {
-  if (is_device_initiated_dispatch(program_.ops[start].body)) {
+  if (dispatches_to_peers(program_.ops[start].body)) {
     peers_->receive(start, resolve(start, shape));
   }
   for (const Transport::Ticket ticket : tickets_[start]) transport_->finish(ticket);
@@ -116,10 +161,14 @@ void Executor::read_counts(const op::Start& start, Extents& extents) {
     backend_.read({buffer, 0, 1, std::ssize(counts)}, counts.data());
     return std::accumulate(counts.begin(), counts.end(), 0);
   };
-  extents.sent = total(start.in, counted_.sent);
-  extents.received = total(start.out, counted_.received);
+  RowCounts& counted = counted_[start.group];
+  const int32_t sent = total(start.in, counted.sent);
+  const int32_t received = total(start.out, counted.received);
   transport_->check();  // A failed exchange leaves garbage.
-  LOCKSTEP_CHECK(extents.received >= 0 && extents.received <= extents.stage_tokens);
+  LOCKSTEP_CHECK(received >= 0 && received <= extents.stage_tokens);
+  // A rail's buffers keep their sizes, and the hop within the node counts anew.
+  extents.sent = sent;
+  extents.received = received;
 }
 
 // The driver spins when its queue is full, and that must not pass for work.
@@ -131,47 +180,52 @@ void Executor::show_activity(int64_t step, int32_t op, int32_t first_op) {
                                 std::memory_order_relaxed);
 }
 
-Collective Executor::resolve(const op::Start& start, const StepShape& shape,
+Collective Executor::resolve(int32_t index, const op::Start& start, const StepShape& shape,
                              const RowCounts& counted) const {
   CollectiveSizes sizes = collective_sizes(layout_, program_, start, shape, counted);
   const DType dtype = program_[start.in].dtype;
-  const auto address = [&](BufferId buffer, int64_t offset) -> std::byte* {
-    if (!buffer.valid()) return nullptr;
-    return static_cast<std::byte*>(backend_.address(buffer)) + offset * size_of(dtype);
-  };
   return {.pattern = start.pattern,
           .group = start.group,
           .dtype = dtype,
           .counts = std::move(sizes.counts),
-          .in = address(start.in, sizes.in_offset),
-          .out = address(start.out, sizes.out_offset),
-          .arrivals = std::move(sizes.arrivals)};
+          .in = address(start.in, index) + sizes.in_offset * size_of(dtype),
+          .out = address(start.out, index) + sizes.out_offset * size_of(dtype),
+          .arrivals = std::move(sizes.arrivals),
+          .in_rooms = std::move(sizes.in_rooms),
+          .out_rooms = std::move(sizes.out_rooms),
+          .rows_to = reinterpret_cast<int32_t*>(address(start.rows_to, index)),
+          .rows_from = reinterpret_cast<int32_t*>(address(start.rows_from, index)),
+          .row_elements = program_[start.in].cols,
+          .op = index,
+          .second_micro_batch = program_.ops[index].micro_batch == MicroBatch::kSecond};
 }
 
 ExchangeBuffers Executor::resolve(int32_t index, const StepShape& shape) const {
   const op::Any& body = program_.ops[index].body;
-  const int64_t first_row = share_of(layout_, program_.rank, shape).begin;
+  const op::Hop hop = exchange_of(body)->hop;
+  const int64_t first_row = rows_to_send(layout_, hop, program_.rank, shape).begin;
   const auto own = [&](BufferId id) {
-    return static_cast<std::byte*>(backend_.address(id)) + first_row * program_[id].row_bytes();
+    return address(id, index) + first_row * program_[id].row_bytes();
   };
   ExchangeBuffers buffers;
   if (const auto* dispatch = std::get_if<op::Dispatch>(&body)) {
     buffers = {.in = own(dispatch->in.values),
                .experts = own(dispatch->in.experts),
                .weights = own(dispatch->in.weights),
-               .received = backend_.address(dispatch->out.values),
-               .received_experts = backend_.address(dispatch->out.experts),
-               .received_weights = backend_.address(dispatch->out.weights),
+               .received = address(dispatch->out.values, index),
+               .received_experts = address(dispatch->out.experts, index),
+               .received_weights = address(dispatch->out.weights, index),
                .fp8 = dispatch->fp8};
   } else {
     const auto& combine = std::get<op::Combine>(body);
     buffers = {.experts = own(combine.sent_experts),
                .out = own(combine.out),
-               .received_experts = backend_.address(combine.received_experts),
-               .results = backend_.address(combine.in)};
+               .received_experts = address(combine.received_experts, index),
+               .results = address(combine.in, index)};
   }
   for (const RankId member : layout_.groups[group_of(body).value].members) {
-    buffers.shares.push_back(static_cast<int32_t>(share_of(layout_, member, shape).size()));
+    buffers.shares.push_back(
+        static_cast<int32_t>(rows_to_send(layout_, hop, member, shape).size()));
   }
   buffers.lost_to = injector_.lost_to(index);
   return buffers;

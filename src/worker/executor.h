@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "backend/backend.h"
@@ -22,20 +23,23 @@ class Executor {
            PeerLinks* peers, RankPage& page, FaultInjector& injector);
 
   // Enqueues a step, from its graph if the shape names one. Backend::collect has its output.
-  // A counted exchange makes it wait for the device, and fills in the batch's extents.
+  // It fills in what the batch takes from the shape. A counted exchange makes it wait for the
+  // device.
   void launch(const StepShape& shape, Batch& batch);
   // Records the graph of shape.graph_bucket, running the ops once beforehand so that nothing is
   // left to set itself up during capture. That counts as one step to collect.
   void capture(const StepShape& shape, Batch& padding);
 
-  // A collective, with its addresses and its sizes in a step of this shape.
-  Collective resolve(const op::Start& start, const StepShape& shape,
+  // A collective of the op at `index`, with its addresses and its sizes in a step of this shape.
+  Collective resolve(int32_t index, const op::Start& start, const StepShape& shape,
                      const RowCounts& counted) const;
-  // The same for the device-initiated Dispatch or Combine at `index`.
+  // The same for the Dispatch or Combine through peer memory at `index`.
   ExchangeBuffers resolve(int32_t index, const StepShape& shape) const;
 
  private:
-  void enqueue_pass(const StepShape& shape, Extents& extents);
+  void complete(Batch& batch, const StepShape& shape);
+  std::byte* address(BufferId buffer, int32_t op) const;  // As that op sees it.
+  void enqueue_pass(const StepShape& whole, Batch& batch);
   void begin_communication(int32_t index, const StepShape& shape, Extents& extents);
   void finish_communication(int32_t start, const StepShape& shape);
   void read_counts(const op::Start& start, Extents& extents);
@@ -50,7 +54,8 @@ class Executor {
   FaultInjector& injector_;
   // By op: the buffer with its rows; null if it always runs.
   std::vector<const Buffer*> row_source_;
-  RowCounts counted_;
+  std::map<GroupId, RowCounts> counted_;
+  Extents first_half_;                                   // Of the last step with micro-batches.
   std::vector<std::vector<Transport::Ticket>> tickets_;  // By the op that began them.
 };
 

@@ -1,6 +1,7 @@
 #include "worker/rank.h"
 
 #include "model/checkpoint.h"
+#include "program/inbox.h"
 #include "worker/comm_self_test.h"
 #include "worker/load_watch.h"
 #include "worker/open_backend.h"
@@ -30,7 +31,7 @@ Rank::Rank(RankSetup setup, RankPage& page, std::function<void(SelfTestCall)> an
     : setup_(std::move(setup)),
       page_(page),
       announce_(std::move(announce)),
-      shard_(Model(setup_.cell.model).build(layout(), setup_.rank)),
+      shard_(Model(setup_.cell.model).build(layout(), setup_.rank, setup_.cell.placement)),
       injector_(setup_.cell, shard_.program, page.progress) {}
 
 PhaseDone Rank::run_phase(const BeginPhase& begin) {
@@ -48,12 +49,14 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
       break;
     case Phase::kConnect:
       if (transport_) done.peer_obstacle = connect(begin.addresses);
+      if (layout().overlap_tokens > 0) done.overlap_obstacle = transport_->overlap_obstacle();
       break;
     case Phase::kRehearse:
       if (!begin.peer_obstacle.empty()) {
         peers_.reset();
         setup_.cell.layout.give_up_peer_memory();
       }
+      if (!begin.overlap_obstacle.empty()) setup_.cell.layout.overlap_tokens = 0;
       executor_.emplace(layout(), shard_.program, *backend_, transport_.get(), peers_.get(), page_,
                         injector_);
       if (transport_) rehearse();
@@ -80,10 +83,12 @@ std::string Rank::open_transport(bool shared_gpus) {
       .stream = backend_->stream(),
       .shares_gpu = shared_gpus,
       .counters = &page_.counters,
-      .point_to_point = point_to_point_patterns(shard_.program)};
+      .point_to_point = point_to_point_patterns(shard_.program),
+      .rail_bytes = device_initiated_rail_bytes(shard_.program),
+      .progress = &page_.progress};
   const bool cuda = layout().device == Device::kCuda;
   transport_ = cuda ? make_nccl_transport(layout(), link) : make_ucx_transport(layout(), link);
-  if (layout().peer_paths.any()) {
+  if (inbox_bytes(layout(), shard_.program) > 0) {
     peers_ = cuda ? make_cuda_peer_links(layout(), shard_.program, link, page_.progress)
                   : make_cpu_peer_links(layout(), shard_.program, link);
   }
@@ -134,6 +139,7 @@ void Rank::prepare_steps(int32_t pages) {
     // The leader's watchdog bounds this wait.
     while (!wait_for_output(Milliseconds(100))) continue;
   });
+  warm_up_loads_ = expert_loads();
   backend_->set_profiling(setup_.cell.profile);
 }
 
@@ -166,6 +172,21 @@ void Rank::launch(const RunStep& step) {
   ++in_flight_;
 }
 
+ExpertLoads Rank::expert_loads() {
+  for (const Op& op : shard_.program.ops) {
+    const auto* map = std::get_if<op::MapExperts>(&op.body);
+    if (map == nullptr || !map->loads.valid()) continue;
+    const ActivityScope waiting(page_.counters, Activity::kIdle);
+    const Buffer& buffer = shard_.program[map->loads];
+    ExpertLoads loads{std::vector<uint32_t>(buffer.capacity * buffer.cols)};
+    backend_->read({map->loads, 0, buffer.capacity, buffer.cols}, loads.counts.data());
+    for (size_t i = 0; i < warm_up_loads_.counts.size(); ++i)
+      loads.counts[i] -= warm_up_loads_.counts[i];
+    return loads;
+  }
+  return {};
+}
+
 std::optional<StepOutput> Rank::wait_for_output(Milliseconds wait) {
   const ActivityScope waiting(page_.counters, Activity::kIdle);
   ++page_.counters.heartbeat;
@@ -177,9 +198,9 @@ std::optional<StepOutput> Rank::wait_for_output(Milliseconds wait) {
 }
 
 Fault Rank::explain(ErrorKind kind, const std::string& message) const {
-  if (auto wait = peers_ ? peers_->overdue_wait() : std::nullopt) {
-    return {ErrorKind::kPeer, std::move(*wait)};
-  }
+  std::optional<std::string> wait = peers_ ? peers_->overdue_wait() : std::nullopt;
+  if (!wait && transport_) wait = transport_->overdue_wait();
+  if (wait) return {ErrorKind::kPeer, std::move(*wait)};
   return {kind, message, backend_ && backend_->faulted()};
 }
 

@@ -28,6 +28,9 @@ class Rank {
   // The oldest step in flight, if it ends within `wait`.
   std::optional<StepDone> collect(Milliseconds wait);
 
+  // Since the cell was ready. No step may be in flight.
+  ExpertLoads expert_loads();
+
   // Null but in a decode cell that is ready.
   PageFetcher* fetcher() { return fetcher_ ? &*fetcher_ : nullptr; }
 
@@ -61,6 +64,7 @@ class Rank {
   std::optional<PageServer> server_;
   std::optional<PageFetcher> fetcher_;
   std::unique_ptr<PeerLinks> peers_;  // It ends the waits of kernels, before others wait for those.
+  ExpertLoads warm_up_loads_;         // Of rows that are all alike, and say nothing of the traffic.
   int in_flight_ = 0;
 };
 

@@ -80,9 +80,17 @@ class RankLoop {
     std::visit(
         Overloaded{[&](RankSetup& setup) { set_up(std::move(setup)); },
                    [&](const BeginPhase& begin) { report(rank_.value().run_phase(begin)); },
-                   [&](const RunStep& step) { rank_.value().launch(step); },
+                   [&](const RunStep& step) { launch(step); },
                    [&](SetKvSource& source) { rank_.value().fetcher()->post(std::move(source)); }},
         command);
+  }
+
+  void launch(const RunStep& step) {
+    if (step.shape.asks_expert_loads) {
+      while (rank_.value().busy()) collect(kIdlePoll);
+      report(rank_.value().expert_loads());
+    }
+    rank_.value().launch(step);
   }
 
   void set_up(RankSetup setup) {

@@ -80,7 +80,6 @@ void begin_batch(Batch& batch, const StepShape& shape, int lane) {
   batch.step = shape.step;
   batch.shape_class = shape.shape_class;
   batch.extents = {.tokens = shape.lanes[lane].tokens, .samples = shape.lanes[lane].samples};
-  for (const LaneRows& rows : shape.lanes) batch.extents.stage_tokens += rows.tokens;
   batch.tokens.clear();
   batch.positions.clear();
   batch.cache_rows.clear();

@@ -8,7 +8,7 @@ StepShape decode_shape(const Layout& layout, int64_t step, int32_t rows) {
   return {.step = step,
           .shape_class = ShapeClass::kDecode,
           .lanes = std::vector(layout.lanes, LaneRows{rows, rows}),
-          .pass = choose_pass(layout.passes(), rows)};
+          .pass = choose_pass(layout.passes(), rows, true)};
 }
 
 void warm_up(const Layout& layout, RankId rank, Executor& executor, Progress& progress,

@@ -162,8 +162,8 @@ void Bench::magnify_cached(BufferId plane, Range columns, float factor) {
   }
 }
 
-BufferId Bench::last_tokens(int64_t slots) {
-  return add_buffer({"last_tokens", Storage::kState, DType::kI32, Rows::kFixed, slots, 1},
+BufferId Bench::state(std::string name, int64_t rows, int64_t cols) {
+  return add_buffer({std::move(name), Storage::kState, DType::kI32, Rows::kFixed, rows, cols},
                     {Role::kUpdated}, 0, 0);
 }
 

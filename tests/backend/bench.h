@@ -101,7 +101,8 @@ class Bench {
   void magnify_cached(BufferId plane, Range columns, float factor);
   // Makes the old tokens of every sequence repeat after so many positions.
   void repeat_cached(BufferId plane, int64_t period) { entries_[plane.value].period = period; }
-  BufferId last_tokens(int64_t slots);
+  BufferId state(std::string name, int64_t rows, int64_t cols);  // int32
+  BufferId last_tokens(int64_t slots) { return state("last_tokens", slots, 1); }
   void add(std::string name, const op::Any& op) { program_.add(std::move(name), op); }
 
   // The values that a weight or state starts with, or that an input has in each step.

@@ -382,7 +382,7 @@ struct Interpreter {
       const int64_t first_place = place;
       for (int64_t t = share.begin; t < share.end; ++t) {
         for (int64_t j = 0; j < ref[op.experts].cols; ++j) {
-          const auto expert = static_cast<int64_t>(ref[op.experts][t][j]);
+          const auto expert = static_cast<int64_t>(ref[op.experts][t][j]) - op.first_expert;
           if (!split(op.expert_count, members, m).contains(expert)) continue;
           store(row(op.in, t), ref[op.sent][place]);
           store(row(op.experts, t), ref[op.sent_experts][place]);
@@ -396,6 +396,92 @@ struct Interpreter {
     for (const BufferId id : {op.places, op.counts, op.sent, op.sent_experts, op.sent_weights}) {
       ref.on_written(id, {});
     }
+  }
+
+  // A packet here holds only the index of its row.
+  void operator()(const op::WritePackets& op) const {
+    const Range share = split(rows(op.in.values), op.shares, op.share);
+    const int64_t nodes = ref[op.counts].cols;
+    std::fill(ref[op.places][0], ref[op.places][rows(op.places)], -1.0F);
+    std::fill_n(ref[op.counts][0], nodes, 0.0F);
+    for (int64_t t = share.begin; t < share.end; ++t) {
+      for (int64_t rank = 0; rank < nodes * op.node_ranks; ++rank) {
+        const Range held = split(op.expert_count, nodes * op.node_ranks, rank);
+        const int64_t node = rank / op.node_ranks;
+        const auto is_held = [&](double id) { return held.contains(static_cast<int64_t>(id)); };
+        if (ref[op.places][t][node] >= 0 || std::ranges::none_of(row(op.in.experts, t), is_held))
+          continue;
+        const int64_t place = node * share.size() + static_cast<int64_t>(ref[op.counts][0][node]++);
+        ref[op.places][t][node] = static_cast<float>(place);
+        ref[op.packets][place][0] = static_cast<float>(t);
+      }
+    }
+    for (const BufferId id : {op.places, op.counts}) ref.on_written(id, {});
+  }
+
+  // Of the packets that the op before it has written. Their values must be exact in FP8.
+  void operator()(const op::ReadPackets& op) const {
+    const op::RoutedRows in = std::get<op::WritePackets>(ref.program.ops.front().body).in;
+    int64_t first = 0;
+    for (size_t node = 0; node < batch.extents.rail_ends.size(); ++node) {
+      for (int64_t r = first; r < batch.extents.rail_ends[node]; ++r) {
+        std::fill_n(ref[op.out.experts][r], ref[op.out.experts].cols, -1.0F);
+        std::fill_n(ref[op.out.weights][r], ref[op.out.weights].cols, 0.0F);
+        if (static_cast<float>(r - first) >= ref[op.arrivals][0][node]) continue;
+        const auto t = static_cast<int64_t>(ref[op.packets][r][0]);
+        store(row(in.values, t), ref[op.out.values][r]);
+        store(row(in.experts, t), ref[op.out.experts][r]);
+        store(row(in.weights, t), ref[op.out.weights][r]);
+      }
+      first = batch.extents.rail_ends[node];
+    }
+    for (const BufferId id : {op.out.values, op.out.experts, op.out.weights})
+      ref.on_written(id, {});
+  }
+
+  void operator()(const op::MapExperts& op) const {
+    const Vector table = row(op.table, op.layer);
+    const auto physical = std::span(table).subspan(op.expert_count + 1);
+    for (int64_t t = 0; t < rows(op.experts); ++t) {
+      for (float& choice : std::span(ref[op.experts][t], ref[op.experts].cols)) {
+        const auto logical = static_cast<size_t>(choice);
+        const auto replicas = static_cast<int64_t>(table[logical + 1] - table[logical]);
+        choice = static_cast<float>(
+            physical[static_cast<size_t>(table[logical]) + (t + op.first_turn) % replicas]);
+        int rank = 0;
+        while (!split(std::ssize(physical), op.ranks, rank).contains(static_cast<int64_t>(choice)))
+          ++rank;
+        ++ref[op.loads][op.layer][logical];
+        ++ref[op.loads][op.layer][op.expert_count + rank];
+      }
+    }
+    for (const BufferId id : {op.experts, op.loads}) ref.on_written(id, {});
+  }
+
+  // The two are tested on one rank, where the import copies straight from the exported expert.
+  void operator()(const op::ExportExpert& /*op*/) const {}
+  void operator()(const op::ImportExpert& op) const {
+    const ExpertMove& move = batch.move.value();
+    const op::MlpWeights weights = op.held.layers.at(move.layer - op.held.first_layer);
+    for (const BufferId id : {weights.gate_up, weights.down}) {
+      const int64_t height = ref[id].rows() / op.held.count;
+      const auto start = [&](int32_t expert) {
+        return ref[id][(expert - op.held.first_expert) * height];
+      };
+      std::copy_n(start(move.copies.at(0).from), height * ref[id].cols,
+                  start(move.copies.at(0).to));
+    }
+    Vector offsets = {0};
+    Vector physical;
+    for (int32_t logical = 0; logical < op.expert_count; ++logical) {
+      for (size_t i = 0; i < move.placement.size(); ++i) {
+        if (move.placement[i] == logical) physical.push_back(static_cast<double>(i));
+      }
+      offsets.push_back(static_cast<double>(physical.size()));
+    }
+    offsets.insert(offsets.end(), physical.begin(), physical.end());
+    store(offsets, ref[op.table][move.layer - op.held.first_layer]);
+    ref.on_written(op.table, {});
   }
 
   void operator()(const op::Unpack& op) const {

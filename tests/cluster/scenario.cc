@@ -13,6 +13,7 @@ namespace {
 using Trap = SimulatedCell::Trap;
 
 constexpr int32_t kPageSize = 4;
+constexpr int32_t kExperts = 16;  // Of the model, which has 4 layers.
 
 Layout random_layout(Timeline& time, bool large) {
   Layout layout{.device = time.pick({Device::kCpu, Device::kCuda})};
@@ -26,12 +27,17 @@ Layout random_layout(Timeline& time, bool large) {
     layout.exchange = ExchangeForm::kCounted;
   }
   layout.nodes = std::gcd(layout.world_size(), large ? 40 : time.pick({1, 2, 4, 6}));
-  layout.groups = make_groups(layout);
   const int64_t node_ranks = layout.ranks_of_node(0).size();
-  if (layout.exchange == ExchangeForm::kCounted && layout.lanes > 1 &&
-      layout.stage_width() <= kMostPeers && node_ranks % layout.stage_width() == 0) {
-    layout.peer_paths.exchange_tokens = time.pick({0, 4, 4});
+  if (layout.exchange == ExchangeForm::kCounted) {
+    if (layout.nodes % stages == 0) layout.rail_nodes = layout.nodes / stages;
+    if (layout.lanes > 1 && layout.rails() <= kMostPeers && node_ranks % layout.rails() == 0) {
+      layout.peer_paths.exchange_tokens = time.pick({0, 4, 4});
+      if (layout.rail_nodes > 1 && layout.peer_paths.any())
+        layout.overlap_tokens = time.pick({0, 2});
+    }
+    if (!large && time.chance(0.5)) layout.balancing = {2 * kExperts, 1 + time.below(20), 1};
   }
+  layout.groups = make_groups(layout);
   if (layout.device == Device::kCuda && layout.lane_width > 1 &&
       node_ranks % layout.lane_width == 0) {
     layout.peer_paths.all_reduce_tokens = time.pick({0, 8});
@@ -54,12 +60,20 @@ std::span<const Program> programs_for(Layout layout) {
   static std::map<uint64_t, std::vector<Program>> built;
   layout.nodes = 1;
   layout.cache = {};
+  layout.balancing.interval = std::min(layout.balancing.interval, 1);
   layout.limits = {kPageSize, 64, 8, 32, 16};
   std::vector<Program>& programs = built[layout.hash()];
   for (auto rank = static_cast<int32_t>(programs.size()); rank < layout.world_size(); ++rank) {
     programs.push_back(model.build(layout, {rank}).program);
   }
   return programs;
+}
+
+CellSpec with_placement(CellSpec cell) {
+  const Layout& layout = cell.layout;
+  cell.placement.assign(
+      4, default_placement(kExperts, layout.balancing.physical_experts, layout.stage_width()));
+  return cell;
 }
 
 // The verdict that a fault must get.
@@ -87,8 +101,8 @@ class Scenario final : Coordinator::Actions {
         programs_(programs_for(layout())),
         requests_(time_, layout().limits.context_length, census),
         cell_(time_, layout(), programs_, hooks()),
-        leader_(spec_, programs_, {.budget = {1.0}, .vocab_size = kVocab, .join_seconds = 60},
-                *this) {}
+        leader_(with_placement(spec_), programs_,
+                {.budget = {1.0}, .vocab_size = kVocab, .join_seconds = 60}, *this) {}
 
   uint64_t run() {
     ++census_[fmt::format("cells of {} ranks", layout().world_size() < 320 ? "up to 48" : "320")];
@@ -96,6 +110,7 @@ class Scenario final : Coordinator::Actions {
       ++census_[fmt::format("cells with the {} exchange",
                             name_of(layout().passes().back().exchange))];
     }
+    if (layout().rail_nodes > 1) ++census_["cells with two hops"];
     for (int node = 0; node < layout().nodes; ++node) join_after(node, time_.real(0, 0.5));
     faults_left_ = 1 + time_.below(4);
     submit_some();
@@ -107,6 +122,7 @@ class Scenario final : Coordinator::Actions {
     require(requests_.all_ended(), "a request never ended");
     require(!leader_.fault() || may_fail_, "the cell failed: {}",
             leader_.fault().value_or(Fault{}).message);
+    if (cell_.moves() > 0) ++census_["cells that moved experts"];
     ++census_[leader_.fault() ? "cells that gave up" : "cells that drained"];
     return digest_;
   }

@@ -168,7 +168,10 @@ std::vector<MessageCounts> SimulatedCell::messages_of(RankId rank) const {
 }
 
 void SimulatedCell::obey(int node, const NodeCommand& command) {
-  if (const auto* order = std::get_if<Launch>(&command)) return launch(node, order->cell.epoch);
+  if (const auto* order = std::get_if<Launch>(&command)) {
+    if (node == 0) placement_ = order->cell.placement;
+    return launch(node, order->cell.epoch);
+  }
   if (std::holds_alternative<StopRanks>(command)) return halt(node);
   const auto* relay = std::get_if<ToRanks>(&command);
   if (relay == nullptr || nodes_[node].epoch != epoch_) return;

@@ -57,6 +57,8 @@ class SimulatedCell {
 
   static constexpr int32_t kLeastPages = 10;
 
+  int64_t moves() const { return moves_; }
+
  private:
   struct QueuedStep {
     int64_t step = 0;
@@ -123,6 +125,8 @@ class SimulatedCell {
   void load(RankId rank, int pieces, double seconds);
   void end_phase(RankId rank);
   void launch_step(RankId rank, const RunStep& step);
+  void report_loads(RankId id, int64_t step);
+  void move_experts(RankId id, const ExpertMove& move);
   void collect_step(RankId rank);
   void run_device(RankId rank);
   void rehearse(RankId rank);
@@ -144,6 +148,8 @@ class SimulatedCell {
   std::pair<RankId, Trap> trap_{};
   // Of the latest epoch.
   uint32_t epoch_ = 0;
+  ExpertPlacement placement_;  // What the ranks' weights hold.
+  int64_t moves_ = 0;
   std::deque<Rank> ranks_;
   std::vector<Collectives> groups_;
 };

@@ -92,10 +92,15 @@ void SimulatedCell::launch_step(RankId id, const RunStep& step) {
   const std::vector<PassSpec> passes = layout_.passes();
   const int32_t pass = step.shape.pass;
   const int32_t tokens = std::ranges::max(step.shape.lanes, {}, &LaneRows::tokens).tokens;
-  const bool fits_next = rank.has_peer_memory && pass + 1 < std::ssize(passes) &&
-                         tokens <= passes[pass + 1].max_tokens;
-  require(tokens <= passes.at(pass).max_tokens && (pass == 0 || rank.has_peer_memory) && !fits_next,
+  const int32_t first_small = layout_.balancing.interval > 0 ? kMovePass + 1 : 1;
+  const int32_t next = std::max(pass + 1, first_small);
+  const bool fits_next = rank.has_peer_memory && !step.shape.move && next < std::ssize(passes) &&
+                         tokens <= passes[next].max_tokens && passes[next].overlap_tokens == 0;
+  require(tokens <= passes.at(pass).max_tokens && (pass < first_small || rank.has_peer_memory) &&
+              !fits_next && passes[pass].moves_experts == step.shape.move.has_value(),
           "a step of {} tokens a lane named pass {}", tokens, pass);
+  if (step.shape.asks_expert_loads) report_loads(id, step.shape.step);
+  if (step.shape.move) move_experts(id, *step.shape.move);
   QueuedStep queued{step.shape.step, programs_[id.value].pass(pass)};
   if (rank.slots) {
     for (const PageCopy& load : step.delta.loads) {
@@ -123,6 +128,31 @@ void SimulatedCell::launch_step(RankId id, const RunStep& step) {
   rank.queue.push_back(std::move(queued));
 }
 
+// In each epoch another expert is far busier than the rest.
+void SimulatedCell::report_loads(RankId id, int64_t step) {
+  const Place place = layout_.place_of(id);
+  const int64_t experts = std::ranges::max(placement_[0]) + 1;
+  ExpertLoads loads;
+  const Range layers = layout_.stage_layers[place.stage];
+  for (int64_t layer = layers.begin; layer < layers.end && place.index == 0; ++layer) {
+    for (int64_t col = 0; col < experts + layout_.stage_width(); ++col) {
+      const int64_t rate = layer == 0 ? 0 : col == (epoch_ + layer) % experts ? 1000 : 10;
+      loads.counts.push_back(static_cast<uint32_t>(step * rate));
+    }
+  }
+  report(id, std::move(loads));
+}
+
+// The weights that the ranks were launched with, and the copies since, must give the move's table.
+void SimulatedCell::move_experts(RankId id, const ExpertMove& move) {
+  if (id.value != 0) return;
+  LayerPlacement& weights = placement_.at(move.layer);
+  const LayerPlacement before = weights;
+  for (const ExpertCopy& copy : move.copies) weights.at(copy.to) = before.at(copy.from);
+  require(weights == move.placement, "layer {} has other experts than its table says", move.layer);
+  ++moves_;
+}
+
 void SimulatedCell::collect_step(RankId id) {
   Rank& rank = ranks_[id.value];
   const QueuedStep& done = rank.queue.front();
@@ -146,7 +176,8 @@ void SimulatedCell::run_device(RankId id) {
 
   const std::vector<Op>& ops = programs_[id.value].ops;
   const QueuedStep& step = rank.queue[rank.computed];
-  if (rank.next_op == step.ops.end) {
+  if (rank.next_op == step.ops.end || step.ops.empty()) {
+    rank.position.step = step.step;
     rank.next_op = 0;
     ++rank.computed;
     return run_host(id);
@@ -193,7 +224,8 @@ void SimulatedCell::rehearse(RankId id) {
   Rank& rank = ranks_[id.value];
   const std::vector<int32_t>& ops = rehearsed_[id.value];
   while (!rank.has_peer_memory && rank.next_op < std::ssize(ops) &&
-         uses_peer_memory(programs_[id.value].ops[ops[rank.next_op]].body)) {
+         programs_[id.value].pass_of(ops[rank.next_op]) >
+             (layout_.balancing.interval > 0 ? kMovePass : 0)) {
     ++rank.next_op;
   }
   if (rank.next_op == std::ssize(ops)) {

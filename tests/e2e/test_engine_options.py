@@ -109,17 +109,16 @@ def test_what_would_change_replies_or_isolation_is_refused(tmp_path, dialect, se
 @pytest.mark.parametrize(
     ("dialect", "setting"),
     [
-        ("sglang", "--enable-eplb"),
-        ("sglang", "--ep-num-redundant-experts 32"),
-        ("sglang", "--enable-two-batch-overlap"),
+        ("sglang", "--eplb-algorithm deepseek"),
+        ("sglang", "--init-expert-location counts.pt"),
+        ("sglang", "--enable-single-batch-overlap"),
         ("sglang", "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK=256"),
-        ("vllm", "--enable-dbo"),
+        ("vllm", "--dbo-prefill-token-threshold 512"),
         ("vllm", "-O3"),
         ("vllm", "--eplb-config.window_size 1000"),
         ("vllm", '--compilation-config {"pass_config":{"fuse_norm_quant":true}}'),
         ("vllm", '--structured-outputs-config {"backend":"guidance"}'),
         ("vllm", "--kv-cache-memory-bytes="),
-        ("trtllm", "moe_config: {load_balancer: {num_slots: 288, layer_updates_per_iter: 1}}"),
         ("trtllm", "attention_dp_config: {enable_balance: true}"),
     ],
 )

@@ -2,8 +2,6 @@
 
 import itertools
 import json
-import shutil
-import struct
 from contextlib import contextmanager
 
 import exchanges
@@ -54,18 +52,6 @@ def cut(case, prompt_length, new_tokens):
     } | {key: case[key][moved:][:new_tokens] for key in ("tokens", "logprobs", "top_logprobs")}
 
 
-@contextmanager
-def editing_copy(folder):
-    """Copies the model, and yields a function that gives a view of a tensor's bytes."""
-    shutil.copytree(FOLDER / MODEL, folder)
-    path = folder / "model.safetensors"
-    content = bytearray(path.read_bytes())
-    start = 8 + int.from_bytes(content[:8], "little")
-    header = json.loads(content[8:start])
-    yield lambda name: memoryview(content)[start:][slice(*header[name]["data_offsets"])]
-    path.write_bytes(content)
-
-
 def test_idle_lanes_run_every_step(four_lanes):
     def steps():
         return {rank["step"] for rank in four_lanes.settled_cluster()["ranks"]}
@@ -94,15 +80,11 @@ def test_uneven_batches(four_lanes):
 @pytest.mark.parametrize("skew", ["skewed_once", "skewed_always"])
 @pytest.mark.parametrize("lanes", [4, 1])
 def test_every_token_goes_to_one_rank(tmp_path, exchange, skew, lanes):
-    reference = json.loads((FOLDER / f"{MODEL}.{skew}.json").read_text())
-    with editing_copy(tmp_path / "model") as bytes_of:
-        for name, values in reference["tensors"].items():
-            bytes_of(name)[:] = struct.pack(f"<{len(values)}f", *values)
+    cases = exchanges.skewed_copy(tmp_path / "model", skew)
 
     # With so few slots, the steps of long prompts nearly fill the buffers of the exchange.
     flags = ["--max-running-requests", 2 * lanes]
     with serving_lanes(tmp_path / "model", exchange, lanes, 4 // lanes, flags) as server:
-        cases = reference["cases"]
         check_alone(server, cases[:1])  # Fewer tokens than ranks.
         check_together(server, cases[::-1] + cases[-2:] * 2)
 
@@ -134,7 +116,7 @@ def test_a_tie_between_two_ranks_logits_is_settled_once(tmp_path, exchange):
     token = min(case["tokens"])
     twin = max(set(range(250)) - set(case["tokens"]))
     assert token < 128 <= twin  # The shards of the vocabulary.
-    with editing_copy(tmp_path / "model") as bytes_of:
+    with exchanges.editing_copy(tmp_path / "model") as bytes_of:
         head = bytes_of("lm_head.weight")
         size = len(head) // 250
         head[twin * size :][:size] = head[token * size :][:size]
@@ -161,7 +143,8 @@ VLLM = "--dialect vllm -dp 2 -tp 2 -ep --all2all-backend"
         (f"--tp 8 --dp 8 {DEEPEP}", "all_to_all", True, False, 256, "with bfloat16 dispatch"),
         (f"--tp 4 --dp 2 {DEEPEP} --pp 2 --nnodes 2", "all_to_all", True, True, 128, "256 tokens"),
         (f"--tp 4 --dp 4 {DEEPEP} --disable-cuda-graph", "all_to_all", False, False, 256, ""),
-        (f"--tp 4 --dp 2 {DEEPEP} --nnodes 2", "gather", True, True, 0, "a stage spans nodes"),
+        (f"--tp 4 --dp 2 {DEEPEP} --nnodes 2", "all_to_all", True, True, 128, "once to each node"),
+        (f"--tp 6 --dp 6 {DEEPEP} --pp 2 --nnodes 3", "gather", True, False, 0, "a stage spans"),
         (f"--tp 12 --dp 12 {DEEPEP}", "gather", True, False, 0, "more than 8 ranks"),
         (f"--tp 4 {DEEPEP}", "gather", True, True, 0, "with one lane"),
         (f"--tp 4 --dp 4 {DEEPEP} --deepep-mode normal", "all_to_all", False, False, 0, ""),

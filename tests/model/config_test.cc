@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <ranges>
+
 #include <filesystem>
 #include <numeric>
 #include <set>
@@ -232,7 +234,9 @@ TEST_F(PublishedConfig, UnderTensorParallelismNoTwoNodesOfGpusReadOneExpert) {
       const Shard shard = model.build(layout, program.rank);
       ASSERT_EQ(shard.weights.of_experts.size(), 3);
       for (const ExpertSlices& slices : shard.weights.of_experts) {
-        EXPECT_EQ(slices.experts, split(256, nodes, layout.node_of(program.rank)));
+        const Range expected = split(256, nodes, layout.node_of(program.rank));
+        EXPECT_TRUE(
+            std::ranges::equal(slices.experts, std::views::iota(expected.begin, expected.end)));
         EXPECT_EQ(slices.first.rows.size() * slices.first.cols.size(), 7168 * 2048 / 8);
       }
     }

@@ -106,9 +106,9 @@ class Cell {
     return std::visit(
         [&](const auto& body) {
           if constexpr (!op::Communication<std::decay_t<decltype(body)>>) {
-            if constexpr (requires { body.out; })
+            if constexpr (requires { in_use(body.out); })
               return in_use(body.out);
-            else if constexpr (requires { body.in; })
+            else if constexpr (requires { in_use(body.in); })
               return in_use(body.in);
             else if constexpr (requires { body.selection; })
               return in_use(body.selection);

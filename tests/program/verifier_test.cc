@@ -21,7 +21,13 @@ struct Widths {
   int expert_sets;
   ExchangeForm exchange = ExchangeForm::kGathered;
   PeerPaths peer_paths;
+  int rail_nodes = 1;
+  int overlap_tokens = 0;
+  Balancing balancing;
 };
+
+// Two nodes of two ranks, with a pass of every kind.
+constexpr Widths kAcrossNodes{1, 4, 1, 4, kCounted, {0, 4}, 2, 2, {20, 10, 1}};
 
 struct Cell {
   Layout layout;
@@ -31,11 +37,15 @@ struct Cell {
 Cell build_cell(const Model& model, Widths widths) {
   Cell cell{
       .layout = {
+          .nodes = widths.rail_nodes,
           .lanes = widths.lanes,
           .lane_width = widths.lane_width,
           .expert_sets = widths.expert_sets,
           .exchange = widths.exchange,
+          .rail_nodes = widths.rail_nodes,
           .peer_paths = widths.peer_paths,
+          .balancing = widths.balancing,
+          .overlap_tokens = widths.overlap_tokens,
           .limits = {
               .context_length = 64, .max_running = 4, .max_step_tokens = 16, .max_samples = 8}}};
   Layout& layout = cell.layout;
@@ -75,9 +85,9 @@ void for_each_mutant(const Mutation& mutate,
                      int least = 200) {
   const Model model = small_model("deepseek_v3");
   int mutants = 0;
-  for (const Widths widths :
-       {Widths{1, 1, 3, 1}, Widths{1, 4, 1, 4}, Widths{1, 2, 2, 4, kCounted}, Widths{3, 1, 1, 1},
-        Widths{2, 2, 2, 2}, Widths{2, 2, 1, 2, kCounted}, Widths{1, 2, 2, 4, kCounted, {8, 4}}}) {
+  for (const Widths widths : {Widths{1, 1, 3, 1}, Widths{1, 4, 1, 4}, Widths{1, 2, 2, 4, kCounted},
+                              Widths{3, 1, 1, 1}, Widths{2, 2, 2, 2}, Widths{2, 2, 1, 2, kCounted},
+                              Widths{1, 2, 2, 4, kCounted, {8, 4}}, kAcrossNodes}) {
     Cell cell = build_cell(model, widths);
     for (Program& program : cell.programs) {
       const Program original = program;
@@ -207,6 +217,34 @@ TEST(Verifier, RejectsAnExchangeThatAllRanksGetWrongAlike) {
   EXPECT_PRED2(has, verdict_on(cell, keep), "cannot do inside a graph");
   cell.layout.peer_paths = {};
   EXPECT_PRED2(has, verdict_on(cell, keep), "has 2 passes for the layout's 1");
+}
+
+TEST(Verifier, RejectsHazardsBetweenMicroBatches) {
+  const Cell sound = build_cell(small_model("deepseek_v3"), kAcrossNodes);
+  ASSERT_FALSE(verify(sound.layout, sound.programs));
+  // Gives one op of the second micro-batch, and any Finish of it, to another.
+  const auto verdict = [&](const char* name, MicroBatch part) {
+    Cell cell = sound;
+    for (Program& program : cell.programs) {
+      for (Op& op : program.ops) {
+        if (op.micro_batch == MicroBatch::kSecond && op.name == name) op.micro_batch = part;
+      }
+    }
+    return verify(cell.layout, cell.programs).value_or(Violation{});
+  };
+  EXPECT_TRUE(names(verdict("layers.1.moe.rail.pack", MicroBatch::kFirst),
+                    "while layers.1.moe.dispatch still has it"));
+  EXPECT_TRUE(names(verdict("layers.1.moe.rail.pack", MicroBatch::kWhole),
+                    "while layers.1.moe.dispatch still has it"));
+  EXPECT_TRUE(
+      names(verdict("layers.1.moe.route", MicroBatch::kFirst), "before anything has written it"));
+  EXPECT_TRUE(
+      names(verdict("layers.2.moe.node.combine", MicroBatch::kFirst), "layers.2.moe.node.combine"));
+
+  Cell cell = sound;
+  for (Program& program : cell.programs) program.ops[1].micro_batch = MicroBatch::kFirst;
+  EXPECT_TRUE(
+      names(verify(cell.layout, cell.programs).value_or(Violation{}), "in a pass without any"));
 }
 
 TEST(PointToPoint, EveryPairOfAnAllToAllAndNoneOfAGatheredExchange) {

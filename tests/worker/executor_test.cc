@@ -51,7 +51,7 @@ class TracedBackend final : public Backend {
 
 class TracedLinks final : public Transport, public PeerLinks {
  public:
-  TracedLinks(Transport& transport, PeerLinks& peers, Trace& trace)
+  TracedLinks(Transport& transport, PeerLinks* peers, Trace& trace)
       : transport_(transport), peers_(peers), trace_(trace) {}
 
   Ticket start(const Collective& collective) override {
@@ -62,15 +62,15 @@ class TracedLinks final : public Transport, public PeerLinks {
   }
   void send(int32_t op, const ExchangeBuffers& rows) override {
     note("send");
-    peers_.send(op, rows);
+    peers_->send(op, rows);
   }
   void receive(int32_t op, const ExchangeBuffers& rows) override {
     note("receive");
-    peers_.receive(op, rows);
+    peers_->receive(op, rows);
   }
   void combine(int32_t op, const ExchangeBuffers& rows) override {
     note("combine");
-    peers_.combine(op, rows);
+    peers_->combine(op, rows);
   }
   void finish(Ticket ticket) override { transport_.finish(ticket); }
   void check() override { transport_.check(); }
@@ -84,7 +84,7 @@ class TracedLinks final : public Transport, public PeerLinks {
   void note(const char* call) { trace_.back().second += fmt::format("{};", call); }
 
   Transport& transport_;
-  PeerLinks& peers_;
+  PeerLinks* peers_;
   Trace& trace_;
 };
 
@@ -95,6 +95,11 @@ std::string calls_of(const Program& program, const op::Any& body) {
   const op::Any& begun = finish != nullptr ? program.ops[finish->start].body : body;
   const bool dispatches = std::holds_alternative<op::Dispatch>(begun);
   if (const op::Exchange* exchange = exchange_of(begun)) {
+    if (exchange->hop == op::Hop::kRail) {
+      return finish != nullptr                          ? ""
+             : dispatches && exchange->form == kCounted ? "counts;rows;"
+                                                        : "rows;";
+    }
     if (finish != nullptr)
       return dispatches && exchange->form == kDeviceInitiated ? "receive;" : "";
     if (exchange->form == kGathered) return dispatches ? "all-gather;" : "scatter;";
@@ -122,12 +127,15 @@ void run_rank(ForkedRanks& ranks, const Shard& shard, int32_t pass) {
       .rank = program.rank, .deadline = ranks.deadline, .counters = &page->counters};
   const auto transport = make_ucx_transport(layout, options);
   transport->connect(ranks.swap_addresses(program.rank.value, transport->address()));
-  const auto peers = make_cpu_peer_links(layout, program, options);
-  EXPECT_EQ(peers->map_inboxes(ranks.swap_addresses(program.rank.value, peers->address())), "");
+  std::unique_ptr<PeerLinks> peers;
+  if (layout.peer_paths.any()) {
+    peers = make_cpu_peer_links(layout, program, options);
+    EXPECT_EQ(peers->map_inboxes(ranks.swap_addresses(program.rank.value, peers->address())), "");
+  }
 
   Trace trace;
   TracedBackend traced(*backend, trace);
-  TracedLinks links(*transport, *peers, trace);
+  TracedLinks links(*transport, peers.get(), trace);
   FaultInjector injector({.layout = layout}, program, page->progress);
   Executor executor(layout, program, traced, &links, &links, *page, injector);
   const Range ops = program.pass(pass);
@@ -157,16 +165,18 @@ void run_rank(ForkedRanks& ranks, const Shard& shard, int32_t pass) {
   ranks.meet();
 }
 
-class EveryForm : public ::testing::TestWithParam<ExchangeForm> {};
+class EveryForm : public ::testing::TestWithParam<std::pair<ExchangeForm, int32_t>> {};
 
 TEST_P(EveryForm, RanksExecuteAVerifiedPass) {
-  const ExchangeForm form = GetParam();
+  const auto [form, nodes] = GetParam();
   const bool gathered = form == ExchangeForm::kGathered;
   const Model model(read_model_source("tests/reference/deepseek_v3"));
-  ForkedRanks ranks({.lanes = 2,
+  ForkedRanks ranks({.nodes = nodes,
+                     .lanes = 2,
                      .lane_width = 2,
                      .expert_sets = 4,
                      .exchange = gathered ? form : ExchangeForm::kCounted,
+                     .rail_nodes = nodes,
                      .peer_paths = {.exchange_tokens = gathered ? 0 : 32},
                      .stage_layers = {{0, model.facts().layers}},
                      .limits = {16, 64, 32, 40, 32}});
@@ -178,17 +188,21 @@ TEST_P(EveryForm, RanksExecuteAVerifiedPass) {
   ASSERT_FALSE(verify(ranks.layout, programs));
   const int32_t pass = form == ExchangeForm::kDeviceInitiated ? 1 : 0;
   const Range ops = programs[0].pass(pass);
-  const auto in_form = [&](const Op& op) {
+  const auto in_form = [form = form](const Op& op) {
     return exchange_of(op.body) != nullptr && exchange_of(op.body)->form == form;
   };
   const auto first = programs[0].ops.begin();
-  EXPECT_EQ(std::count_if(first + ops.begin, first + ops.end, in_form), 2 * 3);  // 3 MoE layers.
+  EXPECT_EQ(std::count_if(first + ops.begin, first + ops.end, in_form),
+            2 * 3 * nodes);  // 3 MoE layers.
   ranks.run_unconnected([&](int rank) { run_rank(ranks, shards[rank], pass); });
 }
 
 INSTANTIATE_TEST_SUITE_P(Executor, EveryForm,
-                         ::testing::Values(ExchangeForm::kGathered, ExchangeForm::kCounted,
-                                           ExchangeForm::kDeviceInitiated));
+                         ::testing::Values(std::pair(ExchangeForm::kGathered, 1),
+                                           std::pair(ExchangeForm::kCounted, 1),
+                                           std::pair(ExchangeForm::kDeviceInitiated, 1),
+                                           std::pair(ExchangeForm::kCounted, 2),
+                                           std::pair(ExchangeForm::kDeviceInitiated, 2)));
 
 }  // namespace
 }  // namespace lockstep::test

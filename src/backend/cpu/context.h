@@ -11,6 +11,7 @@
 #include "backend/cpu/pages.h"
 #include "backend/cpu/thread_pool.h"
 #include "plan/layout.h"
+#include "program/micro_batches.h"
 #include "program/program.h"
 
 namespace lockstep::cpu {
@@ -86,15 +87,18 @@ struct Context {
   Scratch thread_scratch;      // A copy for each thread.
   Scratch rounded_inputs;      // One copy; see rounded_for().
 
-  const Batch* batch = nullptr;  // Set during a step,
-  StepOutput output;             // which fills this.
+  const Batch* batch = nullptr;         // Set during a step,
+  StepOutput output;                    // which fills this.
+  const Extents* first_half = nullptr;  // Set during an op of the second micro-batch.
 
   int64_t rows(BufferId id) const { return batch->extents.rows_of(program[id]); }
   int64_t cols(BufferId id) const { return program[id].cols; }
 
   template <class T = float>
   T* row(BufferId id, int64_t index = 0) const {
-    return reinterpret_cast<T*>(memory[id.value].plain.data() + index * program[id].row_bytes());
+    const int64_t first = first_half != nullptr ? second_offset(program[id], *first_half) : 0;
+    return reinterpret_cast<T*>(memory[id.value].plain.data() + first +
+                                index * program[id].row_bytes());
   }
   InRows in(BufferId id) const { return {row(id), cols(id), rows(id)}; }
   OutRows out(BufferId id) const { return {row(id), cols(id)}; }

@@ -112,7 +112,13 @@ class CpuBackend final : public Backend {
     }
     options_.progress->op = index;
     time_op(index);
+    const Batch* whole = context_->batch;
+    const MicroBatch part = context_->program.ops[index].micro_batch;
+    context_->batch = &whole->of(part);
+    if (part == MicroBatch::kSecond) context_->first_half = &whole->of(MicroBatch::kFirst).extents;
     std::visit([&](const auto& op) { run(*context_, op); }, body);
+    context_->batch = whole;
+    context_->first_half = nullptr;
   }
 
   void end_step() override {

@@ -210,7 +210,8 @@ void prepare(Context& context, const op::Experts& op) {
 }
 
 void run(Context& context, const op::Experts& op) {
-  context.output.experts_touched.push_back(mix(context, op));
+  const int32_t touched = mix(context, op);
+  if (context.first_half == nullptr) context.output.experts_touched.push_back(touched);
 }
 
 void prepare(Context& context, const op::Mlp& op) {

@@ -45,7 +45,14 @@ void run(Context& context, const op::Route& op);
 
 // exchange.cc
 void run(Context& context, const op::Pack& op);
+void run(Context& context, const op::WritePackets& op);
+void run(Context& context, const op::ReadPackets& op);
 void run(Context& context, const op::Unpack& op);
+
+// expert_table.cc
+void run(Context& context, const op::MapExperts& op);
+void run(Context& context, const op::ExportExpert& op);
+void run(Context& context, const op::ImportExpert& op);
 
 // attention.cc
 void prepare(Context& context, const op::GqaAttention& op);

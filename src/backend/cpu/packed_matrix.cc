@@ -1,6 +1,7 @@
 #include "backend/cpu/packed_matrix.h"
 
 #include <cstring>
+#include <vector>
 
 #include "backend/cpu/quantize.h"
 
@@ -110,6 +111,25 @@ void PackedMatrix::widen_row(int64_t row, float* out) const {
     const int64_t count = std::min(kRun, cols_ - c);
     copy_strided(first_of(row) + c * panel_ * size_of(element_), panel_, run, 1, count, element_);
     convert(run, element_, out + c, DType::kF32, count);
+  }
+}
+
+// A narrow kernel's last words may be padding, which stays zero.
+void PackedMatrix::export_rows(Range rows, std::span<std::byte> bytes) const {
+  const int64_t size = std::ssize(bytes) / rows.size();
+  std::vector<std::byte> row(depth_ * size_of(element_));
+  for (int64_t r = 0; r < rows.size(); ++r) {
+    copy_strided(first_of(rows.begin + r), panel_, row.data(), 1, depth_, element_);
+    std::memcpy(&bytes[r * size], row.data(), size);
+  }
+}
+
+void PackedMatrix::import_rows(Range rows, std::span<const std::byte> bytes) {
+  const int64_t size = std::ssize(bytes) / rows.size();
+  std::vector<std::byte> row(depth_ * size_of(element_));
+  for (int64_t r = 0; r < rows.size(); ++r) {
+    std::memcpy(row.data(), &bytes[r * size], size);
+    copy_strided(row.data(), 1, first_of(rows.begin + r), panel_, depth_, element_);
   }
 }
 

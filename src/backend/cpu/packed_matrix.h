@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/narrow/narrow.h"
@@ -35,6 +36,9 @@ class PackedMatrix {
   void set(Range rows, int64_t cols, const std::byte* values, int64_t row_stride,
            int64_t col_stride = 1);
   void widen_row(int64_t row, float* out) const;  // Not for FP8.
+  // Rows as Buffer::bytes() counts them, which is the same for every kernel.
+  void export_rows(Range rows, std::span<std::byte> bytes) const;
+  void import_rows(Range rows, std::span<const std::byte> bytes);
   void scale_by(const BlockScales& scales) { scales_ = scales; }
 
   // `in` times some rows of one matrix, from a multiple of the panel width on. If there is a narrow

@@ -8,18 +8,19 @@
 namespace lockstep::cpu {
 namespace {
 
-// As ScaleFormat::kPowerOfTwo defines it.
-float power_of_two_scale(std::span<const float> values) {
+float scale_of(std::span<const float> values, ScaleFormat format) {
   float largest = 1e-4F;
   for (const float value : values) largest = std::max(largest, std::fabs(value));
+  const float scale = largest * (1 / 448.0F);
+  if (format == ScaleFormat::kFloat32) return scale;
   // Any bit of the mantissa carries into the exponent.
-  const auto bits = std::bit_cast<uint32_t>(largest * (1 / 448.0F));
-  return std::bit_cast<float>((bits + 0x7fffffU) & 0x7f800000U);
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(scale) + 0x7fffffU) & 0x7f800000U);
 }
 
-// Returns the block's scale.
-float round_to_fp8(std::span<const float> values, uint8_t* codes) {
-  const float scale = power_of_two_scale(values);
+}  // namespace
+
+float round_to_fp8(std::span<const float> values, ScaleFormat format, uint8_t* codes) {
+  const float scale = scale_of(values, format);
   std::array<float, 128> scaled;
   for (size_t first = 0; first < values.size(); first += scaled.size()) {
     const size_t count = std::min(scaled.size(), values.size() - first);
@@ -28,8 +29,6 @@ float round_to_fp8(std::span<const float> values, uint8_t* codes) {
   }
   return scale;
 }
-
-}  // namespace
 
 const Sequence& sequence_of(const Context& context, int64_t token) {
   return std::ranges::upper_bound(context.batch->sequences, token, {}, &Sequence::first_row)[-1];
@@ -44,8 +43,9 @@ void store_in_cache(const Context& context, BufferId cache, int64_t token, const
   }
   for (int64_t i = 0; i < context.cols(plane.scales); ++i) {
     const Range block = piece(plane.cols, plane.block_cols, i);
-    context.row(plane.scales, row)[i] = round_to_fp8(
-        {values + block.begin, values + block.end}, context.row<uint8_t>(cache, row) + block.begin);
+    context.row(plane.scales, row)[i] =
+        round_to_fp8({values + block.begin, values + block.end}, ScaleFormat::kPowerOfTwo,
+                     context.row<uint8_t>(cache, row) + block.begin);
   }
 }
 

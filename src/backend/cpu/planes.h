@@ -21,6 +21,9 @@ inline int64_t cache_row(const Context& context, const Sequence& sequence, int32
   return page * page_size + position % page_size;
 }
 
+// Rounds a block of values, and returns its scale.
+float round_to_fp8(std::span<const float> values, ScaleFormat format, uint8_t* codes);
+
 // Takes a whole row. In FP8 it also stores the scales. Does nothing for padding.
 void store_in_cache(const Context& context, BufferId cache, int64_t token, const float* values);
 

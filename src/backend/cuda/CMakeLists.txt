@@ -10,6 +10,6 @@ lockstep_library(backend_cuda
           illegal_access.cu uploader.cc utility.cu
           gemm/dense.cc gemm/grouped.cc gemm/hopper.cu gemm/fp8/hopper.cu gemm/irregular.cu
           gemm/portable.cu gemm/quantise.cu gemm/streaming.cu
-          moe/exchange.cu moe/experts.cc moe/routing.cu
+          moe/exchange.cu moe/expert_table.cu moe/experts.cc moe/packets.cu moe/routing.cu
   USES lockstep_program
   PRIVATE lockstep_cuda_common lockstep_cuda_attention lockstep_cuda_sampling lockstep_cuda_sparse CUDA::cublasLt)

@@ -12,6 +12,7 @@
 #include "backend/cuda/utility.h"
 #include "base/error.h"
 #include "program/memory.h"
+#include "program/micro_batches.h"
 
 namespace lockstep {
 namespace cuda {
@@ -104,6 +105,13 @@ class CudaBackend final : public Backend {
     batch_ = &batch;
     profiled_step_ = profiling_;
     steps_->begin(batch, profiled_step_);
+    if (batch.micro_batches.empty()) return;
+    second_addresses_ = addresses_;
+    for (size_t i = 0; i < addresses_.size(); ++i) {
+      second_addresses_[i] =
+          buffers_[i].get() +
+          second_offset(program_->buffers[i], batch.of(MicroBatch::kFirst).extents);
+    }
   }
 
   void enqueue(int32_t op) override { launcher_->launch(context_of(op)); }
@@ -197,11 +205,21 @@ class CudaBackend final : public Backend {
 
   Context context_of(int32_t op) const {
     LOCKSTEP_CHECK(batch_ != nullptr);
+    const MicroBatch part =
+        op < std::ssize(program_->ops) ? program_->ops[op].micro_batch : MicroBatch::kWhole;
+    DeviceBatch arrays = steps_->device_batch();
+    if (part == MicroBatch::kSecond) {
+      // In a decode step, each token is a sequence.
+      const int32_t first = batch_->of(MicroBatch::kFirst).extents.tokens;
+      arrays.positions += first;
+      arrays.cache_rows += first;
+      arrays.sequences += first;
+    }
     return {.program = *program_,
             .limits = limits_,
-            .batch = *batch_,
-            .device_batch = steps_->device_batch(),
-            .addresses = addresses_,
+            .batch = batch_->of(part),
+            .device_batch = arrays,
+            .addresses = part == MicroBatch::kSecond ? second_addresses_ : addresses_,
             .pages = pages_,
             .scratch = scratch_.get(),
             .stream = stream_.get(),
@@ -221,6 +239,7 @@ class CudaBackend final : public Backend {
   Limits limits_;
   std::vector<DeviceMemory> buffers_;
   std::vector<void*> addresses_;
+  std::vector<void*> second_addresses_;  // As the second micro-batch of this step sees them.
   int64_t pages_ = 0;
   DeviceMemory scratch_;
   std::optional<StepQueue> steps_;

@@ -51,8 +51,10 @@ Launcher::Launcher(const Program& program, SampleResult* samples, int32_t* touch
   int32_t* next = touched;
   for (int32_t op = 0; op < std::ssize(program.ops); ++op) {
     if (op == program.pass(program.pass_of(op)).begin) next = touched;
-    touched_.push_back(std::holds_alternative<op::Experts>(program.ops[op].body) ? next++
-                                                                                 : nullptr);
+    const Op& own = program.ops[op];
+    const bool counts = std::holds_alternative<op::Experts>(own.body);
+    if (counts && own.micro_batch == MicroBatch::kSecond) --next;
+    touched_.push_back(counts ? next++ : nullptr);
   }
 }
 
@@ -144,7 +146,8 @@ void Launcher::launch_in_rounds(const Context& context, const op::Experts& op) {
           context.data<std::byte>(id) + part.begin * context.program[id].row_bytes();
     }
     const auto size = static_cast<int32_t>(part.size());
-    const Batch batch{.extents = {.tokens = size, .stage_tokens = size, .received = size}};
+    const Batch batch{
+        .extents = {.tokens = size, .stage_tokens = size, .received = size, .rail_ends = {size}}};
     const Context round{context.program,      context.limits, batch,
                         context.device_batch, addresses,      context.pages,
                         context.scratch,      context.stream, context.multiprocessors,

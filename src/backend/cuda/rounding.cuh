@@ -20,6 +20,17 @@ __device__ uint32_t widen_fp8(uint32_t four) {
   return multiply_bf16(pair << 4 & kFields, kTwoTo120);
 }
 
+// Eight values. In bfloat16 they lie so close to their codes that the experts round them back.
+__device__ inline uint4 widen_scaled(uint2 codes, float scale) {
+  __nv_fp8x4_e4m3 halves[2];
+  halves[0].__x = codes.x;
+  halves[1].__x = codes.y;
+  const auto a = static_cast<float4>(halves[0]);
+  const auto b = static_cast<float4>(halves[1]);
+  return {pack_bf16(a.x * scale, a.y * scale), pack_bf16(a.z * scale, a.w * scale),
+          pack_bf16(b.x * scale, b.y * scale), pack_bf16(b.z * scale, b.w * scale)};
+}
+
 // Rounds each product to nearest, and clamps it.
 __device__ inline uint2 pack_fp8(const float (&values)[8], float factor = 1) {
   const auto four = [&](const float* of) {

@@ -74,7 +74,10 @@ __global__ void mix_rows(ExpertOutputs mixture, bf16* out, int cols, Stamp stamp
   let_next_kernel_start();
   enter_op(stamp);
   const int64_t row = blockIdx.x;
-  for (int col = threadIdx.x * 8; col < cols; col += blockDim.x * 8) {
+  bool needed = !mixture.only_chosen_rows;
+  for (int j = 0; j < mixture.top_k && !needed; ++j)
+    needed = mixture.places[row * mixture.top_k + j] >= 0;
+  for (int col = threadIdx.x * 8; needed && col < cols; col += blockDim.x * 8) {
     *reinterpret_cast<uint4*>(out + row * cols + col) = mix(mixture, row, cols, col);
   }
 }

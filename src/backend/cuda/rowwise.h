@@ -17,6 +17,7 @@ struct ExpertOutputs {
   const int32_t* places = nullptr;  // [rows, top_k]; -1 for an expert of another rank.
   const float* weights = nullptr;   // [rows, top_k]
   int top_k = 0;
+  bool only_chosen_rows = false;  // As in op::Experts.
 };
 
 void run(const Context& context, const op::Zero& op);

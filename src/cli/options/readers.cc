@@ -102,8 +102,7 @@ void request_exchange(RequestedExchange exchange, Settings& settings, Argument& 
   constexpr std::array kReasons = {
       "experts exchange tokens by all-gather and reduce-scatter",
       "experts exchange tokens by counted all-to-all, which rules out CUDA graphs",
-      "the expert exchange is device-initiated where a stage's GPUs are on one node, and otherwise "
-      "by all-gather and reduce-scatter, or without CUDA graphs by counted all-to-all"};
+      "the expert exchange is device-initiated, given several lanes and nodes of up to 8 ranks"};
   settings.layout.exchange = exchange;
   argument.report(FlagStatus::kTranslated, kReasons.at(static_cast<size_t>(exchange)));
 }

@@ -28,11 +28,10 @@ inline constexpr std::string_view kOwnProcesses =
     "each node starts, places and watches its own ranks, without Python, PyTorch or Ray";
 inline constexpr std::string_view kAlwaysPadded = "batches are always padded to a captured size";
 inline constexpr std::string_view kNoPrefillGraphs = "only decode steps are captured as graphs";
-inline constexpr std::string_view kNoBalancing =
-    "expert balancing is not built, so there are no redundant experts and none moves; that changes "
-    "only speed";
+inline constexpr std::string_view kOwnBalancer =
+    "it tunes another engine's expert balancer; lockstep's has one method, and its own metrics";
 inline constexpr std::string_view kNoOverlap =
-    "overlapping micro-batches is not built; that changes only speed";
+    "only decode steps overlap, as two equal micro-batches; that changes only speed";
 inline constexpr std::string_view kNoContextParallel =
     "context parallelism is not built; that changes only speed and memory";
 inline constexpr std::string_view kNoOffload =

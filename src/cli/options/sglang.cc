@@ -157,7 +157,7 @@ void read_expert_dispatch(Settings& /*s*/, Argument& a) {
   if (a.one_of({"static", "dynamic", "lp", "fake"}) == "fake") {
     a.report(FlagStatus::kRefused, "it replaces the model's routing with noise; remove it");
   } else {
-    a.report(FlagStatus::kNoEffect, std::string(kNoBalancing));
+    a.report(FlagStatus::kNoEffect, std::string(kOwnBalancer));
   }
 }
 
@@ -191,8 +191,10 @@ OptionGroup other_sglang_options() {
 }  // namespace
 
 const Groups& sglang() {
-  static const Groups groups = with_unused(
-      {sglang_layout(), sglang_limits(), cache_options(), other_sglang_options()}, sglang_unused());
+  static const Groups groups =
+      with_unused({sglang_layout(), balancing_options(Dialect::kSglang), sglang_limits(),
+                   cache_options(), other_sglang_options()},
+                  sglang_unused());
   return groups;
 }
 

@@ -103,14 +103,12 @@ OptionGroup ignored_sglang_compute() {
            --cp-strategy= --cp-kv-layout= --nsa-prefill-cp-mode= --dcp-comm-backend=
            --dcp-replicate-q-proj --enable-dsa-cache-layer-split --enable-cp-decode-attn-tp
            --enable-kv-cache-sharding)"),
-       ignore(kNoBalancing, R"(
-           --enable-eplb --ep-num-redundant-experts= --init-expert-location= --eplb-algorithm=
-           --eplb-rebalance-num-iterations= --eplb-rebalance-layers-per-chunk=
-           --eplb-min-rebalancing-utilization-threshold= --expert-distribution-recorder-mode=
-           --expert-distribution-recorder-buffer-size= --expert-balancedness-report-mode=
-           --enable-expert-distribution-metrics --enable-waterfill)"),
+       ignore(kOwnBalancer, R"(
+           --eplb-algorithm= --eplb-min-rebalancing-utilization-threshold= --enable-waterfill
+           --expert-distribution-recorder-mode= --expert-distribution-recorder-buffer-size=
+           --expert-balancedness-report-mode=)"),
        ignore(kNoOverlap, R"(
-           --enable-two-batch-overlap --enable-single-batch-overlap
+           --enable-single-batch-overlap
            --tbo-token-distribution-threshold=)"),
        ignore("requests go to the lane that holds their prefix, or else the least loaded",
               "--load-balance-method= --prefill-round-robin-balance"),

@@ -23,6 +23,8 @@ inline const Groups& of_dialect(Dialect dialect) {
   return dialect == Dialect::kSglang ? sglang() : dialect == Dialect::kVllm ? vllm() : trtllm();
 }
 
+OptionGroup balancing_options(Dialect dialect);
+
 Option from_common(std::string_view main_name);
 
 // Flags or variables that lockstep does not act on, all for one reason. In `names`, a bare name is

@@ -48,7 +48,7 @@ OptionGroup ignored_trtllm_keys() {
            --allreduce-strategy= --enable-lm-head-tp-in-adp --moe-cluster-parallel-size=
            --cluster-size=)"),
        ignore(kNoContextParallel, "--cp-config="),
-       ignore(kNoBalancing, "--moe-config.load-balancer= --moe-load-balancer="),
+
        ignore("prefill is always chunked", "--enable-chunked-prefill"),
        ignore("a prompt may take the whole context", "--max-input-len="), ignore(kOwnScheduler, R"(
            --scheduler-config= --attention-dp-config= --batch-wait-timeout-ms=

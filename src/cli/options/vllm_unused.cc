@@ -60,11 +60,8 @@ OptionGroup ignored_vllm_compute() {
        ignore(kNoContextParallel, R"(
            --dcp-comm-backend= --dcp-q-replicate --dcp-kv-cache-interleave-size=
            --cp-kv-cache-interleave-size=)"),
-       ignore(kNoBalancing, R"(
-           --enable-eplb --eplb-config= --num-redundant-experts= --eplb-window-size=
-           --eplb-step-interval= --eplb-log-balancedness)"),
-       ignore(kNoOverlap, R"(
-           --enable-dbo --dbo-decode-token-threshold= --dbo-prefill-token-threshold=
+       ignore(kOwnBalancer, "--eplb-window-size= --eplb-log-balancedness"), ignore(kNoOverlap, R"(
+           --dbo-prefill-token-threshold=
            --dbo-schedule= --ubatch-size=)"),
        ignore("prefill is always chunked", "--enable-chunked-prefill"), ignore(kOwnScheduler, R"(
            --scheduling-policy= --async-scheduling-depth= --long-prefill-token-threshold=

@@ -36,9 +36,9 @@ class CpuPeerLinks final : public PeerLinks {
  public:
   CpuPeerLinks(const Layout& layout, const Program& program, const TransportOptions& options)
       : program_(program),
-        group_(layout.groups.at(layout.stage_group(layout.place_of(options.rank)).value)),
-        self_(group_.index_of(options.rank)),
         inbox_(exchange_inbox(layout, program)),
+        group_(layout.groups.at(inbox_.group.value)),
+        self_(group_.index_of(options.rank)),
         deadline_(options.deadline),
         poll_time_(poll_time(layout, options.rank)),
         counters_(*options.counters),
@@ -117,7 +117,7 @@ class CpuPeerLinks final : public PeerLinks {
       std::array<bool, kMostPeers> added{};
       for (const int32_t expert : choices_of(rows.experts, row)) {
         const int member = holder_of(expert);
-        if (std::exchange(added.at(member), true)) continue;
+        if (member < 0 || std::exchange(added.at(member), true)) continue;
         const float* returned = at<float>(self_, inbox_.returned(member, row));
         std::transform(out, out + hidden_, returned, out, std::plus());
       }
@@ -140,13 +140,11 @@ class CpuPeerLinks final : public PeerLinks {
             static_cast<size_t>(inbox_.top_k)};
   }
 
+  // -1 for an expert of another node.
   int holder_of(int32_t expert) const {
-    int member = 0;
-    while (member + 1 < inbox_.members &&
-           expert >= split(inbox_.experts, inbox_.members, member).end) {
-      ++member;
-    }
-    return member;
+    const int32_t index = expert - inbox_.first_expert;
+    if (index < 0 || index >= inbox_.experts) return -1;
+    return static_cast<int>(part_with(inbox_.experts, inbox_.members, index));
   }
 
   bool chooses(const void* experts, int64_t row, int member) const {
@@ -213,9 +211,9 @@ class CpuPeerLinks final : public PeerLinks {
   }
 
   const Program& program_;
+  ExchangeInbox inbox_;
   const Group& group_;
   int self_;
-  ExchangeInbox inbox_;
   int64_t hidden_ = 0;
   Milliseconds deadline_;
   Milliseconds poll_time_;

@@ -18,7 +18,7 @@ namespace lockstep {
 struct ExchangeBuffers {
   std::vector<int32_t> shares;  // The rows of each member; at most the exchange's capacity.
 
-  // These four begin at this rank's share of its lane's rows.
+  // These four begin at the first row that this rank sends.
   const void* in = nullptr;       // [share, hidden]
   const void* experts = nullptr;  // int32 [share, top_k]
   const void* weights = nullptr;  // float32 [share, top_k]
@@ -54,7 +54,7 @@ class PeerLinks {
   // On a GPU only. Adds in float32, in the order of members, and rounds once.
   virtual void all_reduce(int32_t op, const Collective& collective) = 0;
 
-  // Every member of the stage calls these three in turn, with or without rows. send() waits for
+  // Every member of the group calls these three in turn, with or without rows. send() waits for
   // nobody. combine() adds to each row of `out` what returns for it, in the order of op::Unpack.
   virtual void send(int32_t op, const ExchangeBuffers& rows) = 0;
   virtual void receive(int32_t op, const ExchangeBuffers& rows) = 0;

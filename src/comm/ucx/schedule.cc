@@ -51,7 +51,9 @@ class Builder {
       case op::Pattern::kCounts:
       case op::Pattern::kDispatch:
       case op::Pattern::kReturn:
-        all_to_all(comm::end_to_end(collective_.counts), comm::end_to_end(collective_.arrivals));
+      case op::Pattern::kMove:
+        all_to_all(comm::in_rooms(collective_.counts, collective_.in_rooms),
+                   comm::in_rooms(collective_.arrivals, collective_.out_rooms));
         break;
     }
     return std::move(rounds_);

@@ -40,6 +40,7 @@ class UcxTransport final : public Transport {
   UcxTransport(const Layout& layout, const TransportOptions& options)
       : layout_(layout),
         rank_(options.rank),
+        own_node_(layout.ranks_of_node(layout.node_of(rank_))),
         deadline_(options.deadline),
         poll_time_(comm::poll_time(layout, rank_)),
         own_counters_(options.counters == nullptr ? std::make_unique<RankCounters>() : nullptr),
@@ -58,8 +59,7 @@ class UcxTransport final : public Transport {
     for (const GroupId group : groups) {
       for (const RankId peer : layout_.groups[group.value].members) {
         if (peer == rank_) continue;
-        endpoint_.connect(peer, addresses[peer.value],
-                          layout_.node_of(peer) == layout_.node_of(rank_));
+        endpoint_.connect(peer, addresses[peer.value], own_node_.contains(peer.value));
       }
     }
     if (groups.empty()) return;
@@ -74,6 +74,7 @@ class UcxTransport final : public Transport {
   }
 
   Ticket start(const Collective& collective) override {
+    if (collective.rows_to != nullptr) return start(used_rows_of(collective));
     const Group& group = layout_.groups.at(collective.group.value);
     LOCKSTEP_CHECK(collective.counts.size() == group.members.size());
     Ticket ticket = 0;
@@ -119,6 +120,21 @@ class UcxTransport final : public Transport {
   }
 
  private:
+  // This host is the device, so it can read the counts that a GPU would keep to itself.
+  Collective used_rows_of(Collective collective) {
+    const std::vector<int64_t> ones(collective.counts.size(), 1);
+    if (collective.pattern == op::Pattern::kDispatch) {
+      finish(start({op::Pattern::kCounts, collective.group, DType::kI32, ones, collective.rows_to,
+                    collective.rows_from, ones, collective.lost_to}));
+    }
+    for (size_t member = 0; member < ones.size(); ++member) {
+      collective.counts[member] = collective.rows_to[member] * collective.row_elements;
+      collective.arrivals[member] = collective.rows_from[member] * collective.row_elements;
+    }
+    collective.rows_to = nullptr;
+    return collective;
+  }
+
   // Runs `action` with the transport to itself. The first failure stands for all later calls.
   template <class Action>
   void guarded(Action action) {
@@ -155,6 +171,7 @@ class UcxTransport final : public Transport {
         endpoint_.lose(peer);
       } else {
         operation.messages.push_back(endpoint_.send(peer, operation.tag(rank_), send.data));
+        if (!own_node_.contains(peer.value)) counters_.network_bytes += std::ssize(send.data);
       }
     }
   }
@@ -189,6 +206,16 @@ class UcxTransport final : public Transport {
          message.incoming ? "send" : "take", message.bytes);
   }
 
+  // While the rank waits elsewhere, messages that have come must not count as missing.
+  bool advance_in_background() {
+    try {
+      return advance_all();
+    } catch (const Error&) {
+      failure_ = std::current_exception();
+      return false;
+    }
+  }
+
   // UCX calls a send done once it has a copy, and may hold on to the tail of it while a socket is
   // full. If this rank then computes, or idles, only this thread gets those bytes to the peer that
   // waits for them. It polls, slowly, so as to cost the collectives themselves nothing.
@@ -203,7 +230,7 @@ class UcxTransport final : public Transport {
     while (!stopping.wait_for(own_lock, stop, pause, [&] { return stop.stop_requested(); })) {
       const std::unique_lock lock(mutex_, std::try_to_lock);
       if (lock && failure_) return;
-      const bool busy = !lock || endpoint_.progress() || seen != next_ticket_;
+      const bool busy = !lock || advance_in_background() || seen != next_ticket_;
       if (lock) seen = next_ticket_;
       pause = busy ? kBusyPause : std::min(2 * pause, kIdlePause);
     }
@@ -211,6 +238,7 @@ class UcxTransport final : public Transport {
 
   const Layout& layout_;
   RankId rank_;
+  Range own_node_;  // Its ranks.
   Milliseconds deadline_;
   Milliseconds poll_time_;
   std::unique_ptr<RankCounters> own_counters_;

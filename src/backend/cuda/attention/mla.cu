@@ -85,7 +85,9 @@ __global__ __launch_bounds__(kLocateThreads) void locate_kernel(const Selection 
   int sequence = 0;
   for (int end = selection.sequences; end - sequence > 1;) {
     const int middle = (sequence + end) / 2;
-    (batch.sequences[middle].first_row <= row ? sequence : end) = middle;
+    // In a second micro-batch, the first sequence is not the step's first.
+    (batch.sequences[middle].first_row - batch.sequences[0].first_row <= row ? sequence : end) =
+        middle;
   }
   const int32_t* pages = batch.pages + batch.sequences[sequence].first_page;
   enter_op(stamp);

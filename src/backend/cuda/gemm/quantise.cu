@@ -18,6 +18,8 @@ constexpr int kLaneCols = 16;
 constexpr int kSegmentCols = kWarpSize * kLaneCols;
 constexpr int kGroupLanes = kScaleCols / kLaneCols;
 
+constexpr int kFewTokens = 256;
+
 // The input of one product.
 struct Part {
   const bf16* in;
@@ -75,7 +77,9 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void quantise_rows(
   if (lane() < part.top_k) {
     place = part.places != nullptr ? part.places[int64_t{token} * part.top_k + lane()] : token;
   }
+  // A rank of a wide exchange has a place for few of its tokens. Otherwise the row is read at once.
   Piece piece{};
+  if (part.gathered && args.tokens > kFewTokens && !__any_sync(kWholeWarp, place >= 0)) return;
   if (part.gathered) piece = round_piece(part, token, col);
   for (unsigned left = __ballot_sync(kWholeWarp, place >= 0); left != 0; left &= left - 1) {
     const int row = __shfl_sync(kWholeWarp, place, __ffs(left) - 1);

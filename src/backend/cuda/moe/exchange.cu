@@ -1,5 +1,9 @@
+// The two ends of a counted exchange: laying out rows by the member that gets them, and adding up
+// what returns. A block of 8 warps takes one member or one token, and a thread 16 bytes at a time.
+// Both are bound by the rows' bytes.
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/moe/exchange.h"
+#include "backend/cuda/moe/numbering.cuh"
 #include "base/range.h"
 
 namespace lockstep::cuda {
@@ -12,6 +16,7 @@ struct Choices {
   int32_t* places;
   int32_t* counts;
   int top_k;
+  int first_expert;
   int expert_count;
   Range share;
 };
@@ -20,10 +25,8 @@ struct Choices {
 // can then see where the member's rows begin, numbers them.
 template <bool kNumbering>
 __global__ void find_rows(Choices choices, Stamp stamp) {
-  __shared__ int warp_rows[kThreads / kWarpSize];
   enter_op(stamp);
   const int member = blockIdx.x;
-  const int warp = threadIdx.x / kWarpSize;
   const Range held = split(choices.expert_count, gridDim.x, member);
   int next = 0;
   for (int earlier = 0; kNumbering && earlier < member; ++earlier) next += choices.counts[earlier];
@@ -32,25 +35,20 @@ __global__ void find_rows(Choices choices, Stamp stamp) {
     const int64_t row = first + threadIdx.x;
     int choice = -1;
     for (int j = choices.top_k - 1; j >= 0 && row < choices.share.end; --j) {
-      if (!held.contains(choices.experts[row * choices.top_k + j])) continue;
-      if (kNumbering) choices.places[row * choices.top_k + j] = -1;
-      choice = j;
+      const int expert = choices.experts[row * choices.top_k + j] - choices.first_expert;
+      // The first member's block also answers for the choices of no member.
+      const bool unheld = member == 0 && (expert < 0 || expert >= choices.expert_count);
+      if (kNumbering && (unheld || held.contains(expert)))
+        choices.places[row * choices.top_k + j] = -1;
+      if (held.contains(expert)) choice = j;
     }
-    const unsigned takers = __ballot_sync(kWholeWarp, choice >= 0);
-    if (threadIdx.x % kWarpSize == 0) warp_rows[warp] = __popc(takers);
-    __syncthreads();
-    int place = next + __popc(takers & ((1U << threadIdx.x % kWarpSize) - 1));
-    for (int w = 0; w < kThreads / kWarpSize; ++w) {
-      place += w < warp ? warp_rows[w] : 0;
-      next += warp_rows[w];
-    }
+    const int place = take_place<kThreads>(choice >= 0, next);
     if (kNumbering && choice >= 0) choices.places[row * choices.top_k + choice] = place;
-    __syncthreads();
   }
   if (!kNumbering && threadIdx.x == 0) choices.counts[member] = next;
 }
 
-struct Parcels {
+struct SentRows {
   const uint4* in;
   const float* weights;
   uint4* sent;
@@ -60,7 +58,7 @@ struct Parcels {
 };
 
 // A block takes one token.
-__global__ void copy_rows(Choices choices, Parcels parcels, Stamp stamp) {
+__global__ void copy_rows(Choices choices, SentRows rows, Stamp stamp) {
   enter_op(stamp);
   const int64_t row = blockIdx.x;
   const int top_k = choices.top_k;
@@ -71,12 +69,12 @@ __global__ void copy_rows(Choices choices, Parcels parcels, Stamp stamp) {
   for (int j = 0; j < top_k; ++j) {
     const int64_t place = choices.places[row * top_k + j];
     if (place < 0) continue;
-    for (int i = threadIdx.x; i < parcels.pieces; i += kThreads) {
-      parcels.sent[place * parcels.pieces + i] = parcels.in[row * parcels.pieces + i];
+    for (int i = threadIdx.x; i < rows.pieces; i += kThreads) {
+      rows.sent[place * rows.pieces + i] = rows.in[row * rows.pieces + i];
     }
     for (int i = threadIdx.x; i < top_k; i += kThreads) {
-      parcels.sent_experts[place * top_k + i] = choices.experts[row * top_k + i];
-      parcels.sent_weights[place * top_k + i] = parcels.weights[row * top_k + i];
+      rows.sent_experts[place * top_k + i] = choices.experts[row * top_k + i];
+      rows.sent_weights[place * top_k + i] = rows.weights[row * top_k + i];
     }
   }
 }
@@ -107,18 +105,19 @@ void run(const Context& context, const op::Pack& op) {
                         .places = context.data<int32_t>(op.places),
                         .counts = context.data<int32_t>(op.counts),
                         .top_k = context.cols(op.experts),
+                        .first_expert = op.first_expert,
                         .expert_count = op.expert_count,
                         .share = split(context.rows(op.in), op.shares, op.share)};
   const LaunchDims by_member{dim3(context.cols(op.counts)), dim3(kThreads)};
   launch(context, find_rows<false>, by_member, choices, context.stamp);
   launch(context, find_rows<true>, by_member, choices, context.stamp);
-  const Parcels parcels{.in = context.data<uint4>(op.in),
-                        .weights = context.data<float>(op.weights),
-                        .sent = context.data<uint4>(op.sent),
-                        .sent_experts = context.data<int32_t>(op.sent_experts),
-                        .sent_weights = context.data<float>(op.sent_weights),
-                        .pieces = context.cols(op.in) / 8};
-  launch(context, copy_rows, {dim3(context.rows(op.in)), dim3(kThreads)}, choices, parcels,
+  const SentRows rows{.in = context.data<uint4>(op.in),
+                      .weights = context.data<float>(op.weights),
+                      .sent = context.data<uint4>(op.sent),
+                      .sent_experts = context.data<int32_t>(op.sent_experts),
+                      .sent_weights = context.data<float>(op.sent_weights),
+                      .pieces = context.cols(op.in) / 8};
+  launch(context, copy_rows, {dim3(context.rows(op.in)), dim3(kThreads)}, choices, rows,
          context.stamp);
 }
 

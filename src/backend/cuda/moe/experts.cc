@@ -145,7 +145,8 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
               .routed = arrays.routed.out,
               .places = arrays.places,
               .weights = context.data<float>(op.weights),
-              .top_k = sizes.top_k};
+              .top_k = sizes.top_k,
+              .only_chosen_rows = op.only_chosen_rows && !op.shared.down.valid()};
 }
 
 void ExpertsRun::multiply(const Context& context, DenseGemm& dense) const {

@@ -75,7 +75,7 @@ class CudaPeerLinks final : public PeerLinks {
     const int64_t sums = sum_words(layout.peer_paths);
     if (sums > 0) sums_ = make_link(layout.groups.at(layout.lane_group(place).value), 0, blank);
     if (exchange_inbox_.members > 0) {
-      exchange_ = make_link(layout.groups.at(layout.stage_group(place).value), sums, blank);
+      exchange_ = make_link(layout.groups.at(exchange_inbox_.group.value), sums, blank);
     }
   }
 

@@ -36,6 +36,10 @@ struct Parts {
     for (int i = 1; i < kMostPeers; ++i) member += index >= begins[i] ? 1 : 0;
     return member;
   }
+  // Or kMostPeers, for an index outside the range.
+  __device__ int holder(int index) const {
+    return index >= begins[0] && index < end() ? owner(index) : kMostPeers;
+  }
 };
 
 struct Layer {
@@ -80,10 +84,11 @@ __device__ void for_each_segment(int rows, int row_words, Work work) {
   }
 }
 
-// Lane j returns the member that holds choice j of the row, and the lanes past them kMostPeers.
+// Lane j returns the member that holds choice j of the row. It is kMostPeers past the choices, and
+// for an expert of another node.
 __device__ int holder_of_choice(const Layer& layer, const uint32_t* choices, int row) {
   const int top_k = layer.inbox.top_k;
-  return lane() < top_k ? layer.experts.owner(choices[row * top_k + lane()]) : kMostPeers;
+  return lane() < top_k ? layer.experts.holder(choices[row * top_k + lane()]) : kMostPeers;
 }
 
 // The grid's last warp has the least else to do.
@@ -119,17 +124,6 @@ __device__ Rounded round_to_fp8(const uint4* pair, ScaleFormat format) {
   };
   return {{codes[0].x, codes[0].y, codes[1].x, codes[1].y},
           {scale(0), scale(1), scale(2), scale(3)}};
-}
-
-// Eight values. In bfloat16 they lie so close to their codes that the experts round them back.
-__device__ uint4 widen(uint32_t low, uint32_t high, float scale) {
-  __nv_fp8x4_e4m3 codes[2];
-  codes[0].__x = low;
-  codes[1].__x = high;
-  const auto a = static_cast<float4>(codes[0]);
-  const auto b = static_cast<float4>(codes[1]);
-  return {cuda::pack_bf16(a.x * scale, a.y * scale), cuda::pack_bf16(a.z * scale, a.w * scale),
-          cuda::pack_bf16(b.x * scale, b.y * scale), cuda::pack_bf16(b.z * scale, b.w * scale)};
 }
 
 template <bool kFp8>
@@ -179,7 +173,7 @@ __device__ bool receive_choices(const PeerGroup& channel, const Layer& layer, in
         take(channel, slot_word(channel, layer, row, layer.inbox.row_words + lane()));
     layer.received_choices[row * top_k + lane()] = choice.x;
     layer.received_weights[row * top_k + lane()] = choice.y;
-    held = layer.experts.owner(choice.x) == channel.self;
+    held = layer.experts.holder(choice.x) == channel.self;
   }
   return __any_sync(kWholeWarp, held);
 }
@@ -206,8 +200,8 @@ __device__ void receive_segment(const PeerGroup& channel, const Layer& layer, in
   values = take(channel, source, values);
   uint4* received = layer.received + int64_t{row} * layer.inbox.row_words;
   if (kFp8) {
-    received[2 * word] = widen(values.x, values.y, scale);
-    received[2 * word + 1] = widen(values.z, values.w, scale);
+    received[2 * word] = cuda::widen_scaled({values.x, values.y}, scale);
+    received[2 * word + 1] = cuda::widen_scaled({values.z, values.w}, scale);
   } else {
     received[word] = values;
   }
@@ -258,10 +252,11 @@ __global__ __launch_bounds__(kThreads) void combine_rows(const __grid_constant__
     uint32_t seen = 0;
     for (int choice = 0; choice < inbox.top_k; ++choice) {
       const uint32_t member = __shfl_sync(kWholeWarp, holder, choice);
+      if (member == kMostPeers) continue;
       if ((seen >> member & 1) == 0) senders |= member << 4 * __popc(seen);
       seen |= 1U << member;
     }
-    if (word >= words) return;
+    if (word >= words || seen == 0) return;
     uint4& out = layer.out[int64_t{row} * words + word];
     out = take_sum(channel, out, __popc(seen), [&](int i) {
       const int member = senders >> 4 * i & 15;
@@ -284,8 +279,10 @@ Layer layer_of(const ExchangeLaunch& exchange) {
               .received_weights = static_cast<uint32_t*>(rows.received_weights),
               .results = static_cast<const uint4*>(rows.results)};
   const int members = exchange.inbox.members;
+  layer.experts.begins[0] = exchange.inbox.first_expert;
   for (int member = 0; member < kMostPeers; ++member) {
-    layer.experts.begins[member + 1] = split(exchange.inbox.experts, members, member).end;
+    layer.experts.begins[member + 1] =
+        exchange.inbox.first_expert + split(exchange.inbox.experts, members, member).end;
     layer.stage_rows.begins[member + 1] =
         layer.stage_rows.begins[member] + (member < members ? rows.shares[member] : 0);
   }
