@@ -64,8 +64,9 @@ if ((${segment:-0} > ${#nodes[@]})); then
   say "warning: --segment=$segment counts nodes, not tasks, and the job has ${#nodes[@]}. A cell's" \
     "nodes may be in different NVLink domains: give --segment=${#nodes[@]}"
 fi
+balancer=
 if ((given[eplb_num_slots] > 0)); then
-  say "eplb_num_slots has no effect: expert balancing is not built, which changes only speed"
+  balancer=", load_balancer: {num_slots: ${given[eplb_num_slots]}, layer_updates_per_iter: 1}"
 fi
 
 # section SIDE FIRST_TASK FIRST_PORT: an instance's URL names the node of its first task.
@@ -103,7 +104,7 @@ $(section gen "$ctx_tasks" "$gen_port")
   kv_cache_config: {free_gpu_memory_fraction: ${given[gen_gpu_memory_fraction]}, dtype: fp8}
   cuda_graph_config:
     batch_sizes: [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 2048, ${given[gen_batch_size]}]
-  moe_config: {backend: WIDEEP}
+  moe_config: {backend: WIDEEP$balancer}
 YAML
 
 # srun hands the environment to every task, so only this job's nodes can join a cell.

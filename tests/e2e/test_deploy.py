@@ -89,7 +89,7 @@ def test_the_disaggregated_script_serves_and_benchmarks_on_three_nodes(tmp_path)
             assert job.wait(PATIENCE) == 0, (tmp_path / "log").read_text()
     log = (tmp_path / "log").read_text()
     assert "counts nodes, not tasks" in log and "a decode cell on node-1 has connected" in log
-    assert "eplb_num_slots has no effect" in log
+    assert "they are rebalanced every 1000 steps" in log
     assert log.count("WIDEEP is translated") == 1
     assert (tmp_path / "concurrency-3.txt").read_text()
     cells = json.loads((tmp_path / "cluster.json").read_text())["cells"]
