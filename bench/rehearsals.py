@@ -31,16 +31,13 @@ def launches(models: Path, config: Path) -> dict[str, tuple[int, list[object]]]:
     config.write_text(deployments.disaggregated_config(v3))
     pipeline = deployments.pp4_dp8(v32, leader, 0)
     counted = ["--all2all-backend", deployments.OFFLINE_EP16_ENVIRONMENT["VLLM_ALL2ALL_BACKEND"]]
-    chunk = ["--chunked-prefill-size", 72 * 1024]
+    as_published = ["--enable-eplb", "--ep-num-redundant-experts", 32, "--enable-two-batch-overlap"]
     return {
         "tp16": (0, deployments.tp16(v3, leader, 0, "127.0.0.1", 40000)),
         "dp2-tp8-ep16": (0, [*deployments.offline_ep16(v3, 12768, 0), "-ep", *counted]),
         "dp32-ep32": (0, [v3, *WIDE.format(32, 4).split()]),
         "dp72-ep72": (0, [v3, *WIDE.format(72, 9).split()]),
-        "dp72-ep72-counted": (
-            0,
-            [v3, *WIDE.format(72, 9).split(), "--deepep-mode", "normal", *chunk],
-        ),
+        "dp72-ep72-overlap": (0, [v3, *WIDE.format(72, 9).split(), *as_published]),
         "prefill-decode": (0, ["--dialect", "trtllm", "--config", config, *layers(22)]),
         "pp4-dp8-first": (0, [*pipeline]),
         "pp4-dp8-last": (24, [*pipeline]),

@@ -144,6 +144,10 @@ class Server:
             raise RuntimeError(f"{path} answered {status}: {reply}")
         return reply
 
+    def text(self, path: str) -> str:
+        with _OPENER.open(self.url + path, timeout=PATIENCE) as reply:
+            return str(reply.read().decode())
+
     def settled_cluster(self) -> Any:
         """/cluster once no request is left and the ranks' positions have caught up."""
 

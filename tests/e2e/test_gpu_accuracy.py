@@ -9,6 +9,7 @@ It needs torch and transformers. -s shows the figures.
 import json
 import math
 import random
+import re
 import shutil
 import sys
 import tempfile
@@ -37,6 +38,20 @@ SMALL = "--max-running-requests 16 --chunked-prefill-size 1024 --max-total-token
 
 # All 256 experts of one layer take 45 GB in float32, so there is room for no second.
 THREE_LAYERS = {"num_hidden_layers": 3, "first_k_dense_replace": 2, "num_nextn_predict_layers": 0}
+NARROW = {
+    "vocab_size": 4096,
+    "hidden_size": 2048,
+    "intermediate_size": 2048,
+    "moe_intermediate_size": 512,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+}
+MOVING = "--enable-eplb --ep-num-redundant-experts 8 --eplb-rebalance-num-iterations 5"
+# A graph of 32 rows has two micro-batches of 16, and the copies of the prompts fill both.
+OVERLAP = (
+    "--attn-dp-size 2 --moe-a2a-backend deepep --nnodes 2 --enable-two-batch-overlap "
+    "--max-running-requests 64 --max-total-tokens 32768"
+)
 DP_EP = "--tp 4 --dp 4 --enable-dp-attention --ep 4"
 FP8 = "--quantization fp8"  # Here transformers rounds its weights, and the products' inputs, too.
 HOST_TIER = "--enable-hierarchical-cache"  # The prompts come back from there.
@@ -68,6 +83,20 @@ SUBJECTS = {
             f"{DP_EP} --moe-a2a-backend deepep --deepep-mode normal",
             "--tp 2 --pp 2",
         ],
+    ),
+    "DeepSeek-V3, narrow": (
+        THREE_LAYERS | NARROW | {"first_k_dense_replace": 1, "n_routed_experts": 32},
+        LENGTHS,
+        [
+            f"{DP_EP} --moe-a2a-backend deepep --nnodes 2 {MOVING}",
+            f"{DP_EP} --moe-a2a-backend deepep --nnodes 4",
+            f"--tp 2 --ep 2 {MOVING}",
+        ],
+    ),
+    "DeepSeek-V3.2, narrow": (
+        THREE_LAYERS | NARROW | {"first_k_dense_replace": 1, "n_routed_experts": 32},
+        (1, 5, 65, 130, 300, 700, 2100),
+        [f"--tp 4 {OVERLAP}"],
     ),
     "DeepSeek-V3.2": (
         THREE_LAYERS,
@@ -122,9 +151,15 @@ def replies_to(request, folder, flags, env):
     words = f"--device {DEVICE} --share-gpus --skip-tokenizer-init {SMALL}".split()
     prefill, _, flags = flags.rpartition(">")
     if not prefill:
-        with serving(folder, *words, *flags.split(), env=env) as server:
+        nodes = int(re.search(r"--nnodes (\d+)", flags + " --nnodes 1")[1])
+        with serving(folder, *words, *flags.split(), nodes=nodes, env=env) as server:
             ask = from_host_tier if flags == HOST_TIER else Server.ok
-            return ask(server, "/generate", request)
+            replies = ask(server, "/generate", request)
+            cluster = server.settled_cluster()
+            assert (cluster["balance"]["moved_experts"] > 0) == (MOVING in flags)
+            assert cluster["incidents"] == [] and "after all" not in server.nodes[0].log
+            assert ("more run as two micro-batches" in server.nodes[0].log) == (OVERLAP in flags)
+            return replies
     port = free_port()
     prefill += f" --disaggregation-mode prefill --disaggregation-bootstrap-port {port}"
     flags += f" --disaggregation-prefill-addrs 127.0.0.1:{port}"
@@ -141,6 +176,8 @@ def replies_to(request, folder, flags, env):
 
 def served(folder, flags, prompts, env):
     """For each prompt: its tokens and the output's, then the last positions' top ids and scores."""
+    if OVERLAP in flags:
+        prompts = prompts * 7
     request = {
         "input_ids": prompts,
         "sampling_params": {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True},
@@ -182,7 +219,7 @@ def mean_errors(logprobs, exact):
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_logprobs(model_files, name):
     changes, lengths, layouts = SUBJECTS[name]
-    config = json.loads((model_files / name / "config.json").read_text()) | changes
+    config = json.loads((model_files / name.split(",")[0] / "config.json").read_text()) | changes
     rng = random.Random(0)
     prompts = [[rng.randrange(config["vocab_size"]) for _ in range(length)] for length in lengths]
     with tempfile.TemporaryDirectory() as temporary, sharing_gpu() as env:
@@ -212,20 +249,16 @@ def test_logprobs(model_files, name):
 
 
 # Every token takes every expert, so that no choice hangs on rounding.
-NARROW_V3 = {
-    "num_hidden_layers": 3,
-    "first_k_dense_replace": 1,
-    "num_nextn_predict_layers": 0,
-    "vocab_size": 4096,
-    "hidden_size": 2048,
-    "intermediate_size": 2048,
-    "moe_intermediate_size": 512,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 32,
-    "n_routed_experts": 8,
-    "n_group": 1,
-    "topk_group": 1,
-}
+NARROW_V3 = (
+    THREE_LAYERS
+    | NARROW
+    | {
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 8,
+        "n_group": 1,
+        "topk_group": 1,
+    }
+)
 SCALE_TOLERANCE = 0.02
 PLANTED_FACTOR = 1.05
 PLANTED = (
