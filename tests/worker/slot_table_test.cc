@@ -37,7 +37,7 @@ TEST(SlotTable, PutsSingleTokensFirstAndSamplesInTheOrderOfTheRows) {
                             .appends = {{{2}, {{5, 1}, {3, 1}}}, {{0}, {{7, 1}}}},
                             .rows = {{.slot = {2}, .length = 3, .scores = 1, .sample = true},
                                      {.slot = {0}, .length = 1, .sample = true}}});
-  EXPECT_EQ(batch.extents.stage_tokens, 14);
+  EXPECT_EQ(batch.extents.tokens, 4);
   EXPECT_EQ(batch.tokens, (std::vector{21, 11, 12, 13}));
   EXPECT_EQ(batch.positions, (std::vector{0, 0, 1, 2}));
   EXPECT_EQ(batch.cache_rows, (std::vector<int64_t>{14, 10, 11, 6}));
