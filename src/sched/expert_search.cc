@@ -17,6 +17,8 @@ namespace {
 constexpr double kEvenEnough = 1.03;  // Times the mean.
 // Routers keep a token to a few groups of experts, so a group that is spread costs network traffic.
 constexpr double kWorthBetweenNodes = 0.5;
+// Against a swap. A replica too many is hard to take back.
+constexpr double kWorthOfReplica = 0.4;
 
 // Over the mean count of tokens: about what levelling two ranks gains if they differ by chance
 // alone.
@@ -109,12 +111,15 @@ class PlacementSearch {
     const Range own = split(std::ssize(placement_), ranks_.count, rank);
     std::optional<Change> best;
     std::optional<Change> best_due;
-    const auto offer = [](std::optional<Change>& kept, const Change& change) {
+    double most_gain = 0;  // Even with a rank that is busy in this step.
+    const auto offer = [&](std::optional<Change>& kept, const Change& change) {
+      most_gain = std::max(most_gain, change.gain);
+      if (busy_[rank_of(change.to)]) return;
       if (!kept || change.gain > kept->gain) kept = change;
     };
     for (int32_t to = 0; to < std::ssize(placement_); ++to) {
       const int32_t other = rank_of(to);
-      if (other == rank || busy_[other]) continue;
+      if (other == rank) continue;
       const double worth =
           other / ranks_.on_a_node == rank / ranks_.on_a_node ? 1 : kWorthBetweenNodes;
       const int32_t theirs = placement_[to];
@@ -127,13 +132,18 @@ class PlacementSearch {
         }
         if (holders_[theirs].size() == 1 || share(theirs, -1) > kClearlyMore * share(ours))
           continue;
-        const Change copy{from, to, false, worth * gain_of_copy(ours, theirs, other)};
+        const Change copy{from, to, false,
+                          kWorthOfReplica * worth * gain_of_copy(ours, theirs, other)};
         offer(best, copy);
         if (share(ours) > kClearlyMore * share(theirs, -1) && share(ours) > kLargeShare * mean_)
           offer(best_due, copy);
       }
     }
-    if (best && best->gain > kGainFromNoise / mean_) return best;
+    if (most_gain > kGainFromNoise / mean_) {
+      // A poor change waits for a better one in the next step, and a replica for the very best.
+      const bool good = best && best->gain >= (best->swaps ? 0.5 : 0.99) * most_gain;
+      return good ? best : std::nullopt;
+    }
     const bool far_above = loads_[rank] > kClearlyMore * mean_ + 3 * std::sqrt(mean_);
     return far_above ? best_due : std::nullopt;
   }

@@ -15,7 +15,7 @@ struct StageRanks {
 };
 
 // The search does not promise to end, so callers stop after so many steps on the same counts.
-inline constexpr int kMostImprovements = 64;
+inline constexpr int kMostImprovements = 128;
 
 // Evens out one layer's load by as much as one step can, and returns the copies that did it: swaps
 // of two experts, and further replicas of busy ones in the place of spare replicas of others. There

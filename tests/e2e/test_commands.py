@@ -61,7 +61,7 @@ def test_the_version_has_what_a_bug_report_needs():
         ("serve --dialect = vllm --max-num-se", "--max-num-seqs"),
         ("serve --dialect t", "trtllm"),
         ("serve --device c", "cpu cuda"),
-        ("serve --enable-ep", "--enable-ep-moe"),
+        ("serve --enable-ep-", "--enable-ep-moe"),
         ("serve --config f", ""),
         ("route --worker-", "--worker-urls --worker-api-key --worker-startup-timeout-secs"),
     ],

@@ -46,7 +46,7 @@ def test_one_pairs_combine_is_lost_and_the_next_dispatch_waits(tmp_path):
                 tmp_path / "i",
             ]
             flags += ["--input", requests, "--output", replies, "--stall-grace", 1]
-            flags += ["--inject-fault", f"drop,rank=3,peer=12,op={combine}"]
+            flags += ["--inject-fault", f"drop,rank=3,peer=11,op={combine}"]
             env = deployments.OFFLINE_EP16_ENVIRONMENT
             nodes.append(stack.enter_context(Node("generate", *flags, env=env, prefix=host.prefix)))
         assert [node.wait() for node in nodes] == [0, 0]
@@ -54,7 +54,7 @@ def test_one_pairs_combine_is_lost_and_the_next_dispatch_waits(tmp_path):
         verdict = json.loads(saved.read_text())["verdict"]
         assert (verdict["kind"], verdict["ranks"], verdict["op"]) == (
             "link_stalled",
-            [3, 12],
+            [3, 11],
             combine,
         )
         assert re.match(

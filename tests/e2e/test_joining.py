@@ -40,6 +40,8 @@ def cell_wide_flags():
                 # Help lists a flag's choices first.
                 choice = re.split("[ ,:]", meaning)[0]
                 guesses = [values[value]] if value in values else ["0.5", choice, "none", "auto"]
+                if "--init-expert-location" in names:
+                    guesses = ["trivial"]
                 yield names.split("`")[1], guesses if value else [None]
 
 

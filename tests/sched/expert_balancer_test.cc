@@ -64,7 +64,7 @@ TEST(ExpertSearch, EvensOutSkewedLoadsInStepsThatCanAllServe) {
       LayerPlacement placement = default_placement(experts, physical, ranks);
       EXPECT_GT(imbalance_of(placement, tokens, ranks), 2);
       for (int step = 0;; ++step) {
-        ASSERT_LT(step, 60);
+        ASSERT_LT(step, kMostImprovements);
         const LayerPlacement before = placement;
         const std::vector<ExpertCopy> copies = improve_placement(placement, tokens, {ranks, 8});
         expect_a_valid_step(before, copies, placement, ranks);
@@ -75,8 +75,17 @@ TEST(ExpertSearch, EvensOutSkewedLoadsInStepsThatCanAllServe) {
   }
 }
 
+TEST(ExpertSearch, GivesNoRankTwoOfAFewBusyExperts) {
+  std::vector<int64_t> tokens(16);
+  std::fill_n(tokens.begin() + 4, 4, 2500);
+  LayerPlacement placement = default_placement(16, 32, 16);
+  for (int step = 0; step < kMostImprovements; ++step)
+    improve_placement(placement, tokens, {16, 8});
+  EXPECT_DOUBLE_EQ(imbalance_of(placement, tokens, 16), 1);
+}
+
 TEST(ExpertSearch, LeavesNoiseAlone) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::vector<int64_t> tokens(256);
   for (int64_t& count : tokens) count = std::poisson_distribution(4000)(random);
   LayerPlacement placement = default_placement(256, 256, 32);

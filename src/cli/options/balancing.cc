@@ -45,6 +45,7 @@ void read_initial_placement(Settings& s, Argument& a) {
   BalancingSettings& flags = s.layout.balancing;
   const bool is_inline = text.starts_with('{');
   flags.origin = is_inline ? a.name : fmt::format("{} {}", a.name, text);
+  if (!is_inline && !file_exists(text)) fail_input("{}: there is no such file", flags.origin);
   const Json file = is_inline ? parse_json(text, a.name) : read_json_file(text);
   flags.placement.clear();
   flags.tokens.clear();
