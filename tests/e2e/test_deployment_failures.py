@@ -58,7 +58,7 @@ def test_one_pairs_combine_is_lost_and_the_next_dispatch_waits(tmp_path):
             combine,
         )
         assert re.match(
-            r"a message from rank 3 on node-0 .* to rank 12 on node-1", verdict["message"]
+            r"a message from rank 3 on node-0 .* to rank 11 on node-1", verdict["message"]
         )
         assert any(wait.startswith("ranks 0-7 wait in layers.2.moe.") for wait in verdict["waits"])
         assert all(verdict["message"] in node.log for node in nodes)
