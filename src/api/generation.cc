@@ -19,7 +19,7 @@ constexpr size_t kJsonBytesPerPromptToken = 8;
 constexpr size_t kJsonBytesPerLogprob = 32;
 constexpr size_t kJsonBytesPerEvent = 256;
 
-size_t json_bytes(const std::vector<ScoredToken>& tokens) {
+size_t json_bytes(std::span<const ScoredToken> tokens) {
   return tokens.empty() ? 0 : tokens.size() * (1 + tokens.back().top.size()) * kJsonBytesPerLogprob;
 }
 

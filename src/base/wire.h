@@ -37,6 +37,9 @@ concept Scalar = std::is_arithmetic_v<T> || std::is_enum_v<T>;
 template <class T>
 concept Record = requires(T value) { value.wire_fields(); };
 
+template <class T>
+concept List = requires(T items) { items.emplace_back(); };
+
 class Writer {
  public:
   std::string take() { return std::move(bytes_); }
@@ -61,10 +64,10 @@ class Writer {
     put(static_cast<uint32_t>(text.size()));
     bytes_ += text;
   }
-  template <class T>
-  void put(const std::vector<T>& items) {
+  template <List T>
+  void put(const T& items) {
     put(static_cast<uint32_t>(items.size()));
-    for (const T& item : items) put(item);
+    for (const auto& item : items) put(item);
   }
   template <class T>
   void put(const std::optional<T>& item) {
@@ -105,8 +108,8 @@ class Reader {
     get(range.end);
   }
   void get(std::string& text) { text = take(read<uint32_t>()); }
-  template <class T>
-  void get(std::vector<T>& items) {
+  template <List T>
+  void get(T& items) {
     // Growing as items arrive keeps a false count from reserving memory.
     items.clear();
     for (auto count = read<uint32_t>(); count > 0; --count) get(items.emplace_back());

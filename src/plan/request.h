@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/ids.h"
+#include "base/small_vector.h"
 #include "base/wire.h"
 
 namespace lockstep {
@@ -103,7 +104,7 @@ enum class Finish : uint8_t {
 struct RequestUpdate {
   RequestId id;
   std::vector<ScoredToken> prompt_scores;  // In order, and all before the first of `tokens`.
-  std::vector<ScoredToken> tokens;
+  SmallVector<ScoredToken> tokens;
   std::optional<Finish> finish;
   std::string error;  // With Finish::kFailed.
   int32_t cached_tokens = 0;

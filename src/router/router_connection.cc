@@ -170,7 +170,7 @@ void RouterConnection::collect(RequestId ticket) {
   const ReplySequence& sequence = run.generation->sequences().front();
   Update update{{.id = ticket,
                  .prompt_scores = take_from(sequence.prompt_scores, run.scores_sent),
-                 .tokens = take_from(sequence.tokens, run.tokens_sent),
+                 .tokens = SmallVector(take_from(sequence.tokens, run.tokens_sent)),
                  .cached_tokens = sequence.cached_tokens,
                  .retractions = sequence.retractions}};
   if (sequence.ending) update.finish = finish_of(*sequence.ending);

@@ -11,18 +11,20 @@ Job::Job(RequestId id, Request request)
     : id(id),
       tokens(std::move(request.prompt)),
       max_length(length() + request.max_tokens),
+      prompt_length(length()),
+      next_score(std::max(1, request.score_prompt_from.value_or(prompt_length))),
       fixed_edits(static_cast<int32_t>(
           std::min<size_t>(request.sampling.logit_bias.size() + request.sampling.stop_tokens.size(),
                            kMaxStepEdits))),
       penalised(has_penalties(request.sampling)),
+      constrained(request.constraint != nullptr),
       constraint(std::move(request.constraint)),
-      prompt_length(length()),
-      next_score(std::max(1, request.score_prompt_from.value_or(prompt_length))),
       cache_salt(std::move(request.cache_salt)),
       kv_source(std::move(request.kv_source)),
       spare_kv_source(std::move(request.spare_kv_source)),
       sampling(std::move(request.sampling)) {
   tokens.insert(tokens.end(), request.earlier_output.begin(), request.earlier_output.end());
+  for (const Token token : sampling.stop_tokens) stop_filter |= uint64_t{1} << token % 64;
 }
 
 PrefixCache::Sequence Job::reusable() const {
@@ -65,8 +67,8 @@ void Job::accept(std::span<ScoredToken> answer, int32_t scores, RequestUpdate& u
       continue;
     }
     tokens.push_back(last_token = token);
-    update.tokens.push_back(std::move(scored));
-    if (std::ranges::find(sampling.stop_tokens, token) != sampling.stop_tokens.end()) {
+    update.tokens.emplace_back(std::move(scored));
+    if (stops_at(token)) {
       update.finish = Finish::kStop;
       return;
     }

@@ -17,32 +17,34 @@ namespace lockstep {
 struct alignas(64) Job {
   Job(RequestId id, Request request);
 
-  // A decoding row is planned from the members up to `lease`.
-  static constexpr size_t kPlanningBytes = 128;
+  // A decoding row is planned, and its answer taken in, with the members before `lease`.
+  static constexpr size_t kHotBytes = 128;
   RequestId id;
   std::vector<Token> tokens;    // The prompt, then the output that has come back.
+  uint64_t stop_filter = 0;     // Has bit t % 64 of each stop token t.
+  int64_t last_step = 0;        // The latest step in which it has a row.
   Token last_token = kNoToken;  // The latest to come back.
   int32_t max_length;           // Of `tokens`.
-  int32_t fixed_edits;          // Logits that each of its rows may edit, without penalties.
+  int32_t prompt_length;
+  int32_t next_score;   // The first prompt position that is still to be scored, or prompt_length.
+  int32_t fixed_edits;  // Logits that each of its rows may edit, without penalties.
+  int32_t retractions = 0;
+  int32_t cached_tokens = 0;  // Of its prompt, at its first admission.
+  uint32_t update_index = 0;  // Where its lane may have an update of it.
   bool penalised;
+  bool constrained;
   bool awaits_mask = false;  // It has asked its constraint, and gets no logits until that answers.
-  std::shared_ptr<Constraint> constraint;
-  int64_t last_step = 0;  // The latest step in which it has a row.
   // Only while it runs, up to `pin`.
-  std::vector<PageId> pages;
   SlotId slot;
   int32_t admitted = 0;   // How many of `tokens` the ranks got on admission.
   int32_t planned = 0;    // Positions that have been computed or are in flight.
   int32_t confirmed = 0;  // Positions that have given finite logits, and so are fit to share.
-  LeaseId lease;          // While the KV up to `planned` is being imported from a prefill cell.
-
+  std::vector<PageId> pages;
+  LeaseId lease;  // While the KV up to `planned` is being imported from a prefill cell.
   PrefixCache::Pin pin;
-  size_t update_index = 0;  // Where its lane may have an update of it.
-  int32_t prompt_length;
-  int32_t next_score;  // The first prompt position that is still to be scored, or prompt_length.
-  int32_t retractions = 0;
-  int32_t cached_tokens = 0;  // Of its prompt, at its first admission.
-  int32_t overtaken = 0;      // How often a later request was admitted while it was first in line.
+
+  std::shared_ptr<Constraint> constraint;
+  int32_t overtaken = 0;  // How often a later request was admitted while it was first in line.
   std::string cache_salt;
   std::string kv_source;  // The spare takes its place once that cell has failed it.
   std::string spare_kv_source;
@@ -70,11 +72,15 @@ struct alignas(64) Job {
   // Whether it has a decoding row that is within its limit and need not wait for its token.
   bool can_decode(bool device_keeps_tokens) const {
     if (prefilling() || planned == max_planned() || awaits_mask) return false;
-    return planned < length() || (device_keeps_tokens && !penalised && !constraint);
+    return planned < length() || (device_keeps_tokens && !penalised && !constrained);
   }
   StepRow next_decode() const {
     const Token token = planned < length() ? last_token : kNoToken;
     return {.slot = slot, .position = planned, .length = 1, .token = token, .sample = true};
+  }
+  bool stops_at(Token token) const {
+    return (stop_filter >> token % 64 & 1) != 0 &&
+           std::ranges::find(sampling.stop_tokens, token) != sampling.stop_tokens.end();
   }
   // Takes in the answer to one of its rows, the first `scores` of which are prompt scores, and
   // moves what there is to report into `update`, with `finish` if the request has ended.
@@ -84,8 +90,8 @@ struct alignas(64) Job {
 // A wide cell's jobs outgrow the processor's caches, so loops ask for them this many rows ahead.
 inline constexpr size_t kPrefetchRows = 8;
 
-inline void prefetch(const Job* job, size_t bytes) {
-  for (size_t at = 0; job != nullptr && at < bytes; at += alignof(Job)) {
+inline void prefetch(const Job* job) {
+  for (size_t at = 0; job != nullptr && at < Job::kHotBytes; at += alignof(Job)) {
     __builtin_prefetch(reinterpret_cast<const char*>(job) + at);
   }
 }

@@ -34,7 +34,7 @@ void Lane::submit(RequestId id, Request request) {
 }
 
 void Lane::request_mask(Job& job) {
-  if (!job.constraint) return;
+  if (!job.constrained) return;
   job.constraint->request_mask(std::span(job.tokens).subspan(job.prompt_length));
   job.awaits_mask = true;
   awaiting_masks_.push_back(&job);
@@ -96,7 +96,7 @@ void Lane::on_result(StepResult result) {
   };
   std::span<ScoredToken> rest = result.samples;
   for (size_t i = 0; i < step.rows.size(); ++i) {
-    prefetch(job_ahead(i + 2 * kPrefetchRows), sizeof(Job));
+    prefetch(job_ahead(i + 2 * kPrefetchRows));
     if (const Job* soon = job_ahead(i + kPrefetchRows)) __builtin_prefetch(&soon->tokens.back());
     const AwaitedRow& row = step.rows[i];
     const std::span<ScoredToken> answer = rest.first(row.logit_rows);
@@ -108,8 +108,10 @@ void Lane::on_result(StepResult result) {
     const bool sound = job->slot.valid() && update.finish != Finish::kFailed;
     if (sound && KvExports::is_export(row.id)) exports_.offer(*job, row.end);
     if (sound && policy_.reuse_prefixes && row.logit_rows > 0) {
-      job->confirmed = row.end;
-      cache_.publish(job->pin, job->shareable(), job->pages);
+      const int32_t page_begins = row.end - row.end % limits_.page_size;
+      if (std::exchange(job->confirmed, row.end) < page_begins) {
+        cache_.publish(job->pin, job->shareable(), job->pages);
+      }
     }
     if (update.finish) {
       end(*job, *update.finish);
@@ -262,8 +264,8 @@ void Lane::end(Job& job, Finish finish) {
 
 RequestUpdate& Lane::update_of(Job& job) {
   if (job.update_index >= updates_.size() || updates_[job.update_index].id != job.id) {
-    job.update_index = updates_.size();
-    updates_.push_back({.id = job.id});
+    job.update_index = static_cast<uint32_t>(updates_.size());
+    updates_.emplace_back().id = job.id;
   }
   RequestUpdate& update = updates_[job.update_index];
   update.retractions = job.retractions;

@@ -23,7 +23,7 @@ LaneRows Lane::fill_step() {
   if (awaits_masks()) collect_masks();
   add_decodes();
   next_.decodes = next_.totals.tokens;
-  add_chunks();
+  if (next_.decodes < std::ssize(running_)) add_chunks();
   admit_waiting();
   imports_.add_pulls(last_answered_, delta_.pulls);
   return next_.totals;
@@ -45,9 +45,7 @@ void Lane::add_decodes() {
   next_.rows.reserve(running_.size() + 1);
   // Retraction shortens the list, but only behind this job.
   for (size_t i = 0; i < running_.size() && next_.totals.tokens < share; ++i) {
-    if (i + kPrefetchRows < running_.size()) {
-      prefetch(running_[i + kPrefetchRows], Job::kPlanningBytes);
-    }
+    if (i + kPrefetchRows < running_.size()) prefetch(running_[i + kPrefetchRows]);
     Job& job = *running_[i];
     if (!job.can_decode(!pipelined_) || !edits_fit(job)) continue;
     if (job.planned == std::ssize(job.pages) * limits_.page_size) {
@@ -143,7 +141,7 @@ void Lane::add_row(Job& job, StepRow row) {
   job.planned = row.end();
   job.last_step = next_step();
   if (row.sample) {
-    if (job.constraint) row.allowed = job.allowed;
+    if (job.constrained) row.allowed = job.allowed;
     next_.edits += job.max_edits();
   }
   next_.totals.tokens += row.length;

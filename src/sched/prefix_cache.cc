@@ -3,20 +3,12 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <unordered_map>
 #include <utility>
 
 #include "base/error.h"
 
 namespace lockstep {
-namespace {
-
-std::pair<uint64_t, std::string_view> ordered_key(const std::string& key) {
-  uint64_t parent = 0;
-  std::memcpy(&parent, key.data(), sizeof(parent));
-  return {parent, key};
-}
-
-}  // namespace
 
 PrefixCache::PrefixCache(PageLedger& ledger, PrefixIndex& index, int32_t lane, int32_t page_size,
                          int32_t host_pages)
@@ -36,11 +28,11 @@ PageId PrefixCache::allocate(PageHolder hold) {
 
 PrefixCache::Match PrefixCache::match(Sequence sequence) {
   Match match;
-  while (!nodes_.empty() && match.path.pages < std::ssize(sequence.tokens) / page_size_) {
-    const auto found = nodes_.find(key_after(match.path, sequence));
-    if (found == nodes_.end()) break;
-    match.path = {&found->second, match.path.pages + 1};
-    match.cost += found->second.pins == 0 ? 1 : 0;
+  while (match.path.pages < std::ssize(sequence.tokens) / page_size_) {
+    Node* const node = find_child(match.path, sequence);
+    if (node == nullptr) break;
+    match.path = {node, match.path.pages + 1};
+    match.cost += node->pins == 0 ? 1 : 0;
   }
   return match;
 }
@@ -92,12 +84,13 @@ void PrefixCache::unpin(Pin pin) {
     Node& node = *std::exchange(pin.last, pin.last->parent);
     if (--node.pins > 0) continue;
     node.place = idle_.insert(idle_.end(), &node);
-    if (node.root != root_) erase(node);
+    if (node.flushes != flushes_) erase(node);
   }
 }
 
 void PrefixCache::flush() {
-  root_ = ++last_serial_;
+  ++flushes_;
+  roots_.clear();
   if (index_.event_sink()) index_.event_sink()({KvEvent::Kind::kCleared, lane_});
   for (Queue* queue : {&hosted_, &idle_}) {
     while (!queue->empty()) erase(*queue->front());
@@ -127,7 +120,8 @@ void PrefixCache::audit(std::span<const Pin> pins, std::vector<PageLedger::Claim
   std::vector<int> host_owners(host_pages_);
   for (const int32_t page : free_host_pages_) ++host_owners[page];
   for (const PageCopy& load : loads_) ++host_owners[load.host_page];
-  for (const auto& [key, node] : nodes_) {
+  for (const Node& node : nodes_) {
+    if (node.key.empty()) continue;  // Unused.
     const auto found = pinned.find(&node);
     LOCKSTEP_CHECK(node.pins == (found == pinned.end() ? 0 : found->second));
     if (node.on_device()) {
@@ -139,7 +133,8 @@ void PrefixCache::audit(std::span<const Pin> pins, std::vector<PageLedger::Claim
     }
   }
   LOCKSTEP_CHECK(std::ranges::count(host_owners, 1) == host_pages_);
-  LOCKSTEP_CHECK(nodes_.size() == pinned.size() + idle_.size() + hosted_.size());
+  LOCKSTEP_CHECK(nodes_.size() - unused_nodes_.size() ==
+                 pinned.size() + idle_.size() + hosted_.size());
 }
 
 std::span<const Token> PrefixCache::page_after(Pin path, Sequence sequence) const {
@@ -148,48 +143,51 @@ std::span<const Token> PrefixCache::page_after(Pin path, Sequence sequence) cons
 }
 
 // The tokens come last, so that the key of a part of a page is a prefix of the whole one's.
-const std::string& PrefixCache::key_after(Pin path, Sequence sequence) {
-  const auto add = [this](uint64_t word) {
-    key_.append(reinterpret_cast<const char*>(&word), sizeof(word));
-  };
-  key_.clear();
-  add(path.last == nullptr ? root_ : path.last->serial);
-  if (path.last == nullptr) {
-    add(sequence.salt.size());
-    key_ += sequence.salt;
-  }
+std::string_view PrefixCache::key_after(Pin path, Sequence sequence) {
   const auto page = page_after(path, sequence);
-  key_.append(reinterpret_cast<const char*>(page.data()), page.size_bytes());
-  return key_;
+  const std::string_view tokens(reinterpret_cast<const char*>(page.data()), page.size_bytes());
+  if (path.last != nullptr) return tokens;
+  const size_t salt_bytes = sequence.salt.size();
+  root_key_.assign(reinterpret_cast<const char*>(&salt_bytes), sizeof(salt_bytes));
+  return root_key_.append(sequence.salt).append(tokens);
+}
+
+PrefixCache::Node* PrefixCache::find_child(Pin path, Sequence sequence) {
+  const Children& children = children_of(path);
+  const auto found = children.find(key_after(path, sequence));
+  return found == children.end() ? nullptr : found->second;
 }
 
 // Of ordered keys, the one that shares the longest start with another lies next to it.
 std::pair<PrefixCache::Node*, int32_t> PrefixCache::find_tail(Pin path, Sequence sequence) {
-  const auto after = ordered_keys_.lower_bound(ordered_key(key_after(path, sequence)));
-  const size_t header = key_.size() - page_after(path, sequence).size_bytes();
-  std::string_view best;
+  const Children& children = children_of(path);
+  const std::string_view key = key_after(path, sequence);
+  const size_t header = key.size() - page_after(path, sequence).size_bytes();
+  const auto after = children.lower_bound(key);
+  Node* best = nullptr;
   size_t best_bytes = header;
-  for (const auto near : {after, after == ordered_keys_.begin() ? after : std::prev(after)}) {
-    if (near == ordered_keys_.end()) continue;
-    const size_t bytes = std::ranges::mismatch(key_, near->second).in1 - key_.begin();
+  for (const auto near : {after, after == children.begin() ? after : std::prev(after)}) {
+    if (near == children.end()) continue;
+    const size_t bytes = std::ranges::mismatch(key, near->first).in1 - key.begin();
     if (bytes <= best_bytes) continue;
     best = near->second;
     best_bytes = bytes;
   }
   const auto tokens = static_cast<int32_t>((best_bytes - header) / sizeof(Token));
-  return {tokens == 0 ? nullptr : &nodes_.at(std::string(best)), tokens};
+  return {tokens == 0 ? nullptr : best, tokens};
 }
 
 void PrefixCache::append(Pin& pin, Sequence sequence, PageId page) {
-  auto& [key, node] = *nodes_.try_emplace(key_after(pin, sequence)).first;
-  ordered_keys_.insert(ordered_key(key));
-  node = {.key = &key,
+  if (unused_nodes_.empty()) unused_nodes_.push_back(&nodes_.emplace_back());
+  Node& node = *unused_nodes_.back();
+  unused_nodes_.pop_back();
+  node = {.key = std::string(key_after(pin, sequence)),
           .parent = pin.last,
-          .serial = ++last_serial_,
-          .root = pin.last == nullptr ? root_ : pin.last->root,
+          .flushes = pin.last == nullptr ? flushes_ : pin.last->flushes,
           .salted = !sequence.salt.empty(),
           .pins = 1,
           .page = page};
+  children_of(pin).emplace(node.key, &node);
   ledger_.hold(page, PageHolder::kCache);
   if (const auto tokens = page_after(pin, sequence); std::ssize(tokens) == page_size_) {
     node.digest = PrefixIndex::after(
@@ -209,12 +207,12 @@ void PrefixCache::reload(Node& node) {
 void PrefixCache::extend(Pin& pin, Sequence sequence, std::span<const PageId> pages,
                          bool past_copies) {
   while (pin.pages < std::ssize(sequence.tokens) / page_size_) {
-    const auto found = nodes_.find(key_after(pin, sequence));
-    if (found == nodes_.end()) {
+    Node* const found = find_child(pin, sequence);
+    if (found == nullptr) {
       append(pin, sequence, pages[pin.pages]);
       continue;
     }
-    Node& node = found->second;
+    Node& node = *found;
     if (node.on_device() && !past_copies) return;
     add_pin(node);
     if (!node.on_device()) {
@@ -265,19 +263,22 @@ void PrefixCache::erase(Node& node) {
     free_host_page(node);
   }
   if (node.digest) index_.remove(*node.digest, lane_);
-  ordered_keys_.erase(ordered_key(*node.key));
-  nodes_.erase(nodes_.find(*node.key));
+  LOCKSTEP_CHECK(node.children.empty());
+  if (node.parent != nullptr || node.flushes == flushes_)
+    children_of({node.parent}).erase(node.key);
+  node = {};
+  unused_nodes_.push_back(&node);
 }
 
 // Only of pages that any request could match: an event shows its tokens to whoever subscribes.
 void PrefixCache::report(KvEvent::Kind kind, const Node& node, bool on_host) const {
-  if (!index_.event_sink() || !node.digest || node.salted || node.root != root_) return;
+  if (!index_.event_sink() || !node.digest || node.salted || node.flushes != flushes_) return;
   KvEvent event{kind, lane_, on_host, *node.digest};
   if (kind == KvEvent::Kind::kStored) {
     if (node.parent != nullptr) event.parent_hash = node.parent->digest;
     event.tokens.resize(page_size_);
     const size_t bytes = page_size_ * sizeof(Token);
-    std::memcpy(event.tokens.data(), node.key->data() + node.key->size() - bytes, bytes);
+    std::memcpy(event.tokens.data(), node.key.data() + node.key.size() - bytes, bytes);
   }
   index_.event_sink()(std::move(event));
 }

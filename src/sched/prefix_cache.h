@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <list>
+#include <map>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -84,16 +84,17 @@ class PrefixCache {
   void audit(std::span<const Pin> pins, std::vector<PageLedger::Claim>& claims) const;
 
  private:
-  using Queue = std::list<Node*>;  // Longest idle first.
-  // With the parent's serial in front, most comparisons need not fetch a key from memory.
-  using OrderedKey = std::pair<uint64_t, std::string_view>;
+  using Queue = std::list<Node*>;                      // Longest idle first.
+  using Children = std::map<std::string_view, Node*>;  // By their keys.
   static constexpr int32_t kOnDevice = -1;
 
   struct Node {
-    const std::string* key = nullptr;
+    // The bytes of the page's tokens, after the salt if it has no parent. It is no digest, so no
+    // collision can serve wrong data.
+    std::string key;
     Node* parent = nullptr;
-    uint64_t serial = 0;
-    uint64_t root = 0;                          // The serial of its tree. A flush starts a new one.
+    Children children;
+    uint64_t flushes = 0;                       // Those before its first ancestor was cached.
     std::optional<PrefixIndex::Digest> digest;  // Only of a full page.
     bool salted = false;
     int32_t pins = 0;
@@ -106,7 +107,9 @@ class PrefixCache {
   };
 
   std::span<const Token> page_after(Pin path, Sequence sequence) const;
-  const std::string& key_after(Pin path, Sequence sequence);
+  std::string_view key_after(Pin path, Sequence sequence);  // Valid until the next call.
+  Children& children_of(Pin path) { return path.last == nullptr ? roots_ : path.last->children; }
+  Node* find_child(Pin path, Sequence sequence);
   // The child of `path` that shares the most tokens with the sequence's next page, and how many.
   std::pair<Node*, int32_t> find_tail(Pin path, Sequence sequence);
   void append(Pin& pin, Sequence sequence, PageId page);
@@ -125,12 +128,11 @@ class PrefixCache {
   int32_t page_size_;
   int32_t host_pages_;
 
-  // A key is the parent's serial and the page's tokens, so no collision can serve wrong data.
-  std::unordered_map<std::string, Node> nodes_;
-  std::set<OrderedKey> ordered_keys_;
-  std::string key_;
-  uint64_t last_serial_ = 0;
-  uint64_t root_ = 0;
+  std::deque<Node> nodes_;
+  std::vector<Node*> unused_nodes_;
+  Children roots_;  // A flush empties it, even of those that are still pinned.
+  std::string root_key_;
+  uint64_t flushes_ = 0;
   Queue idle_;
   Queue hosted_;
   std::vector<int32_t> free_host_pages_;

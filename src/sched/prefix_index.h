@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "base/ids.h"
@@ -20,7 +19,7 @@ class PrefixIndex {
   static Digest root_of(std::string_view salt);
   static Digest after(Digest parent, std::span<const Token> page);
 
-  void add(Digest prefix, int32_t lane) { lanes_[prefix].push_back(lane); }
+  void add(Digest prefix, int32_t lane);
   void remove(Digest prefix, int32_t lane);
 
   // The lanes that hold each whole page of a prompt, for as long as any does. They are valid until
@@ -34,8 +33,18 @@ class PrefixIndex {
   void set_event_sink(KvEventSink sink) { event_sink_ = std::move(sink); }
 
  private:
+  struct Entry {
+    Digest prefix = 0;
+    std::vector<int32_t> lanes;  // None if the entry is unused.
+  };
+
+  size_t find(Digest prefix) const;  // Its entry, or the unused one that it would take.
+
   KvEventSink event_sink_;
-  std::unordered_map<Digest, std::vector<int32_t>> lanes_;
+  // A hash table with linear probing, at most half full. A wide cell adds hundreds of pages a step,
+  // and std::unordered_map misses the processor's caches three times for each.
+  std::vector<Entry> table_ = std::vector<Entry>(64);
+  size_t used_ = 0;
 };
 
 }  // namespace lockstep

@@ -184,16 +184,19 @@ void Scheduler::audit() const {
 // The lane with the longest prefix, among those that are not much busier than the least busy one.
 // Lanes step together, so the busiest sets the pace of all.
 Lane& Scheduler::lane_for(PrefixCache::Sequence prompt) {
-  const auto busyness = [](const Lane& lane) {
-    return std::pair(lane.requests(), lane.used_pages());
+  const auto less_busy = [](const Lane& one, const Lane& other) {
+    if (one.requests() != other.requests()) return one.requests() < other.requests();
+    return one.used_pages() < other.used_pages();
   };
-  Lane& least_busy = *std::ranges::min_element(lanes_, {}, busyness);
+  const auto found = std::ranges::min_element(lanes_, less_busy);
+  Lane& least_busy = *found;
   if (lanes_.size() == 1) return least_busy;
   const int64_t most = least_busy.requests() + std::max<int64_t>(2, least_busy.requests() / 4);
   auto holders = index_.holders(prompt.salt, prompt.tokens, limits_.page_size);
   for (; !holders.empty(); holders.pop_back()) {
-    Lane& best = lanes_[std::ranges::min(holders.back(), {},
-                                         [&](int32_t lane) { return busyness(lanes_[lane]); })];
+    if (std::ranges::count(holders.back(), found - lanes_.begin()) > 0) break;
+    Lane& best = lanes_[std::ranges::min(holders.back(), less_busy,
+                                         [&](int32_t lane) -> Lane& { return lanes_[lane]; })];
     if (best.requests() <= most) return best;
   }
   return least_busy;

@@ -145,8 +145,8 @@ void ScriptedEngine::send(size_t number, RequestUpdate update) {
 
 void ScriptedEngine::say(size_t number, std::string_view text, std::optional<Finish> finish) {
   RequestUpdate update{.finish = finish};
-  for (const char byte : text) update.tokens.push_back({static_cast<uint8_t>(byte), -1});
-  if (finish == Finish::kStop) update.tokens.push_back({kEos, -1});
+  for (const char byte : text) update.tokens.emplace_back({static_cast<uint8_t>(byte), -1});
+  if (finish == Finish::kStop) update.tokens.emplace_back({kEos, -1});
   send(number, std::move(update));
 }
 

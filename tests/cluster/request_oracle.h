@@ -63,8 +63,8 @@ class RequestOracle {
     bool cancelled = false;
   };
 
-  static void follow(RequestId id, const std::vector<ScoredToken>& got,
-                     const std::vector<ScoredToken>& expected, size_t& seen) {
+  static void follow(RequestId id, std::span<const ScoredToken> got,
+                     std::span<const ScoredToken> expected, size_t& seen) {
     for (const ScoredToken& scored : got) {
       require(seen < expected.size() && scored.token == expected[seen].token &&
                   scored.logprob == expected[seen].logprob,

@@ -29,7 +29,7 @@ class EchoingEngine : public Engine {
       scored.top.resize(std::max(0, request.sampling.top_logprobs), {request.prompt[0], -2});
       if (i >= request.score_prompt_from.value_or(INT32_MAX))
         update.prompt_scores.push_back(scored);
-      if (i < request.max_tokens) update.tokens.push_back(scored);
+      if (i < request.max_tokens) update.tokens.emplace_back(scored);
     }
     sink(std::move(update));
     return {0};

@@ -139,7 +139,7 @@ TEST_F(LinkTest, CarriesARequestWithItsGrammar) {
   engine_.say(0, "b", Finish::kLength);
   const Update update = next_updates(link).at(0);
   EXPECT_EQ(update.id.value, 7);
-  EXPECT_EQ(update.tokens.at(0).token, 'b');
+  EXPECT_EQ(update.tokens[0].token, 'b');
   EXPECT_EQ(update.finish, Finish::kLength);
 }
 
@@ -194,7 +194,7 @@ TEST_F(LinkTest, ARouterThatReadsNothingHoldsUpNoOtherAndLosesNothing) {
   submit(quick, 0);
   const ScoredToken token{'x', -1, std::vector<TokenValue>(kMaxTopLogprobs)};
   for (int piece = 0; piece < 10; ++piece) {
-    engine_.send(0, {.tokens = std::vector(kTokens / 10, token)});
+    engine_.send(0, {.tokens = SmallVector(std::vector(kTokens / 10, token))});
     engine_.say(1, "y");
     EXPECT_EQ(next_updates(quick).at(0).tokens.size(), 1);
   }

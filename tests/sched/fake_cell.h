@@ -243,8 +243,8 @@ class FakeCell {
     coverage_["masks"] += std::ssize(batch.masks);
   }
 
-  static void expect_next(const std::vector<ScoredToken>& got,
-                          const std::vector<ScoredToken>& expected, size_t& seen) {
+  static void expect_next(std::span<const ScoredToken> got, std::span<const ScoredToken> expected,
+                          size_t& seen) {
     for (const ScoredToken& scored : got) {
       ASSERT_LT(seen, expected.size());
       EXPECT_EQ(scored.token, expected[seen].token);

@@ -205,7 +205,8 @@ inline RequestUpdate run_alone(const Request& request) {
       break;
     }
     if (next >= prompt) tokens.push_back(choose_alone(request, tokens, context));
-    (next < prompt ? all.prompt_scores : all.tokens).push_back(scored(context, tokens[next]));
+    const ScoredToken score = scored(context, tokens[next]);
+    next < prompt ? all.prompt_scores.emplace_back(score) : all.tokens.emplace_back(score);
     if (next >= prompt && contains(request.sampling.stop_tokens, tokens[next])) {
       all.finish = Finish::kStop;
       break;
