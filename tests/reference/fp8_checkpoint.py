@@ -64,7 +64,12 @@ def round_projections(model: torch.nn.Module) -> None:
                 values.copy_((values / scales).to(torch.float8_e4m3fn).float() * scales)
 
 
-def save(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], powers_of_two: bool) -> None:
+def save(
+    folder: Path,
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    powers_of_two: bool,
+    quantises: bool = True,
+) -> None:
     """Quantises the projections among `tensors`, and writes a file for each layer."""
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}
@@ -72,7 +77,7 @@ def save(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], powers_of_tw
     for number, (_, layer) in enumerate(layers):
         stored: Tensors = {}
         for name, values in layer:
-            projects = _PROJECTION.fullmatch(name)
+            projects = quantises and _PROJECTION.fullmatch(name)
             made = _quantise(name, values, powers_of_two) if projects else {name: values}
             stored |= {key: value.contiguous().cpu() for key, value in made.items()}
         file = f"model-{number:05}.safetensors"

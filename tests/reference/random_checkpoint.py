@@ -41,7 +41,9 @@ def _published_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         yield from fp8_checkpoint.published_parts(name, tensor)
 
 
-def _write_fp8(folder: Path, config: dict[str, Any], gain: float, device: str) -> None:
+def write_by_layer(folder: Path, config: dict[str, Any], gain: float, device: str) -> None:
+    """Only the tensors, of which no more than a layer's are in memory at once."""
+    fp8 = config.get("quantization_config", {})
     likes = dict(_published_tensors(_hollow_model(config)))
     if config.get("num_nextn_predict_layers"):
         # Part of the multi-token prediction layer, which readers have to skip.
@@ -51,7 +53,8 @@ def _write_fp8(folder: Path, config: dict[str, Any], gain: float, device: str) -
     fp8_checkpoint.save(
         folder,
         ((name, _draw(name, like, gain, False, device)) for name, like in likes.items()),
-        powers_of_two=config["quantization_config"].get("scale_fmt") == "ue8m0",
+        powers_of_two=fp8.get("scale_fmt") == "ue8m0",
+        quantises=bool(fp8),
     )
 
 
@@ -75,7 +78,7 @@ def write_checkpoint(
     settings = {key: value for key, value in config.items() if key != "auto_map"}
     torch.manual_seed(seed)
     if settings.get("quantization_config"):
-        _write_fp8(folder, settings, gain, device)
+        write_by_layer(folder, settings, gain, device)
     else:
         model = _hollow_model(settings).to_empty(device=device)
         model.tie_weights()

@@ -1,0 +1,50 @@
+"""Writes one of the race's checkpoints, with random weights that both engines load.
+
+Usage: python3 bench/race/shapes.py MODELS SHAPE FOLDER
+
+MODELS holds DeepSeek-V2-Lite/config.json, and those of V3 and V3.2. It needs torch, transformers
+and a GPU. Each checkpoint takes about 30 GB.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests" / "reference"))
+
+from random_checkpoint import write_by_layer
+
+# Layers that change the embedding little, so that different tokens choose different experts.
+GAIN = 0.4
+
+# Under DP attention and EP16, a rank has all heads and 16 experts, whose rows are as many as its
+# own tokens' choices. At TP8 it has an eighth of the heads, of every MLP and of the vocabulary.
+EP16 = {"num_hidden_layers": 31, "first_k_dense_replace": 2}
+EP16 |= {"n_routed_experts": 16, "n_group": 1, "topk_group": 1}
+TP8 = {"num_hidden_layers": 21, "first_k_dense_replace": 1, "vocab_size": 16384}
+TP8 |= {"num_attention_heads": 16, "num_key_value_heads": 16}
+TP8 |= {"intermediate_size": 2304, "moe_intermediate_size": 256}
+SHAPES: dict[str, tuple[str, dict[str, int]]] = {
+    "v2-lite": ("DeepSeek-V2-Lite", {}),
+    "v3-ep16": ("DeepSeek-V3", EP16),
+    "v32-ep16": ("DeepSeek-V3.2", EP16),
+    "v3-tp8": ("DeepSeek-V3", TP8),
+}
+
+
+def config_of(models: Path, shape: str) -> dict[str, Any]:
+    name, changes = SHAPES[shape]
+    published: dict[str, Any] = json.loads((models / name / "config.json").read_text())
+    published.pop("auto_map", None)
+    return published | changes | {"num_nextn_predict_layers": 0}
+
+
+def main(models: str, shape: str, folder: str) -> None:
+    config = config_of(Path(models), shape)
+    write_by_layer(Path(folder), config, GAIN, "cuda")
+    (Path(folder) / "config.json").write_text(json.dumps(config, indent=2))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
