@@ -58,7 +58,8 @@ struct Batch {
   std::vector<int32_t> positions;
   std::vector<int64_t> cache_rows;  // The token's row in every plane; -1 for padding.
 
-  std::vector<Sequence> sequences;  // In row order; those of length 1 come first.
+  std::vector<Sequence> sequences;   // In row order; those that decode come first, with length 1.
+  int32_t most_decodes = INT32_MAX;  // Any later sequence is a prompt's, even with one token.
   std::vector<int32_t> pages;
 
   std::vector<SampleRow> samples;  // One for each of extents.samples; padding comes last.

@@ -123,6 +123,7 @@ CellIdentity identity_of(const CellSpec& cell, const std::string& folder) {
                                                              layout.quantization))}},
       .cache = {{"--device", layout.device == Device::kCuda ? "cuda" : "cpu"},
                 {"--kv-cache-dtype", std::string(name_of(layout.cache_dtype))},
+                {"--enable-deterministic-inference", layout.deterministic() ? "on" : "off"},
                 {"--page-size", std::to_string(layout.limits.page_size)}}};
 }
 

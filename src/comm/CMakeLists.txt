@@ -1,6 +1,6 @@
 if(LOCKSTEP_WITH_CUDA)
-  set(gpu_sources nccl/gin_rail.cu nccl/nccl_transport.cc peer/cuda/all_reduce.cu peer/cuda/cuda_peer_links.cc
-                  peer/cuda/exchange.cu)
+  set(gpu_sources nccl/gin_rail.cu nccl/nccl_transport.cc nccl/ordered_sum.cu
+                  peer/cuda/all_reduce.cu peer/cuda/cuda_peer_links.cc peer/cuda/exchange.cu)
   set(gpu_libraries NCCL::nccl lockstep_backend_cuda lockstep_cuda_common)
 else()
   set(gpu_sources no_nccl/nccl_transport.cc peer/no_cuda/peer_links.cc)

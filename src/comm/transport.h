@@ -89,8 +89,9 @@ struct TransportOptions {
       nullptr;  // Optional: where to show whom this rank waits for. It outlives it.
   // From point_to_point_patterns(). NCCL makes these connections in connect(), and no others.
   std::set<std::pair<GroupId, op::Pattern>> point_to_point;
-  int64_t rail_bytes = 0;        // From device_initiated_rail_bytes().
-  Progress* progress = nullptr;  // Needed with that, on a GPU: the backend's.
+  int64_t rail_bytes = 0;         // From device_initiated_rail_bytes().
+  Progress* progress = nullptr;   // Needed with that, on a GPU: the backend's.
+  int64_t ordered_sum_bytes = 0;  // From the function of that name. UCX sums in order anyway.
 };
 
 // `layout` outlives the transport. Both set those of their library's environment variables that the

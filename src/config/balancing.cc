@@ -62,6 +62,11 @@ Balancing resolve_balancing(const Settings& settings, const ModelFacts& model,
         "is {}",
         physical, model.experts, most);
   }
+  if (layout.deterministic() && (flags.moves || std::max(physical, ranks) > model.experts)) {
+    fail_input(
+        "deterministic inference needs each expert on one rank for good, since its rank decides "
+        "the order of a sum: remove --enable-eplb and redundant experts, or give up determinism");
+  }
   const int interval = flags.interval.value_or(settings.dialect == Dialect::kVllm ? 3000 : 1000);
   return {std::max(physical, ranks), flags.moves ? interval : 0, flags.layers_per_step};
 }

@@ -91,6 +91,7 @@ void resolve_communication(const LayoutSettings& flags, const ModelFacts& model,
 std::vector<std::string> describe_paths(const LayoutSettings& flags, const ModelFacts& model,
                                         const Layout& layout) {
   std::vector<std::string> notes;
+  if (layout.deterministic()) notes.emplace_back("a request gives the same bits in any batch");
   if (layout.peer_paths.all_reduce_tokens > 0) {
     notes.push_back(fmt::format("all-reduces of up to {} go through peer memory",
                                 format_bytes(kMostPeerSumBytes)));
@@ -107,7 +108,8 @@ std::vector<std::string> describe_paths(const LayoutSettings& flags, const Model
     notes.push_back(fmt::format(
         "the expert exchange is device-initiated, through peer memory and with {} dispatch, in "
         "steps of up to {} tokens a lane",
-        values, layout.peer_paths.exchange_tokens));
+        layout.deterministic() ? name_of(layout.activation_dtype) : values,
+        layout.peer_paths.exchange_tokens));
   } else if (wants_device_initiated(flags, model, layout)) {
     notes.push_back("the expert exchange is not device-initiated: " + exchange_obstacle(layout));
   }

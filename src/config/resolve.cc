@@ -39,6 +39,7 @@ void resolve_types(const LayoutSettings& flags, Device fallback, Layout& layout)
     fail_input("--quantization int8 and int4 run on the CPU only: use --device cpu, or remove it");
   }
   layout.quantization = flags.quantization;
+  if (flags.deterministic) layout.numerics = Numerics::kDeterministic;
 }
 
 void resolve_widths(const Settings& settings, const ModelFacts& model, Layout& layout) {

@@ -89,6 +89,7 @@ struct LayoutSettings {
   RequestedExchange exchange = RequestedExchange::kGather;
   bool deepep_normal = false;  // Makes any all-to-all the counted one.
   BalancingSettings balancing;
+  bool deterministic = false;
   bool micro_batches = false;
   int least_overlap_tokens = 0;
   bool custom_all_reduce = true;

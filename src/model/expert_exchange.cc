@@ -41,7 +41,7 @@ class RoutedExchange {
                  op::WritePackets{moe_.tokens, places, counts, sent, moe_.expert_count,
                                   layout_.rails(), layout_.lane_width, builder_.place.index, fp8_});
     builder_.add("moe.dispatch", op::Dispatch{rail, {sent}, {received}, counts, arrivals});
-    builder_.add("moe.shared", moe_.shared);
+    run_shared_expert();
     builder_.finish();
 
     const op::RoutedRows arrived = rows("moe.rail.rows", Rows::kRailReceived);
@@ -70,7 +70,8 @@ class RoutedExchange {
     if (exchange.form == ExchangeForm::kCounted) return counted(exchange, in, out);
     const op::RoutedRows received = rows("moe.in", Rows::kStageTokens);
     const BufferId results = builder_.activation("moe.out", Rows::kStageTokens, facts_.hidden);
-    round_trip({exchange, in, received, {}, {}, fp8_},
+    // The counted form, which larger steps take, does not round.
+    round_trip({exchange, in, received, {}, {}, layout_.deterministic() ? std::nullopt : fp8_},
                {exchange, results, out, in.experts, received.experts});
   }
 
@@ -96,11 +97,15 @@ class RoutedExchange {
   void round_trip(const op::Dispatch& dispatch, const op::Combine& combine) {
     const bool direct = dispatch.exchange.hop == op::Hop::kDirect;
     builder_.add(direct ? "moe.dispatch" : "moe.node.dispatch", dispatch);
-    if (direct) builder_.add("moe.shared", moe_.shared);
+    if (direct) run_shared_expert();
     builder_.finish();
     run_held_experts(dispatch.out, combine.in);
     builder_.add(direct ? "moe.combine" : "moe.node.combine", combine);
     builder_.finish();
+  }
+
+  void run_shared_expert() {
+    if (moe_.shared) builder_.add("moe.shared", *moe_.shared);
   }
 
   void run_held_experts(const op::RoutedRows& in, BufferId out) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "base/error.h"
 #include "model/block_scales.h"
@@ -210,8 +211,15 @@ void exchange_routed(ShardBuilder& builder, BufferId in, BufferId out) {
   if (!moe.held.empty()) {
     moe.routed = expert_weights(builder, moe.held, share_width(builder, spec.width, 1, 0));
   }
-  build_routed_exchange(builder, moe);
+  if (!layout.deterministic() || layout.lane_width == 1) {
+    build_routed_exchange(builder, moe);
+    return builder.sum_over_lane("moe.reduce", out);
+  }
+  // Which rank adds a token's routed results depends on its row, so they join a finished sum.
+  builder.add("moe.shared", *std::exchange(moe.shared, std::nullopt));
   builder.sum_over_lane("moe.reduce", out);
+  build_routed_exchange(builder, moe);
+  builder.communicate("moe.share", {op::Pattern::kAllGather, layout.lane_group(place), out, out});
 }
 
 }  // namespace

@@ -26,8 +26,8 @@ void build_moe(ShardBuilder& builder, BufferId in, BufferId out);
 
 // A layer whose experts are whole, and get only the tokens that chose them.
 struct RoutedMoe {
-  op::RoutedRows tokens;  // The lane's.
-  op::Any shared;         // Writes this rank's term of the shared expert to `out`.
+  op::RoutedRows tokens;          // The lane's.
+  std::optional<op::Any> shared;  // Writes this rank's term of the shared expert to `out`.
   op::MlpWeights routed;
   Range held;  // Of the stage's `expert_count` physical experts.
   int32_t expert_count = 0;

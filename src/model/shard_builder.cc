@@ -29,6 +29,7 @@ ShardBuilder::ShardBuilder(const Architecture& architecture, const Layout& cell,
       exact_dtype_(cell.device == Device::kCuda ? DType::kBF16 : DType::kF32),
       placement_(placement) {
   shard_.program.rank = rank;
+  shard_.program.deterministic = layout.deterministic();
   for (const PassSpec& spec : layout.passes()) {
     if (!spec.moves_experts) passes_.push_back({spec});
   }

@@ -21,6 +21,13 @@ enum class CellRole : uint8_t { kWhole, kPrefill, kDecode };
 // What matrices are rounded to while they load.
 enum class Quantization : uint8_t { kNone, kInt8, kInt4 };
 
+enum class Numerics : uint8_t {
+  kFastest,  // Kernels and collectives split each sum as suits the step.
+  // The order of every sum depends on nothing but a token's own request. Attention still differs
+  // between a prompt's positions and generated ones, so neither is ever computed as the other.
+  kDeterministic,
+};
+
 // How tokens reach the experts of other lanes. Only kGathered can serve sliced experts.
 enum class ExchangeForm : uint8_t {
   kGathered,  // All-gather, then reduce-scatter. Its sizes are known ahead, so graphs can hold it.
@@ -127,6 +134,7 @@ struct Layout {
   DType activation_dtype = DType::kF32;  // float32 on the CPU, bfloat16 on CUDA.
   DType cache_dtype = DType::kF32;
   Quantization quantization = Quantization::kNone;
+  Numerics numerics = Numerics::kFastest;
   CellRole role = CellRole::kWhole;
 
   int32_t nodes = 1;
@@ -148,6 +156,7 @@ struct Layout {
   CachePolicy cache;
   std::vector<int32_t> graph_buckets;  // Ascending decode batch sizes; empty without graphs.
 
+  bool deterministic() const { return numerics == Numerics::kDeterministic; }
   int stages() const { return static_cast<int>(stage_layers.size()); }
   int stage_width() const { return lanes * lane_width; }
   int world_size() const { return stages() * stage_width(); }
@@ -178,8 +187,8 @@ struct Layout {
 
   uint64_t hash() const;
 
-  LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, quantization, role, nodes, lanes,
-                       lane_width, expert_sets, exchange, rail_nodes, peer_paths, balancing,
+  LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, quantization, numerics, role, nodes,
+                       lanes, lane_width, expert_sets, exchange, rail_nodes, peer_paths, balancing,
                        overlap_tokens, stage_layers, groups, limits, cache, graph_buckets)
 };
 

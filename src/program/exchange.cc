@@ -9,6 +9,11 @@ std::vector<int64_t> elements_in(const std::vector<int32_t>& rows, int64_t cols)
   return elements;
 }
 
+bool sums_in_order(const Program& program, const op::Start& start) {
+  return program.deterministic && !start.peer_memory &&
+         (start.pattern == op::Pattern::kAllReduce || start.pattern == op::Pattern::kReduceScatter);
+}
+
 // As the rows go out. They come back the other way round.
 CollectiveSizes dispatch_sizes(const Layout& layout, const Program& program, const op::Start& start,
                                const StepShape& shape, const RowCounts& counted) {
@@ -127,9 +132,23 @@ std::set<std::pair<GroupId, op::Pattern>> point_to_point_patterns(const Program&
           start.pattern == kMove) {
         patterns.emplace(start.group, start.pattern);
       }
+      if (sums_in_order(program, start)) patterns.emplace(start.group, kCounts);
     }
   }
   return patterns;
+}
+
+int64_t ordered_sum_bytes(const Layout& layout, const Program& program) {
+  int64_t bytes = 0;
+  for (const Op& op : program.ops) {
+    for (const op::Start& start : collectives_of(op.body)) {
+      if (!sums_in_order(program, start)) continue;
+      // Shares are uneven by up to a row.
+      const int64_t rows = program[start.in].capacity + layout.groups[start.group.value].size();
+      bytes = std::max(bytes, rows * program[start.in].row_bytes());
+    }
+  }
+  return bytes;
 }
 
 int64_t device_initiated_rail_bytes(const Program& program) {

@@ -29,6 +29,10 @@ std::vector<op::Start> collectives_of(const op::Any& body);
 // The groups in which the Program sends from one rank to another, and how.
 std::set<std::pair<GroupId, op::Pattern>> point_to_point_patterns(const Program& program);
 
+// In a deterministic Program, each member of a sum collects the terms of its share and adds them in
+// a fixed order. This is the most that those take; otherwise 0.
+int64_t ordered_sum_bytes(const Layout& layout, const Program& program);
+
 // The most that a rank sends or receives in one device-initiated hop between nodes; 0 if it has
 // none.
 int64_t device_initiated_rail_bytes(const Program& program);

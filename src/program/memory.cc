@@ -38,6 +38,12 @@ struct ScratchBound {
     return buffer.dtype == DType::kF8E4M3 ? buffer.cols + ceil_div(buffer.cols, 128) * 4 : 0;
   }
 
+  // Deterministic decoding cuts a row's keys into up to 64 parts, whatever the batch.
+  int64_t split_kv_bytes(int64_t heads, int64_t value_dim) const {
+    const int64_t parts = std::min(kContextBudget, limits.max_running * heads * value_dim * 2 * 64);
+    return kSplitKvBytes + (program.deterministic ? parts + parts / 8 : 0);
+  }
+
   int64_t operator()(const op::Linear& op) const {
     return program[op.in].capacity * rounded_row(op.weight);
   }
@@ -63,19 +69,21 @@ struct ScratchBound {
   }
 
   int64_t operator()(const op::GqaAttention& op) const {
-    return kSplitKvBytes + int64_t{limits.max_running} * op.heads * (2 * op.head_dim + 4);
+    return split_kv_bytes(op.heads, op.head_dim) +
+           int64_t{limits.max_running} * op.heads * (2 * op.head_dim + 4);
   }
 
   int64_t operator()(const op::MlaAttention& op) const {
     const int64_t tokens = limits.max_step_tokens;
     const int64_t key_row = int64_t{op.heads} * (op.nope_dim + op.value_dim) * 2;
     const int64_t keys = round_up(std::min(8 * tokens, kContextBudget / key_row), 128);
-    const int64_t prompts = keys * key_row + tokens * op.heads * (op.value_dim + 1) * 4;
+    const int64_t prompts = keys * key_row + tokens * op.heads * (op.value_dim + 8) * 4;
     const int64_t latent_row = int64_t{op.heads} * (2 * op.latent_dim + op.rope_dim) * 2;
     const int64_t top_k = op.selection.valid() ? program[op.selection].cols : 0;
     const int64_t rows = std::max<int64_t>(
         limits.max_running, top_k > 0 ? std::min(tokens, kContextBudget / latent_row) : 0);
-    return std::max(prompts, kSplitKvBytes + rows * (latent_row + (op.heads + top_k) * 4));
+    return std::max(prompts, split_kv_bytes(op.heads, op.latent_dim) +
+                                 rows * (latent_row + (op.heads + top_k) * 4));
   }
 
   int64_t operator()(const op::Indexer& op) const {
@@ -123,11 +131,24 @@ int64_t nccl_bytes(const Layout& layout, const Program& program) {
       }
     }
   }
-  return bytes + std::ssize(senders) * kNcclPeerBytes +
+  return bytes + std::ssize(senders) * kNcclPeerBytes + ordered_sum_bytes(layout, program) +
          rail_buffers(layout) * device_initiated_rail_bytes(program);
 }
 
 }  // namespace
+
+int64_t rounded_norm_bytes(const Program& program) {
+  if (std::ranges::count(program.buffers, DType::kF8E4M3, &Buffer::dtype) == 0) return 0;
+  int64_t most = 0;
+  for (const Op& op : program.ops) {
+    const auto* add = std::get_if<op::AddNorm>(&op.body);
+    const auto* norm = std::get_if<op::Norm>(&op.body);
+    if (add == nullptr && norm == nullptr) continue;
+    const Buffer& out = program[add != nullptr ? add->out : norm->out];
+    most = std::max(most, out.capacity * (out.cols + ceil_div(out.cols, 128) * 4));
+  }
+  return most;
+}
 
 int64_t cuda_scratch_bytes(const Program& program, const Limits& limits) {
   int64_t most = 0;
@@ -143,7 +164,7 @@ MemoryAccount memory_account(const Layout& layout, const Program& program) {
       .activations = program.bytes_in(Storage::kActivation) + program.bytes_in(Storage::kState),
       .peer_memory = inbox_bytes(layout, program)};
   if (layout.device != Device::kCuda) return account;
-  account.scratch = cuda_scratch_bytes(program, layout.limits);
+  account.scratch = cuda_scratch_bytes(program, layout.limits) + rounded_norm_bytes(program);
   account.batch = batch_bytes(program, layout.limits);
   account.rounding = rounding_bytes(program);
   account.nccl = nccl_bytes(layout, program);

@@ -36,5 +36,7 @@ int64_t bytes_after_loading(const Layout& layout, const MemoryAccount& account);
 
 // The room that the CUDA kernels of a Program's ops have for what outlives no op.
 int64_t cuda_scratch_bytes(const Program& program, const Limits& limits);
+// And for the output of a norm in FP8, which the products after it share.
+int64_t rounded_norm_bytes(const Program& program);
 
 }  // namespace lockstep

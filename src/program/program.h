@@ -32,6 +32,7 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<Op> ops;
   std::vector<int32_t> pass_starts = {0};
+  bool deterministic = false;  // See Numerics.
 
   const Buffer& operator[](BufferId id) const { return buffers[id.value]; }
 

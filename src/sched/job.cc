@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-Job::Job(RequestId id, Request request)
+Job::Job(RequestId id, Request request, Numerics numerics)
     : id(id),
       tokens(std::move(request.prompt)),
       max_length(length() + request.max_tokens),
@@ -19,6 +19,7 @@ Job::Job(RequestId id, Request request)
       penalised(has_penalties(request.sampling)),
       constrained(request.constraint != nullptr),
       constraint(std::move(request.constraint)),
+      private_from(numerics == Numerics::kDeterministic ? prompt_length : max_length),
       cache_salt(std::move(request.cache_salt)),
       kv_source(std::move(request.kv_source)),
       spare_kv_source(std::move(request.spare_kv_source)),
@@ -29,20 +30,21 @@ Job::Job(RequestId id, Request request)
 
 PrefixCache::Sequence Job::reusable() const {
   const int32_t first_needed = (next_score < prompt_length ? next_score : length()) - 1;
-  return {cache_salt, std::span(tokens).first(first_needed)};
+  return {cache_salt, std::span(tokens).first(std::min(first_needed, private_from))};
 }
 
 StepRow Job::next_chunk(LaneRows room) const {
   if (awaits_mask) room.samples = 0;
   const int32_t first_score = std::max(next_score, planned + 1);
-  const auto row_until = [&](int32_t end) {
+  const auto row_until = [&](int32_t stop) {
     return StepRow{.slot = slot,
                    .position = planned,
-                   .length = end - planned,
-                   .scores = std::max(0, std::min(end, prompt_length - 1) - first_score + 1),
-                   .sample = end == admitted};
+                   .length = stop - planned,
+                   .scores = std::max(0, std::min(stop, prompt_length - 1) - first_score + 1),
+                   .sample = stop == admitted};
   };
-  StepRow row = row_until(std::min({planned + room.tokens, admitted, max_planned()}));
+  const int32_t end = planned < private_from ? std::min(admitted, private_from) : admitted;
+  StepRow row = row_until(std::min({planned + room.tokens, end, max_planned()}));
   if (row.scores > room.samples) row = row_until(first_score + room.samples - 1);
   // The scores fit, but the sample does not.
   if (row.logit_rows() > room.samples) row = row_until(row.end() - 1);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "plan/constraint.h"
+#include "plan/layout.h"
 #include "plan/request.h"
 #include "plan/step.h"
 #include "sched/prefix_cache.h"
@@ -15,7 +16,7 @@ namespace lockstep {
 
 // A request inside its lane, and the arithmetic of its positions.
 struct alignas(64) Job {
-  Job(RequestId id, Request request);
+  Job(RequestId id, Request request, Numerics numerics);
 
   // A decoding row is planned, and its answer taken in, with the members before `lease`.
   static constexpr size_t kHotBytes = 128;
@@ -44,6 +45,8 @@ struct alignas(64) Job {
   PrefixCache::Pin pin;
 
   std::shared_ptr<Constraint> constraint;
+  // Positions from here on are neither shared through the cache nor in one chunk with earlier ones.
+  int32_t private_from;
   int32_t overtaken = 0;  // How often a later request was admitted while it was first in line.
   std::string cache_salt;
   std::string kv_source;  // The spare takes its place once that cell has failed it.
@@ -59,7 +62,7 @@ struct alignas(64) Job {
   // What it may take from the cache: not the positions whose logits it needs.
   PrefixCache::Sequence reusable() const;
   PrefixCache::Sequence shareable() const {
-    return {cache_salt, std::span(tokens).first(confirmed)};
+    return {cache_salt, std::span(tokens).first(std::min(confirmed, private_from))};
   }
   bool prefilling() const { return planned < admitted; }
   // No fewer than the logits that a row of it edits, unless that is more than any vocabulary.

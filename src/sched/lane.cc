@@ -13,6 +13,7 @@ Lane::Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& pref
            std::vector<RequestUpdate>& updates)
     : limits_(layout.limits),
       policy_(layout.cache),
+      numerics_(layout.numerics),
       pipelined_(layout.stages() > 1),
       imports_kv_(layout.role == CellRole::kDecode),
       ledger_(pages, policy_.poison),
@@ -25,7 +26,8 @@ Lane::Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& pref
 }
 
 void Lane::submit(RequestId id, Request request) {
-  const auto [entry, is_new] = jobs_.emplace(id, std::make_unique<Job>(id, std::move(request)));
+  const auto [entry, is_new] =
+      jobs_.emplace(id, std::make_unique<Job>(id, std::move(request), numerics_));
   Job* const job = waiting_.emplace_back(entry->second.get());
   LOCKSTEP_CHECK(is_new && job->prompt_length > 0);
   LOCKSTEP_CHECK(pages_for(job->max_length) <= ledger_.total_pages());

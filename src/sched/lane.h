@@ -108,6 +108,7 @@ class Lane {
 
   Limits limits_;
   CachePolicy policy_;
+  Numerics numerics_;
   bool pipelined_;
   bool imports_kv_;
   PageLedger ledger_;

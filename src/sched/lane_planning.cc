@@ -30,6 +30,7 @@ LaneRows Lane::fill_step() {
 }
 
 bool Lane::only_decodes() const {
+  if (numerics_ == Numerics::kDeterministic) return next_.decodes == next_.totals.tokens;
   return std::ranges::all_of(std::span(delta_.rows).subspan(next_.decodes), [](const StepRow& row) {
     return row.length == 1 && row.scores == 0 && row.sample;
   });

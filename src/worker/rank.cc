@@ -85,7 +85,8 @@ std::string Rank::open_transport(bool shared_gpus) {
       .counters = &page_.counters,
       .point_to_point = point_to_point_patterns(shard_.program),
       .rail_bytes = device_initiated_rail_bytes(shard_.program),
-      .progress = &page_.progress};
+      .progress = &page_.progress,
+      .ordered_sum_bytes = ordered_sum_bytes(layout(), shard_.program)};
   const bool cuda = layout().device == Device::kCuda;
   transport_ = cuda ? make_nccl_transport(layout(), link) : make_ucx_transport(layout(), link);
   if (inbox_bytes(layout(), shard_.program) > 0) {

@@ -128,6 +128,7 @@ SlotTable::SlotTable(const Layout& layout, RankId rank, int32_t pages)
     : page_size_(layout.limits.page_size),
       lane_(layout.place_of(rank).lane),
       samples_(layout.samples(rank)),
+      deterministic_(layout.deterministic()),
       slots_(layout.limits.max_running),
       generations_(pages) {}
 
@@ -137,12 +138,13 @@ SlotTable::~SlotTable() = default;
 Batch& SlotTable::begin_step(const StepShape& shape, const LaneDelta& delta) {
   apply(delta);
   begin_batch(batch_, shape, lane_);
-  // Sequences of length 1 go first, but samples keep the order of the rows, which is the result's.
+  // Rows that decode go first, but samples keep the order of the rows, which is the result's.
   std::vector<int32_t> first_rows(delta.rows.size());
-  for (const bool single : {true, false}) {
+  for (const bool decoding : {true, false}) {
     for (size_t i = 0; i < delta.rows.size(); ++i) {
-      if ((delta.rows[i].length == 1) == single) first_rows[i] = add_tokens(delta.rows[i]);
+      if (decodes(delta.rows[i]) == decoding) first_rows[i] = add_tokens(delta.rows[i]);
     }
+    if (decoding) batch_.most_decodes = static_cast<int32_t>(batch_.sequences.size());
   }
   for (size_t i = 0; i < delta.rows.size(); ++i) add_samples(delta.rows[i], first_rows[i]);
   open_steps_.push_back({shape.epoch, shape.step, samples_ ? batch_.samples.size() : 0});
@@ -199,6 +201,11 @@ void SlotTable::see(PageId page, bool is_new) {
   generations_[page.index] = page.generation;
 }
 
+// Output that is computed again, after a restart or a retraction, comes in chunks like a prompt.
+bool SlotTable::decodes(const StepRow& row) {
+  return deterministic_ ? row.position >= slot(row.slot).request.prompt_length : row.length == 1;
+}
+
 int32_t SlotTable::add_tokens(const StepRow& row) {
   Slot& state = slot(row.slot);
   const int64_t pages = ceil_div(row.end(), page_size_);
@@ -207,8 +214,11 @@ int32_t SlotTable::add_tokens(const StepRow& row) {
   state.cached = row.end();
 
   const auto first_row = static_cast<int32_t>(batch_.tokens.size());
-  batch_.sequences.push_back(
-      {first_row, row.length, row.end(), static_cast<int32_t>(batch_.pages.size())});
+  const int32_t length = decodes(row) ? 1 : row.length;
+  for (int32_t done = 0; done < row.length; done += length) {
+    batch_.sequences.push_back({first_row + done, length, row.position + done + length,
+                                static_cast<int32_t>(batch_.pages.size())});
+  }
   for (int64_t i = 0; i < pages; ++i) {
     const PageId page = state.pages[i];
     LOCKSTEP_CHECK(page.generation == generations_[page.index]);

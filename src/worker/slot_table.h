@@ -38,12 +38,14 @@ class SlotTable {
   void apply(const LaneDelta& delta);
   void see(PageId page, bool is_new);
   // Returns the row's first place among the batch's tokens.
+  bool decodes(const StepRow& row);
   int32_t add_tokens(const StepRow& row);
   void add_samples(const StepRow& row, int32_t first_row);
 
   int32_t page_size_;
   int32_t lane_;
   bool samples_;
+  bool deterministic_;
   std::vector<std::unique_ptr<Slot>> slots_;  // Null where free.
   std::vector<uint32_t> generations_;         // The latest seen of each page.
   std::deque<OpenStep> open_steps_;

@@ -68,6 +68,11 @@ TEST_P(Cuda, AttentionTakesManyPromptsAndLongOnes) {
   check_split(GetParam(), GqaShape{18, 2, 64}, {many_prompts(), {{650, 130}}});
 }
 
+// The last tile of queries has no neighbour, and the short prompt's pair has only one.
+TEST_P(Cuda, AttentionPairsTheBlocksOfLongContexts) {
+  check_split(GetParam(), MlaShape{1}, {{{7900, 300}, {0, 5}}, {{8192, 2}}, {{8700, 640}}});
+}
+
 TEST_P(Cuda, AttentionRefusesShapesWithoutAKernel) {
   const auto bind = [](const Platform& platform, const auto& shape) {
     Bench bench(platform, "", {decodes(1)});

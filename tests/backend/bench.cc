@@ -58,7 +58,7 @@ Bench::Bench(const Platform& platform, std::string label, const std::vector<Work
     : platform_(platform),
       label_(std::move(label)),
       limits_{.page_size = platform.page_size, .context_length = 1, .max_running = 1},
-      program_{.rank = {0}},
+      program_{.rank = {0}, .deterministic = platform.deterministic},
       reference_{.program = program_, .page_size = platform.page_size} {
   for (const Work& work : steps) pages_ = std::max(pages_, pages_of(work, limits_.page_size) + 2);
   for (const Work& work : steps) {

@@ -26,6 +26,7 @@ struct Platform {
       0;  // Instruction sets that the CPU must do without, as Highway's bits.
   bool bf16_products = false;
   int32_t multiprocessors = 0;  // As in BackendOptions.
+  bool deterministic = false;
 
   friend std::ostream& operator<<(std::ostream& out, const Platform& p) { return out << p.name; }
 };

@@ -22,6 +22,13 @@ TEST_P(Cuda, ProductsTooLargeToStream) {
   bench.check_all();
 }
 
+TEST_P(Cuda, LogitsOfALargeVocabulary) {
+  Bench bench(GetParam(), "", steps_of({9, 17, 64}));
+  bench.add("logits", op::Linear{bench.input(1032), bench.matrix(8500, 1032),
+                                 bench.activation(kOutput, "out", 8500, {.dtype = DType::kF32})});
+  bench.check_all();
+}
+
 // Its items outnumber the blocks that fit on the GPU.
 TEST_P(Cuda, MlpOfManyItems) {
   Bench bench(GetParam(), "", steps_of({1, 600}));
@@ -152,6 +159,9 @@ TEST_P(Cuda, FusedExpertLayer) {
   Bench bench(GetParam(), "", steps_of({1, 9, 16, 17, 32, 33, 400}));
   add_moe(bench, 160, 7);
   bench.check_all();
+  Bench wide(GetParam(), "a cluster for each row", steps_of({1, 5}));
+  add_moe(wide, 10, 9, 4360);
+  wide.check_all();
 }
 
 // Its logits come in four uneven parts, and with more rows in three and two.
@@ -167,6 +177,25 @@ TEST_P(Cuda, RouterOfManyColumns) {
   Bench fused(GetParam(), "fused", steps_of({3}));
   add_moe(fused, 4, 2, 2056);
   fused.check_all();
+}
+
+// As in a wide exchange, where each warp that rounds the input looks at several tokens.
+TEST_P(Cuda, Fp8ExpertsThatFewRowsChoose) {
+  Platform small = GetParam();
+  small.multiprocessors = 2;
+  Bench bench(small, "", steps_of({130, 1000, 5000}));
+  const Choices choices = random_choices(bench, 3, {0, 60});
+  const op::MlpWeights weights{bench.fp8_matrix(3 * 256, 128), bench.fp8_matrix(3 * 128, 128)};
+  bench.add("experts",
+            op::Experts{bench.input(128),
+                        choices.experts,
+                        choices.weights,
+                        weights,
+                        {},
+                        bench.activation(kOutput, "out", 128, {.roundings = 7, .fp8_roundings = 4}),
+                        9,
+                        3});
+  bench.check_all();
 }
 
 TEST_P(Cuda, TilesOfEveryHeight) {

@@ -136,6 +136,31 @@ TEST_P(LargeOps, Fp8ExpertsRoundScalesToPowersOfTwo) {
   bench.check_all();
 }
 
+// On Hopper the norm rounds for all three, and the experts gather its codes.
+TEST_P(LargeOps, Fp8ProductsShareTheRoundedOutputOfANorm) {
+  for (const int64_t hidden : {256, 448}) {
+    Bench bench(GetParam(), fmt::format("hidden {}", hidden),
+                steps_of({1, 9, 40, 130, on_cpu() ? 5 : 2100, 17}));
+    const BufferId normed = bench.output(hidden);
+    bench.add("norm",
+              op::Norm{grouped_input(bench, hidden, false), bench.vector(hidden), normed, 0.1F});
+    const auto output = [&](int roundings, int fp8_roundings) {
+      return bench.activation(kOutput, "out", hidden,
+                              {.roundings = roundings, .fp8_roundings = fp8_roundings});
+    };
+    const auto mlp = [&](int64_t experts) {
+      return op::MlpWeights{bench.fp8_matrix(experts * 2 * 256, hidden),
+                            bench.fp8_matrix(experts * hidden, 256, {64, 128})};
+    };
+    bench.add("linear", op::Linear{normed, bench.fp8_matrix(hidden, hidden), output(1, 1)});
+    bench.add("mlp", op::Mlp{normed, mlp(1), output(5, kMlpFp8Roundings)});
+    const Choices choices = random_choices(bench, 2, {0, 7});
+    bench.add("experts", op::Experts{normed, choices.experts, choices.weights, mlp(5), mlp(1),
+                                     output(7, kMlpFp8Roundings), 1, 5});
+    bench.check_all();
+  }
+}
+
 TEST_P(Ops, Fp8LinearToFloat32) {
   Bench bench(GetParam(), "", steps_of({1, 17, 130}));
   const Bench::Spec spec{.dtype = DType::kF32, .roundings = 1};

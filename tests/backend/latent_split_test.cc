@@ -119,9 +119,7 @@ TEST_P(LatentOps, IndexerAt128kTokens) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, LatentOps,
-                         ::testing::Values(Platform{"cuda", Device::kCuda, DType::kBF16,
-                                                    DType::kBF16, DType::kBF16, 64}),
+INSTANTIATE_TEST_SUITE_P(, LatentOps, ::testing::ValuesIn(platforms_on(Device::kCuda)),
                          ::testing::PrintToStringParamName());
 
 }  // namespace

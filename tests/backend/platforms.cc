@@ -17,8 +17,11 @@ std::string instruction_set_without(int64_t disabled_targets) {
 }
 
 std::vector<Platform> main_platforms() {
-  const std::vector<Platform> all = platforms();
-  return {*std::ranges::find(all, "cpu_bf16", &Platform::name), all.back()};
+  std::vector<Platform> all = platforms();
+  std::erase_if(all, [](const Platform& platform) {
+    return platform.device == Device::kCpu && platform.name != "cpu_bf16";
+  });
+  return all;
 }
 
 }  // namespace
@@ -35,7 +38,11 @@ std::vector<Platform> platforms() {
     all.push_back(
         {.name = "cpu_" + name, .weights = kBF16, .cache = kBF16, .disabled_targets = disabled});
   }
-  all.push_back({"cuda", Device::kCuda, kBF16, kBF16, kBF16, 64});
+  for (const bool deterministic : {false, true}) {
+    all.push_back(
+        {deterministic ? "cuda_deterministic" : "cuda", Device::kCuda, kBF16, kBF16, kBF16, 64});
+    all.back().deterministic = deterministic;
+  }
   return all;
 }
 

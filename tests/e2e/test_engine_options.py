@@ -73,11 +73,7 @@ def fate_of(dialect, setting, tmp_path):
 @pytest.mark.parametrize(
     ("dialect", "setting", "harmless"),
     [
-        ("vllm", "VLLM_BATCH_INVARIANT=1", "VLLM_BATCH_INVARIANT=0"),
-        ("sglang", "VLLM_BATCH_INVARIANT=1", "VLLM_BATCH_INVARIANT=0"),
-        ("sglang", "--enable-deterministic-inference", "enable_deterministic_inference: false"),
-        ("sglang", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE=true", None),
-        ("trtllm", "FORCE_DETERMINISTIC=1", "FORCE_DETERMINISTIC=0"),
+        ("sglang", "--rl-on-policy-target fsdp", None),
         ("sglang", "SGLANG_MAX_THINK_TOKENS=0", "SGLANG_MAX_THINK_TOKENS=-1"),
         ("sglang", "SGLANG_SIMULATE_UNIFORM_EXPERTS=1", None),
         ("sglang", "--ep-dispatch-algorithm fake", None),
@@ -97,7 +93,7 @@ def fate_of(dialect, setting, tmp_path):
         ("vllm", "--speculative-config.method mtp", None),
         ("trtllm", "kv_cache_config: {max_attention_window: [512]}", None),
         ("trtllm", "sparse_attention_config: {index_topk: 64}", None),
-        ("trtllm", "env_overrides: {FORCE_DETERMINISTIC: 1}", None),
+        ("trtllm", "env_overrides: {TRTLLM_DISAGG_BENCHMARK_GEN_ONLY: 1}", None),
         ("trtllm", "--set max_beam_width=4", "--max_beam_width 1"),
     ],
 )
@@ -127,8 +123,8 @@ def test_what_only_tunes_is_accepted_and_reported(tmp_path, dialect, setting):
 
 
 def test_a_server_names_a_refused_variable_and_does_not_start():
-    result = run("generate", TINY, "--skip-tokenizer-init", env={"VLLM_BATCH_INVARIANT": "1"})
-    assert result.returncode == 2 and "VLLM_BATCH_INVARIANT is refused" in result.stderr
+    result = run("generate", TINY, "--skip-tokenizer-init", env={"VLLM_PLUGINS": "mine"})
+    assert result.returncode == 2 and "VLLM_PLUGINS is refused" in result.stderr
 
 
 def test_no_secret_is_shown():

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import pytest
 from cell import Server, free_port, serving
+from determinism import FLAG as DETERMINISTIC
 from gpu import needs_gpu, sharing_gpu
 from reference import FOLDER
 
@@ -70,6 +71,7 @@ SUBJECTS = {
             "--tp 1 > --tp 1",
             "--tp 2 > --pp 2",
             HOST_TIER,
+            DETERMINISTIC,
             FP8,
         ],
     ),
@@ -91,12 +93,14 @@ SUBJECTS = {
             f"{DP_EP} --moe-a2a-backend deepep --nnodes 2 {MOVING}",
             f"{DP_EP} --moe-a2a-backend deepep --nnodes 4",
             f"--tp 2 --ep 2 {MOVING}",
+            "--tp 1",
+            f"{DP_EP} --moe-a2a-backend deepep {DETERMINISTIC}",
         ],
     ),
     "DeepSeek-V3.2, narrow": (
         THREE_LAYERS | NARROW | {"first_k_dense_replace": 1, "n_routed_experts": 32},
         (1, 5, 65, 130, 300, 700, 2100),
-        [f"--tp 4 {OVERLAP}"],
+        [f"--tp 4 {OVERLAP}", "--tp 1", DETERMINISTIC],
     ),
     "DeepSeek-V3.2": (
         THREE_LAYERS,

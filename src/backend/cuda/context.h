@@ -32,6 +32,13 @@ struct DeviceBatch {
   const LogitEdit* edits = nullptr;
 };
 
+// The output of the last norm, which it has also written in FP8 for the products that follow.
+struct RoundedNorm {
+  const void* source = nullptr;  // Null if there is none.
+  void* data = nullptr;          // As Product::quantised.
+  ScaleFormat format = ScaleFormat::kFloat32;
+};
+
 // What the launch of one op may use. Under capture, `batch` is a stand-in of which only the
 // shape class and the extents hold for later replays.
 struct Context {
@@ -46,6 +53,7 @@ struct Context {
   int multiprocessors = 0;
   int generation = 0;  // The major number of the compute capability.
   Stamp stamp;
+  RoundedNorm rounded;
 
   template <class T>
   T* data(BufferId buffer) const {

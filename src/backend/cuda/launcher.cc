@@ -8,6 +8,7 @@
 #include "backend/cuda/scratch.h"
 #include "backend/cuda/sparse/sparse.h"
 #include "backend/cuda/utility.h"
+#include "program/memory.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -22,6 +23,23 @@ DenseArrays lay_out_mlp(ScratchLayout& layout, const Program& program, const op:
   return {layout.take<uint16_t>(rows * program[op.weights.down].cols),
           layout.take<std::byte>(std::max(quantised_bytes(program, op.weights.gate_up, rows),
                                           quantised_bytes(program, op.weights.down, rows)))};
+}
+
+BufferId output_of_norm(const op::Any& body) {
+  if (const auto* add = std::get_if<op::AddNorm>(&body)) return add->out;
+  const auto* norm = std::get_if<op::Norm>(&body);
+  return norm != nullptr ? norm->out : BufferId{};
+}
+
+// The weights by which an op multiplies `in` first, if it does and leaves `in` alone.
+BufferId multiplier_of(const op::Any& body, BufferId in) {
+  const auto of = [&](const auto& op, BufferId weight) {
+    return op.in == in && op.out != in ? weight : BufferId{};
+  };
+  if (const auto* linear = std::get_if<op::Linear>(&body)) return of(*linear, linear->weight);
+  if (const auto* mlp = std::get_if<op::Mlp>(&body)) return of(*mlp, mlp->weights.gate_up);
+  const auto* experts = std::get_if<op::Experts>(&body);
+  return experts != nullptr ? of(*experts, experts->routed.gate_up) : BufferId{};
 }
 
 }  // namespace
@@ -48,6 +66,9 @@ int64_t Launcher::scratch_bytes(const Program& program) {
 
 Launcher::Launcher(const Program& program, SampleResult* samples, int32_t* touched)
     : samples_(samples) {
+  if (const int64_t bytes = rounded_norm_bytes(program); bytes > 0) {
+    rounded_memory_ = allocate_device(bytes, "a norm's output in FP8");
+  }
   int32_t* next = touched;
   for (int32_t op = 0; op < std::ssize(program.ops); ++op) {
     if (op == program.pass(program.pass_of(op)).begin) next = touched;
@@ -78,7 +99,29 @@ void Launcher::launch(const Context& context, const Other& op) {
   }
 }
 
-void Launcher::launch(const Context& context) {
+// A norm's FP8 copy serves the run of products after it, among which experts may be chosen.
+void Launcher::track_rounded_norm(const Context& context) {
+  const Program& program = context.program;
+  const int32_t index = context.stamp.op;
+  const BufferId out = output_of_norm(program.ops[index].body);
+  if (!rounded_ops_.contains(index)) rounded_ = {};
+  if (!out.valid() || context.generation != kHopper) return;
+  if (context.rows(out) <= kStreamingTileRows && !program.deterministic) return;
+  for (int32_t next = index + 1; next < std::ssize(program.ops); ++next) {
+    const op::Any& body = program.ops[next].body;
+    if (std::holds_alternative<op::Route>(body) || std::holds_alternative<op::MapExperts>(body))
+      continue;
+    const BufferId weight = multiplier_of(body, out);
+    if (!weight.valid() || program.ops[next].micro_batch != program.ops[index].micro_batch) break;
+    if (quantised_bytes(program, weight, 1) == 0) continue;
+    rounded_ = {context.data<void>(out), rounded_memory_.get(), program[weight].input_scale_format};
+    rounded_ops_ = {index + 1, next + 1};
+  }
+}
+
+void Launcher::launch(Context context) {
+  track_rounded_norm(context);
+  context.rounded = rounded_;
   std::visit([&](const auto& op) { launch(context, op); },
              context.program.ops[context.stamp.op].body);
 }

@@ -6,13 +6,15 @@
 
 #include "backend/cuda/context.h"
 #include "backend/cuda/gemm/dense.h"
+#include "backend/cuda/handles.h"
 #include "backend/cuda/rowwise.h"
 #include "backend/cuda/sampling/sampling.h"
 
 namespace lockstep::cuda {
 
 // Launches the kernels of a Program's ops. It holds back the last kernel of Route and of Experts,
-// since the op that follows can usually do that work in its own first kernel.
+// since the op that follows can usually do that work in its own first kernel. And it has a norm
+// round its output to FP8 for the products that follow.
 class Launcher {
  public:
   // The most that a Linear, Mlp, Route or Experts op of the program lays out.
@@ -23,11 +25,12 @@ class Launcher {
   Launcher(const Program& program, SampleResult* samples, int32_t* touched);
 
   // Launches the op context.stamp.op.
-  void launch(const Context& context);
+  void launch(Context context);
   // Launches whatever is held back. Call it before anything else uses the stream.
   void settle();
 
  private:
+  void track_rounded_norm(const Context& context);
   void launch(const Context& context, const op::AddNorm& op);
   void launch(const Context& context, const op::Linear& op);
   void launch(const Context& context, const op::Mlp& op);
@@ -41,6 +44,10 @@ class Launcher {
   DenseGemm gemm_;
   SampleResult* samples_;
   std::vector<int32_t*> touched_;  // By op.
+
+  DeviceMemory rounded_memory_;
+  RoundedNorm rounded_;
+  Range rounded_ops_;  // Those that may read it.
 
   std::optional<Context> held_;  // Of the op whose last kernel is held back.
   const op::Route* held_route_ = nullptr;

@@ -2,6 +2,8 @@
 
 namespace lockstep::cuda {
 
+inline constexpr int kMemoryBytesPerCycle = 1400;  // A little under what an H100's delivers.
+
 // Starts pulling a multiple of 16 aligned bytes into L2. It is only a hint, so it may come before
 // enter_op() whatever the data. Before Hopper it does nothing.
 __device__ inline void prefetch([[maybe_unused]] const void* data, [[maybe_unused]] int bytes) {

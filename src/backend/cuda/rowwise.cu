@@ -2,12 +2,18 @@
 
 #include <algorithm>
 
+#include "backend/cuda/cluster.cuh"
+#include "backend/cuda/gemm/quantise.h"
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/moe/places.cuh"
+#include "backend/cuda/rounding.cuh"
 #include "base/range.h"
 
 // Embedding, RMS norms, the mixing of experts' outputs, and copies of rows.
 //   Tiles: a block takes one row, and a thread one or two pieces of 8 columns.
-//   Warps: all alike. A norm reduces once over the block.
+//          One multiprocessor would be slow to read a long row of all its experts, so with few
+//          rows a cluster shares each.
+//   Warps: all alike. A norm reduces once over the row.
 //   Bound: launch latency when decoding, and memory for prompts.
 namespace lockstep::cuda {
 namespace {
@@ -45,7 +51,7 @@ __device__ const uint4& piece_at(const void* matrix, int64_t row, int cols, int 
 }
 
 __device__ uint4 mix(const ExpertOutputs& mixture, int64_t row, int cols, int col) {
-  constexpr int kAtOnce = 6;  // Loads in flight together.
+  constexpr int kAtOnce = 8;  // Loads in flight together.
   const uint4 shared =
       mixture.shared != nullptr ? piece_at(mixture.shared, row, cols, col) : uint4{};
   Piece sum = {};
@@ -70,15 +76,19 @@ __device__ uint4 mix(const ExpertOutputs& mixture, int64_t row, int cols, int co
   return pack_bf16(sum);
 }
 
-__global__ void mix_rows(ExpertOutputs mixture, bf16* out, int cols, Stamp stamp) {
+// A block takes up to 32 rows, of which in a wide exchange few are needed.
+__global__ __launch_bounds__(kMaxThreads) void mix_rows(ExpertOutputs mixture, bf16* out, int rows,
+                                                        int cols, Stamp stamp) {
   let_next_kernel_start();
   enter_op(stamp);
-  const int64_t row = blockIdx.x;
-  bool needed = !mixture.only_chosen_rows;
-  for (int j = 0; j < mixture.top_k && !needed; ++j)
-    needed = mixture.places[row * mixture.top_k + j] >= 0;
-  for (int col = threadIdx.x * 8; needed && col < cols; col += blockDim.x * 8) {
-    *reinterpret_cast<uint4*>(out + row * cols + col) = mix(mixture, row, cols, col);
+  const int own = blockIdx.x + lane() * gridDim.x;
+  const bool needed =
+      own < rows && (!mixture.only_chosen_rows || has_place(mixture.places, mixture.top_k, own));
+  for (unsigned left = __ballot_sync(kWholeWarp, needed); left != 0; left &= left - 1) {
+    const int64_t row = blockIdx.x + (__ffs(left) - 1) * gridDim.x;
+    for (int col = threadIdx.x * 8; col < cols; col += blockDim.x * 8) {
+      *reinterpret_cast<uint4*>(out + row * cols + col) = mix(mixture, row, cols, col);
+    }
   }
 }
 
@@ -93,15 +103,23 @@ struct NormArguments {
   float in_scale = 1;
   bool accumulate = false;
   ExpertOutputs mixture;
+  Fp8Input rounded;  // Optional.
 };
 
-__device__ float block_sum(float value) {
+// Over the threads of kBlocks, with the same bits for any number of those.
+template <int kBlocks>
+__device__ float row_sum(float value) {
   __shared__ float sums[kMaxThreads / kWarpSize];
-  const unsigned lane = threadIdx.x % kWarpSize;
+  const int warp = (blockIdx.x % kBlocks * blockDim.x + threadIdx.x) / kWarpSize;
   value = warp_sum(value);
-  if (lane == 0) sums[threadIdx.x / kWarpSize] = value;
-  __syncthreads();
-  return warp_sum(lane < blockDim.x / kWarpSize ? sums[lane] : 0);
+  if constexpr (kBlocks == 1) {
+    if (lane() == 0) sums[warp] = value;
+    __syncthreads();
+  } else {
+    if (lane() < kBlocks) in_block(sums[warp], lane()) = value;
+    sync_cluster();
+  }
+  return warp_sum(lane() < kBlocks * blockDim.x / kWarpSize ? sums[lane()] : 0);
 }
 
 // Computes the values to normalise, and updates the residual.
@@ -115,12 +133,24 @@ __device__ void gather_piece(const NormArguments& args, int64_t row, int col, Pi
   if (args.residual != nullptr) store(values, args.residual + row * args.cols + col);
 }
 
-template <int kPieces>
-__global__ __launch_bounds__(kMaxThreads) void normalise_rows(
+// From bfloat16, so that the codes are those of quantise_inputs(). The whole warp calls it.
+__device__ void store_rounded(const Piece& piece, const NormArguments& args, int64_t row, int col) {
+  const Fp8Input& to = args.rounded;
+  float values[1][8];
+  uint2 codes[1];
+  unpack_bf16(pack_bf16(piece), values[0]);
+  const float scale = round_group<kScaleCols / 8>(values, codes, to.format);
+  if (col >= args.cols) return;
+  *reinterpret_cast<uint2*>(to.values + row * args.cols + col) = codes[0];
+  if (col % kScaleCols == 0) to.scales[int64_t{col / kScaleCols} * to.rows + row] = scale;
+}
+
+template <int kPieces, int kBlocks = 1>
+__global__ __launch_bounds__(kMaxThreads / kBlocks) void normalise_rows(
     const __grid_constant__ NormArguments args, Stamp stamp) {
   let_next_kernel_start();
   const auto col_of = [](int piece) {
-    return static_cast<int>(piece * blockDim.x + threadIdx.x) * 8;
+    return static_cast<int>((piece + blockIdx.x % kBlocks) * blockDim.x + threadIdx.x) * 8;
   };
   alignas(16) Piece weights[kPieces] = {};
   alignas(16) Piece values[kPieces] = {};
@@ -128,8 +158,9 @@ __global__ __launch_bounds__(kMaxThreads) void normalise_rows(
   for (int p = 0; p < kPieces; ++p) {
     if (col_of(p) < args.cols) load(args.weight + col_of(p), weights[p]);
   }
+  if (kBlocks > 1) sync_cluster();
   enter_op(stamp);
-  const int64_t row = blockIdx.x;
+  const int64_t row = blockIdx.x / kBlocks;
   float squares = 0;
 #pragma unroll
   for (int p = 0; p < kPieces; ++p) {
@@ -137,12 +168,13 @@ __global__ __launch_bounds__(kMaxThreads) void normalise_rows(
 #pragma unroll
     for (const float value : values[p]) squares += value * value;
   }
-  const float scale = rsqrtf(block_sum(squares) / args.cols + args.epsilon);
+  const float scale = rsqrtf(row_sum<kBlocks>(squares) / args.cols + args.epsilon);
 #pragma unroll
   for (int p = 0; p < kPieces; ++p) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[p][i] = values[p][i] * scale * weights[p][i];
     if (col_of(p) < args.cols) store(values[p], args.out + row * args.cols + col_of(p));
+    if (args.rounded.values != nullptr) store_rounded(values[p], args, row, col_of(p));
   }
 }
 
@@ -191,10 +223,22 @@ LaunchDims block_per_row(const Context& context, BufferId buffer) {
   return {dim3(context.rows(buffer)), dim3(std::min<int64_t>(threads, kMaxThreads))};
 }
 
-void normalise(const Context& context, BufferId out, const NormArguments& args) {
+void normalise(const Context& context, BufferId out, NormArguments args) {
+  if (context.rounded.source == args.out) {
+    args.rounded =
+        fp8_input_at(context.rounded.data, context.rows(out), args.cols, context.rounded.format);
+  }
   static_assert(kMaxNormCols == 2 * kMaxThreads * 8);
-  launch(context, args.cols <= kMaxThreads * 8 ? normalise_rows<1> : normalise_rows<2>,
-         block_per_row(context, out), args, context.stamp);
+  const LaunchDims whole = block_per_row(context, out);
+  constexpr int kBlocks = 4;
+  if (args.mixture.out.valid() && context.generation >= kHopper && args.cols > 4096 &&
+      args.cols <= kMaxThreads * 8 && context.rows(out) * kBlocks <= context.multiprocessors) {
+    const dim3 block(round_up(ceil_div(whole.block.x, kBlocks), kWarpSize));
+    return launch(context, normalise_rows<1, kBlocks>,
+                  {dim3(whole.grid.x * kBlocks), block, 0, kBlocks}, args, context.stamp);
+  }
+  launch(context, args.cols <= kMaxThreads * 8 ? normalise_rows<1> : normalise_rows<2>, whole, args,
+         context.stamp);
 }
 
 }  // namespace
@@ -236,8 +280,14 @@ void run(const Context& context, const op::Norm& op) {
 }
 
 void run(const Context& context, const ExpertOutputs& mixture) {
-  launch(context, mix_rows, block_per_row(context, mixture.out), mixture,
-         context.data<bf16>(mixture.out), context.cols(mixture.out), context.stamp);
+  LaunchDims geometry = block_per_row(context, mixture.out);
+  const int rows = context.rows(mixture.out);
+  if (mixture.only_chosen_rows) {
+    geometry.grid.x =
+        std::max<int>(ceil_div(rows, kWarpSize), std::min(rows, 4 * context.multiprocessors));
+  }
+  launch(context, mix_rows, geometry, mixture, context.data<bf16>(mixture.out), rows,
+         context.cols(mixture.out), context.stamp);
 }
 
 void run(const Context& context, const op::AddNorm& op, const ExpertOutputs& mixture) {

@@ -24,6 +24,7 @@ void run(const Context& context, const op::Zero& op);
 void run(const Context& context, const op::Embed& op);
 void run(const Context& context, const op::PickSamples& op);
 void run(const Context& context, const op::KeepTokens& op);
+// Both norms also write Context::rounded, if its source is their output.
 void run(const Context& context, const op::Norm& op);
 void run(const Context& context, const ExpertOutputs& mixture);
 // If `mixture` has an output, that is op.in, and the same kernel computes it first.

@@ -52,6 +52,10 @@ void read_context_parallel_within(Settings& /*settings*/, Argument& argument) {
     argument.report(FlagStatus::kTranslated, std::string(kRunsAsTensorParallel));
 }
 
+void read_deterministic(Settings& s, Argument& a) {
+  s.layout.deterministic |= a.on();
+}
+
 void read_graph_sizes(Settings& settings, Argument& argument) {
   settings.layout.graph_sizes = argument.counts();
 }

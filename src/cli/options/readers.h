@@ -10,6 +10,7 @@ namespace lockstep::options {
 void read_api_keys(Settings& settings, Argument& argument);
 void read_cache_dtype(Settings& settings, Argument& argument);
 void read_context_length(Settings& settings, Argument& argument);
+void read_deterministic(Settings& settings, Argument& argument);
 // For context parallelism that adds ranks. Its option must be deferred.
 void read_context_parallel(Settings& settings, Argument& argument);
 // For context parallelism that divides the tensor-parallel ranks.

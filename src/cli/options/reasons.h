@@ -44,8 +44,6 @@ inline constexpr std::string_view kTunesRefused =
     "it tunes a feature that another flag turns on, and that flag is refused";
 
 // For flags that change replies or isolation.
-inline constexpr std::string_view kNoDeterminism =
-    "results that are independent of the batch are not promised; remove it";
 inline constexpr std::string_view kNoSpeculation = "speculative decoding is not built; remove it";
 inline constexpr std::string_view kNoLora =
     "LoRA is not built; merge the adapter into the checkpoint";

@@ -77,6 +77,8 @@ OptionGroup sglang_layout() {
         }},
        {"--disable-custom-all-reduce", "", "Keeps all-reduces on NCCL, and out of peer memory",
         read_no_custom_all_reduce},
+       {"--enable-deterministic-inference", "", "Gives a request the same bits in any batch",
+        read_deterministic},
        {"--enable-deepep-moe", "", "The same as --moe-a2a-backend deepep",
         [](Settings& s, Argument& a) {
           if (!a.on()) return;

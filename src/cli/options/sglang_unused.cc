@@ -6,20 +6,20 @@ namespace lockstep::options {
 namespace {
 
 OptionGroup refused_sglang_flags() {
-  return group_of(
-      "SGLang flags that are refused",
-      {refuse(kNoDeterminism, "--enable-deterministic-inference --rl-on-policy-target="),
-       refuse(kNoSpeculation, R"(
+  return group_of("SGLang flags that are refused",
+                  {refuse("no trainer's kernels are imitated; use --enable-deterministic-inference",
+                          "--rl-on-policy-target="),
+                   refuse(kNoSpeculation, R"(
            --speculative-algorithm= --speculative-num-steps=0 --speculative-eagle-topk=0
            --speculative-num-draft-tokens=0 --speculative-draft-model-path=
            --speculative-draft-model= --decoupled-spec-role=)"),
-       refuse(kNoLora, "--enable-lora --lora-paths=..."), refuse(kNoTls, R"(
+                   refuse(kNoLora, "--enable-lora --lora-paths=..."), refuse(kNoTls, R"(
            --ssl-keyfile= --ssl-certfile= --ssl-ca-certs= --ssl-keyfile-password=
            --enable-ssl-refresh --grpc-mode --grpc-port=)"),
-       refuse(kNoPlugins, R"(
+                   refuse(kNoPlugins, R"(
            --enable-custom-logit-processor --custom-weight-loader=... --forward-hooks=
            --sidecar= --custom-sigquit-handler=)"),
-       refuse(kNoSuchRequests, R"(
+                   refuse(kNoSuchRequests, R"(
            --is-embedding --encoder-only --enable-mis --multi-item-scoring-delimiter=
            --enable-memory-saver --enable-return-hidden-states --return-hidden-states-mode=
            --enable-return-aux-hidden-states --enable-return-routed-experts
@@ -27,7 +27,7 @@ OptionGroup refused_sglang_flags() {
            --enable-response-store --enable-streaming-session --enable-pd-role-switch
            --trust-request-chat-template --tool-server= --gated-launch-port=
            --checkpoint-prepare-on-startup --elastic-ep-join-mode=)"),
-       refuse(kChangesReplies, R"(
+                   refuse(kChangesReplies, R"(
            --enable-watermark --watermark-config= --enable-strict-thinking=...
            --completion-template= --hf-chat-template-name=default --return-input-ids
            --return-output-ids --incremental-streaming-output --stream-output
@@ -36,19 +36,19 @@ OptionGroup refused_sglang_flags() {
            --abort-on-priority-when-disabled --training-free-loop= --dllm-algorithm=
            --debug-tensor-dump-input-file= --debug-tensor-dump-inject=false
            --disaggregation-decode-enable-fake-auto)"),
-       refuse(kNoSuchNumerics, R"(
+                   refuse(kNoSuchNumerics, R"(
            --enable-deepseek-v4-fp4-indexer --enable-fp4-indexer --enable-dsa-fp4-indexer
            --enable-flashindexer --indexer-kv-cache-dtype= --quantization-param-path=
            --enable-quant-communications --deepep-dispatcher-output-dtype=auto|bf16|fp8
            --flashinfer-a2a-dispatch-type=auto|bf16 --enable-w4a4-mxfp4-megamoe
            --modelopt-quant= --quantize-and-serve --torchao-config= --kt-weight-path=
            --enable-double-sparsity)"),
-       refuse(kOnlyTheCheckpoint, R"(
+                   refuse(kOnlyTheCheckpoint, R"(
            --model-config-parser=auto|hf --modelopt-checkpoint-restore-path=
            --modelopt-checkpoint-save-path= --modelopt-export-path= --model-checksum=...
            --delete-ckpt-after-loading --decrypted-config-file=
            --checkpoint-engine-wait-weights-before-ready)"),
-       refuse(kChooseGpus, "--gpu-id-step=1")});
+                   refuse(kChooseGpus, "--gpu-id-step=1")});
 }
 
 OptionGroup ignored_sglang_compute() {

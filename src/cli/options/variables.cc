@@ -56,6 +56,11 @@ OptionGroup cell_variables() {
       true,
       {{"SGLANG_PP_LAYER_PARTITION VLLM_PP_LAYER_PARTITION", "N,N,...", "The layers of each stage",
         [](Settings& s, Argument& a) { s.layout.layer_partition = a.counts(); }},
+       {"VLLM_BATCH_INVARIANT SGLANG_ENABLE_DETERMINISTIC_INFERENCE "
+        "SGLANG_DSA_TOPK_FLASHINFER_DETERMINISTIC FORCE_DETERMINISTIC "
+        "FORCE_MOE_KERNEL_DETERMINISTIC FORCE_ATTENTION_KERNEL_DETERMINISTIC "
+        "FORCE_ALL_REDUCE_DETERMINISTIC",
+        "1", "The same as --enable-deterministic-inference", read_deterministic},
        {"VLLM_ALL2ALL_BACKEND", "NAME", "The same as --all2all-backend", read_exchange_variable}}};
 }
 
@@ -96,12 +101,7 @@ OptionGroup node_variables() {
 OptionGroup refused_variables() {
   return group_of(
       "Variables that are refused",
-      {refuse(kNoDeterminism, R"(
-           VLLM_BATCH_INVARIANT SGLANG_ENABLE_DETERMINISTIC_INFERENCE
-           SGLANG_DSA_TOPK_FLASHINFER_DETERMINISTIC FORCE_DETERMINISTIC
-           FORCE_MOE_KERNEL_DETERMINISTIC FORCE_ATTENTION_KERNEL_DETERMINISTIC
-           FORCE_ALL_REDUCE_DETERMINISTIC)"),
-       refuse(kChangesReplies, R"(
+      {refuse(kChangesReplies, R"(
            SGLANG_MAX_THINK_TOKENS=-1 SGLANG_FORWARD_UNKNOWN_TOOLS SGLANG_TOOL_STRICT_LEVEL=0
            VLLM_ENFORCE_STRICT_TOOL_CALLING=1|true SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES
            SGLANG_REQ_WAITING_TIMEOUT=-1|0 SGLANG_REQ_RUNNING_TIMEOUT=-1|0

@@ -1,9 +1,11 @@
 #include <map>
 
+#include "backend/cuda/handles.h"
 #include "base/log.h"
 #include "base/wire.h"
 #include "comm/nccl/communicator.h"
 #include "comm/nccl/gin_rail.h"
+#include "comm/nccl/ordered_sum.h"
 #include "comm/nccl_settings.h"
 #include "program/exchange.h"
 
@@ -37,6 +39,10 @@ class NcclTransport final : public Transport {
                                      : GroupId{}) {
     LOCKSTEP_CHECK(options.deadline.count() > 0);
     comm::prepare_nccl_environment(options);
+    if (options.ordered_sum_bytes > 0) {
+      // Never freed, like the communicators: that would wait for a kernel whose peer may be lost.
+      terms_ = cuda::allocate_device(options.ordered_sum_bytes, "the terms of sums").release();
+    }
     for (const GroupId group : comm::groups_of(layout, options.rank)) {
       const Communicator& communicator =
           communicators_.try_emplace(group, layout.groups[group.value], options).first->second;
@@ -67,6 +73,11 @@ class NcclTransport final : public Transport {
   }
 
   Ticket start(const Collective& collective) override {
+    if (terms_ != nullptr && (collective.pattern == op::Pattern::kAllReduce ||
+                              collective.pattern == op::Pattern::kReduceScatter)) {
+      sum_in_order(collective);
+      return kEnqueued;
+    }
     if (!uses_gin_ || collective.rows_to == nullptr) {
       communicators_.at(collective.group).enqueue(collective);
       return kEnqueued;
@@ -99,6 +110,28 @@ class NcclTransport final : public Transport {
 
  private:
   const Group& rail() const { return layout_.groups[rail_.value]; }
+
+  // In NCCL's rings, the order of a sum depends on where an element lies in the message. Here each
+  // member gets all terms of its share, which moves as many bytes.
+  void sum_in_order(const Collective& sum) const {
+    const Group& group = layout_.groups[sum.group.value];
+    const Communicator& communicator = communicators_.at(sum.group);
+    const int me = group.index_of(options_.rank);
+    const bool to_all = sum.pattern == op::Pattern::kAllReduce;
+    std::vector<int64_t> shares = sum.counts;
+    for (int member = 0; to_all && member < group.size(); ++member) {
+      shares[member] = split(sum.counts[0], group.size(), member, 8).size();
+    }
+    const int64_t count = shares[me];
+    LOCKSTEP_CHECK(sum.dtype == DType::kBF16 && count % 8 == 0);
+    LOCKSTEP_CHECK(count * group.size() * size_of(sum.dtype) <= options_.ordered_sum_bytes);
+    communicator.enqueue({op::Pattern::kDispatch, sum.group, sum.dtype, shares, sum.in, terms_,
+                          std::vector(group.size(), count), sum.lost_to});
+    void* own = static_cast<uint16_t*>(sum.out) + (to_all ? comm::end_to_end(shares)[me].begin : 0);
+    comm::add_in_order(terms_, group.size(), count, own, options_.stream);
+    if (!to_all) return;
+    communicator.enqueue({op::Pattern::kAllGather, sum.group, sum.dtype, shares, own, sum.out});
+  }
 
   // A vote along the rails and then within the nodes reaches every rank of the stage.
   bool true_on_stage(bool own) const {
@@ -134,6 +167,7 @@ class NcclTransport final : public Transport {
   std::optional<Communicator> gin_communicator_;
   comm::GinRail gin_;
   bool uses_gin_ = false;
+  void* terms_ = nullptr;                   // Only where sums must have a fixed order.
   std::map<Ticket, Collective> in_flight_;  // Over GIN.
   std::map<GroupId, Communicator> communicators_;
   std::vector<GroupKey> keys_;

@@ -16,11 +16,10 @@ struct StageItem {
   Kind kind;
   int row;
   int keys;  // From the tile's first to the row's last.
+  int slot;  // Of the part's result.
 
   __device__ bool has_keys() const { return kind >= kKeys; }
   __device__ bool ends_row() const { return kind >= kEndOfPart; }
-  // A worker's result for a row goes to the sum of their indices, which no other pair can reach.
-  __device__ int slot() const { return row + blockIdx.y; }
 
   // Where the result of the heads from `head` on belongs, and how far apart they lie.
   struct Result {
@@ -30,14 +29,14 @@ struct StageItem {
   __device__ Result result(const SplitKvResults& partials, int head) const {
     const bool final = kind == kEndOfWhole && partials.merged != nullptr;
     const int stride = final ? partials.merged_stride : partials.value_dim;
-    const int64_t index = int64_t{final ? row : slot()} * partials.heads + head;
+    const int64_t index = int64_t{final ? row : slot} * partials.heads + head;
     return {(final ? partials.merged : partials.outputs) + index * stride, stride};
   }
 
   // Writes the log_weights of a warp's 16 heads from `head` on, of which `heads` exist.
   __device__ void store_log_weights(const float (&log_weights)[2], const SplitKvResults& partials,
                                     int head, int heads) const {
-    float* first = partials.log_weights + int64_t{slot()} * partials.heads + head;
+    float* first = partials.log_weights + int64_t{slot} * partials.heads + head;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own = threadIdx.x % kWarpSize / 4 + 8 * half;
@@ -53,19 +52,25 @@ template <int kKeys>
 class KeyCursor {
  public:
   __device__ explicit KeyCursor(const AttendedKeys& keys)
-      : share_(keys.rows, [&](int row) { return tiles(keys.count(row)); }),
-        whole_(share_.tile == 0) {
-    if (share_.left > 0) enter_row(keys);
+      : share_(keys.rows, [&](int row) { return tiles(keys.count(row)); }) {
+    if (share_.left > 0 && keys.parts.used()) skip_to_part(keys);
+    whole_ = share_.tile == 0;
+    if (share_.left > 0) enter_part(keys);
   }
 
-  __device__ StageItem item() const {
+  __device__ StageItem item(const AttendedKeys& attended) const {
     if (share_.left <= 0) return {};
-    const int keys = count_ - share_.tile * kKeys;
-    const StageItem::Kind kind = at_queries_                         ? StageItem::kQueries
-                                 : keys <= kKeys && whole_           ? StageItem::kEndOfWhole
-                                 : keys <= kKeys || share_.left == 1 ? StageItem::kEndOfPart
-                                                                     : StageItem::kKeys;
-    return {kind, share_.row, keys};
+    const int keys = count_ - first_key();
+    const bool last = keys <= kKeys || share_.left == 1 || begins_part(attended, share_.tile + 1);
+    const StageItem::Kind kind = at_queries_               ? StageItem::kQueries
+                                 : keys <= kKeys && whole_ ? StageItem::kEndOfWhole
+                                 : last                    ? StageItem::kEndOfPart
+                                                           : StageItem::kKeys;
+    // No other row and worker have the same sum.
+    const int slot = attended.parts.used() ? (share_.row << attended.parts.most_shift) +
+                                                 (first_key() >> part_shift(attended))
+                                           : share_.row + blockIdx.y;
+    return {kind, share_.row, keys, slot};
   }
 
   // Of one of the item's keys; if they are selected, of one that for_own_rows() gives this warp.
@@ -77,8 +82,8 @@ class KeyCursor {
   // One thread calls it at each item, so that a row's first and last worker name their slots.
   __device__ void report_slot(const SplitKvResults& partials, StageItem item) const {
     if (blockIdx.x > 0) return;
-    if (item.kind == StageItem::kQueries && whole_) partials.slots[item.row].x = item.slot();
-    if (item.has_keys() && item.keys <= kKeys) partials.slots[item.row].y = item.slot();
+    if (item.kind == StageItem::kQueries && whole_) partials.slots[item.row].x = item.slot;
+    if (item.has_keys() && item.keys <= kKeys) partials.slots[item.row].y = item.slot;
   }
 
   __device__ void advance(const AttendedKeys& keys) {
@@ -87,14 +92,12 @@ class KeyCursor {
       if (keys.selected != nullptr) look_up(keys);
     } else if (--share_.left <= 0) {
       share_.left = 0;
-    } else if (++share_.tile < tiles(count_)) {
+    } else if (++share_.tile < tiles(count_) && !begins_part(keys, share_.tile)) {
       look_up(keys);
     } else {
-      share_.tile = 0;
-      whole_ = true;
-      do ++share_.row;
-      while (keys.count(share_.row) == 0);
-      enter_row(keys);
+      whole_ = share_.tile == tiles(count_);
+      if (whole_) next_row(keys);
+      enter_part(keys);
     }
   }
 
@@ -102,8 +105,38 @@ class KeyCursor {
   static __device__ int tiles(int count) { return (count + kKeys - 1) / kKeys; }
   __device__ int first_key() const { return share_.tile * kKeys; }
 
-  __device__ void enter_row(const AttendedKeys& keys) {
+  // The logarithm of the keys in each of this row's fixed parts.
+  __device__ int part_shift(const AttendedKeys& keys) const {
+    return max(keys.parts.least_shift, 32 - __clz((count_ - 1) >> keys.parts.most_shift));
+  }
+  __device__ bool begins_part(const AttendedKeys& keys, int tile) const {
+    return keys.parts.used() && (tile * kKeys & ((1 << part_shift(keys)) - 1)) == 0;
+  }
+  // The tiles from here to the end of a fixed part or of the row.
+  __device__ int rest_of_part(const AttendedKeys& keys) const {
+    const int last_key = first_key() | ((1 << part_shift(keys)) - 1);
+    return tiles(min(last_key + 1, count_)) - share_.tile;
+  }
+
+  __device__ void next_row(const AttendedKeys& keys) {
+    share_.tile = 0;
+    do ++share_.row;
+    while (keys.count(share_.row) == 0);
+  }
+
+  // An earlier worker finishes the part that it has begun.
+  __device__ void skip_to_part(const AttendedKeys& keys) {
     count_ = keys.count(share_.row);
+    if (begins_part(keys, share_.tile)) return;
+    const int skipped = rest_of_part(keys);
+    share_.left -= skipped;
+    share_.tile += skipped;
+    if (share_.left > 0 && share_.tile == tiles(count_)) next_row(keys);
+  }
+
+  __device__ void enter_part(const AttendedKeys& keys) {
+    count_ = keys.count(share_.row);
+    if (keys.parts.used()) share_.left = max(share_.left, rest_of_part(keys));
     at_queries_ = true;
     if (keys.selected != nullptr) {
       first_entry_ = share_.row * keys.limit;
@@ -124,7 +157,7 @@ class KeyCursor {
   int count_ = 0;        // Of the row's keys.
   int first_entry_ = 0;  // Of the row, in the pages or the selected rows.
   int found_ = 0;        // The tile's page, or the cache row of one of this warp's selected keys.
-  bool whole_;           // This worker has the row from its first key on.
+  bool whole_ = false;   // The part begins with the row's first key.
   bool at_queries_ = false;
 };
 

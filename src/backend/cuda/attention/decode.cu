@@ -84,7 +84,7 @@ class AttentionBlock {
     heads_ = min(kDecodeHeads, sharers - skipped);
   }
 
-  __device__ bool idle() const { return cursor_.item().kind == StageItem::kEnd; }
+  __device__ bool idle() const { return cursor_.item(decode_.keys).kind == StageItem::kEnd; }
 
   // Asks L2 for the first tiles of latents. Being only a hint, it may run while the new rows are
   // still being stored.
@@ -95,7 +95,7 @@ class AttentionBlock {
 #pragma unroll 1
     for (int i = 1; i < S::kStages; ++i) {
       ahead.advance(decode_.keys);
-      if (!ahead.item().has_keys()) continue;
+      if (!ahead.item(decode_.keys).has_keys()) continue;
       const auto touch = [](const void* first, int bytes) {
 #pragma unroll 1
         for (int at = threadIdx.x * kStride; at < bytes; at += S::kThreads * kStride) {
@@ -103,7 +103,7 @@ class AttentionBlock {
         }
       };
       decode_.for_latent_spans<Value>(ahead.cache_row(decode_.keys, 0),
-                                      min(ahead.item().keys, S::kKeys), touch);
+                                      min(ahead.item(decode_.keys).keys, S::kKeys), touch);
     }
   }
 
@@ -149,7 +149,7 @@ class AttentionBlock {
   }
 
   __device__ void request(int i) {
-    const StageItem item = cursor_.item();
+    const StageItem item = cursor_.item(decode_.keys);
     if (threadIdx.x == 0) {
       shared_.items[i] = item;
       cursor_.report_slot(decode_.partials, item);
@@ -348,14 +348,14 @@ void attend_groups_of(const Context& context, const DecodeParams& decode) {
 }  // namespace
 
 SplitKvResults::SplitKvResults(ScratchLayout& scratch, int rows, int heads, int kv_heads,
-                               int value_dim)
+                               int value_dim, const FixedParts& parts)
     : heads(heads),
       sharers(heads / kv_heads),
       runs(kv_heads * ceil_div(sharers, kDecodeHeads)),
       value_dim(value_dim) {
   constexpr int kMaxBlocks = 640;  // Bounds the scratch memory, whatever the device.
   max_workers = std::max(1, kMaxBlocks / runs);
-  const int64_t slot_count = rows + max_workers;
+  const int64_t slot_count = std::max(rows + max_workers, parts.slots());
   outputs = scratch.take<bf16>(slot_count * heads * value_dim);
   log_weights = scratch.take<float>(slot_count * heads);
   slots = scratch.take<int2>(rows);
@@ -375,7 +375,9 @@ void merge_partials(const Context& context, const DecodeParams& decode) {
   const int rows = decode.keys.rows;
   const int cols = decode.partials.heads * decode.partials.value_dim;
   // Few columns mean many slots a row, and threads to spare for them.
-  const int ways = int64_t{rows} * cols <= (1 << 18) ? 4 : 1;
+  const bool few = decode.keys.parts.used() ? decode.partials.sharers <= kDecodeHeads
+                                            : int64_t{rows} * cols <= (1 << 18);
+  const int ways = few ? 4 : 1;
   const dim3 grid(rows,
                   std::min(ceil_div(cols / 8 * ways, kMergeThreads), ceil_div(kMostBlocks, rows)));
   launch(context, ways == 4 ? merge_kernel<4> : merge_kernel<1>, {grid, dim3(kMergeThreads)},

@@ -8,7 +8,8 @@
 
 // Split-KV attention for rows that each have keys of their own. The keys of all rows are shared out
 // evenly among a fixed number of blocks. A block leaves a partial result for each row of which it
-// had only a part, and a later kernel merges them in a fixed order.
+// had only a part, and a later kernel merges them in a fixed order. With FixedParts, a block
+// takes those parts that begin in its share.
 namespace lockstep::cuda {
 
 // The cached tokens that each row attends to: its sequence's, or those selected for it.
@@ -18,6 +19,7 @@ struct AttendedKeys {
   const int32_t* pages = nullptr;
   const int32_t* selected = nullptr;  // Optional; [rows, limit]: rows of the cache.
   int limit = kNoLimit;
+  FixedParts parts;
 
   // 0 for padding.
   __device__ int count(int row) const {
@@ -26,7 +28,8 @@ struct AttendedKeys {
 };
 
 struct SplitKvResults {
-  SplitKvResults(ScratchLayout& scratch, int rows, int heads, int kv_heads, int value_dim);
+  SplitKvResults(ScratchLayout& scratch, int rows, int heads, int kv_heads, int value_dim,
+                 const FixedParts& parts);
 
   int heads;
   int sharers;  // Consecutive heads that read the same keys.

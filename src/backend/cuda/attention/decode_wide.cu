@@ -187,7 +187,7 @@ class Adder {
 
   // Leaves as little as it can to request().
   __device__ void plan(unsigned round) {
-    const StageItem item = cursor_.item();
+    const StageItem item = cursor_.item(decode_.keys);
     if (threadIdx.x == 0) {
       shared_.items[round % kItems] = item;
       cursor_.report_slot(decode_.partials, item);
@@ -283,7 +283,7 @@ __global__ __launch_bounds__(kThreads,
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   let_next_kernel_start();
   const KeyCursor<kKeys> cursor(decode.keys);
-  if (cursor.item().kind == StageItem::kEnd && blockIdx.y > 0) return;
+  if (cursor.item(decode.keys).kind == StageItem::kEnd && blockIdx.y > 0) return;
   enter_op(stamp);
   // Through a shuffle, so that the compiler knows that the whole warp agrees.
   const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / kWarpgroupSize, 0);

@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kPages = 2;  // Of a block: one for each warpgroup, which holds it in registers.
 constexpr int kThreads = kPages * kWarpgroupSize;
+static_assert(kPages * kPageSize == kPromptKeys);
 constexpr int kTileOutputs = 64;
 constexpr int kMostTiles = 16;  // Of a block.
 
@@ -35,9 +36,9 @@ struct Page {
 };
 
 __device__ Page page_at(const PromptLaunch& piece, const int32_t* pages, int row) {
-  if (row >= piece.key_rows) return {0, 0};
   const Segment& segment = piece.find(&Segment::first_key_row, row);
   const int position = segment.key_begin + row - segment.first_key_row;
+  if (position >= segment.key_end) return {0, 0};
   const int64_t page = pages[segment.sequence.first_page + position / kPageSize];
   return {page * kPageSize, min(kPageSize, segment.key_end - position)};
 }
@@ -83,7 +84,6 @@ __global__ __launch_bounds__(kThreads,
   }
   __syncthreads();
 
-  const int rows = (warp_row < kPageSize ? first.keys : second.keys) - warp_row % kPageSize;
   bf16* out = expansion.out + int64_t{first_row + warp_row} * expansion.out_cols;
   const int begin = blockIdx.y * expansion.block_tiles;
   const int end = min(begin + expansion.block_tiles, expansion.out_cols / kTileOutputs);
@@ -95,12 +95,12 @@ __global__ __launch_bounds__(kThreads,
     if (tile + 1 < end) request_weights(tile + 1);
     start_transposed_product(sums, latents, stage(tile));
     store_sums(finished, out + (tile - 1) * kTileOutputs, expansion.out_cols,
-               tile > begin ? rows : 0);
+               tile > begin ? 16 : 0);
     finish_products<0>(sums);
 #pragma unroll
     for (int i = 0; i < kTileOutputs / 2; ++i) finished[i / 4][i % 4] = sums[i / 4][i % 4];
   }
-  store_sums(finished, out + (end - 1) * kTileOutputs, expansion.out_cols, rows);
+  store_sums(finished, out + (end - 1) * kTileOutputs, expansion.out_cols, 16);
 }
 
 }  // namespace

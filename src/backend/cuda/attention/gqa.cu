@@ -73,12 +73,17 @@ void store_tokens(const Context& context, const op::GqaAttention& op) {
          tokens, context.device_batch, context.stamp);
 }
 
+FixedParts parts_of(const Program& program, const Limits& limits, const op::GqaAttention& op) {
+  return FixedParts::of(program, limits, op.heads, op.heads / op.kv_heads, op.head_dim);
+}
+
 }  // namespace
 
 int64_t scratch_bytes(const Program& program, const Limits& limits, const op::GqaAttention& op) {
   check_shape(program, limits, op);
   ScratchLayout scratch;
-  SplitKvResults(scratch, limits.max_running, op.heads, op.kv_heads, op.head_dim);
+  SplitKvResults(scratch, limits.max_running, op.heads, op.kv_heads, op.head_dim,
+                 parts_of(program, limits, op));
   return scratch.bytes();
 }
 
@@ -89,14 +94,23 @@ void run(const Context& context, const op::GqaAttention& op) {
   bf16* out = context.data<bf16>(op.out);
   const float scale = base2_scale(op.softmax_scale);
 
-  if (const int rows = decode_rows(context.batch); rows > 0) {
+  const FixedParts parts = parts_of(context.program, context.limits, op);
+  for (const Range rows : cut_evenly({0, decode_rows(context.batch)}, parts.rows_at_once)) {
     ScratchLayout scratch(context.scratch);
-    SplitKvResults partials(scratch, context.limits.max_running, op.heads, op.kv_heads,
-                            op.head_dim);
-    partials.merged = out;
+    SplitKvResults partials(scratch, context.limits.max_running, op.heads, op.kv_heads, op.head_dim,
+                            parts);
+    partials.merged = out + rows.begin * context.cols(op.out);
     partials.merged_stride = op.head_dim;
-    const AttendedKeys keys{rows, context.device_batch.sequences, context.device_batch.pages};
-    const DecodeParams decode{queries, context.cols(op.qkv), cache, keys, scale, partials};
+    const AttendedKeys keys{.rows = static_cast<int>(rows.size()),
+                            .sequences = context.device_batch.sequences + rows.begin,
+                            .pages = context.device_batch.pages,
+                            .parts = parts};
+    const DecodeParams decode{queries + rows.begin * context.cols(op.qkv),
+                              context.cols(op.qkv),
+                              cache,
+                              keys,
+                              scale,
+                              partials};
     attend_groups(context, decode);
     merge_partials(context, decode);
   }

@@ -27,7 +27,8 @@ struct LatentScratch {
                 const op::MlaAttention& op)
       : layout(memory),
         rows(max_rows(limits, op)),
-        partials(layout, rows, op.heads, 1, kLatentDim),
+        parts(FixedParts::of(program, limits, op.heads, op.heads, kLatentDim)),
+        partials(layout, rows, op.heads, 1, kLatentDim, parts),
         queries(layout.take<bf16>(int64_t{rows} * op.heads * kMlaCacheDim)) {
     if (op.selection.valid()) selected = layout.take<int32_t>(rows * program[op.selection].cols);
   }
@@ -41,6 +42,7 @@ struct LatentScratch {
 
   ScratchLayout layout;
   int32_t rows;
+  FixedParts parts;
   SplitKvResults partials;
   bf16* queries;  // A row's attention takes their place.
   int32_t* selected = nullptr;
@@ -56,14 +58,14 @@ struct PromptScratch {
     const int64_t carried = cut ? int64_t{limits.max_step_tokens} * op.heads : 0;
     expanded = layout.take<bf16>(int64_t{key_rows} * op.heads * kExpandedDim);
     carried_out = layout.take<float>(carried * kMlaValueDim);
-    carried_log_weights = layout.take<float>(carried);
+    carried_weights = layout.take<float2>(4 * carried);
   }
 
   ScratchLayout layout;
   int32_t key_rows;  // Expanded at once: a few steps' worth, as far as they fit the budget.
   bf16* expanded;
   float* carried_out;
-  float* carried_log_weights;
+  float2* carried_weights;
 };
 
 struct Selection {
@@ -103,11 +105,16 @@ __global__ __launch_bounds__(kLocateThreads) void locate_kernel(const Selection 
 void attend_absorbed(const Context& context, const op::MlaAttention& op,
                      const LatentScratch& scratch, Range rows, bool decoding) {
   const int count = static_cast<int>(rows.size());
-  const AttendedKeys keys{count, decoding ? context.device_batch.sequences : nullptr,
-                          context.device_batch.pages, scratch.selected,
-                          top_k_of(context.program, op)};
+  AttendedKeys keys{count,
+                    decoding ? context.device_batch.sequences + rows.begin : nullptr,
+                    context.device_batch.pages,
+                    scratch.selected,
+                    top_k_of(context.program, op),
+                    scratch.parts};
+  if (!decoding) keys.parts.most_shift = 0;  // A prompt's rows are many, so each is one part.
   if (op.selection.valid()) {
-    const int sequences = decoding ? count : static_cast<int>(context.batch.sequences.size());
+    const int sequences =
+        static_cast<int>(decoding ? rows.end : std::ssize(context.batch.sequences));
     launch(context, locate_kernel, {dim3(count), dim3(kLocateThreads)},
            Selection{context.data<int32_t>(op.selection), keys.limit, static_cast<int>(rows.begin),
                      sequences, scratch.selected},
@@ -120,7 +127,7 @@ void attend_absorbed(const Context& context, const op::MlaAttention& op,
                       base2_scale(op.softmax_scale),
                       scratch.partials,
                       Plane::of_rotated_keys(context, op)};
-  decode.partials.merged = count > kMostFusedRows ? scratch.queries : nullptr;
+  decode.partials.merged = count > kMostFusedRows || keys.parts.used() ? scratch.queries : nullptr;
   decode.partials.merged_stride = kMlaCacheDim;
   const bool wide = op.heads > kDecodeHeads && context.generation == kHopper;
   (wide ? attend_latents_wide : attend_latents)(context, decode);
@@ -137,7 +144,7 @@ void attend_prompts(const Context& context, const op::MlaAttention& op) {
                       .scale = base2_scale(op.softmax_scale),
                       .expanded = scratch.expanded,
                       .carried_out = scratch.carried_out,
-                      .carried_log_weights = scratch.carried_log_weights};
+                      .carried_weights = scratch.carried_weights};
   const HeadPasses passes = plan_passes(context.batch, op.heads, scratch.key_rows,
                                         top_k_of(context.program, op), context.multiprocessors);
   for (const Range heads : cut_evenly({0, op.heads}, passes.heads)) {
@@ -161,8 +168,13 @@ int64_t scratch_bytes(const Program& program, const Limits& limits, const op::Ml
 void run(const Context& context, const op::MlaAttention& op) {
   const int decoding = decode_rows(context.batch);
   const LatentScratch scratch(context.scratch, context.program, context.limits, op);
-  store_and_absorb(context, op, decoding, scratch.queries);
-  if (decoding > 0) attend_absorbed(context, op, scratch, {0, decoding}, /*decoding=*/true);
+  const std::vector<Range> runs = cut_evenly({0, decoding}, scratch.parts.rows_at_once);
+  const bool in_runs = runs.size() > 1;
+  store_and_absorb(context, op, in_runs ? 0 : decoding, scratch.queries);
+  for (const Range rows : runs) {
+    if (in_runs) absorb_tall(context, op, rows, scratch.queries);
+    attend_absorbed(context, op, scratch, rows, /*decoding=*/true);
+  }
   attend_prompts(context, op);
   for (const Range rows :
        selecting_runs(context.batch, top_k_of(context.program, op), scratch.rows)) {

@@ -250,6 +250,7 @@ __global__ __launch_bounds__(kFusedWarps* kWarpSize,
 }
 
 // The small blocks here fill the GPU even with few rows, but they read the weights again and again.
+// The tall kernels add in the same order, and give the same bits.
 bool is_tall(int rows, int heads) {
   return rows * heads > 8192;
 }

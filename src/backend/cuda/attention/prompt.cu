@@ -1,11 +1,10 @@
 #include <algorithm>
 
-#include "backend/cuda/attention/products.cuh"
-#include "backend/cuda/attention/prompt.cuh"
-#include "backend/cuda/attention/softmax.cuh"
+#include "backend/cuda/attention/query_tile.cuh"
 #include "base/range.h"
 
-// Causal attention for prompt chunks, as in FlashAttention, over expanded MLA keys or a GQA cache.
+// Causal attention for prompt chunks, as in FlashAttention, over a GQA cache, or off Hopper over
+// expanded MLA keys.
 //   Tiles: 128 queries of one head by 128 keys. Keys and values have two stages each.
 //   Warps: eight, which all copy, with 16 queries each in registers. On Hopper, one tile's softmax
 //          runs while wgmma adds up the values of the tile before.
@@ -13,11 +12,8 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kThreads = kPromptTileRows / 16 * kWarpSize;
-constexpr int kKeys = 128;
-// Blocks that run together should share keys in L2, so heads take turns in runs of this many.
-constexpr int kHeadsTogether = 16;
-constexpr int kSlack = 6;  // Of the softmax, so that after the first tiles few need rescaling.
+constexpr int kThreads = kPromptWarps * kWarpSize;
+constexpr int kKeys = kPromptKeys;
 
 using KeyTile = Panels<kKeys>;
 
@@ -35,31 +31,26 @@ class AttentionBlock {
         segment_(segment),
         pages_(pages + segment.sequence.first_page),
         head_(head),
-        shared_(shared_address(shared)) {
-    const Sequence& sequence = segment.sequence;
-    const int skipped = (tile - segment.first_tile) * kPromptTileRows;
-    first_row_ = sequence.first_row + skipped;
-    rows_ = min(kPromptTileRows, sequence.length - skipped);
-    first_position_ = sequence.context - sequence.length + skipped;
-    key_end_ = min(segment.key_end, first_position_ + rows_);
+        shared_(shared_address(shared)),
+        own_(prompt, {segment, tile}, head) {
     key_column_ = kExpanded ? (head - prompt.first_head) * kExpandedDim
                             : head / (prompt.heads * 2 * kKeyDim / prompt.cache.cols) * kKeyDim;
   }
 
   __device__ void run() {
-    const int tiles = (key_end_ - segment_.key_begin + kKeys - 1) / kKeys;
-    if (tiles <= 0) return;  // An earlier segment held all that these queries see.
+    const int tiles = own_.key_tiles();
+    if (tiles == 0) return;
     request_keys(0);
     load_queries();
-    if (kExpanded && segment_.key_begin > 0) resume();
+    if (kExpanded && segment_.key_begin > 0) own_.resume();
 
     float scores[kKeys / 8][4] = {};
     uint32_t weights[kKeys / 16][4];
     start_transposed_product(scores, queries_, keys(0));
     request_after(0, tiles);
     finish_products<0>(scores);
-    weigh(scores, 0);
-    softmax_.rescale();
+    own_.weigh(scores, 0);
+    own_.softmax.rescale();
     pack_weights(scores, weights);
     for (int tile = 1; tile < tiles; ++tile) {
       widen_keys(tile);
@@ -67,37 +58,23 @@ class AttentionBlock {
       publish_tiles();
       start_transposed_product(scores, queries_, keys(tile));
       request_after(tile, tiles);
-      start_product(softmax_.out, weights, values(tile - 1));
+      start_product(own_.softmax.out, weights, values(tile - 1));
       finish_products<1>(scores);
-      weigh(scores, tile);
-      finish_products<0>(softmax_.out);
-      if (__any_sync(kWholeWarp, softmax_.decay[0] != 1 || softmax_.decay[1] != 1)) {
-        softmax_.rescale();
-      }
+      own_.weigh(scores, tile);
+      finish_products<0>(own_.softmax.out);
+      own_.rescale();
       pack_weights(scores, weights);
     }
     widen_values(tiles - 1);
     publish_tiles();
-    start_product(softmax_.out, weights, values(tiles - 1));
-    finish_products<0>(softmax_.out);
+    start_product(own_.softmax.out, weights, values(tiles - 1));
+    finish_products<0>(own_.softmax.out);
 
-    softmax_.normalise();
-    if (kExpanded && key_end_ < first_position_ + rows_) return suspend();
-    store_sums(softmax_.out, prompt_.out + out_index(warp_row()) * kValueDim,
-               prompt_.heads * kValueDim, rows_ - warp_row());
+    kExpanded&& own_.has_later_keys() ? own_.suspend() : own_.store();
   }
 
  private:
   static constexpr bool kExpanded = kKeyDim != kValueDim;
-
-  static __device__ int warp_row() { return threadIdx.x / kWarpSize * 16; }
-  static __device__ int lane_row(int half) {
-    return warp_row() + threadIdx.x % kWarpSize / 4 + 8 * half;
-  }
-  __device__ int64_t out_index(int row) const {
-    return int64_t{first_row_ + row} * prompt_.heads + head_;
-  }
-  __device__ int first_key(int tile) const { return segment_.key_begin + tile * kKeys; }
 
   __device__ KeyTile keys(int tile) const {
     return {shared_ + (tile & 1) * KeyTile::bytes(kKeyDim)};
@@ -111,14 +88,15 @@ class AttentionBlock {
   __device__ void request_cached(KeyTile into, int col, int tile) const {
 #pragma unroll
     for (int key = 0; key < kKeys; key += kPageSize) {
-      const int position = first_key(tile) + key;
-      const int64_t page = position < key_end_ ? pages_[position / kPageSize] : 0;
+      const int position = own_.first_key(tile) + key;
+      const int64_t page = position < own_.key_end ? pages_[position / kPageSize] : 0;
       into.from(key, 0).fill<kCols, kThreads, kPageSize>(
-          prompt_.cache.at<Value>(page * kPageSize, col), prompt_.cache.cols, key_end_ - position);
+          prompt_.cache.at<Value>(page * kPageSize, col), prompt_.cache.cols,
+          own_.key_end - position);
       if constexpr (std::is_same_v<Value, fp8>) {
         into.from(key, 0).gather_scales<kCols, kThreads, kPageSize>(
             [&](int row) { return prompt_.cache.scale_at(page * kPageSize + row, col / kCols); },
-            key_end_ - position);
+            own_.key_end - position);
       }
     }
   }
@@ -127,7 +105,7 @@ class AttentionBlock {
     const int cols = (prompt_.end_head - prompt_.first_head) * kExpandedDim;
     const int64_t row = segment_.first_key_row + tile * kKeys;
     into.fill<kValueDim, kThreads>(prompt_.expanded + row * cols + col, cols,
-                                   key_end_ - first_key(tile));
+                                   own_.key_end - own_.first_key(tile));
   }
 
   __device__ void request_keys(int tile) const {
@@ -162,65 +140,16 @@ class AttentionBlock {
   __device__ void load_queries() {
     static_assert(kKeys == kPromptTileRows);
     keys(1).template fill<kKeyDim, kThreads>(
-        prompt_.queries + int64_t{first_row_} * prompt_.query_cols + head_ * kKeyDim,
-        prompt_.query_cols, rows_);
+        prompt_.queries + int64_t{own_.first_row} * prompt_.query_cols + head_ * kKeyDim,
+        prompt_.query_cols, own_.rows);
     commit_copies();
     widen_keys(0);
     publish_tiles();
 #pragma unroll
     for (int step = 0; step < kKeyDim / 16; ++step) {
-      keys(1).load(queries_[step], warp_row(), 16 * step);
+      keys(1).load(queries_[step], own_.warp_row(), 16 * step);
     }
     __syncthreads();
-  }
-
-  __device__ void weigh(float (&scores)[kKeys / 8][4], int tile) {
-    const int first = first_key(tile);
-    if (first + kKeys > min(key_end_, first_position_ + 1)) {
-      hide_keys(scores, min(key_end_, first_position_ + lane_row(0) + 1) - first,
-                min(key_end_, first_position_ + lane_row(1) + 1) - first);
-      softmax_.template weigh<kSlack>(scores, prompt_.scale);
-    } else {
-      softmax_.template weigh<kSlack>(scores, prompt_.scale);
-      // Keeps the branches apart. In one straight run of code with the wait for the values'
-      // product, the assembler would put that wait first.
-#pragma unroll
-      for (int block = 0; block < kKeys / 8; ++block) pin_registers(scores[block]);
-    }
-  }
-
-  __device__ float2* carried(int row) const {
-    return reinterpret_cast<float2*>(prompt_.carried_out + out_index(row) * kValueDim) +
-           threadIdx.x % 4;
-  }
-
-  __device__ void suspend() const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane_row(half);
-      if (row >= rows_) continue;
-      if (threadIdx.x % 4 == 0) prompt_.carried_log_weights[out_index(row)] = softmax_.top[half];
-#pragma unroll
-      for (int block = 0; block < kValueDim / 8; ++block) {
-        carried(row)[4 * block] = {softmax_.out[block][2 * half],
-                                   softmax_.out[block][2 * half + 1]};
-      }
-    }
-  }
-
-  __device__ void resume() {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = min(lane_row(half), rows_ - 1);
-      softmax_.top[half] = prompt_.carried_log_weights[out_index(row)];
-      softmax_.total[half] = 0.25F;  // Four lanes share a row, which now weighs 1.
-#pragma unroll
-      for (int block = 0; block < kValueDim / 8; ++block) {
-        const float2 pair = carried(row)[4 * block];
-        softmax_.out[block][2 * half] = pair.x;
-        softmax_.out[block][2 * half + 1] = pair.y;
-      }
-    }
   }
 
   const PromptParams& prompt_;
@@ -229,12 +158,8 @@ class AttentionBlock {
   int key_column_;
   int head_;
   uint32_t shared_;
-  int first_row_;
-  int rows_;
-  int first_position_;
-  int key_end_;
+  QueryTile<kValueDim> own_;
   uint32_t queries_[kKeyDim / 16][4];
-  RunningSoftmax<kValueDim> softmax_;
 };
 
 template <int kKeyDim, int kValueDim, class Value>
@@ -265,6 +190,7 @@ void attend(const Context& context, const PromptParams& prompt, const PromptLaun
 
 void attend_expanded(const Context& context, const PromptParams& prompt,
                      const PromptLaunch& piece) {
+  if (context.generation == kHopper) return attend_expanded_on_hopper(context, prompt, piece);
   attend<kMlaQueryDim, kMlaValueDim, bf16>(context, prompt, piece);
 }
 

@@ -20,14 +20,18 @@ struct PromptParams {
   // For latent attention only, where `cache` holds just the rotated keys.
   const bf16* expanded = nullptr;  // From expand_latents().
   // What a segment that ends before its queries do leaves for the next one.
-  float* carried_out = nullptr;          // Like `out`.
-  float* carried_log_weights = nullptr;  // [tokens, heads]
+  float* carried_out = nullptr;  // Like `out`.
+  float2* carried_weights =
+      nullptr;  // [tokens, heads, 4]: the top and total of each of four lanes.
 };
 
-// out = the piece's latents * kv_up^T, [key_rows, heads.size() * kExpandedDim].
+// out = the piece's latents * kv_up^T, [key_rows, heads.size() * kExpandedDim]. Rows between
+// segments become zero.
 void expand_latents(const Context& context, const op::MlaAttention& op, const PromptLaunch& piece,
                     Range heads, bf16* out);
 void attend_expanded(const Context& context, const PromptParams& prompt, const PromptLaunch& piece);
+void attend_expanded_on_hopper(const Context& context, const PromptParams& prompt,
+                               const PromptLaunch& piece);
 // The cache is that of an op::GqaAttention, and no segment is cut.
 void attend_paged(const Context& context, const PromptParams& prompt, const PromptLaunch& piece,
                   int head_dim);

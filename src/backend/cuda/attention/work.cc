@@ -62,7 +62,20 @@ int decode_rows(const Batch& batch) {
   if (batch.shape_class == ShapeClass::kDecode) return batch.extents.tokens;
   const auto end = std::find_if(batch.sequences.begin(), batch.sequences.end(),
                                 [](const Sequence& sequence) { return sequence.length != 1; });
-  return static_cast<int>(end - batch.sequences.begin());
+  return std::min(static_cast<int>(end - batch.sequences.begin()), batch.most_decodes);
+}
+
+// A part reads the queries again and writes a result, which with many heads costs as much as a
+// hundred keys.
+FixedParts FixedParts::of(const Program& program, const Limits& limits, int heads, int sharers,
+                          int value_dim) {
+  constexpr int64_t kBudgetBytes = int64_t{256} << 20;
+  if (!program.deterministic) return {};
+  FixedParts parts = sharers > kDecodeHeads ? FixedParts{9, 4} : FixedParts{7, 6};
+  const int64_t row_bytes = int64_t{heads} * value_dim * size_of(DType::kBF16) << parts.most_shift;
+  parts.rows_at_once =
+      static_cast<int32_t>(std::clamp<int64_t>(kBudgetBytes / row_bytes, 1, limits.max_running));
+  return parts;
 }
 
 std::vector<PromptLaunch> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int32_t top_k) {
@@ -80,8 +93,8 @@ std::vector<PromptLaunch> cut_into_pieces(const Batch& batch, int32_t max_key_ro
       }
       PromptLaunch& piece = pieces.back();
       piece.segments[piece.count++] = {sequence, begin, begin + keys, piece.key_rows, piece.tiles};
-      piece.key_rows += static_cast<int32_t>(round_up(keys, kPageSize));
-      piece.tiles += static_cast<int32_t>(ceil_div(sequence.length, kPromptTileRows));
+      piece.key_rows += static_cast<int32_t>(round_up(keys, kPromptKeys));
+      piece.tiles += static_cast<int32_t>(2 * ceil_div(sequence.length, 2 * kPromptTileRows));
       begin += keys;
     }
   }

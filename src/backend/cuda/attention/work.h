@@ -23,6 +23,7 @@ inline constexpr int kExpandedDim = kNopeDim + kMlaValueDim;  // One head's rows
 
 inline constexpr int kDecodeHeads = 16;      // In one block of the decode kernel.
 inline constexpr int kPromptTileRows = 128;  // Queries in one block of the prompt kernel.
+inline constexpr int kPromptKeys = 128;      // Those that it takes at a time.
 
 inline constexpr int32_t kNoLimit = 1 << 30;  // As a number of keys.
 
@@ -34,13 +35,28 @@ void check_shape(const Program& program, const Limits& limits, const op::MlaAtte
 // The leading sequences of one token. Sequence i of them is row i.
 int decode_rows(const Batch& batch);
 
+// How decode attention cuts a row's keys where the batch must have no say: into parts of a power of
+// two, the least that makes few enough. Each part has a slot for its result.
+struct FixedParts {
+  int32_t least_shift = 0;  // The logarithm of the fewest keys of a part. 0 lets the batch decide.
+  int32_t most_shift = 0;   // That of the most parts.
+  int32_t rows_at_once = kNoLimit;
+
+  // For so many heads, of which `sharers` read the same keys.
+  static FixedParts of(const Program& program, const Limits& limits, int heads, int sharers,
+                       int value_dim);
+
+  constexpr bool used() const { return least_shift > 0; }
+  constexpr int32_t slots() const { return used() ? rows_at_once << most_shift : 0; }
+};
+
 // A prompt chunk against the keys at positions [key_begin, key_end).
 struct Segment {
   Sequence sequence;
   int32_t key_begin = 0;
   int32_t key_end = 0;
-  int32_t first_key_row = 0;  // Among the keys of its piece; each segment starts a page.
-  int32_t first_tile = 0;     // Among the query tiles of its piece.
+  int32_t first_key_row = 0;  // Among the keys of its piece; a multiple of kPromptKeys.
+  int32_t first_tile = 0;     // Among the query tiles of its piece; even.
 };
 
 // The work of one launch of the prompt kernel; small enough to be its parameter.
@@ -61,7 +77,7 @@ struct PromptLaunch {
 };
 
 // Covers the prompts' tokens at positions below `top_k` with pieces of at most `max_key_rows` keys.
-// Only a longer context than that, a multiple of kPageSize, is cut, into segments of consecutive
+// Only a longer context than that, a multiple of kPromptKeys, is cut, into segments of consecutive
 // pieces.
 std::vector<PromptLaunch> cut_into_pieces(const Batch& batch, int32_t max_key_rows, int32_t top_k);
 

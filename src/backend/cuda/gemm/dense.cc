@@ -22,6 +22,20 @@ void check_blas(cublasStatus_t status) {
   fail(ErrorKind::kSystem, "cuBLASLt failed: {}", cublasLtGetStatusString(status));
 }
 
+// With the same bits for a row, whatever the number of rows.
+void run_deterministic(const Context& context, const GroupedGemm& gemm) {
+  const Product& product = gemm.dense;
+  if (context.generation != kHopper && product.n % 8 != 0) {
+    return run_grouped(context, gemm, kStreamingTileRows);
+  }
+  const int64_t large_tiles = ceil_div(gemm.dense_rows, kHopperTileRows) * ceil_div(product.n, 256);
+  if (context.generation == kHopper && product.format == Format::kBf16 && !gemm.gated() &&
+      (gemm.epilogue == Epilogue::kStoreFloat || 2 * large_tiles < context.multiprocessors)) {
+    return run_thin(context, gemm);
+  }
+  run_grouped(context, gemm, tall_tile_rows(context, product.format));
+}
+
 }  // namespace
 
 // cuBLASLt is column-major, so it is asked for out^T = weights * in^T.
@@ -100,12 +114,16 @@ DenseGemm::~DenseGemm() = default;
 
 void DenseGemm::run(const Context& context, const Product& product, int rows, Epilogue epilogue) {
   const GroupedGemm gemm{.epilogue = epilogue, .dense = product, .dense_rows = rows};
+  if (context.program.deterministic) return run_deterministic(context, gemm);
   const int64_t tiles = ceil_div(rows, kStreamingTileRows);
   const int64_t weights = int64_t{product.n} * product.k * (gemm.gated() ? 2 : 1);
   if (tiles == 1 || tiles * weights <= kMostStreamedWeights) {
     run_grouped(context, gemm, kStreamingTileRows);
   } else if (gemm.gated() || product.format != Format::kBf16) {
     run_grouped(context, gemm, tall_tile_rows(context, product.format));
+  } else if (context.generation == kHopper && rows <= 64 &&
+             product.n >= 64 * context.multiprocessors) {
+    run_thin(context, gemm);  // It reads a vocabulary's weights faster than cuBLASLt does.
   } else {
     stamp_op(context);
     blas_->run(context.stream, product, rows,

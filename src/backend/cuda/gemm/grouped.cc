@@ -1,5 +1,6 @@
 #include "backend/cuda/gemm/grouped.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "base/range.h"
@@ -27,6 +28,9 @@ Product product_of(const Context& context, const void* in, BufferId weight, void
                     .col_shift = std::countr_zero<uint32_t>(buffer.block_cols)};
   product.quantised = quantised;
   product.input_scale_format = buffer.input_scale_format;
+  if (in == context.rounded.source && product.input_scale_format == context.rounded.format) {
+    product.rounded = context.rounded.data;
+  }
   return product;
 }
 
@@ -56,6 +60,8 @@ void run_grouped(const Context& context, const GroupedGemm& gemm, int tile_rows)
     run_portable(context, gemm);
   } else if (gemm.format() == Format::kFp8) {
     run_hopper_fp8(context, gemm);
+  } else if (std::max(gemm.dense_rows, gemm.tokens) <= kMostThinExpertRows) {
+    run_thin(context, gemm);
   } else {
     run_hopper(context, gemm);
   }

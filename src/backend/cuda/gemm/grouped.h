@@ -46,6 +46,7 @@ struct Product {
   BlockScales scales;
   void* quantised = nullptr;  // Room for quantised_bytes() of the rows of `out`.
   ScaleFormat input_scale_format = ScaleFormat::kFloat32;
+  void* rounded = nullptr;  // Optional: all rows of `in`, already quantised.
 };
 
 // Without a weight, the product has no columns.
@@ -78,6 +79,7 @@ struct GroupedGemm {
   // before enter_op(), so a gated product over the same tiles must come before.
   const Tile* tiles = nullptr;
   int max_tiles = 0;                     // May be 0.
+  const int32_t* used_tiles = nullptr;   // On the device: how many have rows.
   const int32_t* source_rows = nullptr;  // Optional: the row of routed.in for each row of a tile.
   int32_t* claimed = nullptr;       // Optional: two zeros, with which blocks share out the work.
   const int32_t* places = nullptr;  // [tokens, top_k]: each choice's row of routed.out, or -1.
@@ -113,6 +115,10 @@ void run_irregular(const Context& context, const GroupedGemm& gemm);
 // columns of a row.
 inline constexpr int kHopperTileRows = 192;
 void run_hopper(const Context& context, const GroupedGemm& gemm);
+// The bits of run_hopper(), for small products. Those that are gated or routed have at most so many
+// tokens.
+inline constexpr int kMostThinExpertRows = 8;
+void run_thin(const Context& context, const GroupedGemm& gemm);
 inline constexpr int kHopperFp8TileRows = 128;
 void run_hopper_fp8(const Context& context, const GroupedGemm& gemm);
 // Runs a gated product and then `down`, whose input is its output. Where it can, the first writes

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backend/cuda/gemm/readahead.cuh"
 #include "backend/cuda/gemm/wgmma.cuh"
 #include "backend/cuda/gemm/work.cuh"
 #include "backend/cuda/launch.cuh"
@@ -31,6 +32,7 @@ struct Shared {
   Barrier empty[kStages];
   WorkItem work[kStages];  // Set in the first stage of each item.
   int next_item[2];
+  int entered;  // For Readahead::run().
 };
 
 struct WeightMaps {
@@ -217,7 +219,8 @@ __device__ void consume(Shared& shared, const WorkList& list) {
 template <bool kGated>
 __global__ __launch_bounds__(kThreads, 1) void hopper_gemm(const __grid_constant__ WorkList list,
                                                            const __grid_constant__ WeightMaps maps,
-                                                           int dense_blocks, Stamp stamp) {
+                                                           int dense_blocks, Readahead readahead,
+                                                           Stamp stamp) {
 #if LOCKSTEP_HOPPER
   extern __shared__ __align__(kTileAlignment) std::byte memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -226,8 +229,12 @@ __global__ __launch_bounds__(kThreads, 1) void hopper_gemm(const __grid_constant
     shared.empty[threadIdx.x].init(kConsumers * kWarpgroupSize / kWarpSize);
     fence_async_proxy();
   }
+  if (threadIdx.x == 0) shared.entered = 0;
   __syncthreads();
+  if (threadIdx.x == kThreads - 1) readahead.run(shared.entered);
+  __syncwarp();
   enter_op(stamp);
+  if (threadIdx.x == kWarpgroupSize) atomicOr(&shared.entered, 1);
   if (__shfl_sync(kWholeWarp, threadIdx.x / kWarpgroupSize, 0) == 0) {
     shrink_registers<56>();
     produce<kGated>(shared, list, maps, dense_blocks);
@@ -267,7 +274,7 @@ void run_hopper(const Context& context, const GroupedGemm& gemm) {
   const int blocks = std::min(context.multiprocessors, list.max_items());
   launch(context, gated ? hopper_gemm<true> : hopper_gemm<false>,
          {dim3(blocks), dim3(kThreads), sizeof(Shared)}, list, maps,
-         count_dense_blocks(list, blocks), context.stamp);
+         count_dense_blocks(list, blocks), Readahead::of(gemm), context.stamp);
 }
 
 }  // namespace lockstep::cuda

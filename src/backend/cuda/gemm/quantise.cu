@@ -3,11 +3,13 @@
 #include <algorithm>
 
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/moe/places.cuh"
 #include "backend/cuda/rounding.cuh"
 #include "base/range.h"
 
 // Rounds a product's input to E4M3 with a scale for each 128 columns, and gathers routed rows.
-//   Tiles: a warp takes 512 columns of one token, and a lane 16 of them.
+//   Tiles: a warp takes 512 columns of one token, and a lane 16 of them. A rank of a wide exchange
+//          has a place for few of its many tokens, so there a warp looks at up to 32.
 //   Warps: eight, all alike. A token that goes to several experts is rounded once.
 //   Bound: launch latency when decoding, and memory for prompts.
 namespace lockstep::cuda {
@@ -17,8 +19,6 @@ constexpr int kWarps = 8;
 constexpr int kLaneCols = 16;
 constexpr int kSegmentCols = kWarpSize * kLaneCols;
 constexpr int kGroupLanes = kScaleCols / kLaneCols;
-
-constexpr int kFewTokens = 256;
 
 // The input of one product.
 struct Part {
@@ -34,6 +34,7 @@ struct Parts {
   Part parts[2];
   int tokens;
   int segments;
+  int warp_tokens = 1;
 };
 
 struct Piece {
@@ -62,29 +63,36 @@ __device__ void store(const Piece& piece, const Part& part, int64_t row, int col
   }
 }
 
-__global__ __launch_bounds__(kWarps* kWarpSize) void quantise_rows(
-    const __grid_constant__ Parts args, Stamp stamp) {
-  let_next_kernel_start();
-  const Part& part = args.parts[blockIdx.y];
-  const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
-  const int token = warp / args.segments;
-  const int first_col = warp % args.segments * kSegmentCols;
-  const int col = first_col + lane() * kLaneCols;
-  enter_op(stamp);
-  if (token >= args.tokens || first_col >= part.k) return;
-
+// The whole warp calls it.
+__device__ void round_token(const Part& part, int token, int col) {
   int place = -1;
   if (lane() < part.top_k) {
     place = part.places != nullptr ? part.places[int64_t{token} * part.top_k + lane()] : token;
   }
-  // A rank of a wide exchange has a place for few of its tokens. Otherwise the row is read at once.
   Piece piece{};
-  if (part.gathered && args.tokens > kFewTokens && !__any_sync(kWholeWarp, place >= 0)) return;
   if (part.gathered) piece = round_piece(part, token, col);
   for (unsigned left = __ballot_sync(kWholeWarp, place >= 0); left != 0; left &= left - 1) {
     const int row = __shfl_sync(kWholeWarp, place, __ffs(left) - 1);
     if (!part.gathered) piece = round_piece(part, row, col);
     store(piece, part, row, col);
+  }
+}
+
+__global__ __launch_bounds__(kWarps* kWarpSize) void quantise_rows(
+    const __grid_constant__ Parts args, Stamp stamp) {
+  let_next_kernel_start();
+  const Part& part = args.parts[blockIdx.y];
+  const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
+  const int token = warp / args.segments * args.warp_tokens;
+  const int first_col = warp % args.segments * kSegmentCols;
+  const int col = first_col + lane() * kLaneCols;
+  enter_op(stamp);
+  if (token >= args.tokens || first_col >= part.k) return;
+  if (args.warp_tokens == 1) return round_token(part, token, col);
+  const bool placed = lane() < args.warp_tokens && token + lane() < args.tokens &&
+                      has_place(part.places, part.top_k, token + lane());
+  for (unsigned left = __ballot_sync(kWholeWarp, placed); left != 0; left &= left - 1) {
+    round_token(part, token + __ffs(left) - 1, col);
   }
 }
 
@@ -103,11 +111,18 @@ void quantise_inputs(const Context& context, const GroupedGemm& gemm) {
                            gathered};
     args.segments = std::max<int>(args.segments, ceil_div(product.k, kSegmentCols));
   };
-  if (gemm.max_tiles > 0) {
+  if (gemm.max_tiles > 0 && gemm.routed.rounded == nullptr) {
     add(gemm.routed, gemm.max_places, gemm.places, gemm.top_k, gemm.source_rows != nullptr);
   }
-  if (gemm.dense_rows > 0) add(gemm.dense, gemm.dense_rows, nullptr, 1, true);
-  const dim3 grid(ceil_div(int64_t{args.tokens} * args.segments, kWarps), count);
+  if (gemm.dense_rows > 0 && gemm.dense.rounded == nullptr)
+    add(gemm.dense, gemm.dense_rows, nullptr, 1, true);
+  if (count == 0) return;
+  if (gemm.dense_rows == 0) {
+    const int64_t resident_warps = 64 * context.multiprocessors;
+    args.warp_tokens = std::min<int64_t>(
+        ceil_div(int64_t{args.tokens} * args.segments, resident_warps), kWarpSize);
+  }
+  const dim3 grid(ceil_div(ceil_div(args.tokens, args.warp_tokens) * args.segments, kWarps), count);
   launch(context, quantise_rows, {grid, dim3(kWarps * kWarpSize)}, args, context.stamp);
 }
 

@@ -17,8 +17,7 @@ namespace {
 
 constexpr int kMaxWarps = 8;
 constexpr int kWarpsPerMultiprocessor = 24;
-constexpr int kDepth = 4;                  // Chunks that a warp has in flight.
-constexpr int kPacedBytesPerCycle = 1400;  // A little under what an H100's memory delivers.
+constexpr int kDepth = 4;  // Chunks that a warp has in flight.
 
 static_assert(kStreamingDepth * sizeof(bf16) == kMaxWarps * kDepth * kChunkRowBytes);
 
@@ -298,13 +297,15 @@ void run_streaming(const Context& context, const GroupedGemm& gemm) {
   const int items = list.max_items() * gemm.parts;
   // Widening FP8 makes a block last longer, so a few rounds of blocks end sooner with more warps.
   const bool few_rounds = fp8 && gated && items <= 4 * room / kMaxWarps;
-  const int warps = few_rounds ? kMaxWarps : choose_warps(items, usual_chunks, room);
+  const int warps = few_rounds || context.program.deterministic
+                        ? kMaxWarps
+                        : choose_warps(items, usual_chunks, room);
   const int ring_bytes = std::min(chunks, kDepth * warps) * sizeof(Chunk);
   const int resident = room / warps;
   // The experts' second product follows a kernel that keeps memory busy to its end.
   const bool waits = context.generation >= kHopper && (gated || gemm.max_tiles == 0);
   const int early = waits ? std::min(list.dense_items, resident) : 0;
-  const int pace = early * gemm.parts * static_cast<int>(sizeof(Chunk)) / kPacedBytesPerCycle;
+  const int pace = early * gemm.parts * static_cast<int>(sizeof(Chunk)) / kMemoryBytesPerCycle;
   const Overlap overlap{resident, context.multiprocessors, early, pace};
   auto* kernel = gated ? streaming_gemm<Bf16Operand, true> : streaming_gemm<Bf16Operand, false>;
   if (fp8) kernel = gated ? streaming_gemm<Fp8Operand, true> : streaming_gemm<Fp8Operand, false>;

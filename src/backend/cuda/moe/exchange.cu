@@ -79,23 +79,33 @@ __global__ void copy_rows(Choices choices, SentRows rows, Stamp stamp) {
   }
 }
 
+// The grid is [rows, runs of pieces].
 __global__ void add_returned(const uint4* returned, const int32_t* places, int top_k, uint4* out,
                              int pieces, Stamp stamp) {
+  constexpr int kAtOnce = 8;  // Loads in flight together.
   enter_op(stamp);
   const int64_t row = blockIdx.x;
-  for (int i = threadIdx.x; i < pieces; i += kThreads) {
-    float sum[8];
-    unpack_bf16(out[row * pieces + i], sum);
-    for (int j = 0; j < top_k; ++j) {
-      const int64_t place = places[row * top_k + j];
-      if (place < 0) continue;
-      float term[8];
-      unpack_bf16(returned[place * pieces + i], term);
+  const int piece = blockIdx.y * kThreads + threadIdx.x;
+  if (piece >= pieces) return;
+  float sum[8];
+  unpack_bf16(out[row * pieces + piece], sum);
+  for (int first = 0; first < top_k; first += kAtOnce) {
+    int64_t sources[kAtOnce];
+    uint4 terms[kAtOnce];
 #pragma unroll
-      for (int k = 0; k < 8; ++k) sum[k] += term[k];
+    for (int j = 0; j < kAtOnce; ++j) {
+      sources[j] = first + j < top_k ? places[row * top_k + first + j] : -1;
+      terms[j] = sources[j] >= 0 ? returned[sources[j] * pieces + piece] : uint4{};
     }
-    out[row * pieces + i] = pack_bf16(sum);
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) {
+      float term[8];
+      unpack_bf16(terms[j], term);
+#pragma unroll
+      for (int k = 0; k < 8 && sources[j] >= 0; ++k) sum[k] += term[k];
+    }
   }
+  out[row * pieces + piece] = pack_bf16(sum);
 }
 
 }  // namespace
@@ -122,7 +132,8 @@ void run(const Context& context, const op::Pack& op) {
 }
 
 void run(const Context& context, const op::Unpack& op) {
-  launch(context, add_returned, {dim3(context.rows(op.out)), dim3(kThreads)},
+  launch(context, add_returned,
+         {dim3(context.rows(op.out), ceil_div(context.cols(op.out) / 8, kThreads)), dim3(kThreads)},
          context.data<uint4>(op.returned), context.data<int32_t>(op.places),
          context.cols(op.places), context.data<uint4>(op.out), context.cols(op.out) / 8,
          context.stamp);

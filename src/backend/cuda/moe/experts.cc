@@ -13,6 +13,10 @@ namespace {
 constexpr int kMostStreamingRows = 16;
 constexpr int kMostStreamingRowsEach = kStreamingTileRows / 2;
 constexpr int64_t kMostUpcomingBytes = 16 << 20;  // What L2 keeps while other weights stream by.
+// A product that gathers its rows is a tenth slower where arithmetic bounds it. That costs more
+// than a gathered copy, unless the experts are narrow.
+constexpr int kMostGatheredRows = 512;
+constexpr int kMostGatheredCols = 512;
 
 struct Sizes {
   int hidden;
@@ -45,6 +49,7 @@ struct Arrays {
   int32_t* source_rows;
   int32_t* places;
   int32_t* claimed;
+  int32_t* used_tiles;
   MlpArrays routed;
   MlpArrays shared;
 };
@@ -62,6 +67,7 @@ Arrays lay_out(ScratchLayout& layout, const Program& program, const op::Experts&
           layout.take<int32_t>(sizes.places),
           layout.take<int32_t>(rows * sizes.top_k),
           layout.take<int32_t>(4),
+          layout.take<int32_t>(1),
           take_mlp(op.routed.down, sizes.places),
           take_mlp(op.shared.down, rows)};
 }
@@ -85,7 +91,8 @@ int choose_tile_rows(const Context& context, const MlpProducts& routed, int rows
                      int experts) {
   const bool few = rows <= kStreamingTileRows ||
                    (rows <= kMostStreamingRows && places <= kMostStreamingRowsEach * experts);
-  if (few || routed.gate_up.format != routed.down.format) return kStreamingTileRows;
+  if ((few && !context.program.deterministic) || routed.gate_up.format != routed.down.format)
+    return kStreamingTileRows;
   return tall_tile_rows(context, routed.down.format);
 }
 
@@ -115,6 +122,7 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
                .tile_unit = tile_row_unit(context, routed.down.format),
                .max_tiles = most_tiles(sizes.places, op.count, tile_rows),
                .tiles = arrays.tiles,
+               .used_tiles = arrays.used_tiles,
                .source_rows = arrays.source_rows,
                .places = arrays.places,
                .claimed = arrays.claimed,
@@ -125,6 +133,7 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
            .experts = op.count,
            .tiles = arrays.tiles,
            .max_tiles = grouping_.max_tiles,
+           .used_tiles = arrays.used_tiles,
            .claimed = arrays.claimed + 2,
            .places = arrays.places,
            .tokens = rows,
@@ -134,6 +143,8 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
   gate_up_.epilogue = Epilogue::kGated;
   gate_up_.dense = shared.gate_up;
   gate_up_.routed = routed.gate_up;
+  if (rows > kMostGatheredRows && routed.gate_up.n > kMostGatheredCols)
+    gate_up_.routed.rounded = nullptr;
   gate_up_.source_rows = arrays.source_rows;
   gate_up_.claimed = arrays.claimed;
   if (op.shared.down.valid()) {

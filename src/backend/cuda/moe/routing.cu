@@ -231,6 +231,7 @@ __device__ void cut_tiles(const ExpertGrouping& grouping, Counts& counts) {
   for (int i = tiles + lane(); i < grouping.max_tiles; i += kWarpSize) grouping.tiles[i] = {};
   if (lane() < 4) grouping.claimed[lane()] = 0;
   if (lane() == 0) *grouping.touched = touched;
+  if (lane() == 0) *grouping.used_tiles = tiles;
 }
 
 // The index among this rank's experts, or -1.
@@ -239,9 +240,10 @@ __device__ int held_expert(const ExpertGrouping& grouping, int choice) {
   return expert >= 0 && expert < grouping.experts ? expert : -1;
 }
 
+// kAtOnce loads are in flight together.
+template <int kAtOnce>
 __device__ void count(const ExpertGrouping& grouping, const int32_t* choices, int begin, int end,
                       int* counts) {
-  constexpr int kAtOnce = 4;  // Loads in flight together.
 #pragma unroll 1
   for (int first = begin + threadIdx.x; first < end; first += kAtOnce * blockDim.x) {
     int experts[kAtOnce];
@@ -259,14 +261,15 @@ __device__ void count(const ExpertGrouping& grouping, const int32_t* choices, in
 
 // Each block counts all the choices, and places those from `begin` to `end`. The whole block calls
 // this. It starts with a barrier, so `choices` may be the block's own work.
+template <int kAtOnce = 4>
 __device__ void group(const ExpertGrouping& grouping, const int32_t* choices, int begin, int end) {
   __shared__ Counts counts;
   for (int i = threadIdx.x; i < grouping.experts; i += blockDim.x) {
     counts.earlier[i] = counts.rest[i] = 0;
   }
   __syncthreads();
-  count(grouping, choices, 0, begin, counts.earlier);
-  count(grouping, choices, begin, grouping.rows * grouping.top_k, counts.rest);
+  count<kAtOnce>(grouping, choices, 0, begin, counts.earlier);
+  count<kAtOnce>(grouping, choices, begin, grouping.rows * grouping.top_k, counts.rest);
   __syncthreads();
   if (threadIdx.x < kWarpSize) cut_tiles(grouping, counts);
   __syncthreads();
@@ -292,7 +295,7 @@ __device__ void group_one_row(const ExpertGrouping& grouping, int choice) {
   }
   if (lane() >= __popc(held) && lane() < grouping.max_tiles) grouping.tiles[lane()] = {};
   if (lane() < 4) grouping.claimed[lane()] = 0;
-  if (lane() == 0) *grouping.touched = __popc(held);
+  if (lane() == 0) *grouping.touched = *grouping.used_tiles = __popc(held);
 }
 
 template <int kCount>
@@ -322,12 +325,13 @@ __global__ __launch_bounds__(kMaxThreads) void group_rows(
   let_next_kernel_start();
   enter_op(stamp);
   const int begin = blockIdx.x * share;
-  group(grouping, grouping.choices, begin, min(begin + share, grouping.rows * grouping.top_k));
+  group<12>(grouping, grouping.choices, begin, min(begin + share, grouping.rows * grouping.top_k));
 }
 
 }  // namespace
 
 int logit_parts(const Context& context, const op::Route& op) {
+  if (context.program.deterministic) return 1;
   const int64_t logits =
       round_up(context.rows(op.in), kStreamingTileRows) * context.program[op.weight].capacity;
   const int64_t wanted = ceil_div(context.cols(op.in), kStreamingDepth);

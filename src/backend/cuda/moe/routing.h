@@ -37,6 +37,7 @@ struct ExpertGrouping {
 
   // Outputs.
   Tile* tiles = nullptr;
+  int32_t* used_tiles = nullptr;
   int32_t* source_rows = nullptr;  // For each place, the row that made the choice.
   int32_t* places = nullptr;       // For each choice, its place or -1.
   int32_t* claimed = nullptr;      // Four zeros, for two GroupedGemms.

@@ -36,11 +36,18 @@ class TileLoader {
     first_step_ = steps.first;
     second_panel_ = work_.first_col + kPanelRows < product.n ? kPanelRows : 0;
     if (plan.list.gemm.gated()) second_panel_ = product.n;
-    bytes_ = (second_panel_ != 0 ? 2 : 1) * kPanelBytes +
-             min(plan.input_bytes, (work_.rows > kConsumerRows ? 2 : 1) * kConsumerBytes);
+    gathers_ = uniform(work_.routed && plan.gathers) != 0;
+    bytes_ = (second_panel_ != 0 ? 2 : 1) * kPanelBytes;
+    if (!gathers_)
+      bytes_ += min(plan.input_bytes, (work_.rows > kConsumerRows ? 2 : 1) * kConsumerBytes);
     weight_scales_ = product.scales.of_row(work_.weight_row + lane() % 2 * second_panel_);
-    input_scales_ = operands_.quantised.scales + work_.first_row + lane();
-    input_scale_stride_ = uniform(operands_.quantised.rows);
+    k_ = product.k;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      const int row = i * kWarpSize + lane();
+      sources_[i] = work_.first_row + row;
+      if (gathers_) sources_[i] = row < work_.rows ? plan.list.gemm.source_rows[sources_[i]] : 0;
+    }
   }
 
   __device__ int steps() const { return steps_; }
@@ -69,24 +76,48 @@ class TileLoader {
                   work_.first_row + half * kConsumerRows, col_of(step), header.full);
       };
       if (with_weights) fetch_weights(ring, step);
-      copy(0);
-      if (work_.rows > kConsumerRows) copy(1);
+      if (!gathers_) copy(0);
+      if (!gathers_ && work_.rows > kConsumerRows) copy(1);
       if (step == 0) header.work = work_;
       header.full.arrive_expecting(bytes_);
     }
     if (lane() < 2) copy_scale(header.weight_scales[lane()], weight_scales_ + first_step_ + step);
-    const float* scales = input_scales_ + int64_t{first_step_ + step} * input_scale_stride_;
+    const Fp8Input& input = operands_.quantised;
+    const float* scales = input.scales + int64_t{first_step_ + step} * input.rows;
 #pragma unroll
-    for (int row = 0; row < kHopperFp8TileRows; row += kWarpSize) {
-      if (row + lane() < work_.rows) copy_scale(header.input_scales[row + lane()], scales + row);
+    for (int i = 0; i < kLaneRows; ++i) {
+      const int row = i * kWarpSize + lane();
+      if (row < work_.rows) copy_scale(header.input_scales[row], scales + sources_[i]);
     }
+    if (gathers_) gather(ring, step);
     header.full.arrive_after_copies();
   }
 
  private:
   static constexpr int kPanelBytes = kPanelRows * kTileRowBytes;
+  static constexpr int kLaneRows = kHopperFp8TileRows / kWarpSize;
 
   __device__ int col_of(int step) const { return (first_step_ + step) * kScaleCols; }
+
+  // Eight lanes copy a row, and the warp eight rows at a time.
+  __device__ void gather(const StageRing& ring, int step) const {
+    const int col = col_of(step) + lane() % 8 * 16;
+    const uint8_t* first = operands_.quantised.values + col;
+    const uint32_t place =
+        ring.input() + lane() / 8 * kTileRowBytes + (lane() % 8 ^ lane() / 8) * 16;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+#pragma unroll 1
+      for (int row = i * kWarpSize; row < min(work_.rows, (i + 1) * kWarpSize); row += 8) {
+#pragma unroll
+        for (int down = 0; down < 8; down += 4) {
+          const int source = __shfl_sync(kWholeWarp, sources_[i], row + down + lane() / 8);
+          copy_async((place ^ down * 16) + (row + down) * kTileRowBytes,
+                     first + int64_t{source} * k_, col < k_);
+        }
+      }
+    }
+  }
 
   __device__ static void copy_scale(float& to, const float* from) {
     copy_float_async(shared_address(&to), from);
@@ -100,8 +131,9 @@ class TileLoader {
   bool shared_;       // The other block of the pair has the same weights.
   int bytes_;
   const float* weight_scales_;
-  const float* input_scales_;
-  int input_scale_stride_;
+  int k_;
+  bool gathers_;
+  int sources_[kLaneRows];  // The input's rows for this lane's rows of the tile.
 };
 
 template <int kPanelRows>
@@ -141,13 +173,28 @@ __device__ int fetch_early(const Plan& plan, int warp) {
   return steps;
 }
 
+// A last round of few items leaves memory idle, since one block can read only twice its share. So
+// only as many blocks work as make the rounds even.
+__device__ inline int count_working_blocks(const WorkList& list) {
+  constexpr int kMostEvenRounds = 4;  // With more, the last one counts for little.
+  const int blocks = gridDim.x;
+  if (list.gemm.used_tiles == nullptr || list.max_items() > kMostEvenRounds * blocks) return blocks;
+  const int items = list.dense_items + __ldcg(list.gemm.used_tiles) * list.items_per_tile;
+  if (items <= blocks) return blocks;
+  const int rounds = (items + blocks - 1) / blocks;
+  // Those with a dense item have begun to fetch it.
+  return max((items + rounds - 1) / rounds, min(list.dense_items, blocks));
+}
+
 // The warps take steps in turn, since a narrow step is multiplied sooner than one warp fetches it.
 // They end with one more stage, whose work has no rows.
 template <int kPanelRows, bool kPaired>
 __device__ void produce(const Plan& plan, int warp, int early_steps) {
   StageRing ring(plan, warp);
   int step = warp;
-  for (int item = first_item<kPanelRows>(plan);; item += gridDim.x, early_steps = 0) {
+  const int blocks = kPaired ? gridDim.x : count_working_blocks(plan.list);
+  for (int item = first_item<kPanelRows>(plan); blockIdx.x < blocks;
+       item += blocks, early_steps = 0) {
     const TileLoader<kPanelRows, kPaired> fetcher(plan, item);
     if (fetcher.steps() == 0) break;
 #pragma unroll 1

@@ -2,13 +2,15 @@
 
 #include "backend/cuda/gemm/fp8/fetch.cuh"
 #include "backend/cuda/gemm/fp8/multiply.cuh"
+#include "backend/cuda/gemm/readahead.cuh"
 #include "backend/cuda/launch.cuh"
 
 // Grouped FP8 products with block scales for many rows, with Hopper's wgmma and persistent blocks.
 //   Tiles: up to 128 input rows by two panels of 8 to 128 weight rows, 128 columns of k (one block
 //          of scales) to a stage. A cluster of two blocks may share a tile's weights ("paired") or
 //          split its k ("halved").
-//   Warps: one warpgroup fetches by TMA (fetch.cuh). Two take 64 rows each, and scale each stage's
+//   Warps: one warpgroup fetches by TMA, and gathers routed rows by cp.async (fetch.cuh). Two take
+//   64 rows each, and scale each stage's
 //          product as they add it to float32 sums (multiply.cuh).
 //   Bound: reading the weights up to about 200 rows an expert, and the tensor cores beyond.
 namespace lockstep::cuda {
@@ -35,10 +37,15 @@ __global__ __launch_bounds__(kThreads, 1) void fp8_gemm(const __grid_constant__ 
     prefetch_map(plan.dense.input);
     prefetch_map(plan.dense.output);
   }
+  int& entered = ring.entered();
+  if (threadIdx.x == 0) entered = 0;
   const bool halved = is_halved<kPanelRows>(plan);
   kPaired || halved ? sync_cluster() : __syncthreads();
   const int early_steps = fetches && !kPaired ? fetch_early<kPanelRows>(plan, warp) : 0;
+  if (threadIdx.x == kThreads - 1) plan.readahead.run(entered);
+  __syncwarp();
   enter_op(stamp);
+  if (threadIdx.x == kWarpgroupSize) atomicOr(&entered, 1);
   if (fetches) {
     if constexpr (kPanelRows == kMaxPanelRows) shrink_registers<40>();
     produce<kPanelRows, kPaired>(plan, warp, early_steps);
@@ -72,7 +79,8 @@ int tallest_panel(const Product& product, bool stacked) {
 
 // Small items keep every multiprocessor busy, and large ones fetch less. Chooses the shape with
 // which the busiest block fetches least.
-Shape choose_shape(const GroupedGemm& gemm, int multiprocessors) {
+Shape choose_shape(const GroupedGemm& gemm, const Context& context) {
+  const int multiprocessors = context.multiprocessors;
   constexpr int kStepCost = 48;   // What a step takes beside its fetching, in rows.
   constexpr int kJoinCost = 700;  // What joining halves takes, likewise.
   int tallest = kMaxPanelRows;
@@ -108,7 +116,7 @@ Shape choose_shape(const GroupedGemm& gemm, int multiprocessors) {
           2 * panel_rows + std::max(list.dense_tile_rows, routed_rows) + kStepCost;
       consider({tile_rows, panel_rows}, ceil_div(items, multiprocessors) * steps * step_cost);
       if (gemm.max_tiles == 0 && panel_rows <= kMaxHalvedPanelRows &&
-          2 * items <= multiprocessors) {
+          2 * items <= multiprocessors && !context.program.deterministic) {
         consider({tile_rows, panel_rows, true}, ceil_div(steps, 2) * step_cost + kJoinCost);
       }
     }
@@ -117,11 +125,11 @@ Shape choose_shape(const GroupedGemm& gemm, int multiprocessors) {
 }
 
 Operands operands_of(const Product& product, int rows, int64_t weight_rows, int panel_rows,
-                     int input_rows) {
-  const Fp8Input input = quantised_input(product, rows);
+                     int input_rows, int tokens) {
+  const Fp8Input input = quantised_input(product, product.rounded != nullptr ? tokens : rows);
   const int k = product.k;
   return {make_tensor_map(product.weights, weight_rows, k, k, panel_rows, DType::kF8E4M3),
-          make_tensor_map(input.values, rows, k, k, std::min(input_rows, kConsumerRows),
+          make_tensor_map(input.values, input.rows, k, k, std::min(input_rows, kConsumerRows),
                           DType::kF8E4M3),
           make_tensor_map(product.out, rows, product.n, product.n, kWarpRows), input};
 }
@@ -150,20 +158,22 @@ Plan make_plan(const GroupedGemm& gemm, const Shape& shape) {
   const int input_rows = most_rows > kConsumerRows ? kHopperFp8TileRows : round_up(most_rows, 8);
   if (gemm.dense_rows > 0) {
     plan.dense = operands_of(gemm.dense, gemm.dense_rows, halves * gemm.dense.n, shape.panel_rows,
-                             input_rows);
+                             input_rows, gemm.dense_rows);
   }
   if (gemm.max_tiles > 0) {
     plan.routed = operands_of(gemm.routed, gemm.max_places, halves * gemm.experts * gemm.routed.n,
-                              shape.panel_rows, input_rows);
+                              shape.panel_rows, input_rows, gemm.tokens);
+    plan.gathers = gemm.routed.rounded != nullptr;
   }
+  plan.readahead = Readahead::of(gemm);
   plan.input_bytes = input_rows * kTileRowBytes;
   plan.stage_bytes = plan.input_bytes + 2 * shape.panel_rows * kTileRowBytes;
   static_assert(!has_store_buffers(kMaxHalvedPanelRows));
   if (has_store_buffers(shape.panel_rows)) plan.store_buffer_bytes = 2 * sizeof(StoreBuffer);
   if (shape.halved) plan.store_buffer_bytes = kWarpSize * shape.panel_rows * sizeof(float);
-  plan.stages =
-      std::min<int>(kMaxStages, (kMostSharedBytes - kConsumerWarps * plan.store_buffer_bytes) /
-                                    (plan.stage_bytes + sizeof(TileHeader)));
+  plan.stages = std::min<int>(
+      kMaxStages, (kMostSharedBytes - sizeof(int) - kConsumerWarps * plan.store_buffer_bytes) /
+                      (plan.stage_bytes + sizeof(TileHeader)));
   plan.early_steps = std::min(plan.stages, kEarlyBytes / (2 * shape.panel_rows * kTileRowBytes));
   return plan;
 }
@@ -182,7 +192,7 @@ void launch_product(const Context& context, const Shape& shape, const Plan& plan
   int blocks = shape.halved ? 2 * items : std::min(context.multiprocessors, items);
   if (paired) blocks = 2 * std::min<int>(context.multiprocessors / 2, ceil_div(items, 2));
   const int shared_bytes = plan.stages * (plan.stage_bytes + sizeof(TileHeader)) +
-                           kConsumerWarps * plan.store_buffer_bytes;
+                           kConsumerWarps * plan.store_buffer_bytes + sizeof(int);
   launch(context, paired ? fp8_gemm<kMaxPanelRows, true> : kernel_for(shape.panel_rows),
          {dim3(blocks), dim3(kThreads), shared_bytes, paired || shape.halved ? 2 : 1}, plan,
          context.stamp);
@@ -193,15 +203,15 @@ void launch_product(const Context& context, const Shape& shape, const Plan& plan
 
 void run_hopper_fp8(const Context& context, const GroupedGemm& gemm) {
   quantise_inputs(context, gemm);
-  const fp8::Shape shape = fp8::choose_shape(gemm, context.multiprocessors);
+  const fp8::Shape shape = fp8::choose_shape(gemm, context);
   fp8::launch_product(context, shape, fp8::make_plan(gemm, shape));
 }
 
 void run_hopper_fp8_mlp(const Context& context, const GroupedGemm& gate_up,
                         const GroupedGemm& down) {
   using namespace fp8;
-  const Shape first = choose_shape(gate_up, context.multiprocessors);
-  const Shape second = choose_shape(down, context.multiprocessors);
+  const Shape first = choose_shape(gate_up, context);
+  const Shape second = choose_shape(down, context);
   Plan first_plan = make_plan(gate_up, first);
   const Plan second_plan = make_plan(down, second);
   const bool fused = first.panel_rows == kScaleCols;

@@ -69,7 +69,7 @@ __device__ __forceinline__ void start_products(float (&partial)[kSteps][kCount],
 // rows. Each four sums are a warp's 16 rows by 8 columns, laid out as in mma_16x8x16. All but the
 // adding is done while this warpgroup's product runs, and the adding while the other one's does.
 template <int kPanelRows, bool kPaired, int kPasses, int kSteps>
-__device__ __forceinline__ void multiply(StageRing& ring, int warp, int rounds,
+__device__ __forceinline__ void multiply(StageRing& ring, int warp, int rounds, bool gathered,
                                          float (&sums)[kPanelRows]) {
   constexpr int kPassCols = std::min(2 * kPanelRows, int{kMaxPanelRows});
   const int row = warp * kWarpRows + lane() / 4;
@@ -85,6 +85,7 @@ __device__ __forceinline__ void multiply(StageRing& ring, int warp, int rounds,
       headers[s] = steps[s].header;
       if (!steps[s].full) headers[s]->full.wait(steps[s].parity);
     }
+    if (gathered) fence_async_proxy();
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       start_products(partial, steps, pass * kPassCols);
@@ -115,15 +116,15 @@ __device__ __forceinline__ void multiply(StageRing& ring, int warp, int rounds,
 
 template <int kPanelRows, bool kPaired>
 __device__ __forceinline__ void multiply(StageRing& ring, int warp, int steps, bool both_panels,
-                                         float (&sums)[kPanelRows]) {
+                                         bool gathered, float (&sums)[kPanelRows]) {
   if constexpr (kPanelRows == kMaxPanelRows) {
-    if (both_panels) return multiply<kPanelRows, kPaired, 2, 1>(ring, warp, steps, sums);
+    if (both_panels) return multiply<kPanelRows, kPaired, 2, 1>(ring, warp, steps, gathered, sums);
   } else if constexpr (kPanelRows < kMaxPanelRows / 2) {
     // Narrow instructions are bound by their latency, which two steps can share.
-    multiply<kPanelRows, kPaired, 1, 2>(ring, warp, steps / 2, sums);
+    multiply<kPanelRows, kPaired, 1, 2>(ring, warp, steps / 2, gathered, sums);
     steps %= 2;
   }
-  multiply<kPanelRows, kPaired, 1, 1>(ring, warp, steps, sums);
+  multiply<kPanelRows, kPaired, 1, 1>(ring, warp, steps, gathered, sums);
 }
 
 __device__ inline uint32_t own_store_buffers(const Plan& plan, int warp) {
@@ -237,7 +238,12 @@ __device__ __forceinline__ void store_rounded(const Fp8Input& to, int n, int war
                                               const WorkItem& work) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto sum = [&](int i) { return sums[i / 2 * 4 + 2 * half + i % 2]; };
+    // Through bfloat16, so that the codes are those of quantise_inputs().
+    const auto sum = [&](int i) {
+      const float2 pair =
+          unpack_bf16(pack_bf16(sums[i / 2 * 4 + 2 * half], sums[i / 2 * 4 + 2 * half + 1]));
+      return i % 2 == 0 ? pair.x : pair.y;
+    };
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < kScaleCols / 4; ++i) largest = fmaxf(largest, fabsf(sum(i)));
@@ -308,7 +314,8 @@ __device__ void consume(const Plan& plan, int warp) {
 
     const int cols = uniform(min(list.item_cols, list.product_of(work).n - work.first_col));
     float sums[kPanelRows] = {};
-    multiply<kPanelRows, kPaired>(ring, warp, steps, list.gemm.gated() || cols > kPanelRows, sums);
+    multiply<kPanelRows, kPaired>(ring, warp, steps, list.gemm.gated() || cols > kPanelRows,
+                                  plan.gathers, sums);
     if (!halved || join_halves(plan, warp, sums)) finish(plan, warp, sums, work, cols, sent);
     // Without it ptxas takes the whole loop for divergent, and each wgmma waits for its addresses
     // to be moved into uniform registers.

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/cluster.cuh"
 #include "backend/cuda/gemm/quantise.h"
+#include "backend/cuda/gemm/readahead.cuh"
 #include "backend/cuda/gemm/wgmma.cuh"
 #include "backend/cuda/gemm/work.cuh"
 
@@ -44,8 +45,8 @@ struct Operands {
   Fp8Input rounded_output;  // Optional; where a gated product with the widest panels writes.
 };
 
-// Shared memory holds the stages' input and panels, then the store buffers, then the headers. A
-// warpgroup may read past a short input, which only feeds rows that it does not store.
+// Shared memory holds the stages' input and panels, then the store buffers, then the headers, and
+// one flag. A warpgroup may read past a short input, which only feeds rows that it does not store.
 struct Plan {
   WorkList list;
   // Each block has one item of a dense product, and shares it with the other block of its cluster,
@@ -56,6 +57,8 @@ struct Plan {
   int input_bytes = 0;
   int stage_bytes = 0;
   int store_buffer_bytes = 0;  // Of each warp.
+  bool gathers = false;        // The routed input has a row for each token, and not for each place.
+  Readahead readahead;
   Operands dense{};
   Operands routed{};
 };
@@ -96,6 +99,12 @@ class StageRing {
   __device__ TileHeader& header() const {
     return *static_cast<TileHeader*>(
         __cvta_shared_to_generic(headers_ + cursor_.stage * int{sizeof(TileHeader)}));
+  }
+
+  // For Readahead::run().
+  __device__ int& entered() const {
+    return *static_cast<int*>(
+        __cvta_shared_to_generic(headers_ + plan_.stages * int{sizeof(TileHeader)}));
   }
 
  private:
