@@ -34,7 +34,7 @@ for name in "${names[@]}"; do
     *_attention_dp) form='true|false' wanted='true or false' ;;
     *_fraction) form='0?\.[0-9]+|1(\.0*)?' wanted='a number from 0 to 1' ;;
     eplb_num_slots) form='0|[1-9][0-9]{0,6}' wanted='a whole number' ;;
-    mtp_size) form=0 wanted='0, since multi-token prediction is not built' ;;
+    mtp_size) form='[0-7]' wanted='a number from 0 to 7' ;;
     concurrency) form='[1-9][0-9]{0,6}( +[1-9][0-9]{0,6})*' wanted='one or more whole numbers' ;;
     *) form='[1-9][0-9]{0,6}' wanted='a whole number above 0' ;;
   esac
@@ -79,6 +79,7 @@ section() {
   enable_attention_dp: ${given[$1_enable_attention_dp]}
   max_batch_size: ${given[$1_batch_size]}
   max_num_tokens: ${given[$1_max_num_tokens]}
+  speculative_config: {decoding_type: MTP, num_nextn_predict_layers: ${given[mtp_size]}}
   urls:
 YAML
   for ((i = 0; i < count; i++)); do

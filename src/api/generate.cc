@@ -50,11 +50,23 @@ class GenerateWriter : public ReplyWriter {
       json.member("cached_tokens", sequence.cached_tokens);
       json.member("weight_version", "default");
       json.member("total_retractions", sequence.retractions);
+      if (sequence.ending && !sequence.verifications.empty()) write_speculation(json, sequence);
       if (sequence.ending) json.member("e2e_latency", sequence.seconds);
       const int32_t top_logprobs = sequence.spec.request.sampling.top_logprobs;
       if (top_logprobs >= 0) write_logprobs(json, sequence, first_inputs_[index]);
       if (top_logprobs > 0) write_top_logprobs(json, sequence, first_inputs_[index]);
     });
+  }
+
+  static void write_speculation(JsonWriter& json, const ReplySequence& sequence) {
+    int64_t accepted = 0;
+    for (const Verification verification : sequence.verifications)
+      accepted += verification.accepted;
+    const size_t steps = sequence.verifications.size();
+    json.member("spec_verify_ct", steps);
+    json.member("spec_num_correct_drafts", accepted);
+    json.member("spec_accept_length",
+                static_cast<double>(sequence.tokens.size()) / static_cast<double>(steps));
   }
 
   static void write_finish_reason(JsonWriter& json, const ReplySequence& sequence) {

@@ -253,6 +253,10 @@ void Generation::take(QueuedUpdate& arrival, SequenceDelta& gain) {
   }
   sequence.cached_tokens = std::max(sequence.cached_tokens, update.cached_tokens);
   sequence.retractions = std::max(sequence.retractions, update.retractions);
+  if (update.verification) {
+    sequence.verifications.push_back(*update.verification);
+    front_.metrics().count_verification(*update.verification);
+  }
   std::move(update.prompt_scores.begin(), update.prompt_scores.end(),
             std::back_inserter(sequence.prompt_scores));
   const bool has_run = !update.tokens.empty() || update.finish == Finish::kLength;

@@ -27,7 +27,9 @@ inline constexpr std::array kLoadFields = {
     LoadField{"evicted_tokens", &LoadStatus::evicted_tokens, true},
     LoadField{"open_transfers", &LoadStatus::open_transfers},
     LoadField{"transferred_tokens", &LoadStatus::transferred_tokens, true},
-    LoadField{"failed_transfers", &LoadStatus::failed_transfers, true}};
+    LoadField{"failed_transfers", &LoadStatus::failed_transfers, true},
+    LoadField{"verifications", &LoadStatus::verifications, true},
+    LoadField{"accepted_drafts", &LoadStatus::accepted_drafts, true}};
 
 static_assert(sizeof(LoadStatus) == kLoadFields.size() * sizeof(int64_t), "list the new field");
 

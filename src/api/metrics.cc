@@ -7,6 +7,8 @@
 #include <prometheus/text_serializer.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <set>
@@ -176,6 +178,21 @@ struct Metrics::Instruments {
       all.gauges(own("cell_ready"), "1 while a router can use a cell.");
   std::set<prometheus::Labels> listed_cells;
 
+  Counter& verifications = all.counter({"sglang:spec_verify_calls_total", ""},
+                                       "Decoding rows under speculation, with or without drafts.");
+  Counter& drafted_rows =
+      all.counter({"", "vllm:spec_decode_num_drafts_total"}, "Decoding rows that had drafts.");
+  Counter& drafts = all.counter({"", "vllm:spec_decode_num_draft_tokens_total"}, "Drafted tokens.");
+  Counter& accepted =
+      all.counter({"", "vllm:spec_decode_num_accepted_tokens_total"}, "Accepted drafts.");
+  prometheus::Family<Counter>& accepted_at =
+      all.counters({"", "vllm:spec_decode_num_accepted_tokens_per_pos_total"},
+                   "Accepted drafts, by their place in the chain.");
+  std::array<std::atomic<Counter*>, kMaxDrafts> accepted_at_place{};  // Made on first use.
+  Gauge& accept_length =
+      all.gauge({"sglang:spec_accept_length", ""}, "Tokens from a decoding row.");
+  Gauge& accept_rate = all.gauge({"sglang:spec_accept_rate", ""}, "Share of drafts accepted.");
+
   prometheus::Family<Gauge>& cached =
       all.gauges(own("cache_idle_tokens"), "Tokens that only the prefix cache keeps, by tier.");
   prometheus::Family<Gauge>& states = all.gauges(own("state"), "1 for the cell's state.");
@@ -296,6 +313,20 @@ void Metrics::count_later_token(double gap) {
   instruments_->gap.Observe(gap);
 }
 
+void Metrics::count_verification(Verification verification) {
+  Instruments& in = *instruments_;
+  in.verifications.Increment();
+  if (verification.drafts == 0) return;
+  in.drafted_rows.Increment();
+  in.drafts.Increment(verification.drafts);
+  in.accepted.Increment(verification.accepted);
+  for (int place = 0; place < std::min<int>(verification.accepted, kMaxDrafts); ++place) {
+    std::atomic<Counter*>& counter = in.accepted_at_place.at(place);
+    if (counter == nullptr) counter = &in.accepted_at.Add({{"position", std::to_string(place)}});
+    counter.load()->Increment();
+  }
+}
+
 void Metrics::count_ending(const ReplySequence& sequence, double decode_time) {
   Instruments& in = *instruments_;
   const size_t tokens = sequence.tokens.size();
@@ -337,6 +368,9 @@ std::string Metrics::scrape(const CellStatus& cell) {
   in.follow_balance(cell.balance);
   in.rate.Set(in.throughput.after(0));
   in.hit_rate.Set(ratio(in.cache_hits.Value(), in.cache_queries.Value()));
+  const double verifications = in.verifications.Value();
+  in.accept_length.Set(ratio(verifications + in.accepted.Value(), verifications));
+  in.accept_rate.Set(ratio(in.accepted.Value(), in.drafts.Value()));
   return in.all.text();
 }
 

@@ -21,6 +21,7 @@ class Metrics {
   void count_prompt(const ReplySequence& sequence);  // Once it has been through the model.
   void count_first_token(double wait, double since_admission);
   void count_later_token(double gap);
+  void count_verification(Verification verification);
   void count_ending(const ReplySequence& sequence, double decode_time);
 
   void follow_cells(const std::vector<RoutedCell>& cells);  // Of a router, before a scrape.

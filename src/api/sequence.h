@@ -45,6 +45,7 @@ struct ReplySequence {
   int32_t reasoning_tokens = 0;
   int32_t cached_tokens = 0;
   int32_t retractions = 0;
+  std::vector<Verification> verifications;
 
   // These are set at the end.
   std::optional<FinishReason> ending;

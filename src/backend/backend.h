@@ -43,8 +43,9 @@ class Backend : public WeightSink {
   // The planes' contents are unspecified, and may be NaN, until an op stores to them.
   virtual void allocate_pages(int64_t pages) = 0;
 
-  // `batch` stays unchanged until end_step, but for Extents::sent and Extents::received.
-  virtual void begin_step(const Batch& batch) = 0;
+  // The caller leaves `batch` unchanged until end_step, but for Extents::sent and
+  // Extents::received. PlaceChains and Accept may write to it.
+  virtual void begin_step(Batch& batch) = 0;
   // Stamps Progress and runs the op, in order. For communication it only stamps; the caller then
   // carries that out. The caller skips the compute ops that have no rows.
   virtual void enqueue(int32_t op) = 0;
@@ -52,10 +53,10 @@ class Backend : public WeightSink {
   // The output of the oldest step not yet collected, or nothing if that takes longer than `wait`.
   virtual std::optional<StepOutput> collect(Milliseconds wait) = 0;
 
-  // Records, without running it, what `enqueue_ops` enqueues for the current batch: a decode batch
-  // of `bucket` rows. The graph then serves every such batch, whatever its contexts.
-  virtual void capture(int32_t bucket, const std::function<void()>& enqueue_ops) = 0;
-  virtual void replay(int32_t bucket) = 0;
+  // Records, without running it, what `enqueue_ops` enqueues for the current batch, a decode batch.
+  // The graph of that number then serves every batch with its extents, whatever the contexts.
+  virtual void capture(int32_t graph, const std::function<void()>& enqueue_ops) = 0;
+  virtual void replay(int32_t graph) = 0;
 
   // For transports: where a buffer other than a weight lies, and the stream that ops run on (a
   // cudaStream_t, or null on the CPU).

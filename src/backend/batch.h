@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "base/ids.h"
@@ -47,6 +48,23 @@ struct SampleRow {
   int32_t first_mask_word = -1;  // Into Batch::masks; -1 allows every token.
 };
 
+// Under speculation: a token after which the step samples, and the drafts that follow it. Each is a
+// row, and has a sample, of its own; a draft is also a Sequence of its own, over the same pages.
+struct Chain {
+  int32_t first_row = 0;     // Into the batch's tokens.
+  int32_t first_sample = 0;  // Into Batch::samples.
+  int32_t length = 0;        // 1 + its drafts; 0 for padding.
+  int32_t slot = -1;
+  int32_t first_page = 0;  // As in Sequence.
+  int32_t reserved = 0;    // The positions that those pages have room for.
+  uint64_t seed = 0;
+};
+
+// Where the device keeps a slot's draft of this number, among its last tokens.
+constexpr int32_t draft_slot(int32_t slot, int32_t draft, int32_t slots) {
+  return draft * slots + slot;
+}
+
 // Everything that a rank's ops read about a step, besides its buffers.
 struct Batch {
   int64_t step = 0;
@@ -64,7 +82,8 @@ struct Batch {
 
   std::vector<SampleRow> samples;  // One for each of extents.samples; padding comes last.
   std::vector<LogitEdit> edits;    // At most kMaxStepEdits.
-  // At most Limits::max_running masks of mask_words() each. Token t is bit t % 32 of word t / 32.
+  // At most Limits::max_decode_rows() masks of mask_words() each. Token t is bit t % 32 of word t
+  // / 32.
   std::vector<uint32_t> masks;
 
   std::optional<ExpertMove> move;  // As in StepShape.
@@ -72,6 +91,19 @@ struct Batch {
   // count from 0.
   std::vector<Batch> micro_batches;
 
+  std::vector<Chain> chains;  // One for each of extents.chains; padding comes last.
+  // Unless 1, chain i begins at row i * chain_stride. The rows between chains are padding, whose
+  // attention output is unspecified.
+  int32_t chain_stride = 1;
+  // With a draft layer, the token after each of `tokens`. A negative value ~s stands for sample s.
+  std::vector<Token> next_tokens;
+  // Each as a decode step of its own. The caller gives their extents, and op::Accept the rest.
+  std::vector<Batch> draft_rounds;
+
+  const Batch& of(const Op& op) const {
+    return op.round > 0 ? draft_rounds.at(op.round - 1) : of(op.micro_batch);
+  }
+  Batch& of(const Op& op) { return const_cast<Batch&>(std::as_const(*this).of(op)); }
   const Batch& of(MicroBatch part) const {
     return part == MicroBatch::kWhole ? *this
                                       : micro_batches.at(part == MicroBatch::kSecond ? 1 : 0);
@@ -88,6 +120,10 @@ struct StepOutput {
   // While profiling, for each op: the device's time from its beginning to that of the next one, so
   // that they add up to the step. An op that was skipped, or fused into an earlier one, has 0.
   std::vector<float> op_microseconds;
+  // On a rank that runs Sample: for each chain, the drafts accepted; and round after round, each
+  // chain's new draft.
+  std::vector<int32_t> accepted;
+  std::vector<Token> drafts;
 };
 
 }  // namespace lockstep

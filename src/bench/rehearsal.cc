@@ -4,6 +4,7 @@
 
 #include "backend/cpu/cores.h"
 #include "base/random.h"
+#include "config/speculation.h"
 #include "model/checkpoint.h"
 #include "worker/slot_table.h"
 #include "worker/warm_up.h"
@@ -87,6 +88,7 @@ SyntheticRouting Rehearsal::skew_routers(double skew) {
   for (const Op& op : ops) {
     const auto* route = std::get_if<op::Route>(&op.body);
     if (route == nullptr) continue;
+    if (op.round > 1) break;  // Later rounds have the same router.
     if (routing.choices.empty()) routing = make_routing(program(), *route, own, skew);
     scale_router_rows(shard_.weights, route->weight, own.logical, routing.gain);
   }
@@ -121,16 +123,36 @@ void Rehearsal::add_sequence(Batch& batch, int32_t length, int32_t context) cons
   batch.samples.push_back({.token_row = first_row + length - 1});
 }
 
-RehearsedStep Rehearsal::decode(int32_t rows, int32_t context, int steps) {
+// Its drafts are the last tokens of the context, each a sequence of its own.
+void Rehearsal::add_chain(Batch& batch, int32_t drafts, int32_t context) const {
+  add_sequence(batch, 1 + drafts, context);
+  const Sequence whole = batch.sequences.back();
+  batch.sequences.pop_back();
+  batch.samples.pop_back();
+  const auto slot = static_cast<int32_t>(batch.chains.size());
+  batch.chains.push_back({whole.first_row, whole.first_row, whole.length, slot, whole.first_page,
+                          context, static_cast<uint64_t>(slot)});
+  for (int32_t i = 0; i <= drafts; ++i) {
+    batch.sequences.push_back({whole.first_row + i, 1, context - drafts + i, whole.first_page});
+    batch.samples.push_back({.token_row = whole.first_row + i});
+    batch.next_tokens.push_back(batch.tokens[whole.first_row + i]);
+  }
+}
+
+RehearsedStep Rehearsal::decode(int32_t rows, int32_t context, int steps, int32_t drafts) {
   const Limits& limits = layout().limits;
   rows = std::min(rows, pages_);
-  context = std::min({context, limits.context_length, pages_ / rows * limits.page_size});
+  context = std::min(
+      {std::max(context, 1 + drafts), limits.context_length, pages_ / rows * limits.page_size});
   const auto bucket = std::ranges::lower_bound(layout().graph_buckets, rows);
   const bool has_graph = bucket != layout().graph_buckets.end();
-  StepShape shape = decode_shape(layout(), 0, has_graph ? *bucket : rows);
+  StepShape shape = decode_shape(layout(), 0, has_graph ? *bucket : rows, drafts);
   shape.graph_bucket = has_graph ? *bucket : 0;
   Batch batch{.shape_class = ShapeClass::kDecode};
-  for (int32_t row = 0; row < rows; ++row) add_sequence(batch, 1, context);
+  batch.chain_stride = has_graph ? 1 + drafts : 1;
+  for (int32_t row = 0; row < rows; ++row) {
+    layout().speculation.on() ? add_chain(batch, drafts, context) : add_sequence(batch, 1, context);
+  }
   batch.extents = extents_of(layout(), program().rank, shape);
   pad(batch);
 
@@ -138,6 +160,8 @@ RehearsedStep Rehearsal::decode(int32_t rows, int32_t context, int steps) {
   step.measurement.decodes = true;
   step.measurement.tokens = step.measurement.size = rows;
   step.context = context;
+  step.drafts = drafts;
+  step.row_tokens = acceptance_length(layout().speculation.simulated_chance.value_or(0), drafts);
   return step;
 }
 
@@ -215,9 +239,11 @@ RehearsedStep Rehearsal::time(StepShape shape, Batch& batch, int steps) {
   backend_->set_profiling(false);
   StepRecord& record = step.measurement.steps.emplace_back(
       StepRecord{.pass = shape.pass,
+                 .draft_rounds = shape.draft_rounds,
                  .experts_touched = std::move(output.experts_touched),
                  .op_microseconds = std::move(output.op_microseconds)});
   for (const Sequence& sequence : batch.sequences) record.context_tokens += sequence.context;
+  record.context_tokens /= 1 + shape.draft_rounds;  // A chain needs its cache only once.
   return step;
 }
 

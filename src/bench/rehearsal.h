@@ -28,6 +28,8 @@ struct MeasuredMemory {
 struct RehearsedStep {
   Measurement measurement;  // Its one StepRecord has the ops' times. Its tokens are one lane's.
   int32_t context = 0;      // Of each sequence.
+  int32_t drafts = 0;       // Of each row.
+  double row_tokens = 1;    // That each row gives, by the simulated acceptance.
   std::vector<LinkLoad> loads;
 };
 
@@ -39,7 +41,7 @@ class Rehearsal {
   Rehearsal(CellSpec cell, RankId rank, const CacheBudget& budget, double routing_skew);
 
   // Each is cut to what the cache holds. The second fills a step with prompts of about that length.
-  RehearsedStep decode(int32_t rows, int32_t context, int steps);
+  RehearsedStep decode(int32_t rows, int32_t context, int steps, int32_t drafts = 0);
   RehearsedStep prefill(int32_t prompt_length);
 
   const Layout& layout() const { return cell_.layout; }
@@ -54,6 +56,7 @@ class Rehearsal {
   SyntheticRouting skew_routers(double skew);
   int64_t used_bytes() const;
   void add_sequence(Batch& batch, int32_t length, int32_t context) const;
+  void add_chain(Batch& batch, int32_t drafts, int32_t context) const;
   StepOutput collect();
   RehearsedStep time(StepShape shape, Batch& batch, int steps);
 

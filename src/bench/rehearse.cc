@@ -56,8 +56,8 @@ Projection project(const Rehearsal& rank, const RehearsedStep& step, const Bench
             : seconds_meanwhile(rank.program(), step.measurement.steps[0], load.background_op);
     total.link_seconds += std::max(0.0, seconds - hidden);
   }
-  total.tokens_per_second = static_cast<double>(step.measurement.tokens * layout.lanes) /
-                            (step.measurement.seconds + total.link_seconds);
+  total.tokens_per_second = static_cast<double>(step.measurement.tokens * layout.lanes) *
+                            step.row_tokens / (step.measurement.seconds + total.link_seconds);
   return total;
 }
 
@@ -105,12 +105,19 @@ std::string steps_text(const Rehearsal& rank, std::span<const RehearsedStep> ste
   for (const RehearsedStep& step : steps) {
     const Measurement& run = step.measurement;
     const Projection cell = project(rank, step, flags);
+    const std::string drafts = step.drafts > 0 ? fmt::format(" x (1+{})", step.drafts) : "";
     text += fmt::format(
-        kRow, fmt::format("  {} {}", run.decodes ? "decode" : "prefill", run.size), step.context,
-        fmt::format("{:.2f}", 1e3 * run.seconds), format_bytes(std::llround(cell.within_node)),
+        kRow, fmt::format("  {} {}{}", run.decodes ? "decode" : "prefill", run.size, drafts),
+        step.context, fmt::format("{:.2f}", 1e3 * run.seconds),
+        format_bytes(std::llround(cell.within_node)),
         format_bytes(std::llround(cell.between_nodes)),
         fmt::format("{:.2f}", 1e3 * cell.link_seconds), std::llround(cell.tokens_per_second),
         std::llround(cell.tokens_per_second / rank.layout().nodes));
+  }
+  if (rank.layout().speculation.has_draft_layer()) {
+    text += rank.layout().speculation.simulated_chance
+                ? "Acceptance is SIMULATED. Steps with drafts include the rounds that make them.\n"
+                : "No draft is taken to be accepted: see --simulated-acceptance.\n";
   }
   return text +
          fmt::format(
@@ -137,6 +144,8 @@ Json json_of(const Rehearsal& rank, std::span<const RehearsedStep> steps,
     json["steps"].push_back({{"kind", step.measurement.decodes ? "decode" : "prefill"},
                              {"tokens", step.measurement.size},
                              {"context", step.context},
+                             {"drafts", step.drafts},
+                             {"simulated_acceptance_length", step.row_tokens},
                              {"seconds", step.measurement.seconds},
                              {"experts_touched", step.measurement.steps[0].experts_touched},
                              {"bytes_within_node", cell.within_node},
@@ -160,6 +169,11 @@ CellSpec cell_of(Settings settings) {
   const Model model(cell.model);
   cell.layout = resolve_layout(settings, model, default_device());
   if (comm::gin_is_turned_off()) cell.layout.overlap_tokens = 0;
+  if (cell.layout.speculation.has_draft_layer() && cell.layout.rail_nodes > 1) {
+    fail_input(
+        "--rehearse cannot loop back the MTP layer's exchange between nodes: remove the "
+        "speculative flags");
+  }
   build_verified_programs(model, cell.layout);
   return cell;
 }
@@ -172,6 +186,17 @@ std::vector<int> decode_sizes(const BenchSettings& flags, const Layout& layout) 
                largest, most);
   }
   return flags.batch_sizes;
+}
+
+// The numbers of draft rounds that a step of so many rows can have.
+std::vector<int32_t> rounds_for(const Layout& layout, int32_t rows) {
+  const auto bucket = std::ranges::lower_bound(layout.graph_buckets, rows);
+  const int32_t padded = bucket == layout.graph_buckets.end() ? rows : *bucket;
+  std::vector<int32_t> rounds = layout.speculation.depths();
+  std::erase_if(rounds, [&](int32_t count) {
+    return count > layout.speculation.max_rounds() || padded * count > layout.limits.max_drafts;
+  });
+  return rounds;
 }
 
 }  // namespace
@@ -191,7 +216,9 @@ int rehearse(std::span<const Invocation> invocations) {
     Rehearsal rank(std::move(cell), id, resolve_budget(settings), flags.routing_skew);
     std::vector<RehearsedStep> steps;
     for (const int size : sizes) {
-      steps.push_back(rank.decode(size, flags.input_length, flags.output_length));
+      for (const int32_t drafts : rounds_for(rank.layout(), size)) {
+        steps.push_back(rank.decode(size, flags.input_length, flags.output_length, drafts));
+      }
     }
     if (flags.prefill_length > 0) steps.push_back(rank.prefill(flags.prefill_length));
 

@@ -31,6 +31,12 @@ double BenchReport::Entry::ceiling() const {
   return static_cast<double>(measurement.tokens) / floor_seconds;
 }
 
+double BenchReport::Entry::acceptance_length() const {
+  int64_t rows = 0;
+  for (const StepRecord& step : measurement.steps) rows += step.rows;
+  return static_cast<double>(measurement.tokens) / static_cast<double>(rows);
+}
+
 std::string BenchReport::Entry::title() const {
   return fmt::format("{} {}", measurement.decodes ? "decode, batch" : "prefill,", measurement.size);
 }
@@ -42,10 +48,11 @@ void BenchReport::add(Measurement measurement) {
   Entry entry{.op_times = std::vector<double>(program_.ops.size())};
   const double weight = 1.0 / static_cast<double>(measurement.steps.size());
   for (const StepRecord& step : measurement.steps) {
-    add_scaled(entry.op_floors,
-               bytes_to_read(layout_, program_, step.pass, step.context_tokens,
-                             step.experts_touched, measurement.decodes ? measurement.size : 1),
-               weight * 1e6 / device_.bytes_per_second);
+    std::vector<int64_t> bytes =
+        bytes_to_read(layout_, program_, step.pass, step.context_tokens, step.experts_touched,
+                      measurement.decodes ? measurement.size : 1);
+    std::fill(bytes.begin() + program_.pass(step.pass, step.draft_rounds).end, bytes.end(), 0);
+    add_scaled(entry.op_floors, bytes, weight * 1e6 / device_.bytes_per_second);
     add_scaled(entry.op_times, step.op_microseconds, weight);
     add_scaled(entry.experts_touched, step.experts_touched, weight);
   }
@@ -75,6 +82,18 @@ std::string BenchReport::table() const {
     text +=
         fmt::format("{:<18}{:>11.1f}{}{:>10.2f}  {}\n", entry.title(), entry.tokens_per_second(),
                     ceiling, 1e3 * run.seconds / static_cast<double>(run.steps.size()), experts);
+  }
+  return text + speculation();
+}
+
+std::string BenchReport::speculation() const {
+  if (!layout_.speculation.on()) return "";
+  std::string text = layout_.speculation.simulated_chance
+                         ? "\nAcceptance is SIMULATED, and so are the gains. Tokens from a row:\n"
+                         : "\nWith speculation. Tokens from a row:\n";
+  for (const Entry& entry : entries_) {
+    if (!entry.measurement.decodes) continue;
+    text += fmt::format("{:<18}{:>11.2f}\n", entry.title(), entry.acceptance_length());
   }
   return text;
 }
@@ -122,6 +141,9 @@ std::string BenchReport::json() const {
                        {"tokens_per_second", entry.tokens_per_second()},
                        {"ceiling_tokens_per_second", run.decodes ? Json(entry.ceiling()) : Json()},
                        {"experts_touched", entry.experts_touched}});
+    if (!layout_.speculation.on() || !run.decodes) continue;
+    results.back()["acceptance_length"] = entry.acceptance_length();
+    results.back()["simulated_acceptance"] = layout_.speculation.simulated_chance.has_value();
   }
   return dump_json({{"device", device_.name},
                     {"bytes_per_second", device_.bytes_per_second},

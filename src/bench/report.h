@@ -32,8 +32,11 @@ class BenchReport {
 
     double tokens_per_second() const;
     double ceiling() const;
+    double acceptance_length() const;
     std::string title() const;
   };
+
+  std::string speculation() const;
 
   const Layout& layout_;
   const Program& program_;

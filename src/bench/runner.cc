@@ -24,10 +24,12 @@ struct Completion {
 StepObserver BenchRunner::observer() {
   const auto on_plan = [this](const StepPlan& plan, const Scheduler& /*scheduler*/) {
     StepRecord record{.decodes = plan.shape.shape_class == ShapeClass::kDecode,
-                      .pass = plan.shape.pass};
+                      .pass = plan.shape.pass,
+                      .draft_rounds = plan.shape.draft_rounds};
     for (const LaneDelta& lane : plan.lanes) {
       for (const StepRow& row : lane.rows) record.tokens += row.length;
     }
+    record.rows = record.tokens;
     for (const StepRow& row : plan.lanes[0].rows) record.context_tokens += row.end();
     const std::lock_guard lock(mutex_);
     steps_.push_back(std::move(record));
@@ -36,6 +38,7 @@ StepObserver BenchRunner::observer() {
     const std::lock_guard lock(mutex_);
     StepRecord& record = steps_.at(done.result.step - 1);
     record.finished = Clock::now();
+    for (const int32_t accepted : done.result.accepted) record.tokens += accepted;
     if (done.result.lane != 0) return;
     record.experts_touched = done.result.experts_touched;
     record.op_microseconds = done.op_microseconds;
@@ -84,7 +87,10 @@ int BenchRunner::head_start(const Layout& layout, int batch, int context) {
 
 Measurement BenchRunner::decode(Engine& engine, const Layout& layout, int batch, int context,
                                 int steps) {
-  const int max_tokens = steps + head_start(layout, batch, context);
+  // Under speculation some requests run ahead, and none should end before the timing does.
+  const int depth = layout.speculation.depth;
+  const int max_tokens =
+      steps + (depth > 0 ? steps / 4 : 0) + head_start(layout, batch, context) * (depth + 1);
   const int64_t needed =
       ceil_div(batch, layout.lanes) * round_up(context + max_tokens, layout.limits.page_size);
   if (needed > engine.limits().cache_tokens) {

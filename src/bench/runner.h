@@ -14,7 +14,9 @@ namespace lockstep {
 struct StepRecord {
   bool decodes = false;
   int32_t pass = 0;
-  int64_t tokens = 0;          // Of all lanes, without padding.
+  int32_t draft_rounds = 0;
+  int64_t tokens = 0;          // Of all lanes, without padding or rejected drafts.
+  int64_t rows = 0;            // Likewise, without any drafts.
   int64_t context_tokens = 0;  // Of lane 0.
   Clock::time_point finished;
   std::vector<int32_t> experts_touched;

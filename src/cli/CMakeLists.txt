@@ -2,7 +2,8 @@
 lockstep_library(options
   SOURCES argument_reader.cc completion.cc config_file.cc help.cc option_index.cc parser.cc
           options/balancing.cc options/commands.cc options/common.cc options/readers.cc options/route.cc
-          options/sglang.cc options/sglang_unused.cc options/trtllm.cc options/trtllm_unused.cc
+          options/sglang.cc options/sglang_unused.cc options/speculation.cc
+          options/trtllm.cc options/trtllm_unused.cc
           options/variables.cc options/vllm.cc options/vllm_unused.cc
   USES lockstep_config lockstep_text
   PRIVATE PkgConfig::YAML)

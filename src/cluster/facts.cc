@@ -121,10 +121,12 @@ CellIdentity identity_of(const CellSpec& cell, const std::string& folder) {
                 {"--quantization", model.rounds_to_fp8 ? "fp8"
                                                        : kQuantizations.at(static_cast<size_t>(
                                                              layout.quantization))}},
-      .cache = {{"--device", layout.device == Device::kCuda ? "cuda" : "cpu"},
-                {"--kv-cache-dtype", std::string(name_of(layout.cache_dtype))},
-                {"--enable-deterministic-inference", layout.deterministic() ? "on" : "off"},
-                {"--page-size", std::to_string(layout.limits.page_size)}}};
+      .cache = {
+          {"--device", layout.device == Device::kCuda ? "cuda" : "cpu"},
+          {"--kv-cache-dtype", std::string(name_of(layout.cache_dtype))},
+          {"--enable-deterministic-inference", layout.deterministic() ? "on" : "off"},
+          {"speculation with the MTP layer", layout.speculation.has_draft_layer() ? "on" : "off"},
+          {"--page-size", std::to_string(layout.limits.page_size)}}};
 }
 
 std::optional<std::string> find_conflict(std::span<const NamedSetting> leaders,

@@ -43,7 +43,7 @@ Json layout_json(const Layout& layout) {
           {"lane_width", layout.lane_width},
           {"expert_sets", layout.expert_sets},
           {"exchange", layout.exchange == ExchangeForm::kGathered ? "gather" : "all-to-all"},
-          {"graphs", layout.graph_buckets.size()}};
+          {"graphs", layout.graphs().size()}};
 }
 
 Json rank_json(const RankRecord& rank) {

@@ -1,3 +1,3 @@
 lockstep_library(config
-  SOURCES balancing.cc invocation.cc option.cc peer_choice.cc problems.cc resolve.cc
+  SOURCES balancing.cc invocation.cc option.cc peer_choice.cc problems.cc resolve.cc speculation.cc
   USES lockstep_cluster)

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "config/balancing.h"
+#include "config/speculation.h"
 
 namespace lockstep {
 namespace {
@@ -53,8 +54,9 @@ int32_t resolve_overlap(const LayoutSettings& flags, const Layout& layout) {
   if (!flags.micro_batches || layout.rail_nodes == 1) return 0;
   const bool trial = layout.device == Device::kCpu || flags.share_gpus;
   const int32_t tokens = std::max(flags.least_overlap_tokens, trial ? 2 : kLeastOverlapTokens);
-  return tokens <= std::min(layout.peer_paths.exchange_tokens, layout.limits.max_running) ? tokens
-                                                                                          : 0;
+  return tokens <= std::min(layout.peer_paths.exchange_tokens, layout.limits.max_decode_rows())
+             ? tokens
+             : 0;
 }
 
 bool has_gpu_all_reduce(const Layout& layout) {
@@ -77,8 +79,8 @@ void resolve_communication(const LayoutSettings& flags, const ModelFacts& model,
   if (!has_whole_experts(layout) || flags.exchange == RequestedExchange::kGather) return;
   if (insists_on_counting(flags)) layout.graph_buckets.clear();
   if (wants_device_initiated(flags, model, layout) && exchange_obstacle(layout).empty()) {
-    const int32_t tokens = std::max(layout.graph_buckets.empty() ? 0 : layout.graph_buckets.back(),
-                                    std::min(layout.limits.max_running, kDirectRowsWithoutGraphs));
+    int32_t tokens = std::min(layout.limits.max_decode_rows(), kDirectRowsWithoutGraphs);
+    for (const GraphShape graph : layout.graphs()) tokens = std::max(tokens, graph.tokens());
     paths.exchange_tokens = static_cast<int32_t>(round_up(tokens, layout.lane_width));
   }
   if (layout.graph_buckets.empty() || paths.exchange_tokens > 0) {
@@ -90,7 +92,7 @@ void resolve_communication(const LayoutSettings& flags, const ModelFacts& model,
 
 std::vector<std::string> describe_paths(const LayoutSettings& flags, const ModelFacts& model,
                                         const Layout& layout) {
-  std::vector<std::string> notes;
+  std::vector<std::string> notes = describe_speculation(flags.speculation, layout.speculation);
   if (layout.deterministic()) notes.emplace_back("a request gives the same bits in any batch");
   if (layout.peer_paths.all_reduce_tokens > 0) {
     notes.push_back(fmt::format("all-reduces of up to {} go through peer memory",

@@ -9,6 +9,7 @@
 #include "config/balancing.h"
 #include "config/peer_choice.h"
 #include "config/problems.h"
+#include "config/speculation.h"
 
 namespace lockstep {
 namespace {
@@ -150,7 +151,9 @@ Limits resolve_limits(const Settings& settings, const ModelFacts& model, const L
   const int chunk = flags.chunk == -1 ? limits.context_length
                                       : per_lane(flags.chunk, default_chunk(settings, layout));
   limits.max_prompt_tokens = std::min(chunk, flags.max_prefill_tokens.value_or(chunk));
-  const int64_t step_tokens = int64_t{limits.max_prompt_tokens} + limits.max_running;
+  limits.max_drafts = resolve_max_drafts(layout.speculation, limits.max_running);
+  const int64_t step_tokens =
+      int64_t{limits.max_prompt_tokens} + limits.max_running + limits.max_drafts;
   if (step_tokens > kMostStepTokens) {
     fail_input(
         "a step of {} tokens is too large: keep running requests and prompt tokens a step "
@@ -159,7 +162,7 @@ Limits resolve_limits(const Settings& settings, const ModelFacts& model, const L
   }
   limits.max_step_tokens = static_cast<int32_t>(step_tokens);
   limits.max_samples =
-      std::max(limits.max_running, std::min(limits.max_step_tokens, kLeastSamples));
+      std::max(limits.max_decode_rows(), std::min(limits.max_step_tokens, kLeastSamples));
   limits.steps_in_flight = layout.stages() > 1 ? layout.stages() + std::max(1, flags.pp_async_depth)
                            : flags.overlap     ? 2
                                                : 1;
@@ -168,15 +171,18 @@ Limits resolve_limits(const Settings& settings, const ModelFacts& model, const L
 
 std::vector<int32_t> resolve_graphs(const LayoutSettings& flags, const Layout& layout) {
   if (layout.device != Device::kCuda || !flags.graphs) return {};
+  // Without draft rounds, a bucket counts drafts too.
+  const int32_t most = layout.speculation.has_draft_layer() ? layout.limits.max_running
+                                                            : layout.limits.max_decode_rows();
   std::vector<int32_t> sizes = flags.graph_sizes;
   if (sizes.empty()) {
-    const int largest = std::min(flags.largest_graph.value_or(256), layout.limits.max_running);
+    const int largest = std::min(flags.largest_graph.value_or(256), most);
     for (int size = 1; size < largest; size += std::min(size, size < 64 ? 8 : 32)) {
       sizes.push_back(size);
     }
     sizes.push_back(largest);
   }
-  for (int32_t& size : sizes) size = std::min(size, layout.limits.max_running);
+  for (int32_t& size : sizes) size = std::min(size, most);
   std::sort(sizes.begin(), sizes.end());
   sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
   return sizes;
@@ -258,6 +264,7 @@ Layout resolve_layout(const Settings& settings, const Model& whole, Device fallb
   if (has_widths) problems.check([&] { check_spread(layout); });
   problems.check([&] { check_context_length(settings, model); });
   problems.check([&] { layout.cache = resolve_cache(settings, layout); });
+  problems.check([&] { layout.speculation = resolve_speculation(settings, model); });
   problems.throw_if_any();
   layout.limits = resolve_limits(settings, model, layout);
   layout.graph_buckets = resolve_graphs(settings.layout, layout);

@@ -72,6 +72,17 @@ struct BalancingSettings {
   std::map<int64_t, std::vector<int64_t>> tokens;
 };
 
+struct SpeculationSettings {
+  DraftMethod method = DraftMethod::kNone;
+  std::optional<int> drafts;
+  std::optional<int> tree_tokens;  // SGLang's count of the tokens that a step verifies.
+  bool wants_tree = false;
+  std::optional<int> shortest_match;
+  std::optional<int> longest_match;
+  bool fixed_depth = false;
+  std::optional<double> simulated_length;
+};
+
 // In the dialect's own terms; resolve_layout gives them their meaning.
 struct LayoutSettings {
   std::optional<Device> device;
@@ -89,6 +100,7 @@ struct LayoutSettings {
   RequestedExchange exchange = RequestedExchange::kGather;
   bool deepep_normal = false;  // Makes any all-to-all the counted one.
   BalancingSettings balancing;
+  SpeculationSettings speculation;
   bool deterministic = false;
   bool micro_batches = false;
   int least_overlap_tokens = 0;

@@ -146,6 +146,9 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   });
   prepared.facts = Model(cell.model).facts();
   cell.layout = resolve_layout(settings, Model(cell.model), default_device());
+  if (cell.layout.speculation.has_draft_layer() && !flags.dummy_weights) {
+    Checkpoint(membership.spec.model_folder).check_draft_layer(prepared.facts);
+  }
   cell.placement = resolve_placement(settings.layout.balancing, prepared.facts, cell.layout);
   cell.ticket_key = random_bytes(32);
   cell.dummy_weights = flags.dummy_weights;

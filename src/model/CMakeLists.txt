@@ -1,9 +1,9 @@
 lockstep_library(model
   SOURCES
-    attention.cc block_scales.cc checkpoint.cc config.cc decoder.cc expert_exchange.cc
+    attention.cc block_scales.cc checkpoint.cc config.cc decoder.cc draft_layer.cc expert_exchange.cc
     expert_table.cc feed_forward.cc hub.cc
     hub_blob.cc hub_cache.cc hub_client.cc hub_download.cc hub_settings.cc model.cc parallel.cc
-    piece_reader.cc rope.cc safetensors.cc shard_builder.cc weights.cc
+    piece_reader.cc rope.cc safetensors.cc shard_builder.cc vocabulary.cc weights.cc
     families/deepseek.cc families/granitemoe.cc families/llama.cc families/qwen3.cc
   USES lockstep_program
   PRIVATE CURL::libcurl)

@@ -135,6 +135,15 @@ void Checkpoint::check(const Model& model) const {
   }
 }
 
+void Checkpoint::check_draft_layer(const ModelFacts& model) const {
+  const std::string name = fmt::format("model.layers.{}.eh_proj.weight", model.layers);
+  if (tensors_.contains(name)) return;
+  fail_input(
+      "the checkpoint in {} has no MTP layer to draft with, since it lacks {}: remove the "
+      "speculative flags, or draft from n-grams, which any model can",
+      folder_, name);
+}
+
 void Checkpoint::load(const Shard& shard, WeightSink& sink, Progress& progress,
                       const NodeColumns& node) const {
   const std::vector<WeightSlice> slices = shard.weights.slices();

@@ -38,6 +38,8 @@ class Checkpoint {
 
   // Throws unless every tensor that `model` needs is here, with its shape and a type we can read.
   void check(const Model& model) const;
+  // Throws, with the remedy, if the layer for multi-token prediction has been left out.
+  void check_draft_layer(const ModelFacts& model) const;
 
   // Reads the shard's slices and nothing else, on a few threads and through buffers of a fixed
   // size. Each is converted to the type of its buffer, from or to FP8 too. Counts bytes in

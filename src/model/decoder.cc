@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <optional>
 
 #include "model/block_scales.h"
@@ -8,9 +7,6 @@
 namespace lockstep {
 namespace {
 
-constexpr const char* kEmbedding = "model.embed_tokens.weight";
-constexpr int64_t kVocabularyUnit = 8;
-
 // One rank's pass through its stage: a pre-norm residual stack between embedding and head.
 class Decoder {
  public:
@@ -18,16 +14,16 @@ class Decoder {
       : builder_(builder),
         model_(builder.model),
         layout_(builder.layout),
-        shard_tokens_(
-            round_up(ceil_div(model_.facts.vocab_size, layout_.lane_width), kVocabularyUnit)),
+        vocabulary_(builder),
         hidden_(builder.activation("hidden", Rows::kTokens, model_.facts.hidden)),
         residual_(builder.activation("residual", Rows::kTokens, model_.facts.hidden, DType::kF32)),
         normed_(builder.activation("normed", Rows::kTokens, model_.facts.hidden)) {}
 
   void build() {
     const Place place = builder_.place;
+    if (layout_.speculation.on()) builder_.add("chains.place", op::PlaceChains{last_positions()});
     if (place.stage == 0) {
-      embed();
+      vocabulary_.embed(hidden_);
     } else {
       transfer({place.stage - 1, place.lane, place.index});
     }
@@ -35,34 +31,15 @@ class Decoder {
     for (int64_t index = layers.begin; index < layers.end; ++index) layer(index);
     builder_.leave_layers();
     if (place.stage + 1 == layout_.stages()) {
-      sample(logits());
+      sample();
     } else {
       transfer(place);
     }
   }
 
  private:
-  // Shards are equal, so that logits can be gathered; the last ones may be partly or all padding.
-  BufferId vocabulary_shard(const char* tensor, bool is_head) {
-    const int64_t tokens = model_.facts.vocab_size;
-    const int64_t hidden = model_.facts.hidden;
-    const BufferId buffer = builder_.vocabulary(tensor, shard_tokens_);
-    const Range rows{first_token(), std::min(tokens, first_token() + shard_tokens_)};
-    if (rows.begin < tokens) {
-      WeightSlice slice = matrix_slice(tensor, {tokens, hidden}, rows, {0, hidden}, buffer, 0);
-      if (!is_head) slice.deviation = 1;
-      builder_.weights().plain.push_back(std::move(slice));
-    }
-    return buffer;
-  }
-
-  int64_t first_token() const { return builder_.place.index * shard_tokens_; }
-
-  void embed() {
-    embedding_ = vocabulary_shard(kEmbedding, model_.tied_head);
-    builder_.add("embed", op::Embed{embedding_, builder_.last_tokens(), hidden_,
-                                    static_cast<int32_t>(first_token()), model_.embedding_scale});
-    builder_.sum_over_lane("embed.reduce", hidden_);
+  BufferId last_positions() {
+    return builder_.state("last_positions", layout_.limits.max_running, 1);
   }
 
   void transfer(Place sender) {
@@ -91,50 +68,33 @@ class Decoder {
     (sparse ? build_moe : build_mlp)(builder_, normed_, hidden_);
   }
 
-  // Returns the lane's logits, on its first rank only.
-  BufferId logits() {
+  void sample() {
     add_norm("head.norm", "model.norm.weight");
     const BufferId picked = builder_.activation("picked", Rows::kSamples, model_.facts.hidden);
     builder_.add("head.pick", op::PickSamples{normed_, picked});
-    const BufferId head =
-        model_.tied_head && embedding_.valid()
-            ? embedding_
-            : vocabulary_shard(model_.tied_head ? kEmbedding : "lm_head.weight", true);
-    const BufferId own = builder_.activation("logits", Rows::kSamples, shard_tokens_, DType::kF32);
-    builder_.add("head.logits", op::Linear{picked, head, own});
-    if (layout_.lane_width == 1) return own;
-
-    BufferId all;
-    if (builder_.place.index == 0) {
-      all = builder_.activation("lane_logits", Rows::kSamples, layout_.lane_width * shard_tokens_,
-                                DType::kF32);
-    }
-    builder_.communicate("head.gather",
-                         {op::Pattern::kGather, layout_.lane_group(builder_.place), own, all});
-    return all;
-  }
-
-  void sample(BufferId lane_logits) {
-    const BufferId tokens = builder_.activation("sampled", Rows::kSamples, 1, DType::kI32);
-    if (lane_logits.valid()) {
-      builder_.add("sample", op::Sample{lane_logits, tokens, layout_.lane_width,
-                                        model_.facts.vocab_size, model_.logit_scale});
-    }
+    vocabulary_.sample(picked);
+    if (layout_.speculation.on()) return accept();
     // With several stages, tokens return to the first through the leader.
     if (layout_.stages() > 1) return;
-    builder_.communicate("sample.broadcast", {op::Pattern::kBroadcast,
-                                              layout_.lane_group(builder_.place), tokens, tokens});
-    builder_.add("sample.keep", op::KeepTokens{tokens, builder_.last_tokens()});
+    builder_.add("sample.keep",
+                 op::KeepTokens{vocabulary_.share_samples(), builder_.last_tokens()});
+  }
+
+  void accept() {
+    const Speculation& speculation = layout_.speculation;
+    builder_.add("chains.accept", op::Accept{vocabulary_.share_samples(), builder_.last_tokens(),
+                                             last_positions(), speculation.simulated_chance});
+    if (!speculation.has_draft_layer()) return;
+    build_draft_layer(builder_, vocabulary_, {hidden_, residual_, normed_});
   }
 
   ShardBuilder& builder_;
   const Architecture& model_;
   const Layout& layout_;
-  int64_t shard_tokens_;
+  Vocabulary vocabulary_;
   BufferId hidden_;  // The last branch's output, not yet added to the residual.
   BufferId residual_;
   BufferId normed_;
-  BufferId embedding_;
 };
 
 void refuse_missing_features(const Config& config) {

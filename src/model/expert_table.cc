@@ -10,7 +10,11 @@ Range layers_of_stage(const ShardBuilder& builder) {
 }
 
 BufferId placement_table(ShardBuilder& builder) {
-  const Range layers = layers_of_stage(builder);
+  // The draft layer has a row too, which never changes.
+  Range layers = layers_of_stage(builder);
+  if (builder.layout.speculation.has_draft_layer() && layers.end == builder.model.facts.layers) {
+    ++layers.end;
+  }
   const int32_t logical = builder.model.facts.experts;
   ComputedTable& table = builder.weights().replicas;
   if (table.buffer.valid()) return table.buffer;
@@ -32,7 +36,7 @@ void map_experts(ShardBuilder& builder, BufferId chosen, int32_t first_turn, boo
                      .expert_count = builder.model.facts.experts,
                      .ranks = builder.layout.stage_width(),
                      .first_turn = first_turn};
-  if (counts_loads)
+  if (counts_loads && layers.contains(builder.layer()))
     map.loads = builder.state("moe.loads", layers.size(), map.expert_count + map.ranks);
   builder.add("moe.map", map);
 }
@@ -48,7 +52,7 @@ void build_move_pass(ShardBuilder& builder) {
   int64_t bytes = 0;
   for (const Op& op : builder.first_pass()) {
     const auto* experts = std::get_if<op::Experts>(&op.body);
-    if (experts == nullptr) continue;
+    if (experts == nullptr || op.round > 0) continue;
     held.layers[layer_of(op.name) - layers.begin] = experts->routed;
     bytes = expert_parts(builder.program(), experts->routed, held.count, 0).back().bytes.end;
   }

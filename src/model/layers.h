@@ -5,6 +5,7 @@
 #include "model/architecture.h"
 #include "model/config.h"
 #include "model/shard_builder.h"
+#include "model/vocabulary.h"
 
 // What families are made of. Each part has a reader, for the config keys that families share, and a
 // builder. A builder's `in` and `out` are [tokens, hidden], whole on every rank of the lane.
@@ -13,6 +14,16 @@ namespace lockstep {
 // Everything but attention and the MLPs.
 Architecture read_decoder(const Config& config);
 void build_decoder(ShardBuilder& builder);
+
+// The buffers that a decoder's layers pass on, each [tokens, hidden].
+struct ResidualStream {
+  BufferId hidden;  // The last branch's output, not yet added to the residual.
+  BufferId residual;
+  BufferId normed;
+};
+
+// After op::Accept, with the model's final states in stream.normed.
+void build_draft_layer(ShardBuilder& builder, Vocabulary& vocabulary, const ResidualStream& stream);
 
 GqaSpec read_gqa(const Config& config, const ModelFacts& facts, int32_t default_head_dim);
 MlaSpec read_mla(const Config& config);

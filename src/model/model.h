@@ -44,6 +44,7 @@ struct ModelFacts {
   int32_t experts = 0;  // Routed, in one layer; 0 for a dense model.
   int32_t experts_per_token = 0;
   int32_t context_length = 0;
+  bool has_draft_layer = false;       // For multi-token prediction, as the config has it.
   DType matrix_dtype = DType::kBF16;  // As stored, and as the CPU holds them.
   bool fp8 = false;            // Whether the layers' projections are FP8 with block scales instead.
   bool rounds_to_fp8 = false;  // Whether they only become so while loading.

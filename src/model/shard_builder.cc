@@ -37,7 +37,7 @@ ShardBuilder::ShardBuilder(const Architecture& architecture, const Layout& cell,
 }
 
 LayerPlacement ShardBuilder::placement_of(int64_t layer) const {
-  if (!placement_.empty()) return placement_.at(layer);
+  if (!placement_.empty() && layer < model.facts.layers) return placement_.at(layer);
   return default_placement(model.facts.experts, layout.balancing.physical_experts,
                            layout.stage_width());
 }
@@ -87,14 +87,37 @@ void ShardBuilder::for_each_pass(const std::function<void(const PassSpec&)>& bui
 }
 
 void ShardBuilder::add(std::string_view name, const op::Any& body) {
-  for (Pass& pass : open_passes_) pass.ops.push_back({scope_ + std::string(name), body});
+  for (Pass& pass : open_passes_) {
+    pass.ops.push_back({scope_ + std::string(name), body, MicroBatch::kWhole, round_});
+  }
 }
 
 void ShardBuilder::finish() {
   for (Pass& pass : open_passes_) {
     auto start = static_cast<int32_t>(pass.ops.size()) - 1;
     while (!group_of(pass.ops.at(start).body).valid()) --start;
-    pass.ops.push_back({pass.ops[start].name, op::Finish{start}});
+    pass.ops.push_back({pass.ops[start].name, op::Finish{start}, MicroBatch::kWhole, round_});
+  }
+}
+
+ShardBuilder::Section ShardBuilder::record(const std::function<void()>& build) {
+  Section section;
+  for (const Pass& pass : passes_) section.push_back({.begin = std::ssize(pass.ops)});
+  build();
+  for (size_t i = 0; i < passes_.size(); ++i) section[i].end = std::ssize(passes_[i].ops);
+  return section;
+}
+
+void ShardBuilder::repeat(const Section& section) {
+  for (size_t i = 0; i < passes_.size(); ++i) {
+    std::vector<Op>& ops = passes_[i].ops;
+    const auto shift = static_cast<int32_t>(std::ssize(ops) - section[i].begin);
+    for (int64_t index = section[i].begin; index < section[i].end; ++index) {
+      Op op = ops[index];
+      op.round = round_;
+      if (auto* finish = std::get_if<op::Finish>(&op.body)) finish->start += shift;
+      ops.push_back(std::move(op));
+    }
   }
 }
 
@@ -213,6 +236,14 @@ BufferId ShardBuilder::dequantised(int64_t cols, const TensorRows& part) {
   const DType dtype = model.facts.fp8 ? exact_dtype_ : matrix_dtype_;
   const BufferId buffer = weight(part.tensor, dtype, part.rows.size(), cols);
   fill_rows(buffer, 0, part);
+  return buffer;
+}
+
+BufferId ShardBuilder::dequantised_columns(std::string_view tensor, int64_t total, Range cols) {
+  const BufferId buffer = dequantised(cols.size(), whole(std::string(tensor), model.facts.hidden));
+  WeightSlice& slice = weights().plain.back();
+  slice.shape.back() = total;
+  slice.cols = cols;
   return buffer;
 }
 

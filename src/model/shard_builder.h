@@ -49,7 +49,7 @@ class ShardBuilder {
   const Place place;
 
   int index_in_stage() const { return place.lane * layout.lane_width + place.index; }
-  // The one given, or else the default.
+  // The one given, or else the default, which the draft layer always has.
   LayerPlacement placement_of(int64_t layer) const;
   const Program& program() const { return shard_.program; }  // It has no ops before take().
   std::span<const Op> first_pass() const { return passes_.front().ops; }
@@ -72,6 +72,11 @@ class ShardBuilder {
   // Both add a collective and its Finish, or nothing if its group would hold one rank.
   void communicate(std::string_view name, const op::Start& start);
   void sum_over_lane(std::string_view name, BufferId buffer);
+  // The ops that `build` adds, in each pass. Repeating them shares their weights and planes.
+  using Section = std::vector<Range>;
+  Section record(const std::function<void()>& build);
+  void repeat(const Section& section);
+  void set_round(int32_t round) { round_ = round; }  // Of the ops from here on.
   // Adds a Linear op, and returns its output: the activation of the same name.
   BufferId project(std::string_view name, BufferId in, BufferId weight);
 
@@ -80,7 +85,10 @@ class ShardBuilder {
   BufferId activation(std::string_view name, Rows rows, int64_t cols);
   // Likewise, of int32.
   BufferId state(std::string_view name, int64_t rows, int64_t cols);
-  BufferId last_tokens() { return state("last_tokens", layout.limits.max_running, 1); }
+  BufferId last_tokens() {
+    return state("last_tokens", layout.limits.max_running * (1 + layout.speculation.max_rounds()),
+                 1);
+  }
   // In FP8 it comes with a plane of scales, one for each `block_cols` columns.
   BufferId plane(std::string_view name, Range columns, int32_t parts, DType dtype,
                  int32_t block_cols = 0);
@@ -93,6 +101,8 @@ class ShardBuilder {
   BufferId stack(std::string_view name, int64_t cols, const std::vector<TensorRows>& parts);
   // A projection for an op that can take neither FP8 nor integers.
   BufferId dequantised(int64_t cols, const TensorRows& part);
+  // Likewise, some of the `total` columns of a matrix with a row for each of the hidden state's.
+  BufferId dequantised_columns(std::string_view tensor, int64_t total, Range cols);
   // Some of the `total` columns of the matrix that ends a branch.
   BufferId output_columns(std::string_view tensor, int64_t total, Range cols);
   // A small matrix over the hidden state, whose results decide a choice.
@@ -119,6 +129,7 @@ class ShardBuilder {
   DType exact_dtype_;  // The widest that the device multiplies by.
   const ExpertPlacement& placement_;
   int64_t layer_ = 0;
+  int32_t round_ = 0;
   std::string scope_;  // As in "layers.7.".
   std::vector<BufferId> shared_;
   BufferId frequencies_;

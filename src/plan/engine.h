@@ -72,6 +72,9 @@ struct LoadStatus {
   int64_t open_transfers = 0;
   int64_t transferred_tokens = 0;
   int64_t failed_transfers = 0;
+  // Under speculation, since the epoch began: decoding rows, and the drafts that they accepted.
+  int64_t verifications = 0;
+  int64_t accepted_drafts = 0;
 };
 
 // How evenly the experts' work was spread in the latest hundred steps or so. It is all zeros until

@@ -130,6 +130,17 @@ int32_t Layout::host_pages(int32_t device_pages) const {
   return static_cast<int32_t>(std::min<int64_t>(pages, INT32_MAX));
 }
 
+std::vector<GraphShape> Layout::graphs() const {
+  std::vector<GraphShape> shapes;
+  for (const int32_t bucket : graph_buckets) {
+    for (const int32_t rounds : speculation.depths()) {
+      if (rounds > speculation.max_rounds() || bucket * rounds > limits.max_drafts) break;
+      shapes.push_back({bucket, rounds});
+    }
+  }
+  return shapes;
+}
+
 std::vector<PassSpec> Layout::passes() const {
   std::vector<PassSpec> specs = {{limits.max_step_tokens, exchange}};
   if (balancing.interval > 0) specs.push_back({.exchange = exchange, .moves_experts = true});

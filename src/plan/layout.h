@@ -10,6 +10,7 @@
 #include "base/ids.h"
 #include "base/range.h"
 #include "base/wire.h"
+#include "plan/speculation.h"
 
 namespace lockstep {
 
@@ -91,9 +92,21 @@ struct Limits {
   int32_t max_samples = 0;      // Rows of logits in one step; at least max_running.
   int32_t steps_in_flight = 2;
   int32_t max_prompt_tokens = INT32_MAX;  // Of one step's tokens, those in prompt chunks.
+  int32_t max_drafts = 0;                 // Of one step's tokens and samples, those of drafts.
+
+  int32_t max_decode_rows() const { return max_running + max_drafts; }
 
   LOCKSTEP_WIRE_FIELDS(page_size, context_length, max_running, max_step_tokens, max_samples,
-                       steps_in_flight, max_prompt_tokens)
+                       steps_in_flight, max_prompt_tokens, max_drafts)
+};
+
+// The decode steps that one graph serves.
+struct GraphShape {
+  int32_t bucket = 0;
+  int32_t draft_rounds = 0;
+
+  // Each row has room for as many drafts as the step makes.
+  int32_t tokens() const { return bucket * (draft_rounds + 1); }
 };
 
 // How a lane uses its pages.
@@ -154,6 +167,7 @@ struct Layout {
 
   Limits limits;
   CachePolicy cache;
+  Speculation speculation;
   std::vector<int32_t> graph_buckets;  // Ascending decode batch sizes; empty without graphs.
 
   bool deterministic() const { return numerics == Numerics::kDeterministic; }
@@ -179,6 +193,9 @@ struct Layout {
 
   int32_t host_pages(int32_t device_pages) const;  // Of each lane.
 
+  // For each bucket, one for each number of draft rounds whose drafts fit the limits.
+  std::vector<GraphShape> graphs() const;
+
   // The first takes any step and uses only the transport. The one that moves experts follows, and
   // then those for smaller steps, and last the one with micro-batches.
   std::vector<PassSpec> passes() const;
@@ -189,7 +206,8 @@ struct Layout {
 
   LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, quantization, numerics, role, nodes,
                        lanes, lane_width, expert_sets, exchange, rail_nodes, peer_paths, balancing,
-                       overlap_tokens, stage_layers, groups, limits, cache, graph_buckets)
+                       overlap_tokens, stage_layers, groups, limits, cache, speculation,
+                       graph_buckets)
 };
 
 // The groups of `layout`, from its stages, lanes, lane width, rails and balancing.

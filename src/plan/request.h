@@ -10,6 +10,7 @@
 #include "base/ids.h"
 #include "base/small_vector.h"
 #include "base/wire.h"
+#include "plan/speculation.h"
 
 namespace lockstep {
 
@@ -106,7 +107,8 @@ struct RequestUpdate {
   std::vector<ScoredToken> prompt_scores;  // In order, and all before the first of `tokens`.
   SmallVector<ScoredToken> tokens;
   std::optional<Finish> finish;
-  std::string error;  // With Finish::kFailed.
+  std::optional<Verification> verification;  // Under speculation, each decoding row has an update.
+  std::string error;                         // With Finish::kFailed.
   int32_t cached_tokens = 0;
   int32_t retractions = 0;  // So far.
 };

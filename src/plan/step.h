@@ -20,9 +20,10 @@ enum class ShapeClass : uint8_t {
 struct LaneRows {
   int32_t tokens = 0;
   int32_t samples = 0;  // Rows of logits.
+  int32_t chains = 0;   // Under speculation, the rows that sample. Each may carry drafts.
 
   bool operator==(const LaneRows&) const = default;
-  LOCKSTEP_WIRE_FIELDS(tokens, samples)
+  LOCKSTEP_WIRE_FIELDS(tokens, samples, chains)
 };
 
 // The part of a step that every rank sees, and the only thing that may influence communication.
@@ -36,8 +37,10 @@ struct StepShape {
   int32_t pass = 0;                // The one that every rank runs, of Layout::passes().
   std::optional<ExpertMove> move;  // Only in kMovePass.
   bool asks_expert_loads = false;  // Every rank reports its ExpertLoads before it begins the step.
+  int32_t draft_rounds = 0;        // The pass stops after so many. See Op::round.
 
-  LOCKSTEP_WIRE_FIELDS(epoch, step, shape_class, graph_bucket, lanes, pass, move, asks_expert_loads)
+  LOCKSTEP_WIRE_FIELDS(epoch, step, shape_class, graph_bucket, lanes, pass, move, asks_expert_loads,
+                       draft_rounds)
 };
 
 // The generation counts how often the page has been handed out, which exposes a stale use.
@@ -124,6 +127,19 @@ struct StepRow {
   LOCKSTEP_WIRE_FIELDS(slot, position, length, token, scores, sample, allowed)
 };
 
+// What speculation adds to a StepRow that samples.
+//
+// While an earlier step verifies drafts of the same request, only the device knows how many it
+// accepts. StepRow::position then assumes none, and the device moves the row to where it belongs.
+struct RowDrafts {
+  int32_t count = 0;
+  int32_t reserved = 0;            // The positions that it may write, wherever it lands.
+  std::vector<Token> tokens;       // Empty if the device has kept them, from its draft rounds.
+  std::vector<TokenMask> allowed;  // With StepRow::allowed: what may follow each draft.
+
+  LOCKSTEP_WIRE_FIELDS(count, reserved, tokens, allowed)
+};
+
 // How one lane's tables change for a step, applied in the order of the members.
 struct LaneDelta {
   std::vector<SlotId> releases;
@@ -137,8 +153,10 @@ struct LaneDelta {
   std::vector<PageClone> clones;  // An earlier step may still be writing to their sources.
   std::vector<Pull> pulls;
   std::vector<StepRow> rows;
+  std::vector<RowDrafts> drafts;  // Under speculation, one for each row.
 
-  LOCKSTEP_WIRE_FIELDS(releases, stores, freed, loads, admissions, appends, clones, pulls, rows)
+  LOCKSTEP_WIRE_FIELDS(releases, stores, freed, loads, admissions, appends, clones, pulls, rows,
+                       drafts)
 };
 
 struct StepPlan {
@@ -151,10 +169,16 @@ struct StepResult {
   uint32_t epoch = 0;
   int64_t step = 0;
   int32_t lane = 0;
-  std::vector<ScoredToken> samples;      // Row by row: its scores, then its sample. No padding.
+  // Row by row: its scores, its sample, and one more for each draft. No padding.
+  std::vector<ScoredToken> samples;
   std::vector<int32_t> experts_touched;  // Of this rank's experts, in each of its MoE layers.
+  // Under speculation, for each row that samples: how many drafts it has accepted, and then
+  // StepShape::draft_rounds new ones.
+  std::vector<int32_t> accepted;
+  std::vector<Token> drafts;
+  float seconds = 0;  // That the rank spent on the step.
 
-  LOCKSTEP_WIRE_FIELDS(epoch, step, lane, samples, experts_touched)
+  LOCKSTEP_WIRE_FIELDS(epoch, step, lane, samples, experts_touched, accepted, drafts, seconds)
 };
 
 }  // namespace lockstep

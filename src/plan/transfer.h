@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -25,8 +26,10 @@ struct OpenLease {
   std::vector<Token> tokens;
   std::string cache_salt;
   int32_t first_page = 0;  // The decode cell has the pages before it.
+  // The token after `tokens`, if the cells have a draft layer, whose last row depends on it.
+  std::optional<Token> next_token;
 
-  LOCKSTEP_WIRE_FIELDS(tokens, cache_salt, first_page)
+  LOCKSTEP_WIRE_FIELDS(tokens, cache_salt, first_page, next_token)
 };
 
 struct CommitLease {

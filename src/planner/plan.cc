@@ -116,7 +116,7 @@ std::string text_of(const LaunchEstimate& cell) {
         "of {} tokens ({}, pages of {}). {} steps in flight; {} graphs.\n",
         limits.max_running, limits.max_prompt_tokens, limits.context_length, cell.cache_tokens,
         name_of(cell.layout->cache_dtype), limits.page_size, limits.steps_in_flight,
-        cell.layout->graph_buckets.size());
+        cell.layout->graphs().size());
     if (!cell.path_notes.empty()) text += fmt::format("Paths: {}.\n", join(cell.path_notes, "; "));
   }
   if (cell.verified) text += fmt::format("Verifier: {}\n", *cell.verified ? "passed" : "failed");
@@ -188,6 +188,7 @@ Json json_of(const LaunchEstimate& cell) {
       {"physical_experts", layout.balancing.physical_experts},
       {"rebalance_interval", layout.balancing.interval},
       {"overlap_tokens", layout.overlap_tokens},
+      {"speculation_depth", layout.speculation.depth},
       {"graph_buckets", layout.graph_buckets}};
   const auto in_fp8 = [](const Op& op) {
     const auto* dispatch = std::get_if<op::Dispatch>(&op.body);

@@ -70,6 +70,10 @@ struct AccessOf {
   Access operator()(const op::PickSamples& op) const { return {{op.in}, {op.out}}; }
   Access operator()(const op::Sample& op) const { return {{op.logits}, {op.out, op.logits}}; }
   Access operator()(const op::KeepTokens& op) const { return {{op.in}, {op.last_tokens}}; }
+  Access operator()(const op::PlaceChains& op) const { return {{op.positions}, {}}; }
+  Access operator()(const op::Accept& op) const {
+    return {{op.sampled, op.last_tokens}, {op.last_tokens, op.positions}};
+  }
   Access operator()(const op::Dispatch& op) const {
     return {{op.in.values, op.in.experts, op.in.weights, op.counts},
             {op.out.values, op.out.experts, op.out.weights, op.arrivals}};

@@ -94,6 +94,7 @@ struct Extents {
   int32_t received = 0;
   int32_t rail_sent = 0;
   std::vector<int32_t> rail_ends;  // Where each piece of Rows::kRailReceived ends.
+  int32_t chains = 0;              // As in LaneRows.
 
   int64_t rows_of(const Buffer& buffer) const {
     switch (buffer.rows) {

@@ -69,7 +69,7 @@ std::vector<int64_t> bytes_to_read(const Layout& layout, const Program& program,
 int64_t bytes_exchanged(const Layout& layout, const Program& program, const StepShape& shape) {
   int64_t bytes = 0;
   int64_t sent_rows = 0;
-  const Range ops = program.pass(shape.pass);
+  const Range ops = program.pass(shape.pass, 0);
   for (int64_t index = ops.begin; index < ops.end; ++index) {
     const op::Any& body = program.ops[index].body;
     const op::Exchange* exchange = exchange_of(body);

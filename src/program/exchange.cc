@@ -66,7 +66,7 @@ std::vector<op::Start> collectives_on_rail(const op::Any& body, const op::Exchan
 Extents extents_of(const Layout& layout, RankId rank, const StepShape& shape) {
   const Place place = layout.place_of(rank);
   const LaneRows& own = shape.lanes.at(place.lane);
-  Extents extents{.tokens = own.tokens, .samples = own.samples};
+  Extents extents{.tokens = own.tokens, .samples = own.samples, .chains = own.chains};
   for (const LaneRows& lane : shape.lanes) extents.stage_tokens += lane.tokens;
   if (layout.rail_nodes == 1) return extents;
   extents.rail_sent =
@@ -77,6 +77,12 @@ Extents extents_of(const Layout& layout, RankId rank, const StepShape& shape) {
     extents.rail_ends.push_back(end);
   }
   return extents;
+}
+
+StepShape shape_of_draft_round(const StepShape& whole) {
+  StepShape shape = whole;
+  for (LaneRows& lane : shape.lanes) lane = {lane.chains, lane.chains};
+  return shape;
 }
 
 Extents largest_extents(const Layout& layout, int32_t tokens, int64_t top_k) {

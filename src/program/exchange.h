@@ -13,6 +13,9 @@ namespace lockstep {
 
 Extents extents_of(const Layout& layout, RankId rank, const StepShape& shape);
 
+// The step as the ops of its draft rounds see it.
+StepShape shape_of_draft_round(const StepShape& whole);
+
 // The most rows of a step with up to `tokens` in each lane, however they are routed to `top_k`
 // experts each.
 Extents largest_extents(const Layout& layout, int32_t tokens, int64_t top_k);

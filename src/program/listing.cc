@@ -52,6 +52,12 @@ struct Section {
 
 }  // namespace
 
+std::string suffix_of(const Op& op) {
+  if (op.round > 0) return fmt::format(" [draft {}]", op.round);
+  constexpr std::array kHalves = {"", " [first half]", " [second half]"};
+  return kHalves.at(static_cast<size_t>(op.micro_batch));
+}
+
 std::string describe_communication(const Layout& layout, const Program& program,
                                    const op::Any& body) {
   if (const auto* start = std::get_if<op::Start>(&body)) {
@@ -86,7 +92,7 @@ std::string list_pass(const Layout& layout, const Program& program, int32_t pass
                                    ? ": " + describe_communication(layout, program, op.body)
                                    : (finish != nullptr ? ": wait" : "");
     sections.back().lines += fmt::format("{}{}{}{}\n", layer < 0 ? "  " : "    ",
-                                         name_in_layer(op.name), suffix_of(op.micro_batch), detail);
+                                         name_in_layer(op.name), suffix_of(op), detail);
   }
   std::string text;
   for (size_t first = 0, last = 0; first < sections.size(); first = ++last) {

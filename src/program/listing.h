@@ -17,11 +17,7 @@ std::string describe_communication(const Layout& layout, const Program& program,
 // The ops of one pass in order, one a line. Consecutive layers with the same ops stand once.
 std::string list_pass(const Layout& layout, const Program& program, int32_t pass);
 
-// What follows the name of an op of that micro-batch.
-constexpr const char* suffix_of(MicroBatch part) {
-  return part == MicroBatch::kWhole   ? ""
-         : part == MicroBatch::kFirst ? " [first half]"
-                                      : " [second half]";
-}
+// What follows the name of an op of a micro-batch or of a draft round.
+std::string suffix_of(const Op& op);
 
 }  // namespace lockstep

@@ -70,7 +70,7 @@ struct ScratchBound {
 
   int64_t operator()(const op::GqaAttention& op) const {
     return split_kv_bytes(op.heads, op.head_dim) +
-           int64_t{limits.max_running} * op.heads * (2 * op.head_dim + 4);
+           int64_t{limits.max_decode_rows()} * op.heads * (2 * op.head_dim + 4);
   }
 
   int64_t operator()(const op::MlaAttention& op) const {
@@ -81,7 +81,7 @@ struct ScratchBound {
     const int64_t latent_row = int64_t{op.heads} * (2 * op.latent_dim + op.rope_dim) * 2;
     const int64_t top_k = op.selection.valid() ? program[op.selection].cols : 0;
     const int64_t rows = std::max<int64_t>(
-        limits.max_running, top_k > 0 ? std::min(tokens, kContextBudget / latent_row) : 0);
+        limits.max_decode_rows(), top_k > 0 ? std::min(tokens, kContextBudget / latent_row) : 0);
     return std::max(prompts, split_kv_bytes(op.heads, op.latent_dim) +
                                  rows * (latent_row + (op.heads + top_k) * 4));
   }
@@ -99,8 +99,8 @@ int64_t batch_bytes(const Program& program, const Limits& limits) {
   int64_t bytes = limits.max_running * ceil_div(limits.context_length, limits.page_size) * 4;
   for (const Op& op : std::span(program.ops).first(program.pass(0).end)) {
     const auto* sample = std::get_if<op::Sample>(&op.body);
-    if (sample == nullptr) continue;
-    const int64_t logits = int64_t{limits.max_running} * sample->vocab_size;
+    if (sample == nullptr || op.round > 0) continue;
+    const int64_t logits = int64_t{limits.max_decode_rows()} * sample->vocab_size;
     bytes += std::min<int64_t>(kMaxStepEdits, logits) * 12 + logits / 8;
   }
   return bytes;
@@ -169,9 +169,9 @@ MemoryAccount memory_account(const Layout& layout, const Program& program) {
   account.rounding = rounding_bytes(program);
   account.nccl = nccl_bytes(layout, program);
   account.context = kContextBytes;
-  for (const int32_t bucket : layout.graph_buckets) {
-    account.graphs +=
-        program.pass(choose_pass(layout.passes(), bucket, true)).size() * kGraphBytesPerOp;
+  for (const GraphShape graph : layout.graphs()) {
+    const int32_t pass = choose_pass(layout.passes(), graph.tokens(), true);
+    account.graphs += program.pass(pass, graph.draft_rounds).size() * kGraphBytesPerOp;
   }
   return account;
 }

@@ -14,9 +14,12 @@ bool is_on_rail(const Op& op) {
 
 std::vector<Op> interleave_micro_batches(std::span<const Op> pass) {
   const auto crossing = std::ranges::find_if(pass, is_on_rail);
-  if (crossing == pass.end()) return {pass.begin(), pass.end()};
+  if (crossing == pass.end() || crossing->round > 0) return {pass.begin(), pass.end()};
+  // A draft layer comes after the head, and runs whole.
+  const auto head =
+      std::find_if(crossing, pass.end(), [](const Op& op) { return layer_of(op.name) < 0; });
   const auto in_layers = [&](int64_t index) {
-    return layer_of(pass[index].name) >= layer_of(crossing->name);
+    return index < head - pass.begin() && layer_of(pass[index].name) >= layer_of(crossing->name);
   };
   const auto waits_for_rail = [&](int64_t index) {
     const auto* finish = std::get_if<op::Finish>(&pass[index].body);
@@ -29,7 +32,7 @@ std::vector<Op> interleave_micro_batches(std::span<const Op> pass) {
     std::vector<int32_t>& indices = new_index[static_cast<size_t>(part)];
     for (int64_t index = range.begin; index < range.end; ++index) {
       indices[index] = static_cast<int32_t>(ops.size());
-      Op& op = ops.emplace_back(Op{pass[index].name, pass[index].body, part});
+      Op& op = ops.emplace_back(Op{pass[index].name, pass[index].body, part, pass[index].round});
       if (auto* finish = std::get_if<op::Finish>(&op.body)) finish->start = indices[finish->start];
     }
   };

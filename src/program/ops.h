@@ -28,6 +28,7 @@ struct Embed {
   BufferId out;          // act [tokens, hidden]
   int32_t first_token = 0;
   float scale = 1;
+  bool next = false;  // Takes Batch::next_tokens instead; `last_tokens` is then Sample::out.
 };
 
 // residual = (accumulate ? residual : 0) + in_scale * in; out = rms_norm(residual) * weight.
@@ -271,8 +272,8 @@ struct ImportExpert {
 
 // out[s] = in[Batch::samples[s].token_row].
 struct PickSamples {
-  BufferId in;   // act [tokens, hidden]
-  BufferId out;  // act [samples, hidden]
+  BufferId in;   // act or float32 [tokens, hidden]
+  BufferId out;  // The same type, [samples, hidden]
 };
 
 // Chooses or scores a token for each of Batch::samples, and reports it in the step's output.
@@ -291,6 +292,22 @@ struct Sample {
 struct KeepTokens {
   BufferId in;           // int32 [samples, 1]
   BufferId last_tokens;  // int32 [slots, 1]
+};
+
+// Moves each chain whose first token only the device knows to positions[its slot]. It rewrites the
+// batch itself: the positions, cache rows, contexts and noise keys of those rows.
+struct PlaceChains {
+  BufferId positions;  // int32 [slots, 1]: where each slot's last token stands.
+};
+
+// Accepts each chain's drafts up to the first that differs from the sample before it, and reports
+// their number in the step's output. It keeps the sample after the last accepted one as the slot's
+// last token, with its position, and lays out Batch::draft_rounds to go on from there.
+struct Accept {
+  BufferId sampled;                       // From Sample.
+  BufferId last_tokens;                   // int32 [(1 + rounds) * slots, 1]; see draft_slot().
+  BufferId positions;                     // As in PlaceChains.
+  std::optional<float> simulated_chance;  // As in Speculation.
 };
 
 enum class Pattern : uint8_t {
@@ -389,10 +406,10 @@ struct Finish {
   int32_t start = 0;  // The index of the op that began the communication.
 };
 
-using Any =
-    std::variant<Zero, Embed, AddNorm, Norm, Linear, Mlp, GqaAttention, MlaAttention, Indexer,
-                 Route, MapExperts, Experts, Pack, WritePackets, ReadPackets, Unpack, ExportExpert,
-                 ImportExpert, PickSamples, Sample, KeepTokens, Start, Dispatch, Combine, Finish>;
+using Any = std::variant<Zero, Embed, AddNorm, Norm, Linear, Mlp, GqaAttention, MlaAttention,
+                         Indexer, Route, MapExperts, Experts, Pack, WritePackets, ReadPackets,
+                         Unpack, ExportExpert, ImportExpert, PickSamples, Sample, KeepTokens,
+                         PlaceChains, Accept, Start, Dispatch, Combine, Finish>;
 
 // A backend only stamps these.
 template <class Op>

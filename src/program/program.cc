@@ -27,6 +27,13 @@ Range Program::pass(int32_t index) const {
   return {pass_starts.at(index), index + 1 < passes() ? pass_starts[index + 1] : std::ssize(ops)};
 }
 
+Range Program::pass(int32_t index, int32_t rounds) const {
+  const Range all = pass(index);
+  const auto end = std::partition_point(ops.begin() + all.begin, ops.begin() + all.end,
+                                        [&](const Op& op) { return op.round <= rounds; });
+  return {all.begin, end - ops.begin()};
+}
+
 int32_t Program::pass_of(int32_t op) const {
   const auto next = std::ranges::upper_bound(pass_starts, std::max(op, 0));
   return static_cast<int32_t>(next - pass_starts.begin()) - 1;

@@ -17,6 +17,9 @@ struct Op {
   std::string name;  // As in "layers.7.moe.combine"; what stamps and verdicts show.
   op::Any body;
   MicroBatch micro_batch = MicroBatch::kWhole;
+  // Unless 0, it helps to make the draft of this number, and sees a decode step with a row for each
+  // chain. A pass ends with its rounds, in order, and a step runs as many as its shape says.
+  int32_t round = 0;
 };
 
 // For "layers.7.moe.route" these give 7 and "moe.route"; outside any layer, -1 and the whole name.
@@ -37,7 +40,8 @@ struct Program {
   const Buffer& operator[](BufferId id) const { return buffers[id.value]; }
 
   int32_t passes() const { return static_cast<int32_t>(pass_starts.size()); }
-  Range pass(int32_t index) const;  // Its ops.
+  Range pass(int32_t index) const;                  // Its ops.
+  Range pass(int32_t index, int32_t rounds) const;  // Those up to the end of that round.
   int32_t pass_of(int32_t op) const;
 
   BufferId add(Buffer buffer);

@@ -86,7 +86,7 @@ std::optional<Violation> compare_members(const Layout& layout, std::span<const P
     std::vector<std::string> texts;
     for (const Op* op : starts[rank.value]) {
       if (group_of(op->body) != id) continue;
-      texts.push_back(fmt::format("{}{} ({})", op->name, suffix_of(op->micro_batch),
+      texts.push_back(fmt::format("{}{} ({})", op->name, suffix_of(*op),
                                   describe_communication(layout, programs[rank.value], op->body)));
     }
     texts.emplace_back("nothing");

@@ -31,8 +31,8 @@ class PassChecker {
         program_(program),
         tokens_(specs[pass].max_tokens),
         in_graph_(std::ranges::any_of(
-            layout.graph_buckets,
-            [&](int32_t size) { return choose_pass(specs, size, true) == pass; })),
+            layout.graphs(),
+            [&](GraphShape graph) { return choose_pass(specs, graph.tokens(), true) == pass; })),
         is_fallback_(pass == 0),
         moves_experts_(specs[pass].moves_experts),
         overlaps_(specs[pass].overlap_tokens > 0),
@@ -41,6 +41,7 @@ class PassChecker {
 
   Problem check_op(int32_t index) {
     const op::Any& body = program_.ops[index].body;
+    if (Problem problem = enter_round(program_.ops[index].round)) return problem;
     part_ = program_.ops[index].micro_batch;
     if (part_ != MicroBatch::kWhole && !overlaps_) return "has a micro-batch in a pass without any";
     if (const auto* finish = std::get_if<op::Finish>(&body)) {
@@ -83,6 +84,15 @@ class PassChecker {
   }
 
  private:
+  // A step may stop before any round.
+  Problem enter_round(int32_t round) {
+    if (round < round_) return "comes after an op of a later draft round";
+    if (std::exchange(round_, round) == round) return {};
+    const std::optional<int32_t> open = unfinished();
+    if (!open) return {};
+    return fmt::format("begins a draft round before {} has ended", program_.ops[*open].name);
+  }
+
   Problem check_use(BufferId id, bool writes) const {
     if (id.value >= std::ssize(program_.buffers)) return "uses a buffer that does not exist";
     const Buffer& buffer = program_[id];
@@ -173,6 +183,7 @@ class PassChecker {
   bool is_fallback_;
   bool moves_experts_;
   bool overlaps_;
+  int32_t round_ = 0;
   MicroBatch part_ = MicroBatch::kWhole;  // Of the op at hand.
   std::vector<int> written_;              // By buffer, as from halves_of().
   Extents largest_;

@@ -73,7 +73,7 @@ struct Update : RequestUpdate {
   bool try_elsewhere = false;  // With Finish::kFailed: the fault is not the request's.
 
   LOCKSTEP_WIRE_FIELDS(id, prompt_scores, tokens, finish, error, cached_tokens, retractions,
-                       try_elsewhere)
+                       verification, try_elsewhere)
 };
 
 struct Report {

@@ -24,7 +24,8 @@ Finish finish_of(FinishReason ending) {
   return ending == FinishReason::kLength ? Finish::kLength : Finish::kStop;
 }
 
-std::vector<ScoredToken> take_from(const std::vector<ScoredToken>& all, size_t& sent) {
+template <class T>
+std::vector<T> take_from(const std::vector<T>& all, size_t& sent) {
   return {all.begin() + std::exchange(sent, all.size()), all.end()};
 }
 
@@ -173,6 +174,12 @@ void RouterConnection::collect(RequestId ticket) {
                  .tokens = SmallVector(take_from(sequence.tokens, run.tokens_sent)),
                  .cached_tokens = sequence.cached_tokens,
                  .retractions = sequence.retractions}};
+  for (const Verification verification :
+       take_from(sequence.verifications, run.verifications_sent)) {
+    if (const auto earlier = std::exchange(update.verification, verification)) {
+      updates_.push_back({{.id = ticket, .verification = earlier}});
+    }
+  }
   if (sequence.ending) update.finish = finish_of(*sequence.ending);
   const bool newly_admitted = sequence.admitted && !std::exchange(run.said_admitted, true);
   if (newly_admitted || update.finish || !update.tokens.empty() || !update.prompt_scores.empty()) {

@@ -58,6 +58,7 @@ class RouterConnection {
     bool said_admitted = false;
     size_t scores_sent = 0;
     size_t tokens_sent = 0;
+    size_t verifications_sent = 0;
   };
 
   void read_commands();

@@ -41,16 +41,24 @@ std::vector<std::string> BatchLog::lines_for(const StepPlan& plan, const Schedul
 
     Tally& tally = lanes_[lane];
     // Time in which the lane had nothing to decode does not count against it.
-    if (load.running == std::ssize(delta.admissions)) tally = {.since = seconds};
+    if (load.running == std::ssize(delta.admissions)) tally = begin_tally(load, seconds);
     if (decodes == 0) continue;
     tally.tokens += decodes;
     if (++tally.steps < interval_) continue;
+    const int64_t verified = load.verifications - tally.verifications;
+    const int64_t accepted = load.accepted_drafts - tally.accepted_drafts;
+    const std::string acceptance =
+        verified == 0 ? ""
+                      : fmt::format("accept len: {:.2f}, ", 1 + static_cast<double>(accepted) /
+                                                                    static_cast<double>(verified));
     add(fmt::format(
-        "Decode batch, #running-req: {}, #token: {}, token usage: {:.2f}, cuda graph: {}, gen "
+        "Decode batch, #running-req: {}, #token: {}, token usage: {:.2f}, {}cuda graph: {}, gen "
         "throughput (token/s): {:.2f}, #queue-req: {}",
-        load.running, load.used_tokens, usage, plan.shape.graph_bucket > 0 ? "True" : "False",
-        static_cast<double>(tally.tokens) / std::max(seconds - tally.since, 1e-6), load.waiting));
-    tally = {.since = seconds};
+        load.running, load.used_tokens, usage, acceptance,
+        plan.shape.graph_bucket > 0 ? "True" : "False",
+        static_cast<double>(tally.tokens + accepted) / std::max(seconds - tally.since, 1e-6),
+        load.waiting));
+    tally = begin_tally(load, seconds);
   }
   return lines;
 }

@@ -24,7 +24,13 @@ class BatchLog {
     int steps = 0;
     int64_t tokens = 0;
     double since = 0;
+    int64_t verifications = 0;  // The lane's totals at that time.
+    int64_t accepted_drafts = 0;
   };
+
+  static Tally begin_tally(const LoadStatus& load, double seconds) {
+    return {0, 0, seconds, load.verifications, load.accepted_drafts};
+  }
 
   std::vector<Tally> lanes_;
   int interval_;

@@ -30,7 +30,7 @@ Job::Job(RequestId id, Request request, Numerics numerics)
 
 PrefixCache::Sequence Job::reusable() const {
   const int32_t first_needed = (next_score < prompt_length ? next_score : length()) - 1;
-  return {cache_salt, std::span(tokens).first(std::min(first_needed, private_from))};
+  return first_positions(first_needed);
 }
 
 StepRow Job::next_chunk(LaneRows room) const {

@@ -10,6 +10,7 @@
 #include "plan/layout.h"
 #include "plan/request.h"
 #include "plan/step.h"
+#include "sched/drafter.h"
 #include "sched/prefix_cache.h"
 
 namespace lockstep {
@@ -35,10 +36,12 @@ struct alignas(64) Job {
   bool penalised;
   bool constrained;
   bool awaits_mask = false;  // It has asked its constraint, and gets no logits until that answers.
+  bool has_draft_layer = false;
   // Only while it runs, up to `pin`.
   SlotId slot;
   int32_t admitted = 0;   // How many of `tokens` the ranks got on admission.
   int32_t planned = 0;    // Positions that have been computed or are in flight.
+  int32_t unsure = 0;     // Drafts in flight. Each that is accepted adds to `planned`.
   int32_t confirmed = 0;  // Positions that have given finite logits, and so are fit to share.
   std::vector<PageId> pages;
   LeaseId lease;  // While the KV up to `planned` is being imported from a prefill cell.
@@ -53,6 +56,8 @@ struct alignas(64) Job {
   std::string spare_kv_source;
   bool asks_spare = false;
   TokenMask allowed;  // What may follow `tokens`, unless it awaits that or has no constraint.
+  std::vector<TokenMask> draft_masks;  // Likewise, after each of its drafts.
+  std::unique_ptr<Drafter> drafter;    // Null without speculation.
   SamplingParams sampling;
 
   int32_t length() const { return static_cast<int32_t>(tokens.size()); }
@@ -61,8 +66,10 @@ struct alignas(64) Job {
   int32_t max_planned() const { return max_length - 1; }
   // What it may take from the cache: not the positions whose logits it needs.
   PrefixCache::Sequence reusable() const;
-  PrefixCache::Sequence shareable() const {
-    return {cache_salt, std::span(tokens).first(std::min(confirmed, private_from))};
+  PrefixCache::Sequence shareable() const { return first_positions(confirmed); }
+  PrefixCache::Sequence first_positions(int32_t count) const {
+    count = std::min(count, private_from);
+    return {cache_salt, std::span(tokens).first(count), has_draft_layer ? tokens[count] : kNoToken};
   }
   bool prefilling() const { return planned < admitted; }
   // No fewer than the logits that a row of it edits, unless that is more than any vocabulary.
@@ -70,11 +77,19 @@ struct alignas(64) Job {
     return std::min(fixed_edits + (penalised ? length() : 0), kMaxStepEdits);
   }
 
+  // Where a row from `position` on must end, wherever the device moves it. The ranks ban stop
+  // tokens by the position that they are told, so it must not be moved past the end of that ban.
+  int32_t horizon(int32_t position) const {
+    if (unsure == 0) return max_planned();
+    const int32_t last_banned = prompt_length + sampling.min_tokens - 1;
+    return position < last_banned ? std::min(last_banned, max_planned()) : max_planned();
+  }
+
   // The longest chunk that fits in `room`, which may be of length 0.
   StepRow next_chunk(LaneRows room) const;
   // Whether it has a decoding row that is within its limit and need not wait for its token.
   bool can_decode(bool device_keeps_tokens) const {
-    if (prefilling() || planned == max_planned() || awaits_mask) return false;
+    if (prefilling() || planned + unsure >= horizon(planned) || awaits_mask) return false;
     return planned < length() || (device_keeps_tokens && !penalised && !constrained);
   }
   StepRow next_decode() const {

@@ -9,10 +9,17 @@
 namespace lockstep {
 
 Request KvExports::request_for(OpenLease ask) {
-  return {.prompt = std::move(ask.tokens),
-          .max_tokens = 1,
-          .sampling = {.temperature = 0},
-          .cache_salt = std::move(ask.cache_salt)};
+  Request request{.prompt = std::move(ask.tokens),
+                  .max_tokens = 1,
+                  .sampling = {.temperature = 0},
+                  .cache_salt = std::move(ask.cache_salt)};
+  if (!ask.next_token) return request;
+  // The draft layer must see that token, and no sampled one. So it is scored instead.
+  request.max_tokens = 0;
+  request.sampling.top_logprobs = 0;
+  request.score_prompt_from = static_cast<int32_t>(request.prompt.size());
+  request.prompt.push_back(*ask.next_token);
+  return request;
 }
 
 void KvExports::open(LeaseId lease_id, const OpenLease& ask) {
@@ -25,7 +32,7 @@ void KvExports::open(LeaseId lease_id, const OpenLease& ask) {
 void KvExports::offer(const Job& job, int32_t positions) {
   const LeaseId lease_id = lease_of(job.id);
   Export& lease = exports_.at(lease_id);
-  lease.computed = positions == job.prompt_length;
+  lease.computed = positions == job.max_planned();
   const int64_t end = lease.computed ? ceil_div(positions, page_size_) : positions / page_size_;
   PageTicket offered{.lane = lane_};
   for (; lease.next_page < end; ++lease.next_page) {

@@ -27,7 +27,9 @@ LeaseId KvImports::open(const Job& job) {
   lease->second.unoffered = std::ssize(lease->second.unpulled);
   send_kv_request(lease, OpenLease{{job.tokens.begin(), job.tokens.begin() + job.planned},
                                    job.cache_salt,
-                                   first_page});
+                                   first_page,
+                                   job.has_draft_layer ? std::optional(job.tokens[job.planned])
+                                                       : std::nullopt});
   return lease->first;
 }
 

@@ -10,10 +10,12 @@
 namespace lockstep {
 
 Lane::Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& prefixes,
-           std::vector<RequestUpdate>& updates)
+           AcceptanceRates& rates, std::vector<RequestUpdate>& updates)
     : limits_(layout.limits),
       policy_(layout.cache),
       numerics_(layout.numerics),
+      speculation_(layout.speculation),
+      rates_(rates),
       pipelined_(layout.stages() > 1),
       imports_kv_(layout.role == CellRole::kDecode),
       ledger_(pages, policy_.poison),
@@ -32,12 +34,15 @@ void Lane::submit(RequestId id, Request request) {
   LOCKSTEP_CHECK(is_new && job->prompt_length > 0);
   LOCKSTEP_CHECK(pages_for(job->max_length) <= ledger_.total_pages());
   if (job->complete()) return end(*job, Finish::kLength);
+  job->has_draft_layer = speculation_.has_draft_layer();
+  job->drafter = make_drafter(speculation_, rates_);
   request_mask(*job);
 }
 
 void Lane::request_mask(Job& job) {
   if (!job.constrained) return;
-  job.constraint->request_mask(std::span(job.tokens).subspan(job.prompt_length));
+  const RowDrafts drafts = job.drafter ? job.drafter->propose(job.tokens, false) : RowDrafts{};
+  job.constraint->request_mask(std::span(job.tokens).subspan(job.prompt_length), drafts.tokens);
   job.awaits_mask = true;
   awaiting_masks_.push_back(&job);
 }
@@ -54,6 +59,7 @@ void Lane::collect_masks() {
       std::optional<TokenMask> mask = job->constraint->take_mask();
       job->awaits_mask = !mask;
       mask ? job->allowed.swap(*mask) : awaiting_masks_.push_back(job);
+      if (mask && job->drafter) job->draft_masks = job->constraint->take_draft_masks();
     } catch (const Error& error) {
       job->awaits_mask = false;
       update_of(*job).error = error.what();
@@ -87,6 +93,7 @@ void Lane::on_result(StepResult result) {
     fail(ErrorKind::kPeer, "lane {} answered step {} with {} samples instead of {}", result.lane,
          result.step, result.samples.size(), in_flight_.front().totals.samples);
   }
+  check_chains(result, in_flight_.front());
   const PlannedStep step = std::move(in_flight_.front());
   in_flight_.pop_front();
   ++last_answered_;
@@ -97,29 +104,45 @@ void Lane::on_result(StepResult result) {
     return i < step.rows.size() ? by_slot_[step.rows[i].slot.value] : nullptr;
   };
   std::span<ScoredToken> rest = result.samples;
+  const bool speculates = speculation_.on();
+  size_t chains = 0;
   for (size_t i = 0; i < step.rows.size(); ++i) {
     prefetch(job_ahead(i + 2 * kPrefetchRows));
     if (const Job* soon = job_ahead(i + kPrefetchRows)) __builtin_prefetch(&soon->tokens.back());
     const AwaitedRow& row = step.rows[i];
-    const std::span<ScoredToken> answer = rest.first(row.logit_rows);
+    const bool is_chain = speculates && row.samples();
+    const int32_t accepted = is_chain ? result.accepted[chains++] : 0;
+    const int32_t rejected = is_chain ? row.drafts() - accepted : 0;
+    const std::span<ScoredToken> answer = rest.first(row.logit_rows - rejected);
     rest = rest.subspan(row.logit_rows);
     Job* const job = job_of(row);
     if (job == nullptr) continue;  // It ended while the step was in flight.
+    if (is_chain && update_of(*job).verification) job->update_index = UINT32_MAX;  // Begin another.
     RequestUpdate& update = update_of(*job);
     job->accept(answer, row.scores, update);
-    const bool sound = job->slot.valid() && update.finish != Finish::kFailed;
-    if (sound && KvExports::is_export(row.id)) exports_.offer(*job, row.end);
-    if (sound && policy_.reuse_prefixes && row.logit_rows > 0) {
-      const int32_t page_begins = row.end - row.end % limits_.page_size;
-      if (std::exchange(job->confirmed, row.end) < page_begins) {
-        cache_.publish(job->pin, job->shareable(), job->pages);
-      }
+    if (is_chain) {
+      take_chain(
+          *job, {static_cast<uint8_t>(row.drafts()), static_cast<uint8_t>(accepted)},
+          std::span(result.drafts).subspan((chains - 1) * step.draft_rounds, step.draft_rounds),
+          std::cmp_less(i, step.decodes));
     }
-    if (update.finish) {
-      end(*job, *update.finish);
-    } else if (row.logit_rows > row.scores) {
-      request_mask(*job);
+    after_answer(*job, row, update.finish);
+  }
+}
+
+inline void Lane::after_answer(Job& job, const AwaitedRow& row, std::optional<Finish> finish) {
+  const bool sound = job.slot.valid() && finish != Finish::kFailed;
+  if (sound && KvExports::is_export(row.id)) exports_.offer(job, row.end);
+  if (sound && policy_.reuse_prefixes && row.logit_rows > 0) {
+    const int32_t computed = row.samples() ? job.length() - 1 : row.end;
+    if (std::exchange(job.confirmed, computed) < computed - computed % limits_.page_size) {
+      cache_.publish(job.pin, job.shareable(), job.pages);
     }
+  }
+  if (finish) {
+    end(job, *finish);
+  } else if (row.samples()) {
+    request_mask(job);
   }
 }
 
@@ -160,6 +183,8 @@ void Lane::add_load_to(LoadStatus& load) const {
   load.used_tokens += int64_t{used_pages()} * limits_.page_size;
   load.cache_tokens += int64_t{ledger_.total_pages()} * limits_.page_size;
   load.retractions += retractions_;
+  load.verifications += verifications_;
+  load.accepted_drafts += accepted_drafts_;
   cache_.add_load_to(load);
   exports_.add_load_to(load);
   imports_.add_load_to(load);
@@ -173,7 +198,11 @@ void Lane::audit() const {
   for (const Job* job : running_) {
     ++slot_owners[job->slot.value];
     LOCKSTEP_CHECK(by_slot_[job->slot.value] == job);
-    LOCKSTEP_CHECK(std::ssize(job->pages) == pages_for(std::max(job->planned, job->admitted)));
+    // Pages that were taken for drafts stay, even if those were rejected.
+    const int32_t needed = pages_for(std::max(job->planned + job->unsure, job->admitted));
+    LOCKSTEP_CHECK(std::ssize(job->pages) >= needed);
+    LOCKSTEP_CHECK(std::ssize(job->pages) <=
+                   (speculation_.on() ? pages_for(job->max_length) : needed));
     for (const PageId page : job->pages) claims.push_back({page, PageHolder::kRequest});
     pins.push_back(job->pin);
   }
@@ -241,7 +270,7 @@ void Lane::vacate(Job& job) {
   for (const PageId page : job.pages) ledger_.release(page, PageHolder::kRequest);
   job.pages.clear();
   job.pin = {};
-  job.admitted = job.planned = job.confirmed = 0;
+  job.admitted = job.planned = job.unsure = job.confirmed = 0;
   running_.erase(std::ranges::find(running_, &job));
   by_slot_[job.slot.value] = nullptr;
   delta_.releases.push_back(job.slot);

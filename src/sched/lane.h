@@ -23,9 +23,9 @@ namespace lockstep {
 // whole prompt on admission, so only decoding rows can run out, and they take from the youngest.
 class Lane {
  public:
-  // All lanes share `prefixes`, and `updates`, to which each adds at most one for a request.
+  // All lanes share `prefixes`, `rates`, and `updates`, as Scheduler::take_updates has them.
   Lane(const Layout& layout, int32_t index, int32_t pages, PrefixIndex& prefixes,
-       std::vector<RequestUpdate>& updates);
+       AcceptanceRates& rates, std::vector<RequestUpdate>& updates);
   // Its members point at each other.
   Lane(const Lane&) = delete;
   Lane& operator=(const Lane&) = delete;
@@ -41,6 +41,9 @@ class Lane {
     return !delta_.admissions.empty() || !delta_.pulls.empty();
   }
   bool only_decodes() const;  // Whether each row has one token and one sample.
+  // Under speculation, both come between fill_step() and launch(). The second returns new totals.
+  Forecast forecast() const;
+  LaneRows add_drafts(int32_t depth);
   LaneDelta launch();
   void launch_empty_step() { in_flight_.emplace_back(); }  // The delta waits for the next.
   void on_result(StepResult result);
@@ -69,12 +72,16 @@ class Lane {
     SlotId slot;
     int32_t scores = 0;
     int32_t logit_rows = 0;
-    int32_t end = 0;
+    int32_t end = 0;  // The least, if it follows drafts.
+
+    bool samples() const { return logit_rows > scores; }
+    int32_t drafts() const { return logit_rows - scores - 1; }  // If it samples.
   };
   // A step, from the first row chosen for it until its result.
   struct PlannedStep {
     LaneRows totals;
     int32_t decodes = 0;
+    int32_t draft_rounds = 0;
     int32_t edits = 0;                   // An upper bound.
     std::vector<AwaitedRow> rows;        // Those with logits, and those of exports.
     std::vector<PageId> held;            // Under PageHolder::kStep.
@@ -90,6 +97,10 @@ class Lane {
   Job& next_to_admit();
   void admit(Job& job, const PrefixCache::Match& match, int32_t& spare);
   void add_row(Job& job, StepRow row);
+  RowDrafts drafts_for(Job& job, const StepRow& row, int32_t most);
+  static void check_chains(const StepResult& result, const PlannedStep& step);
+  void take_chain(Job& job, Verification verification, std::span<const Token> kept, bool decoded);
+  void after_answer(Job& job, const AwaitedRow& row, std::optional<Finish> finish);
   Job* job_of(const AwaitedRow& row) const;
   LaneRows room() const;
   bool edits_fit(const Job& job) const { return next_.edits + job.max_edits() <= kMaxStepEdits; }
@@ -109,6 +120,8 @@ class Lane {
   Limits limits_;
   CachePolicy policy_;
   Numerics numerics_;
+  Speculation speculation_;
+  AcceptanceRates& rates_;
   bool pipelined_;
   bool imports_kv_;
   PageLedger ledger_;
@@ -131,6 +144,8 @@ class Lane {
 
   std::vector<RequestUpdate>& updates_;
   int64_t retractions_ = 0;
+  int64_t verifications_ = 0;
+  int64_t accepted_drafts_ = 0;
 };
 
 }  // namespace lockstep

@@ -49,7 +49,7 @@ void Lane::add_decodes() {
     if (i + kPrefetchRows < running_.size()) prefetch(running_[i + kPrefetchRows]);
     Job& job = *running_[i];
     if (!job.can_decode(!pipelined_) || !edits_fit(job)) continue;
-    if (job.planned == std::ssize(job.pages) * limits_.page_size) {
+    if (job.planned + job.unsure == std::ssize(job.pages) * limits_.page_size) {
       // A victim's pages may only drain, and then a second victim would gain nothing. The youngest
       // has nobody to take from, and keeps its cache until an older request needs it.
       while (cache_.available_pages() == 0 && ledger_.draining_pages() <= promised &&
@@ -60,7 +60,7 @@ void Lane::add_decodes() {
         ++promised;
         continue;
       }
-      grow(job, job.planned + 1);
+      grow(job, job.planned + job.unsure + 1);
     }
     add_row(job, job.next_decode());
   }
@@ -80,7 +80,9 @@ void Lane::add_chunk(Job& job) {
 void Lane::admit_waiting() {
   if (waiting_.empty() || free_slots_.empty()) return;
   int32_t spare = cache_.available_pages();
-  for (const Job* job : running_) spare -= pages_expected(*job) - std::ssize(job->pages);
+  for (const Job* job : running_) {
+    spare -= std::max(0, pages_expected(*job) - static_cast<int32_t>(job->pages.size()));
+  }
 
   while (!waiting_.empty() && !free_slots_.empty() && room().tokens > 0 && room().samples > 0) {
     Job* const job = &next_to_admit();

@@ -146,10 +146,21 @@ std::span<const Token> PrefixCache::page_after(Pin path, Sequence sequence) cons
 std::string_view PrefixCache::key_after(Pin path, Sequence sequence) {
   const auto page = page_after(path, sequence);
   const std::string_view tokens(reinterpret_cast<const char*>(page.data()), page.size_bytes());
-  if (path.last != nullptr) return tokens;
-  const size_t salt_bytes = sequence.salt.size();
-  root_key_.assign(reinterpret_cast<const char*>(&salt_bytes), sizeof(salt_bytes));
-  return root_key_.append(sequence.salt).append(tokens);
+  if (path.last != nullptr && sequence.next == kNoToken) return tokens;
+  const auto add = [this](const auto& value) {
+    key_.append(reinterpret_cast<const char*>(&value), sizeof(value));
+  };
+  key_.clear();
+  if (path.last == nullptr) {
+    add(sequence.salt.size());
+    key_ += sequence.salt;
+  }
+  key_ += tokens;
+  if (sequence.next != kNoToken) {
+    const size_t end = static_cast<size_t>(path.pages) * page_size_ + page.size();
+    add(end < sequence.tokens.size() ? sequence.tokens[end] : sequence.next);
+  }
+  return key_;
 }
 
 PrefixCache::Node* PrefixCache::find_child(Pin path, Sequence sequence) {
@@ -162,6 +173,7 @@ PrefixCache::Node* PrefixCache::find_child(Pin path, Sequence sequence) {
 std::pair<PrefixCache::Node*, int32_t> PrefixCache::find_tail(Pin path, Sequence sequence) {
   const Children& children = children_of(path);
   const std::string_view key = key_after(path, sequence);
+  // Where keys end with the next token, the first token alone makes no position alike.
   const size_t header = key.size() - page_after(path, sequence).size_bytes();
   const auto after = children.lower_bound(key);
   Node* best = nullptr;
@@ -185,6 +197,7 @@ void PrefixCache::append(Pin& pin, Sequence sequence, PageId page) {
           .parent = pin.last,
           .flushes = pin.last == nullptr ? flushes_ : pin.last->flushes,
           .salted = !sequence.salt.empty(),
+          .keyed_by_next = sequence.next != kNoToken,
           .pins = 1,
           .page = page};
   children_of(pin).emplace(node.key, &node);
@@ -278,7 +291,8 @@ void PrefixCache::report(KvEvent::Kind kind, const Node& node, bool on_host) con
     if (node.parent != nullptr) event.parent_hash = node.parent->digest;
     event.tokens.resize(page_size_);
     const size_t bytes = page_size_ * sizeof(Token);
-    std::memcpy(event.tokens.data(), node.key.data() + node.key.size() - bytes, bytes);
+    const size_t end = node.key.size() - (node.keyed_by_next ? sizeof(Token) : 0);
+    std::memcpy(event.tokens.data(), node.key.data() + end - bytes, bytes);
   }
   index_.event_sink()(std::move(event));
 }

@@ -48,6 +48,9 @@ class PrefixCache {
   struct Sequence {
     std::string_view salt;
     std::span<const Token> tokens;
+    // With a draft layer, what is cached for a position also depends on the token after it. This
+    // is the one after the last, and a page's key then ends with the token after the page.
+    Token next = kNoToken;
   };
 
   // `ledger` and `index` outlive the cache, which lists its pages there under `lane`.
@@ -97,6 +100,7 @@ class PrefixCache {
     uint64_t flushes = 0;                       // Those before its first ancestor was cached.
     std::optional<PrefixIndex::Digest> digest;  // Only of a full page.
     bool salted = false;
+    bool keyed_by_next = false;
     int32_t pins = 0;
     PageId page;
     int32_t host_page = kOnDevice;
@@ -131,7 +135,7 @@ class PrefixCache {
   std::deque<Node> nodes_;
   std::vector<Node*> unused_nodes_;
   Children roots_;  // A flush empties it, even of those that are still pinned.
-  std::string root_key_;
+  std::string key_;
   uint64_t flushes_ = 0;
   Queue idle_;
   Queue hosted_;

@@ -12,12 +12,16 @@ int32_t most_tokens(const StepShape& shape) {
   return std::ranges::max(shape.lanes, {}, &LaneRows::tokens).tokens;
 }
 
-void pad_to_bucket(StepShape& shape, const std::vector<int32_t>& buckets) {
-  const int32_t busiest = most_tokens(shape);
+// With draft rounds, a graph's rows are whole chains. Otherwise they are tokens, drafts included.
+void pad_to_bucket(StepShape& shape, const std::vector<int32_t>& buckets, bool has_chains) {
+  const int32_t busiest = shape.draft_rounds > 0
+                              ? std::ranges::max(shape.lanes, {}, &LaneRows::chains).chains
+                              : most_tokens(shape);
   const auto bucket = std::ranges::lower_bound(buckets, busiest);
   if (bucket != buckets.end()) {
     shape.graph_bucket = *bucket;
-    std::ranges::fill(shape.lanes, LaneRows{*bucket, *bucket});
+    const int32_t tokens = GraphShape{*bucket, shape.draft_rounds}.tokens();
+    std::ranges::fill(shape.lanes, LaneRows{tokens, tokens, has_chains ? *bucket : 0});
   } else if (busiest == 0) {
     // A step with only admissions or pulls still computes a row, so that its result speaks for all
     // ranks of a lane.
@@ -31,11 +35,14 @@ Scheduler::Scheduler(const Layout& layout, uint32_t epoch, int32_t pages_per_lan
     : limits_(layout.limits),
       graph_buckets_(layout.graph_buckets),
       passes_(layout.passes()),
-      epoch_(epoch) {
+      epoch_(epoch),
+      speculation_(layout.speculation),
+      depth_policy_(layout) {
   LOCKSTEP_CHECK(limits_.max_running > 0 && limits_.steps_in_flight > 0);
-  LOCKSTEP_CHECK(limits_.max_running <= std::min(limits_.max_step_tokens, limits_.max_samples));
+  LOCKSTEP_CHECK(limits_.max_decode_rows() <=
+                 std::min(limits_.max_step_tokens, limits_.max_samples));
   for (int lane = 0; lane < layout.lanes; ++lane)
-    lanes_.emplace_back(layout, lane, pages_per_lane, index_, updates_);
+    lanes_.emplace_back(layout, lane, pages_per_lane, index_, rates_, updates_);
 }
 
 void Scheduler::submit(RequestId id, Request request) {
@@ -71,28 +78,43 @@ std::optional<StepPlan> Scheduler::plan() {
     return std::nullopt;
   }
 
+  if (speculation_.on()) add_drafts(plan.shape, only_decodes);
   plan.lanes.reserve(lanes_.size());
   for (Lane& lane : lanes_) plan.lanes.push_back(lane.launch());
   ++last_step_;
   answers_due_.push_back(static_cast<int>(lanes_.size()));
   if (only_decodes) {
     plan.shape.shape_class = ShapeClass::kDecode;
-    pad_to_bucket(plan.shape, graph_buckets_);
+    pad_to_bucket(plan.shape, graph_buckets_, speculation_.on());
   }
   plan.shape.pass = choose_pass(passes_, most_tokens(plan.shape), only_decodes);
+  if (speculation_.on()) depth_policy_.on_plan(plan.shape);
   return plan;
+}
+
+// All lanes get one depth, since their ranks run the draft rounds together.
+void Scheduler::add_drafts(StepShape& shape, bool only_decodes) {
+  std::vector<Forecast> forecasts;
+  forecasts.reserve(lanes_.size());
+  for (const Lane& lane : lanes_) forecasts.push_back(lane.forecast());
+  const int32_t depth = depth_policy_.choose(forecasts, only_decodes);
+  shape.draft_rounds = speculation_.rounds(depth);
+  for (size_t i = 0; i < lanes_.size(); ++i) shape.lanes[i] = lanes_[i].add_drafts(depth);
+  rates_.age();
 }
 
 StepPlan Scheduler::plan_move(ExpertMove move) {
   LOCKSTEP_CHECK(has_room());
   for (Lane& lane : lanes_) lane.launch_empty_step();
   answers_due_.push_back(static_cast<int>(lanes_.size()));
-  return {{.epoch = epoch_,
-           .step = ++last_step_,
-           .lanes = std::vector<LaneRows>(lanes_.size()),
-           .pass = kMovePass,
-           .move = std::move(move)},
-          std::vector<LaneDelta>(lanes_.size())};
+  StepPlan plan{{.epoch = epoch_,
+                 .step = ++last_step_,
+                 .lanes = std::vector<LaneRows>(lanes_.size()),
+                 .pass = kMovePass,
+                 .move = std::move(move)},
+                std::vector<LaneDelta>(lanes_.size())};
+  if (speculation_.on()) depth_policy_.on_plan(plan.shape);
+  return plan;
 }
 
 std::vector<Constraint*> Scheduler::new_constraints() const {
@@ -110,7 +132,9 @@ void Scheduler::on_result(StepResult result) {
   }
   const int64_t age = last_step_ - result.step;
   Lane& lane = lanes_[result.lane];
+  const float seconds = result.seconds;
   lane.on_result(std::move(result));
+  if (speculation_.on() && &lane == &lanes_.front()) depth_policy_.on_answer(seconds);
   --answers_due_[steps_in_flight() - 1 - age];
   if (answers_due_.front() == 0) answers_due_.pop_front();
   audit_if_idle();

@@ -10,6 +10,7 @@
 #include "plan/layout.h"
 #include "plan/request.h"
 #include "plan/step.h"
+#include "sched/depth_policy.h"
 #include "sched/lane.h"
 
 namespace lockstep {
@@ -44,7 +45,8 @@ class Scheduler {
   // Throws a peer error if the result does not fit the plan.
   void on_result(StepResult result);
 
-  // What happened since the last call: at most one update for each request.
+  // What happened since the last call: at most one update for each request, or under
+  // speculation for each of its steps.
   std::vector<RequestUpdate> take_updates();
 
   // On a prefill cell. An OpenLease has a new id, and its request has passed check_request.
@@ -68,12 +70,16 @@ class Scheduler {
 
  private:
   Lane& lane_for(PrefixCache::Sequence prompt);
+  void add_drafts(StepShape& shape, bool only_decodes);
   void audit_if_idle();
 
   Limits limits_;
   std::vector<int32_t> graph_buckets_;
   std::vector<PassSpec> passes_;
   uint32_t epoch_;
+  Speculation speculation_;
+  DepthPolicy depth_policy_;
+  AcceptanceRates rates_;
   PrefixIndex index_;
   std::vector<RequestUpdate> updates_;
   bool has_exported_ = false;  // Then some updates may be of exports, which no client waits for.

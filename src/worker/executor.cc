@@ -27,6 +27,11 @@ bool dispatches_to_peers(const op::Any& body) {
   return std::holds_alternative<op::Dispatch>(body) && uses_peer_memory(body);
 }
 
+int32_t graph_of(const StepShape& shape) {
+  constexpr int kBucketBits = 24;
+  return shape.draft_rounds << kBucketBits | shape.graph_bucket;
+}
+
 // Of a decode step, where each token is a sequence.
 Batch rows_of(const Batch& whole, int32_t first, Extents extents) {
   const auto cut = [&](const auto& all) {
@@ -65,7 +70,7 @@ void Executor::launch(const StepShape& shape, Batch& batch) {
   injector_.begin_step(shape.step, batch.tokens, shape.pass);
   backend_.begin_step(batch);
   if (shape.graph_bucket != 0) {
-    backend_.replay(shape.graph_bucket);
+    backend_.replay(graph_of(shape));
   } else {
     enqueue_pass(shape, batch);
   }
@@ -78,13 +83,20 @@ void Executor::capture(const StepShape& shape, Batch& padding) {
   complete(padding, shape);
   backend_.begin_step(padding);
   enqueue();
-  backend_.capture(shape.graph_bucket, enqueue);
+  backend_.capture(graph_of(shape), enqueue);
   backend_.end_step();
 }
 
 void Executor::complete(Batch& batch, const StepShape& shape) {
   batch.extents = extents_of(layout_, program_.rank, shape);
   batch.move = shape.move;
+  if (layout_.speculation.has_draft_layer()) batch.next_tokens.resize(batch.tokens.size());
+  batch.draft_rounds.resize(shape.draft_rounds);
+  for (Batch& round : batch.draft_rounds) {
+    round.step = shape.step;
+    round.shape_class = ShapeClass::kDecode;
+    round.extents = extents_of(layout_, program_.rank, shape_of_draft_round(shape));
+  }
   batch.micro_batches.clear();
   if (layout_.passes().at(shape.pass).overlap_tokens == 0) return;
   LOCKSTEP_CHECK(shape.shape_class == ShapeClass::kDecode);
@@ -105,23 +117,25 @@ std::byte* Executor::address(BufferId buffer, int32_t op) const {
 void Executor::enqueue_pass(const StepShape& whole, Batch& batch) {
   const std::array shapes = {whole, shape_of(MicroBatch::kFirst, layout_, whole),
                              shape_of(MicroBatch::kSecond, layout_, whole)};
+  const StepShape drafting = shape_of_draft_round(whole);
   const ActivityScope restore(page_.counters, Activity::kBusy);
-  const Range pass = program_.pass(whole.pass);
+  const Range pass = program_.pass(whole.pass, whole.draft_rounds);
   const auto first = static_cast<int32_t>(pass.begin);
   for (int32_t index = first; index < pass.end; ++index) {
-    const MicroBatch part = program_.ops[index].micro_batch;
-    const StepShape& shape = shapes.at(static_cast<size_t>(part));
-    if (row_source_[index] != nullptr && batch.of(part).extents.rows_of(*row_source_[index]) == 0)
-      continue;
+    const Op& own = program_.ops[index];
+    const StepShape& shape =
+        own.round > 0 ? drafting : shapes.at(static_cast<size_t>(own.micro_batch));
+    Extents& extents = batch.of(own).extents;
+    if (row_source_[index] != nullptr && extents.rows_of(*row_source_[index]) == 0) continue;
     show_activity(shape.step, index, first);
-    const op::Any& body = program_.ops[index].body;
+    const op::Any& body = own.body;
     const auto* finish = std::get_if<op::Finish>(&body);
     // A stamp costs a kernel. In a graph the next op's follows at once, if there is a next op.
     const bool unstamped = finish != nullptr && shape.graph_bucket != 0 && index + 1 < pass.end;
     if (!unstamped) backend_.enqueue(index);
     injector_.after_op(index, backend_);
     if (finish != nullptr) finish_communication(finish->start, shape);
-    if (group_of(body).valid()) begin_communication(index, shape, batch.extents);
+    if (group_of(body).valid()) begin_communication(index, shape, extents);
   }
 }
 

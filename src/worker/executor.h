@@ -26,7 +26,7 @@ class Executor {
   // It fills in what the batch takes from the shape. A counted exchange makes it wait for the
   // device.
   void launch(const StepShape& shape, Batch& batch);
-  // Records the graph of shape.graph_bucket, running the ops once beforehand so that nothing is
+  // Records the graph of the shape, running the ops once beforehand so that nothing is
   // left to set itself up during capture. That counts as one step to collect.
   void capture(const StepShape& shape, Batch& padding);
 

@@ -164,6 +164,7 @@ std::string Rank::open_transfers(int32_t pages) {
 
 void Rank::launch(const RunStep& step) {
   LOCKSTEP_CHECK(slots_ && step.shape.epoch == setup_.cell.epoch && !full());
+  if (!busy()) step_began_ = Clock::now();
   Batch& batch = slots_->begin_step(step.shape, step.delta);
   if (server_) server_->begin_step(step.delta);
   mover_->move(step.delta);
@@ -211,6 +212,7 @@ std::optional<StepDone> Rank::collect(Milliseconds wait) {
   --in_flight_;
   StepDone done{.op_microseconds = std::move(output->op_microseconds)};
   done.result = slots_->end_step(std::move(*output));
+  done.result.seconds = static_cast<float>(seconds_since(std::exchange(step_began_, Clock::now())));
   page_.progress.steps_done = done.result.step;
   return done;
 }

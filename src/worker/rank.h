@@ -66,6 +66,7 @@ class Rank {
   std::unique_ptr<PeerLinks> peers_;  // It ends the waits of kernels, before others wait for those.
   ExpertLoads warm_up_loads_;         // Of rows that are all alike, and say nothing of the traffic.
   int in_flight_ = 0;
+  Clock::time_point step_began_;  // Of the oldest in flight.
 };
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <optional>
 #include <utility>
 
 #include "base/error.h"
@@ -79,7 +80,9 @@ class EditedTokens {
 void begin_batch(Batch& batch, const StepShape& shape, int lane) {
   batch.step = shape.step;
   batch.shape_class = shape.shape_class;
-  batch.extents = {.tokens = shape.lanes[lane].tokens, .samples = shape.lanes[lane].samples};
+  const LaneRows& rows = shape.lanes[lane];
+  batch.extents = {.tokens = rows.tokens, .samples = rows.samples, .chains = rows.chains};
+  batch.chain_stride = shape.graph_bucket > 0 ? shape.draft_rounds + 1 : 1;
   batch.tokens.clear();
   batch.positions.clear();
   batch.cache_rows.clear();
@@ -88,6 +91,18 @@ void begin_batch(Batch& batch, const StepShape& shape, int lane) {
   batch.samples.clear();
   batch.edits.clear();
   batch.masks.clear();
+  batch.chains.clear();
+  batch.next_tokens.clear();
+}
+
+void pad_tokens(Batch& batch, int64_t end) {
+  for (auto row = static_cast<int32_t>(batch.tokens.size()); row < end; ++row) {
+    LOCKSTEP_CHECK(batch.shape_class == ShapeClass::kDecode);
+    batch.tokens.push_back(0);
+    batch.positions.push_back(0);
+    batch.cache_rows.push_back(-1);
+    batch.sequences.push_back({.first_row = row, .length = 1});
+  }
 }
 
 // Returns its first word's place among the batch's masks.
@@ -102,14 +117,13 @@ int32_t add_mask(Batch& batch, const TokenMask& mask) {
 }  // namespace
 
 void pad(Batch& batch) {
-  for (auto row = static_cast<int32_t>(batch.tokens.size()); row < batch.extents.tokens; ++row) {
+  pad_tokens(batch, batch.extents.tokens);
+  for (auto row = static_cast<int32_t>(batch.samples.size()); row < batch.extents.samples; ++row) {
     LOCKSTEP_CHECK(batch.shape_class == ShapeClass::kDecode);
-    batch.tokens.push_back(0);
-    batch.positions.push_back(0);
-    batch.cache_rows.push_back(-1);
-    batch.sequences.push_back({.first_row = row, .length = 1});
     batch.samples.push_back({.token_row = row});
   }
+  LOCKSTEP_CHECK(std::ssize(batch.chains) <= batch.extents.chains);
+  batch.chains.resize(batch.extents.chains);
   LOCKSTEP_CHECK(std::ssize(batch.tokens) == batch.extents.tokens);
   LOCKSTEP_CHECK(std::ssize(batch.samples) == batch.extents.samples);
 }
@@ -121,11 +135,14 @@ struct SlotTable::Slot {
   Admission request;
   EditedTokens edited;
   std::vector<PageId> pages;
-  int32_t cached;  // Positions that its pages hold.
+  int32_t cached;             // Positions that its pages hold for certain.
+  int32_t unsure = 0;         // Drafts that may have been accepted beyond those.
+  std::vector<Token> drafts;  // With penalties: those of its last row.
 };
 
 SlotTable::SlotTable(const Layout& layout, RankId rank, int32_t pages)
-    : page_size_(layout.limits.page_size),
+    : speculation_(layout.speculation),
+      page_size_(layout.limits.page_size),
       lane_(layout.place_of(rank).lane),
       samples_(layout.samples(rank)),
       deterministic_(layout.deterministic()),
@@ -138,16 +155,26 @@ SlotTable::~SlotTable() = default;
 Batch& SlotTable::begin_step(const StepShape& shape, const LaneDelta& delta) {
   apply(delta);
   begin_batch(batch_, shape, lane_);
+  LOCKSTEP_CHECK(delta.drafts.size() == (speculation_.on() ? delta.rows.size() : 0));
+  const RowDrafts none;
+  const auto drafts_of = [&](size_t i) -> const RowDrafts& {
+    return speculation_.on() ? delta.drafts[i] : none;
+  };
   // Rows that decode go first, but samples keep the order of the rows, which is the result's.
   std::vector<int32_t> first_rows(delta.rows.size());
   for (const bool decoding : {true, false}) {
     for (size_t i = 0; i < delta.rows.size(); ++i) {
-      if (decodes(delta.rows[i]) == decoding) first_rows[i] = add_tokens(delta.rows[i]);
+      if (decodes(delta.rows[i]) != decoding) continue;
+      first_rows[i] = add_tokens(delta.rows[i], drafts_of(i));
     }
     if (decoding) batch_.most_decodes = static_cast<int32_t>(batch_.sequences.size());
   }
-  for (size_t i = 0; i < delta.rows.size(); ++i) add_samples(delta.rows[i], first_rows[i]);
-  open_steps_.push_back({shape.epoch, shape.step, samples_ ? batch_.samples.size() : 0});
+  for (size_t i = 0; i < delta.rows.size(); ++i) {
+    add_samples(delta.rows[i], drafts_of(i), first_rows[i]);
+    if (speculation_.has_draft_layer()) add_next_tokens(delta.rows[i], first_rows[i]);
+  }
+  open_steps_.push_back({shape.epoch, shape.step, samples_ ? batch_.samples.size() : 0,
+                         samples_ ? batch_.chains.size() : 0});
   pad(batch_);
   return batch_;
 }
@@ -156,10 +183,22 @@ StepResult SlotTable::end_step(StepOutput output) {
   LOCKSTEP_CHECK(!open_steps_.empty());
   const OpenStep open = open_steps_.front();
   open_steps_.pop_front();
-  LOCKSTEP_CHECK(output.samples.size() >= open.samples);
+  LOCKSTEP_CHECK(output.samples.size() >= open.samples && output.accepted.size() >= open.chains);
+  std::vector<Token> drafts;  // The device has them round by round.
+  for (size_t chain = 0; chain < open.chains; ++chain) {
+    for (size_t i = chain; i < output.drafts.size(); i += output.accepted.size()) {
+      drafts.push_back(output.drafts[i]);
+    }
+  }
   output.samples.resize(open.samples);
-  return {open.epoch, open.step, lane_, std::move(output.samples),
-          std::move(output.experts_touched)};
+  output.accepted.resize(open.chains);
+  return {open.epoch,
+          open.step,
+          lane_,
+          std::move(output.samples),
+          std::move(output.experts_touched),
+          std::move(output.accepted),
+          std::move(drafts)};
 }
 
 SlotTable::Slot& SlotTable::slot(SlotId id) {
@@ -206,12 +245,15 @@ bool SlotTable::decodes(const StepRow& row) {
   return deterministic_ ? row.position >= slot(row.slot).request.prompt_length : row.length == 1;
 }
 
-int32_t SlotTable::add_tokens(const StepRow& row) {
+int32_t SlotTable::add_tokens(const StepRow& row, const RowDrafts& drafts) {
   Slot& state = slot(row.slot);
-  const int64_t pages = ceil_div(row.end(), page_size_);
-  LOCKSTEP_CHECK(row.length > 0 && row.position == state.cached);
-  LOCKSTEP_CHECK(pages <= std::ssize(state.pages));
+  const int32_t accepted = row.position - state.cached;
+  LOCKSTEP_CHECK(row.length > 0 && accepted >= 0 && accepted <= state.unsure);
   state.cached = row.end();
+  state.unsure = (row.token == kNoToken ? state.unsure - accepted : 0) + drafts.count;
+  const int64_t pages = ceil_div(std::max(row.end(), drafts.reserved), page_size_);
+  LOCKSTEP_CHECK(pages <= std::ssize(state.pages));
+  LOCKSTEP_CHECK(drafts.count == 0 || row.end() + drafts.count <= drafts.reserved);
 
   const auto first_row = static_cast<int32_t>(batch_.tokens.size());
   const int32_t length = decodes(row) ? 1 : row.length;
@@ -225,9 +267,7 @@ int32_t SlotTable::add_tokens(const StepRow& row) {
     batch_.pages.push_back(page.index);
   }
   for (int32_t position = row.position; position < row.end(); ++position) {
-    const int64_t page = state.pages[position / page_size_].index;
-    batch_.positions.push_back(position);
-    batch_.cache_rows.push_back(page * page_size_ + position % page_size_);
+    add_position(state, position);
   }
 
   const std::vector<Token>& admitted = state.request.tokens;
@@ -237,15 +277,37 @@ int32_t SlotTable::add_tokens(const StepRow& row) {
   } else {
     LOCKSTEP_CHECK(row.length == 1);
     batch_.tokens.push_back(row.token == kNoToken ? ~row.slot.value : row.token);
-    if (has_penalties(state.request.sampling)) state.edited.count_output(row.token);
+    if (has_penalties(state.request.sampling)) {
+      for (int32_t i = 0; i < accepted; ++i) state.edited.count_output(state.drafts.at(i));
+      state.edited.count_output(row.token);
+      state.drafts = drafts.tokens;
+    }
   }
+  add_drafts(row, drafts);
+  pad_tokens(batch_, first_row + batch_.chain_stride);
   return first_row;
 }
 
-void SlotTable::add_samples(const StepRow& row, int32_t first_row) {
-  const Slot& state = slot(row.slot);
-  const Admission& request = state.request;
-  const SamplingParams& sampling = request.sampling;
+void SlotTable::add_position(const Slot& state, int32_t position) {
+  const int64_t page = state.pages[position / page_size_].index;
+  batch_.positions.push_back(position);
+  batch_.cache_rows.push_back(page * page_size_ + position % page_size_);
+}
+
+void SlotTable::add_drafts(const StepRow& row, const RowDrafts& drafts) {
+  LOCKSTEP_CHECK(drafts.count == 0 || (row.length == 1 && row.sample));
+  const auto slots = static_cast<int32_t>(slots_.size());
+  for (int32_t draft = 1; draft <= drafts.count; ++draft) {
+    const Sequence before = batch_.sequences.back();
+    batch_.sequences.push_back({before.first_row + 1, 1, before.context + 1, before.first_page});
+    add_position(slot(row.slot), before.context);
+    batch_.tokens.push_back(drafts.tokens.empty() ? ~draft_slot(row.slot.value, draft, slots)
+                                                  : drafts.tokens.at(draft - 1));
+  }
+}
+
+void SlotTable::add_samples(const StepRow& row, const RowDrafts& drafts, int32_t first_row) {
+  const Admission& request = slot(row.slot).request;
   const auto row_before = [&](int32_t position) { return first_row + position - 1 - row.position; };
 
   const int32_t last_score = std::min(row.end(), request.prompt_length - 1);
@@ -253,25 +315,67 @@ void SlotTable::add_samples(const StepRow& row, int32_t first_row) {
     LOCKSTEP_CHECK(position > row.position);
     batch_.samples.push_back({.token_row = row_before(position),
                               .given = request.tokens[position],
-                              .top_logprobs = sampling.top_logprobs});
+                              .top_logprobs = request.sampling.top_logprobs});
   }
   if (!row.sample) return;
+  if (speculation_.on()) {
+    const auto sequence =
+        std::ranges::lower_bound(batch_.sequences, first_row, {}, &Sequence::first_row);
+    batch_.chains.push_back({.first_row = row_before(row.end()),
+                             .first_sample = static_cast<int32_t>(batch_.samples.size()),
+                             .length = 1 + drafts.count,
+                             .slot = row.slot.value,
+                             .first_page = sequence->first_page,
+                             .reserved = drafts.reserved,
+                             .seed = request.sampling.seed});
+  }
+  add_choices(row, drafts, row_before(row.end()));
+}
 
-  SampleRow& sample =
-      batch_.samples.emplace_back(SampleRow{.token_row = row_before(row.end()),
-                                            .slot = row.slot.value,
-                                            .top_logprobs = sampling.top_logprobs,
-                                            .temperature = sampling.temperature,
-                                            .top_k = sampling.top_k,
-                                            .top_p = sampling.top_p,
-                                            .min_p = sampling.min_p,
-                                            .noise_key = sampling_key(sampling.seed, row.end())});
-  // Only the rank that samples reads the rest, which can be as large as a prompt or a vocabulary.
-  if (!samples_) return;
-  sample.first_edit = static_cast<int32_t>(batch_.edits.size());
-  state.edited.append_edits(sampling, row.end() - request.prompt_length, batch_.edits);
-  sample.edit_count = static_cast<int32_t>(batch_.edits.size()) - sample.first_edit;
-  if (!row.allowed.empty()) sample.first_mask_word = add_mask(batch_, row.allowed);
+// The samples after the row's last token, which is `first_row`, and after each draft.
+void SlotTable::add_choices(const StepRow& row, const RowDrafts& drafts, int32_t first_row) {
+  const Slot& state = slot(row.slot);
+  const SamplingParams& sampling = state.request.sampling;
+  std::optional<EditedTokens> drafted;  // As if the drafts so far were output.
+  for (int32_t draft = 0; draft <= drafts.count; ++draft) {
+    const int32_t position = row.end() + draft;
+    SampleRow& sample =
+        batch_.samples.emplace_back(SampleRow{.token_row = first_row + draft,
+                                              .slot = row.slot.value,
+                                              .top_logprobs = sampling.top_logprobs,
+                                              .temperature = sampling.temperature,
+                                              .top_k = sampling.top_k,
+                                              .top_p = sampling.top_p,
+                                              .min_p = sampling.min_p,
+                                              .noise_key = sampling_key(sampling.seed, position)});
+    // Only the rank that samples reads the rest, which can be as large as a prompt or a vocabulary.
+    if (!samples_) continue;
+    if (draft > 0 && has_penalties(sampling)) {
+      if (!drafted) drafted = state.edited;
+      drafted->count_output(drafts.tokens.at(draft - 1));
+    }
+    sample.first_edit = static_cast<int32_t>(batch_.edits.size());
+    (drafted ? *drafted : state.edited)
+        .append_edits(sampling, position - state.request.prompt_length, batch_.edits);
+    sample.edit_count = static_cast<int32_t>(batch_.edits.size()) - sample.first_edit;
+    if (row.allowed.empty()) continue;
+    sample.first_mask_word =
+        add_mask(batch_, draft == 0 ? row.allowed : drafts.allowed.at(draft - 1));
+  }
+}
+
+// After add_samples() of the same row.
+void SlotTable::add_next_tokens(const StepRow& row, int32_t first_row) {
+  const std::vector<Token>& admitted = slot(row.slot).request.tokens;
+  batch_.next_tokens.resize(batch_.tokens.size());
+  for (int32_t i = 0; i < row.length - (row.sample ? 1 : 0); ++i) {
+    batch_.next_tokens[first_row + i] = admitted.at(row.position + i + 1);
+  }
+  if (!row.sample) return;
+  const Chain& chain = batch_.chains.back();
+  for (int32_t i = 0; i < chain.length; ++i) {
+    batch_.next_tokens[chain.first_row + i] = ~(chain.first_sample + i);
+  }
 }
 
 Batch padding_batch(const StepShape& shape, int lane) {

@@ -31,17 +31,23 @@ class SlotTable {
   struct OpenStep {
     uint32_t epoch = 0;
     int64_t step = 0;
-    size_t samples = 0;  // Without padding.
+    size_t samples = 0;  // Without padding, as are the chains.
+    size_t chains = 0;
   };
 
   Slot& slot(SlotId id);
   void apply(const LaneDelta& delta);
   void see(PageId page, bool is_new);
-  // Returns the row's first place among the batch's tokens.
   bool decodes(const StepRow& row);
-  int32_t add_tokens(const StepRow& row);
-  void add_samples(const StepRow& row, int32_t first_row);
+  // Returns the row's first place among the batch's tokens.
+  int32_t add_tokens(const StepRow& row, const RowDrafts& drafts);
+  void add_position(const Slot& state, int32_t position);
+  void add_drafts(const StepRow& row, const RowDrafts& drafts);
+  void add_samples(const StepRow& row, const RowDrafts& drafts, int32_t first_row);
+  void add_choices(const StepRow& row, const RowDrafts& drafts, int32_t first_row);
+  void add_next_tokens(const StepRow& row, int32_t first_row);
 
+  Speculation speculation_;
   int32_t page_size_;
   int32_t lane_;
   bool samples_;

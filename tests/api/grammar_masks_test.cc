@@ -85,10 +85,23 @@ TEST(GrammarMasks, AreTheSameForARequestThatIsSubmittedAgainOrWhoseGrammarForget
   const auto stepwise = forgetful.compile(format)->make_constraint();
   for (size_t length = 0; length <= output.size(); ++length) {
     const auto so_far = std::span(output).first(length);
-    stepwise->request_mask(so_far);  // As if the cell had restarted before the answer.
+    stepwise->request_mask(so_far, {});  // As if the cell had restarted before the answer.
     EXPECT_EQ(mask_after(*stepwise, so_far),
               mask_after(*compiler.compile(format)->make_constraint(), so_far));
   }
+}
+
+TEST(GrammarMasks, AfterDraftsAreThoseAfterTheSameOutputAndCommitToNothing) {
+  grammar::Compiler compiler = byte_compiler({});
+  const auto compiled = compiler.compile(matching_regex("a[bc]d[0-9]"));
+  const auto constraint = compiled->make_constraint();
+  constraint->request_mask({{'a'}}, {{'b', 'd', 'x', '1'}});
+  while (!constraint->take_mask()) constraint->wait_until(Clock::now() + Milliseconds(100));
+  EXPECT_EQ(constraint->take_draft_masks(),
+            (std::vector{mask_after(*compiled->make_constraint(), {{'a', 'b'}}),
+                         mask_after(*compiled->make_constraint(), {{'a', 'b', 'd'}})}));
+  EXPECT_TRUE(has(mask_after(*constraint, {{'a', 'c'}}), 'd'));
+  EXPECT_TRUE(constraint->take_draft_masks().empty());
 }
 
 TEST(GrammarLimits, ACostlyRequestFailsAloneAndOthersGetTheirMasksMeanwhile) {
@@ -98,7 +111,7 @@ TEST(GrammarLimits, ACostlyRequestFailsAloneAndOthersGetTheirMasksMeanwhile) {
   // Together they have 100 s of work.
   std::vector<std::shared_ptr<Constraint>> costly(2000);
   for (auto& constraint : costly)
-    (constraint = ambiguous->make_constraint())->request_mask(long_output);
+    (constraint = ambiguous->make_constraint())->request_mask(long_output, {});
   EXPECT_TRUE(allows(*compiler.compile(matching_regex("[a-z]+"))->make_constraint(), "plain"));
   EXPECT_FALSE(costly.back()->take_mask());
   costly.resize(1);

@@ -72,7 +72,7 @@ bool has(const TokenMask& mask, Token token) {
 }
 
 TokenMask mask_after(Constraint& constraint, std::span<const Token> output) {
-  constraint.request_mask(output);
+  constraint.request_mask(output, {});
   for (const auto deadline = Clock::now() + kPatience; Clock::now() < deadline;) {
     constraint.wait_until(deadline);
     if (std::optional<TokenMask> mask = constraint.take_mask()) return *mask;

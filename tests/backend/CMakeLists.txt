@@ -7,7 +7,7 @@ target_compile_options(lockstep_op_bench PRIVATE -O2)
 set_source_files_properties(reference.cc PROPERTIES COMPILE_OPTIONS -ftree-vectorize)
 
 lockstep_test(backend
-  SOURCES attention_split_test.cc attention_test.cc cpu_test.cc cuda_test.cc dense_test.cc
+  SOURCES attention_split_test.cc attention_test.cc chains_test.cc cpu_test.cc cuda_test.cc dense_test.cc
           exchange_test.cc expert_table_test.cc experts_test.cc fp8_test.cc latent_split_test.cc narrow_test.cc
           platforms.cc sampling_test.cc sparse_test.cc step_test.cc
   USES lockstep_op_bench)

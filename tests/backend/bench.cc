@@ -289,7 +289,7 @@ void Bench::enqueue_ops() {
   for (int32_t i = 0; i < std::ssize(program_.ops); ++i) backend_->enqueue(i);
 }
 
-void Bench::submit(const Batch& batch, bool replay) {
+void Bench::submit(Batch batch, bool replay) {
   backend().begin_step(batch);
   if (replay) {
     const int32_t bucket = batch.extents.tokens;

@@ -104,7 +104,9 @@ class Bench {
   void repeat_cached(BufferId plane, int64_t period) { entries_[plane.value].period = period; }
   BufferId state(std::string name, int64_t rows, int64_t cols);  // int32
   BufferId last_tokens(int64_t slots) { return state("last_tokens", slots, 1); }
-  void add(std::string name, const op::Any& op) { program_.add(std::move(name), op); }
+  void add(std::string name, const op::Any& op, int32_t round = 0) {
+    program_.ops.push_back({std::move(name), op, MicroBatch::kWhole, round});
+  }
 
   // The values that a weight or state starts with, or that an input has in each step.
   Matrix& operator[](BufferId id) { return entries_[id.value].given; }
@@ -119,7 +121,7 @@ class Bench {
   Backend& backend();                                            // Bound and loaded on first use.
   void load_with(const std::function<void(WeightSink&)>& load);  // In place of the given weights.
   void prepare(const Batch& batch);
-  void submit(const Batch& batch, bool replay = false);
+  void submit(Batch batch, bool replay = false);
   StepOutput collect();
   Matrix read(BufferId id, int64_t rows);
   const Progress& progress() const { return *progress_; }

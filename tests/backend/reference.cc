@@ -127,7 +127,7 @@ struct Interpreter {
 
   void operator()(const op::Embed& op) const {
     write(op.out, [&](int64_t t) {
-      Token token = batch.tokens[t];
+      Token token = (op.next ? batch.next_tokens : batch.tokens)[t];
       if (token < 0) token = static_cast<Token>(ref[op.last_tokens][~token][0]);
       const int64_t held = token - op.first_token;
       if (held < 0 || held >= ref[op.table].rows()) return Vector(ref[op.out].cols);
@@ -525,6 +525,10 @@ struct Interpreter {
     }
     ref.on_written(op.last_tokens, {});
   }
+
+  // These rewrite the batch, which chains_test.cc checks by what later ops make of it.
+  void operator()(const op::PlaceChains& /*op*/) const {}
+  void operator()(const op::Accept& /*op*/) const {}
 
   // The transport does these.
   void operator()(const op::Communication auto& /*op*/) const {}

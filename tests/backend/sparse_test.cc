@@ -94,6 +94,18 @@ TEST_P(Ops, IndexerOverFp8Keys) {
   }
 }
 
+TEST_P(LargeOps, IndexerOverChainsOfDrafts) {
+  for (const bool fp8 : {false, true}) {
+    for (const int32_t stride : {2, 4, 6}) {
+      const Work work = {{62, stride}, {127, stride}, {300, 1}, {510, stride - 1}, kPadding};
+      Bench bench(fp8 ? with_fp8_plane(GetParam()) : GetParam(),
+                  fmt::format("chains of {}", stride), {room_for_chains(work, stride)});
+      add_indexer(bench, {.top_k = 64, .fp8_roundings = fp8 ? 1 : 0});
+      bench.check(make_chains(work, stride, 1, GetParam().page_size));
+    }
+  }
+}
+
 // One weight of the norm is 4,000 times the others, or all are small.
 TEST_P(Ops, IndexerOverFp8KeysOfAnySize) {
   for (const bool outlier : {true, false}) {

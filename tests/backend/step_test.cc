@@ -130,7 +130,7 @@ TEST_P(Ops, ProgressNamesTheOpLastBegun) {
   bench.add("zero", op::Zero{out});
   bench.add("reduce", op::Start{.group = {0}, .in = out, .out = out});
   bench.add("reduce", op::Finish{1});
-  for (const Batch& batch : bench.batches()) {
+  for (Batch& batch : bench.batches()) {
     bench.backend().begin_step(batch);
     for (int32_t op = 0; op < 3; ++op) {
       bench.backend().enqueue(op);

@@ -57,4 +57,32 @@ Batch make_batch(const Work& work, int64_t step, int32_t page_size, int64_t page
   return batch;
 }
 
+Batch make_chains(const Work& work, int32_t stride, int64_t step, int32_t page_size) {
+  const Batch spans = make_batch(work, step, page_size, pages_of(work, page_size));
+  Batch batch{.step = step, .shape_class = ShapeClass::kDecode, .pages = spans.pages};
+  for (const Sequence& span : spans.sequences) {
+    const auto first = static_cast<int32_t>(batch.tokens.size());
+    const int32_t length = span.context == 0 ? 0 : span.length;
+    batch.chains.push_back({first, first, length, first / stride, span.first_page, span.context});
+    for (int32_t i = 0; i < stride; ++i) {
+      const int32_t position = i < length ? spans.positions[span.first_row + i] : -1;
+      batch.tokens.push_back(0);
+      batch.positions.push_back(std::max(position, 0));
+      batch.cache_rows.push_back(i < length ? spans.cache_rows[span.first_row + i] : -1);
+      batch.sequences.push_back({first + i, 1, position + 1, span.first_page});
+      batch.samples.push_back({.token_row = first + i});
+    }
+  }
+  const auto rows = static_cast<int32_t>(batch.tokens.size());
+  batch.extents = {rows, rows, rows};
+  batch.extents.chains = static_cast<int32_t>(work.size());
+  batch.chain_stride = stride;
+  return batch;
+}
+
+Work room_for_chains(Work work, int32_t stride) {
+  work.resize(work.size() * stride);
+  return work;
+}
+
 }  // namespace lockstep::test

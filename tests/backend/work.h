@@ -31,4 +31,9 @@ int64_t pages_of(const Work& work, int32_t page_size);
 // Deals pages in random order from [0, pages), and samples each sequence's last token greedily.
 Batch make_batch(const Work& work, int64_t step, int32_t page_size, int64_t pages);
 
+// As a graph's step has them: each span is a chain of drafts, and takes `stride` rows.
+Batch make_chains(const Work& work, int32_t stride, int64_t step, int32_t page_size);
+// A step that is as large, for a Bench's limits.
+Work room_for_chains(Work work, int32_t stride);
+
 }  // namespace lockstep::test

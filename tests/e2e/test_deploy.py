@@ -22,7 +22,7 @@ STAND_INS = {
 }
 
 
-ARGUMENTS = ["1", "2", "4", "4480", "true", "1", "4", "16", "16", "true", "0.7", "288", "0"]
+ARGUMENTS = ["1", "2", "4", "4480", "true", "1", "4", "16", "16", "true", "0.7", "288", "2"]
 
 
 def job_of(folder, stand_ins, **variables):
@@ -78,11 +78,11 @@ def test_the_disaggregated_script_serves_and_benchmarks_on_three_nodes(tmp_path)
             stand_ins,
             SLURM_NTASKS=6,
             SLURM_JOB_SEGMENT_SIZE=6,
-            LOCKSTEP_MODEL=FOLDER / "deepseek_v3",
+            LOCKSTEP_MODEL=FOLDER / "mtp" / "trained",
             LOCKSTEP_RESULTS=tmp_path,
             LOCKSTEP_ROUNDS=2,
             LOCKSTEP_FLAGS="--device cpu --skip-tokenizer-init",
-            LOCKSTEP_BENCH_FLAGS="--token-ids 200 --input-len 40 --output-len 4",
+            LOCKSTEP_BENCH_FLAGS="--token-ids 27 --input-len 40 --output-len 4",
         )
         command = [*hosts[0].prefix, DEPLOY / "disaggregated.slurm", *ARGUMENTS, "1 3"]
         with running(command, env, tmp_path / "log") as job:
@@ -90,6 +90,7 @@ def test_the_disaggregated_script_serves_and_benchmarks_on_three_nodes(tmp_path)
     log = (tmp_path / "log").read_text()
     assert "counts nodes, not tasks" in log and "a decode cell on node-1 has connected" in log
     assert "they are rebalanced every 1000 steps" in log
+    assert log.count("drafts up to 2 token(s) a step") == 2
     assert log.count("WIDEEP is translated") == 1
     assert (tmp_path / "concurrency-3.txt").read_text()
     cells = json.loads((tmp_path / "cluster.json").read_text())["cells"]
@@ -103,7 +104,7 @@ def test_the_disaggregated_script_serves_and_benchmarks_on_three_nodes(tmp_path)
     ("position", "value", "part"),
     [
         (12, "many", "eplb_num_slots is 'many'"),
-        (13, "3", "mtp_size is '3'"),
+        (13, "8", "mtp_size is '8'"),
         (5, "True", "ctx_enable_attention_dp is 'True'"),
         (14, "", "concurrency is ''"),
         (7, "8", "--ntasks=10"),

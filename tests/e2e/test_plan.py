@@ -172,7 +172,7 @@ def test_the_command_line_wins_over_a_config_file(tmp_path):
 
 
 def test_what_is_not_built_is_refused_by_name():
-    [cell] = plan(TINY, "--enable-lora", "--speculative-algorithm", "EAGLE", status=1)
+    [cell] = plan(TINY, "--enable-lora", "--speculative-algorithm", "EAGLE3", status=1)
     assert fates(cell)["--enable-lora"] == fates(cell)["--speculative-algorithm"] == "refused"
 
 

@@ -18,7 +18,7 @@ namespace {
 constexpr size_t kMostTokens = 12;
 
 TokenMask mask_after(Constraint& constraint, std::span<const Token> output) {
-  constraint.request_mask(output);
+  constraint.request_mask(output, {});
   for (;; std::this_thread::sleep_for(std::chrono::microseconds(100))) {
     if (std::optional<TokenMask> mask = constraint.take_mask()) return std::move(*mask);
   }

@@ -34,7 +34,7 @@ struct Cell {
   std::vector<Program> programs;
 };
 
-Cell build_cell(const Model& model, Widths widths) {
+Cell build_cell(const Model& model, Widths widths, Speculation speculation = {}) {
   Cell cell{
       .layout = {
           .nodes = widths.rail_nodes,
@@ -49,6 +49,7 @@ Cell build_cell(const Model& model, Widths widths) {
           .limits = {
               .context_length = 64, .max_running = 4, .max_step_tokens = 16, .max_samples = 8}}};
   Layout& layout = cell.layout;
+  layout.speculation = speculation;
   for (int stage = 0; stage < widths.stages; ++stage) {
     layout.stage_layers.push_back(split(model.facts().layers, widths.stages, stage));
   }
@@ -245,6 +246,30 @@ TEST(Verifier, RejectsHazardsBetweenMicroBatches) {
   for (Program& program : cell.programs) program.ops[1].micro_batch = MicroBatch::kFirst;
   EXPECT_TRUE(
       names(verify(cell.layout, cell.programs).value_or(Violation{}), "in a pass without any"));
+}
+
+TEST(Verifier, ChecksThatAStepCanStopBeforeAnyDraftRound) {
+  const Cell sound = build_cell(small_model("mtp/trained"), kAcrossNodes, {DraftMethod::kMtp, 3});
+  ASSERT_FALSE(verify(sound.layout, sound.programs));
+  // Moves the ops of the second round, up to its first Dispatch and so many more, into the first.
+  const auto verdict = [&](int beyond, size_t ranks) {
+    Cell cell = sound;
+    for (Program& program : std::span(cell.programs).first(ranks)) {
+      const auto first = std::ranges::find(program.ops, 2, &Op::round);
+      const auto dispatch = std::find_if(
+          first, program.ops.end(), [](const Op& op) { return exchange_of(op.body) != nullptr; });
+      std::for_each(first, dispatch + 1 + beyond, [](Op& op) { op.round = 1; });
+    }
+    return verify(cell.layout, cell.programs).value_or(Violation{});
+  };
+  EXPECT_TRUE(names(verdict(0, 1), "layers.3.moe.dispatch [draft 1]"));
+  EXPECT_TRUE(names(verdict(0, 4), "begins a draft round before layers.3.moe.dispatch has ended"));
+  EXPECT_TRUE(names(verdict(2, 4), "begins a draft round before layers.3.moe.dispatch has ended"));
+
+  Cell cell = sound;
+  for (Program& program : cell.programs) program.ops[program.pass(0).end - 1].round = 2;
+  EXPECT_TRUE(
+      names(verify(cell.layout, cell.programs).value_or(Violation{}), "a later draft round"));
 }
 
 TEST(PointToPoint, EveryPairOfAnAllToAllAndNoneOfAGatheredExchange) {

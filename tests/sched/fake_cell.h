@@ -44,6 +44,18 @@ inline Layout random_layout(Dice& dice) {
   return layout;
 }
 
+inline void add_speculation(DraftMethod method, Dice& dice, Layout& layout) {
+  if (method == DraftMethod::kNone) return;
+  layout.speculation = {.method = method,
+                        .depth = dice.between(1, kMaxDraftRounds),
+                        .adaptive = dice.one_in(3),
+                        .shortest_match = dice.between(1, 2)};
+  Limits& limits = layout.limits;
+  limits.max_drafts = dice.between(1, limits.max_running * layout.speculation.depth);
+  limits.max_step_tokens += limits.max_drafts;
+  limits.max_samples += limits.max_drafts;
+}
+
 inline Request random_request(Dice& dice, int max_length) {
   Request request;
   const int prompt = dice.between(1, dice.one_in(4) ? max_length : 4);
@@ -104,6 +116,10 @@ class FakeCell {
 
   void submit(const std::string& kv_source = "") {
     Request request = random_request(dice_, max_length());
+    // With few tokens to choose from, n-grams repeat.
+    if (layout_.speculation.method == DraftMethod::kNgram && dice_.one_in(2)) {
+      request.sampling.logit_bias = {{1, 5}, {2, 3.5F}};
+    }
     request.kv_source = kv_source;
     if (submitted_ % 2 == 0) request.spare_kv_source = kv_source;
     submit(request);
@@ -140,7 +156,7 @@ class FakeCell {
       const Batch& batch = lane.table.begin_step(plan->shape, delta);
       check(batch);
       for (const int32_t page : batch.pages) lane.last_use[page] = batch.step;
-      lane.queue.push_back({batch, delta, std::move(fresh)});
+      lane.queue.push_back({batch, delta, std::move(fresh), plan->shape.draft_rounds});
       for (const Pull& pull : delta.pulls) pulls.emplace_back(index, pull);
     }
     return pulls;
@@ -152,7 +168,10 @@ class FakeCell {
     if (!copies_early_) lane.device.copy(lane.queue.front().delta);
     for (const PageId page : lane.queue.front().fresh) lane.device.poison(page);
     lane.device.clone(lane.queue.front().delta);
-    scheduler_.on_result(lane.table.end_step(lane.device.run(lane.queue.front().batch)));
+    StepResult result = lane.table.end_step(
+        lane.device.run(lane.queue.front().batch, lane.queue.front().draft_rounds));
+    if (layout_.speculation.on()) result.seconds = static_cast<float>(dice_.between(1, 3));
+    scheduler_.on_result(wire::decode<StepResult>(wire::encode(result)));
     lane.queue.pop_front();
     ++lane.answered;
   }
@@ -163,6 +182,12 @@ class FakeCell {
       Open& open = open_[update.id];
       expect_next(update.prompt_scores, open.expected.prompt_scores, open.scores);
       expect_next(update.tokens, open.expected.tokens, open.tokens);
+      if (update.verification) {
+        const auto [drafts, accepted] = *update.verification;
+        coverage_["accepted drafts"] += accepted;
+        coverage_["rejected drafts"] += drafts - accepted;
+        coverage_["ends within accepted drafts"] += update.finish && accepted > 0 ? 1 : 0;
+      }
       if (open.cancelled) {
         EXPECT_EQ(update.finish, Finish::kCancelled);
         EXPECT_TRUE(update.tokens.empty() && update.prompt_scores.empty());
@@ -198,6 +223,7 @@ class FakeCell {
     Batch batch;
     LaneDelta delta;
     std::vector<PageId> fresh;  // Handed out for this step to fill.
+    int32_t draft_rounds = 0;
   };
   struct LaneRank {
     SlotTable table;
@@ -234,7 +260,7 @@ class FakeCell {
   void check(const Batch& batch) {
     EXPECT_LE(batch.extents.tokens, layout_.limits.max_step_tokens);
     EXPECT_LE(batch.extents.samples, layout_.limits.max_samples);
-    EXPECT_LE(batch.sequences.size(), layout_.limits.max_running);
+    EXPECT_LE(batch.sequences.size(), layout_.limits.max_decode_rows());
     EXPECT_TRUE(std::ranges::is_partitioned(
         batch.sequences, [](const Sequence& sequence) { return sequence.length == 1; }));
     const auto on_device = std::ranges::count_if(batch.tokens, [](Token t) { return t < 0; });

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/batch.h"
+#include "backend/chain_rules.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "plan/constraint.h"
@@ -60,10 +61,20 @@ class FakeConstraint : public Constraint {
     return hash % 101 == 0 ? 0 : hash >> 32 | 0b1110;  // More than a request has stop tokens.
   }
 
-  void request_mask(std::span<const Token> output) override {
+  void request_mask(std::span<const Token> output, std::span<const Token> drafts) override {
     word_ = word_after(output);
     calls_ = 0;
+    draft_masks_.clear();
+    std::vector<Token> guessed(output.begin(), output.end());
+    for (const Token draft : drafts) {
+      if ((word_after(guessed) >> draft & 1) == 0) break;
+      guessed.push_back(draft);
+      if (word_after(guessed) == 0) break;
+      draft_masks_.push_back(wire::encode(word_after(guessed)));
+    }
   }
+
+  std::vector<TokenMask> take_draft_masks() override { return draft_masks_; }
 
   std::optional<TokenMask> take_mask() override {
     if (calls_++ < delay_) return std::nullopt;
@@ -76,6 +87,7 @@ class FakeConstraint : public Constraint {
   int delay_;
   uint32_t word_ = 0;
   int calls_ = 0;
+  std::vector<TokenMask> draft_masks_;
 };
 
 inline void apply_mask(uint32_t word, Logits& logits) {
@@ -84,10 +96,14 @@ inline void apply_mask(uint32_t word, Logits& logits) {
   }
 }
 
+// A row of its cache holds a position, its token, and what the draft layer took for the next one.
 class FakeDevice {
  public:
   FakeDevice(int32_t page_size, int32_t pages, int32_t slots)
-      : page_size_(page_size), cache_(page_size * pages, kPoison), last_tokens_(slots, kNoToken) {}
+      : page_size_(page_size),
+        cache_(page_size * pages, kPoison),
+        last_tokens_(slots * (1 + kMaxDraftRounds), kNoToken),
+        last_positions_(slots, -1) {}
 
   void poison(PageId page) {
     std::fill_n(cache_.begin() + page.index * page_size_, page_size_, kPoison);
@@ -115,15 +131,15 @@ class FakeDevice {
     }
   }
 
-  StepOutput run(const Batch& batch) {
+  StepOutput run(Batch batch, int32_t draft_rounds = 0) {
+    for (const Chain& chain : batch.chains) rules_for(batch).place(chain);
     for (int row = 0; row < batch.extents.tokens; ++row) {
-      const Token token = batch.tokens[row];
       if (batch.cache_rows[row] < 0) continue;
-      cache_.at(batch.cache_rows[row]) =
-          cache_entry(token < 0 ? last_tokens_.at(~token) : token, batch.positions[row]);
+      cache_.at(batch.cache_rows[row]) = batch.positions[row] << 16 | known(batch.tokens[row]) << 8;
     }
     const std::vector<uint64_t> contexts = attend(batch);
     StepOutput output;
+    std::vector<Token> sampled;
     for (const SampleRow& row : batch.samples) {
       const uint64_t context = contexts.at(row.token_row);
       Logits logits = logits_of(context, row.noise_key);
@@ -133,8 +149,21 @@ class FakeDevice {
       }
       if (row.first_mask_word >= 0) apply_mask(batch.masks.at(row.first_mask_word), logits);
       const Token token = row.given == kNoToken ? largest(logits) : row.given;
-      if (row.slot >= 0) last_tokens_.at(row.slot) = token;
+      if (row.slot >= 0 && batch.chains.empty()) last_tokens_.at(row.slot) = token;
       output.samples.push_back(scored(context, token));
+      sampled.push_back(token);
+    }
+    ChainRules rules = rules_for(batch);
+    rules.sampled = sampled.data();
+    for (const Chain& chain : batch.chains) output.accepted.push_back(rules.accept(chain));
+    for (size_t row = 0; row < batch.next_tokens.size(); ++row) {
+      const Token next = batch.next_tokens[row];
+      if (batch.cache_rows[row] >= 0)
+        cache_[batch.cache_rows[row]] |= next < 0 ? sampled.at(~next) : next;
+    }
+    output.drafts.resize(draft_rounds * batch.chains.size());
+    for (size_t i = 0; draft_rounds > 0 && i < batch.chains.size(); ++i) {
+      if (batch.chains[i].length > 0) draft(batch, contexts, i, output);
     }
     return output;
   }
@@ -142,14 +171,59 @@ class FakeDevice {
  private:
   static constexpr uint64_t kPoison = 0xdead;
 
+  static Token token_in(uint64_t cached) { return static_cast<Token>(cached >> 8 & 0xff); }
+  Token known(Token token) const { return token < 0 ? last_tokens_.at(~token) : token; }
+
+  uint64_t cached(const Batch& batch, int32_t first_page, int32_t position) const {
+    return cache_.at(batch.pages.at(first_page + position / page_size_) * page_size_ +
+                     position % page_size_);
+  }
+
+  ChainRules rules_for(Batch& batch) {
+    return {{batch.tokens.data(), batch.positions.data(), batch.cache_rows.data(),
+             batch.sequences.data(), batch.samples.data()},
+            batch.pages.data(),
+            page_size_,
+            static_cast<int32_t>(last_positions_.size()),
+            last_positions_.data(),
+            last_tokens_.data()};
+  }
+
+  // A drafter that knows the model but not the edits and masks, and errs on purpose now and then.
+  void draft(Batch& batch, const std::vector<uint64_t>& contexts, size_t index,
+             StepOutput& output) {
+    const Chain& chain = batch.chains[index];
+    const int32_t accepted = output.accepted[index];
+    int32_t position = batch.positions[chain.first_row + accepted];
+    for (int32_t before = 0; before < position; ++before) {
+      LOCKSTEP_CHECK(static_cast<Token>(cached(batch, chain.first_page, before) & 0xff) ==
+                     token_in(cached(batch, chain.first_page, before + 1)));
+    }
+    uint64_t context = contexts[chain.first_row + accepted];
+    int32_t round = 1;
+    for (size_t at = index; at < output.drafts.size(); at += batch.chains.size(), ++round) {
+      Token token = 0;
+      int32_t own_position = 0;
+      int64_t cache_row = 0;
+      Sequence sequence;
+      SampleRow sample;
+      rules_for(batch).lay_out_round(chain, accepted, round,
+                                     {&token, &own_position, &cache_row, &sequence, &sample}, 0);
+      if (round > 1 && cache_row >= 0) cache_.at(cache_row) |= 0xff;
+      context = mix_bits(context + cache_entry(known(token), ++position));
+      output.drafts[at] = last_tokens_.at(sample.slot) =
+          context % 5 == 0 ? 1 : largest(logits_of(context, sample.noise_key));
+    }
+  }
+
   std::vector<uint64_t> attend(const Batch& batch) const {
     std::vector<uint64_t> contexts(batch.extents.tokens);
     for (const Sequence& sequence : batch.sequences) {
       const int32_t first_new = sequence.context - sequence.length;
       uint64_t context = 0;
       for (int32_t position = 0; position < sequence.context; ++position) {
-        const int32_t page = batch.pages.at(sequence.first_page + position / page_size_);
-        context = mix_bits(context + cache_.at(page * page_size_ + position % page_size_));
+        const uint64_t row = cached(batch, sequence.first_page, position);
+        context = mix_bits(context + cache_entry(token_in(row), static_cast<int32_t>(row >> 16)));
         if (position >= first_new) contexts.at(sequence.first_row + position - first_new) = context;
       }
     }
@@ -160,6 +234,7 @@ class FakeDevice {
   std::vector<uint64_t> cache_;
   std::map<int32_t, std::vector<uint64_t>> host_;
   std::vector<Token> last_tokens_;
+  std::vector<int32_t> last_positions_;
 };
 
 inline bool contains(const std::vector<Token>& tokens, Token token) {

@@ -4,10 +4,12 @@
 namespace lockstep::test {
 namespace {
 
-void simulate(uint64_t seed, Coverage& coverage) {
+void simulate(uint64_t seed, DraftMethod method, Coverage& coverage) {
   constexpr int kRequests = 24;
   Dice dice(seed);
-  FakeCell cell(random_layout(dice), dice, coverage);
+  Layout layout = random_layout(dice);
+  add_speculation(method, dice, layout);
+  FakeCell cell(std::move(layout), dice, coverage);
   for (int event = 0; cell.submitted() < kRequests || !cell.scheduler().idle(); ++event) {
     ASSERT_LT(event, 100'000) << "no progress";
     const int roll = dice.between(1, 100);
@@ -23,14 +25,26 @@ void simulate(uint64_t seed, Coverage& coverage) {
   cell.finish();
 }
 
-TEST(Simulation, EveryRequestGetsWhatItWouldAlone) {
+void simulate_all(DraftMethod method, uint64_t seeds, size_t mechanisms) {
   Coverage coverage;
-  for (uint64_t seed = 1; seed <= 400 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 1; seed <= seeds && !::testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    simulate(seed, coverage);
+    simulate(seed, method, coverage);
   }
-  EXPECT_EQ(coverage.size(), 13);  // With all four ways to finish.
+  EXPECT_EQ(coverage.size(), mechanisms);  // With all four ways to finish.
   for (const auto& [mechanism, count] : coverage) EXPECT_GT(count, 50) << mechanism;
+}
+
+TEST(Simulation, EveryRequestGetsWhatItWouldAlone) {
+  simulate_all(DraftMethod::kNone, 400, 13);
+}
+
+TEST(Simulation, DraftsFromALayerChangeNothing) {
+  simulate_all(DraftMethod::kMtp, 400, 16);
+}
+
+TEST(Simulation, DraftsFromNgramsChangeNothing) {
+  simulate_all(DraftMethod::kNgram, 400, 16);
 }
 
 }  // namespace

@@ -10,8 +10,9 @@ namespace {
 
 class Pair {
  public:
-  Pair(uint64_t seed, Coverage& coverage)
+  Pair(uint64_t seed, DraftMethod method, Coverage& coverage)
       : coverage_(coverage),
+        method_(method),
         dice_(seed),
         decode_(layout_for(CellRole::kDecode), dice_, coverage),
         prefill_(std::in_place, layout_for(CellRole::kPrefill), dice_, coverage) {}
@@ -52,6 +53,7 @@ class Pair {
     layout.role = role;
     layout.lane_width = dice_.between(1, 2);
     layout.limits.page_size = page_size_;
+    add_speculation(method_, dice_, layout);
     return layout;
   }
 
@@ -175,6 +177,7 @@ class Pair {
   }
 
   Coverage& coverage_;
+  DraftMethod method_;
   Dice dice_;
   int32_t page_size_ = dice_.between(1, 5);
   FakeCell decode_;
@@ -191,14 +194,22 @@ class Pair {
   std::list<RankPull> rank_pulls_;
 };
 
-TEST(TransferSimulation, EveryRequestGetsWhatItWouldAlone) {
+void simulate_pairs(DraftMethod method, size_t mechanisms) {
   Coverage coverage;
-  for (uint64_t seed = 1; seed <= 200 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 1; seed <= 200 && !::testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    Pair(seed, coverage).run();
+    Pair(seed, method, coverage).run();
   }
-  EXPECT_EQ(coverage.size(), 19);
+  EXPECT_EQ(coverage.size(), mechanisms);
   for (const auto& [mechanism, count] : coverage) EXPECT_GT(count, 20) << mechanism;
+}
+
+TEST(TransferSimulation, EveryRequestGetsWhatItWouldAlone) {
+  simulate_pairs(DraftMethod::kNone, 19);
+}
+
+TEST(TransferSimulation, ADraftLayersCacheArrivesToo) {
+  simulate_pairs(DraftMethod::kMtp, 22);
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ class TracedBackend final : public Backend {
     trace_.emplace_back(op, "");
     real_.enqueue(op);
   }
-  void begin_step(const Batch& batch) override { real_.begin_step(batch); }
+  void begin_step(Batch& batch) override { real_.begin_step(batch); }
   void end_step() override { real_.end_step(); }
   void* address(BufferId buffer) override { return real_.address(buffer); }
   void read(const Block& block, void* data) override { real_.read(block, data); }

@@ -63,11 +63,12 @@ class CompiledGrammar::Matcher final : public Constraint,
 
   const Format& format() const { return grammar_->format_; }
 
-  void request_mask(std::span<const Token> output) override {
+  void request_mask(std::span<const Token> output, std::span<const Token> drafts) override {
     std::unique_lock lock(mutex_);
     LOCKSTEP_CHECK(output.size() >= tokens_given_);
     new_tokens_.insert(new_tokens_.end(), output.begin() + tokens_given_, output.end());
     tokens_given_ = output.size();
+    new_drafts_.emplace(drafts.begin(), drafts.end());
     mask_.reset();
     if (failure_ || std::exchange(is_waiting_, true)) return;
     lock.unlock();
@@ -78,6 +79,11 @@ class CompiledGrammar::Matcher final : public Constraint,
     const std::lock_guard lock(mutex_);
     if (failure_) throw Error(ErrorKind::kInput, *failure_);
     return std::exchange(mask_, std::nullopt);
+  }
+
+  std::vector<TokenMask> take_draft_masks() override {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(draft_masks_, {});
   }
 
   void on_ready(const std::function<void()>& wake) override {
@@ -112,20 +118,43 @@ class CompiledGrammar::Matcher final : public Constraint,
     }
   }
 
-  // Takes the outcome of find_mask(), and returns whether the request has got its answer.
-  bool settle(std::optional<TokenMask> mask, double seconds) {
+  // After find_mask() has answered. Drafts only save time, so they get what is left of the budget.
+  std::vector<TokenMask> find_draft_masks(Budget& budget) {
+    TokenMasks& masks = *grammar_->masks_;
+    std::vector<TokenMask> found;
+    const size_t confirmed = output_.size();
+    try {
+      ParseState state = state_;
+      for (const Token draft : drafts_) {
+        if (state.valid()) state = masks.after(state, draft, budget);
+        if (!state.valid()) break;
+        output_.push_back(draft);
+        TokenMask mask = masks.allowed(state, output_, budget);
+        if (!has_any_token(mask)) break;
+        found.push_back(std::move(mask));
+      }
+    } catch (const OverBudget&) {
+      drafts_.clear();
+    }
+    output_.resize(confirmed);
+    return found;
+  }
+
+  // Takes the outcome of those two, and returns whether the request has got its answer.
+  bool settle(std::optional<TokenMask> mask, std::vector<TokenMask> draft_masks, double seconds) {
     seconds_left_ -= seconds;
     std::unique_lock lock(mutex_);
     if (seconds_left_ < 0) {
       failure_ =
           fmt::format("the grammar is too slow to follow after {} tokens: make it less ambiguous",
                       output_.size());
-    } else if (!mask || !new_tokens_.empty()) {
+    } else if (!mask || new_drafts_) {
       return false;
     } else if (!has_any_token(*mask)) {
       failure_ = fmt::format("the grammar allows no token after {} tokens", output_.size());
     } else {
       mask_ = std::move(mask);
+      draft_masks_ = std::move(draft_masks);
     }
     seconds_left_ = std::min(seconds_left_, limits().reserve_seconds);
     is_waiting_ = false;
@@ -144,11 +173,13 @@ class CompiledGrammar::Matcher final : public Constraint,
     seconds_left_ += limits().seconds_per_token * static_cast<double>(new_tokens_.size());
     output_.insert(output_.end(), new_tokens_.begin(), new_tokens_.end());
     new_tokens_.clear();
+    if (new_drafts_) drafts_ = *std::exchange(new_drafts_, std::nullopt);
   }
 
   const std::shared_ptr<CompiledGrammar> grammar_;
 
   std::vector<Token> output_;
+  std::vector<Token> drafts_;
   size_t tokens_read_ = 0;  // Those that have led to state_.
   ParseState state_;
   int64_t masks_version_ = -1;
@@ -158,9 +189,11 @@ class CompiledGrammar::Matcher final : public Constraint,
   std::condition_variable answered_;
   std::function<void()> wake_;
   std::vector<Token> new_tokens_;
+  std::optional<std::vector<Token>> new_drafts_;  // Set by a request that the worker has not seen.
   size_t tokens_given_ = 0;
   bool is_waiting_ = false;
   std::optional<TokenMask> mask_;
+  std::vector<TokenMask> draft_masks_;
   std::optional<std::string> failure_;
 };
 
@@ -225,10 +258,16 @@ void CompiledGrammar::take_turn() {
 void CompiledGrammar::serve(Matcher& matcher, double seconds) {
   Budget budget(seconds);
   std::optional<TokenMask> mask = matcher.find_mask(budget);
-  const double used = budget.seconds_used();
-  credit_seconds_ = std::clamp(credit_seconds_ - used + (mask ? kCreditSecondsPerMask : 0),
+  const double used = budget.seconds_used();  // The request does not pay for its drafts.
+  std::vector<TokenMask> draft_masks;
+  if (mask) draft_masks = matcher.find_draft_masks(budget);
+  const double earned =
+      mask ? kCreditSecondsPerMask * static_cast<double>(1 + draft_masks.size()) : 0;
+  credit_seconds_ = std::clamp(credit_seconds_ - budget.seconds_used() + earned,
                                -kMostCreditSeconds, kMostCreditSeconds);
-  if (!matcher.settle(std::move(mask), used)) enqueue(matcher.weak_from_this());
+  if (!matcher.settle(std::move(mask), std::move(draft_masks), used)) {
+    enqueue(matcher.weak_from_this());
+  }
   account_for_memory();
 }
 

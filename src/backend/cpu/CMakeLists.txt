@@ -6,7 +6,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
 endif()
 
 lockstep_library(backend_cpu
-  SOURCES attention.cc context.cc cores.cc cpu_backend.cc exchange.cc expert_table.cc experts.cc
+  SOURCES attention.cc chains.cc context.cc cores.cc cpu_backend.cc exchange.cc expert_table.cc experts.cc
           indexer.cc
           kernels.cc linear.cc machine.cc packed_matrix.cc paged_attention.cc pages.cc planes.cc
           quantize.cc route.cc row_ops.cc sample.cc system_files.cc thread_pool.cc

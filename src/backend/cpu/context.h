@@ -87,9 +87,10 @@ struct Context {
   Scratch thread_scratch;      // A copy for each thread.
   Scratch rounded_inputs;      // One copy; see rounded_for().
 
-  const Batch* batch = nullptr;         // Set during a step,
+  Batch* batch = nullptr;               // Set during a step,
   StepOutput output;                    // which fills this.
   const Extents* first_half = nullptr;  // Set during an op of the second micro-batch.
+  bool drafting = false;                // Set during an op of a draft round.
 
   int64_t rows(BufferId id) const { return batch->extents.rows_of(program[id]); }
   int64_t cols(BufferId id) const { return program[id].cols; }

@@ -93,7 +93,7 @@ class CpuBackend final : public Backend {
     }
   }
 
-  void begin_step(const Batch& batch) override {
+  void begin_step(Batch& batch) override {
     context_->batch = &batch;
     context_->output = {};
     if (profiling_) context_->output.op_microseconds.resize(context_->program.ops.size());
@@ -112,9 +112,10 @@ class CpuBackend final : public Backend {
     }
     options_.progress->op = index;
     time_op(index);
-    const Batch* whole = context_->batch;
+    Batch* whole = context_->batch;
     const MicroBatch part = context_->program.ops[index].micro_batch;
-    context_->batch = &whole->of(part);
+    context_->batch = &whole->of(context_->program.ops[index]);
+    context_->drafting = context_->program.ops[index].round > 0;
     if (part == MicroBatch::kSecond) context_->first_half = &whole->of(MicroBatch::kFirst).extents;
     std::visit([&](const auto& op) { run(*context_, op); }, body);
     context_->batch = whole;
@@ -135,14 +136,14 @@ class CpuBackend final : public Backend {
   }
 
   // There is no launch cost to save, so a graph is just the list of its ops.
-  void capture(int32_t bucket, const std::function<void()>& enqueue_ops) override {
-    recording_ = &(graphs_[bucket] = {});
+  void capture(int32_t graph, const std::function<void()>& enqueue_ops) override {
+    recording_ = &(graphs_[graph] = {});
     enqueue_ops();
     recording_ = nullptr;
   }
 
-  void replay(int32_t bucket) override {
-    for (const int32_t op : graphs_.at(bucket)) enqueue(op);
+  void replay(int32_t graph) override {
+    for (const int32_t op : graphs_.at(graph)) enqueue(op);
   }
 
   void* address(BufferId buffer) override { return context_->row(buffer); }
@@ -207,7 +208,7 @@ class CpuBackend final : public Backend {
   int64_t plane_rows_ = 0;
   std::deque<StepOutput> finished_;
 
-  std::map<int32_t, std::vector<int32_t>> graphs_;  // By bucket.
+  std::map<int32_t, std::vector<int32_t>> graphs_;
   std::vector<int32_t>* recording_ = nullptr;
 
   bool profiling_ = false;

@@ -65,6 +65,10 @@ void run(Context& context, const op::MlaAttention& op);
 void prepare(Context& context, const op::Indexer& op);
 void run(Context& context, const op::Indexer& op);
 
+// chains.cc
+void run(Context& context, const op::PlaceChains& op);
+void run(Context& context, const op::Accept& op);
+
 // sample.cc
 void prepare(Context& context, const op::Sample& op);
 void run(Context& context, const op::Sample& op);

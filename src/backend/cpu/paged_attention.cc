@@ -14,11 +14,25 @@ namespace {
 constexpr int64_t kTileQueries = 48;
 constexpr int64_t kBlockKeys = 64;
 
-// Consecutive tokens of one sequence.
+// Consecutive tokens of one request, and the sequence of the first.
 struct TokenRun {
   const Sequence* sequence;
   Range tokens;
 };
+
+// The rows that attend over the same pages as `sequence`, at consecutive positions: its own, or
+// those of its whole chain of drafts, which then read the cache together.
+Range rows_sharing_keys(const Batch& batch, const Sequence& sequence) {
+  const auto continues = [](const Sequence& before, const Sequence& after) {
+    return before.context > 0 && after.first_page == before.first_page &&
+           after.context == before.context + after.length;
+  };
+  const Sequence* first = &sequence;
+  const Sequence* last = &sequence;
+  while (first != &batch.sequences.front() && continues(first[-1], *first)) --first;
+  while (last != &batch.sequences.back() && continues(*last, last[1])) ++last;
+  return {first->first_row, last->first_row + last->length};
+}
 
 // A thread's copies of what it works on: contiguous, float32, and padded to whole panels.
 struct AttentionArrays {
@@ -189,10 +203,9 @@ void run(const Context& context, const PagedAttention& attention) {
     const int64_t token = attention.tokens.end - 1 - task / head_tiles;
     const Sequence& sequence = sequence_of(context, token);
     // The task of a run's first token does the whole run.
-    if ((token - std::max<int64_t>(sequence.first_row, attention.tokens.begin)) % run_length != 0)
-      return;
-    const int64_t end = std::min<int64_t>(
-        {token + run_length, sequence.first_row + sequence.length, attention.tokens.end});
+    const Range rows = rows_sharing_keys(*context.batch, sequence);
+    if ((token - std::max(rows.begin, attention.tokens.begin)) % run_length != 0) return;
+    const int64_t end = std::min({token + run_length, rows.end, attention.tokens.end});
     const int64_t first = task % head_tiles / parts * group;
     const Range part = split(group, parts, task % parts);
     QueryTile(context, attention, {&sequence, {token, end}}, {first + part.begin, first + part.end},

@@ -28,7 +28,7 @@ void run(Context& context, const op::Embed& op) {
   const PackedMatrix& table = context.matrix(op.table);
   const int64_t hidden = table.cols();
   context.for_each_row(context.rows(op.out), hidden, [&](int64_t t, int /*thread*/) {
-    const Token given = context.batch->tokens[t];
+    const Token given = (op.next ? context.batch->next_tokens : context.batch->tokens)[t];
     const Token token = given < 0 ? *context.row<Token>(op.last_tokens, ~given) : given;
     float* out = context.row(op.out, t);
     if (Range{0, table.rows()}.contains(token - op.first_token)) {

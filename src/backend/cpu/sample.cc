@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <iterator>
 #include <span>
 
 #include "backend/cpu/ops.h"
@@ -164,8 +165,7 @@ void prepare(Context& context, const op::Sample& op) {
 }
 
 void run(Context& context, const op::Sample& op) {
-  std::vector<ScoredToken>& results = context.output.samples;
-  results.resize(context.rows(op.out));
+  std::vector<ScoredToken> results(context.rows(op.out));
   for (size_t s = 0; s < results.size(); ++s) {
     results[s].top.resize(std::clamp(context.batch->samples[s].top_logprobs, 0, op.vocab_size));
   }
@@ -174,6 +174,12 @@ void run(Context& context, const op::Sample& op) {
                results[s]);
     *context.row<Token>(op.out, s) = std::max(results[s].token, 0);
   });
+  if (context.drafting) {
+    std::copy_n(context.row<Token>(op.out), results.size(),
+                std::back_inserter(context.output.drafts));
+  } else {
+    context.output.samples = std::move(results);
+  }
 }
 
 }  // namespace lockstep::cpu

@@ -6,7 +6,7 @@ add_subdirectory(sampling)
 add_subdirectory(sparse)
 
 lockstep_library(backend_cuda
-  SOURCES cuda_backend.cc device.cc handles.cc launcher.cc op_checks.cc rowwise.cu step_queue.cc
+  SOURCES chains.cu cuda_backend.cc device.cc handles.cc launcher.cc op_checks.cc rowwise.cu step_queue.cc
           illegal_access.cu uploader.cc utility.cu
           gemm/dense.cc gemm/grouped.cc gemm/hopper.cu gemm/fp8/hopper.cu gemm/irregular.cu
           gemm/portable.cu gemm/quantise.cu gemm/streaming.cu gemm/thin.cu

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "backend/batch.h"
+#include "backend/chain_rules.h"
 #include "plan/layout.h"
 #include "program/program.h"
 
@@ -21,7 +22,8 @@ struct Stamp {
 };
 
 // The arrays of the current Batch, on the device. Their addresses never change, so a captured
-// graph may keep them. They are complete before the step's first kernel starts.
+// graph may keep them. They are complete before the step's first kernel starts, but
+// for what the kernels of chains.cu write, which nothing overlaps.
 struct DeviceBatch {
   const Token* tokens = nullptr;
   const int32_t* positions = nullptr;
@@ -39,6 +41,19 @@ struct RoundedNorm {
   ScaleFormat format = ScaleFormat::kFloat32;
 };
 
+struct SampleResult;
+
+// What speculation adds to those. Draft rounds lie one after another, each with a row for every
+// chain of the step.
+struct DeviceChains {
+  const Chain* chains = nullptr;
+  const Token* next_tokens = nullptr;
+  Sequence* sequences = nullptr;  // From op::PlaceChains: each chain as one sequence.
+  BatchRows rounds;
+  int32_t* accepted = nullptr;
+  SampleResult* drafts = nullptr;
+};
+
 // What the launch of one op may use. Under capture, `batch` is a stand-in of which only the
 // shape class and the extents hold for later replays.
 struct Context {
@@ -54,6 +69,7 @@ struct Context {
   int generation = 0;  // The major number of the compute capability.
   Stamp stamp;
   RoundedNorm rounded;
+  DeviceChains chains = {};
 
   template <class T>
   T* data(BufferId buffer) const {

@@ -101,7 +101,7 @@ class CudaBackend final : public Backend {
     }
   }
 
-  void begin_step(const Batch& batch) override {
+  void begin_step(Batch& batch) override {
     batch_ = &batch;
     profiled_step_ = profiling_;
     steps_->begin(batch, profiled_step_);
@@ -130,7 +130,7 @@ class CudaBackend final : public Backend {
 
   std::optional<StepOutput> collect(Milliseconds wait) override { return steps_->collect(wait); }
 
-  void capture(int32_t bucket, const std::function<void()>& enqueue_ops) override {
+  void capture(int32_t number, const std::function<void()>& enqueue_ops) override {
     constexpr const char* kFailure = "cannot capture a CUDA graph";
     launcher_->settle();
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), kFailure);
@@ -146,12 +146,12 @@ class CudaBackend final : public Backend {
     const Graph graph(captured);
     cudaGraphExec_t instance = nullptr;
     check(cudaGraphInstantiate(&instance, graph.get()), kFailure);
-    graphs_[bucket].reset(instance);
+    graphs_[number].reset(instance);
     check(cudaGraphUpload(instance, stream_.get()), kFailure);
   }
 
-  void replay(int32_t bucket) override {
-    const auto graph = graphs_.find(bucket);
+  void replay(int32_t number) override {
+    const auto graph = graphs_.find(number);
     LOCKSTEP_CHECK(graph != graphs_.end());
     launcher_->settle();
     check(cudaGraphLaunch(graph->second.get(), stream_.get()), "cannot launch a CUDA graph");
@@ -205,9 +205,15 @@ class CudaBackend final : public Backend {
 
   Context context_of(int32_t op) const {
     LOCKSTEP_CHECK(batch_ != nullptr);
-    const MicroBatch part =
-        op < std::ssize(program_->ops) ? program_->ops[op].micro_batch : MicroBatch::kWhole;
+    const Op past_end;
+    const Op& own = op < std::ssize(program_->ops) ? program_->ops[op] : past_end;
+    const MicroBatch part = own.micro_batch;
     DeviceBatch arrays = steps_->device_batch();
+    if (own.round > 0) {
+      const BatchRows rows = steps_->chains().rounds.from((own.round - 1) * batch_->extents.chains);
+      arrays = {rows.tokens,  rows.positions, rows.cache_rows, rows.sequences,
+                arrays.pages, rows.samples,   arrays.edits};
+    }
     if (part == MicroBatch::kSecond) {
       // In a decode step, each token is a sequence.
       const int32_t first = batch_->of(MicroBatch::kFirst).extents.tokens;
@@ -217,7 +223,7 @@ class CudaBackend final : public Backend {
     }
     return {.program = *program_,
             .limits = limits_,
-            .batch = batch_->of(part),
+            .batch = batch_->of(own),
             .device_batch = arrays,
             .addresses = part == MicroBatch::kSecond ? second_addresses_ : addresses_,
             .pages = pages_,
@@ -226,7 +232,8 @@ class CudaBackend final : public Backend {
             .multiprocessors = gpu_.multiprocessors,
             .generation = gpu_.generation,
             .stamp = {reinterpret_cast<int32_t*>(&device_progress_->op), op,
-                      steps_->reports().began + op}};
+                      steps_->reports().began + op},
+            .chains = steps_->chains()};
   }
 
   Gpu gpu_;

@@ -13,6 +13,15 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
+__device__ inline void write_stamp(Stamp stamp) {
+  if ((threadIdx.x | threadIdx.y | blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
+    if (stamp.target != nullptr) *static_cast<volatile int32_t*>(stamp.target) = stamp.op;
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    atomicMin(stamp.began, now);
+  }
+}
+
 // Every kernel is launched so that it may start while the one before it still runs, and must call
 // this, on every thread, before it touches anything but weights and the DeviceBatch. It waits for
 // all earlier kernels, lets the next one start, and stamps the op.
@@ -21,12 +30,7 @@ __device__ inline void enter_op(Stamp stamp) {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
   let_next_kernel_start();
-  if ((threadIdx.x | threadIdx.y | blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
-    if (stamp.target != nullptr) *static_cast<volatile int32_t*>(stamp.target) = stamp.op;
-    unsigned long long now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    atomicMin(stamp.began, now);
-  }
+  write_stamp(stamp);
 }
 
 struct LaunchDims {

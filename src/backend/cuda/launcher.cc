@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cuda/attention/attention.h"
+#include "backend/cuda/chains.h"
 #include "backend/cuda/moe/exchange.h"
 #include "backend/cuda/moe/experts.h"
 #include "backend/cuda/scratch.h"
@@ -220,7 +221,9 @@ void Launcher::launch(const Context& context, const op::Experts& op) {
 
 void Launcher::launch(const Context& context, const op::Sample& op) {
   settle();
-  run(context, op, samples_);
+  const int32_t round = context.program.ops[context.stamp.op].round;
+  run(context, op,
+      round == 0 ? samples_ : context.chains.drafts + (round - 1) * context.rows(op.out));
 }
 
 }  // namespace lockstep::cuda

@@ -53,7 +53,9 @@ struct ShapeCheck {
   void operator()(const op::AddNorm& op) const { check_norm(op.in, op.out); }
   void operator()(const op::Norm& op) const { check_norm(op.in, op.out); }
   void operator()(const op::Embed& op) const { need_matrices({op.table, op.out}); }
-  void operator()(const op::PickSamples& op) const { need_matrices({op.in, op.out}); }
+  void operator()(const op::PickSamples& op) const {
+    if (program[op.in].dtype != DType::kF32) need_matrices({op.in, op.out});
+  }
 
   void operator()(const op::Linear& op) const {
     need_matrices({op.in});

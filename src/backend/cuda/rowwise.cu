@@ -250,14 +250,16 @@ void run(const Context& context, const op::Zero& op) {
 
 void run(const Context& context, const op::Embed& op) {
   launch(context, embed_rows, block_per_row(context, op.out), op, context.data<bf16>(op.table),
-         context.program[op.table].capacity, context.cols(op.out), context.device_batch.tokens,
+         context.program[op.table].capacity, context.cols(op.out),
+         op.next ? context.chains.next_tokens : context.device_batch.tokens,
          context.data<Token>(op.last_tokens), context.data<bf16>(op.out), context.stamp);
 }
 
 void run(const Context& context, const op::PickSamples& op) {
+  // It only copies, so a float32 counts as two columns.
+  const auto cols = static_cast<int>(context.program[op.out].row_bytes() / sizeof(bf16));
   launch(context, pick_rows, block_per_row(context, op.out), context.data<bf16>(op.in),
-         context.device_batch.samples, context.cols(op.out), context.data<bf16>(op.out),
-         context.stamp);
+         context.device_batch.samples, cols, context.data<bf16>(op.out), context.stamp);
 }
 
 void run(const Context& context, const op::KeepTokens& op) {

@@ -56,6 +56,7 @@ StepQueue::StepQueue(const Program& program, const Limits& limits, cudaStream_t 
   for (const Op& op : std::span(program.ops).first(program.pass(0).end)) {
     expert_ops_ += std::holds_alternative<op::Experts>(op.body) ? 1 : 0;
     if (const auto* sample = std::get_if<op::Sample>(&op.body)) vocab_size_ = sample->vocab_size;
+    max_draft_rows_ = int64_t{op.round} * limits.max_running;
   }
   untouched_.resize(expert_ops_);
 
@@ -87,12 +88,23 @@ void StepQueue::lay_out_batch(ScratchLayout& layout) {
             .pages = layout.take<int32_t>(max_pages_),
             .samples = layout.take<SampleRow>(limits_.max_samples),
             .edits = changes_.edits};
+  chains_ = {
+      .chains = layout.take<Chain>(limits_.max_decode_rows()),
+      .next_tokens = layout.take<Token>(limits_.max_step_tokens),
+      .sequences = layout.take<Sequence>(limits_.max_decode_rows()),
+      .rounds = {layout.take<Token>(max_draft_rows_), layout.take<int32_t>(max_draft_rows_),
+                 layout.take<int64_t>(max_draft_rows_), layout.take<Sequence>(max_draft_rows_),
+                 layout.take<SampleRow>(max_draft_rows_)},
+      .accepted = reports_.accepted,
+      .drafts = reports_.drafts};
 }
 
 StepOutputArrays StepQueue::lay_out_reports(ScratchLayout& layout) const {
   return {.samples = layout.take<SampleResult>(limits_.max_samples),
           .touched = layout.take<int32_t>(expert_ops_),
-          .began = layout.take<unsigned long long>(ops_ + 1)};
+          .began = layout.take<unsigned long long>(ops_ + 1),
+          .accepted = layout.take<int32_t>(limits_.max_decode_rows()),
+          .drafts = layout.take<SampleResult>(max_draft_rows_)};
 }
 
 void StepQueue::check_fits(const Batch& batch) const {
@@ -100,6 +112,8 @@ void StepQueue::check_fits(const Batch& batch) const {
                            std::ssize(batch.cache_rows), std::ssize(batch.sequences)}) <=
                  limits_.max_step_tokens);
   LOCKSTEP_CHECK(std::ssize(batch.pages) <= max_pages_);
+  LOCKSTEP_CHECK(std::ssize(batch.chains) <= limits_.max_decode_rows());
+  LOCKSTEP_CHECK(batch.draft_rounds.empty() || std::ssize(batch.chains) <= limits_.max_running);
   LOCKSTEP_CHECK(std::ssize(batch.samples) <= limits_.max_samples);
   LOCKSTEP_CHECK(!samples() || std::ssize(batch.edits) <= changes_.max_edits);
   LOCKSTEP_CHECK(!samples() || std::ssize(batch.masks) <= changes_.max_mask_words);
@@ -110,6 +124,8 @@ void StepQueue::begin(const Batch& batch, bool profiled) {
   check_fits(batch);
   Slot& slot = slots_[ended_ % slots_.size()];
   slot.samples = samples() ? static_cast<int>(batch.samples.size()) : 0;
+  slot.chains = samples() ? static_cast<int>(batch.chains.size()) : 0;
+  slot.drafts = slot.chains * static_cast<int>(batch.draft_rounds.size());
   slot.profiled = profiled;
 
   CopyList copies{.step_target = reinterpret_cast<int64_t*>(&progress_->step),
@@ -121,6 +137,8 @@ void StepQueue::begin(const Batch& batch, bool profiled) {
   add_span(copies, batch.sequences, batch_.sequences);
   add_span(copies, batch.pages, batch_.pages);
   add_span(copies, batch.samples, batch_.samples);
+  add_span(copies, batch.chains, chains_.chains);
+  add_span(copies, batch.next_tokens, chains_.next_tokens);
   if (samples()) {
     add_span(copies, batch.edits, changes_.edits);
     add_span(copies, batch.masks, changes_.masks);
@@ -146,6 +164,8 @@ void StepQueue::end() {
   const Slot& slot = slots_[ended_++ % slots_.size()];
   CopyList copies;
   add_span(copies, reports_.samples, slot.reports.samples, slot.samples);
+  add_span(copies, reports_.accepted, slot.reports.accepted, slot.chains);
+  add_span(copies, reports_.drafts, slot.reports.drafts, slot.drafts);
   add_span(copies, reports_.touched, slot.reports.touched, expert_ops_);
   if (slot.profiled) add_span(copies, reports_.began, slot.reports.began, ops_ + 1);
   run_copies(stream_, copies);
@@ -177,6 +197,10 @@ StepOutput StepQueue::read(const Slot& slot) const {
   output.samples.reserve(slot.samples);
   for (int i = 0; i < slot.samples; ++i) {
     output.samples.push_back(to_scored_token(slot.reports.samples[i]));
+  }
+  output.accepted.assign(slot.reports.accepted, slot.reports.accepted + slot.chains);
+  for (int i = 0; i < slot.drafts; ++i) {
+    output.drafts.push_back(std::max(slot.reports.drafts[i].token, 0));  // As in Sample::out.
   }
   output.experts_touched.assign(slot.reports.touched, slot.reports.touched + expert_ops_);
   if (slot.profiled) output.op_microseconds = microseconds_between(slot.reports.began, ops_);

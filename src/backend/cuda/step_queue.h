@@ -18,6 +18,8 @@ struct StepOutputArrays {
   SampleResult* samples = nullptr;
   int32_t* touched = nullptr;           // For each Experts op.
   unsigned long long* began = nullptr;  // For each op, and then for the end of the step.
+  int32_t* accepted = nullptr;          // These two are as in DeviceChains.
+  SampleResult* drafts = nullptr;
 };
 
 // Carries each step's Batch to the device and its reports back, without waiting for the device.
@@ -29,6 +31,7 @@ class StepQueue {
             bool may_spin);
 
   const DeviceBatch& device_batch() const { return batch_; }
+  const DeviceChains& chains() const { return chains_; }
   const StepOutputArrays& reports() const { return reports_; }
 
   void begin(const Batch& batch, bool profiled);
@@ -43,6 +46,8 @@ class StepQueue {
     StepOutputArrays reports;  // Within `outputs`.
     Event done;
     int samples = 0;
+    int chains = 0;
+    int drafts = 0;
     bool profiled = false;
   };
 
@@ -60,10 +65,12 @@ class StepQueue {
   int64_t expert_ops_ = 0;
   int32_t vocab_size_ = 0;  // Of the program's Sample op; 0 if it has none.
   int64_t max_pages_;
+  int64_t max_draft_rows_ = 0;  // Of all rounds together.
 
   DeviceMemory memory_;
   LogitChanges changes_;
   DeviceBatch batch_;
+  DeviceChains chains_;
   StepOutputArrays reports_;
   std::vector<int32_t> untouched_;
   std::vector<unsigned long long> never_begun_;

@@ -24,7 +24,7 @@ struct CopyList {
     void* to;
     int64_t bytes;
   };
-  static constexpr int kMaxSpans = 10;
+  static constexpr int kMaxSpans = 12;
 
   Span spans[kMaxSpans] = {};
   int count = 0;

@@ -40,6 +40,11 @@ OptionGroup bench_options() {
             [](Settings& s, Argument& a) { s.bench.output_length = a.count(); }},
            {"--prefill-len", "N", "The prompt of the prefill run; 0 skips it (default 2048)",
             [](Settings& s, Argument& a) { s.bench.prefill_length = a.count(0); }},
+           {"--simulated-acceptance", "LENGTH",
+            "For random weights: accept drafts at random, for so many tokens a step at full depth",
+            [](Settings& s, Argument& a) {
+              s.layout.speculation.simulated_length = a.number(1, kMaxDraftRounds + 1);
+            }},
            {"--profile", "", "Print the time of each op beside its floor",
             [](Settings& s, Argument& a) { s.bench.profile = a.on(); }},
            {"--trace", "FILE", "Write the profile as a trace that Perfetto opens",

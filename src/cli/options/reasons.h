@@ -40,11 +40,14 @@ inline constexpr std::string_view kNoStorageTier =
     "the prefix cache has no tier below host memory; that changes only speed";
 inline constexpr std::string_view kOtherModels =
     "it is for a kind of model that lockstep does not run, such as a multimodal or recurrent one";
+inline constexpr std::string_view kOwnDrafting =
+    "drafting runs on the model's own kernels and cache, and chooses its depth by itself";
 inline constexpr std::string_view kTunesRefused =
     "it tunes a feature that another flag turns on, and that flag is refused";
 
 // For flags that change replies or isolation.
-inline constexpr std::string_view kNoSpeculation = "speculative decoding is not built; remove it";
+inline constexpr std::string_view kNoSuchSpeculation =
+    "that kind of speculative decoding is not built; remove it";
 inline constexpr std::string_view kNoLora =
     "LoRA is not built; merge the adapter into the checkpoint";
 inline constexpr std::string_view kNoTls =

@@ -193,10 +193,10 @@ OptionGroup other_sglang_options() {
 }  // namespace
 
 const Groups& sglang() {
-  static const Groups groups =
-      with_unused({sglang_layout(), balancing_options(Dialect::kSglang), sglang_limits(),
-                   cache_options(), other_sglang_options()},
-                  sglang_unused());
+  static const Groups groups = with_unused(
+      {sglang_layout(), balancing_options(Dialect::kSglang), speculation_options(Dialect::kSglang),
+       sglang_limits(), cache_options(), other_sglang_options()},
+      sglang_unused());
   return groups;
 }
 

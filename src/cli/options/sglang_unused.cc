@@ -9,10 +9,7 @@ OptionGroup refused_sglang_flags() {
   return group_of("SGLang flags that are refused",
                   {refuse("no trainer's kernels are imitated; use --enable-deterministic-inference",
                           "--rl-on-policy-target="),
-                   refuse(kNoSpeculation, R"(
-           --speculative-algorithm= --speculative-num-steps=0 --speculative-eagle-topk=0
-           --speculative-num-draft-tokens=0 --speculative-draft-model-path=
-           --speculative-draft-model= --decoupled-spec-role=)"),
+                   refuse(kNoSuchSpeculation, "--decoupled-spec-role="),
                    refuse(kNoLora, "--enable-lora --lora-paths=..."), refuse(kNoTls, R"(
            --ssl-keyfile= --ssl-certfile= --ssl-ca-certs= --ssl-keyfile-password=
            --enable-ssl-refresh --grpc-mode --grpc-port=)"),
@@ -253,28 +250,26 @@ OptionGroup ignored_sglang_features() {
            --ple-offload-backend= --ple-offload-dir= --qsa-indexer-dtype=
            --enable-scattered-sconv --inkling2-loop-num-passes= --inkling2-loop-share-cache
            --inkling2-tool-call-author-name-mode= --dllm-algorithm-config= --dllm-fdfo)"),
-                   ignore(kTunesRefused, R"(
+                   ignore(kOwnDrafting, R"(
            --speculative-draft-model-revision= --speculative-draft-model-quantization=
            --speculative-draft-load-format= --speculative-draft-attention-backend=
            --speculative-draft-kv-cache-dtype= --speculative-draft-window-size=
-           --speculative-draft-sink-size= --speculative-dflash-block-size=
-           --speculative-dfly-block-size= --speculative-domino-candidate-pool-size=
-           --speculative-dspark-block-size= --speculative-dspark-sps-table-path=
-           --speculative-dspark-confidence-sts-path=
-           --speculative-dspark-align-verify-tokens-to-graph-tier
-           --speculative-dspark-lm-head-dtype= --speculative-accept-threshold-single=
-           --speculative-accept-threshold-acc= --speculative-use-rejection-sampling
+           --speculative-draft-sink-size= --speculative-use-rejection-sampling
            --speculative-use-block-verification --speculative-token-map=
            --speculative-attention-mode= --speculative-dsa-topk-backend=
            --speculative-moe-runner-backend= --speculative-moe-a2a-backend=
            --speculative-enable-w4a4-mxfp4-megamoe --speculative-adaptive
            --speculative-adaptive-config= --speculative-ngram-min-bfs-breadth=
-           --speculative-ngram-max-bfs-breadth= --speculative-ngram-match-type=
-           --speculative-ngram-max-trie-depth= --speculative-ngram-capacity=
-           --speculative-ngram-min-match-window-size=
-           --speculative-ngram-max-match-window-size= --speculative-ngram-branch-length=
-           --speculative-ngram-external-corpus-path= --speculative-ngram-external-sam-budget=
-           --speculative-ngram-external-corpus-max-tokens= --enable-multi-layer-eagle
+           --speculative-ngram-match-type= --speculative-ngram-capacity=
+           --speculative-ngram-branch-length= --speculative-ngram-external-corpus-path=
+           --speculative-ngram-external-sam-budget=
+           --speculative-ngram-external-corpus-max-tokens= --enable-multi-layer-eagle)"),
+                   ignore(kTunesRefused, R"(
+           --speculative-dflash-block-size= --speculative-dfly-block-size=
+           --speculative-domino-candidate-pool-size= --speculative-dspark-block-size=
+           --speculative-dspark-sps-table-path= --speculative-dspark-confidence-sts-path=
+           --speculative-dspark-align-verify-tokens-to-graph-tier
+           --speculative-dspark-lm-head-dtype=
            --uno-lora-path= --spec-trace-dir= --decoupled-spec-bind-endpoint=
            --decoupled-spec-connect-endpoints= --decoupled-spec-rank=
            --decrypted-draft-config-file= --enable-lora-overlap-loading --max-lora-rank=

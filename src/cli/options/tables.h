@@ -24,6 +24,7 @@ inline const Groups& of_dialect(Dialect dialect) {
 }
 
 OptionGroup balancing_options(Dialect dialect);
+OptionGroup speculation_options(Dialect dialect);
 
 Option from_common(std::string_view main_name);
 

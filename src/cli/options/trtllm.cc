@@ -136,9 +136,10 @@ OptionGroup other_trtllm_options() {
 }  // namespace
 
 const Groups& trtllm() {
-  static const Groups groups = with_unused({trtllm_layout(), balancing_options(Dialect::kTrtllm),
-                                            trtllm_limits(), other_trtllm_options()},
-                                           trtllm_unused());
+  static const Groups groups =
+      with_unused({trtllm_layout(), balancing_options(Dialect::kTrtllm),
+                   speculation_options(Dialect::kTrtllm), trtllm_limits(), other_trtllm_options()},
+                  trtllm_unused());
   return groups;
 }
 

@@ -9,7 +9,7 @@ namespace {
 OptionGroup refused_trtllm_keys() {
   return group_of(
       "TensorRT-LLM flags and keys that are refused",
-      {refuse(kNoSpeculation, "--speculative-config=0 --decoding-config="),
+      {refuse(kNoSuchSpeculation, "--decoding-config="),
        refuse(kNoLora, "--enable-lora --lora-config="), refuse(kNoTls, "--grpc"),
        refuse(kNoPlugins, R"(
            --middleware= --custom-module-dirs= --post-processor-hook=

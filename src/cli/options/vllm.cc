@@ -208,9 +208,10 @@ OptionGroup other_vllm_options() {
 }  // namespace
 
 const Groups& vllm() {
-  static const Groups groups = with_unused({vllm_layout(), balancing_options(Dialect::kVllm),
-                                            vllm_limits(), vllm_rope(), other_vllm_options()},
-                                           vllm_unused());
+  static const Groups groups = with_unused(
+      {vllm_layout(), balancing_options(Dialect::kVllm), speculation_options(Dialect::kVllm),
+       vllm_limits(), vllm_rope(), other_vllm_options()},
+      vllm_unused());
   return groups;
 }
 

@@ -8,10 +8,7 @@ namespace {
 OptionGroup refused_vllm_flags() {
   return group_of(
       "vLLM flags that are refused",
-      {refuse(kNoSpeculation, R"(
-           --speculative-config= -sc= --spec-method= --spec-model= --spec-tokens=0
-           --speculative-model= --num-speculative-tokens=0)"),
-       refuse(kNoLora, "--enable-lora --lora-modules=... --enable-tower-connector-lora"),
+      {refuse(kNoLora, "--enable-lora --lora-modules=... --enable-tower-connector-lora"),
        refuse(kNoTls, R"(
            --ssl-keyfile= --ssl-certfile= --ssl-ca-certs= --ssl-cert-reqs=0 --ssl-ciphers=
            --enable-ssl-refresh --uds= --grpc --grpc-port=)"),

@@ -57,7 +57,6 @@ Architecture read_deepseek_v2(const Config& config) {
   return model;
 }
 
-// The multi-token prediction layer follows the last one in the checkpoint. It is never read.
 Architecture read_deepseek_v3(const Config& config) {
   Architecture model = read_deepseek(config);
   config.choice("scoring_func", {"sigmoid"});
@@ -66,6 +65,7 @@ Architecture read_deepseek_v3(const Config& config) {
   model.moe.routing.scoring = op::Scoring::kSigmoid;
   model.moe.routing.renormalise = config.flag("norm_topk_prob", true);
   model.moe.router_bias = "mlp.gate.e_score_correction_bias";
+  model.facts.has_draft_layer = config.integer("num_nextn_predict_layers", {0, kCount.most}, 0) > 0;
   return model;
 }
 

@@ -58,6 +58,9 @@ struct DecodeParams {
   float scale;  // From base2_scale().
   SplitKvResults partials;
   Plane rotated_keys;  // Only for latent attention.
+  // Only for attend_latents_wide(). Unless 0, a row is a chain of drafts, whose tokens lie side by
+  // side as runs of so many heads. Each sees one key more than the token before it.
+  int token_heads = 0;
 
   // Calls visit(first, bytes) for each stretch of memory that holds `rows` tokens from `row` on.
   template <class Value, class Visit>

@@ -10,6 +10,7 @@
 //   Warps: one warpgroup (Scorer) keeps the queries in registers and turns tile i into softmax
 //          weights. Two (Adder) hold 256 output columns each, add up the values of tile i - 1, and
 //          copy tile i + 1 in, widening it if it is FP8.
+//   Rows: a chain of drafts may count as one row, with the heads of all its tokens.
 //   Bound: the tensor cores from about 128 heads on, and reading the cache below that.
 namespace lockstep::cuda {
 namespace {
@@ -110,7 +111,9 @@ class Scorer {
     add_transposed_product<Operand>(scores, shared_.other_queries, shared_.stage(round),
                                     kRegisterSteps, kLatentSteps);
     finish_products<0>(scores);
-    if (item.keys < kKeys) hide_keys(scores, item.keys, item.keys);
+    if (item.keys < kKeys + (decode_.token_heads > 0 ? kMaxDraftRounds : 0)) {
+      hide_keys(scores, visible_keys(item, 0), visible_keys(item, 1), kFaintScore);
+    }
     softmax_.weigh</*kSlack=*/6>(scores, decode_.scale);
     uint32_t weights[kKeys / 16][4];
     pack_weights<Operand>(scores, weights);
@@ -127,6 +130,13 @@ class Scorer {
     for (int step = 0; step < kKeys / 16; ++step) {
       shared_.stages[round % kStages].weights.store(step, weights[step]);
     }
+  }
+
+  // For one of this lane's two heads, from the tile's first key on.
+  __device__ int visible_keys(const StageItem& item, int half) const {
+    if (decode_.token_heads == 0) return item.keys;
+    const int token = (blockIdx.x * kHeads + lane_head(half)) / decode_.token_heads;
+    return item.keys - max(0, decode_.keys.sequences[item.row].length - 1 - token);
   }
 
   __device__ void publish_decay(float (&factors)[kHeads]) const {

@@ -82,7 +82,7 @@ FixedParts parts_of(const Program& program, const Limits& limits, const op::GqaA
 int64_t scratch_bytes(const Program& program, const Limits& limits, const op::GqaAttention& op) {
   check_shape(program, limits, op);
   ScratchLayout scratch;
-  SplitKvResults(scratch, limits.max_running, op.heads, op.kv_heads, op.head_dim,
+  SplitKvResults(scratch, limits.max_decode_rows(), op.heads, op.kv_heads, op.head_dim,
                  parts_of(program, limits, op));
   return scratch.bytes();
 }
@@ -97,8 +97,8 @@ void run(const Context& context, const op::GqaAttention& op) {
   const FixedParts parts = parts_of(context.program, context.limits, op);
   for (const Range rows : cut_evenly({0, decode_rows(context.batch)}, parts.rows_at_once)) {
     ScratchLayout scratch(context.scratch);
-    SplitKvResults partials(scratch, context.limits.max_running, op.heads, op.kv_heads, op.head_dim,
-                            parts);
+    SplitKvResults partials(scratch, context.limits.max_decode_rows(), op.heads, op.kv_heads,
+                            op.head_dim, parts);
     partials.merged = out + rows.begin * context.cols(op.out);
     partials.merged_stride = op.head_dim;
     const AttendedKeys keys{.rows = static_cast<int>(rows.size()),

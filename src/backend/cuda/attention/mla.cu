@@ -34,10 +34,10 @@ struct LatentScratch {
   }
 
   static int32_t max_rows(const Limits& limits, const op::MlaAttention& op) {
-    if (!op.selection.valid()) return limits.max_running;
+    if (!op.selection.valid()) return limits.max_decode_rows();
     const int64_t affordable =
         kBudgetBytes / (op.heads * (kMlaCacheDim + kLatentDim) * sizeof(bf16));
-    return std::clamp<int64_t>(affordable, limits.max_running, limits.max_step_tokens);
+    return std::clamp<int64_t>(affordable, limits.max_decode_rows(), limits.max_step_tokens);
   }
 
   ScratchLayout layout;
@@ -101,6 +101,29 @@ __global__ __launch_bounds__(kLocateThreads) void locate_kernel(const Selection 
   }
 }
 
+// Tokens that select their keys share none, and fixed parts depend on each token's own context. A
+// few rows find each other's keys in L2.
+bool folds_chains(const Context& context, const DecodeParams& decode) {
+  const int stride = context.batch.chain_stride;
+  const AttendedKeys& keys = decode.keys;
+  return stride > 1 && context.generation == kHopper && keys.selected == nullptr &&
+         !keys.parts.used() && keys.rows > kMostFusedRows &&
+         decode.partials.heads * stride > kDecodeHeads && stride <= decode.partials.max_workers;
+}
+
+// Makes one row of each chain, with the heads of all its tokens, so that its cache is read once.
+// Queries and results keep their places in memory.
+void fold_chains(const Context& context, DecodeParams& decode) {
+  const int tokens = context.batch.chain_stride;
+  SplitKvResults& partials = decode.partials;
+  decode.token_heads = partials.heads;
+  decode.query_cols *= tokens;
+  decode.keys.rows /= tokens;
+  decode.keys.sequences = context.chains.sequences;
+  partials.sharers = partials.heads *= tokens;
+  partials.max_workers /= tokens;
+}
+
 // For rows whose absorbed queries are in the scratch memory.
 void attend_absorbed(const Context& context, const op::MlaAttention& op,
                      const LatentScratch& scratch, Range rows, bool decoding) {
@@ -129,7 +152,8 @@ void attend_absorbed(const Context& context, const op::MlaAttention& op,
                       Plane::of_rotated_keys(context, op)};
   decode.partials.merged = count > kMostFusedRows || keys.parts.used() ? scratch.queries : nullptr;
   decode.partials.merged_stride = kMlaCacheDim;
-  const bool wide = op.heads > kDecodeHeads && context.generation == kHopper;
+  if (folds_chains(context, decode)) fold_chains(context, decode);
+  const bool wide = decode.partials.heads > kDecodeHeads && context.generation == kHopper;
   (wide ? attend_latents_wide : attend_latents)(context, decode);
   merge_and_project(context, op, rows, decode);
 }

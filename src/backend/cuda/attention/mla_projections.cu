@@ -282,7 +282,7 @@ void merge_and_project(const Context& context, const op::MlaAttention& op, Range
                        const DecodeParams& decode) {
   const bf16* kv_up = context.data<bf16>(op.kv_up);
   bf16* out = context.data<bf16>(op.out) + rows.begin * context.cols(op.out);
-  const int count = decode.keys.rows;
+  const int count = static_cast<int>(rows.size());
   const bf16* merged = decode.partials.merged;
   if (merged == nullptr) {
     launch(context, merge_and_unabsorb_kernel,

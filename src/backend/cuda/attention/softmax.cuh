@@ -20,16 +20,21 @@ __device__ inline float power_of_two(float exponent) {
   return power;
 }
 
+// A score without weight beside any real one. Unlike minus infinity it lets a row see no key at
+// all, and as a power of two it is scaled exactly.
+inline constexpr float kFaintScore = -0x1p60F;
+
 // Leaves the lane's two rows their first `visible` keys.
 template <int kBlocks>
-__device__ void hide_keys(float (&scores)[kBlocks][4], int upper_visible, int lower_visible) {
+__device__ void hide_keys(float (&scores)[kBlocks][4], int upper_visible, int lower_visible,
+                          float hidden = -INFINITY) {
   const int first_key = threadIdx.x % 4 * 2;
   const int visible[] = {upper_visible - first_key, lower_visible - first_key};
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (8 * block + i % 2 >= visible[i / 2]) scores[block][i] = -INFINITY;
+      if (8 * block + i % 2 >= visible[i / 2]) scores[block][i] = hidden;
     }
   }
 }

@@ -7,7 +7,8 @@
 
 // The indexer's scores: for each token and position, the sum over heads of weight * relu(query .
 // key).
-//   Tiles: the queries of one decoding token, or of up to eight of a prompt, stay in shared memory.
+//   Tiles: the queries of one decoding token, of up to four of a chain of drafts, or of up to eight
+//          of a prompt, stay in shared memory.
 //          A warpgroup takes 64 keys at a time, or 128 in FP8, where two consecutive keys travel as
 //          one row of bfloat16.
 //   Warps: each warpgroup holds its keys in registers and multiplies them by one token's heads
@@ -22,6 +23,11 @@ struct DecodeTiling {
   static constexpr int kTokens = 1;
   static constexpr int kWarpgroups = 2;
   static constexpr int kBlocksPerMultiprocessor = 2;
+};
+
+// A chain of drafts reads its keys once for so many tokens.
+struct ChainTiling : DecodeTiling {
+  static constexpr int kTokens = 4;
 };
 
 // Bound by arithmetic. It takes as many tokens as the shared memory holds.
@@ -41,6 +47,7 @@ struct ScoreParams {
   float scale;
   ScoredRun run;
   DeviceBatch batch;
+  int chain_tokens;  // In a group, with ChainTiling.
 };
 
 template <class S, class Key>
@@ -61,7 +68,7 @@ class Scorer {
   __device__ Scorer(const ScoreParams& scoring, Shared& shared)
       : scoring_(scoring), shared_(shared), feed_(shared_address(shared.keys)) {}
 
-  __device__ int groups() const { return (scoring_.run.rows + S::kTokens - 1) / S::kTokens; }
+  __device__ int groups() const { return (scoring_.run.rows + group_size() - 1) / group_size(); }
 
   __device__ int tiles(int group) const {
     const int keys = visible(group);
@@ -70,7 +77,7 @@ class Scorer {
 
   __device__ void score(int group, int first_tile, int tile_count) {
     const ScoredRun& run = scoring_.run;
-    const int sequence = S::kTokens == 1 ? first_token(group) : run.sequence;
+    const int sequence = S::kTokens == 1 || kChains ? first_token(group) : run.sequence;
     const int32_t* pages = scoring_.batch.pages + scoring_.batch.sequences[sequence].first_page;
     const int end = visible(group);
     const auto page_of = [&](int key) { return key < end ? pages[key / kPageSize] : 0; };
@@ -88,7 +95,7 @@ class Scorer {
     request(key, page_of(key));
     int next_page = page_of(key + kTileKeys);
     load_queries(group);
-    float* scores = run.scores + int64_t{group} * S::kTokens * run.stride;
+    float* scores = run.scores + int64_t{group} * group_size() * run.stride;
     for (int left = tile_count; left > 0; --left, key += kTileKeys) {
       OperandFeed::Operands keys;
       feed_.take(keys);
@@ -104,20 +111,24 @@ class Scorer {
   }
 
  private:
+  static constexpr bool kChains = std::is_same_v<S, ChainTiling>;
   static constexpr int kWarpKeys = 16 * kRowKeys;
   static constexpr int kWarpgroupKeys = kWarpgroupSize / kWarpSize * kWarpKeys;
   static constexpr int kTileKeys = S::kWarpgroups * kWarpgroupKeys;
   static_assert(kIndexDim == OperandFeed::kCols && kScoreAlignment % kTileKeys == 0);
 
+  __device__ int group_size() const { return kChains ? scoring_.chain_tokens : S::kTokens; }
   __device__ int first_token(int group) const {
-    return scoring_.run.first_row + group * S::kTokens;
+    return scoring_.run.first_row + group * group_size();
   }
   __device__ int tokens(int group) const {
-    return S::kTokens == 1 ? 1 : min(S::kTokens, scoring_.run.rows - group * S::kTokens);
+    return S::kTokens == 1 ? 1 : min(group_size(), scoring_.run.rows - group * group_size());
   }
-  // To the group's last token. The others get scores that nobody reads.
+  // To the group's last token that is no padding. The others get scores that nobody reads.
   __device__ int visible(int group) const {
-    return visible_positions(scoring_.batch, first_token(group) + tokens(group) - 1);
+    int last = first_token(group) + tokens(group) - 1;
+    while (kChains && last > first_token(group) && scoring_.batch.cache_rows[last] < 0) --last;
+    return visible_positions(scoring_.batch, last);
   }
   __device__ Queries queries(int token) const { return {shared_address(shared_.queries[token])}; }
 
@@ -227,6 +238,14 @@ void score(const Context& context, const ScoreParams& scoring) {
          scoring, context.stamp);
 }
 
+// The largest group that lies within one chain, wherever it begins in the run.
+int chain_tokens(const Context& context, const ScoredRun& run) {
+  if (run.sequence != ScoredRun::kDecoding || context.generation < kHopper) return 1;
+  int tokens = ChainTiling::kTokens;
+  while (context.batch.chain_stride % tokens != 0 || run.first_row % tokens != 0) --tokens;
+  return tokens;
+}
+
 }  // namespace
 
 void score_positions(const Context& context, const op::Indexer& op, const ScoredRun& run) {
@@ -237,7 +256,12 @@ void score_positions(const Context& context, const op::Indexer& op, const Scored
                             .top_k = context.cols(op.selection),
                             .scale = op.scale,
                             .run = run,
-                            .batch = context.device_batch};
+                            .batch = context.device_batch,
+                            .chain_tokens = chain_tokens(context, run)};
+  if (scoring.chain_tokens > 1) {
+    return (scoring.cache.is_fp8() ? score<ChainTiling, fp8> : score<ChainTiling, bf16>)(context,
+                                                                                         scoring);
+  }
   const bool decoding = run.sequence == ScoredRun::kDecoding;
   if (scoring.cache.is_fp8()) {
     return (decoding ? score<DecodeTiling, fp8> : score<PromptTiling<8>, fp8>)(context, scoring);
