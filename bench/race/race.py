@@ -26,9 +26,9 @@ START_LIMIT = 1800  # vLLM compiles for minutes.
 CONTEXT, STREAMS, CHUNK = "40960", "256", "8192"
 LOCKSTEP_FLAGS = ["--context-length", CONTEXT, "--max-running-requests", STREAMS]
 LOCKSTEP_FLAGS += ["--chunked-prefill-size", CHUNK]
-# Graphs, compilation and asynchronous scheduling are its defaults. 16 GiB hold every load's cache.
+# Graphs, compilation and asynchronous scheduling are its defaults. 10 GiB hold every load's cache.
 VLLM_FLAGS = ["--max-model-len", CONTEXT, "--max-num-seqs", STREAMS]
-VLLM_FLAGS += ["--max-num-batched-tokens", CHUNK, "--kv-cache-memory-bytes", str(16 << 30)]
+VLLM_FLAGS += ["--max-num-batched-tokens", CHUNK, "--kv-cache-memory-bytes", str(10 << 30)]
 # Without E8M0 scales it takes DeepGEMM for many rows of an expert and Triton for few.
 VLLM_ENVIRONMENT = {"VLLM_USE_DEEP_GEMM_E8M0": "0", "VLLM_NO_USAGE_STATS": "1"}
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
