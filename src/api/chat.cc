@@ -64,7 +64,7 @@ class ChatWriter : public OpenAiWriter {
       json.object([&] {
         json.member("index", delta.tool_index);
         if (delta.kind == Kind::kToolName) {
-          write_call(json, {.name = delta.text}, index, delta.tool_index);
+          write_call(json, {.name = delta.text, .id = delta.call_id}, index, delta.tool_index);
         } else {
           json.object("function", [&] { json.member("arguments", delta.text); });
         }
@@ -79,7 +79,8 @@ class ChatWriter : public OpenAiWriter {
   }
 
   void write_call(JsonWriter& json, const ToolCall& call, size_t index, int32_t tool_index) const {
-    json.member("id", fmt::format("call_{}{:02x}{:02x}", call_stem_, index, tool_index));
+    const std::string drawn = fmt::format("call_{}{:02x}{:02x}", call_stem_, index, tool_index);
+    json.member("id", call.id.empty() ? drawn : call.id);
     json.member("type", "function");
     json.object("function", [&] {
       json.member("name", call.name);
@@ -168,6 +169,8 @@ std::vector<SequenceRequest> read_chat_sequences(const Field& body, SequenceOpti
   set_grammar(options,
               grammar::read_chat_format(body, prompt.reply_format, options.spec.grammar.get()),
               body, front);
+  // A grammar binds only what follows </think>, so no call may be read before it.
+  if (options.spec.grammar != nullptr) options.spec.reply.format.calls_end_reasoning = false;
   SequenceList sequences(body, front);
   // As in SGLang, input_ids take the place of the rendered prompt.
   if (const Field ids = body["input_ids"]; ids.given()) {

@@ -72,4 +72,16 @@ std::string to_hex(std::string_view bytes) {
   return digits;
 }
 
+std::optional<std::string> from_base64(std::string_view text) {
+  std::string bytes(text.size(), '\0');
+  const int size = EVP_DecodeBlock(reinterpret_cast<unsigned char*>(bytes.data()),
+                                   reinterpret_cast<const unsigned char*>(text.data()),
+                                   static_cast<int>(text.size()));
+  // OpenSSL decodes the padding as zeros.
+  const size_t padding = text.size() - std::min(text.size(), text.find('='));
+  if (size < 0 || padding > 2) return std::nullopt;
+  bytes.resize(size - padding);
+  return bytes;
+}
+
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -38,5 +39,8 @@ std::string sha256(std::string_view bytes);
 
 // Two lower-case digits for each byte.
 std::string to_hex(std::string_view bytes);
+
+// Nothing unless `text` is base64, with its padding.
+std::optional<std::string> from_base64(std::string_view text);
 
 }  // namespace lockstep

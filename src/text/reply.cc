@@ -14,7 +14,7 @@ void Reply::append(const ReplyDelta& delta) {
       break;
     case ReplyDelta::Kind::kToolName:
       LOCKSTEP_CHECK(delta.tool_index == std::ssize(tool_calls));
-      tool_calls.push_back({.name = delta.text});
+      tool_calls.push_back({.name = delta.text, .id = delta.call_id});
       break;
     case ReplyDelta::Kind::kToolArguments:
       LOCKSTEP_CHECK(delta.tool_index + 1 == std::ssize(tool_calls));

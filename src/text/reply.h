@@ -18,11 +18,13 @@ struct ReplyDelta {
   Kind kind = Kind::kContent;
   std::string text;        // Valid UTF-8, never empty.
   int32_t tool_index = 0;  // Counts the reply's calls from 0.
+  std::string call_id;     // With kToolName, if the model has written one.
 };
 
 struct ToolCall {
   std::string name;
   std::string arguments;
+  std::string id;  // Empty unless the model has written one.
 
   bool operator==(const ToolCall&) const = default;
 };

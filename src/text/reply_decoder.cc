@@ -7,10 +7,9 @@ namespace lockstep {
 ReplyDecoder::ReplyDecoder(const Tokenizer& tokenizer, ReplyOptions options)
     : tokenizer_(tokenizer),
       options_(std::move(options)),
-      reasoning_(options_.format.reasoning,
-                 options_.reasoning_output == ReasoningOutput::kInContent),
+      reasoning_(options_.format, options_.reasoning_output == ReasoningOutput::kInContent),
       stops_(options_.stop, options_.keep_stop),
-      calls_(reply::make_call_reader(options_.format.tool_calls, writer_)) {}
+      calls_(reply::make_call_reader(options_.format, writer_)) {}
 
 bool ReplyDecoder::push(Token token, std::vector<ReplyDelta>& deltas) {
   if (matched_stop()) return false;

@@ -21,6 +21,8 @@ constexpr Name<ReasoningParser> kReasoningNames[] = {
     {"deepseek-v3", ReasoningParser::kDeepSeekV3},
     {"deepseek_v3", ReasoningParser::kDeepSeekV3},
     {"qwen3", ReasoningParser::kQwen3},
+    {"glm45", ReasoningParser::kGlm},
+    {"kimi_k2", ReasoningParser::kKimi},
     {"none", ReasoningParser::kNone},
 };
 
@@ -35,6 +37,8 @@ constexpr Name<ToolCallParser> kToolCallNames[] = {
     {"qwen25", ToolCallParser::kHermes},
     {"hermes", ToolCallParser::kHermes},
     {"granite", ToolCallParser::kGranite},
+    {"glm47", ToolCallParser::kGlm},
+    {"kimi_k2", ToolCallParser::kKimi},
     {"none", ToolCallParser::kNone},
 };
 

@@ -1,31 +1,41 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string_view>
 
 namespace lockstep {
 
-// When a reply's reasoning begins. It always ends at </think>.
+namespace reply {
+class ToolSignatures;
+}
+
+// When a reply's reasoning begins. It ends at </think>.
 enum class ReasoningStart : uint8_t {
   kNever,
   kAtTag,   // Only if the reply opens with <think>.
   kAtOnce,  // The prompt opened the block, or the model always reasons; <think> is optional.
 };
 
-enum class ReasoningParser : uint8_t { kNone, kDeepSeekR1, kDeepSeekV3, kQwen3 };
+enum class ReasoningParser : uint8_t { kNone, kDeepSeekR1, kDeepSeekV3, kQwen3, kGlm, kKimi };
 enum class ToolCallParser : uint8_t {
   kNone,
   kDeepSeekV3,
   kDeepSeekV31,
   kDeepSeekV32,
   kHermes,
-  kGranite
+  kGranite,
+  kGlm,
+  kKimi
 };
 
 // The markup to expect in one reply. The default is plain text.
 struct ReplyFormat {
   ReasoningStart reasoning = ReasoningStart::kNever;
   ToolCallParser tool_calls = ToolCallParser::kNone;
+  // Optional. GLM's and Kimi's calls leave out what the model expects its reader to know of them.
+  std::shared_ptr<const reply::ToolSignatures> tools;
+  bool calls_end_reasoning = false;  // Those two may also begin a call without </think>.
 };
 
 // These take SGLang's and vLLM's names, and "none". An unknown one is an input error.

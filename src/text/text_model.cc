@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "text/bpe/definition.h"
+#include "text/bpe/tiktoken.h"
 #include "text/chat/builtin_templates.h"
 #include "text/json_member.h"
 
@@ -30,13 +31,20 @@ Json read_tokenizer_config(const std::string& folder) {
 }
 
 Tokenizer load_tokenizer(const std::string& folder, const Json& config) {
-  const std::string path = folder + "/tokenizer.json";
+  const std::string json = folder + "/tokenizer.json";
+  const std::string ranks = folder + "/tiktoken.model";
+  const std::string& path = file_exists(json) ? json : ranks;
   if (!file_exists(path)) {
-    fail_input("{} is missing; add it, or pass --skip-tokenizer-init and send token ids", path);
+    fail_input(
+        "{} is missing; add it (or Kimi's tiktoken.model), or pass --skip-tokenizer-init and send "
+        "token ids",
+        json);
   }
-  const Json definition = read_json_file(path);
+  const std::string ranks_text = path == ranks ? read_file(path) : "";
+  const Json definition = path == json ? read_json_file(path) : Json();
   try {
-    return Tokenizer(definition, config);
+    return Tokenizer(path == json ? bpe::read_definition(definition, config)
+                                  : bpe::read_tiktoken(ranks_text, config));
   } catch (const Error& error) {
     fail_input("{}: {}", path, error.what());
   }

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "text/bpe/alphabet.h"
 #include "text/bpe/nfc.h"
+#include "text/bpe/tiktoken.h"
 #include "text/utf8.h"
 
 namespace lockstep {
@@ -33,7 +34,8 @@ bpe::AddedTokenMatcher make_matcher(const bpe::Definition& definition, bool norm
 }  // namespace
 
 Tokenizer::Tokenizer(bpe::Definition definition)
-    : raw_tokens_(make_matcher(definition, false)),
+    : cuts_long_text_(definition.cuts_long_text),
+      raw_tokens_(make_matcher(definition, false)),
       nfc_(definition.nfc),
       normalized_tokens_(make_matcher(definition, true)),
       pre_tokenizer_(definition.pre_tokenizer),
@@ -67,12 +69,15 @@ std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tok
       fail_input("the text is too long: it has more than {} tokens; split it", kMaxTextTokens);
     }
   };
-  raw_tokens_.split(text, tokens, [&](std::string_view raw) {
-    const std::string composed = nfc_ ? bpe::to_nfc(raw) : "";
-    normalized_tokens_.split(nfc_ ? composed : raw, tokens, [&](std::string_view plain) {
-      pre_tokenizer_.split(plain, encode_word);
+  const auto encode_part = [&](std::string_view part) {
+    raw_tokens_.split(part, tokens, [&](std::string_view raw) {
+      const std::string composed = nfc_ ? bpe::to_nfc(raw) : "";
+      normalized_tokens_.split(nfc_ ? composed : raw, tokens, [&](std::string_view plain) {
+        pre_tokenizer_.split(plain, encode_word);
+      });
     });
-  });
+  };
+  cuts_long_text_ ? bpe::cut_long_text(text, encode_part) : encode_part(text);
   if (!add_special_tokens) return tokens;
   const bool has_prefix = !prefix_.empty() && !tokens.empty() && tokens[0] == prefix_[0];
   if (!has_prefix || !prefix_is_optional_) {

@@ -15,14 +15,15 @@
 
 namespace lockstep {
 
-// Byte-level BPE, giving the ids that the `tokenizers` library gives. Immutable, so threads may
-// share one.
+// Byte-level BPE, giving the ids that the `tokenizers` or the `tiktoken` library gives. Immutable,
+// so threads may share one.
 class Tokenizer {
  public:
   // `definition` is a tokenizer.json and `config` its tokenizer_config.json, or an empty object.
   // Throws an input error that names any component that we lack.
   Tokenizer(const Json& definition, const Json& config)
       : Tokenizer(bpe::read_definition(definition, config)) {}
+  explicit Tokenizer(bpe::Definition definition);
   Tokenizer(const Tokenizer&) = delete;
 
   // `add_special_tokens` adds the BOS or EOS that the checkpoint asks for: true for a plain prompt,
@@ -52,10 +53,10 @@ class Tokenizer {
     bool special = false;
   };
 
-  explicit Tokenizer(bpe::Definition definition);
   bool has(Token id) const { return id >= 0 && id < size(); }
 
   // In the order in which they see a text.
+  bool cuts_long_text_;
   bpe::AddedTokenMatcher raw_tokens_;
   bool nfc_;
   bpe::AddedTokenMatcher normalized_tokens_;

@@ -373,7 +373,8 @@ TEST_F(Chat, PublishedTemplatesGetTheirParsersAndTools) {
        R"(string="true">北京<)"},
       {"Qwen3-30B-A3B/tokenizer_config.json", "qwen3 qwen", kAtTag, kNever,
        "Look.\n</think>\n\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"to\": \"北京\"}}"},
-      {"Kimi-K2/chat_template.jinja", "none none", kNever, kNever, ""},
+      {"Kimi-K2/chat_template.jinja", "none kimi_k2", kNever, kNever,
+       R"(functions.f:0<|tool_call_argument_begin|>{"to": "北京"}<)"},
   };
   for (const auto& [file, parsers, thinking, not_thinking, call] : cases) {
     SCOPED_TRACE(file);
@@ -388,7 +389,6 @@ TEST_F(Chat, PublishedTemplatesGetTheirParsersAndTools) {
     EXPECT_EQ(render(model, {kQuestion, R"("kwargs": {"thinking": false})"}).reply_format.reasoning,
               not_thinking);
 
-    if (parsers.ends_with("none")) continue;
     const std::string text = render(model, {kToolLoop, kTools}).text;
     EXPECT_TRUE(contains(text, "find_train") && text.find("find_train") == text.rfind("find_train"))
         << text;

@@ -7,6 +7,7 @@
 #include "base/random.h"
 #include "support/errors.h"
 #include "text/bpe/alphabet.h"
+#include "text/reply/tool_signatures.h"
 #include "text/reply_decoder.h"
 #include "text/support.h"
 #include "text/text_model.h"
@@ -243,6 +244,15 @@ std::string invoke_of(std::string_view name, std::string_view body) {
   return fmt::format("<｜DSML｜invoke name=\"{}\">\n{}</｜DSML｜invoke>\n", name, body);
 }
 
+std::string glm_argument(std::string_view key, std::string_view value) {
+  return fmt::format("<arg_key>{}</arg_key><arg_value>{}</arg_value>", key, value);
+}
+
+std::string kimi_call(std::string_view header, std::string_view arguments) {
+  return fmt::format("<|tool_call_begin|>{}<|tool_call_argument_begin|>{}<|tool_call_end|>", header,
+                     arguments);
+}
+
 // The calls f(kNested) and g(), as each model writes them.
 std::string two_calls(ToolCallParser parser) {
   const std::string nested = kNested;
@@ -260,6 +270,14 @@ std::string two_calls(ToolCallParser parser) {
                               parameter("o", false, R"({"l": [1, {}]})")) +
            invoke_of("g", "\n") + "</｜DSML｜function_calls>";
   }
+  if (parser == kGlm) {
+    return "<tool_call>f" + glm_argument("q", "é}\"\n") + glm_argument("n", "-1.5e3") + "\n" +
+           glm_argument("o", R"({"l": [1, {}]})") + "</tool_call><tool_call>g\n</tool_call>";
+  }
+  if (parser == kKimi) {
+    return "<|tool_calls_section_begin|>" + kimi_call("functions.f:4", nested) +
+           kimi_call("g:5", "{}") + "<|tool_calls_section_end|>";
+  }
   if (parser == kGranite) {
     return R"(<|tool_call|>[{"name": "f", "arguments": )" + nested +
            R"(}, {"name": "g", "arguments": {}}])";
@@ -271,7 +289,8 @@ std::string two_calls(ToolCallParser parser) {
 class ToolCalls : public testing::TestWithParam<ToolCallParser> {
  protected:
   const ReplyOptions options_ = {.format = {ReasoningStart::kAtTag, GetParam()}};
-  const std::vector<ToolCall> calls_ = {{"f", kNested}, {"g", "{}"}};
+  const std::vector<ToolCall> calls_ = {{"f", kNested, GetParam() == kKimi ? "functions.f:4" : ""},
+                                        {"g", "{}", GetParam() == kKimi ? "g:5" : ""}};
 };
 
 TEST_P(ToolCalls, FollowContent) {
@@ -314,9 +333,50 @@ TEST_P(ToolCalls, GiveOneResultForDamagedMarkup) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Reply, ToolCalls,
-                         testing::Values(kDeepSeekV3, kDeepSeekV31, kDeepSeekV32, kHermes,
-                                         kGranite),
+                         testing::Values(kDeepSeekV3, kDeepSeekV31, kDeepSeekV32, kHermes, kGranite,
+                                         kGlm, kKimi),
                          [](const auto& test) { return std::string(name_of(test.param)); });
+
+ReplyOptions with_signatures(ToolCallParser parser) {
+  const Json tools = parse_json(R"([
+    {"function": {"name": "f", "parameters": {"$defs": {"Code": {"enum": ["7", "x"]}}, "properties": {
+      "text": {"type": "string"}, "count": {"type": "integer"}, "code": {"$ref": "#/$defs/Code"},
+      "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "loop": {"$ref": "#"}}}}},
+    {"function": {"name": "g", "parameters": {"properties": {"text": {}, "other": {}}}}}])",
+                                "the tools");
+  return {.format = {ReasoningStart::kAtOnce, parser,
+                     std::make_shared<reply::ToolSignatures>(tools), /*calls_end_reasoning=*/true}};
+}
+
+TEST(GlmCalls, TakeTheTypesOfTheirValuesFromTheSchema) {
+  for (const auto& [key, value, json] : std::initializer_list<std::array<const char*, 3>>{
+           {"text", "7", R"("7")"},
+           {"text", R"( "a" </tool_call> )", R"(" \"a\" </tool_call> ")"},
+           {"count", " 7", "7"},
+           {"count", "seven", R"("seven")"},
+           {"code", "7", R"("7")"},
+           {"maybe", "7", R"("7")"},
+           {"maybe", "null", "null"},
+           {"loop", "[7]", "[7]"},
+           {"unknown", "true", "true"}}) {
+    const Outcome outcome = under_every_split(
+        "Hm.\n<tool_call>f" + glm_argument(key, value) + "</tool_call>", with_signatures(kGlm));
+    EXPECT_EQ(outcome.reply,
+              (Reply{"", "Hm.", {{"f", fmt::format(R"({{"{}": {}}})", key, json)}}}));
+    EXPECT_TRUE(outcome.made_tool_calls);
+  }
+  EXPECT_FALSE(run({"<tool_call>f<arg_value>1</arg_value></tool_call>"}, with_signatures(kGlm))
+                   .made_tool_calls);
+}
+
+TEST(KimiCalls, WithOnlyAnIndexGoToTheFunctionThatTakesTheirArguments) {
+  const auto outcome = [](const char* arguments) {
+    return under_every_split("Hm.<|tool_calls_section_begin|>" + kimi_call("3", arguments),
+                             with_signatures(kKimi));
+  };
+  EXPECT_EQ(outcome(R"({"other": 1})").reply, (Reply{"", "Hm.", {{"g", R"({"other": 1})", "3"}}}));
+  EXPECT_FALSE(outcome(R"({"text": "a"})").made_tool_calls);
+}
 
 TEST(IrregularToolCalls, AreReadAsFarAsTheyMakeSense) {
   const struct {

@@ -7,7 +7,9 @@
 #include "base/json.h"
 #include "base/random.h"
 #include "support/errors.h"
+#include "support/temporary_folder.h"
 #include "text/bpe/regex.h"
+#include "text/bpe/tiktoken.h"
 #include "text/support.h"
 #include "text/text_model.h"
 #include "text/utf8.h"
@@ -101,11 +103,85 @@ TEST(Tokenizer, SmolLm2EqualsTheReference) {
   expect_reference_results(TextModel(folder).tokenizer(), "smollm2");
 }
 
-TEST(Tokenizer, CharacterClassesEqualTheReference) {
+std::string every_character() {
   std::string everything;
   for (char32_t c = 0; c < 0x40000; ++c) {
     if (c < 0xD800 || c >= 0xE000) append_character(everything, c);
   }
+  return everything;
+}
+
+uint32_t checksum_of_ids(const Tokenizer& tokenizer, const std::vector<std::string>& texts) {
+  std::string record;
+  for (const std::string& text : texts) {
+    const std::vector<Token> ids = tokenizer.encode(text, true);
+    record.append(reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(Token));
+  }
+  return test::crc32(record);
+}
+
+TEST(Tiktoken, EqualsTheReferenceOnAHundredThousandStrings) {
+  const TextModel model(tokenizer_data("kimi"));
+  const Json expected = read_json_file(tokenizer_data("kimi/expected.json"));
+  ASSERT_EQ(expected["blocks"].size(), 100);
+  for (uint64_t seed = 0; const Json& checksum : expected["blocks"]) {
+    std::vector<std::string> block(1000);
+    for (std::string& text : block) text = seeded_string(seed++);
+    ASSERT_EQ(checksum_of_ids(model.tokenizer(), block), checksum) << "before string " << seed;
+  }
+  for (const Json& text : expected["long_texts"]) {
+    EXPECT_EQ(checksum_of_ids(model.tokenizer(), {repeated(text[0].get<std::string>(), text[1])}),
+              text[2])
+        << text[0];
+  }
+  const bpe::Regex han(std::string(bpe::han_class()) + "+");
+  const std::string everything = every_character();
+  std::string matched;
+  for (auto run = han.find(everything); run;
+       run = han.find(everything, run->data() + run->size() - everything.data())) {
+    matched += *run;
+  }
+  EXPECT_EQ(test::crc32(matched), expected["han"]);
+}
+
+TEST(Tiktoken, KnowsWhichTokensAreSpecial) {
+  const TextModel model(tokenizer_data("kimi"));
+  const std::string text = "[BOS]a<|tool_call_begin|>é<|reserved_token_1255|><|im_end|>";
+  const std::vector<Token> ids = model.tokenizer().encode(text, true);
+  EXPECT_EQ(model.tokenizer().decode(ids, false), text);
+  EXPECT_EQ(model.tokenizer().decode(ids, true), "a<|tool_call_begin|>é");
+  EXPECT_EQ(model.info().stop_tokens, std::vector<Token>{1001});
+}
+
+TEST(Tiktoken, ReadsAFileAsEditorsSaveItAndNamesADamagedOne) {
+  const test::TemporaryFolder folder;
+  folder.copy_from(tokenizer_data("kimi"));
+  const std::string sound = read_file(folder / "tiktoken.model");
+  const auto ids = [&] { return TextModel(folder.path()).tokenizer().encode("the 世界", true); };
+  const std::vector<Token> expected = ids();
+  std::string saved = "\xEF\xBB\xBF";
+  for (const char c : sound) saved += c == '\n' ? " \r\n\r\n" : std::string(1, c);
+  folder.write("tiktoken.model", saved);
+  EXPECT_EQ(ids(), expected);
+
+  for (const auto& [content, message] : std::initializer_list<std::pair<std::string, const char*>>{
+           {"", "no token for the byte"},
+           {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
+           {sound + "eHh4eHg 1000\n", "'eHh4eHg 1000' is not a token in base64"},
+           {sound + "eHh4eHg=\n", "is not a token in base64"},
+           {sound + "eHh4eHg= 7\n", "but one has 7"},
+           {sound + "eA== 1000\n", "have the same token"},
+           {sound + repeated("eHh4", 2000) + " 1000\n", "more than 4096 bytes"},
+           {sound + "eHh4eHg= 1000\n", "cannot give [BOS] the id 1000"}}) {
+    folder.write("tiktoken.model", content);
+    EXPECT_TRUE(fails_with(ids, {"tiktoken.model", message}));
+  }
+  folder.write("tokenizer_config.json", R"({"tokenizer_class": "QWenTokenizer"})");
+  EXPECT_TRUE(fails_with(ids, {"QWenTokenizer"}));
+}
+
+TEST(Tokenizer, CharacterClassesEqualTheReference) {
+  const std::string everything = every_character();
   for (const auto& [pattern, checksum] : tokenizers_output()["classes"].items()) {
     const bpe::Regex regex(pattern);
     std::string matched;

@@ -55,7 +55,7 @@ Format matching_ebnf(std::string_view rules) {
 }
 
 Format matching_schema(std::string_view schema_json, const SchemaOptions& options) {
-  constexpr const char* kWrittenAs[] = {"value", "object", "dsml"};
+  constexpr const char* kWrittenAs[] = {"value", "object", "dsml", "glm"};
   return of_type("schema", [&](JsonWriter& json) {
     json.member("name", options.name);
     json.member("strict", options.strict);

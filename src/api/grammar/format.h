@@ -19,7 +19,7 @@ struct Format {
 };
 
 struct SchemaOptions {
-  enum class WrittenAs : uint8_t { kValue, kObject, kDsmlParameters };
+  enum class WrittenAs : uint8_t { kValue, kObject, kDsmlParameters, kGlmArguments };
 
   std::string name = "schema";  // In errors.
   bool strict = true;           // Else a keyword that cannot be enforced is passed over.

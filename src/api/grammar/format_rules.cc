@@ -92,6 +92,7 @@ class FormatRules {
     const RuleId rule = network_.rule();
     const NodeId start = network_.start_of(rule);
     network_.link(written_as == "dsml"     ? rules.add_dsml_parameters(start)
+                  : written_as == "glm"    ? rules.add_glm_arguments(start)
                   : written_as == "object" ? rules.add_object(start)
                                            : rules.add_value(start),
                   kRuleEnd);

@@ -107,7 +107,7 @@ std::shared_ptr<const Source> read_answer_format(const Field& fields) {
   return source;
 }
 
-std::shared_ptr<const Source> read_chat_format(const Field& body, ReplyFormat markup,
+std::shared_ptr<const Source> read_chat_format(const Field& body, const ReplyFormat& markup,
                                                const Source* answer) {
   const Field choice = body["tool_choice"];
   const bool is_forced = choice.is_object() || choice.text() == "required";

@@ -20,7 +20,7 @@ std::shared_ptr<const Source> read_answer_format(const Field& fields);
 // The grammar of a chat's whole reply: its reasoning, then `answer` or the calls that `tool_choice`
 // asks for, or free text in which calls keep to their schemas, if a tool is strict; else null.
 // `body` has been rendered, which checked its tools and gave `markup`.
-std::shared_ptr<const Source> read_chat_format(const Field& body, ReplyFormat markup,
+std::shared_ptr<const Source> read_chat_format(const Field& body, const ReplyFormat& markup,
                                                const Source* answer);
 
 }  // namespace lockstep::grammar

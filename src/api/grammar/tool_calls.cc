@@ -15,6 +15,8 @@ using namespace reply;
 std::string marks_of(ToolCallParser parser) {
   if (parser == ToolCallParser::kHermes) return std::string(kHermesCallBegin);
   if (parser == ToolCallParser::kGranite) return R"(<tool_call>|<\|tool_call\|>)";
+  if (parser == ToolCallParser::kGlm) return "</?(tool_call|arg_key|arg_value)>";
+  if (parser == ToolCallParser::kKimi) return R"(<\|tool_call)";
   return std::string(parser == ToolCallParser::kDeepSeekV32 ? kDsmlMark : kDeepSeekMark);
 }
 
@@ -22,7 +24,7 @@ Format arguments_of(const Field& function, const CallOptions& options) {
   using enum SchemaOptions::WrittenAs;
   const Field parameters = function["parameters"];
   const ToolCallParser parser = options.parser;
-  // DeepSeek's markers end a call even inside a string.
+  // The others' markers end a call even inside a string.
   const bool reads_json = parser == ToolCallParser::kHermes || parser == ToolCallParser::kGranite;
   const bool strict = function["strict"].boolean().value_or(options.strict);
   std::string schema = parameters.asks_for_something() ? parameters.dump() : R"({"properties":{}})";
@@ -30,7 +32,9 @@ Format arguments_of(const Field& function, const CallOptions& options) {
   return matching_schema(
       schema, {.name = parameters.path(),
                .strict = strict,
-               .written_as = parser == ToolCallParser::kDeepSeekV32 ? kDsmlParameters : kObject,
+               .written_as = parser == ToolCallParser::kDeepSeekV32 ? kDsmlParameters
+                             : parser == ToolCallParser::kGlm       ? kGlmArguments
+                                                                    : kObject,
                .forbidden = reads_json ? std::nullopt : std::optional(marks_of(parser))});
 }
 
@@ -51,6 +55,12 @@ Format call_of(const Field& function, const CallOptions& options) {
       return between(fmt::format("{} name=\"{}\">\n", kDsmlInvokeBegin, name), kDsmlInvokeEnd);
     case ToolCallParser::kGranite:
       return between(fmt::format("{{\"name\": {}, \"arguments\": ", function["name"].dump()), "}");
+    case ToolCallParser::kGlm:
+      return between(fmt::format("{}{}", kHermesCallBegin, name), kHermesCallEnd);
+    case ToolCallParser::kKimi:
+      return sequence({literal(fmt::format("{}{}{}:", kKimiCallBegin, kKimiNamePrefix, name)),
+                       matching_regex("[0-9]{1,6}"),
+                       between(std::string(kKimiArgumentsBegin), kKimiCallEnd)});
     default:
       return between(fmt::format("{}\n{{\"name\": {}, \"arguments\": ", kHermesCallBegin,
                                  function["name"].dump()),
@@ -70,8 +80,13 @@ Format tool_calls(const std::vector<Field>& functions, const CallOptions& option
     return sequence({one_of({literal(kGraniteCallsBegin), literal(kHermesCallBegin)}), literal("["),
                      options.several ? separated(calls, ", ") : calls, literal("]")});
   }
-  if (options.several) calls = separated(calls, parser == ToolCallParser::kDeepSeekV31 ? "" : "\n");
-  if (parser == ToolCallParser::kHermes) return calls;
+  const bool adjoin = parser == ToolCallParser::kDeepSeekV31 || parser == ToolCallParser::kGlm ||
+                      parser == ToolCallParser::kKimi;
+  if (options.several) calls = separated(calls, adjoin ? "" : "\n");
+  if (parser == ToolCallParser::kHermes || parser == ToolCallParser::kGlm) return calls;
+  if (parser == ToolCallParser::kKimi) {
+    return sequence({literal(kKimiCallsBegin), calls, literal(kKimiCallsEnd)});
+  }
   if (parser != ToolCallParser::kDeepSeekV32) {
     return sequence({literal(kDeepSeekCallsBegin), calls, literal(kDeepSeekCallsEnd)});
   }

@@ -19,9 +19,11 @@ using Spelled = std::pair<std::string_view, Token>;
 bool is_markup(std::string_view text) {
   using namespace reply;
   return std::ranges::any_of(
-      std::array{kThinkBegin, kThinkEnd, kDeepSeekCallsBegin, kDeepSeekCallsEnd, kDeepSeekCallBegin,
-                 kDeepSeekCallEnd, kDeepSeekSeparator, kDsmlCallsBegin, kHermesCallBegin,
-                 kHermesCallEnd, kGraniteCallsBegin},
+      std::array{kThinkBegin,        kThinkEnd,        kDeepSeekCallsBegin, kDeepSeekCallsEnd,
+                 kDeepSeekCallBegin, kDeepSeekCallEnd, kDeepSeekSeparator,  kDsmlCallsBegin,
+                 kHermesCallBegin,   kHermesCallEnd,   kGraniteCallsBegin,  kGlmKeyBegin,
+                 kGlmKeyEnd,         kGlmValueBegin,   kGlmValueEnd,        kKimiCallsBegin,
+                 kKimiCallsEnd,      kKimiCallBegin,   kKimiArgumentsBegin, kKimiCallEnd},
       [&](std::string_view marker) { return contains(marker, text); });
 }
 

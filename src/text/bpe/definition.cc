@@ -256,6 +256,14 @@ Definition read_definition(const Json& tokenizer, const Json& config) {
   }
 }
 
+std::vector<AddedToken> read_config_tokens(const Json& config, const Vocabulary& vocabulary) {
+  try {
+    return read_added_tokens(Json::object(), config, vocabulary);
+  } catch (const Json::exception& error) {
+    fail_input("added_tokens_decoder in tokenizer_config.json is malformed: {}", error.what());
+  }
+}
+
 std::string named_token(const Json& config, const std::string& name) {
   const Json& token = member(config, name);
   const Json& content = token.is_object() ? member(token, "content") : token;

@@ -48,8 +48,9 @@ struct ModelDefinition {
   bool ignore_merges = false;  // A word that is in the vocabulary is one token.
 };
 
-// A tokenizer.json, checked and reduced to plain data.
+// A tokenizer.json or a tiktoken.model, checked and reduced to plain data.
 struct Definition {
+  bool cuts_long_text = false;  // See bpe/tiktoken.h.
   std::vector<AddedToken> added_tokens;
   bool nfc = false;
   PreTokenizerDefinition pre_tokenizer;
@@ -61,6 +62,9 @@ struct Definition {
 
 // Throws an input error that names whatever is malformed or is not byte-level BPE.
 Definition read_definition(const Json& tokenizer, const Json& config);
+
+// Those that a tokenizer_config.json lists or names, as read_definition() finds them.
+std::vector<AddedToken> read_config_tokens(const Json& config, const Vocabulary& vocabulary);
 
 // The text of `bos_token` or the like in a tokenizer_config.json; empty if it has none.
 std::string named_token(const Json& config, const std::string& name);

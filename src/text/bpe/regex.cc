@@ -23,6 +23,18 @@ pcre2_match_data* match_data_of_thread() {
   return data.get();
 }
 
+// A repeated group takes stack for each turn, and PCRE2's default is used up by a long word.
+pcre2_match_context* match_context_of_thread() {
+  constexpr size_t kFirstBytes = size_t{32} << 10;
+  constexpr size_t kMostBytes = size_t{4} << 20;
+  thread_local const std::unique_ptr<pcre2_jit_stack, void (*)(pcre2_jit_stack*)> stack(
+      pcre2_jit_stack_create(kFirstBytes, kMostBytes, nullptr), pcre2_jit_stack_free);
+  thread_local const std::unique_ptr<pcre2_match_context, void (*)(pcre2_match_context*)> context(
+      pcre2_match_context_create(nullptr), pcre2_match_context_free);
+  pcre2_jit_stack_assign(context.get(), nullptr, stack.get());
+  return context.get();
+}
+
 }  // namespace
 
 Regex::Regex(std::string_view pattern) {
@@ -45,8 +57,9 @@ Regex::Regex(std::string_view pattern) {
 
 std::optional<std::string_view> Regex::find(std::string_view text, size_t offset) const {
   pcre2_match_data* data = match_data_of_thread();
-  const int result = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()),
-                                 text.size(), offset, PCRE2_NO_UTF_CHECK, data, nullptr);
+  const int result =
+      pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), offset,
+                  PCRE2_NO_UTF_CHECK, data, match_context_of_thread());
   if (result == PCRE2_ERROR_NOMATCH) return std::nullopt;
   if (result < 0) fail_input("the text cannot be split into words: {}", error_text(result));
   const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(data);

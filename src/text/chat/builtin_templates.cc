@@ -170,10 +170,42 @@ Write each call in this form:
 </tool_call>
 )jinja";
 
-constexpr std::string_view kGraniteTools = R"jinja(You can call these functions:
+constexpr std::string_view kGraniteForm =
+    R"jinja(To call some, write <|tool_call|>[{"name": <function name>, "arguments": <JSON object>}, ...]
+)jinja";
+
+// One of the forms of calls follows it.
+constexpr std::string_view kFunctionList = R"jinja(You can call these functions:
 {{ tools | tojson }}
 
-To call some, write <|tool_call|>[{"name": <function name>, "arguments": <JSON object>}, ...]
+)jinja";
+
+constexpr std::string_view kGlmForm =
+    "Write each call as <tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>..."
+    "</tool_call>";
+
+constexpr std::string_view kKimiForm =
+    "To call some, write <|tool_calls_section_begin|><|tool_call_begin|>functions.NAME:INDEX"
+    "<|tool_call_argument_begin|>JSON<|tool_call_end|>...<|tool_calls_section_end|>";
+
+constexpr std::string_view kGlmCalls = R"jinja(
+{%- for call in calls %}
+  {{- '<tool_call>' ~ call.function.name }}
+  {%- for key, value in call.function.arguments.items() %}
+    {{- '<arg_key>' ~ key ~ '</arg_key><arg_value>' }}
+    {{- (value if value is string else value | tojson) ~ '</arg_value>' }}
+  {%- endfor %}
+  {{- '</tool_call>' }}
+{%- endfor %}
+)jinja";
+
+constexpr std::string_view kKimiCalls = R"jinja(
+{{- '<|tool_calls_section_begin|>' }}
+{%- for call in calls %}
+  {{- '<|tool_call_begin|>' ~ call.id ~ '<|tool_call_argument_begin|>' }}
+  {{- call.function.arguments | tojson ~ '<|tool_call_end|>' }}
+{%- endfor %}
+{{- '<|tool_calls_section_end|>' }}
 )jinja";
 
 constexpr std::string_view kHermesCalls = R"jinja(
@@ -224,7 +256,10 @@ std::string tool_section_template(ToolCallParser parser) {
         .append(parser == ToolCallParser::kDeepSeekV3 ? kDeepSeekV3Form : kDeepSeekV31Form)
         .append(kDeepSeekToolRules);
   }
-  return std::string(parser == ToolCallParser::kGranite ? kGraniteTools : kHermesTools);
+  if (parser == ToolCallParser::kGlm) return std::string(kFunctionList).append(kGlmForm);
+  if (parser == ToolCallParser::kKimi) return std::string(kFunctionList).append(kKimiForm);
+  if (parser == ToolCallParser::kGranite) return std::string(kFunctionList).append(kGraniteForm);
+  return std::string(kHermesTools);
 }
 
 std::string tool_calls_template(ToolCallParser parser) {
@@ -237,6 +272,10 @@ std::string tool_calls_template(ToolCallParser parser) {
       return std::string(kDsmlCallsMacro).append("{{ function_calls(calls) }}");
     case ToolCallParser::kGranite:
       return std::string(kGraniteCalls);
+    case ToolCallParser::kGlm:
+      return std::string(kGlmCalls);
+    case ToolCallParser::kKimi:
+      return std::string(kKimiCalls);
     default:
       return std::string(kHermesCalls);
   }

@@ -7,8 +7,10 @@
 #include "base/log.h"
 #include "text/chat/builtin_templates.h"
 #include "text/chat/conversation.h"
+#include "text/chat/kimi_tools.h"
 #include "text/json_member.h"
 #include "text/reply/markup.h"
+#include "text/reply/tool_signatures.h"
 #include "text/utf8.h"
 
 namespace lockstep::chat {
@@ -33,6 +35,8 @@ ReasoningParser suggested_reasoning_parser(std::string_view source) {
   if (!contains(source, reply::kThinkEnd) && !contains(source, reply::kThinkBegin)) {
     return ReasoningParser::kNone;
   }
+  if (contains(source, "[gMASK]")) return ReasoningParser::kGlm;
+  if (contains(source, "<|im_middle|>")) return ReasoningParser::kKimi;
   if (!contains(source, "<｜Assistant｜>")) return ReasoningParser::kQwen3;
   return contains(source, "thinking") ? ReasoningParser::kDeepSeekV3 : ReasoningParser::kDeepSeekR1;
 }
@@ -45,8 +49,10 @@ ToolCallParser parser_for_markup(std::string_view source) {
   if (contains(source, reply::kGraniteCallsBegin) && contains(source, "<|start_of_role|>")) {
     return ToolCallParser::kGranite;
   }
-  // Qwen3-Coder and GLM put XML, not JSON, inside the same tags.
-  const bool holds_xml = contains(source, "<function=") || contains(source, "<arg_key>");
+  if (contains(source, reply::kKimiCallsBegin)) return ToolCallParser::kKimi;
+  if (contains(source, reply::kGlmKeyBegin)) return ToolCallParser::kGlm;
+  // Qwen3-Coder puts XML, not JSON, inside the same tags.
+  const bool holds_xml = contains(source, "<function=");
   return contains(source, reply::kHermesCallBegin) && !holds_xml ? ToolCallParser::kHermes
                                                                  : ToolCallParser::kNone;
 }
@@ -117,8 +123,10 @@ ChatTemplate::ChatTemplate(const TemplateSource& source, const Json& special_tok
     : source_(source.text),
       special_tokens_(std::make_shared<Json>(special_tokens)),
       template_(compile(source)),
-      support_(probe_tool_support([this](const Json& messages, const Json& tools) {
-        return render_turns(messages, tools, Json::object(), true);
+      support_(probe_tool_support([this](Json messages, const Json& tools) {
+        // Kimi's templates show a call's function only through its id.
+        if (contains(source_, reply::kKimiCallsBegin)) give_kimi_call_ids(messages);
+        return render_turns(std::move(messages), tools, Json::object(), true);
       })),
       reasoning_parser_(reasoning.value_or(suggested_reasoning_parser(source_))),
       usual_reasoning_start_(usual_reasoning_start(reasoning_parser_, reasoning.has_value())),
@@ -147,6 +155,9 @@ std::string ChatTemplate::render_turns(Json messages, const Json& tools, const J
   variables.emplace("documents", nullptr);
   variables["messages"] = std::move(messages);
   variables["tools"] = tools;
+  if (!tools.is_null() && contains(source_, kTypeScriptToolsVariable)) {
+    if (auto text = tools_as_typescript(tools)) variables[kTypeScriptToolsVariable] = *text;
+  }
   variables["add_generation_prompt"] = add_generation_prompt;
   return template_.render(variables);
 }
@@ -206,6 +217,7 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request) const {
         "the request has tools, but no parser reads this model's tool calls; start the server "
         "with a --tool-call-parser that does, or with 'none' to get the calls as content");
   }
+  if (call_markup_ == ToolCallParser::kKimi) give_kimi_call_ids(messages);
   adapt_tool_history(messages);
   if (!tools.is_null() && !support_.shows_tools) add_tool_section(messages, tools);
 
@@ -219,6 +231,10 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request) const {
   if (continues) cut_at_continuation_mark(prompt.text);
   prompt.reply_format = {reasoning_start(usual_reasoning_start_, prompt.text, continued),
                          offers_tools ? tool_call_parser() : ToolCallParser::kNone};
+  if (call_markup_ == ToolCallParser::kGlm || call_markup_ == ToolCallParser::kKimi) {
+    prompt.reply_format.tools = std::make_shared<reply::ToolSignatures>(tools);
+    prompt.reply_format.calls_end_reasoning = true;
+  }
   return prompt;
 }
 

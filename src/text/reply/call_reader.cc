@@ -1,5 +1,6 @@
 #include "text/reply/call_reader.h"
 
+#include "text/reply/tool_signatures.h"
 #include "text/utf8.h"
 
 namespace lockstep::reply {
@@ -28,7 +29,10 @@ bool CallReader::is_inside_marker() const {
   return contains(scanner_.rest(), "｜");
 }
 
-std::unique_ptr<CallReader> make_call_reader(ToolCallParser parser, DeltaWriter& writer) {
+std::unique_ptr<CallReader> make_call_reader(const ReplyFormat& format, DeltaWriter& writer) {
+  static const ToolSignatures kNoTools;
+  const ToolSignatures& tools = format.tools ? *format.tools : kNoTools;
+  const ToolCallParser parser = format.tool_calls;
   switch (parser) {
     case ToolCallParser::kDeepSeekV3:
     case ToolCallParser::kDeepSeekV31:
@@ -38,6 +42,10 @@ std::unique_ptr<CallReader> make_call_reader(ToolCallParser parser, DeltaWriter&
     case ToolCallParser::kHermes:
     case ToolCallParser::kGranite:
       return make_json_reader(parser == ToolCallParser::kGranite, writer);
+    case ToolCallParser::kGlm:
+      return make_glm_reader(tools, writer);
+    case ToolCallParser::kKimi:
+      return make_kimi_reader(tools, writer);
     case ToolCallParser::kNone:
       break;
   }

@@ -44,8 +44,11 @@ std::unique_ptr<CallReader> make_deepseek_reader(bool fenced, DeltaWriter& write
 std::unique_ptr<CallReader> make_dsml_reader(DeltaWriter& writer);
 // `listed` is the form of Granite 3: one tag, and a JSON list of all calls.
 std::unique_ptr<CallReader> make_json_reader(bool listed, DeltaWriter& writer);
+// `tools` outlives these two.
+std::unique_ptr<CallReader> make_glm_reader(const ToolSignatures& tools, DeltaWriter& writer);
+std::unique_ptr<CallReader> make_kimi_reader(const ToolSignatures& tools, DeltaWriter& writer);
 
-// Null for ToolCallParser::kNone.
-std::unique_ptr<CallReader> make_call_reader(ToolCallParser parser, DeltaWriter& writer);
+// Null for ToolCallParser::kNone. `format` outlives it.
+std::unique_ptr<CallReader> make_call_reader(const ReplyFormat& format, DeltaWriter& writer);
 
 }  // namespace lockstep::reply

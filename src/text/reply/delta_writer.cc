@@ -44,12 +44,13 @@ void DeltaWriter::open_call() {
   held_space_.clear();
 }
 
-void DeltaWriter::name_call(std::string_view name) {
+void DeltaWriter::name_call(std::string_view name, std::string_view id) {
   name = trim(name);
   if (named_ || name.empty()) return;
   named_ = true;
   ++calls_;
   write(Kind::kToolName, name);
+  deltas_.back().call_id = id;
   write(Kind::kToolArguments, arguments_);
 }
 

@@ -21,7 +21,7 @@ class DeltaWriter {
   // Begins a call, and abandons one that is still open.
   void open_call();
   // A call that never gets a name is never reported.
-  void name_call(std::string_view name);
+  void name_call(std::string_view name, std::string_view id = {});
   // Fragments that come before the name wait for it.
   void write_arguments(std::string_view fragment);
   // Ends the open call, if any. `finished` says that the model ended it, so that having no

@@ -28,4 +28,17 @@ inline constexpr std::string_view kHermesCallEnd = "</tool_call>";
 
 inline constexpr std::string_view kGraniteCallsBegin = "<|tool_call|>";
 
+// GLM puts these between Hermes' two.
+inline constexpr std::string_view kGlmKeyBegin = "<arg_key>";
+inline constexpr std::string_view kGlmKeyEnd = "</arg_key>";
+inline constexpr std::string_view kGlmValueBegin = "<arg_value>";
+inline constexpr std::string_view kGlmValueEnd = "</arg_value>";
+
+inline constexpr std::string_view kKimiCallsBegin = "<|tool_calls_section_begin|>";
+inline constexpr std::string_view kKimiCallsEnd = "<|tool_calls_section_end|>";
+inline constexpr std::string_view kKimiCallBegin = "<|tool_call_begin|>";
+inline constexpr std::string_view kKimiArgumentsBegin = "<|tool_call_argument_begin|>";
+inline constexpr std::string_view kKimiCallEnd = "<|tool_call_end|>";
+inline constexpr std::string_view kKimiNamePrefix = "functions.";  // Then NAME:INDEX, a call's id.
+
 }  // namespace lockstep::reply

@@ -9,6 +9,14 @@ namespace lockstep::reply {
 namespace {
 
 constexpr std::string_view kTags[] = {kThinkBegin, kThinkEnd};
+constexpr std::string_view kGlmTags[] = {kThinkBegin, kThinkEnd, kHermesCallBegin};
+constexpr std::string_view kKimiTags[] = {kThinkBegin, kThinkEnd, kKimiCallsBegin};
+
+std::span<const std::string_view> tags_of(const ReplyFormat& format) {
+  if (format.calls_end_reasoning && format.tool_calls == ToolCallParser::kGlm) return kGlmTags;
+  if (format.calls_end_reasoning && format.tool_calls == ToolCallParser::kKimi) return kKimiTags;
+  return kTags;
+}
 
 bool is_line_feed(char32_t character) {
   return character == '\n';
@@ -16,10 +24,10 @@ bool is_line_feed(char32_t character) {
 
 }  // namespace
 
-ReasoningSplitter::ReasoningSplitter(ReasoningStart start, bool verbatim)
-    : scanner_(kTags),
-      state_(start == ReasoningStart::kNever ? State::kAnswer : State::kOpening),
-      began_(start == ReasoningStart::kAtOnce),
+ReasoningSplitter::ReasoningSplitter(const ReplyFormat& format, bool verbatim)
+    : scanner_(tags_of(format)),
+      state_(format.reasoning == ReasoningStart::kNever ? State::kAnswer : State::kOpening),
+      began_(format.reasoning == ReasoningStart::kAtOnce),
       verbatim_(verbatim) {}
 
 ReasoningSplitter::Parts ReasoningSplitter::push(std::string_view text) {
@@ -74,6 +82,12 @@ void ReasoningSplitter::add_text(std::string_view text, Parts& parts) {
 }
 
 void ReasoningSplitter::add_marker(std::string_view marker, Parts& parts) {
+  const bool begins_call = marker != kThinkBegin && marker != kThinkEnd;
+  if (begins_call && began_ && !ended()) {
+    state_ = State::kAnswer;
+    if (verbatim_) parts.reasoning += padding_;
+    padding_.clear();
+  }
   const bool opens = marker == kThinkBegin && state_ == State::kOpening;
   const bool closes = marker == kThinkEnd && !ended();
   if (!opens && !closes) {

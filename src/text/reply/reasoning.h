@@ -18,7 +18,7 @@ class ReasoningSplitter {
     std::string answer;
   };
 
-  ReasoningSplitter(ReasoningStart start, bool verbatim);
+  ReasoningSplitter(const ReplyFormat& format, bool verbatim);
 
   Parts push(std::string_view text);
   Parts finish();

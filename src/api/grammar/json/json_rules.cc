@@ -43,6 +43,16 @@ NodeId JsonRules::add_dsml_parameters(NodeId from) {
   return end;
 }
 
+NodeId JsonRules::add_glm_arguments(NodeId from) {
+  const NodeId end = network_.node();
+  const auto add_member = std::bind_front(&JsonRules::add_glm_member, this);
+  for (const ObjectShape& shape : schema_.values({{&document_.root()}}).objects) {
+    network_.link(add_members(from, shape, add_member, /*commas=*/false), end);
+  }
+  define_called_rules();
+  return end;
+}
+
 RuleId JsonRules::rule_of(const AllOf& schemas) {
   RuleId& rule = rules_[schemas];
   if (!rule.valid()) to_define_.emplace_back(schemas, rule = network_.rule());
@@ -121,6 +131,20 @@ NodeId JsonRules::add_dsml_member(NodeId from, const ObjectPlan::Member& member)
   const NodeId end = add_values(network_.text(at, "\"false\">"), values);
   network_.link(regexes_.add(network_.text(at, "\"true\">"), strings), end);
   return network_.text(network_.text(end, reply::kDsmlParameterEnd), "\n");
+}
+
+// As in DeepSeek's markup, but nothing says which it is. The reader trims the key.
+NodeId JsonRules::add_glm_member(NodeId from, const ObjectPlan::Member& member) {
+  const Regex trimmed = parse_pattern(pool_, R"((\S(.*\S)?)?)");
+  NodeId at = regexes_.add(network_.text(from, reply::kGlmKeyBegin),
+                           pool_.all_of({member.keys, trimmed, style_.strings}));
+  at = network_.text(network_.text(at, reply::kGlmKeyEnd), reply::kGlmValueBegin);
+
+  JsonValueSet values = schema_.values(member.value);
+  const Regex bare = pool_.all_of({std::exchange(values.strings, kNoString), style_.strings});
+  const NodeId end = add_values(at, values);
+  network_.link(regexes_.add(at, bare), end);
+  return network_.text(end, reply::kGlmValueEnd);
 }
 
 NodeId JsonRules::add_members(NodeId from, const ObjectShape& shape, const AddMember& add_member,

@@ -26,10 +26,11 @@ class JsonRules {
   JsonRules(const SchemaDocument& document, JsonStyle style, RegexPool& pool,
             NetworkBuilder& network, RegexRules& regexes, Budget& budget);
 
-  // Each of these three throws an input error that names a keyword that cannot be enforced.
+  // Each of these four throws an input error that names a keyword that cannot be enforced.
   NodeId add_value(NodeId from);
   NodeId add_object(NodeId from);
   NodeId add_dsml_parameters(NodeId from);  // The members of an object, in DeepSeek-V3.2's markup.
+  NodeId add_glm_arguments(NodeId from);    // The same in GLM's.
 
  private:
   using AddMember = std::function<NodeId(NodeId, const ObjectPlan::Member&)>;
@@ -41,6 +42,7 @@ class JsonRules {
   NodeId add_mark(NodeId from, const char* mark, Regex space_after);
   NodeId add_json_member(NodeId from, const ObjectPlan::Member& member);
   NodeId add_dsml_member(NodeId from, const ObjectPlan::Member& member);
+  NodeId add_glm_member(NodeId from, const ObjectPlan::Member& member);
   NodeId add_members(NodeId from, const ObjectShape& shape, const AddMember& add_member,
                      bool commas);
   RuleId members_rule(const ObjectPlan& plan, const AddMember& add_member, bool commas);
