@@ -74,9 +74,9 @@ class Layers {
     const BufferId scales = add({"scales", Storage::kWeight, DType::kF32, Rows::kFixed,
                                  ceil_div(rows, kBlock), ceil_div(cols, kBlock)},
                                 1 / (kDeviation * std::sqrt(static_cast<float>(cols))));
-    return add({"weight", Storage::kWeight, DType::kF8E4M3, Rows::kFixed, rows, cols, scales,
-                kBlock, kBlock},
-               kDeviation);
+    return add(
+        {"weight", Storage::kWeight, DType::kF8E4M3, Rows::kFixed, rows, cols, scales, kBlockFp8},
+        kDeviation);
   }
   // `values` has `cols` for each token.
   BufferId ids(int64_t cols, std::vector<int32_t> values) {
@@ -94,7 +94,14 @@ class Layers {
     }
     const BufferId scales = add(
         {"scales", Storage::kPlane, DType::kF32, Rows::kFixed, 0, cols / block_cols}, 0, 0x1p-7F);
-    return add({"cache", Storage::kPlane, dtype, Rows::kFixed, 0, cols, scales, 1, block_cols},
+    return add({"cache",
+                Storage::kPlane,
+                dtype,
+                Rows::kFixed,
+                0,
+                cols,
+                scales,
+                {Element::kE4M3, 1, block_cols}},
                128);
   }
   std::vector<SampleRow>& samples() { return batch_.samples; }

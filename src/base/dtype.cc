@@ -64,6 +64,8 @@ void convert_from(const void* source, Decode decode, void* destination, DType to
     each(float_to_f16);
   } else if (to == DType::kF8E4M3) {
     each([](float value) { return float_to_f8e4m3(value); });
+  } else if (to == DType::kU8) {
+    each([](float value) { return static_cast<uint8_t>(value); });
   } else {
     LOCKSTEP_CHECK(to == DType::kBF16);
     each([](float value) { return float_to_bf16(value); });
@@ -80,7 +82,7 @@ float finite_magnitude(int exponent, int mantissa, int mantissa_bits, int bias) 
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array kNames = {"float32", "bfloat16", "float16", "fp8_e4m3", "int32"};
+  constexpr std::array kNames = {"float32", "bfloat16", "float16", "fp8_e4m3", "int32", "uint8"};
   const auto index = static_cast<size_t>(dtype);
   return index < kNames.size() ? kNames[index] : "unknown";
 }
@@ -111,6 +113,9 @@ void convert(const void* source, DType from, void* destination, DType to, int64_
         source, [](uint16_t bits) { return bf16_to_float(bits); }, destination, to, count);
   } else if (from == DType::kF16) {
     convert_from<uint16_t>(source, f16_to_float, destination, to, count);
+  } else if (from == DType::kU8) {
+    convert_from<uint8_t>(
+        source, [](uint8_t byte) { return static_cast<float>(byte); }, destination, to, count);
   } else {
     LOCKSTEP_CHECK(from == DType::kF8E4M3);
     static const auto values = [] {

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-enum class DType : uint8_t { kF32, kBF16, kF16, kF8E4M3, kI32 };
+enum class DType : uint8_t { kF32, kBF16, kF16, kF8E4M3, kI32, kU8 };
 
 constexpr int64_t size_of(DType dtype) {
   switch (dtype) {
@@ -18,9 +18,14 @@ constexpr int64_t size_of(DType dtype) {
     case DType::kF16:
       return 2;
     case DType::kF8E4M3:
+    case DType::kU8:
       return 1;
   }
   return 0;
+}
+
+constexpr bool is_floating(DType dtype) {
+  return dtype != DType::kI32 && dtype != DType::kU8;
 }
 
 std::string_view name_of(DType dtype);
@@ -39,8 +44,8 @@ constexpr uint16_t float_to_bf16(float value) {
 float f16_to_float(uint16_t bits);
 float f8e4m3_to_float(uint8_t bits);
 
-// Converts `count` values, which need not be aligned. `from` is any floating type; `to` is
-// any too, or the same as `from`. It rounds to nearest, and clamps to 448 in FP8.
+// Converts `count` values, which need not be aligned. Either type may be int32 only if both
+// are. It rounds to nearest, and clamps to 448 in FP8. What goes to uint8 must fit it.
 void convert(const void* source, DType from, void* destination, DType to, int64_t count);
 
 }  // namespace lockstep

@@ -32,4 +32,11 @@ constexpr float random_weight(uint64_t key, uint64_t counter) {
   return (random_unit(key, counter) - 0.5F) * 3.4641016F;
 }
 
+// Eight four-bit codes, uniform but for 0, which becomes 8. Their mean is then zero, both in E2M1
+// and as integers less 8.
+constexpr uint32_t random_codes(uint64_t key, uint64_t counter) {
+  const auto codes = static_cast<uint32_t>(random_bits(key, counter));
+  return codes | (~(codes << 1 | codes << 2 | codes << 3) & 0x88888888U);
+}
+
 }  // namespace lockstep

@@ -48,6 +48,7 @@ Loopback::Loopback(const Layout& layout, Program& program, SyntheticRouting rout
   choices_ = add(DType::kI32, std::ssize(routing_.choices) * 4, routing_.top_k);
   own_choices_ =
       add(DType::kI32, std::ssize(routing_.rows_choosing(routing_.own)) * 4, routing_.top_k);
+  first_positions_ = add(DType::kI32, kCpuPoolBytes, kPoolCols);
   for (const Op& op : program.ops) {
     if (const auto* write = std::get_if<op::WritePackets>(&op.body)) packing_ = write;
     if (const auto* read = std::get_if<op::ReadPackets>(&op.body)) rail_arrivals_ = read->arrivals;
@@ -83,6 +84,7 @@ void Loopback::fill_pools(Backend& backend) {
   for (const BufferId id : random) {
     backend.fill_random(all_of(id), {static_cast<uint64_t>(id.value), 0, program_[id].cols, 0, 1});
   }
+  backend.write(all_of(first_positions_), std::vector<std::byte>(kCpuPoolBytes).data());
   if (!routing_.choices.empty()) backend.write(all_of(choices_), routing_.choices.data());
   if (hit_rate_ > 0)
     backend.write(all_of(own_choices_), routing_.rows_choosing(routing_.own).data());
@@ -242,6 +244,8 @@ Transport::Ticket Loopback::start(const Collective& c) {
   copy_out(c.in, sent);
   if (c.pattern == kCounts) {
     answer_counts(c);
+  } else if (c.pattern == kTransfer && c.dtype == DType::kI32) {
+    copy_in(c.out, first_positions_, received);
   } else if (c.pattern != kBroadcast) {  // Sampled tokens stay as they are, and so in range.
     copy_in(c.out, c.dtype == DType::kI32 ? own_choices_ : pool_of(c.dtype), received);
   }

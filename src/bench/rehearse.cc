@@ -165,7 +165,7 @@ CellSpec cell_of(Settings settings) {
   CellSpec cell{.model = read_model_source(folder, flags.override_args),
                 .float32 = settings.layout.float32,
                 .policy = settings.failures.policy};
-  cell.model.wants_fp8 = flags.fp8;
+  cell.model.quantization_flag = flags.quantization;
   const Model model(cell.model);
   cell.layout = resolve_layout(settings, model, default_device());
   if (comm::gin_is_turned_off()) cell.layout.overlap_tokens = 0;

@@ -28,14 +28,16 @@ std::string divisors_of(int number) {
   return join(divisors, ", ");
 }
 
-void resolve_types(const LayoutSettings& flags, Device fallback, Layout& layout) {
+void resolve_types(const LayoutSettings& flags, const ModelFacts& model, Device fallback,
+                   Layout& layout) {
   layout.device = flags.device.value_or(flags.float32 ? Device::kCpu : fallback);
   const bool cuda = layout.device == Device::kCuda;
   if (cuda && flags.float32) {
     fail_input("--dtype float32 runs on the CPU only: use --device cpu, or --dtype bfloat16");
   }
   layout.activation_dtype = cuda ? DType::kBF16 : DType::kF32;
-  layout.cache_dtype = flags.cache_dtype.value_or(flags.float32 ? DType::kF32 : DType::kBF16);
+  const DType usual_cache = model.fp8_cache ? DType::kF8E4M3 : DType::kBF16;
+  layout.cache_dtype = flags.cache_dtype.value_or(flags.float32 ? DType::kF32 : usual_cache);
   if (cuda && flags.quantization != Quantization::kNone) {
     fail_input("--quantization int8 and int4 run on the CPU only: use --device cpu, or remove it");
   }
@@ -256,7 +258,7 @@ Layout resolve_layout(const Settings& settings, const Model& whole, Device fallb
   const ModelFacts& model = whole.facts();
   Layout layout;
   Problems problems;
-  problems.check([&] { resolve_types(settings.layout, fallback, layout); });
+  problems.check([&] { resolve_types(settings.layout, model, fallback, layout); });
   problems.check([&] { layout.role = resolve_role(settings); });
   problems.check([&] { layout.nodes = resolve_node(settings).count; });
   const bool has_widths = problems.check([&] { resolve_widths(settings, model, layout); });

@@ -40,7 +40,7 @@ struct ModelSettings {
   std::string revision;
   std::string override_args;
   bool dummy_weights = false;
-  bool fp8 = false;
+  std::string quantization;  // As in ModelSource::quantization_flag.
   bool skip_tokenizer = false;
   std::string tokenizer_path;
   std::string tokenizer_revision;

@@ -43,6 +43,9 @@ void add_model_fields(MarkerFields& fields, const Settings& settings,
          {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"}) {
       digests += file_fact(prepared.text_folder, name).value;
     }
+    if (file_exists(prepared.text_folder + "/tiktoken.model")) {
+      digests += file_fact(prepared.text_folder, "tiktoken.model").value;
+    }
     fields["tokenizer"] = hex_digest(digests);
   }
   fields["--quantization"] = prepared.facts.rounds_to_fp8

@@ -43,7 +43,7 @@ ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membersh
   const std::string folder = find_or_download(flags.path, flags.revision, files, membership, nodes);
   membership.spec.model_folder = folder;
   ModelSource source = read_model_source(folder, flags.override_args);
-  source.wants_fp8 = flags.fp8;
+  source.quantization_flag = flags.quantization;
   const Model understood(source);  // An unknown architecture explains more than its tensors would.
   std::optional<Checkpoint> checkpoint;
   if (!flags.dummy_weights) {
@@ -53,7 +53,8 @@ ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membersh
   if (!membership.leader) return source;
 
   std::vector<NamedSetting>& facts = membership.facts;
-  for (const char* name : {"config.json", "tokenizer.json", "tokenizer_config.json"}) {
+  for (const char* name :
+       {"config.json", "tokenizer.json", "tiktoken.model", "tokenizer_config.json"}) {
     facts.push_back(file_fact(folder, name));
   }
   if (!checkpoint) return source;

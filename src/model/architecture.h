@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "model/model.h"
+#include "model/quantization_config.h"
 #include "model/rope.h"
 #include "program/ops.h"
 
@@ -26,6 +28,9 @@ struct IndexerSpec {
   int32_t heads = 0;
   int32_t head_dim = 0;
   int32_t top_k = 0;
+  bool adjacent_pairs = false;  // Of its RoPE, which need not be MLA's.
+  // The layers that have no indexer, and attend to what the last one before them selected.
+  std::set<int64_t> sharing_layers;
 };
 
 struct MlaSpec {
@@ -58,7 +63,7 @@ struct Architecture {
   std::variant<GqaSpec, MlaSpec> attention;
   int32_t dense_width = 0;
   MoeSpec moe;
-  ScaleFormat input_scale_format = ScaleFormat::kFloat32;  // Of the FP8 projections.
+  QuantizationScheme quantization;
   bool tied_head = false;
   float epsilon = 0;
   float embedding_scale = 1;

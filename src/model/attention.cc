@@ -1,7 +1,6 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "model/block_scales.h"
 #include "model/layers.h"
 
 namespace lockstep {
@@ -82,6 +81,11 @@ BufferId normalise_low_rank(ShardBuilder& builder, int64_t rank, BufferId fused)
   return normed;
 }
 
+// All layers write or read the one buffer.
+BufferId selection_buffer(ShardBuilder& builder, const IndexerSpec& spec) {
+  return builder.activation("indexer.selection", Rows::kTokens, spec.top_k, DType::kI32);
+}
+
 // Every rank of the lane runs the whole indexer on the same values, so all select alike.
 BufferId select_positions(ShardBuilder& builder, const MlaSpec& mla, BufferId in, BufferId low_rank,
                           BufferId fused) {
@@ -101,14 +105,14 @@ BufferId select_positions(ShardBuilder& builder, const MlaSpec& mla, BufferId in
       .k_bias = builder.bias("self_attn.indexer.k_norm.bias", spec.head_dim),
       .cache = builder.plane("indexer.cache", {0, spec.head_dim}, 1, builder.layout.cache_dtype,
                              kScaleBlock),
-      .selection = builder.activation("indexer.selection", Rows::kTokens, spec.top_k, DType::kI32),
+      .selection = selection_buffer(builder, spec),
       .rope = builder.rope(mla.rope),
       .k_column = mla.query_rank,
       .heads = spec.heads,
       .head_dim = spec.head_dim,
       .scale = 1 / std::sqrt(static_cast<float>(spec.heads * spec.head_dim)),
       .epsilon = kLatentEpsilon};
-  indexer.rope.adjacent_pairs = false;  // Unlike MLA's.
+  indexer.rope.adjacent_pairs = spec.adjacent_pairs;
   builder.add("indexer.select", indexer);
   return indexer.selection;
 }
@@ -123,18 +127,22 @@ void project_input(ShardBuilder& builder, const MlaSpec& spec, Range heads, Buff
   const TensorRows queries{low_rank ? "self_attn.q_b_proj.weight" : "self_attn.q_proj.weight",
                            facts.heads * query_dim, scaled(heads, query_dim)};
   std::vector parts{low_rank ? whole("self_attn.q_a_proj.weight", spec.query_rank) : queries};
-  if (spec.indexer) parts.push_back(whole("self_attn.indexer.wk.weight", spec.indexer->head_dim));
+  attention.selection = selection_entering(builder, builder.layer());
+  const bool selects = spec.indexer && !attention.selection.valid();
+  if (selects) parts.push_back(whole("self_attn.indexer.wk.weight", spec.indexer->head_dim));
   for (const TensorRows& part : parts)
     attention.kv_column += static_cast<int32_t>(part.rows.size());
   parts.push_back(whole("self_attn.kv_a_proj_with_mqa.weight", spec.latent_dim + spec.rope_dim));
 
+  // Activations of one name share their memory, and so must be equally wide.
+  const char* name = spec.indexer && !selects ? "attention.qkv_only" : "attention.qkv";
   attention.q = attention.kv =
-      builder.project("attention.qkv", in, builder.stack("self_attn.qkv", facts.hidden, parts));
+      builder.project(name, in, builder.stack("self_attn.qkv", facts.hidden, parts));
   if (!low_rank) return;
   const BufferId normed = normalise_low_rank(builder, spec.query_rank, attention.kv);
   attention.q = builder.project("attention.q", normed,
                                 builder.stack(queries.tensor, spec.query_rank, {queries}));
-  if (spec.indexer) attention.selection = select_positions(builder, spec, in, normed, attention.kv);
+  if (selects) attention.selection = select_positions(builder, spec, in, normed, attention.kv);
 }
 
 // As in FlashMLA's format, FP8 is for the latent alone: no norm bounds the rotated key.
@@ -207,6 +215,14 @@ MlaSpec read_mla(const Config& config) {
   spec.softmax_scale =
       spec.rope.yarn_softmax_factor / std::sqrt(static_cast<float>(spec.nope_dim + spec.rope_dim));
   return spec;
+}
+
+BufferId selection_entering(ShardBuilder& builder, int64_t layer) {
+  const auto* mla = std::get_if<MlaSpec>(&builder.model.attention);
+  const bool shares =
+      mla != nullptr && mla->indexer && mla->indexer->sharing_layers.contains(layer);
+  if (!shares || share_of(builder).heads.empty()) return {};
+  return selection_buffer(builder, *mla->indexer);
 }
 
 void build_attention(ShardBuilder& builder, BufferId in, BufferId out) {

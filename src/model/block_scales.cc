@@ -7,54 +7,77 @@
 
 namespace lockstep {
 
-std::optional<ScaleFormat> read_fp8_format(const Config& config) {
-  if (!config.has("quantization_config")) return {};
-  const Config format = config.object("quantization_config");
-  if (format.text("quant_method", "") != "fp8") {
-    format.refuse("quant_method", "lockstep runs only \"fp8\" and unquantised checkpoints");
-  }
-  if (format.integers("weight_block_size") != std::vector<int64_t>{kScaleBlock, kScaleBlock}) {
-    format.refuse("weight_block_size", "lockstep runs FP8 only in blocks of [128, 128]");
-  }
-  format.choice("fmt", {"e4m3"});
-  format.choice("activation_scheme", {"dynamic"});
-  return format.choice("scale_fmt", {"float", "ue8m0"}) == "ue8m0" ? ScaleFormat::kPowerOfTwo
-                                                                   : ScaleFormat::kFloat32;
+namespace {
+
+bool has_companions(const WeightFormat& format) {
+  return format.element != Element::kPlain && !format.inline_scales;
 }
 
-void add_block_scales(Program& program, const WeightTable& table, ScaleFormat input_format) {
-  std::vector<BufferId> scaled;
-  const auto fit = [&](const WeightSlice& slice, int64_t repeats_after) {
-    Buffer& buffer = program.buffers[slice.to.buffer.value];
-    if (buffer.dtype != DType::kF8E4M3) return;
-    if (buffer.block_rows == 0) {
-      buffer.block_rows = buffer.block_cols = kScaleBlock;
-      buffer.input_scale_format = input_format;
-      scaled.push_back(slice.to.buffer);
-    }
-    for (const int64_t edge : {slice.rows.begin, slice.to.first_row, repeats_after}) {
-      buffer.block_rows = static_cast<int32_t>(std::gcd(buffer.block_rows, edge));
-    }
-    buffer.block_cols = static_cast<int32_t>(std::gcd(buffer.block_cols, slice.cols.begin));
+// `repeats_after` is the rows from one expert's slice to the next one's, or 0.
+void fit_blocks(const WeightSlice& slice, int64_t repeats_after, Buffer& buffer) {
+  WeightFormat& format = buffer.format;
+  const auto shrink = [](int32_t& size, int64_t edge) {
+    if (size > 0) size = static_cast<int32_t>(std::gcd(size, edge));
   };
-  for (const WeightSlice& slice : table.plain) fit(slice, 0);
-  for (const ExpertSlices& slices : table.of_experts) {
-    fit(slices.first, std::gcd(slices.buffer_stride, slices.tensor_stride));
-  }
+  if (!has_companions(format)) return;
+  const int64_t edge = std::gcd(slice.to.first_row, repeats_after);
+  shrink(format.block_rows, std::gcd(edge, slice.rows.begin));
+  shrink(format.block_cols, slice.cols.begin);
+  if (format.is_four_bit()) shrink(format.block_cols, buffer.cols);
+  shrink(format.tensor_scale_rows, edge);
+}
 
-  for (const BufferId id : scaled) {
-    const Buffer& weight = program[id];
-    const BufferId scales = program.add({weight.name + ".scales", Storage::kWeight, DType::kF32,
-                                         Rows::kFixed, ceil_div(weight.capacity, weight.block_rows),
-                                         ceil_div(weight.cols, weight.block_cols)});
-    program.buffers[id.value].scales = scales;
+void add_companions(Program& program, BufferId id) {
+  Buffer weight = program[id];
+  const WeightFormat& format = weight.format;
+  const auto add = [&](const char* suffix, DType dtype, int64_t block_rows, int64_t block_cols) {
+    return program.add({weight.name + suffix, Storage::kWeight, dtype, Rows::kFixed,
+                        ceil_div(weight.capacity, block_rows), ceil_div(weight.cols, block_cols)});
+  };
+  weight.scales = add(".scales", dtype_of(format.scale_type), format.block_rows, format.block_cols);
+  if (format.has_zero_points) {
+    weight.zero_points = add(".zero_points", DType::kU8, format.block_rows, format.block_cols);
+  }
+  if (format.tensor_scale_rows > 0) {
+    weight.tensor_scales =
+        add(".tensor_scales", DType::kF32, format.tensor_scale_rows, weight.cols);
+  }
+  program.buffers[id.value] = std::move(weight);
+}
+
+}  // namespace
+
+void add_block_scales(Program& program, const WeightTable& table) {
+  for (const WeightSlice& slice : table.plain) {
+    fit_blocks(slice, 0, program.buffers[slice.to.buffer.value]);
+  }
+  for (const ExpertSlices& slices : table.of_experts) {
+    fit_blocks(slices.first, std::gcd(slices.buffer_stride, slices.tensor_stride),
+               program.buffers[slices.first.to.buffer.value]);
+  }
+  const auto buffers = static_cast<int32_t>(program.buffers.size());
+  for (BufferId id{0}; id.value < buffers; ++id.value) {
+    const bool is_weight = program[id].storage == Storage::kWeight;
+    if (is_weight && has_companions(program[id].format)) add_companions(program, id);
   }
 }
 
 Block scales_of(const Program& program, const Block& block) {
+  const WeightFormat& format = program[block.buffer].format;
+  return {program[block.buffer].scales, block.first_row / format.block_rows,
+          ceil_div(block.rows, format.block_rows), ceil_div(block.cols, format.block_cols)};
+}
+
+Block zero_points_of(const Program& program, const Block& block) {
+  Block zero_points = scales_of(program, block);
+  zero_points.buffer = program[block.buffer].zero_points;
+  return zero_points;
+}
+
+Block tensor_scales_of(const Program& program, const Block& block) {
   const Buffer& weight = program[block.buffer];
-  return {weight.scales, block.first_row / weight.block_rows,
-          ceil_div(block.rows, weight.block_rows), ceil_div(block.cols, weight.block_cols)};
+  const int64_t rows = weight.format.tensor_scale_rows;
+  return {weight.tensor_scales, block.first_row / rows, ceil_div(block.rows, rows), 1};
 }
 
 // It reads memory in order. The loops take a whole block's width, so they are vectorised even at

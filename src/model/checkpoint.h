@@ -3,11 +3,11 @@
 #include <cstdint>
 #include <string>
 #include <unordered_map>
-#include <vector>
+#include <utility>
 
 #include "base/dtype.h"
 #include "model/model.h"
-#include "model/safetensors.h"
+#include "model/tensor_index.h"
 #include "plan/progress.h"
 #include "program/weight_sink.h"
 
@@ -28,10 +28,10 @@ NodeColumns columns_of_node(const Model& model, const Layout& layout, int node);
 class Checkpoint {
  public:
   // Reads the headers only. Throws if a file is missing, truncated or malformed.
-  explicit Checkpoint(std::string folder);
+  explicit Checkpoint(std::string folder) : index_(std::move(folder)) {}
 
-  // The one type of all matrices but routers and FP8 ones. If they differ: float32, which holds any
-  // exactly.
+  // The one type of all matrices but routers and quantised ones. If they differ: float32, which
+  // holds any exactly.
   DType matrix_dtype() const;
   // A hash of the tensors' names, types, shapes and sizes, to compare nodes by.
   uint64_t fingerprint() const;
@@ -42,25 +42,14 @@ class Checkpoint {
   void check_draft_layer(const ModelFacts& model) const;
 
   // Reads the shard's slices and nothing else, on a few threads and through buffers of a fixed
-  // size. Each is converted to the type of its buffer, from or to FP8 too. Counts bytes in
+  // size. Each is converted to the type and format of its buffer. Counts bytes in
   // `progress`. With `node`, storage is asked for what that node needs, and not for what the kernel
   // would read ahead.
   void load(const Shard& shard, WeightSink& sink, Progress& progress,
             const NodeColumns& node = {}) const;
 
  private:
-  struct Located {
-    size_t file = 0;  // Into paths_.
-    StoredTensor tensor;
-  };
-
-  const Located& find(const std::string& name, const std::vector<int64_t>& shape) const;
-  // The scales of a matrix, or null if it is not FP8.
-  const Located* find_scales(const StoredTensor& matrix) const;
-
-  std::string folder_;
-  std::vector<std::string> paths_;
-  std::unordered_map<std::string, Located> tensors_;
+  TensorIndex index_;
 };
 
 }  // namespace lockstep

@@ -27,6 +27,18 @@ bool within(const Json& value, Bounds bounds) {
          value.get<double>() <= bounds.most;
 }
 
+// The outer object still says which model it is.
+Json with_text_config_lifted(Json config) {
+  if (!config.contains("text_config") || !config["text_config"].is_object()) return config;
+  const Json text = config["text_config"];
+  config.erase("text_config");
+  for (const auto& [key, value] : text.get_ref<const Json::object_t&>()) {
+    const bool names_model = key == "model_type" || key == "architectures";
+    if (!names_model && !(value.is_null() && config.contains(key))) config[key] = value;
+  }
+  return config;
+}
+
 }  // namespace
 
 Config::Config(std::string_view text, std::string file)
@@ -57,6 +69,16 @@ std::vector<const Json*> Config::items(std::string_view key) const {
 
 bool Config::has(std::string_view key) const {
   return find(key) != nullptr;
+}
+
+std::vector<std::string> Config::keys() const {
+  std::vector<std::string> keys;
+  for (const auto& item : object_->items()) keys.push_back(item.key());
+  return keys;
+}
+
+bool Config::holds_text(std::string_view key) const {
+  return has(key) && find(key)->is_string();
 }
 
 int32_t Config::integer(std::string_view key, Bounds bounds,
@@ -135,9 +157,10 @@ void Config::refuse(std::string_view key, std::string_view reason) const {
 
 std::string override_config(std::string_view config, const std::string& path,
                             std::string_view override_args) {
-  Json result = parse_object(config, path);
+  Json result = with_text_config_lifted(parse_object(config, path));
   if (override_args.empty()) return dump_json(result);
-  const Json overrides = parse_object(override_args, "--json-model-override-args");
+  const Json overrides =
+      with_text_config_lifted(parse_object(override_args, "--json-model-override-args"));
 
   // transformers 5 renamed these keys. An override in either spelling beats the file's value.
   if (overrides.contains("torch_dtype")) result.erase("dtype");

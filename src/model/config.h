@@ -30,6 +30,8 @@ class Config {
   Config(std::string_view text, std::string file);
 
   bool has(std::string_view key) const;
+  std::vector<std::string> keys() const;  // Those of nulls too.
+  bool holds_text(std::string_view key) const;
   int32_t integer(std::string_view key, Bounds bounds, std::optional<int32_t> fallback = {}) const;
   double number(std::string_view key, Bounds bounds, std::optional<double> fallback = {}) const;
   bool flag(std::string_view key, bool fallback) const;
@@ -55,7 +57,8 @@ class Config {
   std::string prefix_;  // The keys that lead here, as in "rope_scaling.".
 };
 
-// The text of `config` with each top-level key of `override_args` put in place of its own.
+// The text of `config` with each top-level key of `override_args` put in place of its own. The
+// text_config of a model that also sees images is first brought to the top level.
 std::string override_config(std::string_view config, const std::string& path,
                             std::string_view override_args);
 

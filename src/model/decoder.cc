@@ -1,6 +1,3 @@
-#include <optional>
-
-#include "model/block_scales.h"
 #include "model/layers.h"
 #include "model/rope.h"
 
@@ -47,6 +44,9 @@ class Decoder {
     const GroupId link = layout_.link_to_next_stage(sender);
     builder_.communicate(name + ".hidden", {op::Pattern::kTransfer, link, hidden_, hidden_});
     builder_.communicate(name + ".residual", {op::Pattern::kTransfer, link, residual_, residual_});
+    const BufferId selection = selection_entering(builder_, layout_.stage_layers[sender.stage].end);
+    if (!selection.valid()) return;
+    builder_.communicate(name + ".selection", {op::Pattern::kTransfer, link, selection, selection});
   }
 
   void add_norm(std::string_view name, std::string_view tensor, bool after_embedding = false) {
@@ -122,9 +122,6 @@ Architecture read_decoder(const Config& config) {
   refuse_missing_features(config);
   Architecture model;
   ModelFacts& facts = model.facts;
-  const std::optional<ScaleFormat> fp8_format = read_fp8_format(config);
-  facts.fp8 = fp8_format.has_value();
-  model.input_scale_format = fp8_format.value_or(ScaleFormat::kFloat32);
   facts.layers = config.integer("num_hidden_layers", kCount);
   facts.vocab_size = config.integer("vocab_size", {1, 1 << 24});
   facts.hidden = config.integer("hidden_size", kWidth);

@@ -18,7 +18,7 @@ class RoutedExchange {
         exchange_{pass.exchange, layout_.stage_group(builder.place),
                   static_cast<int32_t>(ceil_div(pass.max_tokens, layout_.lane_width)),
                   moe.expert_count} {
-    if (facts_.dispatches_fp8(layout_.device)) fp8_ = builder.model.input_scale_format;
+    if (facts_.dispatches_fp8(layout_.device)) fp8_ = facts_.fp8_experts;
   }
 
   void build() {

@@ -54,7 +54,8 @@ void build_move_pass(ShardBuilder& builder) {
     const auto* experts = std::get_if<op::Experts>(&op.body);
     if (experts == nullptr || op.round > 0) continue;
     held.layers[layer_of(op.name) - layers.begin] = experts->routed;
-    bytes = expert_parts(builder.program(), experts->routed, held.count, 0).back().bytes.end;
+    const auto parts = expert_parts(builder.program(), experts->routed, held.count, 0);
+    bytes = std::max(bytes, parts.back().bytes.end);  // Layers may differ in their formats.
   }
   builder.begin_move_pass();
   if (bytes == 0) return;  // The stage has only dense layers.

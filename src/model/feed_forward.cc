@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "model/block_scales.h"
 #include "model/layers.h"
 
 namespace lockstep {
@@ -12,32 +11,42 @@ namespace {
 
 constexpr int64_t kWidthUnit = 8;  // See op::MlpWeights.
 
+// The names of MLPs within a layer. The first expert's format stands for that of all.
+constexpr const char* kDenseMlp = "mlp";
+constexpr const char* kSharedExperts = "mlp.shared_experts";
+constexpr const char* kFirstExpert = "mlp.experts.0";
+
 // The part of an MLP's inner width that a rank holds.
 struct InnerShare {
+  std::string mlp;
   int64_t total = 0;
   Range held;
   int64_t padded = 0;
 };
 
-// An FP8 MLP is cut between its blocks of scales, and a quantised one between its groups, so that
-// its weights are rounded alike in every layout.
-int64_t cutting_unit(const ShardBuilder& builder) {
+// A quantised MLP is cut between its blocks of scales, so that its weights are the same in every
+// layout.
+int64_t cutting_unit(const ShardBuilder& builder, const std::string& mlp) {
   const Quantization quantization = builder.layout.quantization;
   if (quantization != Quantization::kNone) return group_cols(quantization);
-  return builder.model.facts.fp8 ? kScaleBlock : 1;
+  const WeightFormat format = builder.stored_format(mlp + ".down_proj.weight");
+  return std::max(format.block_cols, format.is_four_bit() ? kFourBitColumnUnit : 1);
 }
 
-InnerShare share_width(const ShardBuilder& builder, int64_t width, int64_t ranks, int64_t index) {
-  const int64_t unit = cutting_unit(builder);
+InnerShare share_width(const ShardBuilder& builder, const std::string& mlp, int64_t width,
+                       int64_t ranks, int64_t index) {
+  const int64_t unit = cutting_unit(builder, mlp);
   const Range held = split(width, ranks, index, unit);
-  return {width, held, round_up(held.size(), std::max(unit, kWidthUnit))};
+  return {mlp, width, held, round_up(held.size(), std::max(unit, kWidthUnit))};
 }
 
 op::MlpWeights mlp_buffers(ShardBuilder& builder, const std::string& name, const InnerShare& inner,
                            int64_t count) {
   const int64_t hidden = builder.model.facts.hidden;
-  return {builder.projection(name + ".gate_up", count * 2 * inner.padded, hidden),
-          builder.projection(name + ".down", count * hidden, inner.padded)};
+  return {builder.projection(name + ".gate_up", count * 2 * inner.padded, hidden,
+                             {inner.mlp + ".gate_proj.weight", inner.mlp + ".up_proj.weight"}),
+          builder.projection(name + ".down", count * hidden, inner.padded,
+                             {inner.mlp + ".down_proj.weight"})};
 }
 
 // Gate, up and down of the MLP called `name`, bound for the start of `weights`.
@@ -54,11 +63,10 @@ std::array<WeightSlice, 3> mlp_slices(const ShardBuilder& builder, const std::st
 }
 
 // Absent if the share is empty.
-op::MlpWeights mlp_weights(ShardBuilder& builder, const std::string& name,
-                           const InnerShare& inner) {
+op::MlpWeights mlp_weights(ShardBuilder& builder, const InnerShare& inner) {
   if (inner.held.empty()) return {};
-  const op::MlpWeights weights = mlp_buffers(builder, name, inner, 1);
-  for (WeightSlice& slice : mlp_slices(builder, name, inner, weights)) {
+  const op::MlpWeights weights = mlp_buffers(builder, inner.mlp, inner, 1);
+  for (WeightSlice& slice : mlp_slices(builder, inner.mlp, inner, weights)) {
     builder.weights().plain.push_back(std::move(slice));
   }
   return weights;
@@ -133,7 +141,7 @@ op::Route route(ShardBuilder& builder, Rows rows, BufferId in) {
 //   while each half can still give every block a rank.
 int count_expert_sets(const ShardBuilder& builder) {
   const Layout& layout = builder.layout;
-  const int64_t blocks = ceil_div(builder.model.moe.width, cutting_unit(builder));
+  const int64_t blocks = ceil_div(builder.model.moe.width, cutting_unit(builder, kFirstExpert));
   const auto node_width = static_cast<int>(layout.ranks_of_node(0).size());
   int set_width = layout.stage_width() / layout.expert_sets;
   if (layout.device == Device::kCuda && set_width % node_width == 0) set_width = node_width;
@@ -149,10 +157,10 @@ void run_experts(ShardBuilder& builder, Rows rows, BufferId in, BufferId out) {
   const int sets = count_expert_sets(builder);
   const int set_width = layout.stage_width() / sets;
   const Range experts = split(physical_experts(builder), sets, index / set_width);
-  const InnerShare inner = share_width(builder, moe.width, set_width, index % set_width);
-  const op::MlpWeights shared =
-      mlp_weights(builder, "mlp.shared_experts",
-                  share_width(builder, moe.shared_width, layout.stage_width(), index));
+  const InnerShare inner =
+      share_width(builder, kFirstExpert, moe.width, set_width, index % set_width);
+  const op::MlpWeights shared = mlp_weights(
+      builder, share_width(builder, kSharedExperts, moe.shared_width, layout.stage_width(), index));
   if (experts.empty() || inner.held.empty()) {
     builder.add("moe.shared", mlp_or_zero(in, shared, out));
     return;
@@ -201,15 +209,17 @@ void exchange_routed(ShardBuilder& builder, BufferId in, BufferId out) {
   const op::Route routing = route(builder, Rows::kTokens, in);
   if (layout.balancing.has_table())
     map_experts(builder, routing.experts, place.lane, place.index == 0);
-  const InnerShare shared = share_width(builder, spec.shared_width, layout.lane_width, place.index);
+  const InnerShare shared =
+      share_width(builder, kSharedExperts, spec.shared_width, layout.lane_width, place.index);
   RoutedMoe moe{
       .tokens = {in, routing.experts, routing.weights},
-      .shared = mlp_or_zero(in, mlp_weights(builder, "mlp.shared_experts", shared), out),
+      .shared = mlp_or_zero(in, mlp_weights(builder, shared), out),
       .held = split(physical_experts(builder), layout.stage_width(), builder.index_in_stage()),
       .expert_count = physical_experts(builder),
       .out = out};
   if (!moe.held.empty()) {
-    moe.routed = expert_weights(builder, moe.held, share_width(builder, spec.width, 1, 0));
+    moe.routed =
+        expert_weights(builder, moe.held, share_width(builder, kFirstExpert, spec.width, 1, 0));
   }
   if (!layout.deterministic() || layout.lane_width == 1) {
     build_routed_exchange(builder, moe);
@@ -237,9 +247,9 @@ void read_experts(const Config& config, std::string_view count_key, std::string_
 }
 
 void build_mlp(ShardBuilder& builder, BufferId in, BufferId out) {
-  const InnerShare inner = share_width(builder, builder.model.dense_width,
+  const InnerShare inner = share_width(builder, kDenseMlp, builder.model.dense_width,
                                        builder.layout.lane_width, builder.place.index);
-  builder.add("mlp", mlp_or_zero(in, mlp_weights(builder, "mlp", inner), out));
+  builder.add("mlp", mlp_or_zero(in, mlp_weights(builder, inner), out));
   builder.sum_over_lane("mlp.reduce", out);
 }
 

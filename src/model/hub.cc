@@ -16,6 +16,7 @@ namespace lockstep {
 namespace {
 
 constexpr const char* kTokenizerFile = "tokenizer.json";
+constexpr const char* kTiktokenFile = "tiktoken.model";  // Kimi has this in its place.
 
 bool is_hub_id(std::string_view name) {
   const size_t slash = name.find('/');
@@ -30,15 +31,14 @@ std::optional<std::string> gather_files(
     const std::function<std::optional<std::string>(const FileSet&)>& obtain) {
   FileSet small{{kConfigFile}, {"generation_config.json", "hf_quant_config.json"}};
   if (files.tokenizer) {
-    small.required.emplace_back(kTokenizerFile);
     small.optional.insert(small.optional.end(),
-                          {"tokenizer_config.json", "special_tokens_map.json",
+                          {kTokenizerFile, "tokenizer_config.json", "special_tokens_map.json",
                            "chat_template.jinja", "additional_chat_templates/tool_use.jinja"});
   }
   if (files.weights) small.optional.emplace_back(kWeightsIndexFile);
-  if (const std::optional<std::string> missing = obtain(small)) {
-    return *missing +
-           (*missing == kTokenizerFile ? " (--skip-tokenizer-init does without it)" : "");
+  if (std::optional<std::string> missing = obtain(small)) return missing;
+  if (files.tokenizer && !file_exists(folder + "/" + kTokenizerFile) && obtain({{kTiktokenFile}})) {
+    return fmt::format("{} (--skip-tokenizer-init does without it)", kTokenizerFile);
   }
   if (!files.weights) return std::nullopt;
   const std::string index = folder + "/" + kWeightsIndexFile;

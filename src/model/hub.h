@@ -10,7 +10,7 @@ namespace lockstep {
 
 struct ModelFiles {
   bool weights = true;
-  bool tokenizer = true;  // tokenizer.json, tokenizer_config.json and chat_template.jinja.
+  bool tokenizer = true;  // Its vocabulary, tokenizer_config.json and chat_template.jinja.
 };
 
 struct DownloadOptions {

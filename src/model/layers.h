@@ -28,6 +28,8 @@ void build_draft_layer(ShardBuilder& builder, Vocabulary& vocabulary, const Resi
 GqaSpec read_gqa(const Config& config, const ModelFacts& facts, int32_t default_head_dim);
 MlaSpec read_mla(const Config& config);
 void build_attention(ShardBuilder& builder, BufferId in, BufferId out);
+// The positions that an earlier layer has selected for this rank's attention in `layer`, if any.
+BufferId selection_entering(ShardBuilder& builder, int64_t layer);
 
 // Gives every layer experts, whose number and width are under the given keys.
 void read_experts(const Config& config, std::string_view count_key, std::string_view width_key,

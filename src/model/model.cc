@@ -22,8 +22,10 @@ constexpr std::array kFamilies{
     Family{"deepseek_v2", "DeepseekV2ForCausalLM", read_deepseek_v2},
     Family{"deepseek_v3", "DeepseekV3ForCausalLM", read_deepseek_v3},
     Family{"deepseek_v32", "DeepseekV32ForCausalLM", read_deepseek_v32},
+    Family{"glm_moe_dsa", "GlmMoeDsaForCausalLM", read_glm_moe_dsa},
     Family{"granitemoe", "GraniteMoeForCausalLM", read_granitemoe},
     Family{"kimi_k2", "DeepseekV3ForCausalLM", read_deepseek_v3},
+    Family{"kimi_k25", "KimiK25ForConditionalGeneration", read_deepseek_v3},
     Family{"llama", "LlamaForCausalLM", read_llama},
     Family{"qwen3", "Qwen3ForCausalLM", read_qwen3},
     Family{"qwen3_moe", "Qwen3MoeForCausalLM", read_qwen3_moe},
@@ -81,6 +83,30 @@ std::vector<Token> read_end_tokens(const Config& config, const Config& generatio
   return tokens;
 }
 
+std::optional<ScaleFormat> fp8_scaling_of_experts(const Architecture& model) {
+  std::optional<ScaleFormat> scaling;
+  for (size_t layer = 0; layer < model.moe.in_layer.size(); ++layer) {
+    if (!model.moe.in_layer[layer]) continue;
+    const WeightFormat format = model.quantization.format_of(
+        fmt::format("model.layers.{}.mlp.experts.0.gate_proj.weight", layer));
+    if (format.element != Element::kE4M3 || format.block_rows == 1) return std::nullopt;
+    scaling = format.input_scale_format;
+  }
+  return scaling;
+}
+
+void read_quantization(const Config& config, const ModelSource& source, Architecture& model) {
+  model.quantization =
+      read_quantization_scheme(config, source.modelopt_config, declared_dtype(config));
+  if (!model.quantization.method.empty() && !model.moe.stacked_gate_up.empty()) {
+    fail_input("the checkpoint is quantised by {}, but lockstep runs {} unquantised only",
+               model.quantization.method, model.facts.family);
+  }
+  model.facts.rounds_to_fp8 = apply_quantization_flag(source.quantization_flag, model.quantization);
+  model.facts.fp8_experts = fp8_scaling_of_experts(model);
+  model.facts.fp8_cache = model.quantization.fp8_cache;
+}
+
 Architecture read_architecture(const ModelSource& source) {
   const Config config(source.config, "config.json");
   const Config generation(source.generation_config.empty() ? "{}" : source.generation_config,
@@ -90,8 +116,7 @@ Architecture read_architecture(const ModelSource& source) {
   ModelFacts& facts = model.facts;
   facts.family = family.model_type;
   facts.matrix_dtype = source.stored_dtype ? *source.stored_dtype : declared_dtype(config);
-  facts.rounds_to_fp8 = source.wants_fp8 && !facts.fp8;
-  facts.fp8 = facts.fp8 || source.wants_fp8;
+  read_quantization(config, source, model);
   facts.end_tokens = read_end_tokens(config, generation, {0, facts.vocab_size});
   facts.sampling = read_sampling(generation);
   return model;
@@ -123,15 +148,14 @@ ModelSource read_model_source(const std::string& folder, std::string_view overri
     fail_input("{} has no config.json; give the folder that holds the model's config and weights",
                folder);
   }
-  // config.json does not mention it, so such a model would be planned as bfloat16.
-  if (file_exists(folder + "/hf_quant_config.json")) {
-    fail_input(
-        "{}/hf_quant_config.json marks a ModelOpt checkpoint (NVFP4 or the like), which lockstep "
-        "does not run: use the bfloat16 or block-scaled FP8 one",
-        folder);
+  ModelSource source{.config = override_config(read_file(config), config, override_args),
+                     .generation_config = file_exists(generation) ? read_file(generation) : ""};
+  const std::string modelopt = folder + "/hf_quant_config.json";
+  const Config overrides(override_args.empty() ? "{}" : override_args, "the overrides");
+  if (file_exists(modelopt) && std::ranges::count(overrides.keys(), "quantization_config") == 0) {
+    source.modelopt_config = override_config(read_file(modelopt), modelopt, "");
   }
-  return {.config = override_config(read_file(config), config, override_args),
-          .generation_config = file_exists(generation) ? read_file(generation) : ""};
+  return source;
 }
 
 Model::Model(const ModelSource& source)

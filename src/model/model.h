@@ -25,10 +25,10 @@ struct ModelSource {
   // The type of the checkpoint's matrices, from Checkpoint::matrix_dtype(). With dummy weights it
   // is absent, and the config's word stands.
   std::optional<DType> stored_dtype;
-  bool wants_fp8 =
-      false;  // If the checkpoint is not FP8, its projections are rounded as they load.
+  std::string modelopt_config;    // hf_quant_config.json; empty if the model has none.
+  std::string quantization_flag;  // The value of --quantization, unless it is int8 or int4.
 
-  LOCKSTEP_WIRE_FIELDS(config, generation_config, stored_dtype, wants_fp8)
+  LOCKSTEP_WIRE_FIELDS(config, generation_config, stored_dtype, modelopt_config, quantization_flag)
 };
 
 // Reads the configs in `folder`. `override_args` is the text of --json-model-override-args, or
@@ -46,15 +46,17 @@ struct ModelFacts {
   int32_t context_length = 0;
   bool has_draft_layer = false;       // For multi-token prediction, as the config has it.
   DType matrix_dtype = DType::kBF16;  // As stored, and as the CPU holds them.
-  bool fp8 = false;            // Whether the layers' projections are FP8 with block scales instead.
-  bool rounds_to_fp8 = false;  // Whether they only become so while loading.
+  // If the routed experts of every layer are FP8 in blocks: how they scale their inputs.
+  std::optional<ScaleFormat> fp8_experts;
+  bool rounds_to_fp8 = false;     // Whether the projections become FP8 only while loading.
+  bool fp8_cache = false;         // Whether the checkpoint asks for one.
   std::vector<Token> end_tokens;  // From both configs; ascending, and all in the vocabulary.
   SamplingDefaults sampling;
 
   // A GPU's FP8 experts round their input in groups of 128, so rounding it before it travels loses
   // nothing.
   bool dispatches_fp8(Device device) const {
-    return device == Device::kCuda && fp8 && hidden % 128 == 0;
+    return device == Device::kCuda && fp8_experts && hidden % 128 == 0;
   }
 };
 

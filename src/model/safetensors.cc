@@ -32,6 +32,8 @@ std::optional<DType> dtype_named(std::string_view type) {
   if (type == "F16") return DType::kF16;
   if (type == "F8_E4M3") return DType::kF8E4M3;
   if (type == "F32") return DType::kF32;
+  if (type == "I32") return DType::kI32;
+  if (type == "U8" || type == "I8" || type == "F8_E8M0") return DType::kU8;
   return std::nullopt;
 }
 

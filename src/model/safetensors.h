@@ -42,7 +42,7 @@ class WeightFile {
 struct StoredTensor {
   std::string name;
   std::string type;            // As the file spells it, as in "BF16".
-  std::optional<DType> dtype;  // Absent unless it is float32, bfloat16, float16 or E4M3.
+  std::optional<DType> dtype;  // Absent if lockstep has no use for it. I8 and F8_E8M0 are uint8.
   std::vector<int64_t> shape;
   int64_t offset = 0;  // In bytes, from the start of the file.
   int64_t bytes = 0;

@@ -1,6 +1,8 @@
 #include "model/shard_builder.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "base/error.h"
 #include "model/block_scales.h"
@@ -43,7 +45,7 @@ LayerPlacement ShardBuilder::placement_of(int64_t layer) const {
 }
 
 void ShardBuilder::end_weights() {
-  add_block_scales(shard_.program, shard_.weights, model.input_scale_format);
+  add_block_scales(shard_.program, shard_.weights);
 }
 
 void ShardBuilder::begin_move_pass() {
@@ -178,8 +180,7 @@ BufferId ShardBuilder::plane(std::string_view name, Range columns, int32_t parts
   if (dtype == DType::kF8E4M3) {
     const Range blocks{columns.begin / block_cols, ceil_div(columns.end, block_cols)};
     buffer.scales = plane(std::string(name) + ".scales", blocks, parts, DType::kF32);
-    buffer.block_rows = 1;
-    buffer.block_cols = block_cols;
+    buffer.format = {Element::kE4M3, 1, block_cols};
   }
   return shard_.program.add(std::move(buffer));
 }
@@ -197,22 +198,40 @@ BufferId ShardBuilder::weight(std::string_view name, DType dtype, int64_t rows, 
   return shard_.program.add({tensor_name(name), Storage::kWeight, dtype, Rows::kFixed, rows, cols});
 }
 
-BufferId ShardBuilder::quantised(BufferId matrix, Quantization quantization) {
-  shard_.program.buffers[matrix.value].quantization = quantization;
+BufferId ShardBuilder::with_format(BufferId matrix, const WeightFormat& format) {
+  shard_.program.buffers[matrix.value].format = format;
   return matrix;
+}
+
+WeightFormat ShardBuilder::stored_format(std::string_view tensor) const {
+  return model.quantization.format_of(tensor_name(tensor));
 }
 
 BufferId ShardBuilder::vocabulary(std::string_view name, int64_t rows) {
   // An error here goes straight into the logits, so int4 is too coarse.
-  return quantised(
-      weight(name, matrix_dtype_, rows, model.facts.hidden),
-      layout.quantization == Quantization::kNone ? Quantization::kNone : Quantization::kInt8);
+  const bool rounds = layout.quantization != Quantization::kNone;
+  return with_format(weight(name, matrix_dtype_, rows, model.facts.hidden),
+                     rounded_format(rounds ? Quantization::kInt8 : Quantization::kNone));
 }
 
-BufferId ShardBuilder::projection(std::string_view name, int64_t rows, int64_t cols) {
-  const DType fp8 = layout.quantization == Quantization::kNone ? DType::kF8E4M3 : exact_dtype_;
-  return quantised(weight(name, model.facts.fp8 ? fp8 : matrix_dtype_, rows, cols),
-                   layout.quantization);
+BufferId ShardBuilder::projection(std::string_view name, int64_t rows, int64_t cols,
+                                  const std::vector<std::string>& tensors, int64_t first_col) {
+  WeightFormat format = stored_format(tensors.front());
+  const auto is_alike = [&](const std::string& tensor) { return stored_format(tensor) == format; };
+  const bool uniform = std::all_of(tensors.begin() + 1, tensors.end(), is_alike);
+  const bool plain = uniform && format.element == Element::kPlain;
+  const bool cuts_words =
+      format.is_four_bit() && std::gcd(cols, first_col) % kFourBitColumnUnit != 0;
+  if (plain || !uniform || cuts_words || layout.quantization != Quantization::kNone) {
+    return with_format(weight(name, plain ? matrix_dtype_ : exact_dtype_, rows, cols),
+                       rounded_format(layout.quantization));
+  }
+  // A GPU multiplies the codes by their scales in bfloat16.
+  if (format.element == Element::kInt4 && layout.device == Device::kCuda) {
+    format.scale_type = ScaleType::kBfloat16;
+  }
+  return with_format(weight(name, format.is_four_bit() ? DType::kI32 : DType::kF8E4M3, rows, cols),
+                     format);
 }
 
 void ShardBuilder::fill_rows(BufferId buffer, int64_t first_row, const TensorRows& part) {
@@ -223,7 +242,9 @@ void ShardBuilder::fill_rows(BufferId buffer, int64_t first_row, const TensorRow
 
 BufferId ShardBuilder::stack(std::string_view name, int64_t cols,
                              const std::vector<TensorRows>& parts) {
-  const BufferId buffer = projection(name, 0, cols);
+  std::vector<std::string> tensors(parts.size());
+  std::ranges::transform(parts, tensors.begin(), &TensorRows::tensor);
+  const BufferId buffer = projection(name, 0, cols, tensors);
   int64_t& rows = shard_.program.buffers[buffer.value].capacity;
   for (const TensorRows& part : parts) {
     fill_rows(buffer, rows, part);
@@ -233,7 +254,8 @@ BufferId ShardBuilder::stack(std::string_view name, int64_t cols,
 }
 
 BufferId ShardBuilder::dequantised(int64_t cols, const TensorRows& part) {
-  const DType dtype = model.facts.fp8 ? exact_dtype_ : matrix_dtype_;
+  const bool plain = stored_format(part.tensor).element == Element::kPlain;
+  const DType dtype = plain ? matrix_dtype_ : exact_dtype_;
   const BufferId buffer = weight(part.tensor, dtype, part.rows.size(), cols);
   fill_rows(buffer, 0, part);
   return buffer;
@@ -249,7 +271,8 @@ BufferId ShardBuilder::dequantised_columns(std::string_view tensor, int64_t tota
 
 BufferId ShardBuilder::output_columns(std::string_view tensor, int64_t total, Range cols) {
   const int64_t hidden = model.facts.hidden;
-  const BufferId buffer = projection(tensor, hidden, cols.size());
+  const BufferId buffer =
+      projection(tensor, hidden, cols.size(), {std::string(tensor)}, cols.begin);
   weights().plain.push_back(matrix_slice(tensor_name(tensor), {hidden, total}, {0, hidden}, cols,
                                          buffer, 0, kDummyBranchGain));
   return buffer;

@@ -62,7 +62,7 @@ class ShardBuilder {
 
   // Ops go to every pass, or inside for_each_pass to the one at hand. Weights are made outside it.
   void for_each_pass(const std::function<void(const PassSpec&)>& build);
-  // Gives FP8 weights their scales, so no more may be made.
+  // Gives quantised weights their scales, so no more may be made.
   void end_weights();
   // From here on, ops go only to the pass that moves experts.
   void begin_move_pass();
@@ -94,12 +94,17 @@ class ShardBuilder {
                  int32_t block_cols = 0);
   op::Rope rope(const RopeSpec& spec);
 
-  // Matrices for the caller to fill, through weights(). Only a projection may be FP8.
+  // What the checkpoint declares for a projection's tensor.
+  WeightFormat stored_format(std::string_view tensor) const;
+
+  // Matrices for the caller to fill, through weights(). A projection keeps the format of its
+  // `tensors` if they all have the same, and it takes their columns from `first_col` on.
   BufferId vocabulary(std::string_view name, int64_t rows);
-  BufferId projection(std::string_view name, int64_t rows, int64_t cols);
+  BufferId projection(std::string_view name, int64_t rows, int64_t cols,
+                      const std::vector<std::string>& tensors, int64_t first_col = 0);
   // A projection of the parts, one below another.
   BufferId stack(std::string_view name, int64_t cols, const std::vector<TensorRows>& parts);
-  // A projection for an op that can take neither FP8 nor integers.
+  // A projection for an op that takes no quantised weights.
   BufferId dequantised(int64_t cols, const TensorRows& part);
   // Likewise, some of the `total` columns of a matrix with a row for each of the hidden state's.
   BufferId dequantised_columns(std::string_view tensor, int64_t total, Range cols);
@@ -118,7 +123,7 @@ class ShardBuilder {
 
   BufferId shared(Buffer buffer);
   BufferId weight(std::string_view name, DType dtype, int64_t rows, int64_t cols);
-  BufferId quantised(BufferId matrix, Quantization quantization);
+  BufferId with_format(BufferId matrix, const WeightFormat& format);
   void fill_rows(BufferId buffer, int64_t first_row, const TensorRows& part);
   BufferId float_vector(std::string_view tensor, int64_t size, float mean, float deviation);
 

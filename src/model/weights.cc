@@ -1,5 +1,8 @@
 #include "model/weights.h"
 
+#include <cmath>
+#include <utility>
+
 #include "base/wire.h"
 #include "model/block_scales.h"
 #include "model/parallel.h"
@@ -9,6 +12,28 @@ namespace {
 
 // Dummy FP8 values then reach 222, in the upper part of the format's range as real ones do.
 constexpr float kDummyFp8Deviation = 128;
+// Those of random_codes().
+constexpr float kDummyE2M1Deviation = 2.93F;
+constexpr float kDummyInt4Deviation = 4.18F;
+
+// Fills the companions of a quantised slice with constants that give it its deviation, and returns
+// the deviation of its elements.
+float fill_dummy_scales(const Program& program, const WeightSlice& slice, WeightSink& sink) {
+  const WeightFormat& format = program[slice.to.buffer].format;
+  const float deviation = format.element == Element::kE4M3   ? kDummyFp8Deviation
+                          : format.element == Element::kE2M1 ? kDummyE2M1Deviation
+                                                             : kDummyInt4Deviation;
+  float scale = slice.deviation / deviation;
+  if (format.tensor_scale_rows > 0) {
+    sink.fill_random(tensor_scales_of(program, slice.to), {.mean = std::exchange(scale, 1)});
+  }
+  if (format.scale_type == ScaleType::kE8M0) scale = 127 + std::round(std::log2(scale));
+  sink.fill_random(scales_of(program, slice.to), {.mean = scale});
+  if (format.has_zero_points) {
+    sink.fill_random(zero_points_of(program, slice.to), {.mean = kInt4Middle});
+  }
+  return deviation;
+}
 
 WeightSlice slice_of_expert(const ExpertSlices& slices, int64_t index) {
   WeightSlice slice = slices.first;
@@ -45,7 +70,7 @@ void WeightTable::write_computed(WeightSink& sink) const {
 }
 
 int64_t bytes_of(const Program& program, const Block& block) {
-  return block.rows * block.cols * size_of(program[block.buffer].dtype);
+  return block.rows * program[block.buffer].bytes_of(block.cols);
 }
 
 void begin_loading(const Program& program, const std::vector<WeightSlice>& slices,
@@ -64,11 +89,8 @@ void load_dummy_weights(const Program& program, const WeightTable& table, Weight
   run_in_parallel(slices.size(), kLoaderThreads, [&](size_t item, int /*thread*/) {
     const WeightSlice& slice = slices[item];
     const int64_t stride = slice.shape.back();
-    float deviation = slice.deviation;
-    if (program[slice.to.buffer].scales.valid()) {
-      deviation = kDummyFp8Deviation;
-      sink.fill_random(scales_of(program, slice.to), {.mean = slice.deviation / deviation});
-    }
+    const bool scaled = program[slice.to.buffer].scales.valid();
+    const float deviation = scaled ? fill_dummy_scales(program, slice, sink) : slice.deviation;
     sink.fill_random(slice.to, {.key = hash_bytes(slice.tensor),
                                 .first = slice.rows.begin * stride + slice.cols.begin,
                                 .stride = stride,

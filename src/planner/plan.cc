@@ -237,7 +237,7 @@ int plan(std::span<const Invocation> invocations) {
     const std::string folder =
         resolve_model(flags.path, flags.revision, {.weights = false, .tokenizer = false});
     ModelSource source = read_model_source(folder, flags.override_args);
-    source.wants_fp8 = flags.fp8;
+    source.quantization_flag = flags.quantization;
     LaunchEstimate cell = assess(invocation, Model(source));
     if (&invocation == &invocations.front()) first = cell.layout;
     if (&invocation == &invocations.back() && !invocation.role.empty()) {

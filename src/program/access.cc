@@ -104,8 +104,9 @@ Access access_of(const Layout& layout, const Program& program, const op::Any& bo
   for (size_t i = 0; i < access.reads.size(); ++i) {
     // The verifier reports a buffer that does not exist.
     if (access.reads[i].value >= std::ssize(program.buffers)) continue;
-    const BufferId scales = program[access.reads[i]].scales;
-    if (scales.valid()) access.reads.push_back(scales);
+    for (const BufferId companion : program[access.reads[i]].companions()) {
+      if (companion.valid()) access.reads.push_back(companion);
+    }
   }
   std::erase_if(access.writes, absent);
   return access;

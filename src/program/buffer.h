@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -7,7 +8,7 @@
 #include "base/dtype.h"
 #include "base/ids.h"
 #include "base/range.h"
-#include "plan/layout.h"
+#include "program/weight_format.h"
 
 namespace lockstep {
 
@@ -32,22 +33,6 @@ enum class Rows : uint8_t {
   kOne,           // One row, and as much room for a second micro-batch.
 };
 
-// A quantised row is cut into groups from column 0 on; the last may be partial. A group is four
-// bytes that say what its codes stand for, and then the codes.
-constexpr int64_t group_cols(Quantization quantization) {
-  return quantization == Quantization::kInt4 ? 32 : 64;
-}
-
-constexpr int64_t group_bytes(Quantization quantization) {
-  return 4 + group_cols(quantization) / (quantization == Quantization::kInt4 ? 2 : 1);
-}
-
-// A group of activations is rounded to E4M3 after a division by max(largest magnitude, 1e-4) / 448.
-enum class ScaleFormat : uint8_t {
-  kFloat32,
-  kPowerOfTwo,  // That scale is first rounded up to a power of two: DeepSeek's "ue8m0".
-};
-
 // A dense row-major matrix on a rank's device.
 struct Buffer {
   std::string name;
@@ -57,15 +42,16 @@ struct Buffer {
   int64_t capacity = 0;  // In rows. 0 for a plane, which is sized once the weights are loaded.
   int64_t cols = 0;
 
-  // Only in FP8: element (r, c) stands for its value times scales[r / block_rows][c / block_cols],
-  // where `scales` is float32 in the same storage. Edge blocks may be partial. A weight's sizes
-  // divide 128, and are less only where shards or fused matrices do not begin on a stored block.
-  // A plane's blocks have one row, and their scales are always ScaleFormat::kPowerOfTwo.
+  // With a quantised format, these have an entry for each block, in the same storage.
+  //   An FP8 weight's blocks divide 128 x 128. They are smaller than the checkpoint's only where
+  //   shards or fused matrices do not begin on one of those.
+  //   A plane's blocks have one row, and their scales are always ScaleFormat::kPowerOfTwo.
+  //   A four-bit weight's `dtype` is int32, and its `cols` counts codes, in whole groups.
+  //   A weight with inline scales is written in `dtype`, and the backend rounds it.
   BufferId scales;
-  int32_t block_rows = 0;
-  int32_t block_cols = 0;
-  // Only for an FP8 weight: how a kernel scales the activations, if it rounds them to meet it.
-  ScaleFormat input_scale_format = ScaleFormat::kFloat32;
+  WeightFormat format;
+  BufferId zero_points;    // uint8
+  BufferId tensor_scales;  // float32 [rows / WeightFormat::tensor_scale_rows, 1]
 
   // Only for a plane, whose name is the same under every layout. A row has `parts` parts of equal
   // width, such as keys and values. Each holds the columns of the whole model's from `first_col`
@@ -73,15 +59,18 @@ struct Buffer {
   int32_t parts = 1;
   int64_t first_col = 0;
 
-  // Only for a matrix on the CPU. It is written in `dtype`, and the backend rounds it to this.
-  Quantization quantization = Quantization::kNone;
-
-  int64_t row_bytes() const { return cols * size_of(dtype); }
-  // What it takes on its device.
-  int64_t bytes() const {
-    if (quantization == Quantization::kNone) return capacity * row_bytes();
-    return capacity * ceil_div(cols, group_cols(quantization)) * group_bytes(quantization);
+  // What so many of a row's columns take as they are written.
+  int64_t bytes_of(int64_t columns) const {
+    return format.is_four_bit() ? columns / 2 : columns * size_of(dtype);
   }
+  int64_t row_bytes() const { return bytes_of(cols); }
+  // What it takes on its device, without the next.
+  int64_t bytes() const {
+    if (!format.inline_scales) return capacity * row_bytes();
+    return capacity * ceil_div(cols, format.block_cols) * group_bytes(rounding_of(format));
+  }
+  // The buffers that say what its elements stand for. Any may be absent.
+  std::array<BufferId, 3> companions() const { return {scales, zero_points, tensor_scales}; }
 };
 
 // The row counts of one step on one rank.

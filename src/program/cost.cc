@@ -11,8 +11,11 @@ namespace lockstep {
 namespace {
 
 int64_t bytes_with_scales(const Program& program, BufferId weight) {
-  const BufferId scales = program[weight].scales;
-  return program[weight].bytes() + (scales.valid() ? program[scales].bytes() : 0);
+  int64_t bytes = program[weight].bytes();
+  for (const BufferId id : program[weight].companions()) {
+    if (id.valid()) bytes += program[id].bytes();
+  }
+  return bytes;
 }
 
 int64_t payload_bytes(const Layout& layout, const Program& program, const op::Start& start,

@@ -6,12 +6,15 @@ std::vector<ExpertPart> expert_parts(const Program& program, op::MlpWeights weig
                                      int64_t index) {
   std::vector<ExpertPart> parts;
   int64_t offset = 0;
-  for (const BufferId id : {weights.gate_up, program[weights.gate_up].scales, weights.down,
-                            program[weights.down].scales}) {
-    if (!id.valid()) continue;
+  const auto add = [&](BufferId id) {
+    if (!id.valid()) return;
     const int64_t bytes = program[id].bytes() / count;
     parts.push_back({id, split(program[id].capacity, count, index), {offset, offset + bytes}});
     offset += bytes;
+  };
+  for (const BufferId matrix : {weights.gate_up, weights.down}) {
+    add(matrix);
+    for (const BufferId companion : program[matrix].companions()) add(companion);
   }
   return parts;
 }

@@ -11,7 +11,7 @@
 
 // The ops of a Program. Shapes are written [rows, cols], and sizes that an op does not state come
 // from its buffers. "act" is the layout's activation type. Matrices are bfloat16 on CUDA and keep
-// their stored type on the CPU; those of Linear, Mlp and Experts may also be FP8 with block scales.
+// their stored type on the CPU; those of Linear, Mlp and Experts may have any WeightFormat.
 // Sums accumulate in float32. An optional buffer is an invalid id when absent. No op has a width of
 // zero, and none runs on zero rows.
 namespace lockstep::op {

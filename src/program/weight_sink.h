@@ -16,6 +16,7 @@ struct Block {
 
 // Element (r, c) of a block is mean + deviation * random_weight(key, first + r * stride + c). The
 // counter is the element's place in the whole tensor, so every layout gets the same model.
+// A four-bit buffer gets random_codes(), whose counter is an eighth of that of their first element.
 struct RandomValues {
   uint64_t key = 0;
   int64_t first = 0;

@@ -10,13 +10,11 @@ namespace lockstep::router {
 namespace {
 
 // What TextModel reads. The file of --chat-template follows them.
-constexpr std::array kTextFiles = {"tokenizer.json",
-                                   "tokenizer_config.json",
-                                   "special_tokens_map.json",
-                                   "config.json",
-                                   "generation_config.json",
-                                   "chat_template.jinja",
-                                   "additional_chat_templates/tool_use.jinja"};
+constexpr std::array kTextFiles = {
+    "tokenizer.json",        "tiktoken.model",
+    "tokenizer_config.json", "special_tokens_map.json",
+    "config.json",           "generation_config.json",
+    "chat_template.jinja",   "additional_chat_templates/tool_use.jinja"};
 
 class ScratchFolder {
  public:
@@ -95,7 +93,7 @@ ServedModel FrontConfig::served_model() const {
 
 std::string FrontConfig::tokenizer_digest() const {
   if (text_files.empty()) return "none (--skip-tokenizer-init)";
-  return fmt::format("{:016x}", hash_bytes(text_files.front().value_or("")));
+  return fmt::format("{:016x}", hash_bytes(text_files[0].value_or(text_files.at(1).value_or(""))));
 }
 
 }  // namespace lockstep::router

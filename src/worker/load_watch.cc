@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "model/safetensors.h"
+#include "model/tensor_names.h"
 
 namespace lockstep {
 
@@ -21,7 +22,8 @@ LoadWatch::LoadWatch(const std::string& folder, const WeightTable& table, Weight
   } else {
     for (const WeightFileContents& file : list_weight_files(folder)) {
       for (const StoredTensor& tensor : file.tensors) {
-        for (auto [block, end] = blocks.equal_range(tensor.name); block != end; ++block) {
+        for (auto [block, end] = blocks.equal_range(weight_name(tensor.name)); block != end;
+             ++block) {
           add(block->second,
               fmt::format("{} at byte {} ({})", file.name, tensor.offset, tensor.name));
         }

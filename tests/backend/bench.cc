@@ -86,7 +86,7 @@ BufferId Bench::add_buffer(Buffer buffer, Entry entry, float mean, float deviati
 
 BufferId Bench::matrix(int64_t rows, int64_t cols, Quantization quantization) {
   Buffer buffer{"matrix", Storage::kWeight, platform_.weights, Rows::kFixed, rows, cols};
-  buffer.quantization = quantization;
+  buffer.format = rounded_format(quantization);
   return add_buffer(std::move(buffer), {}, 0, 1 / std::sqrt(static_cast<float>(cols)));
 }
 
@@ -98,9 +98,45 @@ BufferId Bench::fp8_matrix(int64_t rows, int64_t cols, const Blocks& blocks) {
   for (float& scale : (*this)[scales].values) {
     scale = std::exp2(scale) / (deviation * std::sqrt(static_cast<float>(cols)));
   }
-  return add_buffer({"matrix", Storage::kWeight, DType::kF8E4M3, Rows::kFixed, rows, cols, scales,
-                     blocks.rows, blocks.cols, blocks.input_scale_format},
-                    {}, 0, deviation);
+  WeightFormat format{Element::kE4M3, blocks.rows, blocks.cols};
+  format.input_scale_format = blocks.input_scale_format;
+  return add_buffer(
+      {"matrix", Storage::kWeight, DType::kF8E4M3, Rows::kFixed, rows, cols, scales, format}, {}, 0,
+      deviation);
+}
+
+BufferId Bench::four_bit_matrix(int64_t rows, int64_t cols, const WeightFormat& format) {
+  // Its values are 2^x, for x uniform from -1 to 1, times `size`.
+  const auto add_scales = [&](DType dtype, int64_t height, int64_t width, float size) {
+    const BufferId id = add_buffer({"scales", Storage::kWeight, dtype, Rows::kFixed, height, width},
+                                   {}, 0, 1 / std::numbers::sqrt3_v<float>);
+    for (float& scale : (*this)[id].values) scale = size * std::exp2(scale);
+    return id;
+  };
+  const auto add_codes = [&](Buffer buffer) {
+    const BufferId id = add_buffer(std::move(buffer), {}, 0, 0);
+    for (uint64_t i = 0; float& code : (*this)[id].values) {
+      code = static_cast<float>(random_bits(id.value, i++) % 16);
+    }
+    return id;
+  };
+  const int64_t groups = cols / format.block_cols;
+  float size = 0.25F / std::sqrt(static_cast<float>(cols));
+  Buffer matrix{"matrix", Storage::kWeight, DType::kI32, Rows::kFixed, rows, cols, {}, format};
+  if (format.tensor_scale_rows > 0) {
+    matrix.tensor_scales =
+        add_scales(DType::kF32, ceil_div(rows, format.tensor_scale_rows), 1, size / 224);
+    size = 224;  // Up to the largest E4M3.
+  }
+  matrix.scales = add_scales(dtype_of(format.scale_type), rows, groups, size);
+  if (format.scale_type == ScaleType::kE8M0) {
+    for (float& scale : (*this)[matrix.scales].values) scale = 127 + std::round(std::log2(scale));
+  }
+  if (format.has_zero_points) {
+    matrix.zero_points =
+        add_codes({"zero points", Storage::kWeight, DType::kU8, Rows::kFixed, rows, groups});
+  }
+  return add_codes(std::move(matrix));
 }
 
 BufferId Bench::vector(int64_t cols, float mean, float deviation) {
@@ -147,8 +183,7 @@ BufferId Bench::plane(int64_t cols, int roundings, int32_t block_cols, std::opti
   if (buffer.dtype == DType::kF8E4M3) {
     buffer.scales = plane(ceil_div(cols, block_cols), 0, 0, DType::kF32);
     entries_[buffer.scales.value].role = Role::kScratch;  // It is written with its values.
-    buffer.block_rows = 1;
-    buffer.block_cols = block_cols;
+    buffer.format = {Element::kE4M3, 1, block_cols};
   }
   return add_buffer(
       std::move(buffer),
@@ -187,6 +222,10 @@ Backend& Bench::backend() {
     for (BufferId id{0}; id.value < std::ssize(entries_); ++id.value) {
       const Storage storage = program_[id].storage;
       if (storage != Storage::kWeight && storage != Storage::kState) continue;
+      if (program_[id].format.is_four_bit()) {
+        write_codes(id, std::move((*this)[id]));
+        continue;
+      }
       write(id, std::move((*this)[id]));
       const BufferId scales = program_[id].scales;
       if (scales.valid()) apply_scales(id, reference_[scales], reference_[id]);
@@ -198,10 +237,40 @@ Backend& Bench::backend() {
 void Bench::apply_scales(BufferId id, const Matrix& scales, Matrix& values) const {
   const Buffer& buffer = program_[id];
   for (int64_t r = 0; r < values.rows(); ++r) {
-    const float* of_row = scales[r / buffer.block_rows];
+    const float* of_row = scales[r / buffer.format.block_rows];
     float* row = values[r];
-    for (int32_t c = 0; c < buffer.cols; ++c) row[c] *= of_row[c / buffer.block_cols];
+    for (int32_t c = 0; c < buffer.cols; ++c) row[c] *= of_row[c / buffer.format.block_cols];
   }
+}
+
+// Gives the device the codes, and the reference the weights. Their companions have been written.
+void Bench::write_codes(BufferId id, Matrix codes) {
+  const Buffer& buffer = program_[id];
+  const WeightFormat& format = buffer.format;
+  std::vector<uint8_t> bytes(buffer.bytes());
+  for (int64_t i = 0; float& value : codes.values) {
+    const auto code = static_cast<int>(value);
+    const int64_t group = i / format.block_cols;
+    bytes[i / 2] |= code << (i % 2 * 4);
+    if (format.element == Element::kE2M1) {
+      const int exponent = code / 2 % 4;
+      value = exponent == 0 ? 0.5F * (code % 2) : std::ldexp(2.0F + code % 2, exponent - 2);
+      if (code >= 8) value = -value;
+    } else {
+      value -= format.has_zero_points ? reference_[buffer.zero_points].values[group] : 8;
+    }
+    const float scale = reference_[buffer.scales].values[group];
+    value *= format.scale_type == ScaleType::kE8M0 ? std::exp2(scale - 127) : scale;
+    if (buffer.tensor_scales.valid()) {
+      value *= reference_[buffer.tensor_scales].values[i / buffer.cols / format.tensor_scale_rows];
+    }
+    ++i;
+  }
+  backend_->write({id, 0, codes.rows(), codes.cols}, bytes.data());
+  if (format.element == Element::kInt4) {  // They are multiplied out in the activations' type.
+    decode(encode(codes.values, platform_.activations), platform_.activations, codes.values);
+  }
+  reference_[id] = std::move(codes);
 }
 
 // In FP8, a block's scale is 1 to 8 times what it needs, so that a neighbour's would not do.
@@ -210,9 +279,9 @@ void Bench::write_plane(BufferId id, Matrix values) {
   if (!buffer.scales.valid()) return write(id, std::move(values));
   Matrix scales{program_[buffer.scales].cols, {}};
   for (int64_t r = 0; r < values.rows(); ++r) {
-    for (int64_t first = 0; first < buffer.cols; first += buffer.block_cols) {
+    for (int64_t first = 0; first < buffer.cols; first += buffer.format.block_cols) {
       const std::span block(values[r] + first,
-                            std::min<int64_t>(buffer.block_cols, buffer.cols - first));
+                            std::min<int64_t>(buffer.format.block_cols, buffer.cols - first));
       const auto spare = static_cast<int>(mix_bits(std::bit_cast<uint32_t>(block[0])) % 4);
       const float scale = std::isnan(block[0]) ? NAN : std::ldexp(cache_scale(block), spare);
       for (float& value : block) value /= scale;
@@ -342,7 +411,7 @@ void Bench::settle(BufferId id, const std::vector<bool>& close_calls, size_t op,
   if (buffer.scales.valid()) {
     const Matrix scales = read(buffer.scales, got.rows());
     report(batch, program_.ops[op].name + " -> scales of " + buffer.name,
-           compare_scales(scales, want, buffer.block_cols, batch.cache_rows));
+           compare_scales(scales, want, buffer.format.block_cols, batch.cache_rows));
     apply_scales(id, scales, got);
   }
   const std::string problem = compare(id, got, close_calls, op);

@@ -87,6 +87,7 @@ class Bench {
   BufferId matrix(int64_t rows, int64_t cols, Quantization quantization = Quantization::kNone);
   // Its scales differ by up to a factor of 4, so that a wrong one shows.
   BufferId fp8_matrix(int64_t rows, int64_t cols, const Blocks& blocks = {});
+  BufferId four_bit_matrix(int64_t rows, int64_t cols, const WeightFormat& format);  // Likewise.
   BufferId vector(int64_t cols, float mean = 1, float deviation = 0.25F);
   op::MlpWeights mlp(int64_t hidden, int64_t width, int64_t experts = 1);
   op::Rope rope(int64_t dimensions, float scale, bool adjacent_pairs);
@@ -143,6 +144,7 @@ class Bench {
   int64_t watched_rows(BufferId id, const Batch& batch) const;
   Matrix cached_tokens(BufferId plane, const Batch& batch) const;
   void write(BufferId id, Matrix values);
+  void write_codes(BufferId id, Matrix codes);
   void apply_scales(BufferId id, const Matrix& scales, Matrix& values) const;
   void write_plane(BufferId id, Matrix values);
   void enqueue_ops();

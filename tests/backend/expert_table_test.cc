@@ -49,6 +49,12 @@ TEST_P(Ops, AMovedExpertComputesAsItsSource) {
              [](Bench& bench, int64_t rows, int64_t cols) { return bench.matrix(rows, cols); });
   check_move(GetParam(), "FP8", 256, 128, 3,
              [](Bench& bench, int64_t rows, int64_t cols) { return bench.fp8_matrix(rows, cols); });
+  for (const WeightFormat& format :
+       {kNvfp4, WeightFormat{Element::kInt4, 1, 64, ScaleType::kBfloat16, true}}) {
+    check_move(GetParam(), "four bits", 128, 64, 0, [&](Bench& bench, int64_t rows, int64_t cols) {
+      return bench.four_bit_matrix(rows, cols, format);
+    });
+  }
 }
 
 }  // namespace

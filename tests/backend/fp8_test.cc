@@ -89,6 +89,11 @@ TEST_P(Ops, Fp8LinearWithSmallerBlocks) {
   check_fp8_linear(GetParam(), 5, 3, {1, 1}, {1, 9});
 }
 
+TEST_P(Ops, Fp8LinearWithAScaleForEachRow) {
+  check_fp8_linear(GetParam(), 200, 272, {1, 128}, {1, 8, 17, 130});
+  if (!on_cpu()) check_fp8_linear(GetParam(), 2056, 1024, {1, 128}, {3, 130});
+}
+
 // E4M3 values, of which the largest in each group is 1.25 times a power of two. A scale that is a
 // power of two leaves them exact; one that brings the largest to 448 does not.
 BufferId power_of_two_input(Bench& bench, int64_t cols) {
@@ -259,6 +264,21 @@ TEST_P(Ops, Fp8Experts) {
   check_fp8_experts(GetParam(), {256, 128, 256, 2, {0, 8}, {0, 8}}, {1, 2, 8, 17, 64, 300, 5});
   check_fp8_experts(GetParam(), {320, 256, 128, 2, {0, 3}, {0, 3}}, {1, 17, 70});
   if (on_cpu()) check_fp8_experts(GetParam(), {141, 24, 136, 3, {0, 5}, {0, 5}}, {1, 7});
+}
+
+TEST_P(Ops, Fp8ExpertsWithAScaleForEachRow) {
+  Bench bench(GetParam(), "", steps_of({2, 40}));
+  const Choices choices = random_choices(bench, 2, {0, 3});
+  const op::MlpWeights routed{bench.fp8_matrix(768, 272, {1}), bench.fp8_matrix(816, 128, {1})};
+  bench.add("experts", op::Experts{bench.input(272),
+                                   choices.experts,
+                                   choices.weights,
+                                   routed,
+                                   {},
+                                   bench.output(272, 7),
+                                   0,
+                                   3});
+  bench.check_all();
 }
 
 TEST_P(Ops, Fp8ExpertsOfOneRankAmongMany) {

@@ -217,6 +217,16 @@ TEST_P(Ops, SparseMlaPrompts) {
     check_sparse(GetParam(), MlaShape{5, true, 21, 6, 11, 7}, 70, sparse_prompt_steps());
 }
 
+// CUDA has other projections for them, and expands no prompt.
+TEST_P(LargeOps, SparseMlaWithGlmsHeads) {
+  const auto glm = [](int32_t heads) { return MlaShape{heads, true, 512, 64, 192, 256}; };
+  check_sparse(GetParam(), glm(3), 64, sparse_decode_steps());
+  check_sparse(GetParam(), glm(2), 64, sparse_prompt_steps());
+  check_sparse(with_fp8_plane(GetParam()), glm(1), 128, sparse_prompt_steps());
+  if (on_cpu()) return;
+  check_sparse(GetParam(), glm(64), 128, {decodes(40, 1, 7), {{200, 1}, {0, 140}, {120, 11}}});
+}
+
 TEST_P(LargeOps, SparseMlaAtV32Size) {
   const std::vector<Work> steps = {{{5000, 1}, {130, 1}, kPadding}, {{7, 1}, {2046, 3}}};
   check_sparse(GetParam(), MlaShape{128}, 2048, steps);

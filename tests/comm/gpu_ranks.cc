@@ -10,7 +10,6 @@ namespace {
 
 constexpr std::array kMpsVariables = {"CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"};
 constexpr int64_t kExpertWidth = 128;
-constexpr int32_t kScaleBlock = 128;
 
 int shell(const char* command) {
   return wait_status(fork_child([&] { execl("/bin/sh", "sh", "-c", command, nullptr); }));
@@ -134,8 +133,8 @@ class LayerBuilder {
     Buffer buffer{"weight", Storage::kWeight, dtype, Rows::kFixed, rows, cols};
     if (dtype == DType::kF8E4M3) {
       buffer.scales = weight(DType::kF32, rows / kScaleBlock, cols / kScaleBlock);
-      buffer.block_rows = buffer.block_cols = kScaleBlock;
-      buffer.input_scale_format = sizes_.fp8_dispatch.value_or(ScaleFormat::kFloat32);
+      buffer.format = kBlockFp8;
+      buffer.format.input_scale_format = sizes_.fp8_dispatch.value_or(ScaleFormat::kFloat32);
     }
     return program().add(buffer);
   }

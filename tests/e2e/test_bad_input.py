@@ -57,7 +57,7 @@ def test_an_unknown_architecture(copy):
 
 
 def test_a_quantisation_that_only_a_side_file_mentions(copy):
-    (copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    (copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     assert "hf_quant_config.json" in refusal(copy)
 
 

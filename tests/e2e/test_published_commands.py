@@ -10,7 +10,7 @@ PROGRAMS = re.compile(r"(sglang serve|python3? -m sglang\.launch_server|vllm ser
 # All that may keep a command from passing: a model, or its number format or parsers.
 EXCUSES = re.compile(
     r"config\.json: unknown architecture"
-    r"|--enable-deepseek-v4-fp4-indexer is refused|--\S+(-parser|-mode)\b.*'(deepseek_v4|kimi_k2)'"
+    r"|--enable-deepseek-v4-fp4-indexer is refused|--\S+(-parser|-mode)\b.*'deepseek_v4'"
 )
 
 
@@ -37,6 +37,6 @@ def test_each_passes_or_lacks_only_a_model_or_a_format(launch_commands, model_fi
     lines = [line for line in launch_commands.read_text().splitlines() if line and line[0] != "#"]
     problems = {line: problems_of(line, model_files) for line in lines}
     assert [text for found in problems.values() for text in found if not EXCUSES.match(text)] == []
-    runnable = [line for line in lines if re.match(r"DeepSeek-[VR][13]\b", line)]
+    runnable = [line for line in lines if re.match(r"(DeepSeek-[VR][13]|Kimi-K2)\b", line)]
     assert len(runnable) >= 6
     assert [line for line in runnable if problems[line]] == []

@@ -42,7 +42,7 @@ TEST(Config, RefusesBadValuesAndMissingFeaturesByName) {
            {"llama", R"({"mlp_bias": true})", "mlp_bias is true"},
            {"llama", R"({"hidden_act": "gelu"})", "hidden_act is \"gelu\""},
            {"llama", R"({"sliding_window": 128})", "sliding_window is 128"},
-           {"llama", R"({"quantization_config": {"quant_method": "awq"}})", "awq"},
+           {"llama", R"({"quantization_config": {"quant_method": "gptq"}})", "gptq"},
            {"llama", R"({"rope_scaling": {"type": "dynamic"}})", "rope_scaling.type is \"dynamic"},
            {"llama", R"({"rope_scaling": {"type": "yarn"}})", "lacks rope_scaling.factor"},
            {"llama", R"({"rope_scaling": {"factor": 2}})", "rope_scaling.rope_type is not set"},
@@ -197,10 +197,11 @@ std::vector<Program> verified_programs(const Model& model, const Layout& layout)
 }
 
 TEST_F(PublishedConfig, EachBuildsAndVerifies) {
-  EXPECT_TRUE(fails_with([&] { open("DeepSeek-V3.1-NVFP4"); }, {"hf_quant_config.json"}));
+  EXPECT_TRUE(fails_with([&] { open("Kimi-K3"); }, {"\"kimi_k3\"; lockstep runs", "kimi_k25"}));
   EXPECT_TRUE(fails_with([&] { open("MiniMax-M2.7"); }, {"unknown architecture", "minimax_m2"}));
-  for (const char* name : {"DeepSeek-V2-Lite", "DeepSeek-V2", "DeepSeek-V3", "DeepSeek-R1",
-                           "DeepSeek-V3.2", "Kimi-K2", "Qwen3-30B-A3B"}) {
+  for (const char* name :
+       {"DeepSeek-V2-Lite", "DeepSeek-V2", "DeepSeek-V3", "DeepSeek-R1", "DeepSeek-V3.2", "Kimi-K2",
+        "Qwen3-30B-A3B", "DeepSeek-V3.1-NVFP4", "GLM-5.2-FP8", "GLM-5.2-NVFP4", "Kimi-K2.5"}) {
     SCOPED_TRACE(name);
     const Model model = open(name, R"({"num_hidden_layers": 5})");
     verified_programs(model, layout_of(model, {.lane_width = 32}));
@@ -219,7 +220,8 @@ TEST_F(PublishedConfig, V3On32RanksKeepsWholeBlocksAndAnEvenLoad) {
     EXPECT_NEAR(static_cast<double>(program.bytes_in(Storage::kWeight)), 671e9 / 32, 2e9);
     for (const Buffer& buffer : program.buffers) {
       if (buffer.dtype != DType::kF8E4M3) continue;
-      ASSERT_TRUE(buffer.block_rows == 128 && buffer.block_cols == 128) << buffer.name;
+      ASSERT_TRUE(buffer.format.block_rows == 128 && buffer.format.block_cols == 128)
+          << buffer.name;
     }
   }
 }
@@ -240,6 +242,15 @@ TEST_F(PublishedConfig, UnderTensorParallelismNoTwoNodesOfGpusReadOneExpert) {
         EXPECT_EQ(slices.first.rows.size() * slices.first.cols.size(), 7168 * 2048 / 8);
       }
     }
+  }
+}
+
+TEST_F(PublishedConfig, Glm52CachesKeysOnlyWhereItHasAnIndexer) {
+  for (const char* overrides : {"", R"({"indexer_types": null})"}) {
+    const Model model = open("GLM-5.2", overrides);
+    Layout layout = layout_of(model, {});
+    layout.cache_dtype = DType::kF8E4M3;
+    EXPECT_EQ(model.build(layout, {0}).program.cache_bytes_per_token(), 78 * 656 + 21 * 132);
   }
 }
 

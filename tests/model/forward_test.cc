@@ -187,7 +187,9 @@ class Cell {
 TEST(Forward, GivesTheLogprobsOfTransformersInEveryLayout) {
   // Lanes get uneven loads, and the fourth none.
   const std::vector<std::vector<int>> cases_of_lane{{5, 4}, {1, 2}, {3}, {}};
-  for (const char* name : kSmallModels) {
+  std::vector<const char*> names(kSmallModels.begin(), kSmallModels.end());
+  names.insert(names.end(), kQuantisedModels.begin(), kQuantisedModels.end());
+  for (const char* name : names) {
     const Json cases = read_json_file(small_folder(name) + ".json")["cases"];
     const Checkpoint checkpoint(small_folder(name));
     for (const Split split : kSplits) {
@@ -212,7 +214,8 @@ TEST(Forward, GivesTheLogprobsOfTransformersInEveryLayout) {
 }
 
 TEST(Forward, DummyWeightsStayOrdinaryAndRouteWidely) {
-  for (const char* name : {"deepseek_v2_lite", "deepseek_v32"}) {
+  for (const char* name :
+       {"deepseek_v2_lite", "deepseek_v32", "formats/kimi_int4", "formats/compressed_mixed"}) {
     const Model model = small_model(name, R"({
         "num_hidden_layers": 61, "hidden_size": 256, "vocab_size": 4096, "n_routed_experts": 64,
         "num_experts_per_tok": 6, "moe_intermediate_size": 8})");

@@ -361,6 +361,12 @@ TEST_F(HubTest, FallsBackOnTheCache) {
   EXPECT_TRUE(fails_with([] { download(); }, {"weights", "HF_HUB_OFFLINE"}));
 }
 
+TEST_F(HubTest, TakesKimisVocabularyInPlaceOfATokenizerJson) {
+  files_.erase("tokenizer.json");
+  files_["tiktoken.model"] = "ranks";
+  EXPECT_EQ(read_file(download() + "/tiktoken.model"), "ranks");
+}
+
 TEST_F(HubTest, NamesWhatTheRepositoryLacks) {
   files_.erase("a.safetensors");
   EXPECT_TRUE(fails_with([] { download(); }, {"has no a.safetensors"}));

@@ -65,7 +65,7 @@ float MemorySink::at(BufferId buffer, int64_t row, int64_t col) const {
   };
   if (!weight.scales.valid()) return stored(buffer, row, col);
   return stored(buffer, row, col) *
-         stored(weight.scales, row / weight.block_rows, col / weight.block_cols);
+         stored(weight.scales, row / weight.format.block_rows, col / weight.format.block_cols);
 }
 
 void MemorySink::store(const Block& block, const std::vector<float>& values) {

@@ -16,6 +16,14 @@ inline constexpr std::array kSmallModels{
     "deepseek_v32",     "llama",       "qwen3",       "qwen3_moe",
     "granitemoe"};
 
+// Each has cases 0 to 5.
+inline constexpr std::array kQuantisedModels{"formats/awq",
+                                             "formats/compressed_mixed",
+                                             "formats/deepseek_mxfp4",
+                                             "formats/deepseek_nvfp4",
+                                             "formats/glm_nvfp4",
+                                             "formats/kimi_int4"};
+
 std::string small_folder(std::string_view name);
 Model small_model(std::string_view name, std::string_view overrides = {});
 

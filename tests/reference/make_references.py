@@ -248,9 +248,15 @@ def chat_cases() -> list[Case]:
     return cases
 
 
+def save_cases(name: str, cases: list[Case], **more: Any) -> None:
+    header = {"transformers": transformers.__version__} | more
+    lines = ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases)
+    (FOLDER / f"{name}.json").write_text(f'{json.dumps(header)[:-1]}, "cases": [\n{lines}\n]}}\n')
+
+
 def write_cases(name: str) -> None:
     model, _, variant = name.partition(".")
-    header: dict[str, Any] = {"transformers": transformers.__version__}
+    header: dict[str, Any] = {}
     if variant in SKEWED_LAYERS:
         bias = "model.layers.{}.mlp.gate.e_score_correction_bias"
         header["tensors"] = {bias.format(layer): SKEWED_BIAS for layer in SKEWED_LAYERS[variant]}
@@ -263,8 +269,7 @@ def write_cases(name: str) -> None:
         cases = fp8_cache_cases(model, FOLDER / model)
     else:
         cases = chat_cases() if name == "smollm2" else small_checkpoint_cases(name)
-    lines = ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases)
-    (FOLDER / f"{name}.json").write_text(f'{json.dumps(header)[:-1]}, "cases": [\n{lines}\n]}}\n')
+    save_cases(name, cases, **header)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Writes checkpoints of random weights, at any widths, with the tensor names as published."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +91,26 @@ def write_checkpoint(
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def _load_fp8(folder: Path, config: dict[str, Any], dtype: torch.dtype, device: str) -> Any:
+def tensor_shapes(config: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Every tensor of the unquantised model under its published name, without memory."""
+    return _published_tensors(_hollow_model(config))
+
+
+def random_tensors(
+    config: dict[str, Any], gain: float, device: str
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Every tensor of a model with an untied head, as write_checkpoint() draws them."""
+    for name, like in tensor_shapes(config):
+        yield name, _draw(name, like, gain, False, device)
+
+
+def model_with(
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    config: dict[str, Any],
+    dtype: torch.dtype,
+    device: str,
+) -> Any:
+    """The unquantised model in transformers' plainest implementation, with these weights."""
     model = _hollow_model(config, dtype=dtype, **PLAINEST).to_empty(device=device).eval()
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
     for module in model.modules():
@@ -99,11 +118,11 @@ def _load_fp8(folder: Path, config: dict[str, Any], dtype: torch.dtype, device: 
             module.e_score_correction_bias.data = module.e_score_correction_bias.data.float()
 
     empty = dict(_published_tensors(model))
-    for name, values in fp8_checkpoint.load(folder, device):
+    for name, values in tensors:
         if not name.startswith(f"model.layers.{config['num_hidden_layers']}."):
             empty.pop(name).copy_(values)
     if empty:
-        raise ValueError(f"{folder} lacks {list(empty)}")
+        raise ValueError(f"the checkpoint lacks {list(empty)}")
     return model
 
 
@@ -117,7 +136,7 @@ def load_reference(
     path = Path(folder) / "config.json"
     config = json.loads(path.read_text()) if path.exists() else {}  # It may be a hub's id.
     if config.get("quantization_config"):
-        return _load_fp8(Path(folder), config, dtype, device)
+        return model_with(fp8_checkpoint.load(Path(folder), device), config, dtype, device)
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, output_loading_info=True, **PLAINEST
     )

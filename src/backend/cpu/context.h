@@ -109,7 +109,8 @@ struct Context {
   void require(BufferId id, std::initializer_list<DType> types) const;
   void require_float32(std::initializer_list<BufferId> ids) const;  // Absent ones pass.
   void require_matrix(BufferId id) const;
-  const PackedMatrix& pack(BufferId id, int64_t matrices = 1);
+  // The first call for a buffer decides whether its products may round their inputs to bfloat16.
+  const PackedMatrix& pack(BufferId id, int64_t matrices = 1, bool may_round_to_bf16 = true);
 
   // Calls `task(row, thread)` for `rows` rows that each cost about `cost` operations.
   template <class Task>

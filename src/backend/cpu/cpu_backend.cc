@@ -36,9 +36,14 @@ class CpuBackend final : public Backend {
     for (size_t i = 0; i < program.buffers.size(); ++i) {
       const Buffer& buffer = program.buffers[i];
       std::optional<PackedMatrix>& packed = context_->memory[i].packed;
-      if (!packed || !buffer.scales.valid()) continue;
-      packed->scale_by({context_->row(buffer.scales), context_->cols(buffer.scales),
-                        buffer.block_rows, buffer.block_cols});
+      if (!packed) continue;
+      const WeightFormat& format = buffer.format;
+      if (format.element == Element::kE4M3) {
+        packed->scale_by({context_->row(buffer.scales), context_->cols(buffer.scales),
+                          format.block_rows, format.block_cols});
+      } else if (buffer.tensor_scales.valid()) {
+        packed->scale_by({context_->row(buffer.tensor_scales), 1, format.tensor_scale_rows});
+      }
     }
     context_->op_scratch.allocate(1);
     context_->rounded_inputs.allocate(1);
@@ -46,7 +51,7 @@ class CpuBackend final : public Backend {
   }
 
   void write(const Block& block, const void* data) override {
-    const int64_t row_bytes = block.cols * size_of(buffer(block).dtype);
+    const int64_t row_bytes = buffer(block).bytes_of(block.cols);
     const auto* values = static_cast<const std::byte*>(data);
     if (std::optional<PackedMatrix>& packed = context_->memory[block.buffer.value].packed) {
       packed->set({block.first_row, block.first_row + block.rows}, block.cols, values, block.cols);
@@ -59,6 +64,7 @@ class CpuBackend final : public Backend {
   }
 
   void fill_random(const Block& block, const RandomValues& random) override {
+    if (buffer(block).format.is_four_bit()) return fill_random_codes(block, random);
     const DType dtype = buffer(block).dtype;
     std::vector<float> values(kWidestPanel * block.cols);
     std::vector<std::byte> stored(values.size() * size_of(dtype));
@@ -151,7 +157,7 @@ class CpuBackend final : public Backend {
   void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
 
   void read(const Block& block, void* data) override {
-    const int64_t row_bytes = block.cols * size_of(buffer(block).dtype);
+    const int64_t row_bytes = buffer(block).bytes_of(block.cols);
     for (int64_t r = 0; r < block.rows; ++r) {
       std::memcpy(static_cast<std::byte*>(data) + r * row_bytes,
                   context_->row<std::byte>(block.buffer, block.first_row + r), row_bytes);
@@ -170,6 +176,17 @@ class CpuBackend final : public Backend {
   void set_profiling(bool on) override { profiling_ = on; }
 
  private:
+  void fill_random_codes(const Block& block, const RandomValues& random) {
+    std::vector<uint32_t> words;
+    for (int64_t r = 0; r < block.rows; ++r) {
+      for (int64_t c = 0; c < block.cols; c += kCodesPerWord) {
+        const int64_t element = random.first + r * random.stride + c;
+        words.push_back(random_codes(random.key, element / kCodesPerWord));
+      }
+    }
+    write(block, words.data());
+  }
+
   void prepare_op(const Op& op) {
     try {
       std::visit(

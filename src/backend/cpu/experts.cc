@@ -192,15 +192,21 @@ int32_t mix(Context& context, const op::Experts& op) {
 
 void prepare(Context& context, const op::Experts& op) {
   context.require_float32({op.in, op.weights, op.out});
+  // Routed and shared experts share their rounded input and the width of their tasks, so they need
+  // the same kernel even if only one of them is quantised.
+  const bool has_both = op.routed.down.valid() && op.shared.down.valid();
+  const auto alike = [&](BufferId routed, BufferId shared) {
+    return !has_both || context.program[routed].dtype == context.program[shared].dtype;
+  };
   const auto pack = [&](const op::MlpWeights& mlp, int64_t count) {
     if (!mlp.down.valid()) return;
+    context.pack(mlp.gate_up, 2 * count, alike(op.routed.gate_up, op.shared.gate_up));
+    context.pack(mlp.down, count, alike(op.routed.down, op.shared.down));
     prepare_product(context, op.in, mlp.gate_up, 2 * count);
-    context.pack(mlp.down, count);
   };
   pack(op.routed, op.count);
   pack(op.shared, 1);
-  if (op.routed.down.valid() && op.shared.down.valid()) {
-    // The two share their rounded input and the width of their tasks.
+  if (has_both) {
     const auto kernel = [&](BufferId id) { return context.matrix(id).narrow(); };
     LOCKSTEP_CHECK(kernel(op.routed.gate_up) == kernel(op.shared.gate_up) &&
                    kernel(op.routed.down) == kernel(op.shared.down));

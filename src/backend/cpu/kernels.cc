@@ -21,6 +21,7 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include "backend/cpu/four_bit-inl.h"
 #include "backend/cpu/multiply-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -147,8 +148,8 @@ Kernels with_narrow_kernels(Kernels table) {
 
 const Kernels* kernels() {
   static const Kernels table = with_narrow_kernels(
-      {hwy::TargetName(HWY_TARGET), kPanel, multiply, score, dot, largest, exponentiate, gate,
-       widen_bf16, widen_fp8, bound_noise, &kPortableInt8, &kPortableInt4});
+      {hwy::TargetName(HWY_TARGET), kPanel, multiply, multiply_four_bit, score, dot, largest,
+       exponentiate, gate, widen_bf16, widen_fp8, bound_noise, &kPortableInt8, &kPortableInt4});
   return &table;
 }
 

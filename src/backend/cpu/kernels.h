@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/dtype.h"
+#include "program/weight_format.h"
 
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define LOCKSTEP_UNROLL _Pragma("GCC unroll 8")
@@ -15,7 +16,7 @@ namespace lockstep::cpu {
 
 // A multiple of every instruction set's panel width, and so of its vector length.
 inline constexpr int64_t kWidestPanel = 32;
-// Of one task's part of a product, and of any Panels in FP8.
+// Of one task's part of a product, and of any Panels in FP8 or in four bits.
 inline constexpr int64_t kMostTaskOutputs = 4 * kWidestPanel;
 
 inline constexpr int64_t kNoiseRun = 128;
@@ -65,6 +66,15 @@ struct Panels {
   BlockScales scales;
 };
 
+// Four-bit weights. The depth of `codes` counts words, and that of the next two groups.
+struct FourBitPanels {
+  WeightFormat format;
+  Panels codes;
+  Panels scales;
+  Panels zero_points;                    // Without data if the format has none.
+  const float* tensor_scales = nullptr;  // For each output, in whole panels.
+};
+
 struct NarrowKernel;
 
 struct Kernels {
@@ -73,6 +83,8 @@ struct Kernels {
 
   // out[r][o] = (add ? out[r][o] : 0) + the sum over d of in[r][d] * weights(o, d).
   void (*multiply)(const InRows& in, const Panels& weights, const OutRows& out, bool add);
+  // The same, without `add`, for at most four panels.
+  void (*multiply_four_bit)(const InRows& in, const FourBitPanels& weights, const OutRows& out);
   // out[q][k] = queries[q] . keys[k], without indices. `depth` is whole panels, and `keys` can be
   // read, and `out` written, up to the next multiple of 4 keys.
   void (*score)(const InRows& queries, const InRows& keys, int64_t depth, const OutRows& out);

@@ -1,5 +1,6 @@
 #include "backend/cpu/packed_matrix.h"
 
+#include <array>
 #include <cstring>
 #include <vector>
 
@@ -21,8 +22,16 @@ void copy_strided(const std::byte* from, int64_t from_stride, std::byte* to, int
       std::memcpy(to + i * to_stride * kSize, from + i * from_stride * kSize, kSize);
     }
   };
-  if (dtype == DType::kF8E4M3) return copy(uint8_t{});
+  if (size_of(dtype) == 1) return copy(uint8_t{});
   size_of(dtype) == 4 ? copy(uint32_t{}) : copy(uint16_t{});
+}
+
+// The elements that a row of so many weights has in its panel.
+int64_t depth_of(const Packing& packing, int64_t cols) {
+  if (const NarrowKernel* kernel = packing.narrow) {
+    return ceil_div(cols, kernel->group_cols) * kernel->group_words;
+  }
+  return packing.format.is_four_bit() ? cols / kCodesPerWord : cols;
 }
 
 }  // namespace
@@ -35,7 +44,7 @@ PackedMatrix::PackedMatrix(const Kernels& kernels, const Packing& packing, int64
       cols_(cols),
       panel_(narrow() ? narrow()->panel : kernels.panel),
       element_(narrow() ? DType::kI32 : packing.dtype),
-      depth_(narrow() ? ceil_div(cols, narrow()->group_cols) * narrow()->group_words : cols),
+      depth_(depth_of(packing, cols)),
       memory_(count * round_up(rows, panel_) * depth_ * size_of(element_), Pages::Use::kDense) {}
 
 std::byte* PackedMatrix::first_of(int64_t row) const {
@@ -53,7 +62,7 @@ void PackedMatrix::set_groups(int64_t row, int64_t cols, const std::byte* values
   for (int64_t c = 0; c < cols; c += kernel.group_cols) {
     const int64_t count = std::min(kernel.group_cols, cols - c);
     uint32_t words[kMostGroupWords] = {};
-    if (packing_.quantization == Quantization::kNone) {
+    if (!packing_.format.inline_scales) {
       std::memcpy(words, values + c * size, count * size);
     } else {
       float group[kWidestGroup];
@@ -63,7 +72,7 @@ void PackedMatrix::set_groups(int64_t row, int64_t cols, const std::byte* values
         convert(values + c * size, packing_.dtype, group, DType::kF32, count);
       }
       std::fill(group + count, group + kernel.group_cols, 0.0F);
-      quantize_group(packing_.quantization, group, words);
+      quantize_group(rounding_of(packing_.format), group, words);
     }
     for (int64_t i = 0; i < kernel.group_words; ++i, to += panel_) *to = words[i];
   }
@@ -76,10 +85,10 @@ void PackedMatrix::widen_groups(int64_t row, float* out) const {
     uint32_t words[kMostGroupWords];
     for (int64_t i = 0; i < kernel.group_words; ++i, from += panel_) words[i] = *from;
     float group[kWidestGroup];
-    if (packing_.quantization == Quantization::kNone) {
+    if (!packing_.format.inline_scales) {
       convert(words, packing_.dtype, group, DType::kF32, kernel.group_cols);
     } else {
-      dequantize_group(packing_.quantization, words, group);
+      dequantize_group(rounding_of(packing_.format), words, group);
     }
     std::copy_n(group, std::min(kernel.group_cols, cols_ - c), out + c);
   }
@@ -94,6 +103,8 @@ void PackedMatrix::set(Range rows, int64_t cols, const std::byte* values, int64_
     }
     return;
   }
+  cols = depth_of(packing_, cols);
+  row_stride = depth_of(packing_, row_stride);
   for (int64_t first = rows.begin; first < rows.end; first += panel_) {
     for (int64_t c = 0; c < cols; c += kRun) {
       for (int64_t r = first; r < std::min(first + panel_, rows.end); ++r) {
@@ -133,19 +144,38 @@ void PackedMatrix::import_rows(Range rows, std::span<const std::byte> bytes) {
   }
 }
 
-void PackedMatrix::multiply(const InRows& in, int64_t matrix, Range rows,
-                            const OutRows& out) const {
+Panels PackedMatrix::panels_of(int64_t matrix, Range rows) const {
   BlockScales scales = scales_;
   scales.first_row = matrix * rows_ + rows.begin;
-  const Panels panels{.data = first_of(scales.first_row),
-                      .dtype = element_,
-                      .outputs = rows.size(),
-                      .depth = narrow() ? depth_ / narrow()->group_words : depth_,
-                      .depth_stride = panel_,
-                      .panel_stride = panel_ * depth_,
-                      .scales = scales};
-  if (narrow()) return narrow()->multiply(in, panels, out);
-  kernels_.multiply(in, panels, out, /*add=*/false);
+  return {.data = first_of(scales.first_row),
+          .dtype = element_,
+          .outputs = rows.size(),
+          .depth = narrow() ? depth_ / narrow()->group_words : depth_,
+          .depth_stride = panel_,
+          .panel_stride = panel_ * depth_,
+          .scales = scales};
+}
+
+void PackedMatrix::multiply_four_bit(const InRows& in, int64_t matrix, Range rows,
+                                     const OutRows& out) const {
+  std::array<float, kMostTaskOutputs> tensor_scales;
+  tensor_scales.fill(1);
+  for (int64_t o = 0; scales_.data != nullptr && o < rows.size(); ++o) {
+    tensor_scales[o] = scales_.data[(matrix * rows_ + rows.begin + o) / scales_.block_rows];
+  }
+  kernels_.multiply_four_bit(
+      in,
+      {packing_.format, panels_of(matrix, rows), group_scales_->panels_of(matrix, rows),
+       zero_points_ != nullptr ? zero_points_->panels_of(matrix, rows) : Panels{},
+       tensor_scales.data()},
+      out);
+}
+
+void PackedMatrix::multiply(const InRows& in, int64_t matrix, Range rows,
+                            const OutRows& out) const {
+  if (packing_.format.is_four_bit()) return multiply_four_bit(in, matrix, rows, out);
+  if (narrow()) return narrow()->multiply(in, panels_of(matrix, rows), out);
+  kernels_.multiply(in, panels_of(matrix, rows), out, /*add=*/false);
 }
 
 }  // namespace lockstep::cpu

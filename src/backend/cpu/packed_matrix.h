@@ -7,14 +7,13 @@
 #include "backend/cpu/narrow/narrow.h"
 #include "backend/cpu/pages.h"
 #include "base/range.h"
-#include "plan/layout.h"
 
 namespace lockstep::cpu {
 
 // The form in which weights are kept.
 struct Packing {
   DType dtype = DType::kF32;  // As they are written, and as they stay unless quantised.
-  Quantization quantization = Quantization::kNone;
+  WeightFormat format;
   const NarrowKernel* narrow = nullptr;  // Null for Kernels::multiply.
 };
 
@@ -35,11 +34,17 @@ class PackedMatrix {
   // rows at once.
   void set(Range rows, int64_t cols, const std::byte* values, int64_t row_stride,
            int64_t col_stride = 1);
-  void widen_row(int64_t row, float* out) const;  // Not for FP8.
+  void widen_row(int64_t row, float* out) const;  // Not for a format with companions.
   // Rows as Buffer::bytes() counts them, which is the same for every kernel.
   void export_rows(Range rows, std::span<std::byte> bytes) const;
   void import_rows(Range rows, std::span<const std::byte> bytes);
+  // FP8's scales, or the tensor scales of a four-bit format.
   void scale_by(const BlockScales& scales) { scales_ = scales; }
+  // Those of four-bit groups, packed as matrices of as many rows. `zero_points` may be null.
+  void scale_groups_by(const PackedMatrix* scales, const PackedMatrix* zero_points) {
+    group_scales_ = scales;
+    zero_points_ = zero_points;
+  }
 
   // `in` times some rows of one matrix, from a multiple of the panel width on. If there is a narrow
   // kernel, it must have rounded `in`.
@@ -47,6 +52,8 @@ class PackedMatrix {
 
  private:
   std::byte* first_of(int64_t row) const;
+  Panels panels_of(int64_t matrix, Range rows) const;
+  void multiply_four_bit(const InRows& in, int64_t matrix, Range rows, const OutRows& out) const;
   void set_groups(int64_t row, int64_t cols, const std::byte* values);
   void widen_groups(int64_t row, float* out) const;
 
@@ -55,10 +62,12 @@ class PackedMatrix {
   int64_t rows_;
   int64_t cols_;
   int64_t panel_;
-  DType element_;  // What panels interleave: weights, or a narrow kernel's words,
+  DType element_;  // What panels interleave: weights, or words of them,
   int64_t depth_;  // and how many of them a row has.
   Pages memory_;
   BlockScales scales_;
+  const PackedMatrix* group_scales_ = nullptr;
+  const PackedMatrix* zero_points_ = nullptr;
 };
 
 }  // namespace lockstep::cpu

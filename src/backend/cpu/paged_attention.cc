@@ -96,11 +96,8 @@ class QueryTile {
     return context_.row<int32_t>(attention_.selection, run_.tokens.begin);
   }
   int64_t keys_of(int64_t q) const {
-    const int32_t* first = selected();
-    if (first == nullptr) return visible_to(*run_.sequence, token_of(q));
-    return std::partition_point(first, first + context_.cols(attention_.selection),
-                                [](int32_t position) { return position >= 0; }) -
-           first;
+    const int64_t visible = visible_to(*run_.sequence, token_of(q));
+    return selected() == nullptr ? visible : std::min(visible, context_.cols(attention_.selection));
   }
 
   void load_queries() const {

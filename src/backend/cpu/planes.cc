@@ -42,7 +42,7 @@ void store_in_cache(const Context& context, BufferId cache, int64_t token, const
     return convert(values, DType::kF32, context.row(cache, row), plane.dtype, plane.cols);
   }
   for (int64_t i = 0; i < context.cols(plane.scales); ++i) {
-    const Range block = piece(plane.cols, plane.block_cols, i);
+    const Range block = piece(plane.cols, plane.format.block_cols, i);
     context.row(plane.scales, row)[i] =
         round_to_fp8({values + block.begin, values + block.end}, ScaleFormat::kPowerOfTwo,
                      context.row<uint8_t>(cache, row) + block.begin);
@@ -57,10 +57,10 @@ void load_from_cache(const Context& context, BufferId cache, int64_t row, Range 
     context.kernels.widen_bf16(context.row<uint16_t>(cache, row) + columns.begin, to.data(), count);
   } else if (plane.dtype == DType::kF8E4M3) {
     const int8_t* codes = context.row<int8_t>(cache, row) + columns.begin;
-    const float* scale = context.row(plane.scales, row) + columns.begin / plane.block_cols;
-    for (int64_t first = 0; first < count; first += plane.block_cols, ++scale) {
+    const float* scale = context.row(plane.scales, row) + columns.begin / plane.format.block_cols;
+    for (int64_t first = 0; first < count; first += plane.format.block_cols, ++scale) {
       context.kernels.widen_fp8(codes + first, *scale, &to[first],
-                                std::min<int64_t>(plane.block_cols, count - first));
+                                std::min<int64_t>(plane.format.block_cols, count - first));
     }
   } else {
     std::copy_n(context.row(cache, row) + columns.begin, count, to.data());

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "program/buffer.h"
+#include "program/weight_format.h"
 
 // A group of weights as 32-bit words. The result is the same on every processor.
 //

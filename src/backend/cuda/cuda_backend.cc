@@ -75,7 +75,7 @@ class CudaBackend final : public Backend {
   void write(const Block& block, const void* data) override {
     make_current();
     const Buffer& buffer = (*program_)[block.buffer];
-    uploader_.copy(data, start_of(block), block.rows, block.cols * size_of(buffer.dtype),
+    uploader_.copy(data, start_of(block), block.rows, buffer.bytes_of(block.cols),
                    buffer.row_bytes());
   }
 
@@ -169,7 +169,7 @@ class CudaBackend final : public Backend {
   void read(const Block& block, void* data) override {
     launcher_->settle();
     const Buffer& buffer = (*program_)[block.buffer];
-    const int64_t width = block.cols * size_of(buffer.dtype);
+    const int64_t width = buffer.bytes_of(block.cols);
     check(cudaMemcpy2DAsync(data, width, start_of(block), buffer.row_bytes(), width, block.rows,
                             cudaMemcpyDeviceToHost, stream_.get()),
           "cannot copy from the GPU");

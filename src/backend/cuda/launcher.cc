@@ -115,7 +115,8 @@ void Launcher::track_rounded_norm(const Context& context) {
     const BufferId weight = multiplier_of(body, out);
     if (!weight.valid() || program.ops[next].micro_batch != program.ops[index].micro_batch) break;
     if (quantised_bytes(program, weight, 1) == 0) continue;
-    rounded_ = {context.data<void>(out), rounded_memory_.get(), program[weight].input_scale_format};
+    rounded_ = {context.data<void>(out), rounded_memory_.get(),
+                program[weight].format.input_scale_format};
     rounded_ops_ = {index + 1, next + 1};
   }
 }

@@ -33,10 +33,14 @@ struct ShapeCheck {
     }
   }
 
-  // The FP8 kernels check their own shapes.
+  // Quantised weights have a kernel for every shape that their format allows.
   void need_weights(std::initializer_list<BufferId> ids) const {
     for (const BufferId id : ids) {
-      if (id.valid() && program[id].dtype != DType::kF8E4M3) need_matrices({id});
+      if (!id.valid()) continue;
+      if (!program[id].scales.valid()) need_matrices({id});
+      if (program[id].format.is_four_bit()) {
+        need_at_most(program[id].bytes(), kMostFourBitBytes, "bytes in one four-bit matrix");
+      }
     }
   }
 

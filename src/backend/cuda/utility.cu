@@ -46,6 +46,15 @@ __global__ void fill_rows(T* first, int64_t stride, int64_t cols, RandomValues v
   }
 }
 
+// `stride` and `words` count words.
+__global__ void fill_codes(uint32_t* first, int64_t stride, int64_t words, RandomValues values) {
+  const int64_t row = blockIdx.x;
+  const int64_t counter = (values.first + row * values.stride) / kCodesPerWord;
+  for (int64_t word = threadIdx.x; word < words; word += kThreads) {
+    first[row * stride + word] = random_codes(values.key, counter + word);
+  }
+}
+
 __global__ void read_words(uint4* memory) {
   uint4* words = memory + int64_t{blockIdx.x} * kThreads * kReadsPerThread + threadIdx.x;
   uint32_t digest = 0;
@@ -92,7 +101,13 @@ void fill_block(cudaStream_t stream, void* first, const Buffer& buffer, const Bl
   const auto fill = [&](auto* typed) {
     fill_rows<<<block.rows, kThreads, 0, stream>>>(typed, buffer.cols, block.cols, values);
   };
-  if (buffer.dtype == DType::kF32) {
+  if (buffer.format.is_four_bit()) {
+    fill_codes<<<block.rows, kThreads, 0, stream>>>(static_cast<uint32_t*>(first),
+                                                    buffer.cols / kCodesPerWord,
+                                                    block.cols / kCodesPerWord, values);
+  } else if (buffer.dtype == DType::kU8) {
+    fill(static_cast<uint8_t*>(first));
+  } else if (buffer.dtype == DType::kF32) {
     fill(static_cast<float*>(first));
   } else if (buffer.dtype == DType::kF8E4M3) {
     fill(static_cast<__nv_fp8_e4m3*>(first));

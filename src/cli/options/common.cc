@@ -28,11 +28,12 @@ void read_dtype(Settings& s, Argument& a) {
 }
 
 void read_quantization(Settings& s, Argument& a) {
-  const std::string& method = a.one_of({"fp8", "int8", "int4"});
-  s.model.fp8 = method == "fp8";
+  const std::string& method = a.one_of({"fp8", "int8", "int4", "awq", "awq_marlin", "moe_wna16",
+                                        "compressed-tensors", "modelopt", "modelopt_fp4"});
   s.layout.quantization = method == "int8"   ? Quantization::kInt8
                           : method == "int4" ? Quantization::kInt4
                                              : Quantization::kNone;
+  s.model.quantization = s.layout.quantization == Quantization::kNone ? method : "";
 }
 
 void read_load_format(Settings& s, Argument& a) {
@@ -78,7 +79,9 @@ OptionGroup model_options() {
        {"--dtype", "TYPE", "auto, bfloat16, or float32: the exact path, on the CPU", read_dtype},
        {"--kv-cache-dtype", "TYPE", "auto, bf16, or fp8 (E4M3)", read_cache_dtype},
        {"--quantization -q", "METHOD",
-        "Round the weights while they load: fp8, or on the CPU int8 or int4", read_quantization},
+        "Round the weights while they load: fp8, or on the CPU int8 or int4. "
+        "Any other value must be the checkpoint's own method",
+        read_quantization},
        no_effect("--trust-remote-code", "", "lockstep never runs code from a checkpoint")}};
 }
 

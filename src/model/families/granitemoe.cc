@@ -8,8 +8,6 @@ Architecture read_granitemoe(const Config& config) {
     return static_cast<float>(config.number(key, kPositive, 1));
   };
   Architecture model = read_llama(config);
-  if (model.facts.fp8)
-    config.refuse("quantization_config", "lockstep runs granitemoe unquantised only");
   std::get<GqaSpec>(model.attention).softmax_scale = multiplier("attention_multiplier");
   model.embedding_scale = multiplier("embedding_multiplier");
   model.branch_scale = multiplier("residual_multiplier");

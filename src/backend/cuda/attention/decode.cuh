@@ -15,15 +15,17 @@ namespace lockstep::cuda {
 // The cached tokens that each row attends to: its sequence's, or those selected for it.
 struct AttendedKeys {
   int rows = 0;
-  const Sequence* sequences = nullptr;  // One for each row. Null if every row has `limit` keys.
+  const Sequence* sequences = nullptr;  // One for each row. Null for a prompt's rows.
   const int32_t* pages = nullptr;
   const int32_t* selected = nullptr;  // Optional; [rows, limit]: rows of the cache.
   int limit = kNoLimit;
   FixedParts parts;
+  const int32_t* positions = nullptr;  // Of a prompt's rows. Null if every one has `limit` keys.
 
   // 0 for padding.
   __device__ int count(int row) const {
-    return sequences == nullptr ? limit : min(limit, sequences[row].context);
+    if (sequences != nullptr) return min(limit, sequences[row].context);
+    return positions == nullptr ? limit : min(limit, positions[row] + 1);
   }
 };
 

@@ -7,7 +7,7 @@
 // op::MlaAttention: chooses the kernels for each kind of row. Decode rows attend over the latents
 // themselves. For a prompt that would take 3.4 times the arithmetic, so its context is expanded
 // into keys and values instead, a piece at a time. Prompt tokens that select their keys share none,
-// and so are treated like decode rows.
+// and so are treated like decode rows, as are all those of GlmHeads.
 //
 // The one kernel here turns selected positions into cache rows, with a block for each token and a
 // thread for each position. It is bound by the latency of its two dependent loads.
@@ -135,6 +135,7 @@ void attend_absorbed(const Context& context, const op::MlaAttention& op,
                     top_k_of(context.program, op),
                     scratch.parts};
   if (!decoding) keys.parts.most_shift = 0;  // A prompt's rows are many, so each is one part.
+  if (!DeepSeekHeads::fits(op)) keys.positions = context.device_batch.positions + rows.begin;
   if (op.selection.valid()) {
     const int sequences =
         static_cast<int>(decoding ? rows.end : std::ssize(context.batch.sequences));
@@ -196,13 +197,13 @@ void run(const Context& context, const op::MlaAttention& op) {
   const bool in_runs = runs.size() > 1;
   store_and_absorb(context, op, in_runs ? 0 : decoding, scratch.queries);
   for (const Range rows : runs) {
-    if (in_runs) absorb_tall(context, op, rows, scratch.queries);
+    if (in_runs) absorb_rotated(context, op, rows, scratch.queries);
     attend_absorbed(context, op, scratch, rows, /*decoding=*/true);
   }
-  attend_prompts(context, op);
-  for (const Range rows :
-       selecting_runs(context.batch, top_k_of(context.program, op), scratch.rows)) {
-    absorb_tall(context, op, rows, scratch.queries);
+  const int32_t expanded = DeepSeekHeads::fits(op) ? top_k_of(context.program, op) : 0;
+  if (expanded > 0) attend_prompts(context, op);
+  for (const Range rows : selecting_runs(context.batch, expanded, scratch.rows)) {
+    absorb_rotated(context, op, rows, scratch.queries);
     attend_absorbed(context, op, scratch, rows, /*decoding=*/false);
   }
 }

@@ -28,16 +28,17 @@ struct Projection {
   constexpr int block_rows() const { return rows * heads > 2048 ? 2 * kTileRows : kTileRows; }
 };
 
-struct Absorb {
-  static constexpr int kDepth = kNopeDim;
+template <class Heads>
+struct Absorb : Heads {
+  static constexpr int kDepth = Heads::kNope;
   static constexpr int kWidth = kLatentDim;
   static constexpr int kBlockCols = 64;
-  static constexpr int kInHeadDim = kMlaQueryDim;
+  static constexpr int kInHeadDim = Heads::kNope + kRopeDim;
   static constexpr int kOutHeadDim = kMlaCacheDim;
   using Weights = Panels<kDepth>;
 
   static __device__ void request(Weights weights, const bf16* head_up, int col) {
-    weights.fill<kBlockCols, kThreads>(head_up + col, kLatentDim, kDepth);
+    weights.template fill<kBlockCols, kThreads>(head_up + col, kLatentDim, kDepth);
   }
   static __device__ void multiply(Weights weights, float (&low)[4], float (&high)[4],
                                   const uint32_t (&in)[4], int k, int col) {
@@ -45,16 +46,18 @@ struct Absorb {
   }
 };
 
-struct Unabsorb {
+template <class Heads>
+struct Unabsorb : Heads {
   static constexpr int kDepth = kLatentDim;
-  static constexpr int kWidth = kMlaValueDim;
+  static constexpr int kWidth = Heads::kValue;
   static constexpr int kBlockCols = 32;
   static constexpr int kInHeadDim = kMlaCacheDim;
-  static constexpr int kOutHeadDim = kMlaValueDim;
+  static constexpr int kOutHeadDim = Heads::kValue;
   using Weights = Panels<kBlockCols>;
 
   static __device__ void request(Weights weights, const bf16* head_up, int col) {
-    weights.fill<kDepth, kThreads>(head_up + (kNopeDim + col) * kLatentDim, kLatentDim, kBlockCols);
+    weights.template fill<kDepth, kThreads>(head_up + (Heads::kNope + col) * kLatentDim, kLatentDim,
+                                            kBlockCols);
   }
   static __device__ void multiply(Weights weights, float (&low)[4], float (&high)[4],
                                   const uint32_t (&in)[4], int k, int col) {
@@ -85,7 +88,7 @@ __device__ void project(const Projection& projection, int block, Stamp stamp) {
     return Panels<kTileRows>{weights.base + rows_before * P::kDepth * int{sizeof(bf16)}};
   };
 
-  P::request(weights, projection.kv_up + head * kExpandedDim * kLatentDim, col);
+  P::request(weights, projection.kv_up + head * (P::kNope + P::kValue) * kLatentDim, col);
   enter_op(stamp);
 #pragma unroll 1
   for (int row = 0; row < rows; row += kTileRows) {
@@ -160,6 +163,7 @@ class LatentNorm {
 };
 
 // The first warp takes the latent; the others take the query heads, and the key as one more.
+template <class Heads>
 __device__ void store_token(const NewTokens& tokens, const Projection& absorb,
                             const DeviceBatch& batch, int64_t token, Stamp stamp) {
   using Part = HeadPart<kRopeDim>;
@@ -175,7 +179,8 @@ __device__ void store_token(const NewTokens& tokens, const Projection& absorb,
   for (int head = (threadIdx.x - kWarpSize) / Part::kThreads; head <= absorb.heads;
        head += (kThreads - kWarpSize) / Part::kThreads) {
     const bool is_key = head == absorb.heads;
-    bf16* query = tokens.q + token * absorb.in_cols + head * kMlaQueryDim + kNopeDim;
+    bf16* query =
+        tokens.q + token * absorb.in_cols + head * (Heads::kNope + kRopeDim) + Heads::kNope;
     bf16* absorbed = absorb.out + (token * absorb.heads + head) * kMlaCacheDim + kLatentDim;
     Part part(tokens.rope, is_key ? kv + kLatentDim : query);
     part.rotate(turns);
@@ -185,6 +190,7 @@ __device__ void store_token(const NewTokens& tokens, const Projection& absorb,
 }
 
 // The two jobs are independent, and share a kernel only to save a launch.
+template <class Heads>
 __global__ __launch_bounds__(kThreads) void store_and_absorb_kernel(const NewTokens tokens,
                                                                     const Projection absorb,
                                                                     const DeviceBatch batch,
@@ -192,16 +198,34 @@ __global__ __launch_bounds__(kThreads) void store_and_absorb_kernel(const NewTok
   let_next_kernel_start();
   const int block = blockIdx.x;
   if (block < tokens.count) {
-    store_token(tokens, absorb, batch, block, stamp);
+    store_token<Heads>(tokens, absorb, batch, block, stamp);
   } else {
-    project<Absorb>(absorb, block - tokens.count, stamp);
+    project<Absorb<Heads>>(absorb, block - tokens.count, stamp);
   }
 }
 
+// For queries that are rotated already. The first blocks each copy that part of one row.
+template <class Heads>
+__global__ __launch_bounds__(kThreads) void absorb_rotated_kernel(const Projection absorb,
+                                                                  Stamp stamp) {
+  constexpr int kPieces = kRopeDim / 8;
+  const int block = blockIdx.x;
+  if (block >= absorb.rows) return project<Absorb<Heads>>(absorb, block - absorb.rows, stamp);
+  enter_op(stamp);
+  const bf16* from = absorb.in + int64_t{block} * absorb.in_cols + Heads::kNope;
+  bf16* to = absorb.out + int64_t{block} * absorb.heads * kMlaCacheDim + kLatentDim;
+  for (int i = threadIdx.x; i < absorb.heads * kPieces; i += kThreads) {
+    const int head = i / kPieces;
+    reinterpret_cast<uint4*>(to + head * kMlaCacheDim)[i % kPieces] =
+        reinterpret_cast<const uint4*>(from + head * (Heads::kNope + kRopeDim))[i % kPieces];
+  }
+}
+
+template <class Heads>
 __global__ __launch_bounds__(kThreads) void unabsorb_kernel(const Projection projection,
                                                             Stamp stamp) {
   let_next_kernel_start();
-  project<Unabsorb>(projection, blockIdx.x, stamp);
+  project<Unabsorb<Heads>>(projection, blockIdx.x, stamp);
 }
 
 constexpr int kFusedWarps = kLatentDim / 64;
@@ -209,6 +233,7 @@ constexpr int kFusedCols = 32;
 
 // The grid is [runs of outputs, heads, rows]. A warp takes 64 latents, and each of the four ways
 // that merged them then takes eight of the outputs.
+template <class Heads>
 __global__ __launch_bounds__(kFusedWarps* kWarpSize,
                              2) void merge_and_unabsorb_kernel(const SplitKvResults partials,
                                                                const AttendedKeys keys,
@@ -221,8 +246,9 @@ __global__ __launch_bounds__(kFusedWarps* kWarpSize,
   const int warp = threadIdx.x / kWarpSize;
   const int latent = 64 * warp + lane() % 8 * 8;
   const int first_output = blockIdx.x * kFusedCols;
-  const bf16* up =
-      kv_up + (head * kExpandedDim + kNopeDim + first_output + lane() / 8 * 8) * kLatentDim;
+  const bf16* up = kv_up + (head * (Heads::kNope + Heads::kValue) + Heads::kNope + first_output +
+                            lane() / 8 * 8) *
+                               kLatentDim;
   uint4 weights[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -246,19 +272,19 @@ __global__ __launch_bounds__(kFusedWarps* kWarpSize,
   if (warp > 0) return;
   float sum = 0;
   for (const auto& share : shares) sum += share[lane()];
-  out[(row * partials.heads + head) * kMlaValueDim + first_output + lane()] = __float2bfloat16(sum);
+  out[(row * partials.heads + head) * Heads::kValue + first_output + lane()] =
+      __float2bfloat16(sum);
 }
 
 // The small blocks here fill the GPU even with few rows, but they read the weights again and again.
 // The tall kernels add in the same order, and give the same bits.
-bool is_tall(int rows, int heads) {
-  return rows * heads > 8192;
+bool is_tall(int rows, const op::MlaAttention& op) {
+  return DeepSeekHeads::fits(op) && rows * op.heads > 8192;
 }
 
-}  // namespace
-
-void store_and_absorb(const Context& context, const op::MlaAttention& op, int rows,
-                      bf16* absorbed) {
+template <class Heads>
+void store_and_absorb_as(const Context& context, const op::MlaAttention& op, int rows,
+                         bf16* absorbed) {
   const NewTokens tokens{.q = context.data<bf16>(op.q),
                          .kv = context.data<bf16>(op.kv) + op.kv_column,
                          .kv_cols = context.cols(op.kv),
@@ -268,32 +294,63 @@ void store_and_absorb(const Context& context, const op::MlaAttention& op, int ro
                          .rope = {context, op.rope},
                          .epsilon = op.epsilon,
                          .count = context.rows(op.q)};
-  const bool tall = is_tall(rows, op.heads);
+  const bool tall = is_tall(rows, op);
   const Projection absorb{tokens.q, context.cols(op.q), context.data<bf16>(op.kv_up),
                           absorbed, tall ? 0 : rows,    op.heads};
-  LaunchDims geometry = geometry_of<Absorb>(absorb);
+  LaunchDims geometry = geometry_of<Absorb<Heads>>(absorb);
   geometry.grid.x += tokens.count;
-  launch(context, store_and_absorb_kernel, geometry, tokens, absorb, context.device_batch,
+  launch(context, store_and_absorb_kernel<Heads>, geometry, tokens, absorb, context.device_batch,
          context.stamp);
   if (tall) absorb_tall(context, op, {0, rows}, absorbed);
 }
 
-void merge_and_project(const Context& context, const op::MlaAttention& op, Range rows,
-                       const DecodeParams& decode) {
+template <class Heads>
+void merge_and_project_as(const Context& context, const op::MlaAttention& op, Range rows,
+                          const DecodeParams& decode) {
   const bf16* kv_up = context.data<bf16>(op.kv_up);
   bf16* out = context.data<bf16>(op.out) + rows.begin * context.cols(op.out);
   const int count = static_cast<int>(rows.size());
   const bf16* merged = decode.partials.merged;
   if (merged == nullptr) {
-    launch(context, merge_and_unabsorb_kernel,
-           {dim3(kMlaValueDim / kFusedCols, op.heads, count), dim3(kFusedWarps * kWarpSize)},
+    launch(context, merge_and_unabsorb_kernel<Heads>,
+           {dim3(Heads::kValue / kFusedCols, op.heads, count), dim3(kFusedWarps * kWarpSize)},
            decode.partials, decode.keys, kv_up, out, context.stamp);
     return;
   }
   merge_partials(context, decode);
-  if (is_tall(count, op.heads)) return unabsorb_tall(context, op, rows, merged);
+  if (is_tall(count, op)) return unabsorb_tall(context, op, rows, merged);
   const Projection projection{merged, op.heads * kMlaCacheDim, kv_up, out, count, op.heads};
-  launch(context, unabsorb_kernel, geometry_of<Unabsorb>(projection), projection, context.stamp);
+  launch(context, unabsorb_kernel<Heads>, geometry_of<Unabsorb<Heads>>(projection), projection,
+         context.stamp);
+}
+
+}  // namespace
+
+void store_and_absorb(const Context& context, const op::MlaAttention& op, int rows,
+                      bf16* absorbed) {
+  if (GlmHeads::fits(op)) return store_and_absorb_as<GlmHeads>(context, op, rows, absorbed);
+  store_and_absorb_as<DeepSeekHeads>(context, op, rows, absorbed);
+}
+
+void absorb_rotated(const Context& context, const op::MlaAttention& op, Range rows,
+                    bf16* absorbed) {
+  if (DeepSeekHeads::fits(op)) return absorb_tall(context, op, rows, absorbed);
+  const int cols = context.cols(op.q);
+  const Projection absorb{context.data<bf16>(op.q) + rows.begin * cols,
+                          cols,
+                          context.data<bf16>(op.kv_up),
+                          absorbed,
+                          static_cast<int>(rows.size()),
+                          op.heads};
+  LaunchDims geometry = geometry_of<Absorb<GlmHeads>>(absorb);
+  geometry.grid.x += absorb.rows;
+  launch(context, absorb_rotated_kernel<GlmHeads>, geometry, absorb, context.stamp);
+}
+
+void merge_and_project(const Context& context, const op::MlaAttention& op, Range rows,
+                       const DecodeParams& decode) {
+  if (GlmHeads::fits(op)) return merge_and_project_as<GlmHeads>(context, op, rows, decode);
+  merge_and_project_as<DeepSeekHeads>(context, op, rows, decode);
 }
 
 }  // namespace lockstep::cuda

@@ -10,6 +10,9 @@ namespace lockstep::cuda {
 // `absorbed`, which is [rows, heads, kMlaCacheDim] and also gets the absorbed part.
 void store_and_absorb(const Context& context, const op::MlaAttention& op, int rows, bf16* absorbed);
 
+// Fills `absorbed` for some rows whose queries are rotated already.
+void absorb_rotated(const Context& context, const op::MlaAttention& op, Range rows, bf16* absorbed);
+
 // With this few rows, merging again for every 32 outputs costs less than a kernel of its own.
 inline constexpr int kMostFusedRows = 4;
 
@@ -18,8 +21,8 @@ inline constexpr int kMostFusedRows = 4;
 void merge_and_project(const Context& context, const op::MlaAttention& op, Range rows,
                        const DecodeParams& decode);
 
-// The two projections alone, made for many rows. The queries are rotated already, and both
-// `absorbed` and `merged` are [rows.size(), heads, kMlaCacheDim].
+// The two projections alone, made for many rows of DeepSeekHeads. The queries are rotated already,
+// and both `absorbed` and `merged` are [rows.size(), heads, kMlaCacheDim].
 void absorb_tall(const Context& context, const op::MlaAttention& op, Range rows, bf16* absorbed);
 void unabsorb_tall(const Context& context, const op::MlaAttention& op, Range rows,
                    const bf16* merged);

@@ -40,13 +40,13 @@ void check_shape(const Program& program, const Limits& limits, const op::GqaAtte
 
 void check_shape(const Program& program, const Limits& limits, const op::MlaAttention& op) {
   check_cache(program[op.cache], limits);
-  if (op.latent_dim != kLatentDim || op.rope_dim != kRopeDim || op.nope_dim != kNopeDim ||
-      op.value_dim != kMlaValueDim) {
+  const bool heads_fit = DeepSeekHeads::fits(op) || (GlmHeads::fits(op) && op.selection.valid());
+  if (op.latent_dim != kLatentDim || op.rope_dim != kRopeDim || !heads_fit) {
     fail_input(
         "CUDA attention needs kv_lora_rank, qk_rope_head_dim, qk_nope_head_dim and v_head_dim of "
-        "{}, {}, {} and {}, not {}, {}, {} and {}; use --device cpu",
-        kLatentDim, kRopeDim, kNopeDim, kMlaValueDim, op.latent_dim, op.rope_dim, op.nope_dim,
-        op.value_dim);
+        "{}, {}, {} and {} (or {} and {} with an indexer), not {}, {}, {} and {}; use --device cpu",
+        kLatentDim, kRopeDim, kNopeDim, kMlaValueDim, GlmHeads::kNope, GlmHeads::kValue,
+        op.latent_dim, op.rope_dim, op.nope_dim, op.value_dim);
   }
   for (const int64_t cols : {int64_t{op.kv_column}, program[op.kv].cols, program[op.q].cols}) {
     if (cols % 8 != 0) {

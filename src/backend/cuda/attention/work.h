@@ -21,6 +21,21 @@ inline constexpr int kMlaCacheDim = kLatentDim + kRopeDim;
 inline constexpr int kMlaQueryDim = kNopeDim + kRopeDim;
 inline constexpr int kExpandedDim = kNopeDim + kMlaValueDim;  // One head's rows of kv_up.
 
+// The widths of a head's part of kv_up. The constants above are DeepSeek's and Kimi's.
+template <int kNopeWidth, int kValueWidth>
+struct HeadShape {
+  static constexpr int kNope = kNopeWidth;
+  static constexpr int kValue = kValueWidth;
+
+  static constexpr bool fits(const op::MlaAttention& op) {
+    return op.nope_dim == kNope && op.value_dim == kValue;
+  }
+};
+using DeepSeekHeads = HeadShape<kNopeDim, kMlaValueDim>;
+// Only with a selection. Their prompts are never expanded: every token attends as a decode row
+// does.
+using GlmHeads = HeadShape<192, 256>;
+
 inline constexpr int kDecodeHeads = 16;      // In one block of the decode kernel.
 inline constexpr int kPromptTileRows = 128;  // Queries in one block of the prompt kernel.
 inline constexpr int kPromptKeys = 128;      // Those that it takes at a time.

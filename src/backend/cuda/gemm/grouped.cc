@@ -8,9 +8,35 @@
 namespace lockstep::cuda {
 namespace {
 
-bool has_regular_blocks(const Buffer& weight) {
-  return weight.dtype == DType::kF8E4M3 && weight.block_cols == kScaleCols &&
-         weight.block_rows >= 8 && weight.cols % 16 == 0;
+// As far as the weights decide it.
+Format fp8_format_of(const Buffer& weight) {
+  const bool regular = weight.dtype == DType::kF8E4M3 && weight.format.block_cols == kScaleCols &&
+                       weight.cols % 16 == 0;
+  if (!regular) return Format::kIrregularFp8;
+  return weight.format.block_rows >= 8 ? Format::kFp8 : Format::kFp8ByRow;
+}
+
+Product with_four_bit_scales(Product product, const Context& context, const Buffer& weight) {
+  const WeightFormat& format = weight.format;
+  product.format = format.element == Element::kInt4        ? Format::kInt4
+                   : format.scale_type == ScaleType::kE8M0 ? Format::kMxfp4
+                                                           : Format::kNvfp4;
+  product.groups = {context.data<void>(weight.scales), context.data<uint8_t>(weight.zero_points),
+                    std::countr_zero<uint32_t>(format.block_cols / kFourBitColumnUnit)};
+  if (weight.tensor_scales.valid()) {
+    product.scales = {context.data<float>(weight.tensor_scales), 1,
+                      std::countr_zero<uint32_t>(format.tensor_scale_rows)};
+  }
+  return product;
+}
+
+// A dense product of one tile may have too few panels to fill the GPU.
+bool suits_tall_four_bit(const Context& context, const GroupedGemm& gemm) {
+  if (gemm.max_tiles > 0) return true;
+  const int panels = ceil_div(gemm.dense.n * (gemm.gated() ? 2 : 1), kFourBitPanelRows);
+  const bool fills = gemm.dense_rows > kFourBitTileRows / 2 || 2 * panels > context.multiprocessors;
+  return (fills || context.program.deterministic) && gemm.epilogue != Epilogue::kStoreFloat &&
+         gemm.dense.n % 8 == 0;
 }
 
 }  // namespace
@@ -20,14 +46,15 @@ Product product_of(const Context& context, const void* in, BufferId weight, void
   if (!weight.valid()) return {};
   const Buffer& buffer = context.program[weight];
   Product product{in, context.data<void>(weight), out, n, context.cols(weight)};
+  if (buffer.format.is_four_bit()) return with_four_bit_scales(product, context, buffer);
   if (buffer.dtype != DType::kF8E4M3) return product;
-  product.format = has_regular_blocks(buffer) && n % 8 == 0 ? Format::kFp8 : Format::kIrregularFp8;
+  product.format = n % 8 == 0 ? fp8_format_of(buffer) : Format::kIrregularFp8;
   product.scales = {.values = context.data<float>(buffer.scales),
                     .stride = context.cols(buffer.scales),
-                    .row_shift = std::countr_zero<uint32_t>(buffer.block_rows),
-                    .col_shift = std::countr_zero<uint32_t>(buffer.block_cols)};
+                    .row_shift = std::countr_zero<uint32_t>(buffer.format.block_rows),
+                    .col_shift = std::countr_zero<uint32_t>(buffer.format.block_cols)};
   product.quantised = quantised;
-  product.input_scale_format = buffer.input_scale_format;
+  product.input_scale_format = buffer.format.input_scale_format;
   if (in == context.rounded.source && product.input_scale_format == context.rounded.format) {
     product.rounded = context.rounded.data;
   }
@@ -35,28 +62,33 @@ Product product_of(const Context& context, const void* in, BufferId weight, void
 }
 
 int64_t quantised_bytes(const Program& program, BufferId weight, int64_t rows) {
-  if (!weight.valid() || !has_regular_blocks(program[weight])) return 0;
+  if (!weight.valid() || fp8_format_of(program[weight]) != Format::kFp8) return 0;
   const int64_t k = program[weight].cols;
   return rows * (k + ceil_div(k, kScaleCols) * size_of(DType::kF32));
 }
 
 int tall_tile_rows(const Context& context, Format format) {
   if (format == Format::kIrregularFp8) return kStreamingTileRows;
-  if (context.generation != kHopper) return kPortableTileRows;
+  if (is_four_bit(format)) return kFourBitTileRows;
+  if (context.generation != kHopper || format == Format::kFp8ByRow) return kPortableTileRows;
   return format == Format::kFp8 ? kHopperFp8TileRows : kHopperTileRows;
 }
 
 int tile_row_unit(const Context& context, Format format) {
+  if (is_four_bit(format)) return kFourBitTileRows / 2;
   return context.generation == kHopper && format == Format::kFp8 ? kHopperFp8TileRows / 2 : 16;
 }
 
 void run_grouped(const Context& context, const GroupedGemm& gemm, int tile_rows) {
   if (gemm.dense_rows == 0 && gemm.max_tiles == 0) return;
-  if (gemm.format() == Format::kIrregularFp8) {
+  if (is_four_bit(gemm.format())) {
+    const bool tall = tile_rows != kStreamingTileRows && suits_tall_four_bit(context, gemm);
+    (tall ? run_four_bit_tall : run_four_bit_streaming)(context, gemm);
+  } else if (gemm.format() == Format::kIrregularFp8) {
     run_irregular(context, gemm);
   } else if (tile_rows == kStreamingTileRows) {
     run_streaming(context, gemm);
-  } else if (context.generation != kHopper) {
+  } else if (context.generation != kHopper || gemm.format() == Format::kFp8ByRow) {
     run_portable(context, gemm);
   } else if (gemm.format() == Format::kFp8) {
     run_hopper_fp8(context, gemm);

@@ -19,8 +19,28 @@ inline constexpr int kScaleCols = 128;
 
 enum class Format : uint8_t {
   kBf16,
-  kFp8,  // Blocks have kScaleCols columns and 8 rows or more; 16 divides k, and 8 divides n.
+  kFp8,       // Blocks have kScaleCols columns and 8 rows or more; 16 divides k, and 8 divides n.
+  kFp8ByRow,  // The same, but each row has scales of its own.
   kIrregularFp8,  // Any other.
+  kInt4,          // These three have GroupScales, and kFourBitColumnUnit divides k.
+  kMxfp4,
+  kNvfp4,
+};
+
+constexpr bool is_four_bit(Format format) {
+  return format >= Format::kInt4;
+}
+
+// Whether Fp8Operand multiplies by it.
+constexpr bool is_regular_fp8(Format format) {
+  return format == Format::kFp8 || format == Format::kFp8ByRow;
+}
+
+// One for each group, row after row. The groups divide k. INT4's scales are bfloat16.
+struct GroupScales {
+  const void* values = nullptr;
+  const uint8_t* zero_points = nullptr;  // Optional.
+  int run_shift = 0;  // An INT4 group has kFourBitColumnUnit << run_shift columns.
 };
 
 struct BlockScales {
@@ -43,10 +63,11 @@ struct Product {
   int n = 0;
   int k = 0;
   Format format = Format::kBf16;
-  BlockScales scales;
+  BlockScales scales;         // FP8's, or the tensor scales of NVFP4.
   void* quantised = nullptr;  // Room for quantised_bytes() of the rows of `out`.
   ScaleFormat input_scale_format = ScaleFormat::kFloat32;
   void* rounded = nullptr;  // Optional: all rows of `in`, already quantised.
+  GroupScales groups;
 };
 
 // Without a weight, the product has no columns.
@@ -129,6 +150,14 @@ void run_hopper_fp8_mlp(const Context& context, const GroupedGemm& gate_up,
 // For many rows, on any GPU. It leaves the input in bfloat16.
 inline constexpr int kPortableTileRows = 128;
 void run_portable(const Context& context, const GroupedGemm& gemm);
+
+// For four-bit weights, which they widen to bfloat16, on any GPU. The first takes tiles of
+// kStreamingTileRows. The second neither stores floats nor takes an n that 8 does not divide.
+void run_four_bit_streaming(const Context& context, const GroupedGemm& gemm);
+inline constexpr int64_t kMostFourBitBytes = int64_t{16} << 32;  // They count 16 at a time.
+inline constexpr int kFourBitTileRows = 128;
+inline constexpr int kFourBitPanelRows = 256;  // The weight rows of one block.
+void run_four_bit_tall(const Context& context, const GroupedGemm& gemm);
 
 // The height of the tiles of this GPU's best kernel for many rows.
 int tall_tile_rows(const Context& context, Format format);

@@ -95,7 +95,7 @@ __device__ void multiply(const Stage<Operand>& stage, const Product& product, co
     weights[c].load(stage.weights[chunk_of(c)]);
 #pragma unroll
     for (int half = 0; Operand::kScaled && half < 2; ++half) {
-      scales[c][half] = product.scales.of_row(panel.weight_row(chunk_of(c), 8 * half))[step];
+      scales[c][half] = product.scales.of_row(panel.weight_row(chunk_of(c), row + 8 * half))[step];
     }
   }
 #pragma unroll
@@ -167,7 +167,7 @@ __global__ __launch_bounds__(kThreads) void portable_gemm(const __grid_constant_
 void run_portable(const Context& context, const GroupedGemm& gemm) {
   const WorkList list(gemm, kPortableTileRows, kChunks * kChunkRows / (gemm.gated() ? 2 : 1));
   launch(context,
-         gemm.format() == Format::kFp8 ? portable_gemm<Fp8Operand> : portable_gemm<Bf16Operand>,
+         is_regular_fp8(gemm.format()) ? portable_gemm<Fp8Operand> : portable_gemm<Bf16Operand>,
          {dim3(list.max_items()), dim3(kThreads), kSharedBytes}, list, context.stamp);
 }
 

@@ -49,9 +49,9 @@ class WeightStream {
     lower_half_ = lower_row * row_bytes_;
     rows_left_ = kGated ? kChunkRows : product.n - work.first_col - row;
     if constexpr (Operand::kScaled) {
-      // Each 8 rows lie in one block.
-      scales_[0] = product.scales.of_row(work.weight_row);
-      scales_[1] = product.scales.of_row(work.weight_row + (rows_left_ > 8 ? lower_row : 0));
+      const int own_row = work.weight_row + lane() / 4;  // 8 divides n.
+      scales_[0] = product.scales.of_row(own_row);
+      scales_[1] = product.scales.of_row(own_row + (rows_left_ > 8 ? lower_row : 0));
       if (work.rows > 0 && has(threadIdx.x * 8)) {
         for (const float* scales : scales_) prefetch_line(scales + threadIdx.x * 8);
       }
@@ -286,7 +286,7 @@ int choose_warps(int items, int chunks, int room) {
 
 void run_streaming(const Context& context, const GroupedGemm& gemm) {
   const bool gated = gemm.gated();
-  const bool fp8 = gemm.format() == Format::kFp8;
+  const bool fp8 = is_regular_fp8(gemm.format());
   const WorkList list(gemm, kStreamingTileRows, gated ? kChunkRows / 2 : kChunkRows);
   const int k = std::max(gemm.dense_rows > 0 ? gemm.dense.k : 0, gemm.routed.k);
   const int chunk_cols = fp8 ? kChunkRowBytes : kChunkRowBytes / 2;

@@ -89,8 +89,9 @@ MlpProducts products_of(const Context& context, BufferId in, const op::MlpWeight
 // Both products use the same tiles.
 int choose_tile_rows(const Context& context, const MlpProducts& routed, int rows, int places,
                      int experts) {
-  const bool few = rows <= kStreamingTileRows ||
-                   (rows <= kMostStreamingRows && places <= kMostStreamingRowsEach * experts);
+  const bool may_stream = rows <= kMostStreamingRows || is_four_bit(routed.down.format);
+  const bool few =
+      rows <= kStreamingTileRows || (may_stream && places <= kMostStreamingRowsEach * experts);
   if ((few && !context.program.deterministic) || routed.gate_up.format != routed.down.format)
     return kStreamingTileRows;
   return tall_tile_rows(context, routed.down.format);

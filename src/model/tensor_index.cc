@@ -1,0 +1,59 @@
+#include "model/tensor_index.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "model/tensor_names.h"
+
+namespace lockstep {
+
+TensorIndex::TensorIndex(std::string folder) : folder_(std::move(folder)) {
+  for (const WeightFileContents& file : list_weight_files(folder_)) {
+    paths_.push_back(folder_ + "/" + file.name);
+    for (const StoredTensor& tensor : file.tensors) {
+      const auto [entry, is_new] =
+          tensors_.insert({text_model_name(tensor.name), {tensor, paths_.size() - 1}});
+      if (!is_new) {
+        fail_input("{} is in both {} and {}; download or copy the checkpoint again", tensor.name,
+                   paths_[entry->second.file], paths_.back());
+      }
+    }
+  }
+}
+
+const IndexedTensor* TensorIndex::find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : &found->second;
+}
+
+const IndexedTensor& TensorIndex::get(const std::string& name) const {
+  if (const IndexedTensor* tensor = find(name)) return *tensor;
+  fail_input(
+      "the checkpoint in {} lacks the tensor {}; check that config.json and any overrides "
+      "describe these weights, or download them again",
+      folder_, name);
+}
+
+const IndexedTensor& TensorIndex::get(const std::string& name,
+                                      std::initializer_list<DType> types) const {
+  const IndexedTensor& tensor = get(name);
+  if (tensor.dtype && std::ranges::count(types, *tensor.dtype) > 0) return tensor;
+  std::vector<std::string_view> names;
+  for (const DType type : types) names.push_back(name_of(type));
+  fail_input("{} in {} has the type {}; use a checkpoint that has it in {}", tensor.name,
+             paths_[tensor.file], tensor.type, fmt::join(names, " or "));
+}
+
+void TensorIndex::require_shape(const IndexedTensor& tensor,
+                                const std::vector<int64_t>& shape) const {
+  if (tensor.shape == shape) return;
+  fail_input(
+      "{} in {} has the shape [{}], but the config implies [{}]; check that config.json and any "
+      "overrides describe these weights",
+      tensor.name, paths_[tensor.file], fmt::join(tensor.shape, ", "), fmt::join(shape, ", "));
+}
+
+}  // namespace lockstep

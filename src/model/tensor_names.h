@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+// Model code names tensors as a text-only, unquantised checkpoint does. These translate.
+namespace lockstep {
+
+// What a checkpoint with a vision tower puts before the names of its text model.
+inline constexpr std::string_view kTextModelPrefix = "language_model.";
+
+// The name of a tensor or module without that prefix, wherever its exporter has put it.
+std::string text_model_name(std::string_view stored);
+
+// The same, and "x.weight" for the tensor that holds the packed codes of "x".
+std::string weight_name(std::string_view stored);
+
+// "x" for "x.weight".
+inline std::string_view module_of(std::string_view tensor) {
+  return tensor.substr(0, tensor.rfind('.'));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,143 @@
+// Products with the four-bit formats that checkpoints are published in.
+#include <fmt/core.h>
+
+#include <numeric>
+
+#include "backend/compare.h"
+#include "backend/expert_cases.h"
+
+namespace lockstep::test {
+namespace {
+
+constexpr WeightFormat kKimiInt4{Element::kInt4, 1, 32, ScaleType::kBfloat16};
+constexpr WeightFormat kAwqInt4{Element::kInt4, 1, 128, ScaleType::kBfloat16, true};
+constexpr std::array kFourBitFormats = {kKimiInt4, kAwqInt4, kMxfp4, kNvfp4};
+
+// Groups and tensors are as large as they can be, when a new matrix begins every `height` rows.
+BufferId fitted_matrix(Bench& bench, int64_t count, int64_t height, int64_t cols,
+                       WeightFormat format) {
+  if (format.element == Element::kPlain) return bench.matrix(count * height, cols);
+  format.block_cols = static_cast<int32_t>(std::gcd(format.block_cols, cols));
+  if (format.tensor_scale_rows > 0) {
+    format.tensor_scale_rows = static_cast<int32_t>(std::gcd(format.tensor_scale_rows, height));
+  }
+  return bench.four_bit_matrix(count * height, cols, format);
+}
+
+void check_four_bit_linear(const Platform& platform, const WeightFormat& format, int64_t n,
+                           int64_t k, const std::vector<int32_t>& row_counts) {
+  Bench bench(platform, fmt::format("{}, n {}, k {}", describe(format), n, k),
+              steps_of(row_counts));
+  bench.add("linear",
+            op::Linear{bench.input(k), fitted_matrix(bench, 1, n, k, format), bench.output(n)});
+  bench.check_all();
+}
+
+TEST_P(Ops, FourBitLinear) {
+  for (const WeightFormat& format : kFourBitFormats) {
+    check_four_bit_linear(GetParam(), format, 72, 256, {1, 2, 8, 17, 100});
+    check_four_bit_linear(GetParam(), format, 37, 160, {1, 9});
+    check_four_bit_linear(GetParam(), format, 8, 32, {3});
+  }
+}
+
+TEST_P(Ops, Int4KeepsScalesOfAnyTypeOnTheCpu) {
+  for (const ScaleType type : {ScaleType::kFloat16, ScaleType::kFloat32}) {
+    const ScaleType held = on_cpu() ? type : ScaleType::kBfloat16;
+    check_four_bit_linear(GetParam(), {Element::kInt4, 1, 64, held, true}, 40, 192, {1, 7});
+  }
+}
+
+// On CUDA these split k among one to eight warps, and the last two take the tall kernel.
+TEST_P(LargeOps, FourBitLinearOfManyShapes) {
+  for (const WeightFormat& format : kFourBitFormats) {
+    check_four_bit_linear(GetParam(), format, 40, 7168, {1, 5});
+    check_four_bit_linear(GetParam(), format, 264, 1184, {2});
+    if (on_cpu()) continue;
+    check_four_bit_linear(GetParam(), format, 264, 512, {8, 64});
+    check_four_bit_linear(GetParam(), format, 2056, 1184, {65, 130});
+    check_four_bit_linear(GetParam(), format, 9000, 128, {530});
+  }
+}
+
+struct FourBitMixture {
+  int64_t hidden = 0;
+  int64_t width = 0;
+  int32_t experts = 0;  // Rows choose two of these, and the rank holds all but the first.
+  WeightFormat routed;
+  WeightFormat shared;
+};
+
+void check_four_bit_experts(const Platform& platform, const FourBitMixture& m,
+                            const std::vector<int32_t>& row_counts) {
+  Bench bench(platform,
+              fmt::format("{} experts of {} x {} in {}, shared in {}", m.experts, m.width, m.hidden,
+                          describe(m.routed), describe(m.shared)),
+              steps_of(row_counts));
+  const auto mlp = [&](int64_t count, const WeightFormat& format) {
+    return op::MlpWeights{fitted_matrix(bench, 2 * count, m.width, m.hidden, format),
+                          fitted_matrix(bench, count, m.hidden, m.width, format)};
+  };
+  const Choices choices = random_choices(bench, 2, {0, m.experts});
+  bench.add("experts", op::Experts{bench.input(m.hidden), choices.experts, choices.weights,
+                                   mlp(m.experts - 1, m.routed), mlp(1, m.shared),
+                                   bench.output(m.hidden, 7), 1, m.experts - 1});
+  bench.check_all();
+}
+
+TEST_P(Ops, FourBitExperts) {
+  for (const WeightFormat& format : kFourBitFormats) {
+    check_four_bit_experts(GetParam(), {128, 32, 4, format, format}, {1, 9, 40});
+    check_four_bit_experts(GetParam(), {96, 160, 3, format, {}}, {2, 17});
+  }
+}
+
+// On CUDA, a block of the tall kernel then takes several items, of both heights.
+TEST_P(LargeOps, FourBitExpertsWithManyRows) {
+  check_four_bit_experts(GetParam(), {256, 128, 3, kNvfp4, kMxfp4}, {210});
+  if (on_cpu()) return;
+  Platform small = GetParam();
+  small.multiprocessors = 3;
+  for (const WeightFormat& format : kFourBitFormats) {
+    check_four_bit_experts(small, {544, 256, 9, format, format}, {16, 290, 620});
+  }
+  check_four_bit_experts(GetParam(), {7168, 256, 5, kKimiInt4, {}}, {1, 8, 70});
+}
+
+// Where the CPU has bfloat16 products, it must not use them for the shared expert alone.
+TEST_P(Ops, FourBitExpertsBesideBfloat16Products) {
+  Platform platform = GetParam();
+  platform.bf16_products = true;
+  check_four_bit_experts(platform, {96, 32, 3, kKimiInt4, {}}, {5});
+}
+
+// As --load-format dummy does it, in pieces.
+TEST_P(Ops, FourBitWeightsAreFilledWithTheSameCodesEverywhere) {
+  constexpr int64_t kSize = 64;
+  constexpr uint64_t kKey = 9;
+  Bench bench(GetParam(), "", steps_of({kSize}));
+  const BufferId identity = bench.input(kSize);
+  for (int64_t i = 0; i < kSize * kSize; ++i) bench[identity].values[i] = i % (kSize + 1) == 0;
+  const BufferId weight = bench.four_bit_matrix(kSize, kSize, kMxfp4);
+  const BufferId out = bench.output(kSize);
+  bench.add("linear", op::Linear{identity, weight, out});
+  bench.load_with([&](WeightSink& sink) {
+    for (const Range rows : {Range{24, 40}, Range{0, 24}}) {
+      sink.fill_random({weight, rows.begin, rows.size(), 32}, {kKey, rows.begin * 96, 96});
+      sink.fill_random({bench.buffer(weight).scales, rows.begin, rows.size(), 1}, {.mean = 128});
+    }
+  });
+  Matrix want{kSize, std::vector<float>(kSize * kSize)};
+  for (int64_t row = 0; row < 40; ++row) {
+    for (int64_t col = 0; col < 32; ++col) {
+      want[col][row] = 2 * kE2M1Values[random_codes(kKey, row * 12 + col / 8) >> col % 8 * 4 & 15];
+    }
+  }
+  bench.prepare(bench.batches()[0]);
+  bench.submit(bench.batches()[0]);
+  bench.collect();
+  EXPECT_EQ(compare_values(bench.read(out, kSize), want, kSize, {GetParam().activations}), "");
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,128 @@
+// Quantised checkpoints: what their configs say, and what becomes of their tensors.
+#include <gtest/gtest.h>
+
+#include <array>
+
+#include "model/checkpoint.h"
+#include "model/support.h"
+#include "support/errors.h"
+
+namespace lockstep::test {
+namespace {
+
+// How a lone rank holds the weights of a module.
+std::string held_as(const Model& model, const std::string& module) {
+  const Shard shard = model.build_whole();
+  for (const WeightSlice& slice : shard.weights.slices()) {
+    if (slice.tensor == fmt::format("model.layers.{}.weight", module)) {
+      return describe(shard.program[slice.to.buffer].format);
+    }
+  }
+  return "no such tensor";
+}
+
+Model with_quantization(const std::string& config) {
+  return small_model("formats/kimi_int4", fmt::format(R"({{"quantization_config": {}}})", config));
+}
+
+std::string with_weights(std::string_view weights) {
+  return fmt::format(R"({{"quant_method": "compressed-tensors",
+      "config_groups": {{"g": {{"targets": ["Linear"], "weights": {{{}}}}}}}}})",
+                     weights);
+}
+
+TEST(Formats, StayAsPublishedButWhereTheConfigOrAnOpSaysOtherwise) {
+  for (const auto& [name, module, format] : std::initializer_list<std::array<const char*, 3>>{
+           {"kimi_int4", "1.mlp.experts.3.up_proj", "INT4 in groups of 32"},
+           {"kimi_int4", "1.mlp.shared_experts.up_proj", "no quantisation"},
+           {"kimi_int4", "0.mlp.down_proj", "no quantisation"},
+           {"glm_nvfp4", "3.mlp.experts.0.down_proj", "NVFP4"},
+           {"glm_nvfp4", "3.self_attn.indexer.wq_b", "no quantisation"},
+           {"glm_nvfp4", "4.self_attn.indexer.wq_b", "no such tensor"},
+           {"deepseek_nvfp4", "2.self_attn.o_proj", "NVFP4"},
+           {"deepseek_nvfp4", "2.self_attn.q_b_proj", "no quantisation"},
+           {"deepseek_mxfp4", "1.mlp.experts.1.gate_proj", "MXFP4"},
+           {"deepseek_mxfp4", "1.mlp.shared_experts.gate_proj", "FP8"},
+           {"awq", "0.mlp.gate_proj", "INT4 in groups of 64 with zero points"},
+           {"awq", "0.self_attn.q_a_proj", "no quantisation"},
+           {"awq", "0.self_attn.kv_b_proj", "no quantisation"},
+           {"compressed_mixed", "0.self_attn.q_a_proj", "FP8 with a scale for each row"},
+           {"compressed_mixed", "1.mlp.experts.0.up_proj", "NVFP4"},
+           {"compressed_mixed", "2.mlp.experts.0.up_proj", "MXFP4"},
+           {"compressed_mixed", "2.self_attn.o_proj", "INT4 in groups of 32 with zero points"}}) {
+    EXPECT_EQ(held_as(small_model(std::string("formats/") + name), module), format)
+        << name << " " << module;
+  }
+}
+
+TEST(Formats, ListsOfModulesMayUseThePrefixOfAModelThatSeesImages) {
+  for (const char* pattern : {"language_model.layers.1.mlp*", "language_model.model.layers.1.mlp",
+                              "model.language_model.layers.1.*"}) {
+    const Model model = with_quantization(fmt::format(
+        R"({{"quant_method": "ModelOpt", "quant_algo": "nvfp4", "ignore": ["{}"]}})", pattern));
+    EXPECT_EQ(held_as(model, "1.mlp.experts.0.up_proj"), "no quantisation") << pattern;
+    EXPECT_EQ(held_as(model, "2.mlp.experts.0.up_proj"), "NVFP4") << pattern;
+  }
+}
+
+TEST(Formats, ThatLockstepLacksAreRefusedByName) {
+  const std::string int4 = R"("type": "int", "num_bits": 4, "strategy": "group", )";
+  for (const auto& [config, message] : std::initializer_list<std::pair<std::string, const char*>>{
+           {R"({"quant_method": "mxfp4"})", "modelopt (NVFP4), compressed-tensors"},
+           {R"({"quant_algo": "MIXED_PRECISION"})", "quant_algo is \"MIXED_PRECISION\""},
+           {R"({"quant_method": "fp8", "moe_quant_algo": "NVFP4"})", "moe_quant_algo"},
+           {R"({"quant_algo": "NVFP4", "kv_cache_quant_algo": "NVFP4"})", "only to FP8"},
+           {R"({"quant_method": "awq", "bits": 8})", "bits is 8"},
+           {R"({"quant_method": "awq", "bits": 4, "version": "gemv"})", "version is \"gemv\""},
+           {R"({"quant_method": "awq", "bits": 4, "group_size": -1})", "32, 64 or 128"},
+           {R"({"quant_method": "compressed-tensors", "ignore": ["re:("]})", "not a regular"},
+           {R"({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}})",
+            "transform_config"},
+           {with_weights(R"("type": "int", "num_bits": 8)"), "g.weights.num_bits is 8"},
+           {with_weights(R"("type": "int", "num_bits": 4, "strategy": "channel")"), "channel"},
+           {with_weights(int4 + R"("group_size": 32, "actorder": "group")"), "actorder"}}) {
+    EXPECT_TRUE(fails_with([&] { with_quantization(config); }, {message})) << config;
+  }
+}
+
+TEST(Formats, TheFlagMustNameTheCheckpointsMethod) {
+  ModelSource source = read_model_source(small_folder("formats/deepseek_nvfp4"));
+  source.quantization_flag = "modelopt_fp4";
+  EXPECT_TRUE(Model(source).facts().fp8_cache);
+  for (const char* flag : {"awq", "fp8"}) {
+    source.quantization_flag = flag;
+    EXPECT_TRUE(fails_with([&] { Model{source}; }, {flag, "quantised by modelopt"}));
+  }
+}
+
+TEST(Formats, TensorsThatContradictTheConfigAreNamed) {
+  const Checkpoint checkpoint(small_folder("formats/kimi_int4"));
+  const auto checking = [&](const char* config) {
+    return [&, config] { checkpoint.check(with_quantization(config)); };
+  };
+  EXPECT_NO_THROW(checking("null")());
+  EXPECT_TRUE(fails_with(checking(R"({"quant_algo": "NVFP4"})"),
+                         {"language_model.model.layers.0.self_attn.q_a_proj.weight", "is BF16"}));
+  EXPECT_TRUE(fails_with(
+      checking(R"({"quant_algo": "NVFP4", "ignore": ["*attn*", "*shared*", "model.layers.0*"]})"),
+      {"gate_proj.weight_packed", "is INT4 in groups of 32", "declares NVFP4"}));
+  EXPECT_TRUE(fails_with(
+      [&] {
+        checkpoint.check(small_model("formats/kimi_int4", R"({"moe_intermediate_size": 64})"));
+      },
+      {"has the shape [96, "}));
+}
+
+TEST(Formats, GlmsLayersMustBeDescribed) {
+  for (const auto& [overrides, message] :
+       std::initializer_list<std::pair<const char*, const char*>>{
+           {R"({"indexer_types": ["full"]})", "for each of 5 layers"},
+           {R"({"indexer_types": null, "index_topk_pattern": "FSSXS"})", "must say F or S"},
+           {R"({"indexer_types": null, "index_topk_pattern": "SFSFS"})", "layer 0"},
+           {R"({"mlp_layer_types": ["dense"]})", "mlp_layer_types"}}) {
+    EXPECT_TRUE(fails_with([&] { small_model("formats/glm_nvfp4", overrides); }, {message}));
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::test
