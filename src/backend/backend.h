@@ -78,6 +78,14 @@ class Backend : public WeightSink {
   virtual void enqueue_illegal_access(int64_t /*step*/) {}
 };
 
+// Memory for all of a Program's weights, which outlives the backend.
+struct WeightMemory {
+  std::byte* data = nullptr;  // Null if there is none, and the backend must allocate its own.
+  // Whether an earlier backend with the same options and Program has finished loading into it. Only
+  // routed experts may then be written again.
+  bool loaded = false;
+};
+
 struct BackendOptions {
   int32_t first_gpu = 0;   // That of this node's first rank.
   int32_t local_rank = 0;  // Among this node's ranks.
@@ -90,6 +98,8 @@ struct BackendOptions {
   // Unless 0, CUDA divides work as if the GPU had so many, and small tests reach what large steps
   // do.
   int32_t multiprocessors = 0;
+  // Optional. bind() calls it once, if there are weights.
+  std::function<WeightMemory(int64_t bytes)> weight_memory;
 };
 
 std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options);

@@ -71,11 +71,21 @@ std::string describe_ending(int wait_status) {
 void close_descriptors_except(std::initializer_list<int> kept) {
   // Any of them may have another's final number, so all move out of the way first.
   const int end = kFirstKeptFd + static_cast<int>(kept.size());
-  std::array<int, 2> moved{};
+  std::array<int, 3> moved{};
   size_t count = 0;
   for (const int fd : kept) moved.at(count++) = fcntl(fd, F_DUPFD_CLOEXEC, end);
   for (int fd = kFirstKeptFd; fd < end; ++fd) dup2(moved.at(fd - kFirstKeptFd), fd);
   close_range(end, ~0U, 0);
+}
+
+int become_subcommand(const char* command) {
+  signal(SIGINT, SIG_IGN);
+  signal(SIGTERM, SIG_IGN);
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  execl("/proc/self/exe", "lockstep", command, nullptr);
+  return 127;
 }
 
 }  // namespace lockstep

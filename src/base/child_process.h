@@ -44,9 +44,14 @@ class ChildProcess {
 std::string describe_ending(int wait_status);
 
 // For a child, whose copies of its parent's sockets would hide a hang-up from their peers. Gives
-// the one or two `kept` the numbers from kFirstKeptFd on, and closes all above. It is
+// up to three `kept` the numbers from kFirstKeptFd on, and closes all above. It is
 // async-signal-safe.
 inline constexpr int kFirstKeptFd = 3;
 void close_descriptors_except(std::initializer_list<int> kept);
+
+// For a child: becomes this same program, as `lockstep COMMAND`. It ignores SIGINT and SIGTERM,
+// which may reach the whole process group while stopping is its parent's decision. It is
+// async-signal-safe, and returns an exit status if it fails.
+int become_subcommand(const char* command);
 
 }  // namespace lockstep

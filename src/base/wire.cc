@@ -14,6 +14,10 @@ uint64_t hash_bytes(std::string_view bytes) {
   return XXH3_64bits(bytes.data(), bytes.size());
 }
 
+std::string hex_digest(std::string_view bytes) {
+  return fmt::format("{:016x}", hash_bytes(bytes));
+}
+
 void wire::Reader::require(bool well_formed) {
   if (!well_formed) fail(ErrorKind::kPeer, "received a malformed control message");
 }

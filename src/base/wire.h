@@ -26,6 +26,8 @@ namespace lockstep {
 
 // A 64-bit hash that is the same in every process and release.
 uint64_t hash_bytes(std::string_view bytes);
+// The same, as 16 digits.
+std::string hex_digest(std::string_view bytes);
 
 // The codec of control messages: little-endian numbers, 32-bit counts, no field tags. Both ends
 // are the same build, which joining checks.

@@ -27,6 +27,7 @@
 #include "loadgen/load.h"
 #include "model/hub.h"
 #include "planner/plan.h"
+#include "worker/keeper_process.h"
 #include "worker/rank_process.h"
 
 namespace lockstep {
@@ -156,6 +157,7 @@ int dispatch(std::span<const std::string> words) {
   if (words[0] == "download") return download(words.subspan(1));
   if (words[0] == "explain") return explain(words.subspan(1));
   if (words[0] == "rank") return run_rank_process();
+  if (words[0] == "keeper") return run_keeper_process();
   const Command command = command_named(words[0]);
   if (std::any_of(words.begin(), words.end(), is_help)) {
     return print(help_for(command, dialect_of(words)));

@@ -5,7 +5,7 @@ lockstep_library(coordinator
   USES lockstep_control lockstep_sched)
 
 lockstep_library(cluster
-  SOURCES child_rank.cc download_reporter.cc facts.cc follower.cc incident_file.cc leader.cc
+  SOURCES child_rank.cc download_reporter.cc facts.cc follower.cc incident_file.cc keepers.cc leader.cc
           rendezvous.cc leader_watchdog.cc supervisor.cc
           transfer/decode_links.cc transfer/prefill_links.cc
   USES lockstep_coordinator lockstep_net

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <csignal>
 #include <cstring>
 #include <ctime>
 #include <new>
@@ -23,19 +22,13 @@ constexpr int kOutputPipeBytes = 1 << 18;
 constexpr int64_t kWorkNanoseconds = 1'000'000;
 
 // Runs between fork and exec, so it makes only async-signal-safe calls.
-int become_rank(int socket, int page, int output) {
-  // These may reach the whole process group, and stopping is the supervisor's decision.
-  signal(SIGINT, SIG_IGN);
-  signal(SIGTERM, SIG_IGN);
-  sigset_t none;
-  sigemptyset(&none);
-  sigprocmask(SIG_SETMASK, &none, nullptr);
+int become_rank(int socket, int page, int keeper, int output) {
   dup2(output, STDOUT_FILENO);
   dup2(output, STDERR_FILENO);
-  static_assert(kRankSocketFd == kFirstKeptFd && kRankProgressFd == kFirstKeptFd + 1);
-  close_descriptors_except({socket, page});
-  execl("/proc/self/exe", "lockstep", "rank", nullptr);
-  return 127;
+  static_assert(kRankSocketFd == kFirstKeptFd && kRankProgressFd == kFirstKeptFd + 1 &&
+                kRankKeeperFd == kFirstKeptFd + 2);
+  close_descriptors_except({socket, page, keeper});
+  return become_subcommand("rank");
 }
 
 // Of a process's main thread, from /proc.
@@ -81,7 +74,7 @@ std::vector<MessageCounts> messages_of(const RankCounters& counters, int world_s
 
 }  // namespace
 
-ChildRank::ChildRank(int world_size)
+ChildRank::ChildRank(int world_size, const UniqueFd& keeper)
     : world_size_(world_size), page_(SharedMemory::create(sizeof(RankPage))) {
   new (page_.data()) RankPage;
   std::array<int, 2> ends{};
@@ -90,13 +83,15 @@ ChildRank::ChildRank(int world_size)
   const UniqueFd output(ends[1]);
   fcntl(output_.get(), F_SETFL, O_NONBLOCK);
   fcntl(output_.get(), F_SETPIPE_SZ, kOutputPipeBytes);
-  process_.emplace("a rank",
-                   [&](int socket) { return become_rank(socket, page_.fd(), output.get()); });
+  process_.emplace("a rank", [&](int socket) {
+    return become_rank(socket, page_.fd(), keeper.get(), output.get());
+  });
 }
 
 RankPosition ChildRank::position() {
   const bool gone = process_->wait_status().has_value();
-  const auto& [progress, counters, reading] = *static_cast<const RankPage*>(page_.data());
+  const auto& [progress, counters, reading, distrusts_keeper] =
+      *static_cast<const RankPage*>(page_.data());
   RankPosition now{.pid = process_->pid(),
                    .suspended = process_->suspended(),
                    .activity = counters.activity,
@@ -148,6 +143,10 @@ std::optional<std::string> ChildRank::ending() {
   const std::optional<int> status = process_->wait_status();
   if (!status && !early_status_) return {};
   return describe_ending(status ? *status : *early_status_);
+}
+
+bool ChildRank::distrusts_keeper() const {
+  return static_cast<const RankPage*>(page_.data())->distrusts_keeper;
 }
 
 void ChildRank::dismiss() {

@@ -13,8 +13,9 @@ namespace lockstep {
 // thread that made it, which must therefore be the main thread.
 class ChildRank {
  public:
-  // Runs this same program as `lockstep rank`, in a cell of `world_size` ranks.
-  explicit ChildRank(int world_size);
+  // Runs this same program as `lockstep rank`, in a cell of `world_size` ranks. It inherits
+  // `keeper`, a socket to its keeper.
+  ChildRank(int world_size, const UniqueFd& keeper);
 
   ChildProcess& process() { return *process_; }
   Channel& channel() { return process_->channel(); }
@@ -24,6 +25,7 @@ class ChildRank {
   std::string pass_on_output();
   // How the process has ended, if it has or is about to.
   std::optional<std::string> ending();
+  bool distrusts_keeper() const;
   // Asks the process to end, by hanging up.
   void dismiss();
 

@@ -218,7 +218,7 @@ void Coordinator::gather() {
 }
 
 void Coordinator::launch() {
-  startup_.emplace(cell_.layout, programs_, options_.budget, cell_.share_gpus);
+  startup_.emplace(cell_.layout, programs_, options_.budget, cell_.share_gpus, has_served_);
   rank_table_.begin_phase(startup_->phase());
   watchdog_.begin_epoch();
   if (balancer_) {

@@ -9,13 +9,9 @@
 
 #include "base/crypto.h"
 #include "base/file.h"
-#include "model/safetensors.h"
 
 namespace lockstep {
 namespace {
-
-constexpr int64_t kMostSampledBytes = int64_t{64} << 20;
-constexpr int64_t kMostSampledTensors = 4096;
 
 std::string build_id_among(const unsigned char* notes, size_t bytes) {
   ElfW(Nhdr) note;
@@ -36,10 +32,6 @@ Function* loaded(const char* symbol) {
 }
 
 }  // namespace
-
-std::string hex_digest(std::string_view bytes) {
-  return fmt::format("{:016x}", hash_bytes(bytes));
-}
 
 std::string build_id() {
   std::string id;
@@ -75,38 +67,7 @@ NamedSetting file_fact(const std::string& folder, const std::string& name) {
   return {"the digest of " + name, file_exists(path) ? hex_digest(read_file(path)) : ""};
 }
 
-std::vector<NamedSetting> weight_facts(const std::string& folder) {
-  const std::vector<WeightFileContents> files = list_weight_files(folder);
-  int64_t tensors = 0;
-  int64_t bytes = 0;
-  for (const WeightFileContents& file : files) {
-    tensors += std::ssize(file.tensors);
-    for (const StoredTensor& tensor : file.tensors) bytes += tensor.bytes;
-  }
-  const int64_t stride = ceil_div(tensors, kMostSampledTensors);
-  const int64_t share =
-      bytes <= kMostSampledBytes ? bytes : kMostSampledBytes / ceil_div(tensors, stride);
-
-  std::vector<NamedSetting> facts;
-  std::string sample;
-  for (const WeightFileContents& file : files) {
-    const WeightFile source(folder + "/" + file.name);
-    NamedSetting& fact = facts.emplace_back(NamedSetting{"the digest of " + file.name});
-    for (size_t i = 0; i < file.tensors.size(); i += stride) {
-      const StoredTensor& tensor = file.tensors[i];
-      // The end, since that is what an interrupted copy lacks.
-      sample.resize(std::min(share, tensor.bytes));
-      source.read(tensor.offset + tensor.bytes - std::ssize(sample), std::ssize(sample),
-                  sample.data());
-      fact.parts.push_back(hash_bytes(sample) ^ hash_bytes(tensor.name));
-      fact.part_names.push_back(tensor.name);
-    }
-    fact.value = hex_digest(wire::encode(fact.parts));
-  }
-  return facts;
-}
-
-CellIdentity identity_of(const CellSpec& cell, const std::string& folder) {
+CellIdentity identity_of(const CellSpec& cell) {
   constexpr std::array kQuantizations = {"none", "int8", "int4"};
   const Layout& layout = cell.layout;
   const ModelFacts model = Model(cell.model).facts();
@@ -115,9 +76,8 @@ CellIdentity identity_of(const CellSpec& cell, const std::string& folder) {
       .model = {{"the model's family", model.family},
                 {"the number of layers", std::to_string(model.layers)},
                 {"the digest of config.json, with its overrides", hex_digest(cell.model.config)},
-                {"the digest of the weights", cell.dummy_weights
-                                                  ? "none (--load-format dummy)"
-                                                  : hex_digest(wire::encode(weight_facts(folder)))},
+                {"the digest of the weights",
+                 cell.dummy_weights ? "none (--load-format dummy)" : cell.weights.digest},
                 {"--quantization", model.rounds_to_fp8 ? "fp8"
                                                        : kQuantizations.at(static_cast<size_t>(
                                                              layout.quantization))}},

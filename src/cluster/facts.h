@@ -11,9 +11,6 @@
 // What nodes compare when they join.
 namespace lockstep {
 
-// hash_bytes() as 16 digits.
-std::string hex_digest(std::string_view bytes);
-
 // The linker's identity of this program, in hexadecimal, which stripping does not change.
 std::string build_id();
 
@@ -23,16 +20,12 @@ std::vector<NamedSetting> library_facts();
 // Of one file in the model's folder. Its value is empty if there is no such file.
 NamedSetting file_fact(const std::string& folder, const std::string& name);
 
-// One for each weight file. They cover every byte of a checkpoint of up to 64 MiB, and of a larger
-// one that much, taken from up to 4,096 of its tensors.
-std::vector<NamedSetting> weight_facts(const std::string& folder);
-
 // The first of a follower's facts that contradicts the leader's, in words. `who` names it.
 std::optional<std::string> find_conflict(std::span<const NamedSetting> leaders,
                                          std::span<const NamedSetting> followers,
                                          std::string_view who);
 
-// What cells compare. It leaves out the bootstrap port. `folder` holds the model.
-CellIdentity identity_of(const CellSpec& cell, const std::string& folder);
+// What cells compare. It leaves out the bootstrap port.
+CellIdentity identity_of(const CellSpec& cell);
 
 }  // namespace lockstep

@@ -113,7 +113,7 @@ class Follower {
 
   // Returns whether to join again. Either way this node's ranks have ended.
   bool follow() {
-    Supervisor supervisor(membership_.node, membership_.spec);
+    Supervisor supervisor(membership_.node, membership_.spec, keepers_);
     Stopwatch stopwatch;
     double since_signal = 0;
     silence_ = 0;
@@ -178,6 +178,7 @@ class Follower {
 
   StopSignal stop_;
   Membership membership_;
+  Keepers keepers_;
   std::optional<Fault> failure_;  // Why this node cannot take part.
   std::optional<Channel> leader_;
   Welcome welcome_;

@@ -102,7 +102,7 @@ void Leader::open_own_node(const std::string& address) {
     refused_ = true;
     fail(error.kind(), "node 0 ({}) cannot start: {}", membership_.info.host, error.what());
   }
-  nodes_[0] = std::make_unique<Supervisor>(0, membership_.spec);
+  nodes_[0] = std::make_unique<Supervisor>(0, membership_.spec, keepers_);
   coordinator_.on_join(0, membership_.info);
   leader_watchdog_.emplace(mailbox_, cell_.policy);
 }

@@ -11,6 +11,7 @@
 #include "base/waking_time.h"
 #include "cluster/coordinator.h"
 #include "cluster/incident_file.h"
+#include "cluster/keepers.h"
 #include "cluster/leader_watchdog.h"
 #include "cluster/rendezvous.h"
 #include "cluster/transfer/transfer_links.h"
@@ -71,6 +72,7 @@ class Leader : private Coordinator::Actions {
   Rendezvous rendezvous_;
   std::unique_ptr<TransferLinks> transfers_;  // Null in a cell that works alone.
   IncidentFolder incidents_;
+  Keepers keepers_;
   std::vector<std::unique_ptr<Node>> nodes_;  // Null while missing.
   std::unordered_map<RequestId, Engine::Sink> sinks_;
   std::optional<LeaderWatchdog> leader_watchdog_;

@@ -28,11 +28,12 @@ void check_budget(const CacheBudget& budget, const Layout& layout,
 }  // namespace
 
 Startup::Startup(Layout layout, std::span<const Program> programs, CacheBudget budget,
-                 bool share_gpus)
+                 bool share_gpus, bool is_restart)
     : layout_(std::move(layout)),
       programs_(programs),
       budget_(budget),
       share_gpus_(share_gpus),
+      is_restart_(is_restart),
       finished_(programs.size()),
       gpus_(programs.size()),
       addresses_(programs.size()),
@@ -63,7 +64,8 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
     // One allocator serves all of a lane's ranks, so the smallest pool sets the size of all.
     pages_ = std::min(pages_, budget_.pages_for(layout_, programs_[i], devices_[i]));
   }
-  if (phase_ == Phase::kVerify) check_budget(budget_, layout_, programs_, devices_);
+  // After a restart the devices are not empty: the keepers hold the weights.
+  if (phase_ == Phase::kVerify && !is_restart_) check_budget(budget_, layout_, programs_, devices_);
 
   phase_ = static_cast<Phase>(static_cast<int>(phase_) + 1);
   if (phase_ == Phase::kReady) return {};

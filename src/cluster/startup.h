@@ -15,7 +15,7 @@ class Startup {
  public:
   // `programs`, which is indexed by rank, outlives it.
   Startup(Layout layout, std::span<const Program> programs, CacheBudget budget,
-          bool share_gpus = false);
+          bool share_gpus = false, bool is_restart = false);
 
   // The command for all ranks, if this report completes a phase and another follows.
   std::optional<BeginPhase> on_done(RankId rank, PhaseDone done);
@@ -39,6 +39,7 @@ class Startup {
   std::span<const Program> programs_;
   CacheBudget budget_;
   bool share_gpus_;
+  bool is_restart_;
   Phase phase_ = Phase::kVerify;
   std::vector<bool> finished_;
   std::vector<std::string> gpus_;

@@ -29,14 +29,19 @@ bool Supervisor::gone(const Child& child) {
 
 void Supervisor::send(const NodeCommand& command) {
   std::visit(
-      Overloaded{[&](const Launch& launch) {
-                   if (cell_) halt();
-                   cell_ = launch.cell;
-                   unstarted_ = cell_->layout.ranks_of_node(node_);
-                 },
+      Overloaded{[&](const Launch& message) { launch(message.cell); },
                  [&](const ToRanks& message) { relay(message); }, [&](const StopRanks&) { halt(); },
                  [&](const Shutdown& message) { shut_down(!message.fault); }, [](const auto&) {}},
       command);
+}
+
+void Supervisor::launch(const CellSpec& cell) {
+  if (cell_) halt();
+  cell_ = cell;
+  unstarted_ = cell.layout.ranks_of_node(node_);
+  keepers_.retain(unstarted_);
+  keepers_.discard_lost();
+  holds_weights_ = !keepers_.empty();
 }
 
 bool Supervisor::await_killed_ranks(std::vector<NodeReport>& reports) {
@@ -58,7 +63,7 @@ bool Supervisor::await_killed_ranks(std::vector<NodeReport>& reports) {
                    child.id.value, process.pid());
     }
   }
-  return !killed().empty();
+  return !killed().empty() || keepers_.any_dying();
 }
 
 void Supervisor::report_fault(RankId rank, Fault fault, std::vector<NodeReport>& reports) {
@@ -73,13 +78,14 @@ void Supervisor::start_ranks(std::vector<NodeReport>& reports) {
   for (; !unstarted_.empty() && seconds_since(start) < kSecondsOfStarting; ++unstarted_.begin) {
     const RankId rank{static_cast<int32_t>(unstarted_.begin)};
     try {
-      children_.push_back({rank, cell_->layout.place_of(rank).lane,
-                           std::make_unique<ChildRank>(cell_->layout.world_size())});
+      children_.push_back(
+          {rank, cell_->layout.place_of(rank).lane,
+           std::make_unique<ChildRank>(cell_->layout.world_size(), keepers_.connect(rank))});
     } catch (const Error& error) {
       return report_fault(rank, {error.kind(), error.what()}, reports);
     }
     children_.back().rank->channel().send(
-        wire::encode(RankCommand(RankSetup{rank, *cell_, spec_})));
+        wire::encode(RankCommand(RankSetup{rank, *cell_, spec_, holds_weights_})));
   }
 }
 
@@ -94,6 +100,7 @@ void Supervisor::halt() {
   std::vector<Child>& dying = killed();
   for (Child& child : children_) {
     child.rank->pass_on_output();
+    if (child.rank->distrusts_keeper()) keepers_.discard(child.id);
     dying.push_back(std::move(child));
   }
   children_.clear();

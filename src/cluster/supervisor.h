@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cluster/child_rank.h"
+#include "cluster/keepers.h"
 #include "cluster/node.h"
 
 namespace lockstep {
@@ -13,7 +14,9 @@ namespace lockstep {
 // whatever happens to them. Only a Shutdown and its destructor block, for a few seconds at most.
 class Supervisor final : public Node {
  public:
-  Supervisor(int node, NodeSpec spec) : node_(node), spec_(std::move(spec)) {}
+  // `keepers` outlives it.
+  Supervisor(int node, NodeSpec spec, Keepers& keepers)
+      : node_(node), spec_(std::move(spec)), keepers_(keepers) {}
   ~Supervisor() override { shut_down(false); }
 
   void send(const NodeCommand& command) override;
@@ -36,6 +39,7 @@ class Supervisor final : public Node {
   static std::vector<Child>& killed();
   static bool gone(const Child& child);
 
+  void launch(const CellSpec& cell);
   // Returns whether any is left, and reports each that has stayed for too long.
   bool await_killed_ranks(std::vector<NodeReport>& reports);
   // Starts no more ranks in this epoch.
@@ -51,6 +55,8 @@ class Supervisor final : public Node {
 
   int node_;
   NodeSpec spec_;
+  Keepers& keepers_;
+  bool holds_weights_ = false;    // As in RankSetup.
   std::optional<CellSpec> cell_;  // From a Launch until a StopRanks.
   Range unstarted_;               // Ranks.
   std::vector<Child> children_;

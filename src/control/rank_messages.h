@@ -23,12 +23,21 @@ namespace lockstep {
 // The descriptors that a rank inherits.
 inline constexpr int kRankSocketFd = 3;
 inline constexpr int kRankProgressFd = 4;
+inline constexpr int kRankKeeperFd = 5;
+
+// Which weights a cell serves.
+struct WeightSource {
+  std::string digest;  // See weight_digest(). Empty for dummy weights.
+
+  LOCKSTEP_WIRE_FIELDS(digest)
+};
 
 // What the leader decides for the whole cell.
 struct CellSpec {
   uint32_t epoch = 1;
   Layout layout;
   ModelSource model;
+  WeightSource weights;
   bool dummy_weights = false;
   bool float32 = false;  // --dtype float32, under which no product may round its inputs.
   bool share_gpus = false;
@@ -39,8 +48,8 @@ struct CellSpec {
   std::string ticket_key;     // Random: see PageTicket.
   ExpertPlacement placement;  // As the epoch begins. Empty without a table.
 
-  LOCKSTEP_WIRE_FIELDS(epoch, layout, model, dummy_weights, float32, share_gpus, policy, injections,
-                       measure_bandwidth, profile, ticket_key, placement)
+  LOCKSTEP_WIRE_FIELDS(epoch, layout, model, weights, dummy_weights, float32, share_gpus, policy,
+                       injections, measure_bandwidth, profile, ticket_key, placement)
 };
 
 // What each node decides for its own ranks.
@@ -63,8 +72,9 @@ struct RankSetup {
   RankId rank;
   CellSpec cell;
   NodeSpec node;
+  bool node_holds_weights = false;  // Whether any of its keepers is from an earlier epoch.
 
-  LOCKSTEP_WIRE_FIELDS(rank, cell, node)
+  LOCKSTEP_WIRE_FIELDS(rank, cell, node, node_holds_weights)
 };
 
 struct BeginPhase {

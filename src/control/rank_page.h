@@ -12,7 +12,8 @@ namespace lockstep {
 struct RankPage {
   Progress progress;  // First, so that it starts a page.
   alignas(64) RankCounters counters;
-  std::array<char, 256> reading;  // RankPosition::reading. Its last byte is always 0.
+  std::array<char, 256> reading;       // RankPosition::reading. Its last byte is always 0.
+  std::atomic<bool> distrusts_keeper;  // The rank's next process should get a new one.
 };
 
 static_assert(std::is_trivially_destructible_v<RankPage>);

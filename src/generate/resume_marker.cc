@@ -9,6 +9,7 @@
 #include "cluster/facts.h"
 #include "generate/batch_file.h"
 #include "launch/launch.h"
+#include "model/weight_digest.h"
 
 namespace lockstep {
 namespace {

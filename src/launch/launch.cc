@@ -20,6 +20,7 @@
 #include "launch/membership.h"
 #include "model/checkpoint.h"
 #include "model/hub.h"
+#include "model/weight_digest.h"
 #include "text/text_model.h"
 
 namespace lockstep {
@@ -140,6 +141,7 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   Membership& membership = prepared.membership;
   prepare_or_tell(membership, nodes, [&] {
     cell.model = open_model(flags, !flags.skip_tokenizer && same_tokenizer, membership, nodes);
+    if (!flags.dummy_weights) cell.weights.digest = weight_digest(membership.spec.model_folder);
     prepared.text_folder = flags.skip_tokenizer || same_tokenizer
                                ? membership.spec.model_folder
                                : find_or_download(tokenizer_of(flags), flags.tokenizer_revision,
@@ -159,9 +161,7 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   // Timings that span a restart would mean nothing.
   if (settings.command == Command::kBench) cell.policy.max_restarts = 0;
   const Layout& layout = cell.layout;
-  if (settings.command == Command::kServe) {
-    membership.identity = identity_of(cell, membership.spec.model_folder);
-  }
+  if (settings.command == Command::kServe) membership.identity = identity_of(cell);
   membership.bootstrap = {settings.serve.host,
                           static_cast<uint16_t>(settings.serve.bootstrap_port)};
   if (layout.ranks_of_node(0).size() > kMostLocalRanks) {

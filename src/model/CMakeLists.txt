@@ -5,7 +5,7 @@ lockstep_library(model
     hub_blob.cc hub_cache.cc hub_client.cc hub_download.cc hub_settings.cc model.cc parallel.cc
     piece_reader.cc rope.cc safetensors.cc shard_builder.cc vocabulary.cc weights.cc
     four_bit_reader.cc module_list.cc quantization_config.cc stored_weight.cc tensor_index.cc
-    tensor_names.cc tensor_rectangle.cc weight_chunk.cc
+    tensor_names.cc tensor_rectangle.cc weight_chunk.cc weight_digest.cc
     families/deepseek.cc families/glm.cc families/granitemoe.cc families/llama.cc families/qwen3.cc
   USES lockstep_program
   PRIVATE CURL::libcurl PkgConfig::PCRE2)

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-// Drivers, loaded at run time so that any build can probe them. Use them only inside a
-// ProbeProcess: they can hang or crash, and are never unloaded.
+// Drivers, loaded at run time so that any build can probe them. They can hang or crash, and are
+// never unloaded, so use them only in a child: a ProbeProcess, a rank or a keeper.
 namespace lockstep::preflight {
 
 class DriverLibrary {

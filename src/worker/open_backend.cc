@@ -48,7 +48,8 @@ void check_weights_fit(const RankSetup& setup, const Program& program, const Dev
 }  // namespace
 
 std::unique_ptr<Backend> open_backend(const RankSetup& setup, const Program& program,
-                                      Progress& progress) {
+                                      Progress& progress,
+                                      std::function<WeightMemory(int64_t)> weight_memory) {
   const Layout& layout = setup.cell.layout;
   const Range local = layout.ranks_of_node(layout.node_of(setup.rank));
   const auto local_ranks = static_cast<int32_t>(local.size());
@@ -61,9 +62,11 @@ std::unique_ptr<Backend> open_backend(const RankSetup& setup, const Program& pro
                                .share_gpus = setup.cell.share_gpus,
                                .threads = cuda ? 1 : take_cores(node, local_ranks, index),
                                .progress = &progress,
-                               .bf16_products = !setup.cell.float32};
+                               .bf16_products = !setup.cell.float32,
+                               .weight_memory = std::move(weight_memory)};
   std::unique_ptr<Backend> backend = cuda ? make_cuda_backend(options) : make_cpu_backend(options);
-  check_weights_fit(setup, program, backend->info());
+  // Kept weights have fitted, and would be counted twice.
+  if (!setup.node_holds_weights) check_weights_fit(setup, program, backend->info());
   return backend;
 }
 

@@ -10,6 +10,7 @@ namespace lockstep {
 // Takes this rank's share of its node: a GPU, or some of the cores. Throws an input error if the
 // weights of `program` cannot fit there.
 std::unique_ptr<Backend> open_backend(const RankSetup& setup, const Program& program,
-                                      Progress& progress);
+                                      Progress& progress,
+                                      std::function<WeightMemory(int64_t)> weight_memory);
 
 }  // namespace lockstep

@@ -1,9 +1,8 @@
 #include "worker/rank.h"
 
-#include "model/checkpoint.h"
 #include "program/inbox.h"
 #include "worker/comm_self_test.h"
-#include "worker/load_watch.h"
+#include "worker/load_weights.h"
 #include "worker/open_backend.h"
 #include "worker/transfer/nearest_adapter.h"
 #include "worker/warm_up.h"
@@ -27,19 +26,23 @@ DeviceReport report_of(const DeviceInfo& device, double bandwidth = 0) {
 
 }  // namespace
 
-Rank::Rank(RankSetup setup, RankPage& page, std::function<void(SelfTestCall)> announce)
+Rank::Rank(RankSetup setup, RankPage& page, UniqueFd keeper,
+           std::function<void(SelfTestCall)> announce)
     : setup_(std::move(setup)),
       page_(page),
       announce_(std::move(announce)),
       shard_(Model(setup_.cell.model).build(layout(), setup_.rank, setup_.cell.placement)),
-      injector_(setup_.cell, shard_.program, page.progress) {}
+      injector_(setup_.cell, shard_.program, page.progress),
+      kept_(std::move(keeper), setup_, shard_, page) {}
 
 PhaseDone Rank::run_phase(const BeginPhase& begin) {
   PhaseDone done{.phase = begin.phase};
   injector_.begin_phase(begin.phase);
   switch (begin.phase) {
     case Phase::kVerify:
-      backend_ = open_backend(setup_, shard_.program, page_.progress);
+      backend_ = open_backend(setup_, shard_.program, page_.progress, [this](int64_t bytes) {
+        return kept_.open(backend_->info().ordinal, bytes);
+      });
       done.gpu = backend_->info().uuid;
       done.device = report_of(backend_->info());
       break;
@@ -62,7 +65,7 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
       if (transport_) rehearse();
       break;
     case Phase::kLoad:
-      done.device = load_weights();
+      done.device = load();
       break;
     case Phase::kCapture:
       prepare_steps(begin.pages);
@@ -115,19 +118,10 @@ void Rank::rehearse() {
       .run();
 }
 
-DeviceReport Rank::load_weights() {
+DeviceReport Rank::load() {
   const double bandwidth = setup_.cell.measure_bandwidth ? backend_->measure_bandwidth() : 0;
-  const bool dummy = setup_.cell.dummy_weights;
-  const std::string& folder = setup_.node.model_folder;
-  LoadWatch sink(dummy ? "" : folder, shard_.weights, *backend_, page_, injector_);
-  if (dummy) {
-    load_dummy_weights(shard_.program, shard_.weights, sink, page_.progress);
-  } else {
-    const int node = layout().node_of(setup_.rank);
-    Checkpoint(folder).load(shard_, sink, page_.progress,
-                            columns_of_node(Model(setup_.cell.model), layout(), node));
-  }
-  backend_->finish_loading();
+  load_weights(setup_, shard_, kept_.label(), *backend_, page_, injector_);
+  if (layout().balancing.interval == 0) kept_.protect();  // Otherwise steps move experts.
   return report_of(backend_->info(), bandwidth);
 }
 
@@ -169,6 +163,10 @@ void Rank::launch(const RunStep& step) {
   if (server_) server_->begin_step(step.delta);
   mover_->move(step.delta);
   for (const Pull& pull : step.delta.pulls) fetcher_.value().post(pull);
+  if (step.shape.move && kept_.label() != nullptr) {
+    kept_.label()->begin_move(*step.shape.move);
+    open_moves_.emplace_back(step.shape.step, *step.shape.move);
+  }
   executor_->launch(step.shape, batch);
   if (server_) server_->synchronise();
   ++in_flight_;
@@ -200,6 +198,8 @@ std::optional<StepOutput> Rank::wait_for_output(Milliseconds wait) {
 }
 
 Fault Rank::explain(ErrorKind kind, const std::string& message) const {
+  // The damaged memory may be the arena's, and would fault again in every epoch.
+  if (message.find("uncorrectable ECC") != std::string::npos) page_.distrusts_keeper = true;
   std::optional<std::string> wait = peers_ ? peers_->overdue_wait() : std::nullopt;
   if (!wait && transport_) wait = transport_->overdue_wait();
   if (wait) return {ErrorKind::kPeer, std::move(*wait)};
@@ -213,6 +213,10 @@ std::optional<StepDone> Rank::collect(Milliseconds wait) {
   StepDone done{.op_microseconds = std::move(output->op_microseconds)};
   done.result = slots_->end_step(std::move(*output));
   done.result.seconds = static_cast<float>(seconds_since(std::exchange(step_began_, Clock::now())));
+  if (!open_moves_.empty() && open_moves_.front().first == done.result.step) {
+    kept_.label()->end_move(open_moves_.front().second);
+    open_moves_.pop_front();
+  }
   page_.progress.steps_done = done.result.step;
   return done;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -9,6 +10,7 @@
 #include "comm/transport.h"
 #include "control/rank_messages.h"
 #include "worker/executor.h"
+#include "worker/kept_weights.h"
 #include "worker/slot_table.h"
 #include "worker/transfer/page_fetcher.h"
 #include "worker/transfer/page_server.h"
@@ -19,7 +21,8 @@ namespace lockstep {
 class Rank {
  public:
   // `page` outlives it. `announce` tells the leader of each call of the rehearsal.
-  Rank(RankSetup setup, RankPage& page, std::function<void(SelfTestCall)> announce);
+  Rank(RankSetup setup, RankPage& page, UniqueFd keeper,
+       std::function<void(SelfTestCall)> announce);
 
   PhaseDone run_phase(const BeginPhase& begin);
 
@@ -46,7 +49,7 @@ class Rank {
   std::string open_transport(bool shared_gpus);
   std::string connect(std::span<const std::string> addresses);
   void rehearse();
-  DeviceReport load_weights();
+  DeviceReport load();
   void prepare_steps(int32_t pages);
   std::string open_transfers(int32_t pages);
   std::optional<StepOutput> wait_for_output(Milliseconds wait);
@@ -56,6 +59,8 @@ class Rank {
   std::function<void(SelfTestCall)> announce_;
   Shard shard_;
   FaultInjector injector_;
+  KeptWeights kept_;
+  std::deque<std::pair<int64_t, ExpertMove>> open_moves_;  // By step; only with an arena.
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Transport> transport_;  // It goes first, since it may still use buffers.
   std::unique_ptr<PageMover> mover_;

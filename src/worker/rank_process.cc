@@ -97,7 +97,8 @@ class RankLoop {
     const std::string label = fmt::format("rank {}", setup.rank.value);
     log::configure(setup.node.log_level, label);
     prctl(PR_SET_NAME, fmt::format("lockstep:{}", setup.rank.value).c_str());
-    rank_.emplace(std::move(setup), page_, [this](SelfTestCall call) { report(std::move(call)); });
+    rank_.emplace(std::move(setup), page_, UniqueFd(kRankKeeperFd),
+                  [this](SelfTestCall call) { report(std::move(call)); });
     report(rank_->run_phase({.phase = Phase::kVerify}));
   }
 

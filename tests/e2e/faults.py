@@ -4,13 +4,14 @@ import http.client
 import json
 import os
 import random
+import re
 import signal
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,6 +26,25 @@ ON_CPU = ("--device", "cpu", *EXACT)
 
 def children_of(pid: int) -> list[int]:
     return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+def _children_named(pid: int, pattern: str) -> list[int]:
+    named = []
+    for child in children_of(pid):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if re.fullmatch(pattern, Path(f"/proc/{child}/comm").read_text().strip()):
+                named.append(child)
+    return named
+
+
+def ranks_of(node: int) -> list[int]:
+    """The rank processes of the node with that pid."""
+    return _children_named(node, r"lockstep:\d+")
+
+
+def keepers_of(node: int) -> list[int]:
+    """Oldest first, which at first is the order of their ranks."""
+    return _children_named(node, "lockstep:keeper")
 
 
 def is_ours(pid: int) -> bool:

@@ -24,6 +24,7 @@ from faults import (
     children_of,
     common_cause,
     last_words,
+    ranks_of,
     send,
     wait_until_gone,
 )
@@ -45,11 +46,13 @@ def test_no_process_outlives_a_kill(phase, role):
         pool.submit(client.request, "/generate", request_for(CASES[0]))
         cell.nodes[1].wait_for_log("injecting the fault")
         supervisors = [node.process.pid for node in client.nodes]
-        eventually(lambda: all(len(children_of(pid)) == 2 for pid in supervisors), "the ranks")
-        ranks = [rank for pid in supervisors for rank in children_of(pid)]
+        eventually(lambda: all(len(ranks_of(pid)) == 2 for pid in supervisors), "the ranks")
+        ranks = [rank for pid in supervisors for rank in ranks_of(pid)]
+        children = [child for pid in supervisors for child in children_of(pid)]
+        assert len(children) == 8  # Each rank has its keeper.
         victim = {"leader": supervisors[0], "follower": supervisors[1], "rank": ranks[1]}[role]
         send([victim], signal.SIGKILL)
-        wait_until_gone(supervisors + ranks)
+        wait_until_gone(supervisors + children)
         assert all(node.wait() != 0 for node in client.nodes)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import cell as cell_module
 import pytest
 from cell import PATIENCE, PROGRAM, ROOT, run
-from faults import CASES, Cell, Load, children_of, common_cause, last_words
+from faults import CASES, Cell, Load, common_cause, last_words, ranks_of
 from namespaces import lan, with_mount
 from reference import FOLDER
 
@@ -76,7 +76,7 @@ def test_a_ready_cell_knows_the_pid_of_every_rank():
     for _ in range(5):  # A quick start can end before the first regular heartbeat.
         with Cell("--tp", 2, nodes=2) as cell:
             client = cell.ready()
-            assert client.pids() == [children_of(node.process.pid)[0] for node in client.nodes]
+            assert client.pids() == [ranks_of(node.process.pid)[0] for node in client.nodes]
 
 
 def test_a_node_that_comes_after_the_conflict_hears_of_it_too():

@@ -5,7 +5,7 @@ import os
 import signal
 from contextlib import contextmanager
 
-from faults import CASES, Cell, children_of, common_cause, is_ours, send
+from faults import CASES, Cell, common_cause, is_ours, ranks_of, send
 
 PTRACE_SEIZE = 0x4206
 
@@ -37,7 +37,7 @@ def test_new_ranks_wait_for_the_old_and_one_that_stays_is_named():
                 ),
                 "a second verdict",
             )
-            assert children_of(client.nodes[0].process.pid) == [staying]
+            assert ranks_of(client.nodes[0].process.pid) == [staying]
         incident = cluster["incidents"][1]
         assert (incident["kind"], incident["ranks"]) == ("rank_failed", [1])
         assert f"process, {staying}, has not ended within 7 s" in incident["message"]

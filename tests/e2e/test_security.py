@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from cell import PATIENCE, Node, eventually
-from faults import CASES, Cell, Client, children_of, last_words
+from faults import CASES, Cell, Client, last_words, ranks_of
 from namespaces import lan, with_mount
 from pairs import PATIENT, SHORT, Pair, PrefillCell, decode_cell
 from reference import request_for
@@ -80,7 +80,7 @@ def test_a_cell_listens_only_where_its_command_says(tmp_path, role, name_on_node
         for host in network.hosts:
             assert listening_addresses(host.pid) - {"127.0.0.1"} == {host.address}
         # The leader's port is still open to a node that has lost its connection.
-        ranks = children_of(client.nodes[1].process.pid)
+        ranks = ranks_of(client.nodes[1].process.pid)
         client.nodes[1].process.kill()
         cell.start_node(1, prefix=with_mount("--bind", str(hosts), "/etc/hosts"))
         client.once("ready", epoch=2)

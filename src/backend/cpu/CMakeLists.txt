@@ -10,7 +10,7 @@ lockstep_library(backend_cpu
           indexer.cc
           kernels.cc linear.cc machine.cc packed_matrix.cc paged_attention.cc pages.cc planes.cc
           quantize.cc route.cc row_ops.cc sample.cc system_files.cc thread_pool.cc
-          ${narrow_sources}
+          weight_arena.cc ${narrow_sources}
   USES lockstep_program
   PRIVATE PkgConfig::HWY)
 # Plain loops over a row are left to the compiler, which at -O2 would not vectorise them.

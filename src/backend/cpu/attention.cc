@@ -61,7 +61,7 @@ void attend_absorbed(const Context& context, const op::MlaAttention& op, Range t
   core.out = {absorbed, cols};
   run(context, core);
   context.pool.run(op.heads, [&](int64_t h, int /*thread*/) {
-    kv_up.packed->multiply(
+    kv_up.absorbed_values->multiply(
         {absorbed + h * key_dim, cols, tokens.size()}, h, {0, op.value_dim},
         {context.row(op.out, tokens.begin) + h * op.value_dim, context.cols(op.out)});
   });
@@ -101,15 +101,17 @@ void prepare(Context& context, const op::MlaAttention& op) {
   context.thread_scratch.reserve<Rotation>(context, op.rope);
   context.op_scratch.reserve<FloatArray>(kAbsorbedTokens * absorbed_cols(op));
   prepare(context, core_of(op));
+  Memory& memory = context.memory[op.kv_up.value];
+  const Packing packing{context.program[op.kv_up].dtype};
+  memory.absorbed_keys.emplace(context.kernels, packing, op.heads, op.latent_dim, op.nope_dim);
+  memory.absorbed_values.emplace(context.kernels, packing, op.heads, op.value_dim, op.latent_dim);
 }
 
 void finish_loading(Context& context, const op::MlaAttention& op) {
   Memory& memory = context.memory[op.kv_up.value];
-  if (memory.packed) return;  // Another op shares it.
-  const Packing packing{context.program[op.kv_up].dtype};
-  const Kernels& kernels = context.kernels;
-  auto& keys = memory.absorbed_keys.emplace(kernels, packing, op.heads, op.latent_dim, op.nope_dim);
-  auto& values = memory.packed.emplace(kernels, packing, op.heads, op.value_dim, op.latent_dim);
+  if (memory.plain.data() == nullptr) return;  // It has been absorbed already.
+  PackedMatrix& keys = *memory.absorbed_keys;
+  PackedMatrix& values = *memory.absorbed_values;
   context.pool.run(op.heads, [&](int64_t h, int /*thread*/) {
     const auto row = [&](int64_t r) {
       return context.row<std::byte>(op.kv_up, h * (op.nope_dim + op.value_dim) + r);

@@ -70,9 +70,16 @@ struct FloatArray {
 struct Memory {
   Pages plain;
   std::optional<PackedMatrix> packed;
-  // For MlaAttention::kv_up, once loaded: each head's transposed key rows. `packed` then holds each
-  // head's value rows.
+  // For MlaAttention::kv_up: each head's transposed key rows, and its value rows. It is loaded into
+  // `plain`, which is freed once they have been made from it.
   std::optional<PackedMatrix> absorbed_keys;
+  std::optional<PackedMatrix> absorbed_values;
+
+  // Those that hold a weight in its final form.
+  std::vector<Pages*> loaded_pages() {
+    if (absorbed_keys) return {&absorbed_keys->memory(), &absorbed_values->memory()};
+    return {packed ? &packed->memory() : &plain};
+  }
 };
 
 // All that an op works with.

@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "backend/cpu/machine.h"
 #include "backend/cpu/ops.h"
+#include "backend/weight_arena.h"
 #include "base/error.h"
 #include "base/random.h"
 
@@ -33,6 +34,7 @@ class CpuBackend final : public Backend {
       Memory& memory = context_->memory[i];
       if (!memory.packed) memory.plain = Pages(program.buffers[i].bytes(), Pages::Use::kSparse);
     }
+    if (options_.weight_memory) place_weights();
     for (size_t i = 0; i < program.buffers.size(); ++i) {
       const Buffer& buffer = program.buffers[i];
       std::optional<PackedMatrix>& packed = context_->memory[i].packed;
@@ -197,6 +199,31 @@ class CpuBackend final : public Backend {
     } catch (const Error& error) {
       fail(error.kind(), "the CPU cannot run {}: {}", op.name, error.what());
     }
+  }
+
+  // Nothing has touched the pages that the weights were first given.
+  void place_weights() {
+    std::vector<std::pair<Pages*, int64_t>> offsets;
+    int64_t bytes = 0;
+    for (size_t i = 0; i < context_->memory.size(); ++i) {
+      if (context_->program.buffers[i].storage != Storage::kWeight) continue;
+      for (Pages* pages : context_->memory[i].loaded_pages()) {
+        offsets.emplace_back(pages, bytes);
+        bytes += round_up(pages->bytes(), kArenaAlignment);
+      }
+    }
+    const WeightMemory arena = bytes > 0 ? options_.weight_memory(bytes) : WeightMemory{};
+    if (arena.data == nullptr) return;
+    for (const auto& [pages, offset] : offsets) pages->move_to(arena.data + offset);
+    for (Memory& memory : context_->memory) {
+      if (arena.loaded && memory.absorbed_keys) memory.plain = {};
+    }
+    constexpr int64_t kTaskBytes = 64 * kHugePageBytes;
+    const int64_t huge_bytes = bytes - bytes % kHugePageBytes;
+    pool_.run(ceil_div(huge_bytes, kTaskBytes), [&](int64_t task, int /*thread*/) {
+      const Range part = piece(huge_bytes, kTaskBytes, task);
+      collapse_to_huge_pages(arena.data + part.begin, part.size());
+    });
   }
 
   // The buffer of a block, which must lie within it.

@@ -28,6 +28,7 @@ class PackedMatrix {
   int64_t cols() const { return cols_; }
   int64_t panel() const { return panel_; }
   const NarrowKernel* narrow() const { return packing_.narrow; }
+  Pages& memory() { return memory_; }
 
   // Sets the first `cols` weights of some rows. Weight (r, c) of them is element r * row_stride +
   // c * col_stride of `values`; col_stride must be 1 for a narrow kernel. Threads may set different

@@ -7,7 +7,7 @@
 
 namespace lockstep::cpu {
 
-Pages::Pages(int64_t bytes, Use use) {
+Pages::Pages(int64_t bytes, Use use) : bytes_(bytes) {
   if (bytes == 0) return;
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -18,7 +18,16 @@ Pages::Pages(int64_t bytes, Use use) {
 }
 
 void Pages::Unmap::operator()(std::byte* data) const {
-  munmap(data, bytes);
+  if (bytes > 0) munmap(data, bytes);
+}
+
+void collapse_to_huge_pages(std::byte* data, int64_t bytes) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1.
+  // The kernel passes over a huge page of which nothing has been touched.
+  for (int64_t at = 0; at < bytes; at += kHugePageBytes) {
+    [[maybe_unused]] const std::byte first = *static_cast<volatile std::byte*>(data + at);
+  }
+  madvise(data, bytes, kCollapse);
 }
 
 }  // namespace lockstep::cpu

@@ -12,5 +12,7 @@ lockstep_library(backend_cuda
           gemm/four_bit/streaming.cu gemm/four_bit/tall.cu
           gemm/portable.cu gemm/quantise.cu gemm/streaming.cu gemm/thin.cu
           moe/exchange.cu moe/expert_table.cu moe/experts.cc moe/packets.cu moe/routing.cu
+          weight_arena.cc
   USES lockstep_program
-  PRIVATE lockstep_cuda_common lockstep_cuda_attention lockstep_cuda_sampling lockstep_cuda_sparse CUDA::cublasLt)
+  PRIVATE lockstep_preflight
+          lockstep_cuda_common lockstep_cuda_attention lockstep_cuda_sampling lockstep_cuda_sparse CUDA::cublasLt)

@@ -10,6 +10,7 @@
 #include "backend/cuda/step_queue.h"
 #include "backend/cuda/uploader.h"
 #include "backend/cuda/utility.h"
+#include "backend/weight_arena.h"
 #include "base/error.h"
 #include "program/memory.h"
 #include "program/micro_batches.h"
@@ -24,7 +25,7 @@ using GraphInstance = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const BackendOptions& options)
-      : gpu_(open_gpu(options)), stream_(make_stream()) {
+      : gpu_(open_gpu(options)), stream_(make_stream()), weight_memory_(options.weight_memory) {
     LOCKSTEP_CHECK(options.progress != nullptr);
     constexpr const char* kFailure = "cannot share the progress page with the GPU";
     check(cudaHostRegister(options.progress, sizeof(Progress), cudaHostRegisterMapped), kFailure);
@@ -62,12 +63,12 @@ class CudaBackend final : public Backend {
     launcher_.emplace(program, steps_->reports().samples, steps_->reports().touched);
     buffers_.resize(program.buffers.size());
     addresses_.resize(program.buffers.size());
+    if (weight_memory_) place_weights();
     for (size_t i = 0; i < buffers_.size(); ++i) {
       const Buffer& buffer = program.buffers[i];
-      if (buffer.storage == Storage::kPlane || buffer.bytes() == 0) continue;
+      if (buffer.storage == Storage::kPlane || buffer.bytes() == 0 || addresses_[i]) continue;
       allocate(i, buffer.bytes());
-      check(cudaMemsetAsync(addresses_[i], 0, buffer.bytes(), stream_.get()),
-            "cannot clear GPU memory");
+      clear(addresses_[i], buffer.bytes());
     }
     synchronise();
   }
@@ -109,7 +110,7 @@ class CudaBackend final : public Backend {
     second_addresses_ = addresses_;
     for (size_t i = 0; i < addresses_.size(); ++i) {
       second_addresses_[i] =
-          buffers_[i].get() +
+          static_cast<std::byte*>(addresses_[i]) +
           second_offset(program_->buffers[i], batch.of(MicroBatch::kFirst).extents);
     }
   }
@@ -189,7 +190,26 @@ class CudaBackend final : public Backend {
   void make_current() const { check(cudaSetDevice(gpu_.ordinal), "cannot open the GPU"); }
   void synchronise() const { check(cudaStreamSynchronize(stream_.get()), "the GPU failed"); }
 
-  // Each buffer is an allocation of its own, so that compute-sanitizer knows its bounds.
+  void clear(void* data, int64_t bytes) const {
+    check(cudaMemsetAsync(data, 0, bytes, stream_.get()), "cannot clear GPU memory");
+  }
+
+  void place_weights() {
+    std::vector<std::pair<size_t, int64_t>> offsets;
+    int64_t bytes = 0;
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      const Buffer& buffer = program_->buffers[i];
+      if (buffer.storage != Storage::kWeight || buffer.bytes() == 0) continue;
+      offsets.emplace_back(i, bytes);
+      bytes += round_up(buffer.bytes(), kArenaAlignment);
+    }
+    const WeightMemory memory = bytes > 0 ? weight_memory_(bytes) : WeightMemory{};
+    if (memory.data == nullptr) return;
+    for (const auto& [buffer, offset] : offsets) addresses_[buffer] = memory.data + offset;
+    if (!memory.loaded) clear(memory.data, bytes);
+  }
+
+  // Any other buffer is an allocation of its own, so that compute-sanitizer knows its bounds.
   void allocate(size_t buffer, int64_t bytes) {
     buffers_[buffer] = allocate_device(bytes, program_->buffers[buffer].name);
     addresses_[buffer] = buffers_[buffer].get();
@@ -200,7 +220,8 @@ class CudaBackend final : public Backend {
     const int64_t capacity =
         buffer.storage == Storage::kPlane ? pages_ * limits_.page_size : buffer.capacity;
     LOCKSTEP_CHECK(block.first_row + block.rows <= capacity && block.cols <= buffer.cols);
-    return buffers_[block.buffer.value].get() + block.first_row * buffer.row_bytes();
+    return static_cast<std::byte*>(addresses_[block.buffer.value]) +
+           block.first_row * buffer.row_bytes();
   }
 
   Context context_of(int32_t op) const {
@@ -238,6 +259,7 @@ class CudaBackend final : public Backend {
 
   Gpu gpu_;
   Stream stream_;
+  std::function<WeightMemory(int64_t)> weight_memory_;
   Handle<Progress*, cudaHostUnregister> registered_progress_;
   Progress* device_progress_ = nullptr;
   Uploader uploader_;

@@ -1,0 +1,82 @@
+#include "worker/kept_weights.h"
+
+#include "base/waking_time.h"
+
+namespace lockstep {
+namespace {
+
+// Less than the five after which the leader would call the rank stalled, and blame it instead.
+constexpr double kStallTimeoutsToAnswer = 4;
+
+// The placement of experts is left out, since the label follows it.
+uint64_t arena_key(const RankSetup& setup) {
+  const CellSpec& cell = setup.cell;
+  return hash_bytes(wire::encode(cell.model) + wire::encode(cell.layout) +
+                    wire::encode(cell.weights) +
+                    fmt::format("{} {} {}", setup.rank.value, cell.dummy_weights, cell.float32));
+}
+
+}  // namespace
+
+KeptWeights::KeptWeights(UniqueFd keeper, const RankSetup& setup, const Shard& shard,
+                         RankPage& page)
+    : keeper_(std::move(keeper)),
+      shard_(shard),
+      page_(page),
+      device_(setup.cell.layout.device),
+      key_(arena_key(setup)),
+      answer_seconds_(kStallTimeoutsToAnswer * setup.cell.policy.stall) {}
+
+WeightMemory KeptWeights::open(int gpu, int64_t bytes) {
+  ask(RetainArenas{{key_}});
+  const std::optional<std::string> obstacle =
+      map({key_, device_, gpu, bytes, ArenaLabel::bytes_for(shard_.weights)});
+  if (!obstacle) return {arena_->data(), label_->loaded()};
+  ask(RetainArenas{});
+  log::warning("its weights cannot be kept through a restart, which will load them again: {}",
+               *obstacle);
+  return {};
+}
+
+std::optional<std::string> KeptWeights::map(const OpenArena& request) {
+  DescriptorSocket::Message answer = ask(request);
+  if (answer.descriptors.size() != 2) return wire::decode<KeeperAnswer>(answer.bytes).error;
+  try {
+    label_memory_.emplace(std::move(answer.descriptors[1]));
+    UniqueFd& memory = answer.descriptors[0];
+    arena_ = device_ == Device::kCuda
+                 ? map_cuda_arena(std::move(memory), request.gpu, request.bytes)
+                 : map_cpu_arena(std::move(memory), request.bytes);
+  } catch (const Error& error) {
+    page_.distrusts_keeper = true;
+    return error.what();
+  }
+  label_.emplace(label_memory_->data(), shard_);
+  return {};
+}
+
+void KeptWeights::protect() {
+  try {
+    if (arena_) arena_->make_read_only();
+  } catch (const Error& error) {
+    log::warning("its weights stay writable: {}", error.what());
+  }
+}
+
+DescriptorSocket::Message KeptWeights::ask(const KeeperRequest& request) {
+  const bool sent = keeper_.send(wire::encode(request));
+  Stopwatch stopwatch;
+  for (double waited = 0; sent && !keeper_.closed(); waited += waking(stopwatch.lap())) {
+    if (auto answer = keeper_.receive(Milliseconds(100))) return std::move(*answer);
+    ++page_.counters.heartbeat;
+    if (waited < answer_seconds_) continue;
+    page_.distrusts_keeper = true;
+    fail(ErrorKind::kSystem,
+         "the keeper of its weights has not answered within {:g} s; look in dmesg for Xid errors, "
+         "or raise --stall-timeout",
+         answer_seconds_);
+  }
+  return {wire::encode(KeeperAnswer{"its keeper has ended"})};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "backend/backend.h"
+#include "backend/weight_arena.h"
+#include "base/descriptor_socket.h"
+#include "base/shared_memory.h"
+#include "control/keeper_messages.h"
+#include "control/rank_messages.h"
+#include "control/rank_page.h"
+#include "worker/arena_label.h"
+
+namespace lockstep {
+
+// A rank's side of its keeper: it maps the arena that holds, or is to hold, the rank's weights.
+class KeptWeights {
+ public:
+  // `shard` and `page` outlive it.
+  KeptWeights(UniqueFd keeper, const RankSetup& setup, const Shard& shard, RankPage& page);
+
+  // For BackendOptions::weight_memory. Where the keeper or the driver cannot provide it, the log
+  // says why and the result is empty. Throws if the keeper does not answer.
+  WeightMemory open(int gpu, int64_t bytes);
+  // Null without an arena.
+  ArenaLabel* label() { return label_ ? &*label_ : nullptr; }
+  // From here on a stray write faults, and cannot spoil the weights of the rank's next process.
+  void protect();
+
+ private:
+  // Returns the keeper's reason if it cannot.
+  std::optional<std::string> map(const OpenArena& request);
+  DescriptorSocket::Message ask(const KeeperRequest& request);
+
+  DescriptorSocket keeper_;
+  const Shard& shard_;
+  RankPage& page_;
+  Device device_;
+  uint64_t key_;
+  double answer_seconds_;
+  std::unique_ptr<ArenaMapping> arena_;
+  std::optional<SharedMemory> label_memory_;
+  std::optional<ArenaLabel> label_;
+};
+
+}  // namespace lockstep

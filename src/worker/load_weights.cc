@@ -1,0 +1,54 @@
+#include "worker/load_weights.h"
+
+#include "model/checkpoint.h"
+#include "model/weight_digest.h"
+#include "worker/load_watch.h"
+
+namespace lockstep {
+namespace {
+
+// Other ranks may have kept their weights, and a model must never be made of two checkpoints.
+void require_unchanged(const std::string& folder, const WeightSource& weights) {
+  if (weight_digest(folder) == weights.digest) return;
+  fail_input(
+      "the weight files in {} have changed since the cell loaded them; put them back, or start "
+      "the cell again",
+      folder);
+}
+
+void read_slices(const RankSetup& setup, const Shard& shard, Backend& backend, RankPage& page,
+                 FaultInjector& injector) {
+  const CellSpec& cell = setup.cell;
+  const std::string& folder = setup.node.model_folder;
+  LoadWatch sink(cell.dummy_weights ? "" : folder, shard.weights, backend, page, injector);
+  if (cell.dummy_weights) {
+    return load_dummy_weights(shard.program, shard.weights, sink, page.progress);
+  }
+  // For the first epoch, the nodes have just compared their files.
+  const bool may_have_changed = cell.epoch > 1;
+  if (may_have_changed) require_unchanged(folder, cell.weights);
+  const int node = cell.layout.node_of(setup.rank);
+  Checkpoint(folder).load(shard, sink, page.progress,
+                          columns_of_node(Model(cell.model), cell.layout, node));
+  if (may_have_changed) require_unchanged(folder, cell.weights);
+}
+
+}  // namespace
+
+void load_weights(const RankSetup& setup, const Shard& shard, ArenaLabel* label, Backend& backend,
+                  RankPage& page, FaultInjector& injector) {
+  if (label == nullptr || !label->loaded()) {
+    if (setup.cell.epoch > 1) log::info("loading its weights, which no keeper holds");
+    read_slices(setup, shard, backend, page, injector);
+  } else if (WeightTable missing = label->begin_reloading(); !missing.plain.empty()) {
+    log::info("loading {} matrices of experts that were being moved", missing.plain.size());
+    read_slices(setup, {shard.program, std::move(missing)}, backend, page, injector);
+  } else {
+    missing.write_computed(backend);
+    injector.while_loading(1, 1);
+  }
+  backend.finish_loading();
+  if (label != nullptr) label->end_loading();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "backend/backend.h"
+#include "control/rank_messages.h"
+#include "control/rank_page.h"
+#include "worker/arena_label.h"
+#include "worker/fault_injector.h"
+
+namespace lockstep {
+
+// Gives a bound backend the weights of `shard`. With a `label` it reads only those that the arena
+// lacks, and touches no file if there are none. Throws if the files are not the cell's checkpoint.
+void load_weights(const RankSetup& setup, const Shard& shard, ArenaLabel* label, Backend& backend,
+                  RankPage& page, FaultInjector& injector);
+
+}  // namespace lockstep
