@@ -48,7 +48,8 @@ class GenerateWriter : public ReplyWriter {
       json.member("prompt_tokens", sequence.prompt().size());
       json.member("completion_tokens", sequence.tokens.size());
       json.member("cached_tokens", sequence.cached_tokens);
-      json.member("weight_version", "default");
+      json.member("weight_version", sequence.weight_versions.back().version);
+      write_weight_versions(json, sequence);
       json.member("total_retractions", sequence.retractions);
       if (sequence.ending && !sequence.verifications.empty()) write_speculation(json, sequence);
       if (sequence.ending) json.member("e2e_latency", sequence.seconds);

@@ -34,6 +34,7 @@ struct Generation::QueuedUpdate {
   Clock::time_point time;
   RequestUpdate update;
   std::optional<int32_t> attempt;  // Of the engine's updates: see SequenceState.
+  std::string_view weight_version;
 };
 
 // The engine's sinks share this, and may outlive the generation and its front.
@@ -49,7 +50,8 @@ class Generation::Inbox {
     const size_t bytes = json_bytes(update.prompt_scores) + json_bytes(update.tokens);
     bytes_received += bytes;
     bytes_waiting += bytes + kJsonBytesPerEvent;
-    arrivals_.push_back({index, now, std::move(update), attempt});
+    arrivals_.push_back(
+        {index, now, std::move(update), attempt, front_->engine().weight_version()});
     if (arrivals_.size() == 1) wake_();
   }
 
@@ -100,6 +102,7 @@ Generation::Generation(Front& front, std::string id, std::vector<SequenceRequest
   for (SequenceRequest& spec : specs) {
     prompt_tokens_ += std::ssize(spec.request.prompt);
     sequences_.push_back({.spec = std::move(spec)});
+    sequences_.back().note_weight_version(front_.engine().weight_version());
   }
   unreported_prompt_tokens_ = prompt_tokens_;
   front_.enter(*this);
@@ -261,6 +264,9 @@ void Generation::take(QueuedUpdate& arrival, SequenceDelta& gain) {
             std::back_inserter(sequence.prompt_scores));
   const bool has_run = !update.tokens.empty() || update.finish == Finish::kLength;
   if (sequence.tokens.empty() && has_run) front_.metrics().count_prompt(sequence);
+  if (!update.tokens.empty() || (has_run && sequence.tokens.empty())) {
+    sequence.note_weight_version(arrival.weight_version);
+  }
 
   for (ScoredToken& token : update.tokens) {
     if (sequence.tokens.empty()) {

@@ -1,10 +1,13 @@
 #include "api/http.h"
 
+#include <fmt/core.h>
+
 #include <charconv>
 
 #include <utility>
 
 #include "api/json_writer.h"
+#include "base/strings.h"
 
 namespace lockstep {
 namespace {
@@ -63,6 +66,22 @@ HttpResponse error_response(int status, std::string_view message, std::string_vi
   if (status == 401) response.header = "WWW-Authenticate: Bearer";
   if (status == 429) response.header = "Retry-After: 1";
   return response;
+}
+
+HttpResponse wrong_method_response(const HttpRequest& request, std::string_view allowed) {
+  HttpResponse response = error_response(
+      405, fmt::format("{} does not take {}: use {}", request.path, request.method, allowed));
+  response.header = fmt::format("Allow: {}", allowed);
+  return response;
+}
+
+std::vector<std::string> query_values(const HttpRequest& request, std::string_view name) {
+  std::vector<std::string> values;
+  const std::string start = std::string(name) + "=";
+  for (const std::string_view pair : split_words(request.query, "&")) {
+    if (pair.starts_with(start)) values.push_back(percent_decoded(pair.substr(start.size())));
+  }
+  return values;
 }
 
 std::string percent_decoded(std::string_view text) {

@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "base/file.h"
 
@@ -58,6 +59,9 @@ HttpResponse json_response(std::string json);
 
 std::string error_json(ErrorFormat format, int status, const HttpResponse::Failure& failure);
 HttpResponse error_response(int status, std::string_view message, std::string_view param = {});
+
+// `allowed` is as in "GET, POST".
+HttpResponse wrong_method_response(const HttpRequest& request, std::string_view allowed);
 
 // Asks for a call of advance(). Any thread may call it, but not once its response is destroyed.
 using Wake = std::function<void()>;
@@ -110,6 +114,9 @@ class HttpHandler {
   // Runs on worker threads, several at once.
   virtual HttpAnswer handle(const HttpRequest& request, Wake wake) = 0;
 };
+
+// Decoded, and in order.
+std::vector<std::string> query_values(const HttpRequest& request, std::string_view name);
 
 // Of a part of a URL. A % without two hexadecimal digits stays as it is.
 std::string percent_decoded(std::string_view text);

@@ -80,6 +80,7 @@ void write_incident(JsonWriter& json, const Incident& incident) {
 void write_cell(JsonWriter& json, const CellStatus& cell) {
   json.member("epoch", cell.epoch);
   json.member("restarts", cell.restarts);
+  json.member("weight_version", cell.weight_version);
   json.member("incidents_total", cell.incidents_total);
   write_list(json, "missing_nodes", cell.missing_nodes);
   write_list(json, "experts_touched", cell.experts_touched);
@@ -147,7 +148,7 @@ std::string describe_model(const Front& front) {
     json.member("is_generation", true);
     json.object("preferred_sampling_params",
                 [&] { write_sampling_defaults(json, model.sampling); });
-    json.member("weight_version", "default");
+    json.member("weight_version", front.engine().weight_version());
   });
 }
 

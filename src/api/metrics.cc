@@ -247,7 +247,8 @@ struct Metrics::Instruments {
     ready.Set(cell.state == CellState::kReady ? 1 : 0);
     epoch.Set(cell.epoch);
     using enum CellState;
-    for (const CellState state : {kStarting, kReady, kStalled, kRecovering, kFailed, kDraining}) {
+    for (const CellState state :
+         {kStarting, kReady, kStalled, kRecovering, kPaused, kSleeping, kFailed, kDraining}) {
       states.Add({{"state", name_of(state)}}).Set(cell.state == state ? 1 : 0);
     }
     for (const RankStatus& rank : cell.ranks) {

@@ -89,6 +89,7 @@ void OpenAiWriter::write_outcome(JsonWriter& json, const ReplySequence& sequence
   json.member("finish_reason", sequence.ends_in_calls() ? "tool_calls" : name_of(*sequence.ending));
   json.key("matched_stop");
   write_matched_stop(json, sequence);
+  write_weight_versions(json, sequence);
 }
 
 // The choices of one prompt lie together, and their prompt counts once.

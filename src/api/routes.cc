@@ -5,6 +5,7 @@
 #include "api/access.h"
 #include "api/agents/messages.h"
 #include "api/agents/responses.h"
+#include "api/command_routes.h"
 #include "api/completion_request.h"
 #include "api/info.h"
 #include "api/pending_responses.h"
@@ -100,9 +101,10 @@ HttpAnswer abort_request(RouteCall& call) {
 }
 
 HttpAnswer flush_cache(RouteCall& call) {
-  const LoadStatus load = call.front.engine().status().load;
+  const CellStatus cell = call.front.engine().status();
+  const LoadStatus& load = cell.load;
   HttpResponse response{.content_type = "text/plain; charset=utf-8", .body = "Cache flushed.\n"};
-  if (load.running + load.waiting == 0) {
+  if (load.running + load.waiting == 0 || cell.paused || cell.sleeping) {
     call.front.engine().flush_cache();
     return response;
   }
@@ -169,6 +171,9 @@ constexpr Route kRoutes[] = {
 
 HttpAnswer dispatch(RouteCall& call) {
   const HttpRequest& request = call.request;
+  if (is_command_route(request.path)) {
+    return answer_command_route(request, call.front, std::move(call.wake));
+  }
   std::string allowed;
   for (const Route& route : kRoutes) {
     if (!route.matches(request.path)) continue;
@@ -182,10 +187,7 @@ HttpAnswer dispatch(RouteCall& call) {
                     "ends in /v1 and an Anthropic client's does not; docs/api.md lists the routes",
                     request.path.substr(0, 200)));
   }
-  HttpResponse response = error_response(
-      405, fmt::format("{} does not take {}: use {}", request.path, request.method, allowed));
-  response.header = "Allow: " + allowed;
-  return response;
+  return wrong_method_response(request, allowed);
 }
 
 }  // namespace
@@ -194,7 +196,7 @@ Routes::Routes(Engine& engine, ServedModel model, ServerOptions options)
     : front_(engine, std::move(model), std::move(options)) {}
 
 std::optional<HttpResponse> Routes::screen(const HttpRequest& head) const {
-  AccessLevel level = AccessLevel::kClient;
+  AccessLevel level = is_command_route(head.path) ? AccessLevel::kAdmin : AccessLevel::kClient;
   for (const Route& route : kRoutes) {
     if (route.matches(head.path)) level = route.level;
   }

@@ -22,6 +22,26 @@ const ScoredToken* ReplySequence::prompt_score(size_t position) const {
   return &prompt_scores[position - first];
 }
 
+void ReplySequence::note_weight_version(std::string_view version) {
+  if (weight_versions.back().version == version) return;
+  if (weight_versions.back().start == tokens.size()) weight_versions.pop_back();
+  weight_versions.push_back({std::string(version), tokens.size()});
+}
+
+void write_weight_versions(JsonWriter& json, const ReplySequence& sequence) {
+  const std::vector<VersionSpan>& spans = sequence.weight_versions;
+  if (spans.size() == 1 && spans[0].version == kDefaultWeightVersion) return;
+  json.list("weight_versions", [&] {
+    for (size_t i = 0; i < spans.size(); ++i) {
+      json.object([&] {
+        json.member("version", spans[i].version);
+        json.member("start", spans[i].start);
+        json.member("end", i + 1 < spans.size() ? spans[i + 1].start : sequence.tokens.size());
+      });
+    }
+  });
+}
+
 void write_matched_stop(JsonWriter& json, const ReplySequence& sequence) {
   if (sequence.ending == FinishReason::kStopString) return json.value(sequence.matched_stop);
   if (sequence.ending == FinishReason::kStopToken) return json.value(sequence.tokens.back().token);

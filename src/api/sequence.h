@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "plan/cell_command.h"
 #include "plan/request.h"
 #include "text/reply.h"
 #include "text/reply_decoder.h"
@@ -35,6 +36,12 @@ enum class FinishReason : uint8_t { kStopToken, kStopString, kLength, kAborted }
 // "stop", "length" or "abort".
 const char* name_of(FinishReason ending);
 
+// The weights that made a sequence's tokens, from `start` until the next span's.
+struct VersionSpan {
+  std::string version;
+  size_t start = 0;
+};
+
 // A sequence as requested, and what has been generated of it so far, cut at its stop string.
 struct ReplySequence {
   SequenceRequest spec;
@@ -46,6 +53,8 @@ struct ReplySequence {
   int32_t cached_tokens = 0;
   int32_t retractions = 0;
   std::vector<Verification> verifications;
+  // Never empty. Until there is a token, it has the version at the time of submission.
+  std::vector<VersionSpan> weight_versions{{kDefaultWeightVersion}};
 
   // These are set at the end.
   std::optional<FinishReason> ending;
@@ -59,6 +68,7 @@ struct ReplySequence {
     return made_tool_calls &&
            (ending == FinishReason::kStopToken || ending == FinishReason::kStopString);
   }
+  void note_weight_version(std::string_view version);  // That of the tokens to come.
   std::vector<Token> token_ids(size_t first = 0) const;
   // Null for a position that was not scored.
   const ScoredToken* prompt_score(size_t position) const;
@@ -66,6 +76,9 @@ struct ReplySequence {
 
 // The stop string or the stop token's id, or null.
 void write_matched_stop(JsonWriter& json, const ReplySequence& sequence);
+
+// The member weight_versions, unless no version has ever been named.
+void write_weight_versions(JsonWriter& json, const ReplySequence& sequence);
 
 // What one sequence has gained since the last Generation::advance(): tokens, its ending, or both.
 struct SequenceDelta {

@@ -44,6 +44,10 @@ struct ServerOptions {
   std::string version;
   std::vector<LaunchArgument> arguments;
 
+  // Of a cell. Returns the digest of the checkpoint in a folder, or throws an input error if it
+  // cannot replace the weights. It reads files, and so may take long.
+  std::function<std::string(const std::string& folder)> inspect_checkpoint;
+
   // Each may be empty. Any thread calls them, and only the last may block, and briefly.
   std::function<void(UniqueFd)> accept_link;       // Of a cell: takes a router's connection.
   std::function<std::vector<RoutedCell>()> cells;  // Of a router, as are the rest.

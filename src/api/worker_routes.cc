@@ -5,7 +5,6 @@
 
 #include "api/field.h"
 #include "api/json_writer.h"
-#include "base/strings.h"
 
 namespace lockstep {
 namespace {
@@ -38,10 +37,7 @@ std::string worker_in_path(const HttpRequest& request) {
 }
 
 std::string worker_in_query(const HttpRequest& request) {
-  constexpr std::string_view kName = "url=";
-  for (const std::string_view pair : split_words(request.query, "&")) {
-    if (pair.starts_with(kName)) return percent_decoded(pair.substr(kName.size()));
-  }
+  if (auto urls = query_values(request, "url"); !urls.empty()) return std::move(urls[0]);
   throw FieldError("url", fmt::format("url is missing: use {}?url=http://HOST:PORT", request.path));
 }
 

@@ -28,7 +28,8 @@ Coordinator::Coordinator(CellSpec cell, std::span<const Program> programs, Optio
                   options_.steps),
       rank_table_(cell_.layout, programs, cell_.policy),
       watchdog_(rank_table_, cell_.policy),
-      present_(cell_.layout.nodes) {
+      present_(cell_.layout.nodes),
+      weight_version_(options_.weight_version) {
   if (cell_.layout.balancing.has_table()) balancer_.emplace(cell_.layout, cell_.placement);
   for (int lane = 0; lane < cell_.layout.lanes; ++lane) {
     nodes_of_lane_.push_back(cell_.layout.nodes_of_lane(lane));
@@ -53,6 +54,7 @@ void Coordinator::on_join(int node, NodeInfo info) {
 
 void Coordinator::on_disconnect(int node, std::string how) {
   present_.at(node) = false;
+  releasing_nodes_.erase(node);
   if (startup_) {
     watchdog_.on_disconnect(node, std::move(how));
   } else {
@@ -63,6 +65,10 @@ void Coordinator::on_disconnect(int node, std::string how) {
 void Coordinator::on_report(int node, NodeReport report) {
   auto* heartbeat = std::get_if<Heartbeat>(&report.body);
   const double seconds = heartbeat != nullptr ? watchdog_.on_heartbeat(node) : 0;
+  if (const auto* released = std::get_if<MemoryReleased>(&report.body)) {
+    if (released->serial == releases_) releasing_nodes_.erase(node);
+    return;
+  }
   if (!startup_ || report.epoch != cell_.epoch) return;
   const auto own = [&](RankId rank) {
     if (!cell_.layout.ranks_of_node(node).contains(rank.value)) {
@@ -112,6 +118,8 @@ void Coordinator::on_phase_done(RankId rank, PhaseDone done) {
   std::optional<BeginPhase> next = startup_->on_done(rank, std::move(done));
   if (ready()) become_ready();
   if (!next) return;
+  if (next->phase == Phase::kCapture && undo_) commit_change();
+  if (!startup_) return;  // The cell has gone back to sleep.
   rank_table_.begin_phase(next->phase);
   if (!next->peer_obstacle.empty()) {
     const bool loses_graphs = startup_->layout().graph_buckets != cell_.layout.graph_buckets;
@@ -156,10 +164,11 @@ void Coordinator::become_ready() {
   const int64_t tokens = int64_t{startup_->pages()} * layout.limits.page_size;
   rank_table_.begin_phase(Phase::kReady);
   ready_since_ = now_;
+  pages_ = startup_->pages();
   if (std::exchange(has_served_, true)) {
-    announce(log::Level::kInfo,
-             fmt::format("recovered in {:.1f} s: epoch {} takes up {} request(s)",
-                         now_ - epoch_began_, cell_.epoch, load().waiting));
+    announce(log::Level::kInfo, fmt::format("{} in {:.1f} s: epoch {} takes up {} request(s)",
+                                            restart_planned_ ? "ready again" : "recovered",
+                                            now_ - epoch_began_, cell_.epoch, load().waiting));
   } else {
     if (layout.device == Device::kCuda && device.sharers > 1) {
       actions_.say(log::Level::kWarning,
@@ -182,9 +191,10 @@ void Coordinator::act() {
   if (stopped_) return;
   send_plans();  // Before the updates, so that the devices wait for nothing else.
   dispatcher_.deliver_updates();
+  advance_commands();
   send_plans();
   if (drain_deadline_ && (dispatcher_.empty() || now_ >= *drain_deadline_)) return stop({});
-  if (!startup_) gather();
+  if (!startup_ && !asleep()) gather();
   if (stopped_ || now_ < next_tick_) return;
   next_tick_ = now_ + kSecondsBetweenTicks;
   if (startup_) watch();
@@ -219,6 +229,8 @@ void Coordinator::gather() {
 
 void Coordinator::launch() {
   startup_.emplace(cell_.layout, programs_, options_.budget, cell_.share_gpus, has_served_);
+  // The ranks will report their memory while they still hold two sets of weights.
+  if (cell_.fallback && pages_) startup_->fix_pages(*pages_);
   rank_table_.begin_phase(startup_->phase());
   watchdog_.begin_epoch();
   if (balancer_) {
@@ -317,7 +329,7 @@ Verdict Coordinator::close_case(const char* outcome) {
 void Coordinator::restart_or_fail() {
   const FailurePolicy& policy = cell_.policy;
   // What fails before the cell has ever served would fail again.
-  if (!has_served_ || restarts_in_a_row_ >= policy.max_restarts) {
+  if (!has_served_ || (restarts_in_a_row_ >= policy.max_restarts && !undo_)) {
     const Verdict verdict = close_case("failed");
     const std::string limit = fmt::format(
         "; giving up after {} restart(s) in a row (--max-restarts)", restarts_in_a_row_);
@@ -325,22 +337,33 @@ void Coordinator::restart_or_fail() {
   }
   const Verdict verdict = close_case("restarted");
   next_launch_ = now_ + (ready() ? 0 : kPauseAfterFailedStart);
-  next_notice_ = epoch_began_ = now_;
-  startup_.reset();
-  recent_steps_.clear();
-  rank_table_.begin_phase(Phase::kJoin);
-  ++cell_.epoch;
+  end_epoch();
+  restart_planned_ = false;
   ++restarts_;
-  ++restarts_in_a_row_;
+  if (undo_) {
+    retry_or_undo_change(verdict);
+  } else {
+    ++restarts_in_a_row_;
+  }
   publish();
   if (dispatcher_.suspend(verdict.incident.message, verdict.requests_suspected,
                           policy.max_replays)) {
     announce(log::Level::kWarning, "one request has kept failing the cell, and has been ended");
     restarts_in_a_row_ = 0;
   }
-  announce(log::Level::kWarning, fmt::format("restarting all ranks as epoch {}", cell_.epoch));
+  if (!asleep()) {
+    announce(log::Level::kWarning, fmt::format("restarting all ranks as epoch {}", cell_.epoch));
+  }
   for (const int node : watchdog_.silent_nodes()) hang_up(node);
   send_to_all(StopRanks{});
+}
+
+void Coordinator::end_epoch() {
+  next_notice_ = epoch_began_ = now_;
+  startup_.reset();
+  recent_steps_.clear();
+  rank_table_.begin_phase(Phase::kJoin);
+  ++cell_.epoch;
 }
 
 void Coordinator::add_past_incident(Incident incident) {
@@ -356,7 +379,8 @@ void Coordinator::remember(Incident incident) {
 
 void Coordinator::drain(double seconds) {
   if (drain_deadline_) return;
-  drain_deadline_ = now_ + (has_served_ ? seconds : 0);
+  drain_deadline_ = now_ + (has_served_ && !asleep() ? seconds : 0);
+  paused_ = false;
   publish();
   if (dispatcher_.empty() || *drain_deadline_ == now_) return;
   announce(log::Level::kInfo,
@@ -369,13 +393,16 @@ void Coordinator::stop(std::optional<Fault> fault) {
   fault_ = std::move(fault);
   if (case_) close_case("failed");
   publish();
-  dispatcher_.close(fault_ ? fault_->message : "the server is shutting down");
+  const std::string reason = fault_ ? fault_->message : "the server is shutting down";
+  dispatcher_.close(reason);
+  fail_commands(reason);
   send_to_all(Shutdown{fault_});
 }
 
 void Coordinator::hang_up(int node) {
   if (!present_[node]) return;
   present_[node] = false;
+  releasing_nodes_.erase(node);
   actions_.hang_up(node);
 }
 
@@ -403,7 +430,10 @@ void Coordinator::publish() {
                     .restarts = restarts_,
                     .missing_nodes = missing_nodes(),
                     .experts_touched = experts_touched_,
-                    .balance = balancer_ ? balancer_->status() : BalanceStatus{}});
+                    .balance = balancer_ ? balancer_->status() : BalanceStatus{},
+                    .weight_version = weight_version_,
+                    .paused = paused_,
+                    .sleeping = released_ != 0});
 }
 
 // Only the ranks that sample answer a step, and another may still be stuck in it.
@@ -416,7 +446,9 @@ CellState Coordinator::state() const {
   if (drain_deadline_) return CellState::kDraining;
   if (!has_served_) return CellState::kStarting;
   if (case_) return CellState::kStalled;
-  return ready() ? CellState::kReady : CellState::kRecovering;
+  if (released_ != 0) return CellState::kSleeping;
+  if (!ready()) return restart_planned_ ? CellState::kPaused : CellState::kRecovering;
+  return paused_ || running_ ? CellState::kPaused : CellState::kReady;
 }
 
 std::vector<int> Coordinator::missing_nodes() const {

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,9 +15,9 @@
 
 namespace lockstep {
 
-// All of the leader's decisions: gathering nodes, start-up, steps, verdicts and recovery. A pure
-// state machine. Its caller tells it the time and what has arrived, then calls act(); whatever it
-// does goes through an Actions, which may call back only to read.
+// All of the leader's decisions: gathering nodes, start-up, steps, verdicts, recovery and commands.
+// A pure state machine. Its caller tells it the time and what has arrived, then calls act();
+// whatever it does goes through an Actions, which may call back only to read.
 class Coordinator {
  public:
   class Actions {
@@ -40,6 +41,7 @@ class Coordinator {
     double join_seconds = 0;
     std::string address;  // The leader's, for messages.
     StepObserver steps;
+    std::string weight_version = kDefaultWeightVersion;
   };
 
   // `programs`, which is indexed by rank, and `actions` outlive it.
@@ -58,6 +60,7 @@ class Coordinator {
   void submit(RequestId id, Request request) { dispatcher_.submit(id, std::move(request)); }
   void cancel(RequestId id) { dispatcher_.cancel(id); }
   void flush_cache() { dispatcher_.flush_cache(); }
+  void run_command(CellCommand command);
   // Lists an incident that has passed while this state machine was not being called.
   void add_past_incident(Incident incident);
   void act();
@@ -81,7 +84,7 @@ class Coordinator {
   // Whether a newcomer may take this node's place.
   bool vacant(int node) const { return !present_.at(node) || watchdog_.is_silent(node); }
   // Whether all nodes have been together once.
-  bool launched() const { return startup_ || restarts_ > 0; }
+  bool launched() const { return startup_ || has_served_; }
   uint32_t epoch() const { return cell_.epoch; }
   int64_t last_step() const { return dispatcher_.last_step(); }
   LoadStatus load() const { return dispatcher_.load(); }
@@ -98,6 +101,41 @@ class Coordinator {
     int64_t last_step = 0;
   };
 
+  // The command that is under way.
+  struct RunningCommand {
+    CellCommand command;
+    bool at_rest = false;  // Its requests have been dealt with, and no more steps are planned.
+    bool acted = false;
+    bool restarts_ranks = false;
+    std::string error;
+  };
+
+  // An epoch that is to load other weights, or to wake the cell. Until every rank has loaded, a
+  // failure leads back to these.
+  struct Undo {
+    WeightSource weights;
+    MemoryParts released = 0;
+    int32_t failures = 0;
+  };
+
+  // In coordinator_commands.cc.
+  void advance_commands();
+  bool advance(RunningCommand& running);
+  void take_action(const CellCommand::Pause& pause);
+  void take_action(const CellCommand::Continue& /*action*/) { paused_ = false; }
+  void take_action(const CellCommand::SetVersion& action) { weight_version_ = action.version; }
+  void take_action(const CellCommand::UpdateWeights& update);
+  void take_action(const CellCommand::ReleaseMemory& release);
+  void take_action(const CellCommand::ResumeMemory& resume);
+  bool action_has_ended(RunningCommand& running);
+  void finish_command();
+  void fail_commands(const std::string& reason);
+  void stop_ranks_as_planned();
+  void release_node_memory();
+  void commit_change();
+  void retry_or_undo_change(const Verdict& verdict);
+  bool asleep() const { return released_ != 0 && !undo_; }
+
   void gather();
   void launch();
   void on_rank_report(RankId rank, RankReport report);
@@ -113,6 +151,7 @@ class Coordinator {
   void open_case(const FailureAlarm& alarm);
   Verdict close_case(const char* outcome);
   void restart_or_fail();
+  void end_epoch();
   void remember(Incident incident);
 
   void hang_up(int node);
@@ -138,6 +177,19 @@ class Coordinator {
   std::vector<std::vector<int>> nodes_of_lane_;
   std::deque<StepShape> recent_steps_;
   std::vector<int32_t> experts_touched_;
+
+  std::deque<CellCommand> commands_;
+  std::optional<RunningCommand> running_;
+  std::optional<Undo> undo_;
+  std::string weight_version_;
+  int64_t updates_ = 0;
+  bool paused_ = false;
+  bool restart_planned_ = false;  // No failure has ended the last epoch.
+  MemoryParts released_ = 0;
+  int64_t releases_ = 0;
+  std::set<int> releasing_nodes_;  // Those yet to answer the last.
+  double release_began_ = 0;
+  std::optional<int32_t> pages_;  // Of the last epoch that was ready.
 
   std::optional<Case> case_;
   std::deque<Incident> incidents_;

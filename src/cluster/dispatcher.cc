@@ -14,17 +14,36 @@ constexpr int32_t kTokensToAcquit = 4;
 
 void Dispatcher::submit(RequestId id, Request request) {
   entries_.emplace(id, Entry{ResumableRequest(std::move(request))});
+  if (gate_shut_) {
+    outside_.insert(id);
+  } else {
+    admit(id);
+  }
+}
+
+void Dispatcher::set_gate(bool shut) {
+  gate_shut_ = shut;
+  while (!shut && !outside_.empty()) admit(outside_.extract(outside_.begin()).value());
+}
+
+void Dispatcher::admit(RequestId id) {
   held_.insert(id);
   const bool solitude = on_trial_.valid() && entries_.at(on_trial_).strikes >= kStrikesForSolitude;
   if (scheduler_ && !solitude) schedule(id);
 }
 
 void Dispatcher::cancel(RequestId id) {
-  if (held_.contains(id)) {
+  if (held_.contains(id) || outside_.contains(id)) {
     end(id, Finish::kCancelled);
   } else if (scheduler_) {
     scheduler_->cancel(id);
   }
+}
+
+void Dispatcher::cancel_all() {
+  std::set<RequestId> ids;
+  for (const auto& [id, entry] : entries_) ids.insert(id);
+  for (const RequestId id : ids) cancel(id);
 }
 
 void Dispatcher::flush_cache() {
@@ -70,12 +89,9 @@ void Dispatcher::schedule(RequestId id) {
   scheduler_->submit(id, request);
 }
 
-bool Dispatcher::suspend(const std::string& reason, bool requests_suspected, int32_t max_replays) {
-  if (!scheduler_) return false;
+std::set<RequestId> Dispatcher::end_epoch() {
   earlier_retractions_ += scheduler_->load().retractions;
   for (RequestUpdate& update : scheduler_->take_updates()) on_update(std::move(update));
-  // With no step in flight, no request was being computed.
-  const bool suspected = requests_suspected && scheduler_->steps_in_flight() > 0;
   if (observer_.on_kv_event) flush_cache();
   scheduler_.reset();
   on_trial_ = {};
@@ -83,8 +99,20 @@ bool Dispatcher::suspend(const std::string& reason, bool requests_suspected, int
 
   std::set<RequestId> running;
   for (const auto& [id, entry] : entries_) {
-    if (held_.insert(id).second) running.insert(id);
+    if (!outside_.contains(id) && held_.insert(id).second) running.insert(id);
   }
+  return running;
+}
+
+void Dispatcher::suspend_as_planned() {
+  if (scheduler_) end_epoch();
+}
+
+bool Dispatcher::suspend(const std::string& reason, bool requests_suspected, int32_t max_replays) {
+  if (!scheduler_) return false;
+  // With no step in flight, no request was being computed.
+  const bool suspected = requests_suspected && scheduler_->steps_in_flight() > 0;
+  const std::set<RequestId> running = end_epoch();
   for (const RequestId id : running) {
     Entry& entry = entries_.at(id);
     if (suspected && ++entry.strikes >= kStrikesForSolitude && running.size() == 1) {
@@ -102,7 +130,8 @@ bool Dispatcher::suspend(const std::string& reason, bool requests_suspected, int
 }
 
 void Dispatcher::close(const std::string& reason) {
-  suspend(reason, false, INT32_MAX);
+  suspend_as_planned();
+  set_gate(false);
   while (!held_.empty()) end(*held_.begin(), Finish::kFailed, reason);
 }
 
@@ -113,7 +142,7 @@ void Dispatcher::on_step_done(StepDone done) {
 }
 
 std::optional<StepPlan> Dispatcher::plan(ExpertBalancer* balancer) {
-  if (!scheduler_ || !scheduler_->has_room()) return {};
+  if (!scheduler_ || frozen_ || !scheduler_->has_room()) return {};
   std::optional<ExpertMove> move =
       balancer != nullptr ? balancer->next_move(scheduler_->idle()) : std::nullopt;
   std::optional<StepPlan> plan =
@@ -133,7 +162,7 @@ void Dispatcher::deliver_updates() {
 
 LoadStatus Dispatcher::load() const {
   LoadStatus load = scheduler_ ? scheduler_->load() : LoadStatus{};
-  load.waiting += std::ssize(held_);
+  load.waiting += std::ssize(held_) + std::ssize(outside_);
   load.retractions += earlier_retractions_;
   return load;
 }
@@ -157,6 +186,7 @@ void Dispatcher::end(RequestId id, Finish how, std::string error) {
 void Dispatcher::finish(RequestUpdate last) {
   entries_.erase(last.id);
   held_.erase(last.id);
+  outside_.erase(last.id);
   if (on_trial_ == last.id) on_trial_ = {};
   deliver_(std::move(last));
 }

@@ -38,8 +38,16 @@ class Dispatcher {
   void open(const Layout& layout, uint32_t epoch, int32_t pages, int32_t vocab_size);
   // Ends the epoch, and makes its requests wait for the next. Returns whether one was found guilty.
   bool suspend(const std::string& reason, bool requests_suspected, int32_t max_replays);
+  // The same where nothing has failed, so that it counts against no request.
+  void suspend_as_planned();
   // Ends every request with `reason`.
   void close(const std::string& reason);
+
+  // For commands. While the gate is shut, new requests wait outside it; those inside go on.
+  void set_gate(bool shut);
+  void set_frozen(bool frozen) { frozen_ = frozen; }  // No step is planned meanwhile.
+  void cancel_all();
+  bool has_requests_inside() const { return entries_.size() > outside_.size(); }
 
   void on_step_done(StepDone done);
   // Its steps include those that `balancer`, if there is one, asks for.
@@ -64,6 +72,9 @@ class Dispatcher {
     int32_t gained = 0;  // Tokens, in this epoch.
   };
 
+  void admit(RequestId id);
+  // Returns the requests that the scheduler had.
+  std::set<RequestId> end_epoch();
   void release_held();
   void schedule(RequestId id);
   void end(RequestId id, Finish how, std::string error = {});
@@ -75,7 +86,10 @@ class Dispatcher {
   std::optional<Scheduler> scheduler_;
   RequestLimits limits_;
   std::unordered_map<RequestId, Entry> entries_;
-  std::set<RequestId> held_;  // The entries that the scheduler does not have, oldest first.
+  std::set<RequestId> held_;     // The entries that the scheduler does not have, oldest first.
+  std::set<RequestId> outside_;  // Those that wait at the gate instead.
+  bool gate_shut_ = false;
+  bool frozen_ = false;
   RequestId on_trial_;
   int64_t last_step_ = 0;
   int64_t earlier_retractions_ = 0;

@@ -32,7 +32,8 @@ Leader::Leader(CellSpec cell, Membership membership, CacheBudget budget, LeaderH
                     .vocab_size = model_.facts().vocab_size,
                     .join_seconds = membership_.join_seconds,
                     .address = membership_.leader ? membership_.leader->text() : "",
-                    .steps = hooks_.steps},
+                    .steps = hooks_.steps,
+                    .weight_version = membership_.weight_version},
                    *this),
       rendezvous_(membership_, cell_),
       incidents_(membership_.incident_folder, membership_.build),
@@ -167,6 +168,8 @@ void Leader::read_mailbox() {
       coordinator_.submit(submission->id, std::move(request));
     } else if (const auto* id = std::get_if<RequestId>(&command)) {
       coordinator_.cancel(*id);
+    } else if (auto* order = std::get_if<CellCommand>(&command)) {
+      coordinator_.run_command(std::move(*order));
     } else {
       coordinator_.flush_cache();
     }

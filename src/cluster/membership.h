@@ -9,6 +9,7 @@
 #include "control/node_messages.h"
 #include "net/handshake.h"
 #include "net/socket.h"
+#include "plan/cell_command.h"
 #include "plan/identity.h"
 #include "plan/prefill_allowlist.h"
 
@@ -26,7 +27,8 @@ struct Membership {
   std::vector<NamedSetting> facts;
   NodeInfo info;  // Its address, like that of `spec`, is found on joining.
   NodeSpec spec;
-  CellIdentity identity;                            // Only on node 0, as are the next two.
+  CellIdentity identity;                               // Only on node 0, as are the next three.
+  std::string weight_version = kDefaultWeightVersion;  // At first.
   Endpoint bootstrap;                               // Where a prefill cell waits for decode cells.
   std::shared_ptr<PrefillAllowlist> prefill_cells;  // Those that a decode cell may connect to.
   // Throws if this node, at this address, cannot run its part of the layout.

@@ -62,7 +62,8 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
     devices_[i].sharers = std::max({1, devices_[i].sharers, ranks_on(gpus_[i])});
     if (phase_ != Phase::kLoad) continue;
     // One allocator serves all of a lane's ranks, so the smallest pool sets the size of all.
-    pages_ = std::min(pages_, budget_.pages_for(layout_, programs_[i], devices_[i]));
+    pages_ = fixed_pages_ ? *fixed_pages_
+                          : std::min(pages_, budget_.pages_for(layout_, programs_[i], devices_[i]));
   }
   // After a restart the devices are not empty: the keepers hold the weights.
   if (phase_ == Phase::kVerify && !is_restart_) check_budget(budget_, layout_, programs_, devices_);

@@ -17,6 +17,9 @@ class Startup {
   Startup(Layout layout, std::span<const Program> programs, CacheBudget budget,
           bool share_gpus = false, bool is_restart = false);
 
+  // Gives every lane so many pages, whatever memory the ranks report as free.
+  void fix_pages(int32_t pages) { fixed_pages_ = pages; }
+
   // The command for all ranks, if this report completes a phase and another follows.
   std::optional<BeginPhase> on_done(RankId rank, PhaseDone done);
 
@@ -48,6 +51,7 @@ class Startup {
   std::string overlap_obstacle_;
   std::vector<DeviceReport> devices_;
   int32_t pages_ = INT32_MAX;
+  std::optional<int32_t> fixed_pages_;
 };
 
 }  // namespace lockstep

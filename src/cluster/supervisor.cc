@@ -31,6 +31,7 @@ void Supervisor::send(const NodeCommand& command) {
   std::visit(
       Overloaded{[&](const Launch& message) { launch(message.cell); },
                  [&](const ToRanks& message) { relay(message); }, [&](const StopRanks&) { halt(); },
+                 [&](const ReleaseNodeMemory& order) { release_memory(order); },
                  [&](const Shutdown& message) { shut_down(!message.fault); }, [](const auto&) {}},
       command);
 }
@@ -42,6 +43,12 @@ void Supervisor::launch(const CellSpec& cell) {
   keepers_.retain(unstarted_);
   keepers_.discard_lost();
   holds_weights_ = !keepers_.empty();
+}
+
+void Supervisor::release_memory(const ReleaseNodeMemory& order) {
+  halt();
+  if (order.weights) keepers_.retain({});
+  owed_release_ = {order.serial};
 }
 
 bool Supervisor::await_killed_ranks(std::vector<NodeReport>& reports) {
@@ -158,6 +165,9 @@ bool Supervisor::listen_to(Child& child, std::vector<NodeReport>& reports) const
 std::vector<NodeReport> Supervisor::receive() {
   std::vector<NodeReport> reports;
   if (!unstarted_.empty() && !await_killed_ranks(reports)) start_ranks(reports);
+  if (owed_release_ && killed().empty() && !keepers_.any_dying()) {
+    reports.push_back({epoch(), *std::exchange(owed_release_, std::nullopt)});
+  }
   // A little early, so that a loop that wakes every kHeartbeatInterval misses none.
   const bool due = Clock::now() - last_heartbeat_ >= kHeartbeatInterval * 9 / 10;
   bool beat = due;

@@ -40,6 +40,7 @@ class Supervisor final : public Node {
   static bool gone(const Child& child);
 
   void launch(const CellSpec& cell);
+  void release_memory(const ReleaseNodeMemory& order);
   // Returns whether any is left, and reports each that has stayed for too long.
   bool await_killed_ranks(std::vector<NodeReport>& reports);
   // Starts no more ranks in this epoch.
@@ -60,6 +61,7 @@ class Supervisor final : public Node {
   std::optional<CellSpec> cell_;  // From a Launch until a StopRanks.
   Range unstarted_;               // Ranks.
   std::vector<Child> children_;
+  std::optional<MemoryReleased> owed_release_;
   Clock::time_point last_heartbeat_;
 };
 

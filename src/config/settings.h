@@ -164,6 +164,7 @@ struct ServeSettings {
   std::vector<std::string> prefill_addresses;  // Each is the HOST:PORT of a bootstrap port.
   std::string served_name;
   std::vector<std::string> served_aliases;
+  std::optional<std::string> weight_version;
   std::string api_key;
   std::vector<std::string> other_api_keys;  // For clients only.
   std::string admin_api_key;

@@ -82,6 +82,14 @@ struct StopRanks {
   LOCKSTEP_WIRE_FIELDS()
 };
 
+// Kills the node's ranks, and with `weights` their keepers. MemoryReleased answers it.
+struct ReleaseNodeMemory {
+  int64_t serial = 0;
+  bool weights = false;
+
+  LOCKSTEP_WIRE_FIELDS(serial, weights)
+};
+
 // For the node's ranks of one lane, or of all.
 struct ToRanks {
   std::optional<int32_t> lane;
@@ -107,7 +115,7 @@ struct LeaderHeartbeat {
 };
 
 using NodeCommand = std::variant<Shutdown, Welcome, Launch, StopRanks, ToRanks, LogLine,
-                                 LeaderHeartbeat, DownloadStatus>;
+                                 LeaderHeartbeat, DownloadStatus, ReleaseNodeMemory>;
 
 struct FromRank {
   RankId rank;
@@ -135,9 +143,16 @@ struct Heartbeat {
   LOCKSTEP_WIRE_FIELDS(positions, output)
 };
 
+// The killed processes have ended, and so given back their memory.
+struct MemoryReleased {
+  int64_t serial = 0;
+
+  LOCKSTEP_WIRE_FIELDS(serial)
+};
+
 struct NodeReport {
   uint32_t epoch = 0;  // Of the ranks that it speaks of.
-  std::variant<FromRank, RankExited, Heartbeat> body;
+  std::variant<FromRank, RankExited, Heartbeat, MemoryReleased> body;
 
   LOCKSTEP_WIRE_FIELDS(epoch, body)
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -28,8 +29,10 @@ inline constexpr int kRankKeeperFd = 5;
 // Which weights a cell serves.
 struct WeightSource {
   std::string digest;  // See weight_digest(). Empty for dummy weights.
+  std::string folder;  // After an update. Until then each node has its NodeSpec::model_folder.
+  int64_t update = 0;  // Tells apart checkpoints that differ only where the digest does not look.
 
-  LOCKSTEP_WIRE_FIELDS(digest)
+  LOCKSTEP_WIRE_FIELDS(digest, folder, update)
 };
 
 // What the leader decides for the whole cell.
@@ -38,6 +41,10 @@ struct CellSpec {
   Layout layout;
   ModelSource model;
   WeightSource weights;
+  // During an update: those to go back to, which keepers hold until Phase::kCapture if they can.
+  std::optional<WeightSource> fallback;
+  // Whether ranks will read the checkpoint, and so must check it before any gives up its weights.
+  bool checks_files = false;
   bool dummy_weights = false;
   bool float32 = false;  // --dtype float32, under which no product may round its inputs.
   bool share_gpus = false;
@@ -48,8 +55,9 @@ struct CellSpec {
   std::string ticket_key;     // Random: see PageTicket.
   ExpertPlacement placement;  // As the epoch begins. Empty without a table.
 
-  LOCKSTEP_WIRE_FIELDS(epoch, layout, model, weights, dummy_weights, float32, share_gpus, policy,
-                       injections, measure_bandwidth, profile, ticket_key, placement)
+  LOCKSTEP_WIRE_FIELDS(epoch, layout, model, weights, fallback, checks_files, dummy_weights,
+                       float32, share_gpus, policy, injections, measure_bandwidth, profile,
+                       ticket_key, placement)
 };
 
 // What each node decides for its own ranks.

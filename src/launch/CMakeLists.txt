@@ -1,5 +1,5 @@
 lockstep_library(launch
-  SOURCES launch.cc membership.cc route.cc serve.cc version.cc
+  SOURCES launch.cc membership.cc replacement.cc route.cc serve.cc version.cc
   USES lockstep_config lockstep_router
   PRIVATE lockstep_backend lockstep_preflight)
 

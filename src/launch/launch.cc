@@ -162,6 +162,7 @@ PreparedCell prepare_cell(const Invocation& invocation) {
   if (settings.command == Command::kBench) cell.policy.max_restarts = 0;
   const Layout& layout = cell.layout;
   if (settings.command == Command::kServe) membership.identity = identity_of(cell);
+  membership.weight_version = settings.serve.weight_version.value_or(kDefaultWeightVersion);
   membership.bootstrap = {settings.serve.host,
                           static_cast<uint16_t>(settings.serve.bootstrap_port)};
   if (layout.ranks_of_node(0).size() > kMostLocalRanks) {

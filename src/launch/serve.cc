@@ -6,6 +6,7 @@
 #include "api/server.h"
 #include "config/resolve.h"
 #include "launch/launch.h"
+#include "launch/replacement.h"
 #include "launch/version.h"
 #include "router/link_server.h"
 #include "sched/batch_log.h"
@@ -102,6 +103,9 @@ int serve(const Invocation& invocation, const ServeHooks& hooks) {
     options.max_open_sequences =
         *settings.serve.max_queued + int64_t{layout.limits.max_running} * layout.lanes;
   }
+  options.inspect_checkpoint =
+      [serving = prepared.cell.model, overrides = settings.model.override_args](
+          const std::string& folder) { return inspect_replacement(folder, serving, overrides); };
   router::LinkServer links;
   options.accept_link = links.socket_sink();
   const auto front_config =

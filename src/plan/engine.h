@@ -4,21 +4,32 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/ids.h"
+#include "plan/cell_command.h"
 #include "plan/progress.h"
 #include "plan/request.h"
 
 namespace lockstep {
 
-// Only kReady is healthy. While stalled or recovering, requests are accepted and wait. A draining
-// cell finishes the requests that it has, and refuses new ones.
-enum class CellState : uint8_t { kStarting, kReady, kStalled, kRecovering, kFailed, kDraining };
+// Only kReady is healthy. While stalled, recovering, paused or sleeping, requests are accepted and
+// wait. A draining cell finishes the requests that it has, and refuses new ones.
+enum class CellState : uint8_t {
+  kStarting,
+  kReady,
+  kStalled,
+  kRecovering,
+  kPaused,
+  kSleeping,
+  kFailed,
+  kDraining
+};
 
 constexpr const char* name_of(CellState state) {
-  constexpr std::array kNames = {"starting",   "ready",  "stalled",
-                                 "recovering", "failed", "draining"};
+  constexpr std::array kNames = {"starting", "ready",    "stalled", "recovering",
+                                 "paused",   "sleeping", "failed",  "draining"};
   return kNames.at(static_cast<size_t>(state));
 }
 
@@ -97,6 +108,10 @@ struct CellStatus {
   // For each MoE layer of the last stage: how many of one rank's experts the latest step used.
   std::vector<int32_t> experts_touched;
   BalanceStatus balance;
+  std::string weight_version = kDefaultWeightVersion;
+  // By a command. Unlike `state`, these hold through a failure.
+  bool paused = false;
+  bool sleeping = false;
 };
 
 // A cell as its front sees it. Every method may be called from any thread and returns at once.
@@ -120,6 +135,11 @@ class Engine {
   virtual void cancel(RequestId id) = 0;
   // No later request reuses a prefix that is cached now. Running requests are not disturbed.
   virtual void flush_cache() {}
+  virtual void run_command(CellCommand command) {
+    command.on_done({"this engine takes no commands"});
+  }
+  // In a Sink, that of the weights which made the update's tokens. It lives as long as the engine.
+  virtual std::string_view weight_version() const { return kDefaultWeightVersion; }
 };
 
 }  // namespace lockstep

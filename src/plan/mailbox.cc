@@ -10,6 +10,7 @@ namespace lockstep {
 Mailbox::Mailbox(RequestLimits limits)
     : bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)), limits_(limits) {
   if (!bell_.valid()) fail_errno("cannot create an event descriptor");
+  weight_version_ = &weight_versions_.back();
 }
 
 CellState Mailbox::state() const {
@@ -43,6 +44,16 @@ RequestId Mailbox::submit(Request request, Sink sink) {
   return id;
 }
 
+void Mailbox::run_command(CellCommand command) {
+  std::unique_lock lock(mutex_);
+  if (closed_) {
+    lock.unlock();
+    return command.on_done({*closed_});
+  }
+  commands_.emplace_back(std::move(command));
+  ring();
+}
+
 void Mailbox::post(Command command) {
   const std::lock_guard lock(mutex_);
   if (closed_) return;
@@ -69,6 +80,8 @@ std::vector<Mailbox::Command> Mailbox::take_commands() {
 void Mailbox::publish(CellStatus status) {
   const std::lock_guard lock(mutex_);
   status_ = std::move(status);
+  if (status_.weight_version == weight_versions_.back()) return;
+  weight_version_ = &weight_versions_.emplace_back(status_.weight_version);
 }
 
 void Mailbox::publish(const LoadStatus& load) {
@@ -94,6 +107,8 @@ void Mailbox::close(const std::string& reason) {
   for (const Command& command : take_commands()) {
     if (const auto* submission = std::get_if<Submission>(&command)) {
       submission->sink({.id = submission->id, .finish = Finish::kFailed, .error = reason});
+    } else if (const auto* order = std::get_if<CellCommand>(&command)) {
+      order->on_done({reason});
     }
   }
 }

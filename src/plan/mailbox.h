@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include <atomic>
+#include <deque>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -24,7 +25,7 @@ class Mailbox final : public Engine {
     Sink sink;
   };
   struct Flush {};
-  using Command = std::variant<Submission, RequestId, Flush>;  // A bare id cancels.
+  using Command = std::variant<Submission, RequestId, Flush, CellCommand>;  // A bare id cancels.
 
   explicit Mailbox(RequestLimits limits);
 
@@ -34,6 +35,8 @@ class Mailbox final : public Engine {
   RequestId submit(Request request, Sink sink) override;
   void cancel(RequestId id) override { post(id); }
   void flush_cache() override { post(Flush{}); }
+  void run_command(CellCommand command) override;
+  std::string_view weight_version() const override { return *weight_version_; }
 
   // Asks the leader to stop the cell. Any thread may call it.
   void request_stop();
@@ -47,7 +50,7 @@ class Mailbox final : public Engine {
   void set_cache_tokens(int64_t tokens);
   // From now on submit() throws.
   void refuse_submissions();
-  // Fails the submissions not yet taken, and all later ones, with `reason`.
+  // Fails the submissions and commands not yet taken, and all later ones, with `reason`.
   void close(const std::string& reason);
 
  private:
@@ -56,7 +59,9 @@ class Mailbox final : public Engine {
 
   UniqueFd bell_;
   std::atomic<bool> stop_requested_ = false;
-  mutable std::mutex mutex_;  // Guards all that follows.
+  std::atomic<const std::string*> weight_version_;                  // It is read for every token.
+  mutable std::mutex mutex_;                                        // Guards all that follows.
+  std::deque<std::string> weight_versions_{kDefaultWeightVersion};  // All so far.
   std::vector<Command> commands_;
   CellStatus status_;
   RequestLimits limits_;

@@ -301,6 +301,13 @@ CellStatus CellPool::status() const {
       status.load.*field.member += cell.report.status.load.*field.member;
     }
   }
+  std::optional<std::string> version;
+  for (const Cell& cell : cells_) {
+    if (cell.link_state != LinkState::kLinked || !cell.serves()) continue;
+    const std::string& own = cell.report.status.weight_version;
+    version = version.value_or(own) == own ? own : "mixed";
+  }
+  if (version) status.weight_version = *version;
   return status;
 }
 

@@ -201,7 +201,8 @@ void RouterConnection::send_updates() {
   lock.unlock();
   for (const RequestId ticket : woken) collect(ticket);
   if (since_report_ >= kSecondsBetweenHeartbeats ||
-      context_.front.engine().state() != reported_state_) {
+      context_.front.engine().state() != reported_state_ ||
+      context_.front.engine().weight_version() != reported_version_) {
     channel_.send(encode(FromCell(report())));
   }
   if (!updates_.empty()) channel_.send(encode(FromCell(std::exchange(updates_, {}))));
@@ -213,6 +214,7 @@ Report RouterConnection::report() {
   Report report{front.engine().status(), front.engine().limits(),
                 front.open_sequences() - std::ssize(runs_)};
   reported_state_ = report.status.state;
+  reported_version_ = report.status.weight_version;
   since_report_ = 0;
   return report;
 }

@@ -76,6 +76,7 @@ class RouterConnection {
   double silence_ = 0;
   double since_report_ = 0;
   CellState reported_state_ = CellState::kStarting;
+  std::string reported_version_;
   std::vector<Update> updates_;  // Not yet sent.
 
   std::mutex mutex_;

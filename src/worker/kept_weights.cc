@@ -1,6 +1,7 @@
 #include "worker/kept_weights.h"
 
 #include "base/waking_time.h"
+#include "program/memory.h"
 
 namespace lockstep {
 namespace {
@@ -9,10 +10,9 @@ namespace {
 constexpr double kStallTimeoutsToAnswer = 4;
 
 // The placement of experts is left out, since the label follows it.
-uint64_t arena_key(const RankSetup& setup) {
+uint64_t arena_key(const RankSetup& setup, const WeightSource& weights) {
   const CellSpec& cell = setup.cell;
-  return hash_bytes(wire::encode(cell.model) + wire::encode(cell.layout) +
-                    wire::encode(cell.weights) +
+  return hash_bytes(wire::encode(cell.model) + wire::encode(cell.layout) + wire::encode(weights) +
                     fmt::format("{} {} {}", setup.rank.value, cell.dummy_weights, cell.float32));
 }
 
@@ -24,11 +24,25 @@ KeptWeights::KeptWeights(UniqueFd keeper, const RankSetup& setup, const Shard& s
       shard_(shard),
       page_(page),
       device_(setup.cell.layout.device),
-      key_(arena_key(setup)),
+      key_(arena_key(setup, setup.cell.weights)),
       answer_seconds_(kStallTimeoutsToAnswer * setup.cell.policy.stall) {}
 
+void KeptWeights::keep_fallback_if_room(const RankSetup& setup, const DeviceInfo& device) {
+  if (!setup.cell.fallback) return;
+  const int64_t needed = memory_account(setup.cell.layout, shard_.program).total();
+  if (needed * device.sharers <= device.free_bytes / 10 * 9) {
+    fallback_key_ = arena_key(setup, *setup.cell.fallback);
+  } else {
+    log::info("it has no room for both the old weights and the new, so the old go first");
+  }
+}
+
+void KeptWeights::drop_fallback() {
+  if (std::exchange(fallback_key_, std::nullopt)) ask(RetainArenas{{key_}});
+}
+
 WeightMemory KeptWeights::open(int gpu, int64_t bytes) {
-  ask(RetainArenas{{key_}});
+  ask(RetainArenas{{key_, fallback_key_.value_or(key_)}});
   const std::optional<std::string> obstacle =
       map({key_, device_, gpu, bytes, ArenaLabel::bytes_for(shard_.weights)});
   if (!obstacle) return {arena_->data(), label_->loaded()};

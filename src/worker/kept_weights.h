@@ -20,6 +20,11 @@ class KeptWeights {
   // `shard` and `page` outlive it.
   KeptWeights(UniqueFd keeper, const RankSetup& setup, const Shard& shard, RankPage& page);
 
+  // Call it before any rank allocates. The arena of CellSpec::fallback then stays beside the new
+  // one, if the device has room for both.
+  void keep_fallback_if_room(const RankSetup& setup, const DeviceInfo& device);
+  void drop_fallback();
+
   // For BackendOptions::weight_memory. Where the keeper or the driver cannot provide it, the log
   // says why and the result is empty. Throws if the keeper does not answer.
   WeightMemory open(int gpu, int64_t bytes);
@@ -38,6 +43,7 @@ class KeptWeights {
   RankPage& page_;
   Device device_;
   uint64_t key_;
+  std::optional<uint64_t> fallback_key_;
   double answer_seconds_;
   std::unique_ptr<ArenaMapping> arena_;
   std::optional<SharedMemory> label_memory_;

@@ -7,33 +7,38 @@
 namespace lockstep {
 namespace {
 
-// Other ranks may have kept their weights, and a model must never be made of two checkpoints.
-void require_unchanged(const std::string& folder, const WeightSource& weights) {
-  if (weight_digest(folder) == weights.digest) return;
-  fail_input(
-      "the weight files in {} have changed since the cell loaded them; put them back, or start "
-      "the cell again",
-      folder);
+// Empty for dummy weights.
+std::string folder_of(const RankSetup& setup) {
+  if (!setup.cell.weights.folder.empty()) return setup.cell.weights.folder;
+  return setup.cell.dummy_weights ? "" : setup.node.model_folder;
 }
 
 void read_slices(const RankSetup& setup, const Shard& shard, Backend& backend, RankPage& page,
                  FaultInjector& injector) {
   const CellSpec& cell = setup.cell;
-  const std::string& folder = setup.node.model_folder;
-  LoadWatch sink(cell.dummy_weights ? "" : folder, shard.weights, backend, page, injector);
-  if (cell.dummy_weights) {
-    return load_dummy_weights(shard.program, shard.weights, sink, page.progress);
-  }
+  const std::string folder = folder_of(setup);
   // For the first epoch, the nodes have just compared their files.
   const bool may_have_changed = cell.epoch > 1;
-  if (may_have_changed) require_unchanged(folder, cell.weights);
+  if (may_have_changed) check_weight_files(setup);
+  LoadWatch sink(folder, shard.weights, backend, page, injector);
+  if (folder.empty()) return load_dummy_weights(shard.program, shard.weights, sink, page.progress);
   const int node = cell.layout.node_of(setup.rank);
   Checkpoint(folder).load(shard, sink, page.progress,
                           columns_of_node(Model(cell.model), cell.layout, node));
-  if (may_have_changed) require_unchanged(folder, cell.weights);
+  if (may_have_changed) check_weight_files(setup);
 }
 
 }  // namespace
+
+// Other ranks may have kept their weights, and a model must never be made of two checkpoints.
+void check_weight_files(const RankSetup& setup) {
+  const std::string folder = folder_of(setup);
+  if (folder.empty() || weight_digest(folder) == setup.cell.weights.digest) return;
+  fail_input(
+      "the weight files in {} have changed since the cell was given them, or differ from node 0's; "
+      "put the right ones there",
+      folder);
+}
 
 void load_weights(const RankSetup& setup, const Shard& shard, ArenaLabel* label, Backend& backend,
                   RankPage& page, FaultInjector& injector) {

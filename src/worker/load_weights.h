@@ -8,6 +8,9 @@
 
 namespace lockstep {
 
+// Throws an input error unless this node's files are the cell's checkpoint.
+void check_weight_files(const RankSetup& setup);
+
 // Gives a bound backend the weights of `shard`. With a `label` it reads only those that the arena
 // lacks, and touches no file if there are none. Throws if the files are not the cell's checkpoint.
 void load_weights(const RankSetup& setup, const Shard& shard, ArenaLabel* label, Backend& backend,

@@ -43,6 +43,8 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
       backend_ = open_backend(setup_, shard_.program, page_.progress, [this](int64_t bytes) {
         return kept_.open(backend_->info().ordinal, bytes);
       });
+      if (setup_.cell.checks_files) check_weight_files(setup_);
+      kept_.keep_fallback_if_room(setup_, backend_->info());
       done.gpu = backend_->info().uuid;
       done.device = report_of(backend_->info());
       break;
@@ -68,6 +70,7 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
       done.device = load();
       break;
     case Phase::kCapture:
+      kept_.drop_fallback();
       prepare_steps(begin.pages);
       done.address = open_transfers(begin.pages);
       injector_.begin_phase(Phase::kReady);

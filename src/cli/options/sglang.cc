@@ -171,6 +171,10 @@ OptionGroup other_sglang_options() {
         [](Settings& s, Argument& a) { s.node.first_gpu = a.count(0); }},
        {"--decode-log-interval", "N", "Decode steps between a lane's log lines (default 40)",
         [](Settings& s, Argument& a) { s.serve.decode_log_interval = a.count(); }},
+       {"--weight-version", "NAME", "What replies call the first weights (default: default)",
+        [](Settings& s, Argument& a) { s.serve.weight_version = a.text(); }},
+       {"--enable-memory-saver", "", "Allow /release_memory_occupation, which is always allowed",
+        [](Settings&, Argument&) {}},
        {"--sampling-defaults", "NAME",
         "model (default), or openai to leave out generation_config.json's",
         [](Settings& s, Argument& a) {

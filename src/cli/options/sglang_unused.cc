@@ -18,7 +18,7 @@ OptionGroup refused_sglang_flags() {
            --sidecar= --custom-sigquit-handler=)"),
                    refuse(kNoSuchRequests, R"(
            --is-embedding --encoder-only --enable-mis --multi-item-scoring-delimiter=
-           --enable-memory-saver --enable-return-hidden-states --return-hidden-states-mode=
+           --enable-return-hidden-states --return-hidden-states-mode=
            --enable-return-aux-hidden-states --enable-return-routed-experts
            --enable-return-indexer-topk --enable-prefill-weight-versions
            --enable-response-store --enable-streaming-session --enable-pd-role-switch
@@ -28,7 +28,7 @@ OptionGroup refused_sglang_flags() {
            --enable-watermark --watermark-config= --enable-strict-thinking=...
            --completion-template= --hf-chat-template-name=default --return-input-ids
            --return-output-ids --incremental-streaming-output --stream-output
-           --weight-version=default --constrained-json-whitespace-pattern=
+           --constrained-json-whitespace-pattern=
            --constrained-json-disable-any-whitespace --constrained-json-max-whitespace-cnt=
            --abort-on-priority-when-disabled --training-free-loop= --dllm-algorithm=
            --debug-tensor-dump-input-file= --debug-tensor-dump-inject=false

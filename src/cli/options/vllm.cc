@@ -187,6 +187,8 @@ OptionGroup other_vllm_options() {
        {"--generation-config", "NAME",
         "auto (default), or vllm to leave out the model's sampling defaults",
         read_generation_config},
+       {"--enable-sleep-mode", "", "Allow /sleep, which is always allowed",
+        [](Settings&, Argument&) {}},
        {"--decode-context-parallel-size -dcp", "N",
         "Runs as tensor parallelism over the same ranks", read_context_parallel_within},
        keyed(no_effect("--compilation-config -cc", "JSON", "everything is compiled ahead of time")),
