@@ -83,6 +83,7 @@ void write_cell(JsonWriter& json, const CellStatus& cell) {
   json.member("weight_version", cell.weight_version);
   json.member("incidents_total", cell.incidents_total);
   write_list(json, "missing_nodes", cell.missing_nodes);
+  write_list(json, "left_out_nodes", cell.left_out_nodes);
   write_list(json, "experts_touched", cell.experts_touched);
   json.object("balance", [&] {
     write_list(json, "rank_loads", cell.balance.rank_loads);
@@ -187,6 +188,15 @@ std::string describe_cluster(const Front& front) {
         json.object([&] { write_routed_cell(json, routed); });
       }
     });
+  });
+}
+
+std::optional<std::string> describe_degradation(const Front& front) {
+  const std::vector<int32_t> nodes = front.engine().status().left_out_nodes;
+  if (nodes.empty()) return std::nullopt;
+  return json_object([&](JsonWriter& json) {
+    json.member("degraded", true);
+    write_list(json, "left_out_nodes", nodes);
   });
 }
 

@@ -16,6 +16,7 @@ std::optional<std::string> retrieve_model(std::string_view name, const Front& fr
 std::string describe_model(const Front& front);
 std::string describe_server(const Front& front);
 std::string describe_cluster(const Front& front);
+std::optional<std::string> describe_degradation(const Front& front);  // None if it is whole.
 std::string describe_tokenizer(const Front& front);
 
 std::string tokenize(const Field& body, const Front& front);

@@ -208,6 +208,7 @@ struct Metrics::Instruments {
       all.gauge({"sglang:cache_hit_rate", ""}, "Share of prompt tokens found in the cache.");
   Gauge& open_transfers = all.gauge(own("open_transfers"), "KV transfers under way.");
   Gauge& ready = all.gauge(own("ready"), "1 while the cell is ready.");
+  Gauge& left_out_nodes = all.gauge(own("left_out_nodes"), "Nodes that the cell serves without.");
   Gauge& epoch = all.gauge(own("epoch"), "Rises each time the ranks are started.");
 
   Histogram& first_token =
@@ -246,6 +247,7 @@ struct Metrics::Instruments {
     restarts.follow(cell.restarts);
     ready.Set(cell.state == CellState::kReady ? 1 : 0);
     epoch.Set(cell.epoch);
+    left_out_nodes.Set(static_cast<double>(cell.left_out_nodes.size()));
     using enum CellState;
     for (const CellState state :
          {kStarting, kReady, kStalled, kRecovering, kPaused, kSleeping, kFailed, kDraining}) {

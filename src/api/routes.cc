@@ -61,7 +61,9 @@ bool is_ready(const Front& front) {
 }
 
 HttpAnswer health(RouteCall& call) {
-  return HttpResponse{.status = is_ready(call.front) ? 200 : 503};
+  if (!is_ready(call.front)) return HttpResponse{.status = 503};
+  std::optional<std::string> degradation = describe_degradation(call.front);
+  return degradation ? json_response(std::move(*degradation)) : HttpResponse{};
 }
 
 HttpAnswer health_generate(RouteCall& call) {

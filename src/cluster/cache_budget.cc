@@ -64,4 +64,11 @@ int32_t CacheBudget::pages_for(const Layout& layout, const Program& program,
   return static_cast<int32_t>(std::min({bytes / page_bytes, usable, int64_t{INT32_MAX}}));
 }
 
+int32_t CacheBudget::estimate_pages(const Layout& layout, const Program& program,
+                                    DeviceReport device) const {
+  const int64_t used = bytes_after_loading(layout, memory_account(layout, program));
+  device.free_bytes = std::max<int64_t>(0, device.free_bytes - used * device.sharers);
+  return pages_for(layout, program, device);
+}
+
 }  // namespace lockstep

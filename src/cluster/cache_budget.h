@@ -17,6 +17,8 @@ struct CacheBudget {
 
   // The pages that a rank can hold, and that its lane could use. Throws an input error if none fit.
   int32_t pages_for(const Layout& layout, const Program& program, const DeviceReport& device) const;
+  // The same beforehand, from the account of memory and a device that holds nothing yet.
+  int32_t estimate_pages(const Layout& layout, const Program& program, DeviceReport device) const;
 };
 
 }  // namespace lockstep

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/list.h"
 #include "base/overloaded.h"
 #include "base/waking_time.h"
 
@@ -10,8 +9,6 @@ namespace lockstep {
 namespace {
 
 constexpr double kSecondsBetweenTicks = 0.09;  // So that a loop of kHeartbeatInterval misses none.
-constexpr double kSecondsBetweenNotices = 10;
-// After serving for this long, a cell's earlier restarts no longer count against it.
 constexpr double kPauseAfterFailedStart = 1;
 constexpr size_t kRecentSteps = 8;
 constexpr size_t kListedIncidents = 100;
@@ -29,37 +26,14 @@ Coordinator::Coordinator(CellSpec cell, std::span<const Program> programs, Optio
       rank_table_(cell_.layout, programs, cell_.policy),
       watchdog_(rank_table_, cell_.policy),
       present_(cell_.layout.nodes),
+      full_shape_{.layout = cell_.layout, .placement = cell_.placement, .programs = programs},
       weight_version_(options_.weight_version) {
-  if (cell_.layout.balancing.has_table()) balancer_.emplace(cell_.layout, cell_.placement);
-  for (int lane = 0; lane < cell_.layout.lanes; ++lane) {
-    nodes_of_lane_.push_back(cell_.layout.nodes_of_lane(lane));
-  }
+  follow_layout();
 }
 
 void Coordinator::pass_time(double seconds) {
   now_ += waking(seconds);
   watchdog_.set_time(now_);
-}
-
-void Coordinator::on_join(int node, NodeInfo info) {
-  if (present_.at(node)) on_disconnect(node, "has been started again");
-  if (node != 0) {
-    actions_.say(log::Level::kInfo, fmt::format("node {} ({}) has joined", node, info.host));
-  }
-  present_[node] = true;
-  downloads_.on_join(node);
-  rank_table_.set_node(node, std::move(info));
-  watchdog_.on_heartbeat(node);
-}
-
-void Coordinator::on_disconnect(int node, std::string how) {
-  present_.at(node) = false;
-  releasing_nodes_.erase(node);
-  if (startup_) {
-    watchdog_.on_disconnect(node, std::move(how));
-  } else {
-    actions_.say(log::Level::kWarning, fmt::format("node {} {}", node, how));
-  }
 }
 
 void Coordinator::on_report(int node, NodeReport report) {
@@ -118,6 +92,7 @@ void Coordinator::on_phase_done(RankId rank, PhaseDone done) {
   std::optional<BeginPhase> next = startup_->on_done(rank, std::move(done));
   if (ready()) become_ready();
   if (!next) return;
+  if (next->phase == Phase::kPreflight && !has_served_) empty_device_ = startup_->device({0});
   if (next->phase == Phase::kCapture && undo_) commit_change();
   if (!startup_) return;  // The cell has gone back to sleep.
   rank_table_.begin_phase(next->phase);
@@ -165,6 +140,8 @@ void Coordinator::become_ready() {
   rank_table_.begin_phase(Phase::kReady);
   ready_since_ = now_;
   pages_ = startup_->pages();
+  served_without_ = layout.left_out_nodes;
+  growth_failures_ = 0;
   if (std::exchange(has_served_, true)) {
     announce(log::Level::kInfo, fmt::format("{} in {:.1f} s: epoch {} takes up {} request(s)",
                                             restart_planned_ ? "ready again" : "recovered",
@@ -199,32 +176,9 @@ void Coordinator::act() {
   next_tick_ = now_ + kSecondsBetweenTicks;
   if (startup_) watch();
   if (stopped_) return;
+  watch_left_out_nodes();
   send_to_all(LeaderHeartbeat{drain_deadline_.has_value(), ready()});
   publish();
-}
-
-void Coordinator::gather() {
-  const std::vector<int> missing = missing_nodes();
-  if (std::ranges::all_of(present_, std::identity())) {
-    if (now_ >= next_launch_) launch();
-    return;
-  }
-  const std::string nodes = counted_list("node", missing);
-  const double limit = launched() ? cell_.policy.rejoin : options_.join_seconds;
-  for (const LogLine& notice : downloads_.take_notices(now_)) announce(notice.level, notice.text);
-  // Requests wait for a node that rejoins, so its download gets no more time.
-  if (now_ - (launched() ? epoch_began_ : downloads_.last_progress()) > limit) {
-    return stop(Fault{
-        ErrorKind::kPeer,
-        launched()
-            ? fmt::format("{} did not come back within {:g} s (--rejoin-timeout)", nodes, limit)
-            : fmt::format("{} did not join within {:g} s: start each with its --node-rank "
-                          "and with --dist-init-addr {}, or raise --dist-timeout",
-                          nodes, limit, options_.address)});
-  }
-  if (now_ < next_notice_ || missing.empty()) return;
-  next_notice_ = now_ + kSecondsBetweenNotices;
-  announce(log::Level::kInfo, fmt::format("waiting on {} for {}", options_.address, nodes));
 }
 
 void Coordinator::launch() {
@@ -237,6 +191,8 @@ void Coordinator::launch() {
     balancer_->begin_epoch();
     cell_.placement = balancer_->placement();
   }
+  cell_.checks_files = cell_.layout.left_out_nodes != served_without_ ||
+                       (undo_ && undo_->weights.update != cell_.weights.update);
   send_to_all(Launch{cell_});
 }
 
@@ -256,7 +212,8 @@ void Coordinator::send_plans() {
 }
 
 void Coordinator::watch() {
-  if (ready() && now_ - ready_since_ > kSecondsToForgive) restarts_in_a_row_ = 0;
+  if (ready() && now_ - ready_since_ > kSecondsToForgive)
+    restarts_in_a_row_ = suspect_failures_ = growths_ = 0;
   if (!watchdog_.broken()) return watch_stall();
   const std::optional<FailureAlarm> alarm = watchdog_.failure();
   if (!alarm) return;
@@ -329,7 +286,8 @@ Verdict Coordinator::close_case(const char* outcome) {
 void Coordinator::restart_or_fail() {
   const FailurePolicy& policy = cell_.policy;
   // What fails before the cell has ever served would fail again.
-  if (!has_served_ || (restarts_in_a_row_ >= policy.max_restarts && !undo_)) {
+  const bool can_go_back = undo_ || cell_.layout.left_out_nodes.size() < served_without_.size();
+  if (!has_served_ || (restarts_in_a_row_ >= policy.max_restarts && !can_go_back)) {
     const Verdict verdict = close_case("failed");
     const std::string limit = fmt::format(
         "; giving up after {} restart(s) in a row (--max-restarts)", restarts_in_a_row_);
@@ -340,7 +298,8 @@ void Coordinator::restart_or_fail() {
   end_epoch();
   restart_planned_ = false;
   ++restarts_;
-  if (undo_) {
+  const bool was_changing = undo_.has_value();  // Then the checkpoint is the likelier cause.
+  if (was_changing) {
     retry_or_undo_change(verdict);
   } else {
     ++restarts_in_a_row_;
@@ -349,7 +308,9 @@ void Coordinator::restart_or_fail() {
   if (dispatcher_.suspend(verdict.incident.message, verdict.requests_suspected,
                           policy.max_replays)) {
     announce(log::Level::kWarning, "one request has kept failing the cell, and has been ended");
-    restarts_in_a_row_ = 0;
+    restarts_in_a_row_ = suspect_failures_ = 0;
+  } else if (!was_changing) {
+    blame_nodes(verdict);
   }
   if (!asleep()) {
     announce(log::Level::kWarning, fmt::format("restarting all ranks as epoch {}", cell_.epoch));
@@ -429,6 +390,7 @@ void Coordinator::publish() {
                     .incidents_total = incidents_total_,
                     .restarts = restarts_,
                     .missing_nodes = missing_nodes(),
+                    .left_out_nodes = cell_.layout.left_out_nodes,
                     .experts_touched = experts_touched_,
                     .balance = balancer_ ? balancer_->status() : BalanceStatus{},
                     .weight_version = weight_version_,
@@ -449,14 +411,6 @@ CellState Coordinator::state() const {
   if (released_ != 0) return CellState::kSleeping;
   if (!ready()) return restart_planned_ ? CellState::kPaused : CellState::kRecovering;
   return paused_ || running_ ? CellState::kPaused : CellState::kReady;
-}
-
-std::vector<int> Coordinator::missing_nodes() const {
-  std::vector<int> missing;
-  for (int node = 1; node < cell_.layout.nodes; ++node) {
-    if (!present_[node]) missing.push_back(node);
-  }
-  return missing;
 }
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "cluster/cell_shape.h"
 #include "cluster/dispatcher.h"
 #include "cluster/download_watch.h"
 #include "cluster/incident_record.h"
@@ -33,6 +34,8 @@ class Coordinator {
     // outcome.
     virtual void keep(IncidentRecord& record) = 0;
     virtual void on_ready(const Startup& startup) = 0;
+    // For fewer nodes than the cell has. `device` is rank 0's, as it was before the first loading.
+    virtual ShapeSearch find_shape(int nodes, const DeviceReport& device) = 0;
   };
 
   struct Options {
@@ -85,6 +88,7 @@ class Coordinator {
   bool vacant(int node) const { return !present_.at(node) || watchdog_.is_silent(node); }
   // Whether all nodes have been together once.
   bool launched() const { return startup_ || has_served_; }
+  const Layout& layout() const { return cell_.layout; }
   uint32_t epoch() const { return cell_.epoch; }
   int64_t last_step() const { return dispatcher_.last_step(); }
   LoadStatus load() const { return dispatcher_.load(); }
@@ -127,6 +131,7 @@ class Coordinator {
   void take_action(const CellCommand::UpdateWeights& update);
   void take_action(const CellCommand::ReleaseMemory& release);
   void take_action(const CellCommand::ResumeMemory& resume);
+  void take_action(const CellCommand::Grow& /*action*/) { stop_ranks_as_planned(); }
   bool action_has_ended(RunningCommand& running);
   void finish_command();
   void fail_commands(const std::string& reason);
@@ -136,7 +141,18 @@ class Coordinator {
   void retry_or_undo_change(const Verdict& verdict);
   bool asleep() const { return released_ != 0 && !undo_; }
 
+  // In coordinator_nodes.cc.
   void gather();
+  void wait_for_nodes();
+  std::vector<int> usable_nodes() const;
+  ShapeSearch largest_shape(int most_nodes, int fewest_nodes);
+  void take_shape(const CellShape& shape, std::span<const int> nodes);
+  void follow_layout();
+  void watch_left_out_nodes();
+  void blame_nodes(const Verdict& verdict);
+  void exclude(int node, std::string_view reason);
+  bool has_served_on(int node) const;
+
   void launch();
   void on_rank_report(RankId rank, RankReport report);
   void on_phase_done(RankId rank, PhaseDone done);
@@ -177,6 +193,16 @@ class Coordinator {
   std::vector<std::vector<int>> nodes_of_lane_;
   std::deque<StepShape> recent_steps_;
   std::vector<int32_t> experts_touched_;
+
+  CellShape full_shape_;
+  DeviceReport empty_device_;
+  std::vector<int32_t> served_without_;  // Layout::left_out_nodes, when the cell was last ready.
+  std::set<int> excluded_;        // Present, but not to be used until they are started again.
+  int suspect_node_ = 0;          // That of the last failures,
+  int32_t suspect_failures_ = 0;  // and how many they are.
+  int32_t growths_ = 0;           // In a row.
+  int32_t growth_failures_ = 0;
+  double next_growth_ = 0;
 
   std::deque<CellCommand> commands_;
   std::optional<RunningCommand> running_;

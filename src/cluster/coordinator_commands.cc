@@ -13,7 +13,8 @@ constexpr int32_t kMostChangeFailures = 3;
 
 bool ends_epoch(const CellCommand::Action& action) {
   return std::holds_alternative<CellCommand::UpdateWeights>(action) ||
-         std::holds_alternative<CellCommand::ReleaseMemory>(action);
+         std::holds_alternative<CellCommand::ReleaseMemory>(action) ||
+         std::holds_alternative<CellCommand::Grow>(action);
 }
 
 }  // namespace
@@ -100,7 +101,6 @@ void Coordinator::take_action(const CellCommand::UpdateWeights& update) {
   // A sleeping cell has been asked for its memory, and must not keep two sets of weights.
   if (released_ == 0) cell_.fallback = cell_.weights;
   cell_.weights = {update.digest, update.folder, ++updates_};
-  cell_.checks_files = true;
   stop_ranks_as_planned();
 }
 
@@ -143,7 +143,6 @@ void Coordinator::release_node_memory() {
 void Coordinator::commit_change() {
   undo_.reset();
   cell_.fallback.reset();
-  cell_.checks_files = false;
   const auto* update = std::get_if<CellCommand::UpdateWeights>(&running_.value().command.action);
   if (update == nullptr) return;
   weight_version_ = update->version.value_or(weight_version_);
@@ -161,7 +160,6 @@ void Coordinator::retry_or_undo_change(const Verdict& verdict) {
   released_ = undo_->released;
   undo_.reset();
   cell_.fallback.reset();
-  cell_.checks_files = false;
   announce(log::Level::kWarning, "the command has failed, and the cell goes back to what it had");
   if (released_ != 0) release_node_memory();
 }

@@ -153,8 +153,10 @@ class Follower {
         log::write(std::min(notice->level, log::Level::kError), notice->text);
       } else if (const auto* launch = std::get_if<Launch>(&command)) {
         pulse_due_ = true;
-        log::info("joined the cell in epoch {}; node 0 reports its progress and serves requests",
-                  launch->cell.epoch);
+        log::info(
+            "joined the cell in epoch {}{}; node 0 reports its progress and serves requests",
+            launch->cell.epoch,
+            launch->cell.layout.has_ranks_on(membership_.node) ? "" : ", with no ranks for now");
       } else if (const auto* shutdown = std::get_if<Shutdown>(&command)) {
         throw_any(*shutdown);
         log::info("node 0 has stopped the cell");

@@ -11,9 +11,9 @@
 
 namespace lockstep {
 
-UniqueFd Keepers::connect(RankId rank) {
-  if (!keepers_.contains(rank)) {
-    keepers_.emplace(rank, std::make_unique<ChildProcess>("a keeper", [](int socket) {
+UniqueFd Keepers::connect(int64_t local_rank) {
+  if (!keepers_.contains(local_rank)) {
+    keepers_.emplace(local_rank, std::make_unique<ChildProcess>("a keeper", [](int socket) {
                        static_assert(kKeeperSupervisorFd == kFirstKeptFd);
                        close_descriptors_except({socket});
                        return become_subcommand("keeper");
@@ -21,32 +21,30 @@ UniqueFd Keepers::connect(RankId rank) {
   }
   auto [for_rank, for_keeper] = DescriptorSocket::make_pair();
   // If this fails, the rank finds its socket closed and does without a keeper.
-  DescriptorSocket(UniqueFd(fcntl(keepers_.at(rank)->channel().fd(), F_DUPFD_CLOEXEC, 0)))
+  DescriptorSocket(UniqueFd(fcntl(keepers_.at(local_rank)->channel().fd(), F_DUPFD_CLOEXEC, 0)))
       .send("rank", {for_keeper.get()});
   return std::move(for_rank);
 }
 
-void Keepers::discard(RankId rank) {
-  auto entry = keepers_.extract(rank);
+void Keepers::discard(int64_t local_rank) {
+  auto entry = keepers_.extract(local_rank);
   if (!entry) return;
   entry.mapped()->signal(SIGKILL);
   dying_.push_back(std::move(entry.mapped()));
 }
 
-void Keepers::retain(Range ranks) {
-  for (auto next = keepers_.begin(); next != keepers_.end();) {
-    if (const RankId rank = (next++)->first; !ranks.contains(rank.value)) discard(rank);
-  }
+void Keepers::discard_from(int64_t local_rank) {
+  while (!empty() && keepers_.rbegin()->first >= local_rank) discard(keepers_.rbegin()->first);
 }
 
-void Keepers::discard_lost() {
+void Keepers::discard_lost(int64_t first_rank) {
   for (auto next = keepers_.begin(); next != keepers_.end();) {
-    const auto& [rank, process] = *next++;
+    const auto& [local_rank, process] = *next++;
     const std::optional<int> status = process->wait_status();
     if (!status && !process->suspended()) continue;
     log::warning("the keeper of rank {}'s weights {}, so that rank will load them again",
-                 rank.value, status ? describe_ending(*status) : "is stopped");
-    discard(rank);
+                 first_rank + local_rank, status ? describe_ending(*status) : "is stopped");
+    discard(local_rank);
   }
 }
 

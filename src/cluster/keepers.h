@@ -1,38 +1,38 @@
 #pragma once
 
+#include <cstdint>
 #include <list>
 #include <map>
 #include <memory>
 
 #include "base/child_process.h"
-#include "base/ids.h"
-#include "base/range.h"
 
 namespace lockstep {
 
 // The keeper processes of a node, one for each rank (see worker/keeper_process.h). They outlast
-// epochs and the connection to the leader, but not this object, or the thread that calls it.
+// epochs and the connection to the leader, but not this object, or the thread that calls it. A
+// `local_rank` counts within the node, and so stays with its GPU when the layout changes.
 class Keepers {
  public:
   Keepers() = default;
   Keepers(const Keepers&) = delete;
-  ~Keepers() { retain({}); }
+  ~Keepers() { discard_from(0); }
 
   // A socket to the rank's keeper, for its next process. Starts a keeper if there is none.
-  UniqueFd connect(RankId rank);
+  UniqueFd connect(int64_t local_rank);
   // Kills the rank's keeper, and so frees its weights once the rank has gone too.
-  void discard(RankId rank);
-  // Discards those of all other ranks.
-  void retain(Range ranks);
-  // Discards those that have ended or are stopped, and logs each.
-  void discard_lost();
+  void discard(int64_t local_rank);
+  void discard_from(int64_t local_rank);
+  // Discards those that have ended or are stopped, and logs each. `first_rank` is the node's.
+  void discard_lost(int64_t first_rank);
 
   bool empty() const { return keepers_.empty(); }
-  // Whether one that was discarded a moment ago may still hold its memory.
+  // Reaps those that have ended. Returns whether one that was discarded a moment ago may still hold
+  // its memory.
   bool any_dying();
 
  private:
-  std::map<RankId, std::unique_ptr<ChildProcess>> keepers_;
+  std::map<int64_t, std::unique_ptr<ChildProcess>> keepers_;
   std::list<std::unique_ptr<ChildProcess>> dying_;
 };
 

@@ -1,22 +1,8 @@
 #include "cluster/leader.h"
 
 #include "cluster/supervisor.h"
-#include "program/verifier.h"
 
 namespace lockstep {
-
-std::vector<Program> build_verified_programs(const Model& model, const Layout& layout) {
-  std::vector<Program> programs;
-  for (RankId rank{0}; rank.value < layout.world_size(); ++rank.value) {
-    programs.push_back(model.build(layout, rank).program);
-  }
-  if (const std::optional<Violation> violation = verify(layout, programs)) {
-    fail(ErrorKind::kSystem,
-         "the ranks' programs do not fit together, which is a bug in lockstep: {}",
-         violation->message);
-  }
-  return programs;
-}
 
 Leader::Leader(CellSpec cell, Membership membership, CacheBudget budget, LeaderHooks hooks)
     : cell_(std::move(cell)),
@@ -24,6 +10,7 @@ Leader::Leader(CellSpec cell, Membership membership, CacheBudget budget, LeaderH
       hooks_(std::move(hooks)),
       model_(cell_.model),
       programs_(build_verified_programs(model_, cell_.layout)),
+      shapes_(model_, hooks_.smaller_shape),
       mailbox_({.vocab_size = model_.facts().vocab_size,
                 .context_length = cell_.layout.limits.context_length,
                 .cache_tokens = cell_.layout.limits.context_length}),
@@ -230,7 +217,7 @@ void Leader::say(log::Level level, const std::string& text) {
 
 void Leader::publish(CellStatus status) {
   // Before the state, so that whoever sees the cell ready also sees its limits.
-  const int64_t cache_tokens = status.load.cache_tokens / cell_.layout.lanes;
+  const int64_t cache_tokens = status.load.cache_tokens / coordinator_.layout().lanes;
   if (cache_tokens > 0) mailbox_.set_cache_tokens(cache_tokens);
   mailbox_.publish(std::move(status));
 }

@@ -14,16 +14,15 @@
 #include "cluster/keepers.h"
 #include "cluster/leader_watchdog.h"
 #include "cluster/rendezvous.h"
+#include "cluster/shape_finder.h"
 #include "cluster/transfer/transfer_links.h"
 
 namespace lockstep {
 
-// Builds every rank's Program. Throws if the verifier rejects them.
-std::vector<Program> build_verified_programs(const Model& model, const Layout& layout);
-
 struct LeaderHooks {
   std::function<void(const Startup&)> on_ready;  // The first time only. May be empty.
   StepObserver steps;
+  ShapeFinder::Resolve smaller_shape;  // Without it, the cell needs all its nodes.
 };
 
 // Node 0 of a cell: one loop, on the main thread, that connects the Coordinator to the clock, the
@@ -60,6 +59,9 @@ class Leader : private Coordinator::Actions {
   void publish(CellStatus status) override;
   void keep(IncidentRecord& record) override;
   void on_ready(const Startup& startup) override;
+  ShapeSearch find_shape(int nodes, const DeviceReport& device) override {
+    return shapes_.find(nodes, device);
+  }
 
   StopSignal stop_signal_;
   CellSpec cell_;
@@ -67,6 +69,7 @@ class Leader : private Coordinator::Actions {
   LeaderHooks hooks_;
   Model model_;
   std::vector<Program> programs_;
+  ShapeFinder shapes_;
   Mailbox mailbox_;
   Coordinator coordinator_;
   Rendezvous rendezvous_;

@@ -16,13 +16,16 @@ constexpr size_t kMostCalls = 4096;
 
 RankTable::RankTable(const Layout& layout, std::span<const Program> programs,
                      const FailurePolicy& policy)
-    : layout_(layout),
-      programs_(programs),
-      stall_seconds_(policy.stall),
-      nodes_(layout.nodes),
-      snapshots_(programs.size()),
-      histories_(programs.size()),
-      wait_seconds_(programs.size()) {}
+    : layout_(layout), stall_seconds_(policy.stall), nodes_(layout.nodes) {
+  set_programs(programs);
+}
+
+void RankTable::set_programs(std::span<const Program> programs) {
+  programs_ = programs;
+  snapshots_.resize(programs.size());
+  histories_.resize(programs.size());
+  wait_seconds_.resize(programs.size());
+}
 
 void RankTable::begin_phase(Phase phase) {
   phase_ = phase;

@@ -18,6 +18,8 @@ class RankTable {
   RankTable(const Layout& layout, std::span<const Program> programs, const FailurePolicy& policy);
 
   void set_node(int node, NodeInfo info) { nodes_.at(node) = std::move(info); }
+  // Between epochs, once the layout has changed.
+  void set_programs(std::span<const Program> programs);
   // Phase::kJoin forgets the ranks of the last epoch.
   void begin_phase(Phase phase);
   void on_phase_done(RankId rank) { snapshots_[rank.value].owes = false; }

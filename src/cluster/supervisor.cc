@@ -40,14 +40,14 @@ void Supervisor::launch(const CellSpec& cell) {
   if (cell_) halt();
   cell_ = cell;
   unstarted_ = cell.layout.ranks_of_node(node_);
-  keepers_.retain(unstarted_);
-  keepers_.discard_lost();
+  keepers_.discard_from(unstarted_.size());
+  keepers_.discard_lost(unstarted_.begin);
   holds_weights_ = !keepers_.empty();
 }
 
 void Supervisor::release_memory(const ReleaseNodeMemory& order) {
   halt();
-  if (order.weights) keepers_.retain({});
+  if (order.weights) keepers_.discard_from(0);
   owed_release_ = {order.serial};
 }
 
@@ -85,9 +85,9 @@ void Supervisor::start_ranks(std::vector<NodeReport>& reports) {
   for (; !unstarted_.empty() && seconds_since(start) < kSecondsOfStarting; ++unstarted_.begin) {
     const RankId rank{static_cast<int32_t>(unstarted_.begin)};
     try {
-      children_.push_back(
-          {rank, cell_->layout.place_of(rank).lane,
-           std::make_unique<ChildRank>(cell_->layout.world_size(), keepers_.connect(rank))});
+      children_.push_back({rank, cell_->layout.place_of(rank).lane,
+                           std::make_unique<ChildRank>(cell_->layout.world_size(),
+                                                       keepers_.connect(std::ssize(children_)))});
     } catch (const Error& error) {
       return report_fault(rank, {error.kind(), error.what()}, reports);
     }
@@ -107,7 +107,7 @@ void Supervisor::halt() {
   std::vector<Child>& dying = killed();
   for (Child& child : children_) {
     child.rank->pass_on_output();
-    if (child.rank->distrusts_keeper()) keepers_.discard(child.id);
+    if (child.rank->distrusts_keeper()) keepers_.discard(&child - children_.data());
     dying.push_back(std::move(child));
   }
   children_.clear();
@@ -165,7 +165,8 @@ bool Supervisor::listen_to(Child& child, std::vector<NodeReport>& reports) const
 std::vector<NodeReport> Supervisor::receive() {
   std::vector<NodeReport> reports;
   if (!unstarted_.empty() && !await_killed_ranks(reports)) start_ranks(reports);
-  if (owed_release_ && killed().empty() && !keepers_.any_dying()) {
+  const bool all_reaped = !keepers_.any_dying() && killed().empty();
+  if (owed_release_ && all_reaped) {
     reports.push_back({epoch(), *std::exchange(owed_release_, std::nullopt)});
   }
   // A little early, so that a loop that wakes every kHeartbeatInterval misses none.

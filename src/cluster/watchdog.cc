@@ -69,7 +69,7 @@ bool Watchdog::is_silent(int node) const {
 std::vector<int> Watchdog::silent_nodes() const {
   std::vector<int> nodes;
   for (int node = 0; node < std::ssize(last_heard_); ++node) {
-    if (is_silent(node)) nodes.push_back(node);
+    if (has_ranks_on(node) && is_silent(node)) nodes.push_back(node);
   }
   return nodes;
 }
@@ -83,7 +83,9 @@ std::optional<FailureAlarm> Watchdog::failure() const {
   if (std::vector<int> nodes = silent_nodes(); !nodes.empty()) {
     return FailureAlarm{FailureAlarm::Kind::kNodeSilent, std::move(nodes), {ErrorKind::kPeer}};
   }
-  if (std::ranges::min(last_heard_) - symptom_->since < kTimeForCause) return {};
+  for (int node = 0; node < std::ssize(last_heard_); ++node) {
+    if (has_ranks_on(node) && last_heard_[node] - symptom_->since < kTimeForCause) return {};
+  }
   return symptom_->alarm;
 }
 

@@ -43,7 +43,7 @@ class Watchdog {
   void on_exit(const RankExited& exit);
   void on_disconnect(int node, std::string how);
 
-  std::vector<int> silent_nodes() const;
+  std::vector<int> silent_nodes() const;  // Of those that hold ranks.
   bool is_silent(int node) const;
   // Something has broken, though failure() may still be waiting for the rest of the news.
   bool broken() const { return cause_ || symptom_; }
@@ -58,6 +58,7 @@ class Watchdog {
     double since = 0;
   };
 
+  bool has_ranks_on(int node) const { return rank_table_.snapshot().layout.has_ranks_on(node); }
   void note(std::optional<Pending>& pending, FailureAlarm::Kind kind, int who, Fault fault) const;
 
   const RankTable& rank_table_;

@@ -19,8 +19,10 @@ struct FailurePolicy {
   double transfer = 10;      // With no sign of life from the other cell of a KV transfer.
   int32_t max_restarts = 8;  // In a row.
   int32_t max_replays = 8;   // Of one request.
+  int32_t min_nodes = 1;     // On which it serves on.
 
-  LOCKSTEP_WIRE_FIELDS(stall, grace, watchdog, rejoin, transfer, max_restarts, max_replays)
+  LOCKSTEP_WIRE_FIELDS(stall, grace, watchdog, rejoin, transfer, max_restarts, max_replays,
+                       min_nodes)
 };
 
 inline Milliseconds from_seconds(double seconds) {

@@ -38,7 +38,7 @@ void require_same_config(const std::string& folder, const std::string& serving,
 }  // namespace
 
 std::string inspect_replacement(const std::string& folder, const ModelSource& serving,
-                                const std::string& override_args) {
+                                const std::string& override_args, bool with_draft_layer) {
   if (folder.find('\0') != std::string::npos || !file_exists(folder + "/config.json")) {
     fail_input(
         "model_path must be a folder that holds config.json, at the same path on every node");
@@ -54,6 +54,7 @@ std::string inspect_replacement(const std::string& folder, const ModelSource& se
                folder, name_of(stored), name_of(model.facts().matrix_dtype));
   }
   checkpoint.check(model);
+  if (with_draft_layer) checkpoint.check_draft_layer(model.facts());
   return weight_digest(folder);
 }
 

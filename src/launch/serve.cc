@@ -5,6 +5,7 @@
 #include "api/kv_event_publisher.h"
 #include "api/server.h"
 #include "config/resolve.h"
+#include "config/smaller_layout.h"
 #include "launch/launch.h"
 #include "launch/replacement.h"
 #include "launch/version.h"
@@ -81,6 +82,10 @@ int serve(const Invocation& invocation, const ServeHooks& hooks) {
               server.url());
   };
   LeaderHooks leader_hooks{announce, batch_logger(layout, settings.serve)};
+  leader_hooks.smaller_shape = [settings, layout, whole = Model(prepared.cell.model)](
+                                   int nodes, const DeviceReport& device) {
+    return resolve_smaller_shape(settings, whole, layout, nodes, device);
+  };
   if (publishes_kv_events(settings)) {
     leader_hooks.steps.on_kv_event = [&](KvEvent event) { kv_events->publish(std::move(event)); };
   }
@@ -103,9 +108,10 @@ int serve(const Invocation& invocation, const ServeHooks& hooks) {
     options.max_open_sequences =
         *settings.serve.max_queued + int64_t{layout.limits.max_running} * layout.lanes;
   }
-  options.inspect_checkpoint =
-      [serving = prepared.cell.model, overrides = settings.model.override_args](
-          const std::string& folder) { return inspect_replacement(folder, serving, overrides); };
+  options.inspect_checkpoint = [cell = prepared.cell, &settings](const std::string& folder) {
+    return inspect_replacement(folder, cell.model, settings.model.override_args,
+                               cell.layout.speculation.has_draft_layer());
+  };
   router::LinkServer links;
   options.accept_link = links.socket_sink();
   const auto front_config =

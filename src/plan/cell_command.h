@@ -29,7 +29,7 @@ struct CommandResult {
   int64_t open_requests = 0;
 };
 
-// An operator's order to a whole cell. Commands run one at a time, and all in one way: new requests
+// An order to a whole cell. Commands run one at a time, and all in one way: new requests
 // wait, the open ones come to rest, the action is taken, and the cell goes on unless it is paused.
 struct CellCommand {
   struct Pause {
@@ -52,8 +52,10 @@ struct CellCommand {
   struct ResumeMemory {
     MemoryParts parts = kAllMemory;
   };
+  // The ranks start again, on as many nodes as they can have.
+  struct Grow {};
   using Action =
-      std::variant<Pause, Continue, SetVersion, UpdateWeights, ReleaseMemory, ResumeMemory>;
+      std::variant<Pause, Continue, SetVersion, UpdateWeights, ReleaseMemory, ResumeMemory, Grow>;
 
   Action action;
   OpenRequests requests = OpenRequests::kKeep;

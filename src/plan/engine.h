@@ -104,7 +104,8 @@ struct CellStatus {
   LoadStatus load;
   int64_t incidents_total = 0;
   int64_t restarts = 0;
-  std::vector<int32_t> missing_nodes;  // Those that the cell is waiting for.
+  std::vector<int32_t> missing_nodes;   // Those that the cell is waiting for.
+  std::vector<int32_t> left_out_nodes;  // Those that it serves without.
   // For each MoE layer of the last stage: how many of one rank's experts the latest step used.
   std::vector<int32_t> experts_touched;
   BalanceStatus balance;

@@ -72,8 +72,14 @@ RankId Layout::rank_at(Place place) const {
   return {place.stage * stage_width() + place.lane * lane_width + place.index};
 }
 
+bool Layout::has_ranks_on(int node) const {
+  return !std::ranges::binary_search(left_out_nodes, node);
+}
+
 Range Layout::ranks_of_node(int node) const {
-  return split(world_size(), nodes, node);
+  if (!has_ranks_on(node)) return {};
+  const int64_t skipped = std::ranges::lower_bound(left_out_nodes, node) - left_out_nodes.begin();
+  return split(world_size(), nodes_with_ranks(), node - skipped);
 }
 
 int Layout::node_of(RankId rank) const {
@@ -88,7 +94,7 @@ std::vector<int> Layout::nodes_of_lane(int lane) const {
     const int first = node_of(rank_at({stage, lane, 0}));
     const int last = node_of(rank_at({stage, lane, lane_width - 1}));
     for (int node = first; node <= last; ++node) {
-      if (found.empty() || found.back() != node) found.push_back(node);
+      if (has_ranks_on(node) && (found.empty() || found.back() != node)) found.push_back(node);
     }
   }
   return found;

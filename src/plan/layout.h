@@ -151,8 +151,9 @@ struct Layout {
   CellRole role = CellRole::kWhole;
 
   int32_t nodes = 1;
-  int32_t lanes = 1;        // Data-parallel attention groups.
-  int32_t lane_width = 1;   // Tensor-parallel ranks of one lane in one stage.
+  std::vector<int32_t> left_out_nodes;  // Ascending. They hold no rank; never node 0.
+  int32_t lanes = 1;                    // Data-parallel attention groups.
+  int32_t lane_width = 1;               // Tensor-parallel ranks of one lane in one stage.
   int32_t expert_sets = 1;  // A stage's ranks form this many sets, each with its own experts;
                             // within a set every expert is sliced.
   ExchangeForm exchange = ExchangeForm::kGathered;  // Through the transport: gathered or counted.
@@ -178,6 +179,8 @@ struct Layout {
 
   Place place_of(RankId rank) const;
   RankId rank_at(Place place) const;
+  int nodes_with_ranks() const { return nodes - static_cast<int>(left_out_nodes.size()); }
+  bool has_ranks_on(int node) const;
   Range ranks_of_node(int node) const;
   int node_of(RankId rank) const;
   std::vector<int> nodes_of_lane(int lane) const;  // Ascending.
@@ -205,9 +208,9 @@ struct Layout {
   uint64_t hash() const;
 
   LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, quantization, numerics, role, nodes,
-                       lanes, lane_width, expert_sets, exchange, rail_nodes, peer_paths, balancing,
-                       overlap_tokens, stage_layers, groups, limits, cache, speculation,
-                       graph_buckets)
+                       left_out_nodes, lanes, lane_width, expert_sets, exchange, rail_nodes,
+                       peer_paths, balancing, overlap_tokens, stage_layers, groups, limits, cache,
+                       speculation, graph_buckets)
 };
 
 // The groups of `layout`, from its stages, lanes, lane width, rails and balancing.

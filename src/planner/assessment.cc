@@ -9,6 +9,7 @@
 #include "config/balancing.h"
 #include "config/peer_choice.h"
 #include "config/resolve.h"
+#include "config/smaller_layout.h"
 #include "program/cost.h"
 #include "program/verifier.h"
 
@@ -37,11 +38,27 @@ DeviceReport device_of(const Settings& settings, const Layout& layout) {
   return {.name = std::string(card->name), .total_bytes = card->mebibytes << 20};
 }
 
-int32_t pages_of(const Settings& settings, const Layout& layout, const Program& program) {
+DeviceReport empty_device_of(const Settings& settings, const Layout& layout) {
   DeviceReport device = device_of(settings, layout);
-  const int64_t used = bytes_after_loading(layout, memory_account(layout, program));
-  device.free_bytes = std::max<int64_t>(0, device.total_bytes - used * device.sharers);
-  return resolve_budget(settings).pages_for(layout, program, device);
+  device.free_bytes = device.total_bytes;
+  return device;
+}
+
+int32_t pages_of(const Settings& settings, const Layout& layout, const Program& program) {
+  return resolve_budget(settings).estimate_pages(layout, program,
+                                                 empty_device_of(settings, layout));
+}
+
+void assess_losses(const Settings& settings, const Model& model, LaunchEstimate& result) {
+  const Layout& layout = result.layout.value();
+  if (layout.nodes == 1) return;
+  result.obstacle_to_shrinking = obstacle_to_shrinking(settings, layout);
+  const DeviceReport device = empty_device_of(settings, layout);
+  for (int nodes = layout.nodes - 1; nodes > 0; --nodes) {
+    if (auto shape = resolve_smaller_shape(settings, model, layout, nodes, device)) {
+      result.smaller.push_back(std::move(*shape));
+    }
+  }
 }
 
 RankEstimate assess_rank(const Layout& layout, const Program& program) {
@@ -178,6 +195,7 @@ LaunchEstimate assess(const Invocation& invocation, const Model& model) {
   result.problems = problems.messages();
   try {
     assess_layout(invocation.settings, model, result);
+    assess_losses(invocation.settings, model, result);
   } catch (const Error& error) {
     result.problems.emplace_back(error.what());
     result.alternatives = find_alternatives(invocation.settings, model);

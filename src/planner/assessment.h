@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cluster/cell_shape.h"
 #include "config/invocation.h"
 #include "model/model.h"
 #include "program/memory.h"
@@ -33,7 +34,9 @@ struct LaunchEstimate {
   std::vector<Program> programs;  // By rank.
   std::vector<RankEstimate> ranks;
   std::optional<bool> verified;
-  int64_t cache_tokens = 0;  // For each lane.
+  int64_t cache_tokens = 0;        // For each lane.
+  std::vector<CellShape> smaller;  // What it serves on with after losing nodes, the largest first.
+  std::string obstacle_to_shrinking;
 
   std::vector<std::string> problems;      // Empty if it would start.
   std::vector<std::string> alternatives;  // The flags of the nearest layouts that would.

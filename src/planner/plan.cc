@@ -95,6 +95,35 @@ Json json_of_passes(const Layout& layout, const Program& program) {
   return passes;
 }
 
+std::string losses_text(const LaunchEstimate& cell) {
+  if (cell.layout->nodes == 1 || !cell.problems.empty()) return "";
+  if (cell.smaller.empty()) {
+    return fmt::format("It needs all its nodes: {}.\n", cell.obstacle_to_shrinking.empty()
+                                                            ? "the model fits on no fewer"
+                                                            : cell.obstacle_to_shrinking);
+  }
+  std::string text =
+      fmt::format("It serves on after losing up to {} node(s) other than node 0, as:\n",
+                  cell.layout->nodes - cell.smaller.back().layout.nodes);
+  for (const CellShape& shape : cell.smaller) {
+    text += fmt::format("  {}, with a KV cache of {} tokens a lane\n", describe(shape.layout),
+                        shape.cache_tokens);
+  }
+  return text;
+}
+
+Json json_of_smaller(const LaunchEstimate& cell) {
+  Json shapes = Json::array();
+  for (const CellShape& shape : cell.smaller) {
+    shapes.push_back({{"nodes", shape.layout.nodes},
+                      {"stages", shape.layout.stages()},
+                      {"lanes", shape.layout.lanes},
+                      {"lane_width", shape.layout.lane_width},
+                      {"kv_tokens", shape.cache_tokens}});
+  }
+  return shapes;
+}
+
 std::string text_of(const LaunchEstimate& cell) {
   const Invocation& invocation = *cell.invocation;
   std::string text =
@@ -118,6 +147,7 @@ std::string text_of(const LaunchEstimate& cell) {
         name_of(cell.layout->cache_dtype), limits.page_size, limits.steps_in_flight,
         cell.layout->graphs().size());
     if (!cell.path_notes.empty()) text += fmt::format("Paths: {}.\n", join(cell.path_notes, "; "));
+    text += losses_text(cell);
   }
   if (cell.verified) text += fmt::format("Verifier: {}\n", *cell.verified ? "passed" : "failed");
   for (const std::string& problem : cell.problems)
@@ -207,6 +237,7 @@ Json json_of(const LaunchEstimate& cell) {
                          {"page_size", layout.limits.page_size},
                          {"steps_in_flight", layout.limits.steps_in_flight}};
   json["ranks"] = json_of_ranks(cell);
+  json["smaller_layouts"] = json_of_smaller(cell);
   return json;
 }
 

@@ -27,8 +27,8 @@ struct SentReport : Report {
   std::vector<int64_t> load;
 
   LOCKSTEP_WIRE_FIELDS(status.state, status.epoch, ranks, incidents, load, status.incidents_total,
-                       status.restarts, status.missing_nodes, status.experts_touched,
-                       status.balance.rank_loads, status.balance.imbalance,
+                       status.restarts, status.missing_nodes, status.left_out_nodes,
+                       status.experts_touched, status.balance.rank_loads, status.balance.imbalance,
                        status.balance.moved_experts, status.weight_version, limits.vocab_size,
                        limits.context_length, limits.cache_tokens, other_requests)
 };

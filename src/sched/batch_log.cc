@@ -9,7 +9,7 @@ namespace lockstep {
 std::vector<std::string> BatchLog::lines_for(const StepPlan& plan, const Scheduler& scheduler,
                                              double seconds) {
   std::vector<std::string> lines;
-  for (int lane = 0; lane < std::ssize(lanes_); ++lane) {
+  for (int lane = 0; lane < std::ssize(plan.lanes); ++lane) {
     const LaneDelta& delta = plan.lanes[lane];
     const LoadStatus load = scheduler.load_of(lane);
     const double usage =

@@ -6,13 +6,15 @@
 namespace lockstep {
 namespace {
 
-// Less than the five after which the leader would call the rank stalled, and blame it instead.
+// With the grace, just less than the leader waits before it restarts a rank that stands still.
 constexpr double kStallTimeoutsToAnswer = 4;
 
 // The placement of experts is left out, since the label follows it.
 uint64_t arena_key(const RankSetup& setup, const WeightSource& weights) {
   const CellSpec& cell = setup.cell;
-  return hash_bytes(wire::encode(cell.model) + wire::encode(cell.layout) + wire::encode(weights) +
+  Layout layout = cell.layout;
+  layout.left_out_nodes.clear();  // A rank's shard is the same whichever nodes its peers are on.
+  return hash_bytes(wire::encode(cell.model) + wire::encode(layout) + wire::encode(weights) +
                     fmt::format("{} {} {}", setup.rank.value, cell.dummy_weights, cell.float32));
 }
 
@@ -25,7 +27,7 @@ KeptWeights::KeptWeights(UniqueFd keeper, const RankSetup& setup, const Shard& s
       page_(page),
       device_(setup.cell.layout.device),
       key_(arena_key(setup, setup.cell.weights)),
-      answer_seconds_(kStallTimeoutsToAnswer * setup.cell.policy.stall) {}
+      answer_seconds_(kStallTimeoutsToAnswer * setup.cell.policy.stall + setup.cell.policy.grace) {}
 
 void KeptWeights::keep_fallback_if_room(const RankSetup& setup, const DeviceInfo& device) {
   if (!setup.cell.fallback) return;
@@ -87,7 +89,7 @@ DescriptorSocket::Message KeptWeights::ask(const KeeperRequest& request) {
     page_.distrusts_keeper = true;
     fail(ErrorKind::kSystem,
          "the keeper of its weights has not answered within {:g} s; look in dmesg for Xid errors, "
-         "or raise --stall-timeout",
+         "or raise --stall-grace",
          answer_seconds_);
   }
   return {wire::encode(KeeperAnswer{"its keeper has ended"})};

@@ -40,6 +40,10 @@ class RequestOracle {
     if (open_.contains(id)) open_[id].cancelled = true;
   }
 
+  void on_cancel_all() {
+    for (auto& [id, open] : open_) open.cancelled = true;
+  }
+
   void on_restart() { ++restarts_; }
   bool all_ended() const { return open_.empty(); }
   bool poison_open() const { return open_.contains(poison_); }

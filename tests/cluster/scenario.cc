@@ -1,9 +1,10 @@
 #include "cluster/scenario.h"
 
 #include <bit>
-#include <numeric>
 
+#include "cluster/command_oracle.h"
 #include "cluster/coordinator.h"
+#include "cluster/random_layout.h"
 #include "cluster/request_oracle.h"
 #include "cluster/simulated_cell.h"
 
@@ -12,67 +13,8 @@ namespace {
 
 using Trap = SimulatedCell::Trap;
 
-constexpr int32_t kPageSize = 4;
-constexpr int32_t kExperts = 16;  // Of the model, which has 4 layers.
-
-Layout random_layout(Timeline& time, bool large) {
-  Layout layout{.device = time.pick({Device::kCpu, Device::kCuda})};
-  const int stages = time.pick({1, 1, 2, 4});
-  layout.lane_width = large ? time.pick({1, 8}) : time.pick({1, 2, 4});
-  layout.lanes = large ? 320 / stages / layout.lane_width : time.pick({1, 1, 2, 3});
-  for (int stage = 0; stage < stages; ++stage)
-    layout.stage_layers.push_back(split(4, stages, stage));
-  if (layout.stage_width() > 1 && time.chance(0.6)) {
-    layout.expert_sets = layout.stage_width();
-    layout.exchange = ExchangeForm::kCounted;
-  }
-  layout.nodes = std::gcd(layout.world_size(), large ? 40 : time.pick({1, 2, 4, 6}));
-  const int64_t node_ranks = layout.ranks_of_node(0).size();
-  if (layout.exchange == ExchangeForm::kCounted) {
-    if (layout.nodes % stages == 0) layout.rail_nodes = layout.nodes / stages;
-    if (layout.lanes > 1 && layout.rails() <= kMostPeers && node_ranks % layout.rails() == 0) {
-      layout.peer_paths.exchange_tokens = time.pick({0, 4, 4});
-      if (layout.rail_nodes > 1 && layout.peer_paths.any())
-        layout.overlap_tokens = time.pick({0, 2});
-    }
-    if (!large && time.chance(0.5)) layout.balancing = {2 * kExperts, 1 + time.below(20), 1};
-  }
-  layout.groups = make_groups(layout);
-  if (layout.device == Device::kCuda && layout.lane_width > 1 &&
-      node_ranks % layout.lane_width == 0) {
-    layout.peer_paths.all_reduce_tokens = time.pick({0, 8});
-  }
-  const int slots = 1 + time.below(6);
-  layout.limits = {.page_size = kPageSize,
-                   .context_length = kPageSize * SimulatedCell::kLeastPages,
-                   .max_running = slots,
-                   .max_step_tokens = slots + time.below(16),
-                   .max_samples = slots + time.below(4),
-                   .steps_in_flight = stages + time.below(2)};
-  layout.cache = {
-      .reuse_prefixes = time.chance(0.7), .host_ratio = time.pick({0.0, 2.0}), .poison = true};
-  return layout;
-}
-
-// The limits size only buffers, which nothing here reads.
-std::span<const Program> programs_for(Layout layout) {
-  static const Model model(read_model_source("tests/reference/deepseek_v3"));
-  static std::map<uint64_t, std::vector<Program>> built;
-  layout.nodes = 1;
-  layout.cache = {};
-  layout.balancing.interval = std::min(layout.balancing.interval, 1);
-  layout.limits = {kPageSize, 64, 8, 32, 16};
-  std::vector<Program>& programs = built[layout.hash()];
-  for (auto rank = static_cast<int32_t>(programs.size()); rank < layout.world_size(); ++rank) {
-    programs.push_back(model.build(layout, {rank}).program);
-  }
-  return programs;
-}
-
 CellSpec with_placement(CellSpec cell) {
-  const Layout& layout = cell.layout;
-  cell.placement.assign(
-      4, default_placement(kExperts, layout.balancing.physical_experts, layout.stage_width()));
+  cell.placement = placement_for(cell.layout);
   return cell;
 }
 
@@ -98,10 +40,10 @@ class Scenario final : Coordinator::Actions {
                          .rejoin = 20,
                          .max_restarts = time_.chance(0.05) ? time_.below(2) : 50,
                          .max_replays = 50}},
-        programs_(programs_for(layout())),
-        requests_(time_, layout().limits.context_length, census),
-        cell_(time_, layout(), programs_, hooks()),
-        leader_(with_placement(spec_), programs_,
+        requests_(time_, spec_.layout.limits.context_length, census),
+        commands_(time_, census),
+        cell_(time_, spec_.layout.nodes, hooks()),
+        leader_(with_placement(spec_), programs_for(spec_.layout),
                 {.budget = {1.0}, .vocab_size = kVocab, .join_seconds = 60}, *this) {}
 
   uint64_t run() {
@@ -128,7 +70,7 @@ class Scenario final : Coordinator::Actions {
   }
 
  private:
-  const Layout& layout() const { return spec_.layout; }
+  const Layout& layout() const { return leader_.layout(); }
 
   SimulatedCell::Hooks hooks() {
     return {[this](int node, NodeReport report) {
@@ -136,7 +78,9 @@ class Scenario final : Coordinator::Actions {
             },
             [this](int node) { turn([&] { leader_.on_disconnect(node, "has gone"); }); },
             [this](RankId rank, RankId other) { on_trap_(rank, other); },
-            [this](RankId rank) { expect({"rank_crashed", {rank}, 1}); }};
+            [this](RankId rank) { expect({"rank_crashed", {rank}, 1}); },
+            [this](RankId rank) { expect({"rank_failed", {rank}, 1}); },
+            programs_for};
   }
 
   void turn(const std::function<void()>& event) {
@@ -148,6 +92,7 @@ class Scenario final : Coordinator::Actions {
   void join_after(int node, double seconds) {
     time_.after(seconds, [=, this] {
       cell_.connect(node);
+      late_nodes_.erase(node);
       turn([&] { leader_.on_join(node, {.host = fmt::format("host{}", node)}); });
     });
   }
@@ -180,6 +125,12 @@ class Scenario final : Coordinator::Actions {
     }
     if (expected_ || time_.now() < calm_until_ || requests_.poison_open()) return;
     cell_.set_trap({}, Trap::kNone);
+    // An epoch that the leader ends as planned would take an unnoticed fault with it.
+    if (!late_nodes_.empty() || should_grow()) return;
+    if (commands_.has_next() && time_.chance(0.3)) return give_command();
+    if (!commands_.takes_faults() ||
+        (commands_.busy() && leader_.snapshot().phase == Phase::kReady))
+      return;
     const bool ready = state_ == CellState::kReady;
     if (faults_left_ == 0 && ready) {
       // The last steps may still be in flight when the last request ends.
@@ -197,11 +148,40 @@ class Scenario final : Coordinator::Actions {
     }
   }
 
+  bool should_grow() {
+    int present = 0;
+    for (int node = 0; node < layout().nodes; ++node) present += cell_.connected(node) ? 1 : 0;
+    for (; present > layout().nodes_with_ranks() && !growth_given_up_; --present) {
+      if (present == layout().nodes || shape_for(present) != nullptr) return true;
+    }
+    return false;
+  }
+
+  void give_command() {
+    CellCommand command = commands_.next();
+    note(fmt::format("command {}, mode {}", command.action.index(),
+                     static_cast<int>(command.requests)));
+    if (command.requests == OpenRequests::kAbort) requests_.on_cancel_all();
+    turn([&] { leader_.run_command(std::move(command)); });
+    if (time_.chance(0.5)) submit_some();
+  }
+
+  const CellShape* shape_for(int nodes) {
+    if (!shapes_.contains(nodes)) shapes_[nodes] = smaller_shape(spec_.layout, nodes);
+    return shapes_[nodes] ? &*shapes_[nodes] : nullptr;
+  }
+
+  ShapeSearch find_shape(int nodes, const DeviceReport&) override {
+    const bool fresh = !shapes_.contains(nodes);
+    const CellShape* shape = shape_for(nodes);
+    return fresh ? ShapeSearch{.pending = true} : ShapeSearch{.shape = shape};
+  }
+
   RankId any_rank() { return {time_.below(layout().world_size())}; }
 
   std::string op_of(RankId rank) const {
     const int32_t op = cell_.position(rank).op;
-    return op == kNoOp ? "" : programs_[rank.value].ops[op].name;
+    return op == kNoOp ? "" : leader_.snapshot().programs[rank.value].ops[op].name;
   }
 
   void expect(Expectation expectation) {
@@ -229,7 +209,8 @@ class Scenario final : Coordinator::Actions {
     const RankId rank = any_rank();
     const int node = layout().node_of(rank);
     const bool cuda = layout().device == Device::kCuda;
-    const int kind = time_.below(9);
+    const int kind = time_.below(11);
+    if (kind >= 9) return commands_.plan_some();
     if (kind <= 1) return halt(rank, kind == 0);
     if (kind == 2 && node != 0) return cut(node);
     if (kind == 3 && node != 0) return kill_node(node);
@@ -285,7 +266,7 @@ class Scenario final : Coordinator::Actions {
 
   std::vector<RankId> ranks_of(int node) const {
     std::vector<RankId> ranks;
-    for (const Program& program : programs_) {
+    for (const Program& program : leader_.snapshot().programs) {
       if (layout().node_of(program.rank) == node) ranks.push_back(program.rank);
     }
     return ranks;
@@ -309,9 +290,18 @@ class Scenario final : Coordinator::Actions {
   }
 
   void bring_back(int node) {
-    const bool never = time_.chance(0.1);
-    may_fail_ = may_fail_ || never;
-    if (!never) join_after(node, time_.real(0.15, 10));
+    const bool late = time_.chance(can_shrink() ? 0.7 : 0.1);  // Beyond the wait for it.
+    may_fail_ = may_fail_ || (late && !can_shrink());
+    if (late && time_.chance(0.2)) return;
+    if (late) late_nodes_.insert(node);
+    join_after(node, late ? time_.real(21, 30) : time_.real(0.15, 10));
+  }
+
+  bool can_shrink() {
+    for (int nodes = layout().nodes_with_ranks() - 1; nodes > 0; --nodes) {
+      if (smaller_shape(spec_.layout, nodes)) return true;
+    }
+    return false;
   }
 
   void note(const std::string& text) {
@@ -320,8 +310,16 @@ class Scenario final : Coordinator::Actions {
   }
 
   void send(int node, const NodeCommand& command) override { cell_.send(node, command); }
-  void say(log::Level, const std::string& text) override { note(text); }
-  void on_ready(const Startup&) override {}
+  void say(log::Level, const std::string& text) override {
+    note(text);
+    growth_given_up_ = growth_given_up_ || text.ends_with("failed to grow");
+  }
+  void on_ready(const Startup&) override {
+    const int ranks = layout().world_size();
+    const int before = std::exchange(ranks_served_, ranks);
+    if (before != 0 && before != ranks)
+      ++census_[ranks > before ? "epochs that grew" : "epochs that shrank"];
+  }
 
   void hang_up(int node) override {
     require(expected_ || last_verdict_ == "node_unreachable", "node {} was dropped", node);
@@ -331,11 +329,13 @@ class Scenario final : Coordinator::Actions {
 
   void deliver(RequestUpdate update) override {
     digest_ = mix_bits(digest_ + update.id.value + wire::encode(update.tokens).size());
+    if (!update.tokens.empty()) commands_.check_tokens(cell_.digest());
     requests_.check(update, leader_.fault().has_value());
   }
 
   void publish(CellStatus status) override {
     state_ = status.state;
+    commands_.on_status(status);
     if (std::exchange(restarts_, status.restarts) != status.restarts) requests_.on_restart();
     require(state_ != CellState::kReady || !expected_ || !expected_->given,
             "the cell is healthy with a verdict open");
@@ -370,8 +370,9 @@ class Scenario final : Coordinator::Actions {
   Census& census_;
   Timeline time_;
   CellSpec spec_;
-  std::span<const Program> programs_;
+  std::map<int, std::optional<CellShape>> shapes_;  // By the number of nodes.
   RequestOracle requests_;
+  CommandOracle commands_;
   SimulatedCell cell_;
   Coordinator leader_;
 
@@ -385,6 +386,9 @@ class Scenario final : Coordinator::Actions {
   std::optional<Expectation> expected_;
   std::string last_verdict_;
   std::function<void(RankId, RankId)> on_trap_;
+  std::set<int> late_nodes_;
+  int ranks_served_ = 0;
+  bool growth_given_up_ = false;
   bool may_fail_ = false;
   uint64_t digest_ = 0;
 };

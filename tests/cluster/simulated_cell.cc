@@ -20,24 +20,9 @@ void for_each_rank(Range ranks, Action action) {
 
 }  // namespace
 
-SimulatedCell::SimulatedCell(Timeline& time, const Layout& layout,
-                             std::span<const Program> programs, Hooks hooks)
-    : time_(time),
-      layout_(layout),
-      programs_(programs),
-      hooks_(std::move(hooks)),
-      nodes_(layout.nodes),
-      groups_of_(programs.size()) {
-  for (const Program& program : programs) {
-    node_of_.push_back(layout.node_of(program.rank));
-    rehearsed_.push_back(rehearsed_ops(program));
-  }
-  for (GroupId group{0}; group.value < std::ssize(layout.groups); ++group.value) {
-    for (const RankId rank : layout.groups[group.value].members) {
-      groups_of_[rank.value].push_back(group);
-    }
-  }
-  for (int node = 0; node < layout.nodes; ++node) beat(node);
+SimulatedCell::SimulatedCell(Timeline& time, int nodes, Hooks hooks)
+    : time_(time), hooks_(std::move(hooks)), nodes_(nodes) {
+  for (int node = 0; node < nodes; ++node) beat(node);
 }
 
 // Each direction keeps its order, as TCP does, and holds everything back while it is cut.
@@ -80,8 +65,9 @@ void SimulatedCell::disconnect(int node, bool by_leader) {
   Node& link = nodes_[node];
   link.connected = false;
   link.in_transit = {};
-  const auto first = static_cast<int32_t>(layout_.ranks_of_node(node).begin);
-  if (!by_leader && alive({first})) complain_about({first});
+  const Range ranks = layout_.ranks_of_node(node);
+  const RankId first{static_cast<int32_t>(ranks.begin)};
+  if (!by_leader && !ranks.empty() && alive(first)) complain_about(first);
   halt(node);
   if (!by_leader) time_.after(time_.real(0, 0.1), [=, this] { hooks_.on_disconnect(node); });
 }
@@ -168,9 +154,12 @@ std::vector<MessageCounts> SimulatedCell::messages_of(RankId rank) const {
 }
 
 void SimulatedCell::obey(int node, const NodeCommand& command) {
-  if (const auto* order = std::get_if<Launch>(&command)) {
-    if (node == 0) placement_ = order->cell.placement;
-    return launch(node, order->cell.epoch);
+  if (const auto* order = std::get_if<Launch>(&command)) return launch(node, order->cell);
+  if (const auto* release = std::get_if<ReleaseNodeMemory>(&command)) {
+    halt(node);
+    return transmit(node, kUp, [=, this, serial = release->serial] {
+      hooks_.on_report(node, {0, MemoryReleased{serial}});
+    });
   }
   if (std::holds_alternative<StopRanks>(command)) return halt(node);
   const auto* relay = std::get_if<ToRanks>(&command);
@@ -184,14 +173,33 @@ void SimulatedCell::obey(int node, const NodeCommand& command) {
   });
 }
 
-void SimulatedCell::launch(int node, uint32_t epoch) {
-  if (epoch > epoch_) {
-    epoch_ = epoch;
-    ranks_.clear();
-    ranks_.resize(programs_.size());
-    groups_.clear();
-    for (const Group& group : layout_.groups) groups_.push_back({std::vector(group.size(), 0U)});
+void SimulatedCell::begin_epoch(const CellSpec& cell) {
+  epoch_ = cell.epoch;
+  ranks_.clear();
+  layout_ = cell.layout;
+  digest_ = cell.weights.digest;
+  placement_ = cell.placement;
+  const std::span<const Program> programs = hooks_.programs_of(layout_);
+  if (programs.data() != std::exchange(programs_, programs).data()) {
+    rehearsed_.clear();
+    for (const Program& program : programs) rehearsed_.push_back(rehearsed_ops(program));
   }
+  ranks_.resize(programs.size());
+  node_of_.clear();
+  for (const Program& program : programs) node_of_.push_back(layout_.node_of(program.rank));
+  groups_.clear();
+  groups_of_.assign(programs.size(), {});
+  for (const Group& group : layout_.groups) {
+    for (const RankId rank : group.members) {
+      groups_of_[rank.value].push_back({static_cast<int32_t>(groups_.size())});
+    }
+    groups_.push_back({std::vector(group.size(), 0U)});
+  }
+}
+
+void SimulatedCell::launch(int node, const CellSpec& cell) {
+  const uint32_t epoch = cell.epoch;
+  if (epoch > epoch_) begin_epoch(cell);
   nodes_[node].epoch = epoch;
   if (epoch != epoch_) return;
   for_each_rank(layout_.ranks_of_node(node), [&](RankId id) {
@@ -207,7 +215,7 @@ void SimulatedCell::halt(int node) {
   // Killing one node's ranks breaks the connections of those whose turn has not yet come.
   const Range ranks = layout_.ranks_of_node(node);
   for_each_rank(ranks, [&](RankId rank) { ranks_[rank.value].alive = false; });
-  complain_about({static_cast<int32_t>(ranks.begin)});
+  if (!ranks.empty()) complain_about({static_cast<int32_t>(ranks.begin)});
 }
 
 void SimulatedCell::later(RankId rank, double seconds, std::function<void()> action) {

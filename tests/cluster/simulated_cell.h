@@ -17,6 +17,9 @@ namespace lockstep::test {
 // A request with this seed crashes the rank that samples for it.
 inline constexpr uint64_t kPoisonSeed = 666;
 
+// A rank fails to load the checkpoint with this digest.
+inline constexpr std::string_view kBadDigest = "bad";
+
 // Everything but the leader: nodes, their connections, and ranks that walk their real Programs. A
 // collective blocks every member until all have entered. A device runs behind its host, and on
 // CUDA runs on while the host is frozen. Lanes sample with the real SlotTable and a FakeDevice.
@@ -31,11 +34,13 @@ class SimulatedCell {
     // `other` is the sender of a lost message.
     std::function<void(RankId rank, RankId other)> on_trap;
     std::function<void(RankId rank)> on_poison;
+    std::function<void(RankId rank)> on_bad_checkpoint;
+    // They outlive the cell.
+    std::function<std::span<const Program>(const Layout&)> programs_of;
   };
 
-  // The references outlive it.
-  SimulatedCell(Timeline& time, const Layout& layout, std::span<const Program> programs,
-                Hooks hooks);
+  // `time` outlives it.
+  SimulatedCell(Timeline& time, int nodes, Hooks hooks);
 
   // The leader's end of a node's connection.
   void send(int node, NodeCommand command);
@@ -47,7 +52,9 @@ class SimulatedCell {
   void cut(int node) { nodes_[node].cut = nodes_[node].data_cut = true; }
   void heal(int node, double lag);
 
-  bool alive(RankId rank) const { return !ranks_.empty() && ranks_[rank.value].alive; }
+  bool alive(RankId rank) const {
+    return rank.value < std::ssize(ranks_) && ranks_[rank.value].alive;
+  }
   const RankPosition& position(RankId rank) const { return ranks_[rank.value].position; }
   void crash(RankId rank);
   void stop(RankId rank, bool by_signal);
@@ -58,6 +65,7 @@ class SimulatedCell {
   static constexpr int32_t kLeastPages = 10;
 
   int64_t moves() const { return moves_; }
+  const std::string& digest() const { return digest_; }  // Of the latest epoch's weights.
 
  private:
   struct QueuedStep {
@@ -114,7 +122,8 @@ class SimulatedCell {
   std::vector<MessageCounts> messages_of(RankId rank) const;
 
   void obey(int node, const NodeCommand& command);
-  void launch(int node, uint32_t epoch);
+  void begin_epoch(const CellSpec& cell);
+  void launch(int node, const CellSpec& cell);
   void halt(int node);
   // After `seconds`, unless the rank's epoch has ended by then.
   void later(RankId rank, double seconds, std::function<void()> action);
@@ -138,16 +147,17 @@ class SimulatedCell {
   bool cuda() const { return layout_.device == Device::kCuda; }
 
   Timeline& time_;
-  const Layout& layout_;
-  std::span<const Program> programs_;
   Hooks hooks_;
   std::vector<Node> nodes_;
-  std::vector<int> node_of_;
-  std::vector<std::vector<GroupId>> groups_of_;
-  std::vector<std::vector<int32_t>> rehearsed_;
   std::pair<RankId, Trap> trap_{};
   // Of the latest epoch.
   uint32_t epoch_ = 0;
+  Layout layout_;
+  std::string digest_;
+  std::span<const Program> programs_;
+  std::vector<int> node_of_;
+  std::vector<std::vector<GroupId>> groups_of_;
+  std::vector<std::vector<int32_t>> rehearsed_;
   ExpertPlacement placement_;  // What the ranks' weights hold.
   int64_t moves_ = 0;
   std::deque<Rank> ranks_;

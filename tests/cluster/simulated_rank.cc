@@ -41,6 +41,10 @@ void SimulatedCell::begin_phase(RankId id, const BeginPhase& begin) {
     return;
   }
   if (begin.phase == Phase::kLoad) {
+    if (digest_ == kBadDigest && id.value + 1 == layout_.world_size()) {
+      hooks_.on_bad_checkpoint(id);
+      return report(id, Fault{ErrorKind::kInput, "a weight file is truncated"});
+    }
     const bool slow = id.value + 1 == layout_.world_size() && time_.chance(0.03);
     return load(id, 10, slow ? 6 : 0.01);
   }

@@ -39,6 +39,12 @@ BUGS = {
         "stamped_group(cell, rank, BUG)",
         "expected rank_stalled",
     ),
+    "a paused cell goes on planning steps": (
+        "src/cluster/coordinator_commands.cc",
+        "set_frozen(paused_ || ",
+        "set_frozen((!BUG && paused_) || ",
+        "paused or asleep",
+    ),
     "reports of an earlier epoch are believed": (
         "src/cluster/coordinator.cc",
         " || report.epoch != cell_.epoch",

@@ -122,7 +122,7 @@ def test_a_lost_node_is_waited_for_and_rejoins():
 
 
 def test_a_lost_node_is_not_waited_for_forever():
-    with Cell("--tp", 3, "--rejoin-timeout", 1, nodes=3) as cell:
+    with Cell("--tp", 3, "--rejoin-timeout", 1, "--min-nodes", 3, nodes=3) as cell:
         nodes = cell.ready().nodes
         nodes[2].process.kill()
         assert "node 2 did not come back" in common_cause(nodes[:2])
