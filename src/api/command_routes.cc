@@ -33,7 +33,7 @@ class CommandResponse final : public PendingResponse {
       shared->result = std::move(result);
       if (shared->wake) shared->wake();
     };
-    call.front.engine().run_command(std::move(command));
+    call.front.engine().run_command(command);
   }
 
   ~CommandResponse() override {

@@ -136,7 +136,7 @@ class Engine {
   virtual void cancel(RequestId id) = 0;
   // No later request reuses a prefix that is cached now. Running requests are not disturbed.
   virtual void flush_cache() {}
-  virtual void run_command(CellCommand command) {
+  virtual void run_command(const CellCommand& command) {
     command.on_done({"this engine takes no commands"});
   }
   // In a Sink, that of the weights which made the update's tokens. It lives as long as the engine.

@@ -44,13 +44,13 @@ RequestId Mailbox::submit(Request request, Sink sink) {
   return id;
 }
 
-void Mailbox::run_command(CellCommand command) {
+void Mailbox::run_command(const CellCommand& command) {
   std::unique_lock lock(mutex_);
   if (closed_) {
     lock.unlock();
     return command.on_done({*closed_});
   }
-  commands_.emplace_back(std::move(command));
+  commands_.emplace_back(command);
   ring();
 }
 

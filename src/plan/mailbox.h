@@ -35,7 +35,7 @@ class Mailbox final : public Engine {
   RequestId submit(Request request, Sink sink) override;
   void cancel(RequestId id) override { post(id); }
   void flush_cache() override { post(Flush{}); }
-  void run_command(CellCommand command) override;
+  void run_command(const CellCommand& command) override;
   std::string_view weight_version() const override { return *weight_version_; }
 
   // Asks the leader to stop the cell. Any thread may call it.

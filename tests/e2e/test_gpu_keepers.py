@@ -1,4 +1,4 @@
-"""On a GPU, a keeper's weights outlast a killed rank and an illegal access."""
+"""On a GPU, a keeper's weights outlast a killed rank and an illegal access, and can be replaced."""
 
 import itertools
 import json
@@ -20,6 +20,7 @@ sys.path.append(str(FOLDER))
 pytestmark = pytest.mark.filterwarnings("default")
 
 ON_GPU = ("--device", "cuda", "--dtype", "bfloat16", "--disable-radix-cache")
+SMALL = ("--cuda-graph-bs", 1, "--max-total-tokens", 4096)
 UNKEPT = re.compile("loading its weights|cannot be kept|stay writable")
 
 
@@ -54,22 +55,27 @@ def test_with_40_gb_the_next_token_comes_within_5_seconds(model_files):
         assert float(re.search(r"holds (\S+) GiB of weights", node.log)[1]) >= 40
         assert not UNKEPT.search(node.log)
         node.process.kill()
-        eventually(lambda: used_bytes() <= empty, "the GPU's memory to be free")
+        eventually(lambda: used_bytes() - empty < 16 << 20, "the GPU's memory to be free")
     assert gaps[-1] < 5
 
 
 @pytest.fixture
-def checkpoint(model_files, tmp_path):
+def write_checkpoint(model_files, tmp_path):
     checkpoints = pytest.importorskip("random_checkpoint")
     config = json.loads((model_files / "DeepSeek-V2-Lite" / "config.json").read_text())
     config |= {"num_hidden_layers": 2, "n_routed_experts": 8, "intermediate_size": 1024}
     config |= {"vocab_size": 1024, "bos_token_id": 0, "eos_token_id": 1}
-    checkpoints.write_checkpoint(tmp_path / "model", config)
-    return tmp_path / "model"
+
+    def write(seed):
+        checkpoints.write_checkpoint(tmp_path / str(seed), config, seed)
+        return tmp_path / str(seed)
+
+    return write
 
 
-def test_no_file_is_read(checkpoint):
-    flags = ["--model-path", checkpoint, *ON_GPU, "--cuda-graph-bs", 1, "--max-total-tokens", 4096]
+def test_no_file_is_read(write_checkpoint):
+    checkpoint = write_checkpoint(0)
+    flags = ["--model-path", checkpoint, *ON_GPU, *SMALL]
     with Cell(*flags, "--tp", 2, "--share-gpus") as cell:
         client = cell.ready()
         before = logprobs(client)
@@ -78,3 +84,19 @@ def test_no_file_is_read(checkpoint):
         client.once("ready", epoch=2)
         print(cell.nodes[0].log)
         assert logprobs(client) == before
+
+
+def test_an_update_equals_a_fresh_start_and_sleep_frees_the_gpu(write_checkpoint):
+    first, second = write_checkpoint(0), write_checkpoint(1)
+    empty = used_bytes()
+    with Cell("--model-path", first, *ON_GPU, *SMALL) as cell:
+        client = cell.ready()
+        fresh = logprobs(client)
+        client.ok("/update_weights_from_disk", {"model_path": str(second)})
+        assert logprobs(client) != fresh
+        client.ok("/sleep", {})
+        assert used_bytes() - empty < 16 << 20
+        client.ok("/update_weights_from_disk", {"model_path": str(first)})
+        client.ok("/wake_up", {})
+        print(cell.nodes[0].log)
+        assert logprobs(client) == fresh

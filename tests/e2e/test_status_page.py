@@ -65,5 +65,8 @@ def test_an_incident_among_320_ranks():
             rank["wait_seconds"] = 1 if rank["rank"] == 40 else 2
         page.wait_for("#figures", "rank 40")
 
+        cell.update(left_out_nodes=[40, 41])
+        page.wait_for("#summary", "degraded: without node 40, 41")
+
         cell.update(state="starting", missing_nodes=[3, 9])
         page.wait_for("#startup", "Waiting for node 3, 9")
