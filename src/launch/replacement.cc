@@ -16,10 +16,10 @@ namespace {
 constexpr std::array kBookkeepingKeys = {"_name_or_path", "auto_map", "transformers_version",
                                          "use_cache"};
 
-void require_same_config(const std::string& folder, const std::string& serving,
-                         const std::string& replacement) {
-  const Json ours = parse_json(serving, "the config that is being served");
-  const Json theirs = parse_json(replacement, folder + "/config.json");
+void require_same_json(const std::string& path, const std::string& serving,
+                       const std::string& replacement) {
+  const Json ours = parse_json(serving.empty() ? "{}" : serving, "the config that is being served");
+  const Json theirs = parse_json(replacement.empty() ? "{}" : replacement, path);
   for (const Json* config : {&ours, &theirs}) {
     for (const auto& item : config->items()) {
       const std::string& key = item.key();
@@ -28,9 +28,9 @@ void require_same_config(const std::string& folder, const std::string& serving,
       if (nlohmann::json(ours.value(key, Json())) == nlohmann::json(theirs.value(key, Json())))
         continue;
       fail_input(
-          "{}/config.json differs in {} from the config that is being served: an update changes "
-          "only weights. If it is the same model, copy the served config.json there",
-          folder, key);
+          "{} differs in {} from the one that is being served: an update changes only weights. If "
+          "it is the same model, copy the served file there",
+          path, key);
     }
   }
 }
@@ -43,7 +43,10 @@ std::string inspect_replacement(const std::string& folder, const ModelSource& se
     fail_input(
         "model_path must be a folder that holds config.json, at the same path on every node");
   }
-  require_same_config(folder, serving.config, read_model_source(folder, override_args).config);
+  const ModelSource found = read_model_source(folder, override_args);
+  require_same_json(folder + "/config.json", serving.config, found.config);
+  require_same_json(folder + "/hf_quant_config.json", serving.modelopt_config,
+                    found.modelopt_config);
   const Checkpoint checkpoint(folder);
   const Model model(serving);
   ModelSource replacement = serving;

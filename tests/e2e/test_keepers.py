@@ -27,7 +27,11 @@ def kill_a_rank(client):
 
 @pytest.mark.parametrize(
     ("name", "layout", "nodes"),
-    [(MODEL, "--tp 2 --pp 2", 2), ("deepseek_v3_fp8", "--tp 2 --ep 2", 1), ("deepseek_v32", "", 1)],
+    [
+        (MODEL, "--tp 2 --pp 2", 2),
+        ("deepseek_v3_fp8", "--tp 2 --ep 2", 1),
+        ("formats/glm_nvfp4", "", 1),
+    ],
 )
 def test_a_stream_goes_on_without_the_checkpoint(tmp_path, name, layout, nodes):
     folder = shutil.copytree(FOLDER / name, tmp_path / "model")
@@ -35,7 +39,7 @@ def test_a_stream_goes_on_without_the_checkpoint(tmp_path, name, layout, nodes):
     with Cell("--model-path", folder, *layout.split(), *faults, nodes=nodes) as cell:
         client = cell.ready()
         shutil.rmtree(folder)
-        client.check_stream(cases_of(name)[3])
+        client.check_stream(cases_of(name)[-1])
         assert client.ok("/cluster")["restarts"] == 2
 
 
@@ -93,10 +97,10 @@ def test_experts_that_have_moved_are_kept_where_they_are(tmp_path):
         check_together(client, cases)
 
 
-@pytest.mark.parametrize("op", ["move.export", "move.import"])
-def test_only_the_experts_of_a_broken_move_are_read_again(tmp_path, op):
-    cases = skewed_copy(tmp_path / "model", "skewed_always")
-    flags = ["--model-path", tmp_path / "model", *layout_flags("counted", 4), *MOVING]
+@pytest.mark.parametrize(("name", "op"), [(MODEL, "move.import"), ("formats/awq", "move.export")])
+def test_only_the_experts_of_a_broken_move_are_read_again(name, op):
+    cases = cases_of(name)
+    flags = ["--model-path", FOLDER / name, *layout_flags("counted", 4), *MOVING]
     faults = [f"--inject-fault=crash,rank={rank},op={op}" for rank in range(4)]
     with Cell(*flags, *faults) as cell:
         client = cell.ready()
