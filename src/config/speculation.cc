@@ -1,6 +1,8 @@
 #include "config/speculation.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
 #include "base/error.h"
 
@@ -46,7 +48,8 @@ float simulated_chance(const Settings& settings, const Speculation& speculation,
                speculation.depth, speculation.depth + 1);
   }
   double chance = 1;
-  for (double step = 0.5; step > 1e-7; step /= 2) {
+  for (int bit = 1; bit <= std::numeric_limits<float>::digits; ++bit) {
+    const double step = std::ldexp(1, -bit);
     if (acceptance_length(chance - step, speculation.depth) >= length) chance -= step;
   }
   return static_cast<float>(chance);
