@@ -246,8 +246,9 @@ void Coordinator::watch_stall() {
   }
   if (!case_) return;
   // Links come back one by one, so a first movement does not yet mean that the stall is over.
-  const bool past = startup_->phase() != case_->phase ||
-                    (ready() && dispatcher_.last_answered() >= case_->last_step);
+  // Nor does an answered step, in which a rank that does not sample may still be stuck.
+  const bool past =
+      startup_->phase() != case_->phase || (ready() && rank_table_.all_have_done(case_->last_step));
   if (!past && now_ - case_->last_alarm < 2 * policy.stall) return;
   announce(log::Level::kInfo,
            fmt::format("the stall has ended by itself, {:.1f} s after its verdict",

@@ -126,6 +126,11 @@ bool RankTable::any_silent() const {
   return std::ranges::any_of(snapshots_, &RankSnapshot::silent);
 }
 
+bool RankTable::all_have_done(int64_t step) const {
+  return std::ranges::all_of(
+      snapshots_, [&](const RankSnapshot& seen) { return seen.position.steps_done >= step; });
+}
+
 bool RankTable::all_stuck() const {
   return std::ranges::all_of(histories_,
                              [&](const History& of) { return of.stuck > stall_limit(); });

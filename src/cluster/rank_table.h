@@ -33,6 +33,7 @@ class RankTable {
   double stall_limit() const;
   bool any_owes() const;
   bool any_silent() const;
+  bool all_have_done(int64_t step) const;
   // No rank has moved or worked for longer than that.
   bool all_stuck() const;
 
