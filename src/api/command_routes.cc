@@ -240,6 +240,12 @@ const CommandRoute* command_route_at(std::string_view path) {
   return route != std::end(kCommandRoutes) ? route : nullptr;
 }
 
+// Of a request that has passed the check of its key.
+bool may_command(const HttpRequest& request, const ServerOptions& options) {
+  if (has_operator_key(options)) return true;
+  return options.api_key.empty() && (request.over_loopback || options.trusts_network);
+}
+
 }  // namespace
 
 bool is_command_route(std::string_view path) {
@@ -258,10 +264,11 @@ HttpAnswer answer_command_route(const HttpRequest& request, Front& front, Wake w
     return error_response(501, "a router takes no such command: send it to each cell's own port");
   }
   if (request.method != route->method) return wrong_method_response(request, route->method);
-  if (route->method == "POST" && !options.api_key.empty() && !has_operator_key(options)) {
+  if (route->method == "POST" && !may_command(request, options)) {
     return error_response(403,
                           "this route would let any client stop the server or change its answers: "
-                          "give the server an --admin-api-key that differs from every --api-key");
+                          "give the server an --admin-api-key that differs from every --api-key, "
+                          "or on a trusted network no key and VLLM_SERVER_DEV_MODE=1");
   }
   const JsonDocument body(request.body.empty() ? "{}" : std::string_view(request.body),
                           "the request body", JsonBudget(JsonBudget::kChatBytes));

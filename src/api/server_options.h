@@ -31,7 +31,8 @@ struct LaunchArgument {
 struct ServerOptions {
   std::string api_key;                      // If not empty, all routes but / and /health need it.
   std::vector<std::string> other_api_keys;  // Each opens the same routes.
-  std::string admin_api_key;  // If not empty, the admin routes need it in place of those.
+  std::string admin_api_key;    // If not empty, the admin routes need it in place of those.
+  bool trusts_network = false;  // With no key, other machines may use the trainers' routes too.
   std::vector<std::string> allowed_origins;  // Of web pages that may call; "*" stands for any.
   MetricNames metric_names = MetricNames::kSglang;
   int64_t max_open_sequences = 16384;  // Running and waiting together; one more gets a 429.

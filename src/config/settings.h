@@ -168,6 +168,7 @@ struct ServeSettings {
   std::string api_key;
   std::vector<std::string> other_api_keys;  // For clients only.
   std::string admin_api_key;
+  bool trusts_network = false;
   std::vector<std::string> allowed_origins;
   std::optional<int> max_queued;
   std::optional<uint64_t> random_seed;

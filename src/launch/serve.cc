@@ -98,6 +98,7 @@ int serve(const Invocation& invocation, const ServeHooks& hooks) {
       .api_key = settings.serve.api_key,
       .other_api_keys = settings.serve.other_api_keys,
       .admin_api_key = settings.serve.admin_api_key,
+      .trusts_network = settings.serve.trusts_network,
       .allowed_origins = settings.serve.allowed_origins,
       .metric_names =
           settings.dialect == Dialect::kVllm ? MetricNames::kVllm : MetricNames::kSglang,

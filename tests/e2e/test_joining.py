@@ -36,7 +36,7 @@ def cell_wide_flags():
     page = run("flags").stdout.partition("## vLLM's flags")[0]
     for table in re.findall(r"† \| Meaning \|\n((?:\|.*\n)+)", page):
         for names, value, meaning in re.findall(r"\| (`.*`) ?(\S*) \| (.*) \|", table):
-            if not meaning.startswith(("No effect", "Refused")):
+            if not meaning.startswith(("No effect", "Refused", "Only")):  # These cannot differ.
                 # Help lists a flag's choices first.
                 choice = re.split("[ ,:]", meaning)[0]
                 guesses = [values[value]] if value in values else ["0.5", choice, "none", "auto"]

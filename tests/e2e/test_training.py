@@ -11,7 +11,7 @@ import pytest
 from cell import is_running, serving
 from exchanges import skewed_copy
 from faults import CASES, MODEL, Cell, Load, children_of, keepers_of, ranks_of, send
-from namespaces import with_mount
+from namespaces import lan, with_mount
 from reference import EXACT, FOLDER, check_alone, check_reply, check_together, request_for
 
 UPDATE = "/update_weights_from_disk"
@@ -233,6 +233,24 @@ def test_no_client_can_command_a_cell(keys, statuses):
                 return connection.getresponse().status
 
         assert [status_with("user"), status_with("root")] == statuses
+
+
+@pytest.mark.parametrize(("trusted", "status"), [("0", 403), ("1", 200)])
+def test_without_a_key_only_its_own_machine_commands_a_cell(trusted, status):
+    with lan(2) as network, Cell("--host", "0.0.0.0", hosts=network.hosts[:1]) as cell:
+        own, other = network.hosts
+        cell.start_node(0, env={"VLLM_SERVER_DEV_MODE": trusted})
+        client = cell.ready()
+        connection = HTTPConnection(own.address, client.port)
+        with other.socket() as connection.sock:
+            connection.sock.connect((own.address, client.port))
+            connection.request("POST", "/pause")
+            with connection.getresponse() as response:
+                assert response.status == status
+        assert client.ok("/is_paused")["is_paused"] == (status == 200)
+        client.ok("/pause", {})
+        assert client.ok("/is_paused")["is_paused"]
+        client.ok("/resume", {})
 
 
 def test_a_router_gives_its_cells_version_and_takes_no_command():

@@ -74,6 +74,9 @@ OptionGroup node_variables() {
        {"VLLM_API_KEY", "KEY", "The same as --api-key", read_api_keys},
        {"SGLANG_ADMIN_API_KEY", "KEY", "The same as --admin-api-key",
         from_common("--admin-api-key").apply},
+       {"VLLM_SERVER_DEV_MODE", "1",
+        "On a server with no key, opens the trainers' routes to other machines",
+        [](Settings& s, Argument& a) { s.serve.trusts_network = a.on(); }},
        {"VLLM_ALLOW_LONG_MAX_MODEL_LEN SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN "
         "TLLM_ALLOW_LONG_MAX_MODEL_LEN",
         "1", "Allows a context length beyond the model's",
