@@ -19,7 +19,8 @@ const Tokenizer& bytes() {
   return byte_model().text->tokenizer();
 }
 
-std::shared_ptr<CompiledGrammar> grammar_of(std::string_view fields, ReplyFormat markup = {}) {
+std::shared_ptr<CompiledGrammar> grammar_of(std::string_view fields,
+                                            const ReplyFormat& markup = {}) {
   const JsonDocument body(fields, "the request");
   const auto answer = grammar::read_answer_format(body.root());
   static Compiler compiler(bytes(), kEos + 1, {kEos});

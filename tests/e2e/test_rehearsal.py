@@ -83,5 +83,6 @@ def test_the_account_bounds_the_scratch_of_a_wide_cell(model_files):
     rank = cell["ranks"][0]
     # A token has eight routed outputs with their hidden rows, and one of the shared expert.
     token = 8 * (2 * 7168 + 3 * 2048) + 2 * 7168
-    assert rank["scratch_bytes"] == pytest.approx(16384 * token, rel=0.01)
+    rounded_norm = 8192 * (7168 + 7168 // 128 * 4)  # The lane's own tokens in FP8, with scales.
+    assert rank["scratch_bytes"] == pytest.approx(16384 * token + rounded_norm, rel=0.01)
     assert cell["ok"] and rank["total_bytes"] < cell["device"]["bytes"]

@@ -54,7 +54,7 @@ void submit(std::string_view changes) {
 
 void updates(std::string_view changes) {
   std::vector<router::Update> sound(2);
-  sound[0].tokens.resize(2);
+  sound[0].tokens = {ScoredToken{}, ScoredToken{}};
   receive<router::FromCell>(router::decode_from_cell, sound, changes);
 }
 

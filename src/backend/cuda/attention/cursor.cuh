@@ -92,7 +92,7 @@ class KeyCursor {
       if (keys.selected != nullptr) look_up(keys);
     } else if (--share_.left <= 0) {
       share_.left = 0;
-    } else if (++share_.tile < tiles(count_) && !begins_part(keys, share_.tile)) {
+    } else if (++share_.tile; share_.tile < tiles(count_) && !begins_part(keys, share_.tile)) {
       look_up(keys);
     } else {
       whole_ = share_.tile == tiles(count_);
