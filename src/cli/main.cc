@@ -16,6 +16,7 @@
 #include "cli/parser.h"
 #include "cli/status.h"
 #include "cluster/incident_file.h"
+#include "config/flag_outcomes.h"
 #include "doctor/doctor.h"
 #include "fleet/fleet.h"
 #include "fleet/slurm.h"
@@ -101,11 +102,7 @@ void report_flags(std::span<const Invocation> invocations) {
   for (const Invocation& invocation : invocations) {
     for (const Argument& argument : invocation.arguments) {
       if (argument.status == FlagStatus::kHonoured) continue;
-      const std::string line =
-          argument.status == FlagStatus::kNoEffect
-              ? fmt::format("{} has no effect: {}", argument.name, argument.note)
-              : fmt::format("{} {} is translated: {}", argument.name, shown_value(argument),
-                            argument.note);
+      const std::string line = describe_status(argument);
       if (told.insert(line).second) log::write(log::Level::kInfo, line);
     }
   }

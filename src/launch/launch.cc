@@ -15,6 +15,7 @@
 #include "cluster/facts.h"
 #include "cluster/follower.h"
 #include "config/balancing.h"
+#include "config/flag_outcomes.h"
 #include "config/peer_choice.h"
 #include "config/resolve.h"
 #include "launch/membership.h"
@@ -170,11 +171,10 @@ PreparedCell prepare_cell(const Invocation& invocation) {
     fail_input("{} ranks are too many for one node, which holds at most {}: raise --nnodes",
                layout.ranks_of_node(0).size(), kMostLocalRanks);
   }
-  if (settings.layout.page_size.value_or(layout.limits.page_size) != layout.limits.page_size) {
-    log::info("a page holds {} tokens, and not {}: {}", layout.limits.page_size,
-              *settings.layout.page_size,
-              layout.device == Device::kCuda ? "on CUDA the size is fixed"
-                                             : "this model's cache needs that");
+  for (Argument argument : invocation.arguments) {
+    if (correct_status(argument, settings, prepared.facts, layout)) {
+      log::info("{}", describe_status(argument));
+    }
   }
   log::info("{} ({}, {} layers{}) on {}", flags.path, prepared.facts.family, prepared.facts.layers,
             flags.dummy_weights ? ", random weights" : "", describe(layout));

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "config/balancing.h"
+#include "config/flag_outcomes.h"
 #include "config/peer_choice.h"
 #include "config/resolve.h"
 #include "config/smaller_layout.h"
@@ -85,6 +86,9 @@ RankEstimate assess_rank(const Layout& layout, const Program& program) {
 void assess_layout(const Settings& settings, const Model& model, LaunchEstimate& result) {
   const Layout& layout = result.layout.emplace(resolve_layout(settings, model, Device::kCuda));
   resolve_placement(settings.layout.balancing, model.facts(), layout);  // Only to check it.
+  for (Argument& argument : result.arguments) {
+    correct_status(argument, settings, model.facts(), layout);
+  }
   const DeviceReport device = device_of(settings, layout);
   result.device_name = device.name;
   result.device_bytes = device.total_bytes;
@@ -194,7 +198,7 @@ std::vector<std::string> find_alternatives(const Settings& settings, const Model
 }  // namespace
 
 LaunchEstimate assess(const Invocation& invocation, const Model& model) {
-  LaunchEstimate result{.invocation = &invocation};
+  LaunchEstimate result{.invocation = &invocation, .arguments = invocation.arguments};
   Problems problems;
   invocation.add_problems(problems);
   result.problems = problems.messages();

@@ -27,6 +27,7 @@ struct RankEstimate {
 // What a launch command would do, worked out from config.json alone.
 struct LaunchEstimate {
   const Invocation* invocation = nullptr;
+  std::vector<Argument> arguments;  // The invocation's, with their status in this layout.
   std::string device_name;
   int64_t device_bytes = 0;
   std::optional<Layout> layout;  // None if the flags allow none.

@@ -28,9 +28,9 @@ int copies_of(const Invocation& invocation) {
   return invocation.role.empty() ? resolve_replicas(settings) : settings.instances.count;
 }
 
-std::string flags_text(const Invocation& invocation) {
+std::string flags_text(const LaunchEstimate& cell) {
   std::string text = "\nFlags\n";
-  for (const Argument& argument : invocation.arguments) {
+  for (const Argument& argument : cell.arguments) {
     std::string value = shown_value(argument);
     if (value.size() > 30) value = value.substr(0, 27) + "...";
     text += fmt::format("  {:<11} {} {}{}{}\n", name_of(argument.status), argument.name, value,
@@ -98,12 +98,15 @@ Json json_of_passes(const Layout& layout, const Program& program) {
 std::string windows_text(const LaunchEstimate& cell) {
   if (cell.pools.windows == 0) return "";
   const RankEstimate& rank = cell.ranks.front();
+  std::vector<std::string> page_sizes;
+  for (const WindowGroup& group : cell.layout->limits.windows) {
+    page_sizes.push_back(std::to_string(group.page_size));
+  }
   return fmt::format(
-      "On rank 0 a token takes {} bytes of that cache, which also has {} windows of {}: for up to "
-      "{} "
-      "running requests, and for cached prefixes.\n",
+      "On rank 0 a token takes {} bytes of that cache, which also has {} windows of {} (pages of "
+      "{}): for up to {} running requests, and for cached prefixes.\n",
       rank.cache_bytes_per_token, cell.pools.windows, format_bytes(rank.cache_bytes_per_window),
-      most_running(cell.layout->limits, cell.pools));
+      join(page_sizes, " and "), most_running(cell.layout->limits, cell.pools));
 }
 
 std::string losses_text(const LaunchEstimate& cell) {
@@ -146,7 +149,7 @@ std::string text_of(const LaunchEstimate& cell) {
     text += fmt::format("{} ({}, {})\n", describe(*cell.layout), cell.device_name,
                         format_bytes(cell.device_bytes));
   }
-  text += flags_text(invocation);
+  text += flags_text(cell);
   if (cell.layout) {
     const Limits& limits = cell.layout->limits;
     text += programs_text(cell) + ranks_text(cell);
@@ -209,7 +212,7 @@ Json json_of(const LaunchEstimate& cell) {
                {"alternatives", cell.alternatives},
                {"verified", cell.verified ? Json(*cell.verified) : Json()},
                {"flags", Json::array()}};
-  for (const Argument& argument : invocation.arguments) {
+  for (const Argument& argument : cell.arguments) {
     json["flags"].push_back({{"name", argument.name},
                              {"value", shown_value(argument)},
                              {"fate", name_of(argument.status)},

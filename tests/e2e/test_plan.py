@@ -31,6 +31,37 @@ def assert_all_accounted_for(cell, words, env):
     assert cell["verified"]
 
 
+V4 = FOLDER / "v4/published"
+MTP = "--speculative-algorithm NEXTN"
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "fate", "note"),
+    [
+        (V4, "--page-size 64", "no effect", "holds 256 tokens"),
+        (V4, "--device cpu --page-size 64", "translated", "holds 128 tokens"),
+        (V4, "--device cpu --dialect vllm --block-size 384", "honoured", ""),
+        (TINY, "--dialect vllm --block-size 16", "no effect", "holds 64 tokens"),
+        (TINY, "--page-size 64", "honoured", ""),
+        (TINY, "--device cpu --cuda-graph-max-bs 8", "no effect", "no graphs"),
+        (FOLDER / "llama", "--tp 2 --ep 2", "no effect", "no experts"),
+        (V4, "--speculative-num-steps 2", "no effect", "no method"),
+        (V4, f"{MTP} --speculative-num-steps 2", "honoured", ""),
+        (V4, f"{MTP} --speculative-num-steps 9", "translated", "at most 7"),
+        (V4, f"{MTP} --speculative-ngram-max-trie-depth 4", "no effect", "n-grams"),
+    ],
+)
+def test_a_flags_fate_is_what_the_layout_makes_of_it(model, flags, fate, note):
+    last = plan(model, *flags.split())[0]["flags"][-1]
+    assert last["fate"] == fate and note in last["note"]
+
+
+def test_dsparks_one_step_is_a_whole_block():
+    flags = "--speculative-num-steps 1 --speculative-algorithm DSPARK"
+    [cell] = plan(FOLDER / "v4/dspark", *flags.split(), "--speculative-num-draft-tokens", 5)
+    assert cell["layout"]["speculation_depth"] == 4
+
+
 def test_tp16(model_files):
     words = deployments.tp16(model_files / "DeepSeek-V2-Lite", "a:20000", 0, "0.0.0.0", 40000)
     [cell] = plan(*words, env=deployments.TP16_ENVIRONMENT)

@@ -38,6 +38,13 @@ void read_drafts(Settings& s, Argument& a) {
   flags_of(s).drafts = a.count(0);
 }
 
+// As in SGLang, whose commands for DSpark may give it as 1.
+void read_steps(Settings& s, Argument& a) {
+  if (flags_of(s).method != DraftMethod::kDspark) return read_drafts(s, a);
+  a.count(0);
+  a.report(FlagStatus::kNoEffect, "DSpark drafts a whole block in one step");
+}
+
 void read_block_size(Settings& s, Argument& a) {
   if (flags_of(s).method == DraftMethod::kDspark) return read_drafts(s, a);
   a.count(0);
@@ -96,8 +103,8 @@ constexpr std::string_view kOwnModel = "Only the model itself; a separate draft 
 std::vector<Option> sglang_speculation() {
   return {{"--speculative-algorithm", "NAME",
            "EAGLE or NEXTN for the checkpoint's MTP layer, DSPARK, or NGRAM", read_method},
-          {"--speculative-num-steps", "N", "The most drafts a step with the MTP layer (default 3)",
-           read_drafts},
+          deferred({"--speculative-num-steps", "N",
+                    "The most drafts a step with the MTP layer (default 3)", read_steps}),
           deferred({"--speculative-dspark-block-size", "N",
                     "The most drafts a step with DSpark (default: the checkpoint's block)",
                     read_block_size}),
