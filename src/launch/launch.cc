@@ -51,6 +51,12 @@ ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membersh
   if (!flags.dummy_weights) {
     source.stored_dtype = checkpoint.emplace(folder).matrix_dtype();
     source.stored_elements = checkpoint->stored_elements();
+    if (understood.facts().tied_head) source.tied_tensors = checkpoint->tied_tensors();
+    if (source.tied_tensors == TiedTensors::kDifferent) {
+      log::warning(
+          "config.json sets tie_word_embeddings, but the checkpoint has a head that differs from "
+          "its embedding: both are used, as in transformers");
+    }
     checkpoint->check(Model(source));
   }
   if (!membership.leader) return source;

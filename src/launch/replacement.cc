@@ -56,6 +56,12 @@ std::string inspect_replacement(const std::string& folder, const ModelSource& se
     fail_input("the matrices in {} are {}, and those being served are {}: save them in that type",
                folder, name_of(stored), name_of(model.facts().matrix_dtype));
   }
+  if (model.facts().tied_head && checkpoint.tied_tensors() == TiedTensors::kDifferent) {
+    fail_input(
+        "the head in {} differs from its embedding, and those being served are one matrix: start "
+        "a new server for it",
+        folder);
+  }
   checkpoint.check(model);
   if (with_draft_layer) checkpoint.check_draft_layer(model.facts());
   return weight_digest(folder);

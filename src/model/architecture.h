@@ -12,6 +12,7 @@
 #include "model/model.h"
 #include "model/quantization_config.h"
 #include "model/rope.h"
+#include "model/tensor_names.h"
 #include "program/ops.h"
 
 // A model as data. A family fills it in from the config, and the layer builders read it.
@@ -76,7 +77,7 @@ struct Architecture {
   MoeSpec moe;
   QuantizationScheme quantization;
   bool obeys_stored_elements = false;  // Whether ModelSource::stored_elements beats the config.
-  bool tied_head = false;
+  std::string embedding_tensor = kEmbeddingTensor;
   float epsilon = 0;
   float embedding_scale = 1;
   float branch_scale = 1;  // Of what attention and MLPs add to the residual.

@@ -211,7 +211,7 @@ MlaSpec read_mla(const Config& config) {
   spec.rope_dim = rotated_width(config, "qk_rope_head_dim", std::nullopt);
   spec.value_dim = config.integer("v_head_dim", kCount);
   spec.rope = read_rope(config, spec.rope_dim);
-  spec.rope.adjacent_pairs = config.flag("rope_interleave", true);
+  spec.rope.adjacent_pairs = config.flag("rope_interleave", false);
   spec.softmax_scale =
       spec.rope.yarn_softmax_factor / std::sqrt(static_cast<float>(spec.nope_dim + spec.rope_dim));
   return spec;

@@ -46,6 +46,30 @@ void require_held(const IndexedTensor& tensor) {
              tensor.name);
 }
 
+bool hold_the_same(const TensorIndex& index, const IndexedTensor& a, const IndexedTensor& b) {
+  constexpr int64_t kComparedBytes = 1 << 20;
+  if (a.type != b.type || a.shape != b.shape || a.bytes != b.bytes) return false;
+  const WeightFile a_file(index.paths()[a.file]);
+  const WeightFile b_file(index.paths()[b.file]);
+  std::string a_part;
+  std::string b_part;
+  for (int64_t done = 0; done < a.bytes && a_part == b_part; done += kComparedBytes) {
+    a_part.resize(std::min(kComparedBytes, a.bytes - done));
+    b_part.resize(a_part.size());
+    a_file.read(a.offset + done, std::ssize(a_part), a_part.data());
+    b_file.read(b.offset + done, std::ssize(b_part), b_part.data());
+  }
+  return a_part == b_part;
+}
+
+// The head's values, or its packed codes. Null if it has neither.
+const IndexedTensor* find_head(const TensorIndex& index) {
+  for (const char* name : {kHeadTensor, "lm_head.weight_packed", "lm_head.qweight"}) {
+    if (const IndexedTensor* head = index.find(name)) return head;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 NodeColumns columns_of_node(const Model& model, const Layout& layout, int node) {
@@ -91,6 +115,15 @@ std::vector<StoredElement> Checkpoint::stored_elements() const {
   return elements;
 }
 
+TiedTensors Checkpoint::tied_tensors() const {
+  const IndexedTensor* head = find_head(index_);
+  if (head == nullptr) return TiedTensors::kEmbedding;
+  const IndexedTensor* embedding = index_.find(kEmbeddingTensor);
+  if (embedding == nullptr) return TiedTensors::kOnlyHead;
+  return hold_the_same(index_, *embedding, *head) ? TiedTensors::kEmbedding
+                                                  : TiedTensors::kDifferent;
+}
+
 uint64_t Checkpoint::fingerprint() const {
   uint64_t sum = 0;  // Of hashes, since the map has no order.
   for (const auto& [name, tensor] : index_.all()) {
@@ -101,6 +134,13 @@ uint64_t Checkpoint::fingerprint() const {
 }
 
 void Checkpoint::check(const Model& model) const {
+  if (!model.facts().tied_head && find_head(index_) == nullptr &&
+      index_.find(kEmbeddingTensor) != nullptr) {
+    fail_input(
+        "the checkpoint in {} lacks the tensor {}; download it again, or if the embedding is "
+        "meant to be the head too, set tie_word_embeddings in config.json",
+        index_.folder(), kHeadTensor);
+  }
   // Spare tensors are usually harmless: layers cut off by an override, or those for multi-token
   // prediction. A bias beside a matrix that we use is not.
   const Shard shard = model.build_whole();

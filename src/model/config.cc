@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/strings.h"
 
 namespace lockstep {
 namespace {
@@ -40,16 +41,40 @@ Json with_text_config_lifted(Json config) {
   return config;
 }
 
-// An override of the first key beats the file's value of the second, which says the same.
-constexpr std::pair<const char*, const char*> kRivalSpellings[] = {
+// An override of any key in the first list removes the file's keys in the second, which say the
+// same. Where that holds for only some families, `sign` is a key that they alone have.
+struct RivalSpellings {
+  std::string_view overrides;
+  std::string_view rivals;
+  const char* sign = nullptr;
+};
+
+constexpr std::string_view kExpertCounts = "n_routed_experts num_experts num_local_experts";
+constexpr std::string_view kDraftLayerCounts = "num_nextn_predict_layers num_mtp_layers";
+constexpr std::string_view kV4Widths = "moe_intermediate_size intermediate_size";
+
+constexpr RivalSpellings kRivalSpellings[] = {
     {"torch_dtype", "dtype"},
-    {"rope_parameters", "rope_scaling"},
-    {"rope_scaling", "rope_parameters"},
+    {"rope_parameters rope_scaling", "rope_parameters rope_scaling"},
+    {kExpertCounts, kExpertCounts},
+    {kDraftLayerCounts, kDraftLayerCounts},
+    {"first_k_dense_replace", "mlp_layer_types", "kv_lora_rank"},
+    {"index_topk_pattern", "indexer_types"},
+    {"index_topk_freq index_skip_topk_offset", "indexer_types index_topk_pattern"},
+    {kV4Widths, kV4Widths, "o_lora_rank"},
     {"compress_ratios", "layer_types"},
     {"num_hash_layers", "mlp_layer_types"},
     {"qk_rope_head_dim", "partial_rotary_factor"},
-    {"compress_rates", "compress_rate_csa"},
-    {"compress_rates", "compress_rate_hca"}};
+    {"compress_rates", "compress_rate_csa compress_rate_hca"}};
+
+void remove_rivals(const Json& overrides, Json& config) {
+  const auto is_overridden = [&](std::string_view key) { return overrides.contains(key); };
+  for (const auto& [keys, rivals, sign] : kRivalSpellings) {
+    if (sign != nullptr && !config.contains(sign)) continue;
+    if (std::ranges::none_of(split_words(keys, " "), is_overridden)) continue;
+    for (const auto& rival : split_words(rivals, " ")) config.erase(std::string(rival));
+  }
+}
 
 // Moves what also has a top-level key there, so that an override of that key counts, and an
 // override of the scaling leaves it alone.
@@ -116,6 +141,30 @@ std::vector<std::string> Config::keys() const {
 
 bool Config::holds_text(std::string_view key) const {
   return has(key) && find(key)->is_string();
+}
+
+bool Config::holds_object(std::string_view key) const {
+  return has(key) && find(key)->is_object();
+}
+
+std::string_view Config::spelling(std::initializer_list<std::string_view> keys) const {
+  std::string_view found = *keys.begin();
+  for (const std::string_view key : keys) {
+    if (!has(key)) continue;
+    if (!has(found)) found = key;
+    if (*find(key) != *find(found)) {
+      refuse(key, fmt::format("it must equal {}, which means the same", found));
+    }
+  }
+  return found;
+}
+
+Config Config::with_defaults(std::string_view defaults) const {
+  Json all = parse_object(defaults, "a family's defaults");
+  all.update(*object_);
+  Config filled = *this;
+  filled.object_ = std::make_shared<const Json>(std::move(all));
+  return filled;
 }
 
 int32_t Config::integer(std::string_view key, Bounds bounds,
@@ -200,9 +249,7 @@ std::string override_config(std::string_view config, const std::string& path,
       with_text_config_lifted(parse_object(override_args, "--json-model-override-args"));
 
   if (result.contains("rope_parameters")) lift_rope_parameters(result);
-  for (const auto& [key, rival] : kRivalSpellings) {
-    if (overrides.contains(key)) result.erase(rival);
-  }
+  remove_rivals(overrides, result);
   result.update(overrides);
   return dump_json(result);
 }

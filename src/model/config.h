@@ -32,6 +32,14 @@ class Config {
   bool has(std::string_view key) const;
   std::vector<std::string> keys() const;  // Those of nulls too.
   bool holds_text(std::string_view key) const;
+  bool holds_object(std::string_view key) const;
+  // The one of `keys`, which all mean the same, that is set; the first if none is. Throws if two
+  // have different values.
+  std::string_view spelling(std::initializer_list<std::string_view> keys) const;
+  // A copy that also has the keys of `defaults`, a JSON object, that this one lacks. They are for
+  // keys whose null means "none", so a null stays.
+  Config with_defaults(std::string_view defaults) const;
+
   int32_t integer(std::string_view key, Bounds bounds, std::optional<int32_t> fallback = {}) const;
   double number(std::string_view key, Bounds bounds, std::optional<double> fallback = {}) const;
   bool flag(std::string_view key, bool fallback) const;

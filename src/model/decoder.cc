@@ -69,8 +69,12 @@ void refuse_local_attention(const Config& config) {
   }
   for (const std::string& type : config.texts("layer_types")) {
     // transformers has had several names for layers with an indexer.
-    if (type != "full_attention" && !config.has("index_topk"))
-      config.refuse("layer_types", full_attention_only);
+    const bool indexed = config.has("index_topk") &&
+                         (type == "indexed_attention" || type.ends_with("sparse_attention"));
+    if (type != "full_attention" && !indexed) config.refuse("layer_types", full_attention_only);
+  }
+  if (config.has("attention_chunk_size")) {
+    config.refuse("attention_chunk_size", full_attention_only);
   }
 }
 
@@ -80,6 +84,12 @@ Architecture read_basics(const Config& config) {
   for (const char* key : {"attention_bias", "mlp_bias"}) {
     if (config.flag(key, false)) config.refuse(key, "lockstep's projections have no biases");
   }
+  if (!config.flag("is_causal", true)) {
+    config.refuse("is_causal", "lockstep's tokens attend only to those before them");
+  }
+  if (!config.object("per_layer_config").keys().empty()) {
+    config.refuse("per_layer_config", "lockstep gives all layers the same settings");
+  }
   config.choice("hidden_act", {"silu", "swish"});
   Architecture model;
   ModelFacts& facts = model.facts;
@@ -88,7 +98,7 @@ Architecture read_basics(const Config& config) {
   facts.hidden = config.integer("hidden_size", kWidth);
   facts.heads = config.integer("num_attention_heads", kCount);
   facts.context_length = read_context_length(config);
-  model.tied_head = config.flag("tie_word_embeddings", false);
+  facts.tied_head = config.flag("tie_word_embeddings", false);
   model.epsilon = static_cast<float>(config.number("rms_norm_eps", {1e-30, 1}, 1e-6));
   return model;
 }

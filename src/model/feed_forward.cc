@@ -258,8 +258,9 @@ void exchange_routed(ShardBuilder& builder, BufferId in, BufferId out, BufferId 
 
 }  // namespace
 
-void read_experts(const Config& config, std::string_view count_key, std::string_view width_key,
-                  Architecture& model) {
+void read_experts(const Config& config, std::string_view width_key, Architecture& model) {
+  const std::string_view count_key =
+      config.spelling({"n_routed_experts", "num_experts", "num_local_experts"});
   ModelFacts& facts = model.facts;
   facts.experts = config.integer(count_key, kCount);
   facts.experts_per_token = config.integer("num_experts_per_tok", kCount);

@@ -32,9 +32,8 @@ void build_attention(ShardBuilder& builder, BufferId in, BufferId out);
 // The positions that an earlier layer has selected for this rank's attention in `layer`, if any.
 BufferId selection_entering(ShardBuilder& builder, int64_t layer);
 
-// Gives every layer experts, whose number and width are under the given keys.
-void read_experts(const Config& config, std::string_view count_key, std::string_view width_key,
-                  Architecture& model);
+// Gives every layer experts, whose width is under the given key.
+void read_experts(const Config& config, std::string_view width_key, Architecture& model);
 void build_mlp(ShardBuilder& builder, BufferId in, BufferId out);
 // With `given` experts, [tokens, top_k], the router only weighs those.
 void build_moe(ShardBuilder& builder, BufferId in, BufferId out, BufferId given = {});

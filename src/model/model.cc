@@ -128,6 +128,8 @@ Architecture read_architecture(const ModelSource& source) {
   ModelFacts& facts = model.facts;
   if (facts.family.empty()) facts.family = family.model_type;
   facts.matrix_dtype = source.stored_dtype ? *source.stored_dtype : declared_dtype(config);
+  if (source.tied_tensors == TiedTensors::kDifferent) facts.tied_head = false;
+  if (source.tied_tensors == TiedTensors::kOnlyHead) model.embedding_tensor = kHeadTensor;
   read_quantization(config, source, model);
   facts.end_tokens = read_end_tokens(config, generation, {0, facts.vocab_size});
   facts.sampling = read_sampling(generation);

@@ -26,6 +26,13 @@ struct StoredElement {
   LOCKSTEP_WIRE_FIELDS(modules, element)
 };
 
+// What a checkpoint holds, if its config ties the head to the embedding.
+enum class TiedTensors : uint8_t {
+  kEmbedding,  // And perhaps a head that is a copy of it.
+  kOnlyHead,   // Which is then the embedding too.
+  kDifferent,  // Both. As in transformers, they are then not tied.
+};
+
 // All that defines a model but its weights, as JSON text. The leader sends it to every rank.
 struct ModelSource {
   std::string config;             // config.json, with the overrides applied.
@@ -35,10 +42,11 @@ struct ModelSource {
   std::optional<DType> stored_dtype;
   std::string modelopt_config;    // hf_quant_config.json; empty if the model has none.
   std::string quantization_flag;  // The value of --quantization, unless it is int8 or int4.
-  std::vector<StoredElement> stored_elements;  // From Checkpoint; empty with dummy weights.
+  std::vector<StoredElement> stored_elements;          // From Checkpoint; empty with dummy weights.
+  TiedTensors tied_tensors = TiedTensors::kEmbedding;  // From Checkpoint too.
 
   LOCKSTEP_WIRE_FIELDS(config, generation_config, stored_dtype, modelopt_config, quantization_flag,
-                       stored_elements)
+                       stored_elements, tied_tensors)
 };
 
 // Reads the configs in `folder`. `override_args` is the text of --json-model-override-args, or
@@ -54,6 +62,7 @@ struct ModelFacts {
   int32_t experts = 0;  // Routed, in one layer; 0 for a dense model.
   int32_t experts_per_token = 0;
   int32_t context_length = 0;
+  bool tied_head = false;        // Whether the head and the embedding are one matrix.
   bool has_draft_layer = false;  // For multi-token prediction, as the config has it.
   std::string draft_tensor;      // One that only such a layer has.
   int32_t dspark_drafts = 0;  // If DSpark stands in that layer's place: those of its usual block.

@@ -41,6 +41,10 @@ void apply_llama3(const Config& config, const Config& rope, RopeSpec& spec) {
   }
 }
 
+double magnitude(double factor, double weight) {
+  return 0.1 * weight * std::log(factor) + 1;
+}
+
 void apply_yarn(const Config& config, const Config& rope, double theta, RopeSpec& spec) {
   const double factor = rope.number("factor", kStretch);
   const double context = original_context(config, rope);
@@ -50,7 +54,7 @@ void apply_yarn(const Config& config, const Config& rope, double theta, RopeSpec
   };
   double first = pair_that_turns(rope.number("beta_fast", kPositive, 32));
   double last = pair_that_turns(rope.number("beta_slow", kPositive, 1));
-  if (rope.flag("truncate", true)) {
+  if (rope.with_defaults(R"({"truncate": true})").flag("truncate", false)) {
     first = std::floor(first);
     last = std::ceil(last);
   }
@@ -61,23 +65,30 @@ void apply_yarn(const Config& config, const Config& rope, double theta, RopeSpec
     slow_down(spec.frequencies[i], factor, (static_cast<double>(i) - first) / ramp);
   }
 
-  const auto magnitude = [&](double weight) { return 0.1 * weight * std::log(factor) + 1; };
   const double rotated = rope.number("mscale", kMagnitude, 0);
   const double all = rope.number("mscale_all_dim", kMagnitude, 0);
-  const double scale = rotated > 0 && all > 0 ? magnitude(rotated) / magnitude(all) : magnitude(1);
+  const double scale = rotated > 0 && all > 0 ? magnitude(factor, rotated) / magnitude(factor, all)
+                                              : magnitude(factor, 1);
   spec.scale = static_cast<float>(rope.number("attention_factor", kPositive, scale));
-  spec.yarn_softmax_factor = static_cast<float>(magnitude(all) * magnitude(all));
 }
 
 }  // namespace
 
 // transformers 5 renamed both keys.
 Config rope_object(const Config& config) {
-  return config.object(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  const Config old = config.object("rope_scaling");
+  return old.keys().empty() ? config.object("rope_parameters") : old;
+}
+
+void refuse_ropes_by_layer(const Config& rope) {
+  for (const std::string& key : rope.keys()) {
+    if (rope.holds_object(key)) rope.refuse(key, "this family has no RoPE for one type of layer");
+  }
 }
 
 RopeSpec read_rope(const Config& config, int32_t dimensions) {
   const Config rope = rope_object(config);
+  refuse_ropes_by_layer(rope);
   for (const Config* holder : {&config, &rope}) {
     if (holder->number("partial_rotary_factor", kPositive, 1) != 1) {
       holder->refuse("partial_rotary_factor", "lockstep rotates only whole heads");
@@ -105,6 +116,11 @@ RopeSpec read_rope(const Config& config, const Config& rope, double theta, int32
     apply_yarn(config, rope, theta, spec);
   } else if (rope.has("factor") && !rope.has("rope_type") && !rope.has("type")) {
     rope.refuse("rope_type", "a factor means nothing without it");
+  }
+  if (type != "default") {
+    const double all =
+        magnitude(rope.number("factor", kStretch), rope.number("mscale_all_dim", kMagnitude, 0));
+    spec.yarn_softmax_factor = static_cast<float>(all * all);
   }
   return spec;
 }

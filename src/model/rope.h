@@ -21,6 +21,8 @@ RopeSpec read_rope(const Config& config, const Config& rope, double theta, int32
 
 // The config's rope_scaling, in either spelling.
 Config rope_object(const Config& config);
+// Throws if that holds objects, as those of models with several RoPEs do.
+void refuse_ropes_by_layer(const Config& rope);
 inline constexpr Bounds kTheta{1.001, 1e30};
 
 // The longest context that the model was made for: max_position_embeddings, or more where linear

@@ -7,6 +7,9 @@
 // translate.
 namespace lockstep {
 
+inline constexpr const char* kEmbeddingTensor = "model.embed_tokens.weight";
+inline constexpr const char* kHeadTensor = "lm_head.weight";
+
 // What a checkpoint with a vision tower puts before the names of its text model.
 inline constexpr std::string_view kTextModelPrefix = "language_model.";
 

@@ -5,7 +5,6 @@
 namespace lockstep {
 namespace {
 
-constexpr const char* kEmbedding = "model.embed_tokens.weight";
 constexpr int64_t kVocabularyUnit = 8;
 
 }  // namespace
@@ -30,13 +29,15 @@ BufferId Vocabulary::shard_of(const std::string& tensor, int64_t cols, bool is_h
 }
 
 BufferId Vocabulary::embedding() {
-  if (!embedding_.valid()) embedding_ = shard_of(kEmbedding, model_.facts.hidden, model_.tied_head);
+  if (!embedding_.valid()) {
+    embedding_ = shard_of(model_.embedding_tensor, model_.facts.hidden, model_.facts.tied_head);
+  }
   return embedding_;
 }
 
 BufferId Vocabulary::head() {
-  if (model_.tied_head) return embedding();
-  if (!head_.valid()) head_ = shard_of("lm_head.weight", model_.facts.hidden, true);
+  if (model_.facts.tied_head) return embedding();
+  if (!head_.valid()) head_ = shard_of(kHeadTensor, model_.facts.hidden, true);
   return head_;
 }
 

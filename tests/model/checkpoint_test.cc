@@ -55,6 +55,20 @@ std::vector<Entry> counting_tensors(const Model& model, DType dtype) {
   return entries;
 }
 
+TEST(TiedTensors, StayOneMatrixOnlyIfTheHeadIsACopy) {
+  const TemporaryFolder folder;
+  const std::string values(3 << 20, 'a');
+  const auto with_head = [&](const std::string& head) {
+    const std::vector<int64_t> shape{3, 1 << 19};
+    folder.write("model.safetensors",
+                 serialise({{"model.embed_tokens.weight", "BF16", shape, values},
+                            {"lm_head.weight", "BF16", shape, head}}));
+    return Checkpoint(folder.path()).tied_tensors();
+  };
+  EXPECT_EQ(with_head(values), TiedTensors::kEmbedding);
+  EXPECT_EQ(with_head(values.substr(1) + "b"), TiedTensors::kDifferent);
+}
+
 class CheckpointTest : public ::testing::Test {
  protected:
   auto checking(const char* name, const char* overrides = "") const {

@@ -75,6 +75,14 @@ TEST(Config, RefusesBadValuesAndMissingFeaturesByName) {
            {"deepseek_v32", R"({"q_lora_rank": null})", "q_lora_rank is not set"},
            {"deepseek_v32", R"({"index_head_dim": 8})", "index_head_dim is 8"},
            {"deepseek_v32", R"({"index_topk": 0})", "index_topk is 0"},
+           {"deepseek_v32", R"({"layer_types": ["sliding_attention"]})", "layer_types is"},
+           {"deepseek_v3", R"({"index_topk": 8})", "make it deepseek_v32"},
+           {"deepseek_v3", R"({"n_routed_experts": 16, "num_experts": 8})", "num_experts is 8"},
+           {"llama", R"({"is_causal": false})", "is_causal is false"},
+           {"llama", R"({"attention_chunk_size": 8})", "attention_chunk_size is 8"},
+           {"llama", R"({"per_layer_config": {"0": {}}})", "per_layer_config is"},
+           {"qwen3", R"({"rope_parameters": {"full_attention": {}}})", "full_attention is"},
+           {"v4/plain", R"({"index_topk_freq": 4})", "index_topk_freq is 4"},
            {"deepseek_v3", R"({"topk_method": "greedy"})", "topk_method is \"greedy\""},
            {"deepseek_v3", R"({"n_group": 16})", "groups of at least 2"}}) {
     EXPECT_TRUE(fails_with([&] { small_model(bad.model, bad.overrides); }, {bad.message}))
@@ -119,6 +127,47 @@ TEST(Config, AnOverrideInEitherSpellingBeatsTheFile) {
             DType::kF32);
   EXPECT_NEAR(frequencies_of(small_model("llama", R"({"rope_parameters": {"rope_theta": 16}})"))[1],
               0.5, 1e-6);
+}
+
+TEST(Config, AnOverrideOfAnAliasBeatsTheFile) {
+  EXPECT_EQ(small_model("qwen3_moe", R"({"num_experts": 24})").facts().experts, 24);
+  EXPECT_EQ(small_model("deepseek_v3", R"({"num_local_experts": 8})").facts().experts, 8);
+  EXPECT_FALSE(small_model("mtp/sparse", R"({"num_mtp_layers": 0})").facts().has_draft_layer);
+  const auto expert_width = [](const char* model) {
+    const Shard shard = small_model(model, R"({"intermediate_size": 40})").build_whole();
+    return shard.weights.of_experts.at(0).first.rows.size();
+  };
+  EXPECT_EQ(expert_width("v4/plain"), 40);
+  EXPECT_EQ(expert_width("deepseek_v3"), 12);  // There it is the dense layers' width.
+}
+
+// These are the defaults of transformers' config classes.
+TEST(Config, AnAbsentSizeTakesItsFamilysDefault) {
+  struct Case {
+    const char* model;
+    const char* key;
+    const char* projection;
+    int64_t rows;
+  };
+  for (const auto& [name, key, projection, rows] :
+       {Case{"deepseek_v3", "q_lora_rank", "q_a_proj", 1536},
+        Case{"formats/glm_nvfp4", "q_lora_rank", "q_a_proj", 2048},
+        Case{"qwen3", "num_key_value_heads", "k_proj", 32 * 16},
+        Case{"qwen3_moe", "num_key_value_heads", "k_proj", 4 * 16}}) {
+    ModelSource source =
+        read_model_source(small_folder(name), R"({"num_attention_heads": 64, "head_dim": 16})");
+    source.config.insert(source.config.find(key), "not_");
+    const std::vector<WeightSlice> slices = Model(source).build_whole().weights.slices();
+    const std::string tensor = fmt::format("model.layers.0.self_attn.{}.weight", projection);
+    const auto slice = std::ranges::find(slices, tensor, &WeightSlice::tensor);
+    ASSERT_NE(slice, slices.end()) << name;
+    EXPECT_EQ(slice->shape.front(), rows) << name;
+  }
+}
+
+TEST(Config, GlmHasItsOwnDefaultEpsilon) {
+  const Model model = small_model("formats/glm_nvfp4", R"({"rms_norm_eps": null})");
+  EXPECT_EQ(first_op<op::AddNorm>(model.build_whole()).epsilon, 1e-5F);
 }
 
 class PublishedConfig : public ::testing::Test {
@@ -254,6 +303,13 @@ TEST_F(PublishedConfig, Glm52CachesKeysOnlyWhereItHasAnIndexer) {
     layout.cache_dtype = DType::kF8E4M3;
     EXPECT_EQ(model.build(layout, {0}).program.cache_bytes_per_token(), 78 * 656 + 21 * 132);
   }
+}
+
+TEST_F(PublishedConfig, AnOverrideOfGlm52sIndexersBeatsItsList) {
+  const Model model = open("GLM-5.2", R"({"num_hidden_layers": 4, "index_topk_pattern": "FSSS"})");
+  Layout layout = layout_of(model, {});
+  layout.cache_dtype = DType::kF8E4M3;
+  EXPECT_EQ(model.build(layout, {0}).program.cache_bytes_per_token(), 4 * 656 + 132);
 }
 
 TEST_F(PublishedConfig, V32ReadsAllIndexKeysButOnlySelectedLatents) {

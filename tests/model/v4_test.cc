@@ -28,7 +28,7 @@ TEST(V4, RefusesWhatItCannotRunByName) {
            {R"({"num_key_value_heads": 2})", "num_key_value_heads is 2"},
            {R"({"n_shared_experts": 2})", "n_shared_experts is 2"},
            {R"({"norm_topk_prob": false})", "norm_topk_prob is false"},
-           {R"({"num_local_experts": 2})", "num_local_experts is 2"},
+           {R"({"n_routed_experts": 4, "num_local_experts": 2})", "num_local_experts is 2"},
            {R"({"rope_parameters": {"compress": {}}})", "rope_parameters.main is not set"},
            {R"({"rope_parameters": {"main": {"partial_rotary_factor": 0.5}, "compress": {}}})",
             "it must rotate 16 values, as main does"},

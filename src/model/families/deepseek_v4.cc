@@ -231,6 +231,7 @@ void read_ropes(const Config& config, CompressedAttentionSpec& spec) {
   if (all.has("main") != nested) {
     all.refuse(nested ? "main" : "compress", "main and compress must come together");
   }
+  if (!nested) refuse_ropes_by_layer(all);
   const Config main = all.object("main");
   const Config compress = all.object("compress");
   if (nested && config.has(kOriginal)) {
@@ -256,6 +257,11 @@ CompressedAttentionSpec read_v4_attention(const Config& config, int32_t heads) {
   if (config.integer("num_key_value_heads", kCount, 1) != 1) {
     config.refuse("num_key_value_heads", "all heads of DeepSeek-V4 share one vector");
   }
+  if (config.has("index_topk_pattern") ||
+      config.integer("index_topk_freq", {0, kCount.most}, 1) > 1) {
+    config.refuse(config.has("index_topk_pattern") ? "index_topk_pattern" : "index_topk_freq",
+                  "DeepSeek-V4's layers cannot share an indexer");
+  }
   CompressedAttentionSpec spec{.query_rank = config.integer("q_lora_rank", kWidth),
                                .head_dim = config.integer("head_dim", kCount),
                                .window = config.integer("sliding_window", {2, kCount.most}),
@@ -274,10 +280,7 @@ CompressedAttentionSpec read_v4_attention(const Config& config, int32_t heads) {
 }
 
 void read_v4_experts(const Config& config, Architecture& model) {
-  read_experts(config, "n_routed_experts", "moe_intermediate_size", model);
-  if (config.integer("num_local_experts", kCount, model.facts.experts) != model.facts.experts) {
-    config.refuse("num_local_experts", "it must equal n_routed_experts");
-  }
+  read_experts(config, config.spelling({"moe_intermediate_size", "intermediate_size"}), model);
   config.choice("scoring_func", {"sqrtsoftplus"});
   config.choice("topk_method", {"noaux_tc"});
   if (!config.flag("norm_topk_prob", true)) {

@@ -13,7 +13,7 @@ Architecture read_granitemoe(const Config& config) {
   model.branch_scale = multiplier("residual_multiplier");
   model.logit_scale = 1 / multiplier("logits_scaling");
 
-  read_experts(config, "num_local_experts", "intermediate_size", model);
+  read_experts(config, "intermediate_size", model);
   // A softmax over the chosen logits is the softmax over all of them, renormalised.
   model.moe.routing.renormalise = true;
   model.moe.router = "block_sparse_moe.router.layer.weight";

@@ -7,19 +7,18 @@ namespace lockstep {
 
 Architecture read_qwen3(const Config& config) {
   Architecture model = read_decoder(config);
-  GqaSpec attention = read_gqa(config, model.facts, 128);
+  GqaSpec attention =
+      read_gqa(config.with_defaults(R"({"num_key_value_heads": 32})"), model.facts, 128);
   attention.normalises_heads = true;
   model.attention = std::move(attention);
   return model;
 }
 
 Architecture read_qwen3_moe(const Config& config) {
-  Architecture model = read_llama(config);
+  Architecture model = read_llama(config.with_defaults(R"({"num_key_value_heads": 4})"));
   std::get<GqaSpec>(model.attention).normalises_heads = true;
 
-  // transformers 5 writes the second spelling.
-  read_experts(config, config.has("num_experts") ? "num_experts" : "num_local_experts",
-               "moe_intermediate_size", model);
+  read_experts(config, "moe_intermediate_size", model);
   model.moe.routing.renormalise = config.flag("norm_topk_prob", false);
   const int32_t step = config.integer("decoder_sparse_step", kCount, 1);
   const std::vector<int64_t> dense = config.integers("mlp_only_layers");
