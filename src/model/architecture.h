@@ -77,6 +77,7 @@ struct Architecture {
   MoeSpec moe;
   QuantizationScheme quantization;
   bool obeys_stored_elements = false;  // Whether ModelSource::stored_elements beats the config.
+  bool has_deepseek_names = false;     // Whether it is published under DeepSeek's own.
   std::string embedding_tensor = kEmbeddingTensor;
   float epsilon = 0;
   float embedding_scale = 1;

@@ -29,14 +29,18 @@ bool within(const Json& value, Bounds bounds) {
          value.get<double>() <= bounds.most;
 }
 
-// The outer object still says which model it is.
+// The outer object still says which model it is, and as in transformers it has the first word on
+// how the whole checkpoint is stored.
 Json with_text_config_lifted(Json config) {
   if (!config.contains("text_config") || !config["text_config"].is_object()) return config;
   const Json text = config["text_config"];
   config.erase("text_config");
   for (const auto& [key, value] : text.get_ref<const Json::object_t&>()) {
     const bool names_model = key == "model_type" || key == "architectures";
-    if (!names_model && !(value.is_null() && config.contains(key))) config[key] = value;
+    const bool of_checkpoint = key == "quantization_config" || key == "tie_word_embeddings";
+    const bool outer_stays =
+        config.contains(key) && !config[key].is_null() && (of_checkpoint || value.is_null());
+    if (!names_model && !outer_stays) config[key] = value;
   }
   return config;
 }

@@ -105,6 +105,7 @@ std::optional<ScaleFormat> fp8_scaling_of_experts(const Architecture& model) {
 void read_quantization(const Config& config, const ModelSource& source, Architecture& model) {
   model.quantization =
       read_quantization_scheme(config, source.modelopt_config, declared_dtype(config));
+  model.quantization.has_deepseek_names = model.has_deepseek_names;
   if (!model.quantization.method.empty() && !model.moe.stacked_gate_up.empty()) {
     fail_input("the checkpoint is quantised by {}, but lockstep runs {} unquantised only",
                model.quantization.method, model.facts.family);
@@ -165,7 +166,7 @@ ModelSource read_model_source(const std::string& folder, std::string_view overri
   ModelSource source{.config = override_config(read_file(config), config, override_args),
                      .generation_config = file_exists(generation) ? read_file(generation) : ""};
   const std::string modelopt = folder + "/hf_quant_config.json";
-  const Config overrides(override_args.empty() ? "{}" : override_args, "the overrides");
+  const Config overrides(override_config("{}", "", override_args), "the overrides");
   if (file_exists(modelopt) && std::ranges::count(overrides.keys(), "quantization_config") == 0) {
     source.modelopt_config = override_config(read_file(modelopt), modelopt, "");
   }

@@ -56,7 +56,7 @@ bool asks_for_fp8_cache(const Config& config) {
 QuantizationScheme read_deepseek_fp8(const Config& config, const Config& block) {
   if (block.has("moe_quant_algo")) refuse_format(block, "moe_quant_algo");
   require_fp8_blocks(block, "weight_block_size");
-  block.choice("fmt", {"e4m3"});
+  block.choice("fmt", {"e4m3", "float8_e4m3fn"});
   block.choice("activation_scheme", {"dynamic"});
   WeightFormat format = kBlockFp8;
   if (block.choice("scale_fmt", {"float", "ue8m0"}) == "ue8m0") {
@@ -67,20 +67,19 @@ QuantizationScheme read_deepseek_fp8(const Config& config, const Config& block) 
   if (holder.choice("expert_dtype", {"fp8", "fp4"}) == "fp4") {
     scheme.rules.insert(scheme.rules.begin(), {ModuleList("experts"), kMxfp4});
   }
-  scheme.unquantised = {block,
-                        block.has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert",
-                        Syntax::kParts};
+  scheme.unquantised = {block, {"ignored_layers", "modules_to_not_convert"}, Syntax::kParts};
   return scheme;
 }
 
 QuantizationScheme read_modelopt(const Config& outer) {
   const Config block = outer.has("quantization") ? outer.object("quantization") : outer;
-  if (word_at(block, "quant_algo") != "nvfp4") refuse_format(block, "quant_algo");
+  const std::string algorithm = word_at(block, "quant_algo");
+  if (algorithm != "nvfp4" && algorithm != "w4a16_nvfp4") refuse_format(block, "quant_algo");
   if (block.integer("group_size", kWidth, kNvfp4.block_cols) != kNvfp4.block_cols) {
     block.refuse("group_size", "NVFP4 has groups of 16");
   }
   QuantizationScheme scheme = for_all_projections("modelopt", kNvfp4);
-  scheme.unquantised = {block, block.has("ignore") ? "ignore" : "exclude_modules", Syntax::kGlobs};
+  scheme.unquantised = {block, {"ignore", "exclude_modules"}, Syntax::kParts};
   const std::string cache = word_at(block, "kv_cache_quant_algo", "none");
   if (cache != "none" && cache != "fp8") {
     block.refuse("kv_cache_quant_algo", "lockstep quantises its KV cache only to FP8");
@@ -101,7 +100,7 @@ QuantizationScheme read_awq(const Config& block) {
   if (!block.flag("zero_point", true)) block.refuse("zero_point", "AWQ's packing needs them");
   QuantizationScheme scheme =
       for_all_projections("awq", int4_format(block, ScaleType::kFloat16, true));
-  scheme.unquantised = {block, "modules_to_not_convert", Syntax::kParts};
+  scheme.unquantised = {block, {"modules_to_not_convert"}, Syntax::kSubstrings};
   return scheme;
 }
 
@@ -141,14 +140,14 @@ QuantizationScheme read_compressed_tensors(const Config& block, DType dtype) {
   }
   block.object("sparsity_config").choice("format", {"dense"});
   QuantizationScheme scheme{.method = "compressed-tensors",
-                            .unquantised = {block, "ignore", Syntax::kNamesOrExpressions},
+                            .unquantised = {block, {"ignore"}, Syntax::kNames},
                             .fp8_cache = asks_for_fp8_cache(block)};
   const Config groups = block.object("config_groups");
   for (const std::string& name : groups.keys()) {
     const Config group = groups.object(name);
     const WeightFormat format =
         group.has("weights") ? compressed_format(group.object("weights"), dtype) : WeightFormat{};
-    scheme.rules.push_back({{group, "targets", Syntax::kNamesOrExpressions}, format});
+    scheme.rules.push_back({{group, {"targets"}, Syntax::kNames}, format});
   }
   // A group that names a module beats one that takes them all.
   std::ranges::stable_partition(scheme.rules, [](const QuantizationScheme::Rule& rule) {
@@ -167,9 +166,11 @@ std::string_view method_of_flag(std::string_view flag) {
 
 WeightFormat QuantizationScheme::format_of(std::string_view tensor) const {
   const std::string module(module_of(tensor));
+  std::vector<std::string> aliases;
+  if (has_deepseek_names) aliases = deepseek_names(module);
   for (const Rule& rule : rules) {
-    if (rule.targets.contains(module)) {
-      return unquantised.contains(module) ? WeightFormat{} : rule.format;
+    if (rule.targets.contains(module, aliases)) {
+      return unquantised.contains(module, aliases) ? WeightFormat{} : rule.format;
     }
   }
   return {};

@@ -17,10 +17,11 @@ struct QuantizationScheme {
     WeightFormat format;
   };
 
-  std::string method;       // As in "awq". Empty if nothing is quantised.
-  std::vector<Rule> rules;  // The first that has a module decides.
-  ModuleList unquantised;   // These beat the rules.
-  bool fp8_cache = false;   // Whether it is meant to be served with an FP8 KV cache.
+  std::string method;               // As in "awq". Empty if nothing is quantised.
+  std::vector<Rule> rules;          // The first that has a module decides.
+  ModuleList unquantised;           // These beat the rules.
+  bool fp8_cache = false;           // Whether it is meant to be served with an FP8 KV cache.
+  bool has_deepseek_names = false;  // Whether its lists may use deepseek_names().
 
   // Of the projection whose weights model code calls `tensor`.
   WeightFormat format_of(std::string_view tensor) const;

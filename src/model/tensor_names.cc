@@ -73,7 +73,31 @@ std::string with_transformers_words(std::string_view stored) {
   return name;
 }
 
+// Replaces the first of transformers' words that any of `renamings` would have written.
+std::string renamed_back(std::string name, std::span<const Renaming> renamings) {
+  for (size_t at = name.find('.'); at != std::string::npos; at = name.find('.', at + 1)) {
+    // The last that fits, since the indexer's own matrices are outside its compressor.
+    const Renaming* found = nullptr;
+    for (const Renaming& renaming : renamings) {
+      const bool fits = std::string_view(name).substr(at + 1).starts_with(renaming.to);
+      if (fits && (found == nullptr || renaming.to.size() >= found->to.size())) found = &renaming;
+    }
+    if (found != nullptr) return name.replace(at + 1, found->to.size(), found->from);
+  }
+  return name;
+}
+
 }  // namespace
+
+std::vector<std::string> deepseek_names(std::string_view module) {
+  const std::string name = std::string(module) + ".";
+  const std::string own_part = renamed_back(name, kPartRenamings);
+  const std::string own_words = renamed_back(own_part, kLayerRenamings);
+  std::vector names{own_words.substr(own_words.find('.') + 1), own_words, own_part,
+                    renamed_back(name, kLayerRenamings)};
+  for (std::string& each : names) each.pop_back();
+  return names;
+}
 
 std::string text_model_name(std::string_view stored) {
   const auto remove = [&](std::string_view prefix) {

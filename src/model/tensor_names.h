@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 // Model code names tensors as transformers does those of a text-only, unquantised model. These
 // translate.
@@ -19,6 +20,10 @@ std::string text_model_name(std::string_view stored);
 
 // The same, and "x.weight" for the tensor that holds the packed codes of "x".
 std::string weight_name(std::string_view stored);
+
+// The other names that lists of V4's modules have for one in a layer: DeepSeek's, and those with
+// only some of its words, as vLLM and llm-compressor write them.
+std::vector<std::string> deepseek_names(std::string_view module);
 
 // "x" for "x.weight".
 inline std::string_view module_of(std::string_view tensor) {

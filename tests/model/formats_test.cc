@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "base/file.h"
 #include "model/checkpoint.h"
 #include "model/support.h"
 #include "support/errors.h"
@@ -63,6 +64,54 @@ TEST(Formats, ListsOfModulesMayUseThePrefixOfAModelThatSeesImages) {
     EXPECT_EQ(held_as(model, "1.mlp.experts.0.up_proj"), "no quantisation") << pattern;
     EXPECT_EQ(held_as(model, "2.mlp.experts.0.up_proj"), "NVFP4") << pattern;
   }
+}
+
+// Each list leaves the first module alone and not the second, by the rule of transformers (fp8),
+// AutoAWQ, SGLang (ModelOpt) or compressed-tensors.
+TEST(Formats, ListsOfModulesMeanWhatTheirExportersDo) {
+  constexpr const char* kFp8 = R"("quant_method": "fp8", "weight_block_size": [128, 128],
+      "fmt": "float8_e4m3fn", "ignored_layers": [], "modules_to_not_convert")";
+  constexpr const char* kAwq =
+      R"("quant_method": "awq", "bits": 4, "group_size": 32, "modules_to_not_convert")";
+  constexpr const char* kModelOpt = R"("quant_algo": "W4A16_NVFP4", "exclude_modules")";
+  constexpr const char* kCompressed = R"("quant_method": "compressed-tensors", "config_groups":
+      {"g": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}}, "ignore")";
+  for (const auto& [keys, entry, left, other] : std::initializer_list<std::array<const char*, 4>>{
+           {kFp8, "model.layers.0.", "0.mlp.down_proj", "1.mlp.experts.0.down_proj"},
+           {kFp8, "model.layers.*.self_attn", "1.self_attn.o_proj", "0.mlp.down_proj"},
+           {kAwq, "model.layers.0.", "0.mlp.down_proj", "1.mlp.experts.0.down_proj"},
+           {kAwq, ".self_attn.", "1.self_attn.o_proj", "0.mlp.down_proj"},
+           {kAwq, "shared_expert", "1.mlp.shared_experts.up_proj", "1.mlp.experts.0.up_proj"},
+           {kModelOpt, "*shared_experts", "1.mlp.shared_experts.up_proj", "0.mlp.up_proj"},
+           {kCompressed, "re:model.language_model.layers.0", "0.mlp.up_proj", "1.self_attn.o_proj"},
+           {kCompressed, "re:(?!.*model.layers.1)", "0.mlp.up_proj", "1.self_attn.o_proj"}}) {
+    const Model model = with_quantization(fmt::format(R"({{{}: ["{}"]}})", keys, entry));
+    EXPECT_EQ(held_as(model, left), "no quantisation") << entry;
+    EXPECT_NE(held_as(model, other), "no quantisation") << entry;
+  }
+}
+
+TEST(Formats, V4sListsMayUseDeepSeeksWords) {
+  for (const auto& [target, module] : std::initializer_list<std::array<const char*, 2>>{
+           {"re:.*ffn.experts.[0-9]+.(w1|w2|w3)$", "1.mlp.experts.0.up_proj"},
+           {"re:.*ffn.*(gate|up|down)_proj$", "1.mlp.experts.0.down_proj"},
+           {"re:model.*self_attn.(wo_a|wo_b)$", "1.self_attn.o_b_proj"},
+           {"re:layers.1.attn.indexer.wq_b$", "1.self_attn.compressor.indexer.q_b_proj"}}) {
+    const Model model = small_model("v4/published", fmt::format(R"({{"quantization_config": {{
+        "quant_method": "compressed-tensors", "config_groups": {{"g": {{"targets": ["{}"],
+        "weights": {{"type": "float", "num_bits": 8}}}}}}}}}})",
+                                                                target));
+    EXPECT_EQ(held_as(model, module), "FP8") << target;
+    EXPECT_EQ(held_as(model, "1.self_attn.q_b_proj"), "no quantisation") << target;
+  }
+}
+
+TEST(Formats, TheOuterConfigBeatsAStaleOneOfTheTextModel) {
+  const TemporaryFolder folder;
+  const std::string kimi = read_file(small_folder("formats/kimi_int4") + "/config.json");
+  folder.write("config.json",
+               R"({"quantization_config": {"quant_algo": "NVFP4"},)" + kimi.substr(1));
+  EXPECT_EQ(held_as(Model(read_model_source(folder.path())), "1.mlp.experts.0.up_proj"), "NVFP4");
 }
 
 TEST(Formats, ThatLockstepLacksAreRefusedByName) {

@@ -320,6 +320,7 @@ Architecture read_deepseek_v4(const Config& config) {
   facts.family = "deepseek_v4";
   facts.fp8_cache_on_cuda = true;
   model.obeys_stored_elements = true;
+  model.has_deepseek_names = true;
   read_v4_experts(config, model);
   const V4Spec spec{read_streams(config), read_v4_attention(config, facts.heads),
                     read_compression(config, facts.layers), read_hashed(config, facts.layers),
