@@ -48,6 +48,7 @@ MTP = "--speculative-algorithm NEXTN"
         (V4, "--speculative-num-steps 2", "no effect", "no method"),
         (V4, f"{MTP} --speculative-num-steps 2", "honoured", ""),
         (V4, f"{MTP} --speculative-num-steps 9", "translated", "at most 7"),
+        (V4, f"{MTP} --speculative-draft-model-path {V4}/", "honoured", ""),
         (V4, f"{MTP} --speculative-ngram-max-trie-depth 4", "no effect", "n-grams"),
     ],
 )

@@ -11,6 +11,8 @@ constexpr std::string_view kTwoDrafters =
     "those";
 constexpr std::string_view kExactOnly =
     "a draft is accepted only if it equals the sampled token; remove it";
+constexpr std::string_view kUnknownKey =
+    "it is misspelt, or belongs to a kind of speculative decoding that is not built";
 
 SpeculationSettings& flags_of(Settings& s) {
   return s.layout.speculation;
@@ -63,11 +65,16 @@ void read_branches(Settings& s, Argument& a) {
   a.report(FlagStatus::kTranslated, "the tree runs as a chain");
 }
 
+std::string_view without_final_slashes(std::string_view path) {
+  return path.substr(0, path.find_last_not_of('/') + 1);
+}
+
 void read_draft_model(Settings& s, Argument& a) {
   const std::string name = a.text();
+  const bool is_own = without_final_slashes(name) == without_final_slashes(s.model.path);
   if (name == "ngram" || name == "[ngram]") {
     flags_of(s).method = DraftMethod::kNgram;
-  } else if (name != s.model.path && name != "null") {
+  } else if (!is_own && name != "null" && name != "None") {
     a.report(FlagStatus::kRefused, std::string(kTwoDrafters));
   }
 }
@@ -148,7 +155,7 @@ std::vector<Option> vllm_speculation() {
                 "--speculative-config.enable-adaptive-verification "
                 "--speculative-config.num-speculative-tokens-per-batch-size",
                 "VALUE", kOwnDrafting),
-      keyed(refused("--speculative-config -sc", "JSON", kNoSuchSpeculation))};
+      keyed(refused("--speculative-config -sc", "JSON", kUnknownKey))};
 }
 
 std::vector<Option> trtllm_speculation() {
@@ -167,7 +174,7 @@ std::vector<Option> trtllm_speculation() {
                 "--speculative-config.draft-len-schedule --speculative-config.is-keep-all "
                 "--speculative-config.is-use-oldest --speculative-config.is-public-pool",
                 "VALUE", kOwnDrafting),
-      keyed(refused("--speculative-config", "JSON", kNoSuchSpeculation))};
+      keyed(refused("--speculative-config", "JSON", kUnknownKey))};
 }
 
 }  // namespace
