@@ -14,4 +14,8 @@ pkg_check_modules(UCX REQUIRED IMPORTED_TARGET ucx)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-cpp)
-pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET libzmq)
+pkg_check_modules(ZMQ REQUIRED libzmq)
+
+# libcurl and libzmq are loaded on first use, so only their headers take part in the build.
+add_library(loaded_headers INTERFACE)
+target_include_directories(loaded_headers SYSTEM INTERFACE ${CURL_INCLUDE_DIRS} ${ZMQ_INCLUDEDIR})

@@ -24,7 +24,8 @@ set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_PACKAGE_DEPENDS ca-certificates)
+# dpkg-shlibdeps does not see the libraries that are loaded on first use.
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "ca-certificates, libcurl4 (>= 7.85), libzmq5")
 # Every build installs the same program, so one takes the place of another.
 set(CPACK_DEBIAN_PACKAGE_PROVIDES lockstep)
 set(CPACK_DEBIAN_PACKAGE_CONFLICTS lockstep)

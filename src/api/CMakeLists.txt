@@ -8,7 +8,7 @@ lockstep_library(api
           agents/messages_writer.cc agents/packed_reasoning.cc agents/responses_reader.cc
           agents/responses_writer.cc
   USES lockstep_plan lockstep_text
-  PRIVATE PkgConfig::PROMETHEUS PkgConfig::UTF8PROC PkgConfig::ZMQ)
+  PRIVATE PkgConfig::PROMETHEUS PkgConfig::UTF8PROC loaded_headers)
 target_include_directories(lockstep_api SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 # Boost 1.74 does not detect Clang's standard coroutines.
 target_compile_definitions(lockstep_api PRIVATE BOOST_ASIO_HAS_CO_AWAIT BOOST_ASIO_HAS_STD_COROUTINE)

@@ -1,8 +1,8 @@
 #include "api/kv_event_publisher.h"
 
 #include <sys/eventfd.h>
-#include <zmq.h>
 
+#include <cerrno>
 #include <charconv>
 #include <cstring>
 #include <deque>
@@ -10,6 +10,7 @@
 #include <thread>
 #include <utility>
 
+#include "api/libzmq.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/json.h"
@@ -29,15 +30,15 @@ constexpr uint64_t kEndOfReplay = UINT64_MAX;  // The engines' -1.
 class ZmqFrame {
  public:
   explicit ZmqFrame(std::string_view bytes = "") {
-    LOCKSTEP_CHECK(zmq_msg_init_size(&message_, bytes.size()) == 0);
-    std::memcpy(zmq_msg_data(&message_), bytes.data(), bytes.size());
+    LOCKSTEP_CHECK(libzmq().msg_init_size(&message_, bytes.size()) == 0);
+    std::memcpy(libzmq().msg_data(&message_), bytes.data(), bytes.size());
   }
-  ZmqFrame(const ZmqFrame& other) : ZmqFrame() { zmq_msg_copy(&message_, &other.message_); }
+  ZmqFrame(const ZmqFrame& other) : ZmqFrame() { libzmq().msg_copy(&message_, &other.message_); }
   ZmqFrame& operator=(const ZmqFrame&) = delete;
-  ~ZmqFrame() { zmq_msg_close(&message_); }
+  ~ZmqFrame() { libzmq().msg_close(&message_); }
 
   std::string_view bytes() const {
-    return {static_cast<const char*>(zmq_msg_data(&message_)), zmq_msg_size(&message_)};
+    return {static_cast<const char*>(libzmq().msg_data(&message_)), libzmq().msg_size(&message_)};
   }
   zmq_msg_t* get() { return &message_; }
 
@@ -48,15 +49,15 @@ class ZmqFrame {
 class ZmqSocket {
  public:
   ZmqSocket(void* context, int type, const std::string& endpoint, bool binds, int high_water_mark)
-      : socket_(zmq_socket(context, type), zmq_close) {
+      : socket_(libzmq().socket(context, type), libzmq().close) {
     const bool opened = socket_ && set(ZMQ_SNDHWM, high_water_mark) &&
                         set(ZMQ_LINGER, kLingerMilliseconds) &&
                         set(ZMQ_MAXMSGSIZE, kMaxIncomingFrameBytes) &&
                         set(ZMQ_IPV6, endpoint.find('[') != std::string::npos ? 1 : 0) &&
-                        (binds ? zmq_bind : zmq_connect)(get(), endpoint.c_str()) == 0;
+                        (binds ? libzmq().bind : libzmq().connect)(get(), endpoint.c_str()) == 0;
     if (opened) return;
     fail_input("--kv-events-config: cannot {} {}: {}", binds ? "listen on" : "connect to", endpoint,
-               zmq_strerror(zmq_errno()));
+               libzmq().strerror(errno));
   }
 
   void* get() const { return socket_.get(); }
@@ -65,16 +66,16 @@ class ZmqSocket {
   void send(std::initializer_list<ZmqFrame> frames) const {
     for (const ZmqFrame& frame : frames) {
       const int more = &frame + 1 == frames.end() ? 0 : ZMQ_SNDMORE;
-      zmq_msg_send(ZmqFrame(frame).get(), get(), ZMQ_DONTWAIT | more);
+      libzmq().msg_send(ZmqFrame(frame).get(), get(), ZMQ_DONTWAIT | more);
     }
   }
 
   // The frames of one message, or none if there is none or it has more than `most`.
   std::vector<ZmqFrame> receive(size_t most) const {
     std::vector<ZmqFrame> frames;
-    for (ZmqFrame frame; zmq_msg_recv(frame.get(), get(), ZMQ_DONTWAIT) >= 0;) {
+    for (ZmqFrame frame; libzmq().msg_recv(frame.get(), get(), ZMQ_DONTWAIT) >= 0;) {
       if (frames.size() <= most) frames.push_back(frame);
-      if (zmq_msg_more(frame.get()) == 0) break;
+      if (libzmq().msg_more(frame.get()) == 0) break;
     }
     if (frames.size() > most) frames.clear();
     return frames;
@@ -82,7 +83,7 @@ class ZmqSocket {
 
  private:
   bool set(int option, auto value) const {
-    return zmq_setsockopt(get(), option, &value, sizeof(value)) == 0;
+    return libzmq().setsockopt(get(), option, &value, sizeof(value)) == 0;
   }
 
   std::unique_ptr<void, int (*)(void*)> socket_;
@@ -223,10 +224,10 @@ class KvEventPublisher::Worker {
       : host_medium_(std::move(host_medium)),
         max_queued_(config.max_queue_size),
         bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
-        context_(zmq_ctx_new(), zmq_ctx_term),
+        context_(libzmq().ctx_new(), libzmq().ctx_term),
         queues_(lanes) {
     if (!bell_.valid() || !context_) fail_errno("cannot set up the publisher of KV events");
-    zmq_ctx_set(context_.get(), ZMQ_MAX_SOCKETS, 2 * lanes);
+    libzmq().ctx_set(context_.get(), ZMQ_MAX_SOCKETS, 2 * lanes);
     for (int32_t lane = 0; lane < lanes; ++lane) {
       streams_.emplace_back(context_.get(), config, config.first_rank + lane,
                             kMaxReplayBytes / lanes);
@@ -261,7 +262,7 @@ class KvEventPublisher::Worker {
         items.push_back({socket->get(), 0, ZMQ_POLLIN, 0});
     }
     while (!stop.stop_requested()) {
-      zmq_poll(items.data(), static_cast<int>(items.size()), -1);
+      libzmq().poll(items.data(), static_cast<int>(items.size()), -1);
       if (eventfd_t rings = 0; eventfd_read(bell_.get(), &rings) == 0) {
         std::this_thread::sleep_for(kGatheringTime);
         send_queued();

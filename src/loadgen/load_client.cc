@@ -1,6 +1,5 @@
 #include "loadgen/load_client.h"
 
-#include <curl/curl.h>
 #include <sys/epoll.h>
 
 #include <algorithm>
@@ -8,22 +7,23 @@
 #include <utility>
 
 #include "base/error.h"
+#include "net/libcurl.h"
 
 namespace lockstep {
 
 struct LoadClient::Transfer {
   Receiver receiver;
-  std::unique_ptr<CURL, void (*)(CURL*)> easy{curl_easy_init(), curl_easy_cleanup};
+  std::unique_ptr<CURL, void (*)(CURL*)> easy{libcurl().easy_init(), libcurl().easy_cleanup};
   std::string refusal;  // The beginning of a body that is not a 200's.
 
   long status() const {
     long code = 0;
-    curl_easy_getinfo(easy.get(), CURLINFO_RESPONSE_CODE, &code);
+    libcurl().easy_getinfo(easy.get(), CURLINFO_RESPONSE_CODE, &code);
     return code;
   }
 
   std::string error(CURLcode code) const {
-    if (code != CURLE_OK) return curl_easy_strerror(code);
+    if (code != CURLE_OK) return libcurl().easy_strerror(code);
     return status() == 200 ? "" : fmt::format("HTTP {}: {}", status(), refusal);
   }
 
@@ -42,39 +42,40 @@ struct LoadClient::Transfer {
 LoadClient::LoadClient(const std::string& api_key, int patience_seconds)
     : patience_seconds_(patience_seconds),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
-      headers_(curl_slist_append(nullptr, "Content-Type: application/json"), curl_slist_free_all),
-      multi_(curl_multi_init(), [](CURLM* multi) { curl_multi_cleanup(multi); }) {
+      headers_(libcurl().slist_append(nullptr, "Content-Type: application/json"),
+               libcurl().slist_free_all),
+      multi_(libcurl().multi_init(), [](CURLM* multi) { libcurl().multi_cleanup(multi); }) {
   if (!epoll_.valid() || !headers_ || !multi_) fail(ErrorKind::kSystem, "libcurl could not start");
-  curl_slist_append(headers_.get(), "Expect:");  // Saves a long prompt a round trip.
+  libcurl().slist_append(headers_.get(), "Expect:");  // Saves a long prompt a round trip.
   if (!api_key.empty()) {
-    curl_slist_append(headers_.get(), ("Authorization: Bearer " + api_key).c_str());
+    libcurl().slist_append(headers_.get(), ("Authorization: Bearer " + api_key).c_str());
   }
-  curl_multi_setopt(multi_.get(), CURLMOPT_SOCKETFUNCTION, on_socket);
-  curl_multi_setopt(multi_.get(), CURLMOPT_SOCKETDATA, this);
-  curl_multi_setopt(multi_.get(), CURLMOPT_TIMERFUNCTION, on_timer);
-  curl_multi_setopt(multi_.get(), CURLMOPT_TIMERDATA, this);
+  libcurl().multi_setopt(multi_.get(), CURLMOPT_SOCKETFUNCTION, on_socket);
+  libcurl().multi_setopt(multi_.get(), CURLMOPT_SOCKETDATA, this);
+  libcurl().multi_setopt(multi_.get(), CURLMOPT_TIMERFUNCTION, on_timer);
+  libcurl().multi_setopt(multi_.get(), CURLMOPT_TIMERDATA, this);
 }
 
 LoadClient::~LoadClient() {
-  for (const auto& [easy, transfer] : transfers_) curl_multi_remove_handle(multi_.get(), easy);
+  for (const auto& [easy, transfer] : transfers_) libcurl().multi_remove_handle(multi_.get(), easy);
 }
 
 void LoadClient::start(const std::string& url, const std::string& body, Receiver receiver) {
   auto transfer = std::make_unique<Transfer>(Transfer{std::move(receiver)});
   CURL* easy = transfer->easy.get();
   if (easy == nullptr) fail(ErrorKind::kSystem, "libcurl could not start a request");
-  curl_easy_setopt(easy, CURLOPT_URL, url.c_str());
-  curl_easy_setopt(easy, CURLOPT_PROTOCOLS_STR, "http,https");
-  curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
-  curl_easy_setopt(easy, CURLOPT_HTTPHEADER, headers_.get());
-  curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT, patience_seconds_);
-  curl_easy_setopt(easy, CURLOPT_LOW_SPEED_LIMIT, 1L);
-  curl_easy_setopt(easy, CURLOPT_LOW_SPEED_TIME, patience_seconds_);
-  curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, Transfer::receive);
-  curl_easy_setopt(easy, CURLOPT_WRITEDATA, transfer.get());
-  if (!body.empty()) curl_easy_setopt(easy, CURLOPT_COPYPOSTFIELDS, body.c_str());
+  libcurl().easy_setopt(easy, CURLOPT_URL, url.c_str());
+  libcurl().easy_setopt(easy, CURLOPT_PROTOCOLS_STR, "http,https");
+  libcurl().easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
+  libcurl().easy_setopt(easy, CURLOPT_HTTPHEADER, headers_.get());
+  libcurl().easy_setopt(easy, CURLOPT_CONNECTTIMEOUT, patience_seconds_);
+  libcurl().easy_setopt(easy, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  libcurl().easy_setopt(easy, CURLOPT_LOW_SPEED_TIME, patience_seconds_);
+  libcurl().easy_setopt(easy, CURLOPT_WRITEFUNCTION, Transfer::receive);
+  libcurl().easy_setopt(easy, CURLOPT_WRITEDATA, transfer.get());
+  if (!body.empty()) libcurl().easy_setopt(easy, CURLOPT_COPYPOSTFIELDS, body.c_str());
   transfers_.emplace(easy, std::move(transfer));
-  curl_multi_add_handle(multi_.get(), easy);
+  libcurl().multi_add_handle(multi_.get(), easy);
 }
 
 void LoadClient::poll(Milliseconds most) {
@@ -85,11 +86,11 @@ void LoadClient::poll(Milliseconds most) {
   int running = 0;
   // With no flags, libcurl finds out by itself what a socket is ready for.
   for (int i = 0; i < count; ++i) {
-    curl_multi_socket_action(multi_.get(), events[i].data.fd, 0, &running);
+    libcurl().multi_socket_action(multi_.get(), events[i].data.fd, 0, &running);
   }
   if (Clock::now() >= timer_) {
     timer_ = Clock::time_point::max();
-    curl_multi_socket_action(multi_.get(), CURL_SOCKET_TIMEOUT, 0, &running);
+    libcurl().multi_socket_action(multi_.get(), CURL_SOCKET_TIMEOUT, 0, &running);
   }
   finish_ended();
 }
@@ -108,10 +109,10 @@ std::string LoadClient::get(const std::string& url, std::string_view url_flag) {
 
 void LoadClient::finish_ended() {
   int left = 0;
-  while (const CURLMsg* message = curl_multi_info_read(multi_.get(), &left)) {
+  while (const CURLMsg* message = libcurl().multi_info_read(multi_.get(), &left)) {
     const CURLcode code = message->data.result;
     const auto ended = transfers_.extract(message->easy_handle);
-    curl_multi_remove_handle(multi_.get(), ended.key());
+    libcurl().multi_remove_handle(multi_.get(), ended.key());
     ended.mapped()->receiver.on_end(ended.mapped()->error(code));
   }
 }

@@ -10,4 +10,4 @@ lockstep_library(model
     families/deepseek.cc families/deepseek_v4.cc families/glm.cc families/granitemoe.cc
     families/llama.cc families/qwen3.cc
   USES lockstep_program
-  PRIVATE CURL::libcurl PkgConfig::PCRE2)
+  PRIVATE loaded_headers PkgConfig::PCRE2)

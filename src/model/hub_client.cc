@@ -1,10 +1,10 @@
 #include "model/hub_client.h"
 
-#include <curl/curl.h>
-
 #include <charconv>
 #include <exception>
 #include <utility>
+
+#include "net/libcurl.h"
 
 namespace lockstep {
 namespace {
@@ -47,7 +47,9 @@ int abort_if_stopped(void* stop, curl_off_t, curl_off_t, curl_off_t, curl_off_t)
 }  // namespace
 
 HubClient::HubClient(const HubSettings& settings, std::stop_token stop)
-    : settings_(settings), stop_(std::move(stop)), curl_(curl_easy_init(), curl_easy_cleanup) {
+    : settings_(settings),
+      stop_(std::move(stop)),
+      curl_(libcurl().easy_init(), libcurl().easy_cleanup) {
   if (!curl_) fail(ErrorKind::kSystem, "libcurl could not start");
 }
 
@@ -55,7 +57,8 @@ std::string HubClient::url_of(const std::string& repo, const std::string& revisi
                               const std::string& file) const {
   const auto escape = [&](const std::string& text) {
     const std::unique_ptr<char, void (*)(void*)> escaped(
-        curl_easy_escape(curl_.get(), text.data(), static_cast<int>(text.size())), curl_free);
+        libcurl().easy_escape(curl_.get(), text.data(), static_cast<int>(text.size())),
+        libcurl().free);
     return std::string(escaped.get());
   };
   std::string name = escape(file);
@@ -67,24 +70,24 @@ std::string HubClient::url_of(const std::string& repo, const std::string& revisi
 
 void HubClient::prepare(const std::string& url, std::chrono::seconds timeout) {
   CURL* curl = curl_.get();
-  curl_easy_reset(curl);
-  curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
-  curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
-  curl_easy_setopt(curl, CURLOPT_USERAGENT, "lockstep");
-  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, static_cast<long>(timeout.count()));
-  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
-  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, abort_if_stopped);
-  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &stop_);
+  libcurl().easy_reset(curl);
+  libcurl().easy_setopt(curl, CURLOPT_URL, url.c_str());
+  libcurl().easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+  libcurl().easy_setopt(curl, CURLOPT_USERAGENT, "lockstep");
+  libcurl().easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  libcurl().easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+  libcurl().easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  libcurl().easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, static_cast<long>(timeout.count()));
+  libcurl().easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+  libcurl().easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, abort_if_stopped);
+  libcurl().easy_setopt(curl, CURLOPT_XFERINFODATA, &stop_);
   if (!settings_.token.empty()) {
     // libcurl withholds this once a redirect changes the host, port or scheme.
-    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings_.token.c_str());
+    libcurl().easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    libcurl().easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings_.token.c_str());
   }
   if (!settings_.certificates.empty()) {
-    curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.certificates.c_str());
+    libcurl().easy_setopt(curl, CURLOPT_CAINFO, settings_.certificates.c_str());
   }
 }
 
@@ -93,8 +96,8 @@ void HubClient::throw_if_transient(const std::string& url, int code) const {
     throw TransientHubError(fmt::format("{} answered HTTP {}", url, status()), retry_after());
   }
   if (code == CURLE_OK) return;
-  throw TransientHubError(
-      fmt::format("cannot fetch {}: {}", url, curl_easy_strerror(static_cast<CURLcode>(code))));
+  throw TransientHubError(fmt::format("cannot fetch {}: {}", url,
+                                      libcurl().easy_strerror(static_cast<CURLcode>(code))));
 }
 
 std::optional<std::chrono::seconds> HubClient::retry_after() const {
@@ -106,20 +109,20 @@ std::optional<std::chrono::seconds> HubClient::retry_after() const {
     return std::chrono::seconds(leading_number(limit.substr(at + kSpent.size()), 0));
   }
   curl_off_t seconds = 0;  // libcurl reads both a number and a date.
-  curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &seconds);
+  libcurl().easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &seconds);
   if (seconds <= 0) return std::nullopt;
   return std::chrono::seconds(seconds);
 }
 
 int HubClient::status() const {
   long status = 0;
-  curl_easy_getinfo(curl_.get(), CURLINFO_RESPONSE_CODE, &status);
+  libcurl().easy_getinfo(curl_.get(), CURLINFO_RESPONSE_CODE, &status);
   return static_cast<int>(status);
 }
 
 std::string HubClient::header(const char* name) const {
   curl_header* found = nullptr;
-  return curl_easy_header(curl_.get(), name, 0, CURLH_HEADER, -1, &found) == CURLHE_OK
+  return libcurl().easy_header(curl_.get(), name, 0, CURLH_HEADER, -1, &found) == CURLHE_OK
              ? found->value
              : "";
 }
@@ -127,17 +130,17 @@ std::string HubClient::header(const char* name) const {
 RemoteFile HubClient::describe(const std::string& url) {
   CURL* curl = curl_.get();
   prepare(url, settings_.describe_timeout);
-  curl_easy_setopt(curl, CURLOPT_NOBODY, 1L);
+  libcurl().easy_setopt(curl, CURLOPT_NOBODY, 1L);
   // Only the hub knows the commit, so follow it to a renamed repository or its own cache, but not
   // to the storage of a large file.
   for (long hops = 0;; ++hops) {
-    throw_if_transient(url,
-                       hops < kMaxRedirects ? curl_easy_perform(curl) : CURLE_TOO_MANY_REDIRECTS);
+    throw_if_transient(
+        url, hops < kMaxRedirects ? libcurl().easy_perform(curl) : CURLE_TOO_MANY_REDIRECTS);
     char* target = nullptr;
-    curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &target);
+    libcurl().easy_getinfo(curl, CURLINFO_REDIRECT_URL, &target);
     const std::string next = target != nullptr ? target : "";
     if (!next.starts_with(origin_of(url)) || !header("X-Linked-Size").empty()) break;
-    curl_easy_setopt(curl, CURLOPT_URL, next.c_str());
+    libcurl().easy_setopt(curl, CURLOPT_URL, next.c_str());
   }
 
   const bool stored_elsewhere = status() / 100 == 3;
@@ -163,13 +166,13 @@ void HubClient::get(const std::string& url, int64_t first,
   }};
   CURL* curl = curl_.get();
   prepare(url, settings_.download_timeout);
-  curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
-  curl_easy_setopt(curl, CURLOPT_MAXREDIRS, kMaxRedirects);
-  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L << 10);
-  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, BodyReceiver::receive);
-  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &receiver);
-  if (first > 0) curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", first).c_str());
-  const CURLcode code = curl_easy_perform(curl);
+  libcurl().easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
+  libcurl().easy_setopt(curl, CURLOPT_MAXREDIRS, kMaxRedirects);
+  libcurl().easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L << 10);
+  libcurl().easy_setopt(curl, CURLOPT_WRITEFUNCTION, BodyReceiver::receive);
+  libcurl().easy_setopt(curl, CURLOPT_WRITEDATA, &receiver);
+  if (first > 0) libcurl().easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", first).c_str());
+  const CURLcode code = libcurl().easy_perform(curl);
   if (receiver.failure) std::rethrow_exception(receiver.failure);
   throw_if_transient(url, code);
   if (!sends_file()) fail(ErrorKind::kPeer, "{} answered HTTP {}", url, status());

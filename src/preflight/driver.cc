@@ -1,20 +1,8 @@
 #include "preflight/driver.h"
 
-#include <dlfcn.h>
-
 #include "base/error.h"
 
 namespace lockstep::preflight {
-
-DriverLibrary::DriverLibrary(const char* file) : handle_(dlopen(file, RTLD_NOW | RTLD_LOCAL)) {
-  if (handle_ == nullptr) fail(ErrorKind::kSystem, "{}", dlerror());
-}
-
-void* DriverLibrary::symbol(const char* name) const {
-  void* address = dlsym(handle_, name);
-  if (address == nullptr) fail(ErrorKind::kSystem, "the driver is too old to have {}", name);
-  return address;
-}
 
 CudaDriver::CudaDriver() : library_("libcuda.so.1") {
   call("cuInit", 0U);

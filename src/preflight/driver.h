@@ -2,27 +2,11 @@
 
 #include <cstdint>
 
+#include "base/shared_library.h"
+
 // Drivers, loaded at run time so that any build can probe them. They can hang or crash, and are
 // never unloaded, so use them only in a child: a ProbeProcess, a rank or a keeper.
 namespace lockstep::preflight {
-
-class DriverLibrary {
- public:
-  // Throws a system error if it cannot be loaded.
-  explicit DriverLibrary(const char* file);
-
-  // The arguments must have the types of the function's parameters. Throws a system error if the
-  // library has no such function.
-  template <class Result = int, class... Args>
-  Result call(const char* function, Args... args) const {
-    return reinterpret_cast<Result (*)(Args...)>(symbol(function))(args...);
-  }
-
- private:
-  void* symbol(const char* name) const;
-
-  void* handle_;
-};
 
 // CUDA's driver API. Every method throws a system error that names the call and CUDA's error.
 class CudaDriver {
@@ -45,7 +29,7 @@ class CudaDriver {
  private:
   void require(int result, const char* function) const;
 
-  DriverLibrary library_;
+  SharedLibrary library_;
 };
 
 }  // namespace lockstep::preflight

@@ -54,7 +54,7 @@ std::vector<FabricPort> ask_nvml() {
     uint32_t health;
   };
   constexpr int kNotSupported = 3;
-  const DriverLibrary nvml("libnvidia-ml.so.1");
+  const SharedLibrary nvml("libnvidia-ml.so.1");
   const auto require = [&](int result) {
     if (result == 0) return;
     fail(ErrorKind::kSystem, "NVML failed: {}", nvml.call<const char*>("nvmlErrorString", result));
@@ -137,7 +137,7 @@ std::vector<Gpu> try_gpus(bool with_fabric) {
 int32_t version_of(const char* file, const char* function, Milliseconds limit) {
   const ProbeResult<int32_t> probed = probe<int32_t>(file, limit, [&] {
     int32_t version = 0;
-    DriverLibrary(file).call(function, &version);
+    SharedLibrary(file).call(function, &version);
     return std::vector{version};
   });
   return probed.items.empty() ? 0 : probed.items[0];
@@ -145,7 +145,7 @@ int32_t version_of(const char* file, const char* function, Milliseconds limit) {
 
 class Adapter {
  public:
-  Adapter(const DriverLibrary& verbs, void* device) : verbs_(verbs) {
+  Adapter(const SharedLibrary& verbs, void* device) : verbs_(verbs) {
     void* context = verbs.call<void*>("ibv_open_device", device);
     if (context == nullptr) fail_errno("ibv_open_device");
     domain_ = verbs.call<void*>("ibv_alloc_pd", context);
@@ -183,12 +183,12 @@ class Adapter {
  private:
   static constexpr int kAccess = 1;  // Local writes only: no peer can reach the memory.
 
-  const DriverLibrary& verbs_;
+  const SharedLibrary& verbs_;
   void* domain_ = nullptr;
 };
 
 std::vector<MemoryRegistration> ask_verbs(bool with_gpu) {
-  const DriverLibrary verbs("libibverbs.so.1");
+  const SharedLibrary verbs("libibverbs.so.1");
   int count = 0;
   void** devices = verbs.call<void**>("ibv_get_device_list", &count);
   if (devices == nullptr || count == 0) fail(ErrorKind::kSystem, "libibverbs finds no adapter");

@@ -319,7 +319,7 @@ TEST_F(Checks, ProbesTryWhatNcclWould) {
   const std::string folder = FAKE_DRIVERS;
   if (folder.empty()) GTEST_SKIP() << "the fake drivers need CUDA's headers";
   for (const char* file : {"/libcuda.so.1", "/libnvidia-ml.so.1", "/libibverbs.so.1"}) {
-    const DriverLibrary loaded((folder + file).c_str());
+    const SharedLibrary loaded((folder + file).c_str());
   }
   add_port("mlx5_0");
   const auto probed = [&](const char* failing_call) {
