@@ -1,8 +1,12 @@
 # lockstep_library(name SOURCES ... [USES public dependencies] [PRIVATE private dependencies])
+# Several folders may add to a library of one name.
 function(lockstep_library name)
   cmake_parse_arguments(ARG "" "" "SOURCES;USES;PRIVATE" ${ARGN})
-  add_library(lockstep_${name} STATIC ${ARG_SOURCES})
-  target_include_directories(lockstep_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  if(NOT TARGET lockstep_${name})
+    add_library(lockstep_${name} STATIC)
+    target_include_directories(lockstep_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  endif()
+  target_sources(lockstep_${name} PRIVATE ${ARG_SOURCES})
   target_link_libraries(lockstep_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_PRIVATE})
 endfunction()
 

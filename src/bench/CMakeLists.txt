@@ -1,3 +1,3 @@
-lockstep_library(bench
+lockstep_library(commands
   SOURCES bench.cc loopback.cc rehearsal.cc rehearse.cc report.cc runner.cc synthetic_routing.cc
-  USES lockstep_launch lockstep_worker)
+  USES lockstep_worker)

@@ -9,6 +9,4 @@ lockstep_library(options
   PRIVATE PkgConfig::YAML)
 
 add_executable(lockstep main.cc status.cc)
-target_link_libraries(lockstep PRIVATE
-  lockstep_bench lockstep_doctor lockstep_fleet lockstep_generate lockstep_loadgen lockstep_options
-  lockstep_planner lockstep_worker)
+target_link_libraries(lockstep PRIVATE lockstep_commands lockstep_options)

@@ -1,4 +1,4 @@
-lockstep_library(doctor
+lockstep_library(commands
   SOURCES doctor.cc link_probe.cc links.cc meeting.cc reach.cc report.cc
-  USES lockstep_launch lockstep_preflight
-  PRIVATE lockstep_backend lockstep_comm)
+  USES lockstep_preflight
+  PRIVATE lockstep_comm)

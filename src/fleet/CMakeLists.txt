@@ -1,2 +1,1 @@
-lockstep_library(fleet SOURCES child_cell.cc fleet.cc placement.cc restart_loop.cc slurm.cc
-                 USES lockstep_launch)
+lockstep_library(commands SOURCES child_cell.cc fleet.cc placement.cc restart_loop.cc slurm.cc)

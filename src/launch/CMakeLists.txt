@@ -1,4 +1,5 @@
-lockstep_library(launch
+# The commands' folders form one library: most of what each costs to compile is the same headers.
+lockstep_library(commands
   SOURCES launch.cc membership.cc replacement.cc route.cc serve.cc version.cc
   USES lockstep_config lockstep_router
   PRIVATE lockstep_backend lockstep_preflight)
@@ -9,7 +10,7 @@ set(note_commit ${CMAKE_COMMAND} -DSOURCE=${PROJECT_SOURCE_DIR} -DOUTPUT=${commi
                 -P ${PROJECT_SOURCE_DIR}/cmake/commit.cmake)
 execute_process(COMMAND ${note_commit})
 add_custom_target(lockstep_commit COMMAND ${note_commit} BYPRODUCTS ${commit_file} VERBATIM)
-add_dependencies(lockstep_launch lockstep_commit)
+add_dependencies(lockstep_commands lockstep_commit)
 
 set(built_with "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 if(LOCKSTEP_WITH_CUDA)

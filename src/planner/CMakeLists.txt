@@ -1,1 +1,1 @@
-lockstep_library(planner SOURCES assessment.cc plan.cc USES lockstep_fleet)
+lockstep_library(commands SOURCES assessment.cc plan.cc)

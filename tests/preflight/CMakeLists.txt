@@ -1,4 +1,4 @@
-lockstep_test(preflight SOURCES checks_test.cc links_test.cc USES lockstep_doctor)
+lockstep_test(preflight SOURCES checks_test.cc links_test.cc USES lockstep_commands)
 
 # The fake drivers need only CUDA's header, so a build for the CPU has them too.
 get_filename_component(nvcc_folder "${NVCC}" DIRECTORY)
