@@ -29,7 +29,10 @@ inline constexpr std::array kLoadFields = {
     LoadField{"transferred_tokens", &LoadStatus::transferred_tokens, true},
     LoadField{"failed_transfers", &LoadStatus::failed_transfers, true},
     LoadField{"verifications", &LoadStatus::verifications, true},
-    LoadField{"accepted_drafts", &LoadStatus::accepted_drafts, true}};
+    LoadField{"accepted_drafts", &LoadStatus::accepted_drafts, true},
+    LoadField{"window_tokens", &LoadStatus::window_tokens},
+    LoadField{"window_used_tokens", &LoadStatus::window_used_tokens},
+    LoadField{"window_idle_tokens", &LoadStatus::window_idle_tokens}};
 
 static_assert(sizeof(LoadStatus) == kLoadFields.size() * sizeof(int64_t), "list the new field");
 

@@ -200,8 +200,19 @@ struct Metrics::Instruments {
       all.gauge({"sglang:num_running_reqs", "vllm:num_requests_running"}, "Running sequences.");
   Gauge& waiting =
       all.gauge({"sglang:num_queue_reqs", "vllm:num_requests_waiting"}, "Waiting sequences.");
-  Gauge& cache_usage = all.gauge({"sglang:token_usage", "vllm:kv_cache_usage_perc"},
-                                 "Share of the KV cache in use, from 0 to 1.");
+  Gauge& cache_usage =
+      all.gauge({"sglang:token_usage", "vllm:kv_cache_usage_perc"},
+                "Share of the KV cache in use, from 0 to 1, in the fuller kind of pool.");
+  Gauge& full_usage =
+      all.gauge({"sglang:full_token_usage", ""}, "Share of the pages for whole contexts in use.");
+  Gauge& window_usage =
+      all.gauge({"sglang:swa_token_usage", ""}, "Share of the window pools in use.");
+  Gauge& window_used =
+      all.gauge({"sglang:swa_used_tokens", ""}, "Window tokens that are held or reserved.");
+  Gauge& window_idle =
+      all.gauge({"sglang:swa_evictable_tokens", ""}, "Window tokens that only checkpoints keep.");
+  Gauge& window_free =
+      all.gauge({"sglang:swa_available_tokens", ""}, "Window tokens that are free.");
   Gauge& used_tokens = all.gauge({"sglang:num_used_tokens", ""}, "Tokens in held pages.");
   Gauge& rate = all.gauge({"sglang:gen_throughput", ""}, "Generated tokens a second.");
   Gauge& hit_rate =
@@ -272,7 +283,12 @@ struct Metrics::Instruments {
     retractions.follow(load.retractions);
     running.Set(load.running);
     waiting.Set(load.waiting);
-    cache_usage.Set(ratio(load.used_tokens, load.cache_tokens));
+    full_usage.Set(ratio(load.used_tokens, load.cache_tokens));
+    window_usage.Set(ratio(load.window_used_tokens, load.window_tokens));
+    cache_usage.Set(std::max(full_usage.Value(), window_usage.Value()));
+    window_used.Set(load.window_used_tokens);
+    window_idle.Set(load.window_idle_tokens);
+    window_free.Set(load.window_tokens - load.window_used_tokens - load.window_idle_tokens);
     used_tokens.Set(load.used_tokens);
     cached.Add({{"tier", "device"}}).Set(load.idle_tokens);
     cached.Add({{"tier", "host"}}).Set(load.host_tokens);

@@ -86,6 +86,10 @@ struct LoadStatus {
   // Under speculation, since the epoch began: decoding rows, and the drafts that they accepted.
   int64_t verifications = 0;
   int64_t accepted_drafts = 0;
+  // Of all window groups together.
+  int64_t window_tokens = 0;
+  int64_t window_used_tokens = 0;  // Held or reserved for requests.
+  int64_t window_idle_tokens = 0;  // Of the rest, those that checkpoints keep.
 };
 
 // How evenly the experts' work was spread in the latest hundred steps or so. It is all zeros until

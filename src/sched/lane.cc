@@ -221,6 +221,7 @@ void Lane::add_load_to(LoadStatus& load) const {
   load.verifications += verifications_;
   load.accepted_drafts += accepted_drafts_;
   cache_.add_load_to(load);
+  if (windows_) windows_->add_load_to(load);
   exports_.add_load_to(load);
   imports_.add_load_to(load);
 }

@@ -169,6 +169,19 @@ void LaneWindows::leave(Job& job) {
   job.windows.reset();
 }
 
+void LaneWindows::add_load_to(LoadStatus& load) const {
+  for (size_t i = 0; i < groups_.size(); ++i) {
+    const int64_t page_size = groups_[i].page_size;
+    const int32_t total = ledger_.total_pages(group_number(i));
+    const int32_t spare = spare_pages(i);
+    // Reserves are met from free pages before any checkpoint is evicted.
+    const int32_t free = std::max(0, ledger_.free_pages(group_number(i)) - reserved_[i]);
+    load.window_tokens += total * page_size;
+    load.window_used_tokens += (total - spare) * page_size;
+    load.window_idle_tokens += (spare - free) * page_size;
+  }
+}
+
 void LaneWindows::audit(std::span<Job* const> running,
                         std::vector<PageLedger::Claim>& claims) const {
   checkpoints_.audit(claims);

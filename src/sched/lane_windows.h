@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "plan/engine.h"
 #include "plan/layout.h"
 #include "plan/step.h"
 #include "sched/checkpoints.h"
@@ -54,6 +55,7 @@ class LaneWindows {
 
   void flush() { checkpoints_.flush(); }
   void launch(LaneDelta& delta) { checkpoints_.launch(delta); }
+  void add_load_to(LoadStatus& load) const;
   void audit(std::span<Job* const> running, std::vector<PageLedger::Claim>& claims) const;
 
  private:

@@ -43,8 +43,10 @@ class PageLedger {
   }
   // Free, or held by nothing but the cache.
   int32_t reclaimable_pages(int32_t group) const { return pools_[group].reclaimable; }
-  // These three are of group 0.
-  int32_t total_pages() const { return pools_.front().end; }
+  int32_t total_pages(int32_t group = 0) const {
+    return pools_[group].end - (group > 0 ? pools_[group - 1].end : 0);
+  }
+  // These two are of group 0.
   int32_t used_pages() const { return total_pages() - free_pages(); }
   // Held by steps or transfers but by no request, and so available once those have ended.
   int32_t draining_pages() const { return pools_.front().draining; }

@@ -25,6 +25,26 @@ TEST_F(ServerTest, CountsUnderVllmsNames) {
   EXPECT_FALSE(holds(metrics, "sglang:"));
 }
 
+TEST_F(ServerTest, ShowsWindowPoolsUnderSglangsNames) {
+  start();
+  engine_.set_status({.load = {.used_tokens = 10,
+                               .cache_tokens = 40,
+                               .window_tokens = 64,
+                               .window_used_tokens = 48,
+                               .window_idle_tokens = 12}});
+  const std::string metrics = body_of(get("/metrics"));
+  for (const char* line : {
+           R"(token_usage{model_name="bytes"} 0.75)",
+           R"(full_token_usage{model_name="bytes"} 0.25)",
+           R"(swa_token_usage{model_name="bytes"} 0.75)",
+           R"(swa_used_tokens{model_name="bytes"} 48)",
+           R"(swa_evictable_tokens{model_name="bytes"} 12)",
+           R"(swa_available_tokens{model_name="bytes"} 4)",
+       }) {
+    EXPECT_TRUE(holds(metrics, fmt::format("\nsglang:{}\n", line))) << line << " in " << metrics;
+  }
+}
+
 TEST_F(ServerTest, CountsIncidentsRestartsTiersAndWaitsAcrossEpochs) {
   start();
   engine_.set_status({.load = {.reused_tokens = 50, .reloaded_tokens = 20}});

@@ -81,6 +81,28 @@ TEST_F(Checkpoint, ARepeatedPromptOfAnyLengthComputesOneToken) {
   }
 }
 
+TEST_F(Checkpoint, TheLoadCountsAWindowForEachRequestAndThePagesOfCheckpoints) {
+  int64_t window = 0;  // Its tokens in both groups.
+  for (const WindowGroup& group : with_run_pages({{4, kWidestWindow}, {2, 3}}, windowed())) {
+    window += group.run_pages * group.page_size;
+  }
+  start(windowed(), 32);
+  EXPECT_EQ(load().window_tokens, 32 * window);
+  EXPECT_EQ(load().window_used_tokens + load().window_idle_tokens, 0);
+
+  // Its checkpoints at 16 and 17 keep positions 11 to 15 and 12 to 16 in pages of 4, and 14 to 15
+  // and 15 to 16 in pages of 2. Pages that both need are shared.
+  reused_by(prompt(17));
+  EXPECT_EQ(load().window_used_tokens, 0);
+  EXPECT_EQ(load().window_idle_tokens, 3 * 4 + 2 * 2);
+
+  for (const Token token : {1, 2}) cell_->submit({.prompt = {token}, .max_tokens = 20});
+  step();
+  EXPECT_EQ(load().window_used_tokens, 2 * window);
+  EXPECT_EQ(load().window_idle_tokens, 3 * 4 + 2 * 2);
+  run_until_idle();
+}
+
 TEST_F(Checkpoint, TheNextTurnContinuesAfterTheOutputOrElseAfterThePrompt) {
   start(windowed());
   reused_by(prompt(21), 10);
