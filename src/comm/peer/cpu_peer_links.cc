@@ -188,6 +188,7 @@ class CpuPeerLinks final : public PeerLinks {
     for (int member = 0; member < inbox_.members; ++member) {
       if (member != self_) ++messages_of(missing.emplace_back(member)).expected;
     }
+    ++counters_.transfers;  // The supervisor reads the counts again only after a move.
     for (WaitTimer wait(deadline_);;) {
       std::erase_if(missing, [&](int member) {
         if (std::atomic_ref(*word_of(member)).load(std::memory_order_acquire) == before)
