@@ -41,10 +41,10 @@ void PageLedger::release(PageId page, PageHolder hold) {
 }
 
 void PageLedger::audit(std::span<const Claim> claims) const {
-  std::vector<Page> claimed(pages_.size());
+  std::vector<Page> unclaimed = pages_;
   for (const Claim& claim : claims) {
     held_page(claim.page);
-    ++claimed[claim.page.index].count(claim.hold);
+    --unclaimed[claim.page.index].count(claim.hold);
   }
   std::vector<int32_t> times_listed(pages_.size());
   int32_t index = 0;
@@ -54,7 +54,7 @@ void PageLedger::audit(std::span<const Claim> claims) const {
     int32_t reclaimable = 0;
     for (; index < pool.end; ++index) {
       const Page& page = pages_[index];
-      LOCKSTEP_CHECK(page.holds == claimed[index].holds);
+      LOCKSTEP_CHECK(unclaimed[index].free());
       LOCKSTEP_CHECK(times_listed[index] == (page.free() ? 1 : 0));
       draining += page.draining() ? 1 : 0;
       reclaimable += page.reclaimable() ? 1 : 0;

@@ -61,7 +61,7 @@ class PageLedger {
 
     int32_t& count(PageHolder hold) { return holds[static_cast<size_t>(hold)]; }
     int32_t count(PageHolder hold) const { return holds[static_cast<size_t>(hold)]; }
-    bool free() const { return holds == decltype(holds){}; }
+    bool free() const { return (holds[0] | holds[1] | holds[2] | holds[3]) == 0; }
     bool draining() const {
       return count(PageHolder::kRequest) == 0 &&
              count(PageHolder::kStep) + count(PageHolder::kTransfer) > 0;
