@@ -8,6 +8,7 @@ add_library(lockstep_test_main STATIC support/main.cc)
 target_link_libraries(lockstep_test_main PUBLIC lockstep_test_support)
 add_executable(planted_skips support/planted_skips.cc)
 target_link_libraries(planted_skips PRIVATE lockstep_test_main)
+target_compile_options(planted_skips PRIVATE -O0)
 
 # Tests run from the repository root and name their data by relative paths.
 foreach(folder IN LISTS LOCKSTEP_FOLDERS)
@@ -30,3 +31,5 @@ file(CONFIGURE OUTPUT all_headers.cc CONTENT "@includes@" @ONLY)
 add_library(all_headers OBJECT ${CMAKE_CURRENT_BINARY_DIR}/all_headers.cc)
 target_link_libraries(all_headers PRIVATE lockstep_base loaded_headers)
 target_compile_options(all_headers PRIVATE -O0)
+# A unity file would name the build's folder, so that builds could not share the object.
+set_target_properties(all_headers PROPERTIES UNITY_BUILD OFF)

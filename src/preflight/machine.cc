@@ -19,6 +19,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "net/socket.h"
+#include "preflight/gpu_code.h"
 #include "preflight/text.h"
 
 namespace lockstep::preflight {
@@ -235,7 +236,7 @@ const InterfaceAddress* Machine::interface_with(std::string_view address) const 
 Machine read_machine(const std::string& system_root) {
   const SystemRoot root(system_root);
   Machine machine{.variables = read_site_settings(system_root), .interfaces = read_interfaces()};
-  machine.gpu_code = parts_of(LOCKSTEP_GPU_CODE, " ");
+  machine.gpu_code = parts_of(built_gpu_code(), " ");
   read_names(root, machine);
   read_limits(root, machine);
   read_shared_memory(root, machine);

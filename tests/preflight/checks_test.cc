@@ -316,8 +316,10 @@ TEST_F(Checks, NodesAreCompared) {
 }
 
 TEST_F(Checks, ProbesTryWhatNcclWould) {
-  const std::string folder = FAKE_DRIVERS;
-  if (folder.empty()) GTEST_SKIP() << "the fake drivers need CUDA's headers";
+  if (std::string_view(FAKE_DRIVERS).empty())
+    GTEST_SKIP() << "the fake drivers need CUDA's headers";
+  const std::string folder =
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename(FAKE_DRIVERS);
   for (const char* file : {"/libcuda.so.1", "/libnvidia-ml.so.1", "/libibverbs.so.1"}) {
     const SharedLibrary loaded((folder + file).c_str());
   }
