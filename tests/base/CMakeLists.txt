@@ -1,1 +1,1 @@
-lockstep_test(base SOURCES crypto_test.cc USES lockstep_base)
+lockstep_test(net SOURCES crypto_test.cc USES lockstep_base)

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import subprocess
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -60,22 +61,21 @@ def simulate(program, first, count, bug=""):
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
-def planted_units(folder):
-    """The translation units with a bug, each as one file in `folder`, with its flags."""
+def planted_units():
+    """The text and the flags of each translation unit with a bug."""
     copies = {}
     for bug, (source, old, new, _) in BUGS.items():
         text = (ROOT / source).read_text()
         assert text.count(old) == 1, f"{source} has changed: plant this bug anew"
         chosen = f'(std::string_view(std::getenv("BUG")) == "{bug}")'
         copies[str(ROOT / source)] = text.replace(old, new.replace("BUG", chosen))
-    for number, entry in enumerate(json.loads((BUILD / "compile_commands.json").read_text())):
+    for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         unit = Path(entry["file"])
         unity = unit.parent.name == "Unity"
         files = re.findall(r'#include "(.*)"', unit.read_text()) if unity else [str(unit)]
         if copies.keys() & files:
-            path = folder / f"{number}.cc"
-            path.write_text("".join(copies.get(file) or Path(file).read_text() for file in files))
-            yield path, re.findall(r"(?<= )(?:-I|-D|-std)\S+", entry["command"])
+            text = "".join(copies.get(file) or Path(file).read_text() for file in files)
+            yield text, re.findall(r"(?<= )(?:-I|-D|-std)\S+", entry["command"])
 
 
 @pytest.fixture(scope="module")
@@ -89,9 +89,10 @@ def flawed(tmp_path_factory):
     compiler, *linking = shlex.split(commands.splitlines()[-1].strip(":& "))
     linking[linking.index("-o") + 1] = folder / "simulate"
     linking = [word for word in linking if word != "-O2"]
-    units = [word for path, flags in planted_units(folder) for word in (*flags, path)]
+    texts, flags = zip(*planted_units(), strict=True)
+    (source := folder / "planted.cc").write_text("".join(texts))  # One unit compiles sooner.
     # The linker takes nothing from a library that it has already.
-    subprocess.run([compiler, *units, *linking], cwd=BUILD, check=True)
+    subprocess.run([compiler, *chain(*flags), source, *linking], cwd=BUILD, check=True)
     return folder / "simulate"
 
 

@@ -1,1 +1,1 @@
-lockstep_test(program SOURCES verifier_test.cc USES lockstep_model)
+lockstep_test(cluster SOURCES verifier_test.cc USES lockstep_model)

@@ -1,2 +1,1 @@
-lockstep_test(router SOURCES link_test.cc request_router_test.cc storm_test.cc ../api/harness.cc
-              USES lockstep_router)
+lockstep_test(api SOURCES link_test.cc request_router_test.cc storm_test.cc USES lockstep_router)
