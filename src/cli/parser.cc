@@ -105,6 +105,28 @@ void excuse_overridden(std::vector<Argument>& arguments) {
   }
 }
 
+// Whether `later` takes the place of a setting for speculation: as another value for it, or as a
+// whole --speculative-config, which replaces the keys of any before it.
+bool replaces_speculation(const Argument& later, const Argument& earlier) {
+  const std::string_view name = earlier.option->main_name();
+  if (!name.starts_with("--speculative-")) return false;
+  if (!later.option->keyed) return later.option == earlier.option && later.words != earlier.words;
+  const auto is_key = [](const Argument& any) { return any.name.find('.') != std::string::npos; };
+  return !is_key(later) && is_key(earlier) && name.starts_with(later.option->main_name());
+}
+
+// These settings imply each other, so one that is replaced must not be applied at all.
+void mark_replaced_speculation(std::vector<Argument>& arguments) {
+  for (auto earlier = arguments.begin(); earlier != arguments.end(); ++earlier) {
+    if (earlier->status == FlagStatus::kNoEffect) continue;
+    const auto later = std::find_if(earlier + 1, arguments.end(), [&](const Argument& any) {
+      return replaces_speculation(any, *earlier);
+    });
+    if (later == arguments.end()) continue;
+    earlier->report(FlagStatus::kNoEffect, fmt::format("a later {} replaces it", later->name));
+  }
+}
+
 // An argument with a bad value is dropped, and named in `problems`.
 void apply_all(Invocation& invocation, Problems& problems) {
   std::vector<Argument>& arguments = invocation.arguments;
@@ -173,6 +195,7 @@ std::vector<Invocation> parse_invocations(Command command, std::span<const std::
                                        .layout = {.role = section.role},
                                        .instances = {.in_section = !section.prefix.empty()}},
                           .arguments = reader.take()};
+    mark_replaced_speculation(invocation.arguments);
     apply_all(invocation, problems);
     excuse_overridden(invocation.arguments);
     invocation.errors = problems.messages();

@@ -35,11 +35,17 @@ std::optional<Outcome> page_size_outcome(const Settings& settings, const ModelFa
 std::optional<Outcome> speculation_outcome(const Argument& argument,
                                            const SpeculationSettings& flags,
                                            const Speculation& speculation) {
-  if (!speculation.on()) {
-    return Outcome{FlagStatus::kNoEffect, flags.method == DraftMethod::kNone
-                                              ? "no method of speculation is named"
-                                              : "no drafts are asked for"};
+  if (flags.method == DraftMethod::kNone) {
+    if (is_one_of(argument,
+                  "--speculative-algorithm --speculative-config.method "
+                  "--speculative-config.decoding-type")) {
+      return {};
+    }
+    return Outcome{FlagStatus::kNoEffect, flags.method_is_named
+                                              ? "the method of speculation is none"
+                                              : "no method of speculation is named"};
   }
+  if (!speculation.on()) return Outcome{FlagStatus::kNoEffect, "no drafts are asked for"};
   const std::string_view name = argument.option->main_name();
   const bool about_ngrams = name.find("ngram") != name.npos || name.find("lookup") != name.npos;
   if (about_ngrams && speculation.method != DraftMethod::kNgram) {

@@ -74,6 +74,7 @@ struct BalancingSettings {
 
 struct SpeculationSettings {
   DraftMethod method = DraftMethod::kNone;
+  bool method_is_named = false;  // Otherwise vLLM's other keys may imply one.
   std::optional<int> drafts;
   std::optional<int> tree_tokens;  // SGLang's count of the tokens that a step verifies.
   bool wants_tree = false;

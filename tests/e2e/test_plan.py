@@ -1,6 +1,7 @@
 """`lockstep plan` reads other engines' flags as they do, and says what would come of them."""
 
 import json
+import re
 
 import deployments
 import pytest
@@ -55,6 +56,50 @@ MTP = "--speculative-algorithm NEXTN"
 def test_a_flags_fate_is_what_the_layout_makes_of_it(model, flags, fate, note):
     last = plan(model, *flags.split())[0]["flags"][-1]
     assert last["fate"] == fate and note in last["note"]
+
+
+VLLM = "--dialect vllm"
+TRTLLM = "--dialect trtllm --set speculative_config.max_draft_len=2"
+VLLM_MTP = f'{VLLM} -sc {{"method":"mtp","num_speculative_tokens":2}}'
+
+
+@pytest.mark.parametrize(
+    ("flags", "depth", "idle"),
+    [
+        (f'{VLLM} -sc {{"method":"none","num_speculative_tokens":2}}', 0, "tokens"),
+        (f"{VLLM} --spec-tokens 2 --spec-method none", 0, "tokens"),
+        (f"{VLLM} --spec-method mtp --spec-tokens 0", 0, "method tokens"),
+        (f"{VLLM} --spec-model {V4}", 3, ""),
+        (f"{VLLM} --spec-model ngram --spec-tokens 9", 9, ""),
+        (f"{VLLM} --spec-method ngram --spec-model {V4}", 7, "model"),
+        (f"{VLLM} --spec-tokens 2 --spec-tokens None", 0, "tokens tokens"),
+        (f'{VLLM} --spec-tokens 2 -sc {{"method":"mtp"}}', 2, ""),
+        (f"{VLLM_MTP} -sc null", 0, "method tokens"),
+        (f'{VLLM_MTP} -sc {{"method":"ngram"}}', 7, "method tokens"),
+        (f"{MTP} --speculative-num-steps 2 --speculative-algorithm NONE", 0, "algorithm steps"),
+        (f"--speculative-draft-model-path {V4}", 0, "path"),
+        (f"{MTP} --speculative-draft-model-path=", 3, "path"),
+        ("--speculative-algorithm NGRAM --speculative-num-draft-tokens 0", 0, "algorithm tokens"),
+        (TRTLLM, 0, "len"),
+        (
+            f"{TRTLLM} --set speculative_config.decoding_type=MTP --set speculative_config=null",
+            0,
+            "len type config",
+        ),
+    ],
+)
+def test_empty_and_contradictory_settings_for_speculation(flags, depth, idle):
+    """`idle` has the last word of each flag or key that has no effect."""
+    [cell] = plan(V4, *flags.split())
+    names = [flag["name"] for flag in cell["flags"] if flag["fate"] == "no effect"]
+    assert [re.split(r"[-_.]", name)[-1] for name in names] == idle.split()
+    assert cell["layout"]["speculation_depth"] == depth
+
+
+@pytest.mark.parametrize("method", ["mtp", "none"])
+def test_ngram_as_the_draft_model_of_another_method_is_refused(method):
+    [cell] = plan(V4, *VLLM.split(), "--spec-method", method, "--spec-model", "ngram", status=1)
+    assert fates(cell)["--spec-model"] == "refused"
 
 
 def test_dsparks_one_step_is_a_whole_block():

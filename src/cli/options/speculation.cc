@@ -1,4 +1,6 @@
 // The three engines' flags for speculative decoding.
+#include <algorithm>
+
 #include "cli/options/reasons.h"
 #include "cli/options/tables.h"
 
@@ -18,11 +20,16 @@ SpeculationSettings& flags_of(Settings& s) {
   return s.layout.speculation;
 }
 
+bool is_ngram(std::string_view name) {
+  return name == "ngram" || name == "[ngram]" || name == "ngram_gpu";
+}
+
 // Every dialect's names, since none means something else in another.
 void read_method(Settings& s, Argument& a) {
   const std::string name = lower_case(a.text());
   const bool eagle_is_mtp = s.dialect == Dialect::kSglang;
-  if (name == "ngram" || name == "ngram_gpu") {
+  flags_of(s).method_is_named = true;
+  if (is_ngram(name)) {
     flags_of(s).method = DraftMethod::kNgram;
   } else if (name == "mtp" || name.ends_with("_mtp") || name == "nextn" ||
              (name == "eagle" && eagle_is_mtp)) {
@@ -53,10 +60,10 @@ void read_block_size(Settings& s, Argument& a) {
   a.report(FlagStatus::kNoEffect, "it is only for --speculative-algorithm DSPARK");
 }
 
-// vLLM takes the checkpoint's MTP layer where no method is named.
+// Earlier releases of vLLM take the checkpoint's MTP layer where no method is named.
 void read_vllm_drafts(Settings& s, Argument& a) {
   read_drafts(s, a);
-  if (flags_of(s).method == DraftMethod::kNone) flags_of(s).method = DraftMethod::kMtp;
+  if (!flags_of(s).method_is_named) flags_of(s).method = DraftMethod::kMtp;
 }
 
 void read_branches(Settings& s, Argument& a) {
@@ -69,13 +76,24 @@ std::string_view without_final_slashes(std::string_view path) {
   return path.substr(0, path.find_last_not_of('/') + 1);
 }
 
+// In vLLM the draft model implies the method, and "ngram" is a name for one.
 void read_draft_model(Settings& s, Argument& a) {
+  SpeculationSettings& flags = flags_of(s);
   const std::string name = a.text();
-  const bool is_own = without_final_slashes(name) == without_final_slashes(s.model.path);
-  if (name == "ngram" || name == "[ngram]") {
-    flags_of(s).method = DraftMethod::kNgram;
-  } else if (!is_own && name != "null" && name != "None") {
-    a.report(FlagStatus::kRefused, std::string(kTwoDrafters));
+  if (name.empty() || name == "null" || name == "None") {
+    return a.report(FlagStatus::kNoEffect, "that value leaves the default");
+  }
+  const bool vllm = s.dialect == Dialect::kVllm;
+  const bool ngram = vllm && is_ngram(name);
+  if (!ngram && without_final_slashes(name) != without_final_slashes(s.model.path)) {
+    return a.report(FlagStatus::kRefused, std::string(kTwoDrafters));
+  }
+  if (vllm && !flags.method_is_named) {
+    flags.method = ngram ? DraftMethod::kNgram : DraftMethod::kMtp;
+  } else if (ngram && flags.method != DraftMethod::kNgram) {
+    a.report(FlagStatus::kRefused, "it asks for n-grams, and the method does not; remove one");
+  } else if (!ngram && flags.method == DraftMethod::kNgram) {
+    a.report(FlagStatus::kNoEffect, "n-grams need no draft model");
   }
 }
 
@@ -105,11 +123,12 @@ void read_relaxed(Settings& /*s*/, Argument& a) {
 constexpr std::string_view kMostDrafts = "The most drafts a step (default 3, or 7 from n-grams)";
 constexpr std::string_view kShortest = "The fewest tokens that an n-gram must match (default 2)";
 constexpr std::string_view kLongest = "The most tokens that matches are compared by (default 16)";
+constexpr std::string_view kBranches = "Branches of a tree of drafts. Any tree runs as a chain";
 constexpr std::string_view kOwnModel = "Only the model itself; a separate draft model is refused";
 
 std::vector<Option> sglang_speculation() {
   return {{"--speculative-algorithm", "NAME",
-           "EAGLE or NEXTN for the checkpoint's MTP layer, DSPARK, or NGRAM", read_method},
+           "EAGLE or NEXTN for the checkpoint's MTP layer, DSPARK, NGRAM or NONE", read_method},
           deferred({"--speculative-num-steps", "N",
                     "The most drafts a step with the MTP layer (default 3)", read_steps}),
           deferred({"--speculative-dspark-block-size", "N",
@@ -117,11 +136,9 @@ std::vector<Option> sglang_speculation() {
                     read_block_size}),
           {"--speculative-num-draft-tokens", "N",
            "The tokens that a step verifies: one more than its drafts (for NGRAM, default 8)",
-           [](Settings& s, Argument& a) {
-             if (a.count(0) > 0) flags_of(s).tree_tokens = a.count();
-           }},
-          {"--speculative-eagle-topk --speculative-ngram-max-bfs-breadth", "N",
-           "Branches of a tree of drafts. Any tree runs as a chain", read_branches},
+           [](Settings& s, Argument& a) { flags_of(s).tree_tokens = std::max(a.count(0), 1); }},
+          {"--speculative-eagle-topk", "N", kBranches, read_branches},
+          {"--speculative-ngram-max-bfs-breadth", "N", kBranches, read_branches},
           {"--speculative-ngram-min-match-window-size", "N", kShortest, read_shortest},
           {"--speculative-ngram-max-trie-depth --speculative-ngram-max-match-window-size", "N",
            kLongest, read_longest},
@@ -133,7 +150,8 @@ std::vector<Option> sglang_speculation() {
 
 std::vector<Option> vllm_speculation() {
   return {
-      {"--speculative-config.method --spec-method", "NAME", "mtp, deepseek_mtp, dspark or ngram",
+      {"--speculative-config.method --spec-method", "NAME",
+       "mtp, deepseek_mtp, dspark, ngram or none. Without it, a number of drafts means mtp",
        read_method},
       {"--speculative-config.num-speculative-tokens --spec-tokens --num-speculative-tokens", "N",
        kMostDrafts, read_vllm_drafts},
