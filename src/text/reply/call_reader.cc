@@ -22,11 +22,12 @@ void CallReader::push_as_content(std::string_view text) {
 
 void CallReader::finish() {
   if (!is_inside_marker()) on_text(scanner_.rest());
+  end_call(false);
 }
 
 bool CallReader::is_inside_marker() const {
   // A reply may well end in "<", but DeepSeek's bar appears only in markup.
-  return contains(scanner_.rest(), "｜");
+  return writer_.has_calls() && contains(scanner_.rest(), "｜");
 }
 
 std::unique_ptr<CallReader> make_call_reader(const ReplyFormat& format, DeltaWriter& writer) {

@@ -22,7 +22,7 @@ class CallReader {
 
   bool is_markup(std::string_view text) const { return scanner_.is_markup(text); }
 
-  // Whether the text so far ends partway through what can only be a marker.
+  // Whether the text so far has a call, and ends partway through what can only be a marker.
   bool is_inside_marker() const;
 
  protected:
@@ -32,6 +32,9 @@ class CallReader {
 
   virtual void on_text(std::string_view text) = 0;
   virtual void on_marker(std::string_view marker) = 0;
+  // Closes the open call, if any, and goes back to reading content. `finished` says that the model
+  // ended the call where it may.
+  virtual void end_call(bool finished) = 0;
 
   DeltaWriter& writer_;
 

@@ -36,15 +36,15 @@ class DeepSeekReader final : public CallReader {
         writer_.write_prose(text);
         return;
       case State::kBeforeSeparator:
-        name_ += text;
+        read_name(text);
         return;
       case State::kNameLine: {
         const size_t end = text.find_first_of("\n`{");
-        name_ += text.substr(0, end);
+        read_name(text.substr(0, end));
         if (end == std::string_view::npos) return;
         begin_arguments();
-        text.remove_prefix(end);
-        [[fallthrough]];
+        on_text(text.substr(end));
+        return;
       }
       case State::kArguments:
         writer_.write_arguments(arguments_.push(text));
@@ -52,30 +52,48 @@ class DeepSeekReader final : public CallReader {
   }
 
   void on_marker(std::string_view marker) override {
-    if (marker == kDeepSeekSeparator) {
-      if (state_ != State::kBeforeSeparator) return;
-      if (fenced_ && trim(name_) == "function") {
-        name_.clear();
-        state_ = State::kNameLine;
-      } else {
-        begin_arguments();
-      }
+    if (marker == kDeepSeekSeparator && state_ == State::kArguments) return on_text(marker);
+    if (marker == kDeepSeekSeparator && state_ == State::kBeforeSeparator) {
+      writer_.hold(marker);
+      if (!fenced_ || trim(name_) != "function") return begin_arguments();
+      name_.clear();
+      state_ = State::kNameLine;
       return;
     }
-    const bool finished = marker == kDeepSeekCallEnd;
-    if (finished && (state_ == State::kBeforeSeparator || state_ == State::kNameLine)) {
-      begin_arguments();
+    if (marker == kDeepSeekCallEnd) writer_.name_call(name_);
+    const bool finished = marker == kDeepSeekCallEnd && writer_.call_is_named();
+    end_call(finished);
+    if (marker == kDeepSeekCallBegin) {
+      writer_.hold(marker);
+      state_ = State::kBeforeSeparator;
+    } else if (marker == kDeepSeekCallsBegin) {
+      writer_.open_section(marker);
+    } else if (marker == kDeepSeekCallsEnd) {
+      writer_.close_section(marker);
+    } else if (!finished) {
+      writer_.write_prose(marker);
     }
-    writer_.close_call(finished && is_empty_fence(arguments_.skipped()));
+  }
+
+  void end_call(bool finished) override {
+    for (const std::string& text : {arguments_.before(), arguments_.after()}) {
+      if (!is_empty_fence(text)) writer_.set_aside(text);
+    }
+    writer_.close_call(finished);
     name_.clear();
     arguments_ = {};
-    state_ = marker == kDeepSeekCallBegin ? State::kBeforeSeparator : State::kContent;
-    if (marker == kDeepSeekCallBegin) writer_.open_call();
+    state_ = State::kContent;
+  }
+
+  void read_name(std::string_view text) {
+    name_ += text;
+    writer_.hold(text);
   }
 
   void begin_arguments() {
     writer_.name_call(name_);
     state_ = State::kArguments;
+    if (!writer_.call_is_named()) end_call(false);
   }
 
   bool fenced_;

@@ -28,20 +28,17 @@ void DeltaWriter::write(Kind kind, std::string_view text) {
 }
 
 void DeltaWriter::write_prose(std::string_view text) {
-  if (after_call_ && !has_prose_) text = trim_start(text);
+  if (has_calls() && !has_prose_) text = trim_start(text);
   const std::string_view body = trim_end(text);
   if (!body.empty()) {
-    write(Kind::kContent, std::exchange(held_space_, {}).append(body));
+    write(Kind::kContent, std::exchange(padding_, {}).append(body));
     has_prose_ = true;
   }
-  held_space_ += text.substr(body.size());
+  padding_ += text.substr(body.size());
 }
 
-void DeltaWriter::open_call() {
-  close_call(false);
-  open_ = true;
-  after_call_ = true;
-  held_space_.clear();
+void DeltaWriter::close_section(std::string_view marker) {
+  if (!has_calls()) write_prose(marker);
 }
 
 void DeltaWriter::name_call(std::string_view name, std::string_view id) {
@@ -52,6 +49,8 @@ void DeltaWriter::name_call(std::string_view name, std::string_view id) {
   write(Kind::kToolName, name);
   deltas_.back().call_id = id;
   write(Kind::kToolArguments, arguments_);
+  padding_.clear();
+  held_.clear();
 }
 
 void DeltaWriter::write_arguments(std::string_view fragment) {
@@ -59,18 +58,26 @@ void DeltaWriter::write_arguments(std::string_view fragment) {
   if (named_) write(Kind::kToolArguments, fragment);
 }
 
+void DeltaWriter::set_aside(std::string_view text) {
+  if (!trim(text).empty()) aside_ += text;
+}
+
 void DeltaWriter::close_call(bool finished) {
-  if (!open_) return;
-  if (finished && arguments_.empty()) write_arguments("{}");
-  if (!named_ || !arguments_.starts_with('{') || !is_json(arguments_)) any_incomplete_ = true;
-  open_ = false;
+  if (named_) {
+    set_aside(held_);
+    // Text that was set aside may have been meant as the arguments.
+    if (finished && arguments_.empty() && aside_.empty()) write_arguments("{}");
+    if (!arguments_.starts_with('{') || !is_json(arguments_)) any_incomplete_ = true;
+  }
+  write_prose(named_ ? aside_ : held_);
   named_ = false;
   arguments_.clear();
+  held_.clear();
+  aside_.clear();
 }
 
 void DeltaWriter::finish() {
-  close_call(false);
-  if (!after_call_) write(Kind::kContent, held_space_);
+  if (!has_calls()) write(Kind::kContent, padding_);
 }
 
 void DeltaWriter::move_to(std::vector<ReplyDelta>& deltas) {

@@ -1,7 +1,9 @@
 // DeepSeek-V3.2 and V4: an invoke element for each call, and in it a parameter element for each
 // argument. The arguments are rewritten as a JSON object while they arrive.
 
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "base/error.h"
@@ -17,13 +19,16 @@ constexpr std::string_view kDsmlMarkers[] = {
     kDsmlCallsBegin,  kDsmlCallsEnd,  kDsmlV4CallsBegin,   kDsmlV4CallsEnd,
     kDsmlInvokeBegin, kDsmlInvokeEnd, kDsmlParameterBegin, kDsmlParameterEnd};
 
-// Empty if the tag has no such attribute.
-std::string_view attribute(std::string_view tag, std::string_view name) {
+// Removes the attribute from `tag`, and returns its value.
+std::optional<std::string> take_attribute(std::string& tag, std::string_view name) {
   const std::string opening = fmt::format("{}=\"", name);
   const size_t begin = tag.find(opening);
-  if (begin == std::string_view::npos) return {};
-  tag.remove_prefix(begin + opening.size());
-  return tag.substr(0, tag.find('"'));
+  if (begin == std::string::npos) return std::nullopt;
+  const size_t first = begin + opening.size();
+  const size_t end = std::min(tag.find('"', first), tag.size());
+  std::string value = tag.substr(first, end - first);
+  tag.erase(begin, end + 1 - begin);
+  return value;
 }
 
 class DsmlReader final : public CallReader {
@@ -38,7 +43,6 @@ class DsmlReader final : public CallReader {
     kParameterTag,
     kStringValue,
     kJsonValue,
-    kMalformed,  // Skips the rest of the call, whose arguments stay unclosed.
   };
 
   void on_text(std::string_view text) override {
@@ -51,8 +55,9 @@ class DsmlReader final : public CallReader {
         read_tag(text);
         break;
       case State::kInvokeBody:
+        if (has_parameters_) return writer_.hold(text);
         // The model sometimes writes a JSON object in place of parameter elements.
-        if (!has_parameters_) writer_.write_arguments(bare_object_.push(text));
+        writer_.write_arguments(bare_object_.push(text));
         break;
       case State::kStringValue:
         writer_.write_arguments(escape_json(text));
@@ -60,33 +65,43 @@ class DsmlReader final : public CallReader {
       case State::kJsonValue:
         pending_ += text;
         break;
-      case State::kMalformed:
-        break;
     }
   }
 
   void on_marker(std::string_view marker) override {
-    if (marker == kDsmlParameterBegin || marker == kDsmlParameterEnd) {
-      on_parameter_marker(marker == kDsmlParameterBegin);
-    } else {
-      end_call(marker == kDsmlInvokeEnd && state_ == State::kInvokeBody);
-      if (marker == kDsmlInvokeBegin) {
-        writer_.open_call();
-        state_ = State::kInvokeTag;
-      }
+    if (marker == kDsmlParameterBegin && state_ == State::kInvokeBody && !bare_object_.began()) {
+      writer_.set_aside(writer_.held());
+      writer_.drop_held();
+      return begin_tag(marker, State::kParameterTag);
     }
-    pending_.clear();
-  }
-
-  void on_parameter_marker(bool begins) {
-    if (begins && state_ == State::kInvokeBody && !bare_object_.began()) {
-      state_ = State::kParameterTag;
-    } else if (!begins && (state_ == State::kStringValue || state_ == State::kJsonValue)) {
+    const bool in_value = state_ == State::kStringValue || state_ == State::kJsonValue;
+    if (marker == kDsmlParameterEnd && in_value) {
       writer_.write_arguments(state_ == State::kStringValue ? "\"" : json_value());
       state_ = State::kInvokeBody;
-    } else {
-      state_ = State::kMalformed;
+      return;
     }
+    const bool closes = marker == kDsmlInvokeEnd && writer_.call_is_named();
+    end_call(closes && state_ == State::kInvokeBody);
+    if (marker == kDsmlInvokeBegin) {
+      begin_tag(marker, State::kInvokeTag);
+    } else if (marker == kDsmlCallsBegin || marker == kDsmlV4CallsBegin) {
+      writer_.open_section(marker);
+    } else if (marker == kDsmlCallsEnd || marker == kDsmlV4CallsEnd) {
+      writer_.close_section(marker);
+    } else if (!closes) {
+      writer_.write_prose(marker);
+    }
+  }
+
+  void end_call(bool finished) override {
+    if (state_ == State::kJsonValue) writer_.write_arguments(pending_);
+    if (finished && has_parameters_) writer_.write_arguments("}");
+    writer_.set_aside(bare_object_.before());
+    writer_.set_aside(bare_object_.after());
+    writer_.close_call(finished);
+    state_ = State::kContent;
+    has_parameters_ = false;
+    bare_object_ = {};
   }
 
   // A value that claims to be JSON and is not is most likely a string.
@@ -94,36 +109,47 @@ class DsmlReader final : public CallReader {
     return is_json(pending_) ? std::string(trim(pending_)) : '"' + escape_json(pending_) + '"';
   }
 
+  void begin_tag(std::string_view marker, State state) {
+    writer_.hold(marker);
+    pending_.clear();
+    state_ = state;
+  }
+
   void read_tag(std::string_view text) {
     const size_t end = text.find('>');
     pending_ += text.substr(0, end);
-    if (end == std::string_view::npos) return;
-    if (state_ == State::kInvokeTag) {
-      writer_.name_call(attribute(pending_, "name"));
-      state_ = State::kInvokeBody;
-      if (pending_.ends_with('/')) end_call(true);
-    } else {
-      const bool is_string = attribute(pending_, "string") == "true";
-      writer_.write_arguments(fmt::format("{}\"{}\": {}", has_parameters_ ? ", " : "{",
-                                          escape_json(attribute(pending_, "name")),
-                                          is_string ? "\"" : ""));
-      has_parameters_ = true;
-      state_ = is_string ? State::kStringValue : State::kJsonValue;
-    }
+    if (end == std::string_view::npos) return writer_.hold(text);
+    writer_.hold(text.substr(0, end + 1));
+    state_ == State::kInvokeTag ? begin_invoke() : begin_parameter();
     pending_.clear();
     on_text(text.substr(end + 1));
   }
 
-  void end_call(bool finished) {
-    if (finished && has_parameters_) writer_.write_arguments("}");
-    writer_.close_call(finished && trim(bare_object_.skipped()).empty());
-    state_ = State::kContent;
-    has_parameters_ = false;
-    bare_object_ = {};
+  void begin_invoke() {
+    const bool is_empty_element = pending_.ends_with('/');
+    if (is_empty_element) pending_.pop_back();
+    writer_.name_call(take_attribute(pending_, "name").value_or(""));
+    writer_.set_aside(pending_);
+    state_ = State::kInvokeBody;
+    if (is_empty_element || !writer_.call_is_named()) end_call(true);
+  }
+
+  void begin_parameter() {
+    const std::optional<std::string> name = take_attribute(pending_, "name");
+    if (!name) return end_call(false);
+    const std::string kind = take_attribute(pending_, "string").value_or("false");
+    const bool is_string = kind == "true";
+    if (!is_string && kind != "false") writer_.set_aside(kind);
+    writer_.set_aside(pending_);
+    writer_.drop_held();
+    writer_.write_arguments(fmt::format("{}\"{}\": {}", has_parameters_ ? ", " : "{",
+                                        escape_json(*name), is_string ? "\"" : ""));
+    has_parameters_ = true;
+    state_ = is_string ? State::kStringValue : State::kJsonValue;
   }
 
   State state_ = State::kContent;
-  std::string pending_;  // The tag or JSON value being read.
+  std::string pending_;  // The attributes or JSON value being read.
   bool has_parameters_ = false;
   ObjectExtractor bare_object_;
 };

@@ -25,59 +25,71 @@ class GlmReader final : public CallReader {
       : CallReader(kGlmMarkers, writer), tools_(tools) {}
 
  private:
-  enum class State : uint8_t {
-    kContent,
-    kName,
-    kKey,
-    kAfterKey,
-    kValue,
-    kAfterValue,
-    kMalformed,  // Skips the rest of the call, whose arguments stay unclosed.
-  };
+  enum class State : uint8_t { kContent, kName, kKey, kAfterKey, kValue, kBetweenArguments };
 
   void on_text(std::string_view text) override {
-    if (state_ == State::kContent) {
-      writer_.write_prose(text);
-    } else if (state_ == State::kValue && is_surely_string()) {
-      writer_.write_arguments(escape_json(text));
-    } else if (state_ == State::kName || state_ == State::kKey || state_ == State::kValue) {
-      pending_ += text;
+    if (state_ == State::kContent) return writer_.write_prose(text);
+    if (state_ == State::kValue && is_surely_string()) {
+      return writer_.write_arguments(escape_json(text));
     }
+    pending_ += text;
+    if (state_ != State::kValue) writer_.hold(text);
   }
 
   void on_marker(std::string_view marker) override {
     // A value may quote any marker but its own end.
-    const bool quoted = state_ == State::kValue && marker != kGlmValueEnd;
-    if (quoted || (state_ == State::kContent && marker != kHermesCallBegin)) return on_text(marker);
-    if (state_ == State::kName && marker != kHermesCallBegin) {
-      function_ = trim(pending_);
-      writer_.name_call(function_);
+    if (state_ == State::kValue && marker != kGlmValueEnd) return on_text(marker);
+    if (state_ == State::kName && (marker == kGlmKeyBegin || marker == kHermesCallEnd)) read_name();
+    const bool between_arguments = state_ == State::kBetweenArguments;
+    if (marker == kGlmKeyBegin && between_arguments) {
+      set_gap_aside();
+      writer_.hold(marker);
+      state_ = State::kKey;
+    } else if (marker == kGlmKeyEnd && state_ == State::kKey) {
+      writer_.drop_held();
+      begin_argument(trim(pending_));
+      state_ = State::kAfterKey;
+    } else if (marker == kGlmValueBegin && state_ == State::kAfterKey) {
+      set_gap_aside();
+      state_ = State::kValue;
+    } else if (state_ == State::kValue) {
+      writer_.write_arguments(is_surely_string() ? "\"" : held_value());
+      state_ = State::kBetweenArguments;
+    } else {
+      const bool closes = marker == kHermesCallEnd && writer_.call_is_named();
+      end_call(closes && between_arguments);
+      if (marker == kHermesCallBegin) {
+        writer_.hold(marker);
+        state_ = State::kName;
+      } else if (!closes) {
+        writer_.write_prose(marker);
+      }
     }
-    state_ = state_after(marker);
     pending_.clear();
   }
 
-  State state_after(std::string_view marker) {
-    const bool between_arguments = state_ == State::kName || state_ == State::kAfterValue;
-    if (marker == kHermesCallBegin) {
-      writer_.open_call();
-      has_arguments_ = false;
-      return State::kName;
+  void end_call(bool finished) override {
+    if (state_ == State::kValue) writer_.write_arguments(pending_);
+    if (finished && has_arguments_) writer_.write_arguments("}");
+    writer_.close_call(finished);
+    has_arguments_ = false;
+    state_ = State::kContent;
+  }
+
+  // Several words are the model talking about the tag, unless a function has that name.
+  void read_name() {
+    function_ = trim(pending_);
+    if (function_.find_first_of(" \n") == std::string::npos || tools_.has(function_)) {
+      writer_.name_call(function_);
     }
-    if (marker == kHermesCallEnd) {
-      if (state_ == State::kAfterValue) writer_.write_arguments("}");
-      writer_.close_call(between_arguments);
-      return State::kContent;
-    }
-    if (marker == kGlmKeyBegin && between_arguments) return State::kKey;
-    if (marker == kGlmKeyEnd && state_ == State::kKey) {
-      begin_argument(trim(pending_));
-      return State::kAfterKey;
-    }
-    if (marker == kGlmValueBegin && state_ == State::kAfterKey) return State::kValue;
-    if (state_ != State::kValue) return State::kMalformed;
-    writer_.write_arguments(is_surely_string() ? "\"" : held_value());
-    return State::kAfterValue;
+    if (writer_.call_is_named()) state_ = State::kBetweenArguments;
+    pending_.clear();
+  }
+
+  // For the text between two elements.
+  void set_gap_aside() {
+    writer_.set_aside(pending_);
+    writer_.drop_held();
   }
 
   void begin_argument(std::string_view key) {
@@ -103,7 +115,7 @@ class GlmReader final : public CallReader {
   const ToolSignatures& tools_;
   State state_ = State::kContent;
   std::string function_;
-  std::string pending_;          // The name, key or value being read.
+  std::string pending_;          // The text since the last marker.
   ToolSignatures::Types types_;  // Of the value.
   bool has_arguments_ = false;
 };

@@ -3,6 +3,7 @@
 // Granite 3:        <|tool_call|>[{...}, {...}]; 3.1 often spells the tag <tool_call>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -27,9 +28,9 @@ class JsonCallReader final : public CallReader {
 
   // The call being read.
   struct Call {
-    std::string text;
     JsonNesting nesting;
-    std::string key;
+    std::string member;  // As the model wrote it, but for what was streamed.
+    std::optional<std::string> key;
     std::string token;  // The key or value being read, unless it is streamed.
     bool streaming = false;
   };
@@ -44,6 +45,7 @@ class JsonCallReader final : public CallReader {
         text.remove_prefix(1);
       }
     }
+    if (is_after_object()) writer_.hold(text);
     if (state_ == State::kContent) writer_.write_prose(text);
   }
 
@@ -51,18 +53,23 @@ class JsonCallReader final : public CallReader {
 
   void on_marker(std::string_view marker) override {
     // These tags are ordinary text too, as in an argument that holds a chat template.
-    if (state_ == State::kObject && call_.nesting.in_string()) {
-      on_text(marker);
-      return;
-    }
-    if (state_ == State::kAfterTag && !listed_) give_tag_back();
-    if (state_ == State::kObject) end_call(false);
+    if (state_ == State::kObject && call_.nesting.in_string()) return on_text(marker);
+    const bool closes = marker == kHermesCallEnd && (is_after_object() || writer_.call_is_named());
+    if (is_after_object() && trim(writer_.held()).empty()) writer_.drop_held();
+    if (state_ != State::kAfterTag || !listed_) end_call(false);
     if (marker != kHermesCallEnd) {
-      opening_ += marker;
+      writer_.hold(marker);
       state_ = State::kAfterTag;
-    } else if (std::exchange(state_, State::kContent) == State::kContent) {
+    } else if (!closes) {
       writer_.write_prose(marker);
     }
+  }
+
+  void end_call(bool finished) override {
+    writer_.set_aside(call_.member);
+    writer_.close_call(finished);
+    call_ = {};
+    state_ = State::kContent;
   }
 
   // Only an object makes the tag a call; otherwise the model is talking about the tag.
@@ -70,11 +77,11 @@ class JsonCallReader final : public CallReader {
     const std::string_view rest = trim_start_if(text, [&](char32_t character) {
       return is_white_space(character) || (listed_ && character == '[');
     });
-    opening_ += text.substr(0, text.size() - rest.size());
+    writer_.hold(text.substr(0, text.size() - rest.size()));
     if (rest.starts_with('{')) {
-      begin_call();
+      state_ = State::kObject;
     } else if (!rest.empty()) {
-      give_tag_back();
+      end_call(false);
     }
     return rest;
   }
@@ -83,45 +90,40 @@ class JsonCallReader final : public CallReader {
   std::string_view find_next_object(std::string_view text) {
     text = trim_start_if(
         text, [](char32_t character) { return is_white_space(character) || character == ','; });
-    if (text.starts_with('{')) {
-      begin_call();
-    } else if (!text.empty()) {
-      if (text.starts_with(']')) text.remove_prefix(1);
-      state_ = State::kContent;
-    }
+    if (text.empty()) return text;
+    state_ = text.starts_with('{') ? State::kObject : State::kContent;
+    if (text.starts_with(']')) text.remove_prefix(1);
     return text;
   }
 
-  void give_tag_back() {
-    writer_.write_prose(std::exchange(opening_, {}));
-    state_ = State::kContent;
-  }
-
-  void begin_call() {
-    opening_.clear();
-    call_ = {};
-    writer_.open_call();
-    state_ = State::kObject;
-  }
-
   void read_object_byte(char byte) {
-    call_.text += byte;
+    if (!writer_.call_is_named()) writer_.hold(std::string_view(&byte, 1));
     const bool outer = call_.nesting.depth() == 1 && !call_.nesting.in_string();
     const bool opens = call_.nesting.depth() == 0;
     call_.nesting.feed(byte);
     if (opens) return;
-    if (outer && byte == '{' && is_arguments_key()) call_.streaming = true;
+    if (outer && byte == '{' && is_arguments_key()) {
+      call_.streaming = true;
+      call_.member = call_.token;
+    }
 
     if (call_.streaming) {
       writer_.write_arguments(std::string_view(&byte, 1));
       call_.streaming = call_.nesting.depth() > 1;
-    } else if (outer && byte == ':') {
-      call_.key = parse_json_string(std::exchange(call_.token, {})).value_or("");
     } else if (outer && (byte == ',' || call_.nesting.depth() == 0)) {
       end_member();
-      if (call_.nesting.depth() == 0) end_call(true);
+      if (call_.nesting.depth() > 0) return;
+      // The end of its object finishes a call, with or without the closing tag.
+      const bool is_call = writer_.call_is_named();
+      end_call(true);
+      if (is_call) state_ = State::kAfterObject;
     } else {
-      call_.token += byte;
+      call_.member += byte;
+      if (outer && byte == ':' && !call_.key) {
+        call_.key = parse_json_string(std::exchange(call_.token, {})).value_or("");
+      } else {
+        call_.token += byte;
+      }
     }
   }
 
@@ -129,24 +131,20 @@ class JsonCallReader final : public CallReader {
 
   void end_member() {
     const std::string value(trim(call_.token));
-    if (call_.key == "name") writer_.name_call(parse_json_string(value).value_or(""));
-    // Arguments sometimes come as a string that holds the object.
-    if (is_arguments_key() && value != "null") {
-      writer_.write_arguments(parse_json_string(value).value_or(value));
+    const std::optional<std::string> string = parse_json_string(value);
+    if (call_.key == "name" && string && !writer_.call_is_named()) {
+      writer_.name_call(*string);
+    } else if (!is_arguments_key()) {
+      writer_.set_aside(call_.member);
+    } else if (value != "null") {
+      // Arguments sometimes come as a string that holds the object.
+      writer_.write_arguments(string.value_or(value));
     }
-    call_.key.clear();
-    call_.token.clear();
-  }
-
-  void end_call(bool finished) {
-    if (!writer_.call_is_named()) writer_.write_prose(call_.text);
-    writer_.close_call(finished);
-    state_ = State::kAfterObject;
+    call_ = {.nesting = call_.nesting};
   }
 
   bool listed_;
   State state_ = State::kContent;
-  std::string opening_;  // The tag and what has followed it, until an object begins.
   Call call_;
 };
 

@@ -25,13 +25,14 @@ std::string_view ObjectExtractor::push(std::string_view text) {
   size_t size = 0;
   if (!began_) {
     const size_t begin = std::min(text.find('{'), text.size());
-    skipped_ += text.substr(0, begin);
+    before_ += text.substr(0, begin);
     text.remove_prefix(begin);
     if (text.empty()) return text;
     began_ = true;
     nesting_.feed(text[size++]);
   }
   while (size < text.size() && nesting_.depth() > 0) nesting_.feed(text[size++]);
+  after_ += text.substr(size);
   return text.substr(0, size);
 }
 

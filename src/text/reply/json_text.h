@@ -29,12 +29,15 @@ class ObjectExtractor {
   std::string_view push(std::string_view text);
 
   bool began() const { return began_; }
-  const std::string& skipped() const { return skipped_; }  // The text before the object.
+  // The text on either side of the object.
+  const std::string& before() const { return before_; }
+  const std::string& after() const { return after_; }
 
  private:
   JsonNesting nesting_;
   bool began_ = false;
-  std::string skipped_;
+  std::string before_;
+  std::string after_;
 };
 
 bool is_json(std::string_view text);

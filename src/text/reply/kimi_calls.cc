@@ -35,6 +35,7 @@ class KimiReader final : public CallReader {
 
   void on_text(std::string_view text) override {
     if (state_ == State::kContent) return writer_.write_prose(text);
+    if (!writer_.call_is_named()) writer_.hold(text);
     if (state_ == State::kHeader) {
       header_ += text;
       return;
@@ -45,21 +46,42 @@ class KimiReader final : public CallReader {
   }
 
   void on_marker(std::string_view marker) override {
-    const bool finished = marker == kKimiCallEnd;
-    if (state_ == State::kHeader && (finished || marker == kKimiArgumentsBegin)) {
-      writer_.name_call(name_in_header(trim(header_)), trim(header_));
-      state_ = State::kArguments;
+    if (marker == kKimiArgumentsBegin) {
+      if (state_ != State::kHeader) return on_text(marker);
+      writer_.hold(marker);
+      return begin_arguments();
     }
-    if (marker == kKimiArgumentsBegin) return;
-    if (finished && state_ == State::kArguments && !writer_.call_is_named()) {
+    if (marker == kKimiCallEnd && state_ == State::kHeader) begin_arguments();
+    if (marker == kKimiCallEnd && state_ == State::kArguments && !writer_.call_is_named()) {
       writer_.name_call(tools_.only_function_for(unnamed_arguments_), trim(header_));
     }
-    writer_.close_call(finished && trim(object_.skipped()).empty());
+    const bool finished = marker == kKimiCallEnd && writer_.call_is_named();
+    end_call(finished);
+    if (marker == kKimiCallBegin) {
+      writer_.hold(marker);
+      state_ = State::kHeader;
+    } else if (marker == kKimiCallsBegin) {
+      writer_.open_section(marker);
+    } else if (marker == kKimiCallsEnd) {
+      writer_.close_section(marker);
+    } else if (!finished) {
+      writer_.write_prose(marker);
+    }
+  }
+
+  void end_call(bool finished) override {
+    writer_.set_aside(object_.before());
+    writer_.set_aside(object_.after());
+    writer_.close_call(finished);
     header_.clear();
     unnamed_arguments_.clear();
     object_ = {};
-    state_ = marker == kKimiCallBegin ? State::kHeader : State::kContent;
-    if (state_ == State::kHeader) writer_.open_call();
+    state_ = State::kContent;
+  }
+
+  void begin_arguments() {
+    writer_.name_call(name_in_header(trim(header_)), trim(header_));
+    state_ = State::kArguments;
   }
 
   const ToolSignatures& tools_;

@@ -19,6 +19,8 @@ class ToolSignatures {
   ToolSignatures() = default;
   explicit ToolSignatures(const Json& tools);  // OpenAI's list, in which every function has a name.
 
+  bool has(std::string_view function) const { return functions_.contains(function); }
+
   // All of them where the schema does not say.
   Types types_of(std::string_view function, std::string_view parameter) const;
 
