@@ -42,15 +42,11 @@ ChatPrompt prompt_of(const chat::ChatTemplate& chat, const char* messages, const
   return chat.render({.messages = &parsed, .tools = &tools});
 }
 
-TEST(KimiPrompts, DeclareToolsAsMoonshotsCodeDoesOrElseAsJson) {
+TEST(KimiPrompts, DeclareToolsAsMoonshotsCodeDoesOrElseAsSortedJson) {
   const chat::ChatTemplate kimi = outline(kKimiOutline);
   for (const Json& expected : read_json_file("tests/text/data/kimi_tools.json")) {
     const std::string text = prompt_of(kimi, kTwoRounds, expected["tools"]).text;
-    if (expected["text"].is_null()) {
-      EXPECT_TRUE(text.starts_with("JSON [")) << text;
-    } else {
-      EXPECT_EQ(text.substr(0, text.find("<|im_middle|>")), expected["text"].get<std::string>());
-    }
+    EXPECT_EQ(text.substr(0, text.find("<|im_middle|>")), expected["text"].get<std::string>());
   }
 }
 

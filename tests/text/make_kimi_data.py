@@ -72,6 +72,17 @@ PARAMETERS = [
     | {"$defs": {"Point": POINT, "Mode": {"enum": ["x"]}}, "required": ["next"]},
     object_of(odd={"oneOf": [POINT]}),
     object_of(lost={"$ref": "#/$defs/Absent"}),
+    # A definition inside a property is known from there on, in the order of the names.
+    object_of(b={"$ref": "#/$defs/Point"}, a=of_type("object") | {"$defs": {"Point": POINT}}),
+    object_of(a={"$ref": "#/$defs/Point"}, b=of_type("object") | {"$defs": {"Point": POINT}}),
+    object_of(a={"$ref": "#/definitions/Point"}) | {"definitions": {"Point": POINT}},
+    object_of(a=of_type(["null", "integer"], enum=[1, True, None]), b={"enum": [{"z": 1, "a": 2}]}),
+    object_of(a=of_type("string", enum=["1", 2])),
+    object_of(a=of_type(["string", "integer"], enum=["1", 2])),
+    object_of(a=of_type(["string", "float"])),
+    object_of(a=of_type("array", items=[POINT, POINT])),
+    object_of(a=None),
+    POINT | {"required": None},
 ]
 
 
@@ -140,10 +151,12 @@ def write_tools(source: Path) -> None:
     cases = []
     for chosen in [functions[:2], *([function] for function in functions[2:])]:
         tools = [{"type": "function", "function": function} for function in chosen]
+        # Kimi's tokenizer class sorts the keys, and leaves the template to show them as JSON if
+        # the conversion raises anything.
         try:
             text = declare(json.loads(json.dumps(tools, sort_keys=True)))
-        except ValueError:
-            text = None
+        except (KeyError, TypeError, ValueError):
+            text = "JSON " + json.dumps(tools, sort_keys=True, ensure_ascii=False)
         cases.append({"tools": tools, "text": text})
     write_json(DATA.parent / "kimi_tools.json", cases)
 

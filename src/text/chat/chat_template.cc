@@ -137,8 +137,10 @@ std::string ChatTemplate::render_turns(Json messages, const Json& tools, const J
   variables.emplace("documents", nullptr);
   variables["messages"] = std::move(messages);
   variables["tools"] = tools;
+  if (contains(source_, reply::kKimiCallsBegin)) sort_keys(variables["tools"]);
   if (!tools.is_null() && contains(source_, kTypeScriptToolsVariable)) {
-    if (auto text = tools_as_typescript(tools)) variables[kTypeScriptToolsVariable] = *text;
+    const std::optional<std::string> text = tools_as_typescript(variables["tools"]);
+    if (text) variables[kTypeScriptToolsVariable] = *text;
   }
   variables["add_generation_prompt"] = add_generation_prompt;
   return template_.render(variables);
