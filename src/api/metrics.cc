@@ -1,11 +1,5 @@
 #include "api/metrics.h"
 
-#include <prometheus/counter.h>
-#include <prometheus/gauge.h>
-#include <prometheus/histogram.h>
-#include <prometheus/registry.h>
-#include <prometheus/text_serializer.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -13,6 +7,7 @@
 #include <mutex>
 #include <set>
 
+#include "api/metric_registry.h"
 #include "base/units.h"
 
 namespace lockstep {
@@ -22,12 +17,6 @@ using prometheus::Counter;
 using prometheus::Gauge;
 using prometheus::Histogram;
 
-// An empty name means that those dashboards have no such metric.
-struct DashboardNames {
-  std::string sglang;
-  std::string vllm;
-};
-
 DashboardNames shared(const std::string& name) {
   return {"sglang:" + name, "vllm:" + name};
 }
@@ -35,61 +24,6 @@ DashboardNames shared(const std::string& name) {
 DashboardNames own(const std::string& name) {
   return {"lockstep:" + name, "lockstep:" + name};
 }
-
-// 1, 2 and 5 times each power of ten.
-Histogram::BucketBoundaries buckets(double scale, int decades) {
-  Histogram::BucketBoundaries bounds;
-  for (double power = 1; decades > 0; --decades, power *= 10) {
-    for (const int step : {1, 2, 5}) bounds.push_back(step * power / scale);
-  }
-  return bounds;
-}
-
-// Every metric is kept under either set of names; those without a name are just not shown.
-class MetricRegistry {
- public:
-  MetricRegistry(MetricNames names, const std::string& model_name)
-      : names_(names), labels_{{"model_name", model_name}} {}
-
-  prometheus::Family<Counter>& counters(const DashboardNames& name, const char* help) {
-    return family(prometheus::BuildCounter(), name, help);
-  }
-
-  Counter& counter(const DashboardNames& name, const char* help) {
-    return counters(name, help).Add({});
-  }
-
-  prometheus::Family<Gauge>& gauges(const DashboardNames& name, const char* help) {
-    return family(prometheus::BuildGauge(), name, help);
-  }
-
-  Gauge& gauge(const DashboardNames& name, const char* help) { return gauges(name, help).Add({}); }
-
-  Histogram& times(const DashboardNames& name, const char* help) {
-    return family(prometheus::BuildHistogram(), name, help).Add({}, buckets(1000, 7));
-  }
-
-  Histogram& lengths(const DashboardNames& name, const char* help) {
-    return family(prometheus::BuildHistogram(), name, help).Add({}, buckets(1, 6));
-  }
-
-  std::string text() const { return prometheus::TextSerializer().Serialize(shown_.Collect()); }
-
- private:
-  template <class Metric>
-  prometheus::Family<Metric>& family(prometheus::detail::Builder<Metric> builder,
-                                     const DashboardNames& name, const char* help) {
-    const std::string& chosen = names_ == MetricNames::kSglang ? name.sglang : name.vllm;
-    builder.Help(help).Labels(labels_);
-    if (!chosen.empty()) return builder.Name(chosen).Register(shown_);
-    return builder.Name(name.sglang + name.vllm).Register(hidden_);
-  }
-
-  MetricNames names_;
-  prometheus::Labels labels_;
-  prometheus::Registry shown_;
-  prometheus::Registry hidden_;
-};
 
 // Tokens a second over the last whole window.
 class Throughput {

@@ -1,7 +1,7 @@
 # The leader's decisions: no clock, thread, socket or file.
 lockstep_library(coordinator
-  SOURCES cache_budget.cc coordinator.cc coordinator_commands.cc coordinator_nodes.cc
-          coordinator_trainer.cc coordinator_transfers.cc dispatcher.cc download_watch.cc
+  SOURCES cache_budget.cc coordinator.cc coordinator_commands.cc coordinator_incidents.cc
+          coordinator_nodes.cc coordinator_trainer.cc coordinator_transfers.cc dispatcher.cc download_watch.cc
           incident_record.cc rank_table.cc stage_joiner.cc startup.cc trainer_session.cc verdict.cc watchdog.cc
   USES lockstep_control lockstep_sched)
 
