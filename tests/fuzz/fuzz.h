@@ -10,8 +10,15 @@
 
 namespace lockstep::test {
 
-// Each target defines this. It may throw an input error; any other exception is a finding.
-void fuzz(std::string_view input);
+// The targets. They may throw an input error; any other exception is a finding.
+void fuzz_grammar(std::string_view input);
+void fuzz_jinja(std::string_view input);
+void fuzz_link(std::string_view input);
+void fuzz_reply(std::string_view input);
+void fuzz_requests(std::string_view input);
+void fuzz_safetensors(std::string_view input);
+void fuzz_tokenizer(std::string_view input);
+void fuzz_wire(std::string_view input);
 
 // Takes the input up to its first zero byte, or all of it.
 inline std::string_view take_part(std::string_view& input) {
@@ -35,13 +42,3 @@ inline size_t take_choice(std::string_view& input, size_t choices) {
 }
 
 }  // namespace lockstep::test
-
-// NOLINTNEXTLINE(misc-definitions-in-headers): a target is one file.
-extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  try {
-    lockstep::test::fuzz({reinterpret_cast<const char*>(data), size});
-  } catch (const lockstep::Error& error) {
-    if (error.kind() != lockstep::ErrorKind::kInput) throw;
-  }
-  return 0;
-}

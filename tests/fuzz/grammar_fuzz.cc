@@ -34,7 +34,7 @@ void check_json(const std::string& reply) {
 
 }  // namespace
 
-void fuzz(std::string_view input) {
+void fuzz_grammar(std::string_view input) {
   LOCKSTEP_CHECK(file_exists("tests/text/data"));
   static const Tokenizer tokenizer(read_json_file("tests/text/data/tokenizers/gpt2/tokenizer.json"),
                                    Json::object());

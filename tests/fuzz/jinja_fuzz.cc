@@ -6,7 +6,7 @@
 
 namespace lockstep::test {
 
-void fuzz(std::string_view input) {
+void fuzz_jinja(std::string_view input) {
   constexpr std::string_view kUsual = R"({"add_generation_prompt": true, "bos_token": "<s>",
     "messages": [{"role": "system", "content": " Sé breve\n"}, {"role": "user", "content": "1+1?"},
       {"role": "assistant", "content": "<think>a</think>b", "tool_calls": [

@@ -72,7 +72,7 @@ void description(std::string_view changes) {
 
 }  // namespace
 
-void fuzz(std::string_view input) {
+void fuzz_link(std::string_view input) {
   constexpr std::array kTargets = {submit, updates, report, prefill_cells, description};
   const size_t choice = take_choice(input, kTargets.size());
   kTargets.at(choice)(input);

@@ -45,7 +45,7 @@ Reply decode(const Tokenizer& tokenizer, const ReplyOptions& options,
 
 }  // namespace
 
-void fuzz(std::string_view input) {
+void fuzz_reply(std::string_view input) {
   LOCKSTEP_CHECK(file_exists("tests/text/data"));
   static const Tokens tokens;
   ReplyOptions options{.skip_special_tokens = false};

@@ -63,7 +63,7 @@ void check_events(std::string_view events) {
 
 }  // namespace
 
-void fuzz(std::string_view input) {
+void fuzz_requests(std::string_view input) {
   constexpr std::array kPaths = {
       "/v1/chat/completions", "/v1/completions", "/generate",    "/tokenize",
       "/detokenize",          "/abort_request",  "/v1/messages", "/v1/messages/count_tokens",

@@ -9,7 +9,7 @@
 
 namespace lockstep::test {
 
-void fuzz(std::string_view input) {
+void fuzz_safetensors(std::string_view input) {
   static const UniqueFd file(memfd_create("weights", 0));
   const std::string path = fmt::format("/proc/self/fd/{}", file.get());
   std::string content(input);

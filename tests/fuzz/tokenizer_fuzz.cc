@@ -37,7 +37,7 @@ std::string round_trip(const Tokenizer& tokenizer, std::string_view text, bool a
 
 }  // namespace
 
-void fuzz(std::string_view input) {
+void fuzz_tokenizer(std::string_view input) {
   if (input.starts_with('{')) {
     const Tokenizer tokenizer(parse_json(take_part(input), "the input"), Json::object());
     round_trip(tokenizer, repair_utf8(input), true);

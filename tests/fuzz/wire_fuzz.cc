@@ -70,7 +70,7 @@ void handshake(std::string_view changes) {
 
 }  // namespace
 
-void fuzz(std::string_view input) {
+void fuzz_wire(std::string_view input) {
   constexpr std::array kTargets = {handshake,          decode<Hello>,
                                    decode<Join>,       decode<NodeCommand>,
                                    decode<NodeReport>, decode<RankCommand>,
