@@ -5,3 +5,8 @@ lockstep_library(base
           strings.cc units.cc wire.cc
   USES fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE OpenSSL::Crypto spdlog::spdlog PkgConfig::XXHASH ${CMAKE_DL_LIBS})
+
+# Unoptimised, its loops would take a third of the op suite's time under a sanitizer.
+if(LOCKSTEP_PRECOMPILE)
+  set_source_files_properties(dtype.cc PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+endif()
