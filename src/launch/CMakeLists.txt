@@ -1,7 +1,6 @@
-# The commands' folders form one library: most of what each costs to compile is the same headers.
 lockstep_library(commands
   SOURCES launch.cc membership.cc replacement.cc route.cc serve.cc version.cc
-  USES lockstep_config lockstep_router
+  USES lockstep_router
   PRIVATE lockstep_backend lockstep_preflight)
 
 # What --version says. The commit is looked up now, for tools that do not build, and in every build.
@@ -19,6 +18,6 @@ endif()
 string(APPEND built_with ", UCX ${UCX_VERSION}, Highway ${HWY_VERSION}, PCRE2 ${PCRE2_VERSION}"
                          ", utf8proc ${UTF8PROC_VERSION}, curl ${CURL_VERSION_STRING}"
                          ", yaml-cpp ${YAML_VERSION}")
-set_source_files_properties(version.cc PROPERTIES
+set_source_files_properties(version.cc TARGET_DIRECTORY lockstep_commands PROPERTIES
   INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}/commit
   COMPILE_DEFINITIONS "LOCKSTEP_VERSION=\"${PROJECT_VERSION}\";LOCKSTEP_BUILT_WITH=\"${built_with}\"")
