@@ -1,5 +1,6 @@
 #pragma once
 
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -29,6 +30,21 @@ inline Choices random_choices(Bench& bench, int64_t top_k, Range among, Rows row
     }
   }
   return choices;
+}
+
+inline constexpr WeightFormat kKimiInt4{Element::kInt4, 1, 32, ScaleType::kBfloat16};
+inline constexpr WeightFormat kAwqInt4{Element::kInt4, 1, 128, ScaleType::kBfloat16, true};
+inline constexpr std::array kFourBitFormats = {kKimiInt4, kAwqInt4, kMxfp4, kNvfp4};
+
+// Groups and tensors are as large as they can be, when a new matrix begins every `height` rows.
+inline BufferId fitted_matrix(Bench& bench, int64_t count, int64_t height, int64_t cols,
+                              WeightFormat format) {
+  if (format.element == Element::kPlain) return bench.matrix(count * height, cols);
+  format.block_cols = static_cast<int32_t>(std::gcd(format.block_cols, cols));
+  if (format.tensor_scale_rows > 0) {
+    format.tensor_scale_rows = static_cast<int32_t>(std::gcd(format.tensor_scale_rows, height));
+  }
+  return bench.four_bit_matrix(count * height, cols, format);
 }
 
 }  // namespace lockstep::test

@@ -1,28 +1,11 @@
 // Products with the four-bit formats that checkpoints are published in.
 #include <fmt/core.h>
 
-#include <numeric>
-
 #include "backend/compare.h"
 #include "backend/expert_cases.h"
 
 namespace lockstep::test {
 namespace {
-
-constexpr WeightFormat kKimiInt4{Element::kInt4, 1, 32, ScaleType::kBfloat16};
-constexpr WeightFormat kAwqInt4{Element::kInt4, 1, 128, ScaleType::kBfloat16, true};
-constexpr std::array kFourBitFormats = {kKimiInt4, kAwqInt4, kMxfp4, kNvfp4};
-
-// Groups and tensors are as large as they can be, when a new matrix begins every `height` rows.
-BufferId fitted_matrix(Bench& bench, int64_t count, int64_t height, int64_t cols,
-                       WeightFormat format) {
-  if (format.element == Element::kPlain) return bench.matrix(count * height, cols);
-  format.block_cols = static_cast<int32_t>(std::gcd(format.block_cols, cols));
-  if (format.tensor_scale_rows > 0) {
-    format.tensor_scale_rows = static_cast<int32_t>(std::gcd(format.tensor_scale_rows, height));
-  }
-  return bench.four_bit_matrix(count * height, cols, format);
-}
 
 void check_four_bit_linear(const Platform& platform, const WeightFormat& format, int64_t n,
                            int64_t k, const std::vector<int32_t>& row_counts) {
@@ -48,7 +31,7 @@ TEST_P(Ops, Int4KeepsScalesOfAnyTypeOnTheCpu) {
   }
 }
 
-// On CUDA these split k among one to eight warps, and the last two take the tall kernel.
+// On CUDA these split k among one to eight warps. The last takes the tall kernel.
 TEST_P(LargeOps, FourBitLinearOfManyShapes) {
   for (const WeightFormat& format : kFourBitFormats) {
     check_four_bit_linear(GetParam(), format, 40, 7168, {1, 5});
@@ -56,7 +39,7 @@ TEST_P(LargeOps, FourBitLinearOfManyShapes) {
     if (on_cpu()) continue;
     check_four_bit_linear(GetParam(), format, 264, 512, {8, 64});
     check_four_bit_linear(GetParam(), format, 2056, 1184, {65, 130});
-    check_four_bit_linear(GetParam(), format, 9000, 128, {530});
+    check_four_bit_linear(GetParam(), format, 9008, 128, {530});
   }
 }
 
@@ -124,13 +107,15 @@ TEST_P(Ops, FourBitWeightsAreFilledWithTheSameCodesEverywhere) {
   bench.load_with([&](WeightSink& sink) {
     for (const Range rows : {Range{24, 40}, Range{0, 24}}) {
       sink.fill_random({weight, rows.begin, rows.size(), 32}, {kKey, rows.begin * 96, 96});
-      sink.fill_random({bench.buffer(weight).scales, rows.begin, rows.size(), 1}, {.mean = 128});
+      sink.fill_random({bench.buffer(weight).scales, rows.begin, rows.size(), 1},
+                       {.mean = rows.begin == 0 ? 128.0F : 129.0F});
     }
   });
   Matrix want{kSize, std::vector<float>(kSize * kSize)};
   for (int64_t row = 0; row < 40; ++row) {
     for (int64_t col = 0; col < 32; ++col) {
-      want[col][row] = 2 * kE2M1Values[random_codes(kKey, row * 12 + col / 8) >> col % 8 * 4 & 15];
+      want[col][row] = (row < 24 ? 2.0F : 4.0F) *
+                       kE2M1Values[random_codes(kKey, row * 12 + col / 8) >> col % 8 * 4 & 15];
     }
   }
   bench.prepare(bench.batches()[0]);

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 
@@ -41,6 +42,15 @@ struct RoundedNorm {
   ScaleFormat format = ScaleFormat::kFloat32;
 };
 
+// For the partial sums of a product whose blocks share k, ours or cuBLASLt's.
+struct Workspace {
+  static constexpr int kBytes = 32 << 20;
+  static constexpr int kCounters = 4096;
+
+  std::byte* memory = nullptr;
+  uint32_t* counters = nullptr;  // Zero between kernels.
+};
+
 struct SampleResult;
 
 // What speculation adds to those. Draft rounds lie one after another, each with room
@@ -70,6 +80,7 @@ struct Context {
   Stamp stamp;
   RoundedNorm rounded;
   DeviceChains chains = {};
+  Workspace workspace = {};
 
   template <class T>
   T* data(BufferId buffer) const {

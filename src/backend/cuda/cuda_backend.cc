@@ -3,14 +3,13 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/device.h"
-#include "backend/cuda/gemm/four_bit/arrange.h"
 #include "backend/cuda/handles.h"
 #include "backend/cuda/illegal_access.h"
 #include "backend/cuda/launcher.h"
 #include "backend/cuda/op_checks.h"
 #include "backend/cuda/step_queue.h"
-#include "backend/cuda/uploader.h"
 #include "backend/cuda/utility.h"
+#include "backend/cuda/weight_writer.h"
 #include "backend/weight_arena.h"
 #include "base/error.h"
 #include "program/cache_size.h"
@@ -56,13 +55,14 @@ class CudaBackend final : public Backend {
   void bind(const Program& program, const Limits& limits) override {
     LOCKSTEP_CHECK(program_ == nullptr);
     // The account's bound is the larger, unless a kernel has outgrown it.
-    scratch_ =
-        allocate_device(std::max(check_ops(program, limits), cuda_scratch_bytes(program, limits)),
-                        "the ops' scratch memory");
+    const int64_t scratch_bytes =
+        std::max(check_ops(program, limits), cuda_scratch_bytes(program, limits));
+    scratch_ = allocate_device(scratch_bytes, "the ops' scratch memory");
+    writer_.emplace(program, stream_.get(), std::span(scratch_.get(), scratch_bytes));
     program_ = &program;
     limits_ = limits;
     steps_.emplace(program, limits, stream_.get(), device_progress_, gpu_.sharers == 1);
-    launcher_.emplace(program, steps_->reports().samples, steps_->reports().touched);
+    launcher_.emplace(program, steps_->reports().samples, steps_->reports().touched, stream_.get());
     buffers_.resize(program.buffers.size());
     addresses_.resize(program.buffers.size());
     if (weight_memory_) place_weights();
@@ -77,25 +77,17 @@ class CudaBackend final : public Backend {
 
   void write(const Block& block, const void* data) override {
     make_current();
-    const Buffer& buffer = (*program_)[block.buffer];
-    uploader_.copy(data, start_of(block), block.rows, buffer.bytes_of(block.cols),
-                   buffer.row_bytes());
-    if (!buffer.format.is_four_bit()) return;
-    arrange_codes(stream_.get(), start_of(block), buffer, block);
-    synchronise();
+    writer_->write(block, buffer_of(block), data);
   }
 
   void fill_random(const Block& block, const RandomValues& values) override {
-    if (block.rows == 0) return;
     make_current();
-    const Buffer& buffer = (*program_)[block.buffer];
-    fill_block(stream_.get(), start_of(block), buffer, block, values);
-    if (buffer.format.is_four_bit()) arrange_codes(stream_.get(), start_of(block), buffer, block);
+    writer_->fill_random(block, buffer_of(block), values);
   }
 
   void finish_loading() override {
     synchronise();
-    uploader_.release();
+    writer_->finish();
   }
 
   void allocate_pages(PoolSizes sizes) override {
@@ -227,13 +219,16 @@ class CudaBackend final : public Backend {
     addresses_[buffer] = buffers_[buffer].get();
   }
 
-  std::byte* start_of(const Block& block) const {
+  std::byte* buffer_of(const Block& block) const {
     const Buffer& buffer = (*program_)[block.buffer];
     const int64_t capacity =
         buffer.storage == Storage::kPlane ? plane_rows(buffer, limits_, pools_) : buffer.capacity;
     LOCKSTEP_CHECK(block.first_row + block.rows <= capacity && block.cols <= buffer.cols);
-    return static_cast<std::byte*>(addresses_[block.buffer.value]) +
-           block.first_row * buffer.row_bytes();
+    return static_cast<std::byte*>(addresses_[block.buffer.value]);
+  }
+
+  std::byte* start_of(const Block& block) const {
+    return buffer_of(block) + block.first_row * (*program_)[block.buffer].row_bytes();
   }
 
   Context context_of(int32_t op) const {
@@ -275,7 +270,6 @@ class CudaBackend final : public Backend {
   std::function<WeightMemory(int64_t)> weight_memory_;
   Handle<Progress*, cudaHostUnregister> registered_progress_;
   Progress* device_progress_ = nullptr;
-  Uploader uploader_;
 
   const Program* program_ = nullptr;
   Limits limits_;
@@ -284,6 +278,7 @@ class CudaBackend final : public Backend {
   std::vector<void*> second_addresses_;  // As the second micro-batch of this step sees them.
   PoolSizes pools_;
   DeviceMemory scratch_;
+  std::optional<WeightWriter> writer_;
   std::optional<StepQueue> steps_;
   std::optional<Launcher> launcher_;
   std::map<int32_t, GraphInstance> graphs_;

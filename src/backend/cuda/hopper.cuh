@@ -39,6 +39,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Keeps the phase from ending until those copies have finished, but is no arrival.
+  __device__ void await_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)

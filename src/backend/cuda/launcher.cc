@@ -16,6 +16,8 @@
 namespace lockstep::cuda {
 namespace {
 
+constexpr int64_t kCounterBytes = Workspace::kCounters * sizeof(uint32_t);
+
 struct DenseArrays {
   uint16_t* hidden;
   std::byte* quantised;
@@ -60,8 +62,12 @@ int64_t Launcher::scratch_bytes(const Program& program) {
   return most;
 }
 
-Launcher::Launcher(const Program& program, SampleResult* samples, int32_t* touched)
-    : samples_(samples) {
+Launcher::Launcher(const Program& program, SampleResult* samples, int32_t* touched,
+                   cudaStream_t stream)
+    : workspace_(allocate_device(Workspace::kBytes, "the products' workspace")),
+      counters_(allocate_device(kCounterBytes, "the products' workspace")),
+      samples_(samples) {
+  check(cudaMemsetAsync(counters_.get(), 0, kCounterBytes, stream), "cannot clear GPU memory");
   if (const int64_t bytes = rounded_norm_bytes(program); bytes > 0) {
     rounded_memory_ = allocate_device(bytes, "a norm's output in FP8");
   }
@@ -119,12 +125,14 @@ void Launcher::track_rounded_norm(const Context& context) {
 void Launcher::launch(Context context) {
   track_rounded_norm(context);
   context.rounded = rounded_;
+  context.workspace = {workspace_.get(), reinterpret_cast<uint32_t*>(counters_.get())};
   std::visit([&](const auto& op) { launch(context, op); },
              context.program.ops[context.stamp.op].body);
 }
 
 void Launcher::launch(const Context& context, const op::AddNorm& op) {
-  const bool fused = held_ && held_route_ == nullptr && held_mixture_.out == op.in;
+  const bool fused = held_ && held_route_ == nullptr && held_mixture_.out == op.in &&
+                     context.cols(op.in) <= kMaxMixedNormCols;
   if (fused) held_.reset();
   settle();
   run(context, op, fused ? held_mixture_ : ExpertOutputs{});
@@ -183,11 +191,20 @@ void Launcher::launch_in_rounds(const Context& context, const op::Experts& op) {
     }
     const auto size = static_cast<int32_t>(part.size());
     const Batch batch{
+        .shape_class = context.batch.shape_class,
         .extents = {.tokens = size, .stage_tokens = size, .received = size, .rail_ends = {size}}};
-    const Context round{context.program,      context.limits, batch,
-                        context.device_batch, addresses,      context.pages,
-                        context.scratch,      context.stream, context.multiprocessors,
-                        context.generation,   context.stamp};
+    const Context round{.program = context.program,
+                        .limits = context.limits,
+                        .batch = batch,
+                        .device_batch = context.device_batch,
+                        .addresses = addresses,
+                        .pages = context.pages,
+                        .scratch = context.scratch,
+                        .stream = context.stream,
+                        .multiprocessors = context.multiprocessors,
+                        .generation = context.generation,
+                        .stamp = context.stamp,
+                        .workspace = context.workspace};
     const ExpertsRun experts(round, op, touched_[context.stamp.op]);
     group_choices(round, experts.grouping());
     experts.multiply(round, gemm_);

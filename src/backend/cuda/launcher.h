@@ -22,7 +22,7 @@ class Launcher {
 
   // On the device: `samples` has an entry for each sample, and `touched` one for each Experts op
   // of a pass.
-  Launcher(const Program& program, SampleResult* samples, int32_t* touched);
+  Launcher(const Program& program, SampleResult* samples, int32_t* touched, cudaStream_t stream);
 
   // Launches the op context.stamp.op.
   void launch(Context context);
@@ -42,6 +42,8 @@ class Launcher {
   void launch(const Context& context, const Other& op);
 
   DenseGemm gemm_;
+  DeviceMemory workspace_;
+  DeviceMemory counters_;
   SampleResult* samples_;
   std::vector<int32_t*> touched_;  // By op.
 

@@ -18,44 +18,66 @@ namespace {
 
 using namespace rowwise;
 
-__device__ uint4 mix(const ExpertOutputs& mixture, int64_t row, int cols, int col) {
-  constexpr int kAtOnce = 8;  // Loads in flight together.
+// Some of a row's choices, which are loaded together. The experts' first product has entered its op
+// before any kernel that mixes can start, so these may be read before enter_op().
+struct Choices {
+  static constexpr int kCount = 8;
+
+  int places[kCount];
+  float weights[kCount];
+
+  __device__ void load(const ExpertOutputs& mixture, int64_t row, int first) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const bool chosen = first + i < mixture.top_k;
+      places[i] = chosen ? __ldcg(mixture.places + row * mixture.top_k + first + i) : -1;
+      weights[i] = chosen ? __ldcg(mixture.weights + row * mixture.top_k + first + i) : 0;
+    }
+  }
+};
+
+// `choices` are the row's first.
+__device__ uint4 mix(const ExpertOutputs& mixture, Choices choices, int64_t row, int cols,
+                     int col) {
   const uint4 shared =
       mixture.shared != nullptr ? piece_at(mixture.shared, row, cols, col) : uint4{};
   Piece sum = {};
-  for (int first = 0; first < mixture.top_k; first += kAtOnce) {
-    int places[kAtOnce];
-    float weights[kAtOnce];
-    uint4 pieces[kAtOnce];
+#pragma unroll 1
+  for (int next = Choices::kCount;; next += Choices::kCount) {
+    const auto& [places, weights] = choices;
+    uint4 pieces[Choices::kCount];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const bool chosen = first + i < mixture.top_k;
-      places[i] = chosen ? mixture.places[row * mixture.top_k + first + i] : -1;
-      weights[i] = chosen ? mixture.weights[row * mixture.top_k + first + i] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
+    for (int i = 0; i < Choices::kCount; ++i) {
       pieces[i] = places[i] >= 0 ? piece_at(mixture.routed, places[i], cols, col) : uint4{};
     }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) add_scaled(pieces[i], places[i] >= 0 ? weights[i] : 0, sum);
+    for (int i = 0; i < Choices::kCount; ++i)
+      add_scaled(pieces[i], places[i] >= 0 ? weights[i] : 0, sum);
+    if (next >= mixture.top_k) break;
+    choices.load(mixture, row, next);
   }
   add_scaled(shared, 1, sum);
   return pack_bf16(sum);
 }
 
-// A block takes up to 32 rows, of which in a wide exchange few are needed.
+// The grid is [groups of rows, pieces of a row]. A block takes up to 32 rows, of which in a wide
+// exchange few are needed.
 __global__ __launch_bounds__(kMaxThreads) void mix_rows(ExpertOutputs mixture, bf16* out, int rows,
                                                         int cols, Stamp stamp) {
   let_next_kernel_start();
-  enter_op(stamp);
   const int own = blockIdx.x + lane() * gridDim.x;
   const bool needed =
       own < rows && (!mixture.only_chosen_rows || has_place(mixture.places, mixture.top_k, own));
-  for (unsigned left = __ballot_sync(kWholeWarp, needed); left != 0; left &= left - 1) {
+  const unsigned all = __ballot_sync(kWholeWarp, needed);
+  if (all == 0) enter_op(stamp);
+  for (unsigned left = all; left != 0; left &= left - 1) {
     const int64_t row = blockIdx.x + (__ffs(left) - 1) * gridDim.x;
-    for (int col = threadIdx.x * 8; col < cols; col += blockDim.x * 8) {
-      *reinterpret_cast<uint4*>(out + row * cols + col) = mix(mixture, row, cols, col);
+    Choices choices;
+    choices.load(mixture, row, 0);
+    if (left == all) enter_op(stamp);
+    for (int col = (blockIdx.y * blockDim.x + threadIdx.x) * 8; col < cols;
+         col += gridDim.y * blockDim.x * 8) {
+      *reinterpret_cast<uint4*>(out + row * cols + col) = mix(mixture, choices, row, cols, col);
     }
   }
 }
@@ -75,17 +97,18 @@ struct NormArguments {
 };
 
 // Computes the values to normalise, and updates the residual.
-__device__ void gather_piece(const NormArguments& args, int64_t row, int col, Piece& values) {
+template <bool kMixes>
+__device__ void gather_piece(const NormArguments& args, const Choices& choices, int64_t row,
+                             int col, Piece& values) {
   if (args.accumulate) load(args.residual + row * args.cols + col, values);
   auto& in = *reinterpret_cast<uint4*>(args.in + row * args.in_stride + col);
-  const bool mixed = args.mixture.out.valid();
-  const uint4 packed = mixed ? mix(args.mixture, row, args.cols, col) : in;
-  if (mixed) in = packed;
+  const uint4 packed = kMixes ? mix(args.mixture, choices, row, args.cols, col) : in;
+  if (kMixes) in = packed;
   add_scaled(packed, args.in_scale, values);
   if (args.residual != nullptr) store(values, args.residual + row * args.cols + col);
 }
 
-template <int kPieces, int kBlocks = 1>
+template <int kPieces, bool kMixes = false, int kBlocks = 1>
 __global__ __launch_bounds__(kMaxThreads / kBlocks) void normalise_rows(
     const __grid_constant__ NormArguments args, Stamp stamp) {
   let_next_kernel_start();
@@ -98,13 +121,15 @@ __global__ __launch_bounds__(kMaxThreads / kBlocks) void normalise_rows(
   for (int p = 0; p < kPieces; ++p) {
     if (col_of(p) < args.cols) load(args.weight + col_of(p), weights[p]);
   }
+  const int64_t row = blockIdx.x / kBlocks;
+  Choices choices;
+  if (kMixes) choices.load(args.mixture, row, 0);
   if (kBlocks > 1) sync_cluster();
   enter_op(stamp);
-  const int64_t row = blockIdx.x / kBlocks;
   float squares = 0;
 #pragma unroll
   for (int p = 0; p < kPieces; ++p) {
-    if (col_of(p) < args.cols) gather_piece(args, row, col_of(p), values[p]);
+    if (col_of(p) < args.cols) gather_piece<kMixes>(args, choices, row, col_of(p), values[p]);
 #pragma unroll
     for (const float value : values[p]) squares += value * value;
   }
@@ -193,18 +218,19 @@ void embed(const Context& context, const op::Embed& op) {
 
 void normalise(const Context& context, BufferId out, NormArguments args) {
   args.rounded = rounded_output(context, out);
-  static_assert(kMaxNormCols == 2 * kMaxThreads * 8);
+  static_assert(kMaxNormCols == 2 * kMaxThreads * 8 && kMaxMixedNormCols == kMaxThreads * 8);
   // Each group of a row is normalised as a row of its own.
   const LaunchDims whole =
       block_per_row(context.rows(out) * (context.cols(out) / args.cols), args.cols);
   constexpr int kBlocks = 4;
   if (args.mixture.out.valid() && context.generation >= kHopper && args.cols > 4096 &&
-      args.cols <= kMaxThreads * 8 && context.rows(out) * kBlocks <= context.multiprocessors) {
+      context.rows(out) * kBlocks <= context.multiprocessors) {
     const dim3 block(round_up(ceil_div(whole.block.x, kBlocks), kWarpSize));
-    return launch(context, normalise_rows<1, kBlocks>,
+    return launch(context, normalise_rows<1, true, kBlocks>,
                   {dim3(whole.grid.x * kBlocks), block, 0, kBlocks}, args, context.stamp);
   }
-  launch(context, args.cols <= kMaxThreads * 8 ? normalise_rows<1> : normalise_rows<2>, whole, args,
+  auto* kernel = args.cols <= kMaxThreads * 8 ? normalise_rows<1> : normalise_rows<2>;
+  launch(context, args.mixture.out.valid() ? normalise_rows<1, true> : kernel, whole, args,
          context.stamp);
 }
 
@@ -258,6 +284,12 @@ void run(const Context& context, const ExpertOutputs& mixture) {
   if (mixture.only_chosen_rows) {
     geometry.grid.x =
         std::max<int>(ceil_div(rows, kWarpSize), std::min(rows, 4 * context.multiprocessors));
+  }
+  // Blocks so small have room beside the product before them, and share the reading of a few rows.
+  constexpr int kFewThreads = 128;
+  if (rows <= context.multiprocessors) {
+    geometry.block.x = kFewThreads;
+    geometry.grid.y = ceil_div(context.cols(mixture.out), 8 * kFewThreads);
   }
   launch(context, mix_rows, geometry, mixture, context.data<bf16>(mixture.out), rows,
          context.cols(mixture.out), context.stamp);

@@ -8,6 +8,7 @@
 namespace lockstep::cuda {
 
 inline constexpr int kMaxNormCols = 16384;
+inline constexpr int kMaxMixedNormCols = 8192;  // If the norm also mixes experts' outputs.
 
 // The outputs of a layer's experts, still to be weighted and added up. Matrices are bfloat16.
 struct ExpertOutputs {

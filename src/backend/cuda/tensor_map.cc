@@ -19,10 +19,8 @@ auto find_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-}  // namespace
-
-CUtensorMap make_tensor_map(const void* data, int64_t rows, int64_t cols, int64_t stride,
-                            int tile_rows, DType dtype, int tile_bytes) {
+CUtensorMap make_map(const void* data, int64_t rows, int64_t cols, int64_t stride, int tile_rows,
+                     DType dtype, int tile_bytes, CUtensorMapSwizzle swizzle) {
   static const auto encode = find_encoder();
   const std::array sizes = {static_cast<cuuint64_t>(cols), static_cast<cuuint64_t>(rows)};
   const cuuint64_t stride_bytes = stride * size_of(dtype);
@@ -31,18 +29,30 @@ CUtensorMap make_tensor_map(const void* data, int64_t rows, int64_t cols, int64_
   const std::array<cuuint32_t, 2> tile = {tile_cols, static_cast<cuuint32_t>(tile_rows)};
   const std::array<cuuint32_t, 2> steps = {1, 1};
   CUtensorMap map;
-  const CUresult status = encode(
-      &map, bytes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
-      const_cast<void*>(data), sizes.data(), &stride_bytes, tile.data(), steps.data(),
-      CU_TENSOR_MAP_INTERLEAVE_NONE,
-      tile_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-      tile_bytes == 64 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, bytes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
+             const_cast<void*>(data), sizes.data(), &stride_bytes, tile.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail(ErrorKind::kSystem, "cannot describe a matrix of {} x {} to the GPU: driver error {}",
          rows, cols, static_cast<int>(status));
   }
   return map;
+}
+
+}  // namespace
+
+CUtensorMap make_tensor_map(const void* data, int64_t rows, int64_t cols, int64_t stride,
+                            int tile_rows, DType dtype, int tile_bytes) {
+  return make_map(data, rows, cols, stride, tile_rows, dtype, tile_bytes,
+                  tile_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+CUtensorMap make_byte_map(const void* data, int64_t rows, int64_t row_bytes, int tile_rows,
+                          int tile_bytes) {
+  return make_map(data, rows, row_bytes, row_bytes, tile_rows, DType::kU8, tile_bytes,
+                  CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 }  // namespace lockstep::cuda

@@ -16,5 +16,9 @@ inline constexpr int kTileCols = 64;
 // written. `stride` counts elements, and makes a multiple of 16 bytes.
 CUtensorMap make_tensor_map(const void* data, int64_t rows, int64_t cols, int64_t stride,
                             int tile_rows, DType dtype = DType::kBF16, int tile_bytes = 128);
+// The same for bytes, in tiles that have no swizzle and any multiple of 16 bytes up to 256 in a
+// row.
+CUtensorMap make_byte_map(const void* data, int64_t rows, int64_t row_bytes, int tile_rows,
+                          int tile_bytes);
 
 }  // namespace lockstep::cuda

@@ -13,7 +13,8 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr size_t kWorkspaceBytes = size_t{32} << 20;
+// cuBLASLt has the first half of the workspace, and the second holds sums that wait for their gate.
+constexpr size_t kWorkspaceBytes = Workspace::kBytes / 2;
 
 void check_blas(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -61,7 +62,7 @@ class DenseGemm::Blas {
            uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   }
 
-  void run(cudaStream_t stream, const Product& product, int rows, cudaDataType_t out_type) {
+  void run(const Context& context, const Product& product, int rows, cudaDataType_t out_type) {
     const Shape shape{rows, product.n, product.k, out_type};
     auto found = plans_.find(shape);
     if (found == plans_.end()) found = plans_.emplace(shape, make_plan(shape)).first;
@@ -70,8 +71,8 @@ class DenseGemm::Blas {
     const float zero = 0;
     check_blas(cublasLtMatmul(handle_.get(), &operation_, &one, product.weights, &plan.weights,
                               product.in, &plan.in, &zero, product.out, &plan.out, product.out,
-                              &plan.out, &plan.algorithm, workspace_.get(), kWorkspaceBytes,
-                              stream));
+                              &plan.out, &plan.algorithm, context.workspace.memory, kWorkspaceBytes,
+                              context.stream));
   }
 
  private:
@@ -108,7 +109,6 @@ class DenseGemm::Blas {
   }
 
   Handle<cublasLtHandle_t, cublasLtDestroy> handle_;
-  DeviceMemory workspace_ = allocate_device(kWorkspaceBytes, "cuBLASLt's workspace");
   cublasLtMatmulDescOpaque_t operation_{};
   cublasLtMatmulPreferenceOpaque_t preference_{};
   std::map<Shape, Plan> plans_;
@@ -122,6 +122,15 @@ void DenseGemm::run(const Context& context, const Product& product, int rows, Ep
   if (context.program.deterministic) return run_deterministic(context, gemm);
   if (streams_weights(rows, int64_t{product.n} * product.k * (gemm.gated() ? 2 : 1))) {
     run_grouped(context, gemm, kStreamingTileRows);
+  } else if (gemm.gated() && product.format == Format::kBf16 &&
+             sizeof(float) * rows * 2 * product.n <= kWorkspaceBytes / 2) {
+    // So few tiles would leave most of the GPU idle in our own kernel, which cannot share k.
+    Product both = product;
+    both.n *= 2;
+    both.out = context.workspace.memory + kWorkspaceBytes;
+    stamp_op(context);
+    blas_->run(context, both, rows, CUDA_R_32F);
+    run_gate(context, gemm, static_cast<const float*>(both.out));
   } else if (gemm.gated() || product.format != Format::kBf16) {
     run_grouped(context, gemm, tall_tile_rows(context, product.format));
   } else if (context.generation == kHopper && rows <= 64 &&
@@ -129,7 +138,7 @@ void DenseGemm::run(const Context& context, const Product& product, int rows, Ep
     run_thin(context, gemm);  // It reads a vocabulary's weights faster than cuBLASLt does.
   } else {
     stamp_op(context);
-    blas_->run(context.stream, product, rows,
+    blas_->run(context, product, rows,
                epilogue == Epilogue::kStoreFloat ? CUDA_R_32F : CUDA_R_16BF);
   }
 }

@@ -22,7 +22,8 @@ Product with_four_bit_scales(Product product, const Context& context, const Buff
                    : format.scale_type == ScaleType::kE8M0 ? Format::kMxfp4
                                                            : Format::kNvfp4;
   product.groups = {context.data<void>(weight.scales), context.data<uint8_t>(weight.zero_points),
-                    std::countr_zero<uint32_t>(format.block_cols / kFourBitColumnUnit)};
+                    std::countr_zero<uint32_t>(std::max(1, format.block_cols / kFourBitColumnUnit)),
+                    band_shift_of(weight.capacity)};
   if (weight.tensor_scales.valid()) {
     product.scales = {context.data<float>(weight.tensor_scales), 1,
                       std::countr_zero<uint32_t>(format.tensor_scale_rows)};
@@ -30,20 +31,27 @@ Product with_four_bit_scales(Product product, const Context& context, const Buff
   return product;
 }
 
-// A dense product of one tile may have too few panels to fill the GPU.
-bool suits_tall_four_bit(const Context& context, const GroupedGemm& gemm) {
-  if (gemm.max_tiles > 0) return true;
-  const int panels = ceil_div(gemm.dense.n * (gemm.gated() ? 2 : 1), kFourBitPanelRows);
-  const bool fills = gemm.dense_rows > 2 * kFourBitRowUnit || 2 * panels > context.multiprocessors;
-  return (fills || context.program.deterministic) && gemm.epilogue != Epilogue::kStoreFloat &&
-         gemm.dense.n % 8 == 0;
+// What tiles of kStreamingTileRows would read at most. Both of the experts' products count as their
+// first, so that they take the same kernel.
+int64_t streamed_weights(const GroupedGemm& gemm) {
+  const Product& product = gemm.any_product();
+  const int64_t tiles = gemm.max_tiles + ceil_div(gemm.dense_rows, kStreamingTileRows);
+  return tiles * product.n * product.k * (gemm.gated() || gemm.max_tiles > 0 ? 2 : 1);
 }
 
-// In rows so short, a block of the streaming kernel spends more on starting than on multiplying.
-bool has_many_short_rows(const Context& context, const GroupedGemm& gemm) {
-  constexpr int kMostCols = 512;
-  const int64_t panels = gemm.max_tiles * ceil_div(gemm.routed.n, kFourBitPanelRows);
-  return !gemm.gated() && gemm.routed.k <= kMostCols && panels >= 4 * context.multiprocessors;
+bool suits_tall_four_bit(const Context& context, const GroupedGemm& gemm, int tile_rows) {
+  if (gemm.max_tiles > 0) return tile_rows > kStreamingTileRows;
+  const bool banded = gemm.dense.groups.band_shift > 0 && gemm.dense.n % kBandRows == 0;
+  if (gemm.epilogue == Epilogue::kStoreFloat || !banded) return false;
+  return context.program.deterministic || streamed_weights(gemm) > few_weights(context);
+}
+
+bool suits_fp8_few_rows(const Context& context, const GroupedGemm& gemm) {
+  const int k = gemm.any_product().k;
+  return context.generation == kHopper && gemm.format() == Format::kFp8 &&
+         !context.program.deterministic && k % kScaleCols == 0 &&
+         (gemm.dense_rows == 0 || gemm.dense.k == k) &&
+         streamed_weights(gemm) > few_weights(context);
 }
 
 }  // namespace
@@ -77,9 +85,14 @@ int64_t quantised_bytes(const Program& program, BufferId weight, int64_t rows) {
 int tall_tile_rows(const Context& context, Format format) {
   if (format == Format::kIrregularFp8) return kStreamingTileRows;
   if (is_four_bit(format))
-    return kFourBitTileRows - (context.generation < kHopper ? kFourBitRowUnit : 0);
+    return context.generation == kHopper ? kFourBitTileRows : kFourBitLowTileRows;
   if (context.generation != kHopper || format == Format::kFp8ByRow) return kPortableTileRows;
   return format == Format::kFp8 ? kHopperFp8TileRows : kHopperTileRows;
+}
+
+int four_bit_tile_rows(const Context& context, int rows) {
+  const auto enough = static_cast<int>(std::bit_ceil<uint32_t>(rows));
+  return std::clamp(enough, kFourBitRowUnit, tall_tile_rows(context, Format::kMxfp4));
 }
 
 int tile_row_unit(const Context& context, Format format) {
@@ -90,13 +103,15 @@ int tile_row_unit(const Context& context, Format format) {
 void run_grouped(const Context& context, const GroupedGemm& gemm, int tile_rows) {
   if (gemm.dense_rows == 0 && gemm.max_tiles == 0) return;
   if (is_four_bit(gemm.format())) {
-    const bool tall = tile_rows == kStreamingTileRows ? has_many_short_rows(context, gemm)
-                                                      : suits_tall_four_bit(context, gemm);
-    (tall ? run_four_bit_tall : run_four_bit_streaming)(context, gemm);
+    if (!suits_tall_four_bit(context, gemm, tile_rows))
+      return run_four_bit_streaming(context, gemm);
+    run_four_bit_tall(
+        context, gemm,
+        gemm.max_tiles > 0 ? tile_rows : four_bit_tile_rows(context, gemm.dense_rows));
   } else if (gemm.format() == Format::kIrregularFp8) {
     run_irregular(context, gemm);
   } else if (tile_rows == kStreamingTileRows) {
-    run_streaming(context, gemm);
+    (suits_fp8_few_rows(context, gemm) ? run_fp8_few_rows : run_streaming)(context, gemm);
   } else if (context.generation != kHopper || gemm.format() == Format::kFp8ByRow) {
     run_portable(context, gemm);
   } else if (gemm.format() == Format::kFp8) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <limits>
 
@@ -37,11 +38,34 @@ constexpr bool is_regular_fp8(Format format) {
   return format == Format::kFp8 || format == Format::kFp8ByRow;
 }
 
-// One for each group, row after row. The groups divide k. INT4's scales are bfloat16.
+// The scales and zero points of four-bit weights lie in bands of rows, and within a band group
+// after group, so that those of a few columns are close together. A matrix whose rows kBandRows
+// does not divide has bands of one.
+inline constexpr int kBandRows = 16;
+
+constexpr int band_shift_of(int64_t rows) {
+  return rows % kBandRows == 0 ? std::countr_zero<uint32_t>(kBandRows) : 0;
+}
+
+constexpr int64_t banded_place(int64_t row, int group, int row_groups, int band_shift) {
+  return (((row >> band_shift) * row_groups + group) << band_shift) +
+         (row & ((1 << band_shift) - 1));
+}
+
+// One for each group. The groups divide k. INT4's scales are bfloat16.
 struct GroupScales {
   const void* values = nullptr;
   const uint8_t* zero_points = nullptr;  // Optional.
-  int run_shift = 0;  // An INT4 group has kFourBitColumnUnit << run_shift columns.
+  // An INT4 group has kFourBitColumnUnit << run_shift columns. Both of NVFP4's scales for
+  // kFourBitColumnUnit columns count as one.
+  int run_shift = 0;
+  int band_shift = 0;
+
+  constexpr int row_groups(int k) const { return k / kFourBitColumnUnit >> run_shift; }
+  // Of the columns from run * kFourBitColumnUnit on.
+  constexpr uint32_t place(int row, int run, int k) const {
+    return static_cast<uint32_t>(banded_place(row, run >> run_shift, row_groups(k), band_shift));
+  }
 };
 
 struct BlockScales {
@@ -104,9 +128,10 @@ struct GroupedGemm {
 
   Product routed;  // The weights of `experts` experts follow one another.
   int experts = 0;
-  // Those in use come first, and the rest have no rows. Unless the product is gated, they are read
-  // before enter_op(), so a gated product over the same tiles must come before.
+  // Those in use come first, and the rest have no rows. A gated product lets no kernel start
+  // before it has entered its op, so those after it may read them before enter_op().
   const Tile* tiles = nullptr;
+  bool follows_gated = false;            // Whether such a product has come since they were written.
   int max_tiles = 0;                     // May be 0.
   const int32_t* used_tiles = nullptr;   // On the device: how many have rows.
   const int32_t* source_rows = nullptr;  // Optional: the row of routed.in for each row of a tile.
@@ -122,7 +147,8 @@ struct GroupedGemm {
   int upcoming_bytes = 0;
 
   constexpr bool gated() const { return epilogue == Epilogue::kGated; }
-  constexpr Format format() const { return dense_rows > 0 ? dense.format : routed.format; }
+  constexpr const Product& any_product() const { return max_tiles > 0 ? routed : dense; }
+  constexpr Format format() const { return any_product().format; }
 };
 
 // The height of all tiles but the last, a multiple of `unit`, when `rows` are cut evenly into tiles
@@ -139,6 +165,14 @@ inline constexpr int kStreamingTileRows = 8;
 inline constexpr int kStreamingDepth = 2048;  // The bfloat16 columns that it asks for at once.
 void run_streaming(const Context& context, const GroupedGemm& gemm);
 void run_irregular(const Context& context, const GroupedGemm& gemm);
+
+// Persistent kernels take longer to start and to end, which pays for more weights than this.
+constexpr int64_t few_weights(const Context& context) {
+  return int64_t{context.multiprocessors} * (384 << 10);
+}
+// As run_streaming(), but persistent, on Hopper, and for Format::kFp8. Both products have the same
+// k, which kScaleCols divides.
+void run_fp8_few_rows(const Context& context, const GroupedGemm& gemm);
 
 // For many rows, on Hopper. The second rounds the input to FP8, with a scale for every kScaleCols
 // columns of a row.
@@ -160,16 +194,23 @@ inline constexpr int kPortableTileRows = 128;
 void run_portable(const Context& context, const GroupedGemm& gemm);
 
 // For four-bit weights, which they widen to bfloat16, on any GPU. The first takes tiles of
-// kStreamingTileRows. The second neither stores floats nor takes an n that 8 does not divide.
+// kStreamingTileRows. The second is persistent, and stores no floats. Its products have the same k
+// and the same groups, and kBandRows divides their n.
 void run_four_bit_streaming(const Context& context, const GroupedGemm& gemm);
 inline constexpr int64_t kMostFourBitBytes = int64_t{16} << 32;  // They count 16 at a time.
-inline constexpr int kFourBitTileRows = 96;                      // One unit fewer on Ampere.
+inline constexpr int kFourBitTileRows = 128;                     // On Hopper.
+inline constexpr int kFourBitLowTileRows = 64;                   // Up to here it has more warps.
 inline constexpr int kFourBitRowUnit = 32;
 inline constexpr int kFourBitPanelRows = 256;  // The weight rows of one block.
-void run_four_bit_tall(const Context& context, const GroupedGemm& gemm);
+void run_four_bit_tall(const Context& context, const GroupedGemm& gemm, int tile_rows);
+
+// Finishes a dense gated product whose sums are at hand, as [dense_rows, 2n].
+void run_gate(const Context& context, const GroupedGemm& gemm, const float* sums);
 
 // The height of the tiles of this GPU's best kernel for many rows.
 int tall_tile_rows(const Context& context, Format format);
+// The lowest that holds so many rows, if any does. Lower tiles leave room for more stages.
+int four_bit_tile_rows(const Context& context, int rows);
 // What that kernel's cost rounds a tile's rows up to.
 int tile_row_unit(const Context& context, Format format);
 

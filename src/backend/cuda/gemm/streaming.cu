@@ -234,7 +234,7 @@ __global__ __launch_bounds__(
   __shared__ PartialSums partial;
   if (!kGated) let_next_kernel_start();
   const int item = blockIdx.x;
-  const bool needs_routing = kGated && item >= list.dense_items;
+  const bool needs_routing = kGated && list.needs_routing() && item >= list.dense_items;
   if (needs_routing) enter_op(stamp);
 
   const WorkItem work = list[item];

@@ -45,6 +45,16 @@ __device__ inline void copy_tile_to_pair(uint32_t destination, const CUtensorMap
       : "memory");
 }
 
+// One thread starts copying a multiple of 16 aligned bytes, which then count towards `barrier`.
+__device__ inline void copy_bytes(uint32_t destination, const void* source, int bytes,
+                                  Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

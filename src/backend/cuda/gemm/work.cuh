@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/cuda/gemm/grouped.h"
-#include "backend/cuda/warp.cuh"
+#include "backend/cuda/launch.cuh"
 #include "base/range.h"
 
 // How every product kernel numbers its work, and what their epilogues share.
@@ -65,10 +65,24 @@ struct WorkList {
             true,      tile.siblings == 0};
   }
 
+  // Whether the tiles may be read only after enter_op().
+  constexpr bool needs_routing() const {
+    return gemm.max_tiles > 0 && gemm.gated() && !gemm.follows_gated;
+  }
+
+  // For a row of an item's weights, of which those of gate come before those of up. Rows past the
+  // edge give some row that exists.
+  __device__ int weight_row(const WorkItem& work, int row) const {
+    const int n = product_of(work).n;
+    const int half = gemm.gated() && row >= item_cols;
+    const int col = row - half * item_cols;
+    return work.weight_row + half * n + (work.first_col + col < n ? col : 0);
+  }
+
   // The row of the product's input that gives row `row` of the work.
   __device__ int source_row(const WorkItem& work, int row) const {
     row += work.first_row;
-    return work.routed && gemm.source_rows != nullptr ? gemm.source_rows[row] : row;
+    return work.routed && gemm.source_rows != nullptr ? __ldcg(gemm.source_rows + row) : row;
   }
 
   // silu(x) = h + h * tanh(h), where h = x / 2. This takes the slow unit for special functions
@@ -94,6 +108,17 @@ struct WorkList {
     } else {
       static_cast<bf16*>(product.out)[index] = __float2bfloat16(value);
     }
+  }
+};
+
+// For threads that do what they can before they enter the op.
+struct LateEntry {
+  Stamp stamp;
+  bool entered = false;
+
+  __device__ void enter() {
+    if (!entered) enter_op(stamp);
+    entered = true;
   }
 };
 

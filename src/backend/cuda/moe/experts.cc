@@ -1,6 +1,7 @@
 #include "backend/cuda/moe/experts.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "backend/cuda/scratch.h"
@@ -11,6 +12,7 @@ namespace {
 // The streaming kernel reads an expert's weights once for each tile, so beyond one tile of rows it
 // only pays while few experts get a second.
 constexpr int kMostStreamingRows = 16;
+constexpr int kMostPersistentRows = 64;  // The same for run_fp8_few_rows().
 constexpr int kMostStreamingRowsEach = kStreamingTileRows / 2;
 constexpr int64_t kMostUpcomingBytes = 16 << 20;  // What L2 keeps while other weights stream by.
 // A product that gathers its rows is a tenth slower where arithmetic bounds it. That costs more
@@ -87,15 +89,46 @@ MlpProducts products_of(const Context& context, BufferId in, const op::MlpWeight
                               arrays.quantised_hidden)};
 }
 
+// What an expert gets on average. A row of a counted exchange has a choice for this rank, though.
+int usual_rows(const Context& context, const op::Experts& op) {
+  const Program& program = context.program;
+  const int rows = context.rows(op.in);
+  const auto earlier = std::span(program.ops).first(context.stamp.op) | std::views::reverse;
+  const auto route = std::ranges::find_if(
+      earlier, [](const Op& other) { return std::holds_alternative<op::Route>(other.body); });
+  const int64_t experts =
+      route == earlier.end() ? op.count : program[std::get<op::Route>(route->body).weight].capacity;
+  const int64_t by_chance = ceil_div(rows * program[op.experts].cols, experts);
+  const bool decodes = context.batch.shape_class == ShapeClass::kDecode;
+  return static_cast<int>(std::max(by_chance, decodes ? 0 : ceil_div(rows, op.count)));
+}
+
 // Both products use the same tiles.
-int choose_tile_rows(const Context& context, const MlpProducts& routed, int rows, int places,
-                     int experts) {
-  const bool may_stream = rows <= kMostStreamingRows || is_four_bit(routed.down.format);
-  const bool few =
-      rows <= kStreamingTileRows || (may_stream && places <= kMostStreamingRowsEach * experts);
-  if ((few && !context.program.deterministic) || routed.gate_up.format != routed.down.format)
-    return kStreamingTileRows;
-  return tall_tile_rows(context, routed.down.format);
+int choose_tile_rows(const Context& context, const op::Experts& op, const MlpProducts& routed,
+                     int places) {
+  const Product& gate_up = routed.gate_up;
+  if (gate_up.format != routed.down.format) return kStreamingTileRows;
+  const int tall = tall_tile_rows(context, gate_up.format);
+  if (context.program.deterministic) return tall;
+  const int rows = context.rows(op.in);
+  const int usual = usual_rows(context, op);
+  if (is_four_bit(gate_up.format)) {
+    const int64_t weights = int64_t{places} * 2 * gate_up.n * gate_up.k;
+    if (weights <= few_weights(context)) return kStreamingTileRows;
+    return four_bit_tile_rows(context, std::min(rows, usual * 3 / 2));  // Few should need two.
+  }
+  const bool persistent = gate_up.format == Format::kFp8 && context.generation == kHopper;
+  const bool few = rows <= kStreamingTileRows ||
+                   (rows <= (persistent ? kMostPersistentRows : kMostStreamingRows) &&
+                    usual <= kMostStreamingRowsEach);
+  return few ? kStreamingTileRows : tall;
+}
+
+bool share_a_launch(const Product& dense, const Product& routed) {
+  if (dense.format != routed.format) return false;
+  return !is_four_bit(dense.format) ||
+         (dense.k == routed.k && dense.groups.run_shift == routed.groups.run_shift &&
+          (dense.groups.zero_points == nullptr) == (routed.groups.zero_points == nullptr));
 }
 
 }  // namespace
@@ -113,7 +146,7 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
   const Arrays arrays = lay_out(layout, context.program, op, rows);
   const MlpProducts routed = products_of(context, op.in, op.routed, arrays.routed);
   const MlpProducts shared = products_of(context, op.in, op.shared, arrays.shared);
-  const int tile_rows = choose_tile_rows(context, routed, rows, sizes.places, op.count);
+  const int tile_rows = choose_tile_rows(context, op, routed, sizes.places);
 
   grouping_ = {.choices = context.data<int32_t>(op.experts),
                .rows = rows,
@@ -164,15 +197,17 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
 
 void ExpertsRun::multiply(const Context& context, DenseGemm& dense) const {
   const auto is_fp8 = [](const GroupedGemm& gemm) {
-    return gemm.format() == Format::kFp8 && gemm.routed.format == Format::kFp8;
+    return gemm.format() == Format::kFp8 &&
+           (gemm.dense_rows == 0 || gemm.dense.format == Format::kFp8);
   };
   if (context.generation == kHopper && grouping_.tile_rows == kHopperFp8TileRows &&
       is_fp8(gate_up_) && is_fp8(down_)) {
     return run_hopper_fp8_mlp(context, gate_up_, down_);
   }
   for (GroupedGemm gemm : {gate_up_, down_}) {
-    if (gemm.dense_rows > 0 && gemm.dense.format != gemm.routed.format) {
+    if (gemm.dense_rows > 0 && !share_a_launch(gemm.dense, gemm.routed)) {
       dense.run(context, gemm.dense, std::exchange(gemm.dense_rows, 0), gemm.epilogue);
+      gemm.follows_gated = true;
     }
     run_grouped(context, gemm, grouping_.tile_rows);
   }

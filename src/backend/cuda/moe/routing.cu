@@ -5,14 +5,15 @@
 #include <cmath>
 
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/moe/grouping.cuh"
 #include "base/range.h"
 
 // Chooses each row's experts from the router's logits, and groups the choices into tiles by expert.
 // With up to 32 rows, one block does both.
 //   Tiles: a warp chooses for one row, with its experts spread over the lanes. Each grouping block
 //          counts all choices, and places its own share of them.
-//   Warps: when grouping, all count and place, and the first cuts the tiles in between.
-//   Bound: latency: a chain of warp reductions, then three barriers.
+//   Warps: when grouping, all count, cut the tiles of some experts each, and place.
+//   Bound: latency: a chain of warp reductions, then four barriers.
 namespace lockstep::cuda {
 namespace {
 
@@ -45,6 +46,59 @@ __device__ Best take_best(uint32_t (&keys)[kCount]) {
     if (i * kWarpSize + lane() == index) keys[i] = kOut;
   }
   return {key, index};
+}
+
+// How many of the first `lanes` come before this one: those with a larger key, or on a tie with a
+// lower number.
+__device__ int rank_in_warp(uint32_t key, int lanes) {
+  int rank = 0;
+#pragma unroll 8
+  for (int other = 0; other < lanes; ++other) {
+    const uint32_t theirs = __shfl_sync(kWholeWarp, key, other);
+    rank += theirs > key || (theirs == key && other < lane());
+  }
+  return rank;
+}
+
+// Lane j returns the index of the best key but j, for j < count. Only keys that reach the count-th
+// best of the lanes' largest can be among those, and they are seldom more than one for each lane.
+template <int kCount>
+__device__ int sort_best(uint32_t (&keys)[kCount], int count) {
+  __shared__ Best all_candidates[kMaxThreads / kWarpSize][kWarpSize];
+  Best* candidates = all_candidates[threadIdx.x / kWarpSize];
+  uint32_t largest = kOut;
+  for (const uint32_t key : keys) largest = max(largest, key);
+  uint32_t least = kOut;
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    least = __reduce_max_sync(kWholeWarp, largest);
+    if (largest == least) largest = kOut;
+  }
+  int found = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const bool reaches = keys[i] >= least && keys[i] != kOut;
+    const unsigned lanes = __ballot_sync(kWholeWarp, reaches);
+    const int place = found + __popc(lanes & ((1U << lane()) - 1));
+    if (reaches && place < kWarpSize) candidates[place] = {keys[i], i * kWarpSize + lane()};
+    found += __popc(lanes);
+  }
+  __syncwarp();
+  if (found <= kWarpSize) {
+    const Best own = lane() < found ? candidates[lane()] : Best{};
+    const int rank = rank_in_warp(own.key, found);
+    __syncwarp();
+    if (lane() < found) candidates[rank].index = own.index;
+    __syncwarp();
+    return lane() < min(count, found) ? candidates[lane()].index : 0;
+  }
+  int choice = 0;
+#pragma unroll 1
+  for (int j = 0; j < count; ++j) {
+    const int best = take_best(keys).index;
+    if (lane() == j) choice = best;
+  }
+  return choice;
 }
 
 // Lane g returns the key of group g, where keys[i] belongs to groups[i].
@@ -93,12 +147,25 @@ __device__ void drop_weak_groups(const op::Route& op, int experts, uint32_t (&ke
     for (int i = 0; i < kCount; ++i) groups[i] = (i * kWarpSize + lane()) / (experts / op.groups);
     group_keys[0] = rank_groups(op, keys, groups);
   }
-  uint32_t kept = 0;
-  for (int i = 0; i < op.groups_kept; ++i) kept |= 1U << take_best(group_keys).index;
+  const uint32_t kept =
+      __ballot_sync(kWholeWarp, rank_in_warp(group_keys[0], op.groups) < op.groups_kept);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if (groups[i] >= op.groups || (kept >> groups[i] & 1) == 0) keys[i] = kOut;
   }
+}
+
+// softplus(x) = max(x, 0) + log(1 + t), where t = exp(-|x|). That logarithm is 2 atanh(u), where
+// u = t / (2 + t) is at most 1/3, and so the series is exact to float32's precision.
+__device__ float sqrt_softplus(float value) {
+  const float t = __expf(-fabsf(value));
+  const float u = __fdividef(t, 2 + t);
+  float series = 0;
+#pragma unroll
+  for (int power = 13; power > 0; power -= 2) series = series * (u * u) + 2.0F / power;
+  float root;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(fmaxf(value, 0) + u * series));
+  return root;
 }
 
 // Turns logits into scores.
@@ -106,13 +173,12 @@ template <int kCount>
 __device__ void score(op::Scoring scoring, float (&scores)[kCount]) {
   if (scoring == op::Scoring::kSigmoid) {
 #pragma unroll
-    for (float& value : scores) value = 1 / (1 + expf(-value));
+    for (float& value : scores) value = __fdividef(1, 1 + __expf(-value));
     return;
   }
   if (scoring == op::Scoring::kSqrtSoftplus) {
-    // From 20 on, softplus is its argument to float32's precision.
 #pragma unroll
-    for (float& value : scores) value = sqrtf(value > 20 ? value : log1pf(expf(value)));
+    for (float& value : scores) value = sqrt_softplus(value);
     return;
   }
   float largest = -INFINITY;
@@ -167,12 +233,7 @@ __device__ int find_best(const ChoiceArguments& args, const float (&scores)[kCou
     keys[i] = i * kWarpSize + lane() < args.experts ? key_of(scores[i] + bias[i]) : kOut;
   }
   if (args.op.groups > 1) drop_weak_groups(args.op, args.experts, keys);
-  int choice = 0;
-  for (int j = 0; j < args.top_k; ++j) {
-    const int best = take_best(keys).index;
-    if (lane() == j) choice = best;
-  }
-  return choice;
+  return sort_best(keys, args.top_k);
 }
 
 // One warp chooses for a row. Lane j returns choice j.
@@ -198,122 +259,6 @@ __device__ int choose(const ChoiceArguments& args, int64_t row, const float (&bi
   return choice;
 }
 
-// For each expert, its choices before a block's own, and all the others.
-struct Counts {
-  int earlier[kMaxExperts];
-  int rest[kMaxExperts];
-};
-
-// One warp adds each expert's first place to counts.earlier. In the first block it writes the
-// tiles. A lane takes consecutive experts.
-__device__ void cut_tiles(const ExpertGrouping& grouping, Counts& counts) {
-  const int share = (grouping.experts + kWarpSize - 1) / kWarpSize;
-  const int begin = lane() * share;
-  const int end = min(begin + share, grouping.experts);
-  const auto tiles_of = [&](int rows) {
-    return rows <= grouping.tile_rows ? min(rows, 1) : (rows - 1) / grouping.tile_rows + 1;
-  };
-  int place = 0;
-  int tile = 0;
-  int touched = 0;
-#pragma unroll 1
-  for (int expert = begin; expert < end; ++expert) {
-    const int rows = counts.earlier[expert] + counts.rest[expert];
-    place += rows;
-    tile += tiles_of(rows);
-    touched += min(rows, 1);
-  }
-  const int tiles = __reduce_add_sync(kWholeWarp, tile);
-  touched = __reduce_add_sync(kWholeWarp, touched);
-  place = warp_running_sum(place) - place;
-  tile = warp_running_sum(tile) - tile;
-#pragma unroll 1
-  for (int expert = begin; expert < end; ++expert) {
-    const int rows = counts.earlier[expert] + counts.rest[expert];
-    if (rows == 0) continue;
-    counts.earlier[expert] += place;
-    const int own_tiles = tiles_of(rows);
-    const int height =
-        own_tiles > 1 ? even_tile_rows(rows, grouping.tile_rows, grouping.tile_unit) : rows;
-#pragma unroll 1
-    for (int i = 0; blockIdx.x == 0 && i < own_tiles; ++i) {
-      grouping.tiles[tile++] = {expert, place + i * height, min(height, rows - i * height),
-                                own_tiles - 1};
-    }
-    place += rows;
-  }
-  if (blockIdx.x != 0) return;
-#pragma unroll 1
-  for (int i = tiles + lane(); i < grouping.max_tiles; i += kWarpSize) grouping.tiles[i] = {};
-  if (lane() < 4) grouping.claimed[lane()] = 0;
-  if (lane() == 0) *grouping.touched = touched;
-  if (lane() == 0) *grouping.used_tiles = tiles;
-}
-
-// The index among this rank's experts, or -1.
-__device__ int held_expert(const ExpertGrouping& grouping, int choice) {
-  const int expert = choice - grouping.first_expert;
-  return expert >= 0 && expert < grouping.experts ? expert : -1;
-}
-
-// kAtOnce loads are in flight together.
-template <int kAtOnce>
-__device__ void count(const ExpertGrouping& grouping, const int32_t* choices, int begin, int end,
-                      int* counts) {
-#pragma unroll 1
-  for (int first = begin + threadIdx.x; first < end; first += kAtOnce * blockDim.x) {
-    int experts[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int index = first + i * blockDim.x;
-      experts[i] = index < end ? held_expert(grouping, choices[index]) : -1;
-    }
-#pragma unroll
-    for (const int expert : experts) {
-      if (expert >= 0) atomicAdd(&counts[expert], 1);
-    }
-  }
-}
-
-// Each block counts all the choices, and places those from `begin` to `end`. The whole block calls
-// this. It starts with a barrier, so `choices` may be the block's own work.
-template <int kAtOnce = 4>
-__device__ void group(const ExpertGrouping& grouping, const int32_t* choices, int begin, int end) {
-  __shared__ Counts counts;
-  for (int i = threadIdx.x; i < grouping.experts; i += blockDim.x) {
-    counts.earlier[i] = counts.rest[i] = 0;
-  }
-  __syncthreads();
-  count<kAtOnce>(grouping, choices, 0, begin, counts.earlier);
-  count<kAtOnce>(grouping, choices, begin, grouping.rows * grouping.top_k, counts.rest);
-  __syncthreads();
-  if (threadIdx.x < kWarpSize) cut_tiles(grouping, counts);
-  __syncthreads();
-#pragma unroll 1
-  for (int index = begin + threadIdx.x; index < end; index += blockDim.x) {
-    const int expert = held_expert(grouping, choices[index]);
-    const int place = expert >= 0 ? atomicAdd(&counts.earlier[expert], 1) : -1;
-    grouping.places[index] = place;
-    if (expert >= 0) grouping.source_rows[place] = index / grouping.top_k;
-  }
-}
-
-// What group() does, for a lone row whose choice j is in lane j. Its experts are distinct, so each
-// gets a tile, and nothing needs counting.
-__device__ void group_one_row(const ExpertGrouping& grouping, int choice) {
-  const int expert = lane() < grouping.top_k ? held_expert(grouping, choice) : -1;
-  const unsigned held = __ballot_sync(kWholeWarp, expert >= 0);
-  const int place = __popc(held & ((1U << lane()) - 1));
-  if (lane() < grouping.top_k) grouping.places[lane()] = expert >= 0 ? place : -1;
-  if (expert >= 0) {
-    grouping.tiles[place] = {expert, place, 1, 0};
-    grouping.source_rows[place] = 0;
-  }
-  if (lane() >= __popc(held) && lane() < grouping.max_tiles) grouping.tiles[lane()] = {};
-  if (lane() < 4) grouping.claimed[lane()] = 0;
-  if (lane() == 0) *grouping.touched = *grouping.used_tiles = __popc(held);
-}
-
 template <int kCount>
 __global__ __launch_bounds__(kMaxThreads) void choose_rows(
     const __grid_constant__ ChoiceArguments args, const __grid_constant__ ExpertGrouping grouping,
@@ -326,22 +271,23 @@ __global__ __launch_bounds__(kMaxThreads) void choose_rows(
     const int expert = i * kWarpSize + lane();
     bias[i] = args.bias != nullptr && expert < args.experts ? args.bias[expert] : 0;
   }
-  enter_op(stamp);
   const int row = (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize;
-  if (row >= args.rows) return;
-  const int choice = choose(args, row, bias);
+  enter_op(stamp);
+  const int choice = row < args.rows ? choose(args, row, bias) : 0;
   if (grouping.rows == 0) return;
-  if (grouping.rows == 1) return group_one_row(grouping, choice);
-  if (lane() < args.top_k) choices[row * args.top_k + lane()] = choice;
-  group(grouping, choices, 0, args.rows * args.top_k);
+  if (grouping.rows == 1) return moe::group_one_row(grouping, choice);
+  if (row < args.rows && lane() < args.top_k) choices[row * args.top_k + lane()] = choice;
+  moe::group<1>(grouping, choices, 0, args.rows * args.top_k);
 }
 
+template <int kAtOnce>
 __global__ __launch_bounds__(kMaxThreads) void group_rows(
     const __grid_constant__ ExpertGrouping grouping, int share, Stamp stamp) {
   let_next_kernel_start();
   enter_op(stamp);
   const int begin = blockIdx.x * share;
-  group<12>(grouping, grouping.choices, begin, min(begin + share, grouping.rows * grouping.top_k));
+  moe::group<kAtOnce>(grouping, grouping.choices, begin,
+                      min(begin + share, grouping.rows * grouping.top_k));
 }
 
 }  // namespace
@@ -366,19 +312,21 @@ void choose_experts(const Context& context, const op::Route& op, const ExpertGro
                              .experts = static_cast<int>(context.program[op.weight].capacity),
                              .top_k = context.cols(op.experts)};
   auto* kernel = choose_rows<kMaxExperts / kWarpSize>;
+  if (args.experts <= 12 * kWarpSize) kernel = choose_rows<12>;
   if (args.experts <= 8 * kWarpSize) kernel = choose_rows<8>;
   if (args.experts <= 2 * kWarpSize) kernel = choose_rows<2>;
-  const int warps = grouping.rows > 0 ? args.rows : 4;
+  const int warps = grouping.rows == 1 ? 1 : std::max(grouping.rows, 4);
   launch(context, kernel, {dim3(ceil_div(args.rows, warps)), dim3(warps * kWarpSize)}, args,
          grouping, context.stamp);
 }
 
 void group_choices(const Context& context, const ExpertGrouping& grouping) {
   const int count = grouping.rows * grouping.top_k;
-  const int threads = std::min<int64_t>(kMaxThreads, round_up(count, kWarpSize));
+  const int threads =
+      std::min<int64_t>(kMaxThreads, round_up(std::max(count, grouping.experts), kWarpSize));
   const int share = round_up(ceil_div(count, context.multiprocessors), threads);
-  launch(context, group_rows, {dim3(ceil_div(count, share)), dim3(threads)}, grouping, share,
-         context.stamp);
+  launch(context, count <= threads ? group_rows<1> : group_rows<12>,
+         {dim3(ceil_div(count, share)), dim3(threads)}, grouping, share, context.stamp);
 }
 
 }  // namespace lockstep::cuda

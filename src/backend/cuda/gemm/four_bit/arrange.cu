@@ -2,7 +2,8 @@
 
 #include "backend/cuda/gemm/four_bit/codes.cuh"
 
-// Reorders four-bit codes in place while they load, with a thread for each run.
+// Reorders four-bit weights while they load: codes in place, with a thread for each run, and scales
+// with a thread for each byte.
 namespace lockstep::cuda {
 namespace {
 
@@ -32,6 +33,18 @@ __global__ __launch_bounds__(kThreads) void arrange_kernel(uint4* first, int64_t
   run = {arranged[0], arranged[1], arranged[2], arranged[3]};
 }
 
+__global__ __launch_bounds__(kThreads) void band_kernel(const std::byte* from, std::byte* start,
+                                                        Block block, int width, int row_bytes,
+                                                        int group_bytes) {
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (index >= block.rows * width) return;
+  const int64_t row = index / width;
+  const int byte = static_cast<int>(index % width);
+  const int64_t place = banded_place(block.first_row + row, byte / group_bytes,
+                                     row_bytes / group_bytes, band_shift_of(kBandRows));
+  start[place * group_bytes + byte % group_bytes] = from[row * row_bytes + byte];
+}
+
 }  // namespace
 
 void arrange_codes(cudaStream_t stream, void* first, const Buffer& buffer, const Block& block) {
@@ -42,6 +55,16 @@ void arrange_codes(cudaStream_t stream, void* first, const Buffer& buffer, const
   kernel<<<blocks, kThreads, 0, stream>>>(static_cast<uint4*>(first), buffer.cols / kRunCols,
                                           block.rows, block.cols);
   check(cudaGetLastError(), "cannot reorder four-bit weights");
+}
+
+void arrange_groups(cudaStream_t stream, const std::byte* from, std::byte* start,
+                    const Buffer& buffer, const Block& block, int group_bytes) {
+  const auto width = static_cast<int>(buffer.bytes_of(block.cols));
+  const int64_t blocks = ceil_div(block.rows * width, kThreads);
+  if (blocks == 0) return;
+  band_kernel<<<blocks, kThreads, 0, stream>>>(from, start, block, width,
+                                               static_cast<int>(buffer.row_bytes()), group_bytes);
+  check(cudaGetLastError(), "cannot reorder the scales of four-bit weights");
 }
 
 }  // namespace lockstep::cuda

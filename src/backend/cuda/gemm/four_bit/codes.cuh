@@ -14,10 +14,9 @@
 //
 // Each format is a struct of these functions:
 //   place()    gives the bit of a word that holds one bit of a pair's first or second code;
-//   scales()   gives the address of a run's scales;
-//   fetch()    reads them, and does nothing that would wait for them;
-//   prepare()  turns them into one word. A word of 0 makes every weight 0;
-//   widen()    takes that word and a word of codes, and gives a pair's weights over row_factor().
+//   prepare()  turns a run's scales into one word. A word of 0 makes every weight 0;
+//   widen()    takes that word and a word of codes, and gives a pair's weights over a factor;
+//   row_factor()  gives that factor, and reads the row's tensor scale if the format has one.
 namespace lockstep::cuda::four_bit {
 
 inline constexpr int kRunCols = kFourBitColumnUnit;
@@ -32,8 +31,9 @@ struct RunScales {
 
 // One of the two bfloat16 in `pair`, twice.
 __device__ inline uint32_t repeat_half(uint32_t pair, int half) {
-  const auto one = static_cast<uint16_t>(pair >> 16 * half);
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(one));
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
   return pair;
 }
 
@@ -43,36 +43,33 @@ __device__ inline uint32_t mask_and_merge(uint32_t bits, uint32_t mask, uint32_t
   return bits;
 }
 
+// The lowest eight bits of a bfloat16 count units of 2^-133. So two codes of each half of a word
+// need only a mask, and one exact product brings each to (code - zero point) / kUnit.
 struct Int4 {
+  using Scale = uint16_t;
+
+  static constexpr float kUnit = 64;
+
   static constexpr int place(int pair, int second, int bit) { return 16 * second + 4 * pair + bit; }
 
-  static __device__ const uint16_t* scales(const GroupScales& groups, uint32_t run) {
-    return static_cast<const uint16_t*>(groups.values) + (run >> groups.run_shift);
-  }
-
-  static __device__ RunScales fetch(const GroupScales& groups, uint32_t run) {
-    RunScales fetched{__ldg(scales(groups, run)), kInt4Middle};
-    if (groups.zero_points != nullptr) {
-      fetched.zero_point = __ldg(groups.zero_points + (run >> groups.run_shift));
-    }
-    return fetched;
-  }
-
-  // The scale, and above it -(128 + the zero point).
+  // The scale, and above it minus the zero point over kUnit.
   static __device__ uint32_t prepare(RunScales run) {
-    return run.scales | (0xc300 | run.zero_point) << 16;
+    constexpr float kWhole = 1 << 23;  // Its last bit is worth 1.
+    const float raised = __uint_as_float(__float_as_uint(kWhole) | run.zero_point);
+    return run.scales | __float_as_uint(fmaf(raised, -1 / kUnit, kWhole / kUnit));
   }
 
-  // The last bit of 128 is worth 1, so the difference is exact and only the product rounds.
   static __device__ uint32_t widen(uint32_t word, int pair, uint32_t prepared) {
-    constexpr uint32_t kTwice128 = 0x43004300;
-    constexpr uint32_t kTwiceOne = 0x3f803f80;
-    uint32_t weights = mask_and_merge(word >> 4 * pair, 0x000f000f, kTwice128);
+    constexpr uint32_t kTwoTo127 = 0x7f007f00;
+    constexpr uint32_t kTwoTo123 = 0x7d007d00;
+    uint32_t weights = (word >> pair / 2 * 8) & (0x000f000fU << pair % 2 * 4);
     asm("fma.rn.bf16x2 %0, %0, %1, %2;"
         : "+r"(weights)
-        : "r"(kTwiceOne), "r"(repeat_half(prepared, 1)));
+        : "r"(pair % 2 == 0 ? kTwoTo127 : kTwoTo123), "r"(repeat_half(prepared, 1)));
     return multiply_bf16(weights, repeat_half(prepared, 0));
   }
+
+  static __device__ float row_factor(const float* /*tensor_scale*/) { return kUnit; }
 };
 
 // With its sign on bfloat16's, and its other three bits on both sides of the binary point, a code
@@ -96,16 +93,10 @@ struct E2m1 {
 // Its weights are exact in bfloat16, and so are NVFP4's. Their scales take most of the 2^126 upon
 // themselves, and kUnit is the rest.
 struct Mxfp4 : E2m1 {
+  using Scale = uint8_t;
+
   static constexpr int kLift = 100;
   static constexpr float kUnit = 1 << (126 - kLift);
-
-  static __device__ const uint8_t* scales(const GroupScales& groups, uint32_t run) {
-    return static_cast<const uint8_t*>(groups.values) + run;
-  }
-
-  static __device__ RunScales fetch(const GroupScales& groups, uint32_t run) {
-    return {__ldg(scales(groups, run))};
-  }
 
   // E8M0 is bfloat16's exponent field. A scale above 2^27 becomes infinite.
   static __device__ uint32_t prepare(RunScales run) {
@@ -116,18 +107,14 @@ struct Mxfp4 : E2m1 {
   static __device__ uint32_t widen(uint32_t word, int pair, uint32_t prepared) {
     return multiply_bf16(unscaled(word, pair), prepared);
   }
+
+  static __device__ float row_factor(const float* /*tensor_scale*/) { return kUnit; }
 };
 
 struct Nvfp4 : E2m1 {
+  using Scale = uint16_t;  // Both of a run.
+
   static constexpr float kUnit = 256;
-
-  static __device__ const uint16_t* scales(const GroupScales& groups, uint32_t run) {
-    return static_cast<const uint16_t*>(groups.values) + run;
-  }
-
-  static __device__ RunScales fetch(const GroupScales& groups, uint32_t run) {
-    return {__ldg(scales(groups, run))};
-  }
 
   static __device__ uint32_t prepare(RunScales run) {
     constexpr uint32_t kTwoTo118 = 0x7a807a80;  // A scale is at most 448.
@@ -137,15 +124,18 @@ struct Nvfp4 : E2m1 {
   static __device__ uint32_t widen(uint32_t word, int pair, uint32_t prepared) {
     return multiply_bf16(unscaled(word, pair), repeat_half(prepared, pair / 2));
   }
+
+  static __device__ float row_factor(const float* tensor_scale) { return kUnit * *tensor_scale; }
 };
 
-// What a row's sums are to be multiplied by.
+// It does nothing that would wait for them. `place` is from GroupScales.
 template <class Codes>
-__device__ float row_factor(const Product& product, int row) {
-  if constexpr (std::is_same_v<Codes, Nvfp4>) {
-    return Nvfp4::kUnit * __ldg(product.scales.of_row(row));
+__device__ RunScales fetch_scales(const GroupScales& groups, uint32_t place) {
+  RunScales run{__ldg(static_cast<const Codes::Scale*>(groups.values) + place), kInt4Middle};
+  if (std::is_same_v<Codes, Int4> && groups.zero_points != nullptr) {
+    run.zero_point = __ldg(groups.zero_points + place);
   }
-  return std::is_same_v<Codes, Mxfp4> ? Mxfp4::kUnit : 1;
+  return run;
 }
 
 }  // namespace lockstep::cuda::four_bit

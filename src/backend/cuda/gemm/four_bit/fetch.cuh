@@ -1,200 +1,221 @@
 #pragma once
 
 #include "backend/cuda/gemm/four_bit/stages.cuh"
+#include "backend/cuda/gemm/wgmma.cuh"
+#include "backend/cuda/launch.cuh"
 
-// The warps that fill the stages.
+// The warps that fill the stages: one with weights, and one or two with input. They wait for none
+// of their copies, so the whole ring can be on its way at once. Past the end of k the input and the
+// scales are zero. What a stage holds for rows past the last of either operand goes only into sums
+// that are never stored.
 namespace lockstep::cuda::four_bit {
 
-// Fetches the steps of one item. Whole warps use it. Past the end of k both operands are zero. What
-// a stage holds for rows past the last of either goes only into sums that are never stored.
+inline constexpr int kGatheringThreads = 2 * kWarpSize;
+
+#if __CUDA_ARCH__ >= 900
 template <class Codes>
-class StepLoader {
- public:
-  __device__ StepLoader(const Plan& plan, int item)
-      : plan_(plan),
-        work_(plan.list[item]),
-        product_(plan.list.product_of(work_)),
-        runs_(product_.k / kRunCols) {
+__device__ void request_weights(const Plan& plan, const WorkItem& work, int step, Stage& stage) {
+  constexpr int kScaleBytes = sizeof(typename Codes::Scale);
+  if (!elect_one()) return;
+  const Maps& maps = plan.maps_of(work);
+  const int half_groups = kHalfRows * plan.step_groups;
+  const int first_group = (step * kStepRuns >> plan.run_shift) * kBandRows;
+  const L2Hint reuse = work.alone ? L2Hint::kEvictFirst : L2Hint::kNormal;
+  stage.full.arrive_expecting(sizeof(stage.codes) +
+                              2 * half_groups * (kScaleBytes + plan.has_zero_points));
 #pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) {
-      const int row = i * kWarpSize + lane();
-      sources_[i] = row < work_.rows ? plan.list.source_row(work_, row) : 0;
-    }
+  for (int half = 0; half < 2; ++half) {
+    const int row = work.weight_row +
+                    half * (plan.list.gemm.gated() ? plan.list.product_of(work).n : kHalfRows);
+    copy_tile(shared_address(stage.codes[half * kHalfRows]), maps.codes, row,
+              step * sizeof(stage.codes[0]), stage.full, reuse);
+    copy_tile(shared_address(stage.scales + half * half_groups * kScaleBytes), maps.scales,
+              row / kBandRows, first_group * kScaleBytes, stage.full, reuse);
+    if (!plan.has_zero_points) continue;
+    copy_tile(shared_address(stage.zero_points + half * half_groups), maps.zero_points,
+              row / kBandRows, first_group, stage.full, reuse);
   }
-
-  // Waits for the stage to be empty, with the scales already on their way.
-  __device__ void fetch(const Ring& ring, int step) const {
-    const bool packed = has_packed_scales();
-    uint2 scales[kFourBitPanelRows / kWarpSize];
-    if (packed) load_scales(scales, step);
-    ring.header().empty.wait(ring.cursor.parity);
-    request_codes(ring, step);
-    if (lane() == 0) ring.header().work = work_;
-    request_input(ring, step);
-    commit_copies();
-    if (packed) {
-      store_scales(scales, ring.weights());
-    } else {
-      copy_scales_one_by_one(ring.weights(), step);
-    }
-    wait_for_copies<0>();
-#if __CUDA_ARCH__ >= 900
-    fence_async_proxy();
-#endif
-    ring.header().full.arrive();
-  }
-
-  // A stage is full when each lane has arrived, and one of them once more for the codes.
-  static constexpr int kArrivals = kWarpSize + 1;
-
- private:
-  static constexpr int kLaneRows = kFourBitTileRows / kWarpSize;
-
-  using Scale = std::remove_cvref_t<decltype(*Codes::scales({}, 0))>;
-
-  // Of a row of the stage. Those past the edge give the last one before it.
-  __device__ uint32_t first_run(int row) const {
-    const int last = product_.n - work_.first_col - 1;
-    const int down = plan_.list.gemm.gated()
-                         ? row / kHalfRows * product_.n + min(row % kHalfRows, last)
-                         : min(row, last);
-    return static_cast<uint32_t>(work_.weight_row + down) * runs_;
-  }
-
-  __device__ void request_codes(const Ring& ring, int step) const {
-    StageWeights& stage = ring.weights();
-#if __CUDA_ARCH__ >= 900
-    if (lane() != 0) return;
-    ring.header().full.arrive_expecting(sizeof(stage.codes));
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      copy_tile(shared_address(stage.codes[half * kHalfRows]),
-                work_.routed ? plan_.routed_codes : plan_.dense_codes,
-                work_.weight_row + half * (plan_.list.gemm.gated() ? product_.n : kHalfRows),
-                step * sizeof(stage.codes[0]), ring.header().full);
-    }
+}
 #else
-    const int run = step * kStepRuns + lane() % kStepRuns;
-    for (int row = lane() / kStepRuns; row < kFourBitPanelRows; row += kWarpSize / kStepRuns) {
-      copy_async(shared_address(&stage.codes[row][place_of_run(row, lane() % kStepRuns)]),
-                 static_cast<const uint4*>(product_.weights) + first_run(row) + run, run < runs_);
-    }
-    if (lane() == 0) ring.header().full.arrive();
-#endif
+// Copies a step's part of the scales or of the zero points, in pieces of 16 bytes.
+template <class Value>
+__device__ void request_groups(const Plan& plan, const WorkItem& work, int step, const Value* from,
+                               void* to) {
+  constexpr int kPiece = 16 / sizeof(Value);
+  const Product& product = plan.list.product_of(work);
+  const int band_values = kBandRows * plan.step_groups;
+  for (int i = lane() * kPiece; i < kFourBitPanelRows * plan.step_groups; i += kWarpSize * kPiece) {
+    const int row = plan.list.weight_row(work, i / band_values * kBandRows + i % kBandRows);
+    const int run = step * kStepRuns + (i % band_values / kBandRows << plan.run_shift);
+    copy_async(shared_address(static_cast<Value*>(to) + i),
+               from + product.groups.place(row, run, product.k), run * kRunCols < product.k);
   }
+}
 
-  // Sixteen lanes copy a row.
-  __device__ void request_input(const Ring& ring, int step) const {
-    const int k = product_.k;
-    const int col = step * kStepCols + lane() % 16 * 8;
-    const bf16* first = static_cast<const bf16*>(product_.in) + col;
-    const Panels<kFourBitTileRows> panel{ring.input(lane() / 8 % 2)};
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) {
-#pragma unroll 1
-      for (int row = i * kWarpSize; row < min(work_.rows, (i + 1) * kWarpSize); row += 8) {
-#pragma unroll
-        for (int down = 0; down < 8; down += 2) {
-          const int source = __shfl_sync(kWholeWarp, sources_[i], row + down + lane() / 16);
-          copy_async(panel.from(row, 0).at(down + lane() / 16, lane() % 8 * 8),
-                     first + int64_t{source} * k, col < k && row + down < work_.rows);
-        }
-      }
-    }
-  }
-
-  // Whether one load gives all that a row needs for a step.
-  __device__ bool has_packed_scales() const {
-    const GroupScales& groups = product_.groups;
-    return runs_ % kStepRuns == 0 && (!std::is_same_v<Codes, Int4> ||
-                                      (groups.run_shift == 0 && groups.zero_points == nullptr));
-  }
-
-  // L2 fetches the rest of each line too, for the next steps.
-  template <int kRows>
-  __device__ void load_scales(uint2 (&scales)[kRows], int step) const {
-    const Scale* first = static_cast<const Scale*>(product_.groups.values) + step * kStepRuns;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const Scale* own = first + first_run(i * kWarpSize + lane());
-      if constexpr (sizeof(Scale) == 1) {
-        asm volatile("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(scales[i].x) : "l"(own));
-      } else {
-        asm volatile("ld.global.nc.L2::256B.v2.u32 {%0, %1}, [%2];"
-                     : "=r"(scales[i].x), "=r"(scales[i].y)
-                     : "l"(own));
-      }
-    }
-  }
-
-  template <int kRows>
-  static __device__ void store_scales(const uint2 (&scales)[kRows], StageWeights& stage) {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const auto prepared = [&](int run) {
-        const int bit = 8 * sizeof(Scale) * run;
-        return Codes::prepare(
-            {static_cast<Scale>((bit < 32 ? scales[i].x : scales[i].y) >> bit % 32), kInt4Middle});
-      };
-      *reinterpret_cast<uint4*>(stage.scales[i * kWarpSize + lane()]) = {prepared(0), prepared(1),
-                                                                         prepared(2), prepared(3)};
-    }
-  }
-
-  __device__ void copy_scales_one_by_one(StageWeights& stage, int step) const {
-    constexpr int kAtOnce = 16;
-    constexpr int kWarpRows = kWarpSize / kStepRuns;
-    const int run = step * kStepRuns + lane() % kStepRuns;
-    const GroupScales groups = product_.groups;
-#pragma unroll 1
-    for (int first = lane() / kStepRuns; first < kFourBitPanelRows; first += kAtOnce * kWarpRows) {
-      RunScales scales[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (run < runs_) scales[i] = Codes::fetch(groups, first_run(first + i * kWarpRows) + run);
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        stage.scales[first + i * kWarpRows][lane() % kStepRuns] = Codes::prepare(scales[i]);
-      }
-    }
-  }
-
-  const Plan& plan_;
-  WorkItem work_;
-  const Product& product_;
-  int runs_;                // Of a row.
-  int sources_[kLaneRows];  // The input's rows for this lane's rows of the tile.
-};
-
-// The warps take steps in turn. They end with one more stage, whose work has no rows.
 template <class Codes>
-__device__ void produce(const Plan& plan, int warp) {
-  const WorkList& list = plan.list;
-  const int tiles = list.gemm.max_tiles > 0 ? __ldcg(list.gemm.used_tiles) : 0;
-  Ring ring{plan, {warp, 1}};
-  int step = warp;
-  for (int item = blockIdx.x; item < list.dense_items + tiles * list.items_per_tile;
-       item += gridDim.x) {
-    const int k = item < list.dense_items ? list.gemm.dense.k : list.gemm.routed.k;
-    const int steps = (k + kStepCols - 1) / kStepCols;
-    if (step < steps) {
-      const StepLoader<Codes> loader(plan, item);
+__device__ void request_weights(const Plan& plan, const WorkItem& work, int step, Stage& stage) {
+  const Product& product = plan.list.product_of(work);
+  const int runs = product.k / kRunCols;
+  const int run = step * kStepRuns + lane() % kStepRuns;
+  for (int row = lane() / kStepRuns; row < kFourBitPanelRows; row += kWarpSize / kStepRuns) {
+    copy_async(shared_address(&stage.codes[row][place_of_run(row, lane() % kStepRuns)]),
+               static_cast<const uint4*>(product.weights) +
+                   int64_t{plan.list.weight_row(work, row)} * runs + run,
+               run < runs);
+  }
+  const GroupScales& groups = product.groups;
+  request_groups(plan, work, step, static_cast<const Codes::Scale*>(groups.values), stage.scales);
+  if (plan.has_zero_points) request_groups(plan, work, step, groups.zero_points, stage.zero_points);
+  stage.full.await_copies();
+  __syncwarp();
+  if (lane() == 0) stage.full.arrive();
+}
+#endif
+
+__device__ inline void request_tensor_scales(const Plan& plan, const WorkItem& work, Stage& stage) {
+  const BlockScales& scales = plan.list.product_of(work).scales;
+#pragma unroll
+  for (int row = lane(), i = 0; i < kFourBitPanelRows / kWarpSize; ++i, row += kWarpSize) {
+    copy_float_async(shared_address(stage.tensor_scales + row),
+                     scales.of_row(plan.list.weight_row(work, row)));
+  }
+  stage.full.await_copies();
+}
+
+// Unless it needs the routing, it fills the ring before it enters the op. It ends with one more
+// stage, whose share has no steps.
+template <class Codes>
+__device__ void fetch_weights(const Plan& plan, Stamp stamp) {
+  LateEntry entry{stamp};
+  if (plan.list.needs_routing()) entry.enter();
+  Ring ring{plan, 0, 1};
+  for_shares(plan.list, plan.steps, plan.slots,
+             [&](const Share& share, const Share& own, bool owns) {
 #pragma unroll 1
-      for (; step < steps; step += kProducerWarps) {
-        loader.fetch(ring, step);
-        ring.cursor.advance(plan.stages, kProducerWarps);
-      }
-    }
-    step -= steps;
+               for (int i = 0; i < share.steps; ++i, ring.advance()) {
+                 if (ring.parity == 0) entry.enter();
+                 Stage& stage = ring.stage();
+                 stage.empty.wait(ring.parity);
+                 const bool last = i == share.steps - 1;
+                 if (owns && (i == 0 || last)) stage.share = own;
+                 if (std::is_same_v<Codes, Nvfp4> && last)
+                   request_tensor_scales(plan, share.work, stage);
+                 __syncwarp();
+                 request_weights<Codes>(plan, share.work, share.first_step + i, stage);
+               }
+             });
+  entry.enter();
+  ring.stage().empty.wait(ring.parity);
+  if (lane() != 0) return;
+  ring.stage().share.steps = 0;
+  ring.stage().full.arrive();
+  ring.stage().full.arrive();
+}
+
+// For kGatheringThreads threads, of which eight take a row at a time.
+template <int kTileRows>
+__device__ void gather_input(const Plan& plan, int thread) {
+  constexpr int kRowsAtOnce = kGatheringThreads / 8;
+  Ring ring{plan, 0, 1};
+  for_shares(plan.list, plan.steps, plan.slots,
+             [&](const Share& share, const Share& /*own*/, bool /*owns*/) {
+               const Product& product = plan.list.product_of(share.work);
+               const int rows = share.work.rows - thread / 8;
+               int sources[kTileRows / kRowsAtOnce];
+#pragma unroll
+               for (int down = 0; down < kTileRows; down += kRowsAtOnce) {
+                 sources[down / kRowsAtOnce] =
+                     down < rows ? plan.list.source_row(share.work, down + thread / 8) : 0;
+               }
+               const int row_bytes = product.k * sizeof(bf16);
+               int col = share.first_step * kStepCols + thread % 8 * 8;
+#pragma unroll 1
+               for (int i = 0; i < share.steps; ++i, col += kStepCols, ring.advance()) {
+                 const auto* first =
+                     reinterpret_cast<const std::byte*>(static_cast<const bf16*>(product.in) + col);
+                 const uint32_t place = ring.input(0).at(thread / 8, thread % 8 * 8);
+                 ring.stage().empty.wait(ring.parity);
+#pragma unroll
+                 for (int down = 0; down < kTileRows; down += kRowsAtOnce) {
+                   if (down >= rows) break;
+                   // The compiler would keep each product, in twice the registers.
+                   const std::byte* source;
+                   asm volatile("mad.wide.s32 %0, %1, %2, %3;"
+                                : "=l"(source)
+                                : "r"(sources[down / kRowsAtOnce]), "r"(row_bytes), "l"(first));
+#pragma unroll
+                   for (int across = 0; across < kStepCols; across += kPanelCols) {
+                     copy_async(
+                         place + down * kTileRowBytes + across / kPanelCols * plan.panel_bytes,
+                         source + across * sizeof(bf16), col + across < product.k);
+                   }
+                 }
+                 ring.stage().gathered.arrive_after_copies();
+               }
+             });
+}
+
+// wgmma may read what threads have copied only after a fence, which would slow every consumer.
+__device__ inline void publish_input(const Plan& plan) {
+  Ring ring{plan};
+  for_shares(plan.list, plan.steps, plan.slots,
+             [&](const Share& share, const Share& /*own*/, bool /*owns*/) {
+#pragma unroll 1
+               for (int i = 0; i < share.steps; ++i, ring.advance()) {
+                 ring.stage().gathered.wait(ring.parity);
+#if LOCKSTEP_HOPPER
+                 fence_async_proxy();
+#endif
+                 __syncwarp();
+                 if (lane() == 0) ring.stage().full.arrive();
+               }
+             });
+}
+
+#if __CUDA_ARCH__ >= 900
+__device__ inline void copy_input(const Plan& plan) {
+  Ring ring{plan, 0, 1};
+  for_shares(plan.list, plan.steps, plan.slots,
+             [&](const Share& share, const Share& /*own*/, bool /*owns*/) {
+               const int rows = (share.work.rows + plan.box_rows - 1) & -plan.box_rows;
+#pragma unroll 1
+               for (int step = share.first_step; step < share.first_step + share.steps;
+                    ++step, ring.advance()) {
+                 Stage& stage = ring.stage();
+                 stage.empty.wait(ring.parity);
+                 if (!elect_one()) continue;
+                 stage.full.arrive_expecting(rows * kStepCols * sizeof(bf16));
+#pragma unroll 1
+                 for (int row = 0; row < share.work.rows; row += plan.box_rows) {
+#pragma unroll
+                   for (int col = 0; col < kStepCols; col += kPanelCols) {
+                     copy_tile(ring.input(col).from(row, 0).base, plan.maps_of(share.work).input,
+                               share.work.first_row + row, step * kStepCols + col, stage.full);
+                   }
+                 }
+               }
+             });
+}
+#endif
+
+// For the block's first warpgroup.
+template <class Codes, int kTileRows>
+__device__ void produce(const Plan& plan, int warp, Stamp stamp) {
+  if (warp == 0) return fetch_weights<Codes>(plan, stamp);
+#if __CUDA_ARCH__ >= 900
+  if (warp == 3 && elect_one()) {
+    const Maps& maps = plan.list.gemm.max_tiles > 0 ? plan.routed : plan.dense;
+    prefetch_map(maps.codes);
+    prefetch_map(maps.scales);
+    if (!plan.gathers) prefetch_map(maps.input);
   }
-  if (step != 0) return;
-  ring.header().empty.wait(ring.cursor.parity);
-  if (lane() == 0) {
-    ring.header().work.rows = 0;
-    ring.header().full.arrive();
-  }
-  ring.header().full.arrive();
+#endif
+  enter_op(stamp);
+  if (plan.gathers && warp < 3) gather_input<kTileRows>(plan, threadIdx.x - kWarpSize);
+  if (plan.gathers && warp == 3) publish_input(plan);
+#if __CUDA_ARCH__ >= 900
+  if (!plan.gathers && warp == 1) copy_input(plan);
+#endif
 }
 
 }  // namespace lockstep::cuda::four_bit

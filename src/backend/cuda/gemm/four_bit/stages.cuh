@@ -2,22 +2,30 @@
 
 #include "backend/cuda/attention/panels.cuh"
 #include "backend/cuda/gemm/four_bit/codes.cuh"
+#include "backend/cuda/gemm/shares.cuh"
 #include "backend/cuda/hopper.cuh"
 
 // What the warps of the persistent four-bit product share. A stage holds 128 columns of a tile of
 // input and of two halves of weights: gate and up, or adjacent rows.
 namespace lockstep::cuda::four_bit {
 
-inline constexpr int kProducerWarps = 4;
-inline constexpr int kConsumerWarps = kFourBitPanelRows / 16;
 inline constexpr int kHalfRows = kFourBitPanelRows / 2;
 inline constexpr int kStepRuns = 4;
 inline constexpr int kStepCols = kStepRuns * kRunCols;
 
-// Two panels of input follow it.
-struct alignas(kTileAlignment) StageWeights {
-  uint4 codes[kFourBitPanelRows][kStepRuns];      // See place_of_run().
-  uint32_t scales[kFourBitPanelRows][kStepRuns];  // Prepared.
+// All of a stage but its input, which follows it in two panels.
+struct alignas(kTileAlignment) Stage {
+  uint4 codes[kFourBitPanelRows][kStepRuns];  // See place_of_run().
+  // These two lie in bands, like those of a matrix with Plan::step_groups groups in a row.
+  std::byte scales[kFourBitPanelRows * kStepRuns * 2];
+  union {
+    uint8_t zero_points[kFourBitPanelRows * kStepRuns];  // If there are any.
+    float tensor_scales[kFourBitPanelRows];              // NVFP4's, in a share's last stage.
+  };
+  Barrier full;
+  Barrier empty;
+  Barrier gathered;
+  alignas(16) Share share;  // Only in its first stage and its last.
 };
 
 // The copy engine's swizzle for rows of 64 bytes.
@@ -25,40 +33,55 @@ __device__ inline int place_of_run(int row, int run) {
   return run ^ row / 2 % kStepRuns;
 }
 
-struct StageHeader {
-  Barrier full;
-  Barrier empty;
-  WorkItem work;
+// Of one product, from Hopper on.
+struct Maps {
+  CUtensorMap codes;
+  CUtensorMap scales;
+  CUtensorMap zero_points;
+  CUtensorMap input;  // Unless it is gathered.
 };
 
+// The dense and the routed product have the same k and the same groups.
 struct Plan {
-  CUtensorMap dense_codes;  // From Hopper on.
-  CUtensorMap routed_codes;
+  Maps dense;
+  Maps routed;
   WorkList list;
+  Workspace workspace;
+  int slots;        // How many parts' sums the workspace holds; 0 keeps items whole.
+  int steps;        // Of an item.
   int panel_bytes;  // Of the input.
-  int stages;       // At least kProducerWarps.
+  int box_rows;     // Of the input, that the copy engine moves at once.
+  int stage_bytes;
+  int ring_bytes;   // Of all stages.
+  int run_shift;    // As in GroupScales.
+  int step_groups;  // The scales of a row in one step.
+  bool has_zero_points;
+  bool gathers;  // Whether warps copy the input, and not the copy engine.
 
-  constexpr int stage_bytes() const { return sizeof(StageWeights) + 2 * panel_bytes; }
+  __device__ const Maps& maps_of(const WorkItem& work) const {
+    return work.routed ? routed : dense;
+  }
 };
 
 // One warp's place in the ring of stages.
 struct Ring {
   const Plan& plan;
-  StageCursor cursor;
+  int offset = 0;
+  int parity = 0;  // Of the barriers' current phase.
 
-  static __device__ std::byte* memory() {
+  __device__ Stage& stage() const {
     extern __shared__ __align__(kTileAlignment) std::byte bytes[];
-    return bytes;
+    return *reinterpret_cast<Stage*>(bytes + offset);
   }
-  __device__ StageWeights& weights() const {
-    return *reinterpret_cast<StageWeights*>(memory() + cursor.stage * plan.stage_bytes());
+  // The panel that has this column.
+  __device__ Panels<8> input(int col) const {
+    return {shared_address(&stage() + 1) + col / kPanelCols * plan.panel_bytes};
   }
-  __device__ uint32_t input(int panel) const {
-    return shared_address(&weights() + 1) + panel * plan.panel_bytes;
-  }
-  __device__ StageHeader& header() const {
-    return reinterpret_cast<StageHeader*>(memory() +
-                                          plan.stages * plan.stage_bytes())[cursor.stage];
+  __device__ void advance() {
+    offset += plan.stage_bytes;
+    if (offset < plan.ring_bytes) return;
+    offset = 0;
+    parity ^= 1;
   }
 };
 

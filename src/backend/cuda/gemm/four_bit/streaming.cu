@@ -78,13 +78,17 @@ class WarpProduct {
 #pragma unroll 1
     for (int i = 0; i < kDepth; ++i) request(i, first_ + i * step_);
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) first_runs_[slot] = first_run(8 * slot + lane() / 4);
+    for (int slot = 0; slot < kSlots; ++slot) {
+      first_scales_[slot] = groups_.place(rows_[8 * slot + lane() / 4], 0, product_.k);
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) load_scales(half, first_);
-    // Scales are loaded only one chunk ahead, so they should come from L2.
+    // Scales are loaded only one chunk ahead, so they should come from L2. A lane asks for those of
+    // half a chunk, in one band.
 #pragma unroll 1
-    for (int run = 4 * first_; run < runs_; run += 4 * step_) {
-      prefetch_line(Codes::scales(groups_, first_run(lane()) + run));
+    for (int run = first_ + lane() / 4 * step_ + lane() % 2 * 4; run < runs_; run += 8 * step_) {
+      prefetch_line(static_cast<const Codes::Scale*>(groups_.values) +
+                    groups_.place(rows_[lane() / 2 % 2 * kChunkRows], run, product_.k));
     }
   }
 
@@ -111,13 +115,12 @@ class WarpProduct {
     for (int i = 0; i < 2 * kSlots; ++i) {
       const int row = i / 2 * 8 + lane() / 4;
       ring_->sums[lane() % 4 * 2 + i % 2][row] =
-          sums[i / 4][i % 4] * row_factor<Codes>(product_, rows_[row]);
+          sums[i / 4][i % 4] * Codes::row_factor(product_.scales.of_row(rows_[row]));
     }
   }
 
  private:
   __device__ Stage& stage(int i) const { return ring_[i * (blockDim.x / kWarpSize)]; }
-  __device__ uint32_t first_run(int row) const { return static_cast<uint32_t>(rows_[row]) * runs_; }
   // A chunk goes by its first run.
   __device__ int own_run(int half, int chunk) const {
     return min(chunk + lane_piece(half), runs_ - 1);
@@ -140,9 +143,10 @@ class WarpProduct {
   }
 
   __device__ void load_scales(int half, int chunk) {
+    const int along = own_run(half, chunk) >> groups_.run_shift << groups_.band_shift;
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      scales_[half][slot] = Codes::fetch(groups_, first_runs_[slot] + own_run(half, chunk));
+      scales_[half][slot] = fetch_scales<Codes>(groups_, first_scales_[slot] + along);
     }
   }
 
@@ -185,7 +189,7 @@ class WarpProduct {
   int step_;
   Stage* ring_;
   const uint4* source_;
-  uint32_t first_runs_[kSlots];
+  uint32_t first_scales_[kSlots];
   RunScales scales_[2][kSlots];
   uint4 input_[2][kWordPairs];
 };
@@ -224,7 +228,8 @@ __device__ void prefetch_for(const WorkList& list, int item) {
   if (lane() == 0) prefetch(static_cast<const uint4*>(product.weights) + first, runs * 16);
 #pragma unroll 1
   for (int run = lane() * 32; run < runs; run += kWarpSize * 32) {
-    prefetch_line(Codes::scales(product.groups, first + run));
+    prefetch_line(static_cast<const Codes::Scale*>(product.groups.values) +
+                  ((first + run) >> product.groups.run_shift));
   }
 }
 
@@ -241,18 +246,15 @@ __global__ __launch_bounds__(
                                            Stamp stamp) {
   extern __shared__ __align__(128) Stage stages[];
   if (!list.gemm.gated()) let_next_kernel_start();
-  const bool needs_routing = list.gemm.gated() && blockIdx.x >= list.dense_items;
-  if (needs_routing) enter_op(stamp);
+  LateEntry entry{stamp};
+  if (list.needs_routing() && blockIdx.x >= list.dense_items) entry.enter();
   const WorkItem work = list[blockIdx.x];
-  if (work.rows == 0) {
-    if (!needs_routing) enter_op(stamp);
-    return;
-  }
+  if (work.rows == 0) return entry.enter();
   WarpProduct<Codes> warp(list, work, division.splitters, stages);
   if (division.successor > 0 && threadIdx.x < kWarpSize) {
     prefetch_for<Codes>(list, blockIdx.x + division.successor);
   }
-  if (!needs_routing) enter_op(stamp);
+  entry.enter();
 
   const Product& product = list.product_of(work);
   // Lanes past the last row repeat it, into sums that are never stored.

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <mutex>
+#include <span>
+
+#include "backend/cuda/uploader.h"
+#include "program/program.h"
+#include "program/weight_sink.h"
+
+namespace lockstep::cuda {
+
+// Puts blocks of a Program's buffers on the current device, in the order that its kernels read.
+// That is row after row, except for four-bit codes (codes.cuh) and their scales (GroupScales).
+// Several threads may call it at once. `start` is the address of the block's buffer.
+class WeightWriter {
+ public:
+  // Scales pass through `staging`, which no step may use meanwhile.
+  WeightWriter(const Program& program, cudaStream_t stream, std::span<std::byte> staging);
+
+  // The block is there on return.
+  void write(const Block& block, std::byte* start, const void* data);
+  void fill_random(const Block& block, std::byte* start, const RandomValues& values);
+  void finish() { uploader_.release(); }
+
+ private:
+  // For each run of the block's rows, stage(rows, part) puts them into the staging memory.
+  template <class Stage>
+  void write_in_bands(const Block& block, std::byte* start, Stage stage);
+  void synchronise() const;
+
+  const Program& program_;
+  cudaStream_t stream_;
+  Uploader uploader_;
+  std::vector<int32_t> group_bytes_;  // By buffer: of a value in its bands, or 0 if it has none.
+  std::mutex staging_mutex_;
+  std::span<std::byte> staging_;
+};
+
+}  // namespace lockstep::cuda
