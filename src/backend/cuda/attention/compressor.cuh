@@ -17,7 +17,7 @@ template <int kDim>
 struct WarpVector {
   static constexpr int kOwn = kDim / kWarpSize;
 
-  float values[kOwn];
+  alignas(16) float values[kOwn];
 
   __device__ void load(const bf16* vector) {
 #pragma unroll
@@ -148,6 +148,7 @@ class Compressor {
                       Store store) const {
     __shared__ Turns turns;
     __shared__ Pool pools[kGroups][kPieces];
+    __shared__ __align__(16) float pooled[kDim];
     const int64_t cache_row = rows.batch.cache_rows[row];
     if (cache_row < 0) return enter_op(stamp);
     const TokenPlace token(rows, row);
@@ -167,16 +168,13 @@ class Compressor {
       pools[i / kPieces][i % kPieces] = pool(token, i / kPieces, i % kPieces * 4);
     }
     __syncthreads();
+    for (int col = threadIdx.x; col < kDim; col += blockDim.x) pooled[col] = merge(pools, col);
+    __syncthreads();
     if (threadIdx.x >= kWarpSize) return;
     WarpVector<kDim> entry;
 #pragma unroll
     for (int i = 0; i < entry.kOwn; i += 4) {
-      const int piece = (entry.kOwn * lane() + i) / 4;
-      Pool all = pools[0][piece];
-#pragma unroll
-      for (int group = 1; group < kGroups; ++group) all.add(pools[group][piece]);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) entry.values[i + j] = all.sum[j] / all.total[j];
+      reinterpret_cast<float4&>(entry.values[i]) = four_at(pooled + entry.kOwn * lane() + i);
     }
     entry.normalise(norm_, epsilon);
     entry.rotate(turns);
@@ -207,6 +205,21 @@ class Compressor {
       }
     }
   };
+
+  // One channel of the entry.
+  static __device__ float merge(const Pool (&pools)[kGroups][kPieces], int col) {
+    float top = pools[0][col / 4].top[col % 4];
+    for (const auto& group : pools) top = fmaxf(top, group[col / 4].top[col % 4]);
+    float total = 0;
+    float sum = 0;
+    for (const auto& group : pools) {
+      const Pool& pool = group[col / 4];
+      const float decay = __expf(pool.top[col % 4] - top);
+      total += pool.total[col % 4] * decay;
+      sum += pool.sum[col % 4] * decay;
+    }
+    return __fdividef(sum, total);
+  }
 
   static __device__ float4 four_at(const float* first) {
     return *reinterpret_cast<const float4*>(first);

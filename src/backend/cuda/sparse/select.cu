@@ -110,13 +110,14 @@ class Selector {
 #pragma unroll
     for (int i = 0; i < kBatch; i += 4) {
       const int position = position_of(first, i);
-      if (!is_visible(position)) continue;
+      if (!is_visible(position)) break;
       *reinterpret_cast<float4*>(&scores[i]) = *reinterpret_cast<const float4*>(scores_ + position);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int position = position_of(first, i);
-      if (is_visible(position)) visit(i, rank_of(scores[i], position));
+      if (!is_visible(position)) break;
+      visit(i, rank_of(scores[i], position));
     }
   }
 
