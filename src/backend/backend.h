@@ -62,8 +62,9 @@ class Backend : public WeightSink {
   // cudaStream_t, or null on the CPU).
   virtual void* address(BufferId buffer) = 0;
   virtual void* stream() = 0;
-  // Enqueues a copy between two such addresses. It may be captured.
-  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+  // Enqueues a copy between two such addresses. It may be captured. If `chained`, a kernel does it,
+  // whose neighbours may start early, as they do around the kernels over peer memory.
+  virtual void copy(void* to, const void* from, int64_t bytes, bool chained) = 0;
   // Waits for all that is enqueued, then copies out a block of a buffer other than a weight.
   virtual void read(const Block& block, void* data) = 0;
 

@@ -139,23 +139,23 @@ void Loopback::begin_step(const StepShape& shape) {
                   rail_rows(MicroBatch::kSecond, true).data());
 }
 
-void Loopback::copy_out(const void* from, int64_t bytes) {
+void Loopback::copy_out(const void* from, int64_t bytes, bool over_peers) {
   const int64_t room = program_[sink_].bytes();
   for (int64_t done = 0; done < bytes; done += room) {
     backend_->copy(backend_->address(sink_), static_cast<const std::byte*>(from) + done,
-                   std::min(room, bytes - done));
+                   std::min(room, bytes - done), over_peers);
   }
 }
 
 // Each copy begins at another row of the pool, so that no two layers route alike.
-void Loopback::copy_in(void* to, BufferId pool, int64_t bytes) {
+void Loopback::copy_in(void* to, BufferId pool, int64_t bytes, bool over_peers) {
   const Buffer& source = program_[pool];
   const int64_t spare_rows = std::max<int64_t>(0, source.bytes() - bytes) / source.row_bytes();
   const auto row = static_cast<int64_t>(random_bits(0, ++copies_) % (spare_rows + 1));
   const auto* from = static_cast<const std::byte*>(backend_->address(pool));
   for (int64_t done = 0; done < bytes; done += source.bytes()) {
     backend_->copy(static_cast<std::byte*>(to) + done, from + row * source.row_bytes(),
-                   std::min(source.bytes(), bytes - done));
+                   std::min(source.bytes(), bytes - done), over_peers);
   }
 }
 
@@ -273,27 +273,35 @@ int64_t Loopback::add_exchange(int32_t op, const ExchangeBuffers& rows, int64_t 
   return arriving_rows(rows) * row_bytes;
 }
 
+void Loopback::all_reduce(int32_t /*op*/, const Collective& c) {
+  const int64_t bytes = c.counts.front() * size_of(c.dtype);
+  add_ring(layout_.groups[c.group.value], 2 * bytes);
+  copy_out(c.in, bytes, true);
+  copy_in(c.out, pool_of(c.dtype), bytes, true);
+}
+
 void Loopback::send(int32_t op, const ExchangeBuffers& rows) {
   const auto& dispatch = std::get<op::Dispatch>(program_.ops[op].body);
   const int64_t bytes = dispatched_row_bytes(program_, dispatch);
   copy_out(backend_->address(activations_),
-           std::min(add_exchange(op, rows, bytes), program_[activations_].bytes()));
+           std::min(add_exchange(op, rows, bytes), program_[activations_].bytes()), true);
 }
 
 void Loopback::receive(int32_t op, const ExchangeBuffers& rows) {
   const op::RoutedRows& out = std::get<op::Dispatch>(program_.ops[op].body).out;
   const int64_t stage_rows = std::accumulate(rows.shares.begin(), rows.shares.end(), 0);
-  copy_in(rows.received_experts, choices_, stage_rows * program_[out.experts].row_bytes());
-  copy_in(rows.received_weights, floats_, stage_rows * program_[out.weights].row_bytes());
-  copy_in(rows.received, activations_, arriving_rows(rows) * program_[out.values].row_bytes());
+  copy_in(rows.received_experts, choices_, stage_rows * program_[out.experts].row_bytes(), true);
+  copy_in(rows.received_weights, floats_, stage_rows * program_[out.weights].row_bytes(), true);
+  copy_in(rows.received, activations_, arriving_rows(rows) * program_[out.values].row_bytes(),
+          true);
 }
 
 void Loopback::combine(int32_t op, const ExchangeBuffers& rows) {
   const auto& combine = std::get<op::Combine>(program_.ops[op].body);
   const int64_t bytes = program_[combine.in].row_bytes();
   const int self = layout_.groups[combine.exchange.group.value].index_of(program_.rank);
-  copy_out(rows.results, add_exchange(op, rows, bytes));
-  copy_in(rows.out, activations_, rows.shares[self] * bytes);
+  copy_out(rows.results, add_exchange(op, rows, bytes), true);
+  copy_in(rows.out, activations_, rows.shares[self] * bytes, true);
 }
 
 }  // namespace lockstep

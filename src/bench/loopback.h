@@ -35,7 +35,7 @@ class Loopback final : public Transport, public PeerLinks {
   const std::vector<LinkLoad>& loads() const { return loads_; }
 
   Ticket start(const Collective& collective) override;
-  void all_reduce(int32_t /*op*/, const Collective& collective) override { start(collective); }
+  void all_reduce(int32_t op, const Collective& collective) override;
   void send(int32_t op, const ExchangeBuffers& rows) override;
   void receive(int32_t op, const ExchangeBuffers& rows) override;
   void combine(int32_t op, const ExchangeBuffers& rows) override;
@@ -47,8 +47,9 @@ class Loopback final : public Transport, public PeerLinks {
   void check() override {}
 
  private:
-  void copy_out(const void* from, int64_t bytes);
-  void copy_in(void* to, BufferId pool, int64_t bytes);
+  // `over_peers` tells our own kernels over peer memory from a library's collective.
+  void copy_out(const void* from, int64_t bytes, bool over_peers = false);
+  void copy_in(void* to, BufferId pool, int64_t bytes, bool over_peers = false);
   BufferId pool_of(DType dtype) const { return dtype == DType::kF32 ? floats_ : activations_; }
   int own_node() const { return program_.rank.value % layout_.stage_width() / layout_.rails(); }
   Range experts_on(int node) const;

@@ -162,7 +162,9 @@ class CpuBackend final : public Backend {
 
   void* address(BufferId buffer) override { return context_->row(buffer); }
   void* stream() override { return nullptr; }
-  void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
+  void copy(void* to, const void* from, int64_t bytes, bool /*chained*/) override {
+    std::memcpy(to, from, bytes);
+  }
 
   void read(const Block& block, void* data) override {
     const int64_t row_bytes = buffer(block).bytes_of(block.cols);

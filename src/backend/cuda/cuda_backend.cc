@@ -114,7 +114,10 @@ class CudaBackend final : public Backend {
     }
   }
 
-  void enqueue(int32_t op) override { launcher_->launch(context_of(op)); }
+  void enqueue(int32_t op) override {
+    last_op_ = op;
+    launcher_->launch(context_of(op));
+  }
 
   void end_step() override {
     launcher_->settle();
@@ -165,8 +168,9 @@ class CudaBackend final : public Backend {
   void* address(BufferId buffer) override { return addresses_[buffer.value]; }
   void* stream() override { return stream_.get(); }
 
-  void copy(void* to, const void* from, int64_t bytes) override {
+  void copy(void* to, const void* from, int64_t bytes, bool chained) override {
     launcher_->settle();
+    if (chained) return copy_in_chain(context_of(last_op_), to, from, bytes);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_.get()),
           "cannot copy on the GPU");
   }
@@ -284,6 +288,7 @@ class CudaBackend final : public Backend {
   std::map<int32_t, GraphInstance> graphs_;
 
   const Batch* batch_ = nullptr;
+  int32_t last_op_ = 0;
   bool profiling_ = false;
   bool profiled_step_ = false;
 };

@@ -22,6 +22,13 @@ __global__ void stamp_only(Stamp stamp) {
   enter_op(stamp);
 }
 
+template <class Word>
+__global__ void copy_words(Word* to, const Word* from, int64_t words, Stamp stamp) {
+  enter_op(stamp);
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (index < words) to[index] = from[index];
+}
+
 __global__ void copy_spans(const __grid_constant__ CopyList copies) {
   if ((threadIdx.x | blockIdx.x | blockIdx.y) == 0 && copies.step_target != nullptr) {
     *static_cast<volatile int32_t*>(copies.op_target) = kNoOp;
@@ -84,6 +91,17 @@ int kernel_generation() {
 
 void stamp_op(const Context& context) {
   launch(context, stamp_only, {dim3(1), dim3(1)}, context.stamp);
+}
+
+void copy_in_chain(const Context& context, void* to, const void* from, int64_t bytes) {
+  const auto copy = [&]<class Word>(Word* words) {
+    const int64_t count = bytes / sizeof(Word);
+    launch(context, copy_words<Word>, {dim3(ceil_div(count, kThreads)), dim3(kThreads)}, words,
+           static_cast<const Word*>(from), count, context.stamp);
+  };
+  const uintptr_t bits =
+      reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes;
+  bits % sizeof(uint4) == 0 ? copy(static_cast<uint4*>(to)) : copy(static_cast<uint8_t*>(to));
 }
 
 void run_copies(cudaStream_t stream, const CopyList& copies) {

@@ -14,6 +14,8 @@ int kernel_generation();
 
 // Stamps an op whose work is done by a library.
 void stamp_op(const Context& context);
+// A copy on the device, by a kernel like any other of the op.
+void copy_in_chain(const Context& context, void* to, const void* from, int64_t bytes);
 
 // Copies between pinned and device memory, all in one kernel: for the few kilobytes of a step, that
 // starts sooner than the copy engine does. Nothing overlaps it.
