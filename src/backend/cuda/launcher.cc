@@ -41,6 +41,14 @@ BufferId multiplier_of(const op::Any& body, BufferId in) {
   return experts != nullptr ? of(*experts, experts->routed.gate_up) : BufferId{};
 }
 
+// Whether it is of a kind that comes between a norm and its products, and leaves `normed` alone.
+bool passes_by(const op::Any& body, BufferId normed) {
+  if (const auto* linear = std::get_if<op::Linear>(&body)) return linear->out != normed;
+  if (const auto* dispatch = std::get_if<op::Dispatch>(&body))
+    return dispatch->out.values != normed;
+  return std::holds_alternative<op::Route>(body) || std::holds_alternative<op::MapExperts>(body);
+}
+
 }  // namespace
 
 int64_t Launcher::scratch_bytes(const Program& program) {
@@ -101,7 +109,7 @@ void Launcher::launch(const Context& context, const Other& op) {
   }
 }
 
-// A norm's FP8 copy serves the run of products after it, among which experts may be chosen.
+// A norm's FP8 copy serves the run of products after it.
 void Launcher::track_rounded_norm(const Context& context) {
   const Program& program = context.program;
   const int32_t index = context.stamp.op;
@@ -111,10 +119,9 @@ void Launcher::track_rounded_norm(const Context& context) {
   if (context.rows(out) <= kStreamingTileRows && !program.deterministic) return;
   for (int32_t next = index + 1; next < std::ssize(program.ops); ++next) {
     const op::Any& body = program.ops[next].body;
-    if (std::holds_alternative<op::Route>(body) || std::holds_alternative<op::MapExperts>(body))
-      continue;
     const BufferId weight = multiplier_of(body, out);
-    if (!weight.valid() || program.ops[next].micro_batch != program.ops[index].micro_batch) break;
+    if (program.ops[next].micro_batch != program.ops[index].micro_batch) break;
+    if (!weight.valid() && !passes_by(body, out)) break;
     if (quantised_bytes(program, weight, 1) == 0) continue;
     rounded_ = {context.data<void>(out), rounded_memory_.get(),
                 program[weight].format.input_scale_format};
