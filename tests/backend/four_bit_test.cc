@@ -87,6 +87,21 @@ TEST_P(LargeOps, FourBitExpertsWithManyRows) {
   check_four_bit_experts(GetParam(), {7168, 256, 5, kKimiInt4, {}}, {1, 8, 70});
 }
 
+// As in V4. On CUDA a few rows take one launch for both formats.
+TEST_P(Ops, FourBitExpertsBesideASharedOneInFp8) {
+  Bench bench(GetParam(), "", steps_of({1, 4, 11}));
+  const op::MlpWeights routed{fitted_matrix(bench, 6, 128, 384, kMxfp4),
+                              fitted_matrix(bench, 3, 384, 128, kMxfp4)};
+  const op::MlpWeights shared{bench.fp8_matrix(256, 384), bench.fp8_matrix(384, 128)};
+  const Choices choices = random_choices(bench, 2, {0, 4});
+  const BufferId out =
+      bench.activation(Bench::Role::kOutput, "out", 384,
+                       {.roundings = 7, .fp8_roundings = GetParam().deterministic ? 4 : 0});
+  bench.add("experts", op::Experts{bench.input(384), choices.experts, choices.weights, routed,
+                                   shared, out, 1, 3});
+  bench.check_all();
+}
+
 // Where the CPU has bfloat16 products, it must not use them for the shared expert alone.
 TEST_P(Ops, FourBitExpertsBesideBfloat16Products) {
   Platform platform = GetParam();

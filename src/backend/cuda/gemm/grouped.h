@@ -117,7 +117,7 @@ struct alignas(16) Tile {
   int32_t siblings;  // The expert's other tiles.
 };
 
-// If it has both products, they have the same format.
+// If it has both products, they have the same format, but see run_four_bit_streaming().
 struct GroupedGemm {
   Epilogue epilogue = Epilogue::kStore;
   Product dense;
@@ -194,8 +194,9 @@ inline constexpr int kPortableTileRows = 128;
 void run_portable(const Context& context, const GroupedGemm& gemm);
 
 // For four-bit weights, which they widen to bfloat16, on any GPU. The first takes tiles of
-// kStreamingTileRows. The second is persistent, and stores no floats. Its products have the same k
-// and the same groups, and kBandRows divides their n.
+// kStreamingTileRows, and beside experts also a dense product in bfloat16 or regular FP8. The
+// second is persistent, and stores no floats. Its products have the same k and the same groups, and
+// kBandRows divides their n.
 void run_four_bit_streaming(const Context& context, const GroupedGemm& gemm);
 inline constexpr int64_t kMostFourBitBytes = int64_t{16} << 32;  // They count 16 at a time.
 inline constexpr int kFourBitTileRows = 128;                     // On Hopper.

@@ -124,8 +124,11 @@ int choose_tile_rows(const Context& context, const op::Experts& op, const MlpPro
   return few ? kStreamingTileRows : tall;
 }
 
-bool share_a_launch(const Product& dense, const Product& routed) {
-  if (dense.format != routed.format) return false;
+bool share_a_launch(const Product& dense, const Product& routed, int tile_rows) {
+  if (dense.format != routed.format) {
+    return is_four_bit(routed.format) && tile_rows == kStreamingTileRows &&
+           (dense.format == Format::kBf16 || is_regular_fp8(dense.format));
+  }
   return !is_four_bit(dense.format) ||
          (dense.k == routed.k && dense.groups.run_shift == routed.groups.run_shift &&
           (dense.groups.zero_points == nullptr) == (routed.groups.zero_points == nullptr));
@@ -205,7 +208,7 @@ void ExpertsRun::multiply(const Context& context, DenseGemm& dense) const {
     return run_hopper_fp8_mlp(context, gate_up_, down_);
   }
   for (GroupedGemm gemm : {gate_up_, down_}) {
-    if (gemm.dense_rows > 0 && !share_a_launch(gemm.dense, gemm.routed)) {
+    if (gemm.dense_rows > 0 && !share_a_launch(gemm.dense, gemm.routed, grouping_.tile_rows)) {
       dense.run(context, gemm.dense, std::exchange(gemm.dense_rows, 0), gemm.epilogue);
       gemm.follows_gated = true;
     }

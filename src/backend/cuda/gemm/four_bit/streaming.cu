@@ -1,9 +1,7 @@
 #include <algorithm>
 
 #include "backend/cuda/gemm/four_bit/codes.cuh"
-#include "backend/cuda/gemm/operands.cuh"
-#include "backend/cuda/launch.cuh"
-#include "backend/cuda/prefetch.cuh"
+#include "backend/cuda/gemm/streaming.cuh"
 
 // Products of few rows and four-bit weights, with mma.sync.
 //   Tiles: a warp takes 32 weight rows (gated: 16 of gate and 16 of up) by up to 8 rows of input,
@@ -12,6 +10,8 @@
 //   Warps: four or eight, each with three chunks on their way through shared memory. Up to all of
 //          them split k, and add up in a fixed order; the rest take further weight rows.
 //   Bound: issuing instructions, of which a weight takes two and a half, and more in short rows.
+// A shared expert in FP8 or bfloat16 takes the first blocks of the same launch, since a launch of
+// its own would take about as long as all the others.
 namespace lockstep::cuda {
 namespace {
 
@@ -129,7 +129,7 @@ class WarpProduct {
   __device__ void request(int i, int chunk) const {
     if (chunk < runs_) {
       const int row = lane() / 8;
-      // The swizzle comes last, for the reason given in gemm/streaming.cu.
+      // The swizzle comes last, for the reason given in gemm/streaming.cuh.
       const uint32_t place =
           shared_address(&stage(i).codes[row][lane() % 8]) ^ swizzle(row, 0) * 16;
 #pragma unroll
@@ -233,6 +233,15 @@ __device__ void prefetch_for(const WorkList& list, int item) {
   }
 }
 
+__device__ void run_wider_block(const streaming::Plan& plan, void* memory, Stamp stamp) {
+  const auto run = [&]<class Operand>(Operand /*format*/) {
+    auto* ring = static_cast<Chunk*>(memory);
+    if (plan.list.gemm.gated()) return streaming::run_block<Operand, true>(plan, ring, stamp);
+    streaming::run_block<Operand, false>(plan, ring, stamp);
+  };
+  plan.list.gemm.format() == Format::kBf16 ? run(Bf16Operand{}) : run(Fp8Operand{});
+}
+
 struct Division {
   int splitters;  // So many consecutive warps share the same weight rows.
   int successor;  // The distance to the item for prefetch_for(); 0 for none.
@@ -242,17 +251,20 @@ template <class Codes>
 __global__ __launch_bounds__(
     kMaxWarps* kWarpSize,
     kWarpsPerMultiprocessor /
-        kMaxWarps) void four_bit_streaming(const __grid_constant__ WorkList list, Division division,
-                                           Stamp stamp) {
+        kMaxWarps) void four_bit_streaming(const __grid_constant__ WorkList list,
+                                           const __grid_constant__ streaming::Plan wider,
+                                           Division division, Stamp stamp) {
   extern __shared__ __align__(128) Stage stages[];
+  const int item = blockIdx.x - wider.list.dense_items;
+  if (item < 0) return run_wider_block(wider, stages, stamp);
   if (!list.gemm.gated()) let_next_kernel_start();
   LateEntry entry{stamp};
-  if (list.needs_routing() && blockIdx.x >= list.dense_items) entry.enter();
-  const WorkItem work = list[blockIdx.x];
+  if (list.needs_routing() && item >= list.dense_items) entry.enter();
+  const WorkItem work = list[item];
   if (work.rows == 0) return entry.enter();
   WarpProduct<Codes> warp(list, work, division.splitters, stages);
   if (division.successor > 0 && threadIdx.x < kWarpSize) {
-    prefetch_for<Codes>(list, blockIdx.x + division.successor);
+    prefetch_for<Codes>(list, item + division.successor);
   }
   entry.enter();
 
@@ -266,7 +278,13 @@ __global__ __launch_bounds__(
 
 }  // namespace
 
-void run_four_bit_streaming(const Context& context, const GroupedGemm& gemm) {
+void run_four_bit_streaming(const Context& context, const GroupedGemm& both) {
+  GroupedGemm gemm = both;
+  GroupedGemm shared{.epilogue = both.epilogue,
+                     .dense = both.dense,
+                     .upcoming = both.upcoming,
+                     .upcoming_bytes = both.upcoming_bytes};
+  if (!is_four_bit(both.dense.format)) std::swap(shared.dense_rows, gemm.dense_rows);
   // Most blocks are routed ones, if there are any.
   const int chunks = ceil_div(gemm.max_tiles > 0 ? gemm.routed.k : gemm.dense.k, kChunkCols);
   const int room = kWarpsPerMultiprocessor * context.multiprocessors;
@@ -287,9 +305,11 @@ void run_four_bit_streaming(const Context& context, const GroupedGemm& gemm) {
   auto* kernel = gemm.format() == Format::kInt4    ? four_bit_streaming<Int4>
                  : gemm.format() == Format::kMxfp4 ? four_bit_streaming<Mxfp4>
                                                    : four_bit_streaming<Nvfp4>;
+  const streaming::Plan wider = streaming::make_plan(context, shared, warps);
+  const int bytes = std::max(wider.ring_bytes, depth * warps * int{sizeof(Stage)});
   launch(context, kernel,
-         {dim3(list.max_items()), dim3(warps * kWarpSize), depth * warps * int{sizeof(Stage)}},
-         list, Division{splitters, short_rows ? room / warps : 0}, context.stamp);
+         {dim3(wider.list.dense_items + list.max_items()), dim3(warps * kWarpSize), bytes}, list,
+         wider, Division{splitters, short_rows ? room / warps : 0}, context.stamp);
 }
 
 }  // namespace lockstep::cuda

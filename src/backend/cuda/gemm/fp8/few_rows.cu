@@ -3,8 +3,9 @@
 #include "backend/cuda/gemm/wgmma.cuh"
 #include "backend/cuda/launch.cuh"
 
-// Products of few rows and many FP8 weights, on Hopper. As in streaming.cu, the weights are widened
-// and the input stays bfloat16. But the blocks are persistent, and the copy engine feeds them.
+// Products of few rows and many FP8 weights, on Hopper. As in streaming.cuh, the weights are
+// widened and the input stays bfloat16. But the blocks are persistent, and the copy engine feeds
+// them.
 //   Tiles: 128 weight rows (gated: 64 of gate and 64 of up) by up to 8 rows of input, in stages
 //          of 128 columns. Some are cut along k, so that all blocks have the same work.
 //   Warps: one requests weights, one input, and eight multiply 16 weight rows each, with mma.sync.
