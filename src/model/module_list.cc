@@ -79,6 +79,12 @@ ModuleList ModuleList::everything() {
   return list;
 }
 
+ModuleList ModuleList::keys_of(const Config& config, std::string_view key) {
+  ModuleList list;
+  for (const std::string& entry : config.object(key).keys()) list.add(config, key, entry);
+  return list;
+}
+
 bool ModuleList::matches(const std::string& entry, const std::string& module) const {
   if (syntax_ == Syntax::kNames) return entry == module;
   if (entry.find_first_of("*?[") != std::string::npos) return matches_glob(entry, module);

@@ -30,6 +30,8 @@ class ModuleList {
   ModuleList(const Config& config, std::initializer_list<std::string_view> keys, Syntax syntax);
 
   static ModuleList everything();
+  // The keys of the object at `key`, in the syntax kParts.
+  static ModuleList keys_of(const Config& config, std::string_view key);
 
   bool has_everything() const { return has_everything_; }
   // `module` is as in "model.layers.0.self_attn.o_proj", and `aliases` are other names for it.

@@ -11,11 +11,13 @@ namespace {
 
 using Syntax = ModuleList::Syntax;
 
+constexpr const char* kExpertAlgorithm = "moe_quant_algo";
+
 [[noreturn]] void refuse_format(const Config& config, std::string_view key) {
   config.refuse(key,
                 "lockstep runs only unquantised checkpoints and these: fp8 (blocks of 128 x 128, "
-                "with FP8 or MXFP4 experts), modelopt (NVFP4), compressed-tensors (FP8, INT4, "
-                "MXFP4, NVFP4) and awq");
+                "with FP8, MXFP4 or NVFP4 experts), modelopt (NVFP4), compressed-tensors (FP8, "
+                "INT4, MXFP4, NVFP4) and awq");
 }
 
 // Exporters differ in their use of capitals.
@@ -41,6 +43,14 @@ WeightFormat int4_format(const Config& config, ScaleType scale_type, bool has_ze
   return {Element::kInt4, 1, group, scale_type, has_zero_points};
 }
 
+void require_nvfp4(const Config& config) {
+  const std::string algorithm = word_at(config, "quant_algo");
+  if (algorithm != "nvfp4" && algorithm != "w4a16_nvfp4") refuse_format(config, "quant_algo");
+  if (config.integer("group_size", kWidth, kNvfp4.block_cols) != kNvfp4.block_cols) {
+    config.refuse("group_size", "NVFP4 has groups of 16");
+  }
+}
+
 // ModelOpt and compressed-tensors share this key.
 bool asks_for_fp8_cache(const Config& config) {
   constexpr const char* kKey = "kv_cache_scheme";
@@ -53,8 +63,31 @@ bool asks_for_fp8_cache(const Config& config) {
   return true;
 }
 
+bool modelopt_asks_for_fp8_cache(const Config& block) {
+  const std::string cache = word_at(block, "kv_cache_quant_algo", "none");
+  if (cache != "none" && cache != "fp8") {
+    block.refuse("kv_cache_quant_algo", "lockstep quantises its KV cache only to FP8");
+  }
+  return cache == "fp8" || asks_for_fp8_cache(block);
+}
+
+// ModelOpt has converted the experts that the block lists. All else is as in the FP8 model, so the
+// block's `ignore` does not mean unquantised.
+void add_nvfp4_experts(const Config& block, QuantizationScheme& scheme) {
+  constexpr const char* kListed = "quantized_layers";
+  if (word_at(block, kExpertAlgorithm) != "nvfp4") refuse_format(block, kExpertAlgorithm);
+  const Config listed = block.object(kListed);
+  if (listed.keys().empty()) block.refuse(kListed, "it must name the experts that are in NVFP4");
+  for (const std::string& name : listed.keys()) require_nvfp4(listed.object(name));
+  scheme.rules.insert(scheme.rules.begin(), {ModuleList::keys_of(block, kListed), kNvfp4});
+  scheme.fp8_cache = modelopt_asks_for_fp8_cache(block);
+}
+
+bool has_nvfp4_experts(const QuantizationScheme& scheme) {
+  return scheme.method == "fp8" && scheme.rules.front().format == kNvfp4;
+}
+
 QuantizationScheme read_deepseek_fp8(const Config& config, const Config& block) {
-  if (block.has("moe_quant_algo")) refuse_format(block, "moe_quant_algo");
   require_fp8_blocks(block, "weight_block_size");
   block.choice("fmt", {"e4m3", "float8_e4m3fn"});
   block.choice("activation_scheme", {"dynamic"});
@@ -68,23 +101,16 @@ QuantizationScheme read_deepseek_fp8(const Config& config, const Config& block) 
     scheme.rules.insert(scheme.rules.begin(), {ModuleList("experts"), kMxfp4});
   }
   scheme.unquantised = {block, {"ignored_layers", "modules_to_not_convert"}, Syntax::kParts};
+  if (block.has(kExpertAlgorithm)) add_nvfp4_experts(block, scheme);
   return scheme;
 }
 
 QuantizationScheme read_modelopt(const Config& outer) {
   const Config block = outer.has("quantization") ? outer.object("quantization") : outer;
-  const std::string algorithm = word_at(block, "quant_algo");
-  if (algorithm != "nvfp4" && algorithm != "w4a16_nvfp4") refuse_format(block, "quant_algo");
-  if (block.integer("group_size", kWidth, kNvfp4.block_cols) != kNvfp4.block_cols) {
-    block.refuse("group_size", "NVFP4 has groups of 16");
-  }
+  require_nvfp4(block);
   QuantizationScheme scheme = for_all_projections("modelopt", kNvfp4);
   scheme.unquantised = {block, {"ignore", "exclude_modules"}, Syntax::kParts};
-  const std::string cache = word_at(block, "kv_cache_quant_algo", "none");
-  if (cache != "none" && cache != "fp8") {
-    block.refuse("kv_cache_quant_algo", "lockstep quantises its KV cache only to FP8");
-  }
-  scheme.fp8_cache = cache == "fp8" || asks_for_fp8_cache(block);
+  scheme.fp8_cache = modelopt_asks_for_fp8_cache(block);
   return scheme;
 }
 
@@ -181,12 +207,16 @@ void QuantizationScheme::correct(std::string modules, Element element) {
   const WeightFormat format = element == Element::kE4M3   ? rules.back().format
                               : element == Element::kE2M1 ? kMxfp4
                                                           : WeightFormat{};
-  rules.insert(rules.begin(), {ModuleList(std::move(modules)), format});
+  rules.insert(rules.begin() + (has_nvfp4_experts(*this) ? 1 : 0),
+               {ModuleList(std::move(modules)), format});
 }
 
 QuantizationScheme read_quantization_scheme(const Config& config, const std::string& modelopt_file,
                                             DType dtype) {
-  if (!modelopt_file.empty()) return read_modelopt({modelopt_file, "hf_quant_config.json"});
+  const bool mixed = config.holds_object("quantization_config") &&
+                     config.object("quantization_config").has(kExpertAlgorithm);
+  if (!modelopt_file.empty() && !mixed)
+    return read_modelopt({modelopt_file, "hf_quant_config.json"});
   if (!config.has("quantization_config")) return {};
   const Config block = config.object("quantization_config");
   const std::string method = word_at(block, "quant_method");
@@ -201,6 +231,7 @@ QuantizationScheme read_quantization_scheme(const Config& config, const std::str
 
 bool apply_quantization_flag(std::string_view flag, QuantizationScheme& scheme) {
   if (flag.empty() || method_of_flag(flag) == scheme.method) return false;
+  if (method_of_flag(flag) == "modelopt" && has_nvfp4_experts(scheme)) return false;
   if (flag == "fp8" && scheme.method.empty()) {
     scheme = for_all_projections("fp8", kBlockFp8);
     return true;

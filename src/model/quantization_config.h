@@ -26,11 +26,12 @@ struct QuantizationScheme {
   // Of the projection whose weights model code calls `tensor`.
   WeightFormat format_of(std::string_view tensor) const;
   // Under the method "fp8", makes these modules unquantised, FP8 or MXFP4, whatever the config
-  // says.
+  // says. Those that it lists as NVFP4 stay so.
   void correct(std::string modules, Element element);
 };
 
-// `modelopt_file` is the text of hf_quant_config.json, which beats the config's own word, or empty.
+// `modelopt_file` is the text of hf_quant_config.json, or empty. It beats the config's own word,
+// but for an FP8 model with NVFP4 experts, whose config repeats the file and says more.
 // `dtype` is the model's. Throws an input error that names the key, and the formats that there are.
 QuantizationScheme read_quantization_scheme(const Config& config, const std::string& modelopt_file,
                                             DType dtype);

@@ -116,10 +116,15 @@ TEST(Formats, TheOuterConfigBeatsAStaleOneOfTheTextModel) {
 
 TEST(Formats, ThatLockstepLacksAreRefusedByName) {
   const std::string int4 = R"("type": "int", "num_bits": 4, "strategy": "group", )";
+  const std::string mixed =
+      R"({"quant_method": "fp8", "weight_block_size": [128, 128], "moe_quant_algo": )";
   for (const auto& [config, message] : std::initializer_list<std::pair<std::string, const char*>>{
            {R"({"quant_method": "mxfp4"})", "modelopt (NVFP4), compressed-tensors"},
            {R"({"quant_algo": "MIXED_PRECISION"})", "quant_algo is \"MIXED_PRECISION\""},
-           {R"({"quant_method": "fp8", "moe_quant_algo": "NVFP4"})", "moe_quant_algo"},
+           {mixed + R"("MXFP8"})", "moe_quant_algo is \"MXFP8\""},
+           {mixed + R"("NVFP4"})", "quantized_layers is not set"},
+           {mixed + R"("NVFP4", "quantized_layers": {"experts": {"quant_algo": "FP8"}}})",
+            "quantized_layers.experts.quant_algo is \"FP8\""},
            {R"({"quant_algo": "NVFP4", "kv_cache_quant_algo": "NVFP4"})", "only to FP8"},
            {R"({"quant_method": "awq", "bits": 8})", "bits is 8"},
            {R"({"quant_method": "awq", "bits": 4, "version": "gemv"})", "version is \"gemv\""},
