@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "cli/help.h"
 #include "cli/option_index.h"
 #include "cli/parser.h"
 
@@ -12,8 +13,11 @@ namespace {
 using Names = std::vector<std::string_view>;
 
 Names command_names() {
-  Names names = {"download", "explain", "flags", "--help", "--version"};
+  Names names = {"--help", "--version"};
   for (const Command command : kCommands) names.push_back(name_of(command));
+  for (const SimpleCommand& command : simple_commands()) {
+    if (command.listed) names.push_back(command.name);
+  }
   return names;
 }
 
@@ -42,6 +46,7 @@ Names choices_of(const Option& option) {
 
 // `before` is not empty.
 Names candidates(std::span<const std::string> before, std::string_view typed) {
+  if (before.size() == 1 && before.front() == "help") return command_names();
   const auto command =
       std::ranges::find(kCommands, before.front(), [](Command any) { return name_of(any); });
   if (command == kCommands.end()) return {};

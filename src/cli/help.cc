@@ -12,6 +12,24 @@
 namespace lockstep {
 namespace {
 
+constexpr std::string_view kStartedByServe = "lockstep serve starts these processes itself.\n";
+
+constexpr auto kSimpleCommands = std::to_array<SimpleCommand>(
+    {{"download", "MODEL [REVISION]",
+      "Fetch a Hugging Face model ahead of time, and print its folder",
+      "MODEL is an id, such as deepseek-ai/DeepSeek-V2-Lite, and REVISION a branch, tag or "
+      "commit.\n"
+      "HF_HOME, HF_HUB_CACHE, HF_TOKEN and HF_ENDPOINT work as in huggingface_hub.\n"},
+     {"explain", "FILE", "Show a saved incident, for a person or a bug report",
+      "FILE is an incident file, whose path a cell logs when it saves one.\n"},
+     {"flags", "", "List the flags of every command and dialect, in Markdown", ""},
+     {"help", "[COMMAND]", "Show a command's usage and flags, as COMMAND --help does", ""},
+     {"complete", "-- WORD...", "List the completions of the last word of a command line",
+      "The script for Bash runs it, with the words that follow lockstep.\n", false},
+     {"rank", "", "Run one rank of a cell", kStartedByServe, false},
+     {"keeper", "", "Hold a rank's weights across its restarts", kStartedByServe, false},
+     {"receiver", "", "Receive a rank's weights from a trainer", kStartedByServe, false}});
+
 std::string_view summary_of(Command command) {
   constexpr std::array kSummaries = {
       "Serve a model over HTTP; run it once on each node",
@@ -74,6 +92,22 @@ bool is_unused(const OptionGroup& group) {
 
 }  // namespace
 
+std::span<const SimpleCommand> simple_commands() {
+  return kSimpleCommands;
+}
+
+const SimpleCommand* find_simple_command(std::string_view name) {
+  for (const SimpleCommand& command : kSimpleCommands) {
+    if (command.name == name) return &command;
+  }
+  return nullptr;
+}
+
+std::string usage_of(const SimpleCommand& command) {
+  return fmt::format("lockstep {}{}{}", command.name, command.operands.empty() ? "" : " ",
+                     command.operands);
+}
+
 std::string overview() {
   std::string text =
       "lockstep serves DeepSeek-family mixture-of-experts models on one machine or many.\n\n"
@@ -81,10 +115,14 @@ std::string overview() {
   for (const Command command : kCommands) {
     text += fmt::format("  {:<10}{}\n", name_of(command), summary_of(command));
   }
-  text += "  download  Fetch a Hugging Face model ahead of time, and print its folder\n";
-  text += "  explain   Show a saved incident, for a person or a bug report\n";
-  return text +
-         "\nlockstep COMMAND --help lists a command's flags, and lockstep flags lists all.\n";
+  for (const SimpleCommand& command : kSimpleCommands) {
+    if (command.listed) text += fmt::format("  {:<10}{}\n", command.name, command.summary);
+  }
+  return text;
+}
+
+std::string help_for(const SimpleCommand& command) {
+  return fmt::format("Usage: {}\n\n{}.\n{}", usage_of(command), command.summary, command.details);
 }
 
 std::string help_for(Command command, Dialect dialect) {

@@ -49,24 +49,46 @@ Command command_named(const std::string& word) {
     if (word == name_of(command)) return command;
     names.push_back(name_of(command));
   }
+  for (const SimpleCommand& command : simple_commands()) {
+    if (command.listed) names.push_back(command.name);
+  }
   const std::string_view guess = word.starts_with("--") ? "serve" : nearest(word, names);
   if (guess.empty()) fail_input("unknown command '{}': lockstep --help lists the commands", word);
   fail_input("unknown command '{}': did you mean lockstep {}?", word, guess);
 }
 
+bool is_help(const std::string& word) {
+  return word == "--help" || word == "-h";
+}
+
+// Of the command that `words` begin with, if any.
+int help(std::span<const std::string> words) {
+  if (words.empty() || is_help(words[0]) || words[0] == "--version") return print(overview());
+  if (const SimpleCommand* simple = find_simple_command(words[0])) return print(help_for(*simple));
+  return print(help_for(command_named(words[0]), dialect_of(words)));
+}
+
+[[noreturn]] void refuse_usage(std::string_view command) {
+  fail_input("usage: {}", usage_of(*find_simple_command(command)));
+}
+
 int download(std::span<const std::string> words) {
-  if (words.empty() || words.size() > 2 || words[0].starts_with('-')) {
-    fail_input("usage: lockstep download MODEL [REVISION]");
+  const auto is_flag = [](const std::string& word) { return word.starts_with('-'); };
+  if (words.empty() || words.size() > 2 || std::ranges::any_of(words, is_flag)) {
+    refuse_usage("download");
   }
   return print(resolve_model(words[0], words.size() == 2 ? words[1] : "") + "\n");
 }
 
 int explain(std::span<const std::string> words) {
-  if (words.size() != 1 || words[0].starts_with('-')) fail_input("usage: lockstep explain FILE");
+  if (words.size() != 1 || words[0].starts_with('-')) refuse_usage("explain");
   return print(explain_incident(read_file(words[0]), words[0]));
 }
 
 int complete(std::span<const std::string> words) {
+  if (words.size() == 1 && is_help(words[0]))
+    return print(help_for(*find_simple_command("complete")));
+  if (words.size() > 1 && words[0] == "--") words = words.subspan(1);
   std::string lines;
   for (const std::string& word : completions(words)) lines += word + "\n";
   return print(lines);
@@ -143,25 +165,21 @@ int run(Command command, std::span<const std::string> words) {
 }
 
 int dispatch(std::span<const std::string> words) {
-  const auto is_help = [](const std::string& word) { return word == "--help" || word == "-h"; };
   if (words.empty()) {
     std::fputs(overview().c_str(), stderr);
     return kBadInput;
   }
-  if (is_help(words[0]) || words[0] == "help") return print(overview());
+  if (words[0] == "help" && std::ranges::none_of(words, is_help)) return help(words.subspan(1));
   if (words[0] == "--version") return print(version_report());
   if (words[0] == "complete") return complete(words.subspan(1));
+  if (std::ranges::any_of(words, is_help)) return help(words);
   if (words[0] == "flags") return print(flag_reference());
   if (words[0] == "download") return download(words.subspan(1));
   if (words[0] == "explain") return explain(words.subspan(1));
   if (words[0] == "rank") return run_rank_process();
   if (words[0] == "keeper") return run_keeper_process();
   if (words[0] == "receiver") return run_receiver_process();
-  const Command command = command_named(words[0]);
-  if (std::any_of(words.begin(), words.end(), is_help)) {
-    return print(help_for(command, dialect_of(words)));
-  }
-  return run(command, words.subspan(1));
+  return run(command_named(words[0]), words.subspan(1));
 }
 
 }  // namespace

@@ -51,10 +51,28 @@ def test_the_version_has_what_a_bug_report_needs():
     assert re.match(form, run("--version").stdout)
 
 
+def test_every_command_has_help():
+    listed = re.findall(r"^  (\w+)  ", run("--help").stdout, re.MULTILINE)
+    assert {"serve", "download", "explain", "flags", "help"} <= set(listed)
+    for command in [*listed, "complete", "rank", "keeper", "receiver"]:
+        for words in ([command, "--help"], [command, "-h"], ["help", command]):
+            result = run(*words)
+            assert (result.returncode, result.stderr) == (0, ""), words
+            assert result.stdout.startswith(f"Usage: lockstep {command}"), words
+
+
+def test_help_takes_a_dialect_and_names_a_misspelt_command():
+    assert "--max-num-seqs" in run("help", "serve", "--dialect", "vllm").stdout
+    result = run("help", "downlod")
+    assert result.returncode == 2 and "did you mean lockstep download?" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
         ("ro", "route"),
+        ("--help", "--help"),
+        ("help do", "doctor download"),
         ("serve --mem-f", "--mem-fraction-static"),
         ("serve --max-num", ""),
         ("serve --dialect vllm --max-num-se", "--max-num-seqs"),
