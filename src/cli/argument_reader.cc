@@ -23,6 +23,15 @@ Argument use_of(const Option& option, std::string name, std::vector<std::string>
           std::string(explained ? option.help : "")};
 }
 
+Argument use_of(const OptionIndex::Match& match, const ConfigEntry& entry) {
+  Argument argument = use_of(*match.option, entry.key, entry.words);
+  const Option* flag = match.root != nullptr ? match.root : match.option;
+  if (flag->value == "JSON") argument.json_flag = flag;
+  if (match.is_json_key)
+    argument.json_part = entry.is_flag ? JsonPart::kDottedFlag : JsonPart::kKey;
+  return argument;
+}
+
 const Option* find_variable(std::string_view name) {
   for (const OptionGroup& group : options::variables()) {
     for (const Option& option : group.options) {
@@ -67,7 +76,7 @@ void ArgumentReader::read_entry(const std::string& flag, const ConfigEntry& entr
         const bool merged = !match.rest.empty() && match.option->apply != nullptr;
         if (!entry.words.empty() || merged) return add(flag, entry);
         if (match.option == nullptr) return;
-        Argument& empty = arguments_.emplace_back(use_of(*match.option, entry.key, {}));
+        Argument& empty = arguments_.emplace_back(use_of(match, entry));
         if (match.option->value != "null") {
           empty.report(FlagStatus::kNoEffect, "it is empty, which leaves the default");
         }
@@ -92,7 +101,7 @@ ArgumentReader::Word ArgumentReader::read_flag(Word word, Word end) {
   // vLLM's optimization level is written as a compiler's: -O3.
   const bool level = word->size() == 3 && word->starts_with("-O");
   const size_t name_end = level ? 2 : word->find('=');
-  ConfigEntry entry{.key = word->substr(0, name_end)};
+  ConfigEntry entry{.key = word->substr(0, name_end), .is_flag = true};
   if (name_end != std::string::npos) entry.words = {word->substr(name_end + (level ? 0 : 1))};
   OptionIndex::Match match;
   const bool unambiguous = problems_.check([&] { match = index_.match(entry.key); });
@@ -122,7 +131,7 @@ void ArgumentReader::add(const std::string& flag, const ConfigEntry& entry) {
   if (entry.words.size() > 1 && !option.takes_several() && option.apply != nullptr) {
     fail_input("{} takes one value, not a list", entry.key);
   }
-  Argument argument = use_of(option, entry.key, entry.words);
+  Argument argument = use_of(match, entry);
   argument.origin = entry.origin;
   if (match.negated) argument.words = {argument.on() ? "false" : "true"};
   const std::string text = argument.text();
@@ -147,13 +156,18 @@ void ArgumentReader::add(const std::string& flag, const ConfigEntry& entry) {
 }
 
 // Puts one key into the JSON object of an option that is read whole, such as --hf-overrides.
+// vLLM's dotted flags make an object of their own.
 void ArgumentReader::merge_key(const OptionIndex::Match& match, const ConfigEntry& entry) {
+  const bool apart = entry.is_flag && index_.dialect() == Dialect::kVllm;
   const auto earlier =
-      std::ranges::find(arguments_.rbegin(), arguments_.rend(), match.option, &Argument::option);
-  const std::string name = entry.key.substr(0, entry.key.size() - match.rest.size() - 1);
-  Argument& whole = earlier != arguments_.rend()
-                        ? *earlier
-                        : arguments_.emplace_back(use_of(*match.option, name, {"{}"}));
+      std::find_if(arguments_.rbegin(), arguments_.rend(), [&](const Argument& any) {
+        return any.option == match.option && (!apart || any.json_part == JsonPart::kDottedFlag);
+      });
+  const ConfigEntry empty{.key = entry.key.substr(0, entry.key.size() - match.rest.size() - 1),
+                          .words = {"{}"},
+                          .is_flag = entry.is_flag};
+  Argument& whole =
+      earlier != arguments_.rend() ? *earlier : arguments_.emplace_back(use_of(match, empty));
   Json object = parse_json(whole.json_object(), whole.name);
   Json* place = &object;
   for (const std::string_view key : split_words(match.rest, ".")) {

@@ -12,6 +12,7 @@ struct ConfigEntry {
   std::vector<std::string> words;  // As written. None for a null or an empty list.
   std::string json;                // The same value, with its type.
   std::string origin;              // As in "flags.yaml, line 3: "; empty on the command line.
+  bool is_flag = false;            // Whether `key` is a word of the command line.
 };
 
 // Each reads YAML, and so JSON, and gives the entries in order. Each throws an input error that

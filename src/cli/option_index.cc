@@ -98,12 +98,12 @@ OptionIndex::Match OptionIndex::match_key(std::string_view name) const {
   const std::string full =
       std::string(root != nullptr ? root->main_name() : name.substr(0, first_dot))
           .append(name.substr(first_dot));
-  if (const Option* option = exactly(full)) return {option, false, root != nullptr};
+  if (const Option* option = exactly(full)) return {option, false, root != nullptr, "", root};
   for (size_t dot = full.rfind('.'); dot != std::string::npos; dot = full.rfind('.', dot - 1)) {
     const Option* outer = exactly(full.substr(0, dot));
     if (outer == nullptr || outer->is_switch()) continue;
     if (outer->status == FlagStatus::kHonoured && outer->value != "JSON") break;
-    return {outer, false, true, full.substr(dot + 1)};
+    return {outer, false, true, full.substr(dot + 1), root};
   }
   return {};
 }

@@ -21,6 +21,7 @@ class OptionIndex {
     bool negated = false;
     bool is_json_key = false;  // Then it has a value, even if its row is that of a switch.
     std::string rest;          // Of a key without a row: the part that follows the option's name.
+    const Option* root = nullptr;  // Of a key: the flag before the first dot, if that is one.
   };
 
   OptionIndex(Command command, Dialect dialect);
@@ -32,6 +33,7 @@ class OptionIndex {
   // What to do about a name that match() does not know.
   std::string advice(std::string_view name) const;
 
+  Dialect dialect() const { return dialect_; }
   const std::vector<const OptionGroup*>& groups() const { return groups_; }
 
  private:

@@ -105,14 +105,33 @@ void excuse_overridden(std::vector<Argument>& arguments) {
   }
 }
 
-// Whether `later` takes the place of a setting for speculation: as another value for it, or as a
-// whole --speculative-config, which replaces the keys of any before it.
+// As in argparse, a whole JSON value replaces all before it. vLLM gathers a flag's dotted keys
+// into one more value, which it puts after the rest of the command line.
+void mark_replaced_json(std::vector<Argument>& arguments, Dialect dialect) {
+  const auto comes_last = [&](const Argument& any) {
+    return dialect == Dialect::kVllm && any.json_part == JsonPart::kDottedFlag;
+  };
+  for (Argument& argument : arguments) {
+    if (argument.json_flag == nullptr || comes_last(argument)) continue;
+    // Its keys follow it as arguments of their own.
+    if (argument.json_part == JsonPart::kWhole && argument.option->keyed) continue;
+    const auto other = std::ranges::find_if(arguments, [&](const Argument& any) {
+      return any.json_flag == argument.json_flag &&
+             (comes_last(any) || (any.json_part == JsonPart::kWhole && &any > &argument));
+    });
+    if (other == arguments.end()) continue;
+    argument.replaced = true;
+    argument.report(FlagStatus::kNoEffect,
+                    comes_last(*other)
+                        ? fmt::format("as in vLLM, the dotted keys of {} replace its whole value",
+                                      other->json_flag->main_name())
+                        : fmt::format("a later {} replaces it", other->name));
+  }
+}
+
 bool replaces_speculation(const Argument& later, const Argument& earlier) {
-  const std::string_view name = earlier.option->main_name();
-  if (!name.starts_with("--speculative-")) return false;
-  if (!later.option->keyed) return later.option == earlier.option && later.words != earlier.words;
-  const auto is_key = [](const Argument& any) { return any.name.find('.') != std::string::npos; };
-  return !is_key(later) && is_key(earlier) && name.starts_with(later.option->main_name());
+  return earlier.option->main_name().starts_with("--speculative-") && !later.option->keyed &&
+         !later.replaced && later.option == earlier.option && later.words != earlier.words;
 }
 
 // These settings imply each other, so one that is replaced must not be applied at all.
@@ -133,9 +152,11 @@ void apply_all(Invocation& invocation, Problems& problems) {
   for (const bool deferred : {false, true}) {
     for (auto argument = arguments.begin(); argument != arguments.end();) {
       const Option* option = argument->option;
+      const auto repeats = [&](const Argument& any) {
+        return any.option == option && !any.replaced;
+      };
       const bool due = option->deferred == deferred &&
-                       !(deferred && std::ranges::count(argument + 1, arguments.end(), option,
-                                                        &Argument::option) > 0);
+                       !(deferred && std::any_of(argument + 1, arguments.end(), repeats));
       const bool valid = !due || problems.check([&] { apply_one(invocation.settings, *argument); },
                                                 argument->origin);
       argument = valid ? argument + 1 : arguments.erase(argument);
@@ -195,6 +216,7 @@ std::vector<Invocation> parse_invocations(Command command, std::span<const std::
                                        .layout = {.role = section.role},
                                        .instances = {.in_section = !section.prefix.empty()}},
                           .arguments = reader.take()};
+    mark_replaced_json(invocation.arguments, dialect);
     mark_replaced_speculation(invocation.arguments);
     apply_all(invocation, problems);
     excuse_overridden(invocation.arguments);

@@ -18,6 +18,13 @@ std::string_view name_of(FlagStatus status);
 
 struct Option;
 
+// How an argument gives the value of a JSON flag, or a part of it.
+enum class JsonPart : uint8_t {
+  kWhole,
+  kKey,         // From within a whole value, a config file or --set.
+  kDottedFlag,  // --a-config.key, on the command line.
+};
+
 // One use of an option, with the words that followed it. The readers throw an input error that
 // names the flag, the value and what would do.
 struct Argument {
@@ -28,6 +35,9 @@ struct Argument {
   std::string note;
   std::string origin;  // As in "flags.yaml, line 3: ", if it comes from a file.
   mutable std::vector<std::string_view> choices;  // What one_of() last allowed, for completion.
+  const Option* json_flag = nullptr;              // The one that it is, or is a key of; or null.
+  JsonPart json_part = JsonPart::kWhole;
+  bool replaced = false;  // By another value of that flag.
 
   std::string text() const;  // The words, joined by spaces.
   bool on() const;           // True without a word; otherwise true or false.

@@ -119,6 +119,54 @@ def test_a_key_of_a_json_flag_in_each_spelling(tmp_path, dialect, setting, sizes
     assert plan(TINY, f"--dialect {dialect} {flags}")["layout"]["graph_buckets"] == sizes
 
 
+NO_GRAPHS = '{"cudagraph_mode":"NONE"}'
+UP_TO_TWO = '{"max_cudagraph_capture_size":2}'
+
+
+@pytest.mark.parametrize(
+    ("dialect", "file", "flags", "sizes"),
+    [
+        ("vllm", "", f"-cc {NO_GRAPHS} --compilation-config {UP_TO_TWO}", [1, 2]),
+        ("vllm", f"compilation-config: {NO_GRAPHS}", f"-cc {UP_TO_TWO}", [1, 2]),
+        ("vllm", "", "-cc.max_cudagraph_capture_size 2 -cc.mode 0", [1, 2]),
+        ("vllm", "", f"-cc {NO_GRAPHS} -cc.max_cudagraph_capture_size 2", [1, 2]),
+        ("vllm", "", f"-cc.max_cudagraph_capture_size 2 -cc {NO_GRAPHS}", [1, 2]),
+        ("vllm", "", f"--max-cudagraph-capture-size 2 -cc {NO_GRAPHS} -cc {{}}", [1, 2]),
+        (
+            "sglang",
+            'cuda-graph-config: {"decode":{"bs":[3]}}',
+            '--cuda-graph-config {"decode":{"max_bs":4}}',
+            [1, 2, 4],
+        ),
+        (
+            "trtllm",
+            "cuda_graph_config: {max_batch_size: 2}",
+            "--set cuda_graph_config.enable_padding=true",
+            [1, 2],
+        ),
+    ],
+)
+def test_a_repeated_json_flag_is_read_as_its_engine_does(tmp_path, dialect, file, flags, sizes):
+    cell = plan(TINY, f"--dialect {dialect} {config(tmp_path, file)} {flags}")
+    assert cell["layout"]["graph_buckets"] == sizes
+
+
+@pytest.mark.parametrize(
+    ("dialect", "flags", "layers", "fate"),
+    [
+        ("vllm", '{0} {{"num_hidden_layers":1}} {0}.rope_theta 500', 3, "no effect"),
+        ("vllm", '{0}.num_hidden_layers 2 {0} {{"num_hidden_layers":1}} {0}.a 1', 2, "no effect"),
+        ("sglang", '{0} {{"num_hidden_layers":1}} {0}.rope_theta 500', 1, "honoured"),
+        ("sglang", '{0} {{"num_hidden_layers":1}} {0} {{}}', 3, "no effect"),
+    ],
+)
+def test_a_json_value_that_is_replaced_is_reported(dialect, flags, layers, fate):
+    cell = plan(TINY, f"--dialect {dialect} {flags.format('--hf-overrides')}")
+    assert cell["ranks"][0]["layers"] == [0, layers]
+    [whole] = [flag for flag in cell["flags"] if '"num_hidden_layers":1' in flag["value"]]
+    assert whole["fate"] == fate
+
+
 def test_all_of_a_commands_problems_are_named_at_once(tmp_path):
     flags = "--tp 4 --ep 3 --pp 9 --context-length 9999 --bogus 1 --page-size x --enable-lora"
     words = [*flags.split(), *config(tmp_path, "max-runing-requests: 1").split()]

@@ -74,6 +74,7 @@ VLLM_MTP = f'{VLLM} -sc {{"method":"mtp","num_speculative_tokens":2}}'
         (f"{VLLM} --spec-method ngram --spec-model {V4}", 7, "model"),
         (f"{VLLM} --spec-tokens 2 --spec-tokens None", 0, "tokens tokens"),
         (f'{VLLM} --spec-tokens 2 -sc {{"method":"mtp"}}', 2, ""),
+        (f'{VLLM} -sc.method mtp -sc {{"method":"ngram"}}', 3, "method"),
         (f"{VLLM_MTP} -sc null", 0, "method tokens"),
         (f'{VLLM_MTP} -sc {{"method":"ngram"}}', 7, "method tokens"),
         (f"{MTP} --speculative-num-steps 2 --speculative-algorithm NONE", 0, "algorithm steps"),
