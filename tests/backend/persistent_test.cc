@@ -44,18 +44,20 @@ TEST_P(Cuda, PersistentFp8Linear) {
   }
 }
 
-// With up to 64 rows, the shared expert has several tiles, and so have a few of the others.
+// With up to 64 rows, the shared expert has several tiles, and so have a few of the others. In one
+// case it is wider than they.
 TEST_P(Cuda, PersistentFp8Experts) {
   for (const int32_t count : kMultiprocessors) {
     Bench bench(with_multiprocessors(GetParam(), count), std::to_string(count),
                 steps_of({3, 8, 17, 48}));
-    const auto mlp = [&](int64_t experts) {
-      return op::MlpWeights{bench.fp8_matrix(experts * 2 * 128, 2048),
-                            bench.fp8_matrix(experts * 2048, 128)};
+    const auto mlp = [&](int64_t experts, int64_t width) {
+      return op::MlpWeights{bench.fp8_matrix(experts * 2 * width, 2048),
+                            bench.fp8_matrix(experts * 2048, width)};
     };
     const Choices choices = random_choices(bench, 2, {0, 25});
     bench.add("experts",
-              op::Experts{bench.input(2048), choices.experts, choices.weights, mlp(24), mlp(1),
+              op::Experts{bench.input(2048), choices.experts, choices.weights, mlp(24, 128),
+                          mlp(1, count == kMultiprocessors[0] ? 128 : 256),
                           fp8_output(bench, GetParam(), 2048, {.roundings = 7, .fp8_roundings = 4}),
                           1, 24});
     bench.check_all();

@@ -18,32 +18,43 @@ namespace {
 
 using namespace rowwise;
 
-// Some of a row's choices, which are loaded together. The experts' first product has entered its op
-// before any kernel that mixes can start, so these may be read before enter_op().
+// Some of a row's choices, which are loaded together.
 struct Choices {
   static constexpr int kCount = 8;
 
   int places[kCount];
   float weights[kCount];
 
+  // The experts' first product has entered its op before a kernel that mixes can start. So with
+  // kEarly, which passes by L1, this may come before enter_op().
+  template <bool kEarly = false>
   __device__ void load(const ExpertOutputs& mixture, int64_t row, int first) {
+    const auto read = [&](const auto* all, int i) {
+      const auto* own = all + row * mixture.top_k + first + i;
+      return kEarly ? __ldcg(own) : *own;
+    };
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const bool chosen = first + i < mixture.top_k;
-      places[i] = chosen ? __ldcg(mixture.places + row * mixture.top_k + first + i) : -1;
-      weights[i] = chosen ? __ldcg(mixture.weights + row * mixture.top_k + first + i) : 0;
+      places[i] = chosen ? read(mixture.places, i) : -1;
+      weights[i] = chosen ? read(mixture.weights, i) : 0;
     }
   }
 };
 
-// `choices` are the row's first.
-__device__ uint4 mix(const ExpertOutputs& mixture, Choices choices, int64_t row, int cols,
-                     int col) {
+// `early` is optional: the row's first choices.
+__device__ __forceinline__ uint4 mix(const ExpertOutputs& mixture, const Choices* early,
+                                     int64_t row, int cols, int col) {
   const uint4 shared =
       mixture.shared != nullptr ? piece_at(mixture.shared, row, cols, col) : uint4{};
   Piece sum = {};
-#pragma unroll 1
-  for (int next = Choices::kCount;; next += Choices::kCount) {
+  for (int first = 0; first < mixture.top_k; first += Choices::kCount) {
+    Choices choices;
+    if (early != nullptr && first == 0) {
+      choices = *early;
+    } else {
+      choices.load(mixture, row, first);
+    }
     const auto& [places, weights] = choices;
     uint4 pieces[Choices::kCount];
 #pragma unroll
@@ -53,31 +64,38 @@ __device__ uint4 mix(const ExpertOutputs& mixture, Choices choices, int64_t row,
 #pragma unroll
     for (int i = 0; i < Choices::kCount; ++i)
       add_scaled(pieces[i], places[i] >= 0 ? weights[i] : 0, sum);
-    if (next >= mixture.top_k) break;
-    choices.load(mixture, row, next);
   }
   add_scaled(shared, 1, sum);
   return pack_bf16(sum);
 }
 
-// The grid is [groups of rows, pieces of a row]. A block takes up to 32 rows, of which in a wide
-// exchange few are needed.
+// Blocks so small have room beside the product before them. The grid is [rows, pieces of a row].
+constexpr int kFewThreads = 128;
+
+__global__ __launch_bounds__(kFewThreads) void mix_few_rows(ExpertOutputs mixture, bf16* out,
+                                                            int cols, Stamp stamp) {
+  let_next_kernel_start();
+  const int64_t row = blockIdx.x;
+  const int col = (blockIdx.y * kFewThreads + threadIdx.x) * 8;
+  Choices choices;
+  choices.load</*kEarly=*/true>(mixture, row, 0);
+  enter_op(stamp);
+  if (col >= cols) return;
+  *reinterpret_cast<uint4*>(out + row * cols + col) = mix(mixture, &choices, row, cols, col);
+}
+
+// A block takes up to 32 rows, of which in a wide exchange few are needed.
 __global__ __launch_bounds__(kMaxThreads) void mix_rows(ExpertOutputs mixture, bf16* out, int rows,
                                                         int cols, Stamp stamp) {
   let_next_kernel_start();
+  enter_op(stamp);
   const int own = blockIdx.x + lane() * gridDim.x;
   const bool needed =
       own < rows && (!mixture.only_chosen_rows || has_place(mixture.places, mixture.top_k, own));
-  const unsigned all = __ballot_sync(kWholeWarp, needed);
-  if (all == 0) enter_op(stamp);
-  for (unsigned left = all; left != 0; left &= left - 1) {
+  for (unsigned left = __ballot_sync(kWholeWarp, needed); left != 0; left &= left - 1) {
     const int64_t row = blockIdx.x + (__ffs(left) - 1) * gridDim.x;
-    Choices choices;
-    choices.load(mixture, row, 0);
-    if (left == all) enter_op(stamp);
-    for (int col = (blockIdx.y * blockDim.x + threadIdx.x) * 8; col < cols;
-         col += gridDim.y * blockDim.x * 8) {
-      *reinterpret_cast<uint4*>(out + row * cols + col) = mix(mixture, choices, row, cols, col);
+    for (int col = threadIdx.x * 8; col < cols; col += blockDim.x * 8) {
+      *reinterpret_cast<uint4*>(out + row * cols + col) = mix(mixture, nullptr, row, cols, col);
     }
   }
 }
@@ -98,11 +116,11 @@ struct NormArguments {
 
 // Computes the values to normalise, and updates the residual.
 template <bool kMixes>
-__device__ void gather_piece(const NormArguments& args, const Choices& choices, int64_t row,
-                             int col, Piece& values) {
+__device__ void gather_piece(const NormArguments& args, const Choices* early, int64_t row, int col,
+                             Piece& values) {
   if (args.accumulate) load(args.residual + row * args.cols + col, values);
   auto& in = *reinterpret_cast<uint4*>(args.in + row * args.in_stride + col);
-  const uint4 packed = kMixes ? mix(args.mixture, choices, row, args.cols, col) : in;
+  const uint4 packed = kMixes ? mix(args.mixture, early, row, args.cols, col) : in;
   if (kMixes) in = packed;
   add_scaled(packed, args.in_scale, values);
   if (args.residual != nullptr) store(values, args.residual + row * args.cols + col);
@@ -123,13 +141,16 @@ __global__ __launch_bounds__(kMaxThreads / kBlocks) void normalise_rows(
   }
   const int64_t row = blockIdx.x / kBlocks;
   Choices choices;
-  if (kMixes) choices.load(args.mixture, row, 0);
-  if (kBlocks > 1) sync_cluster();
+  if (kBlocks > 1) {
+    choices.load</*kEarly=*/true>(args.mixture, row, 0);
+    sync_cluster();
+  }
   enter_op(stamp);
   float squares = 0;
 #pragma unroll
   for (int p = 0; p < kPieces; ++p) {
-    if (col_of(p) < args.cols) gather_piece<kMixes>(args, choices, row, col_of(p), values[p]);
+    if (col_of(p) < args.cols)
+      gather_piece<kMixes>(args, kBlocks > 1 ? &choices : nullptr, row, col_of(p), values[p]);
 #pragma unroll
     for (const float value : values[p]) squares += value * value;
   }
@@ -281,15 +302,15 @@ void run(const Context& context, const op::Norm& op) {
 void run(const Context& context, const ExpertOutputs& mixture) {
   LaunchDims geometry = block_per_row(context, mixture.out);
   const int rows = context.rows(mixture.out);
+  if (rows <= context.multiprocessors) {
+    const int cols = context.cols(mixture.out);
+    return launch(context, mix_few_rows,
+                  {dim3(rows, ceil_div(cols, 8 * kFewThreads)), dim3(kFewThreads)}, mixture,
+                  context.data<bf16>(mixture.out), cols, context.stamp);
+  }
   if (mixture.only_chosen_rows) {
     geometry.grid.x =
         std::max<int>(ceil_div(rows, kWarpSize), std::min(rows, 4 * context.multiprocessors));
-  }
-  // Blocks so small have room beside the product before them, and share the reading of a few rows.
-  constexpr int kFewThreads = 128;
-  if (rows <= context.multiprocessors) {
-    geometry.block.x = kFewThreads;
-    geometry.grid.y = ceil_div(context.cols(mixture.out), 8 * kFewThreads);
   }
   launch(context, mix_rows, geometry, mixture, context.data<bf16>(mixture.out), rows,
          context.cols(mixture.out), context.stamp);

@@ -47,11 +47,22 @@ bool suits_tall_four_bit(const Context& context, const GroupedGemm& gemm, int ti
 }
 
 bool suits_fp8_few_rows(const Context& context, const GroupedGemm& gemm) {
-  const int k = gemm.any_product().k;
   return context.generation == kHopper && gemm.format() == Format::kFp8 &&
-         !context.program.deterministic && k % kScaleCols == 0 &&
-         (gemm.dense_rows == 0 || gemm.dense.k == k) &&
+         !context.program.deterministic && gemm.any_product().k % kScaleCols == 0 &&
          streamed_weights(gemm) > few_weights(context);
+}
+
+void run_few_rows(const Context& context, const GroupedGemm& gemm) {
+  if (!suits_fp8_few_rows(context, gemm)) return run_streaming(context, gemm);
+  if (gemm.dense_rows == 0 || gemm.dense.k == gemm.any_product().k) {
+    return run_fp8_few_rows(context, gemm);
+  }
+  // The shared expert has another width. It comes last, so that the others' product starts early.
+  GroupedGemm routed = gemm;
+  routed.dense_rows = 0;
+  run_fp8_few_rows(context, routed);
+  run_streaming(context,
+                {.epilogue = gemm.epilogue, .dense = gemm.dense, .dense_rows = gemm.dense_rows});
 }
 
 }  // namespace
@@ -111,7 +122,7 @@ void run_grouped(const Context& context, const GroupedGemm& gemm, int tile_rows)
   } else if (gemm.format() == Format::kIrregularFp8) {
     run_irregular(context, gemm);
   } else if (tile_rows == kStreamingTileRows) {
-    (suits_fp8_few_rows(context, gemm) ? run_fp8_few_rows : run_streaming)(context, gemm);
+    run_few_rows(context, gemm);
   } else if (context.generation != kHopper || gemm.format() == Format::kFp8ByRow) {
     run_portable(context, gemm);
   } else if (gemm.format() == Format::kFp8) {

@@ -13,16 +13,21 @@ namespace lockstep::cuda::four_bit {
 inline constexpr int kGatheringThreads = 2 * kWarpSize;
 
 #if __CUDA_ARCH__ >= 900
+// One lane `arrives`: that which has written the share.
 template <class Codes>
-__device__ void request_weights(const Plan& plan, const WorkItem& work, int step, Stage& stage) {
+__device__ void request_weights(const Plan& plan, const WorkItem& work, int step, Stage& stage,
+                                bool arrives) {
   constexpr int kScaleBytes = sizeof(typename Codes::Scale);
-  if (!elect_one()) return;
   const Maps& maps = plan.maps_of(work);
   const int half_groups = kHalfRows * plan.step_groups;
   const int first_group = (step * kStepRuns >> plan.run_shift) * kBandRows;
   const L2Hint reuse = work.alone ? L2Hint::kEvictFirst : L2Hint::kNormal;
-  stage.full.arrive_expecting(sizeof(stage.codes) +
-                              2 * half_groups * (kScaleBytes + plan.has_zero_points));
+  if (arrives) {
+    stage.full.arrive_expecting(sizeof(stage.codes) +
+                                2 * half_groups * (kScaleBytes + plan.has_zero_points));
+  }
+  __syncwarp();
+  if (!elect_one()) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = work.weight_row +
@@ -53,7 +58,8 @@ __device__ void request_groups(const Plan& plan, const WorkItem& work, int step,
 }
 
 template <class Codes>
-__device__ void request_weights(const Plan& plan, const WorkItem& work, int step, Stage& stage) {
+__device__ void request_weights(const Plan& plan, const WorkItem& work, int step, Stage& stage,
+                                bool arrives) {
   const Product& product = plan.list.product_of(work);
   const int runs = product.k / kRunCols;
   const int run = step * kStepRuns + lane() % kStepRuns;
@@ -68,7 +74,7 @@ __device__ void request_weights(const Plan& plan, const WorkItem& work, int step
   if (plan.has_zero_points) request_groups(plan, work, step, groups.zero_points, stage.zero_points);
   stage.full.await_copies();
   __syncwarp();
-  if (lane() == 0) stage.full.arrive();
+  if (arrives) stage.full.arrive();
 }
 #endif
 
@@ -101,7 +107,7 @@ __device__ void fetch_weights(const Plan& plan, Stamp stamp) {
                  if (std::is_same_v<Codes, Nvfp4> && last)
                    request_tensor_scales(plan, share.work, stage);
                  __syncwarp();
-                 request_weights<Codes>(plan, share.work, share.first_step + i, stage);
+                 request_weights<Codes>(plan, share.work, share.first_step + i, stage, owns);
                }
              });
   entry.enter();

@@ -78,8 +78,9 @@ __device__ void fetch_weights(const Plan& plan, const Shared& shared, Stamp stam
         stage.full.await_copies();
       }
       __syncwarp();
+      if (owns) stage.full.arrive_expecting(sizeof(StageWeights));
+      __syncwarp();
       if (!elect_one()) continue;
-      stage.full.arrive_expecting(sizeof(shared.weights[0]));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         copy_tile(shared_address(shared.weights[cursor.stage][half * kHalfRows]),
@@ -160,8 +161,7 @@ __device__ void consume(const Plan& plan, const Shared& shared, int warp) {
       Stage& stage = shared.stages[cursor.stage];
       stage.full.wait(cursor.parity);
       multiply_step(shared, cursor.stage, rows, sums[0]);
-      __syncwarp();
-      if (lane() == 0) stage.empty.arrive();
+      stage.empty.arrive();
     }
     if (share.parts > 1 && !add_parts<kWarps, kSlotBytes>(sums, share, plan.workspace, warp))
       continue;
@@ -188,7 +188,7 @@ __global__ __launch_bounds__(kThreads, 2) void fp8_few_rows(const __grid_constan
   if (!plan.list.gemm.gated()) let_next_kernel_start();
   if (threadIdx.x < plan.stages) {
     shared.stages[threadIdx.x].full.init(2);
-    shared.stages[threadIdx.x].empty.init(kWarps);
+    shared.stages[threadIdx.x].empty.init(kWarps * kWarpSize);
     fence_async_proxy();
   }
   if (threadIdx.x == kWarpSize && plan.list.dense_items > 0) prefetch_map(plan.dense_weights);
