@@ -65,11 +65,12 @@ class Shares {
 
 // A warp calls visit(share, own, owns) for each of its block's shares. `share` has only its work
 // and its steps. The lanes look up 32 shares at a time, and `own` is the whole one in the lane that
-// `owns` it. `steps` and `slots` are as for Shares.
-template <class Visit>
-__device__ void for_shares(const WorkList& list, int steps, int slots, Visit visit) {
+// `owns` it. The plan has a `list`, and `steps` and `slots` as for Shares.
+template <class Plan, class Visit>
+__device__ void for_shares(const Plan& plan, Visit visit) {
+  const WorkList& list = plan.list;
   const int tiles = list.gemm.max_tiles > 0 ? __ldcg(list.gemm.used_tiles) : 0;
-  const Shares shares(list.dense_items + tiles * list.items_per_tile, steps, slots);
+  const Shares shares(list.dense_items + tiles * list.items_per_tile, plan.steps, plan.slots);
   Share own;
 #pragma unroll 1
   for (int index = 0, count = shares.count(); index < count; ++index) {
@@ -106,7 +107,7 @@ __device__ bool add_parts(float (&sums)[kBlocks][4], const Share& share, const W
   float4* own = place_of(blockIdx.x);
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
-    __stcg(own + i * kWarpSize, {sums[i][0], sums[i][1], sums[i][2], sums[i][3]});
+    own[i * kWarpSize] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
     for (float& sum : sums[i]) sum = 0;
   }
   __syncwarp();

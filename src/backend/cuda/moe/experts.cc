@@ -89,7 +89,8 @@ MlpProducts products_of(const Context& context, BufferId in, const op::MlpWeight
                               arrays.quantised_hidden)};
 }
 
-// What an expert gets on average. A row of a counted exchange has a choice for this rank, though.
+// The rows that an expert gets on average. Those of a prompt may have come through a counted
+// exchange, and then each has a choice for this rank.
 int usual_rows(const Context& context, const op::Experts& op) {
   const Program& program = context.program;
   const int rows = context.rows(op.in);
@@ -117,7 +118,8 @@ int choose_tile_rows(const Context& context, const op::Experts& op, const MlpPro
     if (weights <= few_weights(context)) return kStreamingTileRows;
     return four_bit_tile_rows(context, std::min(rows, usual * 3 / 2));  // Few should need two.
   }
-  const bool persistent = gate_up.format == Format::kFp8 && context.generation == kHopper;
+  const bool persistent = gate_up.format == Format::kFp8 && context.generation == kHopper &&
+                          gate_up.k % kScaleCols == 0 && gate_up.n % kScaleCols == 0;
   const bool few = rows <= kStreamingTileRows ||
                    (rows <= (persistent ? kMostPersistentRows : kMostStreamingRows) &&
                     usual <= kMostStreamingRowsEach);

@@ -24,12 +24,11 @@ struct Totals {
 __device__ inline Totals sum_over_block(Totals& own) {
   __shared__ Totals of_warps[kWarpSize];
   const int warp = threadIdx.x / kWarpSize;
-  const Totals through{warp_running_sum(own.rows), warp_running_sum(own.tiles),
-                       __reduce_add_sync(kWholeWarp, own.touched)};
+  const auto sum = [](int value) -> int { return __reduce_add_sync(kWholeWarp, value); };
+  const Totals through{warp_running_sum(own.rows), warp_running_sum(own.tiles), sum(own.touched)};
   if (lane() == kWarpSize - 1) of_warps[warp] = through;
   __syncthreads();
   const Totals theirs = lane() * kWarpSize < blockDim.x ? of_warps[lane()] : Totals{};
-  const auto sum = [](int value) { return __reduce_add_sync(kWholeWarp, value); };
   own = {through.rows - own.rows + sum(lane() < warp ? theirs.rows : 0),
          through.tiles - own.tiles + sum(lane() < warp ? theirs.tiles : 0)};
   return {0, sum(theirs.tiles), sum(theirs.touched)};

@@ -7,15 +7,14 @@
 
 // How four-bit codes lie in the GPU's memory, and how they become bfloat16.
 //
-// A run is kRunCols columns of one row, in four words. Runs are numbered through the whole matrix,
-// of all experts. arrange_codes() reorders the bits of each run so that few instructions widen
-// them: word q holds four pairs, and pair p is columns 8p + 2q and 8p + 2q + 1, which is what lane
-// q of a quad needs of a tensor core's left operand.
+// A run is kRunCols columns of one row, in four words. arrange_codes() reorders the bits of each
+// run so that few instructions widen them: word q holds four pairs, and pair p is columns 8p + 2q
+// and 8p + 2q + 1, which is what lane q of a quad needs of a tensor core's left operand.
 //
 // Each format is a struct of these functions:
-//   place()    gives the bit of a word that holds one bit of a pair's first or second code;
-//   prepare()  turns a run's scales into one word. A word of 0 makes every weight 0;
-//   widen()    takes that word and a word of codes, and gives a pair's weights over a factor;
+//   place()       gives the bit of a word that holds one bit of a pair's first or second code;
+//   prepare()     turns a run's scales into one word. A word of 0 makes every weight 0;
+//   widen()       takes that word and a word of codes, and gives a pair's weights over a factor;
 //   row_factor()  gives that factor, and reads the row's tensor scale if the format has one.
 namespace lockstep::cuda::four_bit {
 

@@ -4,7 +4,7 @@
 #include "backend/cuda/gemm/wgmma.cuh"
 #include "backend/cuda/launch.cuh"
 
-// The warps that fill the stages: one with weights, and one or two with input. They wait for none
+// The warps that fill the stages: one with weights, and the others with input. They wait for none
 // of their copies, so the whole ring can be on its way at once. Past the end of k the input and the
 // scales are zero. What a stage holds for rows past the last of either operand goes only into sums
 // that are never stored.
@@ -95,21 +95,19 @@ __device__ void fetch_weights(const Plan& plan, Stamp stamp) {
   LateEntry entry{stamp};
   if (plan.list.needs_routing()) entry.enter();
   Ring ring{plan, 0, 1};
-  for_shares(plan.list, plan.steps, plan.slots,
-             [&](const Share& share, const Share& own, bool owns) {
+  for_shares(plan, [&](const Share& share, const Share& own, bool owns) {
 #pragma unroll 1
-               for (int i = 0; i < share.steps; ++i, ring.advance()) {
-                 if (ring.parity == 0) entry.enter();
-                 Stage& stage = ring.stage();
-                 stage.empty.wait(ring.parity);
-                 const bool last = i == share.steps - 1;
-                 if (owns && (i == 0 || last)) stage.share = own;
-                 if (std::is_same_v<Codes, Nvfp4> && last)
-                   request_tensor_scales(plan, share.work, stage);
-                 __syncwarp();
-                 request_weights<Codes>(plan, share.work, share.first_step + i, stage, owns);
-               }
-             });
+    for (int i = 0; i < share.steps; ++i, ring.advance()) {
+      if (ring.parity == 0) entry.enter();
+      Stage& stage = ring.stage();
+      stage.empty.wait(ring.parity);
+      const bool last = i == share.steps - 1;
+      if (owns && (i == 0 || last)) stage.share = own;
+      if (std::is_same_v<Codes, Nvfp4> && last) request_tensor_scales(plan, share.work, stage);
+      __syncwarp();
+      request_weights<Codes>(plan, share.work, share.first_step + i, stage, owns);
+    }
+  });
   entry.enter();
   ring.stage().empty.wait(ring.parity);
   if (lane() != 0) return;
@@ -123,84 +121,80 @@ template <int kTileRows>
 __device__ void gather_input(const Plan& plan, int thread) {
   constexpr int kRowsAtOnce = kGatheringThreads / 8;
   Ring ring{plan, 0, 1};
-  for_shares(plan.list, plan.steps, plan.slots,
-             [&](const Share& share, const Share& /*own*/, bool /*owns*/) {
-               const Product& product = plan.list.product_of(share.work);
-               const int rows = share.work.rows - thread / 8;
-               int sources[kTileRows / kRowsAtOnce];
+  for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
+    const Product& product = plan.list.product_of(share.work);
+    const int rows = share.work.rows - thread / 8;
+    int sources[kTileRows / kRowsAtOnce];
 #pragma unroll
-               for (int down = 0; down < kTileRows; down += kRowsAtOnce) {
-                 sources[down / kRowsAtOnce] =
-                     down < rows ? plan.list.source_row(share.work, down + thread / 8) : 0;
-               }
-               const int row_bytes = product.k * sizeof(bf16);
-               int col = share.first_step * kStepCols + thread % 8 * 8;
+    for (int down = 0; down < kTileRows; down += kRowsAtOnce) {
+      sources[down / kRowsAtOnce] =
+          down < rows ? plan.list.source_row(share.work, down + thread / 8) : 0;
+    }
+    const int row_bytes = product.k * sizeof(bf16);
+    int col = share.first_step * kStepCols + thread % 8 * 8;
 #pragma unroll 1
-               for (int i = 0; i < share.steps; ++i, col += kStepCols, ring.advance()) {
-                 const auto* first =
-                     reinterpret_cast<const std::byte*>(static_cast<const bf16*>(product.in) + col);
-                 const uint32_t place = ring.input(0).at(thread / 8, thread % 8 * 8);
-                 ring.stage().empty.wait(ring.parity);
+    for (int i = 0; i < share.steps; ++i, col += kStepCols, ring.advance()) {
+      const auto* first =
+          reinterpret_cast<const std::byte*>(static_cast<const bf16*>(product.in) + col);
+      const uint32_t place = ring.input(0).at(thread / 8, thread % 8 * 8);
+      ring.stage().empty.wait(ring.parity);
 #pragma unroll
-                 for (int down = 0; down < kTileRows; down += kRowsAtOnce) {
-                   if (down >= rows) break;
-                   // The compiler would keep each product, in twice the registers.
-                   const std::byte* source;
-                   asm volatile("mad.wide.s32 %0, %1, %2, %3;"
-                                : "=l"(source)
-                                : "r"(sources[down / kRowsAtOnce]), "r"(row_bytes), "l"(first));
+      for (int down = 0; down < kTileRows; down += kRowsAtOnce) {
+        if (down >= rows) break;
+        // The compiler would keep each product, in twice the registers.
+        const std::byte* source;
+        asm volatile("mad.wide.s32 %0, %1, %2, %3;"
+                     : "=l"(source)
+                     : "r"(sources[down / kRowsAtOnce]), "r"(row_bytes), "l"(first));
 #pragma unroll
-                   for (int across = 0; across < kStepCols; across += kPanelCols) {
-                     copy_async(
-                         place + down * kTileRowBytes + across / kPanelCols * plan.panel_bytes,
-                         source + across * sizeof(bf16), col + across < product.k);
-                   }
-                 }
-                 ring.stage().gathered.arrive_after_copies();
-               }
-             });
+        for (int across = 0; across < kStepCols; across += kPanelCols) {
+          copy_async(place + down * kTileRowBytes + across / kPanelCols * plan.panel_bytes,
+                     source + across * sizeof(bf16), col + across < product.k);
+        }
+      }
+      ring.stage().gathered.arrive_after_copies();
+    }
+  });
 }
 
 // wgmma may read what threads have copied only after a fence, which would slow every consumer.
 __device__ inline void publish_input(const Plan& plan) {
   Ring ring{plan};
-  for_shares(plan.list, plan.steps, plan.slots,
-             [&](const Share& share, const Share& /*own*/, bool /*owns*/) {
+  for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
 #pragma unroll 1
-               for (int i = 0; i < share.steps; ++i, ring.advance()) {
-                 ring.stage().gathered.wait(ring.parity);
+    for (int i = 0; i < share.steps; ++i, ring.advance()) {
+      ring.stage().gathered.wait(ring.parity);
 #if LOCKSTEP_HOPPER
-                 fence_async_proxy();
+      fence_async_proxy();
 #endif
-                 __syncwarp();
-                 if (lane() == 0) ring.stage().full.arrive();
-               }
-             });
+      __syncwarp();
+      if (lane() == 0) ring.stage().full.arrive();
+    }
+  });
 }
 
 #if __CUDA_ARCH__ >= 900
 __device__ inline void copy_input(const Plan& plan) {
   Ring ring{plan, 0, 1};
-  for_shares(plan.list, plan.steps, plan.slots,
-             [&](const Share& share, const Share& /*own*/, bool /*owns*/) {
-               const int rows = (share.work.rows + plan.box_rows - 1) & -plan.box_rows;
+  for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
+    const int rows = (share.work.rows + plan.box_rows - 1) & -plan.box_rows;
 #pragma unroll 1
-               for (int step = share.first_step; step < share.first_step + share.steps;
-                    ++step, ring.advance()) {
-                 Stage& stage = ring.stage();
-                 stage.empty.wait(ring.parity);
-                 if (!elect_one()) continue;
-                 stage.full.arrive_expecting(rows * kStepCols * sizeof(bf16));
+    for (int step = share.first_step; step < share.first_step + share.steps;
+         ++step, ring.advance()) {
+      Stage& stage = ring.stage();
+      stage.empty.wait(ring.parity);
+      if (!elect_one()) continue;
+      stage.full.arrive_expecting(rows * kStepCols * sizeof(bf16));
 #pragma unroll 1
-                 for (int row = 0; row < share.work.rows; row += plan.box_rows) {
+      for (int row = 0; row < share.work.rows; row += plan.box_rows) {
 #pragma unroll
-                   for (int col = 0; col < kStepCols; col += kPanelCols) {
-                     copy_tile(ring.input(col).from(row, 0).base, plan.maps_of(share.work).input,
-                               share.work.first_row + row, step * kStepCols + col, stage.full);
-                   }
-                 }
-               }
-             });
+        for (int col = 0; col < kStepCols; col += kPanelCols) {
+          copy_tile(ring.input(col).from(row, 0).base, plan.maps_of(share.work).input,
+                    share.work.first_row + row, step * kStepCols + col, stage.full);
+        }
+      }
+    }
+  });
 }
 #endif
 

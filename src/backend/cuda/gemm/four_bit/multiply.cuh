@@ -179,10 +179,11 @@ class Consumer {
   }
 
   // `values` has a sum of each of the quad's rows.
+  template <bool kGated>
   __device__ void store_row(bf16* out, const WorkItem& work,
                             const float (&values)[kOwnRows]) const {
     const WorkList& list = ring_.plan.list;
-    if (gated()) {
+    if (kGated) {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         out[8 * slice] =
@@ -201,30 +202,27 @@ class Consumer {
     }
   }
 
-  template <int kBlocks>
+  template <bool kGated, int kBlocks>
   __device__ void store(const float (&sums)[kSlices][kBlocks][4], const WorkItem& work,
                         const float (&factors)[kOwnRows]) const {
     const Product& product = ring_.plan.list.product_of(work);
     const int col =
-        work.first_col + (gated() ? stage_row(lane() / 4, 0) : (warp_ * 8 + lane() / 4) * kOwnRows);
+        work.first_col + (kGated ? stage_row(lane() / 4, 0) : (warp_ * 8 + lane() / 4) * kOwnRows);
     if (col >= product.n) return;
     const int first_row = lane() % 4 * 2;
     bf16* first =
         static_cast<bf16*>(product.out) + int64_t{work.first_row + first_row} * product.n + col;
     const int rows_left = work.rows - first_row;
-    const auto store_rows = [&] {
 #pragma unroll
-      for (int i = 0; i < 2 * kBlocks; ++i) {
-        const int down = i / 2 * 8 + i % 2;
-        float values[kOwnRows];
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      const int down = i / 2 * 8 + i % 2;
+      float values[kOwnRows];
 #pragma unroll
-        for (int own = 0; own < kOwnRows; ++own) {
-          values[own] = factors[own] * sums[own / 2][i / 2][own % 2 * 2 + i % 2];
-        }
-        if (down < rows_left) store_row(first + down * product.n, work, values);
+      for (int own = 0; own < kOwnRows; ++own) {
+        values[own] = factors[own] * sums[own / 2][i / 2][own % 2 * 2 + i % 2];
       }
-    };
-    gated() ? store_rows() : store_rows();  // So that neither has a branch for each row.
+      if (down < rows_left) store_row<kGated>(first + down * product.n, work, values);
+    }
   }
 
   // One share of at most kRows rows, whose first stage is full. Its description is read again from
@@ -245,7 +243,7 @@ class Consumer {
     auto& all = reinterpret_cast<float (&)[kSlices * kRows / 8][4]>(sums);
     if (share.parts == 1 ||
         add_parts<kWarps, kSlotBytes>(all, share, ring_.plan.workspace, warp_)) {
-      store(sums, share.work, factors);
+      gated() ? store<true>(sums, share.work, factors) : store<false>(sums, share.work, factors);
     }
     __syncwarp();
   }

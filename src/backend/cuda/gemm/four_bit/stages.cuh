@@ -24,7 +24,7 @@ struct alignas(kTileAlignment) Stage {
   };
   Barrier full;
   Barrier empty;
-  Barrier gathered;
+  Barrier gathered;         // See publish_input().
   alignas(16) Share share;  // Only in its first stage and its last.
 };
 

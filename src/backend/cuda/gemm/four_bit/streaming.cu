@@ -9,7 +9,7 @@
 //          operands, which permutes k alike in both.
 //   Warps: four or eight, each with three chunks on their way through shared memory. Up to all of
 //          them split k, and add up in a fixed order; the rest take further weight rows.
-//   Bound: issuing instructions, of which a weight takes two and a half, and more in short rows.
+//   Bound: issuing instructions, of which a weight takes over two, and more in short rows.
 // A shared expert in FP8 or bfloat16 takes the first blocks of the same launch, since a launch of
 // its own would take about as long as all the others.
 namespace lockstep::cuda {

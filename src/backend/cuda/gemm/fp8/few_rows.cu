@@ -61,7 +61,7 @@ __device__ void fetch_weights(const Plan& plan, const Shared& shared, Stamp stam
   LateEntry entry{stamp};
   if (list.needs_routing()) entry.enter();
   StageCursor cursor{0, 1};
-  for_shares(list, plan.steps, plan.slots, [&](const Share& share, const Share& own, bool owns) {
+  for_shares(plan, [&](const Share& share, const Share& own, bool owns) {
     const WorkItem& work = share.work;
     const Product& product = list.product_of(work);
     const int to_second_half = list.gemm.gated() ? product.n : kHalfRows;
@@ -107,7 +107,7 @@ __device__ void fetch_input(const Plan& plan, const Shared& shared, Stamp stamp)
   LateEntry entry{stamp};
   if (list.needs_routing()) entry.enter();
   StageCursor cursor{0, 1};
-  for_shares(list, plan.steps, plan.slots, [&](const Share& share, const Share&, bool) {
+  for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
     const WorkItem& work = share.work;
     const Product& product = list.product_of(work);
     const int64_t row = list.source_row(work, min(lane(), work.rows - 1));
