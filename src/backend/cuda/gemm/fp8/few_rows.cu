@@ -179,8 +179,8 @@ __device__ void consume(const Plan& plan, const Shared& shared, int warp) {
 }
 #endif
 
-__global__ __launch_bounds__(kThreads, 2) void fp8_few_rows(const __grid_constant__ Plan plan,
-                                                            Stamp stamp) {
+__global__ __launch_bounds__(kThreads, 2) void few_rows_gemm(const __grid_constant__ Plan plan,
+                                                             Stamp stamp) {
 #if LOCKSTEP_HOPPER
   extern __shared__ __align__(kTileAlignment) std::byte bytes[];
   auto* weights = reinterpret_cast<StageWeights*>(bytes);
@@ -218,7 +218,7 @@ void run_fp8_few_rows(const Context& context, const GroupedGemm& gemm) {
             .stages = gemm.max_tiles > 0 && !gemm.gated() ? kSecondStages : kStages};
   if (gemm.dense_rows > 0) plan.dense_weights = map_of(gemm.dense, 1);
   if (gemm.max_tiles > 0) plan.routed_weights = map_of(gemm.routed, gemm.experts);
-  launch(context, fp8_few_rows,
+  launch(context, few_rows_gemm,
          {dim3(context.multiprocessors), dim3(kThreads), plan.stages * kStageBytes}, plan,
          context.stamp);
 }
