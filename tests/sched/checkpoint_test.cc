@@ -96,7 +96,7 @@ TEST_F(Checkpoint, TheLoadCountsAWindowForEachRequestAndThePagesOfCheckpoints) {
   EXPECT_EQ(load().window_used_tokens, 0);
   EXPECT_EQ(load().window_idle_tokens, 3 * 4 + 2 * 2);
 
-  for (const Token token : {1, 2}) cell_->submit({.prompt = {token}, .max_tokens = 20});
+  for (const Token token : {1, 2}) cell_->submit(Request{.prompt = {token}, .max_tokens = 20});
   step();
   EXPECT_EQ(load().window_used_tokens, 2 * window);
   EXPECT_EQ(load().window_idle_tokens, 3 * 4 + 2 * 2);
