@@ -41,7 +41,7 @@ class TracedBackend final : public Backend {
   void capture(int32_t, const std::function<void()>&) override { std::abort(); }
   void replay(int32_t) override { std::abort(); }
   void* stream() override { std::abort(); }
-  void copy(void*, const void*, int64_t) override { std::abort(); }
+  void copy(void*, const void*, int64_t, bool) override { std::abort(); }
   double measure_bandwidth() override { std::abort(); }
 
  private:
