@@ -37,8 +37,13 @@ LeaseId KvImports::open(const Job& job) {
 void KvImports::abandon(LeaseId lease_id) {
   const auto lease = leases_.find(lease_id);
   if (lease == leases_.end()) return;
-  send_kv_request(lease, ReleaseLease{});
-  leases_.erase(lease);
+  release_once_pulled(abandoned_.insert(leases_.extract(lease)).position);
+}
+
+void KvImports::release_once_pulled(Leases::iterator abandoned) {
+  if (abandoned->second.open_pulls > 0) return;
+  send_kv_request(abandoned, ReleaseLease{});
+  abandoned_.erase(abandoned);
 }
 
 std::optional<KvImports::Outcome> KvImports::on_kv_reply(KvSourceId source, KvReply reply) {
@@ -87,10 +92,15 @@ std::optional<KvImports::Outcome> KvImports::on_pull_done(PullDone done) {
   const auto pull = pulls_.find(done.serial);
   if (pull == pulls_.end()) fail(ErrorKind::kPeer, "it answered pull {} out of turn", done.serial);
   const auto lease = leases_.find(pull->second.lease_id);
+  const auto abandoned = abandoned_.find(pull->second.lease_id);
   const bool last = --pull->second.answers_due == 0;
   if (last) {
     for (const PageId page : pull->second.pages) ledger_.release(page, PageHolder::kTransfer);
     pulls_.erase(pull);
+  }
+  if (last && abandoned != abandoned_.end()) {
+    --abandoned->second.open_pulls;
+    release_once_pulled(abandoned);
   }
   if (lease == leases_.end()) return {};
   if (!done.failure.empty()) return give_up(lease, std::move(done.failure));

@@ -35,6 +35,8 @@ class KvImports {
   // Asks for the positions of a job, just admitted, from `confirmed` up to `planned`, and for its
   // windows.
   LeaseId open(const Job& job);
+  // The prefill cell hears of it only when the lease's pulls have ended. It would refuse a read of
+  // pages that it has reused, and close a link that other transfers share.
   // This and on_kv_reply do nothing if the lease has ended.
   void abandon(LeaseId lease_id);
 
@@ -75,6 +77,7 @@ class KvImports {
   using Leases = std::map<LeaseId, Lease>;
 
   void send_kv_request(Leases::iterator lease, decltype(KvRequest::body) body);
+  void release_once_pulled(Leases::iterator abandoned);
   Outcome give_up(Leases::iterator lease, std::string why);
   Outcome close(Leases::iterator lease, std::optional<LeaseRevoked> failure);
 
@@ -84,6 +87,7 @@ class KvImports {
   int64_t next_lease_id_;
   int64_t next_serial_ = 0;
   Leases leases_;
+  Leases abandoned_;              // With pulls still open.
   std::vector<LeaseId> offered_;  // Leases that may have pages to pull.
   std::unordered_map<int64_t, OpenPull> pulls_;
   std::vector<AddressedKvRequest> kv_requests_;
