@@ -211,6 +211,38 @@ void simulate_pairs(DraftMethod method, uint64_t seeds, size_t mechanisms,
   for (const auto& [mechanism, count] : coverage) EXPECT_GT(count, 20) << mechanism;
 }
 
+TEST(Transfer, ACancelledRequestKeepsItsLeaseUntilEveryRankHasRead) {
+  Dice dice(1);
+  Coverage coverage;
+  Layout layout{.lanes = 1, .stage_layers = std::vector<Range>(1)};
+  layout.limits = {.page_size = 4,
+                   .max_running = 2,
+                   .max_step_tokens = 8,
+                   .max_samples = 2,
+                   .steps_in_flight = 2};
+  layout.role = CellRole::kDecode;
+  layout.lane_width = 2;
+  FakeCell cell(layout, dice, coverage, /*tokens=*/32);
+  Scheduler& scheduler = cell.scheduler();
+  Request request{.prompt = {1, 2, 3}, .max_tokens = 1};
+  request.kv_source = "p";
+  const RequestId id = cell.submit(request);
+  cell.plan();
+  cell.answer();
+  const LeaseId lease = scheduler.take_kv_requests().at(0).kv_request.lease_id;
+  scheduler.on_kv_reply({0}, {lease, PageOffer{{.pages = {{0, 1}}}}});
+  const auto [lane, pull] = cell.plan().at(0);
+
+  cell.cancel(id);
+  for (int rank = 0; rank < layout.stages() * layout.lane_width; ++rank) {
+    EXPECT_TRUE(scheduler.take_kv_requests().empty()) << "before rank " << rank;
+    scheduler.on_pull_done(lane, {pull.serial, ""});
+  }
+  const auto sent = scheduler.take_kv_requests();
+  ASSERT_EQ(sent.size(), 1);
+  EXPECT_TRUE(std::holds_alternative<ReleaseLease>(sent[0].kv_request.body));
+}
+
 TEST(TransferSimulation, EveryRequestGetsWhatItWouldAlone) {
   simulate_pairs(DraftMethod::kNone, 200, 19);
 }
