@@ -96,7 +96,8 @@ std::optional<ScaleFormat> fp8_scaling_of_experts(const Architecture& model) {
     if (!model.moe.in_layer[layer]) continue;
     const WeightFormat format = model.quantization.format_of(
         fmt::format("model.layers.{}.mlp.experts.0.gate_proj.weight", layer));
-    if (format.element != Element::kE4M3 || format.block_rows == 1) return std::nullopt;
+    const bool in_fp8_blocks = format.element == Element::kE4M3 && format.block_rows > 1;
+    if (!in_fp8_blocks && format.input_element != Element::kE4M3) return std::nullopt;
     scaling = format.input_scale_format;
   }
   return scaling;

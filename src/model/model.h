@@ -67,7 +67,7 @@ struct ModelFacts {
   std::string draft_tensor;      // One that only such a layer has.
   int32_t dspark_drafts = 0;  // If DSpark stands in that layer's place: those of its usual block.
   DType matrix_dtype = DType::kBF16;  // As stored, and as the CPU holds them.
-  // If the routed experts of every layer are FP8 in blocks: how they scale their inputs.
+  // If the routed experts of every layer take their inputs in FP8: how they scale them.
   std::optional<ScaleFormat> fp8_experts;
   bool rounds_to_fp8 = false;      // Whether the projections become FP8 only while loading.
   bool fp8_cache = false;          // Whether the checkpoint asks for one.

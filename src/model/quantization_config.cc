@@ -98,7 +98,7 @@ QuantizationScheme read_deepseek_fp8(const Config& config, const Config& block) 
   QuantizationScheme scheme = for_all_projections("fp8", format);
   const Config& holder = block.has("expert_dtype") ? block : config;
   if (holder.choice("expert_dtype", {"fp8", "fp4"}) == "fp4") {
-    scheme.rules.insert(scheme.rules.begin(), {ModuleList("experts"), kMxfp4});
+    scheme.rules.insert(scheme.rules.begin(), {ModuleList("experts"), kMxfp4W4A8});
   }
   scheme.unquantised = {block, {"ignored_layers", "modules_to_not_convert"}, Syntax::kParts};
   if (block.has(kExpertAlgorithm)) add_nvfp4_experts(block, scheme);
@@ -205,7 +205,7 @@ WeightFormat QuantizationScheme::format_of(std::string_view tensor) const {
 void QuantizationScheme::correct(std::string modules, Element element) {
   if (method != "fp8") return;
   const WeightFormat format = element == Element::kE4M3   ? rules.back().format
-                              : element == Element::kE2M1 ? kMxfp4
+                              : element == Element::kE2M1 ? kMxfp4W4A8
                                                           : WeightFormat{};
   rules.insert(rules.begin() + (has_nvfp4_experts(*this) ? 1 : 0),
                {ModuleList(std::move(modules)), format});

@@ -47,8 +47,11 @@ struct WeightFormat {
   // Only for what the CPU rounds as it loads: each group is four bytes that say what its codes
   // stand for, and then the codes. Otherwise scales and zero points are matrices of their own.
   bool inline_scales = false;
-  // Only for E4M3: how a kernel scales the activations, if it rounds them to meet the weights.
+  // How the activations are scaled, where they are rounded to E4M3 to meet the weights.
   ScaleFormat input_scale_format = ScaleFormat::kFloat32;
+  // Only for four bits: what the checkpoint's makers round the activations to. A kernel may round
+  // them likewise, and no further.
+  Element input_element = Element::kPlain;
 
   // Whether a row is 32-bit words of eight codes, the first in the lowest four bits.
   constexpr bool is_four_bit() const {
@@ -69,6 +72,13 @@ inline constexpr int32_t kScaleBlock = 128;  // The rows and columns of DeepSeek
 
 inline constexpr WeightFormat kBlockFp8{Element::kE4M3, kScaleBlock, kScaleBlock};
 inline constexpr WeightFormat kMxfp4{Element::kE2M1, 1, 32, ScaleType::kE8M0};
+// DeepSeek's experts, which were trained with FP8 activations.
+inline constexpr WeightFormat kMxfp4W4A8{.element = Element::kE2M1,
+                                         .block_rows = 1,
+                                         .block_cols = 32,
+                                         .scale_type = ScaleType::kE8M0,
+                                         .input_scale_format = ScaleFormat::kPowerOfTwo,
+                                         .input_element = Element::kE4M3};
 inline constexpr WeightFormat kNvfp4{.element = Element::kE2M1,
                                      .block_rows = 1,
                                      .block_cols = 16,

@@ -34,7 +34,7 @@ inline Choices random_choices(Bench& bench, int64_t top_k, Range among, Rows row
 
 inline constexpr WeightFormat kKimiInt4{Element::kInt4, 1, 32, ScaleType::kBfloat16};
 inline constexpr WeightFormat kAwqInt4{Element::kInt4, 1, 128, ScaleType::kBfloat16, true};
-inline constexpr std::array kFourBitFormats = {kKimiInt4, kAwqInt4, kMxfp4, kNvfp4};
+inline constexpr std::array kFourBitFormats = {kKimiInt4, kAwqInt4, kMxfp4, kMxfp4W4A8, kNvfp4};
 
 // Groups and tensors are as large as they can be, when a new matrix begins every `height` rows.
 inline BufferId fitted_matrix(Bench& bench, int64_t count, int64_t height, int64_t cols,

@@ -90,8 +90,8 @@ TEST_P(LargeOps, FourBitExpertsWithManyRows) {
 // As in V4. On CUDA a few rows take one launch for both formats.
 TEST_P(Ops, FourBitExpertsBesideASharedOneInFp8) {
   Bench bench(GetParam(), "", steps_of({1, 4, 11}));
-  const op::MlpWeights routed{fitted_matrix(bench, 6, 128, 384, kMxfp4),
-                              fitted_matrix(bench, 3, 384, 128, kMxfp4)};
+  const op::MlpWeights routed{fitted_matrix(bench, 6, 128, 384, kMxfp4W4A8),
+                              fitted_matrix(bench, 3, 384, 128, kMxfp4W4A8)};
   const op::MlpWeights shared{bench.fp8_matrix(256, 384), bench.fp8_matrix(384, 128)};
   const Choices choices = random_choices(bench, 2, {0, 4});
   const BufferId out =

@@ -69,7 +69,8 @@ TEST_P(Cuda, PersistentFourBitLinear) {
     for (const int32_t count : kMultiprocessors) {
       Bench bench(with_multiprocessors(GetParam(), count),
                   fmt::format("{} on {}", describe(format), count),
-                  steps_of({1, 12, 30, 50, 90, 250}));
+                  count == kMultiprocessors.back() ? steps_of({1, 12, 20, 30, 40, 50, 90, 250})
+                                                   : steps_of({1, 30, 70}));
       const int64_t k = format.block_cols > kFourBitColumnUnit ? 2688 : 2720;
       bench.add("linear", op::Linear{bench.input(k), fitted_matrix(bench, 1, 1040, k, format),
                                      bench.output(1040)});
@@ -82,7 +83,7 @@ TEST_P(Cuda, PersistentFourBitLinear) {
 TEST_P(Cuda, DeterministicFourBitRowsDoNotDependOnTheBatch) {
   Platform platform = GetParam();
   platform.deterministic = true;
-  Bench bench(platform, "", steps_of({1, 12, 30, 50, 90, 250}));
+  Bench bench(platform, "", steps_of({1, 12, 20, 30, 40, 50, 90, 250}));
   const BufferId out = bench.output(272);
   bench.add("linear",
             op::Linear{bench.input(2048), fitted_matrix(bench, 1, 272, 2048, kKimiInt4), out});

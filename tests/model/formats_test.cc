@@ -56,6 +56,22 @@ TEST(Formats, StayAsPublishedButWhereTheConfigOrAnOpSaysOtherwise) {
   }
 }
 
+// compressed-tensors' MXFP4 has the same tensors, but was made for activations of 16 bits.
+TEST(Formats, OnlyDeepSeeksMxfp4TakesActivationsInFp8) {
+  const auto input_of = [](const Model& model) {
+    const Program program = model.build_whole().program;
+    const auto is_mxfp4 = [](const Buffer& buffer) { return describe(buffer.format) == "MXFP4"; };
+    const auto found = std::ranges::find_if(program.buffers, is_mxfp4);
+    return program.buffers.at(found - program.buffers.begin()).format.input_element;
+  };
+  const Model v4 = small_model("v4/published");
+  EXPECT_EQ(input_of(v4), Element::kE4M3);
+  EXPECT_EQ(v4.facts().fp8_experts, ScaleFormat::kPowerOfTwo);
+  const Model weights_only = small_model("formats/compressed_mixed");
+  EXPECT_EQ(input_of(weights_only), Element::kPlain);
+  EXPECT_EQ(weights_only.facts().fp8_experts, std::nullopt);
+}
+
 TEST(Formats, ListsOfModulesMayUseThePrefixOfAModelThatSeesImages) {
   for (const char* pattern : {"language_model.layers.1.mlp*", "language_model.model.layers.1.mlp",
                               "model.language_model.layers.1.*"}) {

@@ -8,6 +8,13 @@
 #include "base/range.h"
 
 namespace lockstep::cuda {
+namespace {
+
+Block part_of(const Block& block, Range rows) {
+  return {block.buffer, block.first_row + rows.begin, rows.size(), block.cols};
+}
+
+}  // namespace
 
 WeightWriter::WeightWriter(const Program& program, cudaStream_t stream,
                            std::span<std::byte> staging)
@@ -19,53 +26,46 @@ WeightWriter::WeightWriter(const Program& program, cudaStream_t stream,
   }
 }
 
-template <class Stage>
-void WeightWriter::write_in_bands(const Block& block, std::byte* start, Stage stage) {
+bool WeightWriter::is_arranged(BufferId id) const {
+  return program_[id].format.is_four_bit() || group_bytes_[id.value] > 0;
+}
+
+void WeightWriter::arrange(cudaStream_t stream, const std::byte* from, int64_t stride,
+                           const Block& block, std::byte* start) const {
   const Buffer& buffer = program_[block.buffer];
-  const std::lock_guard lock(staging_mutex_);
-  const int64_t most_rows = std::ssize(staging_) / buffer.row_bytes();
-  for (int64_t first = 0; first < block.rows; first += most_rows) {
-    const Range rows{first, std::min(first + most_rows, block.rows)};
-    const Block part{block.buffer, block.first_row + rows.begin, rows.size(), block.cols};
-    stage(rows, part);
-    arrange_groups(stream_, staging_.data(), start, buffer, part, group_bytes_[block.buffer.value]);
-    synchronise();
-  }
+  if (buffer.format.is_four_bit())
+    return arrange_codes(stream, {from, stride}, start, buffer, block);
+  arrange_groups(stream, {from, stride}, start, buffer, block, group_bytes_[block.buffer.value]);
 }
 
 void WeightWriter::write(const Block& block, std::byte* start, const void* data) {
   const Buffer& buffer = program_[block.buffer];
   const int64_t width = buffer.bytes_of(block.cols);
-  if (group_bytes_[block.buffer.value] > 0) {
-    return write_in_bands(block, start, [&](Range rows, const Block& /*part*/) {
-      uploader_.copy(static_cast<const std::byte*>(data) + rows.begin * width, staging_.data(),
-                     rows.size(), width, buffer.row_bytes());
-    });
+  if (!is_arranged(block.buffer)) {
+    return uploader_.copy(data, start + block.first_row * buffer.row_bytes(), block.rows, width,
+                          buffer.row_bytes());
   }
-  std::byte* first = start + block.first_row * buffer.row_bytes();
-  uploader_.copy(data, first, block.rows, width, buffer.row_bytes());
-  if (!buffer.format.is_four_bit()) return;
-  arrange_codes(stream_, first, buffer, block);
-  synchronise();
+  uploader_.feed(data, block.rows, width,
+                 [&](cudaStream_t stream, const std::byte* pinned, Range rows) {
+                   arrange(stream, pinned, width, part_of(block, rows), start);
+                 });
 }
 
 void WeightWriter::fill_random(const Block& block, std::byte* start, const RandomValues& values) {
   if (block.rows == 0) return;
   const Buffer& buffer = program_[block.buffer];
-  if (group_bytes_[block.buffer.value] > 0) {
-    return write_in_bands(block, start, [&](Range rows, const Block& part) {
-      RandomValues own = values;
-      own.first += rows.begin * values.stride;
-      fill_block(stream_, staging_.data(), buffer, part, own);
-    });
+  if (!is_arranged(block.buffer)) {
+    return fill_block(stream_, start + block.first_row * buffer.row_bytes(), buffer, block, values);
   }
-  std::byte* first = start + block.first_row * buffer.row_bytes();
-  fill_block(stream_, first, buffer, block, values);
-  if (buffer.format.is_four_bit()) arrange_codes(stream_, first, buffer, block);
-}
-
-void WeightWriter::synchronise() const {
-  check(cudaStreamSynchronize(stream_), "the GPU failed");
+  const std::lock_guard lock(staging_mutex_);
+  const int64_t most_rows = std::ssize(staging_) / buffer.row_bytes();
+  for (int64_t first = 0; first < block.rows; first += most_rows) {
+    const Block part = part_of(block, {first, std::min(first + most_rows, block.rows)});
+    RandomValues own = values;
+    own.first += first * values.stride;
+    fill_block(stream_, staging_.data(), buffer, part, own);
+    arrange(stream_, staging_.data(), buffer.row_bytes(), part, start);
+  }
 }
 
 }  // namespace lockstep::cuda

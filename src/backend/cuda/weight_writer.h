@@ -10,11 +10,11 @@
 namespace lockstep::cuda {
 
 // Puts blocks of a Program's buffers on the current device, in the order that its kernels read.
-// That is row after row, except for four-bit codes (codes.cuh) and their scales (GroupScales).
+// That is row after row, except for four-bit codes and their scales (GroupScales, codes.cuh).
 // Several threads may call it at once. `start` is the address of the block's buffer.
 class WeightWriter {
  public:
-  // Scales pass through `staging`, which no step may use meanwhile.
+  // Random values of those pass through `staging`, which no step may use meanwhile.
   WeightWriter(const Program& program, cudaStream_t stream, std::span<std::byte> staging);
 
   // The block is there on return.
@@ -23,10 +23,10 @@ class WeightWriter {
   void finish() { uploader_.release(); }
 
  private:
-  // For each run of the block's rows, stage(rows, part) puts them into the staging memory.
-  template <class Stage>
-  void write_in_bands(const Block& block, std::byte* start, Stage stage);
-  void synchronise() const;
+  bool is_arranged(BufferId id) const;
+  // The rows at `from` are `stride` bytes apart.
+  void arrange(cudaStream_t stream, const std::byte* from, int64_t stride, const Block& block,
+               std::byte* start) const;
 
   const Program& program_;
   cudaStream_t stream_;

@@ -18,9 +18,7 @@ Format fp8_format_of(const Buffer& weight) {
 
 Product with_four_bit_scales(Product product, const Context& context, const Buffer& weight) {
   const WeightFormat& format = weight.format;
-  product.format = format.element == Element::kInt4        ? Format::kInt4
-                   : format.scale_type == ScaleType::kE8M0 ? Format::kMxfp4
-                                                           : Format::kNvfp4;
+  product.format = four_bit_format_of(format);
   product.groups = {context.data<void>(weight.scales), context.data<uint8_t>(weight.zero_points),
                     std::countr_zero<uint32_t>(std::max(1, format.block_cols / kFourBitColumnUnit)),
                     band_shift_of(weight.capacity)};
@@ -67,11 +65,20 @@ void run_few_rows(const Context& context, const GroupedGemm& gemm) {
 
 }  // namespace
 
+Format four_bit_format_of(const WeightFormat& format) {
+  if (format.element == Element::kInt4) {
+    return format.has_zero_points ? Format::kInt4WithZeroPoints : Format::kInt4;
+  }
+  if (format.scale_type != ScaleType::kE8M0) return Format::kNvfp4;
+  return format.input_element == Element::kE4M3 ? Format::kMxfp4W4A8 : Format::kMxfp4;
+}
+
 Product product_of(const Context& context, const void* in, BufferId weight, void* out, int n,
                    void* quantised) {
   if (!weight.valid()) return {};
   const Buffer& buffer = context.program[weight];
   Product product{in, context.data<void>(weight), out, n, context.cols(weight)};
+  product.quantised = quantised;
   if (buffer.format.is_four_bit()) return with_four_bit_scales(product, context, buffer);
   if (buffer.dtype != DType::kF8E4M3) return product;
   product.format = n % 8 == 0 ? fp8_format_of(buffer) : Format::kIrregularFp8;
@@ -79,7 +86,6 @@ Product product_of(const Context& context, const void* in, BufferId weight, void
                     .stride = context.cols(buffer.scales),
                     .row_shift = std::countr_zero<uint32_t>(buffer.format.block_rows),
                     .col_shift = std::countr_zero<uint32_t>(buffer.format.block_cols)};
-  product.quantised = quantised;
   product.input_scale_format = buffer.format.input_scale_format;
   if (in == context.rounded.source && product.input_scale_format == context.rounded.format) {
     product.rounded = context.rounded.data;
@@ -103,7 +109,7 @@ int tall_tile_rows(const Context& context, Format format) {
 
 int four_bit_tile_rows(const Context& context, int rows) {
   const auto enough = static_cast<int>(std::bit_ceil<uint32_t>(rows));
-  return std::clamp(enough, kFourBitRowUnit, tall_tile_rows(context, Format::kMxfp4));
+  return std::clamp(enough, kFourBitRowUnit / 2, tall_tile_rows(context, Format::kMxfp4));
 }
 
 int tile_row_unit(const Context& context, Format format) {

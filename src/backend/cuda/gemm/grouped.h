@@ -24,8 +24,10 @@ enum class Format : uint8_t {
   kFp8,       // Blocks have kScaleCols columns and 8 rows or more; 16 divides k, and 8 divides n.
   kFp8ByRow,  // The same, but each row has scales of its own.
   kIrregularFp8,  // Any other.
-  kInt4,          // These three have GroupScales, and kFourBitColumnUnit divides k.
+  kInt4,          // The rest have GroupScales, and kFourBitColumnUnit divides k.
+  kInt4WithZeroPoints,
   kMxfp4,
+  kMxfp4W4A8,  // Its input may be rounded to FP8.
   kNvfp4,
 };
 
@@ -38,9 +40,9 @@ constexpr bool is_regular_fp8(Format format) {
   return format == Format::kFp8 || format == Format::kFp8ByRow;
 }
 
-// The scales and zero points of four-bit weights lie in bands of rows, and within a band group
-// after group, so that those of a few columns are close together. A matrix whose rows kBandRows
-// does not divide has bands of one.
+// Four-bit codes, their scales and their zero points lie in bands of rows, and within a band run
+// after run or group after group, so that those of a few columns are close together. A matrix whose
+// rows kBandRows does not divide has bands of one.
 inline constexpr int kBandRows = 16;
 
 constexpr int band_shift_of(int64_t rows) {
@@ -52,10 +54,16 @@ constexpr int64_t banded_place(int64_t row, int group, int row_groups, int band_
          (row & ((1 << band_shift) - 1));
 }
 
+// Where the 16 bytes of a run of kFourBitColumnUnit codes are. Within a band, the rows of each of
+// four runs have another order, which spreads loads from shared memory over all banks.
+constexpr int64_t place_of_run(int64_t row, int run, int row_runs, int band_shift) {
+  return banded_place(row ^ (run % 4 * 2 & ((1 << band_shift) - 1)), run, row_runs, band_shift);
+}
+
 // One for each group. The groups divide k. INT4's scales are bfloat16.
 struct GroupScales {
   const void* values = nullptr;
-  const uint8_t* zero_points = nullptr;  // Optional.
+  const uint8_t* zero_points = nullptr;  // If the format has them.
   // An INT4 group has kFourBitColumnUnit << run_shift columns. Both of NVFP4's scales for
   // kFourBitColumnUnit columns count as one.
   int run_shift = 0;
@@ -101,6 +109,8 @@ struct Product {
   constexpr int in_cols() const { return slices * k; }
   constexpr int slice_of(int col) const { return slices == 1 ? 0 : col / (n / slices); }
 };
+
+Format four_bit_format_of(const WeightFormat& format);
 
 // Without a weight, the product has no columns.
 Product product_of(const Context& context, const void* in, BufferId weight, void* out, int n,
@@ -193,10 +203,10 @@ void run_hopper_fp8_mlp(const Context& context, const GroupedGemm& gate_up,
 inline constexpr int kPortableTileRows = 128;
 void run_portable(const Context& context, const GroupedGemm& gemm);
 
-// For four-bit weights, which they widen to bfloat16, on any GPU. The first takes tiles of
-// kStreamingTileRows, and beside experts also a dense product in bfloat16 or regular FP8. The
-// second is persistent, and stores no floats. Its products have the same k and the same groups, and
-// kBandRows divides their n.
+// For four-bit weights, on any GPU. The first takes tiles of kStreamingTileRows, and beside experts
+// also a dense product in bfloat16 or regular FP8. The second is persistent, and stores no floats.
+// Its products have the same k and the same groups, and kBandRows divides their n. On Hopper it
+// rounds the input of experts in Format::kMxfp4W4A8 to FP8, if kScaleCols divides k.
 void run_four_bit_streaming(const Context& context, const GroupedGemm& gemm);
 inline constexpr int64_t kMostFourBitBytes = int64_t{16} << 32;  // They count 16 at a time.
 inline constexpr int kFourBitTileRows = 128;                     // On Hopper.

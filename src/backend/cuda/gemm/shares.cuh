@@ -22,13 +22,13 @@ struct Share {
 
 class Shares {
  public:
-  // `most_slots` is 0 if items must stay whole.
-  __device__ Shares(int items, int steps, int most_slots) : items_(items), steps_(steps) {
-    // Adding up the parts costs about as much as this many steps.
-    constexpr int kLeastSteps = 4;
+  // `most_slots` is 0 if items must stay whole. Adding up the parts costs about as much as
+  // `least_steps`.
+  __device__ Shares(int items, int steps, int least_steps, int most_slots)
+      : items_(items), steps_(steps) {
     const int left = items % gridDim.x;
-    share_ = max(kLeastSteps, (left * steps + gridDim.x - 1) / gridDim.x);
-    cut_items_ = share_ + kLeastSteps <= steps && left + gridDim.x <= most_slots ? left : 0;
+    share_ = max(least_steps, (left * steps + gridDim.x - 1) / gridDim.x);
+    cut_items_ = share_ + least_steps <= steps && left + gridDim.x <= most_slots ? left : 0;
   }
 
   // This block's.
@@ -65,12 +65,13 @@ class Shares {
 
 // A warp calls visit(share, own, owns) for each of its block's shares. `share` has only its work
 // and its steps. The lanes look up 32 shares at a time, and `own` is the whole one in the lane that
-// `owns` it. The plan has a `list`, and `steps` and `slots` as for Shares.
+// `owns` it. The plan has a `list`, and `steps`, `least_steps` and `slots` as for Shares.
 template <class Plan, class Visit>
 __device__ void for_shares(const Plan& plan, Visit visit) {
   const WorkList& list = plan.list;
   const int tiles = list.gemm.max_tiles > 0 ? __ldcg(list.gemm.used_tiles) : 0;
-  const Shares shares(list.dense_items + tiles * list.items_per_tile, plan.steps, plan.slots);
+  const Shares shares(list.dense_items + tiles * list.items_per_tile, plan.steps, plan.least_steps,
+                      plan.slots);
   Share own;
 #pragma unroll 1
   for (int index = 0, count = shares.count(); index < count; ++index) {

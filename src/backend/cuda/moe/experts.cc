@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "backend/cuda/gemm/four_bit/round_input.h"
 #include "backend/cuda/scratch.h"
 
 namespace lockstep::cuda {
@@ -61,7 +62,8 @@ Arrays lay_out(ScratchLayout& layout, const Program& program, const op::Experts&
   const auto take_mlp = [&](BufferId down, int64_t height) -> MlpArrays {
     if (!down.valid()) return {};
     return {layout.take<uint16_t>(height * program[down].cols),
-            layout.take<std::byte>(quantised_bytes(program, down, height)),
+            layout.take<std::byte>(std::max(quantised_bytes(program, down, height),
+                                            four_bit::rounded_bytes(program[down], height))),
             layout.take<uint16_t>(height * sizes.hidden)};
   };
   layout.take<float>(kMaxPartLogits);
@@ -116,7 +118,8 @@ int choose_tile_rows(const Context& context, const op::Experts& op, const MlpPro
   if (is_four_bit(gate_up.format)) {
     const int64_t weights = int64_t{places} * 2 * gate_up.n * gate_up.k;
     if (weights <= few_weights(context)) return kStreamingTileRows;
-    return four_bit_tile_rows(context, std::min(rows, usual * 3 / 2));  // Few should need two.
+    return four_bit_tile_rows(
+        context, std::min(rows, std::max(usual * 3 / 2, kFourBitRowUnit)));  // Few should need two.
   }
   const bool persistent = gate_up.format == Format::kFp8 && context.generation == kHopper &&
                           gate_up.k % kScaleCols == 0 && gate_up.n % kScaleCols == 0;
@@ -132,8 +135,7 @@ bool share_a_launch(const Product& dense, const Product& routed, int tile_rows) 
            (dense.format == Format::kBf16 || is_regular_fp8(dense.format));
   }
   return !is_four_bit(dense.format) ||
-         (dense.k == routed.k && dense.groups.run_shift == routed.groups.run_shift &&
-          (dense.groups.zero_points == nullptr) == (routed.groups.zero_points == nullptr));
+         (dense.k == routed.k && dense.groups.run_shift == routed.groups.run_shift);
 }
 
 }  // namespace

@@ -7,13 +7,18 @@
 
 namespace lockstep::cuda {
 
-// Reorders a block of four-bit codes that has just been written, as codes.cuh describes. `first` is
-// its first word.
-void arrange_codes(cudaStream_t stream, void* first, const Buffer& buffer, const Block& block);
+// Rows as a checkpoint has them, in memory that the GPU can read.
+struct PlainRows {
+  const std::byte* first;
+  int64_t stride;  // In bytes.
+};
 
-// Moves a block of scales or zero points into the bands of its buffer, which begins at `start`. The
-// rows at `from` are as long as the buffer's, and have a value of `group_bytes` for each group.
-void arrange_groups(cudaStream_t stream, const std::byte* from, std::byte* start,
-                    const Buffer& buffer, const Block& block, int group_bytes);
+// These move a block into the bands of its buffer, which begins at `start`. The first also reorders
+// the bits of each run, as codes.cuh describes. The second is for scales or zero points, which have
+// a value of `group_bytes` for each group.
+void arrange_codes(cudaStream_t stream, PlainRows from, std::byte* start, const Buffer& buffer,
+                   const Block& block);
+void arrange_groups(cudaStream_t stream, PlainRows from, std::byte* start, const Buffer& buffer,
+                    const Block& block, int group_bytes);
 
 }  // namespace lockstep::cuda

@@ -36,6 +36,11 @@ __device__ inline uint32_t repeat_half(uint32_t pair, int half) {
   return pair;
 }
 
+__device__ inline uint32_t multiply_add_bf16(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // (bits & mask) | others, which the compiler would make two instructions of.
 __device__ inline uint32_t mask_and_merge(uint32_t bits, uint32_t mask, uint32_t others) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(others));
@@ -43,13 +48,41 @@ __device__ inline uint32_t mask_and_merge(uint32_t bits, uint32_t mask, uint32_t
 }
 
 // The lowest eight bits of a bfloat16 count units of 2^-133. So two codes of each half of a word
-// need only a mask, and one exact product brings each to (code - zero point) / kUnit.
-struct Int4 {
+// need only a mask, after which an odd pair's are 16 times too large.
+struct Nibbles {
   using Scale = uint16_t;
 
-  static constexpr float kUnit = 64;
-
   static constexpr int place(int pair, int second, int bit) { return 16 * second + 4 * pair + bit; }
+
+  static __device__ uint32_t unscaled(uint32_t word, int pair) {
+    return (word >> pair / 2 * 8) & (0x000f000fU << pair % 2 * 4);
+  }
+};
+
+// Eight times a scale is exact in bfloat16, so one multiply-add gives a weight. A scale of 2^19 or
+// more becomes infinite.
+struct Int4 : Nibbles {
+  static constexpr float kUnit = 1 << 24;
+
+  // The factor of an even pair, and above it the term.
+  static __device__ uint32_t prepare(RunScales run) {
+    constexpr uint32_t kFactorAndTerm = 0xb5007600;  // 2^133 and -8, over kUnit.
+    return multiply_bf16(repeat_half(run.scales, 0), kFactorAndTerm);
+  }
+
+  static __device__ uint32_t widen(uint32_t word, int pair, uint32_t prepared) {
+    constexpr uint32_t kSixteenthAndOne = 0x3f803d80;
+    if (pair % 2 == 1) prepared = multiply_bf16(prepared, kSixteenthAndOne);
+    return multiply_add_bf16(unscaled(word, pair), repeat_half(prepared, 0),
+                             repeat_half(prepared, 1));
+  }
+
+  static __device__ float row_factor(const float* /*tensor_scale*/) { return kUnit; }
+};
+
+// One exact step brings a code to (code - zero point) / kUnit, and a second scales it.
+struct Int4WithZeroPoints : Nibbles {
+  static constexpr float kUnit = 64;
 
   // The scale, and above it minus the zero point over kUnit.
   static __device__ uint32_t prepare(RunScales run) {
@@ -61,11 +94,9 @@ struct Int4 {
   static __device__ uint32_t widen(uint32_t word, int pair, uint32_t prepared) {
     constexpr uint32_t kTwoTo127 = 0x7f007f00;
     constexpr uint32_t kTwoTo123 = 0x7d007d00;
-    uint32_t weights = (word >> pair / 2 * 8) & (0x000f000fU << pair % 2 * 4);
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;"
-        : "+r"(weights)
-        : "r"(pair % 2 == 0 ? kTwoTo127 : kTwoTo123), "r"(repeat_half(prepared, 1)));
-    return multiply_bf16(weights, repeat_half(prepared, 0));
+    const uint32_t centred = multiply_add_bf16(
+        unscaled(word, pair), pair % 2 == 0 ? kTwoTo127 : kTwoTo123, repeat_half(prepared, 1));
+    return multiply_bf16(centred, repeat_half(prepared, 0));
   }
 
   static __device__ float row_factor(const float* /*tensor_scale*/) { return kUnit; }
@@ -127,13 +158,77 @@ struct Nvfp4 : E2m1 {
   static __device__ float row_factor(const float* tensor_scale) { return kUnit * *tensor_scale; }
 };
 
+// MXFP4 in the order that suits FP8, which makes it half as slow again to widen to bfloat16. Each
+// nibble's lowest three bits are a magnitude, with which `prmt` picks a byte from a table.
+struct Mxfp4W4A8 {
+  using Scale = Mxfp4::Scale;
+
+  static constexpr float kUnit = Mxfp4::kUnit * 64;
+
+  // Of the four bytes that look_up() gives for pair / 2.
+  static constexpr int byte_of(int pair, int second) { return pair % 2 + 2 * second; }
+
+  static constexpr int place(int pair, int second, int bit) {
+    const int byte = byte_of(pair, second);
+    return bit == 3 ? 8 * byte + 3 + pair / 2 * 4 : pair / 2 * 16 + 4 * byte + bit;
+  }
+
+  // Pairs 2 * half and the next, as bytes with a sign and their magnitude's entry of `table`.
+  static __device__ uint32_t look_up(uint32_t word, int half, uint2 table) {
+    constexpr uint32_t kOnes = 0x3f803f80;
+    uint32_t bytes = word & 0x77777777;
+    // As a shift would, but the integer unit is the busier one.
+    if (half == 1) bytes = multiply_bf16(repeat_half(bytes, 1), kOnes);
+    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(bytes) : "r"(table.x), "r"(table.y));
+    return mask_and_merge(half == 0 ? word << 4 : word, 0x80808080, bytes);
+  }
+
+  static __device__ uint32_t prepare(RunScales run) { return Mxfp4::prepare(run); }
+
+  // Twice a magnitude is a whole number, which reads as a subnormal bfloat16.
+  static __device__ uint32_t widen(uint32_t word, int pair, uint32_t prepared) {
+    const uint32_t bytes = look_up(word, pair / 2, {0x03020100, 0x0c080604});
+    const uint32_t doubled = __byte_perm(bytes, 0, pair % 2 == 0 ? 0x2200 : 0x3311);
+    return multiply_bf16(doubled & 0x800f800f, prepared);
+  }
+
+  static __device__ float row_factor(const float* /*tensor_scale*/) { return kUnit; }
+};
+
+// For look_up(): E2M1's magnitudes in E4M3. Table i has them times 2^(kTopExponent - i), and the
+// last is all zero.
+struct MagnitudeTables {
+  static constexpr int kTopExponent = 6;
+  static constexpr int kCount = 20;
+
+  uint2 tables[kCount];
+
+  // By the first threads of a block.
+  __device__ void fill() {
+    if (threadIdx.x >= kCount) return;
+    tables[threadIdx.x] = pack_fp8({0, 0.5F, 1, 1.5F, 2, 3, 4, 6},
+                                   ldexpf(1, kTopExponent - static_cast<int>(threadIdx.x)));
+  }
+};
+
+template <class Codes>
+inline constexpr bool kHasZeroPoints = std::is_same_v<Codes, Int4WithZeroPoints>;
+
+// Calls `visit` with the struct of a four-bit format.
+template <class Visit>
+auto visit_codes(Format format, Visit visit) {
+  if (format == Format::kInt4) return visit(Int4{});
+  if (format == Format::kInt4WithZeroPoints) return visit(Int4WithZeroPoints{});
+  if (format == Format::kMxfp4) return visit(Mxfp4{});
+  if (format == Format::kMxfp4W4A8) return visit(Mxfp4W4A8{});
+  return visit(Nvfp4{});
+}
+
 // It does nothing that would wait for them. `place` is from GroupScales.
 template <class Codes>
 __device__ RunScales fetch_scales(const GroupScales& groups, uint32_t place) {
-  RunScales run{__ldg(static_cast<const Codes::Scale*>(groups.values) + place), kInt4Middle};
-  if (std::is_same_v<Codes, Int4> && groups.zero_points != nullptr) {
-    run.zero_point = __ldg(groups.zero_points + place);
-  }
+  RunScales run{__ldg(static_cast<const Codes::Scale*>(groups.values) + place)};
+  if (kHasZeroPoints<Codes>) run.zero_point = __ldg(groups.zero_points + place);
   return run;
 }
 

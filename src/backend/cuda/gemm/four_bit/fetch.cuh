@@ -14,17 +14,18 @@ inline constexpr int kGatheringThreads = 2 * kWarpSize;
 
 #if __CUDA_ARCH__ >= 900
 // One lane `arrives`: that which has written the share.
-template <class Codes>
-__device__ void request_weights(const Plan& plan, const WorkItem& work, int step, Stage& stage,
-                                bool arrives) {
-  constexpr int kScaleBytes = sizeof(typename Codes::Scale);
+template <class Shape>
+__device__ void request_weights(const Plan& plan, const WorkItem& work, int step,
+                                Stage<Shape>& stage, bool arrives) {
+  constexpr int kScaleBytes = sizeof(typename Shape::Scale);
   const Maps& maps = plan.maps_of(work);
   const int half_groups = kHalfRows * plan.step_groups;
-  const int first_group = (step * kStepRuns >> plan.run_shift) * kBandRows;
+  const int first_group = (step * Shape::kStepRuns >> plan.run_shift) * kBandRows;
   const L2Hint reuse = work.alone ? L2Hint::kEvictFirst : L2Hint::kNormal;
   if (arrives) {
     stage.full.arrive_expecting(sizeof(stage.codes) +
-                                2 * half_groups * (kScaleBytes + plan.has_zero_points));
+                                2 * half_groups *
+                                    (kScaleBytes + kHasZeroPoints<typename Shape::Codes>));
   }
   __syncwarp();
   if (!elect_one()) return;
@@ -32,18 +33,21 @@ __device__ void request_weights(const Plan& plan, const WorkItem& work, int step
   for (int half = 0; half < 2; ++half) {
     const int row = work.weight_row +
                     half * (plan.list.gemm.gated() ? plan.list.product_of(work).n : kHalfRows);
-    copy_tile(shared_address(stage.codes[half * kHalfRows]), maps.codes, row,
-              step * sizeof(stage.codes[0]), stage.full, reuse);
-    copy_tile(shared_address(stage.scales + half * half_groups * kScaleBytes), maps.scales,
-              row / kBandRows, first_group * kScaleBytes, stage.full, reuse);
-    if (!plan.has_zero_points) continue;
-    copy_tile(shared_address(stage.zero_points + half * half_groups), maps.zero_points,
-              row / kBandRows, first_group, stage.full, reuse);
+    // `first` counts the values of a band.
+    const auto copy = [&](const auto* to, const CUtensorMap& map, int first) {
+      copy_tile(shared_address(to), map, row / kBandRows, first * sizeof(*to) / kByteMapUnit,
+                stage.full, reuse);
+    };
+    copy(stage.codes + half * kHalfRows * Shape::kStepRuns, maps.codes,
+         step * Shape::kStepRuns * kBandRows);
+    copy(stage.scales + half * half_groups, maps.scales, first_group);
+    if (kHasZeroPoints<typename Shape::Codes>)
+      copy(stage.zero_points + half * half_groups, maps.zero_points, first_group);
   }
 }
 #else
 // Copies a step's part of the scales or of the zero points, in pieces of 16 bytes.
-template <class Value>
+template <class Shape, class Value>
 __device__ void request_groups(const Plan& plan, const WorkItem& work, int step, const Value* from,
                                void* to) {
   constexpr int kPiece = 16 / sizeof(Value);
@@ -51,95 +55,113 @@ __device__ void request_groups(const Plan& plan, const WorkItem& work, int step,
   const int band_values = kBandRows * plan.step_groups;
   for (int i = lane() * kPiece; i < kFourBitPanelRows * plan.step_groups; i += kWarpSize * kPiece) {
     const int row = plan.list.weight_row(work, i / band_values * kBandRows + i % kBandRows);
-    const int run = step * kStepRuns + (i % band_values / kBandRows << plan.run_shift);
+    const int run = step * Shape::kStepRuns + (i % band_values / kBandRows << plan.run_shift);
     copy_async(shared_address(static_cast<Value*>(to) + i),
                from + product.groups.place(row, run, product.k), run * kRunCols < product.k);
   }
 }
 
-template <class Codes>
-__device__ void request_weights(const Plan& plan, const WorkItem& work, int step, Stage& stage,
-                                bool arrives) {
+template <class Shape>
+__device__ void request_weights(const Plan& plan, const WorkItem& work, int step,
+                                Stage<Shape>& stage, bool arrives) {
   const Product& product = plan.list.product_of(work);
   const int runs = product.k / kRunCols;
-  const int run = step * kStepRuns + lane() % kStepRuns;
-  for (int row = lane() / kStepRuns; row < kFourBitPanelRows; row += kWarpSize / kStepRuns) {
-    copy_async(shared_address(&stage.codes[row][place_of_run(row, lane() % kStepRuns)]),
-               static_cast<const uint4*>(product.weights) +
-                   int64_t{plan.list.weight_row(work, row)} * runs + run,
-               run < runs);
+  for (int i = lane(); i < stage.kGroups; i += kWarpSize) {
+    const int row = i / kBandRows / Shape::kStepRuns * kBandRows + i % kBandRows;
+    const int run = i / kBandRows % Shape::kStepRuns;
+    const int in_row = step * Shape::kStepRuns + run;
+    copy_async(
+        shared_address(stage.codes + Shape::place(row, run)),
+        static_cast<const uint4*>(product.weights) +
+            place_of_run(plan.list.weight_row(work, row), in_row, runs, product.groups.band_shift),
+        in_row < runs);
   }
   const GroupScales& groups = product.groups;
-  request_groups(plan, work, step, static_cast<const Codes::Scale*>(groups.values), stage.scales);
-  if (plan.has_zero_points) request_groups(plan, work, step, groups.zero_points, stage.zero_points);
+  request_groups<Shape>(plan, work, step, static_cast<const Shape::Scale*>(groups.values),
+                        stage.scales);
+  if (kHasZeroPoints<typename Shape::Codes>)
+    request_groups<Shape>(plan, work, step, groups.zero_points, stage.zero_points);
   stage.full.await_copies();
   __syncwarp();
   if (arrives) stage.full.arrive();
 }
 #endif
 
-__device__ inline void request_tensor_scales(const Plan& plan, const WorkItem& work, Stage& stage) {
+template <class Shape>
+__device__ void request_tensor_scales(const Plan& plan, const WorkItem& work, Stage<Shape>& stage) {
   const BlockScales& scales = plan.list.product_of(work).scales;
 #pragma unroll
   for (int row = lane(), i = 0; i < kFourBitPanelRows / kWarpSize; ++i, row += kWarpSize) {
-    copy_float_async(shared_address(stage.tensor_scales + row),
+    copy_float_async(shared_address(stage.factors + row),
                      scales.of_row(plan.list.weight_row(work, row)));
   }
   stage.full.await_copies();
 }
 
+template <class Shape>
+__device__ void describe(const Plan& plan, const Share& share, Stage<Shape>& stage) {
+  const WorkItem& work = share.work;
+  const Product& product = plan.list.product_of(work);
+  stage.spans = min(share.steps * Shape::kSpans, plan.spans - share.first_step * Shape::kSpans);
+  stage.target = {
+      static_cast<bf16*>(product.out) + int64_t{work.first_row} * product.n + work.first_col,
+      product.n, static_cast<int16_t>(work.rows),
+      static_cast<int16_t>(min(product.n - work.first_col, kFourBitPanelRows))};
+  stage.share = share;
+}
+
 // Unless it needs the routing, it fills the ring before it enters the op. It ends with one more
-// stage, whose share has no steps.
-template <class Codes>
+// stage, without spans.
+template <class Shape>
 __device__ void fetch_weights(const Plan& plan, Stamp stamp) {
   LateEntry entry{stamp};
   if (plan.list.needs_routing()) entry.enter();
-  Ring ring{plan, 0, 1};
+  Ring<Shape> ring{plan, 0, 1};
   for_shares(plan, [&](const Share& share, const Share& own, bool owns) {
 #pragma unroll 1
     for (int i = 0; i < share.steps; ++i, ring.advance()) {
       if (ring.parity == 0) entry.enter();
-      Stage& stage = ring.stage();
+      Stage<Shape>& stage = ring.stage();
       stage.empty.wait(ring.parity);
       const bool last = i == share.steps - 1;
-      if (owns && (i == 0 || last)) stage.share = own;
-      if (std::is_same_v<Codes, Nvfp4> && last) request_tensor_scales(plan, share.work, stage);
+      if (owns && (i == 0 || last)) describe(plan, own, stage);
+      if (stage.kTensorScales && last) request_tensor_scales(plan, share.work, stage);
       __syncwarp();
-      request_weights<Codes>(plan, share.work, share.first_step + i, stage, owns);
+      request_weights(plan, share.work, share.first_step + i, stage, owns);
     }
   });
   entry.enter();
   ring.stage().empty.wait(ring.parity);
   if (lane() != 0) return;
-  ring.stage().share.steps = 0;
+  ring.stage().spans = 0;
   ring.stage().full.arrive();
   ring.stage().full.arrive();
 }
 
 // For kGatheringThreads threads, of which eight take a row at a time.
-template <int kTileRows>
+template <class Shape>
 __device__ void gather_input(const Plan& plan, int thread) {
   constexpr int kRowsAtOnce = kGatheringThreads / 8;
-  Ring ring{plan, 0, 1};
+  Ring<Shape> ring{plan, 0, 1};
   for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
     const Product& product = plan.list.product_of(share.work);
     const int rows = share.work.rows - thread / 8;
-    int sources[kTileRows / kRowsAtOnce];
+    int sources[Shape::kTileRows / kRowsAtOnce];
 #pragma unroll
-    for (int down = 0; down < kTileRows; down += kRowsAtOnce) {
+    for (int down = 0; down < Shape::kTileRows; down += kRowsAtOnce) {
       sources[down / kRowsAtOnce] =
           down < rows ? plan.list.source_row(share.work, down + thread / 8) : 0;
     }
     const int row_bytes = product.k * sizeof(bf16);
-    int col = share.first_step * kStepCols + thread % 8 * 8;
+    int col = share.first_step * Shape::kStepCols + thread % 8 * 8;
 #pragma unroll 1
-    for (int i = 0; i < share.steps; ++i, col += kStepCols, ring.advance()) {
+    for (int i = 0; i < share.steps; ++i, col += Shape::kStepCols, ring.advance()) {
       const auto* first =
           reinterpret_cast<const std::byte*>(static_cast<const bf16*>(product.in) + col);
       const uint32_t place = ring.input(0).at(thread / 8, thread % 8 * 8);
       ring.stage().empty.wait(ring.parity);
 #pragma unroll
-      for (int down = 0; down < kTileRows; down += kRowsAtOnce) {
+      for (int down = 0; down < Shape::kTileRows; down += kRowsAtOnce) {
         if (down >= rows) break;
         // The compiler would keep each product, in twice the registers.
         const std::byte* source;
@@ -147,7 +169,7 @@ __device__ void gather_input(const Plan& plan, int thread) {
                      : "=l"(source)
                      : "r"(sources[down / kRowsAtOnce]), "r"(row_bytes), "l"(first));
 #pragma unroll
-        for (int across = 0; across < kStepCols; across += kPanelCols) {
+        for (int across = 0; across < Shape::kStepCols; across += kPanelCols) {
           copy_async(place + down * kTileRowBytes + across / kPanelCols * plan.panel_bytes,
                      source + across * sizeof(bf16), col + across < product.k);
         }
@@ -158,8 +180,9 @@ __device__ void gather_input(const Plan& plan, int thread) {
 }
 
 // wgmma may read what threads have copied only after a fence, which would slow every consumer.
-__device__ inline void publish_input(const Plan& plan) {
-  Ring ring{plan};
+template <class Shape>
+__device__ void publish_input(const Plan& plan) {
+  Ring<Shape> ring{plan};
   for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
 #pragma unroll 1
     for (int i = 0; i < share.steps; ++i, ring.advance()) {
@@ -174,23 +197,39 @@ __device__ inline void publish_input(const Plan& plan) {
 }
 
 #if __CUDA_ARCH__ >= 900
-__device__ inline void copy_input(const Plan& plan) {
-  Ring ring{plan, 0, 1};
+template <class Shape>
+__device__ void request_input_scales(const Plan& plan, const WorkItem& work, Stage<Shape>& stage) {
+#pragma unroll 1
+  for (int row = lane(); row < work.rows; row += kWarpSize) {
+    copy_float_async(shared_address(stage.factors + row), plan.input_scales + work.first_row + row);
+  }
+  stage.full.await_copies();
+  __syncwarp();
+}
+
+template <class Shape>
+__device__ void copy_input(const Plan& plan) {
+  Ring<Shape> ring{plan, 0, 1};
   for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
     const int rows = (share.work.rows + plan.box_rows - 1) & -plan.box_rows;
 #pragma unroll 1
     for (int step = share.first_step; step < share.first_step + share.steps;
          ++step, ring.advance()) {
-      Stage& stage = ring.stage();
+      Stage<Shape>& stage = ring.stage();
       stage.empty.wait(ring.parity);
+      if (Shape::kFp8 && step == share.first_step + share.steps - 1) {
+        request_input_scales(plan, share.work, stage);
+      }
       if (!elect_one()) continue;
-      stage.full.arrive_expecting(rows * kStepCols * sizeof(bf16));
+      stage.full.arrive_expecting(rows * Shape::kPanels * kTileRowBytes);
 #pragma unroll 1
       for (int row = 0; row < share.work.rows; row += plan.box_rows) {
 #pragma unroll
-        for (int col = 0; col < kStepCols; col += kPanelCols) {
-          copy_tile(ring.input(col).from(row, 0).base, plan.maps_of(share.work).input,
-                    share.work.first_row + row, step * kStepCols + col, stage.full);
+        for (int panel = 0; panel < Shape::kPanels; ++panel) {
+          copy_tile(ring.input(panel).from(row, 0).base, plan.maps_of(share.work).input,
+                    share.work.first_row + row,
+                    step * Shape::kStepCols + panel * (Shape::kStepCols / Shape::kPanels),
+                    stage.full);
         }
       }
     }
@@ -199,9 +238,9 @@ __device__ inline void copy_input(const Plan& plan) {
 #endif
 
 // For the block's first warpgroup.
-template <class Codes, int kTileRows>
+template <class Shape>
 __device__ void produce(const Plan& plan, int warp, Stamp stamp) {
-  if (warp == 0) return fetch_weights<Codes>(plan, stamp);
+  if (warp == 0) return fetch_weights<Shape>(plan, stamp);
 #if __CUDA_ARCH__ >= 900
   if (warp == 3 && elect_one()) {
     const Maps& maps = plan.list.gemm.max_tiles > 0 ? plan.routed : plan.dense;
@@ -211,10 +250,12 @@ __device__ void produce(const Plan& plan, int warp, Stamp stamp) {
   }
 #endif
   enter_op(stamp);
-  if (plan.gathers && warp < 3) gather_input<kTileRows>(plan, threadIdx.x - kWarpSize);
-  if (plan.gathers && warp == 3) publish_input(plan);
+  if constexpr (!Shape::kFp8) {
+    if (plan.gathers && warp < 3) gather_input<Shape>(plan, threadIdx.x - kWarpSize);
+    if (plan.gathers && warp == 3) publish_input<Shape>(plan);
+  }
 #if __CUDA_ARCH__ >= 900
-  if (!plan.gathers && warp == 1) copy_input(plan);
+  if (!plan.gathers && warp == 1) copy_input<Shape>(plan);
 #endif
 }
 

@@ -26,7 +26,7 @@ constexpr int kChunkCols = kChunkPieces * kRunCols;
 
 // A warp's sums take the place of its first chunk. The padding spreads them over the banks.
 union Stage {
-  uint4 codes[kWarpRows][kChunkPieces];
+  uint4 codes[2][kChunkPieces][kBandRows];  // Like two bands.
   float sums[kStreamingTileRows][kWarpRows + 4];
 };
 
@@ -72,9 +72,13 @@ class WarpProduct {
         runs_(product_.k / kRunCols),
         first_(threadIdx.x / kWarpSize % splitters * kChunkPieces),
         step_(splitters * kChunkPieces),
-        ring_(ring + threadIdx.x / kWarpSize),
-        source_(static_cast<const uint4*>(product_.weights) +
-                int64_t{rows_.first + lane() / 8} * runs_ + lane() % 8) {
+        ring_(ring + threadIdx.x / kWarpSize) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int run = lane() / kBandRows + i % 2 * 2;
+      const int row = i / 2 * kBandRows + (lane() % kBandRows ^ run * 2);
+      sources_[i / 2][i % 2] = place_of_run(rows_[row], run, runs_, groups_.band_shift);
+    }
 #pragma unroll 1
     for (int i = 0; i < kDepth; ++i) request(i, first_ + i * step_);
 #pragma unroll
@@ -128,15 +132,15 @@ class WarpProduct {
 
   __device__ void request(int i, int chunk) const {
     if (chunk < runs_) {
-      const int row = lane() / 8;
-      // The swizzle comes last, for the reason given in gemm/streaming.cuh.
-      const uint32_t place =
-          shared_address(&stage(i).codes[row][lane() % 8]) ^ swizzle(row, 0) * 16;
+      // The lane comes last, for the reason given in gemm/streaming.cuh.
+      const uint32_t place = shared_address(stage(i).codes) ^ lane() * 16;
 #pragma unroll
-      for (int down = 0; down < kWarpRows; down += 4) {
-        const int offset = (down / kChunkRows * rows_.lower + down % kChunkRows) * runs_ + chunk;
-        copy_async_once(place + down * kChunkRowBytes, source_ + offset,
-                        chunk + lane() % 8 < runs_ && rows_.has(row + down));
+      for (int piece = 0; piece < kChunkPieces; ++piece) {
+        const int first_run = chunk + piece / 2 % 2 * 4;
+        const uint32_t source = sources_[piece / 4][piece % 2] + (first_run << groups_.band_shift);
+        copy_async_once(place + piece * kWarpSize * 16,
+                        static_cast<const uint4*>(product_.weights) + source,
+                        first_run + piece % 2 * 2 + lane() / kBandRows < runs_);
       }
     }
     commit_copies();
@@ -163,9 +167,8 @@ class WarpProduct {
       uint32_t prepared[2];
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
-        const int row = lane() / 4;
         codes[lower] =
-            from.codes[tile * kChunkRows + 8 * lower + row][swizzle(row, lane_piece(half))];
+            from.codes[tile][lane_piece(half)][8 * lower + (lane() / 4 ^ lane() % 4 * 2)];
         prepared[lower] = has_run ? Codes::prepare(scales_[half][2 * tile + lower]) : 0;
       }
 #pragma unroll
@@ -188,7 +191,7 @@ class WarpProduct {
   int first_;  // This warp's first chunk, and the distance to its next.
   int step_;
   Stage* ring_;
-  const uint4* source_;
+  uint32_t sources_[2][2];  // The places of what this lane copies of the first four runs.
   uint32_t first_scales_[kSlots];
   RunScales scales_[2][kSlots];
   uint4 input_[2][kWordPairs];
@@ -254,7 +257,7 @@ __global__ __launch_bounds__(
         kMaxWarps) void four_bit_streaming(const __grid_constant__ WorkList list,
                                            const __grid_constant__ streaming::Plan wider,
                                            Division division, Stamp stamp) {
-  extern __shared__ __align__(128) Stage stages[];
+  extern __shared__ __align__(512) Stage stages[];
   const int item = blockIdx.x - wider.list.dense_items;
   if (item < 0) return run_wider_block(wider, stages, stamp);
   if (!list.gemm.gated()) let_next_kernel_start();
@@ -302,9 +305,8 @@ void run_four_bit_streaming(const Context& context, const GroupedGemm& both) {
   const int longest = std::max(gemm.dense_rows > 0 ? gemm.dense.k : 0, gemm.routed.k);
   const int depth = std::min<int>(kDepth, ceil_div(longest, splitters * kChunkCols));
   const bool short_rows = !gemm.gated() && chunks < splitters * kDepth;
-  auto* kernel = gemm.format() == Format::kInt4    ? four_bit_streaming<Int4>
-                 : gemm.format() == Format::kMxfp4 ? four_bit_streaming<Mxfp4>
-                                                   : four_bit_streaming<Nvfp4>;
+  auto* kernel = visit_codes(
+      gemm.format(), []<class Codes>(Codes /*format*/) { return &four_bit_streaming<Codes>; });
   const streaming::Plan wider = streaming::make_plan(context, shared, warps);
   const int bytes = std::max(wider.ring_bytes, depth * warps * int{sizeof(Stage)});
   launch(context, kernel,

@@ -51,6 +51,7 @@ struct Plan {
   WorkList list;
   Workspace workspace;
   int steps;  // Of an item.
+  int least_steps = 4;
   int slots;
   int stages;
 };
