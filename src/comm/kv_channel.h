@@ -30,6 +30,8 @@ class KvChannel {
  public:
   using Link = Id<struct KvLinkTag, int64_t>;
 
+  static constexpr int kMostUnsent = 256;
+
   struct Event {
     Link link;
     std::string bytes;
@@ -57,11 +59,13 @@ class KvChannel {
   virtual Link connect(const std::string& address, uint16_t port) = 0;
   // Who is at the other end, for the log.
   virtual std::string peer_of(Link link) const = 0;
-  // These four do nothing if the link has been closed.
+  // These five do nothing if the link has been closed. A link fails if more than kMostUnsent of its
+  // messages wait for the peer to take them.
   virtual void send(Link link, std::string bytes) = 0;
   virtual void send_piece(Link link, Piece piece) = 0;
   // A piece that is not expected, with that serial and size, closes its link.
   virtual void expect_piece(Link link, Piece piece) = 0;
+  virtual void forget_piece(Link link, int64_t serial) = 0;  // It is not expected any more.
   virtual void close(Link link) = 0;
 
   // What has happened since the last call. It does not block.

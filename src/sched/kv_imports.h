@@ -36,7 +36,7 @@ class KvImports {
   // windows.
   LeaseId open(const Job& job);
   // The prefill cell hears of it only when the lease's pulls have ended. It would refuse a read of
-  // pages that it has reused, and close a link that other transfers share.
+  // pages that it has reused, and warn of that.
   // This and on_kv_reply do nothing if the lease has ended.
   void abandon(LeaseId lease_id);
 

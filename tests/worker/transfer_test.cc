@@ -124,17 +124,26 @@ struct DecodeRank : Holder {
   // The failure, if any.
   std::string pull(const std::vector<int32_t>& pages) { return pull_with(ticket_for(pages)); }
 
-  std::string pull_with(const PageTicket& from) {
-    Pull command{.serial = ++serial, .source = kSource, .from = from};
-    for (int32_t page = 0; page < std::ssize(from.pages); ++page) command.to.push_back({page});
-    fetcher.post(command);
-    std::vector<PullDone> answers;
-    for (pollfd bell = fetcher.interest(); answers.empty(); answers = fetcher.take_answers()) {
-      wait_for({&bell, 1}, Milliseconds(1000));
+  std::string pull_with(const PageTicket& from) { return pull_together({from})[0]; }
+
+  // Into consecutive pages. Returns the failure of each.
+  std::vector<std::string> pull_together(const std::vector<PageTicket>& tickets) {
+    const int64_t first = serial + 1;
+    for (int32_t page = 0; const PageTicket& from : tickets) {
+      Pull command{.serial = ++serial, .source = kSource, .from = from};
+      while (command.to.size() < from.pages.size()) command.to.push_back({page++});
+      fetcher.post(command);
     }
-    EXPECT_EQ(answers.size(), 1);
-    EXPECT_EQ(answers[0].serial, serial);
-    return answers[0].failure;
+    std::vector<std::string> failures(tickets.size(), "unanswered");
+    for (size_t answered = 0; answered < tickets.size();) {
+      pollfd bell = fetcher.interest();
+      wait_for({&bell, 1}, Milliseconds(1000));
+      for (const PullDone& done : fetcher.take_answers()) {
+        EXPECT_EQ(std::exchange(failures.at(done.serial - first), done.failure), "unanswered");
+        ++answered;
+      }
+    }
+    return failures;
   }
 
   int64_t serial = 0;
@@ -166,7 +175,7 @@ TEST(Transfer, NamesWhatThePrefillCellLacks) {
   EXPECT_PRED2(mentions, whole.pull_with({.lane = 3}), "no lane 3");
 }
 
-TEST(Transfer, ABadReadFailsAloneAndTheNextOneReconnects) {
+TEST(Transfer, AReadOfAPageThatDoesNotExistFailsAlone) {
   const PrefillRank prefill({0, kWidth});
   DecodeRank decode({0, kWidth}, {prefill.rank()});
   for (const int32_t page : {-1, kPages}) {
@@ -174,6 +183,32 @@ TEST(Transfer, ABadReadFailsAloneAndTheNextOneReconnects) {
   }
   EXPECT_EQ(decode.pull({5}), "");
   EXPECT_TRUE(decode.page(0) == decode.contents(5));
+}
+
+// A prefill cell that lacks memory drops an export, and hands its pages out again while they are
+// read.
+TEST(Transfer, ARefusedReadFailsNoOtherPullOfItsLink) {
+  const PrefillRank prefill({0, kWidth});
+  DecodeRank decode({0, kWidth}, {prefill.rank()});
+  std::vector<int32_t> several_pieces(18);
+  std::iota(several_pieces.begin(), several_pieces.end(), 20);
+  const PageTicket dropped =
+      ticket_for(several_pieces, [](PageTicket& any) { --any.pages[0].generation; });
+  PageTicket forged = ticket_for(several_pieces);
+  forged.signature.clear();
+  // So often that it would run out of buffers or of messages, if refusals kept any.
+  for (int32_t turn = 0; turn < KvChannel::kMostUnsent / 3; ++turn) {
+    const int32_t round = turn % 32;
+    const auto failures = decode.pull_together(
+        {ticket_for({round}), dropped, ticket_for({round + 1}), forged, ticket_for({round + 2})});
+    ASSERT_EQ(failures[0] + failures[2] + failures[4], "");
+    EXPECT_PRED2(mentions, failures[1], "page 20 has gone to another request");
+    EXPECT_PRED2(mentions, failures[3], "not from this cell's leader");
+    for (const int32_t i : {0, 1, 2})
+      EXPECT_TRUE(decode.page(19 * i) == decode.contents(round + i));
+    // The forged ticket's later reads are not served from the ticket before it.
+    for (int32_t page = 20; page < 38; ++page) EXPECT_EQ(decode.page(page).front(), -1);
+  }
 }
 
 TEST(Transfer, NothingIsReadWithoutTheSecretOrFromAServerThatHasGone) {
@@ -274,6 +309,17 @@ TEST(Transfer, AReaderThatStallsKeepsItsBuffersOnlyUntilItsLinkIsClosed) {
   EXPECT_TRUE(decode.page(0) == decode.contents(5));
   kill(stalled, SIGKILL);
   test::wait_status(stalled);
+}
+
+// Refusals take no buffer, so nothing else bounds them for a reader that only asks.
+TEST(Transfer, ALinkFailsIfItsPeerTakesNoMessages) {
+  const PrefillRank prefill({0, kWidth});
+  const auto server = wire::decode<PageServerAddress>(prefill.rank().page_server);
+  const std::unique_ptr<KvChannel> channel = make_ucx_kv_channel("127.0.0.1", "");
+  // Until receive(), the connection is not even made.
+  const KvChannel::Link link = channel->connect("127.0.0.1", server.port);
+  for (int i = 0; i <= KvChannel::kMostUnsent; ++i) channel->send(link, "a message");
+  EXPECT_EQ(channel->receive().at(0).failure, "it takes no messages");
 }
 
 TEST(Transfer, ABufferIsWipedAndItsKeyRevokedBeforeItServesAnotherLink) {

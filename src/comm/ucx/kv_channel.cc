@@ -134,6 +134,9 @@ class UcxKvChannel final : public KvChannel {
   void send(Link link, std::string bytes) override {
     const auto endpoint = endpoints_.find(link);
     if (endpoint == endpoints_.end()) return;
+    if (unsent_[link] >= kMostUnsent)
+      return report({.link = link, .failure = "it takes no messages"});
+    ++unsent_[link];
     auto pending = std::make_unique<PendingRequest>(PendingRequest{this, link, std::move(bytes)});
     // Eager, since a rendezvous would give the peer a key to the heap.
     const ucp_request_param_t params =
@@ -161,11 +164,17 @@ class UcxKvChannel final : public KvChannel {
     if (endpoints_.contains(link)) expected_[link][serial] = std::move(piece);
   }
 
+  void forget_piece(Link link, int64_t serial) override {
+    if (const auto pieces = expected_.find(link); pieces != expected_.end())
+      pieces->second.erase(serial);
+  }
+
   void close(Link link) override {
     const auto endpoint = endpoints_.extract(link);
     if (!endpoint) return;
     links_.erase(endpoint.mapped());
     expected_.erase(link);
+    unsent_.erase(link);
     auto pending = std::make_unique<PendingRequest>(PendingRequest{this, link});
     const ucp_request_param_t params = pending->params(UCP_EP_CLOSE_FLAG_FORCE);
     void* request = ucp_ep_close_nbx(endpoint.mapped(), &params);
@@ -241,6 +250,8 @@ class UcxKvChannel final : public KvChannel {
       report({.link = pending.link, .failure = ucs_status_string(status)});
     } else if (pending.piece.buffer) {
       report({.link = pending.link, .piece = pending.piece.serial});
+    } else if (const auto messages = unsent_.find(pending.link); messages != unsent_.end()) {
+      --messages->second;
     }
   }
 
@@ -338,6 +349,7 @@ class UcxKvChannel final : public KvChannel {
   std::unordered_map<Link, ucp_ep_h> endpoints_;
   std::unordered_map<ucp_ep_h, Link> links_;
   std::map<Link, std::map<int64_t, Piece>> expected_;  // By serial.
+  std::unordered_map<Link, int> unsent_;
   std::vector<Event> events_;
   int64_t next_link_ = 0;
   int64_t unfinished_ = 0;

@@ -222,27 +222,45 @@ void PageFetcher::continue_handshake(Peer& peer, std::string_view message) {
 void PageFetcher::on_event(Peer& peer, const KvChannel::Event& event) {
   if (!event.failure.empty()) return drop(peer, event.failure);
   if (peer.handshake) return continue_handshake(peer, event.bytes);
-  const auto found = peer.sent.find(event.piece.value_or(-1));
-  if (found == peer.sent.end()) return drop(peer, "it sent a message in place of KV");
+  if (!event.piece) return on_refusal(peer, event.bytes);
+  const auto arrived = peer.sent.extract(*event.piece);
+  if (!arrived) return;  // It was refused as well.
   peer.timeout.reset();
-  const Piece& piece = found->second;
-  if (const auto pull = pulls_.find(piece.pull); pull != pulls_.end()) {
-    injector_.while_transferring();
-    try {
-      copier_->write(piece.strips, piece.buffer->memory.get());
-    } catch (const Error& error) {
-      return drop(peer, error.what());
-    }
-    if (--pull->second.pieces_due == 0) answer(piece.pull, "");
+  const Piece& piece = arrived.mapped();
+  const auto pull = pulls_.find(piece.pull);
+  if (pull == pulls_.end()) return;
+  injector_.while_transferring();
+  try {
+    copier_->write(piece.strips, piece.buffer->memory.get());
+  } catch (const Error& error) {
+    return answer(piece.pull, describe_failure(peer, error.what()));
   }
-  peer.sent.erase(found);
+  if (--pull->second.pieces_due == 0) answer(piece.pull, "");
+}
+
+// It fails only the pull of that read.
+void PageFetcher::on_refusal(Peer& peer, std::string_view message) {
+  ReadRefused refusal;
+  try {
+    refusal = wire::decode<ReadRefused>(message);
+  } catch (const Error&) {
+    return drop(peer, "it sent a message in place of KV");
+  }
+  const auto refused = peer.sent.extract(refusal.serial);
+  if (!refused) return drop(peer, "it refused a read that was not under way");
+  peer.channel->forget_piece(peer.link, refusal.serial);
+  peer.timeout.reset();
+  answer(refused.mapped().pull, describe_failure(peer, refusal.reason));
+}
+
+std::string PageFetcher::describe_failure(const Peer& peer, std::string_view why) const {
+  return fmt::format("rank {} could not read from its rank {} at {} port {}: {}", rank_,
+                     peer.source.rank.value, peer.source.address, peer.server.port, why);
 }
 
 // The next pull that needs this peer connects anew.
 void PageFetcher::drop(Peer& peer, const std::string& why) {
-  const std::string failure =
-      fmt::format("rank {} could not read from its rank {} at {} port {}: {}", rank_,
-                  peer.source.rank.value, peer.source.address, peer.server.port, why);
+  const std::string failure = describe_failure(peer, why);
   for (const Piece& piece : std::exchange(peer.unsent, {})) answer(piece.pull, failure);
   for (const auto& [serial, piece] : std::exchange(peer.sent, {})) answer(piece.pull, failure);
   if (peer.channel == nullptr) return;

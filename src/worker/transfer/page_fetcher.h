@@ -81,6 +81,8 @@ class PageFetcher {
   void send_reads(Peer& peer);
   void continue_handshake(Peer& peer, std::string_view message);
   void on_event(Peer& peer, const KvChannel::Event& event);
+  void on_refusal(Peer& peer, std::string_view message);
+  std::string describe_failure(const Peer& peer, std::string_view why) const;
   void drop(Peer& peer, const std::string& why);
   void answer(int64_t pull, std::string failure);
 

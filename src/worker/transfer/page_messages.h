@@ -24,14 +24,21 @@ struct PageServerAddress {
 
 inline constexpr int kReadsInFlight = 4;  // On each link.
 
-// The answer is a piece with this serial: the slices' bytes, end to end. A bad read closes the
-// link.
+// The answer is a piece with this serial, which has the slices' bytes end to end, or a ReadRefused.
 struct PageRead {
   int64_t serial = 0;
   std::optional<PageTicket> ticket;  // None repeats the link's previous one.
   std::vector<PageSlice> slices;     // The page of each is an index into the ticket's pages.
 
   LOCKSTEP_WIRE_FIELDS(serial, ticket, slices)
+};
+
+// The link stays open, since other requests' reads share it.
+struct ReadRefused {
+  int64_t serial = 0;
+  std::string reason;
+
+  LOCKSTEP_WIRE_FIELDS(serial, reason)
 };
 
 }  // namespace lockstep

@@ -65,7 +65,7 @@ void PageServer::on_event(const KvChannel::Event& event) {
     try {
       on_message(event.link, reader, event.bytes);
     } catch (const Error& error) {
-      refuse(event.link, error.what());
+      hang_up(event.link, error.what());
     }
   } else if (const auto reader = readers_.find(event.link); reader != readers_.end()) {
     --reader->second.pieces_offered;
@@ -94,10 +94,12 @@ void PageServer::answer_reads() {
   for (; !reads_.empty() && buffers_.any_free(); reads_.pop_front()) {
     auto& [link, read] = reads_.front();
     const auto reader = readers_.find(link);
+    if (reader == readers_.end()) continue;
+    const int64_t serial = read.serial;
     try {
-      if (reader != readers_.end()) answer(link, reader->second, std::move(read));
+      answer(link, reader->second, std::move(read));
     } catch (const Error& error) {
-      refuse(link, error.what());
+      refuse(link, reader->second, {serial, error.what()});
     }
   }
 }
@@ -109,13 +111,21 @@ void PageServer::drop_silent_readers() {
     if (reader.pieces_offered > 0 && reader.timeout.exhausted()) silent.push_back(link);
   }
   for (const KvChannel::Link link : silent) {
-    refuse(link, fmt::format("it has collected nothing for {:g} s (--transfer-timeout)",
-                             readers_.at(link).timeout.deadline_seconds()));
+    hang_up(link, fmt::format("it has collected nothing for {:g} s (--transfer-timeout)",
+                              readers_.at(link).timeout.deadline_seconds()));
   }
 }
 
-void PageServer::refuse(KvChannel::Link link, std::string_view why) {
-  log::warning("refused a read of KV by {}: {}", channel_->peer_of(link), why);
+// The decode cell hears of every refusal, so one warning for each link is enough.
+void PageServer::refuse(KvChannel::Link link, Reader& reader, const ReadRefused& refusal) {
+  log::write(
+      std::exchange(reader.was_refused, true) ? log::Level::kDebug : log::Level::kWarning,
+      fmt::format("refused a read of KV by {}: {}", channel_->peer_of(link), refusal.reason));
+  channel_->send(link, wire::encode(refusal));
+}
+
+void PageServer::hang_up(KvChannel::Link link, std::string_view why) {
+  log::warning("closed the KV link of {}: {}", channel_->peer_of(link), why);
   channel_->close(link);
   readers_.erase(link);
 }
@@ -123,6 +133,7 @@ void PageServer::refuse(KvChannel::Link link, std::string_view why) {
 void PageServer::answer(KvChannel::Link link, Reader& reader, PageRead read) {
   --reader.reads_waiting;
   if (std::optional<PageTicket>& ticket = read.ticket) {
+    reader.ticket = {};
     if (ticket->lane != lane_ ||
         !same_secret(ticket->signature, ticket->signature_under(ticket_key_, epoch_))) {
       fail(ErrorKind::kPeer, "its ticket is not from this cell's leader");

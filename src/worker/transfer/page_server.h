@@ -41,7 +41,8 @@ class PageServer {
     ListenerHandshake handshake{LinkKind::kPages};
     bool challenged = false;
     bool accepted = false;
-    PageTicket ticket;          // The last that it has shown, whose signature is good.
+    bool was_refused = false;
+    PageTicket ticket;          // The last that it has shown. Empty unless its signature is good.
     int32_t reads_waiting = 0;  // For a buffer.
     int32_t pieces_offered = 0;
   };
@@ -50,9 +51,11 @@ class PageServer {
   void on_event(const KvChannel::Event& event);
   void answer_reads();
   void drop_silent_readers();
-  void refuse(KvChannel::Link link, std::string_view why);
-  // These three throw a peer error to close the link.
+  void hang_up(KvChannel::Link link, std::string_view why);
+  void refuse(KvChannel::Link link, Reader& reader, const ReadRefused& refusal);
+  // It throws a peer error to close the link.
   void on_message(KvChannel::Link link, Reader& reader, std::string_view message);
+  // These two throw to refuse the read.
   void answer(KvChannel::Link link, Reader& reader, PageRead read);
   // Into `unchecked_`. Returns how many bytes.
   int64_t read_pages(const PageRead& read, const PageTicket& ticket);
