@@ -5,6 +5,7 @@
 
 #include "config/balancing.h"
 #include "config/resolve.h"
+#include "program/cuda_checks.h"
 
 namespace lockstep {
 namespace {
@@ -40,7 +41,8 @@ Settings with_widths(Settings settings, const Layout& full, int nodes, int stage
   return settings;
 }
 
-// Throws an input error if the flags allow no layout, or the weights do not fit.
+// Throws an input error if the flags allow no layout, the kernels lack its shapes, or the weights
+// do not fit.
 CellShape shape_of(const Settings& settings, const Model& model, Device kind,
                    const DeviceReport& device) {
   CellShape shape{.layout = resolve_layout(settings, model, kind)};
@@ -50,6 +52,7 @@ CellShape shape_of(const Settings& settings, const Model& model, Device kind,
   // Earlier ranks take the remainders, so the first of each stage is the fullest.
   for (int stage = 0; stage < layout.stages(); ++stage) {
     const Program program = model.build(layout, layout.rank_at({.stage = stage})).program;
+    if (kind == Device::kCuda) cuda::check_ops(program, layout.limits);
     pages = std::min(pages, resolve_budget(settings).estimate_pools(layout, program, device).pages);
   }
   shape.cache_tokens = int64_t{pages} * layout.limits.page_size;

@@ -13,6 +13,7 @@
 #include "config/smaller_layout.h"
 #include "program/cache_size.h"
 #include "program/cost.h"
+#include "program/cuda_checks.h"
 #include "program/verifier.h"
 
 namespace lockstep {
@@ -49,6 +50,10 @@ DeviceReport empty_device_of(const Settings& settings, const Layout& layout) {
 PoolSizes pools_of(const Settings& settings, const Layout& layout, const Program& program) {
   return resolve_budget(settings).estimate_pools(layout, program,
                                                  empty_device_of(settings, layout));
+}
+
+void check_kernels(const Layout& layout, const Program& program) {
+  if (layout.device == Device::kCuda) cuda::check_ops(program, layout.limits);
 }
 
 void assess_losses(const Settings& settings, const Model& model, LaunchEstimate& result) {
@@ -108,6 +113,7 @@ void assess_layout(const Settings& settings, const Model& model, LaunchEstimate&
   for (size_t rank = 0; rank < programs.size(); ++rank) {
     result.ranks[rank].cache_bytes = cache_bytes(programs[rank], layout.limits, pools);
   }
+  for (const Program& program : programs) check_kernels(layout, program);
 }
 
 // Earlier ranks take the remainders, so the first of each stage is the fullest.
@@ -115,7 +121,9 @@ bool would_start(const Settings& settings, const Model& model) {
   try {
     const Layout layout = resolve_layout(settings, model, Device::kCuda);
     for (int stage = 0; stage < layout.stages(); ++stage) {
-      pools_of(settings, layout, model.build(layout, layout.rank_at({.stage = stage})).program);
+      const Program fullest = model.build(layout, layout.rank_at({.stage = stage})).program;
+      pools_of(settings, layout, fullest);
+      check_kernels(layout, fullest);
     }
     return true;
   } catch (const Error&) {

@@ -7,6 +7,8 @@ from typing import Any
 from cell import ROOT, Server
 
 FOLDER = ROOT / "tests" / "reference"
+# Configs alone: small models with the widths that the CUDA kernels need, for `plan`.
+GPU_SHAPED = FOLDER / "gpu_shaped"
 TOLERANCE = 2e-3  # On logprobs, in float32.
 EXACT = ("--dtype", "float32", "--skip-tokenizer-init")
 

@@ -7,9 +7,10 @@ import urllib.request
 
 import pytest
 from cell import PATIENCE, Node, Server, run, serving
-from reference import EXACT, FOLDER, cases_of
+from reference import EXACT, FOLDER, GPU_SHAPED, cases_of
 
 TINY = FOLDER / "deepseek_v2_lite"  # Its context is 2560 tokens.
+PLANNED = GPU_SHAPED / "deepseek_v3"  # So is this one's.
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 YARN = '{"rope_type":"yarn","factor":4.0,"original_max_position_embeddings":32768}'
 ALLOW_LONG = {
@@ -57,8 +58,8 @@ def test_qwens_recipe_for_a_long_context(model_files, tmp_path, dialect, recipe)
 @pytest.mark.parametrize("dialect", ALLOW_LONG)
 def test_each_engines_variable_lifts_the_models_limit(dialect):
     flags, variable = f"--dialect {dialect} {LENGTH[dialect]} 5000", ALLOW_LONG[dialect]
-    assert plan(TINY, flags, {variable: "1"})["lane_limits"]["context_length"] == 5000
-    refused = run("plan", TINY, *flags.split(), env={variable: "0"})
+    assert plan(PLANNED, flags, {variable: "1"})["lane_limits"]["context_length"] == 5000
+    refused = run("plan", PLANNED, *flags.split(), env={variable: "0"})
     assert refused.returncode == 1 and f"{variable}=1" in refused.stdout
 
 
@@ -86,17 +87,17 @@ def test_each_engines_variable_lifts_the_models_limit(dialect):
     ],
 )
 def test_sizes(flags, limit, expected):
-    assert plan(FOLDER / "deepseek_v32", flags)["lane_limits"][limit] == expected
+    assert plan(GPU_SHAPED / "deepseek_v32", flags)["lane_limits"][limit] == expected
 
 
 @pytest.mark.parametrize("size", ["1.5K", "32kb", "k", "-2", "1Ki", "9t", "1e3"])
 def test_a_size_that_vllm_would_not_take(size):
-    result = run("plan", TINY, "--dialect", "vllm", "--max-model-len", size)
+    result = run("plan", PLANNED, "--dialect", "vllm", "--max-model-len", size)
     assert result.returncode == 2 and f"--max-model-len is '{size}'" in result.stderr
 
 
 def test_a_kv_cache_in_bytes():
-    [rank] = plan(TINY, "--dialect vllm --kv-cache-memory-bytes 1M")["ranks"]
+    [rank] = plan(PLANNED, "--dialect vllm --kv-cache-memory-bytes 1M")["ranks"]
     assert 0 <= 2**20 - rank["kv_bytes"] < 64 * rank["kv_bytes_per_token"]
 
 
@@ -116,7 +117,7 @@ def test_a_kv_cache_in_bytes():
 )
 def test_a_key_of_a_json_flag_in_each_spelling(tmp_path, dialect, setting, sizes):
     flags = setting if setting[0] == "-" else config(tmp_path, setting)
-    assert plan(TINY, f"--dialect {dialect} {flags}")["layout"]["graph_buckets"] == sizes
+    assert plan(PLANNED, f"--dialect {dialect} {flags}")["layout"]["graph_buckets"] == sizes
 
 
 NO_GRAPHS = '{"cudagraph_mode":"NONE"}'
@@ -147,21 +148,21 @@ UP_TO_TWO = '{"max_cudagraph_capture_size":2}'
     ],
 )
 def test_a_repeated_json_flag_is_read_as_its_engine_does(tmp_path, dialect, file, flags, sizes):
-    cell = plan(TINY, f"--dialect {dialect} {config(tmp_path, file)} {flags}")
+    cell = plan(PLANNED, f"--dialect {dialect} {config(tmp_path, file)} {flags}")
     assert cell["layout"]["graph_buckets"] == sizes
 
 
 @pytest.mark.parametrize(
     ("dialect", "flags", "layers", "fate"),
     [
-        ("vllm", '{0} {{"num_hidden_layers":1}} {0}.rope_theta 500', 3, "no effect"),
+        ("vllm", '{0} {{"num_hidden_layers":1}} {0}.rope_theta 500', 4, "no effect"),
         ("vllm", '{0}.num_hidden_layers 2 {0} {{"num_hidden_layers":1}} {0}.a 1', 2, "no effect"),
         ("sglang", '{0} {{"num_hidden_layers":1}} {0}.rope_theta 500', 1, "honoured"),
-        ("sglang", '{0} {{"num_hidden_layers":1}} {0} {{}}', 3, "no effect"),
+        ("sglang", '{0} {{"num_hidden_layers":1}} {0} {{}}', 4, "no effect"),
     ],
 )
 def test_a_json_value_that_is_replaced_is_reported(dialect, flags, layers, fate):
-    cell = plan(TINY, f"--dialect {dialect} {flags.format('--hf-overrides')}")
+    cell = plan(PLANNED, f"--dialect {dialect} {flags.format('--hf-overrides')}")
     assert cell["ranks"][0]["layers"] == [0, layers]
     [whole] = [flag for flag in cell["flags"] if '"num_hidden_layers":1' in flag["value"]]
     assert whole["fate"] == fate
@@ -172,7 +173,7 @@ def test_all_of_a_commands_problems_are_named_at_once(tmp_path):
     words = [*flags.split(), *config(tmp_path, "max-runing-requests: 1").split()]
     in_flags = ["--bogus", "--page-size is 'x'", "--enable-lora is refused", "line 1: unknown key"]
     in_layout = ["expert-parallel size of 3", "9 pipeline stages", "context length of 9999"]
-    result = run("plan", TINY, "--json", *words)
+    result = run("plan", PLANNED, "--json", *words)
     problems = " ".join(json.loads(result.stdout)["cells"][0]["problems"])
     assert result.returncode == 2
     assert [part for part in in_flags + in_layout if part not in problems] == []
@@ -194,25 +195,25 @@ def test_all_of_a_commands_problems_are_named_at_once(tmp_path):
     ],
 )
 def test_a_config_file_that_would_be_misread(tmp_path, text, part):
-    result = run("plan", TINY, *config(tmp_path, text).split())
+    result = run("plan", PLANNED, *config(tmp_path, text).split())
     assert result.returncode == 2 and part in result.stderr
 
 
 def test_an_empty_key_is_reported_and_a_refused_one_can_be_turned_off(tmp_path):
-    cell = plan(TINY, config(tmp_path, "api-key:\nenable-lora: true\n") + " --no-enable-lora")
+    cell = plan(PLANNED, config(tmp_path, "api-key:\nenable-lora: true\n") + " --no-enable-lora")
     fates = {flag["name"]: flag["fate"] for flag in cell["flags"]}
     assert (fates["api-key"], fates["enable-lora"]) == ("no effect", "no effect")
 
 
 def test_every_config_file_is_read(tmp_path):
     (tmp_path / "first.yaml").write_text("tp-size: 4\npp-size: 2\nenable-lora: []\n")
-    cell = plan(TINY, f"--config {tmp_path / 'first.yaml'} {config(tmp_path, 'tp-size: 3')}")
+    cell = plan(PLANNED, f"--config {tmp_path / 'first.yaml'} {config(tmp_path, 'tp-size: 3')}")
     assert (cell["layout"]["lane_width"], cell["layout"]["stages"]) == (3, 2)
 
 
 @pytest.mark.parametrize("flag", ["--api-key", "--served-model-name"])
 def test_the_model_may_follow_a_flag_that_takes_several_values(flag):
-    assert run("plan", flag, "one", TINY).returncode == 0
+    assert run("plan", flag, "one", PLANNED).returncode == 0
 
 
 def completion(server, **fields):
@@ -268,7 +269,7 @@ def test_defaults_for_penalties_usage_and_token_labels():
 
 def test_a_model_is_found_in_the_download_folder(tmp_path):
     repository, commit = tmp_path / "models--some--model", "a" * 40
-    shutil.copytree(TINY, repository / "snapshots" / commit)
+    shutil.copytree(PLANNED, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     offline = {"HF_HUB_OFFLINE": "1"}

@@ -6,9 +6,9 @@ import re
 import deployments
 import pytest
 from cell import run
-from reference import FOLDER
+from reference import FOLDER, GPU_SHAPED
 
-TINY = FOLDER / "deepseek_v3"
+TINY = GPU_SHAPED / "deepseek_v3"
 
 
 def plan(*words, env=None, status=0):
@@ -32,7 +32,7 @@ def assert_all_accounted_for(cell, words, env):
     assert cell["verified"]
 
 
-V4 = FOLDER / "v4/published"
+V4 = GPU_SHAPED / "v4"
 MTP = "--speculative-algorithm NEXTN"
 
 
@@ -45,7 +45,7 @@ MTP = "--speculative-algorithm NEXTN"
         (TINY, "--dialect vllm --block-size 16", "no effect", "holds 64 tokens"),
         (TINY, "--page-size 64", "honoured", ""),
         (TINY, "--device cpu --cuda-graph-max-bs 8", "no effect", "no graphs"),
-        (FOLDER / "llama", "--tp 2 --ep 2", "no effect", "no experts"),
+        (GPU_SHAPED / "llama", "--tp 2 --ep 2", "no effect", "no experts"),
         (V4, "--speculative-num-steps 2", "no effect", "no method"),
         (V4, f"{MTP} --speculative-num-steps 2", "honoured", ""),
         (V4, f"{MTP} --speculative-num-steps 9", "translated", "at most 7"),
@@ -105,7 +105,9 @@ def test_ngram_as_the_draft_model_of_another_method_is_refused(method):
 
 def test_dsparks_one_step_is_a_whole_block():
     flags = "--speculative-num-steps 1 --speculative-algorithm DSPARK"
-    [cell] = plan(FOLDER / "v4/dspark", *flags.split(), "--speculative-num-draft-tokens", 5)
+    [cell] = plan(
+        FOLDER / "v4/dspark", "--device", "cpu", *flags.split(), "--speculative-num-draft-tokens", 5
+    )
     assert cell["layout"]["speculation_depth"] == 4
 
 
@@ -165,6 +167,31 @@ def test_a_model_that_does_not_fit_gets_layouts_that_do(model_files):
     assert "no memory is left" in cell["problems"][0]
     assert cell["alternatives"]
     plan(model, *cell["alternatives"][0].split())
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "refusal"),
+    [
+        (TINY, {"kv_lora_rank": 256}, "attend on CUDA: CUDA attention needs kv_lora_rank"),
+        (TINY, {"hidden_size": 60}, "has 60 columns, but the GPU needs a multiple of 8"),
+        (TINY, {"n_routed_experts": 516}, "516 experts, but the GPU takes at most 512"),
+        (TINY, {"vocab_size": 2**19 + 8}, "a vocabulary of at most 524288 tokens"),
+        (GPU_SHAPED / "llama", {"head_dim": 96}, "a head_dim of 64 or 128, not 96"),
+        (V4, {"hc_mult": 2}, "an hc_mult of 4"),
+        (V4, {"index_head_dim": 64}, "the CUDA indexer needs an index_head_dim"),
+        (V4, {"o_lora_rank": 48}, "has groups of 48 rows"),
+    ],
+)
+def test_shapes_that_the_cuda_kernels_lack_are_refused_only_for_a_gpu(model, change, refusal):
+    words = [model, "--json-model-override-args", json.dumps(change)]
+    [cell] = plan(*words, "--gpu", "h200", status=1)
+    [problem] = cell["problems"]
+    assert problem.startswith("cannot run ") and refusal in problem and "--device cpu" in problem
+    # Only those groups depend on the layout: a rank with one of them has a plain product.
+    assert bool(cell["alternatives"]) == ("o_lora_rank" in change)
+    for flags in cell["alternatives"]:
+        plan(*words, *flags.split())
+    plan(*words, "--device", "cpu")
 
 
 def test_an_impossible_layout_gets_possible_ones():

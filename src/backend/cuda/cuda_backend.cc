@@ -6,13 +6,14 @@
 #include "backend/cuda/handles.h"
 #include "backend/cuda/illegal_access.h"
 #include "backend/cuda/launcher.h"
-#include "backend/cuda/op_checks.h"
+#include "backend/cuda/op_scratch.h"
 #include "backend/cuda/step_queue.h"
 #include "backend/cuda/utility.h"
 #include "backend/cuda/weight_writer.h"
 #include "backend/weight_arena.h"
 #include "base/error.h"
 #include "program/cache_size.h"
+#include "program/cuda_checks.h"
 #include "program/memory.h"
 #include "program/micro_batches.h"
 
@@ -54,9 +55,10 @@ class CudaBackend final : public Backend {
 
   void bind(const Program& program, const Limits& limits) override {
     LOCKSTEP_CHECK(program_ == nullptr);
+    check_ops(program, limits);
     // The account's bound is the larger, unless a kernel has outgrown it.
     const int64_t scratch_bytes =
-        std::max(check_ops(program, limits), cuda_scratch_bytes(program, limits));
+        std::max(most_scratch_bytes(program, limits), cuda_scratch_bytes(program, limits));
     scratch_ = allocate_device(scratch_bytes, "the ops' scratch memory");
     writer_.emplace(program, stream_.get(), std::span(scratch_.get(), scratch_bytes));
     program_ = &program;

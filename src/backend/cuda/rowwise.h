@@ -3,11 +3,11 @@
 #include <cstdint>
 
 #include "backend/cuda/context.h"
+#include "program/cuda_limits.h"
 
 // The ops that treat each row on its own. Their widths are multiples of 8.
 namespace lockstep::cuda {
 
-inline constexpr int kMaxNormCols = 16384;
 inline constexpr int kMaxMixedNormCols = 8192;  // If the norm also mixes experts' outputs.
 
 // The outputs of a layer's experts, still to be weighted and added up. Matrices are bfloat16.

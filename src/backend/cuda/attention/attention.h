@@ -9,7 +9,6 @@
 namespace lockstep::cuda {
 
 // The Context::scratch that the op needs for any batch within `limits`, on the current device.
-// Throws an input error if the kernels do not cover its shape.
 int64_t scratch_bytes(const Program& program, const Limits& limits, const op::GqaAttention& op);
 int64_t scratch_bytes(const Program& program, const Limits& limits, const op::MlaAttention& op);
 int64_t scratch_bytes(const Program& program, const Limits& limits,

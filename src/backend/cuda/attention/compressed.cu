@@ -234,7 +234,6 @@ void attend(const Context& context, const op::CompressedAttention& op, const Scr
 
 int64_t scratch_bytes(const Program& program, const Limits& limits,
                       const op::CompressedAttention& op) {
-  check_shape(program, limits, op);
   return Scratch(nullptr, program, limits, op).layout.bytes();
 }
 

@@ -80,7 +80,6 @@ FixedParts parts_of(const Program& program, const Limits& limits, const op::GqaA
 }  // namespace
 
 int64_t scratch_bytes(const Program& program, const Limits& limits, const op::GqaAttention& op) {
-  check_shape(program, limits, op);
   ScratchLayout scratch;
   SplitKvResults(scratch, limits.max_decode_rows(), op.heads, op.kv_heads, op.head_dim,
                  parts_of(program, limits, op));

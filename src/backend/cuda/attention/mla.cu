@@ -185,7 +185,6 @@ void attend_prompts(const Context& context, const op::MlaAttention& op) {
 }  // namespace
 
 int64_t scratch_bytes(const Program& program, const Limits& limits, const op::MlaAttention& op) {
-  check_shape(program, limits, op);
   return std::max(LatentScratch(nullptr, program, limits, op).layout.bytes(),
                   PromptScratch(nullptr, program, limits, op).layout.bytes());
 }

@@ -1,30 +1,10 @@
 #include "backend/cuda/attention/work.h"
 
 #include <algorithm>
-#include <bit>
 #include <span>
-
-#include "base/error.h"
 
 namespace lockstep::cuda {
 namespace {
-
-void check_cache(const Buffer& cache) {
-  if (cache.dtype != DType::kBF16 && cache.dtype != DType::kF8E4M3) {
-    fail_input("CUDA attention cannot read a cache in {}; use --kv-cache-dtype bf16 or fp8",
-               name_of(cache.dtype));
-  }
-}
-
-void check_widths(std::initializer_list<int64_t> widths) {
-  for (const int64_t cols : widths) {
-    if (cols % 8 == 0) continue;
-    fail_input(
-        "CUDA attention needs projections whose widths are multiples of 8, not {}; use --device "
-        "cpu",
-        cols);
-  }
-}
 
 std::span<const Sequence> prompts(const Batch& batch) {
   if (batch.shape_class == ShapeClass::kDecode) return {};
@@ -32,60 +12,6 @@ std::span<const Sequence> prompts(const Batch& batch) {
 }
 
 }  // namespace
-
-void check_page_size(const Limits& limits, int32_t needed) {
-  if (limits.page_size != needed) {
-    fail_input("CUDA attention needs pages of {0} tokens, not {1}; use --page-size {0}", needed,
-               limits.page_size);
-  }
-}
-
-void check_shape(const Program& program, const Limits& limits, const op::GqaAttention& op) {
-  check_page_size(limits);
-  check_cache(program[op.cache]);
-  if (op.head_dim != 64 && op.head_dim != 128) {
-    fail_input("CUDA attention needs a head_dim of 64 or 128, not {}; use --device cpu",
-               op.head_dim);
-  }
-}
-
-void check_shape(const Program& program, const Limits& limits, const op::MlaAttention& op) {
-  check_page_size(limits);
-  check_cache(program[op.cache]);
-  const bool heads_fit = DeepSeekHeads::fits(op) || (GlmHeads::fits(op) && op.selection.valid());
-  if (op.latent_dim != kLatentDim || op.rope_dim != kRopeDim || !heads_fit) {
-    fail_input(
-        "CUDA attention needs kv_lora_rank, qk_rope_head_dim, qk_nope_head_dim and v_head_dim of "
-        "{}, {}, {} and {} (or {} and {} with an indexer), not {}, {}, {} and {}; use --device cpu",
-        kLatentDim, kRopeDim, kNopeDim, kMlaValueDim, GlmHeads::kNope, GlmHeads::kValue,
-        op.latent_dim, op.rope_dim, op.nope_dim, op.value_dim);
-  }
-  check_widths({op.kv_column, program[op.kv].cols, program[op.q].cols});
-}
-
-void check_shape(const Program& program, const Limits& /*limits*/,
-                 const op::CompressedAttention& op) {
-  check_cache(program[op.recent.values]);
-  const int64_t rotated = 2 * program[op.rope.frequencies].cols;
-  if (op.head_dim != kVectorDim || rotated != kRopeDim || !op.rope.adjacent_pairs) {
-    fail_input(
-        "CUDA attention needs a head_dim and a qk_rope_head_dim of {} and {}, not {} and {}; use "
-        "--device cpu",
-        kVectorDim, kRopeDim, op.head_dim, rotated);
-  }
-  check_widths({op.kv_column, program[op.kv].cols});
-  if (op.compressor.in.valid()) check_shape(program, op.compressor);
-}
-
-void check_shape(const Program& program, const op::Compressor& compressor) {
-  const int64_t ratio = program[compressor.bias].capacity;
-  if (!std::has_single_bit<uint64_t>(ratio)) {
-    fail_input(
-        "CUDA attention needs compress_ratios that are powers of two, not {}; use --device cpu",
-        ratio);
-  }
-  check_widths({compressor.column, program[compressor.in].cols});
-}
 
 int decode_rows(const Batch& batch) {
   if (batch.shape_class == ShapeClass::kDecode) return batch.extents.tokens;

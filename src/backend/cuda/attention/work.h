@@ -6,51 +6,21 @@
 #include "backend/batch.h"
 #include "base/range.h"
 #include "plan/layout.h"
+#include "program/cuda_limits.h"
 #include "program/program.h"
 
-// The shapes that the attention kernels are compiled for, and how the host divides a batch.
+// The tiles of the attention kernels, and how the host divides a batch.
 namespace lockstep::cuda {
 
-inline constexpr int kPageSize = 64;
-
-inline constexpr int kLatentDim = 512;
-inline constexpr int kRopeDim = 64;
-inline constexpr int kNopeDim = 128;
-inline constexpr int kMlaValueDim = 128;
 inline constexpr int kMlaCacheDim = kLatentDim + kRopeDim;
 inline constexpr int kMlaQueryDim = kNopeDim + kRopeDim;
 inline constexpr int kExpandedDim = kNopeDim + kMlaValueDim;  // One head's rows of kv_up.
-
-inline constexpr int kVectorDim =
-    512;  // Of op::CompressedAttention; its last kRopeDim are rotated.
-
-// The widths of a head's part of kv_up. The constants above are DeepSeek's and Kimi's.
-template <int kNopeWidth, int kValueWidth>
-struct HeadShape {
-  static constexpr int kNope = kNopeWidth;
-  static constexpr int kValue = kValueWidth;
-
-  static constexpr bool fits(const op::MlaAttention& op) {
-    return op.nope_dim == kNope && op.value_dim == kValue;
-  }
-};
-using DeepSeekHeads = HeadShape<kNopeDim, kMlaValueDim>;
-// Only with a selection. Their prompts are never expanded: every token attends as a decode row
-// does.
-using GlmHeads = HeadShape<192, 256>;
 
 inline constexpr int kDecodeHeads = 16;      // In one block of the decode kernel.
 inline constexpr int kPromptTileRows = 128;  // Queries in one block of the prompt kernel.
 inline constexpr int kPromptKeys = 128;      // Those that it takes at a time.
 
 inline constexpr int32_t kNoLimit = 1 << 30;  // As a number of keys.
-
-// Each throws an input error if no kernel fits.
-void check_page_size(const Limits& limits, int32_t needed = kPageSize);
-void check_shape(const Program& program, const Limits& limits, const op::GqaAttention& op);
-void check_shape(const Program& program, const Limits& limits, const op::MlaAttention& op);
-void check_shape(const Program& program, const Limits& limits, const op::CompressedAttention& op);
-void check_shape(const Program& program, const op::Compressor& compressor);
 
 // The leading sequences of one token. Sequence i of them is row i.
 int decode_rows(const Batch& batch);

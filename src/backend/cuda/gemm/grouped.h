@@ -208,9 +208,8 @@ void run_portable(const Context& context, const GroupedGemm& gemm);
 // Its products have the same k and the same groups, and kBandRows divides their n. On Hopper it
 // rounds the input of experts in Format::kMxfp4W4A8 to FP8, if kScaleCols divides k.
 void run_four_bit_streaming(const Context& context, const GroupedGemm& gemm);
-inline constexpr int64_t kMostFourBitBytes = int64_t{16} << 32;  // They count 16 at a time.
-inline constexpr int kFourBitTileRows = 128;                     // On Hopper.
-inline constexpr int kFourBitLowTileRows = 64;                   // Up to here it has more warps.
+inline constexpr int kFourBitTileRows = 128;    // On Hopper.
+inline constexpr int kFourBitLowTileRows = 64;  // Up to here it has more warps.
 inline constexpr int kFourBitRowUnit = 32;
 inline constexpr int kFourBitPanelRows = 256;  // The weight rows of one block.
 void run_four_bit_tall(const Context& context, const GroupedGemm& gemm, int tile_rows);

@@ -2,7 +2,6 @@
 
 #include "backend/cuda/rowwise.h"
 #include "backend/cuda/scratch.h"
-#include "base/error.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -75,15 +74,6 @@ void run_group_by_group(const Context& context, const op::Linear& op, const Prod
 }  // namespace
 
 int64_t linear_scratch_bytes(const Program& program, const op::Linear& op) {
-  const Grouping shape(program, op);
-  const Buffer& weight = program[op.weight];
-  if (shape.own_weights && weight.scales.valid() &&
-      (weight.format.is_four_bit() || shape.out_cols % weight.format.block_rows != 0)) {
-    fail_input(
-        "{} has groups of {} rows, which the GPU takes only in bfloat16 or in whole blocks of FP8: "
-        "use --device cpu",
-        weight.name, shape.out_cols);
-  }
   ScratchLayout layout;
   LinearArrays(layout, program, op, program[op.in].capacity);
   return layout.bytes();

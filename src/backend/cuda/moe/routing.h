@@ -4,12 +4,10 @@
 
 #include "backend/cuda/context.h"
 #include "backend/cuda/gemm/grouped.h"
+#include "program/cuda_limits.h"
 
 namespace lockstep::cuda {
 
-inline constexpr int kMaxExperts = 512;
-inline constexpr int kMaxTopK = 32;
-inline constexpr int kMaxExpertGroups = 32;
 // Up to this many rows, one kernel can both choose experts and group the choices.
 inline constexpr int kMaxFusedRouteRows = 32;
 

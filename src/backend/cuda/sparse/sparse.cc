@@ -6,7 +6,6 @@
 #include "backend/cuda/attention/work.h"
 #include "backend/cuda/scratch.h"
 #include "backend/cuda/sparse/stages.h"
-#include "base/error.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -60,36 +59,6 @@ void choose(const Context& context, const Search& search, const IndexScratch& sc
   }
 }
 
-template <class Op>
-int64_t checked_scratch_bytes(const Program& program, const Limits& limits, const Op& op) {
-  const Search search = search_of(program, op);
-  check_page_size(limits, kPageSize << search.shift);
-  const int64_t rotated = 2 * program[op.rope.frequencies].cols;
-  if (op.head_dim != kIndexDim || rotated != kRopeDim) {
-    fail_input(
-        "the CUDA indexer needs an index_head_dim and a qk_rope_head_dim of {} and {}, not {} and "
-        "{}; use --device cpu",
-        kIndexDim, kRopeDim, op.head_dim, rotated);
-  }
-  const int64_t top_k = program[op.selection].cols;
-  if (op.heads > kMostIndexHeads || top_k > kMostSelected) {
-    fail_input(
-        "the CUDA indexer takes an index_n_heads and an index_topk of at most {} and {}, not {} "
-        "and {}; use --device cpu",
-        kMostIndexHeads, kMostSelected, op.heads, top_k);
-  }
-  if (limits.context_length >> search.shift > kMostIndexedPositions) {
-    fail_input(
-        "the CUDA indexer takes contexts of at most {0} tokens, not {1}; use --context-length {0}",
-        kMostIndexedPositions << search.shift, limits.context_length);
-  }
-  if (program[op.cache].dtype == DType::kF32) {
-    fail_input(
-        "the CUDA indexer caches keys in bfloat16 or FP8, not float32; use --dtype bfloat16");
-  }
-  return IndexScratch(nullptr, program, limits, search).layout.bytes();
-}
-
 // The heads' weights are the columns of `weights` from `first_column` on.
 template <class Op>
 void index(const Context& context, const Op& op, BufferId weights, int first_column) {
@@ -116,13 +85,12 @@ void index(const Context& context, const Op& op, BufferId weights, int first_col
 }  // namespace
 
 int64_t scratch_bytes(const Program& program, const Limits& limits, const op::Indexer& op) {
-  return checked_scratch_bytes(program, limits, op);
+  return IndexScratch(nullptr, program, limits, search_of(program, op)).layout.bytes();
 }
 
 int64_t scratch_bytes(const Program& program, const Limits& limits,
                       const op::CompressedIndexer& op) {
-  check_shape(program, op.keys);
-  return checked_scratch_bytes(program, limits, op);
+  return IndexScratch(nullptr, program, limits, search_of(program, op)).layout.bytes();
 }
 
 void run(const Context& context, const op::Indexer& op) {

@@ -8,7 +8,6 @@
 // extents alone, so they may be captured.
 namespace lockstep::cuda {
 
-// Throws an input error if the kernels do not cover the op's shape.
 int64_t scratch_bytes(const Program& program, const Limits& limits, const op::Indexer& op);
 int64_t scratch_bytes(const Program& program, const Limits& limits,
                       const op::CompressedIndexer& op);

@@ -3,16 +3,13 @@
 #include <cstdint>
 
 #include "backend/cuda/context.h"
+#include "program/cuda_limits.h"
 
 // The three stages of op::Indexer and op::CompressedIndexer, whose positions are its entries. Only
 // a token that sees more than top_k positions has a choice to make, and the last two stages pass
 // over all others.
 namespace lockstep::cuda {
 
-inline constexpr int kIndexDim = 128;
-inline constexpr int kMostIndexHeads = 64;
-inline constexpr int kMostSelected = 8192;
-inline constexpr int kMostIndexedPositions = 1 << 20;
 inline constexpr int kScoreAlignment = 512;
 
 // The queries as they meet an FP8 cache.
