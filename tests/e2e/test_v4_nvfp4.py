@@ -77,7 +77,7 @@ def converted(tmp_path_factory):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--tp", 2, "--quantization", "modelopt_fp4"],
+        ["--tp", 2, "--quantization", "modelopt_mixed"],
         [*layout_flags("counted", 2), *MTP, "--quantization", "fp8"],
     ],
     ids=["tp", "ep with the mxfp4 mtp layer"],

@@ -28,8 +28,9 @@ void read_dtype(Settings& s, Argument& a) {
 }
 
 void read_quantization(Settings& s, Argument& a) {
-  const std::string& method = a.one_of({"fp8", "int8", "int4", "awq", "awq_marlin", "moe_wna16",
-                                        "compressed-tensors", "modelopt", "modelopt_fp4"});
+  const std::string& method =
+      a.one_of({"fp8", "int8", "int4", "awq", "awq_marlin", "moe_wna16", "compressed-tensors",
+                "modelopt", "modelopt_fp4", "modelopt_mixed"});
   s.layout.quantization = method == "int8"   ? Quantization::kInt8
                           : method == "int4" ? Quantization::kInt4
                                              : Quantization::kNone;
