@@ -51,9 +51,9 @@ struct ScratchBound {
            (groups * rounded_row(op.weight) + (groups > 1 || op.accumulate ? one_group : 0));
   }
 
-  // Partial sums of the projection, for each 128 columns.
+  // Partial sums of the projection, for each 64 columns.
   int64_t operator()(const op::MixStreams& op) const {
-    return program[op.out].capacity * ceil_div(program[op.out].cols, 128) * 128;
+    return program[op.out].capacity * ceil_div(program[op.out].cols, 64) * 144;
   }
 
   int64_t operator()(const op::Mlp& op) const {

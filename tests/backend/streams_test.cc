@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <set>
 
 #include "backend/bench.h"
 
@@ -11,8 +12,8 @@ namespace {
 using enum Bench::Role;
 using enum op::StreamEntry;
 
-void add_mixing(Bench& bench, int64_t n, int64_t hidden, op::StreamEntry entry, bool before_head,
-                int32_t iterations, bool with_mean = false) {
+op::MixStreams add_mixing(Bench& bench, int64_t n, int64_t hidden, op::StreamEntry entry,
+                          bool before_head, int32_t iterations, bool with_mean = false) {
   const int64_t logits = before_head ? n : 2 * n + n * n;
   const bool reads_gates = entry == kMix || before_head;
   const op::MixStreams op{
@@ -33,6 +34,7 @@ void add_mixing(Bench& bench, int64_t n, int64_t hidden, op::StreamEntry entry, 
       .mean = with_mean ? bench.activation(kUpdated, "mean", 3 * hidden, {}) : BufferId{},
       .mean_column = static_cast<int32_t>(hidden)};
   bench.add(fmt::format("entry {}{}", static_cast<int>(entry), before_head ? ", head" : ""), op);
+  return op;
 }
 
 void check_mixing(const Platform& platform, int64_t n, int64_t hidden,
@@ -42,8 +44,7 @@ void check_mixing(const Platform& platform, int64_t n, int64_t hidden,
   add_mixing(bench, n, hidden, kAdd, false, 3);
   add_mixing(bench, n, hidden, kMix, false, 20);
   add_mixing(bench, n, hidden, kMix, true, 20);
-  if (platform.device == Device::kCpu)
-    add_mixing(bench, n, hidden, kMix, false, 2, /*with_mean=*/true);
+  add_mixing(bench, n, hidden, kMix, false, 2, /*with_mean=*/true);
   bench.check_all(replay);
 }
 
@@ -57,6 +58,33 @@ TEST_P(LargeOps, MixStreamsAtRealWidths) {
   if (on_cpu()) return check_mixing(GetParam(), 4, 4096, {3});
   check_mixing(GetParam(), 4, 4096, {1, 3, 8, 16, 17, 64, 130, 1030, 5});
   check_mixing(GetParam(), 4, 7168, {1, 33, 300});
+}
+
+// So many rows take one pass. Some of a cluster's blocks have no columns.
+TEST_P(Cuda, MixStreamsOfManyRows) {
+  check_mixing(GetParam(), 4, 256, {385, 392, 700});
+}
+
+// At the second width, a block has only half of its columns.
+TEST_P(Cuda, MixStreamsAtOtherWidths) {
+  for (const int64_t hidden : {2304, 7424, 8192}) {
+    Bench bench(GetParam(), fmt::format("{} columns", hidden), steps_of({3, 387}));
+    add_mixing(bench, 4, hidden, kMix, false, 20);
+    bench.check_all();
+  }
+}
+
+TEST_P(Cuda, DeterministicMixStreamsDoNotDependOnTheBatch) {
+  Platform platform = GetParam();
+  platform.deterministic = true;
+  Bench bench(platform, "", steps_of({1, 12, 400}));
+  const op::MixStreams op = add_mixing(bench, 4, 1024, kCopy, false, 20);
+  std::set<std::vector<float>> first_gates;
+  for (const Batch& batch : bench.batches()) {
+    bench.check(batch);
+    first_gates.insert(bench.read(op.gates, 1).values);
+  }
+  EXPECT_EQ(first_gates.size(), 1);
 }
 
 TEST_P(Ops, NormOfEachGroup) {

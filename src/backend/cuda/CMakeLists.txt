@@ -7,7 +7,7 @@ add_subdirectory(sparse)
 
 lockstep_library(backend_cuda
   SOURCES chains.cu cuda_backend.cc device.cc handles.cc launcher.cc op_scratch.cc rowwise.cu step_queue.cc
-          illegal_access.cu streams.cu uploader.cc utility.cu
+          illegal_access.cu streams/one_pass.cu streams/two_pass.cu uploader.cc utility.cu
           gemm/dense.cc gemm/gate.cu gemm/grouped.cc gemm/hopper.cu gemm/fp8/few_rows.cu gemm/fp8/hopper.cu gemm/irregular.cu
           gemm/four_bit/arrange.cu gemm/four_bit/round_input.cu gemm/four_bit/streaming.cu gemm/four_bit/tall.cu
           gemm/linear.cc gemm/portable.cu gemm/quantise.cu gemm/streaming.cu gemm/thin.cu

@@ -9,7 +9,7 @@
 #include "backend/cuda/moe/experts.h"
 #include "backend/cuda/scratch.h"
 #include "backend/cuda/sparse/sparse.h"
-#include "backend/cuda/streams.h"
+#include "backend/cuda/streams/streams.h"
 #include "backend/cuda/utility.h"
 #include "program/memory.h"
 

@@ -5,7 +5,7 @@
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/launcher.h"
 #include "backend/cuda/sparse/sparse.h"
-#include "backend/cuda/streams.h"
+#include "backend/cuda/streams/streams.h"
 
 namespace lockstep::cuda {
 

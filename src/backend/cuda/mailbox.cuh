@@ -1,0 +1,48 @@
+#pragma once
+
+#include "backend/cuda/hopper.cuh"
+
+namespace lockstep::cuda {
+
+// Shared memory that any block of a cluster may write, and whose own block waits until so many
+// bytes have come. Unlike sync_cluster(), that waits for nobody's other loads and stores. The users
+// must see to it that nothing is sent before the last contents have been read. From Hopper on.
+template <class Contents>
+struct Mailbox {
+  alignas(16) Contents contents;
+  Barrier barrier;
+
+  // One thread calls it for each delivery, before or after the bytes have come.
+  __device__ void expect(int bytes) { barrier.arrive_expecting(bytes); }
+
+  // Deliveries count from 0.
+  __device__ void wait(int delivery) { barrier.wait(delivery % 2); }
+
+  // Writes `value` to the same place of the contents in one of the cluster's blocks.
+  __device__ void send(float4 value, const void* place, int block) const {
+    asm volatile(
+        "{ .reg .b32 place, barrier;"
+        "mapa.shared::cluster.u32 place, %0, %2;"
+        "mapa.shared::cluster.u32 barrier, %1, %2;"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+        "[place], {%3, %4, %5, %6}, [barrier]; }" ::"r"(shared_address(place)),
+        "r"(barrier.address()), "r"(block), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+        : "memory");
+  }
+};
+
+// All threads of the cluster call both, in this order, before any of them uses a mailbox.
+template <class... Contents>
+__device__ void open_mailboxes(Mailbox<Contents>&... mailboxes) {
+  if (threadIdx.x == 0) {
+    (mailboxes.barrier.init(1), ...);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ inline void await_mailboxes() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+}  // namespace lockstep::cuda
