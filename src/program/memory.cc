@@ -108,7 +108,7 @@ struct ScratchBound {
   int64_t indexer_bytes(const auto& op) const {
     const int64_t tokens = limits.max_step_tokens;
     const int64_t keys = limits.context_length / program[op.cache].tokens_per_row;
-    return std::min(kContextBudget, tokens * round_up(keys, 512) * 4) +
+    return std::min(kContextBudget, tokens * round_up(keys, 512) / 16 * 17 * 4) +
            tokens * op.heads * (op.head_dim + 4);
   }
 

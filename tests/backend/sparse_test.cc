@@ -155,10 +155,35 @@ TEST_P(Ops, IndexerBreaksTiesByPosition) {
   }
 }
 
+// From 32 times top_k on, CUDA first selects spans of 16 positions.
+TEST_P(Cuda, IndexerOverLongContexts) {
+  for (const bool fp8 : {false, true}) {
+    const Platform platform = fp8 ? with_fp8_plane(GetParam()) : GetParam();
+    const IndexShape shape{.top_k = 64, .heads = 8, .fp8_roundings = fp8 ? 1 : 0};
+    check_sparse(platform, shape, {decodes(19, 2046, 1), {{70001, 1}, {2040, 30}, {9000, 9}}});
+
+    const Work work = {{2046, 4}, {3005, 4}, {5000, 2}, kPadding};
+    Bench chains(platform, "chains", {room_for_chains(work, 4)});
+    add_indexer(chains, shape);
+    chains.check(make_chains(work, 4, 1, platform.page_size));
+  }
+}
+
+// More scores, and more spans, are equal than shared memory holds.
+TEST_P(Cuda, IndexerBreaksManyTiesByPosition) {
+  for (const int64_t top_k : {64, 700}) {
+    Bench bench(GetParam(), fmt::format("top {}", top_k), {{{9002, 1}, {70003, 1}, {20000, 1}}});
+    const op::Indexer op = add_indexer(bench, {.top_k = top_k, .heads = 8});
+    bench.repeat_cached(op.cache, 67);
+    for (const int row : {0, 1}) std::fill_n(bench[op.head_weights][row], op.heads, 0.0F);
+    bench.check_all();
+  }
+}
+
 TEST_P(Ops, IndexerSelectsValidPositionsForNanScores) {
   for (const bool fp8 : {false, true}) {
     Bench bench(fp8 ? with_fp8_plane(GetParam()) : GetParam(), fp8 ? "FP8" : "",
-                {decodes(5, 200), {{100, 5}}});
+                {decodes(5, 200, on_cpu() ? 1 : 1100), {{100, 5}}});
     const op::Indexer op = add_indexer(bench, {.top_k = 64, .fp8_roundings = fp8 ? 1 : 0});
     bench[op.q][0][3] = NAN;
     bench[op.head_weights][1][3] = NAN;

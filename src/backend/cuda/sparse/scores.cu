@@ -3,6 +3,7 @@
 #include "backend/cuda/attention/share.cuh"
 #include "backend/cuda/attention/work.h"
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/prefetch.cuh"
 #include "backend/cuda/sparse/stages.h"
 
 // The indexer's scores: for each token and position, the sum over heads of weight * relu(query .
@@ -76,10 +77,22 @@ class Scorer {
     return keys > scoring_.top_k ? (keys + kTileKeys - 1) / kTileKeys : 0;
   }
 
+  // Asks L2 for the keys of a share's first tiles. Being only a hint, it may precede enter_op().
+  __device__ void prefetch_keys(TileShare share) const {
+    constexpr int kMostTiles = 4;
+    if (lane() >= min(share.left, kMostTiles)) return;
+    for (share.tile += lane(); share.tile >= tiles(share.row); ++share.row)
+      share.tile -= tiles(share.row);
+    const int key = share.tile * kTileKeys + threadIdx.x / kWarpSize * kWarpKeys;
+    if (key >= visible(share.row)) return;
+    const int64_t row = int64_t{pages_of(share.row)[key / kPageSize]} * kPageSize + key % kPageSize;
+    prefetch(scoring_.cache.at<Key>(row), kWarpKeys * kIndexDim * sizeof(Key));
+    if (kRowKeys > 1) prefetch(scoring_.cache.scale_at(row), kWarpKeys * sizeof(float));
+  }
+
   __device__ void score(int group, int first_tile, int tile_count) {
     const ScoredRun& run = scoring_.run;
-    const int sequence = S::kTokens == 1 || kChains ? first_token(group) : run.sequence;
-    const int32_t* pages = scoring_.batch.pages + scoring_.batch.sequences[sequence].first_page;
+    const int32_t* pages = pages_of(group);
     const int end = visible(group);
     const auto page_of = [&](int key) { return key < end ? pages[key / kPageSize] : 0; };
     float next_scale = 1;
@@ -96,7 +109,7 @@ class Scorer {
     request(key, page_of(key));
     int next_page = page_of(key + kTileKeys);
     load_queries(group);
-    float* scores = run.scores + int64_t{group} * group_size() * run.stride;
+    uint32_t* scores = run.scores + int64_t{group} * group_size() * run.stride();
     for (int left = tile_count; left > 0; --left, key += kTileKeys) {
       OperandFeed::Operands keys;
       feed_.take(keys);
@@ -106,7 +119,10 @@ class Scorer {
       if (key - key % kWarpgroupKeys >= end) continue;
 #pragma unroll 1
       for (int token = 0; token < tokens(group); ++token) {
-        score_token(keys, key_scale, token, scores + token * run.stride + key);
+        uint32_t* own = scores + token * run.stride();
+        const uint32_t score = score_token(keys, key_scale, token, own + key);
+        if (searches_spans(end, scoring_.top_k))
+          store_best(score, own + run.positions + key / kSpanPositions);
       }
     }
   }
@@ -130,6 +146,10 @@ class Scorer {
     int last = first_token(group) + tokens(group) - 1;
     while (kChains && last > first_token(group) && scoring_.batch.cache_rows[last] < 0) --last;
     return visible_positions(scoring_.batch, last, scoring_.run.shift);
+  }
+  __device__ const int32_t* pages_of(int group) const {
+    const int sequence = S::kTokens == 1 || kChains ? first_token(group) : scoring_.run.sequence;
+    return scoring_.batch.pages + scoring_.batch.sequences[sequence].first_page;
   }
   __device__ Queries queries(int token) const { return {shared_address(shared_.queries[token])}; }
 
@@ -192,19 +212,30 @@ class Scorer {
   // The one of the warp's 32 keys whose score this lane finishes.
   static __device__ int own_fp8_key() { return 2 * own_row() + lane() % 4 / 2; }
 
-  // A key's scale is positive, so it may be applied after the ReLU.
-  __device__ void score_token(const OperandFeed::Operands& keys, float key_scale, int token,
-                              float* scores) {
+  // A key's scale is positive, so it may be applied after the ReLU. Returns the lane's score.
+  __device__ uint32_t score_token(const OperandFeed::Operands& keys, float key_scale, int token,
+                                  uint32_t* scores) {
     if constexpr (kRowKeys == 1) {
       start_transposed_product(products_, keys, queries(token));
       const float half = weigh_heads(token);
-      const float score = half + __shfl_xor_sync(kWholeWarp, half, 2);
+      const uint32_t score = ordinal_of(half + __shfl_xor_sync(kWholeWarp, half, 2));
       if (lane() % 4 < 2) scores[own_row()] = score;
+      return score;
     } else {
       start_fp8_product(products_, keys, queries(token));
       const float even = weigh_heads(token);
       start_fp8_product(products_, keys + 4, queries(token));
-      scores[own_fp8_key()] = key_scale * trade(even, weigh_heads(token), 2);
+      return scores[own_fp8_key()] = ordinal_of(key_scale * trade(even, weigh_heads(token), 2));
+    }
+  }
+
+  // In FP8, the even lanes have the warp's first span and the odd ones its second.
+  static __device__ void store_best(uint32_t own, uint32_t* spans) {
+    static_assert(kWarpKeys == kRowKeys * kSpanPositions);
+#pragma unroll
+    for (int span = 0; span < kRowKeys; ++span) {
+      const uint32_t best = __reduce_max_sync(kWholeWarp, lane() % kRowKeys == span ? own : 0);
+      if (lane() == 0) spans[span] = best;
     }
   }
 
@@ -224,6 +255,7 @@ __global__ __launch_bounds__(
   Scorer<S, Key> scorer(scoring, *reinterpret_cast<typename Scorer<S, Key>::Shared*>(memory));
   TileShare share(scorer.groups(), [&](int group) { return scorer.tiles(group); });
   if (share.left <= 0 && blockIdx.y > 0) return;
+  if (scoring.run.sequence == ScoredRun::kDecoding) scorer.prefetch_keys(share);
   enter_op(stamp);
   for (; share.left > 0; ++share.row, share.tile = 0) {
     const int tiles = min(share.left, scorer.tiles(share.row) - share.tile);

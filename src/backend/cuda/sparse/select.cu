@@ -1,185 +1,124 @@
 #include <algorithm>
-#include <bit>
 
-#include "backend/cuda/cluster.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/sparse/stages.h"
 #include "base/range.h"
 
-// Radix selection of each token's top_k positions. A score and its position make up a rank that no
-// other position shares, and histograms raise a floor under the ranks, 12 bits at a time, until
-// exactly top_k are left. As soon as those left fit into shared memory, which usually takes one
-// histogram, the rest of the work happens there. A bitmap then puts the chosen positions in order.
-//   Tiles: a block takes one token, and a thread 32 scores at a time. With few tokens and many
-//          positions, up to eight blocks of a cluster share the passes over all positions, and hand
-//          the first their candidates.
+// Radix selection of each token's top_k positions. A score and its place make up a rank that no
+// other shares, and histograms raise a floor under the ranks, 12 bits at a time, until exactly
+// top_k are left. After the first histogram, those still in doubt usually fit into shared memory.
+// A token with many positions first selects top_k spans by their best scores. No other whole span
+// can hold one of the top_k, so only their scores are ever read.
+//   Tiles: a block takes one token, and a thread pieces of four scores.
 //   Warps: 16, all alike.
-//   Bound: shared-memory atomics, and the two passes over the scores.
+//   Bound: latency, and with many scores the atomics in shared memory.
 namespace lockstep::cuda {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kBatch = 32;
 constexpr int kDigitBits = 12;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kOwnBins = kBins / kThreads;
-constexpr int kMostBlocks = 8;
-constexpr int kMostPositionsAlone = kBatch * kThreads;
+constexpr int kMostInDoubt = 4096;
 
 using Rank = uint64_t;
+using Piece = uint32_t[4];
 
-__device__ Rank rank_of(float score, int position) {
-  return Rank{ordinal_of(score)} << 32 | ~static_cast<uint32_t>(position);
+__device__ Rank rank_of(uint32_t score, uint32_t place) {
+  return Rank{score} << 32 | ~place;
 }
 
-// A bit for each position follows it.
+// Room for top_k + 1 spans follows it, and then a byte for each piece.
 struct Shared {
-  Rank candidates[kMostSelected];
-  int bins[kBins];
+  Rank in_doubt[kMostInDoubt];
+  alignas(16) int bins[kBins];  // Zero between histograms.
   int warp_totals[kThreads / kWarpSize];
-  int candidate_count;
+  unsigned doubts;
   int cut_bin;
+  int cut_count;
   int dropped;
+};
+
+// The scores to choose among. Their places count from 0, in the order of their positions.
+struct Scores {
+  const uint32_t* values;
+  int visible;
+  int pieces;
+  const int32_t* spans = nullptr;  // Optional: only these.
+
+  __device__ int first_position(int piece) const {
+    constexpr unsigned kPieces = kSpanPositions / 4;
+    if (spans == nullptr) return 4 * piece;
+    return spans[piece / kPieces] * kSpanPositions + piece % kPieces * 4;
+  }
+
+  // Calls visit(piece, its scores) for each of this thread's. What is not visible is below all
+  // else.
+  template <class Visit>
+  __device__ void for_each_piece(Visit visit) const {
+    constexpr int kAtOnce = 4;
+#pragma unroll 1
+    for (int first = threadIdx.x; first - lane() < pieces; first += kAtOnce * kThreads) {
+      uint4 loaded[kAtOnce];
+      int real[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int position = first_position(min(first + i * kThreads, pieces - 1));
+        loaded[i] = *reinterpret_cast<const uint4*>(values + position);
+        real[i] = visible - position;
+      }
+      __syncwarp();  // Or the compiler puts each load off until its use.
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int piece = first + i * kThreads;
+        if (piece >= pieces) break;
+        Piece four = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
+        if (real[i] < 4) {
+#pragma unroll
+          for (int j = 0; j < 4; ++j) four[j] = j < real[i] ? four[j] : 0;
+        }
+        visit(piece, four);
+      }
+    }
+  }
 };
 
 class Selector {
  public:
-  // This is block `block` of the `blocks` that work on the token.
-  __device__ Selector(const float* scores, int visible, int top_k, int block, int blocks,
-                      Shared& shared)
-      : scores_(scores),
-        visible_(visible),
-        top_k_(top_k),
-        block_(block),
-        blocks_(blocks),
-        shared_(shared),
-        excess_(visible - top_k) {
-    const int each = (visible + 4 * blocks - 1) / (4 * blocks) * 4;
-    begin_ = block * each;
-    end_ = min(begin_ + each, visible);
-  }
+  // `chosen` gets a bit for each place, four to a byte.
+  __device__ Selector(const Scores& scores, int top_k, Shared& shared, uint8_t* chosen)
+      : scores_(scores), shared_(shared), chosen_(chosen), excess_(4 * scores.pieces - top_k) {}
 
+  // Writes the positions in ascending order.
   __device__ void select(int32_t* selection) {
-    uint32_t* chosen = reinterpret_cast<uint32_t*>(&shared_ + 1);
-    const int words = (visible_ + 31) / 32;
-    for (int i = threadIdx.x; i < words; i += kThreads) chosen[i] = 0;
-    if (threadIdx.x == 0) shared_.candidate_count = 0;
-    __syncthreads();
-
-    const auto every_position = [&](auto visit) {
-      for_each_position(visit);
-      if (blocks_ > 1) pool_bins();
+    const auto every_score = [&](auto visit) {
+      scores_.for_each_piece([&](int piece, const Piece& four) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) visit(rank_of(four[i], 4 * piece + i));
+      });
     };
+    if (threadIdx.x == 0) shared_.doubts = 0;
     // Apart from the loop, the first digit takes much less arithmetic.
-    raise_floor(every_position);
-    while (top_k_ + excess_ > kMostSelected) raise_floor(every_position);
-    collect_candidates();
-    if (blocks_ > 1) pool_candidates();
-    if (block_ > 0) return;
+    raise_floor(every_score);
+    while (doubts_ > kMostInDoubt) raise_floor(every_score);
+    sort_out();
     __syncthreads();
-    while (excess_ > 0) raise_floor([&](auto visit) { for_each_candidate(visit); });
-    for_each_candidate([&](Rank rank) {
-      const uint32_t position = ~static_cast<uint32_t>(rank);
-      if (rank >= floor_) atomicOr(&chosen[position / 32], 1U << position % 32);
+    const auto each_in_doubt = [&, count = doubts_](auto visit) {
+#pragma unroll 1
+      for (int i = threadIdx.x; i < count; i += kThreads) visit(shared_.in_doubt[i]);
+    };
+    while (excess_ > 0) raise_floor(each_in_doubt);
+    each_in_doubt([&](Rank rank) {
+      const uint32_t place = ~static_cast<uint32_t>(rank);
+      if (rank < floor_) return;
+      atomicOr(reinterpret_cast<uint32_t*>(chosen_) + place / 16,
+               1U << (place / 4 % 4 * 8 + place % 4));
     });
     __syncthreads();
-    list(chosen, words, selection);
+    list(selection);
   }
 
  private:
-  // A thread reads kBatch scores at a time. Score i of the batch from `first` on is at:
-  static __device__ int position_of(int first, int i) {
-    return first + i / 4 * 4 * kThreads + i % 4;
-  }
-
-  // Calls visit(i, rank) for each position of this block, and end_batch(first) after each batch.
-  template <class Visit, class EndBatch>
-  __device__ void scan(Visit visit, EndBatch end_batch) const {
-    int first = begin_ + 4 * threadIdx.x;
-    for (; position_of(first, kBatch - 1) < end_; first += kBatch * kThreads) {
-      scan_batch(first, visit, [](int) { return true; });
-      end_batch(first);
-    }
-    scan_batch(first, visit, [&](int position) { return position < end_; });
-    end_batch(first);
-  }
-
-  template <class Visit, class IsVisible>
-  __device__ void scan_batch(int first, Visit visit, IsVisible is_visible) const {
-    alignas(16) float scores[kBatch] = {};
-#pragma unroll
-    for (int i = 0; i < kBatch; i += 4) {
-      const int position = position_of(first, i);
-      if (!is_visible(position)) break;
-      *reinterpret_cast<float4*>(&scores[i]) = *reinterpret_cast<const float4*>(scores_ + position);
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int position = position_of(first, i);
-      if (!is_visible(position)) break;
-      visit(i, rank_of(scores[i], position));
-    }
-  }
-
-  template <class Visit>
-  __device__ void for_each_position(Visit visit) const {
-    scan([&](int /*i*/, Rank rank) { visit(rank); }, [](int /*first*/) {});
-  }
-
-  // Few positions pass, so it is quicker to note which, and then to read their scores again.
-  __device__ void collect_candidates() {
-    uint32_t passed = 0;
-    scan([&](int i, Rank rank) { passed |= rank >= floor_ ? 1U << i : 0; },
-         [&](int first) {
-           if (passed == 0) return;
-           Rank* next = shared_.candidates + atomicAdd(&shared_.candidate_count, __popc(passed));
-           for (; passed != 0; passed &= passed - 1)
-             *next++ = position_of(first, __ffs(passed) - 1);
-         });
-    __syncthreads();
-    candidates_ = shared_.candidate_count;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < candidates_; i += kThreads) {
-      const auto position = static_cast<int>(shared_.candidates[i]);
-      shared_.candidates[i] = rank_of(__ldcg(scores_ + position), position);
-    }
-  }
-
-  // Gives every block the sum of all their histograms. Most bins are empty.
-  __device__ void pool_bins() const {
-    __syncthreads();
-    int counts[kOwnBins];
-#pragma unroll
-    for (int i = 0; i < kOwnBins; ++i) counts[i] = shared_.bins[i * kThreads + threadIdx.x];
-    sync_cluster();
-#pragma unroll
-    for (int i = 0; i < kOwnBins; ++i) {
-#pragma unroll 1
-      for (int other = 1; counts[i] > 0 && other < blocks_; ++other) {
-        int& bin = shared_.bins[i * kThreads + threadIdx.x];
-        atomicAdd(&in_block(bin, block_ ^ other), counts[i]);
-      }
-    }
-    sync_cluster();
-  }
-
-  // Puts the other blocks' candidates after those of the first.
-  __device__ void pool_candidates() {
-    sync_cluster();
-    const int count = lane() < blocks_ ? in_block(shared_.candidate_count, lane()) : 0;
-    const int before = __reduce_add_sync(kWholeWarp, lane() < block_ ? count : 0);
-    for (int i = threadIdx.x; block_ > 0 && i < candidates_; i += kThreads) {
-      in_block(shared_.candidates[before + i], 0) = shared_.candidates[i];
-    }
-    candidates_ = __reduce_add_sync(kWholeWarp, count);
-    sync_cluster();
-  }
-
-  template <class Visit>
-  __device__ void for_each_candidate(Visit visit) const {
-    for (int i = threadIdx.x; i < candidates_; i += kThreads) visit(shared_.candidates[i]);
-  }
-
   // The sum of `own` over the threads before this one. A barrier must lie between two calls.
   __device__ int sum_before(int own) const {
     const int warp = threadIdx.x / kWarpSize;
@@ -194,89 +133,131 @@ class Selector {
   template <class ForEach>
   __device__ void raise_floor(ForEach for_each) {
     shift_ = max(shift_ - kDigitBits, 0);
-    for (int i = threadIdx.x; i < kBins; i += kThreads) shared_.bins[i] = 0;
-    __syncthreads();
     for_each([&](Rank rank) {
       const Rank bin = (rank - floor_) >> shift_;
       if (rank >= floor_ && bin < kBins) atomicAdd(&shared_.bins[bin], 1);
     });
     __syncthreads();
 
-    int counts[kOwnBins];
+    struct alignas(16) Counts {
+      int of[kOwnBins];
+    };
+    const Counts counts = reinterpret_cast<Counts*>(shared_.bins)[threadIdx.x];
+    reinterpret_cast<Counts*>(shared_.bins)[threadIdx.x] = {};
     int total = 0;
-#pragma unroll
-    for (int i = 0; i < kOwnBins; ++i)
-      total += counts[i] = shared_.bins[threadIdx.x * kOwnBins + i];
+    for (const int count : counts.of) total += count;
     int below = sum_before(total);
+    if (below <= excess_ && below + total > excess_) {
 #pragma unroll
-    for (int i = 0; i < kOwnBins; below += counts[i++]) {
-      if (below > excess_ || below + counts[i] <= excess_) continue;
-      shared_.cut_bin = threadIdx.x * kOwnBins + i;
-      shared_.dropped = below;
+      for (int i = 0; i < kOwnBins; below += counts.of[i++]) {
+        if (below > excess_) continue;
+        shared_.cut_bin = threadIdx.x * kOwnBins + i;
+        shared_.cut_count = counts.of[i];
+        shared_.dropped = below;
+      }
     }
     __syncthreads();
     floor_ += static_cast<Rank>(shared_.cut_bin) << shift_;
+    doubts_ = shared_.cut_count;
     excess_ -= shared_.dropped;
   }
 
-  __device__ void list(const uint32_t* chosen, int words, int32_t* selection) const {
-    const int each = (words + kThreads - 1) / kThreads;
+  // Chooses the ranks above the floor's bin, and collects those in it.
+  __device__ void sort_out() const {
+    const Rank last_in_doubt = floor_ + ((Rank{1} << shift_) - 1);
+    const auto least = static_cast<uint32_t>(floor_ >> 32);
+    const auto most = static_cast<uint32_t>(last_in_doubt >> 32);
+    scores_.for_each_piece([&](int piece, const Piece& four) {
+      // The scores alone settle most.
+      int bits = 0;
+      int close = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (four[i] > most) bits |= 1 << i;
+        if (four[i] >= least) close |= 1 << i;
+      }
+#pragma unroll 1
+      for (close ^= bits; close != 0; close &= close - 1) {
+        const int i = __ffs(close) - 1;
+        const uint32_t score = i < 1 ? four[0] : i < 2 ? four[1] : i < 3 ? four[2] : four[3];
+        const Rank rank = rank_of(score, 4 * piece + i);
+        if (rank > last_in_doubt) {
+          bits |= 1 << i;
+        } else if (rank >= floor_) {
+          // An addition would be shared over the warp, which few lanes do not repay.
+          shared_.in_doubt[atomicInc(&shared_.doubts, kMostInDoubt)] = rank;
+        }
+      }
+      chosen_[piece] = bits;
+    });
+  }
+
+  __device__ void list(int32_t* selection) const {
+    const int each = (scores_.pieces + kThreads - 1) / kThreads;
     const int begin = threadIdx.x * each;
-    const int end = min(begin + each, words);
+    const int end = min(begin + each, scores_.pieces);
     int count = 0;
-    for (int i = begin; i < end; ++i) count += __popc(chosen[i]);
+#pragma unroll 4
+    for (int piece = begin; piece < end; ++piece) count += __popc(chosen_[piece]);
     selection += sum_before(count);
-    for (int i = begin; i < end; ++i) {
-      for (uint32_t bits = chosen[i]; bits != 0; bits &= bits - 1) {
-        *selection++ = 32 * i + __ffs(bits) - 1;
+#pragma unroll 1
+    for (int piece = begin; piece < end; ++piece) {
+      for (uint32_t bits = chosen_[piece]; bits != 0; bits &= bits - 1) {
+        *selection++ = scores_.first_position(piece) + __ffs(bits) - 1;
       }
     }
   }
 
-  const float* scores_;
-  int visible_;
-  int top_k_;
-  int block_;
-  int blocks_;  // A power of two.
-  int begin_;   // Of this block's positions.
-  int end_;
+  const Scores& scores_;
   Shared& shared_;
-  int candidates_ = 0;
+  uint8_t* chosen_;
   Rank floor_ = 0;
   int shift_ = 64;  // How many of the floor's bits are still open.
   int excess_;      // The ranks from the floor up, less top_k.
+  int doubts_ = 0;  // Those of them that have the floor's settled bits.
 };
 
-// A cluster of `cluster_blocks` takes each token.
-__global__ __launch_bounds__(kThreads, 2) void select_kernel(const ScoredRun run,
-                                                             const DeviceBatch batch,
-                                                             int32_t* selection, int top_k,
-                                                             int cluster_blocks, Stamp stamp) {
+__global__ __launch_bounds__(kThreads,
+                             2) void select_kernel(const ScoredRun run, const DeviceBatch batch,
+                                                   int32_t* selection, int top_k, Stamp stamp) {
   extern __shared__ __align__(16) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  auto* spans = reinterpret_cast<int32_t*>(&shared + 1);
   let_next_kernel_start();
-  const int64_t row = blockIdx.x / cluster_blocks;
+  const int64_t row = blockIdx.x;
   const int visible = visible_positions(batch, run.first_row + row, run.shift);
+  const int whole_spans = visible / kSpanPositions;
+  for (int i = threadIdx.x; i < kBins; i += kThreads) shared.bins[i] = 0;
+  // The rest of the positions have no best score, and are always searched.
+  if (threadIdx.x == 0) spans[top_k] = whole_spans;
+  __syncthreads();
   enter_op(stamp);
-  const int block = blockIdx.x % cluster_blocks;
-  const int blocks = visible > kMostPositionsAlone ? cluster_blocks : 1;
-  if (visible <= top_k || block >= blocks) return;
-  Selector(run.scores + row * run.stride, visible, top_k, block, blocks,
-           *reinterpret_cast<Shared*>(memory))
-      .select(selection + (run.first_row + row) * top_k);
+  if (visible <= top_k) return;
+
+  const uint32_t* values = run.scores + row * run.stride();
+  bool choosing_spans = searches_spans(visible, top_k);
+  Scores scores = choosing_spans
+                      ? Scores{values + run.positions, whole_spans, (whole_spans + 3) / 4}
+                      : Scores{values, visible, (visible + 3) / 4};
+#pragma unroll 1
+  for (;; choosing_spans = false) {
+    Selector(scores, top_k, shared, reinterpret_cast<uint8_t*>(spans + top_k + 1))
+        .select(choosing_spans ? spans : selection + (run.first_row + row) * top_k);
+    if (!choosing_spans) return;
+    __syncthreads();
+    scores = {values, visible, (top_k + 1) * kSpanPositions / 4, spans};
+  }
 }
 
 }  // namespace
 
 void select_positions(const Context& context, const Search& search, const ScoredRun& run) {
-  const int shared_bytes = sizeof(Shared) + run.stride / 8;
-  int blocks = 1;
-  if (context.generation >= kHopper && run.stride > kMostPositionsAlone) {
-    blocks =
-        std::bit_floor<unsigned>(std::clamp(context.multiprocessors / run.rows, 1, kMostBlocks));
-  }
-  launch(context, select_kernel, {dim3(blocks * run.rows), dim3(kThreads), shared_bytes, blocks},
-         run, context.device_batch, context.data<int32_t>(search.selection),
-         context.cols(search.selection), blocks, context.stamp);
+  const int top_k = context.cols(search.selection);
+  const int most_scores =
+      std::max(std::min(run.positions, kMostWithoutSpans * top_k), run.positions / kSpanPositions);
+  const int shared_bytes = sizeof(Shared) + (top_k + 1) * sizeof(int32_t) + most_scores / 4;
+  launch(context, select_kernel, {dim3(run.rows), dim3(kThreads), shared_bytes}, run,
+         context.device_batch, context.data<int32_t>(search.selection), top_k, context.stamp);
 }
 
 }  // namespace lockstep::cuda

@@ -15,9 +15,9 @@ struct IndexScratch {
       : layout(memory) {
     constexpr int64_t kBudget = (int64_t{256} << 20) / sizeof(float);
     const int64_t tokens = limits.max_step_tokens;
-    capacity = std::min(kBudget,
-                        tokens * round_up(limits.context_length >> search.shift, kScoreAlignment));
-    scores = layout.take<float>(capacity);
+    const int64_t positions = round_up(limits.context_length >> search.shift, kScoreAlignment);
+    capacity = std::min(kBudget, tokens * ScoredRun::stride_for(static_cast<int>(positions)));
+    scores = layout.take<uint32_t>(capacity);
     if (program[search.cache].dtype == DType::kF8E4M3) {
       rounded = {layout.take<uint8_t>(tokens * search.heads * kIndexDim),
                  layout.take<float>(tokens * search.heads)};
@@ -26,7 +26,7 @@ struct IndexScratch {
 
   ScratchLayout layout;
   int64_t capacity;  // In scores. A longer context means fewer tokens at a time.
-  float* scores;
+  uint32_t* scores;
   RoundedQueries rounded;
 };
 
@@ -45,13 +45,13 @@ Search search_of(const Program& program, const Op& op) {
 void choose(const Context& context, const Search& search, const IndexScratch& scratch, Range rows,
             int sequence, int longest) {
   if (rows.empty()) return;
-  const auto stride = static_cast<int>(round_up(longest >> search.shift, kScoreAlignment));
-  for (const Range part : cut_evenly(rows, scratch.capacity / stride)) {
+  const auto positions = static_cast<int>(round_up(longest >> search.shift, kScoreAlignment));
+  for (const Range part : cut_evenly(rows, scratch.capacity / ScoredRun::stride_for(positions))) {
     const ScoredRun run{static_cast<int>(part.begin),
                         static_cast<int>(part.size()),
                         sequence,
                         scratch.scores,
-                        stride,
+                        positions,
                         search.shift,
                         scratch.rounded};
     score_positions(context, search, run);

@@ -12,6 +12,14 @@ namespace lockstep::cuda {
 
 inline constexpr int kScoreAlignment = 512;
 
+// A token with more positions than so many times top_k also gets the best score of each span.
+inline constexpr int kSpanPositions = 16;
+inline constexpr int kMostWithoutSpans = 2 * kSpanPositions;
+
+constexpr bool searches_spans(int positions, int top_k) {
+  return positions > kMostWithoutSpans * top_k;
+}
+
 // The queries as they meet an FP8 cache.
 struct RoundedQueries {
   uint8_t* values = nullptr;  // [tokens, heads, kIndexDim], in E4M3.
@@ -37,10 +45,14 @@ struct ScoredRun {
   int first_row = 0;
   int rows = 0;
   int sequence = kDecoding;  // The prompt that they belong to, unless row i is sequence i.
-  float* scores = nullptr;   // [rows, stride], by position.
-  int stride = 0;            // A multiple of kScoreAlignment.
-  int shift = 0;             // As in Search.
+  // [rows, stride()]: ordinal_of() each position's score, and then of each span's best.
+  uint32_t* scores = nullptr;
+  int positions = 0;  // That a row has room for; a multiple of kScoreAlignment.
+  int shift = 0;      // As in Search.
   RoundedQueries rounded;
+
+  static constexpr int stride_for(int positions) { return positions + positions / kSpanPositions; }
+  constexpr int stride() const { return stride_for(positions); }
 };
 
 // Caches every token's key, rotates its queries, and writes the selections that involve no choice.
