@@ -58,15 +58,22 @@ void check_shape(const Program& program, const Limits& limits, const op::MlaAtte
 
 void check_shape(const Program& program, const op::Compressor& compressor) {
   const int64_t ratio = program[compressor.bias].capacity;
-  if (!std::has_single_bit<uint64_t>(ratio)) {
+  const int64_t most =
+      kMostPooledSlots * program[compressor.norm].cols / program[compressor.bias].cols;
+  if (!std::has_single_bit<uint64_t>(ratio) || ratio > most) {
     fail_input(
-        "CUDA attention needs compress_ratios that are powers of two, not {}; use --device cpu",
-        ratio);
+        "CUDA attention needs compress_ratios that are powers of two up to {}, not {}; use "
+        "--device cpu",
+        most, ratio);
   }
   check_widths({compressor.column, program[compressor.in].cols});
 }
 
-void check_shape(const Program& program, const op::CompressedAttention& op) {
+void check_shape(const Program& program, const Limits& limits, const op::CompressedAttention& op) {
+  check_page_size(limits, static_cast<int32_t>(std::bit_ceil<uint32_t>(limits.page_size)));
+  for (const WindowGroup& group : limits.windows) {
+    LOCKSTEP_CHECK(std::has_single_bit<uint32_t>(group.page_size));
+  }
   check_cache(program[op.recent.values]);
   const int64_t rotated = 2 * program[op.rope.frequencies].cols;
   if (op.head_dim != kVectorDim || rotated != kRopeDim || !op.rope.adjacent_pairs) {
@@ -209,7 +216,7 @@ struct ShapeCheck {
 
   void operator()(const op::GqaAttention& op) const { check_shape(program, limits, op); }
   void operator()(const op::MlaAttention& op) const { check_shape(program, limits, op); }
-  void operator()(const op::CompressedAttention& op) const { check_shape(program, op); }
+  void operator()(const op::CompressedAttention& op) const { check_shape(program, limits, op); }
   void operator()(const op::Indexer& op) const { check_indexer(program, limits, op); }
   void operator()(const op::CompressedIndexer& op) const {
     check_shape(program, op.keys);

@@ -14,6 +14,7 @@ inline constexpr int kRopeDim = 64;
 inline constexpr int kNopeDim = 128;
 inline constexpr int kMlaValueDim = 128;
 inline constexpr int kVectorDim = 512;  // Of op::CompressedAttention, whose last kRopeDim rotate.
+inline constexpr int kMostPooledSlots = 256;  // Of an entry of an op::Compressor.
 
 // The widths of a head's part of kv_up. The constants above are DeepSeek's and Kimi's.
 template <int kNopeWidth, int kValueWidth>

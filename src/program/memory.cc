@@ -94,15 +94,12 @@ struct ScratchBound {
                                  rows * (latent_row + (op.heads + top_k) * 4));
   }
 
-  // A token's partial result, and the list of what it attends to.
-  int64_t attended_row(const op::CompressedAttention& op) const {
-    return op.heads * (2 * op.head_dim + 4) + 8 + 4 * most_vectors(program, limits, op);
-  }
-
+  // A partial result for each token that may be split, and each token's vector.
   int64_t operator()(const op::CompressedAttention& op) const {
+    const int64_t tokens = program[op.kv].capacity;
     return split_kv_bytes(op.heads, op.head_dim) +
-           rows_attended_at_once(program, limits, op) * attended_row(op) +
-           program[op.kv].capacity * 2 * op.head_dim;
+           std::min<int64_t>(tokens, kMostSplitRows) * (op.heads * (2 * op.head_dim + 4) + 8) +
+           tokens * 2 * op.head_dim;
   }
 
   int64_t indexer_bytes(const auto& op) const {
@@ -168,21 +165,6 @@ BufferId output_of_norm(const Program& program, const op::Any& body) {
   const auto* norm = std::get_if<op::Norm>(&body);
   const bool whole = norm != nullptr && program[norm->out].cols == program[norm->weight].cols;
   return whole ? norm->out : BufferId{};
-}
-
-int32_t most_vectors(const Program& program, const Limits& limits,
-                     const op::CompressedAttention& op) {
-  if (op.use == op::WindowUse::kBlock) return op.window + kMaxDraftRounds;
-  if (op.selection.valid()) return op.window + static_cast<int32_t>(program[op.selection].cols);
-  if (!op.compressor.in.valid()) return op.window;
-  return op.window + limits.context_length / program[op.entries.values].tokens_per_row;
-}
-
-int64_t rows_attended_at_once(const Program& program, const Limits& limits,
-                              const op::CompressedAttention& op) {
-  return std::clamp<int64_t>(
-      ScratchBound::kContextBudget / ScratchBound{program, limits}.attended_row(op), 1,
-      program[op.kv].capacity);
 }
 
 int64_t rounded_norm_bytes(const Program& program) {

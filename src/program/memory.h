@@ -41,10 +41,7 @@ int64_t rounded_norm_bytes(const Program& program);
 // That output, if the op normalises whole rows.
 BufferId output_of_norm(const Program& program, const op::Any& body);
 
-// The most vectors that a token attends to, and the most tokens that CUDA takes at a time.
-int32_t most_vectors(const Program& program, const Limits& limits,
-                     const op::CompressedAttention& op);
-int64_t rows_attended_at_once(const Program& program, const Limits& limits,
-                              const op::CompressedAttention& op);
+// The most tokens of an op::CompressedAttention whose vectors CUDA shares out in one launch.
+inline constexpr int32_t kMostSplitRows = 256;
 
 }  // namespace lockstep

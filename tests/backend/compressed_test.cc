@@ -7,6 +7,7 @@
 #include "backend/attention_cases.h"
 #include "backend/compare.h"
 #include "base/random.h"
+#include "support/errors.h"
 
 namespace lockstep::test {
 namespace {
@@ -224,9 +225,48 @@ TEST_P(LargeOps, CompressedAttentionAtV4Size) {
   });
 }
 
+// A block takes 32 heads, or 64 where the GPU is full, and the last has fewer.
+TEST_P(Cuda, CompressedAttentionWithManyHeadsAndRows) {
+  Platform small = GetParam();
+  small.multiprocessors = 16;
+  for (const bool fp8 : {false, true}) {
+    check_compressed(GetParam(), {.heads = 20, .ratio = 128}, fp8, {decodes(27, 2, 25)});
+    check_compressed(GetParam(), {.heads = 40, .ratio = 4}, fp8, {decodes(13, 3, 101)});
+    check_compressed(small, {.heads = 72, .ratio = 4}, fp8, {decodes(8, 3, 201), {{1300, 9}}});
+  }
+}
+
+// When decoding, the indexer's kernel stores the attention's tokens.
+TEST_P(Cuda, CompressedLayersOverChainsOfDrafts) {
+  for (const bool fp8 : {false, true}) {
+    const Work work = {{2, 6}, {2049, 6}, {2558, 5}, kPadding};
+    CompressedCase layer(GetParam(), {.ratio = 4}, fp8, {room_for_chains(work, 6)});
+    layer.add_indexer();
+    layer.add_attention();
+    layer.check(layer.bench.with_windows(make_chains(work, 6, 1, 256)));
+  }
+}
+
+TEST_P(Cuda, CompressedAttentionPoolsBlocksOfUpTo256) {
+  check_compressed(GetParam(), {.ratio = 256}, /*fp8=*/true, {decodes(3, 510, 1), {{250, 9}}});
+  CompressedCase layer(GetParam(), {.ratio = 512, .page_size = 512}, /*fp8=*/true, {decodes(1)});
+  layer.add_attention();
+  EXPECT_TRUE(fails_with([&] { layer.bench.backend(); }, {"up to 256, not 512"}));
+}
+
+// There are more rows than one launch shares out, or than have room, and one has a long list.
+TEST_P(Cuda, CompressedAttentionOverUnevenLists) {
+  Work work = decodes(260, 0, 1);
+  work[7] = {270'000, 1};
+  check_compressed(GetParam(), {.heads = 2, .ratio = 128}, /*fp8=*/true, {work});
+  Platform small = GetParam();
+  small.multiprocessors = 2;
+  check_compressed(small, {.ratio = 4}, /*fp8=*/true, {decodes(9, 3, 300), decodes(2, 2999, 1)});
+}
+
 TEST_P(LargeOps, CompressedAttentionOverChainsOfDrafts) {
   for_each_kind(128, [](int32_t ratio, bool fp8) {
-    for (const int32_t stride : {2, 4, 6}) {
+    for (const int32_t stride : {2, 4, 8}) {
       if (on_cpu() && stride != 4) continue;
       const Work work = {{1, stride}, {126, stride}, {300, 1}, {510, stride - 1}, kPadding};
       CompressedCase layer(GetParam(), {.ratio = ratio}, fp8, {room_for_chains(work, stride)});

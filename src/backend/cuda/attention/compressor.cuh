@@ -3,67 +3,32 @@
 #include <bit>
 
 #include "backend/cuda/attention/rope.cuh"
+#include "backend/cuda/attention/softmax.cuh"
 #include "backend/cuda/attention/work.h"
 #include "backend/cuda/prefetch.cuh"
 #include "backend/window_table.h"
 
-// What the first kernels of op::CompressedAttention and op::CompressedIndexer share.
+// What op::CompressedAttention and op::CompressedIndexer share.
 namespace lockstep::cuda {
 
 using Turns = float2[kRopeDim / 2];
 
-// kDim values that a warp holds, each lane some consecutive ones.
-template <int kDim>
-struct WarpVector {
-  static constexpr int kOwn = kDim / kWarpSize;
+// A WindowTable whose pages are a power of two, which spares the divisions.
+class WindowRows {
+ public:
+  WindowRows() = default;
+  WindowRows(const Context& context, BufferId plane)
+      : table_(WindowTable::of(context.limits, context.program[plane].cache_group)),
+        shift_(std::countr_zero<uint32_t>(table_.page_size)) {}
 
-  alignas(16) float values[kOwn];
-
-  __device__ void load(const bf16* vector) {
-#pragma unroll
-    for (int i = 0; i < kOwn; i += 4) {
-      const uint2 four = *reinterpret_cast<const uint2*>(vector + kOwn * lane() + i);
-#pragma unroll
-      for (int j = 0; j < 4; j += 2) {
-        const float2 pair = unpack_bf16(j == 0 ? four.x : four.y);
-        values[i + j] = pair.x;
-        values[i + j + 1] = pair.y;
-      }
-    }
+  __device__ int row(const int32_t* pages, int position) const {
+    __builtin_assume(position >= 0);
+    return WindowTable{table_.offset, 1 << (shift_ & 15), table_.run_pages}.row(pages, position);
   }
 
-  __device__ void store(bf16* vector) const {
-    if constexpr (kOwn == 4) {
-      reinterpret_cast<uint2*>(vector)[lane()] = {pack_bf16(values[0], values[1]),
-                                                  pack_bf16(values[2], values[3])};
-    } else {
-#pragma unroll
-      for (int i = 0; i < kOwn; i += 8) {
-        *reinterpret_cast<uint4*>(vector + kOwn * lane() + i) =
-            pack_bf16(reinterpret_cast<const float (&)[8]>(values[i]));
-      }
-    }
-  }
-
-  // `weight` is optional.
-  __device__ void normalise(const float* weight, float epsilon) {
-    float squares = 0;
-    for (const float value : values) squares += value * value;
-    const float factor = rsqrtf(warp_sum(squares) / kDim + epsilon);
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      values[i] *= factor;
-      if (weight != nullptr) values[i] *= weight[kOwn * lane() + i];
-    }
-  }
-
-  // The last kRopeDim, in adjacent pairs.
-  __device__ void rotate(const Turns& turns) {
-    const int first = kOwn * lane() - (kDim - kRopeDim);
-    if (first < 0) return;
-#pragma unroll
-    for (int i = 0; i < kOwn; i += 2) Rope::turn(values[i], values[i + 1], turns[(first + i) / 2]);
-  }
+ private:
+  WindowTable table_;
+  int shift_ = 0;
 };
 
 // The rows of a step, and how to find their sequences.
@@ -72,11 +37,6 @@ struct StepRows {
   int decoding;  // Row i of these is sequence i.
   int sequences;
   int block_rows = 0;  // Unless 0, every sequence has so many, as op::WindowUse::kBlock wants.
-
-  __device__ bool is_padding(int row) const {
-    return block_rows > 0 ? batch.sequences[row / block_rows].context == 0
-                          : batch.cache_rows[row] < 0;
-  }
 
   explicit StepRows(const Context& context)
       : batch(context.device_batch),
@@ -109,12 +69,25 @@ struct TokenPlace {
     }
   }
 
+  // Of a token that is not cached.
+  __device__ TokenPlace(const DeviceBatch& batch, int row)
+      : row(row), position(batch.positions[row]), earlier_rows(0), pages(nullptr) {}
+
   // Of a sequence's last token.
   __device__ TokenPlace(const DeviceBatch& batch, const Sequence& sequence)
       : row(sequence.first_row + sequence.length - 1),
         position(sequence.context - 1),
         earlier_rows(sequence.length - 1),
         pages(batch.pages + sequence.first_page) {}
+
+  // The token so many of those rows before it.
+  __device__ TokenPlace earlier(int back) const {
+    TokenPlace other = *this;
+    other.row -= back;
+    other.position -= back;
+    other.earlier_rows -= back;
+    return other;
+  }
 
   // The step's row for a position up to its own, or -1 if an earlier step had it.
   __device__ int row_of(int earlier) const {
@@ -132,7 +105,7 @@ class Compressor {
         bias_(context.data<float>(op.bias)),
         norm_(context.data<float>(op.norm)),
         pending_(context.data<float>(op.pending)),
-        table_(WindowTable::of(context.limits, context.program[op.pending].cache_group)),
+        table_(context, op.pending),
         in_cols_(context.cols(op.in)),
         width_(context.cols(op.bias)),
         shift_(std::countr_zero<uint64_t>(context.program[op.bias].capacity)) {}
@@ -140,161 +113,135 @@ class Compressor {
   constexpr bool exists() const { return in_ != nullptr; }
   constexpr int shift() const { return shift_; }  // The logarithm of the ratio.
 
-  // A whole block calls it for a token, in place of enter_op(). It keeps the token's values and
-  // gates for later steps. If the token ends a block, the first warp then calls store(entry's row,
-  // entry).
-  template <class Store>
-  __device__ void run(const StepRows& rows, int row, const Rope& rope, float epsilon, Stamp stamp,
-                      Store store) const {
-    __shared__ Turns turns;
-    __shared__ Pool pools[kGroups][kPieces];
-    __shared__ __align__(16) float pooled[kDim];
-    const int64_t cache_row = rows.batch.cache_rows[row];
-    if (cache_row < 0) return enter_op(stamp);
-    const TokenPlace token(rows, row);
-    const int64_t kept = table_.row(token.pages, token.position);
-    const bool ends_block = ((token.position + 1) & (ratio() - 1)) == 0;
-    if (ends_block) {
-      prefetch_slots(token);
-      rope.tabulate(turns, token.position + 1 - ratio());
-    }
-    enter_op(stamp);
-    for (int col = 4 * threadIdx.x; kept >= 0 && col < 2 * width_; col += 4 * blockDim.x) {
-      *reinterpret_cast<float4*>(pending_ + kept * 2 * width_ + col) =
-          four_at(in_ + int64_t{row} * in_cols_ + col);
-    }
-    if (!ends_block) return;
-    for (int i = threadIdx.x; i < kGroups * kPieces; i += blockDim.x) {
-      pools[i / kPieces][i % kPieces] = pool(token, i / kPieces, i % kPieces * 4);
-    }
-    __syncthreads();
-    for (int col = threadIdx.x; col < kDim; col += blockDim.x) pooled[col] = merge(pools, col);
-    __syncthreads();
-    if (threadIdx.x >= kWarpSize) return;
-    WarpVector<kDim> entry;
-#pragma unroll
-    for (int i = 0; i < entry.kOwn; i += 4) {
-      reinterpret_cast<float4&>(entry.values[i]) = four_at(pooled + entry.kOwn * lane() + i);
-    }
-    entry.normalise(norm_, epsilon);
-    entry.rotate(turns);
-    store(cache_row >> shift_, entry);
-  }
+  // What a token is to do. It lives in shared memory.
+  struct Task {
+    struct alignas(16) Slot {
+      const float* values;  // Its gates lie the compressor's width further on.
+      const float* bias;
+    };
 
- private:
-  static constexpr int kGroups = 4;  // Of slots, which are pooled apart and then in a fixed order.
-  static constexpr int kPieces = kDim / 4;
-
-  // A running softmax for each of four channels.
-  struct Pool {
-    float top[4];
-    float total[4];
-    float sum[4];
-
-    static __device__ Pool none() { return {{-1e30F, -1e30F, -1e30F, -1e30F}, {}, {}}; }
-
-    __device__ void add(const Pool& other) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float best = fmaxf(top[i], other.top[i]);
-        const float own_decay = __expf(top[i] - best);
-        const float other_decay = __expf(other.top[i] - best);
-        top[i] = best;
-        total[i] = total[i] * own_decay + other.total[i] * other_decay;
-        sum[i] = sum[i] * own_decay + other.sum[i] * other_decay;
-      }
-    }
+    int64_t entry_row;             // -1 unless the token ends a block.
+    int slot_count;                // The rest is for the entry.
+    Slot slots[kMostPooledSlots];  // From the token's own back. The last fills a batch.
+    Turns turns;
   };
 
-  // One channel of the entry.
-  static __device__ float merge(const Pool (&pools)[kGroups][kPieces], int col) {
-    float top = pools[0][col / 4].top[col % 4];
-    for (const auto& group : pools) top = fmaxf(top, group[col / 4].top[col % 4]);
+  // One warp calls it, and may do so before enter_op().
+  __device__ void plan(Task& task, const StepRows& rows, const TokenPlace& token,
+                       const Rope& rope) const {
+    const bool ends_block = ((token.position + 1) & (ratio() - 1)) == 0;
+    const int slots = min(overlaps() ? 2 * ratio() : ratio(), token.position + 1);
+    if (lane() == 0) {
+      task.entry_row = ends_block ? rows.batch.cache_rows[token.row] >> shift_ : -1;
+      task.slot_count = slots;
+    }
+    if (!ends_block) return;
+    task.turns[lane()] = rope.turn_of(lane(), token.position + 1 - ratio());
+#pragma unroll 1
+    for (int i = lane(); i < (slots + kBatch - 1) / kBatch * kBatch; i += kWarpSize) {
+      const int back = min(i, slots - 1);
+      const int64_t own = token.row_of(token.position - back);
+      const float* values =
+          own >= 0 ? in_ + own * in_cols_ : pending_ + kept_row(token, back) * 2 * width_;
+      const int half = overlaps() && back < ratio() ? kDim : 0;
+      const typename Task::Slot slot{values + half,
+                                     bias_ + (~back & (ratio() - 1)) * width_ + half};
+      task.slots[i] = slot;
+      // What earlier steps have kept, and the weights, are seldom in L2.
+      if (token.earlier_rows >= slots + ratio()) continue;
+      prefetch(slot.bias, kDim * sizeof(float));
+      if (own < 0) prefetch(slot.values, (width_ + kDim) * sizeof(float));
+    }
+  }
+
+  // Of the values and gates of the position so far before the token's; -1 if no later step needs
+  // them. It may be looked up before enter_op().
+  __device__ int64_t kept_row(const TokenPlace& token, int back = 0) const {
+    return exists() ? table_.row(token.pages, token.position - back) : -1;
+  }
+
+  // So many threads, of which this is `thread`, keep a token's values and gates for later steps.
+  __device__ void keep(int64_t row, int64_t kept_row, int thread, int threads) const {
+    if (kept_row < 0) return;
+    const auto* from = reinterpret_cast<const float4*>(in_ + row * in_cols_);
+    auto* to = reinterpret_cast<float4*>(pending_ + kept_row * 2 * width_);
+#pragma unroll 1
+    for (int i = thread; i < width_ / 2; i += 2 * threads) {
+      const int second = i + threads < width_ / 2 ? i + threads : i;
+      const float4 both[] = {from[i], from[second]};
+      to[i] = both[0];
+      to[second] = both[1];
+    }
+  }
+
+  // Two channels of the entry that the token ends, before its norm.
+  __device__ float2 pool(const Task& task, int col) const {
+    Pool pools[2];
+#pragma unroll 1
+    for (int first = 0; first < task.slot_count; first += kBatch) {
+      float values[2][kBatch];
+      float gates[2][kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const typename Task::Slot slot = task.slots[first + i];
+        const float2 value = pair_at(slot.values + col);
+        const float2 gate = pair_at(slot.values + (width_ + col));
+        const float2 bias = pair_at(slot.bias + col);
+        const float mask = first + i < task.slot_count ? 0 : -INFINITY;
+        values[0][i] = value.x;
+        values[1][i] = value.y;
+        gates[0][i] = gate.x + bias.x + mask;
+        gates[1][i] = gate.y + bias.y + mask;
+      }
+      for (int i = 0; i < 2; ++i) pools[i].add(values[i], gates[i]);
+    }
+    return {pools[0].mean(), pools[1].mean()};
+  }
+
+  __device__ const float* norm() const { return norm_; }
+
+ private:
+  static constexpr int kBatch = 8;  // The slots whose loads are in flight together.
+
+  // A running softmax for one channel.
+  struct Pool {
+    float top = -1e30F;
     float total = 0;
     float sum = 0;
-    for (const auto& group : pools) {
-      const Pool& pool = group[col / 4];
-      const float decay = __expf(pool.top[col % 4] - top);
-      total += pool.total[col % 4] * decay;
-      sum += pool.sum[col % 4] * decay;
-    }
-    return __fdividef(sum, total);
-  }
 
-  static __device__ float4 four_at(const float* first) {
-    return *reinterpret_cast<const float4*>(first);
-  }
-  __device__ int ratio() const { return 1 << shift_; }
-
-  __device__ bool overlaps() const { return width_ > kDim; }
-  __device__ int slots(const TokenPlace& token) const {
-    return min(overlaps() ? 2 * ratio() : ratio(), token.position + 1);
-  }
-
-  // What earlier steps have kept, and the weights, are seldom in L2.
-  __device__ void prefetch_slots(const TokenPlace& token) const {
-    if (token.earlier_rows >= ratio()) return;
-    for (int back = threadIdx.x; back < slots(token); back += blockDim.x) {
-      if (token.row_of(token.position - back) < 0)
-        prefetch(source_of(token, back), 2 * width_ * sizeof(float));
-      if (back < ratio()) prefetch(bias_ + back * width_, width_ * sizeof(float));
-    }
-    if (threadIdx.x == blockDim.x - 1) prefetch(norm_, kDim * sizeof(float));
-  }
-
-  // Every kGroups-th slot of the entry that `token` ends, from the last one back. The whole warp
-  // has the same group, so each lane finds the source of one slot for all.
-  __device__ Pool pool(const TokenPlace& token, int group, int col) const {
-    constexpr int kAtOnce = 4;
-    const int slots = this->slots(token);
-    Pool all = Pool::none();
-#pragma unroll 1
-    for (int first = group; first < slots; first += kGroups * kWarpSize) {
-      const float* found = source_of(token, min(first + kGroups * lane(), slots - 1));
-#pragma unroll 1
-      for (int i = 0; i < kWarpSize && first + kGroups * i < slots; i += kAtOnce) {
-        Pool own[kAtOnce];
+    template <int kCount>
+    __device__ void add(const float (&values)[kCount], const float (&gates)[kCount]) {
+      float best = top;
+      for (const float gate : gates) best = fmaxf(best, gate);
+      const float decay = power_of_two(base2_scale(top - best));
+      top = best;
+      total *= decay;
+      sum *= decay;
 #pragma unroll
-        for (int j = 0; j < kAtOnce; ++j) {
-          const int back = first + kGroups * (i + j);
-          const int own_col = col + (overlaps() && back < ratio() ? kDim : 0);
-          const auto* source = reinterpret_cast<const float*>(
-              __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(found), i + j));
-          const float4 v = four_at(source + own_col);
-          const float4 g = four_at(source + width_ + own_col);
-          const float4 b = four_at(bias_ + (~back & (ratio() - 1)) * width_ + own_col);
-          own[j] = {
-              {g.x + b.x, g.y + b.y, g.z + b.z, g.w + b.w}, {1, 1, 1, 1}, {v.x, v.y, v.z, v.w}};
-        }
-#pragma unroll
-        for (int j = 0; j < kAtOnce; ++j) {
-          if (first + kGroups * (i + j) < slots) all.add(own[j]);
-        }
+      for (int i = 0; i < kCount; ++i) {
+        const float weight = power_of_two(base2_scale(gates[i] - best));
+        total += weight;
+        sum += weight * values[i];
       }
     }
-    return all;
-  }
 
-  // The values and gates of the position so far before the token's.
-  __device__ const float* source_of(const TokenPlace& token, int back) const {
-    const int64_t row = token.row_of(token.position - back);
-    if (row >= 0) return in_ + row * in_cols_;
-    return pending_ + int64_t{table_.row(token.pages, token.position - back)} * 2 * width_;
+    __device__ float mean() const { return __fdividef(sum, total); }
+  };
+
+  static __device__ float2 pair_at(const float* first) {
+    return __ldcg(reinterpret_cast<const float2*>(first));
   }
+  __device__ int ratio() const { return 1 << shift_; }
+  __device__ bool overlaps() const { return width_ > kDim; }
 
   const float* in_ = nullptr;
   const float* bias_ = nullptr;
   const float* norm_ = nullptr;
   float* pending_ = nullptr;
-  WindowTable table_;
+  WindowRows table_;
   int in_cols_ = 0;
   int width_ = 0;  // Of the values, and of the gates.
   int shift_ = 0;
 };
-
-// With few tokens, more threads shorten the wait for an entry; with many, most would idle.
-inline int threads_for_tokens(const Context& context, int tokens) {
-  return tokens <= context.multiprocessors ? 512 : 128;
-}
 
 }  // namespace lockstep::cuda

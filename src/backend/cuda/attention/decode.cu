@@ -4,8 +4,8 @@
 #include "backend/cuda/attention/tiles.cuh"
 #include "backend/cuda/prefetch.cuh"
 
-// Decode attention with mma.sync, for GQA, and for MLA and compressed attention with up to 16 heads
-// (any number off Hopper), and the kernel that merges split-KV results.
+// Decode attention with mma.sync, for GQA, and for MLA with up to 16 heads (any number off Hopper),
+// and the kernel that merges split-KV results.
 //   Tiles: 16 heads by 32 latents, or by 64 keys and values, in a cp.async ring of 3 to 6 stages.
 //   Warps: four, all of which copy. Each scores 16 keys (for MLA, over half their width) into
 //          shared memory, then repeats the softmax and sums its quarter of the output's columns.
@@ -30,13 +30,6 @@ struct MlaTiling {
   static constexpr int kBlocksPerMultiprocessor = 2;
 };
 
-// FP8 vectors are widened in shared memory, so they are multiplied as bfloat16 latents are.
-template <class Cached>
-struct VectorTiling : MlaTiling<bf16> {
-  using Vector = Cached;
-  static constexpr int kKeyDim = kVectorDim;
-};
-
 template <class Cached, int kDim>
 struct GqaTiling {
   using Value = Cached;
@@ -58,8 +51,7 @@ template <class Base>
 struct Shape : Base {
   using Stage = CachedTile<Base::kKeys, typename Base::Value, typename Base::Operand>;
   static constexpr bool kScaled = std::is_same_v<typename Base::Value, fp8>;
-  static constexpr bool kVectors = requires { typename Base::Vector; };
-  static constexpr bool kLatent = Base::kValueColumn == 0 && !kVectors;
+  static constexpr bool kLatent = Base::kValueColumn == 0;
   static constexpr int kWarps = Base::kKeys / 16 * Base::kSlices;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kSteps = Base::kKeyDim / 16 / Base::kSlices;
@@ -119,9 +111,6 @@ class AttentionBlock {
     for (int i = 0; i < S::kStages - 1; ++i) request(i);
     for (int i = 0;; i = (i + 1) % S::kStages) {
       wait_for_copies<S::kStages - 2>();
-      if constexpr (S::kVectors) {
-        if (key_stages_ >> i & 1) VectorSources::widen<typename S::Vector, S::kThreads>(stage(i));
-      }
       __syncthreads();
       const StageItem item = shared_.items[i];
       if (item.kind == StageItem::kEnd) return;
@@ -172,23 +161,17 @@ class AttentionBlock {
     } else if (item.has_keys()) {
       request_keys(stage(i), item.keys);
     }
-    key_stages_ = (key_stages_ & ~(1 << i)) | item.has_keys() << i;
     commit_copies();
     cursor_.advance(decode_.keys);
   }
 
   __device__ void request_keys(Stage into, int keys) const {
-    if constexpr (S::kVectors) {
-      decode_.vectors.request<typename S::Vector, S::kThreads>(
-          into, [&](int key) { return cursor_.cache_row(decode_.keys, key); }, keys);
-    } else {
-      request_columns(into, 0, keys);
-      if constexpr (!S::kLatent) {
-        request_columns(into.from(0, S::kValueColumn), decode_.cache.cols / 2, keys);
-      }
-      if constexpr (S::kScaled) request_scales(into, keys);
-      if constexpr (S::kRopeCols > 0) request_rotated_keys(into, keys);
+    request_columns(into, 0, keys);
+    if constexpr (!S::kLatent) {
+      request_columns(into.from(0, S::kValueColumn), decode_.cache.cols / 2, keys);
     }
+    if constexpr (S::kScaled) request_scales(into, keys);
+    if constexpr (S::kRopeCols > 0) request_rotated_keys(into, keys);
   }
 
   template <class Tile>
@@ -299,7 +282,6 @@ class AttentionBlock {
   Shared& shared_;
   uint32_t stages_;
   KeyCursor<S::kKeys> cursor_;
-  int key_stages_ = 0;  // A bit for each stage that holds keys.
   int group_;
   int first_head_;
   int heads_;
@@ -380,11 +362,6 @@ void attend_latents(const Context& context, const DecodeParams& decode) {
 
 void attend_groups(const Context& context, const DecodeParams& decode) {
   (decode.cache.is_fp8() ? attend_groups_of<fp8> : attend_groups_of<bf16>)(context, decode);
-}
-
-void attend_vectors(const Context& context, const DecodeParams& decode) {
-  (decode.vectors.is_fp8() ? attend<Shape<VectorTiling<fp8>>>
-                           : attend<Shape<VectorTiling<bf16>>>)(context, decode);
 }
 
 MergeGeometry::MergeGeometry(const DecodeParams& decode) {

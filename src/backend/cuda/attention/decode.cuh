@@ -2,7 +2,6 @@
 
 #include "backend/cuda/attention/plane.cuh"
 #include "backend/cuda/attention/softmax.cuh"
-#include "backend/cuda/attention/vectors.cuh"
 #include "backend/cuda/attention/work.h"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/scratch.h"
@@ -22,20 +21,9 @@ struct AttendedKeys {
   int limit = kNoLimit;
   FixedParts parts;
   const int32_t* positions = nullptr;  // Of a prompt's rows. Null if every one has `limit` keys.
-  // For op::CompressedAttention, whose `selected` are handles of VectorSources: those of the
-  // window, then up to limit - window entries, each of which stands for 2^entry_shift tokens.
-  int window = 0;
-  int entry_shift = 0;
-  const int64_t* cache_rows = nullptr;
-  int block_rows = 0;  // Unless 0, each of `sequences` has so many rows, which all see its end.
 
   // 0 for padding.
   __device__ int count(int row) const {
-    if (window > 0) {
-      if (block_rows > 0) return min(window, sequences[row / block_rows].context);
-      const int seen = (positions[row] + 1) * (cache_rows[row] >= 0);  // Both loads at once.
-      return min(window, seen) + min(limit - window, seen >> entry_shift);
-    }
     if (sequences != nullptr) return min(limit, sequences[row].context);
     return positions == nullptr ? limit : min(limit, positions[row] + 1);
   }
@@ -59,11 +47,9 @@ struct SplitKvResults {
   int merged_stride = 0;
 
   // Eight columns of a head's attention. kWays lanes, evenly spread over the warp, ask for the
-  // same ones and share the work; the whole warp calls it. The softmax's denominator also gets
-  // 2^sink.
+  // same ones and share the work; the whole warp calls it.
   template <int kWays>
-  __device__ void merge(float (&sums)[8], bool padding, int row, int head, int column,
-                        float sink = -INFINITY) const;
+  __device__ void merge(float (&sums)[8], bool padding, int row, int head, int column) const;
 };
 
 struct DecodeParams {
@@ -77,7 +63,6 @@ struct DecodeParams {
   // Only for attend_latents_wide(). Unless 0, a row is a chain of drafts, whose tokens lie side by
   // side as runs of so many heads. Each sees one key more than the token before it.
   int token_heads = 0;
-  VectorSources vectors;  // Only for attend_vectors(), in place of `cache`.
 
   // Calls visit(first, bytes) for each stretch of memory that holds `rows` tokens from `row` on.
   template <class Value, class Visit>
@@ -94,9 +79,6 @@ struct DecodeParams {
 void attend_latents(const Context& context, const DecodeParams& decode);
 // The same, for more than kDecodeHeads heads, on Hopper.
 void attend_latents_wide(const Context& context, const DecodeParams& decode);
-// A vector is both key and value. The second is for more than kDecodeHeads heads, on Hopper.
-void attend_vectors(const Context& context, const DecodeParams& decode);
-void attend_vectors_wide(const Context& context, const DecodeParams& decode);
 // Each group of sharers has keys and values of its own, as op::GqaAttention caches them.
 void attend_groups(const Context& context, const DecodeParams& decode);
 
@@ -125,8 +107,8 @@ struct MergeGeometry {
 void merge_partials(const Context& context, const DecodeParams& decode);
 
 template <int kWays>
-__device__ void SplitKvResults::merge(float (&sums)[8], bool padding, int row, int head, int column,
-                                      float sink) const {
+__device__ void SplitKvResults::merge(float (&sums)[8], bool padding, int row, int head,
+                                      int column) const {
   constexpr int kLanesApart = kWarpSize / kWays;
   constexpr int kInFlight = kWays == 1 ? 3 : 6;
   const int2 range = padding ? int2{0, -1} : slots[row];
@@ -171,7 +153,6 @@ __device__ void SplitKvResults::merge(float (&sums)[8], bool padding, int row, i
     total += __shfl_xor_sync(kWholeWarp, total, step);
     for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, step);
   }
-  if (sink != -INFINITY) total += power_of_two(sink - top);
   const float factor = padding ? 0 : __fdividef(1, total);
   for (float& sum : sums) sum *= factor;
 }

@@ -5,7 +5,7 @@
 #include "backend/cuda/prefetch.cuh"
 #include "base/range.h"
 
-// MLA and compressed decode attention over more than 16 heads, with Hopper's wgmma.
+// MLA decode attention over more than 16 heads, with Hopper's wgmma.
 //   Tiles: 64 heads by 64 latents, in three stages. One barrier ends each round.
 //   Warps: one warpgroup (Scorer) keeps the queries in registers and turns tile i into softmax
 //          weights. Two (Adder) hold 256 output columns each, add up the values of tile i - 1, and
@@ -19,29 +19,12 @@ constexpr int kHeads = 64;
 constexpr int kAdderThreads = 2 * kWarpgroupSize;
 constexpr int kThreads = kAdderThreads + kWarpgroupSize;
 
-// What is attended to, and the type in which it is cached.
-template <class Cached>
-struct Latents {
-  using Value = Cached;
-  using Operand = LatentOperand<Cached>;
-  static constexpr bool kVectors = false;
-  static constexpr int kKeyDim = kMlaCacheDim;
-};
-
-template <class Cached>
-struct Vectors {
-  using Value = Cached;
-  using Operand = bf16;
-  static constexpr bool kVectors = true;
-  static constexpr int kKeyDim = kVectorDim;
-};
-
 #if LOCKSTEP_HOPPER
 
 constexpr int kKeys = kPageSize;
 constexpr int kStages = 3;
 constexpr int kItems = kStages + 1;  // One more is planned than is on its way.
-constexpr int kMostSteps = kMlaCacheDim / 16;
+constexpr int kSteps = kMlaCacheDim / 16;
 constexpr int kLatentSteps = kLatentDim / 16;  // The rest are rotated, and stay bfloat16.
 constexpr int kRegisterSteps = 31;  // As much of the queries as 184 registers leave room for.
 
@@ -53,7 +36,7 @@ struct Shared {
     // At first the rotated part of the keys. The values do not include it, so it makes way.
     SharedOperands<kKeys / 16> weights;
   } stages[kStages];
-  SharedOperands<kMostSteps - kRegisterSteps> other_queries;
+  SharedOperands<kSteps - kRegisterSteps> other_queries;
   StageItem items[kItems];
   // What each head's output is multiplied by before a round's values are added, and after its last.
   float decays[2][kHeads];
@@ -86,7 +69,7 @@ __device__ void end_round() {
   sync_threads(1, kThreads);
 }
 
-template <class Keys>
+template <class Value>
 class Scorer {
  public:
   __device__ Scorer(const DecodeParams& decode, Shared& shared)
@@ -106,8 +89,7 @@ class Scorer {
   }
 
  private:
-  using Operand = typename Keys::Operand;
-  static constexpr int kSteps = Keys::kKeyDim / 16;
+  using Operand = LatentOperand<Value>;
 
   __device__ void take_queries(Stage stage) {
 #pragma unroll
@@ -169,7 +151,7 @@ class Scorer {
   RunningSoftmax<8> softmax_;  // The output is the adders' to keep.
 };
 
-template <class Keys>
+template <class Value>
 class Adder {
  public:
   __device__ Adder(const DecodeParams& decode, Shared& shared, const KeyCursor<kKeys>& cursor,
@@ -196,7 +178,7 @@ class Adder {
   }
 
  private:
-  using Value = typename Keys::Value;
+  using Operand = LatentOperand<Value>;
   static constexpr int kCols = kLatentDim / 2;
   static constexpr int kKindBits = 4;
   // How many rounds ago an item was planned.
@@ -211,13 +193,7 @@ class Adder {
   __device__ void look_ahead(unsigned requested) {
     const bool keys = kind(kRequested) >= StageItem::kKeys;
     plan(requested + 1);
-    if (!keys) return;
-    if constexpr (!Keys::kVectors) {
-      shared_.stage(requested).widen<kLatentDim, kAdderThreads, Value, typename Keys::Operand>();
-    } else if constexpr (std::is_same_v<Value, fp8>) {
-      wait_for_copies<0>();
-      VectorSources::widen<Value, kAdderThreads>(shared_.stage(requested));
-    }
+    if (keys) shared_.stage(requested).widen<kLatentDim, kAdderThreads, Value, Operand>();
   }
 
   // Leaves as little as it can to request().
@@ -233,8 +209,8 @@ class Adder {
       line_ = cursor_.cache_row(decode_.keys, own);
       valid_lines_ = item.keys;
       // The round of a row's queries is too short to hide the way to memory.
-      if (!Keys::kVectors && kind(kScored) == StageItem::kQueries &&
-          decode_.keys.selected == nullptr && threadIdx.x % kWarpSize == 0) {
+      if (kind(kScored) == StageItem::kQueries && decode_.keys.selected == nullptr &&
+          threadIdx.x % kWarpSize == 0) {
         decode_.for_latent_spans<Value>(
             line_, kWarpRows, [](const void* first, int bytes) { prefetch(first, bytes); });
       }
@@ -248,15 +224,11 @@ class Adder {
 
   __device__ void request(unsigned round) const {
     const bool keys = kind(kRequested) >= StageItem::kKeys;
-    if (Keys::kVectors && keys) {
-      decode_.vectors.request<Value, kAdderThreads>(
-          shared_.stage(round), [&](int row) { return static_cast<int32_t>(line(row)); },
-          valid_lines_);
-    } else if (std::is_same_v<Value, fp8> && keys) {
+    if (std::is_same_v<Value, fp8> && keys) {
       copy_fp8_keys(shared_.stage(round));
     } else if (kind(kRequested) != StageItem::kEnd) {
       // A head's query is as wide as a key.
-      copy<Keys::kKeyDim>(shared_.stage(round), keys ? decode_.cache.at<bf16>(0) : decode_.queries);
+      copy<kMlaCacheDim>(shared_.stage(round), keys ? decode_.cache.at<bf16>(0) : decode_.queries);
     }
     commit_copies();
   }
@@ -286,8 +258,8 @@ class Adder {
 
   __device__ void start_adding(unsigned round) {
     scale_by(shared_.decays[round % 2]);
-    add_product<typename Keys::Operand>(out_, shared_.stages[round % kStages].weights,
-                                        shared_.stage(round).from(0, first_column()));
+    add_product<Operand>(out_, shared_.stages[round % kStages].weights,
+                         shared_.stage(round).from(0, first_column()));
   }
 
   __device__ void store(const StageItem& added) {
@@ -313,7 +285,7 @@ class Adder {
 #endif
 
 // The grid is [runs of heads, workers].
-template <class Keys>
+template <class Value>
 __global__ __launch_bounds__(kThreads,
                              1) void wide_decode_kernel(const __grid_constant__ DecodeParams decode,
                                                         Stamp stamp) {
@@ -328,30 +300,26 @@ __global__ __launch_bounds__(kThreads,
   const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / kWarpgroupSize, 0);
   if (warpgroup < kAdderThreads / kWarpgroupSize) {
     shrink_registers<160>();
-    Adder<Keys>(decode, shared, cursor, warpgroup).run();
+    Adder<Value>(decode, shared, cursor, warpgroup).run();
   } else {
     grow_registers<184>();
-    Scorer<Keys>(decode, shared).run();
+    Scorer<Value>(decode, shared).run();
   }
 #endif
 }
 
-template <class Keys>
+template <class Value>
 void attend(const Context& context, const DecodeParams& decode) {
   const int runs = ceil_div(decode.partials.heads, kHeads);
   const int workers = std::clamp(context.multiprocessors / runs, 1, decode.partials.max_workers);
-  launch(context, wide_decode_kernel<Keys>, {dim3(runs, workers), dim3(kThreads), kMostSharedBytes},
-         decode, context.stamp);
+  launch(context, wide_decode_kernel<Value>,
+         {dim3(runs, workers), dim3(kThreads), kMostSharedBytes}, decode, context.stamp);
 }
 
 }  // namespace
 
 void attend_latents_wide(const Context& context, const DecodeParams& decode) {
-  (decode.cache.is_fp8() ? attend<Latents<fp8>> : attend<Latents<bf16>>)(context, decode);
-}
-
-void attend_vectors_wide(const Context& context, const DecodeParams& decode) {
-  (decode.vectors.is_fp8() ? attend<Vectors<fp8>> : attend<Vectors<bf16>>)(context, decode);
+  (decode.cache.is_fp8() ? attend<fp8> : attend<bf16>)(context, decode);
 }
 
 }  // namespace lockstep::cuda

@@ -22,17 +22,39 @@ inline constexpr int kCacheScaleCols = 128;  // A latent has a scale for each so
 template <class Value>
 using LatentOperand = std::conditional_t<std::is_same_v<Value, fp8>, f16, bf16>;
 
-// The first or the second pair of four FP8 values, times a pair of scales from pack_as().
+// The first or the second pair of four FP8 values, in float16.
+__device__ inline uint32_t pair_to_f16(uint32_t four, int pair) {
+  const auto narrow = static_cast<uint16_t>(four >> 16 * pair);
+  const __half2_raw raw = __nv_cvt_fp8x2_to_halfraw2(narrow, __NV_E4M3);
+  return raw.x | uint32_t{raw.y} << 16;
+}
+
+// Of two pairs.
+__device__ inline uint32_t multiply_f16(uint32_t a, uint32_t b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Such a pair as Operands, times a pair of scales from pack_as().
 template <class Operand, int kPair>
 __device__ uint32_t widen_pair(uint32_t four, uint32_t scales) {
   if constexpr (std::is_same_v<Operand, f16>) {
-    const auto narrow = static_cast<uint16_t>(four >> 16 * kPair);
-    const __half2_raw raw = __nv_cvt_fp8x2_to_halfraw2(narrow, __NV_E4M3);
-    uint32_t pair;
-    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(raw.x | uint32_t{raw.y} << 16), "r"(scales));
-    return pair;
+    return multiply_f16(pair_to_f16(four, kPair), scales);
   } else {
     return multiply_bf16(widen_fp8<kPair>(four), scales);
+  }
+}
+
+// mma_16x8x16 in either type.
+template <class Operand>
+__device__ void mma_as(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (std::is_same_v<Operand, bf16>) {
+    mma_16x8x16(sums, a, b0, b1);
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   }
 }
 

@@ -111,34 +111,26 @@ struct Panels {
   __device__ void widen() const {
     if constexpr (sizeof(Value) == 1) {
       wait_for_copies<0>();
-      widen_rows<kCols, kThreads, kCacheScaleCols, Operand>([&](int row, int down, int col) {
-        return from(down, 0).template scales_landing<kCols>(row, col);
+      for_own_rows<fp8, kThreads, kRows>([&](int row, int down, int col) {
+        const uint32_t left = from(down, 0).at(row, col);
+        const uint32_t landed = from(down, 0).template landing<fp8>(row, col);
+        const uint32_t scales = from(down, 0).template scales_landing<kCols>(row, col);
+        uint4 next = load_shared(landed);
+        uint32_t scale = 0;
+#pragma unroll
+        for (int across = 0; across < kCols; across += kPanelCols) {
+          const uint4 narrow = next;
+          if (across + kPanelCols < kCols) next = load_shared(landed + bytes(across + kPanelCols));
+          if (across % kCacheScaleCols == 0) {
+            const float wide = load_shared_float(scales + across / kCacheScaleCols * sizeof(float));
+            scale = pack_as<Operand>(wide, wide);
+          }
+          __syncwarp();
+          store_widened<Operand>(left + bytes(across), narrow.x, narrow.y, scale);
+          store_widened<Operand>((left ^ 16) + bytes(across), narrow.z, narrow.w, scale);
+        }
       });
     }
-  }
-
-  // The same for FP8 that has arrived, with a row's scales at the shared address scales_of().
-  template <int kCols, int kThreads, int kScaleCols, class Operand, class ScalesOf>
-  __device__ void widen_rows(ScalesOf scales_of) const {
-    for_own_rows<fp8, kThreads, kRows>([&](int row, int down, int col) {
-      const uint32_t left = from(down, 0).at(row, col);
-      const uint32_t landed = from(down, 0).template landing<fp8>(row, col);
-      const uint32_t scales = scales_of(row, down, col);
-      uint4 next = load_shared(landed);
-      uint32_t scale = 0;
-#pragma unroll
-      for (int across = 0; across < kCols; across += kPanelCols) {
-        const uint4 narrow = next;
-        if (across + kPanelCols < kCols) next = load_shared(landed + bytes(across + kPanelCols));
-        if (across % kScaleCols == 0) {
-          const float wide = load_shared_float(scales + across / kScaleCols * sizeof(float));
-          scale = pack_as<Operand>(wide, wide);
-        }
-        __syncwarp();
-        store_widened<Operand>(left + bytes(across), narrow.x, narrow.y, scale);
-        store_widened<Operand>((left ^ 16) + bytes(across), narrow.z, narrow.w, scale);
-      }
-    });
   }
 
   // The 16 x 16 block at (row, col) as the left operand of mma_16x8x16.

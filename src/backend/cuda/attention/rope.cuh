@@ -1,5 +1,7 @@
 #pragma once
 
+#include <numbers>
+
 #include "backend/cuda/attention/plane.cuh"
 
 namespace lockstep::cuda {
@@ -15,15 +17,24 @@ struct Rope {
         scale(rope.scale),
         adjacent_pairs(rope.adjacent_pairs) {}
 
-  // The whole block computes the cosine and sine of each pair, into shared memory.
+  // The cosine and sine of a pair, within 1e-6. Whole turns come off the angle in two terms, which
+  // takes a few instructions where sincosf() takes hundreds.
+  __device__ float2 turn_of(int pair, int position) const {
+    constexpr double kTurn = 2 * std::numbers::pi;
+    constexpr auto kRoundedTurn = static_cast<float>(kTurn);
+    const float angle = __fmul_rn(static_cast<float>(position), frequencies[pair]);
+    const float turns = rintf(angle * (1 / kRoundedTurn));
+    const float rest = fmaf(turns, -kRoundedTurn, angle);
+    float sine;
+    float cosine;
+    __sincosf(fmaf(turns, static_cast<float>(kRoundedTurn - kTurn), rest), &sine, &cosine);
+    return {cosine * scale, sine * scale};
+  }
+
+  // The whole block computes those of all pairs, into shared memory.
   template <int kPairs>
   __device__ void tabulate(float2 (&turns)[kPairs], int position) const {
-    if (threadIdx.x < kPairs) {
-      float sine;
-      float cosine;
-      sincosf(static_cast<float>(position) * frequencies[threadIdx.x], &sine, &cosine);
-      turns[threadIdx.x] = {cosine * scale, sine * scale};
-    }
+    if (threadIdx.x < kPairs) turns[threadIdx.x] = turn_of(threadIdx.x, position);
     __syncthreads();
   }
 
@@ -32,6 +43,7 @@ struct Rope {
     y = y * by.x + x * by.y;
     x = turned_x;
   }
+  static __device__ void turn_back(float& x, float& y, float2 by) { turn(x, y, {by.x, -by.y}); }
 };
 
 // One thread's eight pairs of a head of kDim values. Consecutive threads share the head.

@@ -140,16 +140,8 @@ struct CachedTile<kRows, fp8, Operand> {
   // mma_16x8x16, where the two pairs of `four` are b0 and b1.
   static __device__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t four,
                              LaneScales scales) {
-    const uint32_t b0 = widen_pair<Operand, 0>(four, scales.upper);
-    const uint32_t b1 = widen_pair<Operand, 1>(four, scales.lower);
-    if constexpr (std::is_same_v<Operand, bf16>) {
-      mma_16x8x16(sums, a, b0, b1);
-    } else {
-      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-          "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-    }
+    mma_as<Operand>(sums, a, widen_pair<Operand, 0>(four, scales.upper),
+                    widen_pair<Operand, 1>(four, scales.lower));
   }
 };
 

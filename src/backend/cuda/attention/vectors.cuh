@@ -1,16 +1,52 @@
 #pragma once
 
-#include "backend/cuda/attention/panels.cuh"
 #include "backend/cuda/attention/plane.cuh"
 #include "backend/cuda/attention/work.h"
 
-// The vectors of op::CompressedAttention, each both key and value, and how tiles of them reach
-// shared memory, where they are bfloat16.
+// The vectors of op::CompressedAttention, each both key and value, and where they are kept.
 namespace lockstep::cuda {
 
-inline constexpr int kVectorScaleCols = 64;
+// A block has a thread for each pair of a vector's values. So a warp has a slice of the columns
+// that share a scale in FP8, or the rotated ones.
+inline constexpr int kVectorThreads = kVectorDim / 2;
+inline constexpr int kSliceCols = 2 * kWarpSize;
+inline constexpr int kSlices = kVectorDim / kSliceCols;
 inline constexpr int kUnrotatedDim = kVectorDim - kRopeDim;
-inline constexpr int kVectorScales = kUnrotatedDim / kVectorScaleCols;
+inline constexpr int kVectorScales = kUnrotatedDim / kSliceCols;
+
+static_assert(kSliceCols == kRopeDim);
+
+__device__ inline int own_slice() {
+  return threadIdx.x / kWarpSize;
+}
+
+__device__ inline bool has_rotated_slice() {
+  return threadIdx.x >= kUnrotatedDim / 2;
+}
+
+// What normalises a vector, from the sums of its slices' squares.
+__device__ inline float norm_factor(const float4 (&squares)[kSlices / 4], float epsilon) {
+  float sum = 0;
+  for (const float4 four : squares) sum += (four.x + four.y) + (four.z + four.w);
+  return rsqrtf(sum / kVectorDim + epsilon);
+}
+
+// A thread's pair of a vector, as it is cached.
+struct CachedPair {
+  uint32_t bits;
+  float scale = 0;  // Only in FP8.
+
+  // The whole warp calls it.
+  __device__ CachedPair(float2 pair, bool fp8_cache) : bits(pack_bf16(pair.x, pair.y)) {
+    if (!fp8_cache || has_rotated_slice()) return;
+    // Such floats are in the order of their bits.
+    const float own = fmaxf(fmaxf(fabsf(pair.x), fabsf(pair.y)), 0);
+    const float largest = __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(own)));
+    const GroupScale group = GroupScale::of<1>(largest, ScaleFormat::kPowerOfTwo);
+    bits = __nv_fp8x2_e4m3(float2{pair.x * group.inverse, pair.y * group.inverse}).__x;
+    scale = group.scale;
+  }
+};
 
 // An op::VectorCache, or scratch memory laid out like one.
 struct VectorPlanes {
@@ -24,94 +60,35 @@ struct VectorPlanes {
     return {plane.data, plane.scales, context.data<bf16>(cache.rotated)};
   }
 
-  // A warp stores a vector, of which each lane has 16 consecutive values.
-  __device__ void store(int64_t row, const float (&own)[16]) const {
-    const auto& runs = reinterpret_cast<const float (&)[2][8]>(own);
-    const int col = 16 * lane();
-    bf16* wide = static_cast<bf16*>(values) + row * kVectorDim + col;
-    if (scales != nullptr) {
-      uint2 codes[2];
-      const float scale = round_group<kVectorScaleCols / 16>(runs, codes, ScaleFormat::kPowerOfTwo);
-      if (col < kUnrotatedDim) {
-        *reinterpret_cast<uint4*>(static_cast<fp8*>(values) + row * kUnrotatedDim + col) = {
-            codes[0].x, codes[0].y, codes[1].x, codes[1].y};
-        if (col % kVectorScaleCols == 0)
-          scales[row * kVectorScales + col / kVectorScaleCols] = scale;
-        return;
-      }
-      wide = rotated + row * kRopeDim + col - kUnrotatedDim;
+  __device__ void store(int64_t row, CachedPair pair) const {
+    if (scales == nullptr) {
+      static_cast<uint32_t*>(values)[row * kVectorThreads + threadIdx.x] = pair.bits;
+    } else if (has_rotated_slice()) {
+      reinterpret_cast<uint32_t*>(rotated + row * kRopeDim)[lane()] = pair.bits;
+    } else {
+      static_cast<uint16_t*>(values)[row * (kUnrotatedDim / 2) + threadIdx.x] = pair.bits;
+      if (lane() == 0) scales[row * kVectorScales + own_slice()] = pair.scale;
     }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) reinterpret_cast<uint4*>(wide)[i] = pack_bf16(runs[i]);
   }
 };
 
 // A token's vectors come from three places. A handle names one of those, and a row of it.
 struct VectorSources {
   enum Source : int { kRecent, kNew, kEntries, kCount };
+  using Handle = uint32_t;
   static constexpr int kSourceBits = 2;
+  static constexpr Handle kNone = ~Handle{0};
 
   VectorPlanes planes[kCount];
 
-  static constexpr int32_t handle(Source source, int32_t row) {
+  static constexpr Handle handle(Source source, uint32_t row) {
     return row << kSourceBits | source;
   }
-  static constexpr int64_t row(int32_t handle) {
-    return static_cast<uint32_t>(handle) >> kSourceBits;
-  }
-  constexpr const VectorPlanes& operator[](int32_t handle) const {
+  static constexpr int64_t row(Handle handle) { return handle >> kSourceBits; }
+  constexpr const VectorPlanes& operator[](Handle handle) const {
     return planes[handle & ((1 << kSourceBits) - 1)];
   }
   constexpr bool is_fp8() const { return planes[kRecent].scales != nullptr; }
-
-  // kThreads threads start copying a tile of vectors that are cached as Values. Whole warps call
-  // handle_of(), each for its own rows. Those from `valid_rows` on become zero.
-  template <class Value, int kThreads, int kRows, class HandleOf>
-  __device__ void request(Panels<kRows> tile, HandleOf handle_of, int valid_rows) const {
-    constexpr int kCols = std::is_same_v<Value, fp8> ? kUnrotatedDim : kVectorDim;
-    const auto line_of = [&](int key) {
-      const int32_t own = handle_of(key);
-      return static_cast<const Value*>((*this)[own].values) + row(own) * kCols;
-    };
-    gather_rows<kCols, kThreads, kRows>(tile, line_of, valid_rows);
-    if constexpr (std::is_same_v<Value, fp8>) {
-      const auto rotated_of = [&](int key) {
-        const int32_t own = handle_of(key);
-        return (*this)[own].rotated + row(own) * kRopeDim;
-      };
-      gather_rows<kRopeDim, kThreads, kRows>(tile.from(0, kCols), rotated_of, valid_rows);
-      // Each of a row's four threads copies up to two of its scales.
-      for_own_rows<fp8, kThreads, kRows>([&](int key, int down, int col) {
-        const int32_t own = handle_of(key + down);
-        const float* scales = (*this)[own].scales + row(own) * kVectorScales;
-#pragma unroll
-        for (int first = 0; first < kVectorScales; first += 4) {
-          const int index = first + col / 16;
-          if (index >= kVectorScales) break;
-          copy_float_async(scales_landing(tile, key + down) + index * sizeof(float), scales + index,
-                           key + down < valid_rows);
-        }
-      });
-    }
-  }
-
-  // Completes request(), once this thread's copies have finished.
-  template <class Value, int kThreads, int kRows>
-  static __device__ void widen(Panels<kRows> tile) {
-    if constexpr (std::is_same_v<Value, fp8>) {
-      __syncwarp();
-      tile.template widen_rows<kUnrotatedDim, kThreads, kVectorScaleCols, bf16>(
-          [&](int key, int down, int /*col*/) { return scales_landing(tile, key + down); });
-    }
-  }
-
- private:
-  // In the half of the last panel that FP8 leaves free, and that widening fills last.
-  template <int kRows>
-  static __device__ uint32_t scales_landing(Panels<kRows> tile, uint32_t key) {
-    return tile.from(key / kWarpRows * kWarpRows, kUnrotatedDim - kPanelCols).base +
-           kWarpRows * kPanelCols + key % kWarpRows * kVectorScales * sizeof(float);
-  }
 };
 
 }  // namespace lockstep::cuda
