@@ -17,8 +17,9 @@ WORKDIR /source
 COPY scripts/packages.txt scripts/
 RUN apt-get update && grep -v '^#' scripts/packages.txt | DEBIAN_FRONTEND=noninteractive \
     xargs apt-get install -y --no-install-recommends --allow-change-held-packages \
-    --allow-downgrades dpkg-dev file "libnccl2=$NCCL" "libnccl-dev=$NCCL"
+    --allow-downgrades dpkg-dev file python3-venv "libnccl2=$NCCL" "libnccl-dev=$NCCL"
 COPY . .
+RUN scripts/install-cutlass
 RUN cmake --preset cuda -DLOCKSTEP_TESTS=OFF "-DCMAKE_CUDA_ARCHITECTURES=$ARCHITECTURES" && \
     cmake --build --preset cuda --target lockstep && \
     cpack --config build-cuda/CPackConfig.cmake -G DEB -B /packages

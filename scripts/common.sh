@@ -39,10 +39,14 @@ build() {
   cmake --build --preset "$1" --parallel "$(nproc)" --target "${@:2}"
 }
 
-# Makes .venv hold what a requirements file lists.
-install_python() {
+prepare_python() {
   install_packages python3 python3-venv
   [[ -x .venv/bin/pip ]] || python3 -m venv .venv
+}
+
+# Makes .venv hold what a requirements file lists.
+install_python() {
+  prepare_python
   .venv/bin/pip install --quiet --disable-pip-version-check --requirement "$1"
 }
 

@@ -15,6 +15,10 @@
 
 namespace lockstep {
 
+namespace cuda {
+struct Fp4Kernel;
+}
+
 struct DeviceInfo {
   std::string name;
   int64_t total_bytes = 0;  // On the CPU: the machine's memory, or its container's limit.
@@ -33,6 +37,12 @@ struct DeviceInfo {
 class Backend : public WeightSink {
  public:
   virtual DeviceInfo info() const = 0;
+
+  // Both come before bind(). The first tries the FP4 tensor cores against the portable kernel, and
+  // says what keeps the device from using them, if anything does. Only if nothing does may the
+  // second follow.
+  virtual std::string check_native_fp4() { return "it is not a GPU"; }
+  virtual void use_native_fp4() {}
 
   // Allocates every buffer but the planes, and all scratch memory. Throws an input error that
   // names the op and the value if the device cannot run the Program. `program` outlives the
@@ -99,6 +109,8 @@ struct BackendOptions {
   // Unless 0, CUDA divides work as if the GPU had so many, and small tests reach what large steps
   // do.
   int32_t multiprocessors = 0;
+  // Unless null, it stands in for the library's, so that tests reach all around that on any GPU.
+  const cuda::Fp4Kernel* fp4_kernel = nullptr;
   // Optional. bind() calls it once, if there are weights.
   std::function<WeightMemory(int64_t bytes)> weight_memory;
 };

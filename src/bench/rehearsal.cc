@@ -3,11 +3,13 @@
 #include <algorithm>
 
 #include "backend/cpu/cores.h"
+#include "base/log.h"
 #include "base/random.h"
 #include "config/speculation.h"
 #include "model/checkpoint.h"
 #include "plan/page_pools.h"
 #include "program/cache_size.h"
+#include "program/native_fp4.h"
 #include "worker/slot_table.h"
 #include "worker/warm_up.h"
 #include "worker/window_pages.h"
@@ -48,6 +50,7 @@ Rehearsal::Rehearsal(CellSpec cell, RankId rank, const CacheBudget& budget, doub
                                .bf16_products = !cell_.float32};
   const bool cuda = layout().device == Device::kCuda;
   backend_ = cuda ? make_cuda_backend(options) : make_cpu_backend(options);
+  if (wants_native_fp4(layout(), program())) choose_fp4_kernel();
   measured_.context = used_bytes();
   const double bandwidth = backend_->measure_bandwidth();
   const auto check_budget = [&](int64_t still_to_take) {
@@ -71,6 +74,15 @@ Rehearsal::Rehearsal(CellSpec cell, RankId rank, const CacheBudget& budget, doub
   executor_.emplace(layout(), program(), *backend_, &peers_, &peers_, page_, injector_);
   peers_.begin_step(decode_shape(layout(), 0, 1));
   warm_up(layout(), rank, *executor_, page_.progress, [&] { collect(); });
+}
+
+void Rehearsal::choose_fp4_kernel() {
+  const std::string obstacle = backend_->check_native_fp4();
+  log::write(obstacle.empty() ? log::Level::kInfo : log::Level::kWarning,
+             describe_fp4_choice(obstacle));
+  if (obstacle.empty()) backend_->use_native_fp4();
+  cell_.layout.native_fp4 = obstacle.empty();
+  account_ = memory_account(layout(), program());
 }
 
 SyntheticRouting Rehearsal::skew_routers(double skew) {

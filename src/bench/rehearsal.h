@@ -54,6 +54,7 @@ class Rehearsal {
   MeasuredMemory measured_memory() const;
 
  private:
+  void choose_fp4_kernel();
   SyntheticRouting skew_routers(double skew);
   int64_t used_bytes() const;
   void add_windows(Batch& batch, int32_t position, int32_t context);

@@ -6,6 +6,7 @@
 #include "base/waking_time.h"
 #include "plan/page_pools.h"
 #include "program/cache_size.h"
+#include "program/native_fp4.h"
 
 namespace lockstep {
 namespace {
@@ -103,6 +104,10 @@ void Coordinator::on_phase_done(RankId rank, PhaseDone done) {
   if (next->phase == Phase::kCapture && undo_) commit_change();
   if (!startup_) return;  // The cell has gone back to sleep.
   rank_table_.begin_phase(next->phase);
+  if (next->native_fp4 || !next->fp4_obstacle.empty()) {
+    actions_.say(next->native_fp4 ? log::Level::kInfo : log::Level::kWarning,
+                 describe_fp4_choice(next->fp4_obstacle));
+  }
   if (!next->peer_obstacle.empty()) {
     const bool loses_graphs = startup_->layout().graph_buckets != cell_.layout.graph_buckets;
     actions_.say(log::Level::kWarning,

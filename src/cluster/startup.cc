@@ -4,6 +4,7 @@
 
 #include <functional>
 #include "program/memory.h"
+#include "program/native_fp4.h"
 
 namespace lockstep {
 namespace {
@@ -54,12 +55,22 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
     host_tier_epoch_ = std::max(host_tier_epoch_, done.host_tier_epoch);
   if (peer_obstacle_.empty()) peer_obstacle_ = std::move(done.peer_obstacle);
   if (overlap_obstacle_.empty()) overlap_obstacle_ = std::move(done.overlap_obstacle);
+  if (fp4_obstacle_.empty() && !done.fp4_obstacle.empty()) {
+    fp4_obstacle_ =
+        fmt::format("on rank {} ({}), {}", rank.value, done.device.name, done.fp4_obstacle);
+  }
   if (phase_ == Phase::kVerify || phase_ == Phase::kLoad) {
     devices_[rank.value] = std::move(done.device);
   }
   if (std::ranges::count(finished_, false) > 0) return {};
 
   if (phase_ == Phase::kVerify && !share_gpus_) refuse_shared_gpus();
+  if (phase_ == Phase::kVerify) {
+    layout_.native_fp4 =
+        fp4_obstacle_.empty() && std::ranges::any_of(programs_, [&](const Program& program) {
+          return wants_native_fp4(layout_, program);
+        });
+  }
   for (size_t i = 0; i < devices_.size(); ++i) {
     // A rank knows only of the sharers on its own node, and two nodes may be on one machine.
     devices_[i].sharers = std::max({1, devices_[i].sharers, ranks_on(gpus_[i])});
@@ -74,10 +85,16 @@ std::optional<BeginPhase> Startup::on_done(RankId rank, PhaseDone done) {
   phase_ = static_cast<Phase>(static_cast<int>(phase_) + 1);
   if (phase_ == Phase::kReady) return {};
   finished_.assign(finished_.size(), false);
+  return begin_phase();
+}
+
+BeginPhase Startup::begin_phase() {
   BeginPhase next{.phase = phase_};
   if (phase_ == Phase::kPreflight) {
     next.shared_gpus =
         std::ranges::any_of(gpus_, [&](const auto& gpu) { return ranks_on(gpu) > 1; });
+    next.native_fp4 = layout_.native_fp4;
+    next.fp4_obstacle = fp4_obstacle_;
   }
   if (phase_ == Phase::kConnect) next.addresses = addresses_;
   if (phase_ == Phase::kRehearse && !peer_obstacle_.empty()) {

@@ -37,6 +37,7 @@ class Startup {
   const std::string& address(RankId rank) const { return addresses_[rank.value]; }
 
  private:
+  BeginPhase begin_phase();
   int32_t ranks_on(const std::string& gpu) const;
   void refuse_shared_gpus() const;
 
@@ -51,6 +52,7 @@ class Startup {
   std::vector<std::string> addresses_;
   std::string peer_obstacle_;
   std::string overlap_obstacle_;
+  std::string fp4_obstacle_;
   std::vector<DeviceReport> devices_;
   PoolSizes pools_{INT32_MAX, INT32_MAX};
   std::optional<PoolSizes> fixed_pools_;

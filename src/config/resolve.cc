@@ -301,6 +301,8 @@ Layout resolve_layout(const Settings& settings, const Model& whole, Device fallb
   problems.check(
       [&] { layout.reported_top_k = resolve_reported_top_k(settings, model, layout.role); });
   problems.throw_if_any();
+  // For `plan`. A cell asks its GPUs.
+  layout.native_fp4 = layout.device == Device::kCuda && settings.gpu.ends_with("b200");
   layout.limits = resolve_limits(settings, model, layout);
   layout.limits.windows = with_run_pages(model.windows, layout);
   layout.graph_buckets = resolve_graphs(settings.layout, layout);

@@ -96,8 +96,12 @@ struct BeginPhase {
   bool shared_gpus = false;            // For kPreflight: whether any two ranks have the same GPU.
   std::string peer_obstacle;           // For kRehearse: the first that any rank has reported.
   std::string overlap_obstacle;        // Likewise.
+  bool native_fp4 = false;             // For kPreflight: as in Layout.
+  std::string
+      fp4_obstacle;  // If the model asks for that in vain: the first that any rank has reported.
 
-  LOCKSTEP_WIRE_FIELDS(phase, addresses, pools, shared_gpus, peer_obstacle, overlap_obstacle)
+  LOCKSTEP_WIRE_FIELDS(phase, addresses, pools, shared_gpus, peer_obstacle, overlap_obstacle,
+                       native_fp4, fp4_obstacle)
 };
 
 struct RunStep {
@@ -144,10 +148,12 @@ struct PhaseDone {
   DeviceReport device;  // After kVerify and kLoad.
   std::string peer_obstacle;     // After kConnect: why it cannot use peer memory, if it cannot.
   std::string overlap_obstacle;  // And why micro-batches would gain nothing.
+  std::string
+      fp4_obstacle;  // After kVerify: why it cannot use FP4 tensor cores, if its Program would.
   // After kCapture: its host tier has lost nothing since this epoch began.
   uint32_t host_tier_epoch = UINT32_MAX;
 
-  LOCKSTEP_WIRE_FIELDS(phase, gpu, address, device, peer_obstacle, overlap_obstacle,
+  LOCKSTEP_WIRE_FIELDS(phase, gpu, address, device, peer_obstacle, overlap_obstacle, fp4_obstacle,
                        host_tier_epoch)
 };
 

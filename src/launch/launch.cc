@@ -51,6 +51,7 @@ ModelSource open_model(const ModelSettings& flags, bool with_tokenizer, Membersh
   if (!flags.dummy_weights) {
     source.stored_dtype = checkpoint.emplace(folder).matrix_dtype();
     source.stored_elements = checkpoint->stored_elements();
+    source.lacks_input_scales = checkpoint->lacks_input_scales();
     if (understood.facts().tied_head) source.tied_tensors = checkpoint->tied_tensors();
     if (source.tied_tensors == TiedTensors::kDifferent) {
       log::warning(

@@ -39,8 +39,8 @@ void add_companions(Program& program, BufferId id) {
     weight.zero_points = add(".zero_points", DType::kU8, format.block_rows, format.block_cols);
   }
   if (format.tensor_scale_rows > 0) {
-    weight.tensor_scales =
-        add(".tensor_scales", DType::kF32, format.tensor_scale_rows, weight.cols);
+    weight.tensor_scales = add(".tensor_scales", DType::kF32, format.tensor_scale_rows,
+                               weight.cols / format.tensor_scale_cols());
   }
   program.buffers[id.value] = std::move(weight);
 }
@@ -74,10 +74,15 @@ Block zero_points_of(const Program& program, const Block& block) {
   return zero_points;
 }
 
-Block tensor_scales_of(const Program& program, const Block& block) {
+void write_tensor_scales(const Program& program, const Block& block, float scale, float input_scale,
+                         WeightSink& sink) {
   const Buffer& weight = program[block.buffer];
   const int64_t rows = weight.format.tensor_scale_rows;
-  return {weight.tensor_scales, block.first_row / rows, ceil_div(block.rows, rows), 1};
+  const Block scales{weight.tensor_scales, block.first_row / rows, ceil_div(block.rows, rows),
+                     weight.format.tensor_scale_cols()};
+  std::vector<float> values(scales.rows * scales.cols, input_scale);
+  for (int64_t row = 0; row < scales.rows; ++row) values[row * scales.cols] = scale;
+  sink.write(scales, values.data());
 }
 
 // It reads memory in order. The loops take a whole block's width, so they are vectorised even at

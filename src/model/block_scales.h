@@ -15,7 +15,9 @@ void add_block_scales(Program& program, const WeightTable& table);
 // The scales of a part of a quantised weight, which begins on one of its blocks.
 Block scales_of(const Program& program, const Block& block);
 Block zero_points_of(const Program& program, const Block& block);
-Block tensor_scales_of(const Program& program, const Block& block);
+// For a block of NVFP4 weights. `input_scale` counts only with WeightFormat::has_fp4_inputs().
+void write_tensor_scales(const Program& program, const Block& block, float scale, float input_scale,
+                         WeightSink& sink);
 
 // Rounds one row of blocks to E4M3 so that the largest magnitude in each becomes 448, and appends
 // their scales. `values` and `codes` are both [rows, cols].

@@ -115,6 +115,15 @@ std::vector<StoredElement> Checkpoint::stored_elements() const {
   return elements;
 }
 
+bool Checkpoint::lacks_input_scales() const {
+  return std::ranges::any_of(index_.all(), [&](const auto& entry) {
+    const std::string& name = entry.first;
+    const bool is_nvfp4 =
+        name.ends_with(".weight_scale_2") || name.ends_with(".weight_global_scale");
+    return is_nvfp4 && find_input_scale(index_, module_of(name)) == nullptr;
+  });
+}
+
 TiedTensors Checkpoint::tied_tensors() const {
   const IndexedTensor* head = find_head(index_);
   if (head == nullptr) return TiedTensors::kEmbedding;
@@ -188,15 +197,15 @@ void Checkpoint::load(const Shard& shard, WeightSink& sink, Progress& progress,
     if (!slice.rows.empty() && !slice.cols.empty()) require_held(*weight.values);
     const auto shared = node.find(slice.tensor);
     const Range node_cols = shared != node.end() ? shared->second : Range{0, slice.shape.back()};
-    cut_into_pieces(
-        {{weight.format, open(weight.values), open(weight.scales), open(weight.zero_points),
-          open(weight.tensor_scale), weight.tensor_scale_divides, weight.is_awq},
-         slice.rows,
-         slice.cols,
-         node_cols,
-         slice.to,
-         shard.program[slice.to.buffer].dtype},
-        pieces);
+    cut_into_pieces({{weight.format, open(weight.values), open(weight.scales),
+                      open(weight.zero_points), open(weight.tensor_scale), open(weight.input_scale),
+                      weight.tensor_scale_divides, weight.is_awq},
+                     slice.rows,
+                     slice.cols,
+                     node_cols,
+                     slice.to,
+                     shard.program[slice.to.buffer].dtype},
+                    pieces);
   }
   // In file order, for the sake of read-ahead.
   std::ranges::sort(pieces, {}, [](const WeightChunk& piece) {

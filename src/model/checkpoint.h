@@ -37,6 +37,8 @@ class Checkpoint {
   DType matrix_dtype() const;
   // Of the first layer's modules that copies of one model store differently under the same config.
   std::vector<StoredElement> stored_elements() const;
+  // Whether any NVFP4 matrix has no scale for its input.
+  bool lacks_input_scales() const;
   // For a model whose head is tied. If both tensors are stored, it reads them until they differ.
   TiedTensors tied_tensors() const;
   // A hash of the tensors' names, types, shapes and sizes, to compare nodes by.

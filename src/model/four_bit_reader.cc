@@ -1,6 +1,7 @@
 #include "model/four_bit_reader.h"
 
 #include <array>
+#include <cmath>
 #include <cstring>
 
 #include "model/block_scales.h"
@@ -107,10 +108,10 @@ void FourBitReader::read_zero_points(const WeightChunk& piece) {
   }
 }
 
-float FourBitReader::read_tensor_scale(const WeightChunk& piece) {
-  if (piece.source.tensor_scale.tensor == nullptr) return 1;
+float FourBitReader::read_scalar(const WeightChunk& piece, OpenTensor tensor) {
+  if (tensor.tensor == nullptr) return 1;
   float scale = 0;
-  TensorRectangle{piece.source.tensor_scale, {0, 1}, {0, 1}}.read(DType::kF32, &scale, scratch_);
+  TensorRectangle{tensor, {0, 1}, {0, 1}}.read(DType::kF32, &scale, scratch_);
   return piece.source.tensor_scale_divides ? 1 / scale : scale;
 }
 
@@ -149,8 +150,11 @@ void FourBitReader::load(const Program& program, const WeightChunk& piece, Weigh
           sink);
   }
   if (held.tensor_scale_rows > 0) {
-    const Block block = tensor_scales_of(program, piece.to);
-    sink.write(block, std::vector<float>(block.rows, read_tensor_scale(piece)).data());
+    // An expert that calibration never reached has no usable scale for its input.
+    const float input_scale =
+        held.has_fp4_inputs() ? read_scalar(piece, piece.source.input_scale) : 1;
+    write_tensor_scales(program, piece.to, read_scalar(piece, piece.source.tensor_scale),
+                        input_scale > 0 && std::isnormal(input_scale) ? input_scale : 1, sink);
   }
 }
 
@@ -161,7 +165,7 @@ void FourBitReader::dequantise(const WeightChunk& piece, float* values) {
   read_scales(piece, DType::kF32);
   zero_points_.assign(piece.rows.size() * groups, kInt4Middle);
   if (format.has_zero_points) read_zero_points(piece);
-  const float tensor_scale = read_tensor_scale(piece);
+  const float tensor_scale = read_scalar(piece, piece.source.tensor_scale);
 
   std::vector<float> row_values(grouped_cols(piece));
   for (int64_t row = 0; row < piece.rows.size(); ++row) {

@@ -23,7 +23,9 @@ class FourBitReader {
   void read_codes(const WeightChunk& piece);
   void read_scales(const WeightChunk& piece, DType wanted);
   void read_zero_points(const WeightChunk& piece);
-  float read_tensor_scale(const WeightChunk& piece);
+
+  // A scale of the whole tensor or of its input, as a factor. 1 if there is none.
+  float read_scalar(const WeightChunk& piece, OpenTensor tensor);
 
   // Writes `block` from entries of `size` bytes, each for `from_cols` columns of those groups. The
   // block's own entries are for `to_cols` each.

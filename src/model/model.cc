@@ -116,6 +116,9 @@ void read_quantization(const Config& config, const ModelSource& source, Architec
       model.quantization.correct(stored.modules, stored.element);
     }
   }
+  for (QuantizationScheme::Rule& rule : model.quantization.rules) {
+    if (source.lacks_input_scales && rule.format.has_fp4_inputs()) rule.format = kNvfp4;
+  }
   model.facts.rounds_to_fp8 = apply_quantization_flag(source.quantization_flag, model.quantization);
   model.facts.fp8_experts = fp8_scaling_of_experts(model);
   model.facts.fp8_cache = model.quantization.fp8_cache;

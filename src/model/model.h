@@ -44,9 +44,10 @@ struct ModelSource {
   std::string quantization_flag;  // The value of --quantization, unless it is int8 or int4.
   std::vector<StoredElement> stored_elements;          // From Checkpoint; empty with dummy weights.
   TiedTensors tied_tensors = TiedTensors::kEmbedding;  // From Checkpoint too.
+  bool lacks_input_scales = false;                     // Likewise. NVFP4 is then for weights only.
 
   LOCKSTEP_WIRE_FIELDS(config, generation_config, stored_dtype, modelopt_config, quantization_flag,
-                       stored_elements, tied_tensors)
+                       stored_elements, tied_tensors, lacks_input_scales)
 };
 
 // Reads the configs in `folder`. `override_args` is the text of --json-model-override-args, or

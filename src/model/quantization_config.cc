@@ -43,12 +43,28 @@ WeightFormat int4_format(const Config& config, ScaleType scale_type, bool has_ze
   return {Element::kInt4, 1, group, scale_type, has_zero_points};
 }
 
-void require_nvfp4(const Config& config) {
+// Of one of the config_groups that ModelOpt and compressed-tensors share.
+bool asks_for_fp4_inputs(const Config& group) {
+  if (!group.holds_object("input_activations")) return false;
+  const Config inputs = group.object("input_activations");
+  return word_at(inputs, "type") == "float" && inputs.integer("num_bits", kCount, 8) == 4 &&
+         inputs.integer("group_size", kWidth, kNvfp4.block_cols) == kNvfp4.block_cols;
+}
+
+WeightFormat nvfp4_format(bool fp4_inputs) {
+  WeightFormat format = kNvfp4;
+  if (fp4_inputs) format.input_element = Element::kE2M1;
+  return format;
+}
+
+// Returns whether the algorithm is the one for activations too.
+bool require_nvfp4(const Config& config) {
   const std::string algorithm = word_at(config, "quant_algo");
   if (algorithm != "nvfp4" && algorithm != "w4a16_nvfp4") refuse_format(config, "quant_algo");
   if (config.integer("group_size", kWidth, kNvfp4.block_cols) != kNvfp4.block_cols) {
     config.refuse("group_size", "NVFP4 has groups of 16");
   }
+  return algorithm == "nvfp4";
 }
 
 // ModelOpt and compressed-tensors share this key.
@@ -78,13 +94,15 @@ void add_nvfp4_experts(const Config& block, QuantizationScheme& scheme) {
   if (word_at(block, kExpertAlgorithm) != "nvfp4") refuse_format(block, kExpertAlgorithm);
   const Config listed = block.object(kListed);
   if (listed.keys().empty()) block.refuse(kListed, "it must name the experts that are in NVFP4");
-  for (const std::string& name : listed.keys()) require_nvfp4(listed.object(name));
-  scheme.rules.insert(scheme.rules.begin(), {ModuleList::keys_of(block, kListed), kNvfp4});
+  bool fp4_inputs = true;
+  for (const std::string& name : listed.keys()) fp4_inputs &= require_nvfp4(listed.object(name));
+  scheme.rules.insert(scheme.rules.begin(),
+                      {ModuleList::keys_of(block, kListed), nvfp4_format(fp4_inputs)});
   scheme.fp8_cache = modelopt_asks_for_fp8_cache(block);
 }
 
 bool has_nvfp4_experts(const QuantizationScheme& scheme) {
-  return scheme.method == "fp8" && scheme.rules.front().format == kNvfp4;
+  return scheme.method == "fp8" && scheme.rules.front().format.scale_type == ScaleType::kE4M3;
 }
 
 QuantizationScheme read_deepseek_fp8(const Config& config, const Config& block) {
@@ -107,8 +125,13 @@ QuantizationScheme read_deepseek_fp8(const Config& config, const Config& block) 
 
 QuantizationScheme read_modelopt(const Config& outer) {
   const Config block = outer.has("quantization") ? outer.object("quantization") : outer;
-  require_nvfp4(block);
-  QuantizationScheme scheme = for_all_projections("modelopt", kNvfp4);
+  bool fp4_inputs = require_nvfp4(block);
+  if (block.holds_object("config_groups")) {
+    const Config groups = block.object("config_groups");
+    for (const std::string& name : groups.keys())
+      fp4_inputs &= asks_for_fp4_inputs(groups.object(name));
+  }
+  QuantizationScheme scheme = for_all_projections("modelopt", nvfp4_format(fp4_inputs));
   scheme.unquantised = {block, {"ignore", "exclude_modules"}, Syntax::kParts};
   scheme.fp8_cache = modelopt_asks_for_fp8_cache(block);
   return scheme;
@@ -171,8 +194,9 @@ QuantizationScheme read_compressed_tensors(const Config& block, DType dtype) {
   const Config groups = block.object("config_groups");
   for (const std::string& name : groups.keys()) {
     const Config group = groups.object(name);
-    const WeightFormat format =
+    WeightFormat format =
         group.has("weights") ? compressed_format(group.object("weights"), dtype) : WeightFormat{};
+    if (format == kNvfp4) format = nvfp4_format(asks_for_fp4_inputs(group));
     scheme.rules.push_back({{group, {"targets"}, Syntax::kNames}, format});
   }
   // A group that names a module beats one that takes them all.

@@ -43,6 +43,7 @@ class MatrixFinder {
     weight.tensor_scale =
         &floating(weight.tensor_scale_divides ? "weight_global_scale" : "weight_scale_2");
     if (!weight.tensor_scale->shape.empty()) index_.require_shape(*weight.tensor_scale, {1});
+    weight.input_scale = find_input_scale(index_, module_of(prefix_));
     return weight;
   }
 
@@ -139,6 +140,15 @@ StoredWeight find_weight(const TensorIndex& index, const std::string& name,
   const IndexedTensor& values = index.get(name, {DType::kBF16, DType::kF16, DType::kF32});
   index.require_shape(values, shape);
   return {.values = &values};
+}
+
+const IndexedTensor* find_input_scale(const TensorIndex& index, std::string_view module) {
+  const std::string prefix = std::string(module) + ".";
+  const bool packed = index.find(prefix + "weight_packed") != nullptr;
+  const IndexedTensor* scale = index.find(prefix + (packed ? "input_global_scale" : "input_scale"));
+  const bool usable = scale != nullptr && scale->dtype && is_floating(*scale->dtype) &&
+                      scale->bytes == size_of(*scale->dtype);
+  return usable ? scale : nullptr;
 }
 
 bool can_hold(const WeightFormat& held, const WeightFormat& stored) {

@@ -22,15 +22,17 @@
 //   AWQ                    qweight I32 [K, N/8]        scales [K/G, N], qzeros I32 [K/G, N/8]
 //
 // Despite its name, weight_scale_inv multiplies the values. weight_global_scale divides them.
+// NVFP4 may also have a scale for its input: input_scale, or input_global_scale, which divides.
 namespace lockstep {
 
 struct StoredWeight {
   WeightFormat format;  // One scale for a row or a tensor is a block of that size.
   const IndexedTensor* values = nullptr;
-  const IndexedTensor* scales = nullptr;  // This and the next two may be null.
+  const IndexedTensor* scales = nullptr;  // This and the next three may be null.
   const IndexedTensor* zero_points = nullptr;
   const IndexedTensor* tensor_scale = nullptr;
-  bool tensor_scale_divides = false;
+  const IndexedTensor* input_scale = nullptr;
+  bool tensor_scale_divides = false;  // Then so does the input's.
   bool is_awq = false;
 };
 
@@ -38,6 +40,9 @@ struct StoredWeight {
 // tensor unless all are there, in shapes and types that fit.
 StoredWeight find_weight(const TensorIndex& index, const std::string& name,
                          const std::vector<int64_t>& shape);
+
+// Of an NVFP4 matrix. Null unless it is one floating number.
+const IndexedTensor* find_input_scale(const TensorIndex& index, std::string_view module);
 
 // Whether a buffer of the format `held` can take such a weight without changing its values.
 bool can_hold(const WeightFormat& held, const WeightFormat& stored);

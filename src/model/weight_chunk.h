@@ -16,6 +16,7 @@ struct OpenWeight {
   OpenTensor scales;
   OpenTensor zero_points;
   OpenTensor tensor_scale;
+  OpenTensor input_scale;
   bool tensor_scale_divides = false;
   bool is_awq = false;
 };

@@ -16,6 +16,7 @@ constexpr float kDummyFp8Deviation = 128;
 // Those of random_codes().
 constexpr float kDummyE2M1Deviation = 2.93F;
 constexpr float kDummyInt4Deviation = 4.18F;
+constexpr float kDummyInputScale = 1.0F / 32;  // FP4 activations then reach 84.
 
 // Fills the companions of a quantised slice with constants that give it its deviation, and returns
 // the deviation of its elements.
@@ -26,7 +27,7 @@ float fill_dummy_scales(const Program& program, const WeightSlice& slice, Weight
                                                              : kDummyInt4Deviation;
   float scale = slice.deviation / deviation;
   if (format.tensor_scale_rows > 0) {
-    sink.fill_random(tensor_scales_of(program, slice.to), {.mean = std::exchange(scale, 1)});
+    write_tensor_scales(program, slice.to, std::exchange(scale, 1), kDummyInputScale, sink);
   }
   if (format.scale_type == ScaleType::kE8M0) scale = 127 + std::round(std::log2(scale));
   sink.fill_random(scales_of(program, slice.to), {.mean = scale});

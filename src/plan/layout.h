@@ -154,6 +154,9 @@ struct Layout {
   DType cache_dtype = DType::kF32;
   Quantization quantization = Quantization::kNone;
   Numerics numerics = Numerics::kFastest;
+  // Whether the GPUs' FP4 tensor cores are in use (program/native_fp4.h). A cell learns that as it
+  // starts.
+  bool native_fp4 = false;
   CellRole role = CellRole::kWhole;
 
   int32_t nodes = 1;
@@ -215,10 +218,10 @@ struct Layout {
 
   uint64_t hash() const;
 
-  LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, quantization, numerics, role, nodes,
-                       left_out_nodes, lanes, lane_width, expert_sets, exchange, rail_nodes,
-                       peer_paths, balancing, overlap_tokens, stage_layers, groups, limits, cache,
-                       speculation, graph_buckets, reported_top_k)
+  LOCKSTEP_WIRE_FIELDS(device, activation_dtype, cache_dtype, quantization, numerics, native_fp4,
+                       role, nodes, left_out_nodes, lanes, lane_width, expert_sets, exchange,
+                       rail_nodes, peer_paths, balancing, overlap_tokens, stage_layers, groups,
+                       limits, cache, speculation, graph_buckets, reported_top_k)
 };
 
 // The groups of `layout`, from its stages, lanes, lane width, rails and balancing.

@@ -51,7 +51,7 @@ struct Buffer {
   BufferId scales;
   WeightFormat format;
   BufferId zero_points;    // uint8
-  BufferId tensor_scales;  // float32 [rows / WeightFormat::tensor_scale_rows, 1]
+  BufferId tensor_scales;  // float32 [rows / tensor_scale_rows, tensor_scale_cols()]
 
   // Only for a plane, whose name is the same under every layout. A row has `parts` parts of equal
   // width, such as keys and values. Each holds the columns of the whole model's from `first_col`

@@ -6,6 +6,7 @@
 #include "plan/step.h"
 #include "program/exchange.h"
 #include "program/inbox.h"
+#include "program/native_fp4.h"
 
 namespace lockstep {
 namespace {
@@ -194,6 +195,7 @@ MemoryAccount memory_account(const Layout& layout, const Program& program) {
       .peer_memory = inbox_bytes(layout, program)};
   if (layout.device != Device::kCuda) return account;
   account.scratch = cuda_scratch_bytes(program, layout.limits) + rounded_norm_bytes(program);
+  if (layout.native_fp4) account.scratch += native_fp4_bytes(program);
   account.batch = batch_bytes(program, layout.limits);
   account.rounding = rounding_bytes(program);
   account.nccl = nccl_bytes(layout, program);

@@ -58,6 +58,10 @@ struct WeightFormat {
     return !inline_scales && (element == Element::kE2M1 || element == Element::kInt4);
   }
 
+  // Only NVFP4 may have them. Each tensor scale is then followed by that of the tensor's input.
+  constexpr bool has_fp4_inputs() const { return input_element == Element::kE2M1; }
+  constexpr int32_t tensor_scale_cols() const { return has_fp4_inputs() ? 2 : 1; }
+
   bool operator==(const WeightFormat&) const = default;
 };
 

@@ -1,6 +1,7 @@
 #include "worker/rank.h"
 
 #include "program/inbox.h"
+#include "program/native_fp4.h"
 #include "worker/comm_self_test.h"
 #include "worker/load_weights.h"
 #include "worker/open_backend.h"
@@ -44,11 +45,14 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
         return kept_.open(backend_->info().ordinal, bytes);
       });
       if (setup_.cell.checks_files) check_weight_files(setup_);
+      done.fp4_obstacle = check_native_fp4();
       kept_.keep_fallback_if_room(setup_, backend_->info());
       done.gpu = backend_->info().uuid;
       done.device = report_of(backend_->info());
       break;
     case Phase::kPreflight:
+      setup_.cell.layout.native_fp4 = begin.native_fp4;
+      if (begin.native_fp4) backend_->use_native_fp4();
       backend_->bind(shard_.program, layout().limits);
       if (layout().world_size() > 1) done.address = open_transport(begin.shared_gpus);
       break;
@@ -80,6 +84,15 @@ PhaseDone Rank::run_phase(const BeginPhase& begin) {
       fail(ErrorKind::kPeer, "the leader asked for phase {} out of turn", name_of(begin.phase));
   }
   return done;
+}
+
+// Returns the obstacle. Until the leader has decided, the account of memory goes by this rank's
+// result.
+std::string Rank::check_native_fp4() {
+  if (!wants_native_fp4(layout(), shard_.program)) return {};
+  std::string obstacle = backend_->check_native_fp4();
+  setup_.cell.layout.native_fp4 = obstacle.empty();
+  return obstacle;
 }
 
 std::string Rank::open_transport(bool shared_gpus) {

@@ -47,6 +47,7 @@ class Rank {
  private:
   const Layout& layout() const { return setup_.cell.layout; }
 
+  std::string check_native_fp4();
   std::string open_transport(bool shared_gpus);
   std::string connect(std::span<const std::string> addresses);
   void rehearse();

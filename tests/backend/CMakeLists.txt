@@ -14,4 +14,11 @@ lockstep_test(backend
           compressed_test.cc four_bit_test.cc limit_test.cc persistent_test.cc streams_test.cc w4a8_test.cc
           platforms.cc sampling_test.cc sparse_test.cc step_test.cc
   USES lockstep_op_bench)
+if(LOCKSTEP_WITH_CUDA)
+  # A target of their own, so that the other cases compile as in a build without CUDA.
+  add_library(native_fp4_cases OBJECT native_fp4_test.cc plain_fp4_kernel.cu)
+  target_link_libraries(native_fp4_cases PRIVATE lockstep_op_bench CUDA::cudart_static)
+  target_compile_options(native_fp4_cases PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+  target_sources(backend_test PRIVATE $<TARGET_OBJECTS:native_fp4_cases>)
+endif()
 lockstep_test(gpu_placement SOURCES gpu_placement_test.cc USES lockstep_program)

@@ -151,8 +151,8 @@ BufferId Bench::four_bit_matrix(int64_t rows, int64_t cols, const WeightFormat& 
   float size = 0.25F / std::sqrt(static_cast<float>(cols));
   Buffer matrix{"matrix", Storage::kWeight, DType::kI32, Rows::kFixed, rows, cols, {}, format};
   if (format.tensor_scale_rows > 0) {
-    matrix.tensor_scales =
-        add_scales(DType::kF32, ceil_div(rows, format.tensor_scale_rows), 1, size / 224);
+    matrix.tensor_scales = add_scales(DType::kF32, ceil_div(rows, format.tensor_scale_rows),
+                                      format.tensor_scale_cols(), size / 224);
     size = 224;  // Up to the largest E4M3.
   }
   matrix.scales = add_scales(dtype_of(format.scale_type), rows, groups, size);
@@ -246,9 +246,11 @@ void Bench::load_with(const std::function<void(WeightSink&)>& load) {
   const BackendOptions options{.threads = platform_.threads,
                                .progress = progress_.get(),
                                .bf16_products = platform_.bf16_products,
-                               .multiprocessors = platform_.multiprocessors};
+                               .multiprocessors = platform_.multiprocessors,
+                               .fp4_kernel = platform_.fp4_kernel};
   backend_ =
       platform_.device == Device::kCpu ? make_cpu_backend(options) : make_cuda_backend(options);
+  if (platform_.native_fp4) backend_->use_native_fp4();
   backend_->bind(program_, limits_);
   load(*backend_);
   backend_->finish_loading();
@@ -305,7 +307,7 @@ void Bench::write_codes(BufferId id, Matrix codes) {
     const float scale = reference_[buffer.scales].values[group];
     value *= format.scale_type == ScaleType::kE8M0 ? std::exp2(scale - 127) : scale;
     if (buffer.tensor_scales.valid()) {
-      value *= reference_[buffer.tensor_scales].values[i / buffer.cols / format.tensor_scale_rows];
+      value *= *reference_[buffer.tensor_scales][i / buffer.cols / format.tensor_scale_rows];
     }
     ++i;
   }

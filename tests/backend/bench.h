@@ -27,6 +27,8 @@ struct Platform {
   bool bf16_products = false;
   int32_t multiprocessors = 0;  // As in BackendOptions.
   bool deterministic = false;
+  bool native_fp4 = false;
+  const cuda::Fp4Kernel* fp4_kernel = nullptr;  // As in BackendOptions.
 
   friend std::ostream& operator<<(std::ostream& out, const Platform& p) { return out << p.name; }
 };

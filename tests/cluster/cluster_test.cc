@@ -111,6 +111,31 @@ TEST_F(DiagnosisTest, NodesOnOneMachineShareItsGpusOnlyIfAsked) {
   EXPECT_TRUE(test::fails_with([&] { verify(2, false); }, {"rank 0", "rank 2", "--share-gpus"}));
 }
 
+TEST(Startup, AllRanksUseFp4TensorCoresOrNoneDoes) {
+  // Only the second stage has a product that would.
+  const auto verify = [](const std::string& obstacle, bool deterministic = false) {
+    const Layout layout{.device = Device::kCuda,
+                        .stage_layers = {{0, 1}, {1, 2}},
+                        .limits = {.context_length = 16, .max_running = 1}};
+    std::vector<Program> programs = {{{0}}, {.rank = {1}, .deterministic = deterministic}};
+    for (Program& program : programs) program.add({.storage = Storage::kPlane, .cols = 2});
+    Buffer weight{.storage = Storage::kWeight, .capacity = 128, .cols = 8192, .format = kNvfp4};
+    weight.format.input_element = Element::kE2M1;
+    const BufferId rows = programs[1].add({.dtype = DType::kBF16, .capacity = 16384, .cols = 8192});
+    programs[1].add("product", op::Linear{rows, programs[1].add(weight), rows});
+    Startup startup(layout, programs, {});
+    const DeviceReport device{.name = "B200", .total_bytes = 1LL << 36, .free_bytes = 1LL << 36};
+    startup.on_done({1}, {.phase = Phase::kVerify, .device = device, .fp4_obstacle = obstacle});
+    BeginPhase next = startup.on_done({0}, {.phase = Phase::kVerify, .device = device}).value();
+    EXPECT_EQ(startup.layout().native_fp4, next.native_fp4);
+    return next;
+  };
+  EXPECT_TRUE(verify("").native_fp4);
+  EXPECT_FALSE(verify("", /*deterministic=*/true).native_fp4);
+  EXPECT_FALSE(verify("it is wrong").native_fp4);
+  EXPECT_EQ(verify("it is wrong").fp4_obstacle, "on rank 1 (B200), it is wrong");
+}
+
 TEST(Startup, EveryStageGetsThePoolThatTheFullestCanHold) {
   constexpr int64_t kLayerPage = 16 * 4;
   const Layout layout{.stage_layers = {{0, 3}, {3, 5}},

@@ -91,6 +91,26 @@ def test_plan_gives_the_published_weights(model_files, name):
     assert held == pytest.approx(PUBLISHED_BYTES[name], rel=0.01)
 
 
+def test_plan_counts_the_operands_of_fp4_products_only_where_they_run(model_files):
+    def more_on_blackwell(name, *flags):
+        hopper, blackwell = (
+            planned(model_files / name, "--tp", 8, "--gpu", gpu, *flags)["ranks"][0][
+                "scratch_bytes"
+            ]
+            for gpu in ("h200", "b200")
+        )
+        return blackwell - hopper
+
+    # 8 experts for each token, of 256 x 7168 on a rank: the inputs, the sums of gate and up,
+    # 128 MiB of codes with their scales, and up to a band of the inputs' scales for each expert.
+    tokens = 2048
+    least = 8 * tokens * (7168 * 9 / 16 + 512 * 2) + 127 * 2**20 * 9 / 8
+    more = more_on_blackwell("DeepSeek-V3.1-NVFP4", "--chunked-prefill-size", tokens)
+    assert least < more < 1.25 * least
+    assert more_on_blackwell("DeepSeek-V3.1-NVFP4", "--enable-deterministic-inference") == 0
+    assert more_on_blackwell("Kimi-K2.5") == 0
+
+
 def test_a_checkpoint_may_ask_for_an_fp8_cache(model_files):
     def bytes_per_token(*flags):
         cell = planned(model_files / "DeepSeek-V3.1-NVFP4", "--tp", 8, *flags)

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <set>
 
 #include "base/file.h"
 #include "model/checkpoint.h"
@@ -70,6 +71,77 @@ TEST(Formats, OnlyDeepSeeksMxfp4TakesActivationsInFp8) {
   const Model weights_only = small_model("formats/compressed_mixed");
   EXPECT_EQ(input_of(weights_only), Element::kPlain);
   EXPECT_EQ(weights_only.facts().fp8_experts, std::nullopt);
+}
+
+TEST(Formats, Nvfp4HasFp4InputsOnlyWhereTheConfigAsks) {
+  const auto asks = [](const std::string& config) {
+    return std::ranges::any_of(with_quantization(config).build_whole().program.buffers,
+                               [](const Buffer& buffer) { return buffer.format.has_fp4_inputs(); });
+  };
+  const auto with_group = [](const char* method, const char* inputs, int group = 16) {
+    return fmt::format(
+        R"({{{}, "config_groups": {{"g": {{"targets": ["Linear"], "input_activations": {},
+        "weights": {{"type": "float", "num_bits": 4, "group_size": {}}}}}}}}})",
+        method, inputs, group);
+  };
+  constexpr const char* kCompressed = R"("quant_method": "compressed-tensors")";
+  constexpr const char* kFp4 = R"({"type": "float", "num_bits": 4, "group_size": 16})";
+  for (const char* method : {kCompressed, R"("quant_algo": "NVFP4")"}) {
+    EXPECT_TRUE(asks(with_group(method, kFp4))) << method;
+    EXPECT_FALSE(asks(with_group(method, "null"))) << method;
+    EXPECT_FALSE(asks(with_group(method, R"({"type": "float", "num_bits": 8})"))) << method;
+  }
+  EXPECT_FALSE(asks(with_group(kCompressed, kFp4, 32)));
+  for (const std::string algorithm : {"NVFP4", "W4A16_NVFP4"}) {
+    EXPECT_EQ(asks(fmt::format(R"({{"quant_algo": "{}"}})", algorithm)), algorithm == "NVFP4");
+    EXPECT_EQ(asks(fmt::format(R"({{"quant_method": "fp8", "weight_block_size": [128, 128],
+        "moe_quant_algo": "NVFP4", "quantized_layers": {{"experts": {{"quant_algo": "{}"}}}}}})",
+                               algorithm)),
+              algorithm == "NVFP4");
+  }
+}
+
+// Keeps what follows each tensor scale.
+struct InputScales : WeightSink {
+  explicit InputScales(const ModelSource& source, const Checkpoint& checkpoint)
+      : shard(Model(source).build_whole()) {
+    Progress progress;
+    checkpoint.load(shard, *this, progress);
+  }
+
+  void write(const Block& block, const void* data) override {
+    if (!shard.program[block.buffer].name.ends_with(".tensor_scales") || block.cols < 2) return;
+    const std::scoped_lock lock(mutex);
+    for (int64_t row = 0; row < block.rows; ++row)
+      values.insert(static_cast<const float*>(data)[2 * row + 1]);
+  }
+  void fill_random(const Block& /*block*/, const RandomValues& /*values*/) override {}
+
+  Shard shard;
+  std::mutex mutex;
+  std::set<float> values;
+};
+
+TEST(Formats, InputScalesAreLoadedAndWithoutThemNvfp4IsForWeightsOnly) {
+  const TemporaryFolder folder;
+  folder.copy_from(small_folder("formats/deepseek_nvfp4"));
+  ModelSource source = read_model_source(folder.path());
+  const Checkpoint published(folder.path());
+  EXPECT_FALSE(published.lacks_input_scales());
+  EXPECT_EQ(InputScales(source, published).values, std::set{0.01F});  // As make_formats.py has it.
+
+  std::string file = read_file(folder / "model.safetensors");
+  constexpr float kWritten = 0.01F;
+  file.replace(file.find(std::string_view(reinterpret_cast<const char*>(&kWritten), 4)), 4, 4,
+               '\0');
+  folder.write("model.safetensors", file);
+  EXPECT_EQ(InputScales(source, Checkpoint(folder.path())).values, (std::set{0.01F, 1.0F}));
+
+  file[file.find("input_scale")] = 'x';
+  folder.write("model.safetensors", file);
+  const Checkpoint lacking(folder.path());
+  source.lacks_input_scales = lacking.lacks_input_scales();
+  EXPECT_TRUE(InputScales(source, lacking).values.empty());
 }
 
 TEST(Formats, ListsOfModulesMayUseThePrefixOfAModelThatSeesImages) {

@@ -45,7 +45,8 @@ class CpuBackend final : public Backend {
         packed->scale_by({context_->row(buffer.scales), context_->cols(buffer.scales),
                           format.block_rows, format.block_cols});
       } else if (buffer.tensor_scales.valid()) {
-        packed->scale_by({context_->row(buffer.tensor_scales), 1, format.tensor_scale_rows});
+        packed->scale_by({context_->row(buffer.tensor_scales), format.tensor_scale_cols(),
+                          format.tensor_scale_rows});
       }
     }
     context_->op_scratch.allocate(1);

@@ -161,7 +161,8 @@ void PackedMatrix::multiply_four_bit(const InRows& in, int64_t matrix, Range row
   std::array<float, kMostTaskOutputs> tensor_scales;
   tensor_scales.fill(1);
   for (int64_t o = 0; scales_.data != nullptr && o < rows.size(); ++o) {
-    tensor_scales[o] = scales_.data[(matrix * rows_ + rows.begin + o) / scales_.block_rows];
+    tensor_scales[o] =
+        scales_.data[(matrix * rows_ + rows.begin + o) / scales_.block_rows * scales_.stride];
   }
   kernels_.multiply_four_bit(
       in,

@@ -51,6 +51,14 @@ struct Workspace {
   uint32_t* counters = nullptr;  // Zero between kernels.
 };
 
+struct Fp4Kernel;
+
+// See gemm/blackwell/native.h.
+struct NativeFp4 {
+  const Fp4Kernel* kernel = nullptr;  // Null unless the cell has chosen it.
+  std::span<std::byte> scratch;
+};
+
 struct SampleResult;
 
 // What speculation adds to those. Draft rounds lie one after another, each with room
@@ -81,6 +89,7 @@ struct Context {
   RoundedNorm rounded;
   DeviceChains chains = {};
   Workspace workspace = {};
+  NativeFp4 native_fp4 = {};
 
   template <class T>
   T* data(BufferId buffer) const {

@@ -3,6 +3,7 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/device.h"
+#include "backend/cuda/gemm/blackwell/check.h"
 #include "backend/cuda/handles.h"
 #include "backend/cuda/illegal_access.h"
 #include "backend/cuda/launcher.h"
@@ -16,6 +17,7 @@
 #include "program/cuda_checks.h"
 #include "program/memory.h"
 #include "program/micro_batches.h"
+#include "program/native_fp4.h"
 
 namespace lockstep {
 namespace cuda {
@@ -27,7 +29,10 @@ using GraphInstance = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const BackendOptions& options)
-      : gpu_(open_gpu(options)), stream_(make_stream()), weight_memory_(options.weight_memory) {
+      : gpu_(open_gpu(options)),
+        stream_(make_stream()),
+        weight_memory_(options.weight_memory),
+        fp4_kernel_(options.fp4_kernel != nullptr ? *options.fp4_kernel : library_fp4_kernel()) {
     LOCKSTEP_CHECK(options.progress != nullptr);
     constexpr const char* kFailure = "cannot share the progress page with the GPU";
     check(cudaHostRegister(options.progress, sizeof(Progress), cudaHostRegisterMapped), kFailure);
@@ -53,6 +58,11 @@ class CudaBackend final : public Backend {
             gpu_.ordinal};
   }
 
+  std::string check_native_fp4() override {
+    return check_fp4_kernel(fp4_kernel_, gpu_, stream_.get());
+  }
+  void use_native_fp4() override { native_fp4_.kernel = &fp4_kernel_; }
+
   void bind(const Program& program, const Limits& limits) override {
     LOCKSTEP_CHECK(program_ == nullptr);
     check_ops(program, limits);
@@ -60,6 +70,11 @@ class CudaBackend final : public Backend {
     const int64_t scratch_bytes =
         std::max(most_scratch_bytes(program, limits), cuda_scratch_bytes(program, limits));
     scratch_ = allocate_device(scratch_bytes, "the ops' scratch memory");
+    if (const int64_t bytes = native_fp4_.kernel != nullptr ? native_fp4_bytes(program) : 0;
+        bytes > 0) {
+      fp4_scratch_ = allocate_device(bytes, "the operands of FP4 products");
+      native_fp4_.scratch = std::span(fp4_scratch_.get(), bytes);
+    }
     writer_.emplace(program, stream_.get(), std::span(scratch_.get(), scratch_bytes));
     program_ = &program;
     limits_ = limits;
@@ -268,12 +283,14 @@ class CudaBackend final : public Backend {
             .generation = gpu_.generation,
             .stamp = {reinterpret_cast<int32_t*>(&device_progress_->op), op,
                       steps_->reports().began + op},
-            .chains = steps_->chains()};
+            .chains = steps_->chains(),
+            .native_fp4 = native_fp4_};
   }
 
   Gpu gpu_;
   Stream stream_;
   std::function<WeightMemory(int64_t)> weight_memory_;
+  const Fp4Kernel& fp4_kernel_;
   Handle<Progress*, cudaHostUnregister> registered_progress_;
   Progress* device_progress_ = nullptr;
 
@@ -284,6 +301,8 @@ class CudaBackend final : public Backend {
   std::vector<void*> second_addresses_;  // As the second micro-batch of this step sees them.
   PoolSizes pools_;
   DeviceMemory scratch_;
+  DeviceMemory fp4_scratch_;
+  NativeFp4 native_fp4_;
   std::optional<WeightWriter> writer_;
   std::optional<StepQueue> steps_;
   std::optional<Launcher> launcher_;

@@ -211,7 +211,8 @@ void Launcher::launch_in_rounds(const Context& context, const op::Experts& op) {
                         .multiprocessors = context.multiprocessors,
                         .generation = context.generation,
                         .stamp = context.stamp,
-                        .workspace = context.workspace};
+                        .workspace = context.workspace,
+                        .native_fp4 = context.native_fp4};
     const ExpertsRun experts(round, op, touched_[context.stamp.op]);
     group_choices(round, experts.grouping());
     experts.multiply(round, gemm_);

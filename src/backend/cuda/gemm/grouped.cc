@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "backend/cuda/gemm/blackwell/native.h"
 #include "base/range.h"
 
 namespace lockstep::cuda {
@@ -23,8 +24,9 @@ Product with_four_bit_scales(Product product, const Context& context, const Buff
                     std::countr_zero<uint32_t>(std::max(1, format.block_cols / kFourBitColumnUnit)),
                     band_shift_of(weight.capacity)};
   if (weight.tensor_scales.valid()) {
-    product.scales = {context.data<float>(weight.tensor_scales), 1,
+    product.scales = {context.data<float>(weight.tensor_scales), format.tensor_scale_cols(),
                       std::countr_zero<uint32_t>(format.tensor_scale_rows)};
+    product.fp4_inputs = suits_native_fp4(weight);
   }
   return product;
 }
@@ -119,6 +121,7 @@ int tile_row_unit(const Context& context, Format format) {
 
 void run_grouped(const Context& context, const GroupedGemm& gemm, int tile_rows) {
   if (gemm.dense_rows == 0 && gemm.max_tiles == 0) return;
+  if (tile_rows == kNativeFp4TileRows) return run_native_fp4(context, gemm);
   if (is_four_bit(gemm.format())) {
     if (!suits_tall_four_bit(context, gemm, tile_rows))
       return run_four_bit_streaming(context, gemm);

@@ -105,6 +105,7 @@ struct Product {
   // A row of `in` has so many slices of k columns, each for its own n / slices columns of `out`.
   // Only the streaming kernel and Hopper's FP8 one take more than one, in a dense product.
   int slices = 1;
+  bool fp4_inputs = false;  // Whether its weights suit blackwell/native.h.
 
   constexpr int in_cols() const { return slices * k; }
   constexpr int slice_of(int col) const { return slices == 1 ? 0 : col / (n / slices); }

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "backend/cuda/gemm/blackwell/native.h"
 #include "backend/cuda/gemm/four_bit/round_input.h"
 #include "backend/cuda/scratch.h"
 
@@ -115,6 +116,8 @@ int choose_tile_rows(const Context& context, const op::Experts& op, const MlpPro
   if (context.program.deterministic) return tall;
   const int rows = context.rows(op.in);
   const int usual = usual_rows(context, op);
+  if (takes_native_fp4(context, gate_up, usual) && takes_native_fp4(context, routed.down, usual))
+    return kNativeFp4TileRows;
   if (is_four_bit(gate_up.format)) {
     const int64_t weights = int64_t{places} * 2 * gate_up.n * gate_up.k;
     if (weights <= few_weights(context)) return kStreamingTileRows;
@@ -130,6 +133,7 @@ int choose_tile_rows(const Context& context, const op::Experts& op, const MlpPro
 }
 
 bool share_a_launch(const Product& dense, const Product& routed, int tile_rows) {
+  if (tile_rows == kNativeFp4TileRows) return false;
   if (dense.format != routed.format) {
     return is_four_bit(routed.format) && tile_rows == kStreamingTileRows &&
            (dense.format == Format::kBf16 || is_regular_fp8(dense.format));
