@@ -172,7 +172,8 @@ TEST_P(Cuda, IndexerOverLongContexts) {
 // More scores, and more spans, are equal than shared memory holds.
 TEST_P(Cuda, IndexerBreaksManyTiesByPosition) {
   for (const int64_t top_k : {64, 700}) {
-    Bench bench(GetParam(), fmt::format("top {}", top_k), {{{9002, 1}, {70003, 1}, {20000, 1}}});
+    Bench bench(GetParam(), fmt::format("top {}", top_k),
+                {{{9002, 1}, {100'003, 1}, {20000, 1}, {110'000, 1}}});
     const op::Indexer op = add_indexer(bench, {.top_k = top_k, .heads = 8});
     bench.repeat_cached(op.cache, 67);
     for (const int row : {0, 1}) std::fill_n(bench[op.head_weights][row], op.heads, 0.0F);

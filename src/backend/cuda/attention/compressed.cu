@@ -44,54 +44,68 @@ __global__ __launch_bounds__(kVectorThreads,
   store_token(layer, blockIdx.x, stamp);
 }
 
-// The grid is [rows, heads], and a thread has a pair of columns. It loads kAtOnce parts at a time.
-template <int kAtOnce>
+// A thread has kPairs pairs of a head's columns, and loads kAtOnce parts at a time. The grid is
+// [rows, runs of kPairs heads].
+template <int kPairs, int kAtOnce>
 __global__ __launch_bounds__(kVectorThreads) void merge_parts(
     const __grid_constant__ CompressedLayer layer, const SplitKvResults partials, int first_row,
     Stamp stamp) {
-  static_assert(kAtOnce <= kWarpSize);
+  using Pairs = Run<uint32_t, kPairs>;
+  constexpr int kHeadThreads = kVectorThreads / kPairs;
+  static_assert(kAtOnce <= kWarpSize && kHeadThreads % kWarpSize == 0);
   const int64_t row = first_row + blockIdx.x;
+  const int head = blockIdx.y * kPairs + threadIdx.x / kHeadThreads;
+  const int place = threadIdx.x % kHeadThreads;
   let_next_kernel_start();
-  const float2 turn = has_rotated_slice()
-                          ? layer.rope.turn_of(lane(), layer.step.batch.positions[row])
-                          : float2{1, 0};
+  if (head >= layer.heads) return;
+  float2 turns[kPairs];
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    const int pair = place * kPairs + i - kUnrotatedDim / 2;
+    turns[i] = pair < 0 ? float2{1, 0} : layer.rope.turn_of(pair, layer.step.batch.positions[row]);
+  }
   // The sink is a part of its own, without values.
-  float top = fmaxf(base2_scale(layer.sinks[blockIdx.y]), -1e30F);
+  float top = fmaxf(base2_scale(layer.sinks[head]), -1e30F);
   float total = lane() == 0 ? 1 : 0;
-  float2 sum = {};
+  float2 sums[kPairs] = {};
   enter_op(stamp);
   const int2 slots = partials.slots[blockIdx.x];
   if (slots.x == slots.y) return;
 #pragma unroll 1
   for (int first = slots.x; first <= slots.y; first += kAtOnce) {
     const int count = min(kAtOnce, slots.y + 1 - first);
-    const int64_t at = int64_t{first} * layer.heads + blockIdx.y;
+    const int64_t at = int64_t{first} * layer.heads + head;
     const float log = lane() < count ? partials.log_weights[at + lane() * layer.heads] : -INFINITY;
-    const auto* own =
-        reinterpret_cast<const uint32_t*>(partials.outputs) + at * kVectorThreads + threadIdx.x;
-    uint32_t pairs[kAtOnce];
+    const Pairs* own = reinterpret_cast<const Pairs*>(partials.outputs) + at * kHeadThreads + place;
+    Pairs parts[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i)
-      pairs[i] = i < count ? own[i * layer.heads * kVectorThreads] : 0;
+      parts[i] = i < count ? own[i * layer.heads * kHeadThreads] : Pairs{};
     __syncwarp();  // Or the compiler puts the loads off until their use.
     const float best = fmaxf(top, from_ordinal(__reduce_max_sync(kWholeWarp, ordinal_of(log))));
     const float decay = power_of_two(top - best);
     const float weight = power_of_two(log - best);
     top = best;
     total = total * decay + weight;
-    sum = {sum.x * decay, sum.y * decay};
+    for (float2& sum : sums) sum = {sum.x * decay, sum.y * decay};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const float factor = __shfl_sync(kWholeWarp, weight, i);
-      const float2 pair = unpack_bf16(pairs[i]);
-      sum = {sum.x + factor * pair.x, sum.y + factor * pair.y};
+#pragma unroll
+      for (int j = 0; j < kPairs; ++j) {
+        const float2 pair = unpack_bf16(parts[i].of[j]);
+        sums[j] = {sums[j].x + factor * pair.x, sums[j].y + factor * pair.y};
+      }
     }
   }
   const float factor = __fdividef(1, warp_sum(total));
-  Rope::turn_back(sum.x, sum.y, turn);
-  reinterpret_cast<uint32_t*>(layer.out +
-                              (row * layer.heads + blockIdx.y) * kVectorDim)[threadIdx.x] =
-      pack_bf16(sum.x * factor, sum.y * factor);
+  Pairs merged;
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    Rope::turn_back(sums[i].x, sums[i].y, turns[i]);
+    merged.of[i] = pack_bf16(sums[i].x * factor, sums[i].y * factor);
+  }
+  reinterpret_cast<Pairs*>(layer.out + (row * layer.heads + head) * kVectorDim)[place] = merged;
 }
 
 // In deterministic mode, decode rows that compute a text again follow each other without limit.
@@ -110,7 +124,11 @@ const op::CompressedAttention* stored_by(const Context& context, int32_t index) 
                       attention->selection == indexer->selection &&
                       ops[index].micro_batch == ops[index + 1].micro_batch &&
                       ops[index].round == ops[index + 1].round;
-  return paired && is_decoding(context, *attention) ? attention : nullptr;
+  if (!paired || !is_decoding(context, *attention)) return nullptr;
+  // Otherwise no token ever has a choice, and nothing selects.
+  const int most_entries =
+      context.limits.context_length / context.program[indexer->cache].tokens_per_row;
+  return most_entries > context.cols(indexer->selection) ? attention : nullptr;
 }
 
 // The host has only the extents of a draft round.
@@ -161,10 +179,15 @@ void attend(const Context& context, const CompressedLayer& layer, const Scratch&
   const bool may_share = !scratch.parts.used() && rows.count <= kMostSplitRows;
   rows = attend_parts(context, layer, rows, may_share, scratch.partials);
   if (!rows.splits()) return;
-  const bool many_parts = may_share && rows.slots() > 8 * rows.count;
-  launch(context, many_parts ? merge_parts<24> : merge_parts<8>,
-         {dim3(rows.count, layer.heads), dim3(kVectorThreads)}, layer, scratch.partials, rows.first,
-         context.stamp);
+  const auto merge = [&](auto kernel, int block_heads) {
+    launch(context, kernel,
+           {dim3(rows.count, ceil_div(layer.heads, block_heads)), dim3(kVectorThreads)}, layer,
+           scratch.partials, rows.first, context.stamp);
+  };
+  // With a block for each head, many rows would have to take turns.
+  if (!may_share || rows.count * layer.heads > 4 * context.multiprocessors)
+    return merge(merge_parts<4, 4>, 4);
+  merge(rows.slots() > 8 * rows.count ? merge_parts<1, 24> : merge_parts<1, 8>, 1);
 }
 
 }  // namespace

@@ -68,8 +68,8 @@ struct SplitRows {
 SplitRows attend_parts(const Context& context, const CompressedLayer& layer, SplitRows rows,
                        bool may_share, const SplitKvResults& partials);
 
-// For an op::CompressedIndexer: the op after it, if its first kernel is to call store_token() for
-// that. There the work takes no time of its own.
+// For an op::CompressedIndexer: the op after it, if the kernel that selects is to call
+// store_token() for that. There the work takes no time of its own.
 std::optional<CompressedLayer> attention_stored_by_indexer(const Context& context);
 
 // A block of kVectorThreads stores what a token adds to the cache. It may do the same for the

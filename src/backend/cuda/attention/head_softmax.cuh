@@ -7,20 +7,6 @@
 
 namespace lockstep::cuda {
 
-// Values that are loaded or stored together.
-template <class T, int kCount>
-struct alignas(kCount * sizeof(T)) Run {
-  T of[kCount];
-
-  template <class Other>
-  __device__ Run<Other, kCount> as() const {
-    Run<Other, kCount> other;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) other.of[i] = of[i];
-    return other;
-  }
-};
-
 // The softmax of kHeads heads, whose scores arrive in shared memory kKeys at a time, already
 // scaled. A block of kVectorThreads shares it: each has a few keys of one head.
 template <int kHeads, int kKeys>

@@ -24,6 +24,20 @@ __device__ inline bool has_rotated_slice() {
   return threadIdx.x >= kUnrotatedDim / 2;
 }
 
+// Values that are loaded or stored together.
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T)) Run {
+  T of[kCount];
+
+  template <class Other>
+  __device__ Run<Other, kCount> as() const {
+    Run<Other, kCount> other;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) other.of[i] = of[i];
+    return other;
+  }
+};
+
 // What normalises a vector, from the sums of its slices' squares.
 __device__ inline float norm_factor(const float4 (&squares)[kSlices / 4], float epsilon) {
   float sum = 0;

@@ -1,4 +1,4 @@
-#include "backend/cuda/attention/compressed.cuh"
+#include "backend/cuda/attention/compressor.cuh"
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/sparse/hadamard.cuh"
 
@@ -6,18 +6,13 @@
 // With an FP8 cache both also get the Hadamard transform and a scale.
 //   Tiles: a token has one block that compresses, and further ones in which eight lanes take a
 //          query. If the token has no choice, those write its selection instead.
-//          When decoding, one more stores the token for the attention that follows.
 //   Bound: latency when decoding, and memory for prompts.
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kThreads = kVectorThreads;
+constexpr int kThreads = 256;
 constexpr int kQueryLanes = 8;
 constexpr int kPoolThreads = kIndexDim / 2;
-
-constexpr int query_blocks(int heads) {
-  return (heads * kQueryLanes + kThreads - 1) / kThreads;
-}
 
 struct NewTokens {
   StepRows step;
@@ -94,7 +89,7 @@ __device__ void prepare_queries(const NewTokens& tokens, int64_t row, Stamp stam
   const int visible = visible_positions(tokens.step.batch, row, tokens.compressor.shift());
   if (visible <= tokens.top_k) {
     enter_op(stamp);
-    for (int i = thread; i < tokens.top_k; i += query_blocks(tokens.heads) * kThreads) {
+    for (int i = thread; i < tokens.top_k; i += (gridDim.y - 1) * kThreads) {
       tokens.selection[row * tokens.top_k + i] = i < visible ? i : -1;
     }
     return;
@@ -140,14 +135,13 @@ __device__ void store_key(const NewTokens& tokens, int row, Stamp stamp) {
   key.store(tokens.cache.at<fp8>(task.entry_row), tokens.cache.scale_at(task.entry_row));
 }
 
-// The grid is [rows, 1 + blocks for the queries, and one more to store the tokens of `attention`].
-__global__ __launch_bounds__(kThreads, 4) void store_entries_kernel(
-    const __grid_constant__ NewTokens tokens,
-    const __grid_constant__ std::optional<CompressedLayer> attention, Stamp stamp) {
+// The grid is [rows, 1 + blocks for the queries].
+__global__ __launch_bounds__(kThreads,
+                             4) void store_entries_kernel(const __grid_constant__ NewTokens tokens,
+                                                          Stamp stamp) {
   let_next_kernel_start();
-  if (blockIdx.y == 0) return store_key(tokens, blockIdx.x, stamp);
-  if (blockIdx.y <= query_blocks(tokens.heads)) return prepare_queries(tokens, blockIdx.x, stamp);
-  store_token(*attention, blockIdx.x, stamp);
+  if (blockIdx.y > 0) return prepare_queries(tokens, blockIdx.x, stamp);
+  store_key(tokens, blockIdx.x, stamp);
 }
 
 }  // namespace
@@ -164,10 +158,9 @@ void store_index_keys(const Context& context, const op::CompressedIndexer& op,
                          .heads = op.heads,
                          .top_k = context.cols(op.selection),
                          .epsilon = op.epsilon};
-  const std::optional<CompressedLayer> attention = attention_stored_by_indexer(context);
-  const int roles = 1 + query_blocks(op.heads) + attention.has_value();
+  const int roles = 1 + ceil_div(op.heads * kQueryLanes, kThreads);
   launch(context, store_entries_kernel, {dim3(context.rows(op.q), roles), dim3(kThreads)}, tokens,
-         attention, context.stamp);
+         context.stamp);
 }
 
 }  // namespace lockstep::cuda
