@@ -86,16 +86,20 @@ BufferId selection_buffer(ShardBuilder& builder, const IndexerSpec& spec) {
   return builder.activation("indexer.selection", Rows::kTokens, spec.top_k, DType::kI32);
 }
 
-// Every rank of the lane runs the whole indexer on the same values, so all select alike.
-BufferId select_positions(ShardBuilder& builder, const MlaSpec& mla, BufferId in, BufferId low_rank,
-                          BufferId fused) {
-  const IndexerSpec& spec = *mla.indexer;
-  const TensorRows queries = whole("self_attn.indexer.wq_b.weight", spec.heads * spec.head_dim);
+BufferId weigh_indexer_heads(ShardBuilder& builder, const IndexerSpec& spec, BufferId in) {
   const BufferId head_weights =
       builder.activation("indexer.weights", Rows::kTokens, spec.heads, DType::kF32);
   builder.add("indexer.weights",
               op::Linear{in, builder.router("self_attn.indexer.weights_proj.weight", spec.heads),
                          head_weights});
+  return head_weights;
+}
+
+// Every rank of the lane runs the whole indexer on the same values, so all select alike.
+BufferId select_positions(ShardBuilder& builder, const MlaSpec& mla, BufferId head_weights,
+                          BufferId low_rank, BufferId fused) {
+  const IndexerSpec& spec = *mla.indexer;
+  const TensorRows queries = whole("self_attn.indexer.wq_b.weight", spec.heads * spec.head_dim);
   op::Indexer indexer{
       .q = builder.project("indexer.q", low_rank,
                            builder.stack(queries.tensor, mla.query_rank, {queries})),
@@ -139,10 +143,14 @@ void project_input(ShardBuilder& builder, const MlaSpec& spec, Range heads, Buff
   attention.q = attention.kv =
       builder.project(name, in, builder.stack("self_attn.qkv", facts.hidden, parts));
   if (!low_rank) return;
+  // Products of the same input follow one another, so that a backend can run them together.
+  const BufferId head_weights =
+      selects ? weigh_indexer_heads(builder, *spec.indexer, in) : BufferId{};
   const BufferId normed = normalise_low_rank(builder, spec.query_rank, attention.kv);
   attention.q = builder.project("attention.q", normed,
                                 builder.stack(queries.tensor, spec.query_rank, {queries}));
-  if (selects) attention.selection = select_positions(builder, spec, in, normed, attention.kv);
+  if (!selects) return;
+  attention.selection = select_positions(builder, spec, head_weights, normed, attention.kv);
 }
 
 // As in FlashMLA's format, FP8 is for the latent alone: no norm bounds the rotated key.

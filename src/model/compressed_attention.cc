@@ -37,6 +37,8 @@ class CompressedLayer {
                          builder_.stack("self_attn.qkv", facts_.hidden,
                                         {whole("self_attn.q_a_proj.weight", spec_.query_rank),
                                          whole("self_attn.kv_proj.weight", dim)}));
+    // Products of the same input follow one another, so that a backend can run them together.
+    const BufferId pairs = compression_.ratio > 0 ? project_pairs(in) : BufferId{};
     const BufferId low_rank =
         builder_.activation("attention.q_norm", Rows::kTokens, spec_.query_rank);
     builder_.add("attention.q_norm",
@@ -60,7 +62,6 @@ class CompressedLayer {
         .epsilon = builder_.model.epsilon};
     if (compression_.stored_window) attention.use = op::WindowUse::kBlock;
     if (compression_.ratio > 0) {
-      const BufferId pairs = project_pairs(in);
       attention.compressor = compressor(kCompressor, "pending", pairs, dim, 0);
       attention.entries = vectors("entries", 0, compression_.ratio);
       if (compression_.sparse) attention.selection = select(low_rank, pairs);

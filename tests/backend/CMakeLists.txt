@@ -12,7 +12,7 @@ lockstep_test(backend
   SOURCES attention_split_test.cc attention_test.cc chains_test.cc cpu_test.cc cuda_test.cc dense_test.cc
           exchange_test.cc expert_table_test.cc experts_test.cc fp8_test.cc latent_split_test.cc narrow_test.cc
           compressed_test.cc four_bit_test.cc limit_test.cc persistent_test.cc streams_test.cc w4a8_test.cc
-          platforms.cc sampling_test.cc sparse_test.cc step_test.cc
+          platforms.cc sampling_test.cc small_test.cc sparse_test.cc step_test.cc
   USES lockstep_op_bench)
 if(LOCKSTEP_WITH_CUDA)
   # A target of their own, so that the other cases compile as in a build without CUDA.

@@ -22,8 +22,14 @@ TEST_P(Cuda, ProductsTooLargeToStream) {
   bench.check_all();
 }
 
+// Kernels and their shapes are chosen by the work for each multiprocessor.
+Platform tiny_gpu(Platform platform) {
+  platform.multiprocessors = 2;
+  return platform;
+}
+
 TEST_P(Cuda, LogitsOfALargeVocabulary) {
-  Bench bench(GetParam(), "", steps_of({9, 17, 64}));
+  Bench bench(tiny_gpu(GetParam()), "", steps_of({9, 17, 64}));
   bench.add("logits", op::Linear{bench.input(1032), bench.matrix(8500, 1032),
                                  bench.activation(kOutput, "out", 8500, {.dtype = DType::kF32})});
   bench.check_all();
@@ -156,7 +162,7 @@ BufferId add_moe(Bench& bench, int64_t experts, int64_t top_k, int64_t hidden = 
 }
 
 TEST_P(Cuda, FusedExpertLayer) {
-  Bench bench(GetParam(), "", steps_of({1, 9, 16, 17, 32, 33, 400}));
+  Bench bench(GetParam(), "", steps_of({1, 4, 5, 9, 16, 17, 32, 33, 64, 65, 400}));
   add_moe(bench, 160, 7);
   bench.check_all();
   Bench wide(GetParam(), "a cluster for each row", steps_of({1, 5}));
@@ -167,7 +173,7 @@ TEST_P(Cuda, FusedExpertLayer) {
 // Its logits come in four uneven parts, and with more rows in three and two.
 TEST_P(Cuda, RouterOfManyColumns) {
   constexpr int64_t kHidden = 6216;
-  Bench bench(GetParam(), "", steps_of({1, 33, 90, 112}));
+  Bench bench(tiny_gpu(GetParam()), "", steps_of({1, 33, 90, 112}));
   bench.add("route", op::Route{bench.input(kHidden),
                                bench.matrix(160, kHidden),
                                {},
@@ -181,9 +187,7 @@ TEST_P(Cuda, RouterOfManyColumns) {
 
 // As in a wide exchange, where each warp that rounds the input looks at several tokens.
 TEST_P(Cuda, Fp8ExpertsThatFewRowsChoose) {
-  Platform small = GetParam();
-  small.multiprocessors = 2;
-  Bench bench(small, "", steps_of({130, 1000, 5000}));
+  Bench bench(tiny_gpu(GetParam()), "", steps_of({130, 1000, 5000}));
   const Choices choices = random_choices(bench, 3, {0, 60});
   const op::MlpWeights weights{bench.fp8_matrix(3 * 256, 128), bench.fp8_matrix(3 * 128, 128)};
   bench.add("experts",

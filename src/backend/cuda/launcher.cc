@@ -5,6 +5,7 @@
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/chains.h"
 #include "backend/cuda/gemm/linear.h"
+#include "backend/cuda/gemm/small/small.h"
 #include "backend/cuda/moe/exchange.h"
 #include "backend/cuda/moe/experts.h"
 #include "backend/cuda/scratch.h"
@@ -49,6 +50,17 @@ bool passes_by(const op::Any& body, BufferId normed) {
   return std::holds_alternative<op::Route>(body) || std::holds_alternative<op::MapExperts>(body);
 }
 
+// Whether this op and the next are Linears that one kernel does.
+bool begins_pair(const Context& context, int32_t index) {
+  const auto ops = std::span(context.program.ops).subspan(index);
+  if (ops.size() < 2 || ops[1].micro_batch != ops[0].micro_batch || ops[1].round != ops[0].round) {
+    return false;
+  }
+  const auto* first = std::get_if<op::Linear>(&ops[0].body);
+  const auto* second = std::get_if<op::Linear>(&ops[1].body);
+  return first != nullptr && second != nullptr && share_a_launch(context, *first, *second);
+}
+
 }  // namespace
 
 int64_t Launcher::scratch_bytes(const Program& program) {
@@ -89,10 +101,17 @@ Launcher::Launcher(const Program& program, SampleResult* samples, int32_t* touch
   }
 }
 
+template <class Kind>
+const Kind* Launcher::held() const {
+  return held_ ? std::get_if<Kind>(&held_->program.ops[held_->stamp.op].body) : nullptr;
+}
+
 void Launcher::settle() {
   if (!held_) return;
-  if (held_route_ != nullptr) {
-    choose_experts(*held_, *held_route_, {});
+  if (const auto* route = held<op::Route>()) {
+    choose_experts(*held_, *route, {});
+  } else if (const auto* linear = held<op::Linear>()) {
+    run_linear(*held_, *linear, gemm_);
   } else {
     run(*held_, held_mixture_);
   }
@@ -109,7 +128,7 @@ void Launcher::launch(const Context& context, const Other& op) {
   }
 }
 
-// A norm's FP8 copy serves the run of products after it.
+// A norm's FP8 copy serves the run of products after it. The small ones do not round their input.
 void Launcher::track_rounded_norm(const Context& context) {
   const Program& program = context.program;
   const int32_t index = context.stamp.op;
@@ -122,7 +141,13 @@ void Launcher::track_rounded_norm(const Context& context) {
     const BufferId weight = multiplier_of(body, out);
     if (program.ops[next].micro_batch != program.ops[index].micro_batch) break;
     if (!weight.valid() && !passes_by(body, out)) break;
+    if (weight.valid() && begins_pair(context, next)) {
+      ++next;
+      continue;
+    }
     if (quantised_bytes(program, weight, 1) == 0) continue;
+    const bool dense = !std::holds_alternative<op::Experts>(body);
+    if (dense && small::suits(context, weight, context.rows(out))) continue;
     rounded_ = {context.data<void>(out), rounded_memory_.get(),
                 program[weight].format.input_scale_format};
     rounded_ops_ = {index + 1, next + 1};
@@ -138,7 +163,7 @@ void Launcher::launch(Context context) {
 }
 
 void Launcher::launch(const Context& context, const op::AddNorm& op) {
-  const bool fused = held_ && held_route_ == nullptr && held_mixture_.out == op.in &&
+  const bool fused = held<op::Experts>() != nullptr && held_mixture_.out == op.in &&
                      context.cols(op.in) <= kMaxMixedNormCols;
   if (fused) held_.reset();
   settle();
@@ -146,8 +171,16 @@ void Launcher::launch(const Context& context, const op::AddNorm& op) {
 }
 
 void Launcher::launch(const Context& context, const op::Linear& op) {
+  if (const auto* first = held<op::Linear>(); first && held_->stamp.op + 1 == context.stamp.op) {
+    run_linears(*held_, *first, op);
+    return held_.reset();
+  }
   settle();
-  run_linear(context, op, gemm_);
+  if (begins_pair(context, context.stamp.op)) {
+    held_.emplace(context);
+  } else {
+    run_linear(context, op, gemm_);
+  }
 }
 
 void Launcher::launch(const Context& context, const op::Mlp& op) {
@@ -179,7 +212,6 @@ void Launcher::launch(const Context& context, const op::Route& op) {
     gemm_.run(context, logits.dense, logits.dense_rows, logits.epilogue);
   }
   held_.emplace(context);
-  held_route_ = &op;
 }
 
 // Each round sees the op's buffers from its own first row on.
@@ -223,16 +255,16 @@ void Launcher::launch_in_rounds(const Context& context, const op::Experts& op) {
 void Launcher::launch(const Context& context, const op::Experts& op) {
   if (context.rows(op.in) > op.round_rows) return launch_in_rounds(context, op);
   const ExpertsRun experts(context, op, touched_[context.stamp.op]);
-  if (held_ && held_route_ != nullptr && held_route_->experts == op.experts &&
-      context.rows(op.in) <= kMaxFusedRouteRows) {
-    choose_experts(*held_, *held_route_, experts.grouping());
+  const op::Route* route = held<op::Route>();
+  if (route != nullptr && route->experts == op.experts &&
+      routes_in_one_kernel(context, context.rows(op.in))) {
+    choose_experts(*held_, *route, experts.grouping());
   } else {
     settle();
     group_choices(context, experts.grouping());
   }
   experts.multiply(context, gemm_);
   held_.emplace(context);
-  held_route_ = nullptr;
   held_mixture_ = experts.mixture();
 }
 

@@ -13,8 +13,9 @@
 namespace lockstep::cuda {
 
 // Launches the kernels of a Program's ops. It holds back the last kernel of Route and of Experts,
-// since the op that follows can usually do that work in its own first kernel. And it has a norm
-// round its output to FP8 for the products that follow.
+// since the op that follows can usually do that work in its own first kernel, and a Linear whose
+// launch the next one shares. And it has a norm round its output to FP8 for the products that
+// follow.
 class Launcher {
  public:
   // The most that a Linear, Mlp, Route or Experts op of the program lays out.
@@ -30,6 +31,9 @@ class Launcher {
   void settle();
 
  private:
+  // Null unless the op that is held back is of this kind.
+  template <class Kind>
+  const Kind* held() const;
   void track_rounded_norm(const Context& context);
   void launch(const Context& context, const op::AddNorm& op);
   void launch(const Context& context, const op::Linear& op);
@@ -52,8 +56,7 @@ class Launcher {
   Range rounded_ops_;  // Those that may read it.
 
   std::optional<Context> held_;  // Of the op whose last kernel is held back.
-  const op::Route* held_route_ = nullptr;
-  ExpertOutputs held_mixture_;  // Unless it is a Route.
+  ExpertOutputs held_mixture_;   // If that is an Experts op.
 };
 
 }  // namespace lockstep::cuda

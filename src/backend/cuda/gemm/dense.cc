@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "backend/cuda/gemm/blackwell/native.h"
+#include "backend/cuda/gemm/small/small.h"
 #include "backend/cuda/handles.h"
 #include "backend/cuda/utility.h"
 #include "base/error.h"
@@ -122,7 +123,9 @@ void DenseGemm::run(const Context& context, const Product& product, int rows, Ep
   const GroupedGemm gemm{.epilogue = epilogue, .dense = product, .dense_rows = rows};
   if (context.program.deterministic) return run_deterministic(context, gemm);
   if (takes_native_fp4(context, product, rows, epilogue)) return run_native_fp4(context, gemm);
-  if (streams_weights(rows, int64_t{product.n} * product.k * (gemm.gated() ? 2 : 1))) {
+  if (small::suits(context, {&gemm, 1})) {
+    small::run(context, {&gemm, 1});
+  } else if (streams_weights(rows, int64_t{product.n} * product.k * (gemm.gated() ? 2 : 1))) {
     run_grouped(context, gemm, kStreamingTileRows);
   } else if (gemm.gated() && product.format == Format::kBf16 &&
              sizeof(float) * rows * 2 * product.n <= kWorkspaceBytes / 2) {

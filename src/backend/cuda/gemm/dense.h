@@ -7,7 +7,8 @@
 
 namespace lockstep::cuda {
 
-// Whether DenseGemm takes the streaming kernel for so many weights, unless it is deterministic.
+// Whether DenseGemm takes the streaming kernel for so many weights, unless it is deterministic or
+// small::suits() the product.
 bool streams_weights(int rows, int64_t weights);
 
 // Dense matrix products, each on the kernel that is fastest for its number of rows.

@@ -1,5 +1,8 @@
 #include "backend/cuda/gemm/linear.h"
 
+#include <array>
+
+#include "backend/cuda/gemm/small/small.h"
 #include "backend/cuda/rowwise.h"
 #include "backend/cuda/scratch.h"
 
@@ -34,10 +37,27 @@ struct LinearArrays {
   }
 };
 
+Epilogue epilogue_of(const Program& program, const op::Linear& op) {
+  return program[op.out].dtype == DType::kF32 ? Epilogue::kStoreFloat : Epilogue::kStore;
+}
+
+std::array<GroupedGemm, 2> gemms_of(const Context& context, const op::Linear& first,
+                                    const op::Linear& second) {
+  const auto gemm_of = [&](const op::Linear& op) -> GroupedGemm {
+    return {.epilogue = epilogue_of(context.program, op),
+            .dense = product_of(context, context.data<void>(op.in), op.weight,
+                                context.data<void>(op.out), context.cols(op.out), nullptr),
+            .dense_rows = context.rows(op.in)};
+  };
+  return {gemm_of(first), gemm_of(second)};
+}
+
 // Whether DenseGemm's kernel for it takes Product::slices. None of its work items may span two.
 bool takes_slices(const Context& context, const Product& product, int rows) {
   constexpr int kWidestItem = 256;
   if (product.n / product.slices % kWidestItem != 0) return false;
+  const GroupedGemm gemm{.dense = product, .dense_rows = rows};
+  if (small::suits(context, {&gemm, 1})) return true;
   if (product.format == Format::kFp8 && context.generation == kHopper) {
     return product.k % kScaleCols == 0;
   }
@@ -82,8 +102,7 @@ int64_t linear_scratch_bytes(const Program& program, const op::Linear& op) {
 void run_linear(const Context& context, const op::Linear& op, DenseGemm& gemm) {
   const Grouping shape(context.program, op);
   const int rows = context.rows(op.in);
-  const Epilogue epilogue =
-      context.program[op.out].dtype == DType::kF32 ? Epilogue::kStoreFloat : Epilogue::kStore;
+  const Epilogue epilogue = epilogue_of(context.program, op);
   ScratchLayout layout(context.scratch);
   const LinearArrays arrays(layout, context.program, op, rows);
   Product product =
@@ -100,6 +119,18 @@ void run_linear(const Context& context, const op::Linear& op, DenseGemm& gemm) {
   product.slices = shape.groups;
   if (takes_slices(context, product, rows)) return gemm.run(context, product, rows, epilogue);
   run_group_by_group(context, op, product, arrays, epilogue, gemm);
+}
+
+bool share_a_launch(const Context& context, const op::Linear& first, const op::Linear& second) {
+  const auto is_plain = [&](const op::Linear& op) {
+    return !op.accumulate && op.out != op.in && Grouping(context.program, op).groups == 1;
+  };
+  return first.in == second.in && first.out != second.out && is_plain(first) && is_plain(second) &&
+         small::suits(context, gemms_of(context, first, second));
+}
+
+void run_linears(const Context& context, const op::Linear& first, const op::Linear& second) {
+  small::run(context, gemms_of(context, first, second));
 }
 
 }  // namespace lockstep::cuda

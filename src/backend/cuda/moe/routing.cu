@@ -4,12 +4,16 @@
 #include <climits>
 #include <cmath>
 
+#include "backend/cuda/cluster.cuh"
+#include "backend/cuda/gemm/small/small.h"
+#include "backend/cuda/hopper.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/moe/grouping.cuh"
+#include "backend/cuda/send.cuh"
 #include "base/range.h"
 
 // Chooses each row's experts from the router's logits, and groups the choices into tiles by expert.
-// With up to 32 rows, one block does both.
+// With few rows one cluster does both: its blocks share the rows, and the first one groups.
 //   Tiles: a warp chooses for one row, with its experts spread over the lanes. Each grouping block
 //          counts all choices, and places its own share of them.
 //   Warps: when grouping, all count, cut the tiles of some experts each, and place.
@@ -17,16 +21,18 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kMaxThreads = kMaxFusedRouteRows * kWarpSize;
+constexpr int kMaxChoosingThreads = kMaxBlockRouteRows * kWarpSize;
+constexpr int kMaxThreads = 1024;
 
 // Keys order as their values do. NaN ranks below every number, and kOut below that.
 constexpr uint32_t kOut = 0;
 
 __device__ uint32_t key_of(float value) {
-  return isnan(value) ? kOut + 1 : ordinal_of(value);
+  const uint32_t ordinal = ordinal_of(value);
+  return isnan(value) ? kOut + 1 : ordinal;
 }
 
-struct Best {
+struct alignas(8) Best {
   uint32_t key;
   int index;
 };
@@ -48,39 +54,53 @@ __device__ Best take_best(uint32_t (&keys)[kCount]) {
   return {key, index};
 }
 
-// How many of the first `lanes` come before this one: those with a larger key, or on a tie with a
-// lower number.
+// How many lanes come before this one: those with a larger key, or on a tie with a lower number.
+// From `lanes` on, keys are kOut.
 __device__ int rank_in_warp(uint32_t key, int lanes) {
+  constexpr int kAtOnce = 8;
   int rank = 0;
-#pragma unroll 8
-  for (int other = 0; other < lanes; ++other) {
-    const uint32_t theirs = __shfl_sync(kWholeWarp, key, other);
-    rank += theirs > key || (theirs == key && other < lane());
+#pragma unroll 1
+  for (int first = 0; first < lanes; first += kAtOnce) {
+#pragma unroll
+    for (int other = first; other < first + kAtOnce; ++other) {
+      const uint32_t theirs = __shfl_sync(kWholeWarp, key, other);
+      rank += (theirs > key) | ((theirs == key) & (other < lane()));
+    }
   }
   return rank;
+}
+
+// The compiler would branch around a plain store.
+__device__ void store_if(bool wanted, uint32_t address, Best best) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v2.b32 [%1], {%2, %3}; }" ::"r"(
+                   int{wanted}),
+               "r"(address), "r"(best.key), "r"(best.index)
+               : "memory");
 }
 
 // Lane j returns the index of the best key but j, for j < count. Only keys that reach the count-th
 // best of the lanes' largest can be among those, and they are seldom more than one for each lane.
 template <int kCount>
 __device__ int sort_best(uint32_t (&keys)[kCount], int count) {
-  __shared__ Best all_candidates[kMaxThreads / kWarpSize][kWarpSize];
+  __shared__ Best all_candidates[kMaxChoosingThreads / kWarpSize][kWarpSize];
   Best* candidates = all_candidates[threadIdx.x / kWarpSize];
   uint32_t largest = kOut;
   for (const uint32_t key : keys) largest = max(largest, key);
   uint32_t least = kOut;
-#pragma unroll 1
+#pragma unroll 2
   for (int i = 0; i < count; ++i) {
     least = __reduce_max_sync(kWholeWarp, largest);
     if (largest == least) largest = kOut;
   }
+  least = max(least, kOut + 1);
   int found = 0;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const bool reaches = keys[i] >= least && keys[i] != kOut;
+    const bool reaches = keys[i] >= least;
     const unsigned lanes = __ballot_sync(kWholeWarp, reaches);
     const int place = found + __popc(lanes & ((1U << lane()) - 1));
-    if (reaches && place < kWarpSize) candidates[place] = {keys[i], i * kWarpSize + lane()};
+    store_if(reaches & (place < kWarpSize), shared_address(candidates) + place * sizeof(Best),
+             {keys[i], i * kWarpSize + lane()});
     found += __popc(lanes);
   }
   __syncwarp();
@@ -190,7 +210,7 @@ __device__ void score(op::Scoring scoring, float (&scores)[kCount]) {
   for (float& value : scores) sum += value = expf(value - largest);
   sum = warp_sum(sum);
 #pragma unroll
-  for (float& value : scores) value /= sum;
+  for (float& value : scores) value = __fdividef(value, sum);
 }
 
 struct ChoiceArguments {
@@ -204,6 +224,7 @@ struct ChoiceArguments {
   int rows;
   int experts;
   int top_k;
+  int block_rows;
 };
 
 template <int kCount>
@@ -230,7 +251,8 @@ __device__ int find_best(const ChoiceArguments& args, const float (&scores)[kCou
   uint32_t keys[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    keys[i] = i * kWarpSize + lane() < args.experts ? key_of(scores[i] + bias[i]) : kOut;
+    const uint32_t exists = (i * kWarpSize + lane() - args.experts) >> 31;  // In every bit.
+    keys[i] = key_of(scores[i] + bias[i]) & exists;
   }
   if (args.op.groups > 1) drop_weak_groups(args.op, args.experts, keys);
   return sort_best(keys, args.top_k);
@@ -242,16 +264,17 @@ __device__ int choose(const ChoiceArguments& args, int64_t row, const float (&bi
   float scores[kCount];
   load_logits(args, row, scores);
   score(args.op.scoring, scores);
-  const int choice = args.given == nullptr
-                         ? find_best(args, scores, bias)
-                         : args.given[row * args.top_k + min(lane(), args.top_k - 1)];
+  const unsigned choice = args.given == nullptr
+                              ? find_best(args, scores, bias)
+                              : args.given[row * args.top_k + min(lane(), args.top_k - 1)];
   float weight = 0;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const float offered = __shfl_sync(kWholeWarp, scores[i], choice % kWarpSize);
-    if (choice / kWarpSize == i && lane() < args.top_k) weight = offered;
+    if (choice / kWarpSize == i) weight = offered;
   }
-  if (args.op.renormalise) weight /= warp_sum(weight) + 1e-20F;
+  if (lane() >= args.top_k) weight = 0;
+  if (args.op.renormalise) weight = __fdividef(weight, warp_sum(weight) + 1e-20F);
   if (lane() < args.top_k) {
     args.choices[row * args.top_k + lane()] = choice;
     args.weights[row * args.top_k + lane()] = weight * args.op.scale;
@@ -259,11 +282,47 @@ __device__ int choose(const ChoiceArguments& args, int64_t row, const float (&bi
   return choice;
 }
 
+// Brings the choices of a cluster into its first block. A barrier of the cluster would also wait
+// for the stores to global memory.
+class GatheredChoices {
+ public:
+  // The whole cluster calls it.
+  __device__ void open([[maybe_unused]] int count) {
+#if __CUDA_ARCH__ >= 900
+    if (gridDim.x == 1) return;
+    if (threadIdx.x == 0) {
+      arrived_.init(1);
+      arrived_.arrive_expecting(count * sizeof(int32_t));
+    }
+    sync_cluster();
+#endif
+  }
+
+  __device__ void put(int index, int32_t choice) {
+#if __CUDA_ARCH__ >= 900
+    if (gridDim.x > 1) {
+      return send_to_block(0, shared_address(choices_ + index), choice, arrived_.address());
+    }
+#endif
+    choices_[index] = choice;
+  }
+
+  // A lone block needs a barrier of its own after this.
+  __device__ const int32_t* wait() {
+    if (gridDim.x > 1) arrived_.wait(0);
+    return choices_;
+  }
+
+ private:
+  Barrier arrived_;
+  int32_t choices_[kMaxFusedRouteRows * kMaxTopK];
+};
+
 template <int kCount>
-__global__ __launch_bounds__(kMaxThreads) void choose_rows(
+__global__ __launch_bounds__(kMaxChoosingThreads) void choose_rows(
     const __grid_constant__ ChoiceArguments args, const __grid_constant__ ExpertGrouping grouping,
     Stamp stamp) {
-  __shared__ int32_t choices[kMaxFusedRouteRows * kMaxTopK];
+  __shared__ GatheredChoices gathered;
   let_next_kernel_start();
   float bias[kCount];
 #pragma unroll
@@ -271,13 +330,16 @@ __global__ __launch_bounds__(kMaxThreads) void choose_rows(
     const int expert = i * kWarpSize + lane();
     bias[i] = args.bias != nullptr && expert < args.experts ? args.bias[expert] : 0;
   }
-  const int row = (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize;
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
+  const int row = blockIdx.x * args.block_rows + warp;
+  const bool chooses = warp < args.block_rows && row < args.rows;
+  if (grouping.rows > 1) gathered.open(args.rows * args.top_k);
   enter_op(stamp);
-  const int choice = row < args.rows ? choose(args, row, bias) : 0;
+  const int choice = chooses ? choose(args, row, bias) : 0;
   if (grouping.rows == 0) return;
   if (grouping.rows == 1) return moe::group_one_row(grouping, choice);
-  if (row < args.rows && lane() < args.top_k) choices[row * args.top_k + lane()] = choice;
-  moe::group<1>(grouping, choices, 0, args.rows * args.top_k);
+  if (chooses && lane() < args.top_k) gathered.put(row * args.top_k + lane(), choice);
+  if (blockIdx.x == 0) moe::group<1>(grouping, gathered.wait(), 0, args.rows * args.top_k);
 }
 
 template <int kAtOnce>
@@ -290,10 +352,17 @@ __global__ __launch_bounds__(kMaxThreads) void group_rows(
                       min(begin + share, grouping.rows * grouping.top_k));
 }
 
+// One for each choice and for each expert, if they fit.
+unsigned grouping_threads(const ExpertGrouping& grouping) {
+  const int wanted = std::max(grouping.rows * grouping.top_k, grouping.experts);
+  return std::min<int64_t>(kMaxThreads, round_up(wanted, kWarpSize));
+}
+
 }  // namespace
 
 int logit_parts(const Context& context, const op::Route& op) {
   if (context.program.deterministic) return 1;
+  if (small::suits(context, op.weight, context.rows(op.in))) return 1;  // It splits k itself.
   const int64_t logits =
       round_up(context.rows(op.in), kStreamingTileRows) * context.program[op.weight].capacity;
   const int64_t wanted = ceil_div(context.cols(op.in), kStreamingDepth);
@@ -301,6 +370,10 @@ int logit_parts(const Context& context, const op::Route& op) {
 }
 
 void choose_experts(const Context& context, const op::Route& op, const ExpertGrouping& grouping) {
+  constexpr int kSchedulers = 4;  // Of a multiprocessor. Warps that share one slow each other down.
+  constexpr int kClusterBlocks = 8;
+  const int most_blocks = context.generation >= kHopper ? kClusterBlocks : 1;
+  const int block_rows = std::max<int>(kSchedulers, ceil_div(grouping.rows, most_blocks));
   const ChoiceArguments args{.op = op,
                              .logits = static_cast<const float*>(context.scratch),
                              .bias = context.data<float>(op.bias),
@@ -310,20 +383,25 @@ void choose_experts(const Context& context, const op::Route& op, const ExpertGro
                              .parts = logit_parts(context, op),
                              .rows = context.rows(op.in),
                              .experts = static_cast<int>(context.program[op.weight].capacity),
-                             .top_k = context.cols(op.experts)};
+                             .top_k = context.cols(op.experts),
+                             .block_rows = block_rows};
   auto* kernel = choose_rows<kMaxExperts / kWarpSize>;
   if (args.experts <= 12 * kWarpSize) kernel = choose_rows<12>;
   if (args.experts <= 8 * kWarpSize) kernel = choose_rows<8>;
   if (args.experts <= 2 * kWarpSize) kernel = choose_rows<2>;
-  const int warps = grouping.rows == 1 ? 1 : std::max(grouping.rows, 4);
-  launch(context, kernel, {dim3(ceil_div(args.rows, warps)), dim3(warps * kWarpSize)}, args,
-         grouping, context.stamp);
+  const int blocks = ceil_div(args.rows, block_rows);
+  LaunchDims dims{dim3(blocks), dim3(grouping.rows == 1 ? kWarpSize : block_rows * kWarpSize)};
+  if (grouping.rows > 1) {
+    dims.block.x =
+        std::clamp<unsigned>(grouping_threads(grouping), dims.block.x, kMaxChoosingThreads);
+    dims.cluster_blocks = blocks;
+  }
+  launch(context, kernel, dims, args, grouping, context.stamp);
 }
 
 void group_choices(const Context& context, const ExpertGrouping& grouping) {
   const int count = grouping.rows * grouping.top_k;
-  const int threads =
-      std::min<int64_t>(kMaxThreads, round_up(std::max(count, grouping.experts), kWarpSize));
+  const int threads = grouping_threads(grouping);
   const int share = round_up(ceil_div(count, context.multiprocessors), threads);
   launch(context, count <= threads ? group_rows<1> : group_rows<12>,
          {dim3(ceil_div(count, share)), dim3(threads)}, grouping, share, context.stamp);

@@ -8,8 +8,15 @@
 
 namespace lockstep::cuda {
 
-// Up to this many rows, one kernel can both choose experts and group the choices.
-inline constexpr int kMaxFusedRouteRows = 32;
+// The rows for which one block can choose, and one cluster.
+inline constexpr int kMaxBlockRouteRows = 16;
+inline constexpr int kMaxFusedRouteRows = 64;
+
+// Whether one kernel can both choose experts for so many rows and group the choices. Without
+// clusters, one block must do it all.
+constexpr bool routes_in_one_kernel(const Context& context, int rows) {
+  return rows <= (context.generation >= kHopper ? kMaxFusedRouteRows : kMaxBlockRouteRows);
+}
 
 // A router's weights are too few rows to fill the GPU, so for few tokens its columns are cut into
 // parts. Together their logits are at most so many.
