@@ -31,11 +31,15 @@ CUtensorMap make_map(const void* data, int64_t rows, int64_t cols, int64_t strid
   const std::array tile = {static_cast<cuuint32_t>(tile_bytes / bytes),
                            static_cast<cuuint32_t>(tile_rows)};
   const std::array<cuuint32_t, 2> steps = {1, 1};
+  // A byte map's tiles have long rows already, and having L2 widen their reads slows them.
+  const CUtensorMapL2promotion promotion = swizzle == CU_TENSOR_MAP_SWIZZLE_NONE
+                                               ? CU_TENSOR_MAP_L2_PROMOTION_NONE
+                                               : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   CUtensorMap map;
   const CUresult status =
       encode(&map, type, 2, const_cast<void*>(data), sizes.data(), &stride_bytes, tile.data(),
-             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail(ErrorKind::kSystem, "cannot describe a matrix of {} x {} to the GPU: driver error {}",
          rows, cols, static_cast<int>(status));

@@ -5,8 +5,8 @@
 #include "backend/cuda/gemm/work.cuh"
 
 // How the blocks of a persistent product divide its items, as in Stream-K. The items that would be
-// left for a last, partly empty round are laid end to end and cut along k into equal shares, one
-// for each block. Those come first, and whole items follow.
+// left for a last, partly empty round are laid end to end and cut along k into equal shares, at
+// most one for each block. Those come first, and whole items follow.
 namespace lockstep::cuda {
 
 // Consecutive steps along k of one item.
@@ -27,8 +27,14 @@ class Shares {
   __device__ Shares(int items, int steps, int least_steps, int most_slots)
       : items_(items), steps_(steps) {
     const int left = items % gridDim.x;
-    share_ = max(least_steps, (left * steps + gridDim.x - 1) / gridDim.x);
-    cut_items_ = share_ + least_steps <= steps && left + gridDim.x <= most_slots ? left : 0;
+    const int even = max(least_steps, (left * steps + gridDim.x - 1) / gridDim.x);
+    // A share that divides an item spares its block a second part, which is worth some more steps.
+    const int most = even + least_steps * 3 / 2;
+    share_ = even;
+    while (share_ <= most && steps % share_ != 0) ++share_;
+    const bool pays = min(share_, most) + least_steps <= steps;
+    if (share_ > most) share_ = even;
+    cut_items_ = pays && left + gridDim.x <= most_slots ? left : 0;
   }
 
   // This block's.

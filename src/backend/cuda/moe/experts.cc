@@ -120,7 +120,8 @@ int choose_tile_rows(const Context& context, const op::Experts& op, const MlpPro
     return kNativeFp4TileRows;
   if (is_four_bit(gate_up.format)) {
     const int64_t weights = int64_t{places} * 2 * gate_up.n * gate_up.k;
-    if (weights <= few_weights(context)) return kStreamingTileRows;
+    // Here the persistent kernel also leaves a shared expert to launches of its own.
+    if (weights <= few_weights(context) * 5 / 4) return kStreamingTileRows;
     return four_bit_tile_rows(
         context, std::min(rows, std::max(usual * 3 / 2, kFourBitRowUnit)));  // Few should need two.
   }
