@@ -102,6 +102,34 @@ TEST_P(Ops, FourBitExpertsBesideASharedOneInFp8) {
   bench.check_all();
 }
 
+// On Hopper, the shared expert's first product then has the router's launch.
+TEST_P(Cuda, FourBitExpertsAfterTheirRouter) {
+  constexpr int64_t kHidden = 1152;
+  Platform platform = GetParam();
+  platform.multiprocessors =
+      4;  // So that the routed experts take the persistent kernel from 14 rows on.
+  for (const bool fp8 : {false, true}) {
+    Bench bench(platform, fp8 ? "FP8" : "bfloat16", steps_of({1, 7, 12, 30, 64, 65}));
+    const BufferId in = bench.input(kHidden);
+    const auto output = [&](const char* name, int64_t cols, const Bench::Spec& spec) {
+      return bench.activation(Bench::Role::kOutput, name, cols, spec);
+    };
+    const BufferId ids = output("experts", 2, {.dtype = DType::kI32});
+    const BufferId weights = output("weights", 2, {.dtype = DType::kF32});
+    const op::MlpWeights routed{fitted_matrix(bench, 12, 64, kHidden, kKimiInt4),
+                                fitted_matrix(bench, 6, kHidden, 64, kKimiInt4)};
+    const op::MlpWeights shared =
+        fp8 ? op::MlpWeights{bench.fp8_matrix(256, kHidden), bench.fp8_matrix(kHidden, 128)}
+            : bench.mlp(kHidden, 136);
+    bench.add("route", op::Route{in, bench.matrix(72, kHidden), {}, ids, weights});
+    bench.add(
+        "experts",
+        op::Experts{in, ids, weights, routed, shared,
+                    output("out", kHidden, {.roundings = 7, .fp8_roundings = fp8 ? 4 : 0}), 30, 6});
+    bench.check_all();
+  }
+}
+
 // Where the CPU has bfloat16 products, it must not use them for the shared expert alone.
 TEST_P(Ops, FourBitExpertsBesideBfloat16Products) {
   Platform platform = GetParam();
