@@ -1,6 +1,7 @@
 #include "backend/cuda/launcher.h"
 
 #include <algorithm>
+#include <array>
 
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/chains.h"
@@ -109,7 +110,7 @@ const Kind* Launcher::held() const {
 void Launcher::settle() {
   if (!held_) return;
   if (const auto* route = held<op::Route>()) {
-    choose_experts(*held_, *route, {});
+    launch_held_route(*route, nullptr);
   } else if (const auto* linear = held<op::Linear>()) {
     run_linear(*held_, *linear, gemm_);
   } else {
@@ -198,20 +199,31 @@ void Launcher::launch(const Context& context, const op::Mlp& op) {
             rows, Epilogue::kStore);
 }
 
-void Launcher::launch(const Context& context, const op::Route& op) {
+void Launcher::launch(const Context& context, const op::Route& /*op*/) {
   settle();
-  const auto experts = static_cast<int>(context.program[op.weight].capacity);
-  const GroupedGemm logits{.epilogue = Epilogue::kStoreFloat,
-                           .dense = product_of(context, context.data<void>(op.in), op.weight,
-                                               context.scratch, experts, nullptr),
-                           .dense_rows = context.rows(op.in),
-                           .parts = logit_parts(context, op)};
-  if (logits.parts > 1) {
+  held_.emplace(context);
+}
+
+void Launcher::launch_held_route(const op::Route& op, ExpertsRun* experts) {
+  const Context& context = *held_;
+  const int rows = context.rows(op.in);
+  const auto count = static_cast<int>(context.program[op.weight].capacity);
+  GroupedGemm logits{.epilogue = Epilogue::kStoreFloat,
+                     .dense = product_of(context, context.data<void>(op.in), op.weight,
+                                         context.scratch, count, nullptr),
+                     .dense_rows = rows};
+  const std::optional shared = experts != nullptr ? experts->separate_gate_up() : std::nullopt;
+  const std::array both = {shared.value_or(GroupedGemm{}), logits};
+  if (shared && shared->dense.in == logits.dense.in && small::suits(context, both)) {
+    small::run(context, both);
+    experts->skip_separate_gate_up();
+  } else if (logits.parts = logit_parts(context, op); logits.parts > 1) {
     run_streaming(context, logits);
   } else {
-    gemm_.run(context, logits.dense, logits.dense_rows, logits.epilogue);
+    gemm_.run(context, logits.dense, rows, logits.epilogue);
   }
-  held_.emplace(context);
+  choose_experts(context, op, logits.parts,
+                 experts != nullptr ? experts->grouping() : ExpertGrouping{});
 }
 
 // Each round sees the op's buffers from its own first row on.
@@ -254,11 +266,11 @@ void Launcher::launch_in_rounds(const Context& context, const op::Experts& op) {
 
 void Launcher::launch(const Context& context, const op::Experts& op) {
   if (context.rows(op.in) > op.round_rows) return launch_in_rounds(context, op);
-  const ExpertsRun experts(context, op, touched_[context.stamp.op]);
+  ExpertsRun experts(context, op, touched_[context.stamp.op]);
   const op::Route* route = held<op::Route>();
   if (route != nullptr && route->experts == op.experts &&
       routes_in_one_kernel(context, context.rows(op.in))) {
-    choose_experts(*held_, *route, experts.grouping());
+    launch_held_route(*route, &experts);
   } else {
     settle();
     group_choices(context, experts.grouping());

@@ -12,9 +12,11 @@
 
 namespace lockstep::cuda {
 
-// Launches the kernels of a Program's ops. It holds back the last kernel of Route and of Experts,
-// since the op that follows can usually do that work in its own first kernel, and a Linear whose
-// launch the next one shares. And it has a norm round its output to FP8 for the products that
+class ExpertsRun;
+
+// Launches the kernels of a Program's ops. It holds back a Route and the last kernel of Experts,
+// since the op that follows can usually share those launches, and likewise a Linear whose
+// input the next one has too. And it has a norm round its output to FP8 for the products that
 // follow.
 class Launcher {
  public:
@@ -39,6 +41,8 @@ class Launcher {
   void launch(const Context& context, const op::Linear& op);
   void launch(const Context& context, const op::Mlp& op);
   void launch(const Context& context, const op::Route& op);
+  // `experts` is optional: those for which it also groups its choices.
+  void launch_held_route(const op::Route& op, ExpertsRun* experts);
   void launch(const Context& context, const op::Experts& op);
   void launch_in_rounds(const Context& context, const op::Experts& op);
   void launch(const Context& context, const op::Sample& op);

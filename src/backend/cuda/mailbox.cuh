@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/hopper.cuh"
+#include "backend/cuda/send.cuh"
 
 namespace lockstep::cuda {
 
@@ -20,14 +21,8 @@ struct Mailbox {
 
   // Writes `value` to the same place of the contents in one of the cluster's blocks.
   __device__ void send(float4 value, const void* place, int block) const {
-    asm volatile(
-        "{ .reg .b32 place, barrier;"
-        "mapa.shared::cluster.u32 place, %0, %2;"
-        "mapa.shared::cluster.u32 barrier, %1, %2;"
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
-        "[place], {%3, %4, %5, %6}, [barrier]; }" ::"r"(shared_address(place)),
-        "r"(barrier.address()), "r"(block), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
-        : "memory");
+    send_to_block(block, shared_address(place), {value.x, value.y, value.z, value.w},
+                  barrier.address());
   }
 };
 

@@ -46,16 +46,7 @@ __device__ void wgmma_from_registers(float (&sums)[kBlocks][4], const uint32_t (
                                      bool add) {
 #define LOCKSTEP_INPUTS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{kAlongN})
-  if constexpr (kBlocks == 1) {
-    LOCKSTEP_WGMMA("{ .reg .pred p; setp.ne.b32 p, %9, 0;", 8,
-                   " {%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, p, 1, 1, %10; }" : LOCKSTEP_BLOCK(
-                       0) : LOCKSTEP_INPUTS)
-  } else if constexpr (kBlocks == 2) {
-    LOCKSTEP_WGMMA("{ .reg .pred p; setp.ne.b32 p, %13, 0;", 16,
-                   " {%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, p, 1, 1, %14; "
-                   "}" : LOCKSTEP_BLOCK(0),
-                   LOCKSTEP_BLOCK(1) : LOCKSTEP_INPUTS)
-  } else if constexpr (kBlocks == 4) {
+  if constexpr (kBlocks == 4) {
     LOCKSTEP_WGMMA(
         "{ .reg .pred p; setp.ne.b32 p, %21, 0;", 32,
         " {" LOCKSTEP_FIRST_16
@@ -65,11 +56,6 @@ __device__ void wgmma_from_registers(float (&sums)[kBlocks][4], const uint32_t (
         "{ .reg .pred p; setp.ne.b32 p, %37, 0;", 64,
         " {" LOCKSTEP_FIRST_32
         "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38; }" : LOCKSTEP_BLOCKS(0) : LOCKSTEP_INPUTS)
-  } else if constexpr (kBlocks == 12) {
-    LOCKSTEP_WGMMA("{ .reg .pred p; setp.ne.b32 p, %53, 0;", 96,
-                   " {" LOCKSTEP_FIRST_48
-                   "}, {%48, %49, %50, %51}, %52, p, 1, 1, %54; }" : LOCKSTEP_BLOCKS(0),
-                   LOCKSTEP_4_BLOCKS(8) : LOCKSTEP_INPUTS)
   } else {
     static_assert(kBlocks == 16);
     LOCKSTEP_WGMMA("{ .reg .pred p; setp.ne.b32 p, %69, 0;", 128,

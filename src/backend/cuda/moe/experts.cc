@@ -207,6 +207,14 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
               .only_chosen_rows = op.only_chosen_rows && !op.shared.down.valid()};
 }
 
+std::optional<GroupedGemm> ExpertsRun::separate_gate_up() const {
+  if (gate_up_.dense_rows == 0 ||
+      share_a_launch(gate_up_.dense, gate_up_.routed, grouping_.tile_rows))
+    return {};
+  return GroupedGemm{
+      .epilogue = Epilogue::kGated, .dense = gate_up_.dense, .dense_rows = gate_up_.dense_rows};
+}
+
 void ExpertsRun::multiply(const Context& context, DenseGemm& dense) const {
   const auto is_fp8 = [](const GroupedGemm& gemm) {
     return gemm.format() == Format::kFp8 &&

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "backend/cuda/context.h"
 #include "backend/cuda/gemm/dense.h"
@@ -19,6 +20,10 @@ class ExpertsRun {
   ExpertsRun(const Context& context, const op::Experts& op, int32_t* touched);
 
   const ExpertGrouping& grouping() const { return grouping_; }
+  // The shared expert's first product, if it cannot join the launch of the routed one. It needs no
+  // routing, so a caller may run it earlier, and then says so.
+  std::optional<GroupedGemm> separate_gate_up() const;
+  void skip_separate_gate_up() { gate_up_.dense_rows = 0; }
   void multiply(const Context& context, DenseGemm& dense) const;
   const ExpertOutputs& mixture() const { return mixture_; }
 

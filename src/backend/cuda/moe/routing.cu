@@ -369,7 +369,8 @@ int logit_parts(const Context& context, const op::Route& op) {
   return std::clamp<int64_t>(std::min(wanted, kMaxPartLogits / logits), 1, kMaxLogitParts);
 }
 
-void choose_experts(const Context& context, const op::Route& op, const ExpertGrouping& grouping) {
+void choose_experts(const Context& context, const op::Route& op, int parts,
+                    const ExpertGrouping& grouping) {
   constexpr int kSchedulers = 4;  // Of a multiprocessor. Warps that share one slow each other down.
   constexpr int kClusterBlocks = 8;
   const int most_blocks = context.generation >= kHopper ? kClusterBlocks : 1;
@@ -380,7 +381,7 @@ void choose_experts(const Context& context, const op::Route& op, const ExpertGro
                              .given = context.data<int32_t>(op.given),
                              .choices = context.data<int32_t>(op.experts),
                              .weights = context.data<float>(op.weights),
-                             .parts = logit_parts(context, op),
+                             .parts = parts,
                              .rows = context.rows(op.in),
                              .experts = static_cast<int>(context.program[op.weight].capacity),
                              .top_k = context.cols(op.experts),

@@ -50,7 +50,8 @@ struct ExpertGrouping {
 };
 
 // If `grouping` has rows, they are the op's, and are grouped too.
-void choose_experts(const Context& context, const op::Route& op, const ExpertGrouping& grouping);
+void choose_experts(const Context& context, const op::Route& op, int parts,
+                    const ExpertGrouping& grouping);
 void group_choices(const Context& context, const ExpertGrouping& grouping);
 
 }  // namespace lockstep::cuda

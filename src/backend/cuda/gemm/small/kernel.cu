@@ -56,7 +56,7 @@ __global__ __launch_bounds__(
 #if LOCKSTEP_HOPPER
   extern __shared__ __align__(kTileAlignment) std::byte memory[];
   const Block<kRows> block(plan, shared_address(memory));
-  const int multiplying = blockDim.x - kFetchingThreads;
+  const int multiplying = panels_of(block.job.list.gemm) * kWarpgroupSize;
   if (!block.job.list.gemm.gated()) let_next_kernel_start();
   if (threadIdx.x < block.stages) {
     block.barriers.full[threadIdx.x].init(1 + (block.kLanesCopy ? kWarpSize : 1));
@@ -71,6 +71,7 @@ __global__ __launch_bounds__(
   __syncthreads();
 
   const int first_thread = settled(threadIdx.x);
+  if (first_thread >= multiplying + kFetchingThreads) return;  // Only the other job needs it.
   if (first_thread > multiplying) return fetch_input(plan, block, stamp);
   if (first_thread == multiplying) {
     if (elect_one()) fetch_weights(plan, block, stamp);

@@ -43,8 +43,8 @@ constexpr int most_resident_blocks(int tile_rows, int panels) {
   return (tile_rows < kMostTileRows ? 3 : 2) - (panels - 1);
 }
 
-// These take the dense products of one launch. If there are two, they have the same input, and
-// neither gates or slices it.
+// These take the dense products of one launch. If there are two, they have the same input, neither
+// slices it, and only the first may be gated.
 using Products = std::span<const GroupedGemm>;
 
 int64_t weight_bytes(Products gemms);
