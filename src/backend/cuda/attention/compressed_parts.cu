@@ -312,9 +312,12 @@ SplitRows attend(const Context& context, const CompressedLayer& layer, SplitRows
 }
 
 template <class Cached>
-auto kernel_for(const Context& context, int heads, int rows) {
-  // Few heads a block spread few rows over more of the GPU.
-  const bool few = rows * heads <= 512 && !context.program.deterministic;
+auto kernel_for(const Context& context, const CompressedLayer& layer, int rows) {
+  const int heads = layer.heads;
+  // Few heads a block spread few rows over more of the GPU. But each block widens the vectors anew,
+  // and long lists fill the GPU by themselves.
+  const bool few =
+      rows * heads <= (layer.has_long_lists() ? 128 : 512) && !context.program.deterministic;
   if (heads <= 8 || few) return attend<WarpProducts<Cached, 8>>;
   if (heads <= 16 || context.generation != kHopper) return attend<WarpProducts<Cached, 16>>;
   if constexpr (std::is_same_v<Cached, fp8>) {
@@ -331,7 +334,7 @@ auto kernel_for(const Context& context, int heads, int rows) {
 SplitRows attend_parts(const Context& context, const CompressedLayer& layer, SplitRows rows,
                        bool may_share, const SplitKvResults& partials) {
   const auto choose = layer.vectors.is_fp8() ? kernel_for<fp8> : kernel_for<bf16>;
-  return choose(context, layer.heads, rows.count)(context, layer, rows, may_share, partials);
+  return choose(context, layer, rows.count)(context, layer, rows, may_share, partials);
 }
 
 }  // namespace lockstep::cuda
