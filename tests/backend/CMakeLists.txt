@@ -12,13 +12,13 @@ lockstep_test(backend
   SOURCES attention_split_test.cc attention_test.cc chains_test.cc cpu_test.cc cuda_test.cc dense_test.cc
           exchange_test.cc expert_table_test.cc experts_test.cc fp8_test.cc latent_split_test.cc narrow_test.cc
           compressed_test.cc four_bit_test.cc limit_test.cc persistent_test.cc streams_test.cc w4a8_test.cc
-          platforms.cc sampling_test.cc small_test.cc sparse_test.cc step_test.cc
+          platforms.cc sampling_test.cc sparse_test.cc step_test.cc
   USES lockstep_op_bench)
 if(LOCKSTEP_WITH_CUDA)
   # A target of their own, so that the other cases compile as in a build without CUDA.
-  add_library(native_fp4_cases OBJECT native_fp4_test.cc plain_fp4_kernel.cu)
-  target_link_libraries(native_fp4_cases PRIVATE lockstep_op_bench CUDA::cudart_static)
-  target_compile_options(native_fp4_cases PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
-  target_sources(backend_test PRIVATE $<TARGET_OBJECTS:native_fp4_cases>)
+  add_library(cuda_only_cases OBJECT native_fp4_test.cc plain_fp4_kernel.cu small_test.cc)
+  target_link_libraries(cuda_only_cases PRIVATE lockstep_op_bench CUDA::cudart_static)
+  target_compile_options(cuda_only_cases PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+  target_sources(backend_test PRIVATE $<TARGET_OBJECTS:cuda_only_cases>)
 endif()
 lockstep_test(gpu_placement SOURCES gpu_placement_test.cc USES lockstep_program)

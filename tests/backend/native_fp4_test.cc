@@ -5,6 +5,7 @@
 #include "backend/expert_cases.h"
 #include "backend/plain_fp4_kernel.h"
 #include "base/error.h"
+#include "base/file.h"
 
 namespace lockstep::test {
 namespace {
@@ -332,6 +333,9 @@ TEST_P(Cuda, TheCheckPassesOnlyARightFp4Kernel) {
     const std::string obstacle = check_of(&kernel);
     EXPECT_NE(obstacle.find(cause), std::string::npos) << obstacle;
   };
+  if (environment("LOCKSTEP_PORTABLE_KERNELS") == "1") {
+    return expect_refusal(kPlainFp4Kernel<>, "LOCKSTEP_PORTABLE_KERNELS is set");
+  }
   using enum Fp4Flaw;
   EXPECT_EQ(check_of(&kPlainFp4Kernel<>), "");
   for (const cuda::Fp4Kernel& wrong :
