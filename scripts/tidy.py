@@ -19,8 +19,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 TIDY = "clang-tidy-22"
 PASSES = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lockstep" / "tidy"
-# Nearly all of it is the library's templates, which would take minutes.
-UNCHECKED = {ROOT / "src/backend/cuda/gemm/blackwell/cutlass.cu"}
 INCLUDE = re.compile(r'^\s*#\s*include "([^"]+)"', re.MULTILINE)
 
 
@@ -49,8 +47,6 @@ def compiled_units(builds: list[Path]) -> dict[Path, list[str]]:
         for entry in json.loads((build / "compile_commands.json").read_text()):
             unit = Path(entry["file"])
             files = tuple(files_of(unit))
-            if unit in UNCHECKED:
-                continue
             if not any(file.is_relative_to(build.resolve()) for file in files):
                 units.setdefault(files, (unit, clang_flags(entry["command"], unit)))
     return dict(units.values())
