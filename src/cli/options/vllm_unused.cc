@@ -27,6 +27,7 @@ OptionGroup refused_vllm_flags() {
            --logprobs-mode=raw_logprobs --masked-token-ids=... --watermark-config=
            --response-role=assistant --chat-template-content-format=auto|string
            --reasoning-effort-map= --tool-strict-level=auto
+           --anthropic-disabled-thinking-effort=auto|none
            --structured-outputs-config.disable-any-whitespace
            --structured-outputs-config.disable-additional-properties
            --structured-outputs-config.enable-in-reasoning
@@ -131,9 +132,8 @@ OptionGroup ignored_vllm_serving() {
 }
 
 OptionGroup ignored_vllm_features() {
-  return group_of(
-      "vLLM flags for other models and features, without effect",
-      {ignore(kOtherModels, R"(
+  return group_of("vLLM flags for other models and features, without effect",
+                  {ignore(kOtherModels, R"(
            --language-model-only --limit-mm-per-prompt= --allowed-local-media-path=
            --allowed-media-domains=... --enable-mm-embeds --media-io-kwargs=
            --mm-processor-kwargs= --mm-processor-cache-gb= --mm-processor-cache-type=
@@ -156,8 +156,7 @@ OptionGroup ignored_vllm_features() {
            --swa-bounded-replay --prefix-cache-retention-interval= --kv-sharing-fast-prefill
            --enable-hc-sp --engram-config= --diffusion-config= -dc=
            --cohere-is-reasoning-model --cohere-format=)"),
-       ignore("Anthropic's Messages API is not built", "--anthropic-disabled-thinking-effort="),
-       ignore(kTunesRefused, R"(
+                   ignore(kTunesRefused, R"(
            --max-loras= --max-lora-rank= --max-expert-lora-rank= --max-cpu-loras=
            --max-lora-cls-labels= --lora-split-k-reduction= --lora-dtype= --enable-lora-bias
            --lora-extra-vocab-size= --num-lookahead-slots= --lora-target-modules=...
