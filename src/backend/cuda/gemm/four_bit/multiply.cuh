@@ -40,6 +40,8 @@ class Consumer {
   // Products start in groups, and there are registers for the operands of two.
   static constexpr int kAtOnce = 4;
   static constexpr int kSpanGroups = Fragments::kProducts / kAtOnce;
+  // Whether a step's first group is widened while the step before still runs. Where rescale() has a
+  // branch, ptxas would then make all products wait for each other.
   static constexpr bool kEarly = Shape::kLow || !Shape::kFp8;
   using Group = Operand[kAtOnce];
 
