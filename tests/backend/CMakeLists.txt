@@ -10,7 +10,7 @@ set_source_files_properties(reference.cc reference_compression.cc
 
 lockstep_test(backend
   SOURCES attention_split_test.cc attention_test.cc chains_test.cc cpu_test.cc cuda_test.cc dense_test.cc
-          exchange_test.cc expert_table_test.cc experts_test.cc fp8_test.cc latent_split_test.cc narrow_test.cc
+          divisor_test.cc exchange_test.cc expert_table_test.cc experts_test.cc fp8_test.cc latent_split_test.cc narrow_test.cc
           compressed_test.cc four_bit_test.cc limit_test.cc persistent_test.cc streams_test.cc w4a8_test.cc
           platforms.cc sampling_test.cc sparse_test.cc step_test.cc
   USES lockstep_op_bench)

@@ -1,6 +1,7 @@
 #include "backend/cuda/attention/mla_projections.cuh"
 #include "backend/cuda/attention/panels.cuh"
 #include "backend/cuda/attention/rope.cuh"
+#include "backend/cuda/divisor.h"
 
 // The small kernels around MLA decode. The first caches the new tokens and absorbs kv_up's key rows
 // into the queries; the last merges split-KV results and applies kv_up's value rows.
@@ -33,6 +34,7 @@ struct Absorb : Heads {
   static constexpr int kDepth = Heads::kNope;
   static constexpr int kWidth = kLatentDim;
   static constexpr int kBlockCols = 64;
+  static constexpr int kMostHeadRows = 8192;  // See is_tall().
   static constexpr int kInHeadDim = Heads::kNope + kRopeDim;
   static constexpr int kOutHeadDim = kMlaCacheDim;
   using Weights = Panels<kDepth>;
@@ -51,6 +53,7 @@ struct Unabsorb : Heads {
   static constexpr int kDepth = kLatentDim;
   static constexpr int kWidth = Heads::kValue;
   static constexpr int kBlockCols = 32;
+  static constexpr int kMostHeadRows = 4096;
   static constexpr int kInHeadDim = kMlaCacheDim;
   static constexpr int kOutHeadDim = Heads::kValue;
   using Weights = Panels<kBlockCols>;
@@ -129,6 +132,7 @@ struct NewTokens {
   Rope rope;
   float epsilon;
   int count;
+  Divisor blocks;  // Of each token.
 };
 
 // One warp normalises a latent, 16 values to a lane. It reads the weights before enter_op().
@@ -162,11 +166,16 @@ class LatentNorm {
   alignas(16) float weight_[16];
 };
 
-// The first warp takes the latent; the others take the query heads, and the key as one more.
+constexpr int kHeadsAtOnce = (kThreads - kWarpSize) / HeadPart<kRopeDim>::kThreads;
+
+// The first warp of a token's first block takes the latent. The other warps of all its blocks take
+// the query heads, and the key as one more.
 template <class Heads>
 __device__ void store_token(const NewTokens& tokens, const Projection& absorb,
-                            const DeviceBatch& batch, int64_t token, Stamp stamp) {
+                            const DeviceBatch& batch, int block, Stamp stamp) {
   using Part = HeadPart<kRopeDim>;
+  const int64_t token = block / tokens.blocks;
+  const int first_head = block % tokens.blocks * kHeadsAtOnce;
   __shared__ float2 turns[kRopeDim / 2];
   const int64_t cache_row = batch.cache_rows[token];
   const LatentNorm norm(tokens.kv_norm);
@@ -175,9 +184,12 @@ __device__ void store_token(const NewTokens& tokens, const Projection& absorb,
   if (cache_row < 0) return;
 
   const bf16* kv = tokens.kv + token * tokens.kv_cols;
-  if (threadIdx.x < kWarpSize) return norm.apply(kv, tokens.epsilon, tokens.cache, cache_row);
-  for (int head = (threadIdx.x - kWarpSize) / Part::kThreads; head <= absorb.heads;
-       head += (kThreads - kWarpSize) / Part::kThreads) {
+  if (threadIdx.x < kWarpSize) {
+    if (first_head == 0) norm.apply(kv, tokens.epsilon, tokens.cache, cache_row);
+    return;
+  }
+  for (int head = first_head + (threadIdx.x - kWarpSize) / Part::kThreads; head <= absorb.heads;
+       head += tokens.blocks.value() * kHeadsAtOnce) {
     const bool is_key = head == absorb.heads;
     bf16* query =
         tokens.q + token * absorb.in_cols + head * (Heads::kNope + kRopeDim) + Heads::kNope;
@@ -197,10 +209,11 @@ __global__ __launch_bounds__(kThreads) void store_and_absorb_kernel(const NewTok
                                                                     Stamp stamp) {
   let_next_kernel_start();
   const int block = blockIdx.x;
-  if (block < tokens.count) {
+  const int storing = tokens.count * tokens.blocks.value();
+  if (block < storing) {
     store_token<Heads>(tokens, absorb, batch, block, stamp);
   } else {
-    project<Absorb<Heads>>(absorb, block - tokens.count, stamp);
+    project<Absorb<Heads>>(absorb, block - storing, stamp);
   }
 }
 
@@ -278,13 +291,17 @@ __global__ __launch_bounds__(kFusedWarps* kWarpSize,
 
 // The small blocks here fill the GPU even with few rows, but they read the weights again and again.
 // The tall kernels add in the same order, and give the same bits.
+template <class P>
 bool is_tall(int rows, const op::MlaAttention& op) {
-  return DeepSeekHeads::fits(op) && rows * op.heads > 8192;
+  return DeepSeekHeads::fits(op) && rows * op.heads > P::kMostHeadRows;
 }
 
 template <class Heads>
 void store_and_absorb_as(const Context& context, const op::MlaAttention& op, int rows,
                          bf16* absorbed) {
+  // Each pass over some heads waits for its loads, so few tokens have more blocks.
+  const int64_t blocks = std::min(ceil_div(op.heads + 1, kHeadsAtOnce),
+                                  ceil_div(2 * context.multiprocessors, context.rows(op.q)));
   const NewTokens tokens{.q = context.data<bf16>(op.q),
                          .kv = context.data<bf16>(op.kv) + op.kv_column,
                          .kv_cols = context.cols(op.kv),
@@ -293,12 +310,13 @@ void store_and_absorb_as(const Context& context, const op::MlaAttention& op, int
                          .rotated_keys = Plane::of_rotated_keys(context, op),
                          .rope = {context, op.rope},
                          .epsilon = op.epsilon,
-                         .count = context.rows(op.q)};
-  const bool tall = is_tall(rows, op);
+                         .count = context.rows(op.q),
+                         .blocks = Divisor(blocks)};
+  const bool tall = is_tall<Absorb<Heads>>(rows, op);
   const Projection absorb{tokens.q, context.cols(op.q), context.data<bf16>(op.kv_up),
                           absorbed, tall ? 0 : rows,    op.heads};
   LaunchDims geometry = geometry_of<Absorb<Heads>>(absorb);
-  geometry.grid.x += tokens.count;
+  geometry.grid.x += tokens.count * blocks;
   launch(context, store_and_absorb_kernel<Heads>, geometry, tokens, absorb, context.device_batch,
          context.stamp);
   if (tall) absorb_tall(context, op, {0, rows}, absorbed);
@@ -318,7 +336,7 @@ void merge_and_project_as(const Context& context, const op::MlaAttention& op, Ra
     return;
   }
   merge_partials(context, decode);
-  if (is_tall(count, op)) return unabsorb_tall(context, op, rows, merged);
+  if (is_tall<Unabsorb<Heads>>(count, op)) return unabsorb_tall(context, op, rows, merged);
   const Projection projection{merged, op.heads * kMlaCacheDim, kv_up, out, count, op.heads};
   launch(context, unabsorb_kernel<Heads>, geometry_of<Unabsorb<Heads>>(projection), projection,
          context.stamp);
