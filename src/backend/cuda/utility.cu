@@ -24,6 +24,7 @@ __global__ void stamp_only(Stamp stamp) {
 
 template <class Word>
 __global__ void copy_words(Word* to, const Word* from, int64_t words, Stamp stamp) {
+  let_next_kernel_start();
   enter_op(stamp);
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index < words) to[index] = from[index];

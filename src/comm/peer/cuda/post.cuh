@@ -15,8 +15,8 @@ inline constexpr uint32_t kEmpty = 0xffffffffU;
 // Every thread calls it before it touches memory.
 __device__ inline void enter(const PeerGroup& channel) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
   if (channel.lets_next_start) asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
