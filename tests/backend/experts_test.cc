@@ -132,7 +132,7 @@ struct Mixture {
   int32_t round_rows = op::Experts{}.round_rows;
 };
 
-void add_experts(Bench& bench, const Mixture& m) {
+op::Experts add_experts(Bench& bench, const Mixture& m) {
   const BufferId in = bench.input(m.hidden, m.rows);
   const Choices choices = random_choices(bench, m.top_k, m.chosen, m.rows);
   // As for an MLP, and each expert's output and its weighted form may be rounded too.
@@ -147,6 +147,7 @@ void add_experts(Bench& bench, const Mixture& m) {
       .count = static_cast<int32_t>(m.held.size()),
       .round_rows = m.round_rows};
   bench.add("experts", op);
+  return op;
 }
 
 void check_experts(const Platform& platform, const Mixture& m,
@@ -188,6 +189,27 @@ TEST_P(Ops, ExpertsOfOtherRanksAreLeftOut) {
   check_experts(GetParam(), {64, 88, 40, 2, {0, 8}, {6, 8}}, {1, 17, 300});
   check_experts(GetParam(), {64, 88, 0, 2, {0, 4}, {4, 8}}, {1, 100});
   check_experts(GetParam(), {64, 88, 40, 2, {4, 8}, {0, 4}}, {1, 100});
+}
+
+// The op that writes every row is checked against the reference, and the other against that.
+TEST_P(Ops, ExpertsMayLeaveOutOnlyRowsThatChoseNone) {
+  for (const int64_t top_k : {2, 10}) {
+    Bench bench(GetParam(), std::to_string(top_k), steps_of({1, 40, 300, 700}));
+    const op::Experts all = add_experts(bench, {64, 88, 0, top_k, {0, 40}, {6, 9}});
+    op::Experts chosen = all;
+    chosen.out = bench.activation(Bench::Role::kScratch, "chosen", 64, {});
+    chosen.only_chosen_rows = true;
+    bench.add("chosen", chosen);
+    for (const Batch& batch : bench.batches()) {
+      bench.check(batch);
+      const Matrix want = bench.read(all.out, batch.extents.tokens);
+      const Matrix got = bench.read(chosen.out, batch.extents.tokens);
+      for (int64_t i = 0; i < std::ssize(want.values); ++i) {
+        if (want.values[i] == 0) continue;
+        ASSERT_EQ(got.values[i], want.values[i]) << "row " << i / want.cols;
+      }
+    }
+  }
 }
 
 TEST_P(Ops, ExpertsTakeTheRowsOfACountedExchange) {

@@ -31,11 +31,12 @@ TEST_P(Ops, Int4KeepsScalesOfAnyTypeOnTheCpu) {
   }
 }
 
-// On CUDA these split k among one to eight warps. The last takes the tall kernel.
+// On CUDA these split k among one to sixteen warps. The last takes the tall kernel.
 TEST_P(LargeOps, FourBitLinearOfManyShapes) {
   for (const WeightFormat& format : kFourBitFormats) {
     check_four_bit_linear(GetParam(), format, 40, 7168, {1, 5});
     check_four_bit_linear(GetParam(), format, 264, 1184, {2});
+    check_four_bit_linear(GetParam(), format, 48, 14368, {3});
     if (on_cpu()) continue;
     check_four_bit_linear(GetParam(), format, 264, 512, {8, 64});
     check_four_bit_linear(GetParam(), format, 2056, 1184, {65, 130});
@@ -46,9 +47,10 @@ TEST_P(LargeOps, FourBitLinearOfManyShapes) {
 struct FourBitMixture {
   int64_t hidden = 0;
   int64_t width = 0;
-  int32_t experts = 0;  // Rows choose two of these, and the rank holds all but the first.
+  int32_t experts = 0;  // The rank holds all but the first.
   WeightFormat routed;
   WeightFormat shared;
+  int32_t top_k = 2;
 };
 
 void check_four_bit_experts(const Platform& platform, const FourBitMixture& m,
@@ -61,7 +63,7 @@ void check_four_bit_experts(const Platform& platform, const FourBitMixture& m,
     return op::MlpWeights{fitted_matrix(bench, 2 * count, m.width, m.hidden, format),
                           fitted_matrix(bench, count, m.hidden, m.width, format)};
   };
-  const Choices choices = random_choices(bench, 2, {0, m.experts});
+  const Choices choices = random_choices(bench, m.top_k, {0, m.experts});
   bench.add("experts", op::Experts{bench.input(m.hidden), choices.experts, choices.weights,
                                    mlp(m.experts - 1, m.routed), mlp(1, m.shared),
                                    bench.output(m.hidden, 7), 1, m.experts - 1});
@@ -87,7 +89,18 @@ TEST_P(LargeOps, FourBitExpertsWithManyRows) {
   check_four_bit_experts(GetParam(), {7168, 256, 5, kKimiInt4, {}}, {1, 8, 70});
 }
 
-// As in V4. On CUDA a few rows take one launch for both formats.
+// One kernel does the second product and mixes, up to three rows here. With few multiprocessors
+// each of its warps takes many steps.
+TEST_P(Cuda, FourBitExpertsOfFewTokens) {
+  Platform small = GetParam();
+  small.multiprocessors = 60;
+  for (const WeightFormat& format : kFourBitFormats) {
+    check_four_bit_experts(GetParam(), {160, 288, 12, format, format, 9}, {1, 2, 3, 4});
+  }
+  check_four_bit_experts(small, {7168, 160, 5, kNvfp4, kNvfp4, 3}, {1, 4});
+}
+
+// As in V4.
 TEST_P(Ops, FourBitExpertsBesideASharedOneInFp8) {
   Bench bench(GetParam(), "", steps_of({1, 4, 11}));
   const op::MlpWeights routed{fitted_matrix(bench, 6, 128, 384, kMxfp4W4A8),
@@ -102,30 +115,32 @@ TEST_P(Ops, FourBitExpertsBesideASharedOneInFp8) {
   bench.check_all();
 }
 
-// On Hopper, the shared expert's first product then has the router's launch.
+// On Hopper, the shared expert's first product then has the router's launch, and its second runs
+// beside other kernels.
 TEST_P(Cuda, FourBitExpertsAfterTheirRouter) {
   constexpr int64_t kHidden = 1152;
   Platform platform = GetParam();
-  platform.multiprocessors =
-      4;  // So that the routed experts take the persistent kernel from 14 rows on.
+  platform.multiprocessors = 4;  // So that the routed experts take both of their kernels.
   for (const bool fp8 : {false, true}) {
-    Bench bench(platform, fp8 ? "FP8" : "bfloat16", steps_of({1, 7, 12, 30, 64, 65}));
+    Bench bench(platform, fp8 ? "as V4" : "as Kimi", steps_of({1, 3, 7, 12, 30, 64, 65}));
     const BufferId in = bench.input(kHidden);
     const auto output = [&](const char* name, int64_t cols, const Bench::Spec& spec) {
       return bench.activation(Bench::Role::kOutput, name, cols, spec);
     };
     const BufferId ids = output("experts", 2, {.dtype = DType::kI32});
     const BufferId weights = output("weights", 2, {.dtype = DType::kF32});
-    const op::MlpWeights routed{fitted_matrix(bench, 12, 64, kHidden, kKimiInt4),
-                                fitted_matrix(bench, 6, kHidden, 64, kKimiInt4)};
+    const WeightFormat format = fp8 ? kMxfp4W4A8 : kKimiInt4;
+    const int64_t width = fp8 ? 128 : 64;
+    const op::MlpWeights routed{fitted_matrix(bench, 12, width, kHidden, format),
+                                fitted_matrix(bench, 6, kHidden, width, format)};
     const op::MlpWeights shared =
         fp8 ? op::MlpWeights{bench.fp8_matrix(256, kHidden), bench.fp8_matrix(kHidden, 128)}
             : bench.mlp(kHidden, 136);
-    bench.add("route", op::Route{in, bench.matrix(72, kHidden), {}, ids, weights});
+    bench.add("route", op::Route{in, bench.matrix(12, kHidden), {}, ids, weights});
     bench.add(
         "experts",
         op::Experts{in, ids, weights, routed, shared,
-                    output("out", kHidden, {.roundings = 7, .fp8_roundings = fp8 ? 4 : 0}), 30, 6});
+                    output("out", kHidden, {.roundings = 7, .fp8_roundings = fp8 ? 4 : 0}), 3, 6});
     bench.check_all();
   }
 }

@@ -15,10 +15,20 @@ namespace lockstep::cuda {
 
 inline constexpr int kHopper = 9;
 
+// How a kernel overlaps its neighbours. Only some kernels take other than the first.
+enum class Overlap : uint8_t {
+  kUsual,  // It waits for the kernel before it, and the next one may start meanwhile.
+  // The next one starts only after that wait, and so may at once read what earlier kernels wrote.
+  kHoldsNext,
+  // Its input is such data, so it works beside the kernel before it, and waits for that at its end.
+  kBeside,
+};
+
 // Where a kernel writes its op's index, so that a fault or a stall can be placed.
 struct Stamp {
   int32_t* target = nullptr;  // Optional: Progress::op, as the device sees it.
   int32_t op = 0;
+  Overlap overlap = Overlap::kUsual;
   unsigned long long* began = nullptr;  // For profiles: when the op began, in nanoseconds.
 };
 
@@ -91,6 +101,11 @@ struct Context {
   Workspace workspace = {};
   NativeFp4 native_fp4 = {};
 
+  Context with(Overlap overlap) const {
+    Context changed = *this;
+    changed.stamp.overlap = overlap;
+    return changed;
+  }
   template <class T>
   T* data(BufferId buffer) const {
     return buffer.valid() ? static_cast<T*>(addresses[buffer.value]) : nullptr;

@@ -281,8 +281,9 @@ class CudaBackend final : public Backend {
             .stream = stream_.get(),
             .multiprocessors = gpu_.multiprocessors,
             .generation = gpu_.generation,
-            .stamp = {reinterpret_cast<int32_t*>(&device_progress_->op), op,
-                      steps_->reports().began + op},
+            .stamp = {.target = reinterpret_cast<int32_t*>(&device_progress_->op),
+                      .op = op,
+                      .began = steps_->reports().began + op},
             .chains = steps_->chains(),
             .native_fp4 = native_fp4_};
   }

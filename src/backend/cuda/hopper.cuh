@@ -88,8 +88,17 @@ __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// How long L2 should keep what a copy reads, as the values that `createpolicy` returns.
-enum class L2Hint : uint64_t { kNormal = 0x1000000000000000, kEvictFirst = 0x12f0000000000000 };
+// The whole block calls it, on any GPU.
+template <int kCount>
+__device__ void open_barriers(Barrier (&barriers)[kCount], int arrivals) {
+  if (threadIdx.x < kCount) {
+    barriers[threadIdx.x].init(arrivals);
+#if __CUDA_ARCH__ >= 900
+    fence_async_proxy();
+#endif
+  }
+  __syncthreads();
+}
 
 // One thread starts copying the tile at (row, col), whose bytes then count towards `barrier`.
 // `map` is a __grid_constant__ parameter.

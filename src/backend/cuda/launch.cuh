@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "backend/cuda/context.h"
 #include "backend/cuda/warp.cuh"
 
@@ -13,8 +15,13 @@ __device__ inline void let_next_kernel_start() {
 #endif
 }
 
-__device__ inline void write_stamp(Stamp stamp) {
-  if ((threadIdx.x | threadIdx.y | blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
+// The same, unless it is to hold the next kernel.
+__device__ inline void let_next_kernel_start(Stamp stamp) {
+  if (stamp.overlap != Overlap::kHoldsNext) let_next_kernel_start();
+}
+
+__device__ inline void write_stamp(Stamp stamp, unsigned block = 0) {
+  if ((threadIdx.x | threadIdx.y | (blockIdx.x ^ block) | blockIdx.y | blockIdx.z) == 0) {
     if (stamp.target != nullptr) *static_cast<volatile int32_t*>(stamp.target) = stamp.op;
     unsigned long long now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -33,12 +40,29 @@ __device__ inline void enter_op(Stamp stamp) {
   write_stamp(stamp);
 }
 
+// A kernel that takes Overlap::kBeside calls these two before and after its work, in place of
+// enter_op(). It must read its input past L1.
+__device__ inline void begin_work(Stamp stamp) {
+  if (stamp.overlap != Overlap::kBeside) enter_op(stamp);
+}
+
+__device__ inline void end_work(Stamp stamp) {
+  if (stamp.overlap == Overlap::kBeside && (blockIdx.x | blockIdx.y) == 0) enter_op(stamp);
+}
+
 struct LaunchDims {
   dim3 grid;
   dim3 block;
   int shared_bytes = 0;
   int cluster_blocks = 1;  // Along x. More than one takes Hopper or later.
 };
+
+// Blocks that start early go wherever there is room, and those that crowd on one multiprocessor end
+// last. This has each take enough shared memory that only so many fit on one. From Hopper on.
+inline void limit_crowding(LaunchDims& dims, int blocks) {
+  constexpr int kMultiprocessorBytes = 228 << 10;
+  dims.shared_bytes = std::max(dims.shared_bytes, kMultiprocessorBytes / (blocks + 1));
+}
 
 template <class... Parameters, class... Arguments>
 void launch(const Context& context, void (*kernel)(Parameters...), const LaunchDims& geometry,

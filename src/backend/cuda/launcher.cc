@@ -1,7 +1,6 @@
 #include "backend/cuda/launcher.h"
 
 #include <algorithm>
-#include <array>
 
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/chains.h"
@@ -212,18 +211,16 @@ void Launcher::launch_held_route(const op::Route& op, ExpertsRun* experts) {
                      .dense = product_of(context, context.data<void>(op.in), op.weight,
                                          context.scratch, count, nullptr),
                      .dense_rows = rows};
-  const std::optional shared = experts != nullptr ? experts->separate_gate_up() : std::nullopt;
-  const std::array both = {shared.value_or(GroupedGemm{}), logits};
-  if (shared && shared->dense.in == logits.dense.in && small::suits(context, both)) {
-    small::run(context, both);
-    experts->skip_separate_gate_up();
-  } else if (logits.parts = logit_parts(context, op); logits.parts > 1) {
-    run_streaming(context, logits);
-  } else {
-    gemm_.run(context, logits.dense, rows, logits.epilogue);
+  if (experts == nullptr || !experts->multiply_logits(context, logits)) {
+    logits.parts = logit_parts(context, op);
+    if (logits.parts > 1) {
+      run_streaming(context, logits);
+    } else {
+      gemm_.run(context, logits.dense, rows, logits.epilogue);
+    }
   }
-  choose_experts(context, op, logits.parts,
-                 experts != nullptr ? experts->grouping() : ExpertGrouping{});
+  if (experts == nullptr) return choose_experts(context, op, logits.parts, {});
+  choose_experts(context.with(experts->grouping_overlap()), op, logits.parts, experts->grouping());
 }
 
 // Each round sees the op's buffers from its own first row on.
@@ -258,9 +255,9 @@ void Launcher::launch_in_rounds(const Context& context, const op::Experts& op) {
                         .workspace = context.workspace,
                         .native_fp4 = context.native_fp4};
     const ExpertsRun experts(round, op, touched_[context.stamp.op]);
-    group_choices(round, experts.grouping());
+    group_choices(round.with(experts.grouping_overlap()), experts.grouping());
     experts.multiply(round, gemm_);
-    run(round, experts.mixture());
+    if (!experts.mixes()) run(round, experts.mixture());
   }
 }
 
@@ -273,9 +270,10 @@ void Launcher::launch(const Context& context, const op::Experts& op) {
     launch_held_route(*route, &experts);
   } else {
     settle();
-    group_choices(context, experts.grouping());
+    group_choices(context.with(experts.grouping_overlap()), experts.grouping());
   }
   experts.multiply(context, gemm_);
+  if (experts.mixes()) return held_.reset();
   held_.emplace(context);
   held_mixture_ = experts.mixture();
 }

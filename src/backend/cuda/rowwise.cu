@@ -79,6 +79,10 @@ __global__ __launch_bounds__(kFewThreads) void mix_few_rows(ExpertOutputs mixtur
   const int col = (blockIdx.y * kFewThreads + threadIdx.x) * 8;
   Choices choices;
   choices.load</*kEarly=*/true>(mixture, row, 0);
+  // The first row's blocks always stay to wait for the kernel before.
+  bool needed = !mixture.only_chosen_rows || mixture.top_k > Choices::kCount || row == 0;
+  for (const int place : choices.places) needed |= place >= 0;
+  if (!needed) return;
   enter_op(stamp);
   if (col >= cols) return;
   *reinterpret_cast<uint4*>(out + row * cols + col) = mix(mixture, &choices, row, cols, col);
@@ -302,7 +306,7 @@ void run(const Context& context, const op::Norm& op) {
 void run(const Context& context, const ExpertOutputs& mixture) {
   LaunchDims geometry = block_per_row(context, mixture.out);
   const int rows = context.rows(mixture.out);
-  if (rows <= context.multiprocessors) {
+  if (rows <= context.multiprocessors * (mixture.only_chosen_rows ? 4 : 1)) {
     const int cols = context.cols(mixture.out);
     return launch(context, mix_few_rows,
                   {dim3(rows, ceil_div(cols, 8 * kFewThreads)), dim3(kFewThreads)}, mixture,

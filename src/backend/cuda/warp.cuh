@@ -140,13 +140,14 @@ __device__ inline void copy_float_async(uint32_t destination, const float* sourc
                : "memory");
 }
 
+// How long L2 should keep what a copy reads, as the values that `createpolicy` returns.
+enum class L2Hint : uint64_t { kNormal = 0x1000000000000000, kEvictFirst = 0x12f0000000000000 };
+
 // As copy_async(), for data that is not read again: L2 evicts it first.
 __device__ inline void copy_async_once(uint32_t destination, const void* source, bool valid) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
-      "l"(source), "r"(valid ? 16 : 0), "l"(policy)
+      "l"(source), "r"(valid ? 16 : 0), "l"(static_cast<uint64_t>(L2Hint::kEvictFirst))
       : "memory");
 }
 

@@ -46,10 +46,20 @@ bool suits_tall_four_bit(const Context& context, const GroupedGemm& gemm, int ti
   return context.program.deterministic || streamed_weights(gemm) > few_weights(context);
 }
 
+// Few items are cut along k, and tall ones are slow to add up again. So those take lower tiles.
+int dense_four_bit_tile_rows(const Context& context, const GroupedGemm& gemm) {
+  const int64_t panels = ceil_div(gemm.dense.n * (gemm.gated() ? 2 : 1), kFourBitPanelRows);
+  const int rows = four_bit_tile_rows(context, gemm.dense_rows);
+  const bool few = 4 * panels * ceil_div(gemm.dense_rows, rows) <= context.multiprocessors;
+  return few && rows > kFourBitRowUnit ? rows / 2 : rows;
+}
+
 bool suits_fp8_few_rows(const Context& context, const GroupedGemm& gemm) {
+  // A dense product hides its start behind the kernels before it.
+  const int64_t few = few_weights(context) / (gemm.max_tiles == 0 ? 2 : 1);
   return context.generation == kHopper && gemm.format() == Format::kFp8 &&
          !context.program.deterministic && gemm.any_product().k % kScaleCols == 0 &&
-         streamed_weights(gemm) > few_weights(context);
+         streamed_weights(gemm) > few;
 }
 
 void run_few_rows(const Context& context, const GroupedGemm& gemm) {
@@ -61,8 +71,7 @@ void run_few_rows(const Context& context, const GroupedGemm& gemm) {
   GroupedGemm routed = gemm;
   routed.dense_rows = 0;
   run_fp8_few_rows(context, routed);
-  run_streaming(context,
-                {.epilogue = gemm.epilogue, .dense = gemm.dense, .dense_rows = gemm.dense_rows});
+  run_streaming(context, gemm.dense_part());
 }
 
 }  // namespace
@@ -125,9 +134,8 @@ void run_grouped(const Context& context, const GroupedGemm& gemm, int tile_rows)
   if (is_four_bit(gemm.format())) {
     if (!suits_tall_four_bit(context, gemm, tile_rows))
       return run_four_bit_streaming(context, gemm);
-    run_four_bit_tall(
-        context, gemm,
-        gemm.max_tiles > 0 ? tile_rows : four_bit_tile_rows(context, gemm.dense_rows));
+    run_four_bit_tall(context, gemm,
+                      gemm.max_tiles > 0 ? tile_rows : dense_four_bit_tile_rows(context, gemm));
   } else if (gemm.format() == Format::kIrregularFp8) {
     run_irregular(context, gemm);
   } else if (tile_rows == kStreamingTileRows) {

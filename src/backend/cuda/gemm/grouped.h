@@ -108,7 +108,6 @@ struct Product {
   bool fp4_inputs = false;  // Whether its weights suit blackwell/native.h.
 
   constexpr int in_cols() const { return slices * k; }
-  constexpr int slice_of(int col) const { return slices == 1 ? 0 : col / (n / slices); }
 };
 
 Format four_bit_format_of(const WeightFormat& format);
@@ -128,11 +127,13 @@ struct alignas(16) Tile {
   int32_t siblings;  // The expert's other tiles.
 };
 
-// If it has both products, they have the same format, but see run_four_bit_streaming().
+// If it has both products, they have the same format.
 struct GroupedGemm {
   Epilogue epilogue = Epilogue::kStore;
   Product dense;
   int dense_rows = 0;  // May be 0.
+  // Beside experts: whether `dense.in` is complete when the kernel starts. See Overlap::kHoldsNext.
+  bool dense_input_ready = false;
   // The streaming kernel can cut k into parts, for a bfloat16 product that is dense and not gated.
   // Each part has sums of its own, so `out` is [parts, dense_rows, n].
   int parts = 1;
@@ -160,6 +161,9 @@ struct GroupedGemm {
   constexpr bool gated() const { return epilogue == Epilogue::kGated; }
   constexpr const Product& any_product() const { return max_tiles > 0 ? routed : dense; }
   constexpr Format format() const { return any_product().format; }
+  constexpr GroupedGemm dense_part() const {
+    return {.epilogue = epilogue, .dense = dense, .dense_rows = dense_rows};
+  }
 };
 
 // The height of all tiles but the last, a multiple of `unit`, when `rows` are cut evenly into tiles
@@ -204,10 +208,10 @@ void run_hopper_fp8_mlp(const Context& context, const GroupedGemm& gate_up,
 inline constexpr int kPortableTileRows = 128;
 void run_portable(const Context& context, const GroupedGemm& gemm);
 
-// For four-bit weights, on any GPU. The first takes tiles of kStreamingTileRows, and beside experts
-// also a dense product in bfloat16 or regular FP8. The second is persistent, and stores no floats.
-// Its products have the same k and the same groups, and kBandRows divides their n. On Hopper it
-// rounds the input of experts in Format::kMxfp4W4A8 to FP8, if kScaleCols divides k.
+// For four-bit weights, on any GPU. Their products have the same k and the same groups. The first
+// takes tiles of kStreamingTileRows. The second is persistent, stores no floats, and kBandRows must
+// divide its n. On Hopper it rounds the input of experts in Format::kMxfp4W4A8 to FP8, if
+// kScaleCols divides k.
 void run_four_bit_streaming(const Context& context, const GroupedGemm& gemm);
 inline constexpr int kFourBitTileRows = 128;    // On Hopper.
 inline constexpr int kFourBitLowTileRows = 64;  // Up to here it has more warps.

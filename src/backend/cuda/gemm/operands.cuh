@@ -66,20 +66,21 @@ struct Fp8Operand {
 
   __device__ void multiply(const WeightPieces& weights, float (&sums)[4]) const {
     const auto& [upper, lower] = weights;
-    float unscaled[4] = {};
-    const auto add = [&](uint32_t a, uint32_t b, uint32_t first, uint32_t second) {
-      mma_16x8x16(unscaled, {widen_fp8<0>(a), widen_fp8<0>(b), widen_fp8<1>(a), widen_fp8<1>(b)},
-                  first, second);
-    };
+    float unscaled[2][4] = {};  // So that the second half need not wait for the first.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const auto add = [&](uint32_t a, uint32_t b, uint32_t first, uint32_t second) {
+        mma_16x8x16(unscaled[half],
+                    {widen_fp8<0>(a), widen_fp8<0>(b), widen_fp8<1>(a), widen_fp8<1>(b)}, first,
+                    second);
+      };
       add(upper[half].x, lower[half].x, input[half][0].x, input[half][0].y);
       add(upper[half].y, lower[half].y, input[half][0].z, input[half][0].w);
       add(upper[half].z, lower[half].z, input[half][1].x, input[half][1].y);
       add(upper[half].w, lower[half].w, input[half][1].z, input[half][1].w);
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] += scales[i / 2] * unscaled[i];
+    for (int i = 0; i < 4; ++i) sums[i] += scales[i / 2] * (unscaled[0][i] + unscaled[1][i]);
   }
 };
 

@@ -20,76 +20,79 @@ struct Share {
   int parts;
 };
 
-class Shares {
+// The host works out all that it can, since a decode step waits for the first share.
+class Sharing {
  public:
+  static constexpr int kMostBlocks = 256;
+
   // `most_slots` is 0 if items must stay whole. Adding up the parts costs about as much as
   // `least_steps`.
-  __device__ Shares(int items, int steps, int least_steps, int most_slots)
-      : items_(items), steps_(steps) {
-    const int left = items % gridDim.x;
-    const int even = max(least_steps, (left * steps + gridDim.x - 1) / gridDim.x);
-    // A share that divides an item spares its block a second part, which is worth some more steps.
-    const int most = even + least_steps * 3 / 2;
-    share_ = even;
-    while (share_ <= most && steps % share_ != 0) ++share_;
-    const bool pays = min(share_, most) + least_steps <= steps;
-    if (share_ > most) share_ = even;
-    cut_items_ = pays && left + gridDim.x <= most_slots ? left : 0;
-  }
-
-  // This block's.
-  __device__ int count() const {
-    return kCutShares + (items_ - cut_items_ + gridDim.x - 1 - blockIdx.x) / gridDim.x;
-  }
-
-  __device__ Share get(const WorkList& list, int index) const {
-    Share share{.first_step = 0, .steps = steps_, .parts = 1};
-    if (index >= kCutShares) {
-      share.item = cut_items_ + (index - kCutShares) * gridDim.x + blockIdx.x;
-    } else {
-      const int begin = blockIdx.x * share_;
-      share.item = begin / steps_ + index;
-      const int start = share.item * steps_;
-      share.first_step = max(begin - start, 0);
-      share.steps = min(begin + share_ - start, steps_) - share.first_step;
-      share.first_block = start / share_;
-      share.parts = (start + steps_ - 1) / share_ - share.first_block + 1;
+  Sharing(const Context& context, int steps, int least_steps, int most_slots)
+      : blocks_(std::min(context.multiprocessors, kMostBlocks)), steps_(steps) {
+    for (int left = 0; left < blocks() && left + blocks() <= most_slots; ++left) {
+      const int even = std::max<int>(least_steps, ceil_div(left * steps, blocks()));
+      // A share that divides an item spares its block a second part, and so may be a bit longer.
+      const int most = even + least_steps * 3 / 2;
+      int share = even;
+      while (share <= most && steps % share != 0) ++share;
+      if (std::min(share, most) + least_steps > steps) continue;
+      cuts_[left] = static_cast<uint16_t>(share > most ? even : share);
     }
-    if (share.item >= (index < kCutShares ? cut_items_ : items_) || share.steps <= 0) return {};
-    share.work = list[share.item];
-    return share;
   }
+
+  constexpr int blocks() const { return blocks_.value(); }
+
+  // This block's share of that number, among so many items. Past its last, they have no steps.
+  __device__ Share get(const WorkList& list, int items, int index) const {
+    const int cut = cuts_[items % blocks_];
+    const int cut_items = cut > 0 ? items % blocks_ : 0;
+    const bool whole = index >= kCutShares;
+    const int begin = blockIdx.x * cut;
+    const int item =
+        whole ? cut_items + (index - kCutShares) * blocks() + blockIdx.x : begin / steps_ + index;
+    const int steps = steps_.value();
+    const int start = item * steps;
+    const int first_step = whole ? 0 : max(begin - start, 0);
+    const int end_step = whole ? steps : min(begin + cut - start, steps);
+    if (item >= (whole ? items : cut_items) || end_step <= first_step) return {};
+    // Floats hold these small quotients exactly.
+    const auto block_of = [&](int step) { return static_cast<int>(__fdividef(step + 0.5F, cut)); };
+    const int parts = whole ? 1 : block_of(start + steps - 1) - block_of(start) + 1;
+    return {list[item], first_step, end_step - first_step, item, block_of(start), parts};
+  }
+
+  // No block has more.
+  __device__ int most_shares(int items) const { return kCutShares + items / blocks_ + 1; }
 
  private:
   static constexpr int kCutShares = 2;  // A block's cut is shorter than an item.
 
-  int items_;
-  int steps_;  // Of an item.
-  int share_;  // The steps that each block has of the cut items.
-  int cut_items_;
+  Divisor blocks_;
+  Divisor steps_;  // Of an item.
+  // By the items left for the last round: the steps that each block has of them, or 0 to cut none.
+  uint16_t cuts_[kMostBlocks] = {};
 };
 
 // A warp calls visit(share, own, owns) for each of its block's shares. `share` has only its work
 // and its steps. The lanes look up 32 shares at a time, and `own` is the whole one in the lane that
-// `owns` it. The plan has a `list`, and `steps`, `least_steps` and `slots` as for Shares.
+// `owns` it. The plan has a `list` and a `sharing`.
 template <class Plan, class Visit>
 __device__ void for_shares(const Plan& plan, Visit visit) {
   const WorkList& list = plan.list;
-  const int tiles = list.gemm.max_tiles > 0 ? __ldcg(list.gemm.used_tiles) : 0;
-  const Shares shares(list.dense_items + tiles * list.items_per_tile, plan.steps, plan.least_steps,
-                      plan.slots);
+  const int items = list.items_with(list.gemm.max_tiles > 0 ? __ldcg(list.gemm.used_tiles) : 0);
   Share own;
 #pragma unroll 1
-  for (int index = 0, count = shares.count(); index < count; ++index) {
+  for (int index = 0, count = plan.sharing.most_shares(items); index < count; ++index) {
     const int owner = index % kWarpSize;
-    if (owner == 0) own = shares.get(list, index + lane());
+    if (owner == 0) own = plan.sharing.get(list, items, index + lane());
     const auto get = [&](int value) { return __shfl_sync(kWholeWarp, value, owner); };
+    if (get(own.steps) == 0) continue;
     const WorkItem& work = own.work;
     const Share share{{get(work.rows), get(work.first_row), get(work.first_col),
                        get(work.weight_row), get(work.routed) != 0, get(work.alone) != 0},
                       get(own.first_step),
                       get(own.steps)};
-    if (share.steps > 0) visit(share, own, lane() == owner);
+    visit(share, own, lane() == owner);
   }
 }
 
@@ -128,7 +131,7 @@ __device__ bool add_parts(float (&sums)[kBlocks][4], const Share& share, const W
   }
   __syncwarp();
   if (__shfl_sync(kWholeWarp, earlier, 0) != share.parts - 1) return false;
-  constexpr int kAtOnce = kBlocks < 8 ? 8 / kBlocks : 1;
+  constexpr int kAtOnce = kBlocks < 8 ? 8 / kBlocks : kBlocks == 8 ? 2 : 1;
 #pragma unroll 1
   for (int first = 0; first < share.parts; first += kAtOnce) {
 #pragma unroll

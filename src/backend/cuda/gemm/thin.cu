@@ -6,9 +6,8 @@
 
 // Bfloat16 products that are too small for hopper.cu's tiles to fill the GPU, with k in one piece.
 // Unless the output is float32, it adds in the same order as that kernel, and gives the same bits.
-//   Tiles: 64 rows of weights (gated: 64 of gate and 64 of up) by up to 64 rows of input, 64
-//   columns
-//          of k to a stage.
+//   Tiles: 64 rows of weights (gated: 64 of gate and 64 of up) by up to 64 rows of input,
+//          64 columns of k to a stage.
 //   Warps: one fetches, and fills the stages with weights while the kernel before still runs. One
 //          warpgroup multiplies.
 //   Bound: what one multiprocessor can read, and the latency of each product in the chain.
@@ -190,7 +189,9 @@ void run_thin(const Context& context, const GroupedGemm& gemm) {
   const int panels = gemm.gated() ? 2 : 1;
   Plan plan{WorkList(gemm, rows, kPanelRows)};
   const int blocks = plan.list.max_items();
-  const int room = blocks <= context.multiprocessors ? 200 << 10 : 108 << 10;
+  // A few blocks that had to wait for a place would run almost alone.
+  const int64_t crowd = ceil_div(blocks, context.multiprocessors);
+  const int room = (crowd == 1 ? 200 : crowd == 3 ? 72 : 108) << 10;
   plan.stage_bytes = panels * kPanelBytes + rows * kTileRowBytes;
   plan.stages = std::min(kMostStages, room / plan.stage_bytes);
   const auto weights_of = [&](const Product& product, int64_t matrices) {

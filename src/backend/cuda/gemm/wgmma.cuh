@@ -47,11 +47,11 @@ __device__ inline void copy_tile_to_pair(uint32_t destination, const CUtensorMap
 
 // One thread starts copying a multiple of 16 aligned bytes, which then count towards `barrier`.
 __device__ inline void copy_bytes(uint32_t destination, const void* source, int bytes,
-                                  Barrier& barrier) {
+                                  Barrier& barrier, L2Hint reuse = L2Hint::kNormal) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(destination),
-      "l"(source), "r"(bytes), "r"(barrier.address())
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address()), "l"(static_cast<uint64_t>(reuse))
       : "memory");
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda/divisor.h"
 #include "backend/cuda/gemm/grouped.h"
 #include "backend/cuda/launch.cuh"
 #include "base/range.h"
@@ -28,19 +29,24 @@ struct WorkList {
   int dense_tile_rows = 0;
   int dense_tiles = 0;
   int dense_items = 0;
-  int band_items = 0;
-  int items_per_tile = 0;
+  Divisor band_items;
+  Divisor last_band_tiles;
+  Divisor tile_items;  // Of a routed tile.
+  Divisor slice_cols;  // Of the dense product's output.
 
-  WorkList(const GroupedGemm& grouped, int tile_rows, int cols) : gemm(grouped), item_cols(cols) {
-    items_per_tile = ceil_div(gemm.routed.n, cols);
+  WorkList(const GroupedGemm& grouped, int tile_rows, int cols)
+      : gemm(grouped), item_cols(cols), tile_items(ceil_div(gemm.routed.n, cols)) {
     if (gemm.dense_rows == 0) return;
     dense_tile_rows = even_tile_rows(gemm.dense_rows, tile_rows);
     dense_tiles = ceil_div(gemm.dense_rows, dense_tile_rows);
     dense_items = dense_tiles * ceil_div(gemm.dense.n, cols);
-    band_items = kBandTiles * ceil_div(gemm.dense.n, cols);
+    band_items = Divisor(kBandTiles * ceil_div(gemm.dense.n, cols));
+    last_band_tiles = Divisor(dense_tiles % kBandTiles);
+    slice_cols = Divisor(gemm.dense.n / gemm.dense.slices);
   }
 
-  constexpr int max_items() const { return dense_items + gemm.max_tiles * items_per_tile; }
+  constexpr int items_with(int tiles) const { return dense_items + tiles * tile_items.value(); }
+  constexpr int max_items() const { return items_with(gemm.max_tiles); }
 
   __device__ const Product& product_of(const WorkItem& work) const {
     return work.routed ? gemm.routed : gemm.dense;
@@ -49,20 +55,28 @@ struct WorkList {
   __device__ WorkItem operator[](int item) const {
     if (item < dense_items) {
       const int first_tile = item / band_items * kBandTiles;
-      const int tiles = min(kBandTiles, dense_tiles - first_tile);
-      const int first_row = (first_tile + item % band_items % tiles) * dense_tile_rows;
-      const int first_col = item % band_items / tiles * item_cols;
+      const int in_band = item % band_items;
+      const bool whole = first_tile + kBandTiles <= dense_tiles;
+      const int across = whole ? in_band / kBandTiles : in_band / last_band_tiles;
+      const int down = whole ? in_band % kBandTiles : in_band % last_band_tiles;
+      const int first_row = (first_tile + down) * dense_tile_rows;
+      const int first_col = across * item_cols;
       const int rows = min(dense_tile_rows, gemm.dense_rows - first_row);
       return {rows, first_row, first_col, first_col, false, dense_tiles == 1};
     }
     if (item >= max_items()) return {};
     item -= dense_items;
-    const int4 bits = __ldcg(reinterpret_cast<const int4*>(gemm.tiles + item / items_per_tile));
+    const int4 bits = __ldcg(reinterpret_cast<const int4*>(gemm.tiles + item / tile_items));
     const Tile tile{bits.x, bits.y, bits.z, bits.w};
-    const int first_col = item % items_per_tile * item_cols;
+    const int first_col = item % tile_items * item_cols;
     const int expert_rows = gemm.routed.n * (gemm.gated() ? 2 : 1);
     return {tile.rows, tile.first_row,    first_col, tile.expert * expert_rows + first_col,
             true,      tile.siblings == 0};
+  }
+
+  // See Product::slices.
+  __device__ int slice_of(const WorkItem& work) const {
+    return work.routed ? 0 : work.first_col / slice_cols;
   }
 
   // Whether the tiles may be read only after enter_op().

@@ -1,11 +1,14 @@
 #include "backend/cuda/moe/experts.h"
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 #include <utility>
 
 #include "backend/cuda/gemm/blackwell/native.h"
+#include "backend/cuda/gemm/four_bit/mixing.h"
 #include "backend/cuda/gemm/four_bit/round_input.h"
+#include "backend/cuda/gemm/small/small.h"
 #include "backend/cuda/scratch.h"
 
 namespace lockstep::cuda {
@@ -120,7 +123,6 @@ int choose_tile_rows(const Context& context, const op::Experts& op, const MlpPro
     return kNativeFp4TileRows;
   if (is_four_bit(gate_up.format)) {
     const int64_t weights = int64_t{places} * 2 * gate_up.n * gate_up.k;
-    // Here the persistent kernel also leaves a shared expert to launches of its own.
     if (weights <= few_weights(context) * 5 / 4) return kStreamingTileRows;
     return four_bit_tile_rows(
         context, std::min(rows, std::max(usual * 3 / 2, kFourBitRowUnit)));  // Few should need two.
@@ -133,12 +135,13 @@ int choose_tile_rows(const Context& context, const op::Experts& op, const MlpPro
   return few ? kStreamingTileRows : tall;
 }
 
+bool is_fp8(const GroupedGemm& gemm) {
+  return gemm.format() == Format::kFp8 &&
+         (gemm.dense_rows == 0 || gemm.dense.format == Format::kFp8);
+}
+
 bool share_a_launch(const Product& dense, const Product& routed, int tile_rows) {
-  if (tile_rows == kNativeFp4TileRows) return false;
-  if (dense.format != routed.format) {
-    return is_four_bit(routed.format) && tile_rows == kStreamingTileRows &&
-           (dense.format == Format::kBf16 || is_regular_fp8(dense.format));
-  }
+  if (tile_rows == kNativeFp4TileRows || dense.format != routed.format) return false;
   return !is_four_bit(dense.format) ||
          (dense.k == routed.k && dense.groups.run_shift == routed.groups.run_shift);
 }
@@ -198,6 +201,10 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
     gate_up_.upcoming = shared.down.weights;
     gate_up_.upcoming_bytes = std::min(kMostUpcomingBytes, context.program[op.shared.down].bytes());
   }
+  rounds_beside_grouping_ = four_bit::rounds_beside_grouping(context, gate_up_, tile_rows);
+  const bool wider = shared.down.format == Format::kBf16 || is_regular_fp8(shared.down.format);
+  mixes_ = streams() && four_bit::can_mix(context, down_) &&
+           (!is_separate(down_) || (wider && is_separate(gate_up_)));
   mixture_ = {.out = op.out,
               .shared = arrays.shared.out,
               .routed = arrays.routed.out,
@@ -207,30 +214,58 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
               .only_chosen_rows = op.only_chosen_rows && !op.shared.down.valid()};
 }
 
-std::optional<GroupedGemm> ExpertsRun::separate_gate_up() const {
-  if (gate_up_.dense_rows == 0 ||
-      share_a_launch(gate_up_.dense, gate_up_.routed, grouping_.tile_rows))
-    return {};
-  return GroupedGemm{
-      .epilogue = Epilogue::kGated, .dense = gate_up_.dense, .dense_rows = gate_up_.dense_rows};
+bool ExpertsRun::is_separate(const GroupedGemm& gemm) const {
+  return gemm.dense_rows > 0 && !share_a_launch(gemm.dense, gemm.routed, grouping_.tile_rows);
+}
+
+bool ExpertsRun::multiply_logits(const Context& context, const GroupedGemm& logits) {
+  if (gate_up_.dense_rows == 0 || gate_up_.dense.in != logits.dense.in) return false;
+  if (is_separate(gate_up_)) {
+    const std::array both = {gate_up_.dense_part(), logits};
+    if (!small::suits(context, both)) return false;
+    small::run(context, both);
+    gate_up_.dense_rows = 0;
+    down_beside_ = !mixes_ && small::has_kernel(down_.dense_part());
+    return true;
+  }
+  if (!streams() || !is_four_bit(gate_up_.format()) || !small::suits(context, {&logits, 1}))
+    return false;
+  small::run(context.with(Overlap::kHoldsNext), {&logits, 1});
+  gate_up_.dense_input_ready = true;
+  return true;
+}
+
+Overlap ExpertsRun::grouping_overlap() const {
+  const bool holds = rounds_beside_grouping_ || (down_beside_ && !streams());
+  return holds ? Overlap::kHoldsNext : Overlap::kUsual;
 }
 
 void ExpertsRun::multiply(const Context& context, DenseGemm& dense) const {
-  const auto is_fp8 = [](const GroupedGemm& gemm) {
-    return gemm.format() == Format::kFp8 &&
-           (gemm.dense_rows == 0 || gemm.dense.format == Format::kFp8);
+  GroupedGemm down = down_;
+  const auto run_down_beside = [&] {
+    const GroupedGemm shared = down_.dense_part();
+    small::run(context.with(Overlap::kBeside), {&shared, 1});
+    down.dense_rows = 0;
   };
+  // A persistent product would leave it no room, so there it runs beside the grouping instead.
+  if (down_beside_ && !streams()) run_down_beside();
   if (context.generation == kHopper && grouping_.tile_rows == kHopperFp8TileRows &&
-      is_fp8(gate_up_) && is_fp8(down_)) {
-    return run_hopper_fp8_mlp(context, gate_up_, down_);
+      is_fp8(gate_up_) && is_fp8(down)) {
+    return run_hopper_fp8_mlp(context, gate_up_, down);
   }
-  for (GroupedGemm gemm : {gate_up_, down_}) {
-    if (gemm.dense_rows > 0 && !share_a_launch(gemm.dense, gemm.routed, grouping_.tile_rows)) {
-      dense.run(context, gemm.dense, std::exchange(gemm.dense_rows, 0), gemm.epilogue);
-      gemm.follows_gated = true;
-    }
-    run_grouped(context, gemm, grouping_.tile_rows);
+  run_grouped(context, without_separate(context, dense, gate_up_), grouping_.tile_rows);
+  if (mixes_) return four_bit::multiply_and_mix(context, down, mixture_);
+  if (down_beside_ && streams()) run_down_beside();
+  run_grouped(context, without_separate(context, dense, down), grouping_.tile_rows);
+}
+
+GroupedGemm ExpertsRun::without_separate(const Context& context, DenseGemm& dense,
+                                         GroupedGemm gemm) const {
+  if (is_separate(gemm)) {
+    dense.run(context, gemm.dense, std::exchange(gemm.dense_rows, 0), gemm.epilogue);
+    gemm.follows_gated = true;
   }
+  return gemm;
 }
 
 }  // namespace lockstep::cuda

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "backend/cuda/context.h"
 #include "backend/cuda/gemm/dense.h"
@@ -20,18 +19,30 @@ class ExpertsRun {
   ExpertsRun(const Context& context, const op::Experts& op, int32_t* touched);
 
   const ExpertGrouping& grouping() const { return grouping_; }
-  // The shared expert's first product, if it cannot join the launch of the routed one. It needs no
-  // routing, so a caller may run it earlier, and then says so.
-  std::optional<GroupedGemm> separate_gate_up() const;
-  void skip_separate_gate_up() { gate_up_.dense_rows = 0; }
+  // For the kernel that groups.
+  Overlap grouping_overlap() const;
+  // The shared expert needs no routing. If it can begin with the router's product, this runs that
+  // product and returns true. It comes before the grouping.
+  bool multiply_logits(const Context& context, const GroupedGemm& logits);
   void multiply(const Context& context, DenseGemm& dense) const;
+  // Whether that mixes the results too. If not, the caller does.
+  bool mixes() const { return mixes_; }
   const ExpertOutputs& mixture() const { return mixture_; }
 
  private:
+  bool streams() const { return grouping_.tile_rows == kStreamingTileRows; }
+  // Whether the shared expert's part of a product cannot join the launch of the routed one.
+  bool is_separate(const GroupedGemm& gemm) const;
+  // Runs such a part, and returns the rest.
+  GroupedGemm without_separate(const Context& context, DenseGemm& dense, GroupedGemm gemm) const;
+
   ExpertGrouping grouping_;
   GroupedGemm gate_up_;
   GroupedGemm down_;
   ExpertOutputs mixture_;
+  bool rounds_beside_grouping_ = false;
+  bool mixes_ = false;
+  bool down_beside_ = false;  // The shared expert's second product runs beside other kernels.
 };
 
 }  // namespace lockstep::cuda

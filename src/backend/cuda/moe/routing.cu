@@ -323,7 +323,7 @@ __global__ __launch_bounds__(kMaxChoosingThreads) void choose_rows(
     const __grid_constant__ ChoiceArguments args, const __grid_constant__ ExpertGrouping grouping,
     Stamp stamp) {
   __shared__ GatheredChoices gathered;
-  let_next_kernel_start();
+  let_next_kernel_start(stamp);
   float bias[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
@@ -345,7 +345,7 @@ __global__ __launch_bounds__(kMaxChoosingThreads) void choose_rows(
 template <int kAtOnce>
 __global__ __launch_bounds__(kMaxThreads) void group_rows(
     const __grid_constant__ ExpertGrouping grouping, int share, Stamp stamp) {
-  let_next_kernel_start();
+  let_next_kernel_start(stamp);
   enter_op(stamp);
   const int begin = blockIdx.x * share;
   moe::group<kAtOnce>(grouping, grouping.choices, begin,

@@ -49,7 +49,7 @@ struct ExpertGrouping {
   int32_t* touched = nullptr;      // How many experts got a row.
 };
 
-// If `grouping` has rows, they are the op's, and are grouped too.
+// If `grouping` has rows, they are the op's, and are grouped too. Both take Overlap::kHoldsNext.
 void choose_experts(const Context& context, const op::Route& op, int parts,
                     const ExpertGrouping& grouping);
 void group_choices(const Context& context, const ExpertGrouping& grouping);

@@ -166,7 +166,8 @@ __global__ __launch_bounds__(kThreads) void restore_weights(const __grid_constan
     codes[i] = __ldg(static_cast<const uint4*>(product.weights) +
                      place_of_run(weight_row, run, row_runs, band_shift_of(kBandRows)));
     const uint32_t place = product.groups.place(weight_row, run, product.k);
-    scales |= four_bit::fetch_scales<four_bit::Nvfp4>(product.groups, place).scales << 16 * i;
+    scales |= uint32_t{__ldg(static_cast<const uint16_t*>(product.groups.values) + place)}
+              << 16 * i;
   }
   auto* runs = reinterpret_cast<uint4*>(plan.weight_codes + plan.weight_codes_at(slot, row));
 #pragma unroll

@@ -21,6 +21,8 @@ namespace lockstep::cuda::four_bit {
 inline constexpr int kRunCols = kFourBitColumnUnit;
 inline constexpr int kRunWords = kRunCols / kCodesPerWord;
 inline constexpr int kWordPairs = kCodesPerWord / 2;
+inline constexpr int kSpanRuns = 4;  // One for each lane of a quad.
+inline constexpr int kSpanCols = kSpanRuns * kRunCols;
 
 // As they lie in memory.
 struct RunScales {
@@ -222,14 +224,6 @@ auto visit_codes(Format format, Visit visit) {
   if (format == Format::kMxfp4) return visit(Mxfp4{});
   if (format == Format::kMxfp4W4A8) return visit(Mxfp4W4A8{});
   return visit(Nvfp4{});
-}
-
-// It does nothing that would wait for them. `place` is from GroupScales.
-template <class Codes>
-__device__ RunScales fetch_scales(const GroupScales& groups, uint32_t place) {
-  RunScales run{__ldg(static_cast<const Codes::Scale*>(groups.values) + place)};
-  if (kHasZeroPoints<Codes>) run.zero_point = __ldg(groups.zero_points + place);
-  return run;
 }
 
 }  // namespace lockstep::cuda::four_bit

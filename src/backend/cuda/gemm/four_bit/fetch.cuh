@@ -117,10 +117,17 @@ __device__ void fetch_weights(const Plan& plan, Stamp stamp) {
   LateEntry entry{stamp};
   if (plan.list.needs_routing()) entry.enter();
   Ring<Shape> ring{plan, 0, 1};
+  Ring<Shape> oldest{plan};
+  int in_flight = 0;
   for_shares(plan, [&](const Share& share, const Share& own, bool owns) {
 #pragma unroll 1
     for (int i = 0; i < share.steps; ++i, ring.advance()) {
       if (ring.parity == 0) entry.enter();
+      if (entry.entered) {
+        for (; in_flight >= plan.most_in_flight; --in_flight, oldest.advance())
+          oldest.stage().full.wait(oldest.parity);
+      }
+      ++in_flight;
       Stage<Shape>& stage = ring.stage();
       stage.empty.wait(ring.parity);
       const bool last = i == share.steps - 1;
@@ -142,6 +149,7 @@ __device__ void fetch_weights(const Plan& plan, Stamp stamp) {
 template <class Shape>
 __device__ void gather_input(const Plan& plan, int thread) {
   constexpr int kRowsAtOnce = kGatheringThreads / 8;
+  constexpr int kStepBytes = Shape::kPanels * kTileRowBytes;
   Ring<Shape> ring{plan, 0, 1};
   for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
     const Product& product = plan.list.product_of(share.work);
@@ -152,27 +160,31 @@ __device__ void gather_input(const Plan& plan, int thread) {
       sources[down / kRowsAtOnce] =
           down < rows ? plan.list.source_row(share.work, down + thread / 8) : 0;
     }
-    const int row_bytes = product.k * sizeof(bf16);
-    int col = share.first_step * Shape::kStepCols + thread % 8 * 8;
+    const auto* in = static_cast<const std::byte*>(Shape::kFp8 ? product.quantised : product.in);
+    const int row_bytes = product.k * (Shape::kFp8 ? 1 : sizeof(bf16));
+    int offset = share.first_step * kStepBytes + thread % 8 * 16;
 #pragma unroll 1
-    for (int i = 0; i < share.steps; ++i, col += Shape::kStepCols, ring.advance()) {
-      const auto* first =
-          reinterpret_cast<const std::byte*>(static_cast<const bf16*>(product.in) + col);
+    for (int i = 0; i < share.steps; ++i, offset += kStepBytes, ring.advance()) {
       const uint32_t place = ring.input(0).at(thread / 8, thread % 8 * 8);
+      const bool scales = Shape::kFp8 && i == share.steps - 1 && thread % 8 == 0;
       ring.stage().empty.wait(ring.parity);
 #pragma unroll
       for (int down = 0; down < Shape::kTileRows; down += kRowsAtOnce) {
         if (down >= rows) break;
+        const int row = sources[down / kRowsAtOnce];
         // The compiler would keep each product, in twice the registers.
         const std::byte* source;
         asm volatile("mad.wide.s32 %0, %1, %2, %3;"
                      : "=l"(source)
-                     : "r"(sources[down / kRowsAtOnce]), "r"(row_bytes), "l"(first));
+                     : "r"(row), "r"(row_bytes), "l"(in + offset));
 #pragma unroll
-        for (int across = 0; across < Shape::kStepCols; across += kPanelCols) {
-          copy_async(place + down * kTileRowBytes + across / kPanelCols * plan.panel_bytes,
-                     source + across * sizeof(bf16), col + across < product.k);
+        for (int panel = 0; panel < Shape::kPanels; ++panel) {
+          copy_async(place + down * kTileRowBytes + panel * plan.panel_bytes,
+                     source + panel * kTileRowBytes, offset + panel * kTileRowBytes < row_bytes);
         }
+        if (!scales) continue;
+        copy_float_async(shared_address(ring.stage().factors + down + thread / 8),
+                         plan.input_scales + row);
       }
       ring.stage().gathered.arrive_after_copies();
     }
@@ -250,7 +262,7 @@ __device__ void produce(const Plan& plan, int warp, Stamp stamp) {
   }
 #endif
   enter_op(stamp);
-  if constexpr (!Shape::kFp8) {
+  if constexpr (!Shape::kFp8 || Shape::kLow) {
     if (plan.gathers && warp < 3) gather_input<Shape>(plan, threadIdx.x - kWarpSize);
     if (plan.gathers && warp == 3) publish_input<Shape>(plan);
   }

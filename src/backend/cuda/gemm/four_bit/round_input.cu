@@ -67,7 +67,7 @@ __device__ void round_row(const Rounding& rounding, int64_t row, int place, uint
   if (places != 0 && inside) {
     const auto* from = reinterpret_cast<const uint4*>(static_cast<const bf16*>(product.in) +
                                                       row * product.k + own_col());
-    for (int i = 0; i < 2; ++i) reinterpret_cast<uint4&>(pairs[i]) = from[i];
+    for (int i = 0; i < 2; ++i) reinterpret_cast<uint4&>(pairs[i]) = __ldcg(from + i);
   }
   uint32_t magnitudes = 0;  // Their bits are in the order of their values.
 #pragma unroll
@@ -102,18 +102,20 @@ __global__ __launch_bounds__(kMaxThreads,
                                                 Stamp stamp) {
   __shared__ uint32_t of_warps[2][kMaxThreads / kWarpSize];
   const GroupedGemm& gemm = rounding.gemm;
-  if (!gemm.gated()) let_next_kernel_start();
+  const bool by_place = gemm.gated() && stamp.overlap != Overlap::kBeside;
+  if (!by_place) let_next_kernel_start();
   const int rows = gemm.gated() ? gemm.tokens : used_places(gemm);
-  enter_op(stamp);
+  begin_work(stamp);
   int turn = 0;
   for (int first = blockIdx.x * blockDim.y; first < rows; first += gridDim.x * blockDim.y) {
     const int64_t row = first + threadIdx.y;
     int place = -1;
-    if (row < rows && lane() < (gemm.gated() ? gemm.top_k : 1)) {
-      place = gemm.gated() ? gemm.places[row * gemm.top_k + lane()] : row;
+    if (row < rows && lane() < (by_place ? gemm.top_k : 1)) {
+      place = by_place ? gemm.places[row * gemm.top_k + lane()] : row;
     }
     round_row(rounding, row, place, of_warps[turn++ % 2]);
   }
+  end_work(stamp);
 }
 
 }  // namespace
@@ -127,8 +129,10 @@ void round_input(const Context& context, const GroupedGemm& gemm, int tile_rows)
   const int64_t room =
       context.multiprocessors * (beside ? 1 : kThreadsPerMultiprocessor / (block.x * block.y));
   const int64_t blocks = ceil_div(gemm.gated() ? gemm.tokens : gemm.max_places, block.y);
+  const Overlap overlap =
+      rounds_beside_grouping(context, gemm, tile_rows) ? Overlap::kBeside : Overlap::kUsual;
   launch(context, round_rows, {dim3(std::min(blocks, room)), block},
-         Rounding{gemm, rounded_scales(gemm)}, context.stamp);
+         Rounding{gemm, rounded_scales(gemm)}, context.with(overlap).stamp);
 }
 
 }  // namespace lockstep::cuda::four_bit

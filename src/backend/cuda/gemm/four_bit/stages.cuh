@@ -10,8 +10,6 @@
 namespace lockstep::cuda::four_bit {
 
 inline constexpr int kHalfRows = kFourBitPanelRows / 2;
-inline constexpr int kSpanRuns = 4;
-inline constexpr int kSpanCols = kSpanRuns * kRunCols;
 
 // What tells one kernel from another.
 template <class Format, int kMostRows, bool kRounded = false>
@@ -89,9 +87,9 @@ struct Plan {
   Maps routed;
   WorkList list;
   Workspace workspace;
-  int slots;  // How many parts' sums the workspace holds; 0 keeps items whole.
-  int steps;  // Of an item.
-  int least_steps;
+  Sharing sharing;
+  // Of the stages. More would only queue, and let some blocks get far ahead of others.
+  int most_in_flight;
   int spans;        // Of an item.
   int panel_bytes;  // Of the input.
   int box_rows;     // Of the input, that the copy engine moves at once.

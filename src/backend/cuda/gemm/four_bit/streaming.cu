@@ -1,317 +1,174 @@
 #include <algorithm>
 
-#include "backend/cuda/gemm/four_bit/codes.cuh"
-#include "backend/cuda/gemm/streaming.cuh"
+#include "backend/cuda/gemm/four_bit/slab.cuh"
+#include "backend/cuda/prefetch.cuh"
 
-// Products of few rows and four-bit weights, with mma.sync.
-//   Tiles: a warp takes 32 weight rows (gated: 16 of gate and 16 of up) by up to 8 rows of input,
-//          in chunks of 256 columns. Each lane has one run of each half of a chunk, in both
-//          operands, which permutes k alike in both.
-//   Warps: four or eight, each with three chunks on their way through shared memory. Up to all of
-//          them split k, and add up in a fixed order; the rest take further weight rows.
-//   Bound: issuing instructions, of which a weight takes over two, and more in short rows.
-// A shared expert in FP8 or bfloat16 takes the first blocks of the same launch, since a launch of
-// its own would take about as long as all the others.
+// Products of few rows and four-bit weights.
+//   Tiles: 32 weight rows (gated: 16 of gate and 16 of up) by up to 8 rows of input, in a ring of
+//          up to four slabs (slab.cuh).
+//   Warps: up to 16 take a span of each slab, and add up in a fixed order. The first also fetches.
+//   Bound: latency, and issuing instructions, of which a weight takes about two.
 namespace lockstep::cuda {
+namespace four_bit {
 namespace {
 
-using namespace four_bit;
+constexpr int kMostStages = 4;
 
-constexpr int kMaxWarps = 8;
-constexpr int kWarpsPerMultiprocessor = 16;
-constexpr int kDepth = 3;  // Chunks that a warp has in flight.
-constexpr int kWarpRows = 2 * kChunkRows;
-constexpr int kSlots = kWarpRows / 8;  // A lane's weight rows, which are 8 apart.
-constexpr int kChunkCols = kChunkPieces * kRunCols;
-
-// A warp's sums take the place of its first chunk. The padding spreads them over the banks.
-union Stage {
-  uint4 codes[2][kChunkPieces][kBandRows];  // Like two bands.
-  float sums[kStreamingTileRows][kWarpRows + 4];
+struct Plan {
+  WorkList list;
+  int slabs = 0;             // Of an item.
+  int stages = 0;            // Each warp's SpanInputs follow them in shared memory.
+  int most_rows = 0;         // Of a tile.
+  int idle_nanoseconds = 0;  // For which a block without work keeps its place.
 };
 
-constexpr int warp_cols(bool gated) {
-  return gated ? kChunkRows : kWarpRows;
-}
+// In the end these take the place of the slabs. The padding spreads them over the banks.
+using WarpSums = float[kStreamingTileRows][kSlabRows + 4];
 
-__device__ uint32_t word_of(const uint4& words, int index) {
-  return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
-}
-
-// The weight rows of one warp.
-struct WarpRows {
-  int first;
-  int lower;  // From row 0 to row kChunkRows.
-  int cols;   // Of the output, from the first row's to the edge; may be 0 or less.
-  bool gated;
-
-  __device__ WarpRows(const WorkList& list, const WorkItem& work, int splitters)
-      : gated(list.gemm.gated()) {
-    const int n = list.product_of(work).n;
-    const int skipped = threadIdx.x / kWarpSize / splitters * warp_cols(gated);
-    first = work.weight_row + skipped;
-    lower = gated ? n : kChunkRows;
-    cols = n - work.first_col - skipped;
-  }
-
-  __device__ bool has(int row) const { return (gated ? row % kChunkRows : row) < cols; }
-  // Those past the edge give some row that exists.
-  __device__ int operator[](int row) const {
-    return has(row) ? first + row / kChunkRows * lower + row % kChunkRows : 0;
-  }
-};
-
-// One warp's share of a work item. A lane whose run lies past the end of k multiplies by zeros.
-template <class Codes>
-class WarpProduct {
- public:
-  __device__ WarpProduct(const WorkList& list, const WorkItem& work, int splitters, Stage* ring)
-      : product_(list.product_of(work)),
-        rows_(list, work, splitters),
-        groups_(product_.groups),
-        runs_(product_.k / kRunCols),
-        first_(threadIdx.x / kWarpSize % splitters * kChunkPieces),
-        step_(splitters * kChunkPieces),
-        ring_(ring + threadIdx.x / kWarpSize) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int run = lane() / kBandRows + i % 2 * 2;
-      const int row = i / 2 * kBandRows + (lane() % kBandRows ^ run * 2);
-      sources_[i / 2][i % 2] = place_of_run(rows_[row], run, runs_, groups_.band_shift);
-    }
-#pragma unroll 1
-    for (int i = 0; i < kDepth; ++i) request(i, first_ + i * step_);
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      first_scales_[slot] = groups_.place(rows_[8 * slot + lane() / 4], 0, product_.k);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) load_scales(half, first_);
-    // Scales are loaded only one chunk ahead, so they should come from L2. A lane asks for those of
-    // half a chunk, in one band.
-#pragma unroll 1
-    for (int run = first_ + lane() / 4 * step_ + lane() % 2 * 4; run < runs_; run += 8 * step_) {
-      prefetch_line(static_cast<const Codes::Scale*>(groups_.values) +
-                    groups_.place(rows_[lane() / 2 % 2 * kChunkRows], run, product_.k));
-    }
-  }
-
-  // `input` is this lane's row.
-  __device__ void run(const bf16* input) {
-    float sums[2][4] = {};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) load_input(half, input, first_);
-#pragma unroll 1
-    for (int chunk = first_, i = 0; chunk < runs_; chunk += step_, i = (i + 1) % kDepth) {
-      wait_for_copies<kDepth - 1>();
-      __syncwarp();
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        multiply(stage(i), half, chunk + lane_piece(half) < runs_, sums);
-        if (chunk + step_ >= runs_) continue;
-        load_scales(half, chunk + step_);
-        load_input(half, input, chunk + step_);
-      }
-      __syncwarp();
-      request(i, chunk + kDepth * step_);
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * kSlots; ++i) {
-      const int row = i / 2 * 8 + lane() / 4;
-      ring_->sums[lane() % 4 * 2 + i % 2][row] =
-          sums[i / 4][i % 4] * Codes::row_factor(product_.scales.of_row(rows_[row]));
-    }
-  }
-
- private:
-  __device__ Stage& stage(int i) const { return ring_[i * (blockDim.x / kWarpSize)]; }
-  // A chunk goes by its first run.
-  __device__ int own_run(int half, int chunk) const {
-    return min(chunk + lane_piece(half), runs_ - 1);
-  }
-
-  __device__ void request(int i, int chunk) const {
-    if (chunk < runs_) {
-      // The lane comes last, for the reason given in gemm/streaming.cuh.
-      const uint32_t place = shared_address(stage(i).codes) ^ lane() * 16;
-#pragma unroll
-      for (int piece = 0; piece < kChunkPieces; ++piece) {
-        const int first_run = chunk + piece / 2 % 2 * 4;
-        const uint32_t source = sources_[piece / 4][piece % 2] + (first_run << groups_.band_shift);
-        copy_async_once(place + piece * kWarpSize * 16,
-                        static_cast<const uint4*>(product_.weights) + source,
-                        first_run + piece % 2 * 2 + lane() / kBandRows < runs_);
-      }
-    }
-    commit_copies();
-  }
-
-  __device__ void load_scales(int half, int chunk) {
-    const int along = own_run(half, chunk) >> groups_.run_shift << groups_.band_shift;
-#pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
-      scales_[half][slot] = fetch_scales<Codes>(groups_, first_scales_[slot] + along);
-    }
-  }
-
-  __device__ void load_input(int half, const bf16* input, int chunk) {
-    const auto* pieces = reinterpret_cast<const uint4*>(input + own_run(half, chunk) * kRunCols);
-#pragma unroll
-    for (int pair = 0; pair < kWordPairs; ++pair) input_[half][pair] = pieces[pair];
-  }
-
-  __device__ void multiply(const Stage& from, int half, bool has_run, float (&sums)[2][4]) const {
-#pragma unroll
-    for (int tile = 0; tile < 2; ++tile) {
-      uint4 codes[2];
-      uint32_t prepared[2];
-#pragma unroll
-      for (int lower = 0; lower < 2; ++lower) {
-        codes[lower] =
-            from.codes[tile][lane_piece(half)][8 * lower + (lane() / 4 ^ lane() % 4 * 2)];
-        prepared[lower] = has_run ? Codes::prepare(scales_[half][2 * tile + lower]) : 0;
-      }
-#pragma unroll
-      for (int step = 0; step < 2 * kWordPairs; ++step) {
-        const int word = step / kWordPairs * 2;
-        const int pair = step % kWordPairs;
-        const auto widen = [&](int lower, int next) {
-          return Codes::widen(word_of(codes[lower], word + next), pair, prepared[lower]);
-        };
-        mma_16x8x16(sums[tile], {widen(0, 0), widen(1, 0), widen(0, 1), widen(1, 1)},
-                    word_of(input_[half][pair], word), word_of(input_[half][pair], word + 1));
-      }
-    }
-  }
-
-  const Product& product_;
-  WarpRows rows_;
-  GroupScales groups_;
-  int runs_;   // Of a row.
-  int first_;  // This warp's first chunk, and the distance to its next.
-  int step_;
-  Stage* ring_;
-  uint32_t sources_[2][2];  // The places of what this lane copies of the first four runs.
-  uint32_t first_scales_[kSlots];
-  RunScales scales_[2][kSlots];
-  uint4 input_[2][kWordPairs];
-};
-
-__device__ void store_totals(const Stage* partial, const WorkList& list, const WorkItem& work,
-                             int splitters) {
-  const bool gated = list.gemm.gated();
-  const int col = threadIdx.x % list.item_cols;
-  if (work.first_col + col >= list.product_of(work).n) return;
-  const int first_warp = col / warp_cols(gated) * splitters;
-#pragma unroll 1
-  for (int row = threadIdx.x / list.item_cols; row < work.rows;
-       row += blockDim.x / list.item_cols) {
-    const auto total = [&](int rows_on) {
-      float sum = 0;
-#pragma unroll 1
-      for (int warp = first_warp; warp < first_warp + splitters; ++warp) {
-        sum += partial[warp].sums[row][col % warp_cols(gated) + rows_on];
-      }
-      return sum;
-    };
-    list.store(work, row, col, gated ? list.gate(work, total(0), total(kChunkRows)) : total(0));
-  }
-}
-
-// Short rows give a block too few bytes to have in flight. So one of its warps asks L2 for those of
-// the block that will take its place. Only for a product that is not gated.
-template <class Codes>
-__device__ void prefetch_for(const WorkList& list, int item) {
-  const WorkItem work = list[item];
-  if (work.rows == 0) return;
+// The whole block calls it.
+template <class Codes, bool kGated>
+__device__ void store_totals(const SpanSums& sums, WarpSums* all, const WorkList& list,
+                             const WorkItem& work) {
+  constexpr int kCols = kGated ? kBandRows : kSlabRows;
   const Product& product = list.product_of(work);
-  const int row_runs = product.k / kRunCols;
-  const uint32_t first = static_cast<uint32_t>(work.weight_row) * row_runs;
-  const int runs = min(list.item_cols, product.n - work.first_col) * row_runs;
-  if (lane() == 0) prefetch(static_cast<const uint4*>(product.weights) + first, runs * 16);
-#pragma unroll 1
-  for (int run = lane() * 32; run < runs; run += kWarpSize * 32) {
-    prefetch_line(static_cast<const Codes::Scale*>(product.groups.values) +
-                  ((first + run) >> product.groups.run_shift));
-  }
-}
-
-__device__ void run_wider_block(const streaming::Plan& plan, void* memory, Stamp stamp) {
-  const auto run = [&]<class Operand>(Operand /*format*/) {
-    auto* ring = static_cast<Chunk*>(memory);
-    if (plan.list.gemm.gated()) return streaming::run_block<Operand, true>(plan, ring, stamp);
-    streaming::run_block<Operand, false>(plan, ring, stamp);
+  const int col = threadIdx.x % kCols;
+  const auto factor_of = [&](int rows_on) {
+    const int row = work.weight_row + min(col, product.n - work.first_col - 1) + rows_on;
+    return Codes::row_factor(product.scales.of_row(row));
   };
-  plan.list.gemm.format() == Format::kBf16 ? run(Bf16Operand{}) : run(Fp8Operand{});
+  const float factors[] = {factor_of(0), factor_of(kGated ? product.n : 0)};
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kSlabRows / 4; ++i) {
+    all[threadIdx.x / kWarpSize][lane() % 4 * 2 + i % 2][i / 2 * 8 + lane() / 4] = sums[i];
+  }
+  __syncthreads();
+  if (work.first_col + col >= product.n) return;
+#pragma unroll 1
+  for (int row = threadIdx.x / kCols; row < work.rows; row += blockDim.x / kCols) {
+    const auto total = [&](int half) {
+      float sum = 0;
+#pragma unroll
+      for (int warp = 0; warp < kMostSlabWarps; ++warp) {
+        if (warp * kWarpSize < blockDim.x) sum += all[warp][row][half * kCols + col];
+      }
+      return sum * factors[half];
+    };
+    list.store(work, row, col, kGated ? list.gate(work, total(0), total(1)) : total(0));
+  }
 }
 
-struct Division {
-  int splitters;  // So many consecutive warps share the same weight rows.
-  int successor;  // The distance to the item for prefetch_for(); 0 for none.
-};
+// An edge that leaves no second band repeats the first.
+template <bool kGated>
+__device__ BandPair bands_of(const Product& product, const WorkItem& work) {
+  const int rows = product.n - work.first_col;
+  const int on = kGated ? product.n : rows > kBandRows ? kBandRows : 0;
+  return {{work.weight_row, work.weight_row + on}, {rows, kGated ? rows : rows - on}};
+}
+
+template <class Codes, bool kGated>
+__global__ __launch_bounds__(kMostSlabWarps* kWarpSize,
+                             2) void four_bit_streaming(const __grid_constant__ Plan plan,
+                                                        Stamp stamp) {
+  extern __shared__ __align__(128) std::byte memory[];
+  __shared__ Barrier full[kMostStages];
+  const WorkList& list = plan.list;
+  if (!kGated) let_next_kernel_start();
+  open_barriers(full, 1);
+  LateEntry entry{stamp};
+  if (kGated && list.needs_routing() && blockIdx.x >= list.dense_items) entry.enter();
+  if (entry.entered) write_stamp(stamp, list.dense_items);  // Block 0 may never enter.
+  const WorkItem work = list[blockIdx.x];
+  if (work.rows == 0) {
+    entry.enter();
+    if (plan.idle_nanoseconds > 0) __nanosleep(plan.idle_nanoseconds);
+    return;
+  }
+  const int row = list.source_row(work, min(lane() / 4, work.rows - 1));
+  const Product& product = list.product_of(work);
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
+  const int warps = blockDim.x / kWarpSize;
+  const auto slab_at = [&](int stage) {
+    return Slab<Codes>(memory + stage * Slab<Codes>::bytes(warps), warps);
+  };
+  const auto request = [&](int slab, int stage) {
+    slab_at(stage).request(product, bands_of<kGated>(product, work), slab * warps, full[stage]);
+  };
+  const SpanInputs inputs(
+      memory + Slab<Codes>::bytes(plan.stages * warps) + warp * SpanInputs::bytes(plan.most_rows),
+      plan.most_rows);
+  const auto request_input = [&](int slab) {
+    inputs.request(slab % 2, product, slab < plan.slabs ? work.rows : 0, row, slab * warps + warp);
+  };
+#pragma unroll 1
+  for (int slab = 0; warp == 0 && slab < plan.stages; ++slab) request(slab, slab);
+  if (std::is_same_v<Codes, Nvfp4> && warp < 2) {
+    prefetch_line(product.scales.of_row(work.weight_row + (kGated ? warp * product.n : 0)));
+  }
+  // A shared expert that need not wait is nearly done when the routed blocks begin.
+  if (work.routed || !list.gemm.dense_input_ready) entry.enter();
+
+  SpanSums sums = {};
+  request_input(0);
+  StageCursor cursor;
+#pragma unroll 1
+  for (int slab = 0; slab < plan.slabs; ++slab, cursor.advance(plan.stages)) {
+    request_input(slab + 1);
+    full[cursor.stage].wait(cursor.parity);
+    const uint4* input = inputs.take(slab % 2, work.rows);
+    slab_at(cursor.stage).multiply(product, slab * warps, warp, input, sums);
+    if (slab + plan.stages >= plan.slabs) continue;
+    __syncthreads();
+    if (warp == 0) request(slab + plan.stages, cursor.stage);
+  }
+  store_totals<Codes, kGated>(sums, reinterpret_cast<WarpSums*>(memory), list, work);
+}
+
+int choose_warps(const Context& context, const WorkList& list, int64_t spans) {
+  // Where there is work for all the warps that fit, each should have several spans.
+  const int64_t room = (list.gemm.gated() ? 2 : 1) * kMostSlabWarps * context.multiprocessors;
+  int64_t most = kMostSlabWarps;
+  if (!context.program.deterministic) {
+    most = std::clamp(std::max(room / list.max_items(), spans / 4), int64_t{1}, most);
+  }
+  return static_cast<int>(ceil_div(spans, ceil_div(spans, most)));
+}
 
 template <class Codes>
-__global__ __launch_bounds__(
-    kMaxWarps* kWarpSize,
-    kWarpsPerMultiprocessor /
-        kMaxWarps) void four_bit_streaming(const __grid_constant__ WorkList list,
-                                           const __grid_constant__ streaming::Plan wider,
-                                           Division division, Stamp stamp) {
-  extern __shared__ __align__(512) Stage stages[];
-  const int item = blockIdx.x - wider.list.dense_items;
-  if (item < 0) return run_wider_block(wider, stages, stamp);
-  if (!list.gemm.gated()) let_next_kernel_start();
-  LateEntry entry{stamp};
-  if (list.needs_routing() && item >= list.dense_items) entry.enter();
-  const WorkItem work = list[item];
-  if (work.rows == 0) return entry.enter();
-  WarpProduct<Codes> warp(list, work, division.splitters, stages);
-  if (division.successor > 0 && threadIdx.x < kWarpSize) {
-    prefetch_for<Codes>(list, item + division.successor);
+void launch_streaming(const Context& context, const GroupedGemm& gemm) {
+  static_assert(sizeof(WarpSums) <= Slab<Codes>::bytes(1));
+  constexpr int kMostCrowd = 4;
+  Plan plan{{gemm, kStreamingTileRows, gemm.gated() ? kBandRows : kSlabRows}};
+  const int items = plan.list.max_items();
+  const int64_t spans = ceil_div(gemm.any_product().k, kSpanCols);
+  const int warps = choose_warps(context, plan.list, spans);
+  const int waiting = items - (gemm.dense_input_ready ? plan.list.dense_items : 0);
+  const auto crowd = static_cast<int>(ceil_div(waiting, context.multiprocessors));
+  plan.slabs = static_cast<int>(ceil_div(spans, warps));
+  plan.most_rows = std::min(kStreamingTileRows, std::max(gemm.dense_rows, gemm.tokens));
+  const int input_bytes = SpanInputs::bytes(plan.most_rows);
+  // A lone block leaves half for the next kernel.
+  const int room = (220 << 10) / std::max(crowd, 2) / warps - input_bytes;
+  plan.stages = std::min(plan.slabs, std::clamp(room / Slab<Codes>::bytes(1), 2, kMostStages));
+  LaunchDims dims{dim3(items), dim3(warps * kWarpSize),
+                  warps * (Slab<Codes>::bytes(plan.stages) + input_bytes)};
+  if (context.generation >= kHopper && crowd <= kMostCrowd) limit_crowding(dims, crowd);
+  // The blocks of the experts' second product should find equal room on every multiprocessor.
+  if (context.generation >= kHopper && crowd == 1 && gemm.gated() && gemm.max_tiles > 0) {
+    dims.grid.x = std::max(items, context.multiprocessors);
+    plan.idle_nanoseconds = 3000;
   }
-  entry.enter();
-
-  const Product& product = list.product_of(work);
-  // Lanes past the last row repeat it, into sums that are never stored.
-  const int64_t row = list.source_row(work, min(lane() / 4, work.rows - 1));
-  warp.run(static_cast<const bf16*>(product.in) + row * product.k);
-  __syncthreads();
-  store_totals(stages, list, work, division.splitters);
+  launch(context, gemm.gated() ? four_bit_streaming<Codes, true> : four_bit_streaming<Codes, false>,
+         dims, plan, context.stamp);
 }
 
 }  // namespace
+}  // namespace four_bit
 
-void run_four_bit_streaming(const Context& context, const GroupedGemm& both) {
-  GroupedGemm gemm = both;
-  GroupedGemm shared{.epilogue = both.epilogue,
-                     .dense = both.dense,
-                     .upcoming = both.upcoming,
-                     .upcoming_bytes = both.upcoming_bytes};
-  if (!is_four_bit(both.dense.format)) std::swap(shared.dense_rows, gemm.dense_rows);
-  // Most blocks are routed ones, if there are any.
-  const int chunks = ceil_div(gemm.max_tiles > 0 ? gemm.routed.k : gemm.dense.k, kChunkCols);
-  const int room = kWarpsPerMultiprocessor * context.multiprocessors;
-  const int cols = warp_cols(gemm.gated());
-  const int warp_items = WorkList(gemm, kStreamingTileRows, cols).max_items();
-  // More splitters fill the GPU where work is scarce, and fewer fill their rings.
-  const auto suits = [&](int splitters) {
-    const bool scarce = context.program.deterministic || warp_items * splitters <= room;
-    return scarce ? splitters <= chunks : splitters < kMaxWarps && splitters * kDepth <= chunks;
-  };
-  int splitters = kMaxWarps;
-  while (splitters > 1 && !suits(splitters)) splitters /= 2;
-  const int warps = std::max(splitters, kMaxWarps / 2);
-  const WorkList list(gemm, kStreamingTileRows, warps / splitters * cols);
-  const int longest = std::max(gemm.dense_rows > 0 ? gemm.dense.k : 0, gemm.routed.k);
-  const int depth = std::min<int>(kDepth, ceil_div(longest, splitters * kChunkCols));
-  const bool short_rows = !gemm.gated() && chunks < splitters * kDepth;
-  auto* kernel = visit_codes(
-      gemm.format(), []<class Codes>(Codes /*format*/) { return &four_bit_streaming<Codes>; });
-  const streaming::Plan wider = streaming::make_plan(context, shared, warps);
-  const int bytes = std::max(wider.ring_bytes, depth * warps * int{sizeof(Stage)});
-  launch(context, kernel,
-         {dim3(wider.list.dense_items + list.max_items()), dim3(warps * kWarpSize), bytes}, list,
-         wider, Division{splitters, short_rows ? room / warps : 0}, context.stamp);
+void run_four_bit_streaming(const Context& context, const GroupedGemm& gemm) {
+  four_bit::visit_codes(gemm.format(), [&]<class Codes>(Codes /*format*/) {
+    four_bit::launch_streaming<Codes>(context, gemm);
+  });
 }
 
 }  // namespace lockstep::cuda

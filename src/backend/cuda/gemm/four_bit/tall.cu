@@ -88,21 +88,23 @@ void launch_tall(const Context& context, const GroupedGemm& gemm, int tile_rows)
   const int panel_bytes = tile_rows * kTileRowBytes;
   const int stage_bytes = static_cast<int>(sizeof(Stage<Shape>)) + Shape::kPanels * panel_bytes;
   const int room = context.generation < kHopper ? kAmpereSharedBytes : kMostSharedBytes;
+  const int stages = (room - kTableBytes) / stage_bytes;
   const Product& any = gemm.any_product();
   Plan plan{
       .list = {gemm, tile_rows, gemm.gated() ? kHalfRows : kFourBitPanelRows},
       .workspace = context.workspace,
-      .slots = context.program.deterministic ? 0 : kSlots,
-      .steps = static_cast<int>(ceil_div(any.k, Shape::kStepCols)),
-      .least_steps = 4 / Shape::kSpans,
+      .sharing = {context, static_cast<int>(ceil_div(any.k, Shape::kStepCols)),
+                  /*least_steps=*/4 / Shape::kSpans, context.program.deterministic ? 0 : kSlots},
+      .most_in_flight = Shape::kLow ? std::min(3, stages) : stages,
       .spans = static_cast<int>(ceil_div(any.k, kSpanCols)),
       .panel_bytes = panel_bytes,
       .box_rows = std::max(8, tile_rows / 4),
       .stage_bytes = stage_bytes,
-      .ring_bytes = (room - kTableBytes) / stage_bytes * stage_bytes,
+      .ring_bytes = stages * stage_bytes,
       .run_shift = any.groups.run_shift,
       .step_groups = Shape::kStepRuns >> any.groups.run_shift,
-      .gathers = !Shape::kFp8 && (gemm.source_rows != nullptr || context.generation < kHopper),
+      .gathers = Shape::kFp8 ? rounds_beside_grouping(context, gemm, tile_rows)
+                             : gemm.source_rows != nullptr || context.generation < kHopper,
       .input_scales = Shape::kFp8 ? rounded_scales(gemm) : nullptr};
   if (context.generation >= kHopper) {
     if (gemm.dense_rows > 0) plan.dense = maps_of<Shape>(plan, gemm.dense, 1, gemm.dense_rows);
@@ -111,8 +113,8 @@ void launch_tall(const Context& context, const GroupedGemm& gemm, int tile_rows)
     }
   }
   launch(context, four_bit_tall<Shape>,
-         {dim3(context.multiprocessors), dim3(kThreads<Shape>), plan.ring_bytes + kTableBytes},
-         plan, context.stamp);
+         {dim3(plan.sharing.blocks()), dim3(kThreads<Shape>), plan.ring_bytes + kTableBytes}, plan,
+         context.stamp);
 }
 
 template <class Codes, bool kFp8 = false>
@@ -123,21 +125,15 @@ void launch_lowest(const Context& context, const GroupedGemm& gemm, int tile_row
   launch_tall<Shape<Codes, kFourBitTileRows, kFp8>>(context, gemm, tile_rows);
 }
 
-bool suits_fp8(const Context& context, const GroupedGemm& gemm) {
-  return context.generation == kHopper && gemm.format() == Format::kMxfp4W4A8 &&
-         gemm.dense_rows == 0 && gemm.routed.n % kSpanCols == 0 && gemm.routed.k % kSpanCols == 0 &&
-         gemm.routed.k <= kMostRoundedCols;
-}
-
 }  // namespace
 }  // namespace four_bit
 
 void run_four_bit_tall(const Context& context, const GroupedGemm& gemm, int tile_rows) {
   using namespace four_bit;
-  if (suits_fp8(context, gemm)) {
+  if (gemm.dense_rows == 0 && suits_fp8(context, gemm)) {
     round_input(context, gemm, tile_rows);
     GroupedGemm rounded = gemm;
-    rounded.follows_gated = true;
+    rounded.follows_gated = !rounds_beside_grouping(context, gemm, tile_rows);
     return launch_lowest<Mxfp4W4A8, true>(context, rounded, tile_rows);
   }
   visit_codes(gemm.format(), [&]<class Codes>(Codes /*format*/) {

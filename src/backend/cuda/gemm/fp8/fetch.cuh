@@ -15,10 +15,9 @@ __device__ inline WorkItem paired_work(const WorkList& list, int item) {
   if (item < dense_items) return list[min(item, list.dense_items - 1)];
   if (list.gemm.max_tiles == 0) return {};
   const int index = item - dense_items;
-  const int both_tiles = 2 * list.items_per_tile;
-  const int first = list.dense_items + index / both_tiles * both_tiles + index % both_tiles / 2;
+  const int first = list.items_with(index / 2 / list.tile_items * 2) + index / 2 % list.tile_items;
   const WorkItem even = list[first];
-  const WorkItem own = list[first + index % 2 * list.items_per_tile];
+  const WorkItem own = list[first + index % 2 * list.tile_items.value()];
   return own.rows > 0 ? own : even;
 }
 
@@ -34,7 +33,7 @@ class TileLoader {
     const Steps steps(product, is_halved<kPanelRows>(plan));
     steps_ = work_.rows > 0 ? uniform(steps.count) : 0;
     first_step_ = steps.first;
-    slice_steps_ = product.slice_of(work_.first_col) * (product.k / kScaleCols);
+    slice_steps_ = plan.list.slice_of(work_) * (product.k / kScaleCols);
     second_panel_ = work_.first_col + kPanelRows < product.n ? kPanelRows : 0;
     if (plan.list.gemm.gated()) second_panel_ = product.n;
     gathers_ = uniform(work_.routed && plan.gathers) != 0;
@@ -181,7 +180,7 @@ __device__ inline int count_working_blocks(const WorkList& list) {
   constexpr int kMostEvenRounds = 4;  // With more, the last one counts for little.
   const int blocks = gridDim.x;
   if (list.gemm.used_tiles == nullptr || list.max_items() > kMostEvenRounds * blocks) return blocks;
-  const int items = list.dense_items + __ldcg(list.gemm.used_tiles) * list.items_per_tile;
+  const int items = list.items_with(__ldcg(list.gemm.used_tiles));
   if (items <= blocks) return blocks;
   const int rounds = (items + blocks - 1) / blocks;
   // Those with a dense item have begun to fetch it.

@@ -3,7 +3,7 @@
 #include "backend/cuda/gemm/wgmma.cuh"
 #include "backend/cuda/launch.cuh"
 
-// Products of few rows and many FP8 weights, on Hopper. As in streaming.cuh, the weights are
+// Products of few rows and many FP8 weights, on Hopper. As in streaming.cu, the weights are
 // widened and the input stays bfloat16. But the blocks are persistent, and the copy engine feeds
 // them.
 //   Tiles: 128 weight rows (gated: 64 of gate and 64 of up) by up to 8 rows of input, in stages
@@ -50,9 +50,7 @@ struct Plan {
   CUtensorMap routed_weights;
   WorkList list;
   Workspace workspace;
-  int steps;  // Of an item.
-  int least_steps = 4;
-  int slots;
+  Sharing sharing;
   int stages;
 };
 
@@ -113,8 +111,7 @@ __device__ void fetch_input(const Plan& plan, const Shared& shared, Stamp stamp)
     const Product& product = list.product_of(work);
     const int64_t row = list.source_row(work, min(lane(), work.rows - 1));
     const bf16* source = static_cast<const bf16*>(product.in) + row * product.in_cols() +
-                         product.slice_of(work.first_col) * product.k +
-                         share.first_step * kScaleCols;
+                         list.slice_of(work) * product.k + share.first_step * kScaleCols;
     entry.enter();
 #pragma unroll 1
     for (int i = 0; i < share.steps; ++i, cursor.advance(plan.stages)) {
@@ -214,13 +211,13 @@ void run_fp8_few_rows(const Context& context, const GroupedGemm& gemm) {
   };
   Plan plan{.list = {gemm, kStreamingTileRows, gemm.gated() ? kHalfRows : kItemRows},
             .workspace = context.workspace,
-            .steps = gemm.any_product().k / kScaleCols,
-            .slots = slots_in_workspace(kWarps, kSlotBytes),
+            .sharing = {context, gemm.any_product().k / kScaleCols, /*least_steps=*/4,
+                        slots_in_workspace(kWarps, kSlotBytes)},
             .stages = gemm.max_tiles > 0 && !gemm.gated() ? kSecondStages : kStages};
   if (gemm.dense_rows > 0) plan.dense_weights = map_of(gemm.dense, 1);
   if (gemm.max_tiles > 0) plan.routed_weights = map_of(gemm.routed, gemm.experts);
   launch(context, few_rows_gemm,
-         {dim3(context.multiprocessors), dim3(kThreads), plan.stages * kStageBytes}, plan,
+         {dim3(plan.sharing.blocks()), dim3(kThreads), plan.stages * kStageBytes}, plan,
          context.stamp);
 }
 

@@ -10,8 +10,8 @@
 //          of scales) to a stage. A cluster of two blocks may share a tile's weights ("paired") or
 //          split its k ("halved").
 //   Warps: one warpgroup fetches by TMA, and gathers routed rows by cp.async (fetch.cuh). Two take
-//   64 rows each, and scale each stage's
-//          product as they add it to float32 sums (multiply.cuh).
+//          64 rows each, and scale each stage's product as they add it to float32 sums
+//          (multiply.cuh).
 //   Bound: reading the weights up to about 200 rows an expert, and the tensor cores beyond.
 namespace lockstep::cuda {
 namespace fp8 {
@@ -88,7 +88,7 @@ Shape choose_shape(const GroupedGemm& gemm, const Context& context) {
   // One tile of rows is bound by its weights. Short panels share those out more evenly, and a
   // block stores one item while it fetches the next.
   if (gemm.max_tiles == 0 && gemm.dense_rows <= kHopperFp8TileRows && !gemm.gated()) {
-    tallest = std::min(tallest, 32);
+    tallest = std::min(tallest, gemm.dense_rows > kConsumerRows ? 32 : 64);
   }
   int routed_tiles = 0;  // A guess: only the device knows.
   int routed_rows = 0;
@@ -111,7 +111,7 @@ Shape choose_shape(const GroupedGemm& gemm, const Context& context) {
   for (const int tile_rows : {kHopperFp8TileRows, kConsumerRows}) {
     for (int panel_rows = tallest; panel_rows >= 8; panel_rows /= 2) {
       const WorkList list = list_of(gemm, {tile_rows, panel_rows});
-      const int64_t items = list.dense_items + routed_tiles * list.items_per_tile;
+      const int64_t items = list.items_with(routed_tiles);
       const int step_cost =
           2 * panel_rows + std::max(list.dense_tile_rows, routed_rows) + kStepCost;
       consider({tile_rows, panel_rows}, ceil_div(items, multiprocessors) * steps * step_cost);

@@ -22,8 +22,9 @@ struct Plan {
   int first_clusters;  // Across the first job's columns.
   int steps;           // Of a part of k.
   int longer_parts;    // The first ones, which have one more.
-  int ring_bytes;      // Barriers follow.
-  int pace;            // Clock cycles from one step's early request to the next.
+  int inbox_offset;    // In shared memory.
+  int barriers_offset;
+  int pace;  // Clock cycles from one step's early request to the next.
 };
 
 struct Barriers {
@@ -49,6 +50,7 @@ struct Block {
   int stages;
   int stage_bytes;
   uint32_t ring;
+  uint32_t inbox;
   Barriers& barriers;
 
   __device__ Block(const Plan& plan, uint32_t memory)
@@ -62,7 +64,8 @@ struct Block {
         stages(settled(job.stages)),
         stage_bytes(settled(job.stage_bytes)),
         ring(settled(memory)),
-        barriers(at_shared<Barriers>(settled(memory + plan.ring_bytes))) {}
+        inbox(settled(memory + plan.inbox_offset)),
+        barriers(at_shared<Barriers>(settled(memory + plan.barriers_offset))) {}
 
   __device__ int rows() const { return job.list.gemm.dense_rows - first_row; }
   __device__ int weight_row(int panel) const { return first_col + panel * product.n; }
@@ -105,11 +108,12 @@ __device__ void fetch_weights(const Plan& plan, const Block<kRows>& block, Stamp
     if (has_entered()) break;
     for_tiles(step, [&](int /*tile*/, int row, int col) {
       asm volatile(
-          "cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&block.job.weights),
-          "r"(col), "r"(row));
+          "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(
+              &block.job.weights),
+          "r"(col), "r"(row), "l"(static_cast<uint64_t>(L2Hint::kEvictFirst)));
     });
   }
-  enter_op(stamp);
+  begin_work(stamp);
   StageCursor cursor;
 #pragma unroll 1
   for (int step = block.stages; step < block.steps; ++step, cursor.advance(block.stages)) {
@@ -124,7 +128,7 @@ template <int kRows>
 __device__ void fetch_input(const Plan& plan, const Block<kRows>& block, Stamp stamp) {
   const Product& product = block.product;
   const int first_col = block.first_step * kScaleCols;
-  int col = settled(product.slice_of(block.first_col) * product.k + first_col);
+  int col = settled(block.first_col / block.job.list.slice_cols * product.k + first_col);
   const int piece = lane() % 16;
   const int stride = settled(product.in_cols());
   const int rows = settled_in_lane(block.rows() - lane() / 16);
@@ -133,7 +137,7 @@ __device__ void fetch_input(const Plan& plan, const Block<kRows>& block, Stamp s
   int cols = settled_in_lane(product.k - first_col - piece * 8);
   const bf16* source = static_cast<const bf16*>(product.in) +
                        settled_in_lane((block.first_row + lane() / 16) * stride + col + piece * 8);
-  enter_op(stamp);
+  begin_work(stamp);
   StageCursor cursor{0, 1};
 #pragma unroll 1
   for (int step = 0; step < block.steps; ++step, cursor.advance(block.stages)) {

@@ -34,7 +34,7 @@ __device__ __forceinline__ void multiply(const Block<kRows>& block, Stamp stamp,
   const int panel = threadIdx.x / kWarpgroupSize;
   const Multiplier<kRows, kFp8> multiplier(2 * block.kInputTileBytes +
                                            panel * (kFp8 ? 1 : 2) * kPanelTileBytes);
-  enter_op(stamp);
+  begin_work(stamp);
   if (threadIdx.x == 0) block.barriers.entered.arrive();
   StageCursor cursor;
 #pragma unroll 1
@@ -57,7 +57,7 @@ __global__ __launch_bounds__(
   extern __shared__ __align__(kTileAlignment) std::byte memory[];
   const Block<kRows> block(plan, shared_address(memory));
   const int multiplying = panels_of(block.job.list.gemm) * kWarpgroupSize;
-  if (!block.job.list.gemm.gated()) let_next_kernel_start();
+  if (!block.job.list.gemm.gated()) let_next_kernel_start(stamp);
   if (threadIdx.x < block.stages) {
     block.barriers.full[threadIdx.x].init(1 + (block.kLanesCopy ? kWarpSize : 1));
     block.barriers.empty[threadIdx.x].init(multiplying);
@@ -84,21 +84,21 @@ __global__ __launch_bounds__(
   } else {
     multiply<true>(block, stamp, sums);
   }
-  reduction.exchange(sums);
-  reduction.store();
+  reduction.finish(sums);
+  end_work(stamp);
 #else
   __trap();
 #endif
 }
 
-Job job_of(const GroupedGemm& gemm, const Shape& shape, int steps) {
+Job job_of(const GroupedGemm& gemm, const Shape& shape, int steps, int room) {
   const Product& product = gemm.dense;
   const int bytes = stage_bytes(gemm, shape.tile_rows);
   return {
       make_tensor_map(product.weights, int64_t{product.n} * panels_of(gemm), product.k, product.k,
                       kPanelRows, product.format == Format::kBf16 ? DType::kBF16 : DType::kF8E4M3),
-      WorkList(gemm, shape.tile_rows, kPanelRows),
-      std::min({kMostStages, steps, shape.ring_bytes / bytes}), bytes};
+      WorkList(gemm, shape.tile_rows, kPanelRows), std::min({kMostStages, steps, room / bytes}),
+      bytes};
 }
 
 auto* kernel_for(int tile_rows) {
@@ -115,23 +115,33 @@ void run(const Context& context, Products gemms) {
   const Product& product = first.dense;
   const int all_steps = ceil_div(product.k, kScaleCols);
   const int most_steps = ceil_div(all_steps, shape.parts);
+  const int inbox = inbox_bytes(shape, panels_of(first));
+  const bool apart = has_own_inbox(shape.tile_rows);
+  const int room = shape.shared_bytes - (apart ? inbox : 0);
   Plan plan{.input = make_tensor_map(product.in, first.dense_rows, product.in_cols(),
                                      product.in_cols(), kMostTileRows),
-            .jobs = {job_of(first, shape, most_steps), job_of(gemms.back(), shape, most_steps)},
+            .jobs = {job_of(first, shape, most_steps, room),
+                     job_of(gemms.back(), shape, most_steps, room)},
             .first_clusters = static_cast<int>(ceil_div(product.n, kPanelRows)),
             .steps = all_steps / shape.parts,
             .longer_parts = all_steps % shape.parts,
-            .ring_bytes = inbox_bytes(shape, panels_of(first)),
             .pace = static_cast<int>(weight_bytes(gemms) / most_steps / kMemoryBytesPerCycle)};
   dim3 grid(shape.parts, 0, ceil_div(first.dense_rows, shape.tile_rows));
+  int ring_bytes = 0;
   for (const Job& job : std::span(plan.jobs, gemms.size())) {
     grid.y += ceil_div(job.list.gemm.dense.n, kPanelRows);
-    plan.ring_bytes = std::max(plan.ring_bytes, job.stages * job.stage_bytes);
+    ring_bytes = std::max(ring_bytes, job.stages * job.stage_bytes);
   }
-  launch(context, kernel_for(shape.tile_rows),
-         {grid, dim3(panels_of(first) * kWarpgroupSize + kFetchingThreads),
-          plan.ring_bytes + static_cast<int>(sizeof(Barriers)), shape.parts},
-         plan, context.stamp);
+  plan.inbox_offset = apart ? ring_bytes : 0;
+  plan.barriers_offset = std::max(ring_bytes, plan.inbox_offset + inbox);
+  LaunchDims dims{grid, dim3(panels_of(first) * kWarpgroupSize + kFetchingThreads),
+                  plan.barriers_offset + static_cast<int>(sizeof(Barriers)), shape.parts};
+  // For the lowest tiles, room for the kernels after it is worth more.
+  if (shape.tile_rows > 8 && int64_t{grid.x} * grid.y * grid.z <= context.multiprocessors &&
+      context.stamp.overlap != Overlap::kBeside) {
+    limit_crowding(dims, 1);
+  }
+  launch(context, kernel_for(shape.tile_rows), dims, plan, context.stamp);
 }
 
 }  // namespace lockstep::cuda::small

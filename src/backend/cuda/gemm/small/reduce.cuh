@@ -14,7 +14,12 @@ constexpr int fragments_of_panel(int tile_rows) {
   return kPanelRows / kWarpRows * tile_rows / 8;
 }
 
-// What a block is sent lies over its stages, as float4 [owned fragments, panels, parts, lanes].
+// What a block is sent is float4 [owned fragments, panels, parts, lanes]. For a low tile it follows
+// the stages, and else it lies over them.
+constexpr bool has_own_inbox(int tile_rows) {
+  return tile_rows <= 16;
+}
+
 constexpr int inbox_bytes(const Shape& shape, int panels) {
   return (fragments_of_panel(shape.tile_rows) + shape.parts - 1) * panels * kFragmentBytes;
 }
@@ -34,14 +39,36 @@ class Reduction {
     owned_ = settled((fragments_of_panel(kRows) - blockIdx.x + parts() - 1) / parts());
     first_owner_ = settled(first % parts());
     first_slot_ = settled((first / parts() * panels_ + panel) * parts() + blockIdx.x);
-    if (threadIdx.x != 0) return;
-    block.barriers.arrived.init(1);
-    block.barriers.arrived.arrive_expecting(owned_ * panels_ * parts() * kFragmentBytes);
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    if (parts() == 1) return;
+    if (threadIdx.x == 0) {
+      block.barriers.arrived.init(1);
+      block.barriers.arrived.arrive_expecting(owned_ * panels_ * parts() * kFragmentBytes);
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncwarp();
+    if (has_own_inbox(kRows)) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
 
-  // Returns once the block has all terms of its own fragments. First, all must be done with their
-  // stages. That barrier orders no stores, which would be slow, and warps that have ended pass it.
+  __device__ void finish(const float (&sums)[kPerWarp][4]) const {
+    if (parts() == 1 && panels_ == 1) return store_own(sums);
+    exchange(sums);
+    store();
+  }
+
+ private:
+  static __device__ unsigned parts() { return gridDim.x; }
+
+  __device__ void store_own(const float (&sums)[kPerWarp][4]) const {
+    const int col = block_.first_col + first_row_of_warp() + (upper_ & ~1);
+#pragma unroll
+    for (int i = 0; i < 2 * kPerWarp; ++i) {
+      store_pair(i / 2 * 8 + lane() % 4 * 2 + i % 2, col, sums[i / 2][i % 2],
+                 sums[i / 2][2 + i % 2]);
+    }
+  }
+
+  // Returns once the block has all terms of its own fragments. First, all inboxes must be free.
+  // That barrier orders no stores, which would be slow, and warps that have ended pass it.
   __device__ void exchange(const float (&sums)[kPerWarp][4]) const {
     int slot = first_slot_;
     if (parts() == 1) {
@@ -53,7 +80,8 @@ class Reduction {
       }
       return sync_threads(1, panels_ * kWarpgroupSize);
     }
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    if (!has_own_inbox(kRows)) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    asm volatile("barrier.cluster.wait;" ::: "memory");
     int owner = first_owner_;
 #pragma unroll
     for (const auto& terms : sums) {
@@ -83,11 +111,8 @@ class Reduction {
     }
   }
 
- private:
-  static __device__ unsigned parts() { return gridDim.x; }
-
   __device__ uint32_t address_of(int slot) const {
-    return block_.ring + slot * kFragmentBytes + lane() * sizeof(float4);
+    return block_.inbox + slot * kFragmentBytes + lane() * sizeof(float4);
   }
 
   __device__ float4 total(int index) const {

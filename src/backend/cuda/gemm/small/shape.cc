@@ -8,16 +8,6 @@
 namespace lockstep::cuda::small {
 namespace {
 
-bool has_kernel(const GroupedGemm& gemm) {
-  const Product& product = gemm.dense;
-  // A warp's rows have one scale.
-  const bool fp8 = product.format == Format::kFp8 && (1 << product.scales.row_shift) >= kWarpRows &&
-                   (!gemm.gated() || product.n % kWarpRows == 0);
-  return (fp8 || product.format == Format::kBf16) && product.n % 2 == 0 &&
-         product.k <= kMostParts * kMostSteps * kScaleCols &&
-         (product.slices == 1 || product.k % kScaleCols == 0);
-}
-
 // The most bytes of weights, for each multiprocessor, with which the other kernels are slower. FP8
 // has fewer, since those round many rows of input instead of widening the weights.
 int64_t most_bytes(Products gemms) {
@@ -30,15 +20,26 @@ int64_t most_bytes(Products gemms) {
   return (fp8 ? 128 : 256) << 10;
 }
 
-// For one tile of rows the streaming kernel is as fast, unless it has so few blocks that its warps
-// are slow to widen their FP8.
+// For one tile of rows and bfloat16 the streaming kernel is as fast, unless it has few blocks, or
+// can fetch too little ahead.
 bool streams_well(const Context& context, const GroupedGemm& gemm) {
-  return gemm.dense_rows <= kStreamingTileRows &&
-         (gemm.format() == Format::kBf16 ||
-          gemm.dense.n * panels_of(gemm) > kWarpRows * context.multiprocessors);
+  constexpr int64_t kMostBytes = 128 << 10;  // For each multiprocessor.
+  return gemm.dense_rows <= kStreamingTileRows && gemm.format() == Format::kBf16 &&
+         2 * gemm.dense.n * panels_of(gemm) > kWarpRows * context.multiprocessors &&
+         weight_bytes({&gemm, 1}) <= kMostBytes * context.multiprocessors;
 }
 
 }  // namespace
+
+bool has_kernel(const GroupedGemm& gemm) {
+  const Product& product = gemm.dense;
+  // A warp's rows have one scale.
+  const bool fp8 = product.format == Format::kFp8 && (1 << product.scales.row_shift) >= kWarpRows &&
+                   (!gemm.gated() || product.n % kWarpRows == 0);
+  return (fp8 || product.format == Format::kBf16) && product.n % 2 == 0 &&
+         product.k <= kMostParts * kMostSteps * kScaleCols &&
+         (product.slices == 1 || product.k % kScaleCols == 0);
+}
 
 int64_t weight_bytes(Products gemms) {
   int64_t bytes = 0;
@@ -67,6 +68,7 @@ bool suits(const Context& context, BufferId weight, int rows) {
 Shape choose_shape(const Context& context, Products gemms) {
   constexpr double kNeighbourCost = 0.3;
   constexpr double kExchangeCost = 1.0 / 32;  // For each row of a tile.
+  constexpr int kFewSteps = 6;
   constexpr int kMultiprocessorBytes = 224 << 10;
   const GroupedGemm& first = gemms[0];
   const int tile_rows =
@@ -90,9 +92,9 @@ Shape choose_shape(const Context& context, Products gemms) {
         (parts > 1 ? kExchangeCost * together * tile_rows : 0);
     if (cost * ceil_div(crowd, resident) >= least) continue;
     least = cost * ceil_div(crowd, resident);
-    // A lone block leaves half for the next kernel.
-    best = {tile_rows, parts,
-            static_cast<int>(kMultiprocessorBytes / std::max<int64_t>(together, 2))};
+    // A lone block leaves half for the next kernel, unless it has many steps.
+    const int64_t sharers = std::max<int64_t>(together, ceil_div(steps, parts) > kFewSteps ? 1 : 2);
+    best = {tile_rows, parts, static_cast<int>(kMultiprocessorBytes / sharers)};
   }
   return best;
 }

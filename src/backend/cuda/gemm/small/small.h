@@ -19,9 +19,9 @@ inline constexpr int kMostProducts = 2;
 
 // A cluster computes kPanelRows columns of the output for a tile of rows.
 struct Shape {
-  int tile_rows;   // 8, 16, 32 or 64.
-  int parts;       // Of k, one for each block of a cluster.
-  int ring_bytes;  // The most shared memory that a block's stages may take.
+  int tile_rows;     // 8, 16, 32 or 64.
+  int parts;         // Of k, one for each block of a cluster.
+  int shared_bytes;  // The most that a block may take, but for its barriers.
 };
 
 // A block has one of gate and one of up, or a single one.
@@ -47,12 +47,14 @@ constexpr int most_resident_blocks(int tile_rows, int panels) {
 // slices it, and only the first may be gated.
 using Products = std::span<const GroupedGemm>;
 
+bool has_kernel(const GroupedGemm& gemm);
 int64_t weight_bytes(Products gemms);
 // Whether run() takes them, and is the fastest way.
 bool suits(const Context& context, Products gemms);
 // The same for one plain product by this weight.
 bool suits(const Context& context, BufferId weight, int rows);
 Shape choose_shape(const Context& context, Products gemms);
+// It takes any Overlap.
 void run(const Context& context, Products gemms);
 
 }  // namespace lockstep::cuda::small
