@@ -316,8 +316,8 @@ auto kernel_for(const Context& context, const CompressedLayer& layer, int rows) 
   const int heads = layer.heads;
   // Few heads a block spread few rows over more of the GPU. But each block widens the vectors anew,
   // and long lists fill the GPU by themselves.
-  const bool few =
-      rows * heads <= (layer.has_long_lists() ? 128 : 512) && !context.program.deterministic;
+  const int most_queries = !layer.has_long_lists() ? 512 : heads < 32 ? 128 : 0;
+  const bool few = rows * heads <= most_queries && !context.program.deterministic;
   if (heads <= 8 || few) return attend<WarpProducts<Cached, 8>>;
   if (heads <= 16 || context.generation != kHopper) return attend<WarpProducts<Cached, 16>>;
   if constexpr (std::is_same_v<Cached, fp8>) {

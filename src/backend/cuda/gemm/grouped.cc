@@ -46,17 +46,22 @@ bool suits_tall_four_bit(const Context& context, const GroupedGemm& gemm, int ti
   return context.program.deterministic || streamed_weights(gemm) > few_weights(context);
 }
 
-// Few items are cut along k, and tall ones are slow to add up again. So those take lower tiles.
+// Few items are cut along k, and tall ones are slow to add up again. Where k is short, that costs
+// more than lower tiles do.
 int dense_four_bit_tile_rows(const Context& context, const GroupedGemm& gemm) {
+  constexpr int kShortK = 4096;
   const int64_t panels = ceil_div(gemm.dense.n * (gemm.gated() ? 2 : 1), kFourBitPanelRows);
   const int rows = four_bit_tile_rows(context, gemm.dense_rows);
   const bool few = 4 * panels * ceil_div(gemm.dense_rows, rows) <= context.multiprocessors;
-  return few && rows > kFourBitRowUnit ? rows / 2 : rows;
+  return few && gemm.dense.k <= kShortK && rows > kFourBitRowUnit ? rows / 2 : rows;
 }
 
 bool suits_fp8_few_rows(const Context& context, const GroupedGemm& gemm) {
-  // A dense product hides its start behind the kernels before it.
-  const int64_t few = few_weights(context) / (gemm.max_tiles == 0 ? 2 : 1);
+  // A dense product hides its start behind the kernels before it, but not the adding of many parts.
+  constexpr int kLeastRowsEach = 48;  // Of weights, for each multiprocessor.
+  const bool quick =
+      gemm.max_tiles == 0 && gemm.dense.n >= kLeastRowsEach * context.multiprocessors;
+  const int64_t few = few_weights(context) / (quick ? 2 : 1);
   return context.generation == kHopper && gemm.format() == Format::kFp8 &&
          !context.program.deterministic && gemm.any_product().k % kScaleCols == 0 &&
          streamed_weights(gemm) > few;

@@ -2,6 +2,7 @@
 #include "backend/cuda/gemm/shares.cuh"
 #include "backend/cuda/gemm/wgmma.cuh"
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/prefetch.cuh"
 
 // Products of few rows and many FP8 weights, on Hopper. As in streaming.cu, the weights are
 // widened and the input stays bfloat16. But the blocks are persistent, and the copy engine feeds
@@ -37,11 +38,13 @@ constexpr int kStageBytes = sizeof(StageWeights) + sizeof(Stage);
 constexpr int kStages = 7;
 constexpr int kSecondStages = 5;
 static_assert(2 * kStages * kStageBytes > kMostSharedBytes &&
-              (kStages + kSecondStages) * kStageBytes + 1024 <= kMostSharedBytes);
+              (kStages + kSecondStages) * kStageBytes + 1024 + 2 * sizeof(Barrier) <=
+                  kMostSharedBytes);
 
 struct Shared {
   StageWeights* weights;
   Stage* stages;
+  Barrier* entered;
 };
 
 // The dense and the routed product have the same k.
@@ -52,14 +55,17 @@ struct Plan {
   Workspace workspace;
   Sharing sharing;
   int stages;
+  int pace = 0;  // Clock cycles from one early request to the next.
 };
 
 #if LOCKSTEP_HOPPER
+// Early requests keep memory's pace, or they would queue ahead of the kernels that still run.
 __device__ void fetch_weights(const Plan& plan, const Shared& shared, Stamp stamp) {
   const WorkList& list = plan.list;
   LateEntry entry{stamp};
   if (list.needs_routing()) entry.enter();
   StageCursor cursor{0, 1};
+  int64_t due = clock64();
   for_shares(plan, [&](const Share& share, const Share& own, bool owns) {
     const WorkItem& work = share.work;
     const Product& product = list.product_of(work);
@@ -68,6 +74,9 @@ __device__ void fetch_weights(const Plan& plan, const Shared& shared, Stamp stam
 #pragma unroll 1
     for (int i = 0; i < share.steps; ++i, cursor.advance(plan.stages)) {
       if (cursor.parity == 0) entry.enter();
+      while (!entry.entered && clock64() < due && !has_passed(*shared.entered, 0)) __nanosleep(40);
+      due += plan.pace;
+      __syncwarp();
       Stage& stage = shared.stages[cursor.stage];
       const int step = share.first_step + i;
       stage.empty.wait(cursor.parity);
@@ -182,11 +191,13 @@ __global__ __launch_bounds__(kThreads, 2) void few_rows_gemm(const __grid_consta
 #if LOCKSTEP_HOPPER
   extern __shared__ __align__(kTileAlignment) std::byte bytes[];
   auto* weights = reinterpret_cast<StageWeights*>(bytes);
-  const Shared shared{weights, reinterpret_cast<Stage*>(weights + plan.stages)};
+  auto* stages = reinterpret_cast<Stage*>(weights + plan.stages);
+  const Shared shared{weights, stages, reinterpret_cast<Barrier*>(stages + plan.stages)};
   if (!plan.list.gemm.gated()) let_next_kernel_start();
   if (threadIdx.x < plan.stages) {
     shared.stages[threadIdx.x].full.init(2);
     shared.stages[threadIdx.x].empty.init(kWarps * kWarpSize);
+    if (threadIdx.x == 0) shared.entered->init(1);
     fence_async_proxy();
   }
   if (threadIdx.x == kWarpSize && plan.list.dense_items > 0) prefetch_map(plan.dense_weights);
@@ -196,6 +207,7 @@ __global__ __launch_bounds__(kThreads, 2) void few_rows_gemm(const __grid_consta
   if (warp == kWarps) return fetch_weights(plan, shared, stamp);
   if (warp > kWarps) return fetch_input(plan, shared, stamp);
   enter_op(stamp);
+  if (threadIdx.x == 0) shared.entered->arrive();
   consume(plan, shared, warp);
 #else
   __trap();
@@ -214,11 +226,14 @@ void run_fp8_few_rows(const Context& context, const GroupedGemm& gemm) {
             .sharing = {context, gemm.any_product().k / kScaleCols, /*least_steps=*/4,
                         slots_in_workspace(kWarps, kSlotBytes)},
             .stages = gemm.max_tiles > 0 && !gemm.gated() ? kSecondStages : kStages};
+  if (gemm.max_tiles == 0)
+    plan.pace = plan.sharing.blocks() * sizeof(StageWeights) / kMemoryBytesPerCycle;
   if (gemm.dense_rows > 0) plan.dense_weights = map_of(gemm.dense, 1);
   if (gemm.max_tiles > 0) plan.routed_weights = map_of(gemm.routed, gemm.experts);
   launch(context, few_rows_gemm,
-         {dim3(plan.sharing.blocks()), dim3(kThreads), plan.stages * kStageBytes}, plan,
-         context.stamp);
+         {dim3(plan.sharing.blocks()), dim3(kThreads),
+          plan.stages * kStageBytes + int{sizeof(Barrier)}},
+         plan, context.stamp);
 }
 
 }  // namespace lockstep::cuda
