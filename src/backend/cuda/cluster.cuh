@@ -14,6 +14,17 @@ __device__ inline void sync_cluster() {
 #endif
 }
 
+// That barrier in two halves, which order no stores but those that set up Barriers. From Hopper on.
+// Warps that have ended pass it. But under compute-sanitizer an arrival waits for the other warps,
+// so none of them may need the arriving one's later work.
+__device__ inline void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ inline void wait_for_cluster() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
 // The same shared variable in one of the cluster's blocks.
 template <class T>
 __device__ T& in_block(T& own, [[maybe_unused]] int block) {

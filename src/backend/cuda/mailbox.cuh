@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda/cluster.cuh"
 #include "backend/cuda/hopper.cuh"
 #include "backend/cuda/send.cuh"
 
@@ -33,11 +34,11 @@ __device__ void open_mailboxes(Mailbox<Contents>&... mailboxes) {
     (mailboxes.barrier.init(1), ...);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  arrive_in_cluster();
 }
 
 __device__ inline void await_mailboxes() {
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+  wait_for_cluster();
 }
 
 }  // namespace lockstep::cuda

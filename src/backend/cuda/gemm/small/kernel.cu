@@ -72,9 +72,15 @@ __global__ __launch_bounds__(
 
   const int first_thread = settled(threadIdx.x);
   if (first_thread >= multiplying + kFetchingThreads) return;  // Only the other job needs it.
-  if (first_thread > multiplying) return fetch_input(plan, block, stamp);
-  if (first_thread == multiplying) {
-    if (elect_one()) fetch_weights(plan, block, stamp);
+  if (first_thread >= multiplying) {
+    if (Reduction<kRows>::meets_early()) arrive_in_cluster();
+    if (first_thread > multiplying) {
+      fetch_input(plan, block, stamp);
+    } else if (elect_one()) {
+      fetch_weights(plan, block, stamp);
+    }
+    __syncwarp();
+    if (Reduction<kRows>::meets_early()) wait_for_cluster();
     return;
   }
   const Reduction<kRows> reduction(block);

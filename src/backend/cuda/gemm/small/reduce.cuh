@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda/cluster.cuh"
 #include "backend/cuda/gemm/small/fetch.cuh"
 #include "backend/cuda/send.cuh"
 
@@ -46,8 +47,11 @@ class Reduction {
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncwarp();
-    if (has_own_inbox(kRows)) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    if (has_own_inbox(kRows)) arrive_in_cluster();
   }
+
+  // Whether the cluster's barrier comes before the work, so that the other warps must take part.
+  static __device__ bool meets_early() { return has_own_inbox(kRows) && parts() > 1; }
 
   __device__ void finish(const float (&sums)[kPerWarp][4]) const {
     if (parts() == 1 && panels_ == 1) return store_own(sums);
@@ -68,7 +72,6 @@ class Reduction {
   }
 
   // Returns once the block has all terms of its own fragments. First, all inboxes must be free.
-  // That barrier orders no stores, which would be slow, and warps that have ended pass it.
   __device__ void exchange(const float (&sums)[kPerWarp][4]) const {
     int slot = first_slot_;
     if (parts() == 1) {
@@ -80,8 +83,8 @@ class Reduction {
       }
       return sync_threads(1, panels_ * kWarpgroupSize);
     }
-    if (!has_own_inbox(kRows)) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-    asm volatile("barrier.cluster.wait;" ::: "memory");
+    if (!has_own_inbox(kRows)) arrive_in_cluster();
+    wait_for_cluster();
     int owner = first_owner_;
 #pragma unroll
     for (const auto& terms : sums) {
