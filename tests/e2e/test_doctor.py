@@ -1,7 +1,6 @@
 """`lockstep doctor`, with real processes on loopback and in network namespaces."""
 
 import json
-import os
 import random
 import shutil
 import signal
@@ -60,10 +59,11 @@ def test_one_node_prints_text_that_cannot_drive_a_terminal():
 
 
 def test_every_pair_of_three_nodes_is_measured():
-    # A pair that happens to share a core is half as fast as the rest, so all share one.
-    prefix = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
-    report = together(flags(3), [{"prefix": prefix} for _ in range(3)])
-    assert {"members", "reachability", "transport"} <= rows(report, "pass").keys()
+    report = together(flags(3), [{} for _ in range(3)])
+    assert {"members", "reachability"} <= rows(report, "pass").keys()
+    # On a busy machine one pair may be slow, which is a warning. Wrong data would be a failure.
+    transport = {row["status"] for row in report["checks"] if row["check"] == "transport"}
+    assert transport in ({"pass"}, {"warn"})
     assert measured_pairs(report) == [(0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2)]
 
 
