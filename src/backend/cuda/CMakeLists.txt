@@ -1,4 +1,4 @@
-lockstep_library(cuda_common SOURCES context.cc tensor_map.cc
+lockstep_library(cuda_common SOURCES context.cc shared_memory.cc tensor_map.cc
   USES lockstep_program CUDA::cudart_static)
 
 add_subdirectory(attention)

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cuda/context.h"
+#include "backend/cuda/shared_memory.h"
 #include "backend/cuda/warp.cuh"
 
 namespace lockstep::cuda {
@@ -67,14 +68,7 @@ inline void limit_crowding(LaunchDims& dims, int blocks) {
 template <class... Parameters, class... Arguments>
 void launch(const Context& context, void (*kernel)(Parameters...), const LaunchDims& geometry,
             const Arguments&... arguments) {
-  if (geometry.shared_bytes > 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               geometry.shared_bytes),
-          "cannot reserve a kernel's shared memory");
-  }
-  // A multiprocessor must drain before it changes its split of L1, so all kernels ask for the same.
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared),
+  check(reserve_shared_memory(reinterpret_cast<const void*>(kernel), geometry.shared_bytes),
         "cannot reserve a kernel's shared memory");
   cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
                                       {.id = cudaLaunchAttributeClusterDimension}};

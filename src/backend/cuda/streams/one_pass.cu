@@ -206,12 +206,11 @@ int resident_clusters(const LaunchDims& dims) {
                                   .dynamicSmemBytes = static_cast<size_t>(dims.shared_bytes),
                                   .attrs = &cluster,
                                   .numAttrs = 1};
-  const auto allow = [](cudaFuncAttribute attribute, int value) {
-    return cudaFuncSetAttribute(mix_streams, attribute, value) == cudaSuccess;
-  };
+  const auto* kernel = reinterpret_cast<const void*>(mix_streams);
   int clusters = 0;
-  if (allow(cudaFuncAttributeNonPortableClusterSizeAllowed, 1) &&
-      allow(cudaFuncAttributeMaxDynamicSharedMemorySize, dims.shared_bytes) &&
+  if (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) ==
+          cudaSuccess &&
+      reserve_shared_memory(kernel, dims.shared_bytes) == cudaSuccess &&
       cudaOccupancyMaxActiveClusters(&clusters, mix_streams, &config) == cudaSuccess) {
     return clusters;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/context.h"
+#include "backend/cuda/shared_memory.h"
 #include "backend/cuda/warp.cuh"
 #include "comm/peer/cuda/kernels.h"
 
@@ -119,10 +120,7 @@ template <class Arguments>
 void launch(void (*kernel)(PeerGroup, Arguments), int blocks, int threads, const PeerGroup& channel,
             const Arguments& arguments) {
   constexpr const char* kFailure = "cannot launch a kernel over peer memory";
-  // The split of L1 that the backend's kernels ask for.
-  cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                   cudaSharedmemCarveoutMaxShared),
-              kFailure);
+  cuda::check(cuda::reserve_shared_memory(reinterpret_cast<const void*>(kernel), 0), kFailure);
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = dim3(std::clamp(blocks, 1, channel.most_blocks)),
