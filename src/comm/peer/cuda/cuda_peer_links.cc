@@ -41,7 +41,7 @@ PeerGroup blank_channel(const Layout& layout, const TransportOptions& options, P
           .stream = static_cast<cudaStream_t>(options.stream),
           .most_blocks = options.shares_gpu ? share : processors,
           .starts_early = attribute(cudaDevAttrComputeCapabilityMajor) >= cuda::kHopper,
-          .lets_next_start = !options.shares_gpu};
+          .lets_next_start = !options.shares_gpu || attribute(cudaDevAttrMpsEnabled) == 0};
 }
 
 // One group's part of the inboxes.

@@ -25,7 +25,7 @@ struct PeerGroup {
   cudaStream_t stream = nullptr;
   int most_blocks = 0;        // That are sure to run at once, which blocks that wait need.
   bool starts_early = false;  // While the kernel before still runs.
-  // Whether later kernels may do so too. On a shared GPU they could leave a peer no room to run.
+  // Whether later kernels may do so too. Under MPS they could leave a peer no room to run.
   bool lets_next_start = false;
 };
 
