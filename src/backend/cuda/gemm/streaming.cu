@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backend/cuda/gemm/operands.cuh"
+#include "backend/cuda/gemm/warp_totals.cuh"
 #include "backend/cuda/gemm/work.cuh"
 #include "backend/cuda/launch.cuh"
 #include "backend/cuda/prefetch.cuh"
@@ -133,33 +134,6 @@ class WeightStream {
   int rows_left_;
 };
 
-template <bool kGated>
-__device__ void store(const float (&sums)[4], const WorkList& list, const WorkItem& work,
-                      Part part) {
-  __shared__ float partial[kMaxWarps][kStreamingTileRows][kChunkRows];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    partial[threadIdx.x / kWarpSize][lane() % 4 * 2 + i % 2][lane() / 4 + i / 2 * 8] = sums[i];
-  }
-  __syncthreads();
-  constexpr int kCols = kGated ? kChunkRows / 2 : kChunkRows;
-  const int col = threadIdx.x % kCols;
-  if (work.first_col + col >= list.product_of(work).n) return;
-#pragma unroll 1
-  for (int row = threadIdx.x / kCols; row < work.rows; row += blockDim.x / kCols) {
-    const auto total = [&](int weight_row) {
-      float sum = 0;
-#pragma unroll
-      for (int warp = 0; warp < kMaxWarps; ++warp) {
-        if (warp < warps()) sum += partial[warp][row][weight_row];
-      }
-      return sum;
-    };
-    list.store(work, part.index * list.gemm.dense_rows + row, col,
-               kGated ? list.gate(work, total(col), total(col + kCols)) : total(col));
-  }
-}
-
 // Blocks that have waited with their weights at hand leave memory idle until they have finished and
 // others have taken their places. So some of them ask for those successors' weights.
 template <class Operand, bool kGated>
@@ -195,13 +169,7 @@ __device__ void enter_paced(const Stream& weights, const GroupedGemm& gemm, cons
   const int64_t start = clock64();
   // Returns whether the block is still early.
   const auto wait_for_turn = [&](int turn) {
-    bool early = warp > 0;
-    if (lane() == 0) {
-      while (early && (early = atomicOr(&entered, 0) == 0) &&
-             clock64() - start < turn * waiting.pace) {
-        __nanosleep(40);
-      }
-    }
+    const bool early = warp > 0 && (lane() > 0 || wait_until(start + turn * waiting.pace, entered));
     return __all_sync(kWholeWarp, early);
   };
 #pragma unroll 1
@@ -277,7 +245,8 @@ __global__ __launch_bounds__(kMaxWarps* kWarpSize,
   }
   float sums[4] = {};
   weights.accumulate(input, sums);
-  store<kGated>(sums, list, work, part);
+  __shared__ WarpSums<kChunkRows> all[kMaxWarps];
+  store_totals<kMaxWarps, kGated>(sums, all, list, work, part.index * list.gemm.dense_rows);
 }
 
 WorkList list_of(const GroupedGemm& gemm) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backend/cuda/gemm/four_bit/slab.cuh"
+#include "backend/cuda/gemm/warp_totals.cuh"
 #include "backend/cuda/prefetch.cuh"
 
 // Products of few rows and four-bit weights.
@@ -22,40 +23,14 @@ struct Plan {
   int idle_nanoseconds = 0;  // For which a block without work keeps its place.
 };
 
-// In the end these take the place of the slabs. The padding spreads them over the banks.
-using WarpSums = float[kStreamingTileRows][kSlabRows + 4];
-
-// The whole block calls it.
+// What this thread's column of the output lacks, for store_totals().
 template <class Codes, bool kGated>
-__device__ void store_totals(const SpanSums& sums, WarpSums* all, const WorkList& list,
-                             const WorkItem& work) {
-  constexpr int kCols = kGated ? kBandRows : kSlabRows;
-  const Product& product = list.product_of(work);
-  const int col = threadIdx.x % kCols;
-  const auto factor_of = [&](int rows_on) {
-    const int row = work.weight_row + min(col, product.n - work.first_col - 1) + rows_on;
-    return Codes::row_factor(product.scales.of_row(row));
-  };
-  const float factors[] = {factor_of(0), factor_of(kGated ? product.n : 0)};
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kSlabRows / 4; ++i) {
-    all[threadIdx.x / kWarpSize][lane() % 4 * 2 + i % 2][i / 2 * 8 + lane() / 4] = sums[i];
-  }
-  __syncthreads();
-  if (work.first_col + col >= product.n) return;
-#pragma unroll 1
-  for (int row = threadIdx.x / kCols; row < work.rows; row += blockDim.x / kCols) {
-    const auto total = [&](int half) {
-      float sum = 0;
-#pragma unroll
-      for (int warp = 0; warp < kMostSlabWarps; ++warp) {
-        if (warp * kWarpSize < blockDim.x) sum += all[warp][row][half * kCols + col];
-      }
-      return sum * factors[half];
-    };
-    list.store(work, row, col, kGated ? list.gate(work, total(0), total(1)) : total(0));
-  }
+__device__ float2 factors_of(const Product& product, const WorkItem& work) {
+  const int col =
+      min(threadIdx.x % (kGated ? kBandRows : kSlabRows), product.n - work.first_col - 1);
+  const int row = work.weight_row + col;
+  return {Codes::row_factor(product.scales.of_row(row)),
+          Codes::row_factor(product.scales.of_row(row + (kGated ? product.n : 0)))};
 }
 
 // An edge that leaves no second band repeats the first.
@@ -121,7 +96,10 @@ __global__ __launch_bounds__(kMostSlabWarps* kWarpSize,
     __syncthreads();
     if (warp == 0) request(slab + plan.stages, cursor.stage);
   }
-  store_totals<Codes, kGated>(sums, reinterpret_cast<WarpSums*>(memory), list, work);
+  const float2 factors = factors_of<Codes, kGated>(product, work);
+  __syncthreads();  // The sums take the place of the slabs.
+  store_totals<kMostSlabWarps, kGated>(sums, reinterpret_cast<WarpSums<kSlabRows>*>(memory), list,
+                                       work, 0, factors);
 }
 
 int choose_warps(const Context& context, const WorkList& list, int64_t spans) {
@@ -136,7 +114,7 @@ int choose_warps(const Context& context, const WorkList& list, int64_t spans) {
 
 template <class Codes>
 void launch_streaming(const Context& context, const GroupedGemm& gemm) {
-  static_assert(sizeof(WarpSums) <= Slab<Codes>::bytes(1));
+  static_assert(sizeof(WarpSums<kSlabRows>) <= Slab<Codes>::bytes(1));
   constexpr int kMostCrowd = 4;
   Plan plan{{gemm, kStreamingTileRows, gemm.gated() ? kBandRows : kSlabRows}};
   const int items = plan.list.max_items();
