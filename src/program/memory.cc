@@ -180,6 +180,16 @@ int64_t rounded_norm_bytes(const Program& program) {
   return most;
 }
 
+bool has_row_peaks(const Buffer& weight) {
+  return weight.format.input_element == Element::kE4M3 && weight.capacity % 128 == 0;
+}
+
+int64_t row_peak_bytes(const Program& program) {
+  int64_t bytes = 0;
+  for (const Buffer& buffer : program.buffers) bytes += has_row_peaks(buffer) ? buffer.capacity : 0;
+  return bytes;
+}
+
 int64_t cuda_scratch_bytes(const Program& program, const Limits& limits) {
   int64_t most = 0;
   for (const Op& op : program.ops) {
@@ -194,6 +204,7 @@ MemoryAccount memory_account(const Layout& layout, const Program& program) {
       .activations = program.bytes_in(Storage::kActivation) + program.bytes_in(Storage::kState),
       .peer_memory = inbox_bytes(layout, program)};
   if (layout.device != Device::kCuda) return account;
+  account.weights += row_peak_bytes(program);
   account.scratch = cuda_scratch_bytes(program, layout.limits) + rounded_norm_bytes(program);
   if (layout.native_fp4) account.scratch += native_fp4_bytes(program);
   account.batch = batch_bytes(program, layout.limits);

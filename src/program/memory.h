@@ -41,6 +41,10 @@ int64_t rounded_norm_bytes(const Program& program);
 // That output, if the op normalises whole rows.
 BufferId output_of_norm(const Program& program, const op::Any& body);
 
+// Beside weights that may multiply an input in FP8, CUDA keeps a byte for each row.
+bool has_row_peaks(const Buffer& weight);
+int64_t row_peak_bytes(const Program& program);
+
 // The most tokens of an op::CompressedAttention whose vectors CUDA shares out in one launch.
 inline constexpr int32_t kMostSplitRows = 256;
 

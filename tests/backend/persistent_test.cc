@@ -116,5 +116,26 @@ TEST_P(Cuda, PersistentFourBitExperts) {
   }
 }
 
+// Blocks get shares of equal cost, which grows with a tile's rows. One block has more shares than a
+// warp looks up at once, and many blocks cut an item into many parts.
+TEST_P(Cuda, PersistentFourBitExpertsOfUnevenHeights) {
+  constexpr int64_t kHidden = 2048;
+  constexpr int64_t kExperts = 6;
+  for (const int32_t count : {1, 5, 40}) {
+    Bench bench(with_multiprocessors(GetParam(), count), fmt::format("on {}", count),
+                steps_of({70, 120}));
+    const auto mlp = [&](int64_t experts) {
+      return op::MlpWeights{fitted_matrix(bench, 2 * experts, 512, kHidden, kNvfp4),
+                            fitted_matrix(bench, experts, kHidden, 512, kNvfp4)};
+    };
+    const Choices choices = random_choices(bench, 2, {2, kExperts});
+    Matrix& chosen = bench[choices.experts];
+    for (int64_t row = 0; row < chosen.rows(); ++row) chosen[row][0] = row % 20 == 0 ? 1 : 0;
+    bench.add("experts", op::Experts{bench.input(kHidden), choices.experts, choices.weights,
+                                     mlp(kExperts), mlp(1), bench.output(kHidden, 7), 0, kExperts});
+    bench.check_all();
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -64,7 +64,7 @@ TEST_P(Cuda, W4A8Experts) {
   W4A8Case(GetParam(), {4096, 128, 3}, {16, 200}).check();
 }
 
-// The kernel holds each row's weights relative to its largest scale so far.
+// The kernel holds each row's weights relative to its largest scale.
 TEST_P(Cuda, W4A8ScalesMayRiseAndFallAlongARow) {
   W4A8Case test(GetParam(), {2048, 128, 3}, {20, 300});
   test.shift_scales([](int64_t row, int64_t group) {
@@ -77,13 +77,44 @@ TEST_P(Cuda, W4A8ScalesMayRiseAndFallAlongARow) {
 
 // Columns with small weights and large inputs count as much as the others.
 TEST_P(Cuda, W4A8KeepsSmallWeights) {
-  constexpr int kShift = 8;
+  constexpr int kShift = 12;
   W4A8Case test(GetParam(), {}, {20, 300});
   test.shift_scales([](int64_t /*row*/, int64_t group) { return group % 3 == 0 ? -kShift : 0; });
   for (int64_t i = 0; float& value : test.bench[test.op.in].values) {
     if (i++ % 1024 / 32 % 3 == 0) value = std::ldexp(value, kShift);
   }
   test.check();
+}
+
+// An expert that moves to the rank is written over another.
+TEST_P(Cuda, W4A8FollowsScalesThatAreWrittenAgain) {
+  W4A8Case test(GetParam(), {}, {20});
+  const BufferId id = test.bench.buffer(test.op.routed.gate_up).scales;
+  const std::vector<uint8_t> scales(test.bench[id].values.begin(), test.bench[id].values.end());
+  const Block all{id, 0, test.bench[id].rows(), test.bench[id].cols};
+  test.bench.add("experts", test.op);
+  Backend& backend = test.bench.backend();
+  backend.write(all, std::vector<uint8_t>(scales.size()).data());
+  backend.finish_loading();
+  backend.write(all, scales.data());
+  test.bench.check_all();
+}
+
+// A rank that starts again finds its weights in place, and writes none.
+TEST_P(Cuda, W4A8FollowsScalesThatWereKept) {
+  W4A8Case test(GetParam(), {}, {20});
+  const BufferId id = test.bench.buffer(test.op.routed.gate_up).scales;
+  const Block all{id, 0, test.bench[id].rows(), test.bench[id].cols};
+  const int64_t bytes = all.rows * all.cols;
+  const BufferId spare = test.bench.matrix(all.rows, all.cols);
+  test.bench.add("experts", test.op);
+  Backend& backend = test.bench.backend();
+  backend.copy(backend.address(spare), backend.address(id), bytes, /*chained=*/false);
+  backend.finish_loading();
+  backend.write(all, std::vector<uint8_t>(bytes).data());
+  backend.copy(backend.address(id), backend.address(spare), bytes, /*chained=*/false);
+  backend.finish_loading();
+  test.bench.check_all();
 }
 
 TEST_P(Cuda, DeterministicW4A8RowsDoNotDependOnTheBatch) {

@@ -12,7 +12,7 @@ lockstep_library(backend_cuda
           gemm/blackwell/check.cc gemm/blackwell/native.cu
           gemm/dense.cc gemm/gate.cu gemm/grouped.cc gemm/hopper.cu gemm/fp8/few_rows.cu gemm/fp8/hopper.cu gemm/irregular.cu
           gemm/four_bit/arrange.cu gemm/four_bit/mixing.cu gemm/four_bit/round_input.cu
-          gemm/four_bit/streaming.cu gemm/four_bit/tall.cu
+          gemm/four_bit/row_peaks.cu gemm/four_bit/streaming.cu gemm/four_bit/tall.cu
           gemm/linear.cc gemm/portable.cu gemm/quantise.cu gemm/small/kernel.cu gemm/small/shape.cc
           gemm/streaming.cu gemm/thin.cu
           moe/exchange.cu moe/expert_table.cu moe/experts.cc moe/packets.cu moe/routing.cu

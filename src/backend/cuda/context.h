@@ -100,6 +100,7 @@ struct Context {
   DeviceChains chains = {};
   Workspace workspace = {};
   NativeFp4 native_fp4 = {};
+  std::span<uint8_t* const> row_peaks = {};  // From four_bit::RowPeaks.
 
   Context with(Overlap overlap) const {
     Context changed = *this;

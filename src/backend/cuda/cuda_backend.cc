@@ -103,8 +103,8 @@ class CudaBackend final : public Backend {
   }
 
   void finish_loading() override {
+    writer_->finish(addresses_);
     synchronise();
-    writer_->finish();
   }
 
   void allocate_pages(PoolSizes sizes) override {
@@ -285,7 +285,8 @@ class CudaBackend final : public Backend {
                       .op = op,
                       .began = steps_->reports().began + op},
             .chains = steps_->chains(),
-            .native_fp4 = native_fp4_};
+            .native_fp4 = native_fp4_,
+            .row_peaks = writer_->row_peaks()};
   }
 
   Gpu gpu_;

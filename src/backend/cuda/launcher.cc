@@ -253,7 +253,8 @@ void Launcher::launch_in_rounds(const Context& context, const op::Experts& op) {
                         .generation = context.generation,
                         .stamp = context.stamp,
                         .workspace = context.workspace,
-                        .native_fp4 = context.native_fp4};
+                        .native_fp4 = context.native_fp4,
+                        .row_peaks = context.row_peaks};
     const ExpertsRun experts(round, op, touched_[context.stamp.op]);
     group_choices(round.with(experts.grouping_overlap()), experts.grouping());
     experts.multiply(round, gemm_);

@@ -18,7 +18,11 @@ Block part_of(const Block& block, Range rows) {
 
 WeightWriter::WeightWriter(const Program& program, cudaStream_t stream,
                            std::span<std::byte> staging)
-    : program_(program), stream_(stream), group_bytes_(program.buffers.size()), staging_(staging) {
+    : program_(program),
+      stream_(stream),
+      row_peaks_(program),
+      group_bytes_(program.buffers.size()),
+      staging_(staging) {
   for (const Buffer& buffer : program.buffers) {
     if (!buffer.format.is_four_bit() || band_shift_of(buffer.capacity) == 0) continue;
     group_bytes_[buffer.scales.value] = buffer.format.scale_type == ScaleType::kE8M0 ? 1 : 2;
@@ -36,6 +40,7 @@ void WeightWriter::arrange(cudaStream_t stream, const std::byte* from, int64_t s
   if (buffer.format.is_four_bit())
     return arrange_codes(stream, {from, stride}, start, buffer, block);
   arrange_groups(stream, {from, stride}, start, buffer, block, group_bytes_[block.buffer.value]);
+  row_peaks_.update(stream, block.buffer, start, {block.first_row, block.first_row + block.rows});
 }
 
 void WeightWriter::write(const Block& block, std::byte* start, const void* data) {
@@ -66,6 +71,14 @@ void WeightWriter::fill_random(const Block& block, std::byte* start, const Rando
     fill_block(stream_, staging_.data(), buffer, part, own);
     arrange(stream_, staging_.data(), buffer.row_bytes(), part, start);
   }
+}
+
+void WeightWriter::finish(std::span<void* const> starts) {
+  for (BufferId id{0}; id.value < std::ssize(starts); ++id.value) {
+    row_peaks_.update(stream_, id, static_cast<const std::byte*>(starts[id.value]),
+                      {0, program_[id].capacity});
+  }
+  uploader_.release();
 }
 
 }  // namespace lockstep::cuda

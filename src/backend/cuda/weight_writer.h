@@ -3,6 +3,7 @@
 #include <mutex>
 #include <span>
 
+#include "backend/cuda/gemm/four_bit/row_peaks.h"
 #include "backend/cuda/uploader.h"
 #include "program/program.h"
 #include "program/weight_sink.h"
@@ -20,7 +21,10 @@ class WeightWriter {
   // The block is there on return.
   void write(const Block& block, std::byte* start, const void* data);
   void fill_random(const Block& block, std::byte* start, const RandomValues& values);
-  void finish() { uploader_.release(); }
+  // `starts` has the address of each buffer. It also covers weights that were there beforehand.
+  void finish(std::span<void* const> starts);
+
+  std::span<uint8_t* const> row_peaks() const { return row_peaks_.addresses(); }
 
  private:
   bool is_arranged(BufferId id) const;
@@ -31,6 +35,7 @@ class WeightWriter {
   const Program& program_;
   cudaStream_t stream_;
   Uploader uploader_;
+  four_bit::RowPeaks row_peaks_;
   std::vector<int32_t> group_bytes_;  // By buffer: of a value in its bands, or 0 if it has none.
   std::mutex staging_mutex_;
   std::span<std::byte> staging_;

@@ -23,6 +23,9 @@ Product with_four_bit_scales(Product product, const Context& context, const Buff
   product.groups = {context.data<void>(weight.scales), context.data<uint8_t>(weight.zero_points),
                     std::countr_zero<uint32_t>(std::max(1, format.block_cols / kFourBitColumnUnit)),
                     band_shift_of(weight.capacity)};
+  if (product.format == Format::kMxfp4W4A8) {
+    product.groups.row_peaks = context.row_peaks[weight.scales.value];
+  }
   if (weight.tensor_scales.valid()) {
     product.scales = {context.data<float>(weight.tensor_scales), format.tensor_scale_cols(),
                       std::countr_zero<uint32_t>(format.tensor_scale_rows)};

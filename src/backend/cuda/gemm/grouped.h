@@ -68,6 +68,7 @@ struct GroupScales {
   // kFourBitColumnUnit columns count as one.
   int run_shift = 0;
   int band_shift = 0;
+  const uint8_t* row_peaks = nullptr;  // Only in Format::kMxfp4W4A8. See four_bit::RowPeaks.
 
   constexpr int row_groups(int k) const { return k / kFourBitColumnUnit >> run_shift; }
   // Of the columns from run * kFourBitColumnUnit on.
@@ -152,6 +153,7 @@ struct GroupedGemm {
   int tokens = 0;
   int top_k = 0;
   int max_places = 0;
+  bool crowded = false;  // Whether an expert is likely to get a row.
 
   // Optional: weights of the next product, which the streaming kernel pulls into L2 if it has to
   // wait. A multiple of 16 bytes.

@@ -7,6 +7,9 @@
 // How the blocks of a persistent product divide its items, as in Stream-K. The items that would be
 // left for a last, partly empty round are laid end to end and cut along k into equal shares, at
 // most one for each block. Those come first, and whole items follow.
+//
+// Where a step takes longer for more rows, and the experts are few, blocks with equally many steps
+// would end far apart. Then all items are laid end to end, and cut into shares of equal cost.
 namespace lockstep::cuda {
 
 // Consecutive steps along k of one item.
@@ -15,7 +18,7 @@ struct Share {
   int first_step;
   int steps;  // May be 0.
   // If several blocks have a part of the item:
-  int item;
+  int order;  // Small, and larger for each later such item.
   int first_block;
   int parts;
 };
@@ -26,9 +29,12 @@ class Sharing {
   static constexpr int kMostBlocks = 256;
 
   // `most_slots` is 0 if items must stay whole. Adding up the parts costs about as much as
-  // `least_steps`.
-  Sharing(const Context& context, int steps, int least_steps, int most_slots)
-      : blocks_(std::min(context.multiprocessors, kMostBlocks)), steps_(steps) {
+  // `least_steps`. Unless `idle_cost` is 0, a step costs that, and 1 for each of its rows.
+  Sharing(const Context& context, int steps, int least_steps, int most_slots, int idle_cost = 0)
+      : blocks_(std::min(context.multiprocessors, kMostBlocks)),
+        steps_(steps),
+        least_steps_(least_steps),
+        idle_cost_(2 * blocks() <= most_slots ? idle_cost : 0) {
     for (int left = 0; left < blocks() && left + blocks() <= most_slots; ++left) {
       const int even = std::max<int>(least_steps, ceil_div(left * steps, blocks()));
       // A share that divides an item spares its block a second part, and so may be a bit longer.
@@ -42,8 +48,23 @@ class Sharing {
 
   constexpr int blocks() const { return blocks_.value(); }
 
-  // This block's share of that number, among so many items. Past its last, they have no steps.
-  __device__ Share get(const WorkList& list, int items, int index) const {
+  // The whole warp calls it, and lane i gets this block's share `first + i`, among so many items.
+  // It sets `count` to the number of shares, of which some may have no steps.
+  template <bool kMayWeigh>
+  __device__ Share get(const WorkList& list, int items, int first, int& count) const {
+    const int tile_items = list.tile_items.value();
+    if (kMayWeigh && idle_cost_ > 0 && items <= kWarpSize * tile_items &&
+        list.dense_items % list.tile_items == 0) {
+      return by_cost(list, first + lane(), count);
+    }
+    count = kCutShares + items / blocks_ + 1;
+    return by_steps(list, items, first + lane());
+  }
+
+ private:
+  static constexpr int kCutShares = 2;  // Of a block, at most.
+
+  __device__ Share by_steps(const WorkList& list, int items, int index) const {
     const int cut = cuts_[items % blocks_];
     const int cut_items = cut > 0 ? items % blocks_ : 0;
     const bool whole = index >= kCutShares;
@@ -61,14 +82,49 @@ class Sharing {
     return {list[item], first_step, end_step - first_step, item, block_of(start), parts};
   }
 
-  // No block has more.
-  __device__ int most_shares(int items) const { return kCutShares + items / blocks_ + 1; }
-
- private:
-  static constexpr int kCutShares = 2;  // A block's cut is shorter than an item.
+  // The steps of all items lie end to end, each as long as it costs, and every block takes those
+  // that begin in its quota. Lane i weighs the items of tile i.
+  __device__ Share by_cost(const WorkList& list, int index, int& count) const {
+    const int tile_items = list.tile_items.value();
+    const unsigned steps = steps_.value();
+    const unsigned tile_steps = tile_items * steps;
+    const int rows = list[lane() * tile_items].rows;
+    const unsigned own_cost = rows > 0 ? idle_cost_ + round_up(rows, 8) : 0;  // Of a step.
+    const unsigned own_end = warp_running_sum(own_cost) * tile_steps;
+    const unsigned own_start = own_end - own_cost * tile_steps;
+    const unsigned total = __shfl_sync(kWholeWarp, own_end, kWarpSize - 1);
+    const unsigned quota = max(static_cast<int>(total + blocks() - 1) / blocks_,
+                               least_steps_ * __reduce_max_sync(kWholeWarp, own_cost));
+    const unsigned begin = blockIdx.x * quota;
+    const unsigned end = min(begin + quota, total);
+    count = 0;
+    if (begin >= end) return {};
+    const auto item_at = [&](unsigned place) {
+      const int own = lane() * tile_items + (place - own_start) / max(own_cost * steps, 1U);
+      return __reduce_max_sync(kWholeWarp, own_start <= place && place < own_end ? own : 0);
+    };
+    const int first_item = item_at(begin);
+    const int last_item = item_at(end - 1);
+    count = last_item - first_item + 1;
+    // The two that may be cut come first.
+    const int item = index == 1 ? last_item : min(first_item + max(index - 1, 0), last_item);
+    const int tile = item / list.tile_items;
+    const unsigned cost = __shfl_sync(kWholeWarp, own_cost, tile);
+    const unsigned start =
+        __shfl_sync(kWholeWarp, own_start, tile) + (item - tile * tile_items) * steps * cost;
+    const auto steps_before = [&](unsigned place) -> int {
+      return min((max(place, start) - start + cost - 1) / cost, steps);
+    };
+    const int first_block = start / quota;
+    const int last_block = (start + (steps - 1) * cost) / quota;
+    return {list[item],  steps_before(begin), steps_before(end) - steps_before(begin),
+            first_block, first_block,         last_block - first_block + 1};
+  }
 
   Divisor blocks_;
   Divisor steps_;  // Of an item.
+  int least_steps_;
+  int idle_cost_;
   // By the items left for the last round: the steps that each block has of them, or 0 to cut none.
   uint16_t cuts_[kMostBlocks] = {};
 };
@@ -76,15 +132,26 @@ class Sharing {
 // A warp calls visit(share, own, owns) for each of its block's shares. `share` has only its work
 // and its steps. The lanes look up 32 shares at a time, and `own` is the whole one in the lane that
 // `owns` it. The plan has a `list` and a `sharing`.
-template <class Plan, class Visit>
-__device__ void for_shares(const Plan& plan, Visit visit) {
+//
+// It enters the op only if it needs the routing. Then it first looks shares up in whatever the
+// tiles hold, which brings the code into the caches while there is time.
+template <bool kMayWeigh = false, class Plan, class Visit>
+__device__ void for_shares(const Plan& plan, LateEntry& entry, Visit visit) {
   const WorkList& list = plan.list;
-  const int items = list.items_with(list.gemm.max_tiles > 0 ? __ldcg(list.gemm.used_tiles) : 0);
   Share own;
 #pragma unroll 1
-  for (int index = 0, count = plan.sharing.most_shares(items); index < count; ++index) {
+  for (int index = 0, count = 1; index < count; ++index) {
     const int owner = index % kWarpSize;
-    if (owner == 0) own = plan.sharing.get(list, items, index + lane());
+#pragma unroll 1
+    while (owner == 0) {
+      const unsigned tiles = list.gemm.max_tiles > 0 ? __ldcg(list.gemm.used_tiles) : 0;
+      const int items = list.items_with(min(tiles, list.gemm.max_tiles));
+      own = plan.sharing.template get<kMayWeigh>(list, items, index, count);
+      if (entry.entered || !list.needs_routing()) break;
+      asm volatile("" ::"r"(own.steps), "r"(own.parts), "r"(own.work.weight_row));
+      entry.enter();
+    }
+    if (count == 0) break;
     const auto get = [&](int value) { return __shfl_sync(kWholeWarp, value, owner); };
     if (get(own.steps) == 0) continue;
     const WorkItem& work = own.work;
@@ -107,9 +174,10 @@ constexpr int slots_in_workspace(int warps, int slot_bytes) {
 template <int kWarps, int kSlotBytes, int kBlocks>
 __device__ bool add_parts(float (&sums)[kBlocks][4], const Share& share, const Workspace& workspace,
                           int warp) {
+  asm volatile("" : "+r"(warp));  // Or the compiler keeps a register for each height of tile.
   const auto place_of = [&](int block) {
-    // No two parts have the same sum of block and item.
-    std::byte* slot = workspace.memory + (block + share.item) * kSlotBytes;
+    // No two parts have the same sum of block and order.
+    std::byte* slot = workspace.memory + (block + share.order) * kSlotBytes;
     float4* place = reinterpret_cast<float4*>(slot) + warp * kBlocks * kWarpSize + lane();
     asm volatile("" : "+l"(place));  // Or the compiler keeps every offset from it in a register.
     return place;
@@ -126,7 +194,7 @@ __device__ bool add_parts(float (&sums)[kBlocks][4], const Share& share, const W
     // The last one's increment wraps around to 0.
     asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                  : "=r"(earlier)
-                 : "l"(workspace.counters + share.item * kWarps + warp), "r"(share.parts - 1)
+                 : "l"(workspace.counters + share.order * kWarps + warp), "r"(share.parts - 1)
                  : "memory");
   }
   __syncwarp();

@@ -95,17 +95,21 @@ MlpProducts products_of(const Context& context, BufferId in, const op::MlpWeight
                               arrays.quantised_hidden)};
 }
 
-// The rows that an expert gets on average. Those of a prompt may have come through a counted
-// exchange, and then each has a choice for this rank.
-int usual_rows(const Context& context, const op::Experts& op) {
+// Among how many experts, those of other ranks included, a token chooses.
+int64_t all_experts(const Context& context, const op::Experts& op) {
   const Program& program = context.program;
-  const int rows = context.rows(op.in);
   const auto earlier = std::span(program.ops).first(context.stamp.op) | std::views::reverse;
   const auto route = std::ranges::find_if(
       earlier, [](const Op& other) { return std::holds_alternative<op::Route>(other.body); });
-  const int64_t experts =
-      route == earlier.end() ? op.count : program[std::get<op::Route>(route->body).weight].capacity;
-  const int64_t by_chance = ceil_div(rows * program[op.experts].cols, experts);
+  return route == earlier.end() ? op.count
+                                : program[std::get<op::Route>(route->body).weight].capacity;
+}
+
+// The rows that an expert gets on average. Those of a prompt may have come through a counted
+// exchange, and then each has a choice for this rank.
+int usual_rows(const Context& context, const op::Experts& op) {
+  const int rows = context.rows(op.in);
+  const int64_t by_chance = ceil_div(rows * context.cols(op.experts), all_experts(context, op));
   const bool decodes = context.batch.shape_class == ShapeClass::kDecode;
   return static_cast<int>(std::max(by_chance, decodes ? 0 : ceil_div(rows, op.count)));
 }
@@ -188,7 +192,8 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
            .places = arrays.places,
            .tokens = rows,
            .top_k = sizes.top_k,
-           .max_places = sizes.places};
+           .max_places = sizes.places,
+           .crowded = rows * sizes.top_k >= all_experts(context, op)};
   gate_up_ = down_;
   gate_up_.epilogue = Epilogue::kGated;
   gate_up_.dense = shared.gate_up;

@@ -105,20 +105,23 @@ struct Int4WithZeroPoints : Nibbles {
 };
 
 // With its sign on bfloat16's, and its other three bits on both sides of the binary point, a code
-// reads as its value over 2^126, a subnormal one too. A rotation of the word brings each pair
-// there, but for one bit of the last: no four rotations of that pattern cover a word.
+// reads as its value over 2^126, a subnormal one too. A rotation of the word brings each of three
+// pairs there. No four rotations of that pattern cover a word, so the last pair has the bits that
+// are left, and one multiplication spreads them out.
 struct E2m1 {
+  static constexpr int rotation(int pair) { return pair == 0 ? 0 : pair == 1 ? 10 : 13; }
+
   static constexpr int place(int pair, int second, int bit) {
-    const int target = 16 * second + (bit == 3 ? 15 : 6 + bit);
-    const int rotation = pair == 0 ? 0 : pair == 1 ? 4 : pair == 2 ? 10 : bit == 2 ? -2 : 6;
-    return (target - rotation + 32) % 32;
+    if (pair == 3) return 16 * second + (bit == 0 ? 4 : bit == 3 ? 3 : bit - 1);
+    return (16 * second + (bit == 3 ? 15 : 6 + bit) - rotation(pair) + 32) % 32;
   }
 
   static __device__ uint32_t unscaled(uint32_t word, int pair) {
     constexpr uint32_t kBits = 0x81c081c0;
-    constexpr uint32_t kStray = 0x01000100;
-    if (pair == 3) return mask_and_merge(word >> 2, kStray, word << 6 & (kBits ^ kStray));
-    return (pair == 2 ? __funnelshift_l(word, word, 10) : word << 4 * pair) & kBits;
+    constexpr uint32_t kLeft = 0x001b001b;
+    constexpr uint32_t kShifts = 1 << 2 | 1 << 7 | 1 << 12;  // Their terms do not overlap.
+    return (pair == 3 ? (word & kLeft) * kShifts : __funnelshift_l(word, word, rotation(pair))) &
+           kBits;
   }
 };
 
@@ -197,11 +200,11 @@ struct Mxfp4W4A8 {
   static __device__ float row_factor(const float* /*tensor_scale*/) { return kUnit; }
 };
 
-// For look_up(): E2M1's magnitudes in E4M3. Table i has them times 2^(kTopExponent - i), and the
-// last is all zero.
+// For look_up(): E2M1's magnitudes in E4M3. Table i has them times 2^(kTopExponent - i). There
+// is one for every difference of two scales, though most are all zero.
 struct MagnitudeTables {
   static constexpr int kTopExponent = 6;
-  static constexpr int kCount = 20;
+  static constexpr int kCount = 256;
 
   uint2 tables[kCount];
 

@@ -99,6 +99,15 @@ __device__ void request_tensor_scales(const Plan& plan, const WorkItem& work, St
 }
 
 template <class Shape>
+__device__ void request_row_peaks(const Plan& plan, const WorkItem& work, Stage<Shape>& stage) {
+  const int row = lane() * 16;
+  if (row >= kFourBitPanelRows) return;
+  copy_async(shared_address(stage.row_peaks + row),
+             plan.list.product_of(work).groups.row_peaks + plan.list.weight_row(work, row));
+  stage.full.await_copies();
+}
+
+template <class Shape>
 __device__ void describe(const Plan& plan, const Share& share, Stage<Shape>& stage) {
   const WorkItem& work = share.work;
   const Product& product = plan.list.product_of(work);
@@ -108,104 +117,6 @@ __device__ void describe(const Plan& plan, const Share& share, Stage<Shape>& sta
       product.n, static_cast<int16_t>(work.rows),
       static_cast<int16_t>(min(product.n - work.first_col, kFourBitPanelRows))};
   stage.share = share;
-}
-
-// Unless it needs the routing, it fills the ring before it enters the op. It ends with one more
-// stage, without spans.
-template <class Shape>
-__device__ void fetch_weights(const Plan& plan, Stamp stamp) {
-  LateEntry entry{stamp};
-  if (plan.list.needs_routing()) entry.enter();
-  Ring<Shape> ring{plan, 0, 1};
-  Ring<Shape> oldest{plan};
-  int in_flight = 0;
-  for_shares(plan, [&](const Share& share, const Share& own, bool owns) {
-#pragma unroll 1
-    for (int i = 0; i < share.steps; ++i, ring.advance()) {
-      if (ring.parity == 0) entry.enter();
-      if (entry.entered) {
-        for (; in_flight >= plan.most_in_flight; --in_flight, oldest.advance())
-          oldest.stage().full.wait(oldest.parity);
-      }
-      ++in_flight;
-      Stage<Shape>& stage = ring.stage();
-      stage.empty.wait(ring.parity);
-      const bool last = i == share.steps - 1;
-      if (owns && (i == 0 || last)) describe(plan, own, stage);
-      if (stage.kTensorScales && last) request_tensor_scales(plan, share.work, stage);
-      __syncwarp();
-      request_weights(plan, share.work, share.first_step + i, stage, owns);
-    }
-  });
-  entry.enter();
-  ring.stage().empty.wait(ring.parity);
-  if (lane() != 0) return;
-  ring.stage().spans = 0;
-  ring.stage().full.arrive();
-  ring.stage().full.arrive();
-}
-
-// For kGatheringThreads threads, of which eight take a row at a time.
-template <class Shape>
-__device__ void gather_input(const Plan& plan, int thread) {
-  constexpr int kRowsAtOnce = kGatheringThreads / 8;
-  constexpr int kStepBytes = Shape::kPanels * kTileRowBytes;
-  Ring<Shape> ring{plan, 0, 1};
-  for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
-    const Product& product = plan.list.product_of(share.work);
-    const int rows = share.work.rows - thread / 8;
-    int sources[Shape::kTileRows / kRowsAtOnce];
-#pragma unroll
-    for (int down = 0; down < Shape::kTileRows; down += kRowsAtOnce) {
-      sources[down / kRowsAtOnce] =
-          down < rows ? plan.list.source_row(share.work, down + thread / 8) : 0;
-    }
-    const auto* in = static_cast<const std::byte*>(Shape::kFp8 ? product.quantised : product.in);
-    const int row_bytes = product.k * (Shape::kFp8 ? 1 : sizeof(bf16));
-    int offset = share.first_step * kStepBytes + thread % 8 * 16;
-#pragma unroll 1
-    for (int i = 0; i < share.steps; ++i, offset += kStepBytes, ring.advance()) {
-      const uint32_t place = ring.input(0).at(thread / 8, thread % 8 * 8);
-      const bool scales = Shape::kFp8 && i == share.steps - 1 && thread % 8 == 0;
-      ring.stage().empty.wait(ring.parity);
-#pragma unroll
-      for (int down = 0; down < Shape::kTileRows; down += kRowsAtOnce) {
-        if (down >= rows) break;
-        const int row = sources[down / kRowsAtOnce];
-        // The compiler would keep each product, in twice the registers.
-        const std::byte* source;
-        asm volatile("mad.wide.s32 %0, %1, %2, %3;"
-                     : "=l"(source)
-                     : "r"(row), "r"(row_bytes), "l"(in + offset));
-#pragma unroll
-        for (int panel = 0; panel < Shape::kPanels; ++panel) {
-          copy_async(place + down * kTileRowBytes + panel * plan.panel_bytes,
-                     source + panel * kTileRowBytes, offset + panel * kTileRowBytes < row_bytes);
-        }
-        if (!scales) continue;
-        copy_float_async(shared_address(ring.stage().factors + down + thread / 8),
-                         plan.input_scales + row);
-      }
-      ring.stage().gathered.arrive_after_copies();
-    }
-  });
-}
-
-// wgmma may read what threads have copied only after a fence, which would slow every consumer.
-template <class Shape>
-__device__ void publish_input(const Plan& plan) {
-  Ring<Shape> ring{plan};
-  for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
-#pragma unroll 1
-    for (int i = 0; i < share.steps; ++i, ring.advance()) {
-      ring.stage().gathered.wait(ring.parity);
-#if LOCKSTEP_HOPPER
-      fence_async_proxy();
-#endif
-      __syncwarp();
-      if (lane() == 0) ring.stage().full.arrive();
-    }
-  });
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -218,57 +129,168 @@ __device__ void request_input_scales(const Plan& plan, const WorkItem& work, Sta
   stage.full.await_copies();
   __syncwarp();
 }
+#endif
 
+// One warp of the block's first warpgroup. All four go through the shares in the same code, since a
+// launch prefetches only the first 64 KiB of a kernel.
 template <class Shape>
-__device__ void copy_input(const Plan& plan) {
-  Ring<Shape> ring{plan, 0, 1};
-  for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
-    const int rows = (share.work.rows + plan.box_rows - 1) & -plan.box_rows;
+class Producer {
+ public:
+  // It sets `busy` with its first request.
+  __device__ Producer(const Plan& plan, int warp, int& busy, Stamp stamp)
+      : plan_(plan), warp_(warp), busy_(busy), entry_{stamp}, ring_{plan, 0, 1}, oldest_{plan} {}
+
+  __device__ void run() {
+#if __CUDA_ARCH__ >= 900
+    if (warp_ == 3 && elect_one()) prefetch_maps();
+#endif
+    if (Shape::kReadsAhead && threadIdx.x == 3 * kWarpSize) plan_.readahead.run(busy_);
+    __syncwarp();
+    const bool gathers = (!Shape::kFp8 || Shape::kLow) && plan_.gathers;
+    if (!gathers && warp_ > 1) return;
+    for_shares<Shape::kWeighs>(plan_, entry_, [&](const Share& share, const Share& own, bool owns) {
+      if (warp_ == 0) return fetch_weights(share, own, owns);
+      if (gathers) return warp_ < 3 ? gather_input(share) : publish_input(share);
+#if __CUDA_ARCH__ >= 900
+      copy_input(share);
+#endif
+    });
+    if (warp_ == 0) finish();
+  }
+
+ private:
+  // Unless it needs the routing, it fills the ring before it enters the op.
+  __device__ void fetch_weights(const Share& share, const Share& own, bool owns) {
+#pragma unroll 1
+    for (int i = 0; i < share.steps; ++i, ++in_flight_, ring_.advance()) {
+      if (ring_.parity == 0) entry_.enter();
+      Stage<Shape>& stage = ring_.stage();
+      stage.empty.wait(ring_.parity);
+      const bool last = i == share.steps - 1;
+      if (owns && (i == 0 || last)) describe(plan_, own, stage);
+      if (Shape::kFp8 && i == 0) request_row_peaks(plan_, share.work, stage);
+      if (stage.kTensorScales && last) request_tensor_scales(plan_, share.work, stage);
+      if (Shape::kLow && entry_.entered) {
+        for (; in_flight_ >= plan_.most_in_flight; --in_flight_, oldest_.advance())
+          oldest_.stage().full.wait(oldest_.parity);
+      }
+      __syncwarp();
+      request_weights(plan_, share.work, share.first_step + i, stage, owns);
+      if (Shape::kReadsAhead && i == 0 && owns) atomicOr(&busy_, 1);
+    }
+  }
+
+  // With one more stage, which has no spans.
+  __device__ void finish() {
+    entry_.enter();
+    ring_.stage().empty.wait(ring_.parity);
+    if (lane() != 0) return;
+    atomicOr(&busy_, 1);
+    ring_.stage().spans = 0;
+    ring_.stage().full.arrive();
+    ring_.stage().full.arrive();
+  }
+
+  // For kGatheringThreads threads, of which eight take a row at a time.
+  __device__ void gather_input(const Share& share) {
+    constexpr int kRowsAtOnce = kGatheringThreads / 8;
+    constexpr int kStepBytes = Shape::kPanels * kTileRowBytes;
+    const int thread = threadIdx.x - kWarpSize;
+    const Product& product = plan_.list.product_of(share.work);
+    const int rows = share.work.rows - thread / 8;
+    int sources[Shape::kTileRows / kRowsAtOnce];
+#pragma unroll
+    for (int down = 0; down < Shape::kTileRows; down += kRowsAtOnce) {
+      sources[down / kRowsAtOnce] =
+          down < rows ? plan_.list.source_row(share.work, down + thread / 8) : 0;
+    }
+    const auto* in = static_cast<const std::byte*>(Shape::kFp8 ? product.quantised : product.in);
+    const int row_bytes = product.k * (Shape::kFp8 ? 1 : sizeof(bf16));
+    int offset = share.first_step * kStepBytes + thread % 8 * 16;
+    entry_.enter();
+#pragma unroll 1
+    for (int i = 0; i < share.steps; ++i, offset += kStepBytes, ring_.advance()) {
+      const uint32_t place = ring_.input(0).at(thread / 8, thread % 8 * 8);
+      const bool scales = Shape::kFp8 && i == share.steps - 1 && thread % 8 == 0;
+      ring_.stage().empty.wait(ring_.parity);
+#pragma unroll
+      for (int down = 0; down < Shape::kTileRows; down += kRowsAtOnce) {
+        if (down >= rows) break;
+        const int row = sources[down / kRowsAtOnce];
+        // The compiler would keep each product, in twice the registers.
+        const std::byte* source;
+        asm volatile("mad.wide.s32 %0, %1, %2, %3;"
+                     : "=l"(source)
+                     : "r"(row), "r"(row_bytes), "l"(in + offset));
+#pragma unroll
+        for (int panel = 0; panel < Shape::kPanels; ++panel) {
+          copy_async(place + down * kTileRowBytes + panel * plan_.panel_bytes,
+                     source + panel * kTileRowBytes, offset + panel * kTileRowBytes < row_bytes);
+        }
+        if (!scales) continue;
+        copy_float_async(shared_address(ring_.stage().factors + down + thread / 8),
+                         plan_.input_scales + row);
+      }
+      ring_.stage().gathered.arrive_after_copies();
+    }
+  }
+
+  // wgmma may read what threads have copied only after a fence, which would slow every consumer.
+  __device__ void publish_input(const Share& share) {
+    entry_.enter();
+#pragma unroll 1
+    for (int i = 0; i < share.steps; ++i, ring_.advance()) {
+      ring_.stage().gathered.wait(ring_.parity ^ 1);
+#if LOCKSTEP_HOPPER
+      fence_async_proxy();
+#endif
+      __syncwarp();
+      if (lane() == 0) ring_.stage().full.arrive();
+    }
+  }
+
+#if __CUDA_ARCH__ >= 900
+  __device__ void prefetch_maps() const {
+    const Maps& maps = plan_.list.gemm.max_tiles > 0 ? plan_.routed : plan_.dense;
+    prefetch_map(maps.codes);
+    prefetch_map(maps.scales);
+    if (!plan_.gathers) prefetch_map(maps.input);
+  }
+
+  __device__ void copy_input(const Share& share) {
+    const int rows = (share.work.rows + plan_.box_rows - 1) & -plan_.box_rows;
+    entry_.enter();
 #pragma unroll 1
     for (int step = share.first_step; step < share.first_step + share.steps;
-         ++step, ring.advance()) {
-      Stage<Shape>& stage = ring.stage();
-      stage.empty.wait(ring.parity);
+         ++step, ring_.advance()) {
+      Stage<Shape>& stage = ring_.stage();
+      stage.empty.wait(ring_.parity);
       if (Shape::kFp8 && step == share.first_step + share.steps - 1) {
-        request_input_scales(plan, share.work, stage);
+        request_input_scales(plan_, share.work, stage);
       }
       if (!elect_one()) continue;
       stage.full.arrive_expecting(rows * Shape::kPanels * kTileRowBytes);
 #pragma unroll 1
-      for (int row = 0; row < share.work.rows; row += plan.box_rows) {
+      for (int row = 0; row < share.work.rows; row += plan_.box_rows) {
 #pragma unroll
         for (int panel = 0; panel < Shape::kPanels; ++panel) {
-          copy_tile(ring.input(panel).from(row, 0).base, plan.maps_of(share.work).input,
+          copy_tile(ring_.input(panel).from(row, 0).base, plan_.maps_of(share.work).input,
                     share.work.first_row + row,
                     step * Shape::kStepCols + panel * (Shape::kStepCols / Shape::kPanels),
                     stage.full);
         }
       }
     }
-  });
-}
+  }
 #endif
 
-// For the block's first warpgroup.
-template <class Shape>
-__device__ void produce(const Plan& plan, int warp, Stamp stamp) {
-  if (warp == 0) return fetch_weights<Shape>(plan, stamp);
-#if __CUDA_ARCH__ >= 900
-  if (warp == 3 && elect_one()) {
-    const Maps& maps = plan.list.gemm.max_tiles > 0 ? plan.routed : plan.dense;
-    prefetch_map(maps.codes);
-    prefetch_map(maps.scales);
-    if (!plan.gathers) prefetch_map(maps.input);
-  }
-#endif
-  enter_op(stamp);
-  if constexpr (!Shape::kFp8 || Shape::kLow) {
-    if (plan.gathers && warp < 3) gather_input<Shape>(plan, threadIdx.x - kWarpSize);
-    if (plan.gathers && warp == 3) publish_input<Shape>(plan);
-  }
-#if __CUDA_ARCH__ >= 900
-  if (!plan.gathers && warp == 1) copy_input<Shape>(plan);
-#endif
-}
+  const Plan& plan_;
+  int warp_;
+  int& busy_;
+  LateEntry entry_;
+  Ring<Shape> ring_;
+  Ring<Shape> oldest_;  // Of the stages whose weights may be on their way.
+  int in_flight_ = 0;
+};
 
 }  // namespace lockstep::cuda::four_bit

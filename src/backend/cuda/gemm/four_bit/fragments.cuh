@@ -6,10 +6,9 @@
 // of each slice: of gate and up, or else all of neighbouring columns of the output.
 //
 // Both kinds of fragments have these functions:
-//   begin()      comes before the first step of a share;
-//   load_step()  and then load_span(), for each span, read a stage;
+//   begin()      reads a share's first stage;
+//   load_span()  reads a span of any stage;
 //   widen()      gives each product of that span in turn, and the slices take turns;
-//   rescale()    must see the sums of the steps before, between load_step() and its products;
 //   factor()     gives what a row's sums lack.
 namespace lockstep::cuda::four_bit {
 
@@ -40,6 +39,13 @@ struct QuadRows {
 // A shuffle keeps the compiler from working a value out again in every step.
 __device__ inline uint32_t keep(uint32_t value) {
   return __shfl_sync(kWholeWarp, value, lane());
+}
+
+// The reverse, for what each share needs once: the compiler keeps no row's place in a register.
+__device__ inline int own_quad() {
+  unsigned thread = threadIdx.x;
+  asm volatile("" : "+r"(thread));
+  return thread % kWarpSize / 4;
 }
 
 // Lane i of a quad reads the scales of run i of a span.
@@ -86,8 +92,7 @@ class Bf16Fragments {
     }
   }
 
-  __device__ void begin() {}
-  __device__ void load_step(const Stage<Shape>& /*stage*/) {}
+  __device__ void begin(const Stage<Shape>& /*stage*/, QuadRows<Shape> /*rows*/) {}
 
   __device__ void load_span(const Stage<Shape>& stage, int span) {
 #pragma unroll
@@ -117,8 +122,6 @@ class Bf16Fragments {
     }
   }
 
-  template <class Sums>
-  __device__ void rescale(Sums& /*sums*/) {}
   __device__ float factor(int /*own*/, const float* tensor_scale) const {
     return Codes::row_factor(tensor_scale);
   }
@@ -136,17 +139,15 @@ class Bf16Fragments {
 // For MXFP4 and an input in FP8, 32 columns at a time. Lane i of a quad has all of run i, so that
 // one table serves 32 weights, and round_input() has reordered the input's columns to match.
 //
-// A weight takes its scale into E4M3, relative to its row's `peak`: the largest scale so far,
-// rounded up so that it seldom moves. That is exact for scales down to 2^-11 of the largest. When a
-// peak rises, the row's sums shrink alike, as in an online softmax. Each word of exponents has
-// those of a slice's upper and lower row.
+// A weight takes its scale into E4M3, relative to the largest of its row (RowPeaks). That is exact
+// for scales down to 2^-14 of the largest.
 template <class Shape>
 class Fp8Fragments {
  public:
   static constexpr int kProducts = kSpanCols / 32 * Shape::kSlices;
 
   __device__ Fp8Fragments(const Plan& plan, QuadRows<Shape> rows)
-      : reader_(plan, rows), tables_(reinterpret_cast<const std::byte*>(&tables_of(plan))) {
+      : reader_(plan, rows), tables_(shared_address(&tables_of(plan))) {
 #pragma unroll
     for (int own = 0; own < Shape::kOwnRows; ++own) {
       const int row = rows(lane() / 4, own);
@@ -154,33 +155,20 @@ class Fp8Fragments {
     }
   }
 
-  __device__ void begin() {
-    for (uint32_t& peak : peaks_) peak = 0x00030003;
-  }
-
-  __device__ void load_step(const Stage<Shape>& stage) {
+  __device__ void begin(const Stage<Shape>& stage, QuadRows<Shape> rows) {
+    const int quad = own_quad();
 #pragma unroll
-    for (int slice = 0; slice < Shape::kSlices; ++slice) {
-      uint32_t peak = earlier_peaks_[slice] = peaks_[slice];
-#pragma unroll
-      for (int span = 0; span < Shape::kSpans; ++span) {
-        scales_[span][slice] = __byte_perm(reader_.read(stage, span, 2 * slice).scales,
-                                           reader_.read(stage, span, 2 * slice + 1).scales, 0x5410);
-        peak = __vmaxu2(peak, scales_[span][slice]);
-      }
-      for (const int across : {1, 2})
-        peak = __vmaxu2(peak, __shfl_xor_sync(kWholeWarp, peak, across));
-      peaks_[slice] = peak | 0x00030003;
+    for (int own = 0; own < Shape::kOwnRows; ++own) {
+      peak_tables_[own] = tables_ + stage.row_peaks[rows(quad, own)] * sizeof(uint2);
     }
   }
 
   __device__ void load_span(const Stage<Shape>& stage, int span) {
-    constexpr uint32_t kLast = (MagnitudeTables::kCount - 1) * 0x00010001;
 #pragma unroll
     for (int own = 0; own < Shape::kOwnRows; ++own) {
-      const uint32_t offsets =
-          __vminu2(peaks_[own / 2] - scales_[span][own / 2], kLast) * sizeof(uint2);
-      tables_of_rows_[own] = *reinterpret_cast<const uint2*>(tables_ + half_of(offsets, own));
+      const uint32_t scale = reader_.read(stage, span, own).scales;
+      tables_of_rows_[own] = *static_cast<const uint2*>(
+          __cvta_shared_to_generic(peak_tables_[own] - scale * uint32_t{sizeof(uint2)}));
       reinterpret_cast<uint4&>(codes_[own]) = *reinterpret_cast<const uint4*>(
           reinterpret_cast<const std::byte*>(&stage) + span * kSpanBytes + offsets_[own]);
     }
@@ -195,38 +183,17 @@ class Fp8Fragments {
     }
   }
 
-  template <int kBlocks>
-  __device__ void rescale(float (&sums)[Shape::kSlices][kBlocks][4]) const {
-    bool risen = false;
-#pragma unroll
-    for (int slice = 0; slice < Shape::kSlices; ++slice)
-      risen |= peaks_[slice] != earlier_peaks_[slice];
-    if (!Shape::kLow && !__any_sync(kWholeWarp, risen)) return;
-#pragma unroll
-    for (int own = 0; own < Shape::kOwnRows; ++own) {
-      const float ratio = e8m0(127 - half_of(peaks_[own / 2] - earlier_peaks_[own / 2], own));
-#pragma unroll
-      for (int i = 0; i < 2 * kBlocks; ++i) sums[own / 2][i / 2][own % 2 * 2 + i % 2] *= ratio;
-    }
-  }
-
+  // A power of two, or 0 if that is too small for a float.
   __device__ float factor(int own, const float* /*tensor_scale*/) const {
-    return e8m0(half_of(peaks_[own / 2], own) - MagnitudeTables::kTopExponent);
+    const int peak = (peak_tables_[own] - tables_) / sizeof(uint2);
+    return __int_as_float(max(peak - MagnitudeTables::kTopExponent, 0) << 23);
   }
 
  private:
-  static __device__ int half_of(uint32_t word, int own) {
-    return own % 2 == 0 ? word & 0xffff : word >> 16;
-  }
-  // 0 if it is too small for a float.
-  static __device__ float e8m0(int exponent) { return __int_as_float(max(exponent, 0) << 23); }
-
   ScaleReader<Shape> reader_;
-  const std::byte* tables_;
-  uint32_t offsets_[Shape::kOwnRows];  // Of this lane's run in the first span.
-  uint32_t peaks_[Shape::kSlices];
-  uint32_t earlier_peaks_[Shape::kSlices];  // Before this step.
-  uint32_t scales_[Shape::kSpans][Shape::kSlices];
+  uint32_t tables_;                        // In shared memory.
+  uint32_t offsets_[Shape::kOwnRows];      // Of this lane's run in the first span.
+  uint32_t peak_tables_[Shape::kOwnRows];  // Where a row's table for a scale of 0 is.
   uint2 tables_of_rows_[Shape::kOwnRows];
   alignas(16) uint32_t codes_[Shape::kOwnRows][kRunWords];
 };

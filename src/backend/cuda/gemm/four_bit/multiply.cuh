@@ -25,7 +25,7 @@ class Consumer {
       if constexpr (!LOCKSTEP_HOPPER) {
         multiply_lowest<16, 32, kFourBitLowTileRows>(rows, spans);
       } else if constexpr (Shape::kLow) {
-        multiply_lowest<8, 16, 24, 32, 48, kFourBitLowTileRows>(rows, spans);
+        multiply_lowest<8, 16, 24, 32, 40, 48, kFourBitLowTileRows>(rows, spans);
       } else {
         multiply_lowest<32, 64, 96, kFourBitTileRows>(rows, spans);
       }
@@ -40,9 +40,6 @@ class Consumer {
   // Products start in groups, and there are registers for the operands of two.
   static constexpr int kAtOnce = 4;
   static constexpr int kSpanGroups = Fragments::kProducts / kAtOnce;
-  // Whether a step's first group is widened while the step before still runs. Where rescale() has a
-  // branch, ptxas would then make all products wait for each other.
-  static constexpr bool kEarly = Shape::kLow || !Shape::kFp8;
   using Group = Operand[kAtOnce];
 
   static __device__ void release(Stage<Shape>& stage) {
@@ -109,8 +106,7 @@ class Consumer {
   template <int kBlocks>
   __device__ void accumulate(float (&sums)[kSlices][kBlocks][4], int spans) {
     Group first;
-    fragments_.begin();
-    fragments_.load_step(ring_.stage());
+    fragments_.begin(ring_.stage(), rows_);
     widen(0, first);
 #pragma unroll 1
     for (;;) {
@@ -126,20 +122,16 @@ class Consumer {
       Stage<Shape>& earlier = ring_.stage();
       ring_.advance();
       ring_.stage().full.wait(ring_.parity);
-      fragments_.load_step(ring_.stage());
-      if (kEarly) widen(0, first);
+      widen(0, first);
       finish(sums);
       release(earlier);
-      fragments_.rescale(sums);
-      if (!kEarly) widen(0, first);
     }
   }
 
   template <int kBlocks>
   __device__ void apply_factors(float (&sums)[kSlices][kBlocks][4],
                                 const Stage<Shape>& last) const {
-    int quad = lane() / 4;
-    asm volatile("" : "+r"(quad));  // Or the compiler keeps each row's place in a register.
+    const int quad = own_quad();
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
       const float factor =

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/attention/panels.cuh"
 #include "backend/cuda/gemm/four_bit/codes.cuh"
+#include "backend/cuda/gemm/readahead.cuh"
 #include "backend/cuda/gemm/shares.cuh"
 #include "backend/cuda/hopper.cuh"
 
@@ -20,6 +21,10 @@ struct Shape {
   static constexpr int kTileRows = kMostRows;
   static constexpr bool kFp8 = kRounded;  // Whether the input comes from round_input().
   static constexpr bool kLow = kTileRows <= kFourBitLowTileRows;
+  // Whether a step's time depends on its rows. Those in FP8 keep up with memory.
+  static constexpr bool kWeighs = kLow && !kFp8;
+  // Those in FP8 start too late to prefetch, since their input is rounded first.
+  static constexpr bool kReadsAhead = kLow && !kFp8;
 
   // Long steps spare instructions, but beside a tall input they would leave too few stages.
   static constexpr int kSpans = kLow ? 2 : 1;
@@ -62,6 +67,7 @@ struct alignas(kTileAlignment) Stage {
   uint4 codes[kGroups];
   Shape::Scale scales[kGroups];
   uint8_t zero_points[kHasZeroPoints<typename Shape::Codes> ? kGroups : 16];
+  uint8_t row_peaks[Shape::kFp8 ? kFourBitPanelRows : 16];  // In a share's first stage.
   // In a share's last stage: NVFP4's tensor scale for each weight row, or each rounded row's scale.
   float factors[kFactors];
   Barrier full;
@@ -88,7 +94,8 @@ struct Plan {
   WorkList list;
   Workspace workspace;
   Sharing sharing;
-  // Of the stages. More would only queue, and let some blocks get far ahead of others.
+  Readahead readahead;
+  // Of low stages. More would only queue, and let some blocks get far ahead of others.
   int most_in_flight;
   int spans;        // Of an item.
   int panel_bytes;  // Of the input.

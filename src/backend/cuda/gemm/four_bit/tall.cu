@@ -21,6 +21,10 @@ constexpr int kProducerWarps = 4;
 template <class Shape>
 constexpr int kThreads = (kProducerWarps + Shape::kWarps) * kWarpSize;
 
+// These follow the stages, and then comes one flag.
+template <class Shape>
+constexpr int kTableBytes = Shape::kFp8 ? sizeof(MagnitudeTables) : 0;
+
 template <class Shape>
 __global__ __launch_bounds__(kThreads<Shape>,
                              1) void four_bit_tall(const __grid_constant__ Plan plan, Stamp stamp) {
@@ -38,20 +42,23 @@ __global__ __launch_bounds__(kThreads<Shape>,
 #endif
     }
     if (Shape::kFp8) tables_of(plan).fill();
+    int& busy = *reinterpret_cast<int*>(memory + plan.ring_bytes + kTableBytes<Shape>);
+    if (threadIdx.x == 0) busy = 0;
     __syncthreads();
     const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
-    if (warp < kProducerWarps) {
-#if LOCKSTEP_HOPPER
-      shrink_registers<56>();
-#endif
-      produce<Shape>(plan, warp, stamp);
-    } else {
+    // In this order, ptxas puts the producers' code first, where a launch prefetches it.
+    if (warp >= kProducerWarps) {
 #if LOCKSTEP_HOPPER
       grow_registers<Shape::kLow ? 104 : 224>();
 #endif
       Consumer<Shape> consumer(plan, warp - kProducerWarps);
       enter_op(stamp);
       consumer.run();
+    } else {
+#if LOCKSTEP_HOPPER
+      shrink_registers<56>();
+#endif
+      Producer<Shape>(plan, warp, busy, stamp).run();
     }
   }
 }
@@ -83,29 +90,33 @@ Maps maps_of(const Plan& plan, const Product& product, int64_t matrices, int row
 template <class Shape>
 void launch_tall(const Context& context, const GroupedGemm& gemm, int tile_rows) {
   constexpr int kAmpereSharedBytes = 163 << 10;
+  constexpr int kIdleCost = 56;  // Widening takes as long as multiplying by so many rows.
   constexpr int kSlots = slots_in_workspace(Shape::kWarps, Shape::kSlotBytes);
-  constexpr int kTableBytes = Shape::kFp8 ? sizeof(MagnitudeTables) : 0;
+  constexpr int kOtherBytes = kTableBytes<Shape> + sizeof(int);
   const int panel_bytes = tile_rows * kTileRowBytes;
   const int stage_bytes = static_cast<int>(sizeof(Stage<Shape>)) + Shape::kPanels * panel_bytes;
   const int room = context.generation < kHopper ? kAmpereSharedBytes : kMostSharedBytes;
-  const int stages = (room - kTableBytes) / stage_bytes;
+  const int stages = (room - kOtherBytes) / stage_bytes;
+  // Lower tiles differ too little in their rows.
+  const bool uneven = gemm.max_tiles > 0 && tile_rows == kFourBitLowTileRows;
   const Product& any = gemm.any_product();
-  Plan plan{
-      .list = {gemm, tile_rows, gemm.gated() ? kHalfRows : kFourBitPanelRows},
-      .workspace = context.workspace,
-      .sharing = {context, static_cast<int>(ceil_div(any.k, Shape::kStepCols)),
-                  /*least_steps=*/4 / Shape::kSpans, context.program.deterministic ? 0 : kSlots},
-      .most_in_flight = Shape::kLow ? std::min(3, stages) : stages,
-      .spans = static_cast<int>(ceil_div(any.k, kSpanCols)),
-      .panel_bytes = panel_bytes,
-      .box_rows = std::max(8, tile_rows / 4),
-      .stage_bytes = stage_bytes,
-      .ring_bytes = stages * stage_bytes,
-      .run_shift = any.groups.run_shift,
-      .step_groups = Shape::kStepRuns >> any.groups.run_shift,
-      .gathers = Shape::kFp8 ? rounds_beside_grouping(context, gemm, tile_rows)
-                             : gemm.source_rows != nullptr || context.generation < kHopper,
-      .input_scales = Shape::kFp8 ? rounded_scales(gemm) : nullptr};
+  Plan plan{.list = {gemm, tile_rows, gemm.gated() ? kHalfRows : kFourBitPanelRows},
+            .workspace = context.workspace,
+            .sharing = {context, static_cast<int>(ceil_div(any.k, Shape::kStepCols)),
+                        /*least_steps=*/4 / Shape::kSpans,
+                        context.program.deterministic ? 0 : kSlots, uneven ? kIdleCost : 0},
+            .readahead = Readahead::of_bands(gemm),
+            .most_in_flight = std::min(3, stages),
+            .spans = static_cast<int>(ceil_div(any.k, kSpanCols)),
+            .panel_bytes = panel_bytes,
+            .box_rows = std::max(8, tile_rows / 4),
+            .stage_bytes = stage_bytes,
+            .ring_bytes = stages * stage_bytes,
+            .run_shift = any.groups.run_shift,
+            .step_groups = Shape::kStepRuns >> any.groups.run_shift,
+            .gathers = Shape::kFp8 ? rounds_beside_grouping(context, gemm, tile_rows)
+                                   : gemm.source_rows != nullptr || context.generation < kHopper,
+            .input_scales = Shape::kFp8 ? rounded_scales(gemm) : nullptr};
   if (context.generation >= kHopper) {
     if (gemm.dense_rows > 0) plan.dense = maps_of<Shape>(plan, gemm.dense, 1, gemm.dense_rows);
     if (gemm.max_tiles > 0) {
@@ -113,7 +124,7 @@ void launch_tall(const Context& context, const GroupedGemm& gemm, int tile_rows)
     }
   }
   launch(context, four_bit_tall<Shape>,
-         {dim3(plan.sharing.blocks()), dim3(kThreads<Shape>), plan.ring_bytes + kTableBytes}, plan,
+         {dim3(plan.sharing.blocks()), dim3(kThreads<Shape>), plan.ring_bytes + kOtherBytes}, plan,
          context.stamp);
 }
 

@@ -9,6 +9,7 @@ namespace lockstep::cuda::four_bit {
 // NOLINTBEGIN(bugprone-macro-parentheses,bugprone-branch-clone): they cannot see into assembly.
 #define LOCKSTEP_SUMS_8 "%0, %1, %2, %3"
 #define LOCKSTEP_SUMS_24 LOCKSTEP_SUMS_16 ", %8, %9, %10, %11"
+#define LOCKSTEP_SUMS_40 LOCKSTEP_SUMS_32 ", %16, %17, %18, %19"
 
 #define LOCKSTEP_WGMMA(cols, types, a0, a1, a2, a3, input, layout, ...)                  \
   asm volatile("{ .reg .b64 b; mov.b64 b, {%" #input                                     \
@@ -34,6 +35,7 @@ LOCKSTEP_DEFINE(8, 4, 5, 6, 7, 8, LOCKSTEP_BIND_4(0))
 LOCKSTEP_DEFINE(16, 8, 9, 10, 11, 12, LOCKSTEP_BIND_4(0), LOCKSTEP_BIND_4(4))
 LOCKSTEP_DEFINE(24, 12, 13, 14, 15, 16, LOCKSTEP_BIND_4(0), LOCKSTEP_BIND_4(4), LOCKSTEP_BIND_4(8))
 LOCKSTEP_DEFINE(32, 16, 17, 18, 19, 20, LOCKSTEP_BIND_16(0))
+LOCKSTEP_DEFINE(40, 20, 21, 22, 23, 24, LOCKSTEP_BIND_16(0), LOCKSTEP_BIND_4(16))
 LOCKSTEP_DEFINE(48, 24, 25, 26, 27, 28, LOCKSTEP_BIND_16(0), LOCKSTEP_BIND_4(16),
                 LOCKSTEP_BIND_4(20))
 LOCKSTEP_DEFINE(64, 32, 33, 34, 35, 36, LOCKSTEP_BIND_32)
