@@ -123,7 +123,7 @@ TEST_P(Cuda, PersistentFourBitExpertsOfUnevenHeights) {
   constexpr int64_t kExperts = 6;
   for (const int32_t count : {1, 5, 40}) {
     Bench bench(with_multiprocessors(GetParam(), count), fmt::format("on {}", count),
-                steps_of({70, 120}));
+                steps_of({96, 120}));
     const auto mlp = [&](int64_t experts) {
       return op::MlpWeights{fitted_matrix(bench, 2 * experts, 512, kHidden, kNvfp4),
                             fitted_matrix(bench, experts, kHidden, 512, kNvfp4)};

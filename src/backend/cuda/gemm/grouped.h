@@ -153,7 +153,7 @@ struct GroupedGemm {
   int tokens = 0;
   int top_k = 0;
   int max_places = 0;
-  bool crowded = false;  // Whether an expert is likely to get a row.
+  int mean_rows = 0;  // That an expert gets by chance, rounded down.
 
   // Optional: weights of the next product, which the streaming kernel pulls into L2 if it has to
   // wait. A multiple of 16 bytes.

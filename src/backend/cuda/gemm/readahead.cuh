@@ -20,7 +20,7 @@ class Readahead {
     if (!waits(gemm)) return {};
     const int64_t dense = gemm.dense_rows > 0 ? std::min(size(gemm.dense), kMostBytes) : 0;
     const int64_t routed =
-        gemm.crowded ? std::min(gemm.experts * size(gemm.routed), kMostBytes - dense) : 0;
+        is_crowded(gemm) ? std::min(gemm.experts * size(gemm.routed), kMostBytes - dense) : 0;
     Readahead readahead;
     readahead.spans_[0] = {gemm.dense.weights, static_cast<int>(dense)};
     readahead.spans_[1] = {gemm.routed.weights, static_cast<int>(routed)};
@@ -33,7 +33,7 @@ class Readahead {
     constexpr int kPieceBytes = 2048;
     const int64_t bands = int64_t{gemm.experts} * 2 * gemm.routed.n / kBandRows;
     const int band_bytes = gemm.routed.k / 2 * kBandRows;
-    if (!waits(gemm) || !gemm.crowded || band_bytes < 2 * kPieceBytes) return {};
+    if (!waits(gemm) || !is_crowded(gemm) || band_bytes < 2 * kPieceBytes) return {};
     Readahead readahead;
     readahead.piece_bytes_ = (bands * 2 * kPieceBytes <= kMostBytes ? 2 : 1) * kPieceBytes;
     readahead.stride_ = band_bytes;
@@ -73,6 +73,9 @@ class Readahead {
     const bool second = gemm.max_tiles > 0 && !gemm.gated();  // Of the experts' products.
     return !second && std::max(gemm.dense_rows, gemm.tokens) <= kMostRows;
   }
+
+  // Whether an expert is likely to get a row.
+  static bool is_crowded(const GroupedGemm& gemm) { return gemm.mean_rows > 0; }
 
   Span spans_[2];
   int piece_bytes_ = 4096;

@@ -5,9 +5,10 @@
 // The end of the streaming kernels, in which each warp of a block has had a part of k.
 namespace lockstep::cuda {
 
-// One warp's sums on their way to the others. The padding spreads them over the banks.
+// One warp's sums on their way to the others. Padding spreads wide ones over the banks. Narrow ones
+// have none, since their kernel's blocks need the room.
 template <int kWeightRows>
-using WarpSums = float[kStreamingTileRows][kWeightRows + 4];
+using WarpSums = float[kStreamingTileRows][kWeightRows + (kWeightRows > 16 ? 4 : 0)];
 
 // The whole block calls it, with sums laid out as in mma_16x8x16. It adds them up in a fixed order,
 // through `all`, and stores them from row `first_row` of the work on. A thread's column is its

@@ -193,7 +193,7 @@ ExpertsRun::ExpertsRun(const Context& context, const op::Experts& op, int32_t* t
            .tokens = rows,
            .top_k = sizes.top_k,
            .max_places = sizes.places,
-           .crowded = rows * sizes.top_k >= all_experts(context, op)};
+           .mean_rows = static_cast<int>(int64_t{rows} * sizes.top_k / all_experts(context, op))};
   gate_up_ = down_;
   gate_up_.epilogue = Epilogue::kGated;
   gate_up_.dense = shared.gate_up;

@@ -97,8 +97,8 @@ void launch_tall(const Context& context, const GroupedGemm& gemm, int tile_rows)
   const int stage_bytes = static_cast<int>(sizeof(Stage<Shape>)) + Shape::kPanels * panel_bytes;
   const int room = context.generation < kHopper ? kAmpereSharedBytes : kMostSharedBytes;
   const int stages = (room - kOtherBytes) / stage_bytes;
-  // Lower tiles differ too little in their rows.
-  const bool uneven = gemm.max_tiles > 0 && tile_rows == kFourBitLowTileRows;
+  // With fewer rows memory bounds a step, and cutting more items would only cost time.
+  const bool uneven = gemm.mean_rows >= kFourBitRowUnit;
   const Product& any = gemm.any_product();
   Plan plan{.list = {gemm, tile_rows, gemm.gated() ? kHalfRows : kFourBitPanelRows},
             .workspace = context.workspace,
