@@ -204,8 +204,8 @@ MemoryAccount memory_account(const Layout& layout, const Program& program) {
       .activations = program.bytes_in(Storage::kActivation) + program.bytes_in(Storage::kState),
       .peer_memory = inbox_bytes(layout, program)};
   if (layout.device != Device::kCuda) return account;
-  account.weights += row_peak_bytes(program);
-  account.scratch = cuda_scratch_bytes(program, layout.limits) + rounded_norm_bytes(program);
+  account.scratch = cuda_scratch_bytes(program, layout.limits) + rounded_norm_bytes(program) +
+                    row_peak_bytes(program);
   if (layout.native_fp4) account.scratch += native_fp4_bytes(program);
   account.batch = batch_bytes(program, layout.limits);
   account.rounding = rounding_bytes(program);

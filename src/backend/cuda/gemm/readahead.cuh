@@ -53,7 +53,8 @@ class Readahead {
     for (const Span& span : spans_) {
 #pragma unroll 1
       for (int piece = blockIdx.x; piece * piece_bytes_ < span.bytes; piece += gridDim.x) {
-        if (!wait_until(due += pace, stop)) return;
+        due += pace;
+        if (!wait_until(due, stop)) return;
         prefetch(static_cast<const std::byte*>(span.first) + int64_t{piece} * stride_,
                  min(piece_bytes_, span.bytes - piece * piece_bytes_), reuse_);
       }
