@@ -48,22 +48,13 @@ class Sharing {
 
   constexpr int blocks() const { return blocks_.value(); }
 
-  // The whole warp calls it, and lane i gets this block's share `first + i`, among so many items.
-  // It sets `count` to the number of shares, of which some may have no steps.
-  template <bool kMayWeigh>
-  __device__ Share get(const WorkList& list, int items, int first, int& count) const {
-    const int tile_items = list.tile_items.value();
-    if (kMayWeigh && idle_cost_ > 0 && items <= kWarpSize * tile_items &&
-        list.dense_items % list.tile_items == 0) {
-      return by_cost(list, first + lane(), count);
-    }
-    count = kCutShares + items / blocks_ + 1;
-    return by_steps(list, items, first + lane());
+  // Whether so many items are shared out by_cost(), and not by_steps().
+  __device__ bool weighs(const WorkList& list, int items) const {
+    return idle_cost_ > 0 && items <= kWarpSize * list.tile_items.value() &&
+           list.dense_items % list.tile_items == 0;
   }
 
- private:
-  static constexpr int kCutShares = 2;  // Of a block, at most.
-
+  // This block's share of that number, among so many items. Past its last, they have no steps.
   __device__ Share by_steps(const WorkList& list, int items, int index) const {
     const int cut = cuts_[items % blocks_];
     const int cut_items = cut > 0 ? items % blocks_ : 0;
@@ -82,8 +73,12 @@ class Sharing {
     return {list[item], first_step, end_step - first_step, item, block_of(start), parts};
   }
 
+  // by_steps() gives no block more.
+  __device__ int most_shares(int items) const { return kCutShares + items / blocks_ + 1; }
+
   // The steps of all items lie end to end, each as long as it costs, and every block takes those
-  // that begin in its quota. Lane i weighs the items of tile i.
+  // that begin in its quota. The whole warp calls it, and lane i weighs the items of tile i. It
+  // sets `count` to the number of this block's shares.
   __device__ Share by_cost(const WorkList& list, int index, int& count) const {
     const int tile_items = list.tile_items.value();
     const unsigned steps = steps_.value();
@@ -121,6 +116,9 @@ class Sharing {
             first_block, first_block,         last_block - first_block + 1};
   }
 
+ private:
+  static constexpr int kCutShares = 2;  // Of a block, at most.
+
   Divisor blocks_;
   Divisor steps_;  // Of an item.
   int least_steps_;
@@ -132,26 +130,19 @@ class Sharing {
 // A warp calls visit(share, own, owns) for each of its block's shares. `share` has only its work
 // and its steps. The lanes look up 32 shares at a time, and `own` is the whole one in the lane that
 // `owns` it. The plan has a `list` and a `sharing`.
-//
-// It enters the op only if it needs the routing. Then it first looks shares up in whatever the
-// tiles hold, which brings the code into the caches while there is time.
 template <bool kMayWeigh = false, class Plan, class Visit>
-__device__ void for_shares(const Plan& plan, LateEntry& entry, Visit visit) {
+__device__ void for_shares(const Plan& plan, Visit visit) {
   const WorkList& list = plan.list;
+  const int items = list.items_with(list.gemm.max_tiles > 0 ? __ldcg(list.gemm.used_tiles) : 0);
+  const bool weighs = kMayWeigh && plan.sharing.weighs(list, items);
   Share own;
 #pragma unroll 1
-  for (int index = 0, count = 1; index < count; ++index) {
+  for (int index = 0, count = plan.sharing.most_shares(items); index < count; ++index) {
     const int owner = index % kWarpSize;
-#pragma unroll 1
-    while (owner == 0) {
-      const unsigned tiles = list.gemm.max_tiles > 0 ? __ldcg(list.gemm.used_tiles) : 0;
-      const int items = list.items_with(min(tiles, list.gemm.max_tiles));
-      own = plan.sharing.template get<kMayWeigh>(list, items, index, count);
-      if (entry.entered || !list.needs_routing()) break;
-      asm volatile("" ::"r"(own.steps), "r"(own.parts), "r"(own.work.weight_row));
-      entry.enter();
+    if (owner == 0) {
+      own = weighs ? plan.sharing.by_cost(list, index + lane(), count)
+                   : plan.sharing.by_steps(list, items, index + lane());
     }
-    if (count == 0) break;
     const auto get = [&](int value) { return __shfl_sync(kWholeWarp, value, owner); };
     if (get(own.steps) == 0) continue;
     const WorkItem& work = own.work;

@@ -142,13 +142,19 @@ class Producer {
 
   __device__ void run() {
 #if __CUDA_ARCH__ >= 900
-    if (warp_ == 3 && elect_one()) prefetch_maps();
+    if (warp_ == 3) {
+      if (elect_one()) {
+        prefetch_maps();
+        if (Shape::kReadsAhead) plan_.readahead.run(busy_);
+      }
+      // After a mere __syncwarp(), ptxas takes all that follows for divergent, which slows it.
+      sync_threads(1, kWarpSize);
+    }
 #endif
-    if (Shape::kReadsAhead && threadIdx.x == 3 * kWarpSize) plan_.readahead.run(busy_);
-    __syncwarp();
     const bool gathers = (!Shape::kFp8 || Shape::kLow) && plan_.gathers;
     if (!gathers && warp_ > 1) return;
-    for_shares<Shape::kWeighs>(plan_, entry_, [&](const Share& share, const Share& own, bool owns) {
+    if (plan_.list.needs_routing()) entry_.enter();
+    for_shares<Shape::kWeighs>(plan_, [&](const Share& share, const Share& own, bool owns) {
       if (warp_ == 0) return fetch_weights(share, own, owns);
       if (gathers) return warp_ < 3 ? gather_input(share) : publish_input(share);
 #if __CUDA_ARCH__ >= 900

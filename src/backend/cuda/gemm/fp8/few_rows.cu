@@ -63,9 +63,10 @@ struct Plan {
 __device__ void fetch_weights(const Plan& plan, const Shared& shared, Stamp stamp) {
   const WorkList& list = plan.list;
   LateEntry entry{stamp};
+  if (list.needs_routing()) entry.enter();
   StageCursor cursor{0, 1};
   int64_t due = clock64();
-  for_shares(plan, entry, [&](const Share& share, const Share& own, bool owns) {
+  for_shares(plan, [&](const Share& share, const Share& own, bool owns) {
     const WorkItem& work = share.work;
     const Product& product = list.product_of(work);
     const int to_second_half = list.gemm.gated() ? product.n : kHalfRows;
@@ -112,8 +113,9 @@ __device__ void fetch_input(const Plan& plan, const Shared& shared, Stamp stamp)
   constexpr int kRowBytes = kScaleCols * sizeof(bf16);
   const WorkList& list = plan.list;
   LateEntry entry{stamp};
+  if (list.needs_routing()) entry.enter();
   StageCursor cursor{0, 1};
-  for_shares(plan, entry, [&](const Share& share, const auto&... /*others*/) {
+  for_shares(plan, [&](const Share& share, const auto&... /*others*/) {
     const WorkItem& work = share.work;
     const Product& product = list.product_of(work);
     const int64_t row = list.source_row(work, min(lane(), work.rows - 1));
