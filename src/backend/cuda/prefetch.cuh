@@ -6,17 +6,6 @@ namespace lockstep::cuda {
 
 inline constexpr int kMemoryBytesPerCycle = 1400;  // A little under what an H100's delivers.
 
-// A burst of early requests would queue ahead of the loads of the kernels that still run, so one
-// thread spreads them out. This waits for the clock, unless another thread has set `stop`, in
-// shared memory, by then. Returns whether it has not.
-__device__ inline bool wait_until(int64_t due, int& stop) {
-  while (atomicOr(&stop, 0) == 0) {
-    if (clock64() >= due) return true;
-    __nanosleep(40);
-  }
-  return false;
-}
-
 // Starts pulling a multiple of 16 aligned bytes into L2. It is only a hint, so it may come before
 // enter_op() whatever the data. Before Hopper it does nothing. As a rule these bytes are the
 // first to be evicted, or they would push out what every layer needs, such as page tables.

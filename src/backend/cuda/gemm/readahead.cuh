@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cuda/gemm/grouped.h"
+#include "backend/cuda/hopper.cuh"
 #include "backend/cuda/prefetch.cuh"
 
 namespace lockstep::cuda {
@@ -45,7 +46,8 @@ class Readahead {
   }
 
   // One thread of each block calls it before enter_op(). Another sets `stop` once the block's own
-  // requests keep memory busy.
+  // requests keep memory busy. A burst would queue ahead of the loads of the kernels that still
+  // run, so it keeps memory's pace.
   __device__ void run(int& stop) const {
     const int pace = gridDim.x * piece_bytes_ / kMemoryBytesPerCycle;
     int64_t due = clock64();
@@ -53,12 +55,20 @@ class Readahead {
     for (const Span& span : spans_) {
 #pragma unroll 1
       for (int piece = blockIdx.x; piece * piece_bytes_ < span.bytes; piece += gridDim.x) {
-        due += pace;
-        if (!wait_until(due, stop)) return;
+        for (due += pace; atomicOr(&stop, 0) == 0 && clock64() < due;) __nanosleep(40);
+        if (atomicOr(&stop, 0) != 0) return;
         prefetch(static_cast<const std::byte*>(span.first) + int64_t{piece} * stride_,
                  min(piece_bytes_, span.bytes - piece * piece_bytes_), reuse_);
       }
     }
+  }
+
+  // The same for a whole warp, through the block's barrier 1. After a mere __syncwarp(), and unless
+  // the warps then trade registers, ptxas takes the rest of the kernel for divergent. Every wgmma
+  // and copy would wait for its operands to be moved into uniform registers.
+  __device__ void run_in_warp(int& stop) const {
+    if (lane() == 0) run(stop);
+    sync_threads(1, kWarpSize);
   }
 
  private:

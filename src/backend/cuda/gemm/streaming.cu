@@ -169,7 +169,13 @@ __device__ void enter_paced(const Stream& weights, const GroupedGemm& gemm, cons
   const int64_t start = clock64();
   // Returns whether the block is still early.
   const auto wait_for_turn = [&](int turn) {
-    const bool early = warp > 0 && (lane() > 0 || wait_until(start + turn * waiting.pace, entered));
+    bool early = warp > 0;
+    if (lane() == 0) {
+      while (early && (early = atomicOr(&entered, 0) == 0) &&
+             clock64() - start < turn * waiting.pace) {
+        __nanosleep(40);
+      }
+    }
     return __all_sync(kWholeWarp, early);
   };
 #pragma unroll 1

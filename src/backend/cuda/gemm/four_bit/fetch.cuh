@@ -142,14 +142,8 @@ class Producer {
 
   __device__ void run() {
 #if __CUDA_ARCH__ >= 900
-    if (warp_ == 3) {
-      if (elect_one()) {
-        prefetch_maps();
-        if (Shape::kReadsAhead) plan_.readahead.run(busy_);
-      }
-      // After a mere __syncwarp(), ptxas takes all that follows for divergent, which slows it.
-      sync_threads(1, kWarpSize);
-    }
+    if (warp_ == 3 && elect_one()) prefetch_maps();
+    if (Shape::kReadsAhead && warp_ == 3) plan_.readahead.run_in_warp(busy_);
 #endif
     const bool gathers = (!Shape::kFp8 || Shape::kLow) && plan_.gathers;
     if (!gathers && warp_ > 1) return;

@@ -42,8 +42,7 @@ __global__ __launch_bounds__(kThreads, 1) void fp8_gemm(const __grid_constant__ 
   const bool halved = is_halved<kPanelRows>(plan);
   kPaired || halved ? sync_cluster() : __syncthreads();
   const int early_steps = fetches && !kPaired ? fetch_early<kPanelRows>(plan, warp) : 0;
-  if (threadIdx.x == kThreads - 1) plan.readahead.run(entered);
-  __syncwarp();
+  if (warp == kThreads / kWarpSize - 1) plan.readahead.run_in_warp(entered);
   enter_op(stamp);
   if (threadIdx.x == kWarpgroupSize) atomicOr(&entered, 1);
   if (fetches) {
